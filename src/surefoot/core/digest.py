@@ -1,0 +1,36 @@
+"""Content hashes, which name finished work in the cache."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def digest(*parts: Any) -> str:
+    """A hash of plain values, bytes, tensors and any nesting of them in sequences, mappings and dataclasses."""
+    state = hashlib.sha256()
+    for piece in _pieces(parts):
+        state.update(piece)
+    return state.hexdigest()[:32]
+
+
+def _pieces(value: Any) -> Iterator[bytes | memoryview]:
+    if isinstance(value, Tensor):
+        yield f"{value.dtype}{tuple(value.shape)}".encode()
+        yield value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    elif isinstance(value, bytes):
+        yield b"%d:" % len(value)
+        yield value
+    elif is_dataclass(value):
+        yield from _pieces({field.name: getattr(value, field.name) for field in fields(value)})
+    elif isinstance(value, Mapping):
+        yield from _pieces(sorted(value.items(), key=lambda item: str(item[0])))
+    elif isinstance(value, list | tuple):
+        yield b"[%d" % len(value)
+        for item in value:
+            yield from _pieces(item)
+    else:
+        yield f"{value!r};".encode()

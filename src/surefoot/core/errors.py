@@ -1,0 +1,32 @@
+"""The one error that means "the input is at fault", and help with wording it."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """The input is at fault. The message names the file, the cause and the mend; the CLI exits with status 2."""
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    texts = [str(name) for name in names]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among the known ones, suggesting the nearest."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    mend = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from {some(choices, 20)}."
+    return InputError(f"Unknown {kind} '{name}'. {mend}")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f"This needs {module}. In surefoot's folder, run: pip install '.[{extra}]'") from error

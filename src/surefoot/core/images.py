@@ -1,0 +1,109 @@
+"""A set of images, how they are prepared for a network, and a batch of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+
+from surefoot.core.digest import digest
+
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """From a decoded image to a network's input: resize, centre crop, then (after any shift) normalise."""
+
+    resize: int | tuple[int, int] | None = None  # the shorter side, or (height, width)
+    crop: tuple[int, int] | None = None
+    interpolation: Interpolation = "bilinear"
+    channels: int | None = None  # None keeps each image's own
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    def describe(self) -> str:
+        steps = []
+        if isinstance(self.resize, int):
+            steps.append(f"shorter side resized to {self.resize} ({self.interpolation})")
+        elif self.resize:
+            steps.append(f"resized to {self.resize[0]}×{self.resize[1]} ({self.interpolation})")
+        if self.crop:
+            steps.append(f"centre crop of {self.crop[0]}×{self.crop[1]}")
+        if set(self.mean) == {0} and set(self.std) == {1}:
+            return ", ".join([*steps, "no normalisation"])
+        mean, std = ("/".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))
+        return ", ".join([*steps, f"mean {mean}, std {std}"])
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A sequence whose items are read when asked for, from any thread. `read` should be picklable."""
+
+    read: Callable[[Any], Any]
+    keys: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, position: int) -> Any:
+        return self.read(self.keys[position])
+
+
+Column = Tensor | Lazy | Sequence[Any]
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Images with what is known about them. Every column has one entry an image."""
+
+    name: str  # how messages refer to it: usually its path
+    ids: Sequence[str]  # unique, and the same wherever the set is stored
+    images: Column | None  # PIL images, or (channels, *spatial) tensors in uint8 or float; None beside saved outputs
+    targets: Column | None  # only the task knows what these are; None when unlabelled
+    digests: Sequence[bytes]  # of each image's content; empty where there are no images
+    classes: tuple[str, ...] | None = None  # what the targets' class numbers mean; None if they are bare numbers
+    groups: Sequence[str] | None = None  # images of one group (a patient, say) are never split apart
+    target_digest: str = ""  # of lazily read targets and whatever gives them their meaning
+    preprocess: Preprocess | None = None  # where the data itself says how its model expects it
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def key(self) -> str:
+        """Changes whenever an image, target, id or group does."""
+        targets = None if isinstance(self.targets, Lazy) else self.targets
+        names = ["\0".join(column) for column in (self.ids, self.groups or ())]
+        return digest(names, b"".join(self.digests), targets, self.target_digest)
+
+    def select(self, positions: Sequence[int]) -> Self:
+        """The images at these positions, as a set of their own."""
+        columns = ("ids", "images", "targets", "digests", "groups")
+        return replace(self, **{name: _take(getattr(self, name), positions) for name in columns})
+
+
+def _take(column: Column | None, positions: Sequence[int]) -> Any:
+    if column is None or len(column) == 0:
+        return column
+    if isinstance(column, Tensor):
+        return column[torch.as_tensor(positions, dtype=torch.int64)]
+    if isinstance(column, Lazy):
+        return Lazy(column.read, _take(column.keys, positions))
+    return [column[position] for position in positions]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Images of one size, on the device. A set of mixed sizes simply yields more batches."""
+
+    images: Tensor | None  # (N, channels, *spatial) floats, not yet normalised; None beside saved outputs
+    targets: Any  # stacked where they are tensors of one shape, else a list; None when unlabelled
+    positions: Tensor  # in their ImageSet
+    blocks: Tensor  # which of the resampled blocks of groups each image is in
+    seeds: Tensor
+
+    def __len__(self) -> int:
+        return len(self.positions)

@@ -1,0 +1,25 @@
+"""A user's model, opened."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+from surefoot.core.images import Preprocess
+
+
+@dataclass(frozen=True)
+class Model:
+    """Bare modules, into which dropout can be inserted by the user's own module names, and all that goes with them."""
+
+    name: str
+    trained: tuple[nn.Module, ...]  # private copies in eval mode; several make an ensemble; none if only `fresh` exists
+    fresh: Callable[[], nn.Module] | None  # a network to train, drawn from torch's current seed
+    wrap: Callable[[nn.Module], nn.Module]  # bare module -> one from unnormalised images to the task's raw output
+    preprocess: Preprocess
+    preprocess_origin: str  # for the verdict: "from timm's configuration of resnet18", "as you stated"
+    classes: tuple[str, ...]  # "0", "1", ... where nothing names them
+    aliases: tuple[tuple[str, ...], ...] = ()  # other names of each class, such as its WordNet id
+    assumed: bool = False  # the preprocessing is the base model's, which the user's weights may not share
+    opaque: str = ""  # why dropout cannot be inserted and nothing can be trained, if so
+    source_digest: str = ""  # of whatever decides the outputs apart from the modules' tensors: code, an ONNX file

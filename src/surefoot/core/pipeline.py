@@ -1,0 +1,107 @@
+"""From a batch to calibrated outputs: predictors, stages, and the pipeline that joins them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Protocol, Self
+
+from torch import Tensor
+
+from surefoot.core.images import Batch
+
+# What a network returns, before the task makes sense of it: a tensor, or a tuple, list or dict of tensors.
+Raw = Any
+
+
+@dataclass(frozen=True)
+class Output:
+    """A method's answer for a batch. A row is an image, or something found in one."""
+
+    logits: Tensor  # (rows, classes, *spatial): log-probabilities, up to a constant for each row and position
+    # Where a model gives only a class and a score (top-1 files, boxes): that class. `logits` is then (wrong, right).
+    claimed: Tensor | None = None
+    mutual_information: Tensor | None = None  # between passes or members, before any calibration
+    extras: Mapping[str, Any] = field(default_factory=dict)  # the task's own, such as corners
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What a stage is fitted on: flat rows of an Output, with the right answers."""
+
+    logits: Tensor  # (rows, classes)
+    labels: Tensor  # the column of `logits` that came true
+    blocks: Tensor
+    claimed: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def select(self, keep: Tensor) -> Self:
+        return replace(self, **{name: value[keep] for name, value in vars(self).items() if value is not None})
+
+
+class Predictor(Protocol):
+    """A network, sampled in one way; or a file of saved outputs."""
+
+    @property
+    def key(self) -> str:
+        """Changes whenever the outputs could."""
+
+    @property
+    def passes(self) -> int: ...
+
+    def __call__(self, batch: Batch) -> Iterable[Raw]:
+        """The passes, a few at a time, so that they need not all be in memory: each tensor is (passes, N, ...)."""
+
+
+@dataclass(frozen=True)
+class Stage(ABC):
+    """A step fitted on held-out outputs. All of its state is in these fields, so that it can be stored."""
+
+    name: ClassVar[str]
+    tensors: Mapping[str, Tensor]
+    summary: str = ""  # what was fitted, in a few words
+    warning: str = ""
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, rows: Rows) -> "Stage": ...
+
+    @abstractmethod
+    def apply(self, output: Output) -> Output:
+        """In pure torch, on the output's device."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Everything that one method does to a batch."""
+
+    predictors: tuple[Predictor, ...]
+    merge: Callable[[Iterable[Raw], Batch], Output]
+    stages: tuple[Stage, ...] = ()
+
+    @property
+    def sampling(self) -> tuple[str, ...]:
+        """Equal for pipelines that differ only in their stages."""
+        return tuple(predictor.key for predictor in self.predictors)
+
+    def __call__(self, batch: Batch, shared: dict[Any, Any] | None = None) -> Output:
+        """Pipelines that are handed the same `shared` for a batch do their common work once."""
+        output = self.uncalibrated(batch, {} if shared is None else shared)
+        for stage in self.stages:
+            output = stage.apply(output)
+        return output
+
+    def uncalibrated(self, batch: Batch, shared: dict[Any, Any]) -> Output:
+        if self.sampling not in shared:
+            shared[self.sampling] = self.merge(self._passes(batch, shared), batch)
+        return shared[self.sampling]
+
+    def _passes(self, batch: Batch, shared: dict[Any, Any]) -> Iterable[Raw]:
+        for predictor in self.predictors:
+            if predictor.passes > 1:
+                yield from predictor(batch)
+                continue
+            if predictor.key not in shared:
+                shared[predictor.key] = list(predictor(batch))
+            yield from shared[predictor.key]

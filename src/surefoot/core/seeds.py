@@ -1,0 +1,55 @@
+"""Randomness that derives from (seed, purpose, image id), so batch size, order and device never change a result."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+_SMALLEST_TABLE = 1 << 21
+_POSITIVE = (1 << 62) - 1
+
+
+def derive(seed: int, *purpose: object) -> int:
+    """An independent, non-negative seed for one purpose."""
+    text = "\0".join(str(part) for part in (seed, *purpose))
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()) & _POSITIVE
+
+
+def image_seeds(seed: int, ids: Iterable[str]) -> Tensor:
+    """One seed for each id."""
+    return torch.tensor([derive(seed, name) for name in ids], dtype=torch.int64)
+
+
+def reseed(seeds: Tensor, *purpose: object) -> Tensor:
+    """Independent seeds for one purpose, one for each seed given (multiply and xor-shift mixing)."""
+    mixed = seeds ^ derive(0, *purpose)
+    for multiplier in (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85):
+        mixed = (mixed * multiplier) & _POSITIVE
+        mixed = mixed ^ (mixed >> 31)
+    return mixed
+
+
+def normal(seeds: Tensor, shape: Sequence[int]) -> Tensor:
+    """Standard normal values, (len(seeds), *shape), on the seeds' device. Each row depends on its seed alone."""
+    return _windows(torch.randn, seeds, shape)
+
+
+def uniform(seeds: Tensor, shape: Sequence[int]) -> Tensor:
+    """Like `normal`, on [0, 1). Use `reseed` between two draws that must be independent."""
+    return _windows(torch.rand, seeds, shape)
+
+
+def _windows(draw: Callable[..., Tensor], seeds: Tensor, shape: Sequence[int]) -> Tensor:
+    # Each image copies its own window of one long random table: a memory copy where a generator an image is slow.
+    count = math.prod(shape)
+    length = max(_SMALLEST_TABLE, 2 << count.bit_length())
+    windows = _table(draw, length, seeds.device).unfold(0, count, 1)
+    return windows.index_select(0, seeds % len(windows)).view(len(seeds), *shape)
+
+
+@lru_cache(maxsize=4)
+def _table(draw: Callable[..., Tensor], length: int, device: torch.device) -> Tensor:
+    return draw(length, generator=torch.Generator().manual_seed(derive(length, draw.__name__))).to(device)

@@ -1,0 +1,100 @@
+"""Outcomes, the tallies that they fold into, and the estimates that come out."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One entry for each image, pixel or box that a method answered."""
+
+    confidence: Tensor
+    rank: Tensor  # the log-odds of the confidence, which still orders answers where that rounds to 1
+    correct: Tensor  # always False on unlabelled images
+    predicted: Tensor
+    positions: Tensor  # of the image in its set
+    blocks: Tensor
+    truth: Tensor | None = None
+    losses: Mapping[str, Tensor] = field(default_factory=dict)  # each becomes the metric of that name, as a mean
+    probs: Callable[[], Tensor] | None = None  # (entries, classes), made only for a tally that asks
+    extras: Mapping[str, Any] = field(default_factory=dict)  # for the task's own tallies
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval. NaN stands for undefined."""
+
+    value: float
+    low: float = math.nan
+    high: float = math.nan
+    draws: Tensor | None = field(default=None, repr=False, compare=False)  # under each resampling, for pairing
+
+    @property
+    def defined(self) -> bool:
+        return not math.isnan(self.value)
+
+
+@dataclass
+class Evaluation:
+    """What tallies come to: metrics, and the tensors behind figures and tables."""
+
+    metrics: dict[str, Estimate] = field(default_factory=dict)
+    details: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sizes that a tally is made for."""
+
+    classes: int
+    blocks: int
+    bins: int = 15
+
+
+class Tally(ABC):
+    """Running totals of outcomes. A subclass keeps all its state through `add` and `keep`, so any tally can merge."""
+
+    metrics: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.sums: dict[str, Tensor] = {}
+        self.kept: dict[str, list[Tensor]] = defaultdict(list)
+
+    @abstractmethod
+    def update(self, outcomes: Outcomes) -> None: ...
+
+    @abstractmethod
+    def compute(self, weights: Tensor) -> Evaluation:
+        """`weights` is (1 + resamplings, blocks): how often each block counts. Its first row is all ones."""
+
+    def add(self, name: str, shape: tuple[int, ...], cells: Tensor, values: Tensor | None = None) -> None:
+        """Add the values (or 1 each) to these cells of a flattened table. Doubles count exactly up to 2^53."""
+        if name not in self.sums:
+            self.sums[name] = torch.zeros(shape, dtype=torch.float64, device=cells.device)
+        table = self.sums[name].view(-1)
+        table.scatter_add_(0, cells, table.new_ones(1).expand(len(cells)) if values is None else values.double())
+
+    def total(self, name: str) -> Tensor:
+        return self.sums[name].cpu()
+
+    def keep(self, **columns: Tensor) -> None:
+        for name, column in columns.items():
+            self.kept[name].append(column)
+
+    def column(self, name: str) -> Tensor:
+        return torch.cat([piece.cpu() for piece in self.kept[name]])
+
+    def merge(self, other: Self) -> None:
+        for name, table in other.sums.items():
+            mine = self.sums.get(name)
+            self.sums[name] = table.clone() if mine is None else mine + table.to(mine.device)
+        for name, pieces in other.kept.items():
+            self.kept[name].extend(pieces)

@@ -1,0 +1,71 @@
+"""All that differs between classification, segmentation and detection. Other code is handed one and never asks which."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from surefoot.core.exhibits import Gallery, Profile, Table
+from surefoot.core.images import Batch, ImageSet
+from surefoot.core.pipeline import Output, Raw, Rows
+from surefoot.core.shift import Warp
+from surefoot.core.tally import Evaluation, Layout, Outcomes, Tally
+
+
+class Replay(Protocol):
+    """Runs one method again on a few test images, one at a time, for pictures."""
+
+    def __call__(self, positions: Sequence[int]) -> Iterable[tuple[Batch, Output]]: ...
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One method's results on the clean test set, for a task to make tables and pictures from."""
+
+    method: str
+    evaluation: Evaluation
+    images: ImageSet
+    replay: Replay
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """Its fields are its settings; they are part of every cache key."""
+
+    classes: tuple[str, ...]
+
+    @property
+    @abstractmethod
+    def profile(self) -> Profile: ...
+
+    @abstractmethod
+    def loss(self, raw: Raw, batch: Batch) -> Tensor:
+        """The mean training loss of one pass."""
+
+    @abstractmethod
+    def warp(self, targets: Any, warp: Warp) -> Any:
+        """A batch's targets, after its images were moved."""
+
+    @abstractmethod
+    def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
+        """One answer from the passes of one or more predictors."""
+
+    @abstractmethod
+    def rows(self, output: Output, batch: Batch) -> Rows:
+        """What calibrators may be fitted on. The engine keeps a bounded, uniform sample of them."""
+
+    @abstractmethod
+    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
+        """In as many pieces as suits the cache. The batch may be unlabelled."""
+
+    @abstractmethod
+    def tallies(self, labelled: bool) -> Sequence[Callable[[Layout], Tally]]:
+        """What to count. One must be a Ranking, from which the out-of-distribution metrics are made."""
+
+    def tables(self, evidence: Evidence) -> Sequence[Table]:
+        return ()
+
+    def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
+        return ()

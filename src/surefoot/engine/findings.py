@@ -1,0 +1,82 @@
+"""Everything that a run found, as plain data. The report is drawn from this alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from surefoot.core.exhibits import Gallery, Picture, Profile, Table
+from surefoot.core.tally import Estimate, Evaluation
+
+
+class Condition(NamedTuple):
+    dataset: str = "test"  # or the name of an out-of-distribution set
+    shift: str = "none"
+    strength: float = 0
+
+
+CLEAN = Condition()
+
+
+@dataclass(frozen=True)
+class MethodInfo:
+    name: str
+    description: str
+    networks: int
+    passes: int  # in all, for one image
+    trainings: int  # networks that had to be trained, beyond the user's own or the first
+    seconds: float | None  # of inference for one image, measured in this run; None for saved outputs
+    fitted: str = ""  # what its calibrator or dropout search arrived at
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One shift at several strengths."""
+
+    shift: str
+    unit: str
+    strengths: tuple[float, ...]  # ascending, without 0
+    samples: tuple[Picture, ...]  # one test image at some of the strengths, starting with the clean one
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The cheapest method within a budget that is not measurably worse than the best within it."""
+
+    method: str
+    best: str
+    tied: tuple[str, ...]  # every method within the budget that is not measurably worse than the best
+
+
+@dataclass(frozen=True)
+class Advice:
+    one_pass: Choice | None  # None where no method needs only one pass
+    any_cost: Choice
+    basis: str  # the images that the choice was made on: "validation" or "test"
+
+
+@dataclass(frozen=True)
+class Findings:
+    title: str
+    profile: Profile
+    methods: tuple[MethodInfo, ...]  # the first is the baseline: the model as it is
+    evaluations: Mapping[tuple[str, Condition], Evaluation] = field(repr=False)
+    advice: Advice
+    images: Mapping[str, int]  # in each set: train, validation, test and the out-of-distribution ones
+    groups: int  # independent units in the test set
+    sweeps: tuple[Sweep, ...] = ()
+    ood: tuple[str, ...] = ()
+    skipped: Mapping[str, str] = field(default_factory=dict)  # method -> why it was left out
+    tables: tuple[Table, ...] = field(default=(), repr=False)
+    galleries: tuple[Gallery, ...] = field(default=(), repr=False)
+    seen: Picture | None = field(default=None, repr=False)  # a test image as the network gets it, and its preprocessing
+    assumed: bool = False  # that preprocessing is the base model's, which the user's weights may not share
+    warnings: tuple[str, ...] = ()  # belong in the verdict
+    notes: tuple[str, ...] = ()  # how the input was read and the figures were made
+    command: str = ""  # repeats the run
+    settings: str = field(default="", repr=False)  # all of them, as JSON
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+    def estimate(self, metric: str, method: str | None = None, condition: Condition = CLEAN) -> Estimate:
+        """Undefined where the run has no such figure. The method defaults to the baseline."""
+        evaluation = self.evaluations.get((method or self.methods[0].name, condition), Evaluation())
+        return evaluation.metrics.get(metric, Estimate(float("nan")))

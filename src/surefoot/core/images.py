@@ -107,3 +107,6 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    def __getitem__(self, part: slice) -> Self:
+        return replace(self, **{name: value[part] for name, value in vars(self).items() if value is not None})

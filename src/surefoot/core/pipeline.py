@@ -31,6 +31,7 @@ class Rows:
     logits: Tensor  # (rows, classes)
     labels: Tensor  # the column of `logits` that came true
     blocks: Tensor
+    seeds: Tensor  # one a row, derived from its image's; where rows are too many, those with the lowest are kept
     claimed: Tensor | None = None
 
     def __len__(self) -> int:

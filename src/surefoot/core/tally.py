@@ -58,6 +58,14 @@ class Layout:
     bins: int = 15
 
 
+@dataclass(frozen=True)
+class Resampling:
+    """The bootstrap over blocks of groups. All methods and shifts get the same one, so their draws are paired."""
+
+    weights: Tensor  # (1 + draws, blocks): how often each block counts. The first row is all ones: the data as it is.
+    groups: int
+
+
 class Tally(ABC):
     """Running totals of outcomes. A subclass keeps all its state through `add` and `keep`, so any tally can merge."""
 
@@ -72,8 +80,7 @@ class Tally(ABC):
     def update(self, outcomes: Outcomes) -> None: ...
 
     @abstractmethod
-    def compute(self, weights: Tensor) -> Evaluation:
-        """`weights` is (1 + resamplings, blocks): how often each block counts. Its first row is all ones."""
+    def compute(self, resampling: Resampling) -> Evaluation: ...
 
     def add(self, name: str, shape: tuple[int, ...], cells: Tensor, values: Tensor | None = None) -> None:
         """Add the values (or 1 each) to these cells of a flattened table. Doubles count exactly up to 2^53."""

@@ -1,9 +1,10 @@
-"""All that differs between classification, segmentation and detection. Other code is handed one and never asks which."""
+"""All that differs between classifiers, segmenters and detectors. Other code is handed a Task and never asks which."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -12,6 +13,9 @@ from surefoot.core.images import Batch, ImageSet
 from surefoot.core.pipeline import Output, Raw, Rows
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Evaluation, Layout, Outcomes, Tally
+
+# The clean test set gets every detail, other labelled sets get the metrics, and unlabelled ones only confidences.
+Scope = Literal["detailed", "labelled", "unlabelled"]
 
 
 class Replay(Protocol):
@@ -61,8 +65,12 @@ class Task(ABC):
         """In as many pieces as suits the cache. The batch may be unlabelled."""
 
     @abstractmethod
-    def tallies(self, labelled: bool) -> Sequence[Callable[[Layout], Tally]]:
+    def tallies(self, scope: Scope) -> Sequence[Callable[[Layout], Tally]]:
         """What to count. One must be a Ranking, from which the out-of-distribution metrics are made."""
+
+    def batch_size(self, image_shape: Sequence[int]) -> int:
+        """How many images of this shape (empty beside saved outputs) to evaluate at a time."""
+        return max(1, (1 << 22) // max(math.prod(image_shape), 4 * len(self.classes)))
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:
         return ()

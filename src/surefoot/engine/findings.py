@@ -58,6 +58,7 @@ class Advice:
 class Findings:
     title: str
     profile: Profile
+    classes: tuple[str, ...] = field(repr=False)
     methods: tuple[MethodInfo, ...]  # the first is the baseline: the model as it is
     evaluations: Mapping[tuple[str, Condition], Evaluation] = field(repr=False)
     advice: Advice

@@ -1,0 +1,33 @@
+"""The mean of several passes' or members' probabilities, and how much they disagree."""
+
+from collections.abc import Iterable
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from surefoot.core.pipeline import Output
+
+
+def entropy(log_probs: Tensor, dim: int = 1) -> Tensor:
+    """In nats, with 0 log 0 = 0."""
+    return -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(dim)
+
+
+def mix(passes: Iterable[Tensor]) -> Output:
+    """From chunks of (passes, N, classes, *spatial) logits, holding only running sums. One pass is returned as it is."""
+    chunks = iter(passes)
+    first, second = next(chunks), next(chunks, None)
+    if second is None and len(first) == 1:
+        return Output(first[0].float())
+    count = 0
+    total, certainty = first.new_zeros((), dtype=torch.float32), first.new_zeros((), dtype=torch.float32)
+    for logits in chain([first] if second is None else [first, second], chunks):
+        # With the classes outermost, each step is a plain pass over long rows, whatever the number of classes.
+        log_probs = logits.float().movedim(2, 0).contiguous().log_softmax(0).clamp_(min=-1e4)
+        probs = log_probs.exp()
+        total = total + probs.sum(1)
+        certainty = certainty + log_probs.mul_(probs).sum((0, 1))
+        count += len(logits)
+    mean = (total / count).clamp_(min=torch.finfo(torch.float32).tiny).log_().movedim(0, 1)
+    return Output(mean, mutual_information=(entropy(mean) + certainty / count).clamp_(min=0))

@@ -1,0 +1,1 @@
+"""Outcomes -> tallies -> numbers with intervals."""

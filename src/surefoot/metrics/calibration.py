@@ -1,0 +1,101 @@
+"""Calibration in equal-width bins (Naeini et al. 2015; Guo et al. 2017; class-wise: Kull et al. 2019)."""
+
+import math
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally
+from surefoot.metrics.intervals import proportion, resample, summed_gaps
+
+# A probability of 0.9 that went through log and exp in float32 must not slip over the edge at 0.9.
+_EDGE_SLACK = 1 - 4e-7
+
+
+def bin_of(confidence: Tensor, bins: int) -> Tensor:
+    """Equal bins, closed on the right; 0 joins the first."""
+    return (confidence * (bins * _EDGE_SLACK)).long()
+
+
+class Binned(Tally):
+    """Counts, hits and summed confidence in each bin of each row of a table."""
+
+    def bin(self, rows: Tensor, row_count: int, outcomes: Outcomes) -> None:
+        shape = (row_count, self.layout.bins)
+        cells = bin_of(outcomes.confidence, self.layout.bins).add_(rows, alpha=self.layout.bins)
+        for name, values in (("count", None), ("hits", outcomes.correct), ("confidence", outcomes.confidence)):
+            self.add(name, shape, cells, values)
+
+    def binned(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.total("count"), self.total("hits"), self.total("confidence")
+
+
+class Calibration(Binned):
+    """`ece`: the mean over bins, weighted by their size, of |accuracy − mean confidence|. `mce`: the largest.
+
+    Details: `reliability`, rows of (count, mean confidence, accuracy, its low, its high) with a column a bin; and
+    `ece_if_calibrated`, what a perfectly calibrated model with these confidences would score by chance.
+    """
+
+    metrics = ("ece", "mce")
+
+    def update(self, outcomes: Outcomes) -> None:
+        self.bin(outcomes.blocks, self.layout.blocks, outcomes)
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        counts, hits, confidences = self.binned()
+        weights = resampling.weights
+        gaps = weights @ (hits - confidences) / (weights @ counts.sum(1))[:, None]
+        count = counts.sum(0)
+        confidence = confidences.sum(0) / count
+        spread = (count * confidence * (1 - confidence)).clamp(min=0).sqrt().nansum() / count.sum()
+        details = {
+            "reliability": torch.cat([torch.stack([count, confidence]), proportion(hits, counts, resampling)]),
+            "ece_if_calibrated": spread * math.sqrt(2 / math.pi),
+        }
+        return Evaluation({"ece": summed_gaps(gaps, resampling), "mce": self._largest_gap(resampling)}, details)
+
+    def _largest_gap(self, resampling: Resampling) -> Estimate:
+        # The largest gap usually lies in a bin of a few answers, where resampling shows no spread at all.
+        used = self.total("count").sum(0) > 0
+        if not used.any():
+            return Estimate(math.nan)
+        counts, hits, confidences = (table[:, used] for table in self.binned())
+        simultaneous = NormalDist().inv_cdf(1 - 0.025 / counts.shape[1])
+        gap, low, high = proportion(hits, counts, resampling, simultaneous) - confidences.sum(0) / counts.sum(0)
+        nearest, farthest = low.maximum(-high).clamp(min=0), high.maximum(-low)
+        return Estimate(gap.abs().max().item(), nearest.max().item(), farthest.max().item())
+
+
+class ClasswiseCalibration(Tally):
+    """`classwise_ece`: the mean over classes of the ECE of that class's probability, over all answers."""
+
+    metrics = ("classwise_ece",)
+
+    @property
+    def _blocks(self) -> int:
+        # Blocks are joined when classes are many, to bound the table.
+        return min(self.layout.blocks, max(20, (1 << 15) // (self.layout.classes * self.layout.bins)))
+
+    def update(self, outcomes: Outcomes) -> None:
+        assert outcomes.probs is not None and outcomes.truth is not None
+        probs, truth, blocks = outcomes.probs(), outcomes.truth, outcomes.blocks % self._blocks
+        classes, bins = self.layout.classes, self.layout.bins
+        shape = (self._blocks, classes, bins)
+        # Nearly all probabilities lie in the first bin. Sum them all into it, then move the few others out.
+        mass = probs.new_zeros(self._blocks, classes).index_add_(0, blocks, probs).flatten()
+        self.add("gaps", shape, torch.arange(len(mass), device=mass.device) * bins, -mass)
+        rows, columns = (probs > 1 / bins).nonzero(as_tuple=True)
+        large, first_bins = probs[rows, columns], (blocks[rows] * classes + columns) * bins
+        self.add("gaps", shape, first_bins, large)
+        self.add("gaps", shape, first_bins + bin_of(large, bins), -large)
+        true_bins = bin_of(probs.gather(1, truth[:, None])[:, 0], bins)
+        self.add("gaps", shape, (blocks * classes + truth) * bins + true_bins)
+        self.add("count", (self._blocks,), blocks)
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        joined = resample(self._blocks, resampling.groups, draws=min(200, len(resampling.weights) - 1))
+        weights = joined.weights / (joined.weights @ self.total("count"))[:, None] / self.layout.classes
+        gaps = self.total("gaps").flatten(1)
+        return Evaluation({"classwise_ece": summed_gaps(weights @ gaps[:, gaps.any(0)], joined)})

@@ -1,0 +1,55 @@
+"""Areas under ranking curves. Each takes (..., levels) counts of positives and negatives, most confident level first.
+
+A level holds tied answers, so no result depends on their order. An area without both sides is NaN.
+"""
+
+import torch
+from torch import Tensor
+
+
+def auroc(positives: Tensor, negatives: Tensor) -> Tensor:
+    """The chance that a positive outranks a negative, a tie counting half."""
+    above = positives.cumsum(-1) - positives / 2
+    return (negatives * above).sum(-1) / (positives.sum(-1) * negatives.sum(-1))
+
+
+def average_precision(positives: Tensor, negatives: Tensor) -> Tensor:
+    """The mean, over positives, of the precision at their level: steps, not a trapezoid."""
+    precision = positives.cumsum(-1) / (positives + negatives).cumsum(-1).clamp_(min=1)
+    return (positives * precision).sum(-1) / positives.sum(-1)
+
+
+def aurc(right: Tensor, wrong: Tensor) -> Tensor:
+    """The mean over k of the error rate among the k most confident answers (Geifman et al. 2019).
+
+    Within a level errors come at its own rate r, so the risk at k is r + (errors before − r × answers before) / k,
+    whose sum over the level is a difference of harmonic numbers.
+    """
+    sizes = right + wrong
+    accepted = sizes.cumsum(-1)
+    harmonic = (accepted + 1).digamma_()
+    steps = harmonic.diff(prepend=harmonic.new_ones(*harmonic.shape[:-1], 1).digamma_())
+    excess = wrong.cumsum(-1) - wrong / sizes.clamp_(min=1) * accepted
+    return (wrong + excess * steps).sum(-1) / accepted[..., -1]
+
+
+def augrc(right: Tensor, wrong: Tensor) -> Tensor:
+    """The area under accepted errors, as a share of all answers, against coverage (Traub et al. 2024)."""
+    sizes = right + wrong
+    return (sizes * (wrong.cumsum(-1) - wrong / 2)).sum(-1) / sizes.sum(-1).square()
+
+
+def false_positive_rate(positives: Tensor, negatives: Tensor, kept: float = 0.95) -> Tensor:
+    """The share of negatives accepted at the highest threshold that accepts at least `kept` of the positives."""
+    found, accepted = positives.cumsum(-1), negatives.cumsum(-1)
+    level = (found < kept * found[..., -1:] - 1e-9).sum(-1, keepdim=True)
+    rate = accepted.gather(-1, level)[..., 0] / accepted[..., -1]
+    return torch.where(found[..., -1] > 0, rate, torch.nan)
+
+
+def running_totals(positives: Tensor, negatives: Tensor, points: int = 200) -> Tensor:
+    """(2, about `points`) positives and negatives accepted as the threshold falls: enough to draw any of the curves."""
+    totals = torch.stack([positives, negatives]).cumsum(1)
+    travelled = (totals / totals[:, -1:].clamp(min=1)).sum(0)
+    stops = torch.linspace(0, 1, points, dtype=totals.dtype) * travelled[-1]
+    return totals[:, torch.searchsorted(travelled, stops).clamp(max=len(travelled) - 1).unique()]

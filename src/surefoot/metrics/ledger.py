@@ -1,0 +1,35 @@
+"""Several tallies, fed and read as one."""
+
+from collections.abc import Callable, Iterable
+from typing import Self
+
+import torch
+
+from surefoot.core.tally import Evaluation, Layout, Outcomes, Resampling, Tally
+
+
+class Ledger:
+    def __init__(self, kinds: Iterable[Callable[[Layout], Tally]], layout: Layout) -> None:
+        self.layout = layout
+        self.tallies = [kind(layout) for kind in kinds]
+
+    @torch.inference_mode()
+    def update(self, pieces: Iterable[Outcomes]) -> None:
+        for outcomes in pieces:
+            for tally in self.tallies:
+                tally.update(outcomes)
+
+    @torch.inference_mode()
+    def merge(self, other: Self) -> None:
+        for mine, theirs in zip(self.tallies, other.tallies, strict=True):
+            mine.merge(theirs)
+
+    @torch.inference_mode()
+    def compute(self, resampling: Resampling) -> Evaluation:
+        whole = Evaluation()
+        for tally in self.tallies:
+            if tally.sums or tally.kept:
+                part = tally.compute(resampling)
+                whole.metrics |= part.metrics
+                whole.details |= part.details
+        return whole

@@ -1,0 +1,47 @@
+"""How well confidence tells familiar inputs from out-of-distribution ones."""
+
+import torch
+from torch import Tensor
+
+from surefoot.core.tally import Evaluation, Resampling
+from surefoot.metrics import curves
+from surefoot.metrics.intervals import recentred
+from surefoot.metrics.ranking import Ranked
+
+
+def _aupr_out(familiar: Tensor, unfamiliar: Tensor) -> Tensor:
+    return curves.average_precision(unfamiliar.flip(-1), familiar.flip(-1))
+
+
+_AREAS = {
+    "ood_auroc": curves.auroc,
+    "ood_aupr_in": curves.average_precision,
+    "ood_aupr_out": _aupr_out,
+    "ood_fpr95": curves.false_positive_rate,
+}
+
+
+def separation(inside: Evaluation, inside_draws: Resampling, outside: Evaluation, outside_draws: Resampling) -> Evaluation:
+    """The `ood_` metrics from the ranks of two sets, each resampled by itself. Familiar inputs are the positives.
+
+    Details: `curve`, the familiar and the unfamiliar inputs accepted as the threshold falls.
+    """
+    if "ranks" not in inside.details or "ranks" not in outside.details:
+        return Evaluation()
+    offset = inside_draws.weights.shape[1]
+    fine, blocked = (_pooled(inside.details[name], outside.details[name], offset) for name in ("ranks", "ranks_by_block"))
+    ranked = Ranked(fine, blocked)
+    rows = min(len(inside_draws.weights), len(outside_draws.weights))
+    weights = torch.cat([inside_draws.weights[:rows], outside_draws.weights[:rows]], dim=1)
+    both = Resampling(weights, min(inside_draws.groups, outside_draws.groups))
+    _, familiar, unfamiliar = ranked.levels
+    coarse = ranked.resampled(weights, 1024)
+    metrics = {name: recentred(area(familiar, unfamiliar), area(*coarse), both) for name, area in _AREAS.items()}
+    return Evaluation(metrics, {"curve": curves.running_totals(familiar, unfamiliar)})
+
+
+def _pooled(inside: Tensor, outside: Tensor, block_offset: int) -> Tensor:
+    pooled = torch.cat([inside, outside], dim=1)
+    pooled[1] = torch.arange(pooled.shape[1]) < inside.shape[1]
+    pooled[3, inside.shape[1] :] += block_offset
+    return pooled

@@ -1,0 +1,52 @@
+"""Recall, calibration and confusion, class by class."""
+
+import torch
+
+from surefoot.core.tally import Evaluation, Outcomes, Resampling, Tally
+from surefoot.metrics.calibration import Binned
+from surefoot.metrics.intervals import proportion
+
+
+class PerClass(Binned):
+    """Detail `per_class`: a row a class, with the columns below. Calibration is over the answers naming that class."""
+
+    columns = ("support", "recall", "recall_low", "recall_high", "predicted", "precision", "confidence", "ece")
+
+    def update(self, outcomes: Outcomes) -> None:
+        assert outcomes.truth is not None
+        self.bin(outcomes.predicted, self.layout.classes, outcomes)
+        shape = (self.layout.blocks, self.layout.classes)
+        cells = outcomes.truth.add(outcomes.blocks, alpha=self.layout.classes)
+        self.add("support", shape, cells)
+        self.add("found", shape, cells, outcomes.correct)
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        counts, hits, confidences = self.binned()
+        support, predicted = self.total("support"), counts.sum(1)
+        recall = proportion(self.total("found"), support, resampling)
+        means = [table.sum(1) / predicted for table in (hits, confidences, (hits - confidences).abs())]
+        return Evaluation(details={"per_class": torch.stack([support.sum(0), *recall, predicted, *means], dim=1)})
+
+
+class Confusion(Tally):
+    """For tasks with one answer an image; it keeps the answers, since a full matrix of many classes would not fit.
+
+    Details: `confusion`, rows of (true class, predicted class, count) for the cells that are not empty; and
+    `mistakes`, rows of (image's position, true class, predicted class, confidence), the most confident first.
+    """
+
+    def update(self, outcomes: Outcomes) -> None:
+        assert outcomes.truth is not None
+        self.keep(position=outcomes.positions, truth=outcomes.truth, predicted=outcomes.predicted, rank=outcomes.rank)
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        position, truth, predicted, rank = (self.column(name) for name in ("position", "truth", "predicted", "rank"))
+        classes = self.layout.classes
+        cells, counts = (truth * classes + predicted).unique(return_counts=True)
+        order = rank.argsort(descending=True, stable=True)
+        worst = order[(truth != predicted)[order]][:1000]
+        details = {
+            "confusion": torch.stack([cells // classes, cells % classes, counts], dim=1),
+            "mistakes": torch.stack([position, truth, predicted, rank.double().sigmoid()], dim=1)[worst],
+        }
+        return Evaluation(details=details)

@@ -1,0 +1,125 @@
+"""Metrics that need the answers in order of confidence."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally
+from surefoot.metrics import curves
+from surefoot.metrics.intervals import recentred, summed_gaps
+
+AREAS = {"auroc": curves.auroc, "aupr": curves.average_precision, "aurc": curves.aurc, "augrc": curves.augrc}
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """Answers in two resolutions: `fine` gives values, and `blocked` their spread.
+
+    Both have the rows (rank, is positive, count, block), with a column for each answer or histogram cell.
+    """
+
+    fine: Tensor
+    blocked: Tensor
+
+    @cached_property
+    def levels(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The distinct ranks, highest first, with the number of positives and of negatives at each."""
+        ranks, positive, counts, _ = self.fine
+        distinct, level = (-ranks).unique(return_inverse=True)
+        table = counts.new_zeros(2 * len(distinct)).scatter_add_(0, level + positive.long() * len(distinct), counts)
+        negatives, positives = table.view(2, -1)
+        return -distinct, positives, negatives
+
+    def bands(self, count: int, mass: Tensor) -> Tensor:
+        """Each level's band, of `count` bands of equal mass. Ties stay together."""
+        return ((mass.cumsum(0) - mass / 2) * count / mass.sum()).long().clamp_(max=count - 1)
+
+    def by_block(self, bands: Tensor, values: Tensor, blocks: int) -> Tensor:
+        """(blocks, bands) sums of values, one for each column of `blocked`."""
+        ranks, _, _, block = self.blocked
+        width = int(bands[-1]) + 1
+        level = torch.searchsorted(-self.levels[0], -ranks).clamp_(max=len(bands) - 1)
+        return values.new_zeros(blocks * width).scatter_add_(0, block.long() * width + bands[level], values).view(-1, width)
+
+    def resampled(self, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """(1 + draws, bands) positives and negatives. Each side gets half of the bands, however rare it is."""
+        _, positives, negatives = self.levels
+        bands = self.bands(count, positives / positives.sum().clamp(min=1) + negatives / negatives.sum().clamp(min=1))
+        _, positive, counts, _ = self.blocked
+        hits, misses = (self.by_block(bands, counts * side, weights.shape[1]) for side in (positive, 1 - positive))
+        return weights @ hits, weights @ misses
+
+
+class Ranking(Tally):
+    """How well confidence sorts right answers from wrong ones; and `adaptive_ece`, whose bins hold equal numbers.
+
+    Details: `curve`, the right and the wrong answers accepted as the threshold falls; `ranks` and `ranks_by_block`.
+    """
+
+    metrics = (*AREAS, "adaptive_ece")
+
+    @abstractmethod
+    def ranked(self) -> Ranked: ...
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        ranked = self.ranked()
+        if ranked.fine.shape[1] == 0:
+            return Evaluation()
+        _, right, wrong = ranked.levels
+        coarse = ranked.resampled(resampling.weights, 64)
+        metrics = {name: recentred(area(right, wrong), area(*coarse), resampling) for name, area in AREAS.items()}
+        metrics["adaptive_ece"] = self._adaptive_ece(ranked, resampling)
+        curve = curves.running_totals(right, wrong)
+        return Evaluation(metrics, {"curve": curve, "ranks": ranked.fine, "ranks_by_block": ranked.blocked})
+
+    def _adaptive_ece(self, ranked: Ranked, resampling: Resampling) -> Estimate:
+        ranks, right, wrong = ranked.levels
+        sizes = right + wrong
+        bands = ranked.bands(self.layout.bins, sizes)
+        exact = bands.bincount(right - sizes * ranks.sigmoid()).abs().sum() / sizes.sum()
+        rank, correct, counts, _ = ranked.blocked
+        gaps, totals = (
+            resampling.weights @ ranked.by_block(bands, values, self.layout.blocks)
+            for values in (counts * (correct - rank.sigmoid()), counts)
+        )
+        return summed_gaps(gaps / totals.sum(1, keepdim=True), resampling, exact.item())
+
+
+class ExactRanking(Ranking):
+    """Keeps three numbers an answer: for images and boxes."""
+
+    def update(self, outcomes: Outcomes) -> None:
+        self.keep(rank=outcomes.rank, correct=outcomes.correct, block=outcomes.blocks)
+
+    def ranked(self) -> Ranked:
+        rank, correct, block = (self.column(name).double() for name in ("rank", "correct", "block"))
+        answers = torch.stack([rank, correct, torch.ones_like(rank), block])
+        return Ranked(answers, answers)
+
+
+class HistogramRanking(Ranking):
+    """Counts answers in fixed bins of log-odds, so that memory is flat: for pixels.
+
+    Bins are equal in x / (8 + |x|), which is finest around even odds and never runs out.
+    """
+
+    _FINE_BITS, _COARSE_BITS, _KNEE = 16, 8, 8.0
+
+    def update(self, outcomes: Outcomes) -> None:
+        half = 1 << (self._FINE_BITS - 1)
+        squashed = outcomes.rank / outcomes.rank.abs().add_(self._KNEE)
+        cells = squashed.mul_(half).add_(half).clamp_(max=2 * half - 1).long().add_(outcomes.correct, alpha=2 * half)
+        self.add("fine", (1, 2, 2 * half), cells)
+        coarse = (cells >> (self._FINE_BITS - self._COARSE_BITS)).add_(outcomes.blocks, alpha=2 << self._COARSE_BITS)
+        self.add("coarse", (self.layout.blocks, 2, 1 << self._COARSE_BITS), coarse)
+
+    def ranked(self) -> Ranked:
+        return Ranked(self._cells(self.total("fine")), self._cells(self.total("coarse")))
+
+    def _cells(self, table: Tensor) -> Tensor:
+        block, correct, index = table.nonzero().double().T
+        squashed = (index + 0.5) * 2 / table.shape[2] - 1
+        return torch.stack([self._KNEE * squashed / (1 - squashed.abs()), correct, table[table > 0], block])

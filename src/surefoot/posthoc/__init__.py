@@ -1,0 +1,1 @@
+"""Stages that are fitted on held-out outputs."""

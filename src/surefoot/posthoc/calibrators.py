@@ -1,0 +1,45 @@
+"""The calibrators by name, and `auto`, which picks one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.core.pipeline import Output, Rows, Stage
+from surefoot.posthoc.affine import Matrix, Vector
+from surefoot.posthoc.isotonic import Isotonic
+from surefoot.posthoc.temperature import Temperature
+
+STAGES: dict[str, type[Stage]] = {stage.name: stage for stage in (Temperature, Vector, Matrix, Isotonic)}
+
+
+def fit_auto(rows: Rows) -> Stage:
+    """The calibrator with the lowest NLL on rows that it was not fitted on, each half of the blocks judging the other.
+
+    Temperature scaling, the hardest to overfit, gives way only to one that beats it by a standard error.
+    """
+    half = rows.blocks.unique(return_inverse=True)[1] % 2 == 0
+    chosen: type[Stage] = Temperature
+    if not half.all():
+        halves = rows.select(half), rows.select(~half)
+        others = [s for s in STAGES.values() if s is not Temperature and (s is not Matrix or rows.logits.shape[1] <= 30)]
+        baseline, best = _held_out_losses(Temperature, *halves), 0.0
+        for stage in others:
+            gains = baseline - _held_out_losses(stage, *halves)
+            if gains.mean() > max(best, gains.std().item() / len(gains) ** 0.5):
+                chosen, best = stage, gains.mean().item()
+    fitted = chosen.fit(rows)
+    return replace(fitted, summary=f"chose {chosen.name}: {fitted.summary}")
+
+
+def _held_out_losses(stage: type[Stage], first: Rows, second: Rows) -> Tensor:
+    """The summed NLL of each block."""
+    losses = first.logits.new_zeros(int(max(first.blocks.max(), second.blocks.max())) + 1)
+    for fitting, judging in ((first, second), (second, first)):
+        logits = stage.fit(fitting).apply(Output(judging.logits, judging.claimed)).logits
+        losses.index_add_(0, judging.blocks, functional.cross_entropy(logits, judging.labels, reduction="none"))
+    return losses[[*first.blocks.unique().tolist(), *second.blocks.unique().tolist()]]
+
+
+CALIBRATORS: dict[str, Callable[[Rows], Stage]] = {name: stage.fit for name, stage in STAGES.items()} | {"auto": fit_auto}

@@ -1,0 +1,1 @@
+"""Dropout insertion and sampling, ensembles, and the training loop."""

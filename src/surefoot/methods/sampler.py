@@ -1,0 +1,192 @@
+"""Forward passes, as fast as they can be had: one with dropout off, or many with it on."""
+
+import copy
+import inspect
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError
+from surefoot.core.pipeline import Raw
+from surefoot.core.seeds import image_seeds
+from surefoot.methods.folding import Folding, thaw_norms
+from surefoot.methods.interception import Interception
+from surefoot.methods.tape import Step, Tape
+
+# The size of the largest tensor in one call: what a CPU's cache holds, and what keeps an accelerator busy.
+_CPU_VALUES = 1 << 21
+_ACCELERATOR_VALUES = 1 << 27
+_YIELDED_VALUES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """The ways to save time that were found to leave a network's results unchanged."""
+
+    folded: bool  # BatchNorm folded, channels-last, quicker operators
+    batched: bool  # several images in a call
+    replayed: bool  # the prefix once, and the rest for several passes in a call
+
+
+class Sampler:
+    """Runs a private copy of a network: once with all dropout off, or `passes` times with all dropout on.
+
+    BatchNorm keeps its running statistics and stochastic depth stays off either way.
+    """
+
+    def __init__(self, network: nn.Module, passes: int = 1) -> None:
+        if passes < 1:
+            raise InputError(f"The number of passes must be at least 1, not {passes}.")
+        self.passes = passes
+        self.shortcuts = Shortcuts(folded=False, batched=False, replayed=False)
+        self._network = copy.deepcopy(network).eval()
+        self._device: torch.device | None = None
+
+    @torch.inference_mode()
+    def __call__(self, images: Tensor, seeds: Tensor | None = None) -> Iterator[Raw]:
+        """The passes, a few at a time: each tensor is (passes, N, ...). An image's masks depend on its seed alone."""
+        if not len(images):
+            raise InputError("The batch holds no images.")
+        if images.device != self._device:
+            self._set_up(images)
+        if seeds is None and self.passes > 1:
+            seeds = image_seeds(0, map(digest, images))
+        yield from self._sample(images, None if self.passes == 1 else seeds, self.passes, self.shortcuts)
+
+    def _set_up(self, images: Tensor) -> None:
+        with torch.inference_mode(False):
+            self._network.to(images.device)
+        thaw_norms(self._network)
+        pair = torch.stack([images[-1].flip(-1), images[0]])
+        if self.passes > 1:
+            _wake_dropout(self._network, pair[1:])
+        tape = Tape()
+        tape.follow(probe := pair[1:].clone(), Step(torch.clone, ()))
+        with Interception(tape=tape) as seen:
+            self._network(probe)
+        if self.passes > 1 and not seen.sites:
+            raise InputError(
+                "This network has no dropout with a rate above 0, so its passes would be identical, "
+                "and that would read as certainty. Insert dropout first, with surefoot.add_dropout."
+            )
+        self._folding = Folding(tape.steps)
+        self._growth = max([probe.numel(), *(step.size for step in tape.steps)]) / probe.numel()
+        self.shortcuts = self._safe_shortcuts(pair)
+        self._device = images.device
+
+    def _safe_shortcuts(self, pair: Tensor) -> Shortcuts:
+        """The most shortcuts under which the second of two images gets what the plain network gives it alone."""
+        seeds = torch.tensor([1, 2], device=pair.device) if self.passes > 1 else None
+        passes = min(self.passes, 3)
+        expected = self._forward(pair[1:], None if seeds is None else seeds[1:], passes - 1, folded=False)
+        *choices, plain = itertools.product([True, False], [True, False], [True, False][seeds is None :])
+        for shortcuts in itertools.starmap(Shortcuts, choices):
+            with suppress(Exception):  # a shortcut may upset a network in any way; the plain run above did not
+                *_, last = self._sample(pair, seeds, passes, shortcuts, together=2)
+                if _agree(tree_map(lambda tensor: tensor[-1, 1:], last), expected):
+                    return shortcuts
+        return Shortcuts(*plain)
+
+    def _sample(
+        self, images: Tensor, seeds: Tensor | None, passes: int, shortcuts: Shortcuts, together: int = 0
+    ) -> Iterator[Raw]:
+        room = _CPU_VALUES if images.is_cpu else _ACCELERATOR_VALUES
+        together = together or max(1, int(room / (self._growth * images[0].numel())))
+        count = math.ceil(len(images) / together) if shortcuts.batched else len(images)
+        part_seeds = [None] * count if seeds is None else seeds.to(images.device).tensor_split(count)
+        parts = zip(images.tensor_split(count), part_seeds, strict=True)
+        firsts, samplers = zip(*(self._first_pass(*part, shortcuts, room) for part in parts), strict=True)
+        first = _join(firsts, 1)
+        yield first
+        size = sum(tensor.numel() for tensor in tree_leaves(first))
+        for chunk in _split(range(1, passes), _YIELDED_VALUES // size):
+            yield _join([sample(chunk) for sample in samplers], 1)
+
+    def _first_pass(
+        self, images: Tensor, seeds: Tensor | None, shortcuts: Shortcuts, room: int
+    ) -> tuple[Raw, Callable[[range], Raw]]:
+        """Pass 0 for a few images, and a function that gives any of their other passes."""
+        forward = partial(self._forward, images, seeds, folded=shortcuts.folded)
+        tape = Tape() if shortcuts.replayed else None
+        output = forward(0, tape=tape)
+        if tape and tape.replayable:
+            replay = tape.replay(output)
+            return _lift(output), lambda chunk: _join([replay(few) for few in _split(chunk, room // replay.size)], 0)
+        return _lift(output), lambda chunk: _join([_lift(forward(index)) for index in chunk], 0)
+
+    def _forward(self, images: Tensor, seeds: Tensor | None, index: int, folded: bool, tape: Tape | None = None) -> Raw:
+        own = images.clone()  # a network may normalise in place
+        with Interception(seeds, index, self.passes, self._folding if folded else None, tape) as seen:
+            output = self._network(own)
+        # On another branch than the one seen at set-up, a folded convolution may come without its BatchNorm.
+        return self._forward(images, seeds, index, False, tape) if seen.owed_norms else output
+
+
+def has_dropout(network: nn.Module, example: Tensor) -> bool:
+    """Whether a forward pass meets dropout with p > 0. `example` is a batch, of which one image is used."""
+    private = copy.deepcopy(network).eval().to(example.device)
+    with torch.inference_mode():
+        _wake_dropout(private, example[:1])
+        with Interception() as seen:
+            private(example[:1].clone())
+    return seen.sites > 0
+
+
+def _wake_dropout(network: nn.Module, image: Tensor) -> None:
+    """Put in train mode the modules that would skip their dropout otherwise, unless that changes anything else."""
+    sleepers = [module for module in network.modules() if _skips_dropout(module)]
+    if not sleepers:
+        return
+    with Interception():
+        expected = network(image.clone())
+        for module in sleepers:
+            module.training = True
+        with suppress(Exception):  # in train mode a network may ask for targets
+            if _agree(network(image.clone()), expected):
+                return
+    network.eval()
+
+
+def _skips_dropout(module: nn.Module) -> bool:
+    # Attention layers pass `p if self.training else 0`; a dropout call that is made at all needs no help.
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return False
+    code = getattr(inspect.unwrap(module.forward), "__code__", None) if hasattr(module, "forward") else None
+    names = " ".join(code.co_names) if code else ""
+    guarded = "training" in names and re.search("dropout|attn_drop", names) and "layerdrop" not in names
+    return bool(guarded) or isinstance(module, nn.TransformerEncoderLayer)
+
+
+def _agree(found: Raw, expected: Raw) -> bool:
+    """Equal up to rounding, which is coarse where an accelerator multiplies in reduced precision."""
+    ours, theirs = tree_leaves(found), tree_leaves(expected)
+    return len(ours) == len(theirs) and all(map(_close, ours, theirs))
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    tolerance = 2e-4 if expected.is_cpu and expected.itemsize >= 4 else 1e-2
+    scale = float(expected.float().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
+    return found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance * scale, equal_nan=True)
+
+
+def _split(passes: range, most: int) -> list[range]:
+    """Nearly equal runs of at most `most` passes, and at least one."""
+    count = math.ceil(len(passes) / max(most, 1))
+    return [passes[len(passes) * index // count : len(passes) * (index + 1) // count] for index in range(count)]
+
+
+def _lift(output: Raw) -> Raw:
+    return tree_map(lambda tensor: tensor[None], output)
+
+
+def _join(outputs: "list[Raw] | tuple[Raw, ...]", axis: int) -> Raw:
+    return outputs[0] if len(outputs) == 1 else tree_map(lambda *tensors: torch.cat(tensors, axis), *outputs)

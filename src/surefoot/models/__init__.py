@@ -1,0 +1,1 @@
+"""A user's model -> modules, their preprocessing and their class names."""

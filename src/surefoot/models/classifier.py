@@ -1,0 +1,109 @@
+"""Open a classifier: its source and weights, its preprocessing, its class names, and a network to train."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError
+from surefoot.core.images import Preprocess
+from surefoot.core.model import Model
+from surefoot.models.logits import Classifier, Scores, read_scores
+from surefoot.models.names import numbered, with_aliases
+from surefoot.models.networks import open_networks
+from surefoot.models.options import ModelOptions
+from surefoot.models.preprocess import choose_preprocess, states_everything
+from surefoot.models.probe import probe
+from surefoot.models.sources.source import Card
+from surefoot.models.surgery import head_names, resize_layer
+
+
+@torch.random.fork_rng(devices=[])
+def open_classifier(
+    options: ModelOptions,
+    module: nn.Module | None = None,
+    *,
+    train_classes: tuple[str, ...] | None = None,
+    data_preprocess: Preprocess | None = None,
+    image_size: tuple[int, int] | None = None,
+) -> Model:
+    """Open `module`, or else the model that the options name.
+
+    `train_classes` asks for `Model.fresh`, with a head for them. `data_preprocess` is what a dataset did itself.
+    `image_size` is that of the data, to try the model on where the preprocessing fixes none.
+    """
+    networks = open_networks(options, module, to_train=train_classes is not None)
+    name, card = networks.name, networks.card
+    preprocess, origin = choose_preprocess(name, options, card, data_preprocess, trained=networks.learned)
+    probes = [probe(name, member, preprocess, image_size) for member in networks.members]
+    scores, *others = (
+        read_scores(name, member, *probed, opaque=bool(networks.opaque))
+        for member, probed in zip(networks.members, probes, strict=True)
+    )
+    if any(other != scores for other in others):
+        counts = ", ".join(
+            f"{file} {each.width}" for file, each in zip(options.weights, [scores, *others], strict=True)
+        )
+        raise InputError(f"An ensemble's members must share their classes, but their counts differ: {counts}.")
+    images = probes[0][0]
+    preprocess = replace(preprocess, channels=images.shape[1])
+    classes = _class_names(name, options, card, scores.classes) if networks.ready else ()
+    retrained = bool(options.weights) or (networks.ready and card.outputs not in (None, scores.width))
+
+    trained, fresh = networks.members if networks.ready else (), None
+    if train_classes is not None:
+        if classes not in (train_classes, numbered(len(train_classes))):
+            trained = ()
+        scores = _with_classes(name, scores, len(train_classes))
+        fresh = _Fresh(networks.start, head_names(networks.members[0], images), scores.width)
+    classes, aliases = with_aliases(train_classes or classes)
+    return Model(
+        name=name,
+        trained=trained,
+        fresh=fresh,
+        wrap=partial(Classifier, preprocess=preprocess, scores=scores),
+        preprocess=preprocess,
+        preprocess_origin=origin,
+        classes=train_classes or classes,
+        aliases=aliases,
+        assumed=retrained and bool(card.preprocess) and not (data_preprocess or states_everything(options)),
+        opaque=networks.opaque,
+        source_digest=digest(networks.digest, scores),
+    )
+
+
+@dataclass(frozen=True)
+class _Fresh:
+    start: Callable[[], nn.Module]
+    head: tuple[str, ...]
+    width: int
+
+    def __call__(self) -> nn.Module:
+        module = self.start()
+        for name in self.head:
+            resize_layer(module.get_submodule(name), self.width)
+        return module
+
+
+def _with_classes(name: str, scores: Scores, count: int) -> Scores:
+    if count < 2:
+        raise InputError(f"Training {name} needs images of at least two classes.")
+    return scores if scores.classes == count else replace(scores, width=count)
+
+
+def _class_names(name: str, options: ModelOptions, card: Card, count: int) -> tuple[str, ...]:
+    if options.classes is None:
+        return card.classes if len(card.classes) == count else numbered(count)
+    if isinstance(options.classes, str):
+        from surefoot.data.classes import read_class_names
+
+        names, source = tuple(read_class_names(Path(options.classes))), options.classes
+    else:
+        names, source = options.classes, "the list of classes"
+    if len(names) != count:
+        raise InputError(f"{name} has {count} classes, but {source} names {len(names)}. List each once, in order.")
+    return names

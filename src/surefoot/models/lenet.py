@@ -1,0 +1,27 @@
+"""LeNet-5 (LeCun et al. 1998) for 28×28 grey images, with tanh and max pooling."""
+
+from torch import Tensor, nn
+
+
+class LeNet5(nn.Module):
+    def __init__(self, num_classes: int = 10, channels: int = 1) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(channels, 6, 5, padding=2)
+        self.tanh1 = nn.Tanh()
+        self.pool1 = nn.MaxPool2d(2)
+        self.conv2 = nn.Conv2d(6, 16, 5)
+        self.tanh2 = nn.Tanh()
+        self.pool2 = nn.MaxPool2d(2)
+        self.conv3 = nn.Conv2d(16, 120, 5)
+        self.tanh3 = nn.Tanh()
+        self.flatten = nn.Flatten()
+        self.fc1 = nn.Linear(120, 84)
+        self.tanh4 = nn.Tanh()
+        self.fc2 = nn.Linear(84, num_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Max pooling commutes with tanh and with channel dropout; pooling first leaves them a quarter of the values.
+        features = self.tanh1(self.pool1(self.conv1(images)))
+        features = self.tanh2(self.pool2(self.conv2(features)))
+        features = self.flatten(self.tanh3(self.conv3(features)))
+        return self.fc2(self.tanh4(self.fc1(features)))

@@ -1,0 +1,105 @@
+"""From whatever a classifier returns to (N, classes) logits."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import Preprocess
+from surefoot.models.preprocess import normaliser
+
+_SCORE_KEYS = ("logits", "logit", "out", "output", "scores", "probabilities", "probs")
+_TINY = torch.finfo(torch.float32).tiny
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a model's output holds. It is settled once, on a probe, and never guessed from a batch."""
+
+    kind: Literal["logits", "softmax", "sigmoid"]
+    width: int
+    is_matrix: bool  # as against (N,) or (N, width, 1, 1)
+
+    @property
+    def classes(self) -> int:
+        return max(self.width, 2)
+
+
+class Classifier(nn.Module):
+    """Images in [0, 1] -> logits, around a bare module that it shares."""
+
+    def __init__(self, bare: nn.Module, preprocess: Preprocess, scores: Scores) -> None:
+        super().__init__()
+        self.normalise = normaliser(preprocess)
+        self.bare = bare
+        self.scores = scores
+        self.training = bare.training
+
+    def forward(self, images: Tensor) -> Tensor:
+        values = _unwrap(self.bare(self.normalise(images)))
+        if not self.scores.is_matrix:
+            values = values.reshape(-1, self.scores.width)
+        if self.scores.kind == "softmax":
+            values = values.float().clamp_min(_TINY).log()
+        elif self.scores.kind == "sigmoid":
+            values = values.float().logit(eps=1e-7)
+        return nn.functional.pad(values, (1, 0)) if self.scores.width == 1 else values
+
+
+def read_scores(name: str, module: nn.Module, images: Tensor, output: Any, *, opaque: bool) -> Scores:
+    """Settle what the module's output on these images holds."""
+    values = _unwrap(output)
+    if not isinstance(values, Tensor) or not values.is_floating_point():
+        found = some(values) if isinstance(values, Mapping) else getattr(values, "dtype", type(values).__name__)
+        raise InputError(f"{name} returns {found}. A classifier returns class scores, alone or named 'logits'.")
+    if values.shape[:1] != images.shape[:1] or sum(side > 1 for side in values.shape[1:]) > 1:
+        raise InputError(f"{name} returns {list(values.shape)} for {len(images)} images, not a row of scores for each.")
+    rows = values.reshape(len(images), -1).float()
+    if rows.isnan().any() or rows.isposinf().any():
+        raise InputError(f"{name} returns NaN or infinite scores. Check its weights and its normalisation.")
+    kind: Literal["logits", "softmax", "sigmoid"] = "logits"
+    if _within_unit(rows):
+        if rows.shape[1] > 1 and ((rows.sum(1) - 1).abs() < 2e-3).all():
+            kind = "softmax"
+        elif _ends_in_sigmoid(module, images, opaque):
+            kind = "sigmoid"
+    return Scores(kind, rows.shape[1], values.ndim == 2)
+
+
+def _unwrap(output: Any) -> Any:
+    if isinstance(output, Tensor | fx.Proxy):
+        return output
+    if isinstance(output, Mapping):
+        keys = list(output) if len(output) == 1 else [key for key in _SCORE_KEYS if key in output]
+        return _unwrap(output[keys[0]]) if keys else output
+    if hasattr(output, "logits"):
+        return output.logits
+    return _unwrap(output[0]) if isinstance(output, tuple | list) and output else output
+
+
+def _within_unit(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
+@torch.no_grad()
+def _ends_in_sigmoid(module: nn.Module, images: Tensor, opaque: bool) -> bool:
+    """Logits can lie in [0, 1] by chance: watch the operations, or where they are hidden, try to drive it outside."""
+    if opaque:
+        return all(_within_unit(_unwrap(module(images * gain))) for gain in (-100, -3, 0, 3, 100))
+    with _LastSigmoid() as watch:
+        values = _unwrap(module(images))
+    return watch.result is not None and torch.equal(watch.result.flatten(), values.flatten())
+
+
+class _LastSigmoid(TorchFunctionMode):
+    result: Tensor | None = None
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.__name__ in ("sigmoid", "sigmoid_", "special_expit"):
+            self.result = result
+        return result

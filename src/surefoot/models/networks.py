@@ -1,0 +1,72 @@
+"""A source together with the user's weights: the networks to evaluate, or to start training from, for any task."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from torch import nn
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError
+from surefoot.models.options import ModelOptions
+from surefoot.models.sources.catalogue import open_source
+from surefoot.models.sources.source import Card
+from surefoot.models.surgery import suit_small_images
+from surefoot.models.weights import load_members
+from surefoot.shifts.user_code import blaming, code_digest
+
+
+@dataclass(frozen=True)
+class Networks:
+    name: str
+    card: Card
+    members: tuple[nn.Module, ...]  # at least one, in eval mode
+    learned: bool  # they hold learned weights, which expect a particular normalisation
+    ready: bool  # their heads are learned too, so they can be evaluated as they are
+    start: Callable[[], nn.Module]  # a new network from which training starts; picklable
+    opaque: str
+    digest: str  # of their code and settings, and of the weights that training starts from
+
+
+def open_networks(options: ModelOptions, module: nn.Module | None, *, to_train: bool) -> Networks:
+    name = options.name or ("" if module is None else type(module).__name__)
+    source = open_source(name, options, module)
+    if source.opaque and (to_train or options.weights or options.small_images):
+        raise InputError(f"{name}: {source.opaque}. Give the PyTorch model instead.")
+    with blaming(f"Cannot adapt {name} to small images"):
+        base = suit_small_images(source.module) if options.small_images else source.module
+    members = tuple(member.eval() for member in load_members(base, options.weights) or [base])
+
+    learned = bool(options.weights) or (source.trained and not (to_train and source.builds_anew))
+    ready = bool(options.weights) or (learned and not source.untrained_head)
+    if not ready and not to_train:
+        lacking = "a trained head" if learned else "trained weights"
+        raise InputError(f"{name} comes without {lacking}. Give yours with --weights FILE, or train it in a study.")
+    start: Callable[[], nn.Module] = partial(copy.deepcopy, members[0])
+    if not learned and source.build:
+        start = partial(_build, source.build, options.small_images)
+    # A head that the source drew at random differs at every opening, and is replaced before training.
+    begins_with = members[0].state_dict() if to_train and ready else None
+    key = digest(source.digest, _structure(members[0]), learned, begins_with, name if learned and not ready else "")
+    return Networks(name, source.card, members, learned, ready, start, source.opaque, key)
+
+
+def _build(build: Callable[[], nn.Module], small_images: bool) -> nn.Module:
+    return suit_small_images(build()) if small_images else build()
+
+
+def _structure(module: nn.Module) -> str:
+    """A hash of what decides a module's output apart from its tensors: each layer's code and plain settings."""
+    layers = dict(module.named_modules())
+    code = {kind: code_digest(kind) for kind in {type(layer) for layer in layers.values()}}
+    graphs = [getattr(layer, "code", None) for layer in layers.values()]  # of TorchScript and torch.fx modules
+    settings = [{key: value for key, value in vars(layer).items() if _is_plain(value)} for layer in layers.values()]
+    kinds = {name: code[type(layer)] for name, layer in layers.items()}
+    return digest(kinds, settings, [graph for graph in graphs if isinstance(graph, str)])
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str)

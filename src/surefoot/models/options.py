@@ -1,0 +1,48 @@
+"""What a user can state about a model: the [model] table of a study file, and the audit's flags."""
+
+import os
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from surefoot.core.images import Interpolation
+from surefoot.core.options import Options
+
+
+class ModelOptions(Options):
+    """Whatever is left as None comes from the model itself."""
+
+    name: str = ""  # timm:NAME, hf:NAME, torchvision:NAME, file.py:factory, file.onnx or lenet5
+    weights: tuple[str, ...] = ()  # several make an ensemble
+    pretrained: bool = True
+    classes: str | tuple[str, ...] | None = None  # a file of names, or the names
+    size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None  # the network's input: (height, width)
+    resize: PositiveInt | None = None  # the shorter side, before a centre crop to `size`
+    interpolation: Interpolation | None = None
+    channels: PositiveInt | None = None
+    mean: tuple[float, ...] | None = Field(None, min_length=1)  # of pixels in [0, 1]; one value, or one a channel
+    std: tuple[PositiveFloat, ...] | None = Field(None, min_length=1)
+    arguments: dict[str, Any] = Field(default_factory=dict)  # for the constructor or factory
+    small_images: bool = False  # remove the first two halvings of the image, as is usual for CIFAR
+
+    @field_validator("name", "classes", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("weights", "mean", "std", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        if isinstance(value, str | os.PathLike | int | float):
+            value = [value]
+        return [cls._path_as_text(item) for item in value] if isinstance(value, list | tuple) else value
+
+    @property
+    def shape(self) -> tuple[int, int] | None:
+        """`size` as (height, width)."""
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
+
+    @property
+    def wants_own_weights(self) -> bool:
+        """Whether the source's pretrained weights will be used, and so are worth downloading."""
+        return self.pretrained and not self.weights

@@ -1,0 +1,84 @@
+"""Settle how images are prepared: what the user states, then what the data did itself, then what the model says."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.core.errors import InputError
+from surefoot.core.images import Preprocess
+from surefoot.models.options import ModelOptions
+from surefoot.models.sources.source import Card
+
+
+def choose_preprocess(
+    name: str, options: ModelOptions, card: Card, from_data: Preprocess | None, *, trained: bool
+) -> tuple[Preprocess, str]:
+    """The preprocessing, and where it comes from. Trained weights never get a normalisation by default."""
+    base = card.preprocess or Preprocess()
+    origin = card.origin or "none, since the network is trained here"
+    if from_data:
+        base, origin = replace(from_data, channels=from_data.channels or base.channels), "the dataset's own"
+    elif trained and not card.knows_normalisation and not (options.mean and options.std):
+        raise InputError(
+            f"{name} does not say how its images were normalised in training, and a guess would give wrong figures. "
+            "State it for pixels in [0, 1], with the input size: for example --mean 0.485,0.456,0.406 "
+            "--std 0.229,0.224,0.225 --size 224 (in Python or a study file: mean=, std= and size=). "
+            "For no normalisation, give --mean 0 --std 1."
+        )
+    elif options.small_images:
+        base = replace(base, resize=None, crop=None)
+
+    stated = options.model_dump(include={"interpolation", "channels", "mean", "std"}, exclude_none=True)
+    if options.resize:
+        crop = options.shape or input_size(base)
+        if crop is None or options.resize < min(crop):
+            raise InputError(f"{name}: --resize comes before a centre crop. Give a --size of at most {options.resize}.")
+        stated |= {"resize": options.resize, "crop": crop}
+    elif options.shape:
+        stated |= {"resize": options.shape, "crop": None}
+    if stated:
+        complete = states_everything(options) or not (from_data or card.origin)
+        origin = "as you stated" if complete else f"as you stated, and otherwise {origin}"
+    return _checked(name, replace(base, **stated)), origin
+
+
+def states_everything(options: ModelOptions) -> bool:
+    return bool(options.size and options.mean and options.std)
+
+
+def input_size(preprocess: Preprocess) -> tuple[int, int] | None:
+    """The height and width of every prepared image, if they are all alike."""
+    return preprocess.crop or (preprocess.resize if isinstance(preprocess.resize, tuple) else None)
+
+
+def _checked(name: str, preprocess: Preprocess) -> Preprocess:
+    counts = {len(preprocess.mean), len(preprocess.std)} - {1}
+    channels = preprocess.channels or max(counts, default=None)
+    if counts - {channels}:
+        raise InputError(
+            f"{name}: images have {channels} channel(s), but the mean has {len(preprocess.mean)} value(s) and the std "
+            f"{len(preprocess.std)}. Give --mean and --std one value each, or one for each channel."
+        )
+    if min(preprocess.mean) > 1 and min(preprocess.std) > 1:
+        raise InputError(f"{name}: the mean and std look meant for pixels in [0, 255]. Divide both by 255.")
+    return replace(preprocess, channels=channels)
+
+
+class Normalise(nn.Module):
+    scale: Tensor
+    offset: Tensor
+
+    def __init__(self, preprocess: Preprocess) -> None:
+        super().__init__()
+        mean, std = (torch.tensor(values).float().view(-1, 1, 1) for values in (preprocess.mean, preprocess.std))
+        self.register_buffer("scale", 1 / std, persistent=False)
+        self.register_buffer("offset", -mean / std, persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images * self.scale + self.offset
+
+
+def normaliser(preprocess: Preprocess) -> nn.Module:
+    """The last step of the preprocessing, which comes after any shift and so belongs to the network."""
+    return nn.Identity() if set(preprocess.mean) == {0} and set(preprocess.std) == {1} else Normalise(preprocess)

@@ -1,0 +1,95 @@
+"""hf:NAME, on the Hugging Face hub or in a local folder. Code that comes with a model is never run."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from surefoot.core.errors import InputError, import_extra
+from surefoot.core.images import Interpolation, Preprocess
+from surefoot.models.options import ModelOptions
+from surefoot.models.sources.source import Card, Source
+from surefoot.models.sources.timm_zoo import timm_preprocess
+
+_RESAMPLING: dict[int, Interpolation] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
+
+
+def open_huggingface(name: str, options: ModelOptions) -> Source:
+    with _quiet_transformers() as transformers:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options.arguments)
+        build = partial(_create, config)
+        if not options.wants_own_weights:
+            return Source(build(), huggingface_card(config), trained=False, build=build)
+        module, report = transformers.AutoModelForImageClassification.from_pretrained(
+            name, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+    # transformers fills in whatever the checkpoint lacks with random numbers.
+    return Source(module, huggingface_card(config), True, build, untrained_head=bool(report["missing_keys"]))
+
+
+def _create(config: Any) -> nn.Module:
+    with _quiet_transformers() as transformers:
+        return transformers.AutoModelForImageClassification.from_config(copy.deepcopy(config), dtype=torch.float32)
+
+
+def huggingface_card(config: Any) -> Card:
+    classes = tuple(str(name) for _, name in sorted(config.id2label.items()))
+    if all(name.startswith("LABEL_") for name in classes):  # transformers' placeholders
+        classes = ()
+    with _quiet_transformers() as transformers:
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
+        except (OSError, ValueError):  # saved without one, so the user will be asked
+            return Card(classes=classes)
+    origin = f"from the image processor of {config.name_or_path}"
+    return Card(origin, _preprocess(processor), knows_normalisation=True, classes=classes)
+
+
+def _preprocess(processor: Any) -> Preprocess:
+    """Processors differ in what their settings mean, so this watches what one does to plain images."""
+    if hasattr(processor, "data_config"):
+        return timm_preprocess(processor.data_config)
+
+    def process(colour: str, **settings: bool) -> torch.Tensor:
+        return processor(Image.new("RGB", (600, 300), colour), return_tensors="pt", **settings).pixel_values[0]
+
+    black, white, red = (process(colour) for colour in ("black", "white", "red"))
+    std = 1 / (white - black).double().mean((1, 2))
+    mean = -black.double().mean((1, 2)) * std
+    if torch.allclose(red[0], black[0]):
+        raise InputError(
+            f"{type(processor).__name__} reorders the colour channels. "
+            "Wrap the model in a module that does the same, and name it as file.py:factory."
+        )
+    _, height, width = process("black", do_center_crop=False).shape
+    crop = black.shape[1], black.shape[2]
+    resize: int | tuple[int, int] | None = height if width == 2 * height else (height, width)
+    if not getattr(processor, "do_resize", False):
+        resize = None
+    elif resize == crop and getattr(processor, "crop_pct", None) and height < 384:  # ConvNeXt's crops as it resizes
+        resize = int(height / processor.crop_pct)
+    return Preprocess(
+        resize=resize,
+        crop=None if crop in (resize, (300, 600), (resize, 2 * height)) else crop,
+        interpolation=_RESAMPLING.get(getattr(processor, "resample", 2), "bilinear"),
+        channels=len(black),
+        mean=tuple(round(value, 6) for value in mean.tolist()),
+        std=tuple(round(value, 6) for value in std.tolist()),
+    )
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[ModuleType]:
+    transformers = import_extra("transformers", "hf")
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield transformers
+    finally:
+        transformers.logging.set_verbosity(verbosity)

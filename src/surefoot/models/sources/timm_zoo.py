@@ -1,0 +1,64 @@
+"""timm:NAME"""
+
+import math
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from surefoot.core.errors import unknown_name
+from surefoot.core.images import Preprocess
+from surefoot.models.names import imagenet_names
+from surefoot.models.options import ModelOptions
+from surefoot.models.sources.source import Card, Source
+
+
+def open_timm(name: str, options: ModelOptions) -> Source:
+    import timm
+
+    arguments: dict[str, Any] = {"in_chans": options.channels} if options.channels else {}
+    if ":" not in name:  # timm's own hf-hub: and local-dir: names are not in its list
+        if not timm.is_model(name):
+            raise unknown_name("timm model", name, timm.list_models())
+        if options.size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+            arguments["img_size"] = options.size
+    build = partial(_create, name, **arguments | options.arguments)
+    module: Any = build(pretrained=options.wants_own_weights)
+    new_head = module.num_classes != module.pretrained_cfg.get("num_classes")
+    return Source(module, timm_card(module), options.wants_own_weights, build, untrained_head=new_head)
+
+
+def _create(name: str, **arguments: Any) -> nn.Module:
+    import timm
+
+    module = timm.create_model(name, **arguments)
+    if not module.num_classes:  # a bare backbone needs some head, for weights or training to resize
+        module.reset_classifier(2)
+    return module
+
+
+def timm_card(module: Any) -> Card:
+    from timm.data import infer_imagenet_subset, resolve_data_config
+
+    config = module.pretrained_cfg
+    subset = infer_imagenet_subset(config)
+    return Card(
+        origin=f"from timm's configuration of {config.get('architecture', type(module).__name__)}",
+        preprocess=timm_preprocess(resolve_data_config(model=module)),
+        knows_normalisation=True,
+        classes=tuple(config.get("label_names") or (imagenet_names(subset) if subset else ())),
+        outputs=config.get("num_classes"),
+    )
+
+
+def timm_preprocess(config: dict[str, Any]) -> Preprocess:
+    channels, height, width = config["input_size"]
+    scaled = math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"])
+    return Preprocess(
+        resize=scaled[0] if config["crop_mode"] == "center" and height == width else scaled,
+        crop=(height, width),
+        interpolation=config["interpolation"],
+        channels=channels,
+        mean=tuple(config["mean"]),
+        std=tuple(config["std"]),
+    )

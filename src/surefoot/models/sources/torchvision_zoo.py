@@ -1,0 +1,39 @@
+"""torchvision:NAME, or torchvision:NAME.WEIGHTS for other weights than the default ones."""
+
+from functools import partial
+
+from surefoot.core.errors import unknown_name
+from surefoot.core.images import Preprocess
+from surefoot.models.options import ModelOptions
+from surefoot.models.sources.source import Card, Source
+
+# Their pretrained weights, and so any finetuned from them, expect the network to rescale its own input.
+_RESCALING = ("googlenet", "inception_v3")
+
+
+def open_torchvision(name: str, options: ModelOptions) -> Source:
+    from torchvision import models
+
+    architecture, _, tag = name.lower().partition(".")
+    if architecture not in (known := models.list_models(models)):
+        raise unknown_name("torchvision classifier", architecture, known)
+    choices = models.get_model_weights(architecture).__members__
+    weights = choices.get(tag.upper() or "DEFAULT")
+    if weights is None:
+        raise unknown_name(f"{architecture} weights", tag.upper(), choices)
+    arguments = {"transform_input": True, "init_weights": False} if architecture in _RESCALING else {}
+    build = partial(models.get_model, architecture, **arguments | options.arguments)
+
+    transform = weights.transforms()
+    preprocess = Preprocess(
+        resize=transform.resize_size[0],
+        crop=(transform.crop_size[0], transform.crop_size[-1]),
+        interpolation=transform.interpolation.value,
+        channels=3,
+        mean=tuple(transform.mean),
+        std=tuple(transform.std),
+    )
+    origin = f"from torchvision's {weights.name} weights of {architecture}"
+    card = Card(origin, preprocess, knows_normalisation=True, classes=tuple(weights.meta["categories"]))
+    module = build(weights=weights if options.wants_own_weights else None)
+    return Source(module, card, options.wants_own_weights, build)

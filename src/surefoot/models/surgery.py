@@ -1,0 +1,65 @@
+"""Small changes to any network: a new head, and fewer early strides."""
+
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.core.errors import InputError
+
+LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d)
+_POOLS = (nn.MaxPool2d, nn.AvgPool2d)
+
+
+def resize_layer(layer: Any, width: int) -> None:
+    """Give a linear or convolutional layer that many outputs, drawn anew from torch's current seed."""
+    setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", width)
+    layer.weight = nn.Parameter(torch.empty(width, *layer.weight.shape[1:]))
+    if layer.bias is not None:
+        layer.bias = nn.Parameter(torch.empty(width))
+    layer.reset_parameters()
+
+
+def head_names(module: nn.Module, images: Tensor) -> tuple[str, ...]:
+    """The last layer to run, and any twin that runs beside it, as in a distilled transformer."""
+    layers = [(name, layer.weight.shape) for name, layer, _ in reversed(_calls(module, LAYERS, images))]
+    if not layers:
+        raise InputError(f"{type(module).__name__} has no linear or convolutional layer to serve as its head.")
+    last, shape = layers[0]
+    if shape[0] == shape[1]:  # square layers may feed each other; others of one shape cannot
+        return (last,)
+    return tuple(name for name, _ in takewhile(lambda layer: layer[1] == shape, layers))
+
+
+def suit_small_images(module: nn.Module) -> nn.Module:
+    """Remove, in place, the first two halvings of the image, so that 32 pixels end as 4×4 and not as 1×1."""
+    channels, side = stem_channels(module), 64
+    if channels is None:
+        raise InputError(f"small_images is for convolutional networks, and {type(module).__name__} is none.")
+    for name, layer, shape in _calls(module, (nn.Conv2d, *_POOLS), torch.zeros(2, channels, side, side)):
+        if shape[-1] > side // 4 + 1 and layer.stride not in (1, (1, 1)):
+            if isinstance(layer, _POOLS):
+                module.set_submodule(name, nn.Identity())
+            else:
+                layer.stride = (1, 1)
+    return module
+
+
+def stem_channels(module: nn.Module) -> int | None:
+    return next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+
+
+def _calls(module: nn.Module, kinds: tuple[type, ...], images: Tensor) -> list[tuple[str, Any, torch.Size]]:
+    """The layers of these kinds in the order in which they run, each with its name and its input's shape."""
+    names = {layer: name for name, layer in module.named_modules() if isinstance(layer, kinds)}
+    calls: list[tuple[str, Any, torch.Size]] = []
+    hooks = [
+        layer.register_forward_pre_hook(lambda layer, inputs: calls.append((names[layer], layer, inputs[0].shape)))
+        for layer in names
+    ]
+    with torch.no_grad():
+        module.eval()(images)
+    for hook in hooks:
+        hook.remove()
+    return calls

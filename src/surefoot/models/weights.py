@@ -1,0 +1,99 @@
+"""Put a file's weights into a module: all of them, or an error."""
+
+import copy
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from torch import nn
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, some
+from surefoot.models.checkpoint import State, read_states
+from surefoot.models.surgery import LAYERS, resize_layer
+
+_SHELLS = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # DataParallel and torch.compile add these, at any depth
+_TRAINING_AIDS = re.compile(r"loss|criterion|metric|n_averaged", re.IGNORECASE)
+_OPTIONAL = ("num_batches_tracked",)  # changes no output, and old checkpoints lack it
+
+
+def load_members(module: nn.Module, files: Sequence[str]) -> tuple[nn.Module, ...]:
+    """A copy of the module for each file, its head resized to the file's class count."""
+    members = tuple(_load(copy.deepcopy(module), file) for file in files)
+    seen: dict[str, str] = {}
+    for file, member in zip(files, members, strict=True) if len(files) > 1 else ():
+        if (key := digest(member.state_dict())) in seen:
+            raise InputError(
+                f"{seen[key]} and {file} hold the same weights, and copies that agree would pass for certainty. "
+                "List each checkpoint once."
+            )
+        seen[key] = file
+    return members
+
+
+def _load(module: nn.Module, file: str) -> nn.Module:
+    own = module.state_dict()
+    state = _find_network(file, own)
+    for key, tensor in state.items():
+        name, _, kind = key.rpartition(".")
+        only_width_differs = tensor.shape != own[key].shape and tensor.shape[1:] == own[key].shape[1:]
+        if only_width_differs and kind == "weight" and isinstance(module.get_submodule(name), LAYERS):
+            resize_layer(module.get_submodule(name), len(tensor))
+    own = module.state_dict()
+    if wrong := [key for key, tensor in state.items() if tensor.shape != own[key].shape]:
+        shapes = some((f"{key} is {list(state[key].shape)}, not {list(own[key].shape)}" for key in wrong), 3)
+        raise InputError(f"{file} does not fit the model: {shapes}. Name the architecture that it was trained as.")
+    module.load_state_dict(own | state)
+    return module
+
+
+def _find_network(file: str, own: State) -> State:
+    """The file's tensors under the module's own keys. FILE#PREFIX picks one of several networks in a file."""
+    path, _, choice = (file, "", "") if Path(file).is_file() else file.partition("#")
+    states = {where: _without_shells(state) for where, state in read_states(Path(path).expanduser()).items()}
+    keys = _short_keys(own)
+    required = {key for key in keys if not key.endswith(_OPTIONAL)}
+    found = Counter(
+        (where, prefix)
+        for where, state in states.items()
+        for key in state
+        for prefix in _prefixes(key)
+        if key.removeprefix(prefix) in required and choice in ("", (where + prefix).rstrip("."))
+    )
+    complete = [place for place, count in found.items() if count == len(required)]
+    where, prefix = max(found, key=found.__getitem__, default=(next(iter(states)), ""))
+    state = states[where]
+    if not complete:
+        missing = [keys[key] for key in keys if key in required and prefix + key not in state] or [choice]
+        raise InputError(
+            f"{file} lacks tensors that the model needs: {some(missing, 3)}. It has {some(state, 3)}. "
+            "Name the architecture that it was trained as, or build it with file.py:factory."
+        )
+    if len(complete) > 1:
+        names = [f"{path}#{(where + prefix).rstrip('.')}" for where, prefix in complete]
+        raise InputError(f"{file} holds several networks. Choose one: {some(names)}.")
+    # Beside a chosen network lie the others; otherwise, whatever lies beside it may be a part of it.
+    spare = [key for key in state if key.removeprefix(prefix) not in keys and (key.startswith(prefix) or not choice)]
+    if spare := [key for key in spare if not _TRAINING_AIDS.search(key) and not key.endswith(_OPTIONAL)]:
+        raise InputError(
+            f"{file} has tensors that the model has no place for: {some(spare, 3)}. "
+            "Name the architecture that it was trained as, or build it with file.py:factory."
+        )
+    return {full: state[prefix + key] for key, full in keys.items() if prefix + key in state}
+
+
+def _without_shells(state: State) -> State:
+    return {_SHELLS.sub("", key): tensor for key, tensor in state.items()}
+
+
+def _short_keys(keys: Iterable[str]) -> dict[str, str]:
+    """Each key without shells or the prefix that all share (a child called `model`, say) -> the key itself."""
+    plain = {_SHELLS.sub("", key): key for key in keys}
+    shared = os.path.commonprefix(list(plain)).rfind(".") + 1
+    return {short[shared:]: key for short, key in plain.items()}
+
+
+def _prefixes(key: str) -> list[str]:
+    return ["", *(key[: dot.end()] for dot in re.finditer(r"\.", key))]

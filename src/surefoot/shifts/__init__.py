@@ -1,0 +1,1 @@
+"""Images -> shifted images, from a seed."""

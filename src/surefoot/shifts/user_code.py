@@ -1,0 +1,103 @@
+"""The user's own Python, named as file.py:function: loading it, hashing it, and reporting its errors."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, Self
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, unknown_name
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    """A function or class in a file. It pickles as its address, so another process can load it too."""
+
+    path: Path
+    name: str
+
+    @classmethod
+    def named(cls, address: str) -> Self:
+        file, _, name = address.rpartition(":")
+        if not file or not name.isidentifier():
+            raise InputError(f"Name the function in the file too, as in {address.rstrip(':')}:NAME.")
+        if not (path := Path(file).expanduser()).is_file():
+            raise InputError(f"{file}: no such file.")
+        return cls(path.resolve(), name)
+
+    def load(self) -> Callable[..., Any]:
+        found = {name: value for name, value in vars(_import(self.path)).items() if callable(value)}
+        if self.name not in found:
+            raise unknown_name(f"function of {self.path.name}", self.name, found or ["(it defines none)"])
+        return found[self.name]
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.load()(*arguments, **keywords)
+
+    def __str__(self) -> str:
+        return f"{self.path.name}:{self.name}"
+
+
+def _import(path: Path) -> ModuleType:
+    source = path.read_bytes()
+    name = f"surefoot_user_{digest(source)}"  # an edited file is a new module
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # it may import its neighbours
+        spec = importlib.util.spec_from_loader(name, loader=None)
+        assert spec
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        module.__file__ = str(path)
+        try:
+            with blaming(f"Cannot import {path}"):
+                exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def code_digest(code: Any) -> str:
+    """A hash of a function, class or other callable that changes when its file or its captured values do."""
+    if isinstance(code, UserFunction):
+        return digest(code.name, code.path.read_bytes())
+    if isinstance(code, partial):
+        return digest(code_digest(code.func), code.args, code.keywords)
+    if inspect.ismethod(code):
+        return digest(code_digest(code.__func__), code_digest(code.__self__))
+    if not inspect.isfunction(code) and not inspect.isclass(code):
+        return digest(code_digest(type(code)), getattr(code, "__dict__", repr(code)))
+    parts: list[Any] = [code.__qualname__]
+    with suppress(TypeError, OSError):  # code typed into a notebook has no file
+        parts.append(Path(inspect.getfile(code)).read_bytes())
+    if inspect.isclass(code):
+        return digest(parts, [_bytecode(part.__code__) for part in vars(code).values() if inspect.isfunction(part)])
+    captured = inspect.getclosurevars(code)
+    return digest(parts, _bytecode(code.__code__), code.__defaults__, captured.nonlocals, captured.globals)
+
+
+def _bytecode(code: CodeType) -> list[Any]:
+    constants = [_bytecode(value) if isinstance(value, CodeType) else value for value in code.co_consts]
+    return [code.co_code, code.co_names, [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]]
+
+
+def summarise(error: BaseException) -> str:
+    """An error on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+@contextmanager
+def blaming(failure: str) -> Iterator[None]:
+    """Whatever code that is not ours raises becomes an InputError that starts with these words."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{failure} ({summarise(error)}).") from error

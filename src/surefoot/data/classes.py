@@ -1,0 +1,192 @@
+"""Labels and class names, and joining the data's classes to the model's."""
+
+import json
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet
+
+MAX_CLASSES = 100_000
+
+_NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d*)?(?:e[+-]?\d+)?|nan", re.ASCII | re.IGNORECASE)
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    """The names of classes that have none."""
+    return tuple(str(number) for number in range(count))
+
+
+def plain(name: str) -> str:
+    """A name with its case, underscores, hyphens and spacing set aside."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold()) or name
+
+
+def parse_labels(labels: Any, source: str) -> tuple[Tensor, tuple[str, ...] | None]:
+    """A class number for each label, and the sorted names that they index; None if the labels are numbers."""
+    values = np.asarray(labels)
+    if values.dtype.kind not in "biuf":
+        texts = ["" if label is None else str(label).strip() for label in values.tolist()]
+        if "" in texts:
+            raise InputError(f"{source}, row {texts.index('') + 1}: the label is missing. Add it or remove the row.")
+        names = sorted(set(texts))
+        meaning: dict[str, float]
+        if all(_NUMBER.fullmatch(name) for name in names):
+            meaning = {name: float(name.replace(",", ".")) for name in names}
+        elif all(name.lower() in ("false", "true") for name in names):
+            meaning = {name: name.lower() == "true" for name in names}
+        else:
+            position = {name: number for number, name in enumerate(names)}
+            return torch.tensor([position[text] for text in texts]), tuple(names)
+        values = np.array([meaning[text] for text in texts])
+    values = values.astype(np.float64)
+    fine = (values >= 0) & (values < MAX_CLASSES) & (values == values.round())
+    if not fine.all():
+        row = int(fine.argmin())
+        raise InputError(
+            f"{source}, row {row + 1}: the label {values[row]:g} is not a class. "
+            f"Use names, or whole numbers from 0 to {MAX_CLASSES - 1:,}."
+        )
+    return torch.from_numpy(values.astype(np.int64)), None
+
+
+def with_labels(images: ImageSet, labels: Any, classes: Sequence[str] | None = None) -> ImageSet:
+    """Give a set its labels: names, bare numbers, or positions in `classes`."""
+    targets, names = parse_labels(labels, images.name)
+    if len(targets) != len(images):
+        raise InputError(f"{images.name} has {len(images):,} images but {len(targets):,} labels. Give one each.")
+    if classes and names is None:
+        check_range(targets, len(classes), images.name)
+        names = tuple(classes)
+    return replace(images, targets=targets, classes=names)
+
+
+def check_range(labels: Tensor, count: int, source: str) -> None:
+    beyond = (labels >= count).nonzero()
+    if len(beyond):
+        row = int(beyond[0])
+        raise InputError(
+            f"{source}, row {row + 1}: the label {int(labels[row])} is out of range for {count:,} classes. "
+            f"Number the classes from 0 to {count - 1}, or name them."
+        )
+
+
+def align(images: ImageSet, classes: Sequence[str], aliases: Sequence[Sequence[str]] = ()) -> ImageSet:
+    """The set with its targets renumbered to the model's classes."""
+    if not isinstance(images.targets, Tensor):
+        return replace(images, classes=tuple(classes))
+    targets, names = align_labels(images.targets, images.classes, classes, aliases, images.name)
+    return replace(images, targets=targets, classes=names)
+
+
+def align_labels(
+    labels: Tensor, names: Sequence[str] | None, classes: Sequence[str], aliases: Sequence[Sequence[str]], source: str
+) -> tuple[Tensor, tuple[str, ...]]:
+    """Labels, which index `names` or are bare numbers, as positions in `classes`; and what to call those."""
+    if names is None:
+        if tuple(classes) == numbered(len(classes)) or not all(name.isdecimal() for name in classes):
+            check_range(labels, len(classes), source)
+            return labels, tuple(classes)
+        # The classes are named by numbers in an order of their own, such as ImageFolder's 0, 1, 10, 2.
+        names = numbered(int(labels.max()) + 1)
+        aliases = [(name.lstrip("0") or "0",) for name in classes]
+    positions, joined = join_names(names, classes, aliases, source, used=set(labels.unique().tolist()))
+    return torch.tensor(positions)[labels], joined
+
+
+def join_names(
+    names: Sequence[str],
+    classes: Sequence[str],
+    aliases: Sequence[Sequence[str]] = (),
+    source: str = "The data",
+    used: Collection[int] | None = None,
+) -> tuple[list[int], tuple[str, ...]]:
+    """The position in `classes` of each of the data's names, and what to call the classes.
+
+    Only the names at the positions in `used` (by default, all) must match; any other that does not gets -1.
+    """
+    in_order = list(range(len(names)))
+    if [plain(name) for name in names] == [plain(name) for name in classes]:
+        return in_order, tuple(classes)
+    if tuple(classes) == numbered(len(classes)):
+        if len(names) == len(classes):
+            return in_order, tuple(names)
+        if not all(name.isdecimal() for name in names):
+            raise InputError(
+                f"{source} has {len(names):,} classes ({some(names)}), but the model has {len(classes):,} and no "
+                "names for them. Pass --classes with a file of the model's class names, one a line, in its order."
+            )
+    matches = _matches(names, classes, aliases)
+    needed = [(names[position], matches[position]) for position in in_order if used is None or position in used]
+    if unknown := [name for name, found in needed if not found]:
+        raise InputError(
+            f"{source} has classes that the model does not know: {some(unknown)}. The model's are {some(classes)}. "
+            "Rename them, pass --classes with the model's names, or give images of unknown classes as --ood."
+        )
+    if ambiguous := [f"{name} (class {some(sorted(found))})" for name, found in needed if len(found) > 1]:
+        raise InputError(
+            f"{source} has names that fit several of the model's classes: {some(ambiguous)}. "
+            "Name the classes by their numbers or WordNet ids."
+        )
+    return [min(found) if len(found) == 1 else -1 for found in matches], tuple(classes)
+
+
+def _matches(names: Sequence[str], classes: Sequence[str], aliases: Sequence[Sequence[str]]) -> list[set[int]]:
+    """The classes that each name could mean. An exact name outranks a respelt one, which outranks a synonym."""
+    exact, respelt, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
+    for position, name in enumerate(classes):
+        exact[name].add(position)
+        for other in (name, *(aliases[position] if position < len(aliases) else ())):
+            respelt[plain(other)].add(position)
+            for synonym in _synonyms(other):
+                synonyms[synonym].add(position)
+
+    def by_synonyms(name: str) -> set[int]:
+        found = [synonyms[synonym] for synonym in _synonyms(name) if synonym in synonyms]
+        return set.intersection(*found) or set.union(*found) if found else set()
+
+    return [exact.get(name) or respelt.get(plain(name)) or by_synonyms(name) for name in names]
+
+
+def _synonyms(name: str) -> list[str]:
+    """The parts of a name such as "n01440764 tench, Tinca tinca"."""
+    return [plain(part) for part in re.split(r",|(?<=^n\d{8})", name) if part.strip()]
+
+
+def read_class_names(path: str | Path) -> tuple[str, ...]:
+    """One name a line; or JSON: a list, a map between numbers and names, or a config that has `id2label`."""
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+        is_json = Path(path).suffix.lower() == ".json" or text.lstrip().startswith(("{", '["'))
+        entries = _in_order(json.loads(text)) if is_json else [line for line in text.splitlines() if line.strip()]
+        names = tuple((", ".join(entry) if isinstance(entry, list) else str(entry)).strip() for entry in entries)
+    except (OSError, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise InputError(
+            f"{path} cannot be read as class names ({error}). Give UTF-8 text with one name a line, or a JSON list."
+        ) from error
+    if not 0 < len(names) <= MAX_CLASSES:
+        raise InputError(f"{path} holds {len(names):,} class names. Give from 1 to {MAX_CLASSES:,}, one a line.")
+    return names
+
+
+def _in_order(entries: Any) -> list[Any]:
+    if isinstance(entries, list):
+        return entries
+    if not isinstance(entries, dict):
+        raise ValueError("it is neither a list nor a map")
+    if "id2label" in entries:
+        return _in_order(entries["id2label"])
+    to_numbers = all(isinstance(value, int) for value in entries.values())
+    names = {int(value if to_numbers else key): key if to_numbers else value for key, value in entries.items()}
+    if sorted(names) != list(range(len(entries))):
+        raise ValueError(f"its classes are not numbered from 0 to {len(entries) - 1}")
+    return [names[number] for number in range(len(names))]

@@ -1,0 +1,142 @@
+"""From an image file to the tensor that a network is shown, short of normalising it."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.core.errors import InputError
+from surefoot.core.images import Interpolation, Preprocess
+
+MAX_PIXELS = 170_000_000
+
+_WHITE = {"I": 65535, "F": 1}  # of Pillow's modes with more than 8 bits, by their first letter
+_LUMA = (19595, 38470, 7471)  # ITU-R 601 weights in 16-bit fixed point, as Pillow has them
+_PLANES_AT_ONCE = 1024
+
+
+def open_image(source: Path | bytes, name: str) -> Image.Image:
+    """Decoded and upright, in the mode that it was stored in: a palette image keeps its indices."""
+    with _opened(source, name) as image:
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode in _WHITE:
+        values, white = np.asarray(image), _WHITE[image.mode]
+        if not 0 <= values.min() <= values.max() <= white:
+            raise InputError(f"{name} holds values from {values.min()} to {values.max()}. Scale them to 0 to {white}.")
+    return image
+
+
+def check_image(content: bytes, name: str) -> None:
+    """Raise what `open_image` would, without decoding where the format can show that it is whole."""
+    with _opened(content, name) as image:
+        if image.format == "PNG":
+            image.verify()
+            return
+        if image.format == "JPEG" and content.endswith(b"\xff\xd9"):
+            return
+    open_image(content, name)
+
+
+@contextmanager
+def _opened(source: Path | bytes, name: str) -> Iterator[Image.Image]:
+    too_large = f"{name} has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
+    try:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+            if image.width * image.height > MAX_PIXELS or image.format == "EPS":  # Pillow would run an EPS file
+                raise Image.UnidentifiedImageError if image.format == "EPS" else Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise InputError(too_large) from None
+    except Image.UnidentifiedImageError:
+        raise InputError(f"{name} is not an image that can be read. Save it as PNG or JPEG, or remove it.") from None
+    except Exception as error:  # Pillow's decoders raise almost anything on a damaged file
+        raise InputError(f"{name} cannot be read ({error}). Replace or remove it.") from error
+
+
+def prepare(image: Image.Image | Tensor, preprocess: Preprocess) -> Tensor:
+    """(channels, height, width) in uint8, or floats in [0, 1]. A tensor may have a leading batch dimension.
+
+    The pixels are those of torchvision's and timm's evaluation transforms on a PIL image.
+    """
+    channels = preprocess.channels
+    pixels = image if isinstance(image, Tensor) else _pixels(image, preprocess)
+    if channels and pixels.shape[-3] > channels:
+        pixels = _fewer_channels(pixels, channels)
+    if isinstance(image, Tensor) or pixels.is_floating_point():
+        size = _resized_size(pixels.shape[-2], pixels.shape[-1], preprocess)
+        if size != pixels.shape[-2:]:
+            pixels = _resize(pixels, size, preprocess.interpolation)
+    if preprocess.crop and preprocess.crop != pixels.shape[-2:]:
+        pixels = _centre_crop(pixels, preprocess.crop)
+    if channels and pixels.shape[-3] < channels:
+        if pixels.shape[-3] != 1:
+            raise InputError(f"The images have {pixels.shape[-3]} channels, but the model takes {channels}.")
+        pixels = pixels.expand(*pixels.shape[:-3], channels, -1, -1)
+    return pixels if pixels is image else pixels.contiguous()
+
+
+def _pixels(image: Image.Image, preprocess: Preprocess) -> Tensor:
+    """An 8-bit image is also resized here, since Pillow is quickest on all its channels together."""
+    if white := _WHITE.get(image.mode[0]):
+        return torch.from_numpy(np.asarray(image).astype(np.float32) / white)[None]
+    grey = preprocess.channels == 1 or image.mode in ("1", "L", "LA")
+    mode = "RGBA" if preprocess.channels == 4 else "L" if grey else "RGB"
+    if image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")
+    if image.mode != mode:
+        image = image.convert(mode)
+    height, width = _resized_size(image.height, image.width, preprocess)
+    if (width, height) != image.size:
+        image = image.resize((width, height), Image.Resampling[preprocess.interpolation.upper()])
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def _fewer_channels(pixels: Tensor, channels: int) -> Tensor:
+    if pixels.shape[-3] > 4 or channels == 2:
+        raise InputError(f"The images have {pixels.shape[-3]} channels, but the model takes {channels}.")
+    if channels == 3 or pixels.shape[-3] == 2:
+        return pixels[..., :channels, :, :]  # drops alpha
+    floating = pixels.is_floating_point()
+    red, green, blue = (pixels.float() if floating else pixels.int()).split(1, dim=-3)[:3]
+    luma = red * _LUMA[0] + green * _LUMA[1] + blue * _LUMA[2]
+    return luma / 65536 if floating else ((luma + 32768) >> 16).to(torch.uint8)
+
+
+def _resized_size(height: int, width: int, preprocess: Preprocess) -> tuple[int, int]:
+    side = preprocess.resize
+    if not isinstance(side, int):
+        return side or (height, width)
+    return (int(side * height / width), side) if width <= height else (side, int(side * width / height))
+
+
+def _resize(pixels: Tensor, size: tuple[int, int], interpolation: Interpolation) -> Tensor:
+    """Pillow resizes across and then down, so many planes laid edge to edge take two calls and lose nothing."""
+    method = Image.Resampling[interpolation.upper()]
+    (height, width), floating = size, pixels.is_floating_point()
+    planes = (pixels.float() if floating else pixels).cpu().flatten(end_dim=-3)
+    resized = planes.new_empty(len(planes), height, width)
+    for source, target in zip(planes.split(_PLANES_AT_ONCE), resized.split(_PLANES_AT_ONCE), strict=True):
+        count, rows, _ = source.shape
+        tower = Image.fromarray(source.flatten(end_dim=1).numpy()).resize((width, count * rows), method)
+        strip = Image.fromarray(np.asarray(tower).reshape(count, rows, width).swapaxes(0, 1).reshape(rows, -1))
+        done = np.asarray(strip.resize((count * width, height), method))
+        target.numpy()[:] = done.reshape(height, count, width).swapaxes(0, 1)
+    if floating and interpolation in ("bicubic", "lanczos"):  # these overshoot at edges
+        resized.clamp_(0, 1)
+    return resized.view(*pixels.shape[:-2], height, width).to(pixels.device)
+
+
+def _centre_crop(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+    """An image that is too small is padded with black."""
+    margins = []
+    for have, want in ((pixels.shape[-1], size[1]), (pixels.shape[-2], size[0])):
+        before = (want - have) // 2 if want > have else -round((have - want) / 2)
+        margins += [before, want - have - before]
+    return functional.pad(pixels, margins)

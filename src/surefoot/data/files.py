@@ -1,0 +1,128 @@
+"""Finding image files, and making a set of them."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from surefoot.core.errors import InputError
+from surefoot.core.images import ImageSet, Lazy
+from surefoot.data.decode import check_image, open_image
+
+Split = Literal["train", "test"]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_READABLE = ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .jp2 .ppm .pgm .pbm .pnm .tga"
+_UNREADABLE = ".heic .heif .jxl .dcm"  # listed so that they are named in an error rather than passed over
+IMAGE_SUFFIXES = tuple(f"{_READABLE} {_UNREADABLE}".split())
+
+_CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+_SPLITS = {"train": "train(?:ing)?", "test": "test(?:ing)?|t10k", "val": "val(?:id|idation)?"}
+_CHUNK = 256
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def listing(folder: Path) -> tuple[list[str], list[str]]:
+    """The sorted names of a folder's subfolders and of its files, without what operating systems leave behind."""
+    folders: list[str] = []
+    files: list[str] = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER:
+                (folders if entry.is_dir() else files).append(entry.name)
+    return sorted(folders), sorted(files)
+
+
+def find_images(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> list[str]:
+    """The relative paths of the images at any depth. Links are followed, except back up."""
+    real = folder.resolve()
+    if real in above:
+        return []
+    folders, files = listing(folder)
+    found = [prefix + name for name in files if is_image(name)]
+    for name in folders:
+        found += find_images(folder / name, f"{prefix}{name}/", (*above, real))
+    return found
+
+
+def split_named_in(name: str) -> str | None:
+    """train, test or val, if that is a word of the name."""
+    named = (split for split, word in _SPLITS.items() if re.search(f"(?<![a-z])({word})(?![a-z])", name.lower()))
+    return next(named, None)
+
+
+def of_split(folder: Path, names: Sequence[str], split: Split) -> list[str]:
+    """Those of these entries that make up the split: all, if none is named for one. Validation stands in for test."""
+    splits = [split_named_in(name) for name in names]
+    if not any(splits):
+        return list(names)
+    for wanted in ("train",) if split == "train" else ("test", "val"):
+        if wanted in splits:
+            return [name for name, named in zip(names, splits, strict=True) if named == wanted]
+    raise InputError(f"{folder} has no {split} split. To use {folder / names[0]} all the same, give that path.")
+
+
+def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """In order. Chunks keep the pool's own cost low where each item is quick."""
+    chunks = [items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK)]
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        return [result for done in pool.map(lambda chunk: [work(item) for item in chunk], chunks) for result in done]
+
+
+def content_digest(content: bytes | memoryview) -> bytes:
+    return hashlib.sha256(content).digest()[:16]
+
+
+def checked_digests(load: Callable[[Item], tuple[bytes, str]], items: Sequence[Item]) -> list[bytes]:
+    """The digest of each encoded image, which `load` returns with its name. One error names the unreadable ones."""
+
+    def examine(item: Item) -> bytes | str:
+        try:
+            content, name = load(item)
+            check_image(content, name)
+        except OSError as error:
+            return f"{error.filename} cannot be read ({error.strerror}). Check the path."
+        except InputError as error:
+            return str(error)
+        return content_digest(content)
+
+    results = in_threads(examine, items)
+    if faults := [result for result in results if isinstance(result, str)]:
+        more = [f"{len(faults) - 5:,} more images cannot be read."] if len(faults) > 5 else []
+        raise InputError("\n".join(faults[:5] + more))
+    return [result for result in results if isinstance(result, bytes)]
+
+
+def set_of_files(name: Path, root: Path, paths: Sequence[str]) -> ImageSet:
+    """The images at these paths under `root`, checked and hashed, with no labels yet."""
+
+    def load(path: str) -> tuple[bytes, str]:
+        file = root / path
+        return file.read_bytes(), str(file)
+
+    ids = [unicodedata.normalize("NFC", path) for path in paths]  # macOS stores accents decomposed
+    return ImageSet(str(name), ids, Lazy(partial(_read, root.absolute()), paths), None, checked_digests(load, paths))
+
+
+def set_of_pixels(name: Path, pixels: Tensor) -> ImageSet:
+    """The images of one (N, channels, height, width) tensor, with no labels yet."""
+    digests = [content_digest(image.data) for image in np.ascontiguousarray(pixels.numpy())]
+    return ImageSet(str(name), [str(row) for row in range(len(pixels))], pixels, None, digests)
+
+
+def _read(root: Path, path: str) -> Image.Image:
+    file = root / path
+    return open_image(file, str(file))

@@ -1,0 +1,143 @@
+"""A torch Dataset. One that yields floats has done its own preprocessing, of which the normalisation is undone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset, Subset
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError
+from surefoot.core.images import ImageSet, Lazy, Preprocess
+from surefoot.data.classes import with_labels
+from surefoot.data.decode import prepare
+from surefoot.data.files import in_threads
+from surefoot.data.table import LABEL, find_column
+
+_IMAGE_KEYS = ("pixelvalues", "image", "img", "images", "input", "inputs", "x", "data")
+_ROUNDING = 1e-3
+
+
+@dataclass(frozen=True)
+class _Reader:
+    dataset: Any
+    undone: Preprocess | None = None
+
+    def __call__(self, position: int) -> Image.Image | Tensor:
+        image = _parts(self.dataset[position])[0]
+        if self.undone is None or not isinstance(image, Tensor):
+            return image
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.undone.mean, self.undone.std))
+        return torch.addcmul(mean, image, std)
+
+
+@dataclass(frozen=True)
+class _Seen:
+    digest: bytes
+    label: Any
+    extremes: Tensor | None  # (2, channels) of an image that came as floats
+
+
+def read(dataset: Any, labelled: bool) -> ImageSet:
+    name = f"The {type(dataset).__name__}"
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise InputError(f"{name} cannot be indexed. Give a path, or a Dataset with __len__ and __getitem__.")
+    positions = range(len(dataset))
+    seen = in_threads(lambda position: _look(dataset[position], f"{name}, item {position}", labelled), positions)
+    base = dataset
+    while isinstance(base, Subset):
+        base = base.dataset
+    extremes = [item.extremes for item in seen if item.extremes is not None]
+    if extremes and (len(extremes) < len(seen) or len({item.shape for item in extremes}) > 1):
+        raise InputError(f"{name} yields images that differ in type or in channels. Convert them all alike.")
+    preprocess = _normalisation(base, torch.cat(extremes)) if extremes else None
+    ids, digests = [str(position) for position in positions], [item.digest for item in seen]
+    images = ImageSet(name, ids, Lazy(_Reader(dataset, preprocess), positions), None, digests, preprocess=preprocess)
+    return with_labels(images, [item.label for item in seen], _class_names(base)) if labelled else images
+
+
+def normalised_as(images: ImageSet, preprocess: Preprocess) -> ImageSet:
+    """A Dataset's images, such that `preprocess` (another Dataset's, say) gives back the floats that it yields."""
+    if images.preprocess in (None, preprocess) or not isinstance(images.images, Lazy):
+        return images
+    reader = images.images.read
+    if not isinstance(reader, _Reader):
+        return images
+    return replace(images, images=Lazy(replace(reader, undone=preprocess), images.images.keys), preprocess=preprocess)
+
+
+def _parts(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        keys = [key for key in item if isinstance(key, str)]
+        image, label = (item.get(find_column(keys, names)) for names in (_IMAGE_KEYS, LABEL))
+    elif isinstance(item, tuple | list):
+        image, label, *_ = *item, None, None
+    else:
+        image, label = item, None
+    return (_channels_first(image) if isinstance(image, Tensor | np.ndarray) else image), label
+
+
+def _channels_first(array: Any) -> Tensor:
+    image = array.detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(np.array(array))
+    if image.ndim == 2:
+        image = image[None]
+    elif image.ndim == 3 and image.shape[0] not in (1, 3) and image.shape[2] in (1, 3, 4):
+        image = image.permute(2, 0, 1)
+    if image.dtype == torch.uint16:
+        return image.float() / 65535
+    return image.float() if image.is_floating_point() else image
+
+
+def _look(item: Any, where: str, labelled: bool) -> _Seen:
+    image, label = _parts(item)
+    pixels = prepare(image, Preprocess()) if isinstance(image, Image.Image) else image
+    if not isinstance(pixels, Tensor) or pixels.ndim != 3 or pixels.dtype not in (torch.uint8, torch.float32):
+        raise InputError(f"{where} holds no image. Yield a PIL image, or (channels, height, width) in uint8 or floats.")
+    extremes = None
+    if pixels is image and pixels.is_floating_point():
+        extremes = torch.stack([pixels.amin((1, 2)), pixels.amax((1, 2))])
+        if not extremes.isfinite().all():
+            raise InputError(f"{where} has pixels that are NaN or infinite. Mend or remove it.")
+    return _Seen(bytes.fromhex(digest(pixels)), _one_label(label, where) if labelled else None, extremes)
+
+
+def _one_label(label: Any, where: str) -> Any:
+    values = np.ravel(label.tolist() if isinstance(label, Tensor) else label).tolist()
+    if len(values) > 1 and values.count(1) == 1 and values.count(0) == len(values) - 1:
+        return values.index(1)
+    if len(values) != 1 or not isinstance(values[0], int | float | str):
+        raise InputError(f"{where} has no single class as its label. Yield (image, label) pairs.")
+    return values[0]
+
+
+def _normalisation(dataset: Any, extremes: Tensor) -> Preprocess:
+    """The dataset's own Normalize if undoing it leads to [0, 1]; else none; else one that takes its range there."""
+    low, high = extremes.amin(0), extremes.amax(0)
+    stated = [step for step in _steps(getattr(dataset, "transform", None)) if hasattr(step, "std")]
+    for pair in [*((getattr(step, "mean", 0), step.std) for step in stated[-1:]), (0, 1)]:
+        mean, std = (torch.as_tensor(values, dtype=torch.float64).flatten() for values in pair)
+        fits = {len(mean), len(std)} <= {1, len(low)}
+        if fits and (low * std + mean).min() >= -_ROUNDING and (high * std + mean).max() <= 1 + _ROUNDING:
+            break
+    else:
+        std = 1 / (high - low).double().clamp_min(1)
+        mean = -low * std
+    return Preprocess(channels=len(low), mean=tuple(mean.tolist()), std=tuple(std.tolist()))
+
+
+def _steps(transform: Any) -> list[Any]:
+    inner = transform if isinstance(transform, nn.Sequential) else getattr(transform, "transforms", None)
+    return [transform] if inner is None else [step for part in inner for step in _steps(part)]
+
+
+def _class_names(dataset: Any) -> list[str] | None:
+    if getattr(dataset, "target_transform", None) is not None:  # the labels no longer index `classes`
+        return None
+    features = getattr(dataset, "features", None)
+    names = getattr(features.get("label"), "names", None) if isinstance(features, Mapping) else None
+    names = getattr(dataset, "classes", names)
+    return None if names is None else [", ".join(name) if isinstance(name, tuple) else str(name) for name in names]

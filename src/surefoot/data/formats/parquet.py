@@ -1,0 +1,118 @@
+"""Parquet files with the images inside, as Hugging Face stores them. Only a few row groups are in memory at a time."""
+
+import json
+import threading
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet, Lazy
+from surefoot.data.classes import with_labels
+from surefoot.data.decode import open_image
+from surefoot.data.files import Split, checked_digests, listing, of_split
+from surefoot.data.table import GROUP, LABEL, Table, find_column
+
+_CACHED_ROW_GROUPS = 4
+_reading = threading.Lock()  # so that threads that want the same row group wait for one read of it
+
+
+@dataclass(frozen=True)
+class _RowGroup:
+    file: Path
+    modified: int  # keeps a rewritten file from being served out of the cache
+    number: int
+    column: str
+
+
+@dataclass(frozen=True)
+class _Reader:
+    groups: tuple[_RowGroup, ...]
+    starts: tuple[int, ...]
+
+    def encoded(self, position: int) -> tuple[bytes, str]:
+        index = bisect_right(self.starts, position) - 1
+        group = self.groups[index]
+        with _reading:
+            contents = _contents(group)
+        return contents[position - self.starts[index]] or b"", f"{group.file}, image {position + 1}"
+
+    def __call__(self, position: int) -> Image.Image:
+        return open_image(*self.encoded(position))
+
+
+def recognises(path: Path) -> bool:
+    return any(name.lower().endswith(".parquet") for name in (listing(path)[1] if path.is_dir() else [path.name]))
+
+
+def read(path: Path, split: Split, labelled: bool) -> ImageSet:
+    files = [path]
+    if path.is_dir():
+        shards = [name for name in listing(path)[1] if name.lower().endswith(".parquet")]
+        files = [path / name for name in of_split(path, shards, split)]
+    groups, starts, names = [], [0], set()
+    columns: dict[str, list[Any]] = {"labels": [], "groups": []}
+    for file in files:
+        with _opened(file) as shard:
+            schema = shard.schema_arrow
+            images_in, label, group = _image_column(schema, file), None, find_column(schema.names, GROUP)
+            if labelled:
+                label = Table(str(file), dict.fromkeys(schema.names)).require(LABEL)
+                names.add(_class_names(schema, label))
+            for role, column in (("labels", label), ("groups", group)):
+                columns[role] += shard.read([column])[0].to_pylist() if column else []
+            for number in range(shard.num_row_groups):
+                groups.append(_RowGroup(file.absolute(), file.stat().st_mtime_ns, number, images_in))
+                starts.append(starts[-1] + shard.metadata.row_group(number).num_rows)
+    rows = range(starts.pop())
+    if len(names) > 1 or len(columns["groups"]) not in (0, len(rows)):
+        raise InputError(f"The files in {path} differ in their classes or columns. Give one set's files only.")
+    reader = _Reader(tuple(groups), tuple(starts))
+    ids = [str(row) for row in rows]
+    images = ImageSet(str(path), ids, Lazy(reader, rows), None, checked_digests(reader.encoded, rows))
+    images = replace(images, groups=[str(group) for group in columns["groups"]] or None)
+    return with_labels(images, columns["labels"], names.pop()) if labelled else images
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(file) as shard:
+            yield shard
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{file} cannot be read as Parquet ({error}). Download or write it again.") from error
+
+
+@lru_cache(_CACHED_ROW_GROUPS)
+def _contents(group: _RowGroup) -> list[bytes | None]:
+    with _opened(group.file) as shard:
+        batches = shard.iter_batches(256, [group.number], [group.column], use_threads=False)
+        return [content for batch in batches for content in batch[0].to_pylist()]
+
+
+def _image_column(schema: Any, file: Path) -> str:
+    """Its dotted path: a column of bytes, or the `bytes` of a struct."""
+    leaves = [leaf for field in schema for leaf in (field.flatten() if field.type.num_fields else [field])]
+    found = [leaf.name for leaf in leaves if str(leaf.type) in ("binary", "large_binary")]
+    if len(found) > 1:
+        found = [name for name in found if name.partition(".")[0].lower() in ("image", "img")]
+    if len(found) != 1:
+        raise InputError(f"{file} needs one column of encoded images, named image. It has {some(schema.names, 10)}.")
+    return found[0]
+
+
+def _class_names(schema: Any, label: str) -> tuple[str, ...] | None:
+    try:
+        names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][label]["names"]
+        return tuple(str(name) for name in names)
+    except (KeyError, TypeError, ValueError):
+        return None

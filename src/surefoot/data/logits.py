@@ -1,0 +1,99 @@
+"""From saved numbers of either kind to finite logits."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from surefoot.core.errors import InputError
+from surefoot.data.classes import MAX_CLASSES
+
+Kind = Literal["logits", "probabilities"]
+
+_SLACK = 0.01  # half-precision softmax sums to 1 about this well
+_ROWS_TO_SHOW_ROUNDING = 100
+
+
+def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) -> tuple[Tensor, str]:
+    """(members, N, classes) float32 logits, and a note of what the values were read as. `why` justifies a `kind`."""
+    scores = _shaped(values, source)
+    lowest, highest = float(scores.min()), float(scores.max())
+    if math.isnan(lowest) or highest == math.inf:
+        _refuse(~(scores < math.inf).all(-1), source, "a value is missing, NaN or infinite. Mend or remove the row")
+    if kind != "logits":
+        fault = _not_probabilities(scores, lowest, highest)
+        if kind and fault is not None:
+            _refuse(fault, source, f"these are not probabilities from 0 to 1 that sum to 1, though {why}. Check them")
+        if fault is not None and lowest >= 0 and highest <= 1:
+            _refuse(fault, source, "the values lie in [0, 1] but do not sum to 1. If they are logits, name them so")
+        if kind is None and fault is None:
+            kind, why = "probabilities", "they lie in [0, 1]" if scores.shape[-1] == 1 else "every row sums to 1"
+        elif kind is None and lowest >= 0 and scores.shape[-1] > 1 and not _off_one(scores / 100).any():
+            scores, kind, why = scores / 100, "probabilities", "every row sums to 100 per cent"
+        elif kind is None:
+            kind, why = "logits", "they are not all in [0, 1]"
+    if kind == "logits":
+        if scores.shape[-1] == 1:
+            scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
+        logits = _floored(scores.float(), 1e-7, source)
+    else:
+        rounded = _rounding_step(scores) > 0 and scores.shape[1] >= _ROWS_TO_SHOW_ROUNDING
+        if scores.shape[-1] == 1:
+            scores = torch.cat([1 - scores.double(), scores.double()], dim=-1).clamp_min(0)
+        logits = _floored(scores.log().float(), 1e-3 if rounded else 1e-7, source)
+    return logits, f"{source}: the values were read as {kind}, because {why}."
+
+
+def _shaped(values: NDArray[Any], source: str) -> Tensor:
+    if values.dtype.kind not in "biuf" or not 1 <= values.ndim <= 3 or not values.size:
+        raise InputError(
+            f"{source} holds {values.dtype} values of shape {values.shape}. "
+            "Give numbers, shaped (images, classes) or (members, images, classes), for at least one image."
+        )
+    values = values[:, None] if values.ndim == 1 else values
+    if values.shape[-1] > MAX_CLASSES:
+        raise InputError(f"{source} has {values.shape[-1]:,} classes, and the limit is {MAX_CLASSES:,}.")
+    dtype = np.float64 if values.dtype.itemsize > 4 else np.float32
+    return torch.from_numpy(np.require(values, dtype, ["C", "W"])).view(-1, *values.shape[-2:])
+
+
+def _refuse(faulty: Tensor, source: str, cause: str) -> None:
+    """`faulty` is (members, N)."""
+    if faulty.any():
+        raise InputError(f"{source}, row {int(faulty.any(0).nonzero()[0]) + 1}: {cause}.")
+
+
+def _not_probabilities(scores: Tensor, lowest: float, highest: float) -> Tensor | None:
+    """Which rows are not probabilities, if any."""
+    if lowest < 0 or highest > 1 + 1e-6:
+        return (scores.amin(-1) < 0) | (scores.amax(-1) > 1 + 1e-6)
+    return off if scores.shape[-1] > 1 and (off := _off_one(scores)).any() else None
+
+
+def _off_one(scores: Tensor) -> Tensor:
+    """Rounding can lose half a step in every class, but gain only in those that are not 0."""
+    excess, half_step = scores.sum(-1) - 1, _rounding_step(scores) / 2
+    gained = half_step * (scores > 0).sum(-1) if half_step else 0
+    return (excess < -_SLACK - half_step * scores.shape[-1]) | (excess > _SLACK + gained)
+
+
+def _rounding_step(scores: Tensor) -> float:
+    """0.01 for values with two decimals or fewer, and so on; 0 for values that were not rounded."""
+    sample = scores.flatten()[:: 1 + scores.numel() // 100_000].double()
+    sample = torch.cat([sample, scores[0, :1000].amax(-1).double()])
+    return next((10.0**-n for n in range(2, 7) if (sample - sample.round(decimals=n)).abs().max() < 6e-8), 0.0)
+
+
+def _floored(logits: Tensor, at_most: float, source: str) -> Tensor:
+    """A probability of 0 becomes min(the smallest other one, `at_most`) / (2 × classes), so that losses stay finite."""
+    top = logits.amax(-1, keepdim=True)
+    _refuse(~top[..., 0].isfinite(), source, "no class has a finite logit or a probability above 0. Remove the row")
+    if logits.min() > -math.inf:
+        return logits
+    total = logits.logsumexp(-1, keepdim=True)
+    smallest = float((logits - total).nan_to_num_(neginf=0).min())
+    floor = min(smallest, math.log(at_most)) - math.log(2 * logits.shape[-1])
+    return torch.maximum(logits, total + floor)

@@ -1,0 +1,218 @@
+"""A classifier's saved outputs, with their labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from surefoot.core.errors import InputError, some, unknown_name
+from surefoot.data.classes import align_labels, numbered, parse_labels, plain
+from surefoot.data.columns import CLASS_NAMES, CONFIDENCE, Scores, find_labels, find_scores
+from surefoot.data.logits import Kind, to_logits
+from surefoot.data.table import GROUP, ID, PREDICTED, Table, read_table
+
+_IDS = (*ID, "ids", "files", "filenames", "paths")
+
+
+@dataclass(frozen=True)
+class SavedOutputs:
+    name: str
+    logits: Tensor  # (members, N, classes) float32, all finite; (1, N, 2) for (wrong, right) where `claimed` is set
+    claimed: Tensor | None  # the predicted class, where that and its confidence are all that was saved
+    labels: Tensor | None
+    classes: tuple[str, ...]
+    ids: Sequence[str]
+    groups: Sequence[str] | None = None
+    notes: tuple[str, ...] = ()  # what was settled on the user's behalf
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class _Labels:
+    numbers: Tensor
+    names: tuple[str, ...] | None
+    source: str
+
+
+def read_outputs(
+    path: str | Path, truth: str | Path | None = None, kind: Kind | None = None, labelled: bool = True
+) -> SavedOutputs:
+    """From .npz, .npy, CSV or Parquet. `truth` is a file of labels, which outrank any in the outputs' own file."""
+    table = read_table(Path(path))
+    ids, groups = _texts(table, _IDS, unique=True), _texts(table, GROUP)
+    labels = None
+    if labelled and truth is not None:
+        labels, truth_groups = _read_truth(Path(truth), ids)
+        groups = groups or truth_groups
+    elif labelled:
+        if not (found := find_labels(table)):
+            raise InputError(
+                f"{path} has no labels among {some(table.columns, 10)}. Name them 'label', or pass them with --truth."
+            )
+        labels = _parse(*found, table.name)
+    scores = find_scores(table) or _sigmoid_beside_prediction(table)
+    if scores is None:
+        outputs = _from_top1(table, labels, own_labels=labelled and truth is None)
+    else:
+        outputs = _from_scores(
+            replace(scores, classes=scores.classes or _texts(table, CLASS_NAMES)), labels, kind, path
+        )
+    for column, what in ((ids, "ids"), (groups, "groups")):
+        _check_length(outputs, column, what, table.name)
+    return replace(outputs, ids=ids or outputs.ids, groups=groups)
+
+
+def outputs_from_arrays(
+    values: Any, labels: Any = None, kind: Kind | None = None, name: str = "outputs"
+) -> SavedOutputs:
+    """From arrays, tensors or lists in memory: (N,), (N, classes) or (members, N, classes)."""
+    parsed = None if labels is None else _parse(_array(labels, name), None, name)
+    return _from_scores(Scores(_array(values, name), []), parsed, kind, name)
+
+
+def _array(values: Any, name: str) -> NDArray[Any]:
+    if isinstance(values, Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+        values = [_array(member, name) for member in values]
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} has rows of different lengths. Give every image a value for each class.") from error
+
+
+def _texts(table: Table, wanted: Sequence[str], unique: bool = False) -> list[str] | None:
+    column = table.find(wanted)
+    return table.texts(column, unique) if column and table.columns[column].ndim == 1 else None
+
+
+def _parse(labels: NDArray[Any], one_hot_names: list[str] | None, source: str) -> _Labels:
+    if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf":
+        single = ((labels == 1).sum(1) == 1) & ((labels != 0).sum(1) == 1)
+        if not single.all():
+            raise InputError(
+                f"{source}, row {single.argmin() + 1}: the label is not one-hot. Give each image one class."
+            )
+        named = one_hot_names and not all(name.isdecimal() for name in one_hot_names)
+        labels = np.array(one_hot_names)[labels.argmax(1)] if named else labels.argmax(1)
+    if labels.ndim == 0 or labels.size != len(labels):
+        raise InputError(f"{source} has labels of shape {labels.shape}. Give each image one class.")
+    return _Labels(*parse_labels(labels.ravel(), source), source)
+
+
+def _read_truth(path: Path, ids: list[str] | None) -> tuple[_Labels, list[str] | None]:
+    """Labels and groups, in the order of `ids` if both files have them."""
+    table = read_table(path)
+    others = [name for name in table.columns if name not in (table.find(_IDS), table.find(GROUP))]
+    found = find_labels(table) or ((table.columns[others[0]], None) if len(others) == 1 else None)
+    if found is None:
+        raise InputError(f"{path} has no labels among {some(table.columns, 10)}. Name them 'label'.")
+    labels, own_ids, groups = _parse(*found, table.name), _texts(table, _IDS, unique=True), _texts(table, GROUP)
+    if not ids or not own_ids:
+        return labels, groups
+    if len({len(column) for column in (labels.numbers, own_ids, groups) if column is not None}) > 1:
+        raise InputError(f"{path} has columns of different lengths. Give each a value for every image.")
+    rows = _join(ids, own_ids, path)
+    return replace(labels, numbers=labels.numbers[rows]), groups and [groups[row] for row in rows]
+
+
+def _join(ids: list[str], truth_ids: list[str], path: Path) -> list[int]:
+    """By id as written or, where that is still unique, by file name without its folder and extension."""
+    for key in (str, lambda name: PurePosixPath(name.replace("\\", "/")).stem):
+        rows, wanted = {key(name): row for row, name in enumerate(truth_ids)}, [key(name) for name in ids]
+        if len(rows) == len(truth_ids) and len(rows.keys() & wanted) == len(ids):
+            return [rows[name] for name in wanted]
+    missing = sorted(set(ids) - set(truth_ids))
+    raise InputError(f"{path} has no label for {some(missing)}. Its ids look like {truth_ids[0]}; make them match.")
+
+
+def _check_length(outputs: SavedOutputs, column: Any, what: str, source: str) -> None:
+    if column is not None and len(column) != len(outputs):
+        raise InputError(
+            f"{outputs.name} has outputs for {len(outputs):,} images, but {source} has {len(column):,} {what}. "
+            "Give one for each image; several members go in an array of (members, images, classes)."
+        )
+
+
+def _from_scores(scores: Scores, labels: _Labels | None, kind: Kind | None, name: str | Path) -> SavedOutputs:
+    if kind not in (None, "logits", "probabilities"):
+        raise unknown_name("kind", str(kind), ["logits", "probabilities"])
+    why = "that was stated" if kind else f"of the name {some(scores.columns[:1])}"
+    logits, note = to_logits(scores.values, kind or scores.kind, why, str(name))
+    _, count, width = logits.shape
+    classes = tuple(scores.classes or numbered(width))
+    if len(classes) == 1 and width == 2:
+        classes, logits = _sigmoid_classes(classes[0], labels), logits.flip(-1) if classes == ("0",) else logits
+    if len(classes) != width:
+        raise InputError(f"{name} names {len(classes):,} classes but has outputs for {width:,}. Give one name each.")
+    outputs = SavedOutputs(str(name), logits, None, None, classes, numbered(count), notes=(note,))
+    if labels is None:
+        return outputs
+    _check_length(outputs, labels.numbers, "labels", labels.source)
+    unnamed = labels.names is not None and classes == numbered(width)
+    if unnamed and len(labels.names or ()) != width:
+        raise InputError(
+            f"{labels.source} has the labels {some(labels.names or ())}, but nothing says which of the {width:,} "
+            "outputs is which. Name the columns after the classes, as in prob_cat, or use class numbers as labels."
+        )
+    numbers, classes = align_labels(labels.numbers, labels.names, classes, (), labels.source)
+    order = [f"{name}: the outputs have no names, so they were taken in sorted order: {some(classes)}."] * unnamed
+    return replace(outputs, labels=numbers, classes=classes, notes=(note, *order))
+
+
+def _sigmoid_classes(positive: str, labels: _Labels | None) -> tuple[str, ...]:
+    """The two classes of a lone column such as prob_malignant."""
+    if positive in ("0", "1"):
+        return numbered(2)
+    others = [name for name in (labels and labels.names) or () if plain(name) != plain(positive)]
+    return others[0] if others else f"not {positive}", positive
+
+
+def _sigmoid_beside_prediction(table: Table) -> Scores | None:
+    """With two classes, a score that is low whenever 0 is predicted is the probability of 1, and not a confidence."""
+    predicted, column = table.find(PREDICTED), table.find(CONFIDENCE)
+    if not predicted or not column or table.columns[predicted].shape != table.columns[column].shape:
+        return None
+    claimed, values = _parse(table.columns[predicted], None, table.name), table.numbers(column).ravel()
+    one = claimed.numbers.numpy() == 1
+    if claimed.numbers.max() > 1 or one.all() or values.min() >= 0.5:
+        return None
+    if values[~one].max() > values[one].min(initial=np.inf):
+        return None
+    return Scores(values, [column], classes=list(claimed.names[1:]) if claimed.names else None)
+
+
+def _from_top1(table: Table, labels: _Labels | None, own_labels: bool) -> SavedOutputs:
+    # Where the truth is elsewhere, a column named `label` beside a confidence is the prediction.
+    predicted = table.find(PREDICTED if own_labels else (*PREDICTED, "label", "class"))
+    confidence = table.find(CONFIDENCE)
+    if not predicted or not confidence or table.columns[confidence].size != len(table.columns[confidence]):
+        raise InputError(
+            f"{table.name} has no outputs among {some(table.columns, 10)}. Name them logit_0, logit_1, ... or "
+            "prob_cat, prob_dog, ...; or give the top class only, as pred_label and confidence."
+        )
+    logits, _ = to_logits(table.numbers(confidence), "probabilities", f"{confidence} is a confidence", table.name)
+    claimed = _parse(table.columns[predicted], None, table.name)
+    sides = [claimed] if labels is None else [claimed, labels]
+    if len({side.names is None for side in sides}) > 1:
+        raise InputError(
+            f"{table.name}: of labels and predictions, one is names and one numbers. Use the same for both."
+        )
+    if claimed.names is None:
+        classes = numbered(max(2, *(int(side.numbers.max()) + 1 for side in sides)))
+    else:
+        classes = tuple(sorted({plain(name): name for side in sides for name in side.names or ()}.values()))
+    numbers = [align_labels(side.numbers, side.names, classes, (), side.source)[0] for side in sides]
+    note = f"{table.name}: the values were read as the probability of the top class only, because of the column names."
+    truth = None if labels is None else numbers[1]
+    outputs = SavedOutputs(table.name, logits, numbers[0], truth, classes, numbered(logits.shape[1]), notes=(note,))
+    for side, what in zip(sides, ("predictions", "labels"), strict=False):
+        _check_length(outputs, side.numbers, what, side.source)
+    return outputs

@@ -75,7 +75,7 @@ def check_range(labels: Tensor, count: int, source: str) -> None:
     if len(beyond):
         row = int(beyond[0])
         raise InputError(
-            f"{source}, row {row + 1}: the label {int(labels[row])} is out of range for {count:,} classes. "
+            f"{source}: the label {int(labels[row])} (first in row {row + 1}) is out of range for {count:,} classes. "
             f"Number the classes from 0 to {count - 1}, or name them."
         )
 

@@ -46,14 +46,15 @@ def check_image(content: bytes, name: str) -> None:
 
 @contextmanager
 def _opened(source: Path | bytes, name: str) -> Iterator[Image.Image]:
-    too_large = f"{name} has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
     try:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            if image.width * image.height > MAX_PIXELS or image.format == "EPS":  # Pillow would run an EPS file
-                raise Image.UnidentifiedImageError if image.format == "EPS" else Image.DecompressionBombError
+            if image.format == "EPS":  # a program, which Pillow would hand to Ghostscript
+                raise Image.UnidentifiedImageError
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise InputError(too_large) from None
+        raise InputError(f"{name} has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles.") from None
     except Image.UnidentifiedImageError:
         raise InputError(f"{name} is not an image that can be read. Save it as PNG or JPEG, or remove it.") from None
     except Exception as error:  # Pillow's decoders raise almost anything on a damaged file

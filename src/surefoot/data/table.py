@@ -29,7 +29,8 @@ LABEL = words(
     "finelabel target targets class classid classindex classidx labelid classname labelname category y ytest yval"
 )
 PREDICTED = words(
-    "predlabel predlabels predictedlabel predclass predictedclass ypred yhat predicted prediction predictions pred preds"
+    "predlabel predlabels predictedlabel predclass predictedclass ypred yhat "
+    "predicted prediction predictions pred preds"
 )
 GROUP = words("group groups groupid patient patientid subject subjectid case caseid lesionid track trackid")
 

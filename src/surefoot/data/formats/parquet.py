@@ -48,7 +48,8 @@ class _Reader:
 
 
 def recognises(path: Path) -> bool:
-    return any(name.lower().endswith(".parquet") for name in (listing(path)[1] if path.is_dir() else [path.name]))
+    subfolders, files = listing(path) if path.is_dir() else ([], [path.name])
+    return len(subfolders) <= 1 and any(name.lower().endswith(".parquet") for name in files)
 
 
 def read(path: Path, split: Split, labelled: bool) -> ImageSet:
@@ -96,7 +97,8 @@ def _opened(file: Path) -> Iterator[Any]:
 def _contents(group: _RowGroup) -> list[bytes | None]:
     with _opened(group.file) as shard:
         batches = shard.iter_batches(256, [group.number], [group.column], use_threads=False)
-        return [content for batch in batches for content in batch[0].to_pylist()]
+        columns = (batch[0].flatten()[0] if batch[0].type.num_fields else batch[0] for batch in batches)
+        return [content for column in columns for content in column.to_pylist()]
 
 
 def _image_column(schema: Any, file: Path) -> str:

@@ -1,6 +1,7 @@
 """Convolutions made ready for inference: channels-last, with the BatchNorm that follows folded in."""
 
 from collections import Counter, defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ class Folding:
         uses = defaultdict(list)
         for step in steps:
             if step.op is aten.conv2d.default and isinstance(step.args[1], nn.Parameter):
-                uses[id(step.args[1])].append(step)
-        self._weights: dict[int, tuple[Tensor, Tensor | None, Tensor | None]] = {}
+                uses[step.args[1]].append(step)
+        self._weights: dict[Tensor, tuple[Tensor, Tensor | None, Tensor | None]] = {}
         for key, (step, *others) in uses.items():
             weight, bias, mean = *(*step.args, None)[1:3], None
             if step in norms and not others and not isinstance(bias, Step):
@@ -33,8 +34,8 @@ class Folding:
 
     def swap(self, op: Operator, args: tuple[Any, ...], owed: list[Tensor]) -> tuple[Operator, tuple[Any, ...]]:
         """`owed` holds the means of the BatchNorms that were folded in and have not yet been skipped."""
-        if op is aten.conv2d.default and id(args[1]) in self._weights:
-            weight, bias, mean = self._weights[id(args[1])]
+        if op is aten.conv2d.default and args[1] in self._weights:
+            weight, bias, mean = self._weights[args[1]]
             if mean is None:
                 return op, (args[0], weight, *args[2:])
             owed.append(mean)
@@ -49,7 +50,7 @@ def thaw_norms(network: nn.Module) -> None:
     """Detectors spell out BatchNorm as a product and a sum. As the one operator, it can be folded."""
     for module in network.modules():
         if type(module).__name__.endswith("FrozenBatchNorm2d"):
-            module.forward = _frozen_norm.__get__(module)
+            module.forward = partial(_frozen_norm, module)
 
 
 def _frozen_norm(norm: Any, maps: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ Each pass on its own has dropout's usual distribution, and the mean over the pas
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -29,21 +29,24 @@ class Mask:
 
     def draw(self, passes: range) -> Tensor:
         """(len(passes), *shape), holding 0 and 1 / (1 - p): copies of windows of a table, placed by the seeds."""
-        units = math.prod(self.shape) // len(self.seeds)
-        pieces = math.ceil(units / _LONGEST_WINDOW)
         table = _table(self.passes, self.p, self.seeds.device, self.dtype)
-        length = table.shape[1]
-        starts = reseed(reseed(self.seeds, "dropout", self.site)[:, None] + torch.arange(pieces, device=table.device))
-        rows = torch.arange(passes.start, passes.stop, device=table.device)[:, None] * length
-        windows = table.view(-1).unfold(0, math.ceil(units / pieces), 1)
-        values = windows.index_select(0, (rows + starts.view(-1) % (length - _LONGEST_WINDOW)).view(-1))
+        units = math.prod(self.shape) // len(self.seeds)
+        windows = table.view(-1).unfold(0, math.ceil(units / self._starts.shape[1]), 1)
+        rows = torch.arange(passes.start, passes.stop, device=table.device)[:, None] * table.shape[1]
+        values = windows.index_select(0, (rows + self._starts.view(-1)).view(-1))
         return values.view(len(passes), len(self.seeds), -1)[..., :units].reshape(len(passes), *self.shape)
+
+    @cached_property
+    def _starts(self) -> Tensor:
+        """(images, windows). A large mask is made of several windows, so that the table can stay small."""
+        count = math.ceil(math.prod(self.shape) / len(self.seeds) / _LONGEST_WINDOW)
+        seeds = reseed(self.seeds, "dropout", self.site)[:, None] + torch.arange(count, device=self.seeds.device)
+        return reseed(seeds) % (_strata(self.passes).shape[1] - _LONGEST_WINDOW)
 
 
 @lru_cache(maxsize=8)
 def _table(passes: int, p: float, device: torch.device, dtype: torch.dtype) -> Tensor:
-    strata = _strata(passes)
-    return ((strata >= p) / ((1 - p) or 1)).to(device, dtype)
+    return ((_strata(passes) >= p) / ((1 - p) or 1)).to(device, dtype)
 
 
 @lru_cache(maxsize=2)

@@ -20,10 +20,11 @@ from surefoot.core.pipeline import Raw
 from surefoot.core.seeds import image_seeds
 from surefoot.methods.folding import Folding, thaw_norms
 from surefoot.methods.interception import Interception
+from surefoot.methods.replay import Replay
 from surefoot.methods.tape import Step, Tape
 
 # The size of the largest tensor in one call: what a CPU's cache holds, and what keeps an accelerator busy.
-_CPU_VALUES = 1 << 21
+_CPU_VALUES = 6 << 20
 _ACCELERATOR_VALUES = 1 << 27
 _YIELDED_VALUES = 1 << 24
 
@@ -119,7 +120,7 @@ class Sampler:
         tape = Tape() if shortcuts.replayed else None
         output = forward(0, tape=tape)
         if tape and tape.replayable:
-            replay = tape.replay(output)
+            replay = Replay(tape, output)
             return _lift(output), lambda chunk: _join([replay(few) for few in _split(chunk, room // replay.size)], 0)
         return _lift(output), lambda chunk: _join([_lift(forward(index)) for index in chunk], 0)
 

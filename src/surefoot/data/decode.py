@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torch.nn import functional
 
@@ -18,7 +18,6 @@ MAX_PIXELS = 170_000_000
 
 _WHITE = {"I": 65535, "F": 1}  # of Pillow's modes with more than 8 bits, by their first letter
 _LUMA = (19595, 38470, 7471)  # ITU-R 601 weights in 16-bit fixed point, as Pillow has them
-_PLANES_AT_ONCE = 1024
 
 
 def open_image(source: Path | bytes, name: str) -> Image.Image:
@@ -49,13 +48,13 @@ def _opened(source: Path | bytes, name: str) -> Iterator[Image.Image]:
     try:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
             if image.format == "EPS":  # a program, which Pillow would hand to Ghostscript
-                raise Image.UnidentifiedImageError
+                raise UnidentifiedImageError
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
         raise InputError(f"{name} has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles.") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{name} is not an image that can be read. Save it as PNG or JPEG, or remove it.") from None
     except Exception as error:  # Pillow's decoders raise almost anything on a damaged file
         raise InputError(f"{name} cannot be read ({error}). Replace or remove it.") from error
@@ -118,17 +117,13 @@ def _resized_size(height: int, width: int, preprocess: Preprocess) -> tuple[int,
 
 
 def _resize(pixels: Tensor, size: tuple[int, int], interpolation: Interpolation) -> Tensor:
-    """Pillow resizes across and then down, so many planes laid edge to edge take two calls and lose nothing."""
+    """Plane by plane through Pillow, since torch's own resizing rounds differently."""
     method = Image.Resampling[interpolation.upper()]
     (height, width), floating = size, pixels.is_floating_point()
     planes = (pixels.float() if floating else pixels).cpu().flatten(end_dim=-3)
     resized = planes.new_empty(len(planes), height, width)
-    for source, target in zip(planes.split(_PLANES_AT_ONCE), resized.split(_PLANES_AT_ONCE), strict=True):
-        count, rows, _ = source.shape
-        tower = Image.fromarray(source.flatten(end_dim=1).numpy()).resize((width, count * rows), method)
-        strip = Image.fromarray(np.asarray(tower).reshape(count, rows, width).swapaxes(0, 1).reshape(rows, -1))
-        done = np.asarray(strip.resize((count * width, height), method))
-        target.numpy()[:] = done.reshape(height, count, width).swapaxes(0, 1)
+    for source, target in zip(planes.numpy(), resized.numpy(), strict=True):
+        target[:] = Image.fromarray(source).resize((width, height), method)
     if floating and interpolation in ("bicubic", "lanczos"):  # these overshoot at edges
         resized.clamp_(0, 1)
     return resized.view(*pixels.shape[:-2], height, width).to(pixels.device)

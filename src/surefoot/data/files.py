@@ -77,8 +77,10 @@ def of_split(folder: Path, names: Sequence[str], split: Split) -> list[str]:
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """In order. Chunks keep the pool's own cost low where each item is quick."""
-    chunks = [items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK)]
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    threads = min(8, os.cpu_count() or 1)
+    size = min(_CHUNK, 1 + len(items) // threads)
+    chunks = [items[start : start + size] for start in range(0, len(items), size)]
+    with ThreadPoolExecutor(threads) as pool:
         return [result for done in pool.map(lambda chunk: [work(item) for item in chunk], chunks) for result in done]
 
 

@@ -13,6 +13,7 @@ from surefoot.data.classes import MAX_CLASSES
 
 Kind = Literal["logits", "probabilities"]
 
+_ONE = 1 + 1e-6
 _SLACK = 0.01  # half-precision softmax sums to 1 about this well
 _ROWS_TO_SHOW_ROUNDING = 100
 
@@ -24,17 +25,14 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
     if math.isnan(lowest) or highest == math.inf:
         _refuse(~(scores < math.inf).all(-1), source, "a value is missing, NaN or infinite. Mend or remove the row")
     if kind != "logits":
-        fault = _not_probabilities(scores, lowest, highest)
-        if kind and fault is not None:
-            _refuse(fault, source, f"these are not probabilities from 0 to 1 that sum to 1, though {why}. Check them")
-        if fault is not None and lowest >= 0 and highest <= 1:
-            _refuse(fault, source, "the values lie in [0, 1] but do not sum to 1. If they are logits, name them so")
-        if kind is None and fault is None:
-            kind, why = "probabilities", "they lie in [0, 1]" if scores.shape[-1] == 1 else "every row sums to 1"
-        elif kind is None and lowest >= 0 and scores.shape[-1] > 1 and not _off_one(scores / 100).any():
+        if lowest >= 0 and highest > 1 and scores.shape[-1] > 1 and not _off_one(scores / 100).any():
             scores, kind, why = scores / 100, "probabilities", "every row sums to 100 per cent"
-        elif kind is None:
+        elif kind is None and (lowest < 0 or highest > _ONE):
             kind, why = "logits", "they are not all in [0, 1]"
+        else:
+            _check_probabilities(scores, why, source)
+            if kind is None:
+                kind, why = "probabilities", "they lie in [0, 1]" if scores.shape[-1] == 1 else "every row sums to 1"
     if kind == "logits":
         if scores.shape[-1] == 1:
             scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
@@ -66,11 +64,13 @@ def _refuse(faulty: Tensor, source: str, cause: str) -> None:
         raise InputError(f"{source}, row {int(faulty.any(0).nonzero()[0]) + 1}: {cause}.")
 
 
-def _not_probabilities(scores: Tensor, lowest: float, highest: float) -> Tensor | None:
-    """Which rows are not probabilities, if any."""
-    if lowest < 0 or highest > 1 + 1e-6:
-        return (scores.amin(-1) < 0) | (scores.amax(-1) > 1 + 1e-6)
-    return off if scores.shape[-1] > 1 and (off := _off_one(scores)).any() else None
+def _check_probabilities(scores: Tensor, why: str, source: str) -> None:
+    outside = (scores.amin(-1) < 0) | (scores.amax(-1) > _ONE)
+    cause = f"a value is outside [0, 1], though taken for a probability because {why}. Give fractions, not per cent"
+    _refuse(outside, source, cause)
+    if scores.shape[-1] > 1:
+        cause = "the values lie in [0, 1] but do not sum to 1. Give every class's probability, or name them as logits"
+        _refuse(_off_one(scores), source, cause)
 
 
 def _off_one(scores: Tensor) -> Tensor:

@@ -111,7 +111,9 @@ def _read_truth(path: Path, ids: list[str] | None) -> tuple[_Labels, list[str] |
     """Labels and groups, in the order of `ids` if both files have them."""
     table = read_table(path)
     others = [name for name in table.columns if name not in (table.find(_IDS), table.find(GROUP))]
-    found = find_labels(table) or ((table.columns[others[0]], None) if len(others) == 1 else None)
+    found = find_labels(table)
+    if found is None and len(others) == 1:
+        found = table.columns[others[0]], None
     if found is None:
         raise InputError(f"{path} has no labels among {some(table.columns, 10)}. Name them 'label'.")
     labels, own_ids, groups = _parse(*found, table.name), _texts(table, _IDS, unique=True), _texts(table, GROUP)
@@ -178,9 +180,9 @@ def _sigmoid_classes(positive: str, labels: _Labels | None) -> tuple[str, ...]:
 def _sigmoid_beside_prediction(table: Table) -> Scores | None:
     """With two classes, a score that is low whenever 0 is predicted is the probability of 1, and not a confidence."""
     predicted, column = table.find(PREDICTED), table.find(CONFIDENCE)
-    if not predicted or not column or table.columns[predicted].shape != table.columns[column].shape:
+    if not predicted or not column or table.columns[column].shape != (len(table.columns[predicted]),):
         return None
-    claimed, values = _parse(table.columns[predicted], None, table.name), table.numbers(column).ravel()
+    claimed, values = _parse(table.columns[predicted], None, table.name), table.numbers(column).astype(float)
     one = claimed.numbers.numpy() == 1
     if claimed.numbers.max() > 1 or one.all() or values.min() >= 0.5:
         return None
@@ -198,7 +200,7 @@ def _from_top1(table: Table, labels: _Labels | None, own_labels: bool) -> SavedO
             f"{table.name} has no outputs among {some(table.columns, 10)}. Name them logit_0, logit_1, ... or "
             "prob_cat, prob_dog, ...; or give the top class only, as pred_label and confidence."
         )
-    logits, _ = to_logits(table.numbers(confidence), "probabilities", f"{confidence} is a confidence", table.name)
+    logits, _ = to_logits(table.numbers(confidence), "probabilities", f"of the name {confidence}", table.name)
     claimed = _parse(table.columns[predicted], None, table.name)
     sides = [claimed] if labels is None else [claimed, labels]
     if len({side.names is None for side in sides}) > 1:

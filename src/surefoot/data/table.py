@@ -175,14 +175,16 @@ def _layout(lines: list[str]) -> tuple[str, list[str], int]:
     first = next(known, next(filled, min(rows, default=None)))
     if first is None:
         return separator, [], 0
-    if _is_header(rows[first]):
+    if _is_header(rows[first], rows[max(rows)]):
         return separator, rows[first], first + 1
     return separator, [str(number) for number in range(len(rows[first]))], first
 
 
-def _is_header(row: list[str]) -> bool:
+def _is_header(row: list[str], later: list[str]) -> bool:
     if find_column(row, [*ID, *LABEL]):
         return True
+    if len(row) == 1 and later != row and not _NUMBER.fullmatch(later[0]):  # a bare list of class names
+        return False
     cells = [cell for cell in row if cell]
     if len(cells) > 1 and cells == [str(number) for number in range(len(cells))]:  # a data frame's default
         return True

@@ -75,7 +75,7 @@ def _parts(item: Any) -> tuple[Any, Any]:
         keys = [key for key in item if isinstance(key, str)]
         image, label = (item.get(find_column(keys, names)) for names in (_IMAGE_KEYS, LABEL))
     elif isinstance(item, tuple | list):
-        image, label, *_ = *item, None, None
+        image, label = [*item, None, None][:2]
     else:
         image, label = item, None
     return (_channels_first(image) if isinstance(image, Tensor | np.ndarray) else image), label

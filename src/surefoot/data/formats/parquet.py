@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from surefoot.data.decode import open_image
 from surefoot.data.files import Split, checked_digests, listing, of_split
 from surefoot.data.table import GROUP, LABEL, Table, find_column
 
-_CACHED_ROW_GROUPS = 4
+_CACHED_ROW_GROUPS = 8
 _reading = threading.Lock()  # so that threads that want the same row group wait for one read of it
 
 
@@ -71,12 +72,13 @@ def read(path: Path, split: Split, labelled: bool) -> ImageSet:
             for number in range(shard.num_row_groups):
                 groups.append(_RowGroup(file.absolute(), file.stat().st_mtime_ns, number, images_in))
                 starts.append(starts[-1] + shard.metadata.row_group(number).num_rows)
-    rows = range(starts.pop())
+    rows = range(starts[-1])
     if len(names) > 1 or len(columns["groups"]) not in (0, len(rows)):
         raise InputError(f"The files in {path} differ in their classes or columns. Give one set's files only.")
     reader = _Reader(tuple(groups), tuple(starts))
-    ids = [str(row) for row in rows]
-    images = ImageSet(str(path), ids, Lazy(reader, rows), None, checked_digests(reader.encoded, rows))
+    # A row group at a time, so that the threads do not push each other's out of the cache.
+    digests = [one for start, end in pairwise(starts) for one in checked_digests(reader.encoded, rows[start:end])]
+    images = ImageSet(str(path), [str(row) for row in rows], Lazy(reader, rows), None, digests)
     images = replace(images, groups=[str(group) for group in columns["groups"]] or None)
     return with_labels(images, columns["labels"], names.pop()) if labelled else images
 

@@ -47,7 +47,13 @@ def test_csv_as_people_save_it(save, text):
     outputs = read_outputs(save(text))
     assert_probs(outputs, PROBS)
     assert (outputs.labels.tolist(), len(outputs.classes), outputs.claimed) == ([1, 2], 3, None)
-    assert len(outputs.notes) == 1 and "as probabilities" in outputs.notes[0]
+    assert "as probabilities" in outputs.notes[0]
+
+
+def test_a_note_says_when_the_order_of_the_columns_decided(save):
+    assert read_outputs(save("label,dog,cat\n0,0.9,0.1\n")).notes[1].endswith("taken to be dog, cat.")
+    assert read_outputs(save("label,p0,p1\ndog,0.9,0.1\ncat,1,0\n")).notes[1].endswith("taken to be cat, dog.")
+    assert len(read_outputs(save(CLEAN)).notes) == 1
 
 
 @pytest.mark.parametrize(
@@ -130,6 +136,7 @@ def test_top1_with_names_per_cent_and_other_columns(save):
         "label,score\nTrue,0.8\nFalse,0.1\n",
         "label,pred,prob\n1,1,0.8\n0,0,0.1\n",
         "label,prob_bad\nbad,0.8\ngood,0.1\n",
+        "label,pred,prob\nbad,bad,0.8\ngood,good,0.1\n",
         "label,prob_0\n1,0.2\n0,0.9\n",
     ],
 )

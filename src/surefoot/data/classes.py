@@ -2,12 +2,12 @@
 
 import json
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -28,14 +28,14 @@ def numbered(count: int) -> tuple[str, ...]:
 
 def plain(name: str) -> str:
     """A name with its case, underscores, hyphens and spacing set aside."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold()) or name
+    return re.sub(r"[\s_-]+", "", normalize("NFC", name).casefold()) or name
 
 
 def parse_labels(labels: Any, source: str) -> tuple[Tensor, tuple[str, ...] | None]:
     """A class number for each label, and the sorted names that they index; None if the labels are numbers."""
     values = np.asarray(labels)
     if values.dtype.kind not in "biuf":
-        texts = ["" if label is None else str(label).strip() for label in values.tolist()]
+        texts = ["" if label is None else normalize("NFC", str(label).strip()) for label in values.tolist()]
         if "" in texts:
             raise InputError(f"{source}, row {texts.index('') + 1}: the label is missing. Add it or remove the row.")
         names = sorted(set(texts))

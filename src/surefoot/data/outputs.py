@@ -165,7 +165,9 @@ def _from_scores(scores: Scores, labels: _Labels | None, kind: Kind | None, name
             "outputs is which. Name the columns after the classes, as in prob_cat, or use class numbers as labels."
         )
     numbers, classes = align_labels(labels.numbers, labels.names, classes, (), labels.source)
-    order = [f"{name}: the outputs have no names, so they were taken in sorted order: {some(classes)}."] * unnamed
+    # The order of the columns decides the result wherever only one side has names.
+    by_order = unnamed or (labels.names is None and not all(name.isdecimal() for name in classes))
+    order = [f"{name}: classes 0, 1, ... were taken to be {some(classes)}."] if by_order else []
     return replace(outputs, labels=numbers, classes=classes, notes=(note, *order))
 
 
@@ -178,17 +180,19 @@ def _sigmoid_classes(positive: str, labels: _Labels | None) -> tuple[str, ...]:
 
 
 def _sigmoid_beside_prediction(table: Table) -> Scores | None:
-    """With two classes, a score that is low whenever 0 is predicted is the probability of 1, and not a confidence."""
+    """With two classes, a score that is low whenever one is predicted is the other's probability, not a confidence."""
     predicted, column = table.find(PREDICTED), table.find(CONFIDENCE)
     if not predicted or not column or table.columns[column].shape != (len(table.columns[predicted]),):
         return None
     claimed, values = _parse(table.columns[predicted], None, table.name), table.numbers(column).astype(float)
-    one = claimed.numbers.numpy() == 1
-    if claimed.numbers.max() > 1 or one.all() or values.min() >= 0.5:
+    if claimed.numbers.max() > 1 or values.min() >= 0.5:
         return None
-    if values[~one].max() > values[one].min(initial=np.inf):
-        return None
-    return Scores(values, [column], classes=list(claimed.names[1:]) if claimed.names else None)
+    names = claimed.names or numbered(2)
+    for positive, name in reversed(list(enumerate(names))):
+        chosen = claimed.numbers.numpy() == positive
+        if not chosen.all() and values[~chosen].max() <= values[chosen].min(initial=np.inf):
+            return Scores(values, [column], classes=[name])
+    return None
 
 
 def _from_top1(table: Table, labels: _Labels | None, own_labels: bool) -> SavedOutputs:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from surefoot.core.exhibits import Gallery, Picture, Profile, Table
-from surefoot.core.tally import Estimate, Evaluation
+from surefoot.core.tally import Estimate, Evaluation, Resampling
+from surefoot.data.splits import block_count
+from surefoot.metrics.intervals import resample
 
 
 class Condition(NamedTuple):
@@ -76,6 +78,11 @@ class Findings:
     command: str = ""  # repeats the run
     settings: str = field(default="", repr=False)  # all of them, as JSON
     versions: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def resampling(self) -> Resampling:
+        """Of the test set's shape, as paired differences need it."""
+        return resample(block_count(self.groups), self.groups)
 
     def estimate(self, metric: str, method: str | None = None, condition: Condition = CLEAN) -> Estimate:
         """Undefined where the run has no such figure. The method defaults to the baseline."""

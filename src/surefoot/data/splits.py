@@ -1,0 +1,56 @@
+"""Dividing a set by group: into blocks and folds, a held-out share, or a random sample. Ids decide, never order."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from surefoot.core.images import ImageSet
+from surefoot.core.seeds import derive
+
+MOST_BLOCKS = 200  # resampling this many blocks estimates a standard error to within 5%
+FOLDS = 5
+
+
+def block_count(groups: int) -> int:
+    return min(groups, MOST_BLOCKS)
+
+
+def shuffled_ranks(names: Sequence[str], seed: int, purpose: str) -> Tensor:
+    """Each name's place in a random order of the distinct names."""
+    order = sorted(set(names), key=lambda name: derive(seed, purpose, name))
+    place = {name: rank for rank, name in enumerate(order)}
+    return torch.tensor([place[name] for name in names], dtype=torch.int64)
+
+
+def group_ranks(images: ImageSet, seed: int, purpose: str) -> Tensor:
+    return shuffled_ranks(images.groups or images.ids, seed, purpose)
+
+
+def hold_out(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, ImageSet]:
+    """(the rest, about `share` of the groups). Each side gets at least one group if there are two."""
+    ranks = group_ranks(images, seed, "hold out")
+    groups = int(ranks.max()) + 1
+    held = ranks < min(max(1, round(share * groups)), groups - 1)
+    return subset(images, ~held), subset(images, held)
+
+
+def sample(images: ImageSet, most: int | None, seed: int) -> ImageSet:
+    """At most so many images, at random. A prefix would not do: files are often sorted by class."""
+    if most is None or len(images) <= most:
+        return images
+    return subset(images, shuffled_ranks(images.ids, seed, "sample") < most)
+
+
+def found_in(images: ImageSet, other: ImageSet) -> Tensor:
+    """Which images are also in the other set, or are of a group that is."""
+    digests, groups = set(other.digests), set(other.groups or ())
+    found = torch.zeros(len(images), dtype=torch.bool)
+    for column, seen in ((images.digests, digests), (images.groups, groups)):
+        if column:
+            found |= torch.tensor([item in seen for item in column])
+    return found
+
+
+def subset(images: ImageSet, keep: Tensor) -> ImageSet:
+    return images if keep.all() else images.select(keep.nonzero()[:, 0].tolist())

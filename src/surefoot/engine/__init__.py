@@ -1,0 +1,1 @@
+"""Settings -> cached jobs -> findings and the recommendation."""

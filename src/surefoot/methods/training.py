@@ -1,0 +1,189 @@
+"""The one training loop: seeded, resumable after any epoch, and keeping the weights that did best on validation data."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Literal
+
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor, nn
+
+from surefoot.core.errors import InputError, unknown_name
+from surefoot.core.images import Batch
+from surefoot.core.options import Options
+from surefoot.core.seeds import derive, reseed
+from surefoot.core.task import Task
+from surefoot.data.stream import Feed, join
+from surefoot.shifts.augment import AUGMENTATIONS, augment
+
+State = dict[str, Tensor]
+
+
+class TrainingOptions(Options):
+    epochs: int = Field(20, ge=0)  # 0 takes the model's weights as they are
+    finetune_epochs: int = Field(10, ge=1)
+    batch_size: int = Field(128, ge=1)
+    optimizer: Literal["adam", "adamw", "sgd"] = "adamw"
+    learning_rate: float = Field(1e-3, gt=0)
+    finetune_learning_rate: float | None = Field(None, gt=0)  # a tenth of `learning_rate` unless given
+    weight_decay: float = Field(0.0, ge=0)
+    schedule: Literal["cosine", "constant"] = "cosine"
+    augment: dict[str, float] = Field(default_factory=dict)
+    size: tuple[int, int] | None = None  # for sets of mixed sizes
+    freeze: tuple[str, ...] = ()  # module names or patterns
+    mixed_precision: bool = False  # bfloat16, where the hardware has it
+
+    @field_validator("augment")
+    @classmethod
+    def _known_augmentations(cls, amounts: dict[str, float]) -> dict[str, float]:
+        for name in amounts.keys() - set(AUGMENTATIONS):
+            raise unknown_name("augmentation", name, AUGMENTATIONS)
+        return amounts
+
+    def for_finetuning(self) -> "TrainingOptions":
+        rate = self.finetune_learning_rate or self.learning_rate / 10
+        return self.model_copy(update={"epochs": self.finetune_epochs, "learning_rate": rate})
+
+
+@dataclass(frozen=True)
+class Trainer:
+    task: Task
+    options: TrainingOptions
+    train: Feed
+    validation: Feed
+    on_images: Callable[[int], None] = lambda count: None
+
+    def epochs(self, module: nn.Module, network: nn.Module, seed: int, resume: State | None = None) -> Iterator[State]:
+        """Train `module`, which `network` wraps. After each epoch, yields a state that can be passed back as `resume`.
+
+        In it, `best.*` are the weights with the lowest validation loss so far, and `loss` is that loss.
+        """
+        frozen = _frozen(module, self.options.freeze)
+        network.to(self.train.device)
+        for parameter in network.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        optimiser = self._optimiser([parameter for parameter in network.parameters() if parameter.requires_grad])
+        state = resume or {"epochs": torch.tensor(0), "loss": torch.tensor(math.inf)}
+        if resume:
+            _restore(module, optimiser, resume)
+        best = {name: tensor for name, tensor in state.items() if name.startswith(("best.", "loss"))}
+        for epoch in range(int(state["epochs"]), self.options.epochs):
+            network.train()
+            for part in frozen:
+                _hold_statistics(part)
+            with torch.random.fork_rng([self.train.device] if self.train.device.type == "cuda" else []):
+                torch.manual_seed(derive(seed, epoch))
+                self._epoch(network, optimiser, epoch, seed)
+            loss = self._validation_loss(network.eval())
+            if loss < best["loss"]:
+                best = {"loss": torch.tensor(loss), **_copied("best.", module.state_dict())}
+            elif len(best) == 1:
+                raise InputError(f"Training diverged: the validation loss is {loss}. Lower training.learning_rate.")
+            yield {"epochs": torch.tensor(epoch + 1), **best, **_snapshot(module, optimiser)}
+
+    def _optimiser(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        if not parameters:
+            raise InputError("There is nothing to train: every weight is frozen. Shorten training.freeze.")
+        rate, decay = self.options.learning_rate, self.options.weight_decay
+        if self.options.optimizer == "sgd":
+            return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay, fused=True)
+        kind = torch.optim.AdamW if self.options.optimizer == "adamw" else torch.optim.Adam
+        return kind(parameters, rate, weight_decay=decay, fused=True)
+
+    def _epoch(self, network: nn.Module, optimiser: torch.optim.Optimizer, epoch: int, seed: int) -> None:
+        steps = max(1, len(self.train) // self.options.batch_size)
+        for step, batch in enumerate(self._batches(steps, epoch, seed)):
+            done = (epoch * steps + step + 0.5) / (self.options.epochs * steps)
+            optimiser.param_groups[0]["lr"] = self.options.learning_rate * self._schedule(done)
+            optimiser.zero_grad()
+            self._loss(network, batch).backward()
+            optimiser.step()
+            self.on_images(len(batch))
+
+    def _schedule(self, done: float) -> float:
+        if self.options.schedule == "constant":
+            return 1.0
+        return min(done / 0.05, (1 + math.cos(math.pi * done)) / 2)
+
+    def _batches(self, steps: int, epoch: int, seed: int) -> Iterator[Batch]:
+        """Of equal size. Several steps' images are gathered and augmented at once, which halves a small network's step."""
+        size = min(self.options.batch_size, len(self.train))
+        order = reseed(self.train.seeds, seed, epoch, "order").argsort()[: steps * size]
+        for positions in order.split(size * max(1, (1 << 20) // (size * math.prod(self.train.shape)))):
+            pieces = [self._augmented(batch, self.options.augment, seed, epoch) for batch in self.train.load(positions)]
+            whole = Batch(*(join([vars(piece)[name] for piece in pieces]) for name in vars(pieces[0])))
+            if not isinstance(whole.images, Tensor):
+                raise InputError(f"{self.train.images.name}: the images differ in size. Set model.size or training.size.")
+            yield from (whole[start : start + size] for start in range(0, len(whole), size))
+
+    def _augmented(self, batch: Batch, amounts: Mapping[str, float], *purpose: int) -> Batch:
+        assert batch.images is not None
+        images, warp = augment(batch.images, amounts, reseed(batch.seeds, *purpose), self.options.size)
+        return replace(batch, images=images, targets=self.task.warp(batch.targets, warp) if warp else batch.targets)
+
+    def _loss(self, network: nn.Module, batch: Batch) -> Tensor:
+        device = self.train.device
+        with torch.autocast(device.type, torch.bfloat16, self.options.mixed_precision and _has_bfloat16(device)):
+            return self.task.loss(network(batch.images), batch)
+
+    @torch.no_grad()
+    def _validation_loss(self, network: nn.Module) -> float:
+        batches = (self._augmented(batch, {}) for _, batch in self.validation.batches())
+        return float(sum(self._loss(network, batch) * len(batch) for batch in batches)) / len(self.validation)
+
+
+def best_weights(state: State) -> State:
+    return _under("best.", state)
+
+
+def _frozen(module: nn.Module, patterns: tuple[str, ...]) -> list[nn.Module]:
+    module.requires_grad_(True)
+    named, frozen = dict(module.named_modules()), []
+    for pattern in patterns:
+        matches = [part.requires_grad_(False) for name, part in named.items() if fnmatchcase(name, pattern)]
+        if not matches:
+            raise unknown_name("module to freeze", pattern, named)
+        frozen += matches
+    return frozen
+
+
+def _hold_statistics(module: nn.Module) -> None:
+    """A frozen part keeps its normalisation statistics too; its dropout stays on."""
+    for part in module.modules():
+        if getattr(part, "track_running_stats", False):
+            part.training = False
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _snapshot(module: nn.Module, optimiser: torch.optim.Optimizer) -> State:
+    moments = optimiser.state_dict()["state"]
+    flat = {f"{index}.{name}": tensor for index, entry in moments.items() for name, tensor in entry.items()}
+    return _copied("weights.", module.state_dict()) | _copied("optimiser.", flat)
+
+
+def _restore(module: nn.Module, optimiser: torch.optim.Optimizer, state: State) -> None:
+    module.load_state_dict(_under("weights.", state))
+    parameters = optimiser.param_groups[0]["params"]
+    moments: dict[int, State] = {}
+    for key, tensor in _under("optimiser.", state).items():
+        index, name = key.split(".")
+        # Fused optimisers walk raw memory, so a moment must be laid out as its parameter is.
+        laid_out = torch.empty_like(parameters[int(index)]).copy_(tensor) if tensor.dim() else tensor
+        moments.setdefault(int(index), {})[name] = laid_out
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
+
+
+def _copied(prefix: str, tensors: Mapping[str, Tensor]) -> State:
+    return {prefix + name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+
+
+def _under(prefix: str, state: State) -> State:
+    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}

@@ -1,0 +1,84 @@
+"""Random changes to training images, a whole batch at a time. All the geometric ones are folded into one resampling."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from surefoot.core.seeds import reseed, uniform
+from surefoot.core.shift import Warp
+
+# (N, 3) values in [-1, 1), the amount, and the image's (height, width) -> the six entries of each affine map
+Move = Callable[[Tensor, float, tuple[int, int]], tuple[Tensor | float, ...]]
+
+
+def _flip(luck: Tensor, chance: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+    return torch.where(luck[:, 0] < 2 * chance - 1, -1.0, 1.0), 0, 0, 0, 1, 0
+
+
+def _flip_vertical(luck: Tensor, chance: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+    return 1, 0, 0, 0, _flip(luck, chance, size)[0], 0
+
+
+def _translate(luck: Tensor, share: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+    # By whole pixels, so that training images are no blurrier than test images.
+    down, across = ((luck[:, axis] * share * side).round() * 2 / side for axis, side in enumerate(size))
+    return 1, 0, across, 0, 1, down
+
+
+def _rotate(luck: Tensor, degrees: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+    angle, aspect = luck[:, 0] * math.radians(degrees), size[0] / size[1]
+    return angle.cos(), -angle.sin() * aspect, 0, angle.sin() / aspect, angle.cos(), 0
+
+
+def _window(scale: Tensor, luck: Tensor) -> tuple[Tensor | float, ...]:
+    return scale, 0, (1 - scale) * luck[:, 1], 0, scale, (1 - scale) * luck[:, 2]
+
+
+def _crop(luck: Tensor, smallest: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+    return _window(1 + (smallest - 1) * luck[:, 0].abs(), luck)
+
+
+def _zoom_out(luck: Tensor, largest: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+    return _window(1 + (largest - 1) * luck[:, 0].clamp(min=0), luck)
+
+
+def _jitter(images: Tensor, luck: Tensor, amount: float) -> Tensor:
+    brightness, contrast, saturation = (1 + amount * luck).T[..., None, None, None]
+    images = torch.lerp(images.mean(1, keepdim=True), images, saturation)
+    return (torch.lerp(images.mean((1, 2, 3), keepdim=True), images, contrast) * brightness).clamp_(0, 1)
+
+
+MOVES: dict[str, Move] = {
+    "zoom-out": _zoom_out,  # half of the images go on a canvas up to this many times as large
+    "crop": _crop,  # a window of at least this share of each side
+    "translate": _translate,  # by up to this share of each side
+    "rotate": _rotate,  # by up to this many degrees
+    "flip": _flip,  # with this chance
+    "flip-vertical": _flip_vertical,
+}
+TINTS = {"jitter": _jitter}  # brightness, contrast and saturation change by up to this share
+AUGMENTATIONS = (*MOVES, *TINTS)
+
+
+def augment(
+    images: Tensor, amounts: Mapping[str, float], seeds: Tensor, size: tuple[int, int] | None = None
+) -> tuple[Tensor, Warp | None]:
+    """The images, changed and resized to `size` if it is given; and the warp, if they moved."""
+    own_size = images.shape[-2], images.shape[-1]
+    luck = {name: uniform(reseed(seeds, name), (3,)) * 2 - 1 for name in amounts}
+    for name in filter(amounts.__contains__, TINTS):
+        images = TINTS[name](images, luck[name], amounts[name])
+    moves = [name for name in MOVES if name in amounts]
+    if not moves and size in (None, own_size):
+        return images, None
+    identity = torch.eye(3, device=images.device).repeat(len(images), 1, 1)
+    affine = identity
+    for name in moves:
+        step = identity.clone()
+        for cell, entry in enumerate(MOVES[name](luck[name], amounts[name], own_size)):
+            step[:, cell // 3, cell % 3] = entry
+        affine = affine @ step
+    warp = Warp(affine[:, :2], size or own_size)
+    return warp.sample(images.flatten(1, -3)).unflatten(1, images.shape[1:-2]), warp

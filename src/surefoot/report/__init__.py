@@ -1,0 +1,1 @@
+"""Findings -> words, tables, figures and HTML."""

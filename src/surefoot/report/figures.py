@@ -1,0 +1,128 @@
+"""The charts of a report."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from surefoot.engine.findings import CLEAN, Condition, Sweep
+from surefoot.report.charts import Axis, Chart, Series
+from surefoot.report.entries import Entry
+from surefoot.report.glossary import metric
+
+FEW = 20  # answers in a bin, below which its accuracy is mostly luck
+
+
+def _unit(label: str) -> Axis:
+    return Axis.over(label, (0, 1), percent=True)
+
+
+def reliability(entries: Sequence[Entry]) -> list[tuple[Chart, Chart]]:
+    """For each entry its reliability diagram, and the histogram of confidence that goes under it."""
+    panels = []
+    for entry in entries:
+        if (table := entry.detail("reliability")) is None or not table[0].any():
+            continue
+        diagram, bins = overlaid_reliability([entry]), table.shape[1]
+        note = f"ECE {metric('ece').quote(entry.estimate('ece'))}"
+        shares = (table[0] / table[0].sum()).tolist()
+        bars = [((index + 0.06) / bins, (index + 0.94) / bins, share) for index, share in enumerate(shares) if share]
+        share = Axis("Share", 0, 1, ((0, "0%"), (1, "100%")))
+        panels.append((
+            replace(diagram, title=entry.label, note=note, x=replace(diagram.x, label="", ticks=()), height=190),
+            Chart("Confidence histogram", diagram.x, share, [Series(entry, bars=bars)], height=92),
+        ))  # fmt: skip
+    return panels
+
+
+def overlaid_reliability(entries: Sequence[Entry]) -> Chart:
+    series = []
+    for entry in entries:
+        if (table := entry.detail("reliability")) is None:
+            continue
+        bins, enough = table.T.tolist(), min(FEW, float(table[0].max()))
+        solid = [(confidence, accuracy) for count, confidence, accuracy, *_ in bins if count >= enough]
+        faint = [(confidence, accuracy) for count, confidence, accuracy, *_ in bins if count < enough]
+        spans = [(confidence, low, high) for count, confidence, _, low, high in bins if count >= enough]
+        series.append(Series(entry, line=solid, dots=solid, faint_dots=faint, whiskers=spans))
+    remarks = ((0.24, 0.88, "underconfident"), (0.78, 0.07, "overconfident"))
+    return Chart("Reliability", _unit("Confidence"), _unit("Accuracy"), series, diagonal=True, remarks=remarks)
+
+
+def against_strength(entries: Sequence[Entry], sweep: Sweep, names: Iterable[str]) -> list[Chart]:
+    """A chart for each metric that was measured under this shift."""
+    conditions = [CLEAN, *(Condition(shift=sweep.shift, strength=strength) for strength in sweep.strengths)]
+    label = sweep.unit[:1].upper() + sweep.unit[1:]
+    if len(sweep.strengths) > 1:
+        x = Axis.over(label, (0, *sweep.strengths))
+    else:
+        end = sweep.strengths[0] or 1
+        x = Axis(label, -end / 4, end * 5 / 4, ((0, "clean"), (end, f"{end:g}" if sweep.unit else "shifted")))
+    charts = []
+    for row in map(metric, names):
+        series = []
+        for entry in entries:
+            found = [(c.strength, estimate) for c in conditions if (estimate := entry.estimate(row.name, c)).defined]
+            if len(found) > 1:
+                points = [(strength, estimate.value) for strength, estimate in found]
+                band = [(strength, estimate.low, estimate.high) for strength, estimate in found]
+                series.append(Series(entry, line=points, dots=points if len(points) < 8 else (), band=band))
+        if series:
+            values = [y for one in series for _, *ys in (*one.line, *one.band) for y in ys]
+            y = Axis.over("", values, percent=row.form == "percent")
+            charts.append(Chart(row.title, x, y, series, note=row.better and f"{row.better} is better"))
+    return charts
+
+
+def ranking_curves(entries: Sequence[Entry]) -> list[Chart]:
+    """ROC, precision-recall and risk-coverage, where they exist: a set may be all right or all wrong."""
+    roc = _curves(entries, CLEAN, _rates)
+    precision = _curves(entries, CLEAN, lambda right, wrong: (right / right[-1], right / (right + wrong)))
+    risk = _curves(
+        entries, CLEAN, lambda right, wrong: ((right + wrong) / (right + wrong)[-1], wrong / (right + wrong))
+    )
+
+    def fitted(label: str, series: Sequence[Series], end: float) -> Axis:
+        # The first few answers swing widely, and would squeeze the rest of the curve flat.
+        return Axis.over(label, [end, *(y for one in series for x, y in one.line if x > 0.05)], percent=True)
+
+    kept = _unit("Right answers accepted")
+    charts = (
+        Chart(
+            "Risk and coverage",
+            _unit("Answers accepted"),
+            fitted("Error among accepted", risk, 0),
+            risk,
+            "lower is better",
+        ),
+        Chart("ROC", _unit("Wrong answers accepted"), kept, roc, "higher is better", diagonal=True),
+        Chart(
+            "Precision and recall", kept, fitted("Right among accepted", precision, 1), precision, "higher is better"
+        ),
+    )
+    return [chart for chart in charts if chart.series]
+
+
+def ood_curves(entries: Sequence[Entry], name: str) -> list[Chart]:
+    series = _curves(entries, Condition(name), _rates)
+    x, y = _unit("Unfamiliar inputs accepted"), _unit("Familiar inputs accepted")
+    return [Chart("ROC", x, y, series, "higher is better", diagonal=True)] if series else []
+
+
+def _rates(positives: Tensor, negatives: Tensor) -> tuple[Tensor, Tensor]:
+    return negatives / negatives[-1], positives / positives[-1]
+
+
+def _curves(
+    entries: Sequence[Entry], condition: Condition, plot: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+) -> list[Series]:
+    series = []
+    for entry in entries:
+        if (totals := entry.detail("curve", condition)) is None:
+            continue
+        # Just above the highest threshold nothing is accepted yet, at the error rate of the first answers.
+        xs, ys = plot(*torch.cat([totals[:, :1] * 1e-9, totals], dim=1))
+        if (xs + ys).isfinite().all():
+            series.append(Series(entry, line=list(zip(xs.tolist(), ys.tolist(), strict=True))))
+    return series

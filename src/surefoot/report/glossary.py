@@ -1,0 +1,104 @@
+"""How each metric is named, explained and printed."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from surefoot.core.tally import Estimate
+
+UNDEFINED = "–"
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    phrase: str  # as it stands inside a sentence
+    better: Literal["higher", "lower", ""] = ""
+    form: Literal["percent", "decimal", "fine", "count"] = "decimal"
+    meaning: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.phrase[0].upper() + self.phrase[1:] if self.meaning and self.phrase[:2].islower() else self.phrase
+
+    def gain(self, change: float) -> float:
+        """A change, signed so that more is better."""
+        return -change if self.better == "lower" else change
+
+    def show(self, value: float) -> str:
+        return self._digits(value) + ("%" if self.form == "percent" and math.isfinite(value) else "")
+
+    def interval(self, estimate: Estimate) -> str:
+        """Empty where there is none."""
+        return "" if math.isnan(estimate.low) else f"{self._digits(estimate.low)} to {self.show(estimate.high)}"
+
+    def quote(self, estimate: Estimate) -> str:
+        interval = self.interval(estimate)
+        return self.show(estimate.value) + (f" ({interval})" if interval else "")
+
+    def change(self, difference: Estimate) -> str:
+        """The size of a difference whose interval lies on one side of 0, with digits enough to show that it does."""
+        near, far = sorted((abs(difference.low), abs(difference.high)))
+        finer = next((extra for extra in range(4) if float(self._digits(near, extra).replace(",", ""))), 4)
+        size, low, high = (self._digits(number, finer) for number in (abs(difference.value), near, far))
+        return f"{size}{' points' if self.form == 'percent' else ''} ({low} to {high})"
+
+    def _digits(self, value: float, finer: int = 0) -> str:
+        if math.isnan(value):
+            return UNDEFINED
+        scale, decimals = {"percent": (100, 1), "decimal": (1, 3), "fine": (1, 4), "count": (1, 0)}[self.form]
+        return f"{value * scale:z,.{decimals + finer}f}".replace("-", "−").replace("inf", "∞")
+
+
+_ROWS = (
+    Metric("accuracy", "accuracy", "higher", "percent", "The share of answers that are right."),
+    Metric("confidence", "confidence", "", "percent", "How sure the model is, on average. It should match accuracy."),
+    Metric(
+        "nll", "NLL", "lower", "decimal", "Negative log-likelihood: rewards being right, punishes confident errors."
+    ),
+    Metric("hit_nll", "hit NLL", "lower", "decimal", "The NLL of the confidence, as a forecast of right or wrong."),
+    Metric("brier", "Brier score", "lower", "decimal", "The squared error of the probabilities, summed over classes."),
+    Metric("brier_per_class", "Brier per class", "lower", "fine", "The Brier score divided by the number of classes."),
+    Metric("ece", "ECE", "lower", "percent", "Expected calibration error: how far confidence is from accuracy."),
+    Metric("adaptive_ece", "adaptive ECE", "lower", "percent", "ECE over bins that hold equal numbers of answers."),
+    Metric("classwise_ece", "class-wise ECE", "lower", "fine", "The ECE of each class's probability, averaged."),
+    Metric("mce", "MCE", "lower", "percent", "The widest gap between confidence and accuracy in any bin."),
+    Metric("auroc", "AUROC", "higher", "decimal", "How often a right answer is surer than a wrong one; 0.5 is chance."),
+    Metric("aupr", "AUPR", "higher", "decimal", "The average precision of picking right answers by confidence."),
+    Metric("aurc", "AURC", "lower", "fine", "The error among accepted answers, averaged over all coverages."),
+    Metric("augrc", "AUGRC", "lower", "fine", "Accepted errors as a share of all answers, averaged over coverages."),
+    Metric(
+        "ood_auroc", "OoD AUROC", "higher", "decimal", "How often a familiar input is surer than an unfamiliar one."
+    ),
+    Metric("ood_aupr_in", "AUPR in", "higher", "decimal", "The average precision of picking familiar inputs."),
+    Metric("ood_aupr_out", "AUPR out", "higher", "decimal", "The average precision of picking unfamiliar inputs."),
+    Metric("ood_fpr95", "FPR95", "lower", "percent", "Unfamiliar inputs accepted when 95% of familiar ones are."),
+    Metric("rar", "remaining accuracy", "higher", "percent", "The share of all inputs that are accepted and right."),
+    Metric("rer", "remaining error", "lower", "percent", "The share of all inputs that are accepted and wrong."),
+    Metric("miou", "mIoU", "higher", "decimal", "Intersection over union with the truth, averaged over classes."),
+    Metric("foreground_iou", "foreground IoU", "higher", "decimal", "IoU pooled over all classes but the background."),
+    Metric("dice", "Dice", "higher", "decimal", "Overlap with the truth, averaged over cases and foreground classes."),
+    Metric("foreground_ece", "foreground ECE", "lower", "percent", "ECE over what is predicted as foreground."),
+    Metric("map", "mAP", "higher", "decimal", "COCO's mean average precision, over IoU from 0.5 to 0.95."),
+    Metric("map50", "mAP50", "higher", "decimal", "COCO's mean average precision at IoU 0.5."),
+    Metric("map75", "mAP75", "higher", "decimal", "COCO's mean average precision at IoU 0.75."),
+    Metric("map_voc07", "VOC07 mAP", "higher", "decimal", "VOC's 11-point mean average precision at IoU 0.5."),
+    Metric("map_voc12", "VOC12 mAP", "higher", "decimal", "VOC's all-point mean average precision at IoU 0.5."),
+    Metric("map75_voc07", "VOC07 mAP75", "higher", "decimal", "VOC's 11-point mean average precision at IoU 0.75."),
+    Metric("tp", "hits", "higher", "count", "Detections that match an object at IoU 0.5 (true positives)."),
+    Metric("fp", "false alarms", "lower", "count", "Detections that match no object (false positives)."),
+    Metric("fn", "misses", "lower", "count", "Objects that no detection matches (false negatives)."),
+    Metric("laece", "LaECE", "lower", "percent", "How far a detection's score is from its IoU with the object."),
+    Metric("lrp", "LRP", "lower", "decimal", "One error for loose fits, false alarms and misses together."),
+)
+GLOSSARY = {row.name: row for row in _ROWS}
+
+
+def metric(name: str) -> Metric:
+    """A metric that the glossary lacks goes by its name."""
+    return GLOSSARY.get(name) or Metric(name, name)
+
+
+def in_order(names: set[str]) -> list[str]:
+    """As in the glossary, then alphabetically."""
+    return [name for name in GLOSSARY if name in names] + sorted(names - GLOSSARY.keys())

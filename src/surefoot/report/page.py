@@ -1,0 +1,84 @@
+"""Findings -> one HTML file that opens offline."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from surefoot.engine.findings import Condition, Findings, Sweep
+from surefoot.report import entries, figures, grids, wording
+from surefoot.report.diagnosis import breaking_point
+from surefoot.report.glossary import UNDEFINED, metric
+from surefoot.report.verdict import verdict
+
+
+def render(findings: Findings) -> str:
+    methods, profile = entries.of_run(findings), findings.profile
+    headline = grids.columns(methods, (*profile.headline, profile.ranked_by))
+    shown = {column.metric.name for column in headline}
+    others = grids.columns(methods, (name for name in grids.measured(methods) if name not in shown))
+    ood = {
+        name: grids.columns(methods, grids.measured(methods, Condition(name)), Condition(name)) for name in findings.ood
+    }
+    key_figures = grids.columns(methods[:1], (profile.quality, "confidence", "ece", "auroc", *profile.headline))[:4]
+    every_column = (*headline, *others, *(column for table in ood.values() for column in table))
+    return _templates().get_template("report.html").render(
+        findings=findings,
+        entries=methods,
+        verdict=verdict(findings),
+        key_figures=key_figures,
+        headline=headline,
+        others=others,
+        forest=grids.forest(methods, profile.ranked_by),
+        reliability=figures.reliability(methods),
+        sweeps=[
+            (sweep, breaking_point(findings, sweep), figures.against_strength(methods, sweep, profile.swept))
+            for sweep in findings.sweeps
+        ],
+        curves=figures.ranking_curves(methods),
+        ood=[(name, table, figures.ood_curves(methods, name)) for name, table in ood.items() if table],
+        confusion=grids.confusion(methods[0]),
+        glossary=dict.fromkeys(column.metric for column in every_column),
+    )  # fmt: skip
+
+
+def render_comparison(runs: Mapping[str, Findings]) -> str:
+    """Several runs side by side, each under its label."""
+    methods, profiles = entries.of_runs(runs), [findings.profile for findings in runs.values()]
+    headline = grids.columns(methods, (name for profile in profiles for name in (*profile.headline, profile.ranked_by)))
+    swept = dict.fromkeys(name for profile in profiles for name in profile.swept)
+    return _templates().get_template("comparison.html").render(
+        runs=runs,
+        entries=methods,
+        verdicts={label: verdict(findings) for label, findings in runs.items()},
+        headline=headline,
+        curves=[figures.overlaid_reliability(methods), *figures.ranking_curves(methods)[:2]],
+        sweeps=[(sweep, "", figures.against_strength(methods, sweep, swept)) for sweep in _shared(list(runs.values()))],
+        glossary=[column.metric for column in headline],
+    )  # fmt: skip
+
+
+def _shared(runs: Sequence[Findings]) -> list[Sweep]:
+    """The shifts that two runs or more have, at every strength that any of them tried."""
+    by_shift: dict[str, list[Sweep]] = {}
+    for findings in runs:
+        for sweep in findings.sweeps:
+            by_shift.setdefault(sweep.shift, []).append(sweep)
+    return [
+        replace(sweeps[0], strengths=tuple(sorted({x for sweep in sweeps for x in sweep.strengths})), samples=())
+        for sweeps in by_shift.values()
+        if len(sweeps) >= min(2, len(runs))
+    ]
+
+
+@cache
+def _templates() -> Environment:
+    loader = PackageLoader("surefoot.report")
+    templates = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.globals.update(metric=metric, UNDEFINED=UNDEFINED, MOST_ROWS=grids.MOST_ROWS, FEW=figures.FEW)
+    templates.filters.update(cell=grids.cell, counted=wording.counted, duration=wording.duration)
+    templates.tests.update(measurable=wording.measurable)
+    return templates

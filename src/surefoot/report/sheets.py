@@ -1,0 +1,53 @@
+"""Findings as CSV."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from surefoot.core.exhibits import Table
+from surefoot.engine.findings import CLEAN, Condition, Findings
+from surefoot.report.glossary import in_order
+
+COLUMNS = ("method", "dataset", "shift", "strength", "metric", "value", "low", "high")
+
+
+def metric_rows(findings: Findings) -> list[dict[str, Any]]:
+    """A row for each method, condition (clean, shifted, out of distribution) and metric. None is undefined."""
+
+    def place(condition: Condition) -> tuple[bool, bool, Condition]:
+        return condition.dataset != CLEAN.dataset, condition != CLEAN, condition
+
+    rows = []
+    for method in findings.methods:
+        for condition in sorted((where for name, where in findings.evaluations if name == method.name), key=place):
+            metrics = findings.evaluations[method.name, condition].metrics
+            for name in in_order(set(metrics)):
+                estimate = metrics[name]
+                figures = [None if math.isnan(x) else x for x in (estimate.value, estimate.low, estimate.high)]
+                rows.append(dict(zip(COLUMNS, (method.name, *condition, name, *figures), strict=True)))
+    return rows
+
+
+def metrics_csv(findings: Findings) -> str:
+    return _csv([COLUMNS, *(list(row.values()) for row in metric_rows(findings))])
+
+
+def table_csv(table: Table) -> str:
+    return _csv([table.columns, *table.rows])
+
+
+def _csv(rows: Iterable[Sequence[str | float | None]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([_cell(value) for value in row] for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: str | float | None) -> str | float | None:
+    if isinstance(value, str):
+        # A spreadsheet would run such text as a formula, and would start a new row at a bare carriage return.
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + value.replace("\r", " ")
+    if isinstance(value, float):
+        return None if math.isnan(value) else f"{value:z.10g}"
+    return value

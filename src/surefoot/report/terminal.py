@@ -1,0 +1,47 @@
+"""A run in a few lines of a terminal."""
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from surefoot.engine.findings import Findings
+from surefoot.report.glossary import metric
+from surefoot.report.recommendation import recommended
+from surefoot.report.verdict import verdict
+
+_TONES = {"good": "bold green", "bad": "bold yellow", "plain": "bold"}
+
+
+def summary(findings: Findings) -> RenderableType:
+    said = verdict(findings)
+    points = Table.grid(padding=(0, 2))
+    points.add_column(no_wrap=True)
+    points.add_column(overflow="fold")
+    for point in said.points:
+        points.add_row(_text(point.label, _TONES[point.tone]), _text(point.text))
+        for item in point.items:
+            points.add_row("", _text(f"- {item}"))
+    return Group(_methods(findings), "", _text(said.headline, "bold"), "", points)
+
+
+def _methods(findings: Findings) -> Table:
+    profile, chosen = findings.profile, recommended(findings) if len(findings.methods) > 1 else []
+    names = dict.fromkeys((profile.quality, "ece", profile.ranked_by, "auroc"))
+    rows = [metric(name) for name in names if any(findings.estimate(name, m.name).defined for m in findings.methods)]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption_justify="left")
+    table.title, table.title_justify = _text(findings.title, "bold"), "left"
+    table.caption = "* recommended" if chosen else None
+    table.add_column("Method", overflow="fold")
+    for title in (*(row.title for row in rows), "Passes"):
+        table.add_column(_text(title), justify="right", no_wrap=True)
+    for method in findings.methods:
+        marked = method.name in chosen
+        figures = [row.show(findings.estimate(row.name, method.name).value) for row in rows]
+        table.add_row(_text(method.name + " *" * marked), *figures, str(method.passes), style="bold" if marked else "")
+    return table
+
+
+def _text(words: str, style: str = "") -> Text:
+    """Neither markup nor a terminal's escape codes in the words take effect."""
+    return Text("".join(letter if letter.isprintable() else " " for letter in words), style)

@@ -1,0 +1,38 @@
+"""The pieces that sentences about a run are made of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from surefoot.core.tally import Estimate
+
+Tone = Literal["good", "bad", "plain"]
+
+
+@dataclass(frozen=True)
+class Point:
+    label: str
+    text: str
+    items: tuple[str, ...] = ()  # a list that follows the text
+    tone: Tone = "plain"
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.label}: {self.text}", *(f"  - {item}" for item in self.items)])
+
+
+def measurable(difference: Estimate) -> bool:
+    """Whether its interval leaves out 0. Differences that small are float32's rounding, however steady they are."""
+    return (difference.low > 0 or difference.high < 0) and abs(difference.value) > 1e-6
+
+
+def listed(words: Sequence[str], joint: str = "and") -> str:
+    return f"{', '.join(words[:-1])} {joint} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.{1 if seconds * scale < 10 else 0}f} {unit}"

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -12,8 +11,9 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.core.model import Model
+from surefoot.data.classes import numbered, read_class_names
 from surefoot.models.logits import Classifier, Scores, read_scores
-from surefoot.models.names import numbered, with_aliases
+from surefoot.models.names import with_aliases
 from surefoot.models.networks import open_networks
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess, states_everything
@@ -99,9 +99,7 @@ def _class_names(name: str, options: ModelOptions, card: Card, count: int) -> tu
     if options.classes is None:
         return card.classes if len(card.classes) == count else numbered(count)
     if isinstance(options.classes, str):
-        from surefoot.data.classes import read_class_names
-
-        names, source = tuple(read_class_names(Path(options.classes))), options.classes
+        names, source = read_class_names(options.classes), options.classes
     else:
         names, source = options.classes, "the list of classes"
     if len(names) != count:

@@ -1,6 +1,14 @@
 """LeNet-5 (LeCun et al. 1998) for 28×28 grey images, with tanh and max pooling."""
 
+import torch
 from torch import Tensor, nn
+
+
+class _WholeConv2d(nn.Conv2d):
+    """A convolution whose kernel covers its whole input is a linear layer, which is quicker."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return nn.functional.linear(features.flatten(1), self.weight.flatten(1), self.bias)[:, :, None, None]
 
 
 class LeNet5(nn.Module):
@@ -12,7 +20,7 @@ class LeNet5(nn.Module):
         self.conv2 = nn.Conv2d(6, 16, 5)
         self.tanh2 = nn.Tanh()
         self.pool2 = nn.MaxPool2d(2)
-        self.conv3 = nn.Conv2d(16, 120, 5)
+        self.conv3 = _WholeConv2d(16, 120, 5)
         self.tanh3 = nn.Tanh()
         self.flatten = nn.Flatten()
         self.fc1 = nn.Linear(120, 84)
@@ -20,8 +28,9 @@ class LeNet5(nn.Module):
         self.fc2 = nn.Linear(84, num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
+        features = self.conv1(images).contiguous(memory_format=torch.channels_last)  # pools far quicker on a CPU
         # Max pooling commutes with tanh and with channel dropout; pooling first leaves them a quarter of the values.
-        features = self.tanh1(self.pool1(self.conv1(images)))
+        features = self.tanh1(self.pool1(features))
         features = self.tanh2(self.pool2(self.conv2(features)))
         features = self.flatten(self.tanh3(self.conv3(features)))
         return self.fc2(self.tanh4(self.fc1(features)))

@@ -3,11 +3,9 @@
 from collections import Counter
 from functools import cache
 
+from surefoot.data.classes import numbered
+
 _IMAGENET_CLASSES = 1000
-
-
-def numbered(count: int) -> tuple[str, ...]:
-    return tuple(str(number) for number in range(count))
 
 
 def imagenet_names(subset: str = "imagenet-1k") -> tuple[str, ...]:

@@ -36,7 +36,7 @@ def open_networks(options: ModelOptions, module: nn.Module | None, *, to_train: 
         raise InputError(f"{name}: {source.opaque}. Give the PyTorch model instead.")
     with blaming(f"Cannot adapt {name} to small images"):
         base = suit_small_images(source.module) if options.small_images else source.module
-    members = tuple(member.eval() for member in load_members(base, options.weights) or [base])
+    members = tuple(member.eval() for member in load_members(base, options.weights, source.old_keys) or [base])
 
     learned = bool(options.weights) or (source.trained and not (to_train and source.builds_anew))
     ready = bool(options.weights) or (learned and not source.untrained_head)

@@ -1,10 +1,9 @@
 """Put a file's weights into a module: all of them, or an error."""
 
 import copy
-import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torch import nn
@@ -19,9 +18,14 @@ _TRAINING_AIDS = re.compile(r"loss|criterion|metric|n_averaged", re.IGNORECASE)
 _OPTIONAL = ("num_batches_tracked",)  # changes no output, and old checkpoints lack it
 
 
-def load_members(module: nn.Module, files: Sequence[str]) -> tuple[nn.Module, ...]:
-    """A copy of the module for each file, its head resized to the file's class count."""
-    members = tuple(_load(copy.deepcopy(module), file) for file in files)
+def load_members(
+    module: nn.Module, files: Sequence[str], old_keys: Mapping[str, str] | None = None
+) -> tuple[nn.Module, ...]:
+    """A copy of the module for each file, its head resized to the file's class count.
+
+    `old_keys` maps keys that a file may have to those that the module has now.
+    """
+    members = tuple(_load(copy.deepcopy(module), file, old_keys or {}) for file in files)
     seen: dict[str, str] = {}
     for file, member in zip(files, members, strict=True) if len(files) > 1 else ():
         if (key := digest(member.state_dict())) in seen:
@@ -33,9 +37,9 @@ def load_members(module: nn.Module, files: Sequence[str]) -> tuple[nn.Module, ..
     return members
 
 
-def _load(module: nn.Module, file: str) -> nn.Module:
+def _load(module: nn.Module, file: str, old_keys: Mapping[str, str]) -> nn.Module:
     own = module.state_dict()
-    state = _find_network(file, own)
+    state = _find_network(file, own, old_keys)
     for key, tensor in state.items():
         name, _, kind = key.rpartition(".")
         only_width_differs = tensor.shape != own[key].shape and tensor.shape[1:] == own[key].shape[1:]
@@ -49,10 +53,10 @@ def _load(module: nn.Module, file: str) -> nn.Module:
     return module
 
 
-def _find_network(file: str, own: State) -> State:
+def _find_network(file: str, own: State, old_keys: Mapping[str, str]) -> State:
     """The file's tensors under the module's own keys. FILE#PREFIX picks one of several networks in a file."""
     path, _, choice = (file, "", "") if Path(file).is_file() else file.partition("#")
-    states = {where: _without_shells(state) for where, state in read_states(Path(path).expanduser()).items()}
+    states = {where: _plain(state, old_keys) for where, state in read_states(Path(path).expanduser()).items()}
     keys = _short_keys(own)
     required = {key for key in keys if not key.endswith(_OPTIONAL)}
     found = Counter(
@@ -84,14 +88,20 @@ def _find_network(file: str, own: State) -> State:
     return {full: state[prefix + key] for key, full in keys.items() if prefix + key in state}
 
 
-def _without_shells(state: State) -> State:
-    return {_SHELLS.sub("", key): tensor for key, tensor in state.items()}
+def _plain(state: State, old_keys: Mapping[str, str]) -> State:
+    """With keys as they are spelt now, and without shells."""
+
+    def respell(key: str) -> str:
+        start = next((len(prefix) for prefix in _prefixes(key) if key[len(prefix) :] in old_keys), 0)
+        return key[:start] + old_keys.get(key[start:], key[start:])
+
+    return {respell(_SHELLS.sub("", key)): tensor for key, tensor in state.items()}
 
 
-def _short_keys(keys: Iterable[str]) -> dict[str, str]:
+def _short_keys(keys: State) -> dict[str, str]:
     """Each key without shells or the prefix that all share (a child called `model`, say) -> the key itself."""
     plain = {_SHELLS.sub("", key): key for key in keys}
-    shared = os.path.commonprefix(list(plain)).rfind(".") + 1
+    shared = max(map(len, set.intersection(*(set(_prefixes(key)) for key in plain or [""]))))
     return {short[shared:]: key for short, key in plain.items()}
 
 

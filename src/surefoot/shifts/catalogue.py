@@ -8,8 +8,9 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.seeds import reseed
 from surefoot.core.shift import Shift, Warp
-from surefoot.shifts import geometric, noise
+from surefoot.shifts import blur, digital, geometric, noise, photometric
 from surefoot.shifts.custom import Custom, custom_shift
+from surefoot.shifts.lengths import UNIT
 from surefoot.shifts.user_code import UserFunction, code_digest
 
 __all__ = ["SHIFTS", "apply_shift", "check_strength", "custom_shift", "find_shift", "shift_digest"]
@@ -17,8 +18,20 @@ __all__ = ["SHIFTS", "apply_shift", "check_strength", "custom_shift", "find_shif
 SHIFTS = {
     shift.name: shift
     for shift in (
-        Shift("rotation", "geometric", "degrees", (15, 30, 60), geometric.rotation, 360),
         Shift("noise", "noise", "standard deviation", (0.05, 0.1, 0.2), noise.gaussian_noise),
+        Shift("shot-noise", "noise", "standard deviation at white", (0.08, 0.16, 0.32), noise.shot_noise, 10),
+        Shift("impulse-noise", "noise", "share of values hit", (0.01, 0.04, 0.12), noise.impulse_noise, 1),
+        Shift("blur", "blur", f"sigma, in {UNIT}", (0.4, 0.6, 1.0), blur.gaussian_blur, 8),
+        Shift("defocus", "blur", f"radius, in {UNIT}", (0.6, 1.0, 1.6), blur.defocus, 16),
+        Shift("motion-blur", "blur", f"length, in {UNIT}", (1.5, 3.0, 5.0), blur.motion_blur, 32),
+        Shift("jitter", "photometric", "spread of the factors", (0.3, 0.6, 1.0), photometric.jitter, 1),
+        Shift("brightness", "photometric", "value added", (0.15, 0.3, 0.5), photometric.brightness, 1),
+        Shift("contrast", "photometric", "share removed", (0.5, 0.75, 0.9), photometric.contrast, 1),
+        Shift("fog", "photometric", "parts of fog to one of image", (0.5, 1.5, 3.0), photometric.fog),
+        Shift("rotation", "geometric", "degrees", (15.0, 30.0, 60.0), geometric.rotation, 360),
+        Shift("elastic", "geometric", f"distance, in {UNIT}", (0.25, 0.5, 0.8), geometric.elastic, 8),
+        Shift("pixelate", "digital", f"growth of a pixel, in {UNIT}", (0.25, 0.5, 1.0), digital.pixelate, 32),
+        Shift("jpeg", "digital", "100 − quality", (60.0, 80.0, 90.0), digital.jpeg, 99),
     )
 }
 
@@ -43,10 +56,12 @@ def apply_shift(shift: Shift, images: Tensor, strength: float, seeds: Tensor) ->
     check_strength(shift, strength)
     if strength == 0 or len(images) == 0:
         return images, None
+    if images.ndim != 4 and shift.family not in ("noise", "custom"):
+        raise InputError(f"The shift {shift.name} is for flat images. For volumes, use a noise or your own function.")
     shifted, warp = shift.apply(images, strength, reseed(seeds.to(images.device), shift.name))
     return (shifted.clamp(0, 1) if shifted is images else shifted.clamp_(0, 1)), warp
 
 
 def shift_digest(shift: Shift) -> str:
-    """Names a shift in the cache, and changes when its code does."""
+    """Names a shift in the cache, and changes when a user's function does."""
     return digest(shift.name, code_digest(shift.apply.function) if isinstance(shift.apply, Custom) else None)

@@ -25,7 +25,8 @@ def open_huggingface(name: str, options: ModelOptions) -> Source:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options.arguments)
         build = partial(_create, config)
         if not options.wants_own_weights:
-            return Source(build(), huggingface_card(config), trained=False, build=build)
+            module = build()
+            return Source(module, huggingface_card(config), trained=False, build=build, old_keys=_old_keys(module))
         module, report = transformers.AutoModelForImageClassification.from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
@@ -36,6 +37,16 @@ def open_huggingface(name: str, options: ModelOptions) -> Source:
 def _create(config: Any) -> nn.Module:
     with _quiet_transformers() as transformers:
         return transformers.AutoModelForImageClassification.from_config(copy.deepcopy(config), dtype=torch.float32)
+
+
+def _old_keys(module: Any) -> dict[str, str]:
+    """transformers has renamed many layers, but still saves them under their former names."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = module.state_dict()
+    keys = {tensor.data_ptr(): key for key, tensor in state.items()}
+    saved = revert_weight_conversion(module, state)
+    return {old: keys[tensor.data_ptr()] for old, tensor in saved.items() if tensor.data_ptr() in keys}
 
 
 def huggingface_card(config: Any) -> Card:

@@ -1,6 +1,6 @@
 """What every source of models hands over, whatever the task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import nn
@@ -27,5 +27,6 @@ class Source:
     build: Callable[[], nn.Module] | None = None  # a new one from torch's current seed; picklable; downloads nothing
     untrained_head: bool = False
     builds_anew: bool = False  # training starts from `build`, even where `module` may be trained
+    old_keys: Mapping[str, str] | None = None  # a key in files of weights -> the module's, where they differ
     opaque: str = ""
     digest: str = ""  # of files that decide its outputs, other than its own code

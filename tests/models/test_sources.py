@@ -1,0 +1,100 @@
+import pickle
+
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from surefoot.core.errors import InputError
+from surefoot.data.decode import prepare
+from surefoot.models.classifier import open_classifier
+from surefoot.models.lenet import LeNet5
+from surefoot.models.options import ModelOptions
+
+
+@pytest.fixture(scope="module")
+def photos(real_data):
+    files = sorted((real_data("imagenet-sample.tar.xz") / "imagenet-sample" / "images").glob("*/*"))
+    return [Image.open(files[207]).convert("RGB"), Image.open(files[281]).convert("RGB").resize((333, 250))]
+
+
+def need_hub(repository):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(repository, "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"cannot download {repository}: {error}")
+
+
+@torch.no_grad()
+def logits(model, photos):
+    pixels = torch.stack([prepare(photo, model.preprocess) for photo in photos])
+    return model.wrap(model.trained[0])(pixels / 255 if pixels.dtype == torch.uint8 else pixels)
+
+
+def test_timm_gives_the_logits_of_its_own_transform(photos):
+    need_hub("timm/resnet18.a1_in1k")
+    model = open_classifier(ModelOptions(name="timm:resnet18.a1_in1k"))
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(model=theirs))
+    expected = theirs(torch.stack([transform(photo) for photo in photos]))
+    torch.testing.assert_close(logits(model, photos), expected, atol=1e-3, rtol=0)
+    assert model.classes[207] == "golden retriever" and "n02099601" in model.aliases[207]
+    assert len(set(model.classes)) == 1000 and not model.assumed
+    assert open_classifier(ModelOptions(), theirs).preprocess == model.preprocess
+
+
+def test_hugging_face_gives_the_logits_of_its_own_processor(photos):
+    transformers, name = pytest.importorskip("transformers"), "google/vit-base-patch16-224"
+    need_hub(name)
+    model = open_classifier(ModelOptions(name=f"hf:{name}"))
+    inputs = transformers.AutoImageProcessor.from_pretrained(name)(photos, return_tensors="pt")
+    with torch.no_grad():
+        expected = transformers.AutoModelForImageClassification.from_pretrained(name)(**inputs).logits
+    # Its processor resizes with torch, whose 8-bit rounding differs from Pillow's.
+    torch.testing.assert_close(logits(model, photos), expected, atol=0.03, rtol=0)
+    assert model.classes[207] == "golden retriever" and "n02099601" in model.aliases[207]
+
+
+def test_a_hugging_face_folder_brings_its_crop_and_takes_its_own_saved_weights(tmp_path, photos):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.ViTConfig(image_size=32, id2label={0: "cat", 1: "dog"}, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
+    transformers.ConvNextImageProcessor(size={"shortest_edge": 32}, crop_pct=0.8).save_pretrained(tmp_path)
+    model = open_classifier(ModelOptions(name=f"hf:{tmp_path}"))
+    assert (model.preprocess.resize, model.preprocess.crop, model.classes) == (40, (32, 32), ("cat", "dog"))
+    reloaded = open_classifier(ModelOptions(name=f"hf:{tmp_path}", weights=tmp_path / "model.safetensors"))
+    assert torch.equal(logits(reloaded, photos), logits(model, photos))
+
+
+def test_finetuned_weights_drop_the_base_models_names_and_assume_its_preprocessing(tmp_path):
+    import torchvision
+
+    torch.save(torchvision.models.squeezenet1_1(num_classes=3).state_dict(), tmp_path / "mine.pt")
+    model = open_classifier(ModelOptions(name="torchvision:squeezenet1_1", weights=tmp_path / "mine.pt"))
+    assert model.classes == ("0", "1", "2") and model.assumed
+    assert (model.preprocess.resize, model.preprocess.crop) == (256, (224, 224))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv2_050"])
+def test_small_images_end_as_four_by_four(name):
+    options = ModelOptions(name=f"timm:{name}", pretrained=False, small_images=True)
+    model = open_classifier(options, train_classes=("a", "b"))
+    assert model.fresh().forward_features(torch.rand(2, 3, 32, 32)).shape[2:] == (4, 4)
+    assert model.preprocess.resize is None
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("batch", [1, 4, None])
+def test_an_onnx_export_agrees_whatever_its_batch_size(tmp_path, batch):
+    pytest.importorskip("onnxruntime")
+    network, images, file = LeNet5().eval(), torch.rand(6, 1, 28, 28), tmp_path / "net.onnx"
+    axes = {} if batch else {"images": {0: "batch"}}
+    torch.onnx.export(network, (images[: batch or 2],), file, input_names=["images"], dynamic_axes=axes, dynamo=False)
+    model = open_classifier(ModelOptions(name=file, mean=0, std=1))
+    torch.testing.assert_close(pickle.loads(pickle.dumps(model.wrap(model.trained[0])))(images), network(images))
+    assert model.opaque and model.preprocess.resize == (28, 28)
+    with pytest.raises(InputError, match="--mean"):
+        open_classifier(ModelOptions(name=file))

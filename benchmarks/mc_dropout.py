@@ -5,11 +5,13 @@
     python benchmarks/mc_dropout.py error PHOTOS     (a folder of photographs; downloads ResNet-18's weights)
 
 Both peers get the same weights and dropout positions, inference mode, and each of their two ways of running the
-passes (in a loop, where baal's cache works, or stacked in one batch). The fastest of the four is the one compared.
+passes (in a loop, where baal's cache works, or stacked in one batch). The fastest of the four is compared, on the
+whole batch or on batches small enough for the CPU's cache, whichever is quicker.
 """
 
 import argparse
 import copy
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from surefoot.methods.sampler import Sampler
 
 PASSES = 20
 RATE = 0.1
+SMALL_BATCH = 4
 PLACES = ("blocks", "late-blocks")
 
 
@@ -52,9 +55,9 @@ def peers(network):
     }
 
 
-def on_new_images(predict, count):
+def on_new_images(predict, count, batch=None):
     """New images at every call, or baal's cache would keep its answers from one timing to the next."""
-    return lambda: list(predict(torch.rand(count, 3, 224, 224)))
+    return lambda: [list(predict(images)) for images in torch.rand(count, 3, 224, 224).split(batch or count)]
 
 
 @torch.inference_mode()
@@ -65,13 +68,14 @@ def speed(name, count, channels_last):
     for where in PLACES:
         network = with_dropout_layers(model, where)
         rivals = peers(network.to(memory_format=torch.channels_last) if channels_last else network)
-        calls = {peer: on_new_images(predict, count) for peer, predict in rivals.items()}
-        trial = dict(zip(calls, best_seconds(*calls.values(), repeats=1, warm_up=False), strict=True))
-        fastest = min(trial, key=trial.get)
+        trial = best_seconds(*(on_new_images(predict, 2) for predict in rivals.values()), repeats=2, warm_up=False)
+        _, fastest = min(zip(trial, rivals, strict=True))
         sample = on_new_images(Sampler(add_dropout(model, RATE, where), PASSES), count)
         sample()
-        ours, theirs = best_seconds(sample, calls[fastest], warm_up=False)
-        show(f"{name}, {where}, {count} images of 224 x 224", ours, fastest, theirs)
+        ours, *theirs = best_seconds(
+            sample, *(on_new_images(rivals[fastest], count, batch) for batch in (count, SMALL_BATCH)), warm_up=False
+        )
+        show(f"{name}, {where}, {count} images of 224 x 224", ours, fastest, min(theirs))
 
 
 @torch.inference_mode()
@@ -100,6 +104,7 @@ if __name__ == "__main__":
     parser.add_argument("--images", type=int, default=8)
     parser.add_argument("--channels-last", action="store_true", help="also convert the peers' network by hand")
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", module="baal")  # it advises against stacking, which is tried all the same
     if arguments.case != "error":
         speed(arguments.case, arguments.images, arguments.channels_last)
     elif arguments.photos:

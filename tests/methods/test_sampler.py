@@ -280,10 +280,26 @@ def test_a_norm_that_only_one_branch_uses_is_not_applied_to_the_other():
 
 
 def test_the_prefix_runs_once():
-    network, calls = small_cnn(), []
+    network, calls = small_cnn().append(CheckedInTraining()), []
     network[0].register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
     sampler, images = Sampler(network, 20), torch.randn(4, 3, 8, 8)
     list(sampler(images))
     calls.clear()
     assert len(torch.cat(list(sampler(images)))) == 20
     assert calls == [4]
+
+
+class CheckedInTraining(nn.Module):
+    """As DETR's encoder layers are. In train mode, the check would branch on a value that dropout has touched."""
+
+    def forward(self, values):
+        values = functional.dropout(values, 0.1, self.training)
+        return values.nan_to_num() if self.training and not values.isfinite().all() else values
+
+
+@pytest.mark.parametrize(("size", "options"), [((7, 7), {}), ((14, 11), {"bias": False}), ((8, 8), {"stride": 2})])
+def test_wide_convolutions_after_dropout_are_exact_to_rounding(size, options):
+    network = nn.Sequential(nn.Dropout2d(0.2), nn.Conv2d(128, 130, 3, padding=1, **options))
+    images, seeds = torch.randn(3, 128, *size), torch.arange(3)
+    expected = torch.stack(plain_loop(network, images, seeds, 6))
+    torch.testing.assert_close(sample(network, images, 6, seeds), expected, rtol=0, atol=1e-4)

@@ -24,13 +24,13 @@ class Folding:
             if step.op is aten.conv2d.default and isinstance(step.args[1], nn.Parameter):
                 uses[step.args[1]].append(step)
         self._weights: dict[Tensor, tuple[Tensor, Tensor | None, Tensor | None]] = {}
-        for key, (step, *others) in uses.items():
-            weight, bias, mean = *(*step.args, None)[1:3], None
+        for original, (step, *others) in uses.items():
+            weight, bias, mean = step.args[1], (*step.args, None)[2], None
             if step in norms and not others and not isinstance(bias, Step):
                 _, scale, shift, mean, variance, _, _, eps, _ = norms[step].args
                 weight, bias = nn.utils.fuse_conv_bn_weights(weight, bias, mean, variance, eps, scale, shift)
             if not isinstance(bias, Step):
-                self._weights[key] = weight.to(memory_format=torch.channels_last), bias, mean
+                self._weights[original] = weight.to(memory_format=torch.channels_last), bias, mean
 
     def swap(self, op: Operator, args: tuple[Any, ...], owed: list[Tensor]) -> tuple[Operator, tuple[Any, ...]]:
         """`owed` holds the means of the BatchNorms that were folded in and have not yet been skipped."""

@@ -35,7 +35,7 @@ def max_pool(maps: Tensor) -> Tensor:
     return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 
 
-def _convolution(
+def convolution(
     maps: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -61,7 +61,7 @@ def _tanh(values: Tensor) -> Tensor:
 
 
 _CPU_KERNELS: dict[Operator, Operator] = {
-    aten.conv2d.default: _convolution,
+    aten.conv2d.default: convolution,
     aten.linear.default: _linear,
     aten.tanh.default: _tanh,
 }

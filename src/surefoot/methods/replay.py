@@ -7,8 +7,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from surefoot.core.pipeline import Raw
+from surefoot.methods.kernels import convolution
 from surefoot.methods.masks import Mask
 from surefoot.methods.tape import Step, Tape, item, nested, writes
+from surefoot.methods.winograd import tiled_convolution
 
 # Operators, by name, that treat each image alone, so that passes can be stacked as further images.
 _PER_IMAGE = ("conv", "linear", "pool", "upsample", "batch_norm", "group_norm", "layer_norm")
@@ -47,13 +49,15 @@ class Replay:
 def _run(step: Step, varying: dict[Any, Any]) -> Any:
     """vmap can run any step. The costly ones go without it, since it splits convolutions and undoes channels-last."""
 
+    op = tiled_convolution if step.op is convolution else step.op
+
     def call(*values: Any) -> Any:
         given = dict(zip(varying, values, strict=True))
 
         def fill(argument: Any) -> Any:
             return nested(lambda leaf: given[leaf] if isinstance(leaf, Step | Mask) else leaf, argument)
 
-        return step.op(*fill(step.args), **{name: fill(argument) for name, argument in step.kwargs.items()})
+        return op(*fill(step.args), **{name: fill(argument) for name, argument in step.kwargs.items()})
 
     first, *others = values = list(varying.values())
     name = step.op.__name__.partition(".")[0]
@@ -65,5 +69,6 @@ def _run(step: Step, varying: dict[Any, Any]) -> Any:
             return call(*values)
     elif not others and first.ndim > 2 and isinstance(step.args[0], Step) and any(part in name for part in _PER_IMAGE):
         return tree_map(lambda result: result.unflatten(0, first.shape[:2]), call(first.flatten(0, 1)))
-    torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # it loops over a few operators, and would say so
+    # vmap loops over the passes for a few operators, and would print a warning each time.
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
     return torch.vmap(call)(*values)

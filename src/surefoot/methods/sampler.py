@@ -1,11 +1,8 @@
 """Forward passes, as fast as they can be had: one with dropout off, or many with it on."""
 
 import copy
-import inspect
 import itertools
-import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,13 +15,15 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Raw
 from surefoot.core.seeds import image_seeds
+from surefoot.methods.agreement import agree
 from surefoot.methods.folding import Folding, thaw_norms
 from surefoot.methods.interception import Interception
 from surefoot.methods.replay import Replay
 from surefoot.methods.tape import Step, Tape
+from surefoot.methods.waking import wake_dropout
 
 # The size of the largest tensor in one call: what a CPU's cache holds, and what keeps an accelerator busy.
-_CPU_VALUES = 6 << 20
+_CPU_VALUES = 1 << 22
 _ACCELERATOR_VALUES = 1 << 27
 _YIELDED_VALUES = 1 << 24
 
@@ -35,7 +34,7 @@ class Shortcuts:
 
     folded: bool  # BatchNorm folded, channels-last, quicker operators
     batched: bool  # several images in a call
-    replayed: bool  # the prefix once, and the rest for several passes in a call
+    replayed: bool  # the prefix once and the rest for several passes in a call, whenever the tape allows
 
 
 class Sampler:
@@ -66,19 +65,19 @@ class Sampler:
     def _set_up(self, images: Tensor) -> None:
         with torch.inference_mode(False):
             self._network.to(images.device)
+        # glibc returns large blocks to the system, and faults them in anew, until it has seen one as large freed.
+        torch.empty(31 << 20, dtype=torch.uint8)
         thaw_norms(self._network)
         pair = torch.stack([images[-1].flip(-1), images[0]])
-        if self.passes > 1:
-            _wake_dropout(self._network, pair[1:])
-        tape = Tape()
-        tape.follow(probe := pair[1:].clone(), Step(torch.clone, ()))
-        with Interception(tape=tape) as seen:
-            self._network(probe)
-        if self.passes > 1 and not seen.sites:
+        if self.passes > 1 and not wake_dropout(self._network, pair[1:]):
             raise InputError(
                 "This network has no dropout with a rate above 0, so its passes would be identical, "
                 "and that would read as certainty. Insert dropout first, with surefoot.add_dropout."
             )
+        tape = Tape()
+        tape.follow(probe := pair[1:].clone(), Step(torch.clone, ()))
+        with Interception(tape=tape):
+            self._network(probe)
         self._folding = Folding(tape.steps)
         self._growth = max([probe.numel(), *(step.size for step in tape.steps)]) / probe.numel()
         self.shortcuts = self._safe_shortcuts(pair)
@@ -93,7 +92,7 @@ class Sampler:
         for shortcuts in itertools.starmap(Shortcuts, choices):
             with suppress(Exception):  # a shortcut may upset a network in any way; the plain run above did not
                 *_, last = self._sample(pair, seeds, passes, shortcuts, together=2)
-                if _agree(tree_map(lambda tensor: tensor[-1, 1:], last), expected):
+                if agree(tree_map(lambda tensor: tensor[-1, 1:], last), expected):
                     return shortcuts
         return Shortcuts(*plain)
 
@@ -101,10 +100,11 @@ class Sampler:
         self, images: Tensor, seeds: Tensor | None, passes: int, shortcuts: Shortcuts, together: int = 0
     ) -> Iterator[Raw]:
         room = _CPU_VALUES if images.is_cpu else _ACCELERATOR_VALUES
-        together = together or max(1, int(room / (self._growth * images[0].numel())))
-        count = math.ceil(len(images) / together) if shortcuts.batched else len(images)
-        part_seeds = [None] * count if seeds is None else seeds.to(images.device).tensor_split(count)
-        parts = zip(images.tensor_split(count), part_seeds, strict=True)
+        step = (together or _round_size(room / (self._growth * images[0].numel()))) if shortcuts.batched else 1
+        parts = [
+            (images[start : start + step], None if seeds is None else seeds[start : start + step].to(images.device))
+            for start in range(0, len(images), step)
+        ]
         firsts, samplers = zip(*(self._first_pass(*part, shortcuts, room) for part in parts), strict=True)
         first = _join(firsts, 1)
         yield first
@@ -136,58 +136,22 @@ def has_dropout(network: nn.Module, example: Tensor) -> bool:
     """Whether a forward pass meets dropout with p > 0. `example` is a batch, of which one image is used."""
     private = copy.deepcopy(network).eval().to(example.device)
     with torch.inference_mode():
-        _wake_dropout(private, example[:1])
-        with Interception() as seen:
-            private(example[:1].clone())
-    return seen.sites > 0
+        return wake_dropout(private, example[:1]) > 0
 
 
-def _wake_dropout(network: nn.Module, image: Tensor) -> None:
-    """Put in train mode the modules that would skip their dropout otherwise, unless that changes anything else."""
-    sleepers = [module for module in network.modules() if _skips_dropout(module)]
-    if not sleepers:
-        return
-    with Interception():
-        expected = network(image.clone())
-        for module in sleepers:
-            module.training = True
-        with suppress(Exception):  # in train mode a network may ask for targets
-            if _agree(network(image.clone()), expected):
-                return
-    network.eval()
+def _split(passes: range, most: float) -> list[range]:
+    step = _round_size(most)
+    return [passes[start : start + step] for start in range(0, len(passes), step)]
 
 
-def _skips_dropout(module: nn.Module) -> bool:
-    # Attention layers pass `p if self.training else 0`; a dropout call that is made at all needs no help.
-    if isinstance(module, nn.modules.dropout._DropoutNd):
-        return False
-    code = getattr(inspect.unwrap(module.forward), "__code__", None) if hasattr(module, "forward") else None
-    names = " ".join(code.co_names) if code else ""
-    guarded = "training" in names and re.search("dropout|attn_drop", names) and "layerdrop" not in names
-    return bool(guarded) or isinstance(module, nn.TransformerEncoderLayer)
-
-
-def _agree(found: Raw, expected: Raw) -> bool:
-    """Equal up to rounding, which is coarse where an accelerator multiplies in reduced precision."""
-    ours, theirs = tree_leaves(found), tree_leaves(expected)
-    return len(ours) == len(theirs) and all(map(_close, ours, theirs))
-
-
-def _close(found: Tensor, expected: Tensor) -> bool:
-    tolerance = 2e-4 if expected.is_cpu and expected.itemsize >= 4 else 1e-2
-    scale = float(expected.float().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
-    return found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance * scale, equal_nan=True)
-
-
-def _split(passes: range, most: int) -> list[range]:
-    """Nearly equal runs of at most `most` passes, and at least one."""
-    count = math.ceil(len(passes) / max(most, 1))
-    return [passes[len(passes) * index // count : len(passes) * (index + 1) // count] for index in range(count)]
+def _round_size(most: float) -> int:
+    """The largest power of two that fits, and at least 1: kernels work in blocks of such sizes."""
+    return 1 << max(int(most).bit_length() - 1, 0)
 
 
 def _lift(output: Raw) -> Raw:
     return tree_map(lambda tensor: tensor[None], output)
 
 
-def _join(outputs: "list[Raw] | tuple[Raw, ...]", axis: int) -> Raw:
+def _join(outputs: Sequence[Raw], axis: int) -> Raw:
     return outputs[0] if len(outputs) == 1 else tree_map(lambda *tensors: torch.cat(tensors, axis), *outputs)

@@ -1,7 +1,7 @@
 """Our shifts against imagecorruptions, on the same images, over those of its corruptions that we have and that run.
 
 Each side gets the images as it takes them (a float batch; uint8 arrays), and no conversion is timed. The strengths
-match its severity 3. It works on one image at a time, on one core: set OMP_NUM_THREADS=1 to hold us to one as well.
+are near its severity 3. It works on one image at a time: set OMP_NUM_THREADS=1 to hold us to one core as well.
 """
 
 import importlib.util
@@ -19,7 +19,7 @@ from timing import best_seconds, show
 from surefoot.core.seeds import image_seeds
 from surefoot.shifts.catalogue import SHIFTS, apply_shift
 
-# ours -> (theirs, our strength at 224 pixels that matches it)
+# ours -> (theirs, our strength at 224 pixels that is near it)
 PAIRS = {
     "noise": ("gaussian_noise", 0.18),
     "shot-noise": ("shot_noise", 0.29),

@@ -40,7 +40,7 @@ class Classifier(nn.Module):
         self.training = bare.training
 
     def forward(self, images: Tensor) -> Tensor:
-        values = _unwrap(self.bare(self.normalise(images)))
+        values = unwrap(self.bare(self.normalise(images)))
         if not self.scores.is_matrix:
             values = values.reshape(-1, self.scores.width)
         if self.scores.kind == "softmax":
@@ -52,7 +52,7 @@ class Classifier(nn.Module):
 
 def read_scores(name: str, module: nn.Module, images: Tensor, output: Any, *, opaque: bool) -> Scores:
     """Settle what the module's output on these images holds."""
-    values = _unwrap(output)
+    values = unwrap(output)
     if not isinstance(values, Tensor) or not values.is_floating_point():
         found = some(values) if isinstance(values, Mapping) else getattr(values, "dtype", type(values).__name__)
         raise InputError(f"{name} returns {found}. A classifier returns class scores, alone or named 'logits'.")
@@ -70,15 +70,15 @@ def read_scores(name: str, module: nn.Module, images: Tensor, output: Any, *, op
     return Scores(kind, rows.shape[1], values.ndim == 2)
 
 
-def _unwrap(output: Any) -> Any:
+def unwrap(output: Any) -> Any:
     if isinstance(output, Tensor | fx.Proxy):
         return output
     if isinstance(output, Mapping):
         keys = list(output) if len(output) == 1 else [key for key in _SCORE_KEYS if key in output]
-        return _unwrap(output[keys[0]]) if keys else output
+        return unwrap(output[keys[0]]) if keys else output
     if hasattr(output, "logits"):
         return output.logits
-    return _unwrap(output[0]) if isinstance(output, tuple | list) and output else output
+    return unwrap(output[0]) if isinstance(output, tuple | list) and output else output
 
 
 def _within_unit(values: Tensor) -> bool:
@@ -89,9 +89,9 @@ def _within_unit(values: Tensor) -> bool:
 def _ends_in_sigmoid(module: nn.Module, images: Tensor, opaque: bool) -> bool:
     """Logits can lie in [0, 1] by chance: watch the operations, or where they are hidden, try to drive it outside."""
     if opaque:
-        return all(_within_unit(_unwrap(module(images * gain))) for gain in (-100, -3, 0, 3, 100))
+        return all(_within_unit(unwrap(module(images * gain))) for gain in (-100, -3, 0, 3, 100))
     with _LastSigmoid() as watch:
-        values = _unwrap(module(images))
+        values = unwrap(module(images))
     return watch.result is not None and torch.equal(watch.result.flatten(), values.flatten())
 
 

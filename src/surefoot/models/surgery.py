@@ -52,7 +52,7 @@ def stem_channels(module: nn.Module) -> int | None:
 
 def _calls(module: nn.Module, kinds: tuple[type, ...], images: Tensor) -> list[tuple[str, Any, torch.Size]]:
     """The layers of these kinds in the order in which they run, each with its name and its input's shape."""
-    names: dict[nn.Module, str] = {layer: name for name, layer in module.named_modules() if isinstance(layer, kinds)}
+    names: dict[Any, str] = {layer: name for name, layer in module.named_modules() if isinstance(layer, kinds)}
     calls: list[tuple[str, Any, torch.Size]] = []
     hooks = [
         layer.register_forward_pre_hook(lambda layer, inputs: calls.append((names[layer], layer, inputs[0].shape)))

@@ -303,3 +303,11 @@ def test_wide_convolutions_after_dropout_are_exact_to_rounding(size, options):
     images, seeds = torch.randn(3, 128, *size), torch.arange(3)
     expected = torch.stack(plain_loop(network, images, seeds, 6))
     torch.testing.assert_close(sample(network, images, 6, seeds), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["lenet", "resnet", "swin"])
+def test_the_size_of_the_cache_changes_no_result(name, monkeypatch):
+    network, images = NETWORKS[name](), torch.randn(2, 3, 32, 32)
+    expected = sample(network, images, 12)
+    monkeypatch.setattr(sampler_module, "_CPU_VALUES", 2_000 if name == "lenet" else 20_000)
+    assert (sample(network, images, 12) - expected).abs().max() < 1e-4 * expected.abs().max()

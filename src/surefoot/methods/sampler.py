@@ -18,12 +18,12 @@ from surefoot.core.seeds import image_seeds
 from surefoot.methods.agreement import agree
 from surefoot.methods.folding import Folding, thaw_norms
 from surefoot.methods.interception import Interception
-from surefoot.methods.replay import Replay
+from surefoot.methods.replay import Replay, round_size, split
 from surefoot.methods.tape import Step, Tape
 from surefoot.methods.waking import wake_dropout
 
 # The size of the largest tensor in one call: what a CPU's cache holds, and what keeps an accelerator busy.
-_CPU_VALUES = 1 << 22
+_CPU_VALUES = 7 << 20
 _ACCELERATOR_VALUES = 1 << 27
 _YIELDED_VALUES = 1 << 24
 
@@ -100,7 +100,7 @@ class Sampler:
         self, images: Tensor, seeds: Tensor | None, passes: int, shortcuts: Shortcuts, together: int = 0
     ) -> Iterator[Raw]:
         room = _CPU_VALUES if images.is_cpu else _ACCELERATOR_VALUES
-        step = (together or _round_size(room / (self._growth * images[0].numel()))) if shortcuts.batched else 1
+        step = (together or round_size(room / (self._growth * images[0].numel()))) if shortcuts.batched else 1
         parts = [
             (images[start : start + step], None if seeds is None else seeds[start : start + step].to(images.device))
             for start in range(0, len(images), step)
@@ -109,7 +109,7 @@ class Sampler:
         first = _join(firsts, 1)
         yield first
         size = sum(tensor.numel() for tensor in tree_leaves(first))
-        for chunk in _split(range(1, passes), _YIELDED_VALUES // size):
+        for chunk in split(range(1, passes), _YIELDED_VALUES // size):
             yield _join([sample(chunk) for sample in samplers], 1)
 
     def _first_pass(
@@ -120,8 +120,7 @@ class Sampler:
         tape = Tape() if shortcuts.replayed else None
         output = forward(0, tape=tape)
         if tape and tape.replayable:
-            replay = Replay(tape, output)
-            return _lift(output), lambda chunk: _join([replay(few) for few in _split(chunk, room // replay.size)], 0)
+            return _lift(output), Replay(tape, output, room // 4)  # it holds more tensors at once
         return _lift(output), lambda chunk: _join([_lift(forward(index)) for index in chunk], 0)
 
     def _forward(self, images: Tensor, seeds: Tensor | None, index: int, folded: bool, tape: Tape | None = None) -> Raw:
@@ -137,16 +136,6 @@ def has_dropout(network: nn.Module, example: Tensor) -> bool:
     private = copy.deepcopy(network).eval().to(example.device)
     with torch.inference_mode():
         return wake_dropout(private, example[:1]) > 0
-
-
-def _split(passes: range, most: float) -> list[range]:
-    step = _round_size(most)
-    return [passes[start : start + step] for start in range(0, len(passes), step)]
-
-
-def _round_size(most: float) -> int:
-    """The largest power of two that fits, and at least 1: kernels work in blocks of such sizes."""
-    return 1 << max(int(most).bit_length() - 1, 0)
 
 
 def _lift(output: Raw) -> Raw:

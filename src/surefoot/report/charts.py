@@ -1,4 +1,7 @@
-"""The geometry of a line chart. The `chart` macro turns it into SVG."""
+"""The geometry of a line chart, which the `svg` macro draws.
+
+Paths lie in a square of 1000 that stretches to the page. Text is placed in per cent, so it keeps its size.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -29,7 +32,7 @@ class Axis:
         if first == last:
             first, last = (first - 1, last) if first > 0 else (first, last + 1)
         places = [index * step for index in range(first, last + 1)]
-        ticks = tuple((place, f"{place * 100:g}%" if percent else f"{place:,g}") for place in places)
+        ticks = tuple((place, f"{place * 100:g}%" if percent else f"{place:,.12g}") for place in places)
         return cls(label, places[0], places[-1], ticks)
 
     def share(self, value: float) -> float:
@@ -58,31 +61,19 @@ class Chart:
     note: str = ""
     diagonal: bool = False
     remarks: Sequence[tuple[float, float, str]] = ()
-    width: int = 300
-    height: int = 230
 
-    left, top = 46, 8
+    def across(self, x: float) -> str:
+        return f"{self.x.share(x):.1%}"
 
-    @property
-    def right(self) -> int:
-        return self.width - 16
-
-    @property
-    def bottom(self) -> int:
-        return self.height - (38 if self.x.label else 22 if self.x.ticks else 6)
-
-    def across(self, x: float) -> float:
-        return round(self.left + self.x.share(x) * (self.right - self.left), 1)
-
-    def down(self, y: float) -> float:
-        return round(self.bottom - self.y.share(y) * (self.bottom - self.top), 1)
+    def down(self, y: float) -> str:
+        return f"{1 - self.y.share(y):.1%}"
 
     def line(self, points: Iterable[XY]) -> str:
         places = self._places(points)
         return "M" + " ".join(places) if places else ""
 
     def dots(self, points: Iterable[XY]) -> str:
-        return "".join(f"M{place}h0" for place in self._places(points))
+        return "".join(f"M{place}h.1" for place in self._places(points))
 
     def band(self, spans: Sequence[Span]) -> str:
         return self.line([(x, low) for x, low, _ in spans] + [(x, high) for x, _, high in reversed(spans)])
@@ -95,4 +86,4 @@ class Chart:
 
     def _places(self, points: Iterable[XY]) -> list[str]:
         finite = (point for point in points if math.isfinite(point[0] + point[1]))
-        return [f"{self.across(x):g},{self.down(y):g}" for x, y in finite]
+        return [f"{1000 * self.x.share(x):.0f},{1000 - 1000 * self.y.share(y):.0f}" for x, y in finite]

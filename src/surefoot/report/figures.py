@@ -20,19 +20,17 @@ def _unit(label: str) -> Axis:
 
 def reliability(entries: Sequence[Entry]) -> list[tuple[Chart, Chart]]:
     """For each entry its reliability diagram, and the histogram of confidence that goes under it."""
+    tables = [(entry, entry.detail("reliability")) for entry in entries]
+    histograms = [(entry, table[0] / table[0].sum()) for entry, table in tables if table is not None and table[0].any()]
+    tallest = Axis.over("Answers", (0, *(float(shares.max()) for _, shares in histograms)), percent=True)
+    height = replace(tallest, ticks=(tallest.ticks[0], tallest.ticks[-1]))
     panels = []
-    for entry in entries:
-        if (table := entry.detail("reliability")) is None or not table[0].any():
-            continue
-        diagram, bins = overlaid_reliability([entry]), table.shape[1]
-        note = f"ECE {metric('ece').quote(entry.estimate('ece'))}"
-        shares = (table[0] / table[0].sum()).tolist()
-        bars = [((index + 0.06) / bins, (index + 0.94) / bins, share) for index, share in enumerate(shares) if share]
-        share = Axis("Share", 0, 1, ((0, "0%"), (1, "100%")))
-        panels.append((
-            replace(diagram, title=entry.label, note=note, x=replace(diagram.x, label="", ticks=()), height=190),
-            Chart("Confidence histogram", diagram.x, share, [Series(entry, bars=bars)], height=92),
-        ))  # fmt: skip
+    for entry, shares in histograms:
+        diagram, width = overlaid_reliability([entry]), 1 / len(shares)
+        bars = [((at + 0.06) * width, (at + 0.94) * width, share) for at, share in enumerate(shares.tolist()) if share]
+        histogram = Chart("Confidence histogram", diagram.x, height, [Series(entry, bars=bars)])
+        note, bare = f"ECE {metric('ece').quote(entry.estimate('ece'))}", replace(diagram.x, label="", ticks=())
+        panels.append((replace(diagram, title=entry.label, note=note, x=bare), histogram))
     return panels
 
 
@@ -59,20 +57,23 @@ def against_strength(entries: Sequence[Entry], sweep: Sweep, names: Iterable[str
     else:
         end = sweep.strengths[0] or 1
         x = Axis(label, -end / 4, end * 5 / 4, ((0, "clean"), (end, f"{end:g}" if sweep.unit else "shifted")))
+    lines = {name: [one for entry in entries if (one := _along(entry, name, conditions))] for name in names}
     charts = []
-    for row in map(metric, names):
-        series = []
-        for entry in entries:
-            found = [(c.strength, estimate) for c in conditions if (estimate := entry.estimate(row.name, c)).defined]
-            if len(found) > 1:
-                points = [(strength, estimate.value) for strength, estimate in found]
-                band = [(strength, estimate.low, estimate.high) for strength, estimate in found]
-                series.append(Series(entry, line=points, dots=points if len(points) < 8 else (), band=band))
-        if series:
-            values = [y for one in series for _, *ys in (*one.line, *one.band) for y in ys]
-            y = Axis.over("", values, percent=row.form == "percent")
-            charts.append(Chart(row.title, x, y, series, note=row.better and f"{row.better} is better"))
-    return charts
+    for name, series in lines.items():
+        # These two are read against each other, so they share a scale.
+        twins = ("accuracy", "confidence")
+        scaled = [one for twin in twins for one in lines.get(twin, ())] if name in twins else series
+        row, values = metric(name), [y for one in scaled for _, *ys in (*one.line, *one.band) for y in ys]
+        y = Axis.over("", [0, *values] if row.better == "lower" else values, percent=row.form == "percent")
+        charts.append(Chart(row.title, x, y, series, note=row.better and f"{row.better} is better"))
+    return [chart for chart in charts if chart.series]
+
+
+def _along(entry: Entry, name: str, conditions: Sequence[Condition]) -> Series | None:
+    found = [(where.strength, estimate) for where in conditions if (estimate := entry.estimate(name, where)).defined]
+    points = [(strength, estimate.value) for strength, estimate in found]
+    band = [(strength, estimate.low, estimate.high) for strength, estimate in found]
+    return Series(entry, line=points, dots=points if len(points) < 8 else (), band=band) if len(found) > 1 else None
 
 
 def ranking_curves(entries: Sequence[Entry]) -> list[Chart]:

@@ -68,7 +68,7 @@ class Confusion:
 
     @property
     def commonest(self) -> list[tuple[int, int]]:
-        return [pair for pair, _ in self.counts.most_common() if pair[0] != pair[1]][:MOST_ROWS]
+        return [pair for pair, _ in self.counts.most_common() if pair[0] != pair[1]][:10]
 
     def share(self, truth: int, predicted: int) -> float:
         return self.counts[truth, predicted] / max(1, self.support[truth])

@@ -1,12 +1,12 @@
 """The advice in words: which method to use, what it buys and what it costs."""
 
-import math
+from collections.abc import Iterable
 
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Choice, Findings
 from surefoot.metrics.paired import difference
-from surefoot.report.glossary import metric
-from surefoot.report.wording import Point, counted, listed, measurable
+from surefoot.report.glossary import Metric, metric
+from surefoot.report.wording import Point, Tone, counted, listed, measurable
 
 
 def recommended(findings: Findings) -> list[str]:
@@ -22,25 +22,25 @@ def change(findings: Findings, name: str, method: str, against: str | None = Non
 
 def advice_clause(findings: Findings) -> str:
     """For the headline; empty where there was nothing to choose from."""
-    if len(findings.methods) == 1:
-        return ""
     first, *dearer = recommended(findings)
-    if not dearer:
-        return "keep it as it is" if first == findings.methods[0].name else f"use {first}"
-    on_a_budget = "keep it as it is" if first == findings.methods[0].name else f"use {first}"
-    return f"{on_a_budget} for one pass, or use {dearer[0]} at any cost"
+    if first != findings.methods[0].name:
+        return f"use {first}" + (f" for one pass, or {dearer[0]} at any cost" if dearer else "")
+    if dearer:
+        return f"keep it for one pass, or use {dearer[0]} at any cost"
+    return "no method tried is measurably better" if len(findings.methods) > 1 else ""
 
 
 def advice_points(findings: Findings) -> list[Point]:
     one_pass, any_cost = findings.advice.one_pass, findings.advice.any_cost
     if len(findings.methods) == 1:
-        return [Point("Method", f"Only {any_cost.method} was evaluated, so there is no remedy to compare it with.")]
+        return [Point("Remedy", f"Only {any_cost.method} was evaluated, so there is nothing to compare it with.")]
     if one_pass is None or all(method.passes == 1 for method in findings.methods):
-        return [_point(findings, "Method", any_cost)]
+        return [_point(findings, "Remedy", any_cost)]
+    cheap = _point(findings, "In one pass", one_pass)
     if one_pass.method == any_cost.method:
-        same = f"The same. No costlier method has a measurably lower {_criterion(findings)}."
-        return [_point(findings, "In one pass", one_pass), Point("At any cost", same)]
-    return [_point(findings, "In one pass", one_pass), _point(findings, "At any cost", any_cost, one_pass.method)]
+        same = f"No costlier method has a measurably lower {_criterion(findings)}."
+        return [cheap, Point("At any cost", same, lead="The same.")]
+    return [cheap, _point(findings, "At any cost", any_cost, one_pass.method)]
 
 
 def _criterion(findings: Findings) -> str:
@@ -48,41 +48,34 @@ def _criterion(findings: Findings) -> str:
 
 
 def _point(findings: Findings, label: str, choice: Choice, cheaper: str | None = None) -> Point:
-    baseline, criterion = findings.methods[0].name, _criterion(findings)
+    baseline, profile = findings.methods[0].name, findings.profile
+    tie = f"There is no measurable difference from the best, {choice.best}, in {_criterion(findings)}."
+    tie = "" if choice.best == choice.method else tie
     if choice.method == baseline:
-        if choice.best == baseline:
-            return Point(label, f"Keep {baseline}. It has the lowest {criterion}.")
-        return Point(label, f"Keep {baseline}. It shows no measurable difference from {choice.best} in {criterion}.")
-    sentences = [f"Use {choice.method}.", *_buys(findings, choice.method)]
-    if cheaper not in (None, baseline):
-        name = findings.profile.ranked_by
-        effect = _effect(name, change(findings, name, choice.method, cheaper))
-        nothing = f"shows no measurable difference in {metric(name).phrase} on the test images"
-        sentences.append(f"Against {cheaper} it {effect or nothing}.")
-    if choice.best != choice.method:
-        sentences.append(f"{choice.best} is not measurably better in {criterion}.")
-    change_in_rank = change(findings, findings.profile.ranked_by, choice.method)
-    gains = measurable(change_in_rank) and change_in_rank.value < 0
-    return Point(label, " ".join([*sentences, _costs(findings, choice.method)]), tone="good" if gains else "plain")
+        unbeaten = f"No method within this budget has a lower {_criterion(findings)}."
+        return Point(label, tie or unbeaten, lead=f"Keep {baseline}.")
+    comparisons = [_against(findings, choice.method, baseline, (profile.ranked_by, "ece", profile.quality, "auroc"))]
+    if cheaper and cheaper != baseline:
+        comparisons.append(_against(findings, choice.method, cheaper, (profile.ranked_by,)))
+    ranked = change(findings, profile.ranked_by, choice.method)
+    tone: Tone = "good" if measurable(ranked) and ranked.value < 0 else "plain"
+    text = f"{_costs(findings, choice.method)} {tie}".rstrip()
+    return Point(label, text, tuple(filter(None, comparisons)), tone, lead=f"Use {choice.method}.")
 
 
-def _effect(name: str, difference: Estimate) -> str:
-    row = metric(name)
-    if not measurable(difference):
-        return ""
+def _against(findings: Findings, method: str, other: str, names: Iterable[str]) -> str:
+    """What the method buys, and loses, in those of the metrics that both have."""
+    changes = {metric(name): found for name in names if (found := change(findings, name, method, other)).defined}
+    effects = listed([_effect(row, found) for row, found in changes.items() if measurable(found)])
+    level = listed([row.phrase for row, found in changes.items() if not measurable(found)], "or")
+    if effects:
+        return f"Against {other} it {effects}" + (f", with no measurable difference in {level}." if level else ".")
+    return level and f"Against {other} it shows no measurable difference in {level} on the test images."
+
+
+def _effect(row: Metric, difference: Estimate) -> str:
     verb = "worsens" if row.gain(difference.value) < 0 else "cuts" if difference.value < 0 else "raises"
     return f"{verb} {row.phrase} by {row.change(difference)}"
-
-
-def _buys(findings: Findings, method: str) -> list[str]:
-    names = dict.fromkeys((findings.profile.ranked_by, "ece", findings.profile.quality, "auroc"))
-    changes = {name: found for name in names if not math.isnan((found := change(findings, name, method)).value)}
-    effects = [effect for name, found in changes.items() if (effect := _effect(name, found))]
-    level = listed([metric(name).phrase for name, found in changes.items() if not measurable(found)], "or")
-    against = f"Against {findings.methods[0].name}"
-    if not effects:
-        return [f"{against} it shows no measurable difference in {level} on the test images."] if level else []
-    return [f"{against} it {listed(effects)}" + (f", with no measurable difference in {level}." if level else ".")]
 
 
 def _costs(findings: Findings, name: str) -> str:

@@ -19,7 +19,10 @@ def summary(findings: Findings) -> RenderableType:
     points.add_column(no_wrap=True)
     points.add_column(overflow="fold")
     for point in said.points:
-        points.add_row(_text(point.label, _TONES[point.tone]), _text(point.text))
+        points.add_row(
+            _text(point.label, _TONES[point.tone]),
+            Text(" ").join(filter(None, (_text(point.lead, "bold"), _text(point.text)))),
+        )
         for item in point.items:
             points.add_row("", _text(f"- {item}"))
     return Group(_methods(findings), "", _text(said.headline, "bold"), "", points)

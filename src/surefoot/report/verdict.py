@@ -26,7 +26,7 @@ def verdict(findings: Findings) -> Verdict:
     else:
         clauses = [calibration.clause, advice_clause(findings)]
     points = (
-        guessing and guessing.point,
+        guessing.point if guessing else None,
         _assumed_preprocessing(findings),
         *(Point("Warning", warning, tone="bad") for warning in findings.warnings),
         calibration.point,

@@ -15,9 +15,11 @@ class Point:
     text: str
     items: tuple[str, ...] = ()  # a list that follows the text
     tone: Tone = "plain"
+    lead: str = ""  # a few words to stress, before the text
 
     def __str__(self) -> str:
-        return "\n".join([f"{self.label}: {self.text}", *(f"  - {item}" for item in self.items)])
+        opening = " ".join(filter(None, (f"{self.label}:", self.lead, self.text)))
+        return "\n".join([opening, *(f"  - {item}" for item in self.items)])
 
 
 def measurable(difference: Estimate) -> bool:

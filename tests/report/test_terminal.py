@@ -1,0 +1,26 @@
+from rich.console import Console
+
+from report.runs import calibrated, full_run, run
+from surefoot.report.terminal import summary
+
+
+def printed(findings):
+    console = Console(width=80, color_system=None)
+    with console.capture() as capture:
+        console.print(summary(findings))
+    return capture.get()
+
+
+def test_a_long_name_and_its_figures_fit_one_line_of_80_columns():
+    logits, truth = calibrated()
+    findings = run({"vanilla": logits * 3, "dropout-ensemble+temperature": logits}, truth)
+    text = printed(findings)
+    row = next(line for line in text.splitlines() if line.startswith("dropout-ensemble+temperature *"))
+    assert f"{findings.estimate('ece', 'dropout-ensemble+temperature').value:.1%}" in row
+    assert "overconfident" in text
+
+
+def test_users_text_is_neither_markup_nor_escape_codes():
+    text = printed(full_run("[/b]:smile:\x1b[2J\x9b\x07"))
+    assert "[/b]:smile:" in text
+    assert not {"\x1b", "\x9b", "\x07"} & set(text)

@@ -1,0 +1,124 @@
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from report.runs import calibrated, full_run, noisy, picture, run
+from surefoot.core.tally import Evaluation
+from surefoot.engine.findings import CLEAN
+from surefoot.report.verdict import verdict
+
+LOGITS, TRUTH = calibrated(5000)
+
+
+def point(findings, label):
+    return str(next(point for point in verdict(findings).points if point.label == label))
+
+
+@pytest.mark.parametrize(
+    ("scale", "words"), [(4, "is badly overconfident"), (1.3, "is overconfident"), (0.7, "is underconfident")]
+)
+def test_the_headline_gives_the_direction_and_the_figures(scale, words):
+    headline = verdict(run({"vanilla": LOGITS * scale}, TRUTH)).headline
+    confidence, predicted = (LOGITS * scale).softmax(1).max(1)
+    assert words in headline
+    assert f"{confidence.mean():.1%} sure" in headline
+    assert f"right {(predicted == TRUTH).double().mean():.1%}" in headline
+
+
+@pytest.mark.parametrize("images", [100, 1000])
+def test_calibrated_models_are_rarely_accused(images):
+    samples = (calibrated(images, seed=seed) for seed in range(30))
+    headlines = [verdict(run({"vanilla": logits}, truth)).headline for logits, truth in samples]
+    assert sum("no measurable miscalibration" in line or "well calibrated" in line for line in headlines) >= 27
+
+
+def test_only_a_narrow_interval_earns_well_calibrated():
+    few, many = (calibrated(images) for images in (200, 30000))
+    assert "is well calibrated" in verdict(run({"vanilla": many[0]}, many[1])).headline
+    assert "More test images" in point(run({"vanilla": few[0]}, few[1]), "Calibration")
+
+
+def test_errors_that_cancel_are_not_called_calibrated():
+    logits = torch.tensor([[0.6, 0.4], [0.9, 0.1]]).log().repeat_interleave(1000, 0)
+    truth = torch.cat([torch.arange(1000) % 10 >= 8, torch.arange(1000) % 10 >= 7]).long()
+    assert "in both directions" in verdict(run({"vanilla": logits}, truth)).headline
+
+
+def test_quality_near_chance_leads_with_its_causes():
+    said = verdict(run({"vanilla": LOGITS.roll(1, 0)}, TRUTH))
+    assert "guessing" in said.headline
+    assert all(cause in str(said.points[0]) for cause in ("order", "normalised", "weights", "crop"))
+    assert "guessing" not in str(verdict(run({"vanilla": noisy(LOGITS, 6)}, TRUTH)))
+
+
+def test_a_shift_breaks_at_its_mildest_material_strength():
+    amounts = {("noise", 0.1): 0.5, ("noise", 0.2): 3, ("noise", 0.3): 6, ("fog", 1): 0.1}
+    shifted = {condition: noisy(LOGITS, amount) for condition, amount in amounts.items()}
+    text = point(run({"vanilla": LOGITS}, TRUTH, shifted=shifted), "Under shift")
+    accuracy = (shifted["noise", 0.2].argmax(1) == TRUTH).double().mean()
+    assert f"noise at 0.2 (level): accuracy falls to {accuracy:.1%}" in text
+    assert "No clear harm from fog" in text
+
+
+def test_a_drop_within_luck_is_no_break():
+    truth, logits = torch.zeros(12, dtype=torch.int64), torch.tensor([[4.0, 0]]).repeat(12, 1)
+    one_wrong = torch.cat([logits[:1].flip(1), logits[1:]])
+    assert "No clear harm" in point(run({"vanilla": logits}, truth, shifted={("noise", 1): one_wrong}), "Under shift")
+
+
+@pytest.mark.parametrize(("spread", "words"), [(0.2, "well"), (3, "does not measurably tell"), (12, "surer of")])
+def test_unfamiliar_inputs(spread, words):
+    findings = run({"vanilla": LOGITS}, TRUTH, ood={"{odd}": calibrated(500, seed=7, spread=spread)[0]})
+    assert words in point(findings, "Unfamiliar inputs")
+    assert "{odd}" in point(findings, "Unfamiliar inputs")
+
+
+def test_the_advice_says_what_each_budget_buys_and_costs():
+    findings = full_run()
+    assert "use plain+temperature for one pass, or ensemble at any cost" in verdict(findings).headline
+    cheap, dear = point(findings, "In one pass"), point(findings, "At any cost")
+    gain = findings.estimate("nll").value - findings.estimate("nll", "plain+temperature").value
+    assert f"cuts NLL by {gain:.3f}" in cheap
+    assert "no measurable difference in accuracy" in cheap
+    assert "no extra pass" in cheap
+    assert "raises accuracy" in dear
+    assert "4 more training runs and 5 passes an image (5.0× the time)" in dear
+
+
+def test_no_gain_is_claimed_where_the_paired_interval_holds_zero():
+    findings = run({"vanilla": noisy(LOGITS, 0.1, 1), "twin": noisy(LOGITS, 0.1, 2)}, TRUTH, choose="twin")
+    text = point(findings, "Remedy")
+    assert re.search("no measurable difference in NLL", text)
+    assert "cuts NLL" not in text
+
+
+def test_a_loss_is_told_as_well_as_a_gain():
+    findings = run({"vanilla": LOGITS * 5, "other": noisy(LOGITS, 1)}, TRUTH)
+    assert re.search("cuts NLL.*worsens accuracy", point(findings, "Remedy"))
+
+
+def test_the_baseline_is_kept_when_nothing_beats_it():
+    findings = run({"vanilla": LOGITS, "ensemble": noisy(LOGITS, 1)}, TRUTH, passes={"ensemble": 5})
+    assert "Keep vanilla" in point(findings, "In one pass")
+    assert "The same" in point(findings, "At any cost")
+
+
+def test_top_1_outputs_are_judged_by_hit_nll():
+    assert "cuts hit NLL" in point(run({"vanilla": LOGITS * 3, "cooled": LOGITS}, TRUTH, top1=True), "Remedy")
+
+
+def test_warnings_assumptions_and_few_groups_are_told():
+    findings = run({"vanilla": LOGITS}, TRUTH, groups=12, warnings=("Scores were cut.",), seen=picture("Crop to 224."))
+    text = str(verdict(findings))
+    assert "Scores were cut." in text
+    assert "only 12 independent groups" in text
+    assert "Crop to 224" not in text
+    assert "Crop to 224" in str(verdict(replace(findings, assumed=True)))
+
+
+def test_nothing_is_claimed_without_intervals_or_answers():
+    findings = run({"vanilla": LOGITS * 4, "cooled": LOGITS}, TRUTH, groups=1)
+    assert not re.search("overconfident|cuts", str(verdict(findings)))
+    assert "no answers" in verdict(replace(findings, evaluations={("vanilla", CLEAN): Evaluation()})).headline

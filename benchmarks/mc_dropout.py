@@ -69,13 +69,15 @@ def speed(name, count, channels_last):
         network = with_dropout_layers(model, where)
         rivals = peers(network.to(memory_format=torch.channels_last) if channels_last else network)
         trial = best_seconds(*(on_new_images(predict, 2) for predict in rivals.values()), repeats=2, warm_up=False)
-        _, fastest = min(zip(trial, rivals, strict=True))
+        best, second = sorted(zip(trial, rivals, strict=True))[:2]
+        finalists = [best[1], second[1]] if second[0] < 1.5 * best[0] else [best[1]]  # a short trial can mislead
+        entries = [(peer, batch) for peer in finalists for batch in (count, SMALL_BATCH)]
         sample = on_new_images(Sampler(add_dropout(model, RATE, where), PASSES), count)
         sample()
-        ours, *theirs = best_seconds(
-            sample, *(on_new_images(rivals[fastest], count, batch) for batch in (count, SMALL_BATCH)), warm_up=False
-        )
-        show(f"{name}, {where}, {count} images of 224 x 224", ours, fastest, min(theirs))
+        calls = [on_new_images(rivals[peer], count, batch) for peer, batch in entries]
+        ours, *theirs = best_seconds(sample, *calls, repeats=2, warm_up=False)
+        seconds, (fastest, _) = min(zip(theirs, entries, strict=True))
+        show(f"{name}, {where}, {count} images of 224 x 224", ours, fastest, seconds)
 
 
 @torch.inference_mode()

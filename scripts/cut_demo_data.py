@@ -11,7 +11,7 @@ from pathlib import Path
 from surefoot.data.formats.idx import read_idx
 
 SOURCE = Path("/usr/share/datasets/fashion-mnist")
-DEMO = Path(__file__).parents[1] / "src" / "surefoot" / "demo"
+DEMO = Path(__file__).parents[1] / "src" / "surefoot" / "demo_data"
 COUNTS = {"train": 8000, "t10k": 2500}
 CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 

@@ -1,1 +1,51 @@
 """Find out whether a vision model's confidence can be trusted, and which remedy is worth its cost."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from surefoot.core.errors import InputError
+from surefoot.core.version import __version__
+
+if TYPE_CHECKING:
+    from surefoot.api import audit, compare, demo, score, study
+    from surefoot.methods.dropout import add_dropout
+    from surefoot.methods.wrappers import Ensemble, MCDropout, Prediction
+    from surefoot.results import Results
+    from surefoot.scorer import Scorer, fit_temperature
+
+__all__ = [
+    "Ensemble",
+    "InputError",
+    "MCDropout",
+    "Prediction",
+    "Results",
+    "Scorer",
+    "__version__",
+    "add_dropout",
+    "audit",
+    "compare",
+    "demo",
+    "fit_temperature",
+    "score",
+    "study",
+]
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "api": ("audit", "compare", "demo", "score", "study"),
+    "methods.dropout": ("add_dropout",),
+    "methods.wrappers": ("Ensemble", "MCDropout", "Prediction"),
+    "results": ("Results",),
+    "scorer": ("Scorer", "fit_temperature"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"surefoot.{home}"), name)
+    raise AttributeError(f"module 'surefoot' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

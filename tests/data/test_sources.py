@@ -23,7 +23,7 @@ from surefoot.core.images import Preprocess
 from surefoot.data.decode import prepare
 from surefoot.data.sources import open_images
 
-DEMO = Path(surefoot.__file__).parent / "demo"
+DEMO = Path(surefoot.__file__).parent / "demo_data"
 
 
 def png(shade):

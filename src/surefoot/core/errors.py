@@ -30,3 +30,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(f"This needs {module}. In surefoot's folder, run: pip install '.[{extra}]'") from error
+
+
+def printable(text: str) -> str:
+    """Users' text, with nothing in it that a terminal would act on."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)

@@ -66,8 +66,9 @@ class ImageSet:
     digests: Sequence[bytes]  # of each image's content; empty where there are no images
     classes: tuple[str, ...] | None = None  # what the targets' class numbers mean; None if they are bare numbers
     groups: Sequence[str] | None = None  # images of one group (a patient, say) are never split apart
-    target_digest: str = ""  # of lazily read targets and whatever gives them their meaning
+    target_digest: str = ""  # of lazily read targets and outputs, and whatever gives them their meaning
     preprocess: Preprocess | None = None  # where the data itself says how its model expects it
+    outputs: tuple[Column, ...] = ()  # saved by one model or several, in place of the images
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -75,14 +76,15 @@ class ImageSet:
     @cached_property
     def key(self) -> str:
         """Changes whenever an image, target, id or group does."""
-        targets = None if isinstance(self.targets, Lazy) else self.targets
+        loaded = [column for column in (self.targets, *self.outputs) if not isinstance(column, Lazy)]
         names = ["\0".join(column) for column in (self.ids, self.groups or ())]
-        return digest(names, b"".join(self.digests), targets, self.target_digest)
+        return digest(names, b"".join(self.digests), loaded, self.target_digest)
 
     def select(self, positions: Sequence[int]) -> Self:
         """The images at these positions, as a set of their own."""
         columns = ("ids", "images", "targets", "digests", "groups")
-        return replace(self, **{name: _take(getattr(self, name), positions) for name in columns})
+        outputs = tuple(_take(column, positions) for column in self.outputs)
+        return replace(self, outputs=outputs, **{name: _take(getattr(self, name), positions) for name in columns})
 
 
 def _take(column: Column | None, positions: Sequence[int]) -> Any:
@@ -104,6 +106,7 @@ class Batch:
     positions: Tensor  # in their ImageSet
     blocks: Tensor  # which of the resampled blocks of groups each image is in
     seeds: Tensor
+    outputs: tuple[Any, ...] | None = None  # each model's saved outputs, stacked as the targets are
 
     def __len__(self) -> int:
         return len(self.positions)

@@ -12,16 +12,16 @@ from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch, ImageSet
 from surefoot.core.pipeline import Output, Raw, Rows
 from surefoot.core.shift import Warp
-from surefoot.core.tally import Evaluation, Layout, Outcomes, Tally
+from surefoot.core.tally import Evaluation, Outcomes, Tally
 
 # The clean test set gets every detail, other labelled sets get the metrics, and unlabelled ones only confidences.
 Scope = Literal["detailed", "labelled", "unlabelled"]
 
 
 class Replay(Protocol):
-    """Runs one method again on a few test images, one at a time, for pictures."""
+    """Loads a few test images, a batch each, for pictures; with each, a function that runs the method on it again."""
 
-    def __call__(self, positions: Sequence[int]) -> Iterable[tuple[Batch, Output]]: ...
+    def __call__(self, positions: Sequence[int]) -> Iterable[tuple[Batch, Callable[[], Output]]]: ...
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Task(ABC):
         """In as many pieces as suits the cache. The batch may be unlabelled."""
 
     @abstractmethod
-    def tallies(self, scope: Scope) -> Sequence[Callable[[Layout], Tally]]:
+    def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         """What to count. One must be a Ranking, from which the out-of-distribution metrics are made."""
 
     def batch_size(self, image_shape: Sequence[int]) -> int:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import groupby
 from typing import Any, Self, TypeVar
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from surefoot.core.digest import digest
-from surefoot.core.images import Batch, ImageSet, Preprocess
+from surefoot.core.images import Batch, Column, ImageSet, Preprocess
 from surefoot.core.seeds import image_seeds
 from surefoot.data.decode import prepare
-from surefoot.data.splits import FOLDS, block_count, group_ranks, shuffled_ranks
+from surefoot.data.splits import FOLDS, block_count, group_ranks, shuffled_ranks, subset
 from surefoot.data.spool import Spool
 
 Piece = tuple[Tensor, Tensor | None, Any]  # positions, pixels as stored, and targets, of images of one size
@@ -34,8 +34,7 @@ class Feed:
     device: torch.device
     batch_size: Callable[[Sequence[int]], int]  # for an image's shape
     spool: Spool | None = None
-    sample_size: int | None = None  # of the random part that `batches(sample=True)` yields
-    known_folds: dict[str, int] = field(default_factory=dict)  # by id without its suffix: a copy keeps its image's fold
+    given_folds: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.images)
@@ -58,14 +57,7 @@ class Feed:
 
     @cached_property
     def folds(self) -> Tensor:
-        own = self.blocks % FOLDS
-        if not self.known_folds:
-            return own
-        pairs = zip(self.images.ids, own.tolist(), strict=True)
-        return torch.tensor([self.known_folds.get(_stem(name), fold) for name, fold in pairs])
-
-    def folds_by_id(self) -> dict[str, int]:
-        return dict(zip(map(_stem, self.images.ids), self.folds.tolist(), strict=True))
+        return self.blocks % FOLDS if self.given_folds is None else self.given_folds
 
     @cached_property
     def seeds(self) -> Tensor:
@@ -74,35 +66,40 @@ class Feed:
     @cached_property
     def shape(self) -> tuple[int, ...]:
         """Of the first image."""
-        _, pixels, _ = self._pieces(torch.zeros(1, dtype=torch.int64))[0]
+        pixels = self.first().images
         return () if pixels is None else tuple(pixels.shape[1:])
 
-    def in_sample(self, size: int | None) -> Tensor:
-        if size is None or size >= len(self):
-            return torch.ones(len(self), dtype=torch.bool)
-        return shuffled_ranks(self.images.ids, self.seed, "part") < size
+    def part(self, most: int) -> Self:
+        """A random part, in which every image keeps its fold."""
+        if len(self) <= most:
+            return self
+        keep = shuffled_ranks(self.images.ids, self.seed, "part") < most
+        return replace(self, images=subset(self.images, keep), given_folds=self.folds[keep])
 
-    def chunks(self, keep: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """(fold, positions). A chunk lies within one fold, so that cross-fitting is a matter of which pipeline to call."""
-        for fold in range(FOLDS):
-            positions = (keep & (self.folds == fold)).nonzero()[:, 0]
-            if len(positions):
-                yield from ((fold, chunk) for chunk in positions.tensor_split(-(-len(positions) // self._chunk_size)))
+    def beside(self, images: ImageSet) -> Self:
+        """Another set, in which a copy of one of these images (by id, whatever its suffix) keeps that image's fold."""
+        other = replace(self, images=images, given_folds=None)
+        folds = self.folds.tolist()
+        known = {_stem(name): fold for name, fold in zip(self.images.ids, folds, strict=True)}
+        known |= zip(self.images.ids, folds, strict=True)
+        pairs = zip(images.ids, other.folds.tolist(), strict=True)
+        given = [known.get(name, known.get(_stem(name), own)) for name, own in pairs]
+        return replace(other, given_folds=torch.tensor(given))
 
-    @cached_property
-    def _chunk_size(self) -> int:
-        return self.batch_size(self.shape)
-
-    @cached_property
-    def _plan(self) -> tuple[list[tuple[int, Tensor]], list[tuple[int, Tensor]]]:
-        sampled = self.in_sample(self.sample_size)
-        return list(self.chunks(sampled)), list(self.chunks(~sampled))
-
-    def batches(self, sample: bool = False) -> Iterator[tuple[int, Batch]]:
-        """(fold, batch), the same batches each time."""
-        sampled, rest = self._plan
-        for fold, pieces in ahead(self._spooled, sampled if sample else sampled + rest):
+    def batches(self) -> Iterator[tuple[int, Batch]]:
+        """(fold, batch), the same each time. A batch lies in one fold, so cross-fitting picks a pipeline for it."""
+        folds = [(self.folds == fold).nonzero()[:, 0] for fold in range(FOLDS)]
+        chunks = [
+            (fold, chunk)
+            for fold, positions in enumerate(folds)
+            if len(positions)
+            for chunk in positions.tensor_split(-(-len(positions) // self.batch_size(self.shape)))
+        ]
+        for fold, pieces in ahead(self._spooled, chunks):
             yield from ((fold, self._batch(piece)) for piece in pieces)
+
+    def first(self) -> Batch:
+        return self.load(torch.zeros(1, dtype=torch.int64))[0]
 
     def load(self, positions: Tensor) -> list[Batch]:
         """These images, in order, a batch for each run of one size."""
@@ -113,7 +110,7 @@ class Feed:
         if isinstance(self.images.images, Tensor) and not (self.preprocess.resize or self.preprocess.crop):
             return self
         pieces, size = [], 0
-        for positions in torch.arange(len(self)).split(self._chunk_size):
+        for positions in torch.arange(len(self)).split(self.batch_size(self.shape)):
             pieces += self._pieces(positions)
             size = sum(pixels.nbytes for _, pixels, _ in pieces if pixels is not None)
             if size / (int(positions[-1]) + 1) * len(self) > _RESIDENT_BYTES:
@@ -134,34 +131,38 @@ class Feed:
         images = self.images.images
         if images is None or isinstance(images, Tensor):
             pixels = None if images is None else prepare(images.index_select(0, positions), self.preprocess)
-            return [(positions, pixels, self._targets(positions))]
+            return [(positions, pixels, _gather(self.images.targets, positions))]
         decoded = _decoders().map(lambda position: prepare(images[position], self.preprocess), positions.tolist())
         runs = [torch.stack(list(run)) for _, run in groupby(decoded, key=lambda image: (image.shape, image.dtype))]
         parts = positions.split([len(run) for run in runs])
-        return [(part, run, self._targets(part)) for part, run in zip(parts, runs, strict=True)]
-
-    def _targets(self, positions: Tensor) -> Any:
-        targets = self.images.targets
-        if targets is None or isinstance(targets, Tensor):
-            return None if targets is None else targets.index_select(0, positions)
-        items = list(_decoders().map(targets.__getitem__, positions.tolist()))
-        return join([item[None] if isinstance(item, Tensor) else [item] for item in items])
+        return [(part, run, _gather(self.images.targets, part)) for part, run in zip(parts, runs, strict=True)]
 
     def _batch(self, piece: Piece) -> Batch:
         positions, pixels, targets = piece
         if pixels is not None:
             pixels = pixels.to(self.device, non_blocking=True)
             pixels = pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
-        targets = targets.to(self.device) if isinstance(targets, Tensor) else targets
-        columns = positions, self.blocks[positions], self.seeds[positions]
-        return Batch(pixels, targets, *(column.to(self.device) for column in columns))
+        outputs = tuple(self._moved(_gather(column, positions)) for column in self.images.outputs)
+        columns = map(self._moved, (targets, positions, self.blocks[positions], self.seeds[positions]))
+        return replace(Batch(pixels, *columns), outputs=outputs or None)
+
+    def _moved(self, column: Any) -> Any:
+        return column.to(self.device) if isinstance(column, Tensor) else column
+
+
+def _gather(column: Column | None, positions: Tensor) -> Any:
+    if column is None or isinstance(column, Tensor):
+        return None if column is None else column.index_select(0, positions)
+    items = _decoders().map(column.__getitem__, positions.tolist())
+    return join([item[None] if isinstance(item, Tensor) else [item] for item in items])
 
 
 def join(columns: Sequence[Any]) -> Any:
     """Pieces of a column as one: a tensor if they are tensors that fit together, else a list."""
     if columns[0] is None:
         return None
-    if len({(column.shape[1:], column.dtype) if isinstance(column, Tensor) else None for column in columns} | {None}) == 2:
+    kinds = {(column.shape[1:], column.dtype) if isinstance(column, Tensor) else None for column in columns}
+    if len(kinds) == 1 and None not in kinds:
         return torch.cat(list(columns)) if len(columns) > 1 else columns[0]
     return [item for column in columns for item in column]
 

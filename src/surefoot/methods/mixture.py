@@ -15,7 +15,7 @@ def entropy(log_probs: Tensor, dim: int = 1) -> Tensor:
 
 
 def mix(passes: Iterable[Tensor]) -> Output:
-    """From chunks of (passes, N, classes, *spatial) logits, holding only running sums. One pass is returned as it is."""
+    """From chunks of (passes, N, classes, *spatial) logits, holding only running sums. One pass stays as it is."""
     chunks = iter(passes)
     first, second = next(chunks), next(chunks, None)
     if second is None and len(first) == 1:

@@ -1,4 +1,4 @@
-"""The one training loop: seeded, resumable after any epoch, and keeping the weights that did best on validation data."""
+"""The one training loop: seeded, resumable after any epoch, and keeping the weights that validate best."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -109,14 +109,16 @@ class Trainer:
         return min(done / 0.05, (1 + math.cos(math.pi * done)) / 2)
 
     def _batches(self, steps: int, epoch: int, seed: int) -> Iterator[Batch]:
-        """Of equal size. Several steps' images are gathered and augmented at once, which halves a small network's step."""
+        """Of equal size. Several steps' images are gathered and augmented at once, to spread the overhead."""
         size = min(self.options.batch_size, len(self.train))
         order = reseed(self.train.seeds, seed, epoch, "order").argsort()[: steps * size]
         for positions in order.split(size * max(1, (1 << 20) // (size * math.prod(self.train.shape)))):
             pieces = [self._augmented(batch, self.options.augment, seed, epoch) for batch in self.train.load(positions)]
             whole = Batch(*(join([vars(piece)[name] for piece in pieces]) for name in vars(pieces[0])))
             if not isinstance(whole.images, Tensor):
-                raise InputError(f"{self.train.images.name}: the images differ in size. Set model.size or training.size.")
+                raise InputError(
+                    f"{self.train.images.name}: the images differ in size. Set model.size or training.size."
+                )
             yield from (whole[start : start + size] for start in range(0, len(whole), size))
 
     def _augmented(self, batch: Batch, amounts: Mapping[str, float], *purpose: int) -> Batch:

@@ -75,4 +75,6 @@ def proportion(hits: Tensor, totals: Tensor, resampling: Resampling, z: float = 
     pull = critical_value(resampling, z) ** 2 / trials
     centre = (share + pull / 2) / (1 + pull)
     reach = (pull * share * (1 - share) + pull.square() / 4).sqrt() / (1 + pull)
-    return torch.stack([share, (centre - reach).clamp(min=0).minimum(share), (centre + reach).clamp(max=1).maximum(share)])
+    return torch.stack(
+        [share, (centre - reach).clamp(min=0).minimum(share), (centre + reach).clamp(max=1).maximum(share)]
+    )

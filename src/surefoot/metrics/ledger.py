@@ -1,6 +1,6 @@
 """Several tallies, fed and read as one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Self
 
 import torch
@@ -9,7 +9,7 @@ from surefoot.core.tally import Evaluation, Layout, Outcomes, Resampling, Tally
 
 
 class Ledger:
-    def __init__(self, kinds: Iterable[Callable[[Layout], Tally]], layout: Layout) -> None:
+    def __init__(self, kinds: Iterable[type[Tally]], layout: Layout) -> None:
         self.layout = layout
         self.tallies = [kind(layout) for kind in kinds]
 

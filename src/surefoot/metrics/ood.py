@@ -21,7 +21,9 @@ _AREAS = {
 }
 
 
-def separation(inside: Evaluation, inside_draws: Resampling, outside: Evaluation, outside_draws: Resampling) -> Evaluation:
+def separation(
+    inside: Evaluation, inside_draws: Resampling, outside: Evaluation, outside_draws: Resampling
+) -> Evaluation:
     """The `ood_` metrics from the ranks of two sets, each resampled by itself. Familiar inputs are the positives.
 
     Details: `curve`, the familiar and the unfamiliar inputs accepted as the threshold falls.
@@ -29,7 +31,9 @@ def separation(inside: Evaluation, inside_draws: Resampling, outside: Evaluation
     if "ranks" not in inside.details or "ranks" not in outside.details:
         return Evaluation()
     offset = inside_draws.weights.shape[1]
-    fine, blocked = (_pooled(inside.details[name], outside.details[name], offset) for name in ("ranks", "ranks_by_block"))
+    fine, blocked = (
+        _pooled(inside.details[name], outside.details[name], offset) for name in ("ranks", "ranks_by_block")
+    )
     ranked = Ranked(fine, blocked)
     rows = min(len(inside_draws.weights), len(outside_draws.weights))
     weights = torch.cat([inside_draws.weights[:rows], outside_draws.weights[:rows]], dim=1)

@@ -42,7 +42,11 @@ class Ranked:
         ranks, _, _, block = self.blocked
         width = int(bands[-1]) + 1
         level = torch.searchsorted(-self.levels[0], -ranks).clamp_(max=len(bands) - 1)
-        return values.new_zeros(blocks * width).scatter_add_(0, block.long() * width + bands[level], values).view(-1, width)
+        return (
+            values.new_zeros(blocks * width)
+            .scatter_add_(0, block.long() * width + bands[level], values)
+            .view(-1, width)
+        )
 
     def resampled(self, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """(1 + draws, bands) positives and negatives. Each side gets half of the bands, however rare it is."""

@@ -9,12 +9,12 @@ from torch import nn
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
+from surefoot.core.user_code import blaming, code_digest
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.catalogue import open_source
 from surefoot.models.sources.source import Card
 from surefoot.models.surgery import suit_small_images
 from surefoot.models.weights import load_members
-from surefoot.shifts.user_code import blaming, code_digest
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
+from surefoot.core.user_code import summarise
 from surefoot.models.preprocess import input_size, normaliser
 from surefoot.models.surgery import stem_channels
-from surefoot.shifts.user_code import summarise
 
 _USUAL_SIDES = (32, 28, 64, 224, 96, 128, 256, 299, 384)
 _MOST_PIXELS = 4096 * 4096

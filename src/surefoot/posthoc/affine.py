@@ -32,7 +32,9 @@ class Vector(Stage):
         with torch.inference_mode(False), torch.enable_grad():
             features, labels = features.clone(), rows.labels.clone()
             free = {name: features.new_zeros(shape, requires_grad=True) for name, (_, shape) in priors.items()}
-            optimiser = torch.optim.LBFGS(free.values(), max_iter=60, tolerance_change=1e-6, line_search_fn="strong_wolfe")
+            optimiser = torch.optim.LBFGS(
+                free.values(), max_iter=60, tolerance_change=1e-6, line_search_fn="strong_wolfe"
+            )
 
             def scaled() -> dict[str, Tensor]:
                 return {name: free[name] * spread for name, (spread, _) in priors.items()}

@@ -23,7 +23,9 @@ def fit_auto(rows: Rows) -> Stage:
     chosen: type[Stage] = Temperature
     if not half.all():
         halves = rows.select(half), rows.select(~half)
-        others = [s for s in STAGES.values() if s is not Temperature and (s is not Matrix or rows.logits.shape[1] <= 30)]
+        others = [
+            s for s in STAGES.values() if s is not Temperature and (s is not Matrix or rows.logits.shape[1] <= 30)
+        ]
         baseline, best = _held_out_losses(Temperature, *halves), 0.0
         for stage in others:
             gains = baseline - _held_out_losses(stage, *halves)
@@ -42,4 +44,6 @@ def _held_out_losses(stage: type[Stage], first: Rows, second: Rows) -> Tensor:
     return losses[[*first.blocks.unique().tolist(), *second.blocks.unique().tolist()]]
 
 
-CALIBRATORS: dict[str, Callable[[Rows], Stage]] = {name: stage.fit for name, stage in STAGES.items()} | {"auto": fit_auto}
+CALIBRATORS: dict[str, Callable[[Rows], Stage]] = {name: stage.fit for name, stage in STAGES.items()} | {
+    "auto": fit_auto
+}

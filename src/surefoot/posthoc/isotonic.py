@@ -1,4 +1,4 @@
-"""Isotonic regression: one rising map for the probabilities of all classes (Zhang et al. 2020), so none changes place."""
+"""Isotonic regression: one rising map for the probabilities of all classes (Zhang et al. 2020), keeping their order."""
 
 from dataclasses import replace
 from typing import Self
@@ -29,7 +29,9 @@ class Isotonic(Stage):
         used = counts.nonzero()[:, 0]
         starts = isotonic_regression((hits / counts)[used].numpy(), weights=counts[used].numpy()).blocks
         step = torch.bucketize(torch.arange(len(used)), torch.as_tensor(starts[1:].copy()), right=True)
-        sizes, found, centres = (step.bincount(values[used]) for values in (counts, hits, counts * torch.arange(_KNOTS)))
+        sizes, found, centres = (
+            step.bincount(values[used]) for values in (counts, hits, counts * torch.arange(_KNOTS))
+        )
         # Half a hit and half a miss keep each step off 0 and 1, where a single surprise would cost an infinite NLL.
         rates = isotonic_regression(((found + 0.5) / (sizes + 1)).numpy(), weights=sizes.numpy()).x
         table = _interpolate(centres / sizes, torch.as_tensor(rates).logit())

@@ -49,7 +49,7 @@ def best_temperature(logits: Tensor, labels: Tensor) -> Solution:
 
 
 def _solve(logits: Tensor, top: Tensor, shortfall: Tensor, sharpness: float, tolerance: float) -> float:
-    """Halley's steps on the slope in 1 / T, kept inside a bracket. A step of relative size s leaves an error near s³."""
+    """Halley's steps on the slope in 1 / T, kept inside a bracket. A relative step s leaves an error near s³."""
     target = shortfall.sum(dtype=torch.float32).item()
     low, high = 1 / HOTTEST, 1 / COLDEST
     while high / low > 1 + 1e-7:

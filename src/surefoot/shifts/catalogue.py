@@ -8,10 +8,10 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.seeds import reseed
 from surefoot.core.shift import Shift, Warp
+from surefoot.core.user_code import UserFunction, code_digest
 from surefoot.shifts import blur, digital, geometric, noise, photometric
 from surefoot.shifts.custom import Custom, custom_shift
 from surefoot.shifts.lengths import UNIT
-from surefoot.shifts.user_code import UserFunction, code_digest
 
 __all__ = ["SHIFTS", "apply_shift", "check_strength", "custom_shift", "find_shift", "shift_digest"]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError
 from surefoot.core.shift import Shift
-from surefoot.shifts.user_code import UserFunction, blaming
+from surefoot.core.user_code import UserFunction, blaming
 
 _GLOBAL_GENERATORS = threading.Lock()
 

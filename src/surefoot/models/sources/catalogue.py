@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import nn
 
 from surefoot.core.errors import InputError
+from surefoot.core.user_code import blaming
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.builtin import open_lenet5
 from surefoot.models.sources.huggingface import open_huggingface
@@ -14,7 +15,6 @@ from surefoot.models.sources.python import open_factory, open_module
 from surefoot.models.sources.source import Source
 from surefoot.models.sources.timm_zoo import open_timm
 from surefoot.models.sources.torchvision_zoo import open_torchvision
-from surefoot.shifts.user_code import blaming
 
 # The form shown to users -> (a pattern whose group is handed to the opener, the opener)
 SOURCES: dict[str, tuple[str, Callable[[str, ModelOptions], Source]]] = {

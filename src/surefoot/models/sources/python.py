@@ -9,11 +9,11 @@ from torch import nn
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
+from surefoot.core.user_code import UserFunction, code_digest
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.huggingface import huggingface_card
 from surefoot.models.sources.source import Card, Source
 from surefoot.models.sources.timm_zoo import timm_card
-from surefoot.shifts.user_code import UserFunction, code_digest
 
 
 def open_module(module: nn.Module, options: ModelOptions) -> Source:

@@ -1,0 +1,189 @@
+"""The verbs. Each turns its arguments into settings, runs the engine, and saves the run if asked to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from surefoot.core.errors import InputError
+from surefoot.engine.cache import write_whole
+from surefoot.engine.findings import Findings
+from surefoot.engine.progress import Progress
+from surefoot.engine.runs import run_model, run_saved
+from surefoot.engine.sets import RESERVED
+from surefoot.engine.settings import Settings
+from surefoot.engine.store import RunFolder
+from surefoot.engine.study_file import nested, read_study
+from surefoot.results import Results
+
+AnyPath = str | PathLike[str]
+
+COMMAND: ContextVar[str] = ContextVar("command", default="")  # the command line that asked for the run, if one did
+
+
+def score(
+    predictions: Any,
+    truth: Any = None,
+    *,
+    ood: Any = None,
+    validation: Any = None,
+    validation_truth: Any = None,
+    methods: str | Sequence[str] | None = None,
+    kind: str | None = None,
+    bins: int = 15,
+    seed: int = 0,
+    out: AnyPath | None = None,
+    settings: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> Results:
+    """Judge saved outputs: a file, several files of an ensemble's members, or an array with `truth`.
+
+    `ood` and `validation` are saved in the same way; `ood` may be a dict of named sets. `kind` says "logits" or
+    "probabilities" where the file does not. `settings` takes any key of a study file, as in {"task.kind": "logits"}.
+    """
+    chosen = _settings({"methods": methods, "task.kind": kind, "bins": bins, "seed": seed}, settings)
+    held_out = None if validation is None else (_members(validation), validation_truth)
+    unfamiliar = ood if isinstance(ood, Mapping) else {} if ood is None else {_set_name(_members(ood)[0]): ood}
+    members = {name: _members(outputs) for name, outputs in unfamiliar.items()}
+    test = _members(predictions), truth
+    return _run(lambda folder, shown: run_saved(chosen, test, held_out, members, folder, shown), out, progress)
+
+
+def audit(
+    model: nn.Module | AnyPath,
+    data: Any,
+    *,
+    weights: AnyPath | Sequence[AnyPath] | None = None,
+    ood: Any = None,
+    validation: Any = None,
+    train: Any = None,
+    shifted: Any = None,
+    methods: str | Sequence[str] | None = None,
+    shifts: Any = None,
+    limit: int | None = None,
+    shift_limit: int | None = None,
+    classes: AnyPath | Sequence[str] | None = None,
+    size: int | tuple[int, int] | None = None,
+    resize: int | None = None,
+    channels: int | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    dropout: float | None = None,
+    dropout_at: str | Sequence[str] | None = None,
+    passes: int | None = None,
+    bins: int = 15,
+    seed: int = 0,
+    device: str = "auto",
+    out: AnyPath | None = None,
+    settings: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Results:
+    """Judge a trained model on labelled images. The model is never changed.
+
+    `model` is a module, or a name such as "timm:resnet18.a1_in1k". A set of images is a path or a torch Dataset; `ood`
+    and `shifted` may be several, in a list or a dict of names. `shifts` is "none", names and functions, or a dict of
+    them with strengths. `settings` takes any key of a study file, as in {"training.finetune_epochs": 3}.
+    """
+    module = model if isinstance(model, nn.Module) else None
+    stated = {"weights": weights, "classes": classes, "size": size, "resize": resize, "mean": mean, "std": std}
+    sets = {"test": data, "validation": validation, "train": train, "ood": _named(ood), "shifted": _named(shifted)}
+    arguments = {
+        **{f"model.{key}": value for key, value in stated.items()},
+        **{f"data.{key}": value for key, value in sets.items()},
+        **{"model.name": model if module is None else None, "model.channels": channels},
+        **{"data.limit": limit, "data.shift_limit": shift_limit},
+        **{"dropout.p": dropout, "dropout.where": dropout_at, "dropout.passes": passes, "training.epochs": 0},
+        **{"methods": methods, "shifts": shifts, "bins": bins, "seed": seed, "device": device},
+    }
+    chosen = _settings(arguments, settings)
+    return _run(lambda folder, shown: run_model(chosen, module, folder, shown), out, progress)
+
+
+def study(
+    file: AnyPath,
+    *,
+    data: AnyPath | None = None,
+    reduced: bool = False,
+    seed: int | None = None,
+    out: AnyPath | None = None,
+    settings: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Results:
+    """Train and compare as a study file says. With `out`, finished work is kept there and never done twice.
+
+    `data` is the folder that holds its sets. `settings` overrides its keys, as in {"training.epochs": 5}.
+    """
+    overrides = {**(settings or {}), **({} if seed is None else {"seed": seed})}
+
+    def run(folder: RunFolder | None, shown: Progress) -> Findings:
+        return run_model(
+            read_study(Path(file), None if data is None else Path(data), overrides, reduced), None, folder, shown
+        )
+
+    return _run(run, out, progress)
+
+
+def demo(*, seed: int | None = None, out: AnyPath | None = None, progress: bool = True) -> Results:
+    """A small real study, on the part of Fashion-MNIST that ships with the package."""
+    return study(Path(__file__).parent / "demo_data" / "study.toml", seed=seed, out=out, progress=progress)
+
+
+def compare(runs: Sequence[AnyPath | Results], out: AnyPath) -> Path:
+    """Write one HTML report of several runs, to a file that is new or an earlier such report."""
+    from surefoot.report.page import render_comparison
+
+    labelled: dict[str, Findings] = {}
+    for run in runs:
+        results = run if isinstance(run, Results) else Results.load(run)
+        label = results.folder.resolve().name if results.folder else results.findings.title
+        labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = results.findings
+    if len(labelled) < 2:
+        raise InputError("Give at least two runs to compare.")
+    path, marker = Path(out), b"<!-- surefoot comparison -->\n"
+    try:
+        if path.exists() and not path.read_bytes().endswith(marker):
+            raise InputError(f"{path} exists, and is not a comparison of runs. Give --out a new file.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, render_comparison(labelled).encode(errors="replace") + marker)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written ({error.strerror}). Give --out a new HTML file.") from error
+    return path
+
+
+def _run(work: Callable[[RunFolder | None, Progress], Findings], out: AnyPath | None, progress: bool) -> Results:
+    folder = None if out is None else RunFolder(Path(out))
+    if progress:
+        from surefoot.progress_display import TerminalProgress
+    results = Results(replace(work(folder, TerminalProgress() if progress else Progress()), command=COMMAND.get()))
+    return results if out is None else results.save(out)
+
+
+def _settings(arguments: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Settings:
+    given = {key: value for key, value in arguments.items() if value is not None}
+    return Settings.parse(nested({**given, **(overrides or {})}))
+
+
+def _members(outputs: Any) -> list[Any]:
+    are_paths = isinstance(outputs, list | tuple) and outputs and isinstance(outputs[0], str | PathLike)
+    return list(outputs) if are_paths else [outputs]
+
+
+def _named(sets: Any) -> Mapping[str, Any] | None:
+    if sets is None or isinstance(sets, Mapping):
+        return sets
+    named: dict[str, Any] = {}
+    for source in _members(sets):
+        name = _set_name(source)
+        named[f"{name}-{len(named) + 1}" if name in named else name] = source
+    return named
+
+
+def _set_name(source: Any) -> str:
+    if not isinstance(source, str | PathLike):
+        return "other"
+    name = Path(source).resolve().name if Path(source).is_dir() else Path(source).stem
+    return f"{name}-other" if name in (*RESERVED, "none") else name

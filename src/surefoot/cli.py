@@ -1,0 +1,228 @@
+"""The command line. It only parses and prints, and imports torch only once there is work to do."""
+
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import App, CycloptsError, Parameter
+
+from surefoot.core.errors import InputError, printable
+from surefoot.core.version import __version__
+
+if TYPE_CHECKING:
+    from surefoot.results import Results
+
+app = App(
+    name="surefoot",
+    help="Find out whether a vision model's confidence can be trusted, and which remedy is worth its cost.",
+    version=__version__,
+    suppress_keyboard_interrupt=False,
+    default_parameter=Parameter(negative=()),
+)
+
+Several = Annotated[list[str] | None, Parameter(consume_multiple=True)]
+Out = Annotated[Path | None, Parameter(help="The run's folder; by default one under runs/. Reuse it to resume.")]
+Seed = Annotated[int | None, Parameter(help="Of every random choice.")]
+Bins = Annotated[int, Parameter(help="For the calibration errors.")]
+Methods = Annotated[str | None, Parameter(help="Such as vanilla,vanilla+temperature,ensemble+auto.")]
+Set = Annotated[Several, Parameter(name="--set", help="key=value for any key of a study file.")]
+
+
+@app.command(sort_key=0)
+def demo(*, out: Out = None, seed: Seed = None) -> None:
+    """Run a small real study, offline, in about a minute."""
+    _run("demo", "demo", out, seed=seed)
+
+
+@app.command(sort_key=1)
+def score(
+    predictions: list[str],
+    /,
+    *,
+    truth: str | None = None,
+    ood: Several = None,
+    validation: Several = None,
+    validation_truth: str | None = None,
+    kind: Literal["logits", "probabilities"] | None = None,
+    methods: Methods = None,
+    bins: Bins = 15,
+    assignments: Set = None,
+    out: Out = None,
+    seed: Seed = None,
+) -> None:
+    """Judge a model's saved outputs, without the model.
+
+    Args:
+        predictions: Saved outputs; several are an ensemble's members.
+        truth: The labels, unless they are saved with the outputs.
+        ood: The same model's outputs on images of classes that it never learned.
+        validation: Outputs to fit calibrators on. Without them, the test set is cross-fitted.
+        validation_truth: The labels of those.
+        kind: What the numbers are, where their names do not say.
+    """
+    options = {"truth": truth, "ood": ood, "validation": validation, "validation_truth": validation_truth}
+    name = Path(predictions[0]).stem
+    _run(
+        "score",
+        name,
+        out,
+        predictions,
+        assignments=assignments,
+        kind=kind,
+        methods=methods,
+        bins=bins,
+        seed=seed,
+        **options,
+    )
+
+
+@app.command(sort_key=2)
+def audit(
+    model: str,
+    data: str,
+    /,
+    *,
+    weights: Several = None,
+    ood: Several = None,
+    validation: str | None = None,
+    train: str | None = None,
+    shifted: Several = None,
+    methods: Methods = None,
+    shifts: str | None = None,
+    limit: int | None = None,
+    shift_limit: int | None = None,
+    classes: str | None = None,
+    size: Several = None,
+    resize: int | None = None,
+    channels: int | None = None,
+    mean: Several = None,
+    std: Several = None,
+    dropout: float | None = None,
+    dropout_at: str | None = None,
+    passes: int | None = None,
+    bins: Bins = 15,
+    device: str = "auto",
+    assignments: Set = None,
+    out: Out = None,
+    seed: Seed = None,
+) -> None:
+    """Judge a trained model on labelled images.
+
+    Args:
+        model: timm:NAME, hf:NAME, torchvision:NAME, file.py:factory or file.onnx.
+        data: Labelled test images: class folders, a CSV manifest, Parquet and more.
+        weights: Checkpoints to load; several make an ensemble.
+        ood: Sets of images of classes that the model never learned.
+        validation: Images to fit and choose on. Without them, the test set is cross-fitted.
+        train: Training images, for the finetuned methods.
+        shifted: Labelled sets of really shifted images.
+        shifts: none, or such as noise,jpeg,blur=0.5/1,file.py:function.
+        limit: Use a random part of each set, of so many images.
+        shift_limit: The number of test images to shift.
+        classes: A file of the model's class names, in order.
+        size: The network's input: a side, or height and width. Alone, it means no crop.
+        resize: The shorter side, before a centre crop to --size.
+        channels: 1 for grey, 3 for colour; by default what the model takes.
+        mean: Subtracted from pixels in [0, 1]; one value, or one a channel.
+        std: Then divides them.
+        dropout: The rate of inserted dropout; by default chosen on held-out images.
+        dropout_at: blocks, late-blocks, activations or module names; by default chosen too.
+        passes: With dropout on; by default 20.
+        device: auto, cpu, cuda, cuda:1 or mps.
+    """
+    options = {name: value for name, value in locals().items() if name not in ("model", "data", "out")}
+    options |= {name: _numbers(options[name]) for name in ("size", "mean", "std")}
+    name = f"{Path(weights[0]).stem if weights else Path(model).name.rpartition(':')[2]}-{Path(data).resolve().stem}"
+    _run("audit", name, out, model, data, **options)
+
+
+@app.command(sort_key=3)
+def study(
+    file: Path,
+    /,
+    *,
+    data: Path | None = None,
+    reduced: bool = False,
+    assignments: Set = None,
+    out: Out = None,
+    seed: Seed = None,
+) -> None:
+    """Train networks and compare methods, as a study file says.
+
+    Args:
+        file: The study, in TOML.
+        data: The folder that holds its sets of images.
+        reduced: Apply the file's [reduced] table: a smaller recipe, for a CPU.
+    """
+    name = file.stem + ("-reduced" if reduced else "")
+    _run("study", name, out, file, data=data, reduced=reduced, assignments=assignments, seed=seed)
+
+
+@app.command(sort_key=4)
+def compare(runs: list[Path], /, *, out: Path = Path("comparison.html")) -> None:
+    """Set several runs side by side in one report.
+
+    Args:
+        runs: The runs' folders.
+        out: The HTML file to write.
+    """
+    from surefoot import api
+
+    print(f"Report: {api.compare(runs, out)}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status: 0, or 2 when the input is at fault."""
+    _arguments[:] = sys.argv[1:] if arguments is None else arguments
+    try:
+        app(_arguments, exit_on_error=False, result_action="return_value")
+    except CycloptsError:
+        return 2
+    except InputError as error:
+        print(f"surefoot: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("surefoot: interrupted. The same command resumes the run.", file=sys.stderr)
+        return 130
+    return 0
+
+
+_arguments: list[str] = []
+
+
+def _run(
+    verb: str, name: str, out: Path | None, *inputs: Any, assignments: list[str] | None = None, **options: Any
+) -> None:
+    from rich.console import Console
+
+    from surefoot import api
+    from surefoot.engine.study_file import parse_assignments
+    from surefoot.report.terminal import summary
+
+    options = {key: value for key, value in options.items() if value is not None}
+    if assignments:
+        options["settings"] = parse_assignments(assignments)
+    out = out or Path("runs") / re.sub(r"[^\w.+-]+", "-", name).strip(".")
+    token = api.COMMAND.set(shlex.join(["surefoot", *_arguments]))
+    try:
+        results: Results = getattr(api, verb)(*inputs, out=out, **options)
+    finally:
+        api.COMMAND.reset(token)
+    Console().print(summary(results.findings))
+    print(f"\nReport: {printable(str(out / 'report.html'))}")
+
+
+def _numbers(texts: list[str] | None) -> Any:
+    """From "0.5 0.5", "0.5,0.5" or "224x160"; the settings check that they are numbers."""
+    parts = [part for text in texts or () for part in re.split(r"[,x×\s]+", text) if part]
+    return (parts if len(parts) > 1 else _number(parts[0])) if parts else None
+
+
+def _number(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text

@@ -1,0 +1,85 @@
+"""The job that evaluates every method on one set under one shift, decoding and shifting each image once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from surefoot.core.digest import digest
+from surefoot.core.images import Batch
+from surefoot.core.shift import Shift
+from surefoot.core.tally import Evaluation, Layout, Resampling
+from surefoot.core.task import Scope, Task
+from surefoot.data.splits import block_count
+from surefoot.data.stream import Feed
+from surefoot.engine.fitting import Method, earlier_work
+from surefoot.engine.roster import WHOLE
+from surefoot.engine.store import evaluation_entry, evaluation_from
+from surefoot.engine.workbench import Workbench
+from surefoot.metrics.intervals import resample
+from surefoot.metrics.ledger import Ledger
+from surefoot.shifts.catalogue import apply_shift, shift_digest
+
+
+@dataclass(frozen=True)
+class Trial:
+    title: str
+    feed: Feed
+    scope: Scope
+    cross_fitted: bool  # each fold is judged by the versions that never saw it
+    shift: Shift | None = None
+    strength: float = 0
+
+    @property
+    def key(self) -> str:
+        shift = self.shift and shift_digest(self.shift)
+        return digest(self.feed.key, self.scope, self.cross_fitted, shift, self.strength)
+
+    def resampling(self, seed: int) -> Resampling:
+        # An out-of-distribution set is resampled independently of the test set that it is compared with.
+        return resample(block_count(self.feed.groups), self.feed.groups, seed + (self.scope == "unlabelled"))
+
+
+def evaluate(bench: Workbench, trial: Trial, methods: Mapping[str, Method]) -> dict[str, Evaluation]:
+    keys = {name: digest("evaluate", method.key, trial.key, bench.settings.bins) for name, method in methods.items()}
+    done = {name: evaluation_from(entry) for name, key in keys.items() if (entry := bench.cache.get(key))}
+    if missing := {name: method for name, method in methods.items() if name not in done}:
+        for name, ledger in _count(bench, trial, missing).items():
+            evaluation = ledger.compute(trial.resampling(bench.settings.seed))
+            done[name] = evaluation if trial.shift is None else numbers_only(evaluation)
+            bench.cache.put(keys[name], evaluation_entry(done[name]))
+    return {name: done[name] for name in methods}
+
+
+def numbers_only(evaluation: Evaluation) -> Evaluation:
+    return Evaluation({name: replace(estimate, draws=None) for name, estimate in evaluation.metrics.items()})
+
+
+def shifted(task: Task, batch: Batch, shift: Shift, strength: float) -> Batch:
+    """Shifts act on [0, 1]. An image in other intensities is mapped there and back."""
+    assert batch.images is not None
+    low, high = (bound.view(-1, *[1] * (batch.images.dim() - 1)) for bound in batch.images.flatten(1).aminmax(dim=1))
+    low, high = low.clamp(max=0), high.clamp(min=1)
+    images, warp = apply_shift(shift, (batch.images - low).div_(high - low), strength, batch.seeds)
+    targets = task.warp(batch.targets, warp) if warp else batch.targets
+    return replace(batch, images=torch.addcmul(low, images, high - low), targets=targets)
+
+
+@torch.inference_mode()
+def _count(bench: Workbench, trial: Trial, methods: Mapping[str, Method]) -> dict[str, Ledger]:
+    task, feed = bench.task, trial.feed
+    layout = Layout(len(task.classes), block_count(feed.groups), bench.settings.bins)
+    ledgers = {name: Ledger(task.tallies(trial.scope), layout) for name in methods}
+    with bench.progress.step(trial.title, len(feed)) as advance:
+        for fold, batch in feed.batches():
+            pipelines = [method.pipelines[fold if trial.cross_fitted else WHOLE] for method in methods.values()]
+            shared: dict[Any, Any] = {}
+            if trial.shift is None:
+                shared = earlier_work(bench, feed, batch, pipelines)
+            else:
+                batch = shifted(task, batch, trial.shift, trial.strength)
+            for pipeline, ledger in zip(pipelines, ledgers.values(), strict=True):
+                ledger.update(task.outcomes(bench.checked(pipeline(batch, shared), batch, feed), batch))
+            advance(len(batch))
+    return ledgers

@@ -1,0 +1,184 @@
+"""The predictors of a model: its own weights, or networks that are trained here, each once for all methods."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError
+from surefoot.core.model import Model
+from surefoot.core.seeds import derive
+from surefoot.data.splits import hold_out
+from surefoot.data.stream import Feed
+from surefoot.engine import dropout_search
+from surefoot.engine.networks import Network, NetworkPredictor, Placement, seconds_per_image, train
+from surefoot.engine.roster import WHOLE, Entrant, Roster
+from surefoot.engine.sets import Sets
+from surefoot.engine.workbench import Workbench
+from surefoot.methods.dropout import dropout_sites
+from surefoot.methods.recipes import Lineage, Recipe
+from surefoot.methods.sampler import has_dropout
+from surefoot.methods.training import TrainingOptions
+
+_USUAL = ("vanilla", "vanilla+temperature", "vanilla+auto", "dropout-inference", "mc-dropout", "ensemble")
+_TRAINING_COST = 4  # of an image in training, in forward passes of the folded network
+_SEARCH_VALUES = 1 << 24  # the dropout search sees about this many pixel values, and at least 100 images
+
+
+class NetworkRoster(Roster):
+    def __init__(self, bench: Workbench, model: Model, sets: Sets, held_out: Feed, from_scratch: bool) -> None:
+        self.bench, self.model, self.sets, self.held_out, self.from_scratch = bench, model, sets, held_out, from_scratch
+        self.settings = bench.settings
+        self._networks: dict[tuple[Lineage, int], Network] = {}
+        self._predictors: dict[str, NetworkPredictor] = {}
+
+    @property
+    def usual_methods(self) -> tuple[str, ...]:
+        several = ("ensemble+temperature",) if self._members > 1 else ()
+        finetuned = ("finetuned", "finetuned-mcd") if self.sets.train is not None else ()
+        return (*_USUAL, *several, *finetuned)
+
+    def obstacle(self, recipe: Recipe) -> str:
+        if self.model.opaque and (recipe.sampled or recipe.lineage != "plain"):
+            return self.model.opaque
+        if recipe.ensemble and self._members == 1:
+            return "it needs several sets of weights: give --weights more than once"
+        if recipe.lineage == "finetuned" and self.sets.train is None:
+            return "it needs training images: give --train"
+        if recipe.lineage != "dropout" or self.from_scratch:
+            return self._dropout_obstacle if recipe.sampled or recipe.lineage != "plain" else ""
+        if not recipe.sampled:
+            return "it needs networks trained from the start: run a study"
+        example = self.held_out.first().images
+        assert example is not None
+        return (
+            ""
+            if has_dropout(self.model.wrap(self.model.trained[0]), example)
+            else "the model has no dropout of its own"
+        )
+
+    @cached_property
+    def _dropout_obstacle(self) -> str:
+        try:
+            dropout_sites(self._start(0).module, dropout_search.candidates(self.settings.dropout)[0].where)
+        except InputError as error:
+            if self.settings.dropout.where:
+                raise
+            return str(error)
+        return ""
+
+    def enter(self, recipe: Recipe) -> Entrant:
+        passes = self._passes(recipe)
+        if recipe.sampled and recipe.lineage == "plain":
+            base = self._network("plain", 0)
+            versions = tuple((self._predictor(replace(base, dropout=choice), passes),) for choice in self._searched)
+        else:
+            networks = [self._network(recipe.lineage, number) for number in range(self._size(recipe))]
+            versions = (tuple(self._predictor(network, passes) for network in networks),) * (WHOLE + 1)
+        first = versions[WHOLE][0]
+        seconds = seconds_per_image(self.bench, first, self.held_out) * self._size(recipe)
+        trainings = max(0, len(self._trainings(recipe)) - self.from_scratch)
+        return Entrant(recipe, versions, trainings, str(first.network.dropout or ""), seconds)
+
+    def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> float:
+        placements = dropout_search.candidates(self.settings.dropout)
+
+        def rate(passes: int = 1, dropout: Placement | None = None) -> float:
+            return seconds_per_image(
+                self.bench, self._predictor(replace(start, dropout=dropout), passes), self.held_out
+            )
+
+        start, total = self._start(0), 0.0
+        runs = {(recipe.lineage, number, recipe.sampled) for recipe in recipes for number in range(self._size(recipe))}
+        for lineage, _, sampled in runs:
+            inserted = placements[0] if sampled and (lineage != "dropout" or self.from_scratch) else None
+            total += images * rate(self.settings.dropout.passes if sampled else 1, inserted)
+        if ("plain", 0, True) in runs and len(placements) > 1:
+            total += len(self._search_feed) * sum(rate(dropout_search.SEARCH_PASSES, each) for each in placements)
+        trainings = {training for recipe in recipes for training in self._trainings(recipe)}
+        epochs = sum(self._options(lineage).epochs for lineage, _ in trainings)
+        return total + epochs * len(self.sets.train or ()) * rate() * _TRAINING_COST
+
+    @property
+    def _members(self) -> int:
+        return self.settings.members if self.from_scratch else len(self.model.trained)
+
+    def _size(self, recipe: Recipe) -> int:
+        return self._members if recipe.ensemble else 1
+
+    def _passes(self, recipe: Recipe) -> int:
+        return self.settings.dropout.passes if recipe.sampled else 1
+
+    def _options(self, lineage: Lineage) -> TrainingOptions:
+        return self.settings.training.for_finetuning() if lineage == "finetuned" else self.settings.training
+
+    def _trainings(self, recipe: Recipe) -> set[tuple[Lineage, int]]:
+        lineages: set[Lineage] = {recipe.lineage, "plain"} if recipe.lineage == "finetuned" else {recipe.lineage}
+        needed = lineages if self.from_scratch else lineages & {"finetuned"}
+        return {(lineage, number) for lineage in needed for number in range(self._size(recipe))}
+
+    def _predictor(self, network: Network, passes: int) -> NetworkPredictor:
+        predictor = NetworkPredictor(network, passes)
+        return self._predictors.setdefault(predictor.key, predictor)
+
+    def _start(self, number: int) -> Network:
+        """A member before any training here."""
+        if not self.from_scratch:
+            return Network(self.model, self.model.trained[number])
+        assert self.model.fresh is not None
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(derive(self.settings.seed, "weights", number))
+            return Network(self.model, self.model.fresh().eval())
+
+    def _network(self, lineage: Lineage, number: int) -> Network:
+        if (lineage, number) not in self._networks:
+            network = self._network("plain", number) if lineage == "finetuned" else self._start(number)
+            if self.from_scratch or lineage == "finetuned":
+                start = network if lineage == "plain" else replace(network, dropout=self._training_dropout)
+                title = f"Training network {number + 1} ({lineage})"
+                network, _ = self._train(start, self._options(lineage), derive(self.settings.seed, number), title)
+            self._networks[lineage, number] = network
+        return self._networks[lineage, number]
+
+    @cached_property
+    def _training_dropout(self) -> Placement:
+        """Where it is not given, the one with the lowest validation loss after one epoch of finetuning."""
+        placements = dropout_search.candidates(self.settings.dropout)
+        trial = self._options("finetuned").model_copy(update={"epochs": 1})
+
+        def loss(placement: Placement) -> float:
+            start = replace(self._network("plain", 0), dropout=placement)
+            return self._train(start, trial, self.settings.seed, f"Trying dropout of {placement}")[1]
+
+        return min(placements, key=loss) if len(placements) > 1 else placements[0]
+
+    @cached_property
+    def _searched(self) -> list[Placement]:
+        return dropout_search.search(self.bench, self._network("plain", 0), self._search_feed)
+
+    @cached_property
+    def _search_feed(self) -> Feed:
+        feed = self.held_out
+        return feed.part(max(100, _SEARCH_VALUES // torch.Size(feed.shape).numel()))
+
+    def _train(self, start: Network, options: TrainingOptions, seed: int, title: str) -> tuple[Network, float]:
+        data_key = digest([feed.key for feed in self._training_feeds])
+        return train(self.bench, start, options, lambda: self._resident_feeds, data_key, seed, title)
+
+    @cached_property
+    def _training_feeds(self) -> tuple[Feed, Feed]:
+        """Checkpoints are chosen on validation images or, failing those, on a tenth of the training images."""
+        assert self.sets.train is not None
+        images, checks = self.sets.train, self.sets.validation
+        if checks is None:
+            images, checks = hold_out(images, 0.1, self.settings.seed)
+        if not len(checks):
+            raise InputError(f"{images.name} is too small to set images aside for checkpoints. Give --validation.")
+        return self.bench.feed(images, self.model.preprocess), self.bench.feed(checks, self.model.preprocess)
+
+    @cached_property
+    def _resident_feeds(self) -> tuple[Feed, Feed]:
+        images, checks = self._training_feeds
+        return images.resident(), checks

@@ -1,0 +1,131 @@
+"""Networks as predictors, and the job that trains one."""
+
+import copy
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from surefoot.core.digest import digest
+from surefoot.core.images import Batch
+from surefoot.core.model import Model
+from surefoot.core.pipeline import Raw
+from surefoot.core.seeds import reseed
+from surefoot.data.stream import Feed
+from surefoot.engine.cache import Entry
+from surefoot.engine.workbench import Workbench
+from surefoot.methods.dropout import add_dropout
+from surefoot.methods.sampler import Sampler
+from surefoot.methods.training import Trainer, TrainingOptions, best_weights
+
+
+class Placement(NamedTuple):
+    where: tuple[str, ...]
+    p: float
+
+    def __str__(self) -> str:
+        return f"p = {self.p:g} after {', '.join(self.where)}"
+
+
+@dataclass(frozen=True)
+class Network:
+    """Weights, and the dropout that is inserted into them."""
+
+    model: Model
+    module: nn.Module
+    dropout: Placement | None = None
+
+    @cached_property
+    def design(self) -> str:
+        """A hash of all but the weights."""
+        return digest(self.model.source_digest, self.model.preprocess, repr(self.module), self.dropout)
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.design, self.module.state_dict())
+
+    def assembled(self) -> nn.Module:
+        """The module itself, or a copy with the dropout."""
+        return add_dropout(self.module, self.dropout.p, self.dropout.where) if self.dropout else self.module
+
+
+@dataclass(frozen=True)
+class NetworkPredictor:
+    network: Network
+    passes: int = 1
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.network.key, self.passes)
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return Sampler(self.network.model.wrap(self.network.assembled()), self.passes)
+
+    def __call__(self, batch: Batch) -> Iterable[Raw]:
+        assert batch.images is not None
+        return self._sampler(batch.images, reseed(batch.seeds, "dropout") if self.passes > 1 else None)
+
+
+def train(
+    bench: Workbench,
+    start: Network,
+    options: TrainingOptions,
+    data: Callable[[], tuple[Feed, Feed]],
+    data_key: str,
+    seed: int,
+    title: str,
+) -> tuple[Network, float]:
+    """The trained network and its validation loss. `data` is called only if there are epochs left to run."""
+    key = digest("train", start.key, options.model_dump(), data_key, seed, type(bench.task).__name__, bench.task)
+    entry = bench.cache.get(key)
+    state = entry.tensors if entry else None
+    if entry is None or entry.info != "finished":
+        feed, validation = data()
+        module = copy.deepcopy(start.assembled())
+        left = options.epochs - (int(state["epochs"]) if state else 0)
+        with bench.progress.step(title, left * len(feed)) as advance:
+            trainer = Trainer(bench.task, options, feed, validation, advance)
+            for state in trainer.epochs(module, start.model.wrap(module), seed, state):  # noqa: B020
+                bench.cache.put(key, Entry(state))
+        assert state is not None
+        state = {name: tensor for name, tensor in state.items() if name.startswith(("best.", "loss"))}
+        bench.cache.put(key, Entry(state, "finished"))
+    assert state is not None
+    trained = copy.deepcopy(start.module).eval()
+    trained.load_state_dict(best_weights(state))
+    return replace(start, module=trained), float(state["loss"])
+
+
+def seconds_per_image(bench: Workbench, predictor: NetworkPredictor, feed: Feed) -> float:
+    """Timed on ever more images, until a call is long enough to tell. Networks of one design share the figure."""
+    dropout = predictor.network.dropout if predictor.passes > 1 else None
+    design = replace(predictor.network, dropout=dropout and dropout._replace(p=0.1)).design
+    key = digest("timing", design, predictor.passes, feed.shape, str(bench.device))
+    if key not in bench.timings:
+        entry = bench.cache.get(key) or Entry({}, _time(predictor, feed))
+        bench.cache.put(key, entry)
+        bench.timings[key] = entry.info
+    return bench.timings[key]
+
+
+def _time(predictor: NetworkPredictor, feed: Feed) -> float:
+    most = min(len(feed), feed.batch_size(feed.shape))
+    count, rates = 1, []
+    while True:
+        batch = feed.load(torch.arange(count))[0]
+        start = time.perf_counter()
+        for _ in predictor(batch):
+            pass
+        if feed.device.type != "cpu":
+            torch.accelerator.synchronize(feed.device)
+        seconds = time.perf_counter() - start
+        rates.append(seconds / len(batch))
+        # The first call also sets the sampler up.
+        if len(rates) > 1 and (seconds > 0.1 or count == most):
+            return min(rates)
+        count = min(most, count * 4 if len(rates) > 1 else 2)

@@ -1,0 +1,29 @@
+"""What the engine says while it works."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Plan:
+    title: str
+    images: Mapping[str, int]
+    methods: tuple[str, ...]
+    skipped: Mapping[str, str]
+    shifts: Mapping[str, tuple[float, ...]]
+    shifted_images: int
+    device: str
+    seconds: float | None  # if nothing is cached
+
+
+class Progress:
+    """Silent; a subclass shows things."""
+
+    def plan(self, plan: Plan) -> None:
+        pass
+
+    @contextmanager
+    def step(self, title: str, images: int) -> Iterator[Callable[[int], None]]:
+        """Yields a function to call with each number of images done."""
+        yield lambda count: None

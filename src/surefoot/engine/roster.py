@@ -1,0 +1,82 @@
+"""Where each method's predictors come from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Predictor, Raw
+from surefoot.data.splits import FOLDS
+from surefoot.methods.recipes import Recipe
+
+WHOLE = FOLDS  # after a version for each fold, which never saw that fold, comes the one that saw them all
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A method, ready to be calibrated."""
+
+    recipe: Recipe
+    versions: tuple[tuple[Predictor, ...], ...]
+    trainings: int = 0
+    chosen: str = ""  # its dropout, in words
+    seconds: float | None = None  # an image
+
+    @classmethod
+    def alike(cls, recipe: Recipe, predictors: Iterable[Predictor]) -> "Entrant":
+        """For predictors that owe nothing to the held-out images."""
+        return cls(recipe, (tuple(predictors),) * (WHOLE + 1))
+
+
+class Roster(ABC):
+    @property
+    @abstractmethod
+    def usual_methods(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def obstacle(self, recipe: Recipe) -> str:
+        """Why the method cannot be had; empty if it can."""
+
+    @abstractmethod
+    def enter(self, recipe: Recipe) -> Entrant:
+        """Trains and chooses whatever the method needs."""
+
+    def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> float | None:
+        """To prepare these methods and run them on so many images."""
+        return None
+
+
+@dataclass(frozen=True)
+class SavedMember:
+    """A predictor that reads one model's saved outputs from the batch."""
+
+    number: int
+    passes = 1
+
+    @property
+    def key(self) -> str:
+        return f"saved {self.number}"
+
+    def __call__(self, batch: Batch) -> Iterable[Raw]:
+        assert batch.outputs is not None
+        saved = batch.outputs[self.number]
+        return [saved[None] if isinstance(saved, Tensor) else saved]
+
+
+@dataclass(frozen=True)
+class SavedRoster(Roster):
+    members: int
+
+    @property
+    def usual_methods(self) -> tuple[str, ...]:
+        return ("vanilla", "vanilla+temperature", *(("ensemble", "ensemble+temperature") if self.members > 1 else ()))
+
+    def obstacle(self, recipe: Recipe) -> str:
+        if recipe.sampled or recipe.lineage != "plain":
+            return "it needs the model itself; use surefoot audit"
+        return "it needs the outputs of several models" if recipe.ensemble and self.members == 1 else ""
+
+    def enter(self, recipe: Recipe) -> Entrant:
+        return Entrant.alike(recipe, map(SavedMember, range(self.members if recipe.ensemble else 1)))

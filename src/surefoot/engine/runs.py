@@ -1,0 +1,109 @@
+"""The two ways into an experiment: a model with images, or saved outputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError
+from surefoot.core.images import ImageSet, Lazy, Preprocess
+from surefoot.core.shift import Shift
+from surefoot.core.task import Task
+from surefoot.data.formats.dataset import normalised_as
+from surefoot.engine.cache import Cache
+from surefoot.engine.experiment import Experiment
+from surefoot.engine.findings import Findings
+from surefoot.engine.network_roster import NetworkRoster
+from surefoot.engine.progress import Progress
+from surefoot.engine.roster import SavedRoster
+from surefoot.engine.sets import Sets, open_sets
+from surefoot.engine.settings import Settings
+from surefoot.engine.store import RunFolder
+from surefoot.engine.workbench import Workbench, choose_device
+from surefoot.methods.wrappers import check_distinct
+from surefoot.shifts.catalogue import check_strength, custom_shift, find_shift
+from surefoot.tasks.pictures import picture
+from surefoot.tasks.registry import choose_intake
+
+USUAL_SHIFTS = ("noise", "blur", "rotation")
+
+SavedSource = tuple[Sequence[Any], Any]  # each member's outputs, and the truth
+
+
+def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress) -> Findings:
+    shifts, data = _shifts(settings), settings.data
+    source = data.train if isinstance(data.test, int | float | None) else data.test
+    intake = choose_intake(settings.task, lambda each: each.recognises(settings.model, module, source))
+    from_scratch = data.train is not None and settings.training.epochs > 0
+    sets = open_sets(intake, data, settings.seed, from_scratch)
+    reference = sets.train if sets.train and from_scratch else sets.test
+    model = intake.open_model(settings.model, module, reference, from_scratch)
+    if from_scratch and model.opaque:
+        raise InputError(f"{model.name} cannot be trained: {model.opaque.rstrip('.')}. Set training.epochs = 0.")
+    if not from_scratch and not model.trained:
+        raise InputError(f"{model.name} has no trained weights. Give --weights, or train it in a study.")
+    if (stated := reference.preprocess) is not None:
+        sets.change_all(lambda images: normalised_as(images, stated))
+    sets.change_labelled(lambda images: intake.align(images, model))
+    settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {sets.test.name}"})
+    bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress)
+    experiment = Experiment(bench, sets, model.preprocess, shifts)
+    findings = experiment.run(NetworkRoster(bench, model, sets, experiment.held_out, from_scratch))
+    pixels = experiment.test.first().images
+    assert pixels is not None
+    seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")
+    return replace(findings, seen=seen, assumed=model.assumed and not from_scratch)
+
+
+def run_saved(
+    settings: Settings,
+    test: SavedSource,
+    validation: SavedSource | None,
+    ood: Mapping[str, Sequence[Any]],
+    folder: RunFolder | None,
+    progress: Progress,
+) -> Findings:
+    intake = choose_intake(settings.task, lambda each: each.recognises_saved(test[0][0], test[1]))
+    saved = intake.open_saved(*test, labelled=True)
+    members, notes = saved.images.outputs, list(saved.notes)
+    if len(members) > 1 and not isinstance(members[0], Lazy):
+        check_distinct([digest(member) for member in members], saved.images.name)
+
+    def beside(outputs: Sequence[Any], truth: Any, labelled: bool) -> ImageSet:
+        other = intake.open_saved(outputs, truth, labelled, like=saved)
+        if len(other.images.outputs) != len(members):
+            counts = f"{len(other.images.outputs)} models, but {saved.images.name} those of {len(members)}"
+            raise InputError(f"{other.images.name} holds the outputs of {counts}. Give the same members for both.")
+        notes.extend(other.notes)
+        return other.images
+
+    held = beside(*validation, labelled=True) if validation else None
+    sets = Sets(saved.images, held, ood={name: beside(each, None, False) for name, each in ood.items()}, notes=notes)
+    if held is not None and held.key == saved.images.key:
+        raise InputError(
+            f"{held.name} is the test set itself. Leave --validation out, and the test set is cross-fitted."
+        )
+    sets.keep_apart()
+    settings = settings.model_copy(update={"title": settings.title or saved.images.name})
+    return Experiment(_workbench(saved.task, settings, folder, progress), sets, Preprocess()).run(
+        SavedRoster(len(members))
+    )
+
+
+def _workbench(task: Task, settings: Settings, folder: RunFolder | None, progress: Progress) -> Workbench:
+    device = choose_device(settings.device)
+    return Workbench(task, settings, device, folder.open_cache() if folder else Cache(None), progress)
+
+
+def _shifts(settings: Settings) -> list[Shift]:
+    shifts = {}
+    for source, strengths in [(name, ()) for name in USUAL_SHIFTS] if settings.shifts is None else settings.shifts:
+        shift = custom_shift(source) if callable(source) else find_shift(str(source))
+        for strength in strengths:
+            check_strength(shift, strength)
+        if shift.name in shifts or shift.name in settings.data.shifted:
+            raise InputError(f"Two shifts are called '{shift.name}'. List it once, with all its strengths.")
+        shifts[shift.name] = replace(shift, strengths=tuple(sorted(set(strengths or shift.strengths) - {0})))
+    return [shift for shift in shifts.values() if shift.strengths]

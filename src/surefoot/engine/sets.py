@@ -1,0 +1,109 @@
+"""Opening a run's sets of images, and keeping them apart."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from surefoot.core.errors import InputError
+from surefoot.core.images import ImageSet
+from surefoot.data.files import Split
+from surefoot.data.splits import found_in, hold_out, sample, subset
+from surefoot.engine.settings import DataOptions
+from surefoot.tasks.intake import Intake
+
+RESERVED = ("train", "validation", "test")
+
+
+@dataclass
+class Sets:
+    test: ImageSet
+    validation: ImageSet | None = None
+    train: ImageSet | None = None
+    ood: dict[str, ImageSet] = field(default_factory=dict)
+    shifted: dict[str, ImageSet] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for name in self.ood.keys() & set(RESERVED):
+            raise InputError(f"An out-of-distribution set cannot be called '{name}'. Name it: --ood NAME=PATH.")
+
+    def change_labelled(self, change: Callable[[ImageSet], ImageSet]) -> None:
+        self.test = change(self.test)
+        self.validation, self.train = (None if each is None else change(each) for each in (self.validation, self.train))
+        self.shifted = {name: change(images) for name, images in self.shifted.items()}
+
+    def change_all(self, change: Callable[[ImageSet], ImageSet]) -> None:
+        self.change_labelled(change)
+        self.ood = {name: change(images) for name, images in self.ood.items()}
+
+    def counts(self) -> dict[str, int]:
+        named = {name: getattr(self, name) for name in RESERVED} | self.ood
+        return {name: len(images) for name, images in named.items() if images is not None}
+
+    def keep_apart(self) -> None:
+        """No figure may come from an image that was trained or fitted on."""
+        if self.train is not None:
+            self.test = self._without(self.test, "test", self.train, "training")
+        for other, role in ((self.train, "training"), (self.test, "test")):
+            if self.validation is not None and other is not None:
+                self.validation = self._without(self.validation, "validation", other, role)
+
+    def _without(self, images: ImageSet, role: str, other: ImageSet, other_role: str) -> ImageSet:
+        found = found_in(images, other)
+        overlap = f"are also in the {other_role} set" + (
+            ", or of a group in it" if images.groups and other.groups else ""
+        )
+        if found.all():
+            raise InputError(f"{images.name}: all the {role} images {overlap}. Give sets that do not overlap.")
+        if found.any():
+            self.warnings.append(f"{int(found.sum()):,} of {len(images):,} {role} images {overlap}, and were left out.")
+        return subset(images, ~found)
+
+
+def open_sets(intake: Intake, data: DataOptions, seed: int, from_scratch: bool) -> Sets:
+    """`from_scratch` says that no network has seen the training images yet, so some may be set aside for validation."""
+    if data.test is None:
+        raise InputError("There is no test set. Set data.test to a path, or to a share of data.train such as 0.2.")
+    train = None if data.train is None else intake.open_data(data.train, "train", True)
+    whole = len(train or ())
+
+    def part(role: str, source: Any, split: Split) -> ImageSet:
+        nonlocal train
+        if not isinstance(source, int | float):
+            return intake.open_data(source, split, True)
+        if train is None or not from_scratch or not 0 < source * whole < len(train):
+            raise InputError(
+                f"data.{role} = {source} should be a path or, where a study trains, a share of data.train."
+            )
+        train, held = hold_out(train, source * whole / len(train), seed)
+        if not len(held):
+            raise InputError(f"{train.name} is one group, so no {role} set can be cut from it. Give one.")
+        return held
+
+    test = part("test", data.test, "test")
+    source = 0.1 if data.validation is None and from_scratch else data.validation
+    validation = None if source is None else part("validation", source, "validation")
+    ood = {name: intake.open_data(source, "test", False) for name, source in data.ood.items()}
+    shifted = {name: intake.open_data(source, "test", True) for name, source in data.shifted.items()}
+    sets = Sets(test, validation, train, ood, shifted)
+    if data.unknown:
+        sets.ood["unknown classes"] = intake.without_classes(test, data.unknown)[1]
+        sets.change_labelled(lambda images: intake.without_classes(images, data.unknown)[0])
+        sets.notes.append(f"The unknown classes, kept out of every other set, are {', '.join(data.unknown)}.")
+    sets.keep_apart()
+    _limit(sets, data, seed)
+    for name, count in sets.counts().items():
+        if not count:
+            raise InputError(f"No images are left in the set '{name}'. Check data.unknown.")
+    return sets
+
+
+def _limit(sets: Sets, data: DataOptions, seed: int) -> None:
+    before, train = sets.counts(), sets.train
+    sets.train = None
+    sets.change_all(lambda images: sample(images, data.limit, seed))
+    sets.train = None if train is None else sample(train, data.train_limit, seed)
+    for name, count in sets.counts().items():
+        if count < before[name]:
+            sets.notes.append(f"The set '{name}' is a random {count:,} of its {before[name]:,} images.")

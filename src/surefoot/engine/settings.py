@@ -1,0 +1,107 @@
+"""Everything that a study file, or the arguments of a verb, can say."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from surefoot.core.options import Options
+from surefoot.methods.training import TrainingOptions
+from surefoot.models.options import ModelOptions
+
+MOST_STRENGTHS = 1000
+
+
+class DataOptions(Options):
+    """A set is a path or, from Python, a Dataset. `validation` and `test` may instead be a share of `train`."""
+
+    download: str = ""  # a set to fetch when no folder is given
+    train: Any = None
+    validation: Any = None
+    test: Any = None
+    ood: dict[str, Any] = Field(default_factory=dict)
+    shifted: dict[str, Any] = Field(default_factory=dict)  # labelled sets of really shifted images
+    unknown: tuple[str, ...] = ()  # classes that are kept out of training and become an out-of-distribution set
+    limit: int | None = Field(None, ge=1)  # images of each set but `train`
+    train_limit: int | None = Field(None, ge=1)
+    shift_limit: int | None = Field(None, ge=1)  # test images under each shift
+
+
+class DropoutOptions(Options):
+    """What is left out is chosen by held-out NLL."""
+
+    p: float | None = Field(None, gt=0, lt=1)
+    where: tuple[str, ...] | None = None
+    passes: int = Field(20, ge=2, le=1000)
+
+    @field_validator("where", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        return _listed(value)
+
+
+class Steps(Options):
+    to: float = Field(gt=0)
+    step: float = Field(gt=0)
+
+    def strengths(self) -> list[float]:
+        count = int(self.to / self.step + 1e-9)
+        if not 1 <= count <= MOST_STRENGTHS:
+            raise ValueError(f"{self.to:g} in steps of {self.step:g} should give 1 to {MOST_STRENGTHS:,} strengths.")
+        return [round(self.step * number, 10) for number in range(1, count + 1)]
+
+
+class Settings(Options):
+    title: str = ""
+    seed: int = 0
+    bins: int = Field(15, ge=1, le=1000)
+    device: str = "auto"
+    methods: tuple[str, ...] | None = Field(None, min_length=1)  # None: those of the usual ones that apply
+    members: int = Field(5, ge=2, le=100)  # of an ensemble that is trained here
+    shifts: tuple[tuple[Any, tuple[float, ...]], ...] | None = None  # (name or function, strengths or none for its own)
+    task: dict[str, Any] = Field(default_factory=dict)
+    model: ModelOptions = Field(default_factory=ModelOptions)
+    data: DataOptions = Field(default_factory=DataOptions)
+    training: TrainingOptions = Field(default_factory=TrainingOptions)
+    dropout: DropoutOptions = Field(default_factory=DropoutOptions)
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        return _listed(value)
+
+    @field_validator("shifts", mode="before")
+    @classmethod
+    def _with_strengths(cls, value: Any) -> Any:
+        """From "none", names such as "noise,blur=0.5/1", functions, or a table of strengths."""
+        if isinstance(value, Mapping):
+            return [(shift, _strengths(strengths)) for shift, strengths in value.items()]
+        entries = [value] if callable(value) else _listed(value)
+        if not isinstance(entries, list | tuple):
+            return entries
+        return [_named_strengths(entry) for entry in entries if entry != "none"]
+
+    def as_json(self) -> str:
+        return json.dumps(self.model_dump(), indent=1, ensure_ascii=False, default=_described)
+
+
+def _listed(value: Any) -> Any:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+def _strengths(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return Steps.parse(dict(value)).strengths()
+    return [value] if isinstance(value, int | float) else value
+
+
+def _named_strengths(entry: Any) -> tuple[Any, Any]:
+    if not isinstance(entry, str) or "=" not in entry:
+        return entry, ()
+    name, _, strengths = entry.rpartition("=")
+    return name, strengths.split("/")
+
+
+def _described(value: Any) -> str:
+    return str(value) if hasattr(value, "__fspath__") else f"<{getattr(value, '__name__', type(value).__name__)}>"

@@ -1,0 +1,86 @@
+"""From a TOML file, and overrides, to settings."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from surefoot.core.errors import InputError
+from surefoot.engine.settings import Settings
+
+Tree = dict[str, Any]
+
+
+def read_study(path: Path, data: Path | None, overrides: Mapping[str, Any], reduced: bool = False) -> Settings:
+    """Data paths are relative to `data`, or else to the file, as the model's and the shifts' always are."""
+    try:
+        tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}). Give a study file, in TOML.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}.") from error
+    smaller = tree.pop("reduced", None)
+    tree.setdefault("title", path.stem)
+    if reduced:
+        if not isinstance(smaller, dict):
+            raise InputError(f"{path} has no [reduced] table. Run it without --reduced.")
+        tree = merged(tree, {"title": f"{tree['title']} (reduced)"} | smaller)
+    settings = Settings.parse(merged(tree, nested(overrides)), str(path))
+    if data is not None and not data.is_dir():
+        raise InputError(f"{data} is not a folder. --data names the folder that holds the study's sets.")
+    if data is None and settings.data.download:
+        from surefoot.data.download import fetch
+
+        data = fetch(settings.data.download)
+    return _located(settings, path.parent, data or path.parent)
+
+
+def parse_assignments(assignments: Iterable[str]) -> Tree:
+    """`key=value` texts, each value read as TOML or else taken as text."""
+    values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set takes key=value, such as training.epochs=5, not '{assignment}'.")
+        try:
+            values[key.strip()] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            values[key.strip()] = text
+    return values
+
+
+def nested(dotted: Mapping[str, Any]) -> Tree:
+    """{"a.b": 1} as {"a": {"b": 1}}."""
+    tree: Tree = {}
+    for key, value in dotted.items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        tree = merged(tree, value)
+    return tree
+
+
+def merged(base: Tree, changes: Tree) -> Tree:
+    """Tables merge key by key, and an empty one clears; any other value replaces."""
+    both = {key for key, value in changes.items() if isinstance(value, dict) and isinstance(base.get(key), dict)}
+    return base | {key: merged(base[key], value) if key in both and value else value for key, value in changes.items()}
+
+
+def _located(settings: Settings, home: Path, root: Path) -> Settings:
+    def under_root(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: under_root(entry) for name, entry in value.items()}
+        return str(root / Path(value).expanduser()) if isinstance(value, str) else value
+
+    def at_home(name: Any) -> Any:
+        """A name that starts with a file beside the study, such as net.py:build, gets that file's full path."""
+        if isinstance(name, tuple):
+            return tuple(map(at_home, name))
+        return str(home / name) if isinstance(name, str) and (home / name.partition(":")[0]).is_file() else name
+
+    data, model = settings.data, settings.model
+    sets = {key: under_root(getattr(data, key)) for key in ("train", "validation", "test", "ood", "shifted")}
+    files = {"name": at_home(model.name), "weights": at_home(model.weights)}
+    if isinstance(model.classes, str):
+        files["classes"] = at_home(model.classes)
+    changes = {"data": data.model_copy(update=sets), "model": model.model_copy(update=files)}
+    return settings.model_copy(update=changes | {"shifts": at_home(settings.shifts)})

@@ -1,0 +1,57 @@
+"""What every job of one run shares."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import Batch, ImageSet, Preprocess
+from surefoot.core.pipeline import Output
+from surefoot.core.task import Task
+from surefoot.core.version import __version__
+from surefoot.data.spool import Spool
+from surefoot.data.stream import Feed
+from surefoot.engine.cache import Cache
+from surefoot.engine.progress import Progress
+from surefoot.engine.settings import Settings
+
+
+@dataclass
+class Workbench:
+    task: Task
+    settings: Settings
+    device: torch.device
+    cache: Cache = field(default_factory=lambda: Cache(None))
+    progress: Progress = field(default_factory=Progress)
+
+    def __post_init__(self) -> None:
+        self.spool = Spool(self.cache.folder)
+        self.timings: dict[str, float] = {}
+
+    @cached_property
+    def key(self) -> str:
+        """Part of the key of every result. Trained weights do without it, and so outlive a new version."""
+        return digest(__version__, type(self.task).__name__, self.task)
+
+    def checked(self, output: Output, batch: Batch, feed: Feed) -> Output:
+        if output.logits.numel() and not output.logits.amax() < torch.inf:
+            names = some(feed.images.ids[position] for position in batch.positions.tolist())
+            raise InputError(f"{feed.images.name}: the model's outputs are NaN or infinite for one of {names}.")
+        return output
+
+    def feed(self, images: ImageSet, preprocess: Preprocess) -> Feed:
+        return Feed(images, preprocess, self.settings.seed, self.device, self.task.batch_size, self.spool)
+
+
+def choose_device(name: str) -> torch.device:
+    """The name `auto` means CUDA, else MPS, else the CPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f"The device '{name}' cannot be used: {str(error).splitlines()[0]} Use auto or cpu."
+        ) from error

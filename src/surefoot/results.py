@@ -1,0 +1,78 @@
+"""What `score`, `audit` and `study` return."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from surefoot.core.errors import unknown_name
+from surefoot.core.tally import Estimate
+from surefoot.engine.findings import Condition, Findings
+from surefoot.engine.store import RunFolder, load_findings
+from surefoot.report.sheets import metric_rows, metrics_csv, table_csv
+from surefoot.report.verdict import verdict
+
+
+@dataclass(frozen=True, repr=False)
+class Results:
+    findings: Findings
+    folder: Path | None = None
+
+    @classmethod
+    def load(cls, folder: str | PathLike[str]) -> Self:
+        return cls(load_findings(Path(folder)), Path(folder))
+
+    @property
+    def verdict(self) -> str:
+        return str(verdict(self.findings))
+
+    @property
+    def methods(self) -> list[str]:
+        return [method.name for method in self.findings.methods]
+
+    @property
+    def recommended(self) -> str:
+        """The cheapest method that is not measurably worse than the best."""
+        return self.findings.advice.any_cost.method
+
+    def estimate(
+        self, metric: str, method: str | None = None, *, dataset: str = "test", shift: str = "none", strength: float = 0
+    ) -> Estimate:
+        """A figure's `.value`, `.low` and `.high`, NaN where undefined. The method defaults to the model as it is."""
+        method, condition = method or self.methods[0], Condition(dataset, shift, strength)
+        if method not in self.methods:
+            raise unknown_name("method", method, self.methods)
+        found = {each: evaluation for (name, each), evaluation in self.findings.evaluations.items() if name == method}
+        if condition not in found:
+            raise unknown_name("dataset, shift and strength", _spelt(condition), map(_spelt, found))
+        if metric not in found[condition].metrics:
+            raise unknown_name("metric", metric, found[condition].metrics)
+        return found[condition].metrics[metric]
+
+    def __getitem__(self, metric: str) -> float:
+        """Of the model as it is, on the clean test set."""
+        return self.estimate(metric).value
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Those of metrics.csv, ready for `pandas.DataFrame`."""
+        return metric_rows(self.findings)
+
+    def save(self, folder: str | PathLike[str]) -> Self:
+        """Write the report and the tables, as `out=` does."""
+        from surefoot.report.page import render
+
+        pages: Mapping[str, str] = {
+            "report.html": render(self.findings),
+            "metrics.csv": metrics_csv(self.findings),
+            **{f"{table.name}.csv": table_csv(table) for table in self.findings.tables},
+        }
+        RunFolder(Path(folder)).write(self.findings, pages)
+        return type(self)(self.findings, Path(folder))
+
+    def __repr__(self) -> str:
+        return f"{self.findings.title}\n{self.verdict}"
+
+
+def _spelt(condition: Condition) -> str:
+    return f"{condition.dataset}/{condition.shift}/{condition.strength:g}"

@@ -1,0 +1,114 @@
+"""Metrics and a temperature for a user's own validation loop."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+
+from surefoot.core.errors import InputError, unknown_name
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Output
+from surefoot.core.tally import Estimate, Layout, Tally
+from surefoot.core.task import Task
+from surefoot.data.splits import MOST_BLOCKS
+from surefoot.metrics.intervals import DRAWS, resample
+from surefoot.metrics.ledger import Ledger
+from surefoot.posthoc.temperature import best_temperature
+from surefoot.tasks.tensors import as_labels, as_logits, task_for
+
+
+class Scorer:
+    """Streaming metrics. How the data is cut into batches never changes them.
+
+    `metrics` names those wanted, to save the work of the others. Undefined ones are NaN.
+    """
+
+    def __init__(self, bins: int = 15, metrics: Sequence[str] | None = None) -> None:
+        if bins < 1:
+            raise InputError(f"The number of bins must be at least 1, not {bins}.")
+        self.bins, self.metrics = bins, None if metrics is None else tuple(metrics)
+        self.reset()
+
+    def reset(self) -> None:
+        self._task: Task | None = None
+        self._ledger: Ledger | None = None
+        self._images = 0
+        self._filled = 0  # blocks are filled in turn, from the first; a merge adds block to block
+
+    @torch.inference_mode()
+    def update(self, logits: Any = None, labels: Any = None, *, probs: Any = None) -> None:
+        """Give either `logits` or `probs`: (N, classes), or (N,) for one sigmoid output."""
+        if (logits is None) == (probs is None) or labels is None:
+            raise InputError("Give labels= and either logits= or probs=.")
+        labels = torch.as_tensor(labels)
+        values = as_logits(probs if logits is None else logits, labels, are_probabilities=logits is None)
+        task, ledger = self._prepared(task_for(values))
+        positions = torch.arange(self._images, self._images + len(values), device=values.device)
+        blocks = (positions + (self._filled - self._images)) % MOST_BLOCKS
+        batch = Batch(None, as_labels(labels, values), positions, blocks, positions)
+        if len(batch):
+            ledger.update(task.outcomes(Output(values), batch))
+        self._images += len(batch)
+        self._filled += len(batch)
+
+    def merge(self, other: Self) -> Self:
+        """Add what another Scorer has seen, such as another worker's."""
+        if (other.bins, other.metrics) != (self.bins, self.metrics):
+            raise InputError("Only Scorers with the same bins and metrics can be merged.")
+        if other._task is not None and other._ledger is not None:
+            self._prepared(other._task)[1].merge(other._ledger)
+            self._images += other._images
+            self._filled = max(self._filled, other._filled)
+        return self
+
+    def compute(self) -> dict[str, float]:
+        return {name: estimate.value for name, estimate in self._estimates(draws=0).items()}
+
+    def intervals(self) -> dict[str, Estimate]:
+        """Each metric's `.value`, with its 95% interval from `.low` to `.high`."""
+        return self._estimates(DRAWS)
+
+    def _estimates(self, draws: int) -> dict[str, Estimate]:
+        if self._ledger is None or not self._images:
+            raise InputError("The Scorer has seen nothing. Call update first.")
+        found = self._ledger.compute(resample(MOST_BLOCKS, self._filled, draws=draws)).metrics
+        return found if self.metrics is None else {name: found.get(name, Estimate(math.nan)) for name in self.metrics}
+
+    def _prepared(self, task: Task) -> tuple[Task, Ledger]:
+        if self._task is None or self._ledger is None:
+            self._task, self._ledger = (
+                task,
+                Ledger(self._tallies(task), Layout(len(task.classes), MOST_BLOCKS, self.bins)),
+            )
+        if task != self._task:
+            earlier, now = (f"{len(each.classes)} classes of {each.profile.units}" for each in (self._task, task))
+            raise InputError(f"This Scorer counts {earlier}, but these outputs are for {now}. Use another Scorer.")
+        return self._task, self._ledger
+
+    def _tallies(self, task: Task) -> list[type[Tally]]:
+        tallies = task.tallies("labelled")
+        known = [name for tally in tallies for name in tally.metrics]
+        for name in set(self.metrics or ()) - set(known):
+            raise unknown_name("metric", name, known)
+        return [tally for tally in tallies if self.metrics is None or set(tally.metrics) & set(self.metrics)]
+
+
+def fit_temperature(logits: Any, labels: Any) -> float:
+    """The T for which softmax(logits / T) has the lowest NLL. Fit it on validation data, not on what you report.
+
+    Where no such T exists, it warns and returns a safe one.
+    """
+    labels = torch.as_tensor(labels)
+    values = as_logits(logits, labels, are_probabilities=False)
+    if not len(values):
+        raise InputError("There are no logits to fit a temperature on.")
+    positions = torch.arange(len(values), device=values.device)
+    rows = task_for(values).rows(
+        Output(values), Batch(None, as_labels(labels, values), positions, positions, positions)
+    )
+    temperature, warning = best_temperature(rows.logits, rows.labels)
+    if warning:
+        warnings.warn(warning, stacklevel=2)
+    return temperature

@@ -1,0 +1,51 @@
+"""A classifier's tables and pictures."""
+
+import math
+
+from surefoot.core.exhibits import Gallery, Table
+from surefoot.core.task import Evidence
+from surefoot.metrics.per_class import PerClass
+from surefoot.tasks.pictures import picture
+
+_PICTURES = 18
+
+
+def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
+    counts = [PerClass.columns.index(name) for name in ("support", "predicted")]
+    rows = [
+        (name, *(int(v) if column in counts else None if math.isnan(v) else v for column, v in enumerate(values)))
+        for name, values in zip(classes, evidence.evaluation.details["per_class"].tolist(), strict=True)
+        if any(values[column] for column in counts)
+    ]
+    rows.sort(key=lambda row: math.inf if row[2] is None else row[2])
+    explanation = (
+        f"For {evidence.method}, lowest recall first. Support and recall (with its 95% interval) are over the true "
+        "members of a class; precision, confidence and ECE are over the answers that name it."
+    )
+    return Table("per_class", "Class by class", explanation, ("class", *PerClass.columns), tuple(rows))
+
+
+def mistakes_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
+    rows = tuple((evidence.images.ids[position], *rest) for position, *rest in _mistakes(evidence, classes))
+    explanation = f"Up to 1,000 mistakes of {evidence.method}, the most confident first. Some may be wrong labels."
+    return Table("mistakes", "Mistakes", explanation, ("id", "label", "predicted", "confidence"), rows)
+
+
+def mistakes_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
+    worst = _mistakes(evidence, classes)[:_PICTURES]
+    pictures = (
+        picture(batch.images[0], f"“{predicted}” at {confidence:.1%}; labelled “{truth}”")
+        for (_, truth, predicted, confidence), (batch, _) in zip(
+            worst, evidence.replay([position for position, *_ in worst]), strict=True
+        )
+        if batch.images is not None
+    )
+    explanation = f"Where {evidence.method} was surest and wrong. No threshold on its confidence would catch these."
+    return Gallery("The most confident mistakes", explanation, tuple(pictures))
+
+
+def _mistakes(evidence: Evidence, classes: tuple[str, ...]) -> list[tuple[int, str, str, float]]:
+    return [
+        (int(position), classes[int(truth)], classes[int(predicted)], confidence)
+        for position, truth, predicted, confidence in evidence.evaluation.details["mistakes"].tolist()
+    ]

@@ -1,0 +1,130 @@
+"""Where a classifier's data, models and saved outputs come in."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet, Preprocess
+from surefoot.core.model import Model
+from surefoot.core.options import Options
+from surefoot.core.task import Task
+from surefoot.data.classes import align, align_labels, numbered, read_class_names
+from surefoot.data.files import Split
+from surefoot.data.outputs import SavedOutputs, outputs_from_arrays, read_outputs
+from surefoot.data.splits import subset
+from surefoot.models.options import ModelOptions
+from surefoot.tasks.classification.task import Classification, TopClassOnly
+from surefoot.tasks.intake import Intake, Saved
+
+
+class ClassificationOptions(Options):
+    kind: Literal["logits", "probabilities"] | None = None  # of saved outputs
+
+
+class ClassificationIntake(Intake):
+    name = "classification"
+    options_type = ClassificationOptions
+    options: ClassificationOptions
+
+    @classmethod
+    def recognises_saved(cls, predictions: Any, truth: Any) -> bool:
+        return True
+
+    def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
+        first, *others = files = [self._read(source, truth, labelled) for source in members]
+        for other in others:
+            _check_members(first, other)
+        task = Classification(first.classes) if first.claimed is None else TopClassOnly(first.classes)
+        labels, claimed, logits = first.labels, first.claimed, [member for file in files for member in file.logits]
+        if like is not None and (type(task) is not type(like.task) or (claimed is None and task != like.task)):
+            raise InputError(
+                f"{first.name} holds {_contents(task)}, but {like.images.name} holds {_contents(like.task)}. "
+                "Save both in the same way, from the same model."
+            )
+        if claimed is not None:
+            if like is not None:
+                labels, claimed = (_as_in(like.task.classes, first.classes, side) for side in (labels, claimed))
+            logits = [torch.cat([logits[0], claimed[:, None].float()], dim=1)]
+        images = ImageSet(first.name, first.ids, None, labels, (), first.classes, first.groups, outputs=tuple(logits))
+        return Saved(task, images, tuple(note for file in files for note in file.notes))
+
+    def _read(self, source: Any, truth: Any, labelled: bool) -> SavedOutputs:
+        if not isinstance(source, str | PathLike):
+            if labelled and (truth is None or isinstance(truth, str | PathLike)):
+                raise InputError("Outputs in memory need their labels in memory: score(outputs, labels).")
+            return outputs_from_arrays(source, truth, self.options.kind)
+        if not isinstance(truth, str | PathLike | None):
+            raise InputError(f"{source} is a file, so its labels should be in it or in another file.")
+        return read_outputs(Path(source), truth and Path(truth), self.options.kind, labelled)
+
+    @classmethod
+    def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
+        return True
+
+    def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
+        from surefoot.data.sources import open_images
+
+        return open_images(source, split, labelled)
+
+    def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
+        from surefoot.data.decode import prepare
+        from surefoot.models.classifier import open_classifier
+
+        assert data.images is not None
+        height, width = prepare(data.images[0], Preprocess()).shape[-2:]
+        stated = read_class_names(Path(options.classes)) if isinstance(options.classes, str) else options.classes
+        classes = (stated or _classes(data)) if to_train else None
+        if to_train:
+            options = options.model_copy(update={"classes": None})
+        return open_classifier(
+            options, module, train_classes=classes, data_preprocess=data.preprocess, image_size=(height, width)
+        )
+
+    def align(self, images: ImageSet, model: Model) -> ImageSet:
+        return align(images, model.classes, model.aliases)
+
+    def task(self, classes: tuple[str, ...]) -> Task:
+        return Classification(classes)
+
+    def without_classes(self, images: ImageSet, unknown: Sequence[str]) -> tuple[ImageSet, ImageSet]:
+        assert isinstance(images.targets, Tensor)
+        classes = _classes(images)
+        numbers, _ = align_labels(torch.arange(len(unknown)), unknown, classes, (), "data.unknown")
+        stays = ~torch.isin(torch.arange(len(classes)), numbers)
+        names = tuple(name for name, kept in zip(classes, stays.tolist(), strict=True) if kept)
+        known = replace(images, targets=stays.cumsum(0)[images.targets] - 1, classes=names)
+        is_known = stays[images.targets]
+        return subset(known, is_known), subset(replace(images, targets=None), ~is_known)
+
+
+def _classes(images: ImageSet) -> tuple[str, ...]:
+    assert isinstance(images.targets, Tensor)
+    return images.classes or numbered(int(images.targets.max()) + 1)
+
+
+def _contents(task: Task) -> str:
+    return "the top class only" if isinstance(task, TopClassOnly) else f"the classes {some(task.classes)}"
+
+
+def _as_in(classes: tuple[str, ...], own: tuple[str, ...], numbers: Tensor | None) -> Any:
+    """A top-1 file knows only the classes that occur in it. Those that the test set lacks come after its own."""
+    joined = {name: number for number, name in enumerate(dict.fromkeys((*classes, *own)))}
+    return None if numbers is None else torch.tensor([joined[name] for name in own])[numbers]
+
+
+def _check_members(first: SavedOutputs, other: SavedOutputs) -> None:
+    if first.claimed is not None or other.claimed is not None:
+        fault = "hold the top class only, which cannot be averaged"
+    elif first.classes != other.classes:
+        fault = "differ in their classes"
+    elif list(first.ids) != list(other.ids) or not (first.labels is other.labels or first.labels.equal(other.labels)):  # type: ignore[union-attr, arg-type]
+        fault = "differ in their rows or labels"
+    else:
+        return
+    raise InputError(f"{first.name} and {other.name} {fault}. An ensemble's members score the same images in order.")

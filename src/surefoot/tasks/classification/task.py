@@ -1,0 +1,82 @@
+"""Classification: each image is one outcome."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.core.exhibits import Gallery, Profile, Table
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Output, Raw, Rows
+from surefoot.core.shift import Warp
+from surefoot.core.tally import Outcomes, Tally
+from surefoot.core.task import Evidence, Scope
+from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
+from surefoot.metrics.means import Means
+from surefoot.metrics.per_class import Confusion, PerClass
+from surefoot.metrics.ranking import ExactRanking
+from surefoot.tasks.categorical import Categorical, categorical_outcomes
+from surefoot.tasks.claims import claim_outcomes
+from surefoot.tasks.classification.exhibits import class_table, mistakes_gallery, mistakes_table
+
+
+@dataclass(frozen=True)
+class Classification(Categorical):
+    @property
+    def profile(self) -> Profile:
+        headline, swept = (
+            ("accuracy", "nll", "ece", "auroc"),
+            ("accuracy", "confidence", "ece", "nll", "brier", "auroc"),
+        )
+        return Profile("classification", "images", "accuracy", "nll", headline, swept, 1 / len(self.classes))
+
+    def loss(self, raw: Raw, batch: Batch) -> Tensor:
+        return functional.cross_entropy(raw, batch.targets)
+
+    def warp(self, targets: Any, warp: Warp) -> Any:
+        return targets
+
+    def rows(self, output: Output, batch: Batch) -> Rows:
+        return Rows(output.logits, batch.targets, batch.blocks, batch.seeds)
+
+    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
+        return [categorical_outcomes(output.logits, batch.targets, batch.positions, batch.blocks)]
+
+    def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
+        if scope == "unlabelled":
+            return [ExactRanking]
+        details = [PerClass, Confusion] if scope == "detailed" else []
+        return [Means, Calibration, ClasswiseCalibration, ExactRanking, *details]
+
+    def tables(self, evidence: Evidence) -> Sequence[Table]:
+        return [class_table(evidence, self.classes), mistakes_table(evidence, self.classes)]
+
+    def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
+        return [] if evidence.images.images is None else [mistakes_gallery(evidence, self.classes)]
+
+
+@dataclass(frozen=True)
+class TopClassOnly(Classification):
+    """For saved outputs that are just a class and its confidence: rows of (wrong, right, the class)."""
+
+    @property
+    def profile(self) -> Profile:
+        return replace(super().profile, ranked_by="hit_nll", headline=("accuracy", "hit_nll", "ece", "auroc"))
+
+    def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
+        ((saved,),) = passes
+        return Output(saved[:, :2], saved[:, 2].long())
+
+    def rows(self, output: Output, batch: Batch) -> Rows:
+        return Rows(output.logits, (output.claimed == batch.targets).long(), batch.blocks, batch.seeds, output.claimed)
+
+    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
+        truth = batch.targets
+        correct = torch.zeros_like(batch.blocks, dtype=torch.bool) if truth is None else output.claimed == truth
+        return [replace(claim_outcomes(output, correct, batch.positions, batch.blocks), truth=truth)]
+
+    def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
+        return [tally for tally in super().tallies(scope) if tally is not ClasswiseCalibration]

@@ -1,0 +1,22 @@
+"""The tasks, and which one an input calls for."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from surefoot.core.errors import unknown_name
+from surefoot.tasks.classification.intake import ClassificationIntake
+from surefoot.tasks.intake import Intake
+
+# The first that recognises an input takes it. Classification takes anything, so it comes last.
+INTAKES: list[type[Intake]] = [ClassificationIntake]
+
+
+def choose_intake(table: Mapping[str, Any], fits: Callable[[type[Intake]], bool]) -> Intake:
+    """The one that the [task] table names, or else the first that fits."""
+    options = dict(table)
+    if (name := options.pop("name", None)) is None:
+        return next(filter(fits, INTAKES))(options)
+    known = {intake.name: intake for intake in INTAKES}
+    if name not in known:
+        raise unknown_name("task", str(name), known)
+    return known[name](options)

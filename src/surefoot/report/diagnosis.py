@@ -93,8 +93,13 @@ def _harm(findings: Findings, name: str, condition: Condition) -> str:
     return f"{row.phrase} {'rises' if change.value > 0 else 'falls'} to {row.show(shifted.value)}"
 
 
+def is_graded(sweep: Sweep) -> bool:
+    """A folder of shifted images has no strength to speak of, and is filed under 1."""
+    return sweep.strengths != (1,)
+
+
 def _at(sweep: Sweep, strength: float) -> str:
-    return f"{sweep.shift} at {strength:g} ({sweep.unit})" if sweep.unit else sweep.shift
+    return f"{sweep.shift} at {strength:g} ({sweep.unit})" if is_graded(sweep) else sweep.shift
 
 
 def under_shift(findings: Findings) -> Point | None:
@@ -107,7 +112,7 @@ def under_shift(findings: Findings) -> Point | None:
         return Point("Under shift", holds)
     quality = metric(findings.profile.quality)
     clean = listed([f"{row.phrase} {row.show(findings.estimate(row.name).value)}" for row in (quality, metric("ece"))])
-    text = f"{holds} From {clean} on clean images, it first breaks under:".lstrip()
+    text = f"{holds} Starting from {clean}, it first breaks under:".lstrip()
     return Point("Under shift", text, tuple(filter(None, breaks)), "bad")
 
 
@@ -140,4 +145,8 @@ def _skill(auroc: float, low: float, high: float) -> tuple[str, Tone]:
     return f"Its confidence tells “{{}}” from familiar inputs {how}", tone
 
 
-_SKILLS: tuple[tuple[float, str, Tone], ...] = ((0.95, "well", "good"), (0.8, "in part", "plain"), (0, "poorly", "bad"))
+_SKILLS: tuple[tuple[float, str, Tone], ...] = (
+    (0.95, "well", "good"),
+    (0.8, "only in part", "plain"),
+    (0, "poorly", "bad"),
+)

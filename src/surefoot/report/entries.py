@@ -9,7 +9,7 @@ from surefoot.core.tally import Estimate, Evaluation
 from surefoot.engine.findings import CLEAN, Condition, Findings, MethodInfo
 from surefoot.report.recommendation import recommended
 
-# The first eight differ for most colour-blind readers too. Later ones are also dashed.
+# Colour alone keeps about eight lines apart, so the later ones are also dashed.
 COLOURS = (
     *("#334155", "#0b7fd1", "#e8890c", "#0a9e73", "#d1402b", "#a357d6", "#e36fae", "#8a6a1f"),
     *("#16b5c9", "#7fa80f", "#3b34b8", "#94134f", "#8d99a8", "#d4b106"),
@@ -64,6 +64,6 @@ def of_runs(runs: Mapping[str, Findings]) -> list[Entry]:
     for index, (label, findings) in enumerate(runs.items()):
         methods = {method.name: method for method in findings.methods}
         for name, dash in zip(dict.fromkeys([findings.methods[0].name, *recommended(findings)]), DASHES, strict=False):
-            colour, key = COLOURS[(index + 1) % len(COLOURS)], f"m{len(entries)}"
+            colour, key = COLOURS[(index + 1) % len(COLOURS)], f"r{len(entries)}"
             entries.append(Entry(key, f"{label}: {name}", findings, methods[name], colour, dash, dash == DASHES[0]))
     return entries

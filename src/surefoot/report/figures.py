@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surefoot.engine.findings import CLEAN, Condition, Sweep
 from surefoot.report.charts import Axis, Chart, Series
+from surefoot.report.diagnosis import is_graded
 from surefoot.report.entries import Entry
 from surefoot.report.glossary import metric
 
@@ -52,11 +53,10 @@ def against_strength(entries: Sequence[Entry], sweep: Sweep, names: Iterable[str
     """A chart for each metric that was measured under this shift."""
     conditions = [CLEAN, *(Condition(shift=sweep.shift, strength=strength) for strength in sweep.strengths)]
     label = sweep.unit[:1].upper() + sweep.unit[1:]
-    if len(sweep.strengths) > 1:
+    if is_graded(sweep):
         x = Axis.over(label, (0, *sweep.strengths))
     else:
-        end = sweep.strengths[0] or 1
-        x = Axis(label, -end / 4, end * 5 / 4, ((0, "clean"), (end, f"{end:g}" if sweep.unit else "shifted")))
+        x = Axis("", -0.25, 1.25, ((0, "clean"), (1, "shifted")))
     lines = {name: [one for entry in entries if (one := _along(entry, name, conditions))] for name in names}
     charts = []
     for name, series in lines.items():

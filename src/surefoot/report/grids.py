@@ -9,7 +9,7 @@ from surefoot.core.tally import Estimate
 from surefoot.engine.findings import CLEAN, Condition
 from surefoot.report.charts import Axis
 from surefoot.report.entries import Entry
-from surefoot.report.glossary import UNDEFINED, Metric, in_order, metric
+from surefoot.report.glossary import GLOSSARY, UNDEFINED, Metric, in_order, metric
 from surefoot.report.recommendation import change
 
 LARGEST_MATRIX = 20  # classes
@@ -67,6 +67,10 @@ class Confusion:
         return present if len(present) <= LARGEST_MATRIX else []
 
     @property
+    def has_long_names(self) -> bool:
+        return any(len(self.classes[index]) > 5 for index in self.matrix_classes)
+
+    @property
     def commonest(self) -> list[tuple[int, int]]:
         return [pair for pair, _ in self.counts.most_common() if pair[0] != pair[1]][:10]
 
@@ -82,6 +86,11 @@ def confusion(entry: Entry) -> Confusion | None:
         found.counts[truth, predicted] = count
         found.support[truth] += count
     return found if found.matrix_classes or found.commonest else None
+
+
+def heading(column: str) -> str:
+    """Of a column of a task's own table."""
+    return GLOSSARY[column].title if column in GLOSSARY else (column[:1].upper() + column[1:]).replace("_", " ")
 
 
 def cell(value: str | float | None) -> str:

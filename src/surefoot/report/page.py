@@ -81,6 +81,6 @@ def _templates() -> Environment:
     )
     templates.globals.update(metric=metric, UNDEFINED=UNDEFINED, MOST_ROWS=grids.MOST_ROWS, FEW=figures.FEW)
     templates.filters.update(cell=grids.cell, counted=wording.counted, duration=wording.duration)
-    templates.filters.update(split_at_ranges=re.compile(r"(\([\d.,]+ to [\d.,]+%?\))").split)
+    templates.filters.update(heading=grids.heading, split_at_ranges=re.compile(r"(\([\d.,]+ to [\d.,]+%?\))").split)
     templates.tests.update(measurable=wording.measurable)
     return templates

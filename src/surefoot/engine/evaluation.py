@@ -47,13 +47,16 @@ def evaluate(bench: Workbench, trial: Trial, methods: Mapping[str, Method]) -> d
     if missing := {name: method for name, method in methods.items() if name not in done}:
         for name, ledger in _count(bench, trial, missing).items():
             evaluation = ledger.compute(trial.resampling(bench.settings.seed))
-            done[name] = evaluation if trial.shift is None else numbers_only(evaluation)
+            done[name] = evaluation if trial.shift is None else _slimmed(evaluation, bench.task)
             bench.cache.put(keys[name], evaluation_entry(done[name]))
     return {name: done[name] for name in methods}
 
 
-def numbers_only(evaluation: Evaluation) -> Evaluation:
-    return Evaluation({name: replace(estimate, draws=None) for name, estimate in evaluation.metrics.items()})
+def _slimmed(evaluation: Evaluation, task: Task) -> Evaluation:
+    """Shifts are many, so each keeps no figures, and draws only for what the verdict compares with the clean set."""
+    compared = (task.profile.quality, "ece", "confidence")
+    metrics = evaluation.metrics.items()
+    return Evaluation({name: each if name in compared else replace(each, draws=None) for name, each in metrics})
 
 
 def shifted(task: Task, batch: Batch, shift: Shift, strength: float) -> Batch:

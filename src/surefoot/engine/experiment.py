@@ -15,7 +15,7 @@ from surefoot.core.task import Evidence
 from surefoot.core.version import __version__
 from surefoot.data.stream import Feed
 from surefoot.engine.advice import advise
-from surefoot.engine.evaluation import Trial, evaluate, numbers_only, shifted
+from surefoot.engine.evaluation import Trial, evaluate, shifted
 from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, MethodInfo, Sweep
 from surefoot.engine.fitting import Method, fit_methods
 from surefoot.engine.progress import Plan
@@ -145,7 +145,7 @@ class Experiment:
                 if trial.scope == "unlabelled":
                     inside = evaluations[name, CLEAN], self._trials[CLEAN].resampling(seed)
                     evaluation = separation(*inside, evaluation, trial.resampling(seed))
-                evaluations[name, condition] = evaluation if condition.shift == "none" else numbers_only(evaluation)
+                evaluations[name, condition] = evaluation
         return evaluations
 
     def _advice(self, methods: dict[str, Method], infos: Sequence[MethodInfo], evaluations: Evaluations) -> Advice:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+from surefoot.core.allocator import reuse_freed_memory
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import Batch, ImageSet, Preprocess
@@ -27,6 +28,7 @@ class Workbench:
     progress: Progress = field(default_factory=Progress)
 
     def __post_init__(self) -> None:
+        reuse_freed_memory()
         self.spool = Spool(self.cache.folder)
         self.timings: dict[str, float] = {}
 

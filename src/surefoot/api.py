@@ -47,9 +47,10 @@ def score(
     """
     chosen = _settings({"methods": methods, "task.kind": kind, "bins": bins, "seed": seed}, settings)
     held_out = None if validation is None else (_members(validation), validation_truth)
-    unfamiliar = ood if isinstance(ood, Mapping) else {} if ood is None else {_set_name(_members(ood)[0]): ood}
-    members = {name: _members(outputs) for name, outputs in unfamiliar.items()}
     test = _members(predictions), truth
+    if len(test[0]) > 1 and not isinstance(ood, Mapping | None):
+        ood = {_set_name(_members(ood)[0]): ood}  # one set, with a file for each member
+    members = {name: _members(outputs) for name, outputs in (_named(ood) or {}).items()}
     return _run(lambda folder, shown: run_saved(chosen, test, held_out, members, folder, shown), out, progress)
 
 

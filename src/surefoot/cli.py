@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -64,7 +65,7 @@ def score(
         kind: What the numbers are, where their names do not say.
     """
     options = {"truth": truth, "ood": ood, "validation": validation, "validation_truth": validation_truth}
-    name = Path(predictions[0]).stem
+    name = _run_name(Path(predictions[0]).stem, *predictions)
     _run(
         "score",
         name,
@@ -136,7 +137,7 @@ def audit(
     options = {name: value for name, value in locals().items() if name not in ("model", "data", "out")}
     options |= {name: _numbers(options[name]) for name in ("size", "mean", "std")}
     name = f"{Path(weights[0]).stem if weights else Path(model).name.rpartition(':')[2]}-{Path(data).resolve().stem}"
-    _run("audit", name, out, model, data, **options)
+    _run("audit", _run_name(name, model, data, *weights or ()), out, model, data, **options)
 
 
 @app.command(sort_key=3)
@@ -157,7 +158,7 @@ def study(
         data: The folder that holds its sets of images.
         reduced: Apply the file's [reduced] table: a smaller recipe, for a CPU.
     """
-    name = file.stem + ("-reduced" if reduced else "")
+    name = _run_name(file.stem + ("-reduced" if reduced else ""), file, data or "")
     _run("study", name, out, file, data=data, reduced=reduced, assignments=assignments, seed=seed)
 
 
@@ -205,7 +206,7 @@ def _run(
     options = {key: value for key, value in options.items() if value is not None}
     if assignments:
         options["settings"] = parse_assignments(assignments)
-    out = out or Path("runs") / re.sub(r"[^\w.+-]+", "-", name).strip(".")
+    out = out or Path("runs", name)
     token = api.COMMAND.set(shlex.join(["surefoot", *_arguments]))
     try:
         results: Results = getattr(api, verb)(*inputs, out=out, **options)
@@ -213,6 +214,12 @@ def _run(
         api.COMMAND.reset(token)
     Console().print(summary(results.findings))
     print(f"\nReport: {printable(str(out / 'report.html'))}")
+
+
+def _run_name(words: str, *inputs: str | Path) -> str:
+    """With a few digits that tell a/test.npz from b/test.npz, so that neither replaces the other's run."""
+    places = "\0".join(str(Path(each).resolve()) for each in inputs)
+    return re.sub(r"[^\w.+-]+", "-", words)[:80] + f"-{zlib.crc32(places.encode(errors='replace')):08x}"
 
 
 def _numbers(texts: list[str] | None) -> Any:

@@ -84,6 +84,8 @@ class Tally(ABC):
 
     def add(self, name: str, shape: tuple[int, ...], cells: Tensor, values: Tensor | None = None) -> None:
         """Add the values (or 1 each) to these cells of a flattened table. Doubles count exactly up to 2^53."""
+        if cells.is_mps:  # it has no doubles
+            cells, values = cells.cpu(), None if values is None else values.cpu()
         if name not in self.sums:
             self.sums[name] = torch.zeros(shape, dtype=torch.float64, device=cells.device)
         table = self.sums[name].view(-1)

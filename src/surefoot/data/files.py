@@ -18,7 +18,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import check_image, open_image
 
-Split = Literal["train", "test"]
+Split = Literal["train", "val", "test"]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -65,11 +65,11 @@ def split_named_in(name: str) -> str | None:
 
 
 def of_split(folder: Path, names: Sequence[str], split: Split) -> list[str]:
-    """Those of these entries that make up the split: all, if none is named for one. Validation stands in for test."""
+    """The entries of the split: all, if none is named for one. Validation and test stand in for each other."""
     splits = [split_named_in(name) for name in names]
     if not any(splits):
         return list(names)
-    for wanted in ("train",) if split == "train" else ("test", "val"):
+    for wanted in {"train": ["train"], "val": ["val", "test"], "test": ["test", "val"]}[split]:
         if wanted in splits:
             return [name for name, named in zip(names, splits, strict=True) if named == wanted]
     raise InputError(f"{folder} has no {split} split. To use {folder / names[0]} all the same, give that path.")

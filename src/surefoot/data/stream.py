@@ -95,7 +95,7 @@ class Feed:
             if len(positions)
             for chunk in positions.tensor_split(-(-len(positions) // self.batch_size(self.shape)))
         ]
-        for fold, pieces in ahead(self._spooled, chunks):
+        for fold, pieces in (ahead if self._is_lazy else map)(self._spooled, chunks):
             yield from ((fold, self._batch(piece)) for piece in pieces)
 
     def first(self) -> Batch:
@@ -118,9 +118,13 @@ class Feed:
         pixels, targets = (join([piece[column] for piece in pieces]) for column in (1, 2))
         return replace(self, images=replace(self.images, images=pixels, targets=targets), preprocess=Preprocess())
 
+    @property
+    def _is_lazy(self) -> bool:
+        return not isinstance(self.images.images, Tensor | None)
+
     def _spooled(self, chunk: tuple[int, Tensor]) -> tuple[int, list[Piece]]:
         fold, positions = chunk
-        if self.spool is None or self.images.images is None or isinstance(self.images.images, Tensor):
+        if self.spool is None or not self._is_lazy:
             return fold, self._pieces(positions)
         key = self.key, positions.numpy().tobytes()
         if (pieces := self.spool.get(key)) is None:

@@ -115,7 +115,7 @@ def seconds_per_image(bench: Workbench, predictor: NetworkPredictor, feed: Feed)
 
 def _time(predictor: NetworkPredictor, feed: Feed) -> float:
     most = min(len(feed), feed.batch_size(feed.shape))
-    count, rates = 1, []
+    count, last, rates = 1, 0, []
     while True:
         batch = feed.load(torch.arange(count))[0]
         start = time.perf_counter()
@@ -125,7 +125,7 @@ def _time(predictor: NetworkPredictor, feed: Feed) -> float:
             torch.accelerator.synchronize(feed.device)
         seconds = time.perf_counter() - start
         rates.append(seconds / len(batch))
-        # The first call also sets the sampler up.
-        if len(rates) > 1 and (seconds > 0.1 or count == most):
+        # The first call also sets the sampler up, and the first of any size may stall: only a slow one is believed.
+        if len(rates) > 1 and (seconds > 1 or (count == last and (seconds > 0.05 or count == most))):
             return min(rates)
-        count = min(most, count * 4 if len(rates) > 1 else 2)
+        count, last = (max(count, min(2, most)) if seconds > 0.05 else min(most, count * 4)), count

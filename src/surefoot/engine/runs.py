@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -47,7 +48,7 @@ def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | 
     if (stated := reference.preprocess) is not None:
         sets.change_all(lambda images: normalised_as(images, stated))
     sets.change_labelled(lambda images: intake.align(images, model))
-    settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {sets.test.name}"})
+    settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
     bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress)
     experiment = Experiment(bench, sets, model.preprocess, shifts)
     findings = experiment.run(NetworkRoster(bench, model, sets, experiment.held_out, from_scratch))
@@ -86,7 +87,7 @@ def run_saved(
             f"{held.name} is the test set itself. Leave --validation out, and the test set is cross-fitted."
         )
     sets.keep_apart()
-    settings = settings.model_copy(update={"title": settings.title or saved.images.name})
+    settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
     return Experiment(_workbench(saved.task, settings, folder, progress), sets, Preprocess()).run(
         SavedRoster(len(members))
     )

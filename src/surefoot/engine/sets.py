@@ -83,7 +83,7 @@ def open_sets(intake: Intake, data: DataOptions, seed: int, from_scratch: bool) 
 
     test = part("test", data.test, "test")
     source = 0.1 if data.validation is None and from_scratch else data.validation
-    validation = None if source is None else part("validation", source, "validation")
+    validation = None if source is None else part("validation", source, "val")
     ood = {name: intake.open_data(source, "test", False) for name, source in data.ood.items()}
     shifted = {name: intake.open_data(source, "test", True) for name, source in data.shifted.items()}
     sets = Sets(test, validation, train, ood, shifted)

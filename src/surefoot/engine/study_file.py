@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, some
 from surefoot.engine.settings import Settings
 
 Tree = dict[str, Any]
@@ -69,7 +69,7 @@ def _located(settings: Settings, home: Path, root: Path) -> Settings:
     def under_root(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: under_root(entry) for name, entry in value.items()}
-        return str(root / Path(value).expanduser()) if isinstance(value, str) else value
+        return _find(root / Path(value).expanduser()) if isinstance(value, str) else value
 
     def at_home(name: Any) -> Any:
         """A name that starts with a file beside the study, such as net.py:build, gets that file's full path."""
@@ -84,3 +84,16 @@ def _located(settings: Settings, home: Path, root: Path) -> Settings:
         files["classes"] = at_home(model.classes)
     changes = {"data": data.model_copy(update=sets), "model": model.model_copy(update=files)}
     return settings.model_copy(update=changes | {"shifts": at_home(settings.shifts)})
+
+
+def _find(path: Path) -> str:
+    """A name with * in it stands for the one entry of its folder that fits."""
+    if "*" not in path.name:
+        return str(path)
+    matches = sorted(path.parent.glob(path.name))
+    if len(matches) != 1:
+        found = some(match.name for match in matches) or "nothing"
+        raise InputError(
+            f"{path} matches {found}. Give --data the right folder, or name the set: --set data.test=PATH."
+        )
+    return str(matches[0])

@@ -33,7 +33,7 @@ def read(path: Path, split: Split, labelled: bool) -> ImageSet:
 
 def _batches(path: Path, split: Split) -> list[Path]:
     folder, names = (path, listing(path)[1]) if path.is_dir() else (path.parent, [path.name])
-    return [folder / name for name in names if re.fullmatch(_BATCHES[split], name)]
+    return [folder / name for name in names if re.fullmatch(_BATCHES["train" if split == "train" else "test"], name)]
 
 
 def _read_batch(file: Path) -> tuple[NDArray[np.uint8], NDArray[Any]]:

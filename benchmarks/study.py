@@ -1,0 +1,154 @@
+"""The Fashion-MNIST study's work against scripts that do the same, on the 8,000 images that the demo trains on.
+
+Evaluation: its nine methods on the clean set and under two shifts, temperatures included. The script loops a
+DataLoader for each method, with torch-uncertainty's wrappers and torchmetrics; it computes six metrics without
+intervals, and surefoot all thirteen with them. Training: one epoch of the study's recipe against a DataLoader loop.
+Both sides run the same LeNet-5, and the script gets the quicker of 0 and 2 loader workers.
+"""
+
+import copy
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torchmetrics
+from PIL import Image
+from timing import best_seconds, show
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+from torch_uncertainty.methods import deep_ensembles, mc_dropout
+from torch_uncertainty.metrics import BrierScore, CategoricalNLL
+from torch_uncertainty.post_processing import TemperatureScaler
+from torchvision import transforms
+
+import surefoot
+from surefoot.data.sources import open_images
+from surefoot.engine.experiment import Experiment
+from surefoot.engine.networks import Network, NetworkPredictor, Placement
+from surefoot.engine.roster import Entrant, Roster
+from surefoot.engine.sets import Sets
+from surefoot.engine.study_file import read_study
+from surefoot.engine.workbench import Workbench
+from surefoot.methods.recipes import parse_recipe
+from surefoot.methods.training import Trainer
+from surefoot.models.classifier import open_classifier
+from surefoot.shifts.catalogue import find_shift
+from surefoot.tasks.classification.task import Classification
+
+DATA = Path(surefoot.__file__).parent / "demo_data"
+STUDY = read_study(Path(__file__).parents[1] / "studies" / "fashion-mnist.toml", DATA, {})
+IMAGES, VALIDATION = open_images(DATA, "train"), open_images(DATA, "test")
+MODEL = open_classifier(STUDY.model, train_classes=IMAGES.classes)
+NETWORKS = {lineage: [MODEL.fresh().eval() for _ in range(5)] for lineage in ("plain", "dropout", "finetuned")}
+SHIFTS = [replace(find_shift("rotation"), strengths=(30,)), replace(find_shift("noise"), strengths=(0.3,))]
+
+
+def members(recipe):
+    return NETWORKS[recipe.lineage][: 5 if recipe.ensemble else 1]
+
+
+def workbench():
+    return Workbench(Classification(IMAGES.classes), STUDY, torch.device("cpu"))
+
+
+class GivenNetworks(Roster):
+    usual_methods = STUDY.methods
+
+    def __init__(self):
+        self.predictors = {}
+
+    def obstacle(self, recipe):
+        return ""
+
+    def enter(self, recipe):
+        dropout, passes = (Placement(STUDY.dropout.where, STUDY.dropout.p), 20) if recipe.sampled else (None, 1)
+        made = [NetworkPredictor(Network(MODEL, module, dropout), passes) for module in members(recipe)]
+        return Entrant.alike(recipe, [self.predictors.setdefault(each.key, each) for each in made])
+
+
+def our_evaluation():
+    Experiment(workbench(), Sets(IMAGES, VALIDATION), MODEL.preprocess, SHIFTS).run(GivenNetworks())
+
+
+class Pictures(Dataset):
+    """Works as torchvision's FashionMNIST does."""
+
+    def __init__(self, images, before=(), after=()):
+        normalise = transforms.Normalize(STUDY.model.mean, STUDY.model.std)
+        self.images, self.transform = images, transforms.Compose([*before, transforms.ToTensor(), *after, normalise])
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        return self.transform(Image.fromarray(self.images.images[index, 0].numpy())), int(self.images.targets[index])
+
+
+class MeanOfEstimators(nn.Module):
+    def __init__(self, wrapper):
+        super().__init__()
+        self.wrapper = wrapper
+
+    def forward(self, images):
+        return self.wrapper(images).softmax(1).view(-1, len(images), 10).mean(0).log()
+
+
+def scripted_method(recipe, workers):
+    network, *others = map(copy.deepcopy, members(recipe))
+    if recipe.sampled:
+        for name, kind in (("tanh2", nn.Dropout2d), ("tanh3", nn.Dropout2d), ("fc1", nn.Dropout)):
+            network.set_submodule(name, nn.Sequential(network.get_submodule(name), kind(STUDY.dropout.p)))
+        network = MeanOfEstimators(mc_dropout(network, 20, on_batch=False))
+    elif others:
+        network = MeanOfEstimators(deep_ensembles([network, *others], reset_model_parameters=False))
+    if recipe.calibrator:
+        network = TemperatureScaler(network.eval())
+        network.fit(DataLoader(Pictures(VALIDATION), 256, num_workers=workers), progress=False)
+    return network.eval()
+
+
+def scripted_evaluation(workers):
+    rotated = Pictures(IMAGES, before=[transforms.RandomRotation((30, 30), transforms.InterpolationMode.BILINEAR)])
+    noisy = Pictures(IMAGES, after=[lambda image: (image + 0.3 * torch.randn_like(image)).clamp(0, 1)])
+    for name in STUDY.methods:
+        network = scripted_method(parse_recipe(name, ("temperature",)), workers)
+        for dataset in (Pictures(IMAGES), rotated, noisy):
+            on_classes = [torchmetrics.Accuracy("multiclass", num_classes=10), BrierScore(10), CategoricalNLL()]
+            on_classes.append(torchmetrics.CalibrationError("multiclass", num_classes=10))
+            on_hits = [torchmetrics.AUROC("binary"), torchmetrics.AveragePrecision("binary")]
+            with torch.inference_mode():
+                for images, labels in DataLoader(dataset, 256, num_workers=workers):
+                    probs = network(images).softmax(1)
+                    confidence, predicted = probs.max(1)
+                    for metric in on_classes:
+                        metric.update(probs, labels)
+                    for metric in on_hits:
+                        metric.update(confidence, (predicted == labels).long())
+                for metric in on_classes + on_hits:
+                    metric.compute()
+
+
+def our_epoch():
+    bench, module = workbench(), MODEL.fresh()
+    feed = bench.feed(IMAGES, MODEL.preprocess)
+    next(Trainer(bench.task, STUDY.training, feed.resident(), feed.part(1)).epochs(module, MODEL.wrap(module), 0))
+
+
+def scripted_epoch(workers):
+    options, network = STUDY.training, MODEL.fresh().train()
+    moves = [transforms.RandomHorizontalFlip(), transforms.RandomAffine(0, (options.augment["translate"],) * 2)]
+    optimiser = torch.optim.AdamW(network.parameters(), options.learning_rate, weight_decay=options.weight_decay)
+    for images, labels in DataLoader(Pictures(IMAGES, moves), options.batch_size, shuffle=True, num_workers=workers):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(network(images), labels).backward()
+        optimiser.step()
+
+
+if __name__ == "__main__":
+    logging.disable(logging.ERROR)  # untrained networks give torch-uncertainty temperatures that it remarks on
+    ours, *theirs = best_seconds(our_epoch, lambda: scripted_epoch(0), lambda: scripted_epoch(2))
+    show("a training epoch, LeNet-5, 8,000 images", ours, "DataLoader loop", min(theirs))
+    (ours,) = best_seconds(our_evaluation, repeats=2, warm_up=False)
+    theirs = best_seconds(lambda: scripted_evaluation(0), lambda: scripted_evaluation(2), repeats=1, warm_up=False)
+    show("nine methods on 3 x 8,000 images", ours, "torch-uncertainty", min(theirs))

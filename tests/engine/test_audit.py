@@ -1,0 +1,129 @@
+import copy
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+from synthetic import CLASSES, colour_net, write_folders
+from torchvision import datasets, transforms
+
+import surefoot
+from surefoot.engine import networks
+
+PLAIN = {"mean": 0, "std": 1, "shifts": "none", "progress": False}
+
+
+def plain_accuracy(model, folder):
+    images, labels = zip(*datasets.ImageFolder(folder, transforms.ToTensor()), strict=True)
+    return (model(torch.stack(images)).argmax(1) == torch.tensor(labels)).float().mean().item()
+
+
+def test_the_usual_audit(photos):
+    model = colour_net()
+    expected, before = plain_accuracy(model, photos), copy.deepcopy(model.train().state_dict())
+    results = surefoot.audit(model, photos, mean=0, std=1, progress=False)
+    assert results["accuracy"] == pytest.approx(expected)
+    assert results.methods == ["vanilla", "vanilla+temperature", "vanilla+auto", "dropout-inference"]
+    assert set(results.findings.skipped) == {"mc-dropout", "ensemble"}
+    assert [sweep.shift for sweep in results.findings.sweeps] == ["noise", "blur", "rotation"]
+    assert "p = " in results.findings.methods[-1].fitted
+    assert model.training
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_a_normalisation_is_never_assumed(photos):
+    with pytest.raises(surefoot.InputError, match="mean"):
+        surefoot.audit(colour_net(), photos, progress=False)
+
+
+def test_a_dataset_brings_its_own_preprocessing(photos):
+    normalised = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.1, 0.2, 0.1], [0.5] * 3)])
+    options = {"methods": "vanilla", "shifts": {"noise": [0.2]}, "progress": False}
+    own = surefoot.audit(colour_net(), datasets.ImageFolder(photos, normalised), **options)
+    stated = surefoot.audit(colour_net(), photos, mean=[0.1, 0.2, 0.1], std=0.5, **options)
+    assert own["nll"] == pytest.approx(stated["nll"], rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["mc-dropout", "ensemble", "finetuned", "dropout-training"])
+def test_a_method_asked_for_by_name_is_never_left_out(photos, method):
+    with pytest.raises(surefoot.InputError, match=f"{method} cannot be used"):
+        surefoot.audit(colour_net(), photos, methods=method, **PLAIN)
+
+
+def test_one_folder_as_test_and_unfamiliar_set_is_not_separable(photos):
+    results = surefoot.audit(colour_net(dropout=0.2), photos, ood={"same": photos}, **PLAIN)
+    assert "mc-dropout" in results.methods
+    for method in results.methods:
+        assert results.estimate("ood_auroc", method, dataset="same").value == pytest.approx(0.5, abs=1e-3)
+
+
+def test_each_network_sees_each_image_once(photos, tmp_path, monkeypatch):
+    for seed in range(3):
+        torch.save(colour_net(seed).state_dict(), tmp_path / f"{seed}.pt")
+    seen, call = [], networks.NetworkPredictor.__call__
+    monkeypatch.setattr(networks, "_time", lambda *_: 1.0)
+    monkeypatch.setattr(networks.NetworkPredictor, "__call__", lambda *both: seen.append(len(both[1])) or call(*both))
+    methods = "vanilla,vanilla+temperature,vanilla+isotonic,ensemble,ensemble+temperature"
+    options = PLAIN | {"shifts": "noise=0.1", "weights": sorted(tmp_path.glob("*.pt"))}
+    surefoot.audit(colour_net(), photos, methods=methods, **options)
+    assert sum(seen) == 3 * 60 * 2
+
+
+def test_changed_weights_never_get_stale_results(photos, tmp_path):
+    model, options = colour_net(), PLAIN | {"methods": "vanilla", "out": tmp_path / "run"}
+    first = surefoot.audit(model, photos, **options)["accuracy"]
+    model[8].weight.data.neg_()
+    flipped = surefoot.audit(model, photos, **options)
+    assert flipped["accuracy"] == pytest.approx(plain_accuracy(model, photos))
+    assert flipped["accuracy"] < first - 0.5
+    assert "guess" in flipped.verdict.splitlines()[0] or "chance" in flipped.verdict.splitlines()[0]
+
+
+def test_batch_size_changes_no_result(photos, monkeypatch):
+    options = PLAIN | {"methods": "mc-dropout+temperature", "shifts": "noise=0.2"}
+    figures = [surefoot.audit(colour_net(dropout=0.3), photos, **options).estimate("nll", shift="noise", strength=0.2)]
+    monkeypatch.setattr("surefoot.core.task.Task.batch_size", lambda *_: 5)
+    figures += [surefoot.audit(colour_net(dropout=0.3), photos, **options).estimate("nll", shift="noise", strength=0.2)]
+    assert figures[0].value == pytest.approx(figures[1].value, rel=1e-5)
+
+
+def test_test_images_in_the_training_set_are_left_out_and_counted(photos, tmp_path):
+    train = write_folders(tmp_path / "train", seed=1)
+    for number in range(4):
+        shutil.copy(photos / f"red/0-{number}.png", train / f"red/renamed-{number}.png")
+    results = surefoot.audit(colour_net(), photos, train=train, dropout=0.1, dropout_at="blocks", **PLAIN)
+    assert {"finetuned", "finetuned-mcd"} <= set(results.methods)
+    assert results.findings.images["test"] == 56
+    assert "4 of 60 test images" in results.verdict
+
+
+def test_own_shifts(photos, tmp_path):
+    def darken(images, strength):
+        return images * (1 - strength)
+
+    for path in shutil.copytree(photos, tmp_path / "night").rglob("*.png"):
+        Image.new("RGB", (12, 12)).save(path)
+    options = PLAIN | {"shifts": {darken: [1]}, "methods": "vanilla+temperature"}
+    results = surefoot.audit(colour_net(), photos, shifted=tmp_path / "night", **options)
+    by_function, by_folder = (results.estimate("nll", shift=name, strength=1).value for name in ("darken", "night"))
+    assert by_function == pytest.approx(by_folder)
+    assert by_function > results["nll"]
+
+
+def test_groups_widen_the_intervals_and_a_limit_samples_every_class(photos):
+    rows = [f"{name}/0-{number}.png,{name},{name}{number // 10}" for name in CLASSES for number in range(20)]
+    (photos / "list.csv").write_text("\n".join(["file,label,patient", *rows]))
+    assert surefoot.audit(colour_net(), photos / "list.csv", methods="vanilla", **PLAIN).findings.groups == 6
+    (photos / "list.csv").unlink()
+    limited = surefoot.audit(colour_net(), photos, limit=20, methods="vanilla", **PLAIN).findings
+    assert all(0 < row[1] < 20 for row in limited.tables[0].rows)
+
+
+def test_nan_outputs_are_named(photos):
+    class Fragile(torch.nn.Module):
+        def forward(self, images):
+            return images.mean((2, 3)) / (images.flatten(1).amax(1, keepdim=True) > 0)
+
+    Image.new("RGB", (12, 12)).save(photos / "red/black.png")
+    with pytest.raises(surefoot.InputError, match="NaN.*black.png"):
+        surefoot.audit(Fragile(), photos, methods="vanilla", **PLAIN)

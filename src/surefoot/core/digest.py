@@ -25,7 +25,7 @@ def _pieces(value: Any) -> Iterator[bytes | memoryview]:
         yield b"%d:" % len(value)
         yield value
     elif is_dataclass(value):
-        yield from _pieces({field.name: getattr(value, field.name) for field in fields(value)})
+        yield from _pieces({field.name: getattr(value, field.name) for field in fields(value) if field.compare})
     elif isinstance(value, Mapping):
         yield from _pieces(sorted(value.items(), key=lambda item: str(item[0])))
     elif isinstance(value, list | tuple):

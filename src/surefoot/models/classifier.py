@@ -1,7 +1,6 @@
 """Open a classifier: its source and weights, its preprocessing, its class names, and a network to train."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -19,7 +18,7 @@ from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess, states_everything
 from surefoot.models.probe import probe
 from surefoot.models.sources.source import Card
-from surefoot.models.surgery import head_names, resize_layer
+from surefoot.models.surgery import NewHead, head_names
 
 
 @torch.random.fork_rng(devices=[])
@@ -51,7 +50,7 @@ def open_classifier(
         raise InputError(f"An ensemble's members must share their classes, but their counts differ: {counts}.")
     images = probes[0][0]
     preprocess = replace(preprocess, channels=images.shape[1])
-    classes = _class_names(name, options, card, scores.classes) if networks.ready else ()
+    classes = class_names(name, options, card, scores.classes) if networks.ready else ()
     retrained = bool(options.weights) or (networks.ready and card.outputs not in (None, scores.width))
 
     trained, fresh = networks.members if networks.ready else (), None
@@ -59,7 +58,7 @@ def open_classifier(
         if classes not in (train_classes, numbered(len(train_classes))):
             trained = ()
         scores = _with_classes(name, scores, len(train_classes))
-        fresh = _Fresh(networks.start, head_names(networks.members[0], images), scores.width)
+        fresh = NewHead(networks.start, head_names(networks.members[0], images), scores.width)
     classes, aliases = with_aliases(train_classes or classes)
     return Model(
         name=name,
@@ -76,26 +75,13 @@ def open_classifier(
     )
 
 
-@dataclass(frozen=True)
-class _Fresh:
-    start: Callable[[], nn.Module]
-    head: tuple[str, ...]
-    width: int
-
-    def __call__(self) -> nn.Module:
-        module = self.start()
-        for name in self.head:
-            resize_layer(module.get_submodule(name), self.width)
-        return module
-
-
 def _with_classes(name: str, scores: Scores, count: int) -> Scores:
     if count < 2:
         raise InputError(f"Training {name} needs images of at least two classes.")
     return scores if scores.classes == count else replace(scores, width=count)
 
 
-def _class_names(name: str, options: ModelOptions, card: Card, count: int) -> tuple[str, ...]:
+def class_names(name: str, options: ModelOptions, card: Card, count: int) -> tuple[str, ...]:
     if options.classes is None:
         return card.classes if len(card.classes) == count else numbered(count)
     if isinstance(options.classes, str):

@@ -28,6 +28,14 @@ class Scores:
     def classes(self) -> int:
         return max(self.width, 2)
 
+    def to_logits(self, values: Tensor) -> Tensor:
+        """From (N, width, *spatial)."""
+        if self.kind == "softmax":
+            values = values.float().clamp_min(_TINY).log()
+        elif self.kind == "sigmoid":
+            values = values.float().logit(eps=1e-7)
+        return torch.cat([torch.zeros_like(values), values], dim=1) if self.width == 1 else values
+
 
 class Classifier(nn.Module):
     """Images in [0, 1] -> logits, around a bare module that it shares."""
@@ -43,11 +51,7 @@ class Classifier(nn.Module):
         values = unwrap(self.bare(self.normalise(images)))
         if not self.scores.is_matrix:
             values = values.reshape(-1, self.scores.width)
-        if self.scores.kind == "softmax":
-            values = values.float().clamp_min(_TINY).log()
-        elif self.scores.kind == "sigmoid":
-            values = values.float().logit(eps=1e-7)
-        return nn.functional.pad(values, (1, 0)) if self.scores.width == 1 else values
+        return self.scores.to_logits(values)
 
 
 def read_scores(name: str, module: nn.Module, images: Tensor, output: Any, *, opaque: bool) -> Scores:

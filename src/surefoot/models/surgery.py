@@ -1,5 +1,7 @@
 """Small changes to any network: a new head, and fewer early strides."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 
 from surefoot.core.errors import InputError
 
-LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d)
+LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d)
 
 
@@ -19,6 +21,21 @@ def resize_layer(layer: Any, width: int) -> None:
     if layer.bias is not None:
         layer.bias = nn.Parameter(torch.empty(width))
     layer.reset_parameters()
+
+
+@dataclass(frozen=True)
+class NewHead:
+    """Makes a network to train, whose head has so many outputs."""
+
+    start: Callable[[], nn.Module]
+    head: tuple[str, ...]
+    width: int
+
+    def __call__(self) -> nn.Module:
+        module = self.start()
+        for name in self.head:
+            resize_layer(module.get_submodule(name), self.width)
+        return module
 
 
 def head_names(module: nn.Module, images: Tensor) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from surefoot.models.checkpoint import State, read_states
 from surefoot.models.surgery import LAYERS, resize_layer
 
 _SHELLS = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # DataParallel and torch.compile add these, at any depth
-_TRAINING_AIDS = re.compile(r"loss|criterion|metric|n_averaged", re.IGNORECASE)
+_TRAINING_AIDS = re.compile(r"loss|criterion|metric|n_averaged|aux_classifier", re.IGNORECASE)
 _OPTIONAL = ("num_batches_tracked",)  # changes no output, and old checkpoints lack it
 
 

@@ -8,7 +8,8 @@ from torch import nn
 from surefoot.core.errors import InputError
 from surefoot.core.user_code import blaming
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.builtin import open_lenet5
+from surefoot.models.sources import torchvision_segmenters
+from surefoot.models.sources.builtin import open_lenet5, open_unet
 from surefoot.models.sources.huggingface import open_huggingface
 from surefoot.models.sources.onnx_file import open_onnx
 from surefoot.models.sources.python import open_factory, open_module
@@ -20,10 +21,12 @@ from surefoot.models.sources.torchvision_zoo import open_torchvision
 SOURCES: dict[str, tuple[str, Callable[[str, ModelOptions], Source]]] = {
     "timm:NAME": (r"timm:(.+)", open_timm),
     "hf:NAME": (r"hf:(.+)", open_huggingface),
+    "torchvision:SEGMENTER": (torchvision_segmenters.PATTERN, torchvision_segmenters.open_torchvision_segmenter),
     "torchvision:NAME": (r"torchvision:(.+)", open_torchvision),
     "file.py:factory": (r"(.+\.py(?::\w*)?)", open_factory),
     "file.onnx": (r"(.+\.onnx)", open_onnx),
     "lenet5": (r"(lenet-?5)", open_lenet5),
+    "unet": (r"(unet(?:3d)?)", open_unet),
 }
 
 

@@ -125,5 +125,5 @@ def test_nan_outputs_are_named(photos):
             return images.mean((2, 3)) / (images.flatten(1).amax(1, keepdim=True) > 0)
 
     Image.new("RGB", (12, 12)).save(photos / "red/black.png")
-    with pytest.raises(surefoot.InputError, match="NaN.*black.png"):
+    with pytest.raises(surefoot.InputError, match=r"NaN.*on red/black.png"):
         surefoot.audit(Fragile(), photos, methods="vanilla", **PLAIN)

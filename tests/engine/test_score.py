@@ -130,7 +130,7 @@ def test_a_folder_that_holds_something_else_is_untouched(saved, tmp_path, capsys
 
 
 def test_help_does_not_import_torch():
-    code = "import sys, surefoot.cli; surefoot.cli.main(['--help']); surefoot.cli.main(['audit', '--help']); print('torch' in sys.modules)"
+    code = "from surefoot.cli import main, sys; main(['--help']); main(['audit', '-h']); print('torch' in sys.modules)"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "audit" in printed
     assert printed.endswith("False\n")

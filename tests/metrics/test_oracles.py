@@ -26,7 +26,7 @@ def test_the_metrics_of_a_test_set(classes, sharpness, seed):
     confidence, right = probs.amax(1).numpy(), (probs.argmax(1) == labels).numpy()
     order = confidence.argsort()
     errors = (~right[order[::-1]]).cumsum()
-    each_class = [binary_calibration_error(probs[:, k], labels == k) for k in range(classes)]
+    each_class = [binary_calibration_error(probs[:, k].clone(), labels == k) for k in range(classes)]
     brier = sk.brier_score_loss(labels, probs, labels=range(classes), scale_by_half=False)
     expected = {
         "accuracy": sk.accuracy_score(labels, probs.argmax(1)),

@@ -39,8 +39,10 @@ class Workbench:
 
     def checked(self, output: Output, batch: Batch, feed: Feed) -> Output:
         if output.logits.numel() and not output.logits.amax() < torch.inf:
-            names = some(feed.images.ids[position] for position in batch.positions.tolist())
-            raise InputError(f"{feed.images.name}: the model's outputs are NaN or infinite for one of {names}.")
+            faulty = ~(output.logits.flatten(1).amax(1) < torch.inf)
+            positions = batch.positions[faulty] if len(faulty) == len(batch) else batch.positions
+            names = some(feed.images.ids[position] for position in positions.tolist())
+            raise InputError(f"{feed.images.name}: the model's outputs are NaN or infinite. Try it on {names}.")
         return output
 
     def feed(self, images: ImageSet, preprocess: Preprocess) -> Feed:

@@ -28,7 +28,7 @@ class Vector(Stage):
         # The standard deviation of each parameter's Gaussian prior, around temperature scaling.
         priors = {"sharpness": (1.0, ()), "scale": (0.1, (classes,)), "bias": (0.5, (classes,))}
         if cls.mixes_classes:
-            priors["mixing"] = (0.5 / classes, (classes, classes))
+            priors["mixing"] = (1 / classes, (classes, classes))
         with torch.inference_mode(False), torch.enable_grad():
             features, labels = features.clone(), rows.labels.clone()
             free = {name: features.new_zeros(shape, requires_grad=True) for name, (_, shape) in priors.items()}

@@ -48,6 +48,7 @@ def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | 
     if (stated := reference.preprocess) is not None:
         sets.change_all(lambda images: normalised_as(images, stated))
     sets.change_labelled(lambda images: intake.align(images, model))
+    sets.notes += intake.notes
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
     bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress)
     experiment = Experiment(bench, sets, model.preprocess, shifts)

@@ -32,6 +32,7 @@ class Intake(ABC):
     def __init__(self, options: Mapping[str, Any]) -> None:
         """`options` is the user's [task] table."""
         self.options = self.options_type.parse(dict(options), self.name)
+        self.notes: list[str] = []  # for the report, on how the data was read
 
     @classmethod
     @abstractmethod

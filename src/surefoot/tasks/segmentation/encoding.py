@@ -1,0 +1,114 @@
+"""Which value in a mask stands for which class. It is settled once for a whole set, never mask by mask."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.core.errors import InputError, some
+from surefoot.tasks.segmentation.options import SegmentationOptions
+from surefoot.tasks.segmentation.pixels import VOID
+
+MOST_CLASSES = 4096
+_WHITE, _COLOURED = 255, 1 << 24
+_STATE = "State what stands for each class, in order, as in --set 'task.values=[0,128,255]', and any void as task.void."
+
+
+def colour_codes(rgb: NDArray[Any]) -> NDArray[Any]:
+    """(..., 3) bytes as one number each. A grey is its level, so it does not matter how a grey mask was saved."""
+    red, green, blue = np.moveaxis(rgb.astype(np.int32), -1, 0)
+    return np.where((red == green) & (red == blue), red, _COLOURED | red << 16 | green << 8 | blue)
+
+
+def voc_colours() -> NDArray[np.uint8]:
+    """PASCAL VOC's 256 colours: the bits of a class number, dealt out to red, green and blue from the top."""
+    bits = np.arange(256)[:, None, None] >> np.arange(9).reshape(3, 3) & 1
+    return (bits * [[128], [64], [32]]).sum(1).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    classes: Mapping[int, int]  # of each value that occurs; VOID for some
+    described: str  # completes "The masks were read as ..."
+
+
+def choose_encoding(found: Mapping[int, str], count: int, options: SegmentationOptions) -> Encoding:
+    """`found` has each value that occurs, with a mask that holds it. `count` is the number of classes."""
+    if options.values and len(options.values) != count:
+        raise InputError(
+            f"task.values has {len(options.values)} entries, but there are {count} classes. Give one each."
+        )
+    stated = {_code(value): VOID for value in options.void or ()}
+    readings = [(table | stated, words) for table, words in _readings(set(found) - set(stated), count, options)]
+    for table, words in readings:
+        if found.keys() <= table.keys():
+            void = [_spelt(value) for value in found if table[value] == VOID]
+            return Encoding({value: table[value] for value in found}, words + f", with {some(void)} void" * bool(void))
+    stray = min(found.keys() - readings[0][0].keys())
+    raise InputError(
+        f"{found[stray]} holds the value {_spelt(stray)}, which is none of the {count} classes. "
+        f"The masks hold {some(map(_spelt, sorted(found)), 12)}. {_STATE}"
+    )
+
+
+def count_classes(found: Mapping[int, str], options: SegmentationOptions) -> int:
+    """For training, where no model says how many there are."""
+    if options.values:
+        return len(options.values)
+    values = set(found) - {_code(value) for value in options.void or ()}
+    if len(values) == 2 and min(values) == 0 and max(values) >= _WHITE:
+        return 2
+    if len(values) > 2 and values <= _grey_levels(len(values)).keys():
+        return len(values)
+    if max(values, default=0) >= _COLOURED:
+        table = _voc_table(21)
+        values = {table.get(value, value) for value in values}
+    values -= {_WHITE} if options.void is None else set()
+    count = max(values, default=0) + 1 - options.first
+    if count > min(MOST_CLASSES, 2 * len(values) + 20):
+        held = some(map(_spelt, sorted(found)), 12)
+        raise InputError(f"The masks, such as {found[max(found)]}, hold {held}: not class numbers. {_STATE}")
+    return max(2, count)
+
+
+def _readings(values: set[int], count: int, options: SegmentationOptions) -> list[tuple[dict[int, int], str]]:
+    """The tables to try, in order."""
+    usual = {_WHITE: VOID} if options.void is None else {}
+    if options.values:
+        return [(usual | {_code(value): number for number, value in enumerate(options.values)}, "you stated")]
+    numbers = usual | {value: max(VOID, value - options.first) for value in range(options.first + count)}
+    if options.first:
+        return [(numbers, f"class numbers from {options.first}")]
+    if count == 2 and len(marks := values - {0}) == 1 and max(marks) >= _WHITE:
+        return [({0: 0, max(marks): 1}, f"binary, with {_spelt(max(marks))} the foreground")]
+    if max(values, default=0) >= _COLOURED:
+        return [(_voc_table(count), "PASCAL VOC's colours")]
+    if values == {0, _WHITE} and usual and count <= _WHITE:
+        raise InputError(
+            f"The masks hold only 0 and 255, as binary ones do, but there are {count} classes. "
+            "If 255 is void, give --set task.void=255. If it is a class, list the values in task.values."
+        )
+    readings = [(numbers, "class numbers")]
+    if 2 < count <= 16 and len(values) > count / 2:
+        readings.append((_grey_levels(count), f"{count} evenly spaced grey levels, of which 255 is the last class"))
+    return readings
+
+
+def _grey_levels(count: int) -> dict[int, int]:
+    """Rounded either way."""
+    return {(_WHITE * number + up) // (count - 1): number for number in range(count) for up in (0, count - 2)}
+
+
+def _voc_table(count: int) -> dict[int, int]:
+    codes = colour_codes(voc_colours()).tolist()
+    return {code: number for number, code in enumerate(codes[:count])} | {codes[_WHITE]: VOID}
+
+
+def _code(value: int | str) -> int:
+    return value if isinstance(value, int) else int(colour_codes(np.frombuffer(bytes.fromhex(value[1:]), np.uint8)))
+
+
+def _spelt(code: int) -> str:
+    return f"#{code - _COLOURED:06x}" if code >= _COLOURED else str(code)

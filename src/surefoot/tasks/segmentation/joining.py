@@ -1,0 +1,51 @@
+"""Joining the values in a set's masks to a model's classes."""
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet
+from surefoot.data.classes import join_names, numbered
+from surefoot.tasks.segmentation.encoding import choose_encoding, count_classes
+from surefoot.tasks.segmentation.masks import MaskReader, decoded, reader_of
+from surefoot.tasks.segmentation.names import synonyms
+from surefoot.tasks.segmentation.options import SegmentationOptions
+from surefoot.tasks.segmentation.pixels import VOID
+
+
+def own_classes(images: ImageSet, options: SegmentationOptions) -> tuple[str, ...]:
+    reader = reader_of(images)
+    return reader.legend.classes or numbered(count_classes(reader.found, options))
+
+
+def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOptions) -> tuple[ImageSet, str]:
+    """The set with its masks in these classes' numbers, and a note of how they were read."""
+    reader = reader_of(images)
+    if reader.legend.ids:
+        table, names, note = _categories(reader, classes, images.name)
+        return decoded(images, table, names), note
+    own = reader.legend.classes or classes
+    if options.void is None and reader.legend.ignored is not None:
+        options = options.model_copy(update={"void": (reader.legend.ignored,)})
+    encoding = choose_encoding(reader.found, len(own), options)
+    positions, names = join_names(own, classes, synonyms(classes), images.name, set(encoding.classes.values()))
+    table = {value: VOID if number == VOID else positions[number] for value, number in encoding.classes.items()}
+    return decoded(images, table, names), f"The masks were read as {encoding.described}."
+
+
+def _categories(
+    reader: MaskReader, classes: tuple[str, ...], source: str
+) -> tuple[dict[int, int], tuple[str, ...], str]:
+    """COCO's. Those that the model lacks are its background, as they were when torchvision's segmenters learned."""
+    own, ids = reader.legend.classes or (), reader.legend.ids
+    note = "The masks were drawn from COCO annotations, with smaller objects on top of larger ones."
+    if classes == numbered(max(ids) + 1) and len(own) != len(classes):
+        named = dict(zip(ids, own, strict=True))
+        return dict(enumerate(ids)), tuple(named.get(number, name) for number, name in enumerate(classes)), note
+    positions, names = join_names(own, classes, synonyms(classes), source, used=())
+    if max(positions[1:]) < 0:
+        raise InputError(
+            f"{source} has the categories {some(own[1:])}, and the model knows none of them: its classes are "
+            f"{some(classes)}. Pass --classes with the model's names."
+        )
+    rest = VOID if positions[0] < 0 else positions[0]
+    if unknown := [name for name, position in zip(own[1:], positions[1:], strict=True) if position < 0]:
+        note += f" The model lacks {some(unknown, 3)}, which count as {'void' if rest == VOID else 'background'}."
+    return {value: rest if position < 0 else position for value, position in enumerate(positions)}, names, note

@@ -1,0 +1,47 @@
+"""The [task] table of a segmentation."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt, field_validator
+
+from surefoot.core.options import Options
+
+Colour = Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
+
+
+class SegmentationOptions(Options):
+    masks: str = ""  # the name of their folder, where it is unusual or there are several
+    values: tuple[int | Colour, ...] | None = Field(None, min_length=2)  # what stands for each class in a mask
+    first: int = Field(0, ge=0)  # the value of the first class; lower ones are void
+    void: tuple[int | Colour, ...] | None = None  # values that mark unlabelled pixels; 255 unless stated
+    background: int | None = Field(0, ge=0)  # the class that the foreground metrics leave out
+    groups: str = ""  # a pattern that finds the patient, say, in a file's name
+    axes: str = ""  # of a volume, in the order in which the network or the saved array has them
+    standardise: bool | None = None  # each image to mean 0 and std 1; by default, for volumes that are trained on here
+    tile: PositiveInt | tuple[PositiveInt, ...] | None = None
+    overlap: float = Field(0.25, ge=0, le=0.75)  # between tiles, as a share of a side
+    dice_loss: float = Field(0, ge=0)  # its weight in training, beside cross-entropy's 1
+    maps: str = ""  # a folder to write the recommended method's maps to
+    kind: Literal["logits", "probabilities"] | None = None  # of saved outputs whose name does not say
+
+    @field_validator("void", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return () if value == "none" else [value] if isinstance(value, int | str) else value
+
+    @field_validator("background", mode="before")
+    @classmethod
+    def _none_in_words(cls, value: Any) -> Any:
+        return None if value == "none" else value
+
+    @field_validator("maps", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> str:
+        return str(value)
+
+    @field_validator("axes")
+    @classmethod
+    def _two_or_three_axes(cls, value: str) -> str:
+        if value and not len(value) == len(set(value) & set("xyz")) > 1:
+            raise ValueError(f"'{value}' should name two or three of the axes x, y and z, such as xy or zyx.")
+        return value

@@ -1,0 +1,60 @@
+"""Bringing masks and logits to one grid of pixels. A mask holds a class number for each pixel, or VOID."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.core.shift import Warp
+
+VOID = -1
+
+
+def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """(N, channels, *spatial) floats, interpolated linearly."""
+    if maps.shape[2:] == tuple(size):
+        return maps
+    return functional.interpolate(maps, tuple(size), mode="bilinear" if len(size) == 2 else "trilinear")
+
+
+def resized_mask(mask: Tensor, size: Sequence[int]) -> Tensor:
+    """By picking pixels, so that no new class appears."""
+    for axis, (have, want) in enumerate(zip(mask.shape, size, strict=True)):
+        if have != want:
+            mask = mask.index_select(axis, (torch.arange(want, device=mask.device) * 2 + 1) * have // (2 * want))
+    return mask
+
+
+def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[slice, Tensor]]:
+    """One image's (classes, *spatial) logits at this size, about so many pixels at a time, and never all at once.
+
+    Yields a run of the flattened pixels, and its (classes, pixels) logits.
+    """
+    total, row = math.prod(size), math.prod(size[1:])
+    if logits.shape[1:] == tuple(size):
+        flat = logits.flatten(1)
+        for start in range(0, total, pixels):
+            yield slice(start, start + pixels), flat[:, start : start + pixels]
+        return
+    have, step = logits.shape[1], max(1, pixels // row)
+    centres = ((torch.arange(size[0], dtype=torch.float64) + 0.5) * have / size[0] - 0.5).clamp(0, have - 1)
+    for start in range(0, size[0], step):
+        part = centres[start : start + step]
+        first, last = int(part[0]), math.ceil(part[-1])
+        source = logits[None, :, first : last + 1].clamp(min=-1e4).contiguous()  # -inf would interpolate to NaN
+        rows = resized(source, (last + 1 - first, *size[1:]))[0].flatten(2)
+        above, below = (rows[:, (edge.long() - first).to(rows.device)] for edge in (part.floor(), part.ceil()))
+        yield slice(start * row, (start + step) * row), above.lerp_(below, part.frac().to(rows)[:, None]).flatten(1)
+
+
+def warped_mask(mask: Tensor, warp: Warp, index: int) -> Tensor:
+    """The mask of a batch's image, moved as that was but at its own resolution. What comes from outside is void."""
+    size, field = (mask.shape[-2], mask.shape[-1]), warp.displacement
+    if field is not None:
+        field = resized(field[index, None].movedim(3, 1), size).movedim(1, 3)
+    own = replace(warp, affine=warp.affine[index, None], size=size, displacement=field)
+    planes = (mask.to(warp.affine.device) - VOID).float().view(1, -1, *size)
+    return own.sample(planes, "nearest").add_(VOID).to(mask.dtype).view(mask.shape)

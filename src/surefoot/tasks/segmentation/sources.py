@@ -1,0 +1,188 @@
+"""From whatever a user calls their data to images with masks."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+from torch import Tensor
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet, Lazy
+from surefoot.data.files import Split, in_threads, set_of_files
+from surefoot.tasks.segmentation import coco
+from surefoot.tasks.segmentation.encoding import colour_codes
+from surefoot.tasks.segmentation.layouts import (
+    Folders,
+    cases_in,
+    find_folders,
+    has_masks,
+    listed_cases,
+    masks_for,
+    stem,
+    with_channels,
+)
+from surefoot.tasks.segmentation.masks import MaskFile, picture_values, whole_numbers, with_masks
+from surefoot.tasks.segmentation.names import Legend, find_legend
+from surefoot.tasks.segmentation.nifti import geometry, is_nifti, read_volume
+
+Cases = Mapping[str, tuple[Path, ...]]  # each case's file, or its files if there is one a channel
+
+_MASK_KEYS = ("mask", "masks", "label", "labels", "segmentation", "seg", "annotation", "target")
+
+
+def holds_masks(source: Any) -> bool:
+    if isinstance(source, str | PathLike):
+        path = Path(source).expanduser()
+        return has_masks(path) or coco.find_annotations(path, "test") is not None
+    if not (hasattr(source, "__getitem__") and hasattr(source, "__len__") and len(source)):
+        return False
+    mask = _mask_in(source[0])
+    return isinstance(mask, Image.Image) or sum(side > 4 for side in getattr(mask, "shape", ())) >= 2
+
+
+def open_labelled(source: Any, split: Split, masks: str) -> ImageSet:
+    if not isinstance(source, str | PathLike):
+        images = open_unlabelled(source, split)
+        return with_masks(images, [DatasetMask(source, position) for position in range(len(images))], Legend())[0]
+    path = _existing(source)
+    if folders := find_folders(path, split, masks):
+        return _paired(path, folders)
+    if not masks and (annotations := coco.find_annotations(path, split)):
+        images, files, sizes = coco.read(path, annotations)
+        in_threads(lambda entry: _check_fit([entry[0]], annotations, entry[1]), list(zip(files, sizes, strict=True)))
+        return images
+    raise InputError(
+        f"{path} holds no images with masks{f' in {masks}' * bool(masks)}. Give a folder with images/ and masks/ in "
+        "it (name another folder of masks with --set task.masks=NAME), or a VOC, COCO or nnU-Net folder."
+    )
+
+
+def open_unlabelled(source: Any, split: Split) -> ImageSet:
+    """Where there are masks too, they must not be taken for images."""
+    from surefoot.data.sources import open_images
+
+    if isinstance(source, str | PathLike):
+        path = _existing(source)
+        if folders := find_folders(path, split):
+            return _images(path, folders.images, _cases(folders))
+        cases = cases_in(path) if path.is_dir() and any(path.rglob("*.nii*")) else {stem(path.name): path}
+        if volumes := {name: file for name, file in cases.items() if is_nifti(file.name)}:
+            return _images(path, path, with_channels(volumes))
+    return open_images(source, split, labelled=False)
+
+
+def grouped(images: ImageSet, pattern: str) -> ImageSet:
+    """By what the pattern, or its first group, finds in each name."""
+    if not pattern:
+        return images
+    try:
+        matches = [re.search(pattern, name) for name in images.ids]
+    except re.error as error:
+        raise InputError(f"task.groups is not a regular expression ({error}).") from error
+    if unmatched := [name for name, match in zip(images.ids, matches, strict=True) if not match]:
+        raise InputError(f"{images.name}: task.groups finds nothing in {some(unmatched)}. It should fit every name.")
+    return replace(images, groups=[match[min(1, match.re.groups)] or "" for match in matches if match])
+
+
+@dataclass(frozen=True)
+class DatasetMask:
+    dataset: Any
+    position: int
+
+    def __str__(self) -> str:
+        return f"The mask of item {self.position}"
+
+    def values(self) -> NDArray[Any]:
+        mask = _mask_in(self.dataset[self.position])
+        if isinstance(mask, Image.Image):
+            return picture_values(mask, str(self))
+        values = np.asarray(mask.detach().cpu() if isinstance(mask, Tensor) else mask)
+        if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):
+            values = values[0] if len(values) == 1 else values[..., 0]
+        if values.ndim == 3 and values.shape[2] == 3 and values.dtype == np.uint8:
+            return colour_codes(values)
+        if values.ndim != 2:
+            raise InputError(f"{self} has the shape {list(values.shape)}. Yield (image, mask), a class for each pixel.")
+        return whole_numbers(values, str(self))
+
+
+def _mask_in(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return next((item[key] for key in _MASK_KEYS if key in item), None)
+    return item[1] if isinstance(item, tuple | list) and len(item) > 1 else None
+
+
+def _existing(source: str | PathLike[str]) -> Path:
+    if not (path := Path(source).expanduser()).exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    return path
+
+
+def _cases(folders: Folders) -> Cases:
+    files = cases_in(folders.images)
+    if not files:
+        raise InputError(f"{folders.images} holds no images. Give a set that has some.")
+    if folders.listed:
+        wanted = listed_cases(folders.listed)
+        if missing := [name for name in wanted if name not in files]:
+            raise InputError(f"{folders.listed} lists {some(missing)}, which {folders.images} lacks.")
+        files = {name: files[name] for name in wanted}
+    # Slices are numbered like channels, but then the masks are numbered too.
+    by_channel = len(masks_for(files, folders.masks)) < len(files)
+    return with_channels(files) if by_channel else {name: (path,) for name, path in files.items()}
+
+
+def _paired(name: Path, folders: Folders) -> ImageSet:
+    cases = _cases(folders)
+    masks = masks_for(cases, folders.masks)
+    if missing := [case for case in cases if case not in masks]:
+        raise InputError(
+            f"{folders.masks} has no mask for {some(missing)}; it holds {some(cases_in(folders.masks), 3)}. "
+            "Give each image a mask of the same name, or move the images that have none."
+        )
+    files = [MaskFile(masks[case]) for case in cases]
+    images, sizes = with_masks(_images(name, folders.images, cases), files, find_legend(folders.masks))
+    in_threads(lambda entry: _check_fit(*entry), list(zip(cases.values(), masks.values(), sizes, strict=True)))
+    return images
+
+
+def _images(name: Path, root: Path, cases: Cases) -> ImageSet:
+    files = list(cases.values())
+    if all(is_nifti(path.name) for paths in files for path in paths):
+        return ImageSet(str(name), list(cases), Lazy(read_volume, files), None, in_threads(_file_digest, files))
+    for first, *others in files:
+        if others or is_nifti(first.name):
+            raise InputError(f"{first}: a set is either all NIfTI, or all pictures with one file for each image.")
+    return replace(set_of_files(name, root, [str(path.relative_to(root)) for (path,) in files]), ids=list(cases))
+
+
+def _file_digest(paths: Sequence[Path]) -> bytes:
+    state = hashlib.sha256()
+    for path in paths:
+        state.update(path.read_bytes())
+    return state.digest()[:16]
+
+
+def _check_fit(files: Sequence[Path], mask: Path, size: tuple[int, ...]) -> None:
+    """A picture's mask may be at another resolution, but not of another shape."""
+    for file in files:
+        if is_nifti(file.name) != is_nifti(mask.name):
+            raise InputError(f"{file} and its mask {mask} must both be NIfTI, or both be pictures.")
+        if is_nifti(file.name):
+            own, theirs = geometry(file), geometry(mask)
+            fits = own == theirs
+        else:
+            with Image.open(file) as image:
+                turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+                width, height = image.size[::-1] if turned else image.size
+            own, theirs = f"{width}×{height}" + " once turned as its EXIF says" * turned, f"{size[1]}×{size[0]}"
+            fits = abs(width * size[0] - height * size[1]) <= max(width, height, *size)
+        if not fits:
+            raise InputError(f"{file} is {own}, but its mask in {mask} is {theirs}. Save both on the same grid.")

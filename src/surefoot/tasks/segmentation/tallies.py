@@ -1,0 +1,142 @@
+"""What only pixels have: overlap with the truth, over all images and case by case.
+
+Each piece of outcomes comes from one image, and carries a `Piece` among its extras.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from surefoot.core.tally import Evaluation, Layout, Outcomes, Resampling, Tally
+from surefoot.metrics import curves
+from surefoot.metrics.calibration import bin_of
+from surefoot.metrics.intervals import percentile, recentred, summed_gaps
+from surefoot.metrics.ranking import Ranked
+
+
+@dataclass(frozen=True)
+class Piece:
+    foreground: Tensor  # whether each class is
+    position: Tensor  # of its image, as one entry
+    block: Tensor
+    last: bool  # of its image
+    agreement: Tensor | None  # between the passes or members on its image
+
+
+class Overlap(Tally):
+    """`miou`: the mean IoU of the classes in the truth or the prediction. `foreground_iou`: their pixels, pooled.
+
+    Detail `iou`: each class's value and interval.
+    """
+
+    metrics = ("miou", "foreground_iou")
+
+    def update(self, outcomes: Outcomes) -> None:
+        piece, classes = outcomes.extras["piece"], self.layout.classes
+        cells = piece.block * 3 * classes + torch.arange(3 * classes, device=piece.block.device)
+        self.add("pixels", (self.layout.blocks, 3, classes), cells, _overlap(outcomes, classes).flatten())
+        if not self.kept:
+            self.keep(foreground=piece.foreground)
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        foreground = self.column("foreground")[: self.layout.classes]
+        shared, true, predicted = resampling.weights @ self.total("pixels").transpose(0, 1)
+        union = true + predicted - shared
+        pooled, each = shared[:, foreground].sum(1) / union[:, foreground].sum(1), shared / union
+        metrics = {"miou": percentile(each.nanmean(1), resampling), "foreground_iou": percentile(pooled, resampling)}
+        by_class = [percentile(column, resampling) for column in each.T]
+        return Evaluation(metrics, {"iou": torch.tensor([[one.value, one.low, one.high] for one in by_class])})
+
+
+class Cases(Tally):
+    """What needs an image's pixels together. It keeps a few numbers for each image.
+
+    `dice`: each foreground class's mean over the cases in whose truth or prediction it is; then the mean of those.
+    `foreground_ece`: the ECE of the pixels that are predicted as foreground.
+    `case_aurc`: the mean of 1 − Dice over the accepted cases, averaged over all coverages, as their quality score
+    accepts them. That score needs no truth: the agreement between members, or else the Dice that the probabilities
+    themselves expect (Borges et al. 2024).
+
+    Details: `cases`, a row for each with the columns below, and `dice`, of each class.
+    """
+
+    metrics = ("dice", "foreground_ece", "case_aurc")
+    columns = ("position", "block", "pixels", "accuracy", "dice", "ece", "foreground_ece", "quality")
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._pieces: list[Tensor] = []
+        self._least_sure = 1.0
+
+    def update(self, outcomes: Outcomes) -> None:
+        piece, classes, bins = outcomes.extras["piece"], self.layout.classes, self.layout.bins
+        if len(outcomes.confidence):
+            assert outcomes.probs is not None
+            cells = bin_of(outcomes.confidence, bins).add_(outcomes.predicted, alpha=bins)
+            confidence = cells.bincount(outcomes.confidence.double(), classes * bins).view(classes, bins)
+            misses, hits = (
+                cells.add_(outcomes.correct, alpha=classes * bins)
+                .bincount(None, 2 * classes * bins)
+                .view(2, classes, bins)
+            )
+            assert outcomes.truth is not None
+            columns = [outcomes.truth.bincount(None, classes), outcomes.probs().sum(0), (misses + hits).sum(1)]
+            table = torch.cat([torch.stack(columns, 1), hits, confidence], 1).cpu()
+            self._pieces = [sum(self._pieces, table)]
+            self._least_sure = min(self._least_sure, outcomes.confidence.amin().item())
+        if piece.last and self._pieces:
+            self._close(self._pieces.pop(), piece)
+
+    def _close(self, table: Tensor, piece: Piece) -> None:
+        classes, bins, block, foreground = self.layout.classes, self.layout.bins, piece.block.cpu(), piece.foreground
+        (true, mass, predicted), (hits, confidence) = table[:, :3].T, table[:, 3:].split(bins, dim=1)
+        dice = (2 * hits.sum(1) / (true + predicted)).masked_fill(~foreground, math.nan)
+        gaps = hits - confidence
+        foreground_gaps = torch.cat([gaps[foreground].sum(0), predicted[foreground].sum(0, keepdim=True)])
+        for name, values in (("dice", dice.nan_to_num()), ("present", ~dice.isnan()), ("gaps", foreground_gaps)):
+            self.add(name, (self.layout.blocks, len(values)), block * len(values) + torch.arange(len(values)), values)
+        expected = (2 * confidence.sum(1) / (mass + predicted))[foreground & (predicted > 0)].mean()
+        quality = expected if piece.agreement is None else piece.agreement.cpu()
+        figures = [
+            true.sum(),
+            hits.sum() / true.sum(),
+            dice.nanmean(),
+            gaps.sum(0).abs().sum() / true.sum(),
+            foreground_gaps[:-1].abs().sum() / foreground_gaps[-1],
+            quality.nan_to_num(self._least_sure),  # where nothing was found, the doubt is whether something was missed
+        ]
+        self.keep(cases=torch.stack([piece.position[0].cpu(), block[0], *figures])[None])
+        self._least_sure = 1.0
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        weights, cases = resampling.weights, self.column("cases")
+        dice = (weights @ self.total("dice")) / (weights @ self.total("present"))
+        gaps = weights @ self.total("gaps")
+        ranked = ranked_cases(cases)
+        exact, coarse = curves.aurc(*ranked.levels[1:]), curves.aurc(*ranked.resampled(weights, 64))
+        metrics = {
+            "dice": percentile(dice.nanmean(1), resampling),
+            "foreground_ece": summed_gaps(gaps[:, :-1] / gaps[:, -1:], resampling),
+            "case_aurc": recentred(exact, coarse, resampling),
+        }
+        if not gaps[0, -1]:
+            metrics["foreground_ece"] = percentile(gaps.new_full((1,), math.nan), resampling)
+        return Evaluation(metrics, {"cases": cases[cases[:, 0].argsort()], "dice": dice[0]})
+
+
+def ranked_cases(cases: Tensor) -> Ranked:
+    """Each case counts as right by its Dice and as wrong by the rest. Finding nothing where there is nothing is right."""
+    block, dice, quality = (cases[:, Cases.columns.index(name)] for name in ("block", "dice", "quality"))
+    dice = dice.nan_to_num(1)
+    right, wrong = ([quality, torch.full_like(dice, side), share, block] for side, share in ((1, dice), (0, 1 - dice)))
+    answers = torch.cat([torch.stack(right), torch.stack(wrong)], dim=1)
+    return Ranked(answers, answers)
+
+
+def _overlap(outcomes: Outcomes, classes: int) -> Tensor:
+    """(3, classes) pixels: in both the truth and the prediction, in the truth, and in the prediction."""
+    assert outcomes.truth is not None
+    missed, shared = outcomes.truth.add(outcomes.correct, alpha=classes).bincount(None, 2 * classes).view(2, -1)
+    return torch.stack([shared, missed + shared, outcomes.predicted.bincount(None, classes)])

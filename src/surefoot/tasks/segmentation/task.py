@@ -1,0 +1,141 @@
+"""Semantic segmentation: each pixel that is not void is one outcome."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.core.exhibits import Profile
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Output, Raw, Rows
+from surefoot.core.seeds import reseed
+from surefoot.core.shift import Warp
+from surefoot.core.tally import Outcomes, Tally
+from surefoot.core.task import Scope
+from surefoot.data.stream import join
+from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
+from surefoot.metrics.means import Means
+from surefoot.metrics.per_class import PerClass
+from surefoot.metrics.ranking import HistogramRanking
+from surefoot.tasks.categorical import Categorical, categorical_outcomes
+from surefoot.tasks.segmentation.pixels import VOID, bands, resized, resized_mask, warped_mask
+from surefoot.tasks.segmentation.tallies import Cases, Overlap, Piece
+
+_PIECE_PIXELS, _PIECE_VALUES = 1 << 17, 1 << 22
+_BATCH_VALUES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Segmentation(Categorical):
+    """Passes are averaged and calibrated at the network's resolution, and then judged at the mask's."""
+
+    background: int | None = 0
+    dice_loss: float = 0.0
+    maps: str = field(default="", compare=False)  # where they go changes no result
+
+    @property
+    def profile(self) -> Profile:
+        headline = ("miou", "dice", "nll", "ece", "foreground_ece", "auroc")
+        swept = ("miou", "foreground_iou", "accuracy", "ece", "nll", "auroc")
+        return Profile("segmentation", "pixels", "miou", "nll", headline, swept)
+
+    @property
+    def foreground(self) -> Tensor:
+        return torch.arange(len(self.classes)) != (VOID if self.background is None else self.background)
+
+    def loss(self, raw: Raw, batch: Batch) -> Tensor:
+        assert batch.images is not None
+        size = batch.images.shape[2:]
+        log_probs = resized(raw.float(), size).contiguous().log_softmax(1)
+        masks = torch.stack([resized_mask(mask, size) for mask in batch.targets]).to(raw.device, torch.int64)
+        labelled = masks != VOID
+        loss = functional.nll_loss(log_probs, masks, ignore_index=VOID, reduction="sum") / labelled.sum().clamp(min=1)
+        if not self.dice_loss:
+            return loss
+        probs = (log_probs.exp() * labelled[:, None]).transpose(0, 1).flatten(1)
+        truth = masks.flatten() == torch.arange(len(probs), device=raw.device)[:, None]
+        dice = (2 * (probs * truth).sum(1) + 1) / (probs.sum(1) + truth.sum(1) + 1)
+        return loss + self.dice_loss * (1 - dice[self.foreground].mean())
+
+    def warp(self, targets: Any, warp: Warp) -> Any:
+        if targets is None:
+            return None
+        return join([warped_mask(mask, warp, index)[None] for index, mask in enumerate(targets)])
+
+    def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
+        from surefoot.tasks.segmentation.votes import Votes
+
+        votes = Votes()
+        output = super().merge(votes.counting(passes), batch)
+        if output.mutual_information is None or batch.targets is None:
+            return output
+        return replace(output, extras={"agreement": votes.agreement(batch.targets, self.foreground)})
+
+    def rows(self, output: Output, batch: Batch) -> Rows:
+        """Of a large image, only the pixels that could be among those that the engine keeps."""
+        most = max(1, min(1 << 18, (1 << 23) // len(self.classes)))
+        parts = []
+        for index in range(len(batch)):
+            start, kept = batch.seeds[index], []
+            for logits, truth, among in self._pieces(output, batch, index):
+                assert truth is not None
+                pixels = torch.arange(logits.shape[1], device=logits.device) if among is None else among
+                seeds = reseed(start + pixels, "pixels")
+                kept.append(Rows(logits.T[pixels], truth, batch.blocks[index].expand(len(pixels)), seeds))
+                start = start + logits.shape[1]
+                if sum(map(len, kept)) > 2 * most:
+                    whole = _joined(kept)
+                    kept = [whole.select(whole.seeds.topk(most, largest=False, sorted=False).indices)]
+            parts += kept
+        return _joined(parts)
+
+    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
+        foreground, agreement = self.foreground, output.extras.get("agreement")
+        for index in range(len(batch)):
+            position, block = batch.positions[index, None], batch.blocks[index, None]
+            left = output.logits[index, 0].numel() if batch.targets is None else batch.targets[index].numel()
+            for logits, truth, among in self._pieces(output, batch, index):
+                left -= logits.shape[1]
+                count = logits.shape[1] if among is None else len(among)
+                found = categorical_outcomes(logits.T, truth, position.expand(count), block.expand(count), among)
+                piece = Piece(foreground, position, block, not left, None if agreement is None else agreement[index])
+                yield replace(found, extras={"piece": piece})
+
+    def _pieces(
+        self, output: Output, batch: Batch, index: int
+    ) -> Iterator[tuple[Tensor, Tensor | None, Tensor | None]]:
+        """Runs of an image's (classes, pixels) logits; the truth; and, if some are void, which pixels that is of."""
+        logits = output.logits[index]
+        pixels = max(1, min(_PIECE_PIXELS, _PIECE_VALUES // len(logits))) << (0 if logits.is_cpu else 5)
+        if batch.targets is None:
+            yield from ((band, None, None) for _, band in bands(logits, logits.shape[1:], pixels))
+            return
+        mask = batch.targets[index].to(logits.device)
+        flat = mask.flatten()
+        for run, band in bands(logits, mask.shape, pixels):
+            truth = flat[run]
+            among = (truth - VOID).nonzero()[:, 0] if truth.amin() == VOID else None
+            yield (
+                band.contiguous() if band.stride(1) > 1 else band,
+                (truth if among is None else truth.index_select(0, among)).long(),
+                among,
+            )
+
+    def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
+        if scope == "unlabelled":
+            return [HistogramRanking]
+        details = [PerClass] if scope == "detailed" else []
+        return [Means, Calibration, ClasswiseCalibration, HistogramRanking, Overlap, Cases, *details]
+
+    def batch_size(self, image_shape: Sequence[int]) -> int:
+        if not image_shape:  # saved outputs, which may differ in size
+            return 1
+        channels, *size = image_shape
+        return max(1, min(64, _BATCH_VALUES // (torch.Size(size).numel() * max(channels, len(self.classes), 16))))
+
+
+def _joined(parts: Sequence[Rows]) -> Rows:
+    return Rows(*(join([vars(part)[name] for part in parts]) for name in vars(parts[0])))

@@ -1,0 +1,40 @@
+"""How well passes or members agree on an image: the Dice between pairs of them (Roy et al. 2019)."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.tasks.segmentation.pixels import VOID, resized_mask
+
+
+class Votes:
+    """Counts how many passes name each class at each pixel, which gives all pairs without keeping any pass."""
+
+    def __init__(self) -> None:
+        self._passes = 0
+        self._held: Tensor | None = None
+        self._votes: Tensor | int = 0
+
+    def counting(self, passes: Iterable[Tensor]) -> Iterator[Tensor]:
+        """The same passes. Each chunk is counted only when another follows, so one pass alone costs nothing."""
+        for logits in passes:
+            self._count()
+            self._held = logits
+            yield logits
+
+    def _count(self) -> None:
+        if (logits := self._held) is not None:
+            # 1 for the top class and 0 for the others; quicker than a comparison, which would give booleans.
+            self._votes = (logits - logits.amax(2, keepdim=True)).float().sign_().add_(1).sum(0) + self._votes
+            self._passes, self._held = self._passes + len(logits), None
+
+    def agreement(self, masks: Any, foreground: Tensor) -> Tensor:
+        """For each image, the mean over the foreground classes that any pass names; NaN if there is none."""
+        self._count()
+        assert isinstance(self._votes, Tensor)
+        labelled = torch.stack([resized_mask(mask, self._votes.shape[2:]) != VOID for mask in masks])
+        votes = self._votes.mul_(labelled.to(self._votes.device)[:, None]).flatten(2)
+        named = votes.sum(2)
+        return ((votes.square_().sum(2) - named) / (named * (self._passes - 1)))[:, foreground].nanmean(1)

@@ -62,6 +62,11 @@ def test_a_shift_breaks_at_its_mildest_material_strength():
     assert "No clear harm from fog" in text
 
 
+def test_a_collapse_is_told_even_without_intervals():
+    findings = run({"vanilla": LOGITS}, TRUTH, shifted={("noise", 2): noisy(LOGITS, 9)}, groups=1)
+    assert "noise at 2 (level): accuracy falls" in point(findings, "Under shift")
+
+
 def test_a_drop_within_luck_is_no_break():
     truth, logits = torch.zeros(12, dtype=torch.int64), torch.tensor([[4.0, 0]]).repeat(12, 1)
     one_wrong = torch.cat([logits[:1].flip(1), logits[1:]])

@@ -54,6 +54,8 @@ def calibration(findings: Findings) -> Diagnosis:
     )
     if tone == "plain" and ece.high > MATERIAL:
         text += " More test images would narrow this down."
+    if findings.sweeps and tone != "bad":
+        state += " on clean images"
     clause = f"{state}: {_percent(sure)} sure on average, and right {_percent(right)} of the time"
     return Diagnosis(clause, Point("Calibration", text, tone=tone))
 
@@ -88,7 +90,8 @@ def _harm(findings: Findings, name: str, condition: Condition) -> str:
     change = difference(shifted, clean, findings.resampling)
     # Five points would be most of a quality that is low to begin with.
     material = min(MATERIAL, clean.value / 10) if row.better == "higher" else MATERIAL
-    if not (measurable(change) and -row.gain(change.value) >= material):
+    # Without an interval the size alone decides: a collapse must never pass for no harm.
+    if not ((measurable(change) or math.isnan(change.low)) and -row.gain(change.value) >= material):
         return ""
     return f"{row.phrase} {'rises' if change.value > 0 else 'falls'} to {row.show(shifted.value)}"
 

@@ -32,6 +32,8 @@ class Evidence:
     evaluation: Evaluation
     images: ImageSet
     replay: Replay
+    others: tuple["Evidence", ...] = ()  # the other methods', beside the baseline's
+    recommended: str = ""
 
 
 @dataclass(frozen=True)
@@ -77,3 +79,6 @@ class Task(ABC):
 
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         return ()
+
+    def export(self, evidence: Evidence) -> None:  # noqa: B027
+        """Write any files of the recommended method's answers that the task's settings ask for."""

@@ -55,20 +55,22 @@ class Experiment:
         methods = fit_methods(self.bench, [roster.enter(recipe) for recipe in recipes], self.held_out)
         evaluations = self._evaluate(methods)
         infos = tuple(map(_info, methods.values()))
-        evidence = Evidence(
-            recipes[0].name,
-            evaluations[recipes[0].name, CLEAN],
-            self.sets.test,
-            _Replay(self, methods[recipes[0].name]),
-        )
+        advice = self._advice(methods, infos, evaluations)
+        each = {
+            name: Evidence(name, evaluations[name, CLEAN], self.sets.test, _Replay(self, method))
+            for name, method in methods.items()
+        }
+        baseline, *others = each.values()
+        evidence = replace(baseline, others=tuple(others), recommended=advice.any_cost.method)
         stages = [(name, stage) for name, method in methods.items() for stage in method.pipelines[WHOLE].stages]
         task = self.bench.task
+        task.export(each[evidence.recommended])
         return Findings(
             title=self.bench.settings.title,
             profile=task.profile,
             classes=task.classes,
             methods=infos,
-            advice=self._advice(methods, infos, evaluations),
+            advice=advice,
             tables=tuple(task.tables(evidence)),
             galleries=tuple(gallery for gallery in task.galleries(evidence) if gallery.pictures),
             evaluations={key: _for_the_record(evaluation) for key, evaluation in evaluations.items()},

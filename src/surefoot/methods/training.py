@@ -114,10 +114,14 @@ class Trainer:
         order = reseed(self.train.seeds, seed, epoch, "order").argsort()[: steps * size]
         for positions in order.split(size * max(1, (1 << 20) // (size * math.prod(self.train.shape)))):
             pieces = [self._augmented(batch, self.options.augment, seed, epoch) for batch in self.train.load(positions)]
+            if size == 1:  # the images need not share a size
+                yield from (piece[start : start + 1] for piece in pieces for start in range(len(piece)))
+                continue
             whole = Batch(*(join([vars(piece)[name] for piece in pieces]) for name in vars(pieces[0])))
             if not isinstance(whole.images, Tensor):
                 raise InputError(
-                    f"{self.train.images.name}: the images differ in size. Set model.size or training.size."
+                    f"{self.train.images.name}: the images differ in size. Set model.size or training.size, "
+                    "or training.batch_size = 1."
                 )
             yield from (whole[start : start + size] for start in range(0, len(whole), size))
 

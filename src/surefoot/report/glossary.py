@@ -79,6 +79,7 @@ _ROWS = (
     Metric("foreground_iou", "foreground IoU", "higher", "decimal", "IoU pooled over all classes but the background."),
     Metric("dice", "Dice", "higher", "decimal", "Overlap with the truth, averaged over cases and foreground classes."),
     Metric("foreground_ece", "foreground ECE", "lower", "percent", "ECE over what is predicted as foreground."),
+    Metric("case_aurc", "case AURC", "lower", "decimal", "1 − Dice of the accepted cases, averaged over coverages."),
     Metric("map", "mAP", "higher", "decimal", "COCO's mean average precision, over IoU from 0.5 to 0.95."),
     Metric("map50", "mAP50", "higher", "decimal", "COCO's mean average precision at IoU 0.5."),
     Metric("map75", "mAP75", "higher", "decimal", "COCO's mean average precision at IoU 0.75."),

@@ -46,8 +46,10 @@ def _zoom_out(luck: Tensor, largest: float, size: tuple[int, int]) -> tuple[Tens
 
 def _jitter(images: Tensor, luck: Tensor, amount: float) -> Tensor:
     brightness, contrast, saturation = (1 + amount * luck).T[..., None, None, None]
+    # An image in its own intensities keeps their range.
+    low, high = images.amin((1, 2, 3), keepdim=True).clamp(max=0), images.amax((1, 2, 3), keepdim=True).clamp(min=1)
     images = torch.lerp(images.mean(1, keepdim=True), images, saturation)
-    return (torch.lerp(images.mean((1, 2, 3), keepdim=True), images, contrast) * brightness).clamp_(0, 1)
+    return (torch.lerp(images.mean((1, 2, 3), keepdim=True), images, contrast) * brightness).clamp_(low, high)
 
 
 MOVES: dict[str, Move] = {
@@ -69,7 +71,7 @@ def augment(
     own_size = images.shape[-2], images.shape[-1]
     luck = {name: uniform(reseed(seeds, name), (3,)) * 2 - 1 for name in amounts}
     for name in filter(amounts.__contains__, TINTS):
-        images = TINTS[name](images, luck[name], amounts[name])
+        images = TINTS[name](images.flatten(2, -2), luck[name], amounts[name]).reshape(images.shape)
     moves = [name for name in MOVES if name in amounts]
     if not moves and size in (None, own_size):
         return images, None

@@ -52,12 +52,15 @@ def check_strength(shift: Shift, strength: float) -> None:
 
 
 def apply_shift(shift: Shift, images: Tensor, strength: float, seeds: Tensor) -> tuple[Tensor, Warp | None]:
-    """Shift (N, channels, height, width) floats in [0, 1]. Each result depends on its own image and seed alone."""
+    """Shift (N, channels, *spatial) floats in [0, 1]. Each result depends on its own image and seed alone."""
     check_strength(shift, strength)
     if strength == 0 or len(images) == 0:
         return images, None
-    if images.ndim != 4 and shift.family not in ("noise", "custom"):
-        raise InputError(f"The shift {shift.name} is for flat images. For volumes, use a noise or your own function.")
+    if images.ndim == 5 and shift.family != "custom":
+        # A volume's slices pass for channels, so all move alike; changes of light mix channels, so there, for rows.
+        axis = 2 if shift.family == "photometric" else 1
+        shifted, warp = apply_shift(shift, images.flatten(axis, axis + 1), strength, seeds)
+        return shifted.reshape(images.shape), warp
     shifted, warp = shift.apply(images, strength, reseed(seeds.to(images.device), shift.name))
     return (shifted.clamp(0, 1) if shifted is images else shifted.clamp_(0, 1)), warp
 

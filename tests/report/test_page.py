@@ -7,9 +7,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from report.runs import calibrated, full_run, noisy, run
 from sklearn.metrics import auc, roc_auc_score
 
-from report.runs import calibrated, full_run, noisy, run
 from surefoot.core.tally import Estimate, Evaluation
 from surefoot.engine.findings import CLEAN
 from surefoot.report import entries, figures

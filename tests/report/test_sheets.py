@@ -3,8 +3,8 @@ import io
 from dataclasses import replace
 
 import pytest
-
 from report.runs import calibrated, full_run, run
+
 from surefoot.core.exhibits import Table
 from surefoot.engine.findings import Condition
 from surefoot.report.sheets import metric_rows, metrics_csv, table_csv

@@ -1,6 +1,6 @@
+from report.runs import calibrated, full_run, run
 from rich.console import Console
 
-from report.runs import calibrated, full_run, run
 from surefoot.report.terminal import summary
 
 

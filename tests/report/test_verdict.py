@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-
 from report.runs import calibrated, full_run, noisy, picture, run
+
 from surefoot.core.tally import Evaluation
 from surefoot.engine.findings import CLEAN
 from surefoot.report.verdict import verdict

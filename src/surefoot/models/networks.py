@@ -12,7 +12,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.user_code import blaming, code_digest
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.catalogue import open_source
-from surefoot.models.sources.source import Card
+from surefoot.models.sources.source import Card, Source
 from surefoot.models.surgery import suit_small_images
 from surefoot.models.weights import load_members
 
@@ -29,9 +29,11 @@ class Networks:
     digest: str  # of their code and settings, and of the weights that training starts from
 
 
-def open_networks(options: ModelOptions, module: nn.Module | None, *, to_train: bool) -> Networks:
+def open_networks(
+    options: ModelOptions, module: nn.Module | None, *, to_train: bool, opener: Callable[..., Source] = open_source
+) -> Networks:
     name = options.name or ("" if module is None else type(module).__name__)
-    source = open_source(name, options, module)
+    source = opener(name, options, module)
     if source.opaque and (to_train or options.weights or options.small_images):
         raise InputError(f"{name}: {source.opaque}. Give the PyTorch model instead.")
     with blaming(f"Cannot adapt {name} to small images"):

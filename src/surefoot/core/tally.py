@@ -66,6 +66,18 @@ class Resampling:
     groups: int
 
 
+def condensed(column: Tensor) -> Tensor:
+    """One entry, if the column was expanded from one, as the block of an image's pixels is."""
+    return column if column.stride(0) else column[:1]
+
+
+def places_above(values: Tensor, threshold: float) -> Tensor:
+    """In a flat tensor. On a CPU, NumPy finds them five times as quickly as torch."""
+    if values.is_cpu:
+        return torch.from_numpy((values.numpy() > threshold).nonzero()[0])
+    return (values > threshold).nonzero()[:, 0]
+
+
 class Tally(ABC):
     """Running totals of outcomes. A subclass keeps all its state through `add` and `keep`, so any tally can merge."""
 
@@ -89,6 +101,9 @@ class Tally(ABC):
         if name not in self.sums:
             self.sums[name] = torch.zeros(shape, dtype=torch.float64, device=cells.device)
         table = self.sums[name].view(-1)
+        if len(condensed(cells)) < len(cells):
+            total = table.new_tensor(len(cells)) if values is None else values.sum(dtype=torch.float64)
+            cells, values = cells[:1], total[None]
         table.scatter_add_(0, cells, table.new_ones(1).expand(len(cells)) if values is None else values.double())
 
     def total(self, name: str) -> Tensor:

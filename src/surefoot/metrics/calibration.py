@@ -6,7 +6,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally
+from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally, condensed, places_above
 from surefoot.metrics.intervals import proportion, resample, summed_gaps
 
 # A probability of 0.9 that went through log and exp in float32 must not slip over the edge at 0.9.
@@ -80,22 +80,27 @@ class ClasswiseCalibration(Tally):
 
     def update(self, outcomes: Outcomes) -> None:
         assert outcomes.probs is not None and outcomes.truth is not None
-        probs, truth, blocks = outcomes.probs(), outcomes.truth, outcomes.blocks % self._blocks
+        probs, truth, blocks = outcomes.probs().T, outcomes.truth, condensed(outcomes.blocks) % self._blocks
         classes, bins = self.layout.classes, self.layout.bins
-        shape = (self._blocks, classes, bins)
-        # Nearly all probabilities lie in the first bin. Sum them all into it, then move the few others out.
-        mass = probs.new_zeros(self._blocks, classes).index_add_(0, blocks, probs).flatten()
-        self.add("gaps", shape, torch.arange(len(mass), device=mass.device) * bins, -mass)
-        rows, columns = (probs > 1 / bins).nonzero(as_tuple=True)
-        large, first_bins = probs[rows, columns], (blocks[rows] * classes + columns) * bins
-        self.add("gaps", shape, first_bins, large)
-        self.add("gaps", shape, first_bins + bin_of(large, bins), -large)
-        true_bins = bin_of(probs.gather(1, truth[:, None])[:, 0], bins)
-        self.add("gaps", shape, (blocks * classes + truth) * bins + true_bins)
-        self.add("count", (self._blocks,), blocks)
+        shape, firsts = (self._blocks, classes, bins), blocks * classes
+        # Nearly all probabilities lie in the first bin. It gets what the few others leave of their total.
+        if len(blocks) == 1:
+            self.add("mass", shape[:2], firsts + torch.arange(classes, device=blocks.device), probs.sum(1))
+        else:
+            mass = probs.new_zeros(shape[:2]).index_add_(0, blocks, probs.T).flatten()
+            self.add("mass", shape[:2], torch.arange(len(mass), device=mass.device), mass)
+        flat = probs.flatten()
+        places = places_above(flat, 1 / bins)
+        large, cells = flat.index_select(0, places), places.div(max(1, len(truth)), rounding_mode="trunc")
+        cells += firsts if len(blocks) == 1 else firsts[places - cells * len(truth)]
+        self.add("large", shape, bin_of(large, bins).add_(cells, alpha=bins), large)
+        self.add("hits", shape, bin_of(probs.gather(0, truth[None])[0], bins).add_(truth + firsts, alpha=bins))
+        self.add("count", (self._blocks,), blocks.expand(len(truth)))
 
     def compute(self, resampling: Resampling) -> Evaluation:
         joined = resample(self._blocks, resampling.groups, draws=min(200, len(resampling.weights) - 1))
         weights = joined.weights / (joined.weights @ self.total("count"))[:, None] / self.layout.classes
-        gaps = self.total("gaps").flatten(1)
+        gaps = self.total("hits") - self.total("large")
+        gaps[..., 0] -= self.total("mass") - self.total("large").sum(2)
+        gaps = gaps.flatten(1)
         return Evaluation({"classwise_ece": summed_gaps(weights @ gaps[:, gaps.any(0)], joined)})

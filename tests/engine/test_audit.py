@@ -127,3 +127,14 @@ def test_nan_outputs_are_named(photos):
     Image.new("RGB", (12, 12)).save(photos / "red/black.png")
     with pytest.raises(surefoot.InputError, match=r"NaN.*on red/black.png"):
         surefoot.audit(Fragile(), photos, methods="vanilla", **PLAIN)
+
+
+def test_the_verdict_names_what_stays_honest_under_shift(tmp_path):
+    def swap_colours(images, strength):
+        return images.roll(1, dims=1)
+
+    overconfident = colour_net()
+    overconfident[8].weight.data *= 10
+    options = PLAIN | {"methods": "vanilla,vanilla+temperature", "shifts": {swap_colours: [1]}}
+    verdict = surefoot.audit(overconfident, write_folders(tmp_path / "photos", 60), **options).verdict
+    assert "vanilla+temperature stays the most honest" in verdict

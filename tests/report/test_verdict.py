@@ -82,7 +82,7 @@ def test_unfamiliar_inputs(spread, words):
 
 def test_the_advice_says_what_each_budget_buys_and_costs():
     findings = full_run()
-    assert "use plain+temperature for one pass, or ensemble at any cost" in verdict(findings).headline
+    assert "use plain+temperature, or ensemble if cost is no object" in verdict(findings).headline
     cheap, dear = point(findings, "In one pass"), point(findings, "At any cost")
     gain = findings.estimate("nll").value - findings.estimate("nll", "plain+temperature").value
     assert f"cuts NLL by {gain:.3f}" in cheap

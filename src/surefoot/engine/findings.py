@@ -25,7 +25,7 @@ class MethodInfo:
     description: str
     networks: int
     passes: int  # in all, for one image
-    trainings: int  # networks that had to be trained, beyond the user's own or the first
+    trainings: int  # networks that had to be trained, beyond the vanilla one
     seconds: float | None  # of inference for one image, measured in this run; None for saved outputs
     fitted: str = ""  # what its calibrator or dropout search arrived at
 

@@ -79,7 +79,7 @@ class NetworkRoster(Roster):
             versions = (tuple(self._predictor(network, passes) for network in networks),) * (WHOLE + 1)
         first = versions[WHOLE][0]
         seconds = seconds_per_image(self.bench, first, self.held_out) * self._size(recipe)
-        trainings = max(0, len(self._trainings(recipe)) - self.from_scratch)
+        trainings = len(self._trainings(recipe) - {("plain", 0)})
         return Entrant(recipe, versions, trainings, str(first.network.dropout or ""), seconds)
 
     def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> float:

@@ -1,10 +1,14 @@
 """The advice in words: which method to use, what it buys and what it costs."""
 
+import math
 from collections.abc import Iterable
 
+import torch
+
 from surefoot.core.tally import Estimate
-from surefoot.engine.findings import Choice, Findings
+from surefoot.engine.findings import Choice, Condition, Findings
 from surefoot.metrics.paired import difference
+from surefoot.report.diagnosis import SLIGHT
 from surefoot.report.glossary import Metric, metric
 from surefoot.report.wording import Point, Tone, counted, listed, measurable
 
@@ -24,9 +28,9 @@ def advice_clause(findings: Findings) -> str:
     """For the headline; empty where there was nothing to choose from."""
     first, *dearer = recommended(findings)
     if first != findings.methods[0].name:
-        return f"use {first}" + (f" for one pass, or {dearer[0]} at any cost" if dearer else "")
+        return f"use {first}" + (f", or {dearer[0]} if cost is no object" if dearer else "")
     if dearer:
-        return f"keep it for one pass, or use {dearer[0]} at any cost"
+        return f"keep it as it is, or use {dearer[0]} if cost is no object"
     return "no method tried is measurably better" if len(findings.methods) > 1 else ""
 
 
@@ -41,6 +45,29 @@ def advice_points(findings: Findings) -> list[Point]:
         same = f"No costlier method has a measurably lower {_criterion(findings)}."
         return [cheap, Point("At any cost", same, lead="The same.")]
     return [cheap, _point(findings, "At any cost", any_cost, one_pass.method)]
+
+
+def steadiest(findings: Findings) -> Point | None:
+    """The method whose confidence stays most honest under shift, if it is measurably and materially so."""
+    conditions = [Condition(shift=sweep.shift, strength=each) for sweep in findings.sweeps for each in sweep.strengths]
+    means = {
+        method.name: _mean([findings.estimate("ece", method.name, each) for each in conditions])
+        for method in findings.methods
+    }
+    baseline = findings.methods[0].name
+    best = min(means, key=lambda name: means[name].value if means[name].defined else math.inf)
+    gain, show = difference(means[baseline], means[best], findings.resampling), metric("ece").show
+    if not (measurable(gain) and gain.value >= SLIGHT):
+        return None
+    text = f"Its mean ECE over the shifts tried is {show(means[best].value)}, against {baseline}'s {show(means[baseline].value)}."
+    return Point("If images drift", text, lead=f"{best} stays the most honest.")
+
+
+def _mean(estimates: list[Estimate]) -> Estimate:
+    draws = [estimate.draws for estimate in estimates if estimate.draws is not None]
+    if not estimates or len(draws) < len(estimates):
+        return Estimate(math.nan)
+    return Estimate(sum(estimate.value for estimate in estimates) / len(estimates), draws=torch.stack(draws).mean(0))
 
 
 def _criterion(findings: Findings) -> str:

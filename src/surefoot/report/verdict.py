@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from surefoot.engine.findings import Findings
 from surefoot.report import diagnosis
-from surefoot.report.recommendation import advice_clause, advice_points
+from surefoot.report.recommendation import advice_clause, advice_points, steadiest
 from surefoot.report.wording import Point, counted
 
 ENOUGH_GROUPS = 30
@@ -33,6 +33,7 @@ def verdict(findings: Findings) -> Verdict:
         diagnosis.under_shift(findings),
         diagnosis.on_unknowns(findings),
         *advice_points(findings),
+        steadiest(findings),
         _few_groups(findings),
     )
     return Verdict(f"The model {'; '.join(filter(None, clauses))}.", tuple(filter(None, points)))

@@ -7,7 +7,7 @@ from surefoot.core.task import Evidence
 from surefoot.metrics.per_class import PerClass
 from surefoot.tasks.pictures import picture
 
-_PICTURES = 18
+_PICTURES = 16
 
 
 def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:

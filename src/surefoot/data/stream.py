@@ -19,7 +19,8 @@ from surefoot.data.splits import FOLDS, block_count, group_ranks, shuffled_ranks
 from surefoot.data.spool import Spool
 
 Piece = tuple[Tensor, Tensor | None, Any]  # positions, pixels as stored, and targets, of images of one size
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _RESIDENT_BYTES = 2 << 30
 

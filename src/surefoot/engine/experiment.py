@@ -141,7 +141,8 @@ class Experiment:
         self.bench.progress.plan(plan)
 
     def _evaluate(self, methods: dict[str, Method]) -> Evaluations:
-        seed, evaluations = self.bench.settings.seed, {}
+        seed = self.bench.settings.seed
+        evaluations: Evaluations = {}
         for condition, trial in self._trials.items():
             for name, evaluation in evaluate(self.bench, trial, methods).items():
                 if trial.scope == "unlabelled":

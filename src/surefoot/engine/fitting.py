@@ -87,7 +87,7 @@ def _collect(bench: Workbench, methods: Mapping[str, Method], feed: Feed) -> dic
     """One pass over the held-out images for all methods. Those that differ only in calibrator share their rows."""
     sources = {name: tuple(each.sampling for each in method.pipelines) for name, method in methods.items()}
     distinct = {sources[name]: (method.pipelines, RowSample()) for name, method in methods.items()}
-    with bench.progress.step("Fitting the calibrators", len(feed)) as advance, torch.inference_mode():
+    with bench.progress.step("Held-out images, to calibrate on", len(feed)) as advance, torch.inference_mode():
         for fold, batch in feed.batches():
             shared: dict[Any, Any] = {}
             for pipelines, sample in distinct.values():
@@ -101,7 +101,8 @@ def _collect(bench: Workbench, methods: Mapping[str, Method], feed: Feed) -> dic
 
 
 def _fit(calibrator: str, rows: Rows, source: str) -> Entry:
-    tensors, info = {}, []
+    tensors: dict[str, torch.Tensor] = {}
+    info = []
     for fold in range(FOLDS + 1):
         others = rows if fold == FOLDS else rows.select(rows.blocks % FOLDS != fold)
         if not len(others):

@@ -71,6 +71,7 @@ class NetworkRoster(Roster):
 
     def enter(self, recipe: Recipe) -> Entrant:
         passes = self._passes(recipe)
+        versions: tuple[tuple[NetworkPredictor, ...], ...]
         if recipe.sampled and recipe.lineage == "plain":
             base = self._network("plain", 0)
             versions = tuple((self._predictor(replace(base, dropout=choice), passes),) for choice in self._searched)

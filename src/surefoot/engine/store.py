@@ -94,7 +94,8 @@ def evaluation_from(entry: Entry) -> Evaluation:
 
 def _findings_entry(findings: Findings) -> Entry:
     info = {name: adapter.dump_python(getattr(findings, name)) for name, adapter in _adapters().items()}
-    tensors, info["evaluations"] = {}, []
+    tensors: dict[str, torch.Tensor] = {}
+    info["evaluations"] = []
     for number, ((method, condition), evaluation) in enumerate(findings.evaluations.items()):
         entry = evaluation_entry(evaluation)
         tensors |= prefixed(str(number), entry.tensors)

@@ -59,7 +59,8 @@ def steadiest(findings: Findings) -> Point | None:
     gain, show = difference(means[baseline], means[best], findings.resampling), metric("ece").show
     if not (measurable(gain) and gain.value >= SLIGHT):
         return None
-    text = f"Its mean ECE over the shifts tried is {show(means[best].value)}, against {baseline}'s {show(means[baseline].value)}."
+    own, usual = (show(means[name].value) for name in (best, baseline))
+    text = f"Its mean ECE over the shifts tried is {own}, against {baseline}'s {usual}."
     return Point("If images drift", text, lead=f"{best} stays the most honest.")
 
 

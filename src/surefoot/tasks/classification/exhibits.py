@@ -11,13 +11,11 @@ _PICTURES = 16
 
 
 def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
-    counts = [PerClass.columns.index(name) for name in ("support", "predicted")]
-    rows = [
-        (name, *(int(v) if column in counts else None if math.isnan(v) else v for column, v in enumerate(values)))
-        for name, values in zip(classes, evidence.evaluation.details["per_class"].tolist(), strict=True)
-        if any(values[column] for column in counts)
-    ]
-    rows.sort(key=lambda row: math.inf if row[2] is None else row[2])
+    figures = evidence.evaluation.details["per_class"]
+    columns = dict(zip(PerClass.columns, figures.T, strict=True))
+    order = columns["recall"].nan_to_num(nan=2).argsort(stable=True)
+    present = order[(columns["support"] + columns["predicted"])[order] > 0].tolist()
+    rows = [(classes[number], *map(_cell, PerClass.columns, figures[number].tolist())) for number in present]
     explanation = (
         f"For {evidence.method}, lowest recall first. Support and recall (with its 95% interval) are over the true "
         "members of a class; precision, confidence and ECE are over the answers that name it."
@@ -49,3 +47,9 @@ def _mistakes(evidence: Evidence, classes: tuple[str, ...]) -> list[tuple[int, s
         (int(position), classes[int(truth)], classes[int(predicted)], confidence)
         for position, truth, predicted, confidence in evidence.evaluation.details["mistakes"].tolist()
     ]
+
+
+def _cell(column: str, value: float) -> float | None:
+    if column in ("support", "predicted"):
+        return int(value)
+    return None if math.isnan(value) else value

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
@@ -61,7 +62,7 @@ class ClassificationIntake(Intake):
             return outputs_from_arrays(source, truth, self.options.kind)
         if not isinstance(truth, str | PathLike | None):
             raise InputError(f"{source} is a file, so its labels should be in it or in another file.")
-        return read_outputs(Path(source), truth and Path(truth), self.options.kind, labelled)
+        return read_outputs(Path(source), None if truth is None else Path(truth), self.options.kind, labelled)
 
     @classmethod
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
@@ -123,7 +124,7 @@ def _check_members(first: SavedOutputs, other: SavedOutputs) -> None:
         fault = "hold the top class only, which cannot be averaged"
     elif first.classes != other.classes:
         fault = "differ in their classes"
-    elif list(first.ids) != list(other.ids) or not (first.labels is other.labels or first.labels.equal(other.labels)):  # type: ignore[union-attr, arg-type]
+    elif list(first.ids) != list(other.ids) or digest(first.labels) != digest(other.labels):
         fault = "differ in their rows or labels"
     else:
         return

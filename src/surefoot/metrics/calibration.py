@@ -22,13 +22,14 @@ class Binned(Tally):
     """Counts, hits and summed confidence in each bin of each row of a table."""
 
     def bin(self, rows: Tensor, row_count: int, outcomes: Outcomes) -> None:
-        shape = (row_count, self.layout.bins)
+        shape = (row_count, self.layout.bins, 2)  # wrong and right
         cells = bin_of(outcomes.confidence, self.layout.bins).add_(rows, alpha=self.layout.bins)
-        for name, values in (("count", None), ("hits", outcomes.correct), ("confidence", outcomes.confidence)):
-            self.add(name, shape, cells, values)
+        cells = outcomes.correct.long().add_(cells, alpha=2)
+        self.add("count", shape, cells)
+        self.add("confidence", shape, cells, outcomes.confidence)
 
     def binned(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.total("count"), self.total("hits"), self.total("confidence")
+        return self.total("count").sum(2), self.total("count")[..., 1], self.total("confidence").sum(2)
 
 
 class Calibration(Binned):
@@ -58,7 +59,7 @@ class Calibration(Binned):
 
     def _largest_gap(self, resampling: Resampling) -> Estimate:
         # The largest gap usually lies in a bin of a few answers, where resampling shows no spread at all.
-        used = self.total("count").sum(0) > 0
+        used = self.binned()[0].sum(0) > 0
         if not used.any():
             return Estimate(math.nan)
         counts, hits, confidences = (table[:, used] for table in self.binned())

@@ -33,6 +33,7 @@ class Rows:
     blocks: Tensor
     seeds: Tensor  # one a row, derived from its image's; where rows are too many, those with the lowest are kept
     claimed: Tensor | None = None
+    grades: Tensor | None = None  # in [0, 1], where a claim can be right by degrees: a box's IoU
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -14,6 +14,7 @@ class Profile:
     headline: tuple[str, ...]  # the columns of the method table
     swept: tuple[str, ...]  # the metrics drawn against shift strength
     chance: float | None = None  # the quality that guessing reaches
+    calibrators: tuple[str, ...] = ()  # that are tried unasked on the baseline, in place of +auto
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,14 @@ class Task(ABC):
     def tables(self, evidence: Evidence) -> Sequence[Table]:
         return ()
 
+    def notes(self, evidence: Evidence) -> Sequence[str]:
+        """How the figures were made."""
+        return ()
+
+    def warnings(self, evidence: Evidence) -> Sequence[str]:
+        """What belongs in the verdict."""
+        return ()
+
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         return ()
 

@@ -79,16 +79,26 @@ class Experiment:
             sweeps=tuple(self._sweeps()),
             ood=tuple(self.sets.ood),
             skipped=skipped,
-            warnings=(*self.sets.warnings, *(f"{name}: {stage.warning}" for name, stage in stages if stage.warning)),
-            notes=(*dict.fromkeys(self.sets.notes), *self._notes(fitted=bool(stages))),
+            warnings=(
+                *self.sets.warnings,
+                *task.warnings(evidence),
+                *(f"{name}: {stage.warning}" for name, stage in stages if stage.warning),
+            ),
+            notes=(*dict.fromkeys(self.sets.notes), *task.notes(evidence), *self._notes(fitted=bool(stages))),
             settings=self.bench.settings.as_json(),
             versions={"surefoot": __version__, "torch": str(torch.__version__), "device": str(self.bench.device)},
         )
 
+    def _usual_methods(self, roster: Roster) -> Sequence[str]:
+        if not (own := self.bench.task.profile.calibrators):
+            return roster.usual_methods
+        usual = [name for name in roster.usual_methods if name != "vanilla+auto"]
+        return [*usual[:2], *own, *(name.replace("+temperature", f"+{own[0]}") for name in usual[2:])]
+
     def _recipes(self, roster: Roster) -> tuple[list[Recipe], dict[str, str]]:
         """A usual method that cannot be had is left out with the reason; one asked for by name is an error."""
         asked = self.bench.settings.methods
-        parsed = [parse_recipe(name, tuple(CALIBRATORS)) for name in asked or roster.usual_methods]
+        parsed = [parse_recipe(name, tuple(CALIBRATORS)) for name in asked or self._usual_methods(roster)]
         recipes, skipped = [], {}
         for recipe in sorted(dict.fromkeys(parsed), key=lambda recipe: recipe.name != "vanilla"):
             reason = roster.obstacle(recipe)

@@ -6,7 +6,7 @@ from torch import Tensor
 from surefoot.core.tally import Evaluation, Resampling
 from surefoot.metrics import curves
 from surefoot.metrics.intervals import recentred
-from surefoot.metrics.ranking import Ranked
+from surefoot.metrics.ranking import Ranked, Ranking
 
 
 def _aupr_out(familiar: Tensor, unfamiliar: Tensor) -> Tensor:
@@ -28,8 +28,9 @@ def separation(
 
     Details: `curve`, the familiar and the unfamiliar inputs accepted as the threshold falls.
     """
+    own = {name: estimate for name, estimate in outside.metrics.items() if name not in Ranking.metrics}
     if "ranks" not in inside.details or "ranks" not in outside.details:
-        return Evaluation()
+        return Evaluation(own)
     offset = inside_draws.weights.shape[1]
     fine, blocked = (
         _pooled(inside.details[name], outside.details[name], offset) for name in ("ranks", "ranks_by_block")
@@ -41,7 +42,7 @@ def separation(
     _, familiar, unfamiliar = ranked.levels
     coarse = ranked.resampled(weights, 1024)
     metrics = {name: recentred(area(familiar, unfamiliar), area(*coarse), both) for name, area in _AREAS.items()}
-    return Evaluation(metrics, {"curve": curves.running_totals(familiar, unfamiliar)})
+    return Evaluation(metrics | own, {"curve": curves.running_totals(familiar, unfamiliar)})
 
 
 def _pooled(inside: Tensor, outside: Tensor, block_offset: int) -> Tensor:

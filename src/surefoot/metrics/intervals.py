@@ -56,7 +56,7 @@ def summed_gaps(gaps: Tensor, resampling: Resampling, exact: float | None = None
     """
     totals = gaps.abs().sum(1)
     value = totals[0].item() if exact is None else exact
-    if len(gaps) == 1:
+    if len(gaps) == 1 or math.isnan(value):
         return Estimate(value)
     reach = (gaps[1:] - gaps[0]).abs_().sum(1).nanquantile(0.95).item() * critical_value(resampling) / Z95
     return Estimate(value, max(0.0, value - reach), min(1.0, value + reach), totals[1:].float())

@@ -20,23 +20,23 @@ from surefoot.models.sources.timm_zoo import timm_preprocess
 _RESAMPLING: dict[int, Interpolation] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
 
 
-def open_huggingface(name: str, options: ModelOptions) -> Source:
+def open_huggingface(name: str, options: ModelOptions, auto_class: str = "AutoModelForImageClassification") -> Source:
     with _quiet_transformers() as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options.arguments)
-        build = partial(_create, config)
+        build = partial(_create, config, auto_class)
         if not options.wants_own_weights:
             module = build()
             return Source(module, huggingface_card(config), trained=False, build=build, old_keys=_old_keys(module))
-        module, report = transformers.AutoModelForImageClassification.from_pretrained(
+        module, report = getattr(transformers, auto_class).from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
     # transformers fills in whatever the checkpoint lacks with random numbers.
     return Source(module, huggingface_card(config), True, build, untrained_head=bool(report["missing_keys"]))
 
 
-def _create(config: Any) -> nn.Module:
+def _create(config: Any, auto_class: str) -> nn.Module:
     with _quiet_transformers() as transformers:
-        return transformers.AutoModelForImageClassification.from_config(copy.deepcopy(config), dtype=torch.float32)
+        return getattr(transformers, auto_class).from_config(copy.deepcopy(config), dtype=torch.float32)
 
 
 def _old_keys(module: Any) -> dict[str, str]:

@@ -7,8 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from surefoot.core.errors import InputError
 from surefoot.engine.cache import write_whole
 from surefoot.engine.findings import Findings
@@ -55,7 +53,7 @@ def score(
 
 
 def audit(
-    model: nn.Module | AnyPath,
+    model: Callable[..., Any] | AnyPath,
     data: Any,
     *,
     weights: AnyPath | Sequence[AnyPath] | None = None,
@@ -89,7 +87,7 @@ def audit(
     and `shifted` may be several, in a list or a dict of names. `shifts` is "none", names and functions, or a dict of
     them with strengths. `settings` takes any key of a study file, as in {"training.finetune_epochs": 3}.
     """
-    module = model if isinstance(model, nn.Module) else None
+    module: Any = model if callable(model) else None  # a detector may be a plain function
     stated = {"weights": weights, "classes": classes, "size": size, "resize": resize, "mean": mean, "std": std}
     sets = {"test": data, "validation": validation, "train": train, "ood": _named(ood), "shifted": _named(shifted)}
     arguments = {

@@ -1,0 +1,42 @@
+"""Platt scaling (Platt 1999): a positive slope and an offset on the log-odds of a score, so its order is kept."""
+
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch.nn import functional
+
+from surefoot.core.errors import InputError
+from surefoot.core.pipeline import Output, Rows, Stage
+
+_FLATTEST = 1e-3  # the slope where higher scores are no more often right
+
+
+class Platt(Stage):
+    name = "platt"
+
+    @classmethod
+    def fit(cls, rows: Rows) -> Self:
+        from scipy.optimize import minimize
+
+        if rows.logits.shape[1] != 2:
+            raise InputError("+platt is for one score: boxes, two classes, or the top class alone. Use +vector.")
+        scores = (rows.logits[:, 1] - rows.logits[:, 0]).cpu().double().clamp(-1e3, 1e3)
+        features, right = torch.stack([scores, torch.ones_like(scores)], dim=1), rows.labels.cpu() == 1
+        # Platt's soft targets keep the optimum finite where the rows are all right, or separable.
+        hits = int(right.sum())
+        targets = torch.where(right, (hits + 1) / (hits + 2), 1 / (len(rows) - hits + 2)).double()
+
+        def objective(line: object) -> tuple[float, object]:
+            log_odds = features @ torch.as_tensor(line)
+            slopes = (log_odds.sigmoid() - targets) @ features / len(targets)
+            return functional.binary_cross_entropy_with_logits(log_odds, targets).item(), slopes.numpy()
+
+        bounds = [(_FLATTEST, None), (None, None)]
+        slope, offset = minimize(objective, [1.0, 0.0], jac=True, bounds=bounds, tol=1e-10).x.tolist()
+        return cls({"line": torch.tensor([slope, offset])}, f"slope {slope:.3g}, offset {offset:.3g}")
+
+    def apply(self, output: Output) -> Output:
+        slope, offset = self.tensors["line"].to(output.logits.device)
+        log_odds = (output.logits[:, 1] - output.logits[:, 0]) * slope + offset
+        return replace(output, logits=torch.stack([torch.zeros_like(log_odds), log_odds], dim=1))

@@ -1,0 +1,79 @@
+"""A batch's boxes with what became of each: found once, and shared by all the calibrators on top."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.tasks.detection.boxes import ORDINARY, Found, Objects
+from surefoot.tasks.detection.matching import HIT, IGNORED, Matches, match, stacked
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A row a box. Corners and their spread are in the pixels of the annotated image."""
+
+    images: Tensor  # of each box, within the batch
+    table: Tensor  # corners, class and raw score
+    spread: Tensor | None
+    probs: Tensor | None
+    matches: Matches
+    object_images: Tensor
+    objects: Tensor
+
+    @classmethod
+    def of(cls, found: Sequence[Found], targets: Sequence[Objects] | None) -> "Answers":
+        boxes, images = stacked(found)
+        objects, object_images = (boxes[:0], images[:0]) if targets is None else stacked(targets)
+        spread, probs = (_joined([getattr(each, name) for each in found]) for name in ("spread", "probs"))
+        matches, tensor = match(boxes, images, objects, object_images), torch.from_numpy
+        return cls(tensor(images), tensor(boxes), spread, probs, matches, tensor(object_images), tensor(objects))
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return self.table[:, 4].long()
+
+    @cached_property
+    def scores(self) -> Tensor:
+        return self.table[:, 5].contiguous()
+
+    @property
+    def fate(self) -> Tensor:
+        """At IoU 0.5."""
+        return torch.from_numpy(self.matches.coco[0])
+
+    @property
+    def iou(self) -> Tensor:
+        return torch.from_numpy(self.matches.iou)
+
+    def counted(self, threshold: float) -> Tensor:
+        """The rows that are judged. A score that was saved as a float32 is not held to more digits than that."""
+        return ((self.scores >= threshold * (1 - 1e-7)) & (self.fate != IGNORED)).nonzero()[:, 0]
+
+    def fates(self, cap: int) -> Tensor:
+        """(boxes, thresholds): by COCO's rules, which ignore what is over the cap, then by VOC's."""
+        coco = np.where(self.matches.place < cap, self.matches.coco, np.int8(IGNORED))
+        return torch.from_numpy(np.ascontiguousarray(np.concatenate([coco, self.matches.voc]).T))
+
+    def missed(self, threshold: float) -> Tensor:
+        """Whether each object is an ordinary one that no counted box found."""
+        partners = torch.from_numpy(self.matches.partner)[self.counted(threshold)]
+        return (self.objects[:, 5] == ORDINARY) & ~torch.isin(torch.arange(len(self.objects)), partners)
+
+    def described(self, rows: Tensor, positions: Tensor) -> Tensor:
+        """Score, image, class, hit, IoU, corners, their spread, and the likeliest other class with its probability."""
+        unknown = self.table.new_full((len(rows), 4), torch.nan)
+        rival = unknown[:, :2]
+        if self.probs is not None and self.probs.shape[1] > 1:
+            rival = torch.column_stack(self.probs[rows].scatter(1, self.labels[rows, None], -1).max(1)[::-1])
+        known = [self.scores[rows], positions[self.images[rows]], self.labels[rows], self.fate[rows] == HIT]
+        spread = unknown if self.spread is None else self.spread[rows]
+        return torch.column_stack([*known, self.iou[rows], self.table[rows, :4], spread, rival])
+
+
+def _joined(columns: Sequence[Tensor | None]) -> Tensor | None:
+    present = [column for column in columns if column is not None]
+    return torch.cat(present) if present else None

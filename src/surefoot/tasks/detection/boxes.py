@@ -1,0 +1,96 @@
+"""An image's objects and found boxes, and their geometry. Corners are (x1, y1, x2, y2), in doubles, on the CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.core.shift import Warp
+
+Array = NDArray[Any]
+
+# Finding a difficult object or a crowd earns nothing, and missing one costs nothing.
+ORDINARY, DIFFICULT, CROWD = 0, 1, 2
+_LEAST_VISIBLE = 0.4  # an object with less of its box left in the frame becomes difficult
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What is truly in an image."""
+
+    table: Tensor  # a row an object: its corners, its class and its kind
+    size: tuple[float, float] = (1, 1)  # the image's (width, height), in the units of the corners
+
+    @property
+    def frame(self) -> Tensor:
+        """Corners are divided by this to become shares of the image."""
+        return torch.tensor(self.size * 2, dtype=torch.float64)
+
+    def renumbered(self, numbers: Tensor) -> Self:
+        table = self.table.clone()
+        table[:, 4] = numbers[table[:, 4].long()]
+        return replace(self, table=table)
+
+
+@dataclass(frozen=True)
+class Found:
+    """What a detector found in an image."""
+
+    table: Tensor  # a row a box: its corners, its class and its score
+    spread: Tensor | None = None  # the standard deviation of each corner, between passes or members
+    probs: Tensor | None = None  # (boxes, classes), where the model has them
+
+    def scaled(self, frame: Tensor) -> "Found":
+        table = torch.cat([self.table[:, :4] * frame, self.table[:, 4:]], dim=1)
+        return Found(table, None if self.spread is None else self.spread * frame, self.probs)
+
+
+def as_table(rows: Sequence[Sequence[float]] | Array) -> Tensor:
+    return torch.from_numpy(np.array(rows, dtype=np.float64).reshape(-1, 6))
+
+
+def area(corners: Array) -> Array:
+    return (corners[..., 2] - corners[..., 0]) * (corners[..., 3] - corners[..., 1])
+
+
+def overlap(boxes: Array, others: Array, crowd: Array | bool = False) -> Array:
+    """IoU, broadcast. With a crowd it is the share of the box that lies inside, as COCO has it."""
+    width, height = (
+        np.maximum(np.minimum(boxes[..., far], others[..., far]) - np.maximum(boxes[..., near], others[..., near]), 0)
+        for near, far in ((0, 2), (1, 3))
+    )
+    shared, own = width * height, area(boxes)
+    return shared / np.maximum(np.where(crowd, own, own + area(others) - shared), 1e-300)
+
+
+def from_centres(boxes: Tensor) -> Tensor:
+    """(centre x, centre y, width, height) as corners."""
+    return torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], dim=-1)
+
+
+def warped(objects: Objects, warp: Warp, index: int) -> Objects:
+    """Each box becomes the one that encloses its moved outline, cut to the frame. `index` is its image."""
+    if not len(objects.table):
+        return objects
+    x1, y1, x2, y2 = (objects.table[:, :4] / objects.frame * 2 - 1).T
+    xs, ys = (x1, (x1 + x2) / 2, x2), (y1, (y1 + y2) / 2, y2)
+    source = torch.stack([torch.stack([x, y], dim=1) for x in xs for y in ys], dim=1)
+    affine = warp.affine[index].cpu().double()
+    back = affine[:, :2].inverse().T
+    points = (source - affine[:, 2]) @ back
+    if warp.displacement is not None:
+        field = warp.displacement[index].cpu().double().permute(2, 0, 1)[None]
+        for _ in range(8):  # a warp says where a pixel comes from; where one goes is a fixed point of this
+            moved = functional.grid_sample(field, points[None], padding_mode="border", align_corners=False)
+            points = (source - affine[:, 2] - moved[0].permute(1, 2, 0)) @ back
+    whole = (torch.cat(points.aminmax(dim=1), dim=1) + 1) / 2
+    inside = whole.clamp(0, 1)
+    visible = torch.from_numpy(area(inside.numpy()) / np.maximum(area(whole.numpy()), 1e-300))
+    kinds = objects.table[:, 5].maximum((visible < _LEAST_VISIBLE) * DIFFICULT)
+    table = torch.cat([inside * objects.frame, objects.table[:, 4:5], kinds[:, None]], dim=1)
+    return replace(objects, table=table[visible > 0])

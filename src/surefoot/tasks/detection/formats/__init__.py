@@ -1,0 +1,1 @@
+"""Files of boxes: one module a format."""

@@ -1,0 +1,64 @@
+"""What every format of ground truth is read into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import InputError, some
+from surefoot.tasks.detection.boxes import Objects
+
+
+@dataclass(frozen=True)
+class Annotations:
+    classes: tuple[str, ...] | None  # None where they are bare numbers
+    names: Sequence[str]  # of each image's file, with or without its suffix
+    objects: Sequence[Objects]
+    folders: Sequence[Path]  # where the images may lie, the likeliest first
+    image_ids: Sequence[str] = ()  # by which saved boxes may name the images
+    class_ids: Mapping[int, int] = field(default_factory=dict)  # a file's own number for a class -> its position
+    first_pixel: int = 0  # 1 where the files count whole pixels from 1, as VOC does
+
+
+def check_boxes(table: Tensor, source: Path) -> Tensor:
+    broken = ~table.isfinite().all(1) | (table[:, 2:4] < table[:, :2]).any(1)
+    if broken.any():
+        corners = ", ".join(f"{value:g}" for value in table[int(torch.nonzero(broken)[0]), :4].tolist())
+        raise InputError(
+            f"{source} has a box from corner to corner ({corners}) with a negative size, or a value that is not a "
+            "number. Mend or remove it."
+        )
+    return table
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The first entry with one of these names, in any letter case."""
+    entries = {entry.name.lower(): entry for entry in folder.iterdir()} if folder.is_dir() else {}
+    return next((entries[name.lower()] for name in names if name.lower() in entries), None)
+
+
+def files_in(folder: Path, suffix: str) -> list[Path]:
+    entries = folder.iterdir() if folder.is_dir() else ()
+    return sorted(entry for entry in entries if entry.suffix.lower() == suffix and not entry.name.startswith("."))
+
+
+def lines_of(file: Path) -> list[str]:
+    try:
+        return [line.strip() for line in file.read_text(encoding="utf-8-sig").splitlines()]
+    except ValueError as error:
+        raise InputError(f"{file} is not UTF-8 text. Save it as that.") from error
+
+
+def by_image(
+    table: Tensor, owners: Sequence[str], places: Mapping[str, int], count: int, source: Path, among: str
+) -> Sequence[Tensor]:
+    """The rows of each of `count` images, in their order. `places` gives the position of each row's owner."""
+    if unknown := [owner for owner in dict.fromkeys(owners) if owner not in places]:
+        raise InputError(
+            f"{source} has boxes in images that are not among {among}: {some(unknown)}, against {some(places, 3)}. "
+            "Give files that belong together."
+        )
+    images = torch.tensor([places[owner] for owner in owners], dtype=torch.int64)
+    return table[images.argsort(stable=True)].split(images.bincount(minlength=count).tolist())

@@ -1,0 +1,91 @@
+"""Boxes that a detector left behind: COCO's results, or a text file an image."""
+
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import InputError
+from surefoot.core.user_code import blaming
+from surefoot.tasks.detection.boxes import as_table, from_centres
+from surefoot.tasks.detection.formats import coco, yolo
+from surefoot.tasks.detection.formats.annotations import check_boxes, child, files_in
+
+
+@dataclass(frozen=True)
+class SavedBoxes:
+    path: Path
+    owners: list[str]  # each row's image
+    table: Tensor  # the corners, the model's own number for the class, and the score
+    images: list[str]  # all that it names, with a box or without
+    names: tuple[str, ...] | None  # of the model's classes
+    layout: str
+    numbered_as_truth: bool = False  # by the truth's own ids, rather than by position
+    in_shares: bool = False
+
+
+def recognises(path: Path) -> bool:
+    if path.is_dir():
+        return bool(_text_files(path)) and next(path.rglob("*.npz"), None) is None
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b'"bbox"' in (start := file.read(1 << 24)) or start.split() in ([b"[]"], [b"[", b"]"])
+
+
+def _text_files(folder: Path) -> list[Path]:
+    return yolo.label_files(child(folder, "labels") or folder)
+
+
+def read(path: Path, names_file: str) -> SavedBoxes:
+    names = yolo.names_in(Path(names_file).expanduser()) if names_file else None
+    saved = _read_text(path, names) if path.is_dir() else _read_results(path, names)
+    scores = saved.table[:, 5]
+    if len(wrong := scores[(scores < 0) | (scores > 1)]):
+        raise InputError(f"{path} has a score of {wrong[0]:g}. Save the scores as probabilities, from 0 to 1.")
+    return saved
+
+
+def _read_results(file: Path, names: tuple[str, ...] | None) -> SavedBoxes:
+    content = coco.load(file)
+    whole = content if isinstance(content, dict) else {"annotations": content}
+    owners, table = coco.read_entries(file, whole.get("annotations"))
+    with blaming(f"{file} has images or categories that cannot be read"):
+        images = [str(image["id"]) for image in whole.get("images", ())]
+        categories = {int(each["id"]): str(each["name"]) for each in whole.get("categories", ())}
+    if names is None and categories:
+        names = tuple(categories.values())
+        table[:, 4] = coco.class_positions(table[:, 4], dict(zip(categories, count())), file, "its categories")
+    return SavedBoxes(file, owners, table, list(dict.fromkeys(images + owners)), names, "COCO results", True)
+
+
+def _read_text(folder: Path, names: tuple[str, ...] | None) -> SavedBoxes:
+    """The layout is settled once, for the whole folder."""
+    files, owners, rows = _text_files(folder), [], []
+    for file in files:
+        lines = yolo.rows_of(file)
+        if any(len(line) != 6 for line in lines):
+            raise InputError(
+                f"{file}: a line should be six numbers, as in 'class x y width height score'. "
+                "Save the boxes with their scores (in Ultralytics, save_conf=True)."
+            )
+        rows += lines
+        owners += [file.stem] * len(lines)
+    beside = files_in(folder, ".names") or files_in(folder.absolute().parent, ".names")
+    if names is None and len(beside) == 1:
+        names = yolo.names_in(beside[0])
+    values = as_table(rows)
+    if in_shares := yolo.are_shares(values[:, 1:]):
+        table = torch.cat([from_centres(values[:, 1:5]), values[:, [0, 5]]], dim=1)
+    else:
+        table = values[:, [2, 3, 4, 5, 0, 1]]
+    layout = "'class x y width height score', in shares" if in_shares else "'class score x1 y1 x2 y2', in pixels"
+    if not yolo.are_shares(table[:, 5]):
+        raise InputError(
+            f"{folder}: a line should be 'class x y width height score' in shares of the image, "
+            "or 'class score x1 y1 x2 y2' in pixels."
+        )
+    stems = [file.stem for file in files]
+    return SavedBoxes(folder, owners, check_boxes(table, folder), stems, names, layout, in_shares=in_shares)

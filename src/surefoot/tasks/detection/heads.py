@@ -1,0 +1,92 @@
+"""What a detector's network returns. Every tensor has a fixed shape, so passes can be stacked and replayed.
+
+Corners are shares of the image here.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.tasks.detection.boxes import ORDINARY, Objects, from_centres
+
+_CENTRE_SCALE, _SIZE_SCALE = 10, 5  # of SSD's offsets
+_NEGATIVES = 3  # the hardest background anchors that are learned from, for each positive one
+
+
+class Anchored(NamedTuple):
+    """SSD's heads (Liu et al. 2016). Class 0 is the background."""
+
+    logits: Tensor  # (N, anchors, classes)
+    offsets: Tensor
+    anchors: Tensor  # (N, anchors, 4) centres and sizes
+
+    def decoded(self) -> tuple[Tensor, Tensor]:
+        """Each anchor's corners and class probabilities."""
+        centres, sizes = self.anchors.chunk(2, -1)
+        moves, growth = self.offsets.chunk(2, -1)
+        boxes = [centres + moves / _CENTRE_SCALE * sizes, sizes * (growth / _SIZE_SCALE).clamp(max=4.135).exp()]
+        return from_centres(torch.cat(boxes, dim=-1)).clamp(0, 1), self.logits.softmax(-1)
+
+    def loss(self, targets: Sequence[Objects], labels: Tensor) -> Tensor:
+        """The multibox loss. `labels` is the network's number for each class."""
+        assigned = [_assign(objects, self.anchors[0].float(), labels) for objects in targets]
+        wanted, offsets = (torch.stack(column) for column in zip(*assigned, strict=True))
+        positive = wanted > 0
+        surprise = functional.cross_entropy(self.logits.float().mT, wanted, reduction="none")
+        hardness = surprise.detach().masked_fill(positive, -1).argsort(1, descending=True).argsort(1)
+        chosen = positive | (hardness < _NEGATIVES * positive.sum(1, keepdim=True).clamp(min=1))
+        misplaced = functional.smooth_l1_loss(self.offsets.float()[positive], offsets[positive], reduction="sum")
+        return (surprise[chosen].sum() + misplaced) / positive.sum().clamp(min=1)
+
+
+def _assign(objects: Objects, anchors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each anchor's label and offsets: those of an object that it overlaps by half, or whose best anchor it is."""
+    from torchvision.ops import box_iou
+
+    table = objects.table[objects.table[:, 5] == ORDINARY]
+    corners = (table[:, :4] / objects.frame).float()
+    learnable = (corners[:, 2:] - corners[:, :2]).amin(1) > 0.004  # a stray click is no object
+    corners, own = corners[learnable].to(anchors.device), labels[table[learnable, 4].long()].to(anchors.device)
+    if not len(corners):
+        return own.new_zeros(len(anchors)), torch.zeros_like(anchors)
+    overlaps = box_iou(corners, from_centres(anchors))
+    best, nearest = overlaps.max(0)
+    favourites = overlaps.argmax(1)
+    best[favourites], nearest[favourites] = 1, torch.arange(len(corners), device=anchors.device)
+    (near, far), (centres, sizes) = corners[nearest].chunk(2, 1), anchors.chunk(2, 1)
+    offsets = [((near + far) / 2 - centres) / sizes * _CENTRE_SCALE, ((far - near) / sizes).log() * _SIZE_SCALE]
+    return own[nearest] * (best >= 0.5), torch.cat(offsets, dim=1)
+
+
+class Queries(NamedTuple):
+    """DETR's heads: each query names one class, or with its last logit none. They need no NMS."""
+
+    logits: Tensor  # (N, queries, classes + 1)
+    boxes: Tensor  # centres and sizes
+
+    def decoded(self) -> tuple[Tensor, Tensor]:
+        return from_centres(self.boxes), self.logits.softmax(-1)[..., :-1]
+
+
+class SigmoidQueries(NamedTuple):
+    """The heads of DETR's successors, where a query scores each class by itself."""
+
+    logits: Tensor
+    boxes: Tensor
+
+    def decoded(self) -> tuple[Tensor, Tensor]:
+        return from_centres(self.boxes), self.logits.sigmoid()
+
+
+class Listed(NamedTuple):
+    """Finished boxes from a model that is a black box, padded with scores of -1."""
+
+    corners: Tensor  # (N, boxes, 4)
+    labels: Tensor
+    scores: Tensor
+
+
+Heads = Anchored | Queries | SigmoidQueries

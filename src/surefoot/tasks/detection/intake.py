@@ -1,0 +1,95 @@
+"""Where a detector's data, models and saved boxes come in. The readers are imported only when they are used."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from surefoot.core.errors import InputError
+from surefoot.core.images import ImageSet
+from surefoot.core.model import Model
+from surefoot.core.task import Task
+from surefoot.data.files import Split
+from surefoot.models.options import ModelOptions
+from surefoot.tasks.detection.options import DetectionOptions
+from surefoot.tasks.intake import Intake, Saved
+
+if TYPE_CHECKING:
+    from surefoot.tasks.detection.saved import Joined
+
+_TORCHVISION = re.compile(r"torchvision:(ssd|fcos|retinanet|[a-z]+rcnn).*", re.IGNORECASE)
+
+
+class DetectionIntake(Intake):
+    name = "detection"
+    options_type = DetectionOptions
+    options: DetectionOptions
+    _numbers: tuple[int, ...] = ()  # known once a model is open
+    _test: "Joined"  # known once saved boxes are
+
+    @classmethod
+    def recognises_saved(cls, predictions: Any, truth: Any) -> bool:
+        if not isinstance(predictions, str | PathLike) or Path(predictions).suffix.lower() in (".csv", ".npz"):
+            return False
+        from surefoot.tasks.detection.formats import results
+
+        with _reading(predictions):
+            return results.recognises(Path(predictions).expanduser())
+
+    def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
+        from surefoot.tasks.detection import saved
+        from surefoot.tasks.detection.formats import results
+
+        with _reading(members[0]):
+            files = [results.read(Path(member).expanduser(), self.options.names) for member in members]
+            if like is None:
+                joined = self._test = saved.labelled(files, truth, None)
+            elif labelled:
+                joined = saved.labelled(files, truth, self._test)
+            else:
+                joined = saved.unlabelled(files, self.options.ood_images, self._test)
+        return Saved(self.task(joined.images.classes or ()), joined.images, tuple(joined.notes))
+
+    @classmethod
+    def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
+        if module is None and model.name.lower().startswith(("torchvision:", "timm:")):
+            return bool(_TORCHVISION.fullmatch(model.name))
+        from surefoot.tasks.detection.recognition import is_detector
+
+        with _reading(data):
+            return is_detector(model, module, data)
+
+    def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
+        from surefoot.tasks.detection.sources import open_set
+
+        with _reading(source):
+            return open_set(source, split, labelled)
+
+    def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
+        from surefoot.tasks.detection.opening import open_detector
+
+        detector = open_detector(options, module, self.options, data, to_train)
+        self._numbers, self.options = detector.numbers, self.options.model_copy(update={"nms": detector.nms})
+        return detector.model
+
+    def align(self, images: ImageSet, model: Model) -> ImageSet:
+        from surefoot.tasks.detection.names import aligned
+
+        return aligned(images, model.classes)
+
+    def task(self, classes: tuple[str, ...]) -> Task:
+        from surefoot.tasks.detection.task import Detection
+
+        return Detection(classes, self._numbers, self.options)
+
+
+@contextmanager
+def _reading(source: Any) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename or source} cannot be read ({error.strerror or error}).") from error

@@ -1,0 +1,124 @@
+"""Which boxes find which objects, by COCO's rules and by VOC's, for all the images of a batch at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from surefoot.tasks.detection.boxes import CROWD, ORDINARY, Array, Found, Objects, overlap
+
+COCO_IOUS = np.linspace(0.5, 0.95, 10)
+VOC_IOUS = (0.5, 0.75)
+FALSE, HIT, IGNORED = 0, 1, 2  # what becomes of a box
+_MOST_PAIRS = 1 << 16  # whose overlaps are computed at a time
+
+
+@dataclass(frozen=True)
+class Matches:
+    """A column for each box of the batch, in the order given."""
+
+    coco: Array  # (IoU thresholds, boxes) fates, with no cap on the boxes
+    voc: Array
+    partner: Array  # the object that a hit at IoU 0.5 found, counted through the batch; else -1
+    iou: Array  # with that object; else 0
+    place: Array  # by score, among the boxes of its class in its image
+
+
+class _Pairs(NamedTuple):
+    box: Array
+    object: Array
+    iou: Array
+
+    def take(self, which: Array) -> "_Pairs":
+        return _Pairs(*(column[which] for column in self))
+
+
+def stacked(images: Sequence[Found] | Sequence[Objects]) -> tuple[Array, Array]:
+    """All the images' rows, and the image of each."""
+    owners = np.repeat(np.arange(len(images)), [image.table.shape[0] for image in images])
+    return torch.cat([image.table for image in images]).numpy(), owners
+
+
+def match(boxes: Array, box_images: Array, objects: Array, object_images: Array) -> Matches:
+    # Only boxes and objects of one group, a class in an image, can meet.
+    span = int(max(boxes[:, 4].max(initial=0), objects[:, 4].max(initial=0))) + 1
+    groups, object_groups = (
+        box_images * span + boxes[:, 4].astype(int),
+        object_images * span + objects[:, 4].astype(int),
+    )
+    # Complex numbers sort by their real part, then the other: one quick pass over nearly sorted keys.
+    order = np.argsort(groups - 1j * boxes[:, 5], kind="stable")
+    place = np.empty(len(boxes), dtype=int)
+    place[order] = _places(groups[order])
+    pairs, kinds = _overlapping(boxes, groups, objects, object_groups), objects[:, 5].astype(int)
+    coco, partner, iou = _coco(pairs, groups, place, kinds)
+    return Matches(coco, _voc(pairs, place, kinds), partner, iou, place)
+
+
+def _starts(keys: Array) -> Array:
+    """Of the runs of equal keys, none of which is negative."""
+    return np.flatnonzero(np.diff(keys, prepend=-1))
+
+
+def _places(keys: Array) -> Array:
+    """Each key's place in its run."""
+    starts = _starts(keys)
+    return np.arange(len(keys)) - np.repeat(starts, np.diff(starts, append=len(keys)))
+
+
+def _overlapping(boxes: Array, groups: Array, objects: Array, object_groups: Array) -> _Pairs:
+    """The pairs with an IoU of at least 0.5."""
+    order = np.argsort(object_groups, kind="stable")
+    first, last = (np.searchsorted(object_groups[order], groups, side) for side in ("left", "right"))
+    active = np.flatnonzero(last > first)
+    parts = []
+    for some in np.split(active, _starts(np.cumsum((last - first)[active]) // _MOST_PAIRS)[1:]):
+        box = np.repeat(some, last[some] - first[some])
+        other = order[first[box] + _places(box)]
+        rows = objects.take(other, axis=0)
+        pairs = _Pairs(box, other, overlap(boxes.take(box, axis=0), rows, rows[:, 5] == CROWD))
+        parts.append(pairs.take(pairs.iou >= 0.5))
+    return _Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _coco(pairs: _Pairs, groups: Array, place: Array, kinds: Array) -> tuple[Array, Array, Array]:
+    """Each box in turn takes the best free object, an ordinary one first. A round serves one box of every group."""
+    suitors = np.unique(pairs.box)
+    suitors = suitors[np.lexsort((place[suitors], groups[suitors]))]
+    turn = np.zeros(len(place), dtype=int)
+    turn[suitors] = _places(groups[suitors])
+    pairs = pairs.take(
+        np.lexsort((-pairs.object, -pairs.iou, kinds[pairs.object] != ORDINARY, pairs.box, turn[pairs.box]))
+    )
+    fates, taken = (
+        np.zeros((len(COCO_IOUS), len(place)), dtype=np.int8),
+        np.zeros((len(kinds), len(COCO_IOUS)), dtype=bool),
+    )
+    partner, iou = np.full(len(place), -1), np.zeros(len(place))
+    for indices in np.split(np.arange(len(pairs.box)), _starts(turn[pairs.box]))[1:]:
+        now = pairs.take(indices)
+        free = (now.iou[:, None] >= COCO_IOUS) & ~taken[now.object]
+        first = np.minimum.reduceat(np.where(free, np.arange(len(free))[:, None], len(free)), _starts(now.box))
+        suitor, level = np.nonzero(first < len(free))
+        chosen = now.take(first[suitor, level])
+        kind = kinds[chosen.object]
+        taken[chosen.object, level] = kind != CROWD
+        fates[level, chosen.box] = np.where(kind == ORDINARY, HIT, IGNORED)
+        hits = chosen.take((level == 0) & (kind == ORDINARY))
+        partner[hits.box], iou[hits.box] = hits.object, hits.iou
+    return fates, partner, iou
+
+
+def _voc(pairs: _Pairs, place: Array, kinds: Array) -> Array:
+    """Each box tries only the object that it overlaps most, and is false if a better box got there first."""
+    pairs = pairs.take(np.lexsort((pairs.object, -pairs.iou, kinds[pairs.object] == CROWD, pairs.box)))
+    pairs = pairs.take(_starts(pairs.box))
+    pairs = pairs.take(np.lexsort((place[pairs.box], pairs.object)))
+    fates = np.zeros((len(VOC_IOUS), len(place)), dtype=np.int8)
+    for row, least in zip(fates, VOC_IOUS, strict=True):
+        close = pairs.take(pairs.iou >= least)
+        row[close.box[_starts(close.object)]] = HIT
+        row[close.box[kinds[close.object] != ORDINARY]] = IGNORED
+    return fates

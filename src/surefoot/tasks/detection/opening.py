@@ -1,0 +1,126 @@
+"""Open a detector: its networks, its preprocessing, and which of its classes the data can judge."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet, Preprocess
+from surefoot.core.model import Model
+from surefoot.core.user_code import blaming
+from surefoot.data.classes import numbered, read_class_names
+from surefoot.models.networks import Networks, open_networks
+from surefoot.models.options import ModelOptions
+from surefoot.models.preprocess import choose_preprocess
+from surefoot.models.surgery import resize_layer
+from surefoot.tasks.detection import zoo
+from surefoot.tasks.detection.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, undo_cut_off
+from surefoot.tasks.detection.names import BACKGROUND, classes_of, shared_classes
+from surefoot.tasks.detection.options import DetectionOptions
+
+
+@dataclass(frozen=True)
+class Detector:
+    model: Model
+    numbers: tuple[int, ...]  # the class of each of the network's labels; -1 for one that the data does not annotate
+    nms: float
+
+
+@torch.random.fork_rng(devices=[])
+def open_detector(
+    options: ModelOptions, given: Any, task: DetectionOptions, data: ImageSet, to_train: bool
+) -> Detector:
+    networks = open_networks(options, given, to_train=to_train, opener=zoo.open_detector_source)
+    name, first = networks.name, networks.members[0]
+    if options.resize:
+        raise InputError("A detector's images are never cropped. Give --size in place of --resize.")
+    if to_train and not _is_ssd(first):
+        raise InputError(f"{name} cannot be trained here: only torchvision's SSDs can. Set training.epochs = 0.")
+    preprocess, origin = choose_preprocess(name, options, networks.card, None, trained=networks.learned)
+    nms = task.nms or getattr(first, "nms_thresh", 0.5)
+    wrap = _adapter(first, preprocess, task)
+    for member in networks.members:
+        undo_cut_off(member, task.floor, task.most_boxes, task.nms)
+    stated = read_class_names(options.classes) if isinstance(options.classes, str) else options.classes
+    if to_train:
+        classes = tuple(label for label in stated or classes_of(data) if label != BACKGROUND)
+        numbers = (-1, *range(len(classes)))
+    else:
+        height, width = (preprocess.resize if isinstance(preprocess.resize, tuple) else None) or (256, 256)
+        with blaming(f"{name} fails on an RGB image of {height}×{width}. State its input with --size"), torch.no_grad():
+            wrap(first)(torch.rand(1, 3, height, width))
+        classes, numbers = shared_classes(_labels(networks, stated, data), data)
+    model = Model(
+        name=name,
+        trained=() if to_train else networks.members,
+        fresh=partial(_fresh_ssd, networks.start, len(numbers)) if to_train else None,
+        wrap=wrap,
+        preprocess=preprocess,
+        preprocess_origin=origin,
+        classes=classes,
+        opaque=networks.opaque,
+        source_digest=digest(networks.digest),
+    )
+    return Detector(model, numbers, nms)
+
+
+def _is_ssd(module: nn.Module) -> bool:
+    return any(kind.__name__ == "SSD" for kind in type(module).__mro__) and zoo.is_torchvision(module)
+
+
+def _adapter(module: Any, preprocess: Preprocess, task: DetectionOptions) -> Callable[[nn.Module], nn.Module]:
+    if _is_ssd(module):
+        return partial(SsdAdapter, preprocess=preprocess)
+    if zoo.is_huggingface(module):
+        sides = None if preprocess.resize else zoo.huggingface_sides(module.config)
+        return partial(TransformerAdapter, preprocess=preprocess, sides=sides)
+    return partial(BlackBoxAdapter, preprocess=preprocess, most=task.most_boxes)
+
+
+def _fresh_ssd(start: Callable[[], nn.Module], labels: int) -> nn.Module:
+    module: Any = start()
+    head = module.head.classification_head
+    if head.num_columns != labels:
+        for part in head.module_list:
+            layer = [each for each in part.modules() if isinstance(each, nn.Conv2d)][-1]
+            resize_layer(layer, layer.out_channels // head.num_columns * labels)
+            # Nearly every anchor is background; starting from that spares the first steps.
+            layer.bias.data.view(-1, labels)[:, 0] = 4  # type: ignore[union-attr]
+        head.num_columns = labels
+    return module
+
+
+def _labels(networks: Networks, stated: tuple[str, ...] | None, data: ImageSet) -> tuple[str, ...]:
+    """The name of each of the network's labels. One with no names must have just the data's classes, in order."""
+    counts = {_label_count(member) for member in networks.members}
+    if len(counts) > 1:
+        raise InputError(f"An ensemble's members must share their classes, but their counts differ: {some(counts)}.")
+    (count,), own = counts, networks.card.classes
+    names = stated or (own if count in (None, len(own)) else ())
+    if not names and data.classes is None:
+        return numbered(count or len(classes_of(data)))
+    if count is not None:
+        names = names or classes_of(data)
+        names = (BACKGROUND, *names) if zoo.is_torchvision(networks.members[0]) and len(names) == count - 1 else names
+    if not names or count not in (None, len(names)):
+        raise InputError(
+            f"{networks.name} needs a name for each of its {f'{count} ' if count else ''}labels, from label 0 on. "
+            "Pass --classes with a file of them, one a line (in Python: classes=)."
+        )
+    return names
+
+
+def _label_count(module: Any) -> int | None:
+    if zoo.is_huggingface(module):
+        return module.config.num_labels
+    if not zoo.is_torchvision(module):
+        return None
+    if hasattr(module, "roi_heads"):
+        return module.roi_heads.box_predictor.cls_score.out_features
+    head = module.head.classification_head
+    return getattr(head, "num_columns", None) or head.num_classes

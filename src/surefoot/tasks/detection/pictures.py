@@ -1,0 +1,94 @@
+"""A detector's pictures: its boxes on the images, and a reliability diagram for each class."""
+
+import base64
+
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from surefoot.core.exhibits import Gallery, Picture
+from surefoot.core.task import Evidence
+from surefoot.tasks.detection.answers import Answers
+from surefoot.tasks.detection.boxes import Objects
+from surefoot.tasks.detection.matching import HIT
+from surefoot.tasks.pictures import picture, to_pillow
+
+_IMAGES, _DIAGRAMS, _SIDE = 4, 12, 640
+_FEWEST_BOXES = 20  # for a class to get a diagram
+_HIT, _FALSE, _MISS = (0, 114, 255), (255, 40, 40), (255, 200, 0)
+
+
+def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) -> Gallery:
+    boxes = evidence.evaluation.details["boxes"]
+    worst = [*boxes[boxes[:, 3] == 0, 1].long().tolist(), *range(min(len(evidence.images), _IMAGES))]
+    chosen = [] if evidence.images.images is None else list(dict.fromkeys(worst))[:_IMAGES]
+    pictures = []
+    for position, (batch, run) in zip(chosen, evidence.replay(chosen), strict=True):
+        assert batch.images is not None
+        answers: Answers = run().extras["boxes"]
+        hits, missed = answers.fate[answers.counted(threshold)] == HIT, answers.missed(threshold)
+        counts = f"hits {int(hits.sum())}, false alarms {int((~hits).sum())}, misses {int(missed.sum())}"
+        drawn = _drawn(batch.images[0], batch.targets[0], answers, classes, threshold)
+        pictures.append(picture(drawn, f"{evidence.images.ids[position]}: {counts}", _SIDE))
+    explanation = (
+        f"The images with the surest false alarms of {evidence.method}. Hits are blue, false alarms red and misses "
+        "yellow. Where passes or members disagree, a pale band spans two standard deviations either side of an edge."
+    )
+    return Gallery("Hits, false alarms and misses", explanation, tuple(pictures), wide=True)
+
+
+def _drawn(
+    pixels: Tensor, objects: Objects, answers: Answers, classes: tuple[str, ...], threshold: float
+) -> Image.Image:
+    scale = _SIDE / max(objects.size)
+    image = to_pillow(pixels).resize((max(1, round(objects.size[0] * scale)), max(1, round(objects.size[1] * scale))))
+    pen = ImageDraw.Draw(image, "RGBA")
+
+    def outline(corners: Tensor, colour: tuple[int, int, int], words: str) -> None:
+        pen.rectangle(corners.tolist(), outline=colour, width=2)
+        at = max(0.0, float(corners[0])) + 2, max(0.0, float(corners[1])) + 1
+        pen.rectangle(pen.textbbox(at, words), fill=(0, 0, 0, 170))
+        pen.text(at, words, fill="white")
+
+    for row in answers.objects[answers.missed(threshold)]:
+        outline(row[:4] * scale, _MISS, classes[int(row[4])])
+    for index in answers.counted(threshold).tolist():
+        corners, colour = answers.table[index, :4] * scale, _HIT if answers.fate[index] == HIT else _FALSE
+        if answers.spread is not None:
+            for edge, reach in enumerate((2 * scale * answers.spread[index].nan_to_num()).tolist()):
+                band = corners.tolist()
+                band[edge % 2], band[edge % 2 + 2] = band[edge] - reach, band[edge] + reach
+                pen.rectangle(band, fill=(*colour, 70))
+        outline(corners, colour, f"{classes[int(answers.labels[index])]} {answers.scores[index]:.2f}")
+    return image
+
+
+def reliability_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
+    counts, hits, scores = evidence.evaluation.details["class_bins"]
+    boxes, pictures = counts.sum(1), []
+    for label in boxes.argsort(descending=True, stable=True)[:_DIAGRAMS].tolist():
+        if boxes[label] >= _FEWEST_BOXES:
+            ece = (hits[label] - scores[label]).abs().sum() / boxes[label]
+            bins = torch.stack(
+                [counts[label] / counts[label].max(), scores[label] / counts[label], hits[label] / counts[label]]
+            )
+            caption = f"{classes[label]}: {int(boxes[label]):,} boxes, ECE {ece:.1%}"
+            pictures.append(Picture(_diagram(bins.T[counts[label] > 0].tolist()), caption))
+    explanation = (
+        f"For {evidence.method}'s commonest classes: precision (up) against score (across), both from 0 to 1. "
+        "Under the diagonal it is overconfident. A dot's area is its share of the boxes."
+    )
+    return Gallery("Reliability by class", explanation, tuple(pictures))
+
+
+def _diagram(bins: list[list[float]]) -> str:
+    dots = "".join(
+        f'<circle cx="{100 * score:.1f}" cy="{100 - 100 * precision:.1f}" r="{5 * share**0.5:.1f}"/>'
+        for share, score, precision in bins
+    )
+    svg = (
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="-6 -6 112 112" width="224" height="224">'
+        '<path d="M0 0H100V100H0ZM0 100L100 0" fill="none" stroke="#999" stroke-width=".6"/>'
+        f'<g fill="#2a78d6" fill-opacity=".8">{dots}</g></svg>'
+    )
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"

@@ -1,0 +1,40 @@
+"""Whether a model is a detector. VOC and COCO folders hold masks too, so the data alone cannot say."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from surefoot.core.user_code import UserFunction, blaming
+from surefoot.models.options import ModelOptions
+from surefoot.tasks.detection import zoo
+from surefoot.tasks.detection.adapters import read_boxes
+from surefoot.tasks.detection.sources import holds_boxes
+
+
+def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
+    if model is not None and (zoo.is_torchvision(model) or zoo.is_huggingface(model)):
+        return True
+    is_hub, is_factory = options.name.lower().startswith("hf:"), ".py:" in options.name.lower()
+    if model is None and is_hub:
+        with suppress(Exception):  # whichever task takes it will say what is wrong
+            import transformers
+
+            config = transformers.AutoConfig.from_pretrained(options.name[3:], trust_remote_code=False)
+            return any(name.endswith("ForObjectDetection") for name in config.architectures)
+    if not (model is not None or is_factory) or not holds_boxes(data):
+        return False
+    if model is None:
+        with blaming(f"Cannot open {options.name}"):
+            model = UserFunction.named(options.name)(**options.arguments)
+    return not isinstance(model, nn.Module) or zoo.is_huggingface(model) or _returns_boxes(model, options)
+
+
+@torch.no_grad()
+def _returns_boxes(module: nn.Module, options: ModelOptions) -> bool:
+    with suppress(Exception):  # the user's own code may raise anything
+        private = zoo.open_detector_source("", options, module).module.eval()
+        read_boxes(private(torch.zeros(1, 3, *(options.shape or (256, 256)))), 1)
+        return True
+    return False

@@ -1,0 +1,113 @@
+"""Joining saved boxes to their ground truth: images by id or name, and classes by name."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import PurePosixPath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet
+from surefoot.data.classes import MAX_CLASSES, numbered
+from surefoot.data.files import is_image
+from surefoot.tasks.detection.boxes import Found
+from surefoot.tasks.detection.formats import coco
+from surefoot.tasks.detection.formats.annotations import Annotations, by_image
+from surefoot.tasks.detection.formats.results import SavedBoxes
+from surefoot.tasks.detection.names import aligned, classes_of, positions
+from surefoot.tasks.detection.sources import find_files, read_truth, sized
+
+
+@dataclass(frozen=True)
+class Joined:
+    images: ImageSet
+    truth: Annotations
+    notes: list[str]
+
+
+def labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> Joined:
+    """`like` is the test set, where these are validation boxes."""
+    name = str(files[0].path)
+    if not isinstance(source, str | PathLike):
+        flag = "--truth" if like is None else "--validation-truth"
+        raise InputError(f"{name} holds boxes. Give their ground truth with {flag}: COCO JSON, VOC or YOLO.")
+    truth = read_truth(source, "test" if like is None else "val")
+    sizes = {objects.size for objects in truth.objects}
+    if any(((0, 0) if file.in_shares else (1, 1)) in sizes for file in files):  # only the images can convert the units
+        truth = replace(truth, objects=sized(truth, *find_files(truth, source)))
+    images = ImageSet(name, truth.names, None, list(truth.objects), (), truth.classes)
+    highest = max((int(file.table[:, 4].max()) for file in files if len(file.table)), default=0)
+    classes = truth.classes or files[0].names or numbered(max(len(classes_of(images)), min(highest + 1, MAX_CLASSES)))
+    images = aligned(images, classes if like is None else like.images.classes or ())
+    notes = [f"{file.path} was read as {file.layout}." for file in files]
+    numbers = torch.tensor([*positions(classes, images.classes or (), name, set()), -1], dtype=torch.float64)
+    outputs = []
+    for file in files:
+        table = _classified(file, truth, classes, notes)
+        table[:, 4] = numbers[table[:, 4].long()]
+        outputs.append(_placed(file, table, truth, source))
+    return Joined(replace(images, outputs=tuple(outputs)), truth, notes)
+
+
+def unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined) -> Joined:
+    """Boxes found in `count` out-of-distribution images, by default in as many as the files name."""
+    path, named = files[0].path, list(dict.fromkeys(image for file in files for image in file.images))
+    if (count or len(named)) < max(len(named), 1):
+        raise InputError(f"{path} names {len(named):,} images. Say how many there were: --set task.ood_images=N.")
+    ids = [*named, *(f"(nothing found {at})" for at in range(len(named), count or 0))]
+    truth, classes = replace(like.truth, names=ids, objects=[], image_ids=ids), like.images.classes or ()
+    unsure = f"{path} is taken to cover only the {len(ids):,} images that it names; task.ood_images says otherwise."
+    notes = [] if count else [unsure]
+    outputs = tuple(_placed(file, _classified(file, truth, classes, notes), truth, path) for file in files)
+    return Joined(ImageSet(str(path), ids, None, None, (), classes, outputs=outputs), truth, notes)
+
+
+def _classified(file: SavedBoxes, truth: Annotations, classes: tuple[str, ...], notes: list[str]) -> Tensor:
+    """The table with positions in `classes`, or -1 for a class that the truth does not annotate."""
+    table, known, among = file.table.clone(), dict(enumerate(range(len(classes)))), "the truth's"
+    if file.names is not None:
+        known, among = dict(enumerate(positions(file.names, classes, str(file.path), set()))), "its names"
+        left_out = [file.names[label] for label, number in known.items() if number < 0 and (table[:, 4] == label).any()]
+        if max(known.values()) < 0:
+            raise InputError(
+                f"{file.path}: none of its classes ({some(file.names)}) is among the truth's ({some(classes)}). "
+                "Give its names as the truth spells them: --set task.names=FILE."
+            )
+        if left_out:
+            notes.append(f"Boxes of classes that the truth does not annotate were left out: {some(left_out)}.")
+    elif file.numbered_as_truth and truth.class_ids:
+        known = dict(truth.class_ids)
+    elif truth.classes and not truth.class_ids and len(classes) > 1:
+        raise InputError(
+            f"{file.path} numbers its classes, but the truth only names them. "
+            "Give the model's names in its order, one a line: --set task.names=FILE."
+        )
+    table[:, 4] = coco.class_positions(table[:, 4], known, file.path, among)
+    return table
+
+
+def _placed(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) -> list[Found]:
+    """Each image's boxes, in the units of its objects."""
+    stems = [_stem(name) for name in truth.names]
+    uses = Counter(stems)
+    places = {stem: at for at, stem in enumerate(stems) if uses[stem] == 1}
+    if not truth.image_ids:  # COCO's results give 000042.jpg the id 42
+        places = {str(int(stem)): at for stem, at in places.items() if stem.isdecimal()} | places
+    places |= {name: at for at, name in enumerate(truth.names)}
+    ids = {name: at for at, name in enumerate(truth.image_ids)}
+    places = ids | places | ids if file.numbered_as_truth else places
+    if not (file.in_shares or file.numbered_as_truth):
+        table[:, :2] -= truth.first_pixel
+    parts = by_image(table, file.owners, places, len(stems), file.path, f"those of {source}")
+    found = [Found(part) for part in parts] if (table[:, 4] >= 0).all() else [Found(p[p[:, 4] >= 0]) for p in parts]
+    if file.in_shares and truth.objects:
+        return [each.scaled(objects.frame) for each, objects in zip(found, truth.objects, strict=True)]
+    return found
+
+
+def _stem(name: str) -> str:
+    return PurePosixPath(name).stem if is_image(name) or name.endswith(".txt") else name

@@ -1,0 +1,141 @@
+"""From a path or a Dataset to images with their objects."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from PIL import ExifTags, Image
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet, Lazy
+from surefoot.data.files import Split, find_images, in_threads, listing, set_of_files
+from surefoot.data.sources import open_images
+from surefoot.tasks.detection.boxes import Objects
+from surefoot.tasks.detection.formats import coco, dataset, voc, yolo
+from surefoot.tasks.detection.formats.annotations import Annotations
+
+
+class Format(Protocol):
+    def locate(self, path: Path, split: Split) -> Path | None:
+        """Where the annotations are, if the path is in this format."""
+
+    def read(self, path: Path, located: Path, split: Split, /) -> Annotations: ...
+
+
+FORMATS: tuple[Format, ...] = (voc, coco, yolo)
+
+
+def holds_boxes(source: Any) -> bool:
+    if isinstance(source, Mapping):
+        return any(map(holds_boxes, source.values()))
+    if not isinstance(source, str | PathLike):
+        return dataset.recognises(source)
+    return _locate(Path(source).expanduser(), "test") is not None
+
+
+def read_truth(source: str | PathLike[str], split: Split) -> Annotations:
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    if (located := _locate(path, split)) is None:
+        raise InputError(f"{path} holds no boxes. Give a VOC folder, a COCO JSON file, or YOLO's YAML or labels.")
+    format, home, annotations = located
+    truth = format.read(home, annotations, split)
+    if not truth.names:
+        raise InputError(f"{path} lists no images. Give a set that has some.")
+    return truth
+
+
+def _locate(path: Path, split: Split, depth: int = 0) -> tuple[Format, Path, Path] | None:
+    for format in FORMATS:
+        if located := format.locate(path, split):
+            return format, path, located
+    inner = listing(path)[0] if path.is_dir() and depth < 2 else []
+    return _locate(path / inner[0], split, depth + 1) if len(inner) == 1 else None  # a wrapping, such as VOCdevkit
+
+
+def open_set(source: Any, split: Split, labelled: bool) -> ImageSet:
+    if isinstance(source, Mapping):
+        return _joined({name: open_set(part, split, labelled) for name, part in source.items()})
+    if not labelled and not (isinstance(source, str | PathLike) and holds_boxes(source)):
+        return open_images(source, split, labelled=False)
+    if not isinstance(source, str | PathLike):
+        return dataset.read(source)
+    truth = read_truth(source, split)
+    root, files = find_files(truth, source)
+    images = set_of_files(Path(source), root, files)
+    return replace(images, targets=sized(truth, root, files), classes=truth.classes) if labelled else images
+
+
+def find_files(truth: Annotations, source: Any) -> tuple[Path, list[str]]:
+    """A folder, and in it the file of each annotated image: by its path, or else by its name without the suffix."""
+    fewest = list(truth.names)
+    for folder in filter(Path.is_dir, truth.folders):
+        if all((folder / name).is_file() for name in truth.names):
+            return folder, list(truth.names)
+        known = defaultdict(list)
+        for file in find_images(folder):
+            for key in {file, os.path.splitext(file)[0], Path(file).name, Path(file).stem}:  # noqa: PTH122
+                known[key].append(file)
+        matches = [known.get(name) or known.get(Path(name).name, []) for name in truth.names]
+        if not (missing := [name for name, found in zip(truth.names, matches, strict=True) if len(found) != 1]):
+            return folder, [found[0] for found in matches]
+        fewest = min(fewest, missing, key=len)
+    raise InputError(
+        f"{source} annotates images that are missing from {some(truth.folders, 3)}, or are there twice: "
+        f"{some(fewest)}. Put each there once."
+    )
+
+
+def sized(truth: Annotations, root: Path, files: Sequence[str]) -> list[Objects]:
+    """The objects in the pixels of their images, whose sizes must be the annotated ones."""
+
+    def fitted(pair: tuple[str, Objects]) -> Objects:
+        file, objects = root / pair[0], pair[1]
+        with Image.open(file) as image:
+            turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+            width, height = image.size[::-1] if turned else image.size
+        if objects.size == (1, 1):
+            return Objects(objects.table * torch.tensor([width, height, width, height, 1, 1]), (width, height))
+        if 0 not in objects.size and objects.size != (width, height):
+            cause = " once turned upright by its EXIF orientation" if turned else ""
+            raise InputError(
+                f"{file} is {width}×{height}{cause}, but was annotated as {objects.size[0]:g}×{objects.size[1]:g}, so "
+                f"its boxes would be misplaced. {'Remove the EXIF tag' if turned else 'Restore the image'}, or "
+                "annotate it again."
+            )
+        return replace(objects, size=(width, height))
+
+    return in_threads(fitted, list(zip(files, truth.objects, strict=True)))
+
+
+def objects_of(images: ImageSet) -> list[Objects]:
+    assert isinstance(images.targets, list)
+    return images.targets
+
+
+def _joined(parts: Mapping[str, ImageSet]) -> ImageSet:
+    """Several sets as one, such as VOC 2007 and 2012."""
+    sets = list(parts.values())
+    classes = tuple(dict.fromkeys(name for part in sets for name in part.classes or ()))
+    targets: list[Objects] = []
+    for part in (part for part in sets if part.targets is not None):
+        numbers = torch.tensor([classes.index(name) for name in part.classes or ()])
+        targets += [objects.renumbered(numbers) if part.classes else objects for objects in objects_of(part)]
+    return ImageSet(
+        name=" and ".join(part.name for part in sets),
+        ids=[f"{name}/{image}" for name, part in parts.items() for image in part.ids],
+        images=Lazy(_image_at, [(part.images, position) for part in sets for position in range(len(part))]),
+        targets=targets or None,
+        digests=[each for part in sets for each in part.digests],
+        classes=classes or None,
+    )
+
+
+def _image_at(place: tuple[Any, int]) -> Any:
+    return place[0][place[1]]

@@ -1,0 +1,104 @@
+"""What is counted over the boxes at or above the score threshold, matched at IoU 0.5."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.core.tally import Evaluation, Outcomes, Resampling, Tally
+from surefoot.metrics.calibration import Binned, bin_of
+from surefoot.metrics.intervals import percentile, summed_gaps
+
+
+def looseness(iou: Tensor) -> Tensor:
+    """A hit's part in LRP: 0 for a perfect fit, 1 at IoU 0.5."""
+    return (1 - iou) / 0.5
+
+
+def lrp(loose: Any, hits: Any, false: Any, objects: Any) -> Any:
+    return (loose + false + objects - hits) / (false + objects)
+
+
+class FalseAlarms(Tally):
+    """`fp_per_image`. In an out-of-distribution image, every box is a false alarm."""
+
+    metrics = ("fp_per_image",)
+
+    def update(self, outcomes: Outcomes) -> None:
+        self.add("false", (self.layout.blocks,), outcomes.blocks, ~outcomes.correct)
+        self.add("images", (self.layout.blocks,), outcomes.extras["image_blocks"])
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        false, images = (resampling.weights @ self.total(name) for name in ("false", "images"))
+        return Evaluation({"fp_per_image": percentile(false / images, resampling)})
+
+
+class Counts(Tally):
+    """`tp`, `fp`, `fn`; and `lrp` (Oksuz et al. 2021), the mean over the classes that have objects."""
+
+    metrics = ("tp", "fp", "fn", "lrp")
+
+    def update(self, outcomes: Outcomes) -> None:
+        shape = (self.layout.blocks, self.layout.classes)
+        cells = outcomes.predicted.add(outcomes.blocks, alpha=self.layout.classes)
+        self.add("loose", shape, cells, looseness(outcomes.extras["iou"]) * outcomes.correct)
+        self.add("hits", shape, cells, outcomes.correct)
+        self.add("false", shape, cells, ~outcomes.correct)
+        self.add("objects", shape, outcomes.extras["object_cells"])
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        loose, hits, false, objects = (resampling.weights @ self.total(name) for name in self.sums)
+        values = {
+            "tp": hits.sum(1),
+            "fp": false.sum(1),
+            "fn": (objects - hits).sum(1),
+            "lrp": lrp(loose, hits, false, objects).masked_fill(objects == 0, torch.nan).nanmean(1),
+        }
+        return Evaluation({name: percentile(value, resampling) for name, value in values.items()})
+
+
+class LocalisedCalibration(Tally):
+    """`laece` (Kuzucu et al. 2024): each class's calibration error against IoU, 0 for a false alarm, averaged."""
+
+    metrics = ("laece",)
+    _BINS = 25
+
+    def update(self, outcomes: Outcomes) -> None:
+        blocks, classes, expected = self.layout.blocks, self.layout.classes, outcomes.extras["expected_iou"]
+        cells = outcomes.predicted.add(outcomes.blocks, alpha=classes)
+        self.add("count", (blocks, classes), cells)
+        bins = bin_of(expected, self._BINS).add_(cells, alpha=self._BINS)
+        self.add("gaps", (blocks, classes * self._BINS), bins, outcomes.extras["iou"] - expected)
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        counts, gaps = resampling.weights @ self.total("count"), self.total("gaps")
+        used = gaps.any(0).nonzero()[:, 0]
+        sizes = counts.clamp(min=1) * (counts > 0).sum(1, keepdim=True)
+        weighted = resampling.weights @ gaps[:, used] / sizes[:, used // self._BINS]
+        return Evaluation({"laece": summed_gaps(weighted, resampling, None if counts[0].any() else torch.nan)})
+
+
+class Particulars(Binned):
+    """Details for the report: `class_bins`, `boxes` (the highest scores), `lowest_score` and `over_cap`."""
+
+    MOST_BOXES = 5000
+
+    def update(self, outcomes: Outcomes) -> None:
+        self.bin(outcomes.predicted, self.layout.classes, outcomes)
+        scores = outcomes.extras["every_box"]["score"]
+        self.keep(
+            boxes=self._best(outcomes.extras["described"]()), lowest=scores.amin(0, True) if len(scores) else scores
+        )
+        self.keep(over_cap=torch.tensor([outcomes.extras["over_cap"]]))
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        details = {
+            "class_bins": torch.stack(self.binned()),
+            "boxes": self._best(self.column("boxes")),
+            "lowest_score": self.column("lowest").sort().values[:1],
+            "over_cap": self.column("over_cap").sum(),
+        }
+        return Evaluation(details=details)
+
+    def _best(self, boxes: Tensor) -> Tensor:
+        return boxes[boxes[:, 0].topk(min(len(boxes), self.MOST_BOXES)).indices]

@@ -1,0 +1,115 @@
+"""Detection: each box at or above the score threshold is one outcome."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import InputError
+from surefoot.core.exhibits import Gallery, Profile, Table
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Output, Raw, Rows
+from surefoot.core.seeds import reseed
+from surefoot.core.shift import Warp
+from surefoot.core.tally import Outcomes, Tally
+from surefoot.core.task import Evidence, Scope, Task
+from surefoot.metrics.calibration import Calibration
+from surefoot.metrics.means import Means
+from surefoot.metrics.ranking import ExactRanking
+from surefoot.tasks.claims import claim_outcomes
+from surefoot.tasks.detection import exhibits, pictures
+from surefoot.tasks.detection.answers import Answers
+from surefoot.tasks.detection.boxes import ORDINARY, warped
+from surefoot.tasks.detection.heads import Anchored
+from surefoot.tasks.detection.matching import HIT
+from surefoot.tasks.detection.merging import Merger
+from surefoot.tasks.detection.options import DetectionOptions
+from surefoot.tasks.detection.precision import AveragePrecision
+from surefoot.tasks.detection.tallies import Counts, FalseAlarms, LocalisedCalibration, Particulars
+from surefoot.tasks.detection.thresholds import Thresholds
+
+
+@dataclass(frozen=True)
+class Detection(Task):
+    numbers: tuple[int, ...]  # the class of each of the network's labels, or -1; empty for saved boxes
+    options: DetectionOptions
+
+    @property
+    def profile(self) -> Profile:
+        headline, swept = ("map", "map50", "hit_nll", "ece", "laece", "lrp"), ("map", "map50", "tp", "fp", "fn", "ece")
+        return Profile("detection", "boxes", "map", "hit_nll", headline, swept, 0, calibrators=("platt", "isotonic"))
+
+    def loss(self, raw: Raw, batch: Batch) -> Tensor:
+        if not isinstance(raw, Anchored):
+            raise InputError("Of all detectors, only torchvision's SSDs can be trained here. Leave --train out.")
+        return raw.loss(batch.targets, torch.tensor([self.numbers.index(each) for each in range(len(self.classes))]))
+
+    def warp(self, targets: Any, warp: Warp) -> Any:
+        return targets and [warped(objects, warp, index) for index, objects in enumerate(targets)]
+
+    def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
+        found = Merger(self.numbers, self.options)(passes)
+        if batch.images is not None:
+            shown = torch.tensor(batch.images.shape[:-3:-1] * 2)
+            frames = [objects.frame for objects in batch.targets] if batch.targets else [shown] * len(found)
+            found = [each.scaled(frame) for each, frame in zip(found, frames, strict=True)]
+        answers = Answers.of(found, batch.targets)
+        log_odds = answers.scores.logit(1e-7).float()
+        return Output(torch.stack([torch.zeros_like(log_odds), log_odds], 1), answers.labels, extras={"boxes": answers})
+
+    def rows(self, output: Output, batch: Batch) -> Rows:
+        answers: Answers = output.extras["boxes"]
+        rows = answers.counted(self.options.threshold)
+        images, labels = answers.images[rows], answers.labels[rows]
+        seeds = reseed(
+            batch.seeds.cpu()[images] + (labels << 24) + torch.from_numpy(answers.matches.place)[rows], "box"
+        )
+        hits, blocks = (answers.fate[rows] == HIT).long(), batch.blocks.cpu()[images]
+        return Rows(output.logits[rows], hits, blocks, seeds, labels, answers.iou[rows].float())
+
+    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
+        answers: Answers = output.extras["boxes"]
+        positions, blocks, cap = batch.positions.cpu(), batch.blocks.cpu(), self.options.cap
+        box_positions, box_blocks = positions[answers.images], blocks[answers.images]
+        rows = answers.counted(self.options.threshold)
+        counted = Output(output.logits[rows], answers.labels[rows])
+        outcomes = claim_outcomes(counted, answers.fate[rows] == HIT, box_positions[rows], box_blocks[rows])
+        object_cells = blocks[answers.object_images] * len(self.classes) + answers.objects[:, 4].long()
+        every_box = {"score": answers.scores, "label": answers.labels, "position": box_positions, "block": box_blocks}
+        extras = {
+            "iou": answers.iou[rows],
+            "expected_iou": output.extras["grade"][rows] if "grade" in output.extras else outcomes.confidence,
+            "image_blocks": blocks,
+            "object_cells": object_cells[answers.objects[:, 5] == ORDINARY],
+            "every_box": every_box | {"fates": answers.fates(cap), "fate": answers.fate, "iou": answers.iou},
+            "over_cap": int((answers.matches.place >= cap).sum()),
+            "wanted_precision": self.options.precision,
+            "described": partial(answers.described, rows, positions),
+        }
+        return [replace(outcomes, extras=extras)]
+
+    def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
+        if scope == "unlabelled":
+            return [ExactRanking, FalseAlarms]
+        ranked = [Thresholds, Particulars] if scope == "detailed" else [AveragePrecision]
+        return [Means, Calibration, ExactRanking, FalseAlarms, Counts, LocalisedCalibration, *ranked]
+
+    def tables(self, evidence: Evidence) -> Sequence[Table]:
+        return [
+            exhibits.threshold_table(evidence, self.classes, self.options),
+            exhibits.class_table(evidence, self.classes),
+            exhibits.box_table(exhibits.most_telling(evidence), self.classes),
+        ]
+
+    def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
+        drawn = pictures.box_gallery(exhibits.most_telling(evidence), self.classes, self.options.threshold)
+        return [drawn, pictures.reliability_gallery(evidence, self.classes)]
+
+    def notes(self, evidence: Evidence) -> Sequence[str]:
+        return exhibits.notes(evidence, self.options)
+
+    def warnings(self, evidence: Evidence) -> Sequence[str]:
+        return exhibits.warnings(evidence, self.options)

@@ -1,0 +1,140 @@
+"""Where detectors come from: torchvision, Hugging Face, a factory, a module or a plain callable."""
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, unknown_name
+from surefoot.core.images import Preprocess
+from surefoot.core.user_code import UserFunction, blaming, code_digest
+from surefoot.models.options import ModelOptions
+from surefoot.models.sources.huggingface import huggingface_card, open_huggingface
+from surefoot.models.sources.source import Card, Source
+from surefoot.tasks.detection.adapters import Function
+
+_AS_THEY_ARE = Card("RGB in [0, 1], as a detector that prepares its own input takes it", Preprocess(channels=3), True)
+
+
+def open_detector_source(name: str, options: ModelOptions, model: Any = None) -> Source:
+    kind, _, rest = name.partition(":")
+    with blaming(f"Cannot open {name}"):
+        if model is not None:
+            return _own(model, options)
+        if kind.lower() == "torchvision":
+            return _torchvision(rest, options)
+        if kind.lower() == "hf":
+            return _huggingface(rest, options)
+        if re.fullmatch(r".+\.py(:\w*)?", name, re.IGNORECASE):
+            factory = UserFunction.named(name)
+            source = _own(factory(**options.arguments), options)
+            return replace(source, digest=digest(source.digest, code_digest(factory), options.arguments))
+    raise InputError(f"'{name}' does not name a detector. Write torchvision:NAME, hf:NAME or file.py:factory.")
+
+
+def is_torchvision(module: Any) -> bool:
+    return hasattr(getattr(module, "transform", None), "image_mean")
+
+
+def is_huggingface(module: Any) -> bool:
+    return any(kind.__name__.endswith("ForObjectDetection") for kind in type(module).__mro__)
+
+
+def _own(model: Any, options: ModelOptions) -> Source:
+    if not callable(model):
+        raise InputError(f"A detector is a name, a torch.nn.Module or a function, not a {type(model).__name__}.")
+    names = getattr(model, "classes", ())
+    classes = tuple(map(str, [names[key] for key in sorted(names)] if isinstance(names, Mapping) else names))
+    if not isinstance(model, nn.Module):
+        opaque = "a plain callable is a black box, so it takes no dropout, training or other weights"
+        return Source(Function(model), replace(_AS_THEY_ARE, classes=classes), True, opaque=opaque, digest=_key(model))
+    module = copy.deepcopy(model).cpu().float()
+    card = _card(module)
+    return Source(module, replace(card, classes=classes or card.classes), options.pretrained)
+
+
+def _key(function: Any) -> str:
+    """What a callable holds cannot all be seen, so its answer on a made-up image stands in for its weights."""
+    image = torch.rand(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        return digest(repr(function(nn.functional.interpolate(image, 256, mode="bilinear"))), code_digest(function))
+
+
+def _card(module: Any) -> Card:
+    if is_huggingface(module):
+        return _huggingface_card(module.config)
+    if not is_torchvision(module):
+        return _AS_THEY_ARE
+    from torchvision.models.detection import SSD300_VGG16_Weights
+
+    mean, std = tuple(module.transform.image_mean), tuple(module.transform.image_std)
+    preprocess = Preprocess(channels=3, mean=mean, std=std)
+    coco = tuple(SSD300_VGG16_Weights.COCO_V1.meta["categories"])
+    return Card("from the detector's own transform, which also resizes", preprocess, True, coco)
+
+
+def _torchvision(name: str, options: ModelOptions) -> Source:
+    """`arguments.backbone = "timm:NAME"` starts SSD300 from timm's VGG-16, in place of torchvision's weights."""
+    from torchvision import models
+
+    architecture, _, tag = name.lower().partition(".")
+    if architecture not in (known := models.list_models(models.detection)):
+        raise unknown_name("torchvision detector", architecture, known)
+    choices = models.get_model_weights(architecture).__members__
+    if (weights := choices.get(tag.upper() or "DEFAULT")) is None:
+        raise unknown_name(f"{architecture} weights", tag.upper(), choices)
+    arguments = dict(options.arguments)
+    backbone = arguments.pop("backbone", "")
+    build = partial(_build, architecture, backbone, **arguments)
+    whole = options.wants_own_weights and not backbone
+    module = build(weights=weights) if whole else build()
+    return Source(module, _card(module), whole, build)
+
+
+def _build(architecture: str, backbone: str, **arguments: Any) -> nn.Module:
+    from torchvision import models
+
+    if not backbone:
+        return models.get_model(architecture, **{"weights_backbone": None} | arguments)
+    import timm
+
+    if architecture != "ssd300_vgg16" or not backbone.startswith("timm:vgg16."):
+        raise InputError("model.arguments.backbone is for torchvision:ssd300_vgg16, and names one of timm:vgg16.*.")
+    vgg: Any = timm.create_model(backbone.removeprefix("timm:"), pretrained=True, features_only=True)
+    normalisation = {"image_mean": vgg.pretrained_cfg["mean"], "image_std": vgg.pretrained_cfg["std"]}
+    module: Any = models.get_model(architecture, weights_backbone=None, **normalisation | arguments)
+    # SSD keeps VGG's thirteen convolutions in order, but conv5 under other names.
+    theirs, ours = ([part for part in net.modules() if isinstance(part, nn.Conv2d)] for net in (vgg, module.backbone))
+    for source, target in zip(theirs[:13], ours, strict=False):
+        target.load_state_dict(source.state_dict())
+    return module
+
+
+def _huggingface(name: str, options: ModelOptions) -> Source:
+    source = open_huggingface(name, options, "AutoModelForObjectDetection")
+    return replace(source, card=_card(source.module))
+
+
+def _huggingface_card(config: Any) -> Card:
+    card, sides = huggingface_card(config), huggingface_sides(config)
+    if card.preprocess is None or sides is None:
+        return card
+    origin = f"{card.origin}, then resized to a shorter side of {sides[0]} and a longer of at most {sides[1]}"
+    return replace(card, origin=origin, preprocess=replace(card.preprocess, resize=None, crop=None))
+
+
+def huggingface_sides(config: Any) -> tuple[int, int] | None:
+    """The shorter side and the longest, where the processor keeps the aspect ratio."""
+    import transformers
+
+    try:
+        size = dict(transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False).size)
+    except (OSError, ValueError):
+        return None
+    return (size["shortest_edge"], size.get("longest_edge") or 1333) if size.get("shortest_edge") else None

@@ -5,11 +5,12 @@ from typing import Any
 
 from surefoot.core.errors import unknown_name
 from surefoot.tasks.classification.intake import ClassificationIntake
+from surefoot.tasks.detection.intake import DetectionIntake
 from surefoot.tasks.intake import Intake
 from surefoot.tasks.segmentation.intake import SegmentationIntake
 
 # The first that recognises an input takes it. Classification takes anything, so it comes last.
-INTAKES: list[type[Intake]] = [SegmentationIntake, ClassificationIntake]
+INTAKES: list[type[Intake]] = [DetectionIntake, SegmentationIntake, ClassificationIntake]
 
 
 def choose_intake(table: Mapping[str, Any], fits: Callable[[type[Intake]], bool]) -> Intake:

@@ -20,9 +20,10 @@ from surefoot.models.sources.timm_zoo import timm_preprocess
 _RESAMPLING: dict[int, Interpolation] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
 
 
-def open_huggingface(name: str, options: ModelOptions, auto_class: str = "AutoModelForImageClassification") -> Source:
+def open_huggingface(name: str, options: ModelOptions, auto_class: str = "") -> Source:
     with _quiet_transformers() as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options.arguments)
+        auto_class = auto_class or _auto_class((config.architectures or [""])[0])
         build = partial(_create, config, auto_class)
         if not options.wants_own_weights:
             module = build()
@@ -32,6 +33,16 @@ def open_huggingface(name: str, options: ModelOptions, auto_class: str = "AutoMo
         )
     # transformers fills in whatever the checkpoint lacks with random numbers.
     return Source(module, huggingface_card(config), True, build, untrained_head=bool(report["missing_keys"]))
+
+
+def _auto_class(architecture: str) -> str:
+    if architecture.endswith(("UniversalSegmentation", "InstanceSegmentation")):
+        raise InputError(
+            f"{architecture} answers with queries, not with scores for each pixel. "
+            "Wrap it in a module that combines them, and name that as file.py:factory."
+        )
+    segments = architecture.endswith("SemanticSegmentation")
+    return "AutoModelForSemanticSegmentation" if segments else "AutoModelForImageClassification"
 
 
 def _create(config: Any, auto_class: str) -> nn.Module:

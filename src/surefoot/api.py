@@ -7,6 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from surefoot.core.errors import InputError
 from surefoot.engine.cache import write_whole
 from surefoot.engine.findings import Findings
@@ -157,7 +159,9 @@ def _run(work: Callable[[RunFolder | None, Progress], Findings], out: AnyPath | 
     folder = None if out is None else RunFolder(Path(out))
     if progress:
         from surefoot.progress_display import TerminalProgress
-    results = Results(replace(work(folder, TerminalProgress() if progress else Progress()), command=COMMAND.get()))
+    with torch.inference_mode(False), torch.enable_grad():  # the caller may be inside an evaluation loop
+        findings = work(folder, TerminalProgress() if progress else Progress())
+    results = Results(replace(findings, command=COMMAND.get()))
     return results if out is None else results.save(out)
 
 

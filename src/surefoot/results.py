@@ -39,7 +39,7 @@ class Results:
     def estimate(
         self, metric: str, method: str | None = None, *, dataset: str = "test", shift: str = "none", strength: float = 0
     ) -> Estimate:
-        """A figure's `.value`, `.low` and `.high`, NaN where undefined. The method defaults to the model as it is."""
+        """A figure's `.value`, `.low` and `.high`, NaN where undefined. The method defaults to the first."""
         method, condition = method or self.methods[0], Condition(dataset, shift, strength)
         if method not in self.methods:
             raise unknown_name("method", method, self.methods)
@@ -51,7 +51,7 @@ class Results:
         return found[condition].metrics[metric]
 
     def __getitem__(self, metric: str) -> float:
-        """Of the model as it is, on the clean test set."""
+        """Of the first method, which is vanilla wherever that was run, on the clean test set."""
         return self.estimate(metric).value
 
     def rows(self) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.data.decode import prepare
-from surefoot.data.formats.dataset import normalised_as
+from surefoot.data.formats.dataset import prepared_like
 from surefoot.data.sources import open_images
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
@@ -54,7 +54,7 @@ def test_floats_of_unknown_normalisation_reach_the_model_unchanged():
     pixels = torch.stack([images.images[position] for position in range(5)])
     assert (float(pixels.min()), float(pixels.max())) == pytest.approx((0, 1), abs=1e-6)
     torch.testing.assert_close(as_the_model_sees(images, 4), values[4])
-    unknowns = normalised_as(open_images(TensorDataset(others), labelled=False), images.preprocess)
+    unknowns = prepared_like(open_images(TensorDataset(others), labelled=False), images, images.preprocess)
     assert unknowns.preprocess == images.preprocess
     torch.testing.assert_close(as_the_model_sees(unknowns, 1), others[1])
 

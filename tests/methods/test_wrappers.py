@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -49,3 +50,12 @@ def test_identical_passes_are_refused():
         surefoot.MCDropout(colour_net())(IMAGES)
     with pytest.raises(surefoot.InputError, match="certainty"):
         surefoot.Ensemble([colour_net(), colour_net()])
+
+
+@pytest.mark.parametrize(("classes", "last"), [(3, nn.Softmax(1)), (1, nn.Sigmoid())])
+def test_a_final_softmax_or_sigmoid_is_not_applied_twice(classes, last):
+    members = [colour_net(seed, dropout=0.2, num_classes=classes) for seed in range(2)]
+    ending = [nn.Sequential(member, last) for member in members]
+    close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
+    close(surefoot.Ensemble(ending)(IMAGES).probs, surefoot.Ensemble(members)(IMAGES).probs)
+    close(surefoot.MCDropout(ending[0])(IMAGES).probs, surefoot.MCDropout(members[0])(IMAGES).probs)

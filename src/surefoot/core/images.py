@@ -24,6 +24,10 @@ class Preprocess:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
+    @property
+    def normalises(self) -> bool:
+        return set(self.mean) != {0} or set(self.std) != {1}
+
     def describe(self) -> str:
         steps = []
         if isinstance(self.resize, int):
@@ -32,7 +36,7 @@ class Preprocess:
             steps.append(f"resized to {self.resize[0]}×{self.resize[1]} ({self.interpolation})")
         if self.crop:
             steps.append(f"centre crop of {self.crop[0]}×{self.crop[1]}")
-        if set(self.mean) == {0} and set(self.std) == {1}:
+        if not self.normalises:
             return ", ".join([*steps, "no normalisation"])
         mean, std = ("/".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))
         return ", ".join([*steps, f"mean {mean}, std {std}"])
@@ -63,10 +67,10 @@ class ImageSet:
     ids: Sequence[str]  # unique, and the same wherever the set is stored
     images: Column | None  # PIL images, or (channels, *spatial) tensors in uint8 or float; None beside saved outputs
     targets: Column | None  # only the task knows what these are; None when unlabelled
-    digests: Sequence[bytes]  # of each image's content; empty where there are no images
+    digests: Sequence[bytes]  # equal for copies of an image; empty where that cannot be known
     classes: tuple[str, ...] | None = None  # what the targets' class numbers mean; None if they are bare numbers
     groups: Sequence[str] | None = None  # images of one group (a patient, say) are never split apart
-    target_digest: str = ""  # of lazily read targets and outputs, and whatever gives them their meaning
+    target_digest: str = ""  # of all that `digests` misses: lazily read targets and outputs, a Dataset's transform
     preprocess: Preprocess | None = None  # where the data itself says how its model expects it
     outputs: tuple[Column, ...] = ()  # saved by one model or several, in place of the images
 

@@ -15,6 +15,7 @@ from surefoot.core.digest import digest
 from surefoot.core.images import Batch, Column, ImageSet, Preprocess
 from surefoot.core.seeds import image_seeds
 from surefoot.data.decode import prepare
+from surefoot.data.formats.dataset import is_dataset
 from surefoot.data.splits import FOLDS, block_count, group_ranks, shuffled_ranks, subset
 from surefoot.data.spool import Spool
 
@@ -78,13 +79,16 @@ class Feed:
         return replace(self, images=subset(self.images, keep), given_folds=self.folds[keep])
 
     def beside(self, images: ImageSet) -> Self:
-        """Another set, in which a copy of one of these images (by id, whatever its suffix) keeps that image's fold."""
+        """Another set, in which these groups and copies of these images (by id, suffix aside) keep their folds."""
         other = replace(self, images=images, given_folds=None)
         folds = self.folds.tolist()
         known = {_stem(name): fold for name, fold in zip(self.images.ids, folds, strict=True)}
         known |= zip(self.images.ids, folds, strict=True)
         pairs = zip(images.ids, other.folds.tolist(), strict=True)
         given = [known.get(name, known.get(_stem(name), own)) for name, own in pairs]
+        if self.images.groups and images.groups:
+            of_group = dict(zip(self.images.groups, folds, strict=True))
+            given = [of_group.get(group, fold) for group, fold in zip(images.groups, given, strict=True)]
         return replace(other, given_folds=torch.tensor(given))
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
@@ -108,7 +112,8 @@ class Feed:
 
     def resident(self) -> Self:
         """The same images decoded once and held in memory, if they fit: for training, which reads them at random."""
-        if isinstance(self.images.images, Tensor) and not (self.preprocess.resize or self.preprocess.crop):
+        ready = isinstance(self.images.images, Tensor) and not (self.preprocess.resize or self.preprocess.crop)
+        if ready or is_dataset(self.images):
             return self
         pieces, size = [], 0
         for positions in torch.arange(len(self)).split(self.batch_size(self.shape)):
@@ -145,7 +150,7 @@ class Feed:
     def _batch(self, piece: Piece) -> Batch:
         positions, pixels, targets = piece
         if pixels is not None:
-            pixels = pixels.to(self.device, non_blocking=True)
+            pixels = pixels.to(self.device)
             pixels = pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
         outputs = tuple(self._moved(_gather(column, positions)) for column in self.images.outputs)
         columns = map(self._moved, (targets, positions, self.blocks[positions], self.seeds[positions]))

@@ -1,6 +1,5 @@
 """Networks as predictors, and the job that trains one."""
 
-import copy
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -10,17 +9,19 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch
 from surefoot.core.model import Model
 from surefoot.core.pipeline import Raw
 from surefoot.core.seeds import reseed
+from surefoot.core.user_code import blaming
 from surefoot.data.stream import Feed
 from surefoot.engine.cache import Entry
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.dropout import add_dropout
 from surefoot.methods.sampler import Sampler
-from surefoot.methods.training import Trainer, TrainingOptions, best_weights
+from surefoot.methods.training import Trainer, TrainingOptions, load_best
 
 
 class Placement(NamedTuple):
@@ -68,7 +69,9 @@ class NetworkPredictor:
 
     def __call__(self, batch: Batch) -> Iterable[Raw]:
         assert batch.images is not None
-        return self._sampler(batch.images, reseed(batch.seeds, "dropout") if self.passes > 1 else None)
+        shape = "×".join(map(str, batch.images.shape[1:]))
+        with blaming(f"{self.network.model.name} fails on images of {shape}. If it takes one size only, state --size"):
+            yield from self._sampler(batch.images, reseed(batch.seeds, "dropout") if self.passes > 1 else None)
 
 
 def train(
@@ -86,7 +89,7 @@ def train(
     state = entry.tensors if entry else None
     if entry is None or entry.info != "finished":
         feed, validation = data()
-        module = copy.deepcopy(start.assembled())
+        module = copy_module(start.assembled())
         left = options.epochs - (int(state["epochs"]) if state else 0)
         with bench.progress.step(title, left * len(feed)) as advance:
             trainer = Trainer(bench.task, options, feed, validation, advance)
@@ -96,8 +99,8 @@ def train(
         state = {name: tensor for name, tensor in state.items() if name.startswith(("best.", "loss"))}
         bench.cache.put(key, Entry(state, "finished"))
     assert state is not None
-    trained = copy.deepcopy(start.module).eval()
-    trained.load_state_dict(best_weights(state))
+    trained = copy_module(start.module).eval()
+    load_best(trained, state)
     return replace(start, module=trained), float(state["loss"])
 
 

@@ -12,7 +12,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.core.shift import Shift
 from surefoot.core.task import Task
-from surefoot.data.formats.dataset import normalised_as
+from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.engine.cache import Cache
 from surefoot.engine.experiment import Experiment
 from surefoot.engine.findings import Findings
@@ -45,9 +45,11 @@ def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | 
         raise InputError(f"{model.name} cannot be trained: {model.opaque.rstrip('.')}. Set training.epochs = 0.")
     if not from_scratch and not model.trained:
         raise InputError(f"{model.name} has no trained weights. Give --weights, or train it in a study.")
-    if (stated := reference.preprocess) is not None:
-        sets.change_all(lambda images: normalised_as(images, stated))
-    sets.change_labelled(lambda images: intake.align(images, model))
+    if reference.preprocess is not None and is_dataset(reference):
+        sets.change_all(lambda images: prepared_like(images, reference, model.preprocess))
+    # An unnamed model takes its class names from one set, so that a name means the same class in all.
+    named = replace(model, classes=intake.align(sets.train or sets.test, model).classes or model.classes)
+    sets.change_labelled(lambda images: intake.align(images, named))
     sets.notes += intake.notes
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
     bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress)
@@ -67,6 +69,8 @@ def run_saved(
     folder: RunFolder | None,
     progress: Progress,
 ) -> Findings:
+    for table in sorted(settings.model_fields_set & {"model", "data", "training", "dropout", "shifts", "members"}):
+        raise InputError(f"The setting '{table}' needs a model and images, which score does not have. Use audit.")
     intake = choose_intake(settings.task, lambda each: each.recognises_saved(test[0][0], test[1]))
     saved = intake.open_saved(*test, labelled=True)
     members, notes = saved.images.outputs, list(saved.notes)
@@ -101,11 +105,14 @@ def _workbench(task: Task, settings: Settings, folder: RunFolder | None, progres
 
 def _shifts(settings: Settings) -> list[Shift]:
     shifts = {}
-    for source, strengths in [(name, ()) for name in USUAL_SHIFTS] if settings.shifts is None else settings.shifts:
+    usual = [(name, ()) for name in USUAL_SHIFTS if name not in settings.data.shifted]
+    for source, strengths in usual if settings.shifts is None else settings.shifts:
         shift = custom_shift(source) if callable(source) else find_shift(str(source))
         for strength in strengths:
             check_strength(shift, strength)
         if shift.name in shifts or shift.name in settings.data.shifted:
-            raise InputError(f"Two shifts are called '{shift.name}'. List it once, with all its strengths.")
+            raise InputError(
+                f"Two shifts are called '{shift.name}'. List each once, and give a shifted set another name."
+            )
         shifts[shift.name] = replace(shift, strengths=tuple(sorted(set(strengths or shift.strengths) - {0})))
     return [shift for shift in shifts.values() if shift.strengths]

@@ -26,7 +26,7 @@ class Sets:
 
     def __post_init__(self) -> None:
         for name in self.ood.keys() & set(RESERVED):
-            raise InputError(f"An out-of-distribution set cannot be called '{name}'. Name it: --ood NAME=PATH.")
+            raise InputError(f"An out-of-distribution set cannot be called '{name}'. Give it another name.")
 
     def change_labelled(self, change: Callable[[ImageSet], ImageSet]) -> None:
         self.test = change(self.test)
@@ -48,6 +48,9 @@ class Sets:
         for other, role in ((self.train, "training"), (self.test, "test")):
             if self.validation is not None and other is not None:
                 self.validation = self._without(self.validation, "validation", other, role)
+        for other, role in ((self.train, "training"), (self.validation, "validation")):
+            if other is not None:
+                self.shifted = {name: self._without(each, name, other, role) for name, each in self.shifted.items()}
 
     def _without(self, images: ImageSet, role: str, other: ImageSet, other_role: str) -> ImageSet:
         found = found_in(images, other)
@@ -88,8 +91,8 @@ def open_sets(intake: Intake, data: DataOptions, seed: int, from_scratch: bool) 
     shifted = {name: intake.open_data(source, "test", True) for name, source in data.shifted.items()}
     sets = Sets(test, validation, train, ood, shifted)
     if data.unknown:
-        sets.ood["unknown classes"] = intake.without_classes(test, data.unknown)[1]
-        sets.change_labelled(lambda images: intake.without_classes(images, data.unknown)[0])
+        sets.ood["unknown classes"] = intake.without_classes(test, data.unknown, strict=True)[1]
+        sets.change_labelled(lambda images: intake.without_classes(images, data.unknown, strict=False)[0])
         sets.notes.append(f"The unknown classes, kept out of every other set, are {', '.join(data.unknown)}.")
     sets.keep_apart()
     _limit(sets, data, seed)

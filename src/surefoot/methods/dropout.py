@@ -1,6 +1,5 @@
 """Dropout for any architecture. It is added by hooks, so the model keeps its module names and state_dict keys."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surefoot.core.copying import copy_module
 from surefoot.core.errors import InputError, unknown_name
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -26,7 +26,7 @@ def add_dropout(model: nn.Module, p: float = 0.1, where: str | Sequence[str] = "
     """
     if not 0 <= p < 1:
         raise InputError(f"The dropout rate must be at least 0 and below 1, not {p}.")
-    network = copy.deepcopy(model)
+    network = copy_module(model)
     for name in dropout_sites(network, where):
         site = network.get_submodule(name)
         layers = _layers(site) or _layers(_parent(network, name))

@@ -1,6 +1,5 @@
 """Forward passes, as fast as they can be had: one with dropout off, or many with it on."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Raw
@@ -48,7 +48,7 @@ class Sampler:
             raise InputError(f"The number of passes must be at least 1, not {passes}.")
         self.passes = passes
         self.shortcuts = Shortcuts(folded=False, batched=False, replayed=False)
-        self._network = copy.deepcopy(network).eval()
+        self._network = copy_module(network).eval()
         self._device: torch.device | None = None
 
     @torch.inference_mode()
@@ -133,7 +133,7 @@ class Sampler:
 
 def has_dropout(network: nn.Module, example: Tensor) -> bool:
     """Whether a forward pass meets dropout with p > 0. `example` is a batch, of which one image is used."""
-    private = copy.deepcopy(network).eval().to(example.device)
+    private = copy_module(network).eval().to(example.device)
     with torch.inference_mode():
         return wake_dropout(private, example[:1]) > 0
 

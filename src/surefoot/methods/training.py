@@ -15,6 +15,7 @@ from surefoot.core.images import Batch
 from surefoot.core.options import Options
 from surefoot.core.seeds import derive, reseed
 from surefoot.core.task import Task
+from surefoot.core.user_code import blaming
 from surefoot.data.stream import Feed, join
 from surefoot.shifts.augment import AUGMENTATIONS, augment
 
@@ -133,7 +134,9 @@ class Trainer:
     def _loss(self, network: nn.Module, batch: Batch) -> Tensor:
         device = self.train.device
         with torch.autocast(device.type, torch.bfloat16, self.options.mixed_precision and _has_bfloat16(device)):
-            return self.task.loss(network(batch.images), batch)
+            with blaming(f"The network fails in training on a batch of {len(batch)} image(s)"):
+                raw = network(batch.images)
+            return self.task.loss(raw, batch)
 
     @torch.no_grad()
     def _validation_loss(self, network: nn.Module) -> float:
@@ -141,8 +144,13 @@ class Trainer:
         return float(sum(self._loss(network, batch) * len(batch) for batch in batches)) / len(self.validation)
 
 
-def best_weights(state: State) -> State:
-    return _under("best.", state)
+def load_best(module: nn.Module, state: State) -> None:
+    _load(module, _under("best.", state))
+
+
+def _load(module: nn.Module, weights: State) -> None:
+    """Extra state that is no tensor is not stored, and stays as it is."""
+    module.load_state_dict({**module.state_dict(), **weights})
 
 
 def _frozen(module: nn.Module, patterns: tuple[str, ...]) -> list[nn.Module]:
@@ -176,7 +184,7 @@ def _snapshot(module: nn.Module, optimiser: torch.optim.Optimizer) -> State:
 
 
 def _restore(module: nn.Module, optimiser: torch.optim.Optimizer, state: State) -> None:
-    module.load_state_dict(_under("weights.", state))
+    _load(module, _under("weights.", state))
     parameters = optimiser.param_groups[0]["params"]
     moments: dict[int, State] = {}
     for key, tensor in _under("optimiser.", state).items():
@@ -188,7 +196,9 @@ def _restore(module: nn.Module, optimiser: torch.optim.Optimizer, state: State) 
 
 
 def _copied(prefix: str, tensors: Mapping[str, Tensor]) -> State:
-    return {prefix + name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    return {
+        prefix + name: each.detach().to("cpu", copy=True) for name, each in tensors.items() if torch.is_tensor(each)
+    }
 
 
 def _under(prefix: str, state: State) -> State:

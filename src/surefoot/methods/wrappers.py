@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.seeds import image_seeds
 from surefoot.methods.mixture import entropy, mix
 from surefoot.methods.sampler import Sampler
-from surefoot.models.logits import unwrap
+from surefoot.models.logits import Scores, kind_of, unwrap
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class MCDropout:
     def __init__(self, network: nn.Module, passes: int = 20, seed: int = 0) -> None:
         if passes < 2:
             raise InputError(f"MC dropout needs at least 2 passes, not {passes}.")
-        self._sampler, self._seed = Sampler(network, passes), seed
+        self._member, self._seed = _Member(network, passes), seed
 
     def __call__(self, images: Tensor) -> Prediction:
-        return _prediction(self._sampler(images, image_seeds(self._seed, map(digest, images))))
+        return _prediction(self._member(images, image_seeds(self._seed, map(digest, images))))
 
 
 class Ensemble:
@@ -49,10 +49,10 @@ class Ensemble:
         if len(keys) < 2:
             raise InputError(f"An ensemble needs at least 2 networks, not {len(keys)}.")
         check_distinct(keys, "The ensemble")
-        self._samplers = [Sampler(network) for network in networks]
+        self._members = [_Member(network) for network in networks]
 
     def __call__(self, images: Tensor) -> Prediction:
-        return _prediction(raw for sampler in self._samplers for raw in sampler(images))
+        return _prediction(logits for member in self._members for logits in member(images))
 
 
 def check_distinct(keys: Sequence[str], name: str) -> None:
@@ -60,23 +60,48 @@ def check_distinct(keys: Sequence[str], name: str) -> None:
         raise InputError(f"{name}: two members are identical, and their agreement would read as certainty. Drop one.")
 
 
-def _prediction(passes: Iterable[Any]) -> Prediction:
-    output = mix(_logits(passes))
+class _Member:
+    """A network's passes as (passes, N, classes, *spatial) logits. What it returns is settled on the first batch."""
+
+    def __init__(self, network: nn.Module, passes: int = 1) -> None:
+        self._network, self._passes = copy_module(network).eval(), passes
+        self._sampler: Sampler | None = None
+
+    def __call__(self, images: Tensor, seeds: Tensor | None = None) -> Iterator[Tensor]:
+        if self._sampler is None:
+            self._scores = self._settle(images[:2])
+            self._sampler = Sampler(self._network, self._passes)
+            del self._network
+        for raw in self._sampler(images, seeds):
+            values = unwrap(raw)
+            yield self._scores.to_logits(_with_classes(values.flatten(0, 1))).unflatten(0, values.shape[:2])
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _settle(self, images: Tensor) -> Scores:
+        values = unwrap(self._network.to(images.device)(images.clone()))
+        if not isinstance(values, Tensor):
+            raise InputError(f"The network returns {type(values).__name__}. It should return class scores.")
+        values = _with_classes(values)
+        return Scores(kind_of(self._network, images.clone(), values), values.shape[1], is_matrix=values.dim() == 2)
+
+
+def _with_classes(values: Tensor) -> Tensor:
+    return values[:, None] if values.dim() == 1 else values
+
+
+def _prediction(passes: Iterable[Tensor]) -> Prediction:
+    output = mix(_alike(passes))
     assert output.mutual_information is not None
     probs = output.logits.softmax(1).contiguous()
     confidence, label = probs.max(1)
     return Prediction(probs, label, confidence, entropy(output.logits), output.mutual_information)
 
 
-def _logits(passes: Iterable[Any]) -> Iterator[Tensor]:
-    """(passes, N, classes, *spatial), one sigmoid logit as two classes."""
+def _alike(passes: Iterable[Tensor]) -> Iterator[Tensor]:
     shapes = set()
-    for raw in passes:
-        logits = unwrap(raw)
-        if not isinstance(logits, Tensor):
-            raise InputError(f"The network returns {type(logits).__name__}. It should return logits.")
-        logits = logits[..., None] if logits.dim() == 2 else logits
+    for logits in passes:
         shapes.add(tuple(logits.shape[1:]))
         if len(shapes) > 1:
             raise InputError(f"The members' outputs differ in shape: {sorted(shapes)}. They must share their classes.")
-        yield torch.cat([torch.zeros_like(logits), logits], 2) if logits.shape[2] == 1 else logits
+        yield logits

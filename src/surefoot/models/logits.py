@@ -12,6 +12,8 @@ from surefoot.core.errors import InputError, some
 from surefoot.core.images import Preprocess
 from surefoot.models.preprocess import normaliser
 
+Kind = Literal["logits", "softmax", "sigmoid"]
+
 _SCORE_KEYS = ("logits", "logit", "out", "output", "scores", "probabilities", "probs")
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -20,7 +22,7 @@ _TINY = torch.finfo(torch.float32).tiny
 class Scores:
     """What a model's output holds. It is settled once, on a probe, and never guessed from a batch."""
 
-    kind: Literal["logits", "softmax", "sigmoid"]
+    kind: Kind
     width: int
     is_matrix: bool  # as against (N,) or (N, width, 1, 1)
 
@@ -65,13 +67,16 @@ def read_scores(name: str, module: nn.Module, images: Tensor, output: Any, *, op
     rows = values.reshape(len(images), -1).float()
     if rows.isnan().any() or rows.isposinf().any():
         raise InputError(f"{name} returns NaN or infinite scores. Check its weights and its normalisation.")
-    kind: Literal["logits", "softmax", "sigmoid"] = "logits"
-    if _within_unit(rows):
-        if rows.shape[1] > 1 and ((rows.sum(1) - 1).abs() < 2e-3).all():
-            kind = "softmax"
-        elif _ends_in_sigmoid(module, images, opaque):
-            kind = "sigmoid"
-    return Scores(kind, rows.shape[1], values.ndim == 2)
+    return Scores(kind_of(module, images, rows, opaque), rows.shape[1], values.ndim == 2)
+
+
+def kind_of(module: nn.Module, images: Tensor, values: Tensor, opaque: bool = False) -> Kind:
+    """What the (N, classes, ...) values are that the module gave for these images."""
+    if not _within_unit(values):
+        return "logits"
+    if values.shape[1] > 1 and ((values.sum(1) - 1).abs() < 2e-3).all():
+        return "softmax"
+    return "sigmoid" if _ends_in_sigmoid(module, images, opaque) else "logits"
 
 
 def unwrap(output: Any) -> Any:

@@ -1,12 +1,12 @@
 """A source together with the user's weights: the networks to evaluate, or to start training from, for any task."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from torch import nn
 
+from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.user_code import blaming, code_digest
@@ -45,7 +45,7 @@ def open_networks(
     if not ready and not to_train:
         lacking = "a trained head" if learned else "trained weights"
         raise InputError(f"{name} comes without {lacking}. Give yours with --weights FILE, or train it in a study.")
-    start: Callable[[], nn.Module] = partial(copy.deepcopy, members[0])
+    start: Callable[[], nn.Module] = partial(copy_module, members[0])
     if not learned and source.build:
         start = partial(_build, source.build, options.small_images)
     # A head that the source drew at random differs at every opening, and is replaced before training.

@@ -17,6 +17,11 @@ def choose_preprocess(
     """The preprocessing, and where it comes from. Trained weights never get a normalisation by default."""
     base = card.preprocess or Preprocess()
     origin = card.origin or "none, since the network is trained here"
+    if from_data and not from_data.normalises and base.normalises and trained and not (options.mean and options.std):
+        raise InputError(
+            f"The dataset yields pixels in [0, 1], but {name} was first trained on normalised ones. To normalise, "
+            f"state mean={list(base.mean)}, std={list(base.std)}; if your weights expect none, state mean=0, std=1."
+        )
     if from_data:
         base, origin = replace(from_data, channels=from_data.channels or base.channels), "the dataset's own"
     elif trained and not card.knows_normalisation and not (options.mean and options.std):
@@ -81,4 +86,4 @@ class Normalise(nn.Module):
 
 def normaliser(preprocess: Preprocess) -> nn.Module:
     """The last step of the preprocessing, which comes after any shift and so belongs to the network."""
-    return nn.Identity() if set(preprocess.mean) == {0} and set(preprocess.std) == {1} else Normalise(preprocess)
+    return Normalise(preprocess) if preprocess.normalises else nn.Identity()

@@ -1,6 +1,5 @@
 """Put a file's weights into a module: all of them, or an error."""
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
+from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.models.checkpoint import State, read_states
@@ -25,7 +25,7 @@ def load_members(
 
     `old_keys` maps keys that a file may have to those that the module has now.
     """
-    members = tuple(_load(copy.deepcopy(module), file, old_keys or {}) for file in files)
+    members = tuple(_load(copy_module(module), file, old_keys or {}) for file in files)
     seen: dict[str, str] = {}
     for file, member in zip(files, members, strict=True) if len(files) > 1 else ():
         if (key := digest(member.state_dict())) in seen:

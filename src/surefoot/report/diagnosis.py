@@ -62,7 +62,7 @@ def calibration(findings: Findings) -> Diagnosis:
 
 def _calibration_state(findings: Findings, gap: float) -> tuple[str, Tone]:
     ece = findings.estimate("ece")
-    if math.isnan(ece.low):
+    if math.isnan(ece.low) or (ece.low == 0 and ece.value > 2 * SEVERE):
         return "was tested on too little to judge its confidence", "plain"
     # ECE's interval is cautious, so a steady lean to one side can show in the mean gap first.
     leans = measurable(difference(findings.estimate("confidence"), findings.estimate("accuracy"), findings.resampling))

@@ -36,7 +36,9 @@ def verdict(findings: Findings) -> Verdict:
         steadiest(findings),
         _few_groups(findings),
     )
-    return Verdict(f"The model {'; '.join(filter(None, clauses))}.", tuple(filter(None, points)))
+    baseline = findings.methods[0].name
+    subject = "The model" if baseline == "vanilla" else f"With {baseline}, the model"
+    return Verdict(f"{subject} {'; '.join(filter(None, clauses))}.", tuple(filter(None, points)))
 
 
 def _assumed_preprocessing(findings: Findings) -> Point | None:

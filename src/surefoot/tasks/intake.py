@@ -60,6 +60,9 @@ class Intake(ABC):
     @abstractmethod
     def task(self, classes: tuple[str, ...]) -> Task: ...
 
-    def without_classes(self, images: ImageSet, unknown: Sequence[str]) -> tuple[ImageSet, ImageSet]:
-        """(the images of the other classes, those of these classes without their labels)."""
+    def without_classes(self, images: ImageSet, unknown: Sequence[str], strict: bool) -> tuple[ImageSet, ImageSet]:
+        """(the images of the other classes, those of these classes without their labels).
+
+        If `strict`, each of them must be a class of this set.
+        """
         raise InputError(f"data.unknown holds whole images out by their class, which {self.name} does not allow.")

@@ -1,7 +1,9 @@
 """A torch Dataset. One that yields floats has done its own preprocessing, of which the normalisation is undone."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.data.classes import with_labels
 from surefoot.data.decode import prepare
-from surefoot.data.files import in_threads
+from surefoot.data.files import content_digest, in_threads
 from surefoot.data.table import LABEL, find_column
 
 _IMAGE_KEYS = ("pixelvalues", "image", "img", "images", "input", "inputs", "x", "data")
@@ -56,18 +58,50 @@ def read(dataset: Any, labelled: bool) -> ImageSet:
         raise InputError(f"{name} yields images that differ in type or in channels. Convert them all alike.")
     preprocess = _normalisation(base, torch.cat(extremes)) if extremes else None
     ids, digests = [str(position) for position in positions], [item.digest for item in seen]
-    images = ImageSet(name, ids, Lazy(_Reader(dataset, preprocess), positions), None, digests, preprocess=preprocess)
+    origins = in_threads(lambda position: _stored_digest(dataset, position) or digests[position], positions)
+    images = ImageSet(name, ids, Lazy(_Reader(dataset, preprocess), positions), None, origins, preprocess=preprocess)
+    images = replace(images, target_digest=digest(b"".join(digests)))
     return with_labels(images, [item.label for item in seen], _class_names(base)) if labelled else images
 
 
-def normalised_as(images: ImageSet, preprocess: Preprocess) -> ImageSet:
-    """A Dataset's images, such that `preprocess` (another Dataset's, say) gives back the floats that it yields."""
-    if images.preprocess in (None, preprocess) or not isinstance(images.images, Lazy):
-        return images
-    reader = images.images.read
-    if not isinstance(reader, _Reader):
-        return images
-    return replace(images, images=Lazy(replace(reader, undone=preprocess), images.images.keys), preprocess=preprocess)
+def prepared_like(images: ImageSet, reference: ImageSet, final: Preprocess) -> ImageSet:
+    """A set that goes through `final` beside `reference`, a Dataset that has done its own preprocessing.
+
+    Where that Dataset normalises, the network gets exactly the floats that each Dataset yields.
+    """
+    assert reference.preprocess is not None and reference.images is not None and images.images is not None
+    if images.preprocess is not None and isinstance(images.images, Lazy) and isinstance(images.images.read, _Reader):
+        undone = final if reference.preprocess.normalises else reference.preprocess
+        reader = replace(images.images.read, undone=undone)
+        return replace(images, images=replace(images.images, read=reader), preprocess=undone)
+    own, expected = (tuple(prepare(each[0], final).shape[1:]) for each in (images.images, reference.images))
+    if own != expected:
+        raise InputError(
+            f"{images.name} has images of {own}, where {reference.name} yields {expected} by a transform of its own. "
+            "Give it as a Dataset with the same transform, or state size= (and resize= for a centre crop)."
+        )
+    return images
+
+
+def is_dataset(images: ImageSet) -> bool:
+    """If so, reading an image twice may give two augmentations of it."""
+    return isinstance(images.images, Lazy) and isinstance(images.images.read, _Reader)
+
+
+def _stored_digest(dataset: Any, position: int) -> bytes | None:
+    """Of the file or array behind an item of torchvision's kinds of Dataset: the same under any transform."""
+    if isinstance(dataset, Subset):
+        return _stored_digest(dataset.dataset, int(dataset.indices[position]))
+    if isinstance(dataset, _torchvision_kind("DatasetFolder")):
+        return content_digest(Path(dataset.samples[position][0]).read_bytes())
+    stored = getattr(dataset, "data", None)
+    if isinstance(dataset, _torchvision_kind("VisionDataset")) and isinstance(stored, Tensor | np.ndarray):
+        return content_digest(_channels_first(stored[position]).contiguous().numpy().data)
+    return None
+
+
+def _torchvision_kind(name: str) -> Any:
+    return getattr(sys.modules.get("torchvision.datasets"), name, ())  # not imported, so not in use
 
 
 def _parts(item: Any) -> tuple[Any, Any]:

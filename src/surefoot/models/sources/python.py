@@ -1,12 +1,12 @@
 """A module made by the user's own code: handed over from Python, or built by file.py:factory."""
 
-import copy
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.user_code import UserFunction, code_digest
@@ -19,7 +19,7 @@ from surefoot.models.sources.timm_zoo import timm_card
 def open_module(module: nn.Module, options: ModelOptions) -> Source:
     if not isinstance(module, nn.Module):
         raise InputError(f"A model is a name or a torch.nn.Module, not a {type(module).__name__}.")
-    module = copy.deepcopy(_unwrap(module)).cpu().float()
+    module = copy_module(_unwrap(module)).cpu().float()
     return Source(module, _card(module), options.pretrained, partial(_redraw, module), opaque=_opaque(module))
 
 
@@ -38,7 +38,7 @@ def _call(factory: UserFunction, arguments: dict[str, Any]) -> nn.Module:
     module = factory(**arguments)
     if not isinstance(module, nn.Module):
         raise InputError(f"{factory} returned a {type(module).__name__}. It should return a torch.nn.Module.")
-    return copy.deepcopy(_unwrap(module)).cpu().float()  # it may hand out the same object every time
+    return copy_module(_unwrap(module)).cpu().float()  # it may hand out the same object every time
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
@@ -49,7 +49,7 @@ def _unwrap(module: nn.Module) -> nn.Module:
 
 
 def _redraw(module: nn.Module) -> nn.Module:
-    module = copy.deepcopy(module)
+    module = copy_module(module)
     for layer in module.modules():
         for reset in ("reset_parameters", "_reset_parameters"):  # attention layers keep theirs private
             getattr(layer, reset, lambda: None)()

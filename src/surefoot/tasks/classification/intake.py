@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.core.digest import digest
-from surefoot.core.errors import InputError, some
+from surefoot.core.errors import InputError, some, unknown_name
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
 from surefoot.core.options import Options
 from surefoot.core.task import Task
-from surefoot.data.classes import align, align_labels, numbered, read_class_names
+from surefoot.data.classes import align, numbered, plain, read_class_names
 from surefoot.data.files import Split
 from surefoot.data.outputs import SavedOutputs, outputs_from_arrays, read_outputs
 from surefoot.data.splits import subset
@@ -52,7 +52,10 @@ class ClassificationIntake(Intake):
             if like is not None:
                 labels, claimed = (_as_in(like.task.classes, first.classes, side) for side in (labels, claimed))
             logits = [torch.cat([logits[0], claimed[:, None].float()], dim=1)]
-        images = ImageSet(first.name, first.ids, None, labels, (), first.classes, first.groups, outputs=tuple(logits))
+        digests = _row_digests(first.ids, logits[0])
+        images = ImageSet(
+            first.name, first.ids, None, labels, digests, first.classes, first.groups, outputs=tuple(logits)
+        )
         return Saved(task, images, tuple(note for file in files for note in file.notes))
 
     def _read(self, source: Any, truth: Any, labelled: bool) -> SavedOutputs:
@@ -93,15 +96,24 @@ class ClassificationIntake(Intake):
     def task(self, classes: tuple[str, ...]) -> Task:
         return Classification(classes)
 
-    def without_classes(self, images: ImageSet, unknown: Sequence[str]) -> tuple[ImageSet, ImageSet]:
+    def without_classes(self, images: ImageSet, unknown: Sequence[str], strict: bool) -> tuple[ImageSet, ImageSet]:
         assert isinstance(images.targets, Tensor)
         classes = _classes(images)
-        numbers, _ = align_labels(torch.arange(len(unknown)), unknown, classes, (), "data.unknown")
-        stays = ~torch.isin(torch.arange(len(classes)), numbers)
+        for name in unknown if strict else ():
+            if plain(name) not in map(plain, classes):
+                raise unknown_name(f"class of {images.name}", name, classes)
+        stays = torch.tensor([plain(name) not in map(plain, unknown) for name in classes])
         names = tuple(name for name, kept in zip(classes, stays.tolist(), strict=True) if kept)
         known = replace(images, targets=stays.cumsum(0)[images.targets] - 1, classes=names)
         is_known = stays[images.targets]
         return subset(known, is_known), subset(replace(images, targets=None), ~is_known)
+
+
+def _row_digests(ids: Sequence[str], logits: Tensor) -> list[bytes]:
+    """Rows of two files are one image if name and outputs agree. Row numbers are no names, so those give none."""
+    if ids[0] == "0":
+        return []
+    return [name.encode() + row.tobytes() for name, row in zip(ids, logits[:, :8].numpy(), strict=True)]
 
 
 def _classes(images: ImageSet) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from surefoot.core.allocator import reuse_freed_memory
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
@@ -16,19 +17,30 @@ from surefoot.data.splits import MOST_BLOCKS
 from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.ledger import Ledger
 from surefoot.posthoc.temperature import best_temperature
-from surefoot.tasks.tensors import as_labels, as_logits, task_for
+from surefoot.tasks.tensors import as_labels, as_logits, labelled_rows, task_for
 
 
 class Scorer:
     """Streaming metrics. How the data is cut into batches never changes them.
 
     `metrics` names those wanted, to save the work of the others. Undefined ones are NaN.
+    In masks, `void` marks unlabelled pixels (255 unless stated; `()` for none), and `background` is the class that the
+    foreground metrics leave out.
     """
 
-    def __init__(self, bins: int = 15, metrics: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        bins: int = 15,
+        metrics: Sequence[str] | None = None,
+        *,
+        void: int | Sequence[int] | None = None,
+        background: int | None = 0,
+    ) -> None:
         if bins < 1:
             raise InputError(f"The number of bins must be at least 1, not {bins}.")
         self.bins, self.metrics = bins, None if metrics is None else tuple(metrics)
+        self.void, self.background = void, background
+        reuse_freed_memory()
         self.reset()
 
     def reset(self) -> None:
@@ -39,15 +51,15 @@ class Scorer:
 
     @torch.inference_mode()
     def update(self, logits: Any = None, labels: Any = None, *, probs: Any = None) -> None:
-        """Give either `logits` or `probs`: (N, classes), or (N,) for one sigmoid output."""
+        """Give either `logits` or `probs`: (N, classes, *spatial). One sigmoid output needs no class axis."""
         if (logits is None) == (probs is None) or labels is None:
             raise InputError("Give labels= and either logits= or probs=.")
         labels = torch.as_tensor(labels)
         values = as_logits(probs if logits is None else logits, labels, are_probabilities=logits is None)
-        task, ledger = self._prepared(task_for(values))
+        task, ledger = self._prepared(task_for(values, self.background))
         positions = torch.arange(self._images, self._images + len(values), device=values.device)
         blocks = (positions + (self._filled - self._images)) % MOST_BLOCKS
-        batch = Batch(None, as_labels(labels, values), positions, blocks, positions)
+        batch = Batch(None, as_labels(labels, values, self.void), positions, blocks, positions)
         if len(batch):
             ledger.update(task.outcomes(Output(values), batch))
         self._images += len(batch)
@@ -55,8 +67,8 @@ class Scorer:
 
     def merge(self, other: Self) -> Self:
         """Add what another Scorer has seen, such as another worker's."""
-        if (other.bins, other.metrics) != (self.bins, self.metrics):
-            raise InputError("Only Scorers with the same bins and metrics can be merged.")
+        if (other.bins, other.metrics, other.background) != (self.bins, self.metrics, self.background):
+            raise InputError("Only Scorers with the same bins, metrics and background can be merged.")
         if other._task is not None and other._ledger is not None:
             self._prepared(other._task)[1].merge(other._ledger)
             self._images += other._images
@@ -95,20 +107,18 @@ class Scorer:
         return [tally for tally in tallies if self.metrics is None or set(tally.metrics) & set(self.metrics)]
 
 
-def fit_temperature(logits: Any, labels: Any) -> float:
+def fit_temperature(logits: Any, labels: Any, *, void: int | Sequence[int] | None = None) -> float:
     """The T for which softmax(logits / T) has the lowest NLL. Fit it on validation data, not on what you report.
 
-    Where no such T exists, it warns and returns a safe one.
+    Where no such T exists, it warns and returns a safe one. Of masks with over 2^24 logits, it uses a uniform
+    sample of the pixels that holds about so many.
     """
     labels = torch.as_tensor(labels)
     values = as_logits(logits, labels, are_probabilities=False)
+    values, labels = labelled_rows(values, labels, void)
     if not len(values):
-        raise InputError("There are no logits to fit a temperature on.")
-    positions = torch.arange(len(values), device=values.device)
-    rows = task_for(values).rows(
-        Output(values), Batch(None, as_labels(labels, values), positions, positions, positions)
-    )
-    temperature, warning = best_temperature(rows.logits, rows.labels)
+        raise InputError("There are no labelled logits to fit a temperature on.")
+    temperature, warning = best_temperature(values, labels)
     if warning:
         warnings.warn(warning, stacklevel=2)
     return temperature

@@ -1,7 +1,7 @@
 """What tasks share whose answer is a distribution over classes, for an image or for each of its pixels."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,8 +13,10 @@ from surefoot.core.pipeline import Output, Raw
 from surefoot.core.tally import Outcomes
 from surefoot.core.task import Task
 from surefoot.methods.mixture import mix
+from surefoot.methods.replay import round_size
 
-_CHUNK = 1 << 19  # logits; what a processor's cache holds through the steps below
+_TILE = 1 << 18  # logits, at most
+_LOG2_E, _MARK = math.log2(math.e), -(2.0**-80)
 _LOWEST = -1e30  # stands in for the -inf of a class that is ruled out
 _UNDERFLOW = 1e-30  # odds below this are summed again, as logarithms
 
@@ -32,19 +34,22 @@ def categorical_outcomes(
 
     `among` picks the answers that count; `truth`, `positions` and `blocks` are then of those alone.
     """
-    step = max(1, _CHUNK // logits.shape[1]) if logits.is_cpu else max(1, len(logits))
     by_class, summary = logits.T, logits.new_empty(5, len(logits))
-    labels = torch.zeros(len(logits), dtype=torch.int64, device=logits.device) if truth is None or among is not None else truth
-    if truth is not None and among is not None:
-        labels.scatter_(0, among, truth)
-    for parts in zip(*(each.split(step, dim=1) for each in (by_class, labels[None], summary)), strict=True):
-        _summarise(*parts)
+    if truth is None or among is not None:
+        labels = torch.zeros(len(logits), dtype=torch.int64, device=logits.device)
+        labels = labels if truth is None or among is None else labels.scatter_(0, among, truth)
+    else:
+        labels = truth
+    for run, count in _tiles(logits):
+        _summarise(
+            *(each[:, run].unflatten(1, (count, -1)).transpose(0, 1) for each in (by_class, labels[None], summary))
+        )
 
     def counted(values: Tensor) -> Tensor:
         return values if among is None else values.index_select(-1, among)
 
-    top, negated, shortfall, others, squares = map(counted, summary)
-    predicted, rank = negated.neg_().long(), others.log().neg_()
+    top, predicted, shortfall, others, squares = map(counted, summary)
+    predicted, rank = predicted.long(), others.log().neg_()
     if len(rank) and others.amin() < _UNDERFLOW:
         far = (others < _UNDERFLOW).nonzero()[:, 0]
         rest = logits[far if among is None else among[far]].scatter_(1, predicted[far, None], _LOWEST)
@@ -63,24 +68,35 @@ def categorical_outcomes(
     return Outcomes(confidence, rank, predicted == truth, predicted, positions, blocks, truth, losses, probs)
 
 
+def _tiles(logits: Tensor) -> Iterator[tuple[slice, int]]:
+    """Runs of answers, and how many equal tiles each makes: one a thread, which then stays in that core's cache."""
+    answers, classes = logits.shape
+    count, width = (torch.get_num_threads(), round_size(_TILE / classes)) if logits.is_cpu else (1, answers + 1)
+    whole = answers - answers % (count * width)
+    yield from ((slice(start, start + count * width), count) for start in range(0, whole, count * width))
+    if whole < answers:
+        yield slice(whole, answers), 1
+
+
 def _summarise(logits: Tensor, labels: Tensor, summary: Tensor) -> None:
-    """Fills in the summary of (classes, answers) logits: the top logit; minus its class; the true logit less the top
+    """Fills in the summary of (tiles, classes, answers) logits: the top logit; its class; the true logit less the top
     one; and the sum of the other classes' odds against the top one, and of their squares.
 
     Leaving the top class out of the sum is what keeps answers in order where their confidence rounds to 1.
     """
-    top, negated, shortfall, others, squares = summary
+    top, predicted, shortfall, others, squares = summary.split(1, dim=1)
     odds = logits.clone(memory_format=torch.contiguous_format)  # the one read from main memory
-    odds -= torch.amax(odds, 0, out=top)
-    torch.gather(odds, 0, labels, out=shortfall[None])
-    # The first class that falls short by 0. This is several times quicker than argmax.
-    classes = torch.arange(0, -len(odds), -1, dtype=odds.dtype, device=odds.device)[:, None]
-    torch.amax(torch.add(classes, odds, alpha=-_LOWEST), 0, out=negated)
-    _exp_(odds).scatter_(0, negated.neg().long()[None], 0.0)
-    torch.sum(odds, 0, out=others)
-    torch.sum(odds.mul_(odds), 0, out=squares)
+    odds -= torch.amax(odds, 1, keepdim=True, out=top)
+    torch.gather(odds, 1, labels, out=shortfall)
+    # Several times quicker than argmax: each class adds its own tiny mark, which only the top one's 0 does not absorb.
+    marks = torch.arange(odds.shape[1], dtype=odds.dtype, device=odds.device)[:, None] * _MARK
+    torch.add(marks, odds, alpha=_LOG2_E, out=odds)
+    torch.amax(odds, 1, keepdim=True, out=predicted).div_(_MARK)
+    odds.exp2_().scatter_(1, predicted.long(), 0.0)
+    torch.sum(odds, 1, keepdim=True, out=others)
+    torch.sum(odds.mul_(odds), 1, keepdim=True, out=squares)
 
 
 def _exp_(values: Tensor) -> Tensor:
     """In place, and nearly three times as quick as torch's own on a CPU."""
-    return values.mul_(math.log2(math.e)).exp2_()
+    return values.mul_(_LOG2_E).exp2_()

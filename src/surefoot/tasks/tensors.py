@@ -1,5 +1,6 @@
 """Outputs and labels that a user hands over as tensors, checked; and the task that their shape calls for."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,12 +10,17 @@ from torch import Tensor
 from surefoot.core.errors import InputError
 from surefoot.core.task import Task
 from surefoot.tasks.classification.task import Classification
+from surefoot.tasks.segmentation.pixels import VOID, bands
+from surefoot.tasks.segmentation.task import Segmentation
+
+_MOST_FITTED = 1 << 24  # logits
 
 
-def as_logits(values: Any, labels: Tensor, are_probabilities: bool) -> Tensor:
+def as_logits(values: Any, labels: Tensor | None, are_probabilities: bool) -> Tensor:
     """(N, classes, *spatial) float32. One sigmoid output, with or without its axis, becomes two classes."""
     values = values.detach() if isinstance(values, Tensor) else torch.as_tensor(values, dtype=torch.float64)
-    if values.dim() == 1 or (values.shape == labels.shape and values.dim() > 2 and values.shape[1] > 1):
+    like_labels = labels is not None and values.shape == labels.shape
+    if values.dim() == 1 or (like_labels and values.dim() > 2 and values.shape[1] > 1):
         values = values[:, None]
     if values.dim() < 2 or values.shape[1] == 0:
         raise InputError(f"The outputs have the shape {list(values.shape)}. It should be (N, classes).")
@@ -36,27 +42,66 @@ def _logs(probs: Tensor) -> Tensor:
     return probs.clamp(min=torch.finfo(torch.float32).tiny).log_()
 
 
-def as_labels(labels: Tensor, logits: Tensor) -> Tensor:
-    """One class number for each answer, on the logits' device."""
+def as_labels(labels: Tensor, logits: Tensor, void: int | Sequence[int] | None = None) -> Tensor:
+    """One class number for each answer, on the logits' device. Masks may have void pixels, and be larger."""
     wanted, classes = (len(logits), *logits.shape[2:]), logits.shape[1]
-    labels = labels[:, 0] if labels.shape == (wanted[0], 1, *wanted[1:]) else labels
-    if labels.shape != wanted:
+    labels = labels[:, 0] if labels.dim() == logits.dim() and labels.shape[1] == 1 else labels
+    sides = list(zip(labels.shape[1:], wanted[1:], strict=False))
+    larger = len(sides) > 1 and all(side >= own for side, own in sides) and labels.shape[1:] != logits.shape[1:-1]
+    if labels.shape != wanted and not (larger and labels.dim() == len(wanted) and len(labels) == len(logits)):
         raise InputError(
             f"Outputs of shape {list(logits.shape)} need labels of {list(wanted)}, not {list(labels.shape)}."
         )
-    numbers = labels.to(logits.device, torch.int64)
-    if (wrong := (numbers < 0) | (numbers >= classes) | (numbers != labels.to(logits.device))).any():
-        value = labels[wrong.to(labels.device)][0].item()
-        raise InputError(
-            f"The label {value} is out of range for {classes} classes. Number them from 0 to {classes - 1}."
-        )
-    return numbers
+    labels, void = labels.to(logits.device), _void_labels(logits, void)
+    numbers = labels.to(torch.int64)
+    if not labels.numel():
+        return numbers
+    whole = not labels.is_floating_point() or bool((numbers == labels).all())
+    low, high = map(int, numbers.aminmax())
+    known = numbers
+    for value in (each for each in void if low <= each <= high):
+        known = known.masked_fill(numbers == value, VOID)
+    stray = low < 0 and bool(((numbers < 0) & ~torch.isin(numbers, numbers.new_tensor(void))).any())
+    if stray or not whole or (high >= classes and known.aminmax().max >= classes):
+        wrong = ((numbers < 0) | (numbers >= classes)) & ~torch.isin(numbers, numbers.new_tensor(void))
+        mend = f"Number them from 0 to {classes - 1}" + ", or name it as void" * (logits.dim() > 2)
+        value = labels[wrong | (numbers != labels)][0].item()
+        raise InputError(f"The label {value} is out of range for {classes} classes. {mend}.")
+    return known
 
 
-def task_for(logits: Tensor) -> Task:
-    if logits.dim() > 2:
-        raise InputError(f"The outputs have the shape {list(logits.shape)}. It should be (N, classes).")
-    return Classification(_numbered(logits.shape[1]))
+def _void_labels(logits: Tensor, stated: int | Sequence[int] | None) -> Sequence[int]:
+    """Unless it is stated, 255 marks a mask's unlabelled pixels, where that is not a class."""
+    if stated is None:
+        return [255] if logits.dim() > 2 and logits.shape[1] <= 255 else []
+    if logits.dim() == 2:
+        raise InputError("void= is for masks. Leave unlabelled images out of the batch instead.")
+    return [stated] if isinstance(stated, int) else stated
+
+
+def labelled_rows(logits: Tensor, labels: Tensor, void: int | Sequence[int] | None) -> tuple[Tensor, Tensor]:
+    """(answers, classes) logits and their labels. Of many pixels, a uniform sample of bounded size."""
+    if logits.dim() == 2 or not len(logits):
+        return logits, as_labels(labels, logits, void)
+    if len(labels) != len(logits):
+        as_labels(labels, logits, void)
+    share = _MOST_FITTED / (labels.numel() * logits.shape[1])
+    luck, rows, truths = torch.Generator().manual_seed(0), [], []
+    for image, label in zip(logits.split(1), labels.split(1), strict=True):
+        mask = as_labels(label, image, void)[0]
+        for run, band in bands(image[0], mask.shape, 1 << 16):
+            truth = mask.flatten()[run]
+            kept = (truth != VOID) & (torch.rand(len(truth), generator=luck) < share).to(truth.device)
+            rows.append(band.T[kept])
+            truths.append(truth[kept])
+    return torch.cat(rows), torch.cat(truths)
+
+
+def task_for(logits: Tensor, background: int | None = 0) -> Task:
+    if logits.dim() > 5:
+        raise InputError(f"The outputs have the shape {list(logits.shape)}. At most three axes may follow the classes.")
+    classes = _numbered(logits.shape[1])
+    return Classification(classes) if logits.dim() == 2 else Segmentation(classes, background)
 
 
 @lru_cache(maxsize=4)

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +88,7 @@ def read(name: Path, annotations: Path) -> tuple[ImageSet, list[Path], list[tupl
     if (folder := next((place for place in places if (place / first).is_file()), None)) is None:
         raise InputError(f"{annotations} names the image {first}, which is not in {here.parent / split} or beside it.")
     images, sizes = with_masks(set_of_files(name, folder, list(masks)), list(masks.values()), legend)
-    return images, [folder / file for file in masks], sizes
+    return replace(images, ids=[stem(name) for name in masks]), [folder / file for file in masks], sizes
 
 
 def by_case(masks: dict[str, CocoMask]) -> dict[str, CocoMask]:

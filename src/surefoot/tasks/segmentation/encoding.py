@@ -11,7 +11,7 @@ from surefoot.core.errors import InputError, some
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID
 
-MOST_CLASSES = 4096
+MOST_CLASSES = 1024
 _WHITE, _COLOURED = 255, 1 << 24
 _STATE = "State what stands for each class, in order, as in --set 'task.values=[0,128,255]', and any void as task.void."
 

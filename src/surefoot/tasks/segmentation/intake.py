@@ -1,7 +1,8 @@
 """Where a segmenter's data, models and saved outputs come in. The readers are imported only when they are used."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -36,11 +37,24 @@ class SegmentationIntake(Intake):
         return folder.is_dir() and next(folder.rglob("*.[nN][pP][zZ]"), None) is not None
 
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
-        from surefoot.tasks.segmentation.saved import open_saved
+        from surefoot.tasks.segmentation.saved import open_folders, open_tensors
 
-        images, notes = open_saved(members, truth if labelled else None, labelled, self.options, like and like.images)
+        in_folders = isinstance(members[0], str | PathLike)
+        if like is None:
+            self._truth = truth
+        elif labelled and in_folders:  # one folder of masks may serve the test and validation outputs
+            truth = truth or self._truth
+        if labelled and truth is None:
+            raise InputError("A segmenter's outputs need their masks. Give them with --truth.")
+        with _reading(members[0]):
+            if in_folders:
+                images, notes = open_folders(members, truth, self.options, like.images if like else None)
+            else:
+                images, notes = open_tensors(members[0], truth, self.options)
         assert images.classes is not None
-        return Saved(self.task(images.classes), images, notes)
+        if like and len(images.classes) != len(like.task.classes):
+            raise InputError(f"{images.name} and {like.images.name} differ in their classes. Save both from one model.")
+        return Saved(self.task(images.classes), images, tuple(notes))
 
     @classmethod
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
@@ -48,17 +62,16 @@ class SegmentationIntake(Intake):
             return bool(_SEGMENTERS.fullmatch(model.name))
         from surefoot.tasks.segmentation.sources import holds_masks
 
-        return holds_masks(data)
+        with _reading(data):
+            return holds_masks(data)
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
         from surefoot.tasks.segmentation.sources import grouped, open_labelled, open_unlabelled
 
-        try:
+        with _reading(source):
             if not labelled:
                 return open_unlabelled(source, split)
             return grouped(open_labelled(source, split, self.options.masks), self.options.groups)
-        except OSError as error:
-            raise InputError(f"{error.filename or source} cannot be read ({error.strerror or error}).") from error
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
         from surefoot.tasks.segmentation.joining import own_classes
@@ -81,4 +94,16 @@ class SegmentationIntake(Intake):
         background = self.options.background
         if background is not None and background >= len(classes):
             raise InputError(f"task.background is {background}, but the classes run from 0 to {len(classes) - 1}.")
+        if self.options.maps:
+            from surefoot.tasks.segmentation.maps import check_folder
+
+            check_folder(Path(self.options.maps).expanduser())
         return Segmentation(classes, background, self.options.dice_loss, self.options.maps)
+
+
+@contextmanager
+def _reading(source: Any) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename or source} cannot be read ({error.strerror or error}).") from error

@@ -90,7 +90,7 @@ class Cases(Tally):
             self._close(self._pieces.pop(), piece)
 
     def _close(self, table: Tensor, piece: Piece) -> None:
-        classes, bins, block, foreground = self.layout.classes, self.layout.bins, piece.block.cpu(), piece.foreground
+        bins, block, foreground = self.layout.bins, piece.block.cpu(), piece.foreground
         (true, mass, predicted), (hits, confidence) = table[:, :3].T, table[:, 3:].split(bins, dim=1)
         dice = (2 * hits.sum(1) / (true + predicted)).masked_fill(~foreground, math.nan)
         gaps = hits - confidence
@@ -127,7 +127,7 @@ class Cases(Tally):
 
 
 def ranked_cases(cases: Tensor) -> Ranked:
-    """Each case counts as right by its Dice and as wrong by the rest. Finding nothing where there is nothing is right."""
+    """Each case counts as right by its Dice and as wrong by the rest. One with no foreground at all is right."""
     block, dice, quality = (cases[:, Cases.columns.index(name)] for name in ("block", "dice", "quality"))
     dice = dice.nan_to_num(1)
     right, wrong = ([quality, torch.full_like(dice, side), share, block] for side, share in ((1, dice), (0, 1 - dice)))
@@ -138,5 +138,5 @@ def ranked_cases(cases: Tensor) -> Ranked:
 def _overlap(outcomes: Outcomes, classes: int) -> Tensor:
     """(3, classes) pixels: in both the truth and the prediction, in the truth, and in the prediction."""
     assert outcomes.truth is not None
-    missed, shared = outcomes.truth.add(outcomes.correct, alpha=classes).bincount(None, 2 * classes).view(2, -1)
-    return torch.stack([shared, missed + shared, outcomes.predicted.bincount(None, classes)])
+    pairs = outcomes.predicted.add(outcomes.truth, alpha=classes).int().bincount(None, classes**2).view(classes, -1)
+    return torch.stack([pairs.diagonal(), pairs.sum(1), pairs.sum(0)])

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.core.exhibits import Profile
+from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output, Raw, Rows
 from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
-from surefoot.core.tally import Outcomes, Tally
-from surefoot.core.task import Scope
+from surefoot.core.tally import Outcomes, Tally, places_above
+from surefoot.core.task import Evidence, Scope
 from surefoot.data.stream import join
 from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
@@ -23,6 +24,7 @@ from surefoot.metrics.ranking import HistogramRanking
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized, resized_mask, warped_mask
 from surefoot.tasks.segmentation.tallies import Cases, Overlap, Piece
+from surefoot.tasks.segmentation.votes import Votes
 
 _PIECE_PIXELS, _PIECE_VALUES = 1 << 17, 1 << 22
 _BATCH_VALUES = 1 << 22
@@ -66,8 +68,6 @@ class Segmentation(Categorical):
         return join([warped_mask(mask, warp, index)[None] for index, mask in enumerate(targets)])
 
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
-        from surefoot.tasks.segmentation.votes import Votes
-
         votes = Votes()
         output = super().merge(votes.counting(passes), batch)
         if output.mutual_information is None or batch.targets is None:
@@ -96,7 +96,7 @@ class Segmentation(Categorical):
         foreground, agreement = self.foreground, output.extras.get("agreement")
         for index in range(len(batch)):
             position, block = batch.positions[index, None], batch.blocks[index, None]
-            left = output.logits[index, 0].numel() if batch.targets is None else batch.targets[index].numel()
+            left = _size(output, batch, index).numel()
             for logits, truth, among in self._pieces(output, batch, index):
                 left -= logits.shape[1]
                 count = logits.shape[1] if among is None else len(among)
@@ -111,13 +111,13 @@ class Segmentation(Categorical):
         logits = output.logits[index]
         pixels = max(1, min(_PIECE_PIXELS, _PIECE_VALUES // len(logits))) << (0 if logits.is_cpu else 5)
         if batch.targets is None:
-            yield from ((band, None, None) for _, band in bands(logits, logits.shape[1:], pixels))
+            yield from ((band, None, None) for _, band in bands(logits, _size(output, batch, index), pixels))
             return
         mask = batch.targets[index].to(logits.device)
         flat = mask.flatten()
         for run, band in bands(logits, mask.shape, pixels):
             truth = flat[run]
-            among = (truth - VOID).nonzero()[:, 0] if truth.amin() == VOID else None
+            among = places_above(truth, VOID) if truth.aminmax().min == VOID else None
             yield (
                 band.contiguous() if band.stride(1) > 1 else band,
                 (truth if among is None else truth.index_select(0, among)).long(),
@@ -135,6 +135,29 @@ class Segmentation(Categorical):
             return 1
         channels, *size = image_shape
         return max(1, min(64, _BATCH_VALUES // (torch.Size(size).numel() * max(channels, len(self.classes), 16))))
+
+    def tables(self, evidence: Evidence) -> Sequence[Table]:
+        from surefoot.tasks.segmentation.exhibits import case_table, class_table
+
+        return [class_table(evidence, self.classes), case_table(evidence)]
+
+    def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
+        from surefoot.tasks.segmentation.exhibits import case_galleries, risk_gallery
+
+        return [*case_galleries(evidence, self.classes, self.background), risk_gallery(evidence)]
+
+    def export(self, evidence: Evidence) -> None:
+        if self.maps:
+            from surefoot.tasks.segmentation.maps import write_maps
+
+            write_maps(Path(self.maps).expanduser(), evidence)
+
+
+def _size(output: Output, batch: Batch, index: int) -> torch.Size:
+    """Of the grid on which an image is judged."""
+    if batch.targets is not None:
+        return batch.targets[index].shape
+    return (output.logits if batch.images is None else batch.images).shape[2:]
 
 
 def _joined(parts: Sequence[Rows]) -> Rows:

@@ -1,0 +1,96 @@
+"""One image's saved outputs: an .npz file with `logits` or `probabilities`, class axis first."""
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.lib import format as npy
+from torch import Tensor
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, some
+from surefoot.data.logits import Kind
+from surefoot.tasks.tensors import as_logits
+
+MOST_VALUES = 1 << 32
+_KINDS: dict[str, Kind] = {"logits": "logits", "logit": "logits"}
+_KINDS |= dict.fromkeys(("probabilities", "probability", "probs", "softmax"), "probabilities")
+_READ_HEADER = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+
+
+@dataclass(frozen=True)
+class SavedArray:
+    path: Path
+    entry: str
+    kind: Kind
+    shape: tuple[int, ...]
+    checksum: str
+
+    @classmethod
+    def found_in(cls, path: Path, kind: Kind | None) -> Self:
+        """From the header alone."""
+        with _opened(path) as archive:
+            names = {name: name.removesuffix(".npy").lower() for name in archive.namelist()}
+            known = sorted((name for name in names if names[name] in _KINDS), key=lambda name: _KINDS[names[name]])
+            if not known and not (kind and len(names) == 1):
+                raise InputError(
+                    f"{path} holds {some(names.values()) or 'nothing'}. Name the array logits or probabilities, "
+                    "or say with --kind what a single array is."
+                )
+            entry = (known or list(names))[0]
+            with archive.open(entry) as file:
+                shape, _, dtype = _READ_HEADER[npy.read_magic(file)](file)
+            checksum = digest(archive.getinfo(entry).CRC, shape)
+        if dtype.kind not in "biuf" or not 2 <= len(shape) <= 5 or not 0 < np.prod(shape, dtype=float) <= MOST_VALUES:
+            raise InputError(
+                f"{path} holds {dtype} values of shape {list(shape)}. Give up to {MOST_VALUES:,} numbers, "
+                "as (classes, height, width) or (classes, z, y, x)."
+            )
+        return cls(path, entry, kind or _KINDS[names[entry]], shape, checksum)
+
+    def shaped(self, dimensions: int) -> tuple[int, ...]:
+        """As (channels, *spatial), without a batch axis of 1, or the depth of 1 that nnU-Net gives a flat image."""
+        shape = list(self.shape)
+        while len(shape) > dimensions + 1 and 1 in shape[:2]:
+            shape.remove(1)
+        if len(shape) not in (dimensions, dimensions + 1):
+            raise InputError(f"{self.path} has the shape {list(self.shape)}, but its mask has {dimensions} axes.")
+        return (1, *shape)[-dimensions - 1 :]
+
+    def logits(self, dimensions: int, axes: str = "zyx") -> Tensor:
+        """(classes, *spatial). `axes` is the order in which a volume was saved."""
+        with _opened(self.path) as archive, archive.open(self.entry) as file:
+            stored = npy.read_array(file, allow_pickle=False)
+        precise = np.float64 if stored.dtype.itemsize > 4 else np.float32
+        values = torch.from_numpy(np.require(stored, precise, "W")).reshape(self.shaped(dimensions))
+        if self.kind == "probabilities" and stored.dtype.kind == "f":
+            values = _unsaturated(values, np.finfo(stored.dtype))
+        if dimensions == 3:
+            values = values.permute(0, *(1 + axes.index(axis) for axis in "zyx"))
+        try:
+            return as_logits(values[None].contiguous(), None, self.kind == "probabilities")[0]
+        except InputError as error:
+            raise InputError(f"{self.path}: {str(error).replace('pass logits=', 'give --kind logits')}") from None
+
+
+def _unsaturated(probs: Tensor, precision: np.finfo[Any]) -> Tensor:
+    """A 0, or a sigmoid's 1, only says that the rest was too small for this precision to show."""
+    if len(probs) == 1:
+        probs = torch.cat([(1 - probs).masked_fill_(probs == 1, float(precision.epsneg) / 2), probs])
+    return probs.masked_fill(probs == 0, float(precision.smallest_subnormal) / 2)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except InputError:
+        raise
+    except Exception as error:  # zipfile, zlib and numpy each fail in their own ways
+        raise InputError(f"{path} cannot be read as .npz ({error}). Save it again with numpy.savez.") from error

@@ -1,0 +1,124 @@
+"""A case's five panels, and risk-coverage curves, as SVG."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from colorsys import hsv_to_rgb
+from html import escape
+
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import printable
+from surefoot.core.exhibits import Picture
+from surefoot.tasks.pictures import picture
+from surefoot.tasks.segmentation.pixels import VOID, resized, resized_mask
+
+_SIDE, _GAP, _MOST_IN_LEGEND = 224, 6, 7
+_HEAT = torch.tensor([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]]) / 255
+_WRONG, _UNLABELLED = torch.tensor([1.0, 0.15, 0.15]), torch.tensor([0.85, 0.85, 0.8])
+_LINES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+
+
+def case_picture(
+    image: Tensor | None,
+    truth: Tensor,
+    maps: Mapping[str, Tensor],
+    classes: Sequence[str],
+    background: int | None,
+    caption: str,
+) -> Picture:
+    """From a flat (channels, height, width) image, its mask and its maps."""
+    size = [max(1, side * _SIDE // max(truth.shape)) for side in truth.shape]
+    truth, predicted, confidence = (
+        resized_mask(each, size) for each in (truth, maps["prediction"], maps["confidence"])
+    )
+    shown = torch.zeros(3, *size) if image is None else resized(_visible(image)[None], size)[0]
+    grey = shown.mean(0)[..., None].expand(-1, -1, 3)
+    colours = torch.tensor([hsv_to_rgb((0.5 + 0.382 * number) % 1, 0.75, 1) for number in range(len(classes))])
+    colours = torch.cat([colours, _UNLABELLED[None]])  # which VOID, being -1, picks
+
+    def painted(labels: Tensor) -> Tensor:
+        plain = labels == (len(classes) if background is None else background)
+        return torch.where(plain[..., None], grey * 0.7, grey.lerp(colours[labels.long()], 0.75))
+
+    wrong = (predicted != truth) & (truth != VOID)
+    panels = {
+        **({} if image is None else {"Image": shown.movedim(0, 2)}),
+        "Truth": painted(truth),
+        "Prediction": painted(predicted),
+        "Error": torch.where(wrong[..., None], _WRONG, grey * 0.5),
+        "Uncertainty": _heat(2 * (1 - confidence)),
+    }
+    parts = []
+    for column, (title, pixels) in enumerate(panels.items()):
+        left, uri = column * (_SIDE + _GAP), picture(pixels.movedim(2, 0), "", _SIDE).uri
+        parts += [
+            _text(left + 2, 15, title),
+            f'<image x="{left}" y="22" width="{size[1]}" height="{size[0]}" href="{uri}"/>',
+        ]
+    numbers, counts = torch.stack([truth, predicted]).unique(return_counts=True)
+    present = [number for number in numbers[counts.argsort(descending=True)].tolist() if number != background]
+    for column, number in enumerate(present[:_MOST_IN_LEGEND]):
+        fill = "#" + bytes((colours[number] * 255).byte().tolist()).hex()
+        parts += _key(2 + column * 162, size[0] + 40, fill, "void" if number == VOID else classes[number][:20])
+    return _svg(5 * _SIDE + 4 * _GAP, size[0] + 48, parts, caption)
+
+
+def risk_picture(risks: Mapping[str, Tensor], caption: str) -> Picture:
+    """Each curve is the mean Dice of the first 1, 2, ... cases. The last, drawn dashed, is the best possible."""
+    left, top, width, height = 64, 14, 720, 250
+    values = torch.cat(list(risks.values()))
+    low = min(0.8, int(values.min() * 10) / 10)
+    high = min(1.0, max(low + 0.2, int(values.max() * 10 + 1) / 10))
+    parts = [
+        _text(left + width / 2, top + height + 40, "Share of cases accepted, highest quality score first", "middle")
+    ]
+    for step in range(5):
+        y = top + height * (1 - step / 4)
+        parts += [
+            f'<path d="M{left} {y}h{width}" stroke="#ddd"/>',
+            _text(left - 6, y + 4, f"{low + (high - low) * step / 4:.2f}", "end"),
+            _text(left + width * step / 4, top + height + 18, f"{step / 4:.0%}", "middle"),
+        ]
+    for row, (name, curve) in enumerate(risks.items()):
+        ideal = row == len(risks) - 1
+        colour, stops = (
+            "#888" if ideal else _LINES[row % len(_LINES)],
+            torch.linspace(0, len(curve) - 1, 200).long().unique(),
+        )
+        xs, ys = left + width * (stops + 1) / len(curve), top + height * (high - curve[stops]) / (high - low)
+        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs.tolist(), ys.tolist(), strict=True))
+        dashes = ' stroke-dasharray="5 4"' * ideal
+        parts += [f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"{dashes}/>']
+        parts += _key(left + width + 24, top + 14 + 22 * row, colour, name)
+    parts.append(
+        f'<g transform="rotate(-90)">{_text(-top - height / 2, 16, "Mean Dice of accepted cases", "middle")}</g>'
+    )
+    return _svg(5 * _SIDE + 4 * _GAP, top + height + 50, parts, caption)
+
+
+def _visible(image: Tensor) -> Tensor:
+    image = image.float().cpu() if len(image) == 3 else image[:1].float().cpu().expand(3, -1, -1)
+    low, high = image.aminmax()
+    return image if low >= 0 and high <= 1 else (image - low) / (high - low).clamp(min=1e-9)
+
+
+def _heat(values: Tensor) -> Tensor:
+    place = values.clamp(0, 1) * (len(_HEAT) - 1)
+    return _HEAT[place.floor().long()].lerp(_HEAT[place.ceil().long()], place.frac()[..., None])
+
+
+def _text(x: float, y: float, words: str, anchor: str = "start") -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(printable(words))}</text>'
+
+
+def _key(x: float, y: float, colour: str, name: str) -> list[str]:
+    return [f'<rect x="{x}" y="{y - 11}" width="12" height="12" fill="{colour}"/>', _text(x + 17, y, name)]
+
+
+def _svg(width: int, height: int, parts: Sequence[str], caption: str) -> Picture:
+    drawing = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="system-ui, sans-serif" '
+        f'font-size="14" fill="#333" style="background:#fff">{"".join(parts)}</svg>'
+    )
+    return Picture(f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}", caption)

@@ -1,0 +1,77 @@
+"""A method's answer for each pixel, as maps; and those as files that lie exactly over the masks."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import Lazy
+from surefoot.core.pipeline import Output
+from surefoot.core.task import Evidence
+from surefoot.data.files import listing
+from surefoot.methods.mixture import entropy
+from surefoot.tasks.segmentation.encoding import voc_colours
+from surefoot.tasks.segmentation.masks import MaskFile
+from surefoot.tasks.segmentation.nifti import write_like
+from surefoot.tasks.segmentation.pixels import bands, resized
+
+_MARKER = "surefoot-maps.txt"
+
+
+@torch.inference_mode()
+def maps_of(output: Output, size: Sequence[int]) -> dict[str, Tensor]:
+    """Of the first image. Entropy and mutual information are shares of the most that there can be."""
+    classes, parts = output.logits.shape[1], []
+    for _, band in bands(output.logits[0], size, max(1, (1 << 22) // classes)):
+        log_probs = band.log_softmax(0)
+        top, prediction = log_probs.max(0)
+        parts.append((prediction.short(), top.exp(), entropy(log_probs, 0) / math.log(classes)))
+    columns = zip(("prediction", "confidence", "entropy"), zip(*parts, strict=True), strict=True)
+    maps = {name: torch.cat(pieces).view(tuple(size)).cpu() for name, pieces in columns}
+    if output.mutual_information is not None:
+        maps["mutual_information"] = resized(output.mutual_information[:1, None], size)[0, 0].cpu() / math.log(classes)
+    return maps
+
+
+def check_folder(folder: Path) -> None:
+    """Before any work is done, and so that nothing of the user's is overwritten."""
+    if folder.exists() and not (folder / _MARKER).exists():
+        held = [name for names in listing(folder) for name in names] if folder.is_dir() else ["a file"]
+        if held:
+            raise InputError(f"{folder} holds {some(held, 3)}, and no maps. Give task.maps a new folder.")
+
+
+def write_maps(folder: Path, evidence: Evidence) -> None:
+    """KIND/CASE.png, or KIND/CASE.nii.gz for NIfTI masks."""
+    images = evidence.images
+    masks = images.targets.keys if isinstance(images.targets, Lazy) else [None] * len(images)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _MARKER).write_text(f"{evidence.method}\n")
+        for case, mask, (batch, run) in zip(images.ids, masks, evidence.replay(range(len(images))), strict=True):
+            for kind, values in maps_of(run(), batch.targets[0].shape).items():
+                path = folder.joinpath(kind, *(part for part in re.split(r"[/\\:]", case) if part.strip(".")))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                _write(path, values, mask.path if isinstance(mask, MaskFile) else None)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written ({error.strerror}). Give task.maps another folder.") from error
+
+
+def _write(path: Path, values: Tensor, source: Path | None) -> None:
+    if values.dim() == 3 and source:
+        write_like(Path(f"{path}.nii.gz"), values.numpy(), source)
+    elif values.dim() == 3:
+        np.save(f"{path}.npy", values.numpy())
+    elif values.is_floating_point() or values.max() > 255:
+        levels = values.clamp(0, 1).mul(65535).round() if values.is_floating_point() else values
+        Image.fromarray(levels.numpy().astype(np.uint16)).save(f"{path}.png")
+    else:
+        image = Image.fromarray(values.byte().numpy())
+        image.putpalette(voc_colours().tobytes())
+        image.save(f"{path}.png")

@@ -14,7 +14,7 @@ _POSITIVE = (1 << 62) - 1
 
 def derive(seed: int, *purpose: object) -> int:
     """An independent, non-negative seed for one purpose."""
-    text = "\0".join(str(part) for part in (seed, *purpose))
+    text = "\0".join(map(str, (seed, *purpose)))
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()) & _POSITIVE
 
 

@@ -14,10 +14,11 @@ INTAKES: list[type[Intake]] = [DetectionIntake, SegmentationIntake, Classificati
 
 
 def choose_intake(table: Mapping[str, Any], fits: Callable[[type[Intake]], bool]) -> Intake:
-    """The one that the [task] table names, or else the first that fits."""
+    """The one that the [task] table names or that alone knows its keys, or else the first that fits."""
     options = dict(table)
     if (name := options.pop("name", None)) is None:
-        return next(filter(fits, INTAKES))(options)
+        knowing = [intake for intake in INTAKES if options.keys() <= intake.options_type.model_fields.keys()]
+        return (knowing[0] if len(knowing) == 1 else next(filter(fits, INTAKES)))(options)
     known = {intake.name: intake for intake in INTAKES}
     if name not in known:
         raise unknown_name("task", str(name), known)

@@ -77,9 +77,9 @@ def warped(objects: Objects, warp: Warp, index: int) -> Objects:
     """Each box becomes the one that encloses its moved outline, cut to the frame. `index` is its image."""
     if not len(objects.table):
         return objects
-    x1, y1, x2, y2 = (objects.table[:, :4] / objects.frame * 2 - 1).T
-    xs, ys = (x1, (x1 + x2) / 2, x2), (y1, (y1 + y2) / 2, y2)
-    source = torch.stack([torch.stack([x, y], dim=1) for x in xs for y in ys], dim=1)
+    near, far = (objects.table[:, None, :4] / objects.frame * 2 - 1).chunk(2, -1)
+    steps = torch.linspace(0, 1, 2 if warp.displacement is None else 13, dtype=torch.float64)
+    source = near.lerp(far, torch.cartesian_prod(steps, steps))
     affine = warp.affine[index].cpu().double()
     back = affine[:, :2].inverse().T
     points = (source - affine[:, 2]) @ back

@@ -82,8 +82,11 @@ class DetectionIntake(Intake):
         return aligned(images, model.classes)
 
     def task(self, classes: tuple[str, ...]) -> Task:
+        from surefoot.tasks.detection.export import check_destination
         from surefoot.tasks.detection.task import Detection
 
+        if self.options.save:
+            check_destination(Path(self.options.save).expanduser())
         return Detection(classes, self._numbers, self.options)
 
 

@@ -18,6 +18,8 @@ class DetectionOptions(Options):
     precision: float | None = Field(None, gt=0, le=1)  # that recommended thresholds aim at; None: the best LRP
     names: str = ""  # a file of the class names behind the numbers in saved boxes
     ood_images: int | None = Field(None, ge=1)  # behind saved boxes, which name no image where nothing was found
+    # A file for the recommended method's boxes. It changes no result, so it stays out of the cache's keys.
+    save: str = Field("", repr=False)
 
     @property
     def most_boxes(self) -> int:

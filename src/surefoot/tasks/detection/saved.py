@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import MAX_CLASSES, numbered
@@ -39,7 +40,9 @@ def labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> J
     sizes = {objects.size for objects in truth.objects}
     if any(((0, 0) if file.in_shares else (1, 1)) in sizes for file in files):  # only the images can convert the units
         truth = replace(truth, objects=sized(truth, *find_files(truth, source)))
-    images = ImageSet(name, truth.names, None, list(truth.objects), (), truth.classes)
+    # With no pixels to tell by, an image is known again by its name and its objects.
+    marks = [digest(image, each.table[:, :4]).encode() for image, each in zip(truth.names, truth.objects, strict=True)]
+    images = ImageSet(name, truth.names, None, list(truth.objects), marks, truth.classes)
     highest = max((int(file.table[:, 4].max()) for file in files if len(file.table)), default=0)
     classes = truth.classes or files[0].names or numbered(max(len(classes_of(images)), min(highest + 1, MAX_CLASSES)))
     images = aligned(images, classes if like is None else like.images.classes or ())
@@ -49,7 +52,9 @@ def labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> J
     for file in files:
         table = _classified(file, truth, classes, notes)
         table[:, 4] = numbers[table[:, 4].long()]
-        outputs.append(_placed(file, table, truth, source))
+        outputs.append(found := _placed(file, table, truth, source))
+        if bare := sum(not len(each.table) for each in found):
+            notes.append(f"{file.path} has no box in {bare:,} of the {len(found):,} images; their objects are misses.")
     return Joined(replace(images, outputs=tuple(outputs)), truth, notes)
 
 
@@ -99,7 +104,7 @@ def _placed(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) ->
         places = {str(int(stem)): at for stem, at in places.items() if stem.isdecimal()} | places
     places |= {name: at for at, name in enumerate(truth.names)}
     ids = {name: at for at, name in enumerate(truth.image_ids)}
-    places = ids | places | ids if file.numbered_as_truth else places
+    places = places | ids if file.numbered_as_truth else places
     if not (file.in_shares or file.numbered_as_truth):
         table[:, :2] -= truth.first_pixel
     parts = by_image(table, file.owners, places, len(stems), file.path, f"those of {source}")

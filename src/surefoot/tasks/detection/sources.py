@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -35,7 +36,10 @@ def holds_boxes(source: Any) -> bool:
         return any(map(holds_boxes, source.values()))
     if not isinstance(source, str | PathLike):
         return dataset.recognises(source)
-    return _locate(Path(source).expanduser(), "test") is not None
+    try:
+        return _locate(Path(source).expanduser(), "test") is not None
+    except InputError:  # about which of several sets to take
+        return True
 
 
 def read_truth(source: str | PathLike[str], split: Split) -> Annotations:
@@ -62,14 +66,17 @@ def _locate(path: Path, split: Split, depth: int = 0) -> tuple[Format, Path, Pat
 def open_set(source: Any, split: Split, labelled: bool) -> ImageSet:
     if isinstance(source, Mapping):
         return _joined({name: open_set(part, split, labelled) for name, part in source.items()})
-    if not labelled and not (isinstance(source, str | PathLike) and holds_boxes(source)):
+    if not labelled:
+        with suppress(InputError):  # annotations, if there are any, say which images make up the split
+            if isinstance(source, str | PathLike):
+                return set_of_files(Path(source), *find_files(read_truth(source, split), source))
         return open_images(source, split, labelled=False)
     if not isinstance(source, str | PathLike):
         return dataset.read(source)
     truth = read_truth(source, split)
     root, files = find_files(truth, source)
     images = set_of_files(Path(source), root, files)
-    return replace(images, targets=sized(truth, root, files), classes=truth.classes) if labelled else images
+    return replace(images, targets=sized(truth, root, files), classes=truth.classes)
 
 
 def find_files(truth: Annotations, source: Any) -> tuple[Path, list[str]]:

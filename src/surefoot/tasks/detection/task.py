@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from surefoot.tasks.claims import claim_outcomes
 from surefoot.tasks.detection import exhibits, pictures
 from surefoot.tasks.detection.answers import Answers
 from surefoot.tasks.detection.boxes import ORDINARY, warped
+from surefoot.tasks.detection.export import save_boxes
 from surefoot.tasks.detection.heads import Anchored
 from surefoot.tasks.detection.matching import HIT
 from surefoot.tasks.detection.merging import Merger
@@ -107,6 +109,10 @@ class Detection(Task):
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         drawn = pictures.box_gallery(exhibits.most_telling(evidence), self.classes, self.options.threshold)
         return [drawn, pictures.reliability_gallery(evidence, self.classes)]
+
+    def export(self, evidence: Evidence) -> None:
+        if self.options.save:
+            save_boxes(Path(self.options.save).expanduser(), evidence, self.classes)
 
     def notes(self, evidence: Evidence) -> Sequence[str]:
         return exhibits.notes(evidence, self.options)

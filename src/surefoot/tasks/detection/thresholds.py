@@ -73,7 +73,7 @@ class Thresholds(AveragePrecision):
         for label in np.flatnonzero(objects[-1]):
             boxes, own = candidates(ranks.by_class[label]), objects[:, label]
             chosen = shared.copy()
-            for fold in np.flatnonzero(own >= FEWEST_OBJECTS):
+            for fold in np.flatnonzero(own >= FEWEST_OBJECTS).tolist():
                 chosen[fold] = boxes.threshold(fold, own[fold], wanted)
             table[label, 1] = chosen[-1]
             if resampling.groups > 1:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
-import torch
 from torch import nn
 
 from surefoot.core.digest import digest
@@ -33,8 +33,10 @@ def open_detector_source(name: str, options: ModelOptions, model: Any = None) ->
             return _huggingface(rest, options)
         if re.fullmatch(r".+\.py(:\w*)?", name, re.IGNORECASE):
             factory = UserFunction.named(name)
-            source = _own(factory(**options.arguments), options)
-            return replace(source, digest=digest(source.digest, code_digest(factory), options.arguments))
+            build = partial(factory, **options.arguments)
+            source = _own(build(), options)
+            key = digest(source.digest, code_digest(factory), options.arguments)
+            return replace(source, build=build, builds_anew=True, digest=key)
     raise InputError(f"'{name}' does not name a detector. Write torchvision:NAME, hf:NAME or file.py:factory.")
 
 
@@ -53,17 +55,11 @@ def _own(model: Any, options: ModelOptions) -> Source:
     classes = tuple(map(str, [names[key] for key in sorted(names)] if isinstance(names, Mapping) else names))
     if not isinstance(model, nn.Module):
         opaque = "a plain callable is a black box, so it takes no dropout, training or other weights"
-        return Source(Function(model), replace(_AS_THEY_ARE, classes=classes), True, opaque=opaque, digest=_key(model))
+        # Its weights cannot be seen, so no earlier run's results can be trusted to be its own.
+        return Source(Function(model), replace(_AS_THEY_ARE, classes=classes), True, opaque=opaque, digest=uuid4().hex)
     module = copy.deepcopy(model).cpu().float()
     card = _card(module)
     return Source(module, replace(card, classes=classes or card.classes), options.pretrained)
-
-
-def _key(function: Any) -> str:
-    """What a callable holds cannot all be seen, so its answer on a made-up image stands in for its weights."""
-    image = torch.rand(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-    with torch.no_grad():
-        return digest(repr(function(nn.functional.interpolate(image, 256, mode="bilinear"))), code_digest(function))
 
 
 def _card(module: Any) -> Card:

@@ -34,11 +34,8 @@ def locate(path: Path, split: Split) -> Path | None:
 
 
 def read(path: Path, located: Path, split: Split) -> Annotations:
-    if located.is_file():
-        config = _config(located)
-        images, classes = _listed_images(located, config, split), names_in(located)
-    else:
-        images, classes = _images_in(located), _names_near(located)
+    images = _listed_images(located, _config(located), split) if located.is_file() else _images_in(located)
+    classes = names_in(located) if located.is_file() else _names_near(located)
     if images:
         labels = [_twin(image, "images", "labels").with_suffix(".txt") for image in images]
         if not any(map(Path.is_file, labels)):
@@ -111,7 +108,7 @@ def _yaml_in(folder: Path) -> Path | None:
 def _names_near(folder: Path) -> tuple[str, ...] | None:
     homes = [_twin(folder, "images", "labels"), *folder.parents[:2]]
     file = next(filter(None, (_yaml_in(home) or child(home, *_NAME_LISTS) for home in homes)), None)
-    return file and names_in(file)
+    return names_in(file) if file else None
 
 
 def _listed_images(file: Path, config: dict[str, Any], split: Split) -> list[Path]:

@@ -1,0 +1,88 @@
+"""Small sets of boxes, written as users' files."""
+
+import json
+
+import numpy as np
+from PIL import Image
+
+import surefoot
+from surefoot.engine.findings import CLEAN
+
+
+def truth_of(objects, images=1, categories=((1, "a"),), size=(1000, 1000)):
+    """From (image id, category id, [x, y, width, height]), and 1 after that for a crowd."""
+    return {
+        "info": {},
+        "images": [{"id": n, "file_name": f"{n}.png", "width": size[0], "height": size[1]} for n in range(images)],
+        "categories": [{"id": number, "name": name} for number, name in categories],
+        "annotations": [
+            {"id": n + 1, "image_id": i, "category_id": c, "bbox": b, "area": b[2] * b[3], "iscrowd": sum(crowd)}
+            for n, (i, c, b, *crowd) in enumerate(objects)
+        ],
+    }
+
+
+def results_of(boxes):
+    return [{"image_id": i, "category_id": c, "bbox": box, "score": score} for i, c, box, score in boxes]
+
+
+def written(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    return path
+
+
+def scored(folder, truth, boxes, methods="vanilla", **task):
+    files = written(folder / "results.json", results_of(boxes)), written(folder / "truth.json", truth)
+    return surefoot.score(*files, methods=methods, settings={"task": task}).findings
+
+
+def values(findings, method="vanilla", condition=CLEAN):
+    return {name: each.value for name, each in findings.evaluations[method, condition].metrics.items()}
+
+
+def table(findings, name):
+    found = next(each for each in findings.tables if each.name == name)
+    return [dict(zip(found.columns, row, strict=True)) for row in found.rows]
+
+
+def random_scene(seed, images=12, classes=(1, 4, 9), crowds=0.15):
+    """On a coarse grid, so that scores tie, IoUs tie, and IoUs fall exactly on thresholds."""
+    random, objects, boxes = np.random.default_rng(seed), [], []
+
+    def box():
+        return [*random.integers(0, 8, 2).tolist(), *random.integers(4, 12, 2).tolist()]
+
+    for image in range(images):
+        for _ in range(random.integers(0, 7)):
+            label, place = int(random.choice(classes)), box()
+            objects.append((image, label, place, int(random.random() < crowds)))
+            for _ in range(random.integers(0, 3)):
+                near = (np.array(place) + random.integers(-1, 2, 4)).tolist()
+                boxes.append((image, label, near, int(random.integers(5, 21)) / 20))
+        boxes += [(image, int(random.choice(classes)), box(), int(random.integers(1, 15)) / 20) for _ in range(3)]
+    random.shuffle(order := np.arange(len(boxes)))
+    return truth_of(objects, images, [(n, f"class {n}") for n in classes]), [boxes[at] for at in order]
+
+
+def squares(folder, count=10, size=(64, 48)):
+    """A COCO set of black images, each with one red or green square."""
+    objects = []
+    folder.mkdir(parents=True, exist_ok=True)
+    for n in range(count):
+        pixels, x, y = np.zeros((size[1], size[0], 3), np.uint8), 10 + 2 * n, 8 + n
+        pixels[y : y + 16, x : x + 16, n % 2] = 255
+        Image.fromarray(pixels).save(folder / f"{n}.png")
+        objects.append((n, (1, 3)[n % 2], [x, y, 16, 16]))
+    return written(folder / "truth.json", truth_of(objects, count, [(1, "red"), (3, "green")], size))
+
+
+def voc_xml(objects, size=(64, 48)):
+    """From (name, corners), and any more XML to go into the object."""
+
+    def entry(name, corners, more=""):
+        box = "".join(f"<{tag}>{v}</{tag}>" for tag, v in zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True))
+        return f"<object><name>{name}</name>{more}<bndbox>{box}</bndbox></object>"
+
+    body = "".join(entry(*each) for each in objects)
+    return f"<annotation><size><width>{size[0]}</width><height>{size[1]}</height></size>{body}</annotation>"

@@ -90,7 +90,8 @@ def confusion(entry: Entry) -> Confusion | None:
 
 def heading(column: str) -> str:
     """Of a column of a task's own table."""
-    return GLOSSARY[column].title if column in GLOSSARY else (column[:1].upper() + column[1:]).replace("_", " ")
+    words = (column[:1].upper() + column[1:]).replace("_", " ").replace("Iou", "IoU")
+    return GLOSSARY[column].title if column in GLOSSARY else words
 
 
 def cell(value: str | float | None) -> str:

@@ -1,7 +1,7 @@
 """What tasks share whose answer is a distribution over classes, for an image or for each of its pixels."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -35,15 +35,13 @@ def categorical_outcomes(
     `among` picks the answers that count; `truth`, `positions` and `blocks` are then of those alone.
     """
     by_class, summary = logits.T, logits.new_empty(5, len(logits))
-    if truth is None or among is not None:
-        labels = torch.zeros(len(logits), dtype=torch.int64, device=logits.device)
-        labels = labels if truth is None or among is None else labels.scatter_(0, among, truth)
-    else:
-        labels = truth
-    for run, count in _tiles(logits):
-        _summarise(
-            *(each[:, run].unflatten(1, (count, -1)).transpose(0, 1) for each in (by_class, labels[None], summary))
-        )
+    labels = torch.zeros(len(logits), dtype=torch.int64, device=logits.device) if truth is None else truth
+    if truth is not None and among is not None:
+        labels = truth.new_zeros(len(logits)).scatter_(0, among, truth)
+    marks = torch.arange(len(by_class), dtype=logits.dtype, device=logits.device)[:, None] * _MARK
+    width = round_size(_TILE / len(by_class)) if logits.is_cpu else len(logits) + 1
+    for tiles in zip(*(_tiles(rows, width) for rows in (by_class, labels[None], *summary[:, None])), strict=True):
+        _summarise(marks, *tiles)
 
     def counted(values: Tensor) -> Tensor:
         return values if among is None else values.index_select(-1, among)
@@ -68,28 +66,25 @@ def categorical_outcomes(
     return Outcomes(confidence, rank, predicted == truth, predicted, positions, blocks, truth, losses, probs)
 
 
-def _tiles(logits: Tensor) -> Iterator[tuple[slice, int]]:
-    """Runs of answers, and how many equal tiles each makes: one a thread, which then stays in that core's cache."""
-    answers, classes = logits.shape
-    count, width = (torch.get_num_threads(), round_size(_TILE / classes)) if logits.is_cpu else (1, answers + 1)
-    whole = answers - answers % (count * width)
-    yield from ((slice(start, start + count * width), count) for start in range(0, whole, count * width))
-    if whole < answers:
-        yield slice(whole, answers), 1
+def _tiles(rows: Tensor, width: int) -> list[Tensor]:
+    """Views of (tiles, rows, width), and of what is left. Each thread gets a tile, which stays in its core's cache."""
+    count = torch.get_num_threads()
+    steps, left = divmod(rows.shape[1], count * width)
+    whole, rest = rows.split([steps * count * width, left], dim=1)
+    return [*whole.unflatten(1, (steps, count, width)).permute(1, 2, 0, 3), *([rest[None]] if left else [])]
 
 
-def _summarise(logits: Tensor, labels: Tensor, summary: Tensor) -> None:
+def _summarise(marks: Tensor, logits: Tensor, labels: Tensor, *summary: Tensor) -> None:
     """Fills in the summary of (tiles, classes, answers) logits: the top logit; its class; the true logit less the top
     one; and the sum of the other classes' odds against the top one, and of their squares.
 
     Leaving the top class out of the sum is what keeps answers in order where their confidence rounds to 1.
     """
-    top, predicted, shortfall, others, squares = summary.split(1, dim=1)
+    top, predicted, shortfall, others, squares = summary
     odds = logits.clone(memory_format=torch.contiguous_format)  # the one read from main memory
     odds -= torch.amax(odds, 1, keepdim=True, out=top)
     torch.gather(odds, 1, labels, out=shortfall)
     # Several times quicker than argmax: each class adds its own tiny mark, which only the top one's 0 does not absorb.
-    marks = torch.arange(odds.shape[1], dtype=odds.dtype, device=odds.device)[:, None] * _MARK
     torch.add(marks, odds, alpha=_LOG2_E, out=odds)
     torch.amax(odds, 1, keepdim=True, out=predicted).div_(_MARK)
     odds.exp2_().scatter_(1, predicted.long(), 0.0)

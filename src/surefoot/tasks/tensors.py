@@ -65,8 +65,8 @@ def as_labels(labels: Tensor, logits: Tensor, void: int | Sequence[int] | None =
     if stray or not whole or (high >= classes and known.aminmax().max >= classes):
         wrong = ((numbers < 0) | (numbers >= classes)) & ~torch.isin(numbers, numbers.new_tensor(void))
         mend = f"Number them from 0 to {classes - 1}" + ", or name it as void" * (logits.dim() > 2)
-        value = labels[wrong | (numbers != labels)][0].item()
-        raise InputError(f"The label {value} is out of range for {classes} classes. {mend}.")
+        label = labels[wrong | (numbers != labels)][0].item()
+        raise InputError(f"The label {label} is out of range for {classes} classes. {mend}.")
     return known
 
 

@@ -52,6 +52,8 @@ class CocoMask:
 def find_annotations(path: Path, split: Split) -> Path | None:
     if path.is_file():
         return path if path.suffix.lower() == ".json" else None
+    if (beside := path.absolute().parent / f"annotations/instances_{path.absolute().name}.json").is_file():
+        return beside
     for pattern in _USUAL_PLACES:
         if names := sorted(str(file.relative_to(path)) for file in path.glob(pattern)):
             return path / of_split(path, names, split)[0]

@@ -34,6 +34,8 @@ def find_folders(path: Path, split: Split, masks: str = "") -> Folders | None:
     if not path.is_dir():
         return None
     candidates = [found] if (found := _beside(path.absolute(), masks)) else _below(path, masks, _DEEPEST)
+    if not candidates and masks and (path.absolute().parent / masks).is_dir():
+        candidates = [Folders(path, path.absolute().parent / masks)]
     candidates = [inner for each in candidates for inner in _by_split(each)]
     if len(candidates) > 1:
         names = [_split_label(each.images, path) for each in candidates]
@@ -45,9 +47,9 @@ def find_folders(path: Path, split: Split, masks: str = "") -> Folders | None:
     return _with_list(candidates[0], split) if candidates else None
 
 
-def has_masks(path: Path, masks: str = "") -> bool:
+def has_masks(path: Path) -> bool:
     try:
-        return find_folders(path, "test", masks) is not None
+        return find_folders(path, "test") is not None
     except InputError:  # about which of several to take
         return True
 

@@ -63,7 +63,7 @@ def open_segmenter(
         trained=trained,
         fresh=fresh,
         wrap=partial(Segmenter, preprocess=preprocess, scores=scores, presentation=presentation),
-        preprocess=replace(preprocess, **flat),  # type: ignore[arg-type]
+        preprocess=replace(preprocess, **flat),
         preprocess_origin="; ".join([origin, *_described(presentation)]),
         classes=train_classes or classes,
         assumed=bool(options.weights and card.preprocess) and not (data.preprocess or states_everything(options)),
@@ -85,7 +85,7 @@ def _preprocess(
     if options.resize and options.size:
         raise InputError("A segmenter's images are never cropped. Give --size, or --resize for the shorter side.")
     whole = None if task.tile and not options.size else preprocess.crop or preprocess.resize
-    return replace(preprocess, **{"resize": whole, "crop": None} | own), origin
+    return replace(replace(preprocess, resize=whole, crop=None), **own), origin
 
 
 def _presentation(

@@ -80,7 +80,7 @@ def open_tensors(values: Any, truth: Any, options: SegmentationOptions) -> tuple
     values, truth = (each if each is None else torch.as_tensor(each).cpu() for each in (values, truth))
     kind = options.kind or ("probabilities" if 0 <= values.min() <= values.max() <= 1 else "logits")
     logits = as_logits(values, truth, kind == "probabilities")
-    void = options.void and [value for value in options.void if isinstance(value, int)]
+    void = None if options.void is None else [value for value in options.void if isinstance(value, int)]
     masks = None if truth is None else as_labels(truth, logits, void)
     ids, classes = numbered(len(logits)), numbered(logits.shape[1])
     return ImageSet("The outputs", ids, None, masks, (), classes, outputs=(logits,)), [

@@ -75,11 +75,11 @@ class Segmenter(nn.Module):
         ramps = [torch.arange(1.0, side + 1, device=images.device) for side in window]
         weight = reduce(lambda grid, ramp: grid[..., None] * ramp, (ramp.minimum(ramp.flip(0)) for ramp in ramps))
         total, weights = None, weight.new_zeros(size)
-        for place in product(*map(self._spans, size, window)):
-            logits = resized(self._padded(images[(..., *place)].contiguous(), tile), window) * weight
+        for place in product([slice(None)], [slice(None)], *map(self._spans, size, window)):
+            logits = resized(self._padded(images[place].contiguous(), tile), window) * weight
             total = logits.new_zeros(*logits.shape[:2], *size) if total is None else total
-            total[(..., *place)] += logits
-            weights[place] += weight
+            total[place] += logits
+            weights[place[2:]] += weight
         assert total is not None
         return total / weights
 
@@ -94,7 +94,7 @@ class Segmenter(nn.Module):
         if not any(margins):
             return self._logits(images)
         padded = functional.pad(images, [each for margin in reversed(margins) for each in (0, margin)])
-        return resized(self._logits(padded), padded.shape[2:])[(..., *map(slice, size))]
+        return resized(self._logits(padded), padded.shape[2:])[tuple(map(slice, (None, None, *size)))]
 
     def _logits(self, images: Tensor) -> Tensor:
         values = unwrap(self.bare(images))

@@ -67,31 +67,21 @@ class Cases(Tally):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
-        self._pieces: list[Tensor] = []
+        self._open: Tensor | int = 0  # the totals so far of the image whose pieces are coming
         self._least_sure = 1.0
 
     def update(self, outcomes: Outcomes) -> None:
-        piece, classes, bins = outcomes.extras["piece"], self.layout.classes, self.layout.bins
+        piece = outcomes.extras["piece"]
         if len(outcomes.confidence):
-            assert outcomes.probs is not None
-            cells = bin_of(outcomes.confidence, bins).add_(outcomes.predicted, alpha=bins)
-            confidence = cells.bincount(outcomes.confidence.double(), classes * bins).view(classes, bins)
-            misses, hits = (
-                cells.add_(outcomes.correct, alpha=classes * bins)
-                .bincount(None, 2 * classes * bins)
-                .view(2, classes, bins)
-            )
-            assert outcomes.truth is not None
-            columns = [outcomes.truth.bincount(None, classes), outcomes.probs().sum(0), (misses + hits).sum(1)]
-            table = torch.cat([torch.stack(columns, 1), hits, confidence], 1).cpu()
-            self._pieces = [sum(self._pieces, table)]
+            self._open = self._open + _by_class(outcomes, self.layout)
             self._least_sure = min(self._least_sure, outcomes.confidence.amin().item())
-        if piece.last and self._pieces:
-            self._close(self._pieces.pop(), piece)
+        if piece.last and isinstance(self._open, Tensor):
+            self._close(self._open, piece)
+            self._open, self._least_sure = 0, 1.0
 
     def _close(self, table: Tensor, piece: Piece) -> None:
-        bins, block, foreground = self.layout.bins, piece.block.cpu(), piece.foreground
-        (true, mass, predicted), (hits, confidence) = table[:, :3].T, table[:, 3:].split(bins, dim=1)
+        block, foreground = piece.block.cpu(), piece.foreground
+        (true, mass, predicted), (hits, confidence) = table[:, :3].T, table[:, 3:].chunk(2, dim=1)
         dice = (2 * hits.sum(1) / (true + predicted)).masked_fill(~foreground, math.nan)
         gaps = hits - confidence
         foreground_gaps = torch.cat([gaps[foreground].sum(0), predicted[foreground].sum(0, keepdim=True)])
@@ -108,7 +98,6 @@ class Cases(Tally):
             quality.nan_to_num(self._least_sure),  # where nothing was found, the doubt is whether something was missed
         ]
         self.keep(cases=torch.stack([piece.position[0].cpu(), block[0], *figures])[None])
-        self._least_sure = 1.0
 
     def compute(self, resampling: Resampling) -> Evaluation:
         weights, cases = resampling.weights, self.column("cases")
@@ -133,6 +122,18 @@ def ranked_cases(cases: Tensor) -> Ranked:
     right, wrong = ([quality, torch.full_like(dice, side), share, block] for side, share in ((1, dice), (0, 1 - dice)))
     answers = torch.cat([torch.stack(right), torch.stack(wrong)], dim=1)
     return Ranked(answers, answers)
+
+
+def _by_class(outcomes: Outcomes, layout: Layout) -> Tensor:
+    """A row a class: true pixels, summed probability, predicted pixels, then their hits and confidence by bin."""
+    assert outcomes.truth is not None and outcomes.probs is not None
+    classes, size = layout.classes, layout.classes * layout.bins
+    cells = bin_of(outcomes.confidence, layout.bins).add_(outcomes.predicted, alpha=layout.bins)
+    misses, hits = cells.add(outcomes.correct, alpha=size).int().bincount(None, 2 * size).cpu().view(2, classes, -1)
+    home = "cpu" if cells.is_mps else cells.device  # MPS has no doubles
+    confidence = cells.to(home).bincount(outcomes.confidence.to(home).double(), size).cpu().view(classes, -1)
+    totals = [outcomes.truth.int().bincount(None, classes).cpu(), outcomes.probs().sum(0).cpu(), (misses + hits).sum(1)]
+    return torch.cat([torch.stack([each.double() for each in totals], dim=1), hits, confidence], dim=1)
 
 
 def _overlap(outcomes: Outcomes, classes: int) -> Tensor:

@@ -1,0 +1,197 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import minimize_scalar
+from sklearn import metrics as sk
+from torch.nn import functional
+
+from surefoot import InputError, Scorer, fit_temperature
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Output
+from surefoot.tasks.segmentation.pixels import VOID, bands, resized_mask
+from surefoot.tasks.segmentation.task import Segmentation
+
+
+def measure(labels, *, logits=None, probs=None, **options):
+    scorer = Scorer(**options)
+    scorer.update(logits, torch.as_tensor(labels), probs=probs)
+    return scorer.compute()
+
+
+def sure_of(predicted, classes):
+    return 5.0 * functional.one_hot(torch.tensor(predicted), classes).movedim(-1, 1)
+
+
+def random_case(seed, size=(3, 40, 50), classes=5):
+    generator = torch.Generator().manual_seed(seed)
+    masks = torch.randint(classes, size, generator=generator)
+    logits = 2 * torch.randn(size[0], classes, *size[1:], generator=generator)
+    logits += 3 * functional.one_hot(masks, classes).movedim(-1, 1)
+    return logits, masks.masked_fill(torch.rand(size, generator=generator) < 0.1, 255)
+
+
+def batch_of(masks):
+    positions = torch.arange(len(masks))
+    return Batch(None, masks, positions, positions, positions * 1_000_003)
+
+
+def ece(confidence, right):
+    bins = (np.ceil(confidence * 15) - 1).clip(0).astype(int)
+    return np.abs(np.bincount(bins, right - confidence)).sum() / len(right)
+
+
+@pytest.mark.parametrize("size", [(3, 40, 50), (2, 9, 10, 11), (1, 400, 400)])
+def test_every_metric_agrees_with_scikit_learn(size):
+    logits, masks = random_case(0, size)
+    kept = masks != 255
+    probs, truth = logits.double().softmax(1).movedim(1, -1)[kept].numpy(), masks[kept].numpy()
+    predicted, confidence = probs.argmax(1), probs.max(1)
+    right, found = predicted == truth, predicted > 0
+    pairs = [(mask[keep], each.argmax(0)[keep]) for each, mask, keep in zip(logits, masks, kept, strict=True)]
+    expected = {
+        "accuracy": right.mean(),
+        "nll": sk.log_loss(truth, probs),
+        "brier": np.square(probs - np.eye(5)[truth]).sum(1).mean(),
+        "ece": ece(confidence, right),
+        "foreground_ece": ece(confidence[found], right[found]),
+        "classwise_ece": np.mean([ece(probs[:, number], truth == number) for number in range(5)]),
+        "auroc": sk.roc_auc_score(right, confidence),
+        "aupr": sk.average_precision_score(right, confidence),
+        "miou": sk.jaccard_score(truth, predicted, average="macro"),
+        "foreground_iou": sk.jaccard_score(truth, predicted, labels=[1, 2, 3, 4], average="micro"),
+        "dice": np.mean([sk.f1_score(*pair, labels=[1, 2, 3, 4], average="macro") for pair in pairs]),
+    }
+    measured = measure(masks, logits=logits)
+    assert {name: measured[name] for name in expected} == pytest.approx(expected, abs=2e-5)
+
+
+@pytest.mark.parametrize(("centre", "spread"), [(12, 0.5), (20, 2), (16, 6), (60, 10), (90, 10)])
+def test_the_ranking_stays_exact_where_confidences_crowd_next_to_one(centre, spread):
+    generator = torch.Generator().manual_seed(1)
+    margin = (centre + spread * torch.randn(1, 1, 300, 300, generator=generator)).abs()
+    right = torch.rand(margin.shape, generator=generator) < (2 + (margin - centre) / spread).sigmoid()
+    measured, pair = measure(right, logits=margin), (right.flatten(), margin.flatten())
+    assert measured["auroc"] == pytest.approx(sk.roc_auc_score(*pair), abs=1e-4)
+    assert measured["aupr"] == pytest.approx(sk.average_precision_score(*pair), abs=1e-4)
+
+
+def test_batches_workers_layouts_and_threads_change_nothing():
+    logits, masks = random_case(2, (4, 200, 190), 21)
+    whole, first, second = measure(masks, logits=logits), Scorer(), Scorer()
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(3)
+        first.update(logits[:1], masks[:1, None].byte())
+    finally:
+        torch.set_num_threads(threads)
+    second.update(probs=logits[1:].softmax(1).contiguous(memory_format=torch.channels_last), labels=masks[1:].numpy())
+    assert first.merge(second).compute() == pytest.approx(whole, abs=1e-5)
+
+
+def test_absent_classes_do_not_count():
+    assert measure([[[0, 0, 1, 1]]], logits=sure_of([[[0, 0, 1, 1]]], 4))["miou"] == 1
+
+
+def test_tied_logits_go_to_the_first_class():
+    measured = measure([[[1, 0]]], logits=torch.tensor([[-math.inf, 0], [2, 0], [2, 0]]).view(1, 3, 1, 2))
+    assert (measured["accuracy"], measured["confidence"]) == pytest.approx((1, (1 / 2 + 1 / 3) / 2))
+
+
+def test_void_is_left_out_of_everything():
+    measured = measure([[[0, 1, 1, 255]]], logits=sure_of([[[0, 1, 0, 1]]], 2))
+    assert (measured["miou"], measured["foreground_iou"], measured["accuracy"]) == pytest.approx((0.5, 0.5, 2 / 3))
+
+    logits, masks = random_case(3)
+    others = torch.cat([torch.where((masks == 255)[:, None], 99 * logits.flip(1), logits), logits[:1]])
+    with_void_image = torch.cat([masks, torch.full_like(masks[:1], 255)])
+    assert measure(with_void_image, logits=others) == pytest.approx(measure(masks, logits=logits), abs=1e-9)
+    assert fit_temperature(others, with_void_image) == fit_temperature(logits, masks)
+    assert measure(masks.masked_fill(masks == 255, -100), logits=logits, void=-100) == measure(masks, logits=logits)
+
+
+@pytest.mark.parametrize("label", [-1, 5, 254, 1.5])
+def test_a_stray_label_is_named(label):
+    with pytest.raises(InputError, match=f"label {label} is out of range for 5 classes"):
+        measure([[[0, 255, label]]], logits=torch.zeros(1, 5, 1, 3))
+
+
+def test_classes_last_are_refused():
+    with pytest.raises(InputError, match="need labels of"):
+        measure(torch.zeros(2, 8, 8), logits=torch.zeros(2, 8, 8, 3))
+
+
+def test_one_sigmoid_channel():
+    mask = torch.tensor([[[1, 1, 1], [0, 255, 255]]])
+    assert fit_temperature(torch.full((1, 1, 2, 3), 4.0), mask) == pytest.approx(3.640957, rel=1e-5)
+    assert measure(mask, probs=torch.full((1, 2, 3), 0.75))["ece"] == pytest.approx(0, abs=1e-6)
+
+
+def test_the_temperature_minimises_the_nll_of_the_labelled_pixels():
+    logits, masks = random_case(4)
+    best = minimize_scalar(
+        lambda t: functional.cross_entropy(logits.double() / t, masks, ignore_index=255).item(), bounds=(0.1, 9)
+    )
+    assert fit_temperature(logits, masks) == pytest.approx(best.x, rel=1e-4)
+
+
+def test_background_hides_errors():
+    probs = torch.tensor([0.001] * 990 + [0.9] * 10).view(1, 1, 1, -1)
+    measured = measure([[[0] * 995 + [1] * 5]], probs=probs)
+    assert (measured["ece"], measured["foreground_ece"]) == pytest.approx((0.00499, 0.4), abs=1e-6)
+    assert math.isnan(measure([[[0, 1]]], probs=probs[..., :2])["foreground_ece"])
+
+
+def test_pixels_are_counted_exactly_past_float32():
+    scorer, count = Scorer(metrics=["accuracy", "ece"]), 2**24 + 101
+    probs, masks = (
+        torch.full((1, 1, 1024, 1024), 0.75, dtype=torch.float16),
+        torch.ones(1, 1024, 1024, dtype=torch.uint8),
+    )
+    for _ in range(16):
+        scorer.update(probs=probs, labels=masks)
+    scorer.update(probs=probs[..., :1, :101], labels=0 * masks[:, :1, :101])
+    assert (1 - scorer.compute()["accuracy"]) * count == pytest.approx(101, abs=1e-4)
+
+
+@pytest.mark.parametrize(("have", "want"), [((5, 7), (33, 20)), ((30, 9), (7, 9)), ((3, 4, 5), (7, 9, 11))])
+def test_bands_are_the_interpolated_logits(have, want):
+    logits = torch.randn(1, 3, *have, generator=torch.Generator().manual_seed(0))
+    expected = functional.interpolate(logits, want, mode="bilinear" if len(want) == 2 else "trilinear")[0].flatten(1)
+    for run, band in bands(logits[0], want, 50):
+        torch.testing.assert_close(band, expected[:, run], atol=1e-5, rtol=0)
+    mask = torch.randint(9, have) * 7
+    nearest = functional.interpolate(mask[None, None].float(), want, mode="nearest-exact")[0, 0]
+    assert resized_mask(mask, want).equal(nearest.long())
+
+
+def test_logits_smaller_than_the_masks():
+    logits, masks = random_case(5)
+    small = logits[..., ::4, ::4]
+    expected = measure(masks, logits=functional.interpolate(small, (40, 50), mode="bilinear"))
+    assert measure(masks, logits=small) == pytest.approx(expected, abs=1e-4)
+
+
+def test_rows_to_fit_on_are_bounded():
+    task, logits = Segmentation(tuple("abcdefgh" * 16)), torch.randn(1, 128, 4, 4)
+    rows = task.rows(Output(logits), batch_of(torch.zeros(1, 600, 600, dtype=torch.int16)))
+    assert 1 << 16 <= len(rows) <= 1 << 17
+
+
+def test_agreement_is_the_dice_between_pairs_of_members():
+    passes = torch.randn(4, 2, 3, 6, 7, generator=torch.Generator().manual_seed(0))
+    masks = torch.zeros(2, 6, 7, dtype=torch.int16)
+    masks[:, 0] = VOID
+    agreement = Segmentation(("a", "b", "c")).merge([passes[:1], passes[1:]], batch_of(masks)).extras["agreement"]
+    for image, labels in enumerate(passes.argmax(2)[:, :, 1:].flatten(2).unbind(1)):
+        first, second = (labels[side].flatten() for side in torch.triu_indices(4, 4, 1))
+        assert agreement[image] == pytest.approx(sk.f1_score(first, second, labels=[1, 2], average="macro"), abs=1e-6)
+
+
+def test_the_quality_score_ranks_a_doubtful_case_last():
+    masks = torch.tensor([[[0, 0, 1, 1]]] * 2)
+    probs = torch.tensor([[0.01, 0.01, 0.99, 0.99], [0.45, 0.45, 0.45, 0.6]]).view(2, 1, 1, 4)
+    swapped = torch.tensor([[0.4, 0.4, 0.6, 0.6], [0.01, 0.01, 0.01, 0.99]]).view(2, 1, 1, 4)
+    assert measure(masks, probs=probs)["case_aurc"] == pytest.approx((0 + 1 / 6) / 2)
+    assert measure(masks, probs=swapped)["case_aurc"] == pytest.approx((1 / 3 + 1 / 6) / 2)

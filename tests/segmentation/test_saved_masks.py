@@ -1,0 +1,136 @@
+import csv
+import json
+
+import nibabel
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pixel_toys import blocks, save, scored
+
+import surefoot
+from surefoot import InputError
+
+AFFINE = np.array([[0, -0.7, 0, 12], [0.9, 0, 0, -4], [0, 0, 2.5, 30], [0, 0, 0, 1]])
+
+
+def logits_for(mask, seed):
+    noise = np.random.default_rng(seed).normal(size=(3, *mask.shape))
+    return (2.5 * np.moveaxis(np.eye(3)[mask], -1, 0) + noise).astype(np.float32)
+
+
+def write_outputs(folder, masks, cases, seed=0):
+    folder.mkdir(parents=True)
+    saved = [logits_for(masks[case], seed + case) for case in cases]
+    for case, logits in zip(cases, saved, strict=True):
+        np.savez(folder / f"case.{case}.npz", logits=logits)
+    return [torch.from_numpy(logits) for logits in saved]
+
+
+@pytest.fixture
+def masks(tmp_path):
+    masks = [blocks(number, (8 + 4 * number, 12)) for number in range(6)]
+    for number, mask in enumerate(masks):
+        save(tmp_path / f"masks/case.{number}.png", mask)
+    return masks
+
+
+def test_folders_of_the_same_cases_are_members_and_others_pool(tmp_path, masks):
+    members = [
+        write_outputs(tmp_path / f"{seed}a", masks, range(2), seed)
+        + write_outputs(tmp_path / f"{seed}b", masks, range(2, 6), seed)
+        for seed in (10, 20)
+    ]
+    folders = [tmp_path / name for name in ("10a", "10b", "20a", "20b")]
+    results = surefoot.score(folders, tmp_path / "masks", out=tmp_path / "run")
+    mean = [torch.stack(each).softmax(1).mean(0).log() for each in zip(*members, strict=True)]
+    for method, logits in (("vanilla", members[0]), ("ensemble", mean)):
+        expected = scored(zip(logits, masks, strict=True))
+        for name in ("miou", "dice", "nll", "ece", "auroc"):
+            assert results.estimate(name, method).value == pytest.approx(expected[name], abs=1e-5)
+    assert results.estimate("nll", "vanilla+temperature").value < results["nll"]
+    with (tmp_path / "run/cases.csv").open() as file:
+        row = next(row for row in csv.DictReader(file) if (row["method"], row["case"]) == ("vanilla", "case.3"))
+    alone = scored([(members[0][3], masks[3])])
+    assert (float(row["dice"]), float(row["ece"])) == pytest.approx((alone["dice"], alone["ece"]), abs=1e-6)
+    assert (tmp_path / "run/report.html").read_text().count("data:image/svg+xml") == 7
+
+
+def test_faults_are_named(tmp_path, masks):
+    def fails(message, *names):
+        with pytest.raises(InputError, match=message):
+            surefoot.score([tmp_path / name for name in names], tmp_path / "masks", methods="vanilla")
+
+    for name, cases in (("a", range(3)), ("copy", range(3)), ("b", range(2, 6))):
+        write_outputs(tmp_path / name, masks, cases)
+    fails("share some cases", "a", "b")
+    fails("identical", "a", "copy")
+    file, logits = tmp_path / "a/case.2.npz", logits_for(masks[2], 0)
+    for message, arrays in (
+        ("Name the array", {"x": logits}),
+        ("object values", {"logits": np.array([[None]])}),
+        (r"shape \[16, 12, 3\]", {"logits": np.moveaxis(logits, 0, 2)}),
+        (r"shape \[3, 12, 16\]", {"logits": logits.transpose(0, 2, 1)}),
+        (r"case\.2\.npz.*NaN", {"logits": logits * np.nan}),
+        (r"case\.2\.npz.*do not sum to 1", {"probabilities": logits}),
+    ):
+        np.savez(file, **arrays)
+        fails(message, "a")
+    file.write_bytes(b"not a zip")
+    fails("cannot be read as .npz", "a")
+    file.unlink()
+    np.savez(tmp_path / "a/other.npz", logits=logits)
+    fails("no mask for other", "a")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.uint8])
+def test_a_probability_of_zero_leaves_nll_finite(tmp_path, masks, dtype):
+    (tmp_path / "out").mkdir()
+    for number, mask in enumerate(masks):
+        np.savez(
+            tmp_path / f"out/case.{number}.npz", probabilities=np.moveaxis(np.eye(3, dtype=dtype)[mask[::-1]], -1, 0)
+        )
+    results = surefoot.score(tmp_path / "out", tmp_path / "masks")
+    assert all(0.1 < results.estimate("nll", method).value < 88 for method in results.methods)
+
+
+def test_png_maps_are_the_predictions(tmp_path, masks):
+    logits = write_outputs(tmp_path / "out", masks, range(6))[4]
+    run = {"methods": "vanilla", "settings": {"task.maps": tmp_path / "maps"}}
+    surefoot.score(tmp_path / "out", tmp_path / "masks", **run)
+    confidence, predicted = logits.softmax(0).max(0)
+    assert np.array_equal(Image.open(tmp_path / "maps/prediction/case.4.png"), predicted)
+    assert np.allclose(np.array(Image.open(tmp_path / "maps/confidence/case.4.png")) / 65535, confidence, atol=1e-4)
+    with pytest.raises(InputError, match="and no maps"):
+        surefoot.score(tmp_path / "out", tmp_path / "masks", settings={"task.maps": tmp_path / "masks"})
+
+
+@pytest.mark.parametrize("size", [(8, 12, 16), (12, 12, 12)])
+@pytest.mark.parametrize("saved_by", ["nnU-Net", "SimpleITK", "nibabel"])
+def test_volumes_line_up_and_maps_keep_the_affine(tmp_path, size, saved_by):
+    (tmp_path / "labelsTr").mkdir()
+    for fold in range(2):
+        mask, folder = blocks(fold, size), tmp_path / f"model/fold_{fold}/validation"
+        nibabel.save(nibabel.Nifti1Image(mask.astype(np.float32), AFFINE), tmp_path / f"labelsTr/c{fold}.nii.gz")
+        folder.mkdir(parents=True)
+        probs = 0.1 + 0.7 * np.moveaxis(np.eye(3)[mask if saved_by == "nibabel" else mask.T], -1, 0)
+        np.savez_compressed(folder / f"c{fold}.npz", probabilities=probs.astype(np.float32))
+        if saved_by == "nnU-Net":
+            (folder / f"c{fold}.pkl").write_bytes(b"never read")
+    labels = {"background": 0, "head": 1, "tail": 2, "ignore": 3}
+    if saved_by == "nnU-Net":
+        (tmp_path / "model/dataset.json").write_text(json.dumps({"labels": labels}))
+    results = surefoot.score(tmp_path / "model", tmp_path / "labelsTr", settings={"task.maps": tmp_path / "maps"})
+    assert (results["dice"], results["confidence"], results.findings.groups) == pytest.approx((1, 0.8, 2))
+    assert (results.findings.classes[1] == "head") == (saved_by == "nnU-Net")
+    written, confidence = (nibabel.load(tmp_path / f"maps/{kind}/c1.nii.gz") for kind in ("prediction", "confidence"))
+    assert np.allclose(written.affine, AFFINE)
+    assert np.array_equal(written.get_fdata(), mask)
+    assert np.allclose(confidence.get_fdata(), 0.8)
+
+
+def test_outputs_in_memory():
+    masks = np.stack([blocks(seed, (8, 8)) for seed in range(5)])
+    logits = np.stack([logits_for(mask, 0) for mask in masks])
+    masks[:, 0] = 255
+    assert surefoot.score(logits, masks)["nll"] == pytest.approx(scored(zip(logits, masks, strict=True))["nll"])

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from detection.scenes import results_of, squares, table, truth_of, values, written
+from PIL import Image
 from torch import nn
 
 import surefoot
@@ -94,14 +95,14 @@ def test_an_ensemble_of_saved_boxes(tmp_path):
     assert table(findings, "boxes")[0]["sd_x1"] == 2
 
 
-def small_ssd():
+def small_ssd(labels=3):
     from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
     from torchvision.models.detection.ssd import SSD
 
     torch.manual_seed(0)
     layers = [part for width in (3, 16, 16) for part in (nn.Conv2d(width, 16, 5, 2, 2), nn.ReLU())]
     anchors = DefaultBoxGenerator([[2]], scales=[0.28, 0.4])
-    return SSD(nn.Sequential(*layers), anchors, (64, 64), 3, score_thresh=0.37).eval()
+    return SSD(nn.Sequential(*layers), anchors, (64, 64), labels, score_thresh=0.37).eval()
 
 
 def test_ssd_boxes_and_loss_equal_torchvisions():
@@ -163,3 +164,35 @@ def test_the_recommended_boxes_are_saved_and_can_be_scored_again(tmp_path):
     assert values(surefoot.score(saved, data).findings)["map"] == 1
     with pytest.raises(InputError, match="did not write it"):
         surefoot.audit(colour_finder, data, settings={"task.save": str(data)}, **options)
+
+
+@pytest.mark.parametrize("family", ["Detr", "ConditionalDetr"])
+def test_hugging_face_boxes_equal_its_processors(tmp_path, family):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
+    sizes = {f"{side}coder_{key}": n for side in ("en", "de") for key, n in (("layers", 1), ("ffn_dim", 8))}
+    config = getattr(transformers, f"{family}Config")(
+        backbone_config=backbone, d_model=16, num_queries=5, init_std=0.5, id2label={0: "red", 1: "green"}, **sizes
+    )
+    model = getattr(transformers, f"{family}ForObjectDetection")(config).eval()
+    processor = getattr(transformers, f"{family}ImageProcessor")(size={"shortest_edge": 48, "longest_edge": 99})
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "model")
+    settings = {"task.save": str(tmp_path / "boxes.json"), "task.floor": 0}
+    surefoot.audit(f"hf:{tmp_path}/model", squares(tmp_path / "data", 1), methods="vanilla", settings=settings, **QUIET)
+    ours = json.loads((tmp_path / "boxes.json").read_text())["annotations"]
+    output = model(**processor(Image.open(tmp_path / "data/0.png"), return_tensors="pt"))
+    (theirs,) = processor.post_process_object_detection(output, 0, [(48, 64)])
+    best = theirs["scores"].argmax()
+    assert [box["score"] for box in ours] == pytest.approx(sorted(theirs["scores"].tolist())[::-1], abs=1e-4)
+    assert ours[0]["bbox"][:2] == pytest.approx(theirs["boxes"][best, :2].tolist(), abs=0.01)
+
+
+def test_weights_for_other_classes_resize_the_head(tmp_path):
+    torch.save(small_ssd().state_dict(), tmp_path / "weights.pt")
+    data, options = squares(tmp_path / "data", 3), {"methods": "vanilla", **QUIET}
+    loaded = surefoot.audit(small_ssd(labels=7), data, weights=tmp_path / "weights.pt", **options)
+    assert (
+        table(loaded.findings, "boxes") == table(surefoot.audit(small_ssd(), data, **options).findings, "boxes") != []
+    )

@@ -49,8 +49,10 @@ class TransformerAdapter(Adapter):
             scale = min(self.sides[0] / min(height, width), self.sides[1] / max(height, width))
             images = _resized(images, (max(1, int(height * scale + 1e-6)), max(1, int(width * scale + 1e-6))))
         output = self.module(pixel_values=self.normalise(images))
-        has_no_object = output.logits.shape[-1] > self.module.config.num_labels
-        return (Queries if has_no_object else SigmoidQueries)(output.logits, output.pred_boxes)
+        spare = output.logits.shape[-1] - self.module.config.num_labels  # the logit for no object
+        if spare not in (0, 1):
+            raise InputError("The weights are for another number of classes. State it: model.arguments.num_labels.")
+        return (Queries if spare else SigmoidQueries)(output.logits, output.pred_boxes)
 
 
 class BlackBoxAdapter(Adapter):

@@ -45,6 +45,7 @@ def open_detector(
     nms = task.nms or getattr(first, "nms_thresh", 0.5)
     wrap = _adapter(first, preprocess, task)
     for member in networks.members:
+        _recount(member)
         undo_cut_off(member, task.floor, task.most_boxes, task.nms)
     stated = read_class_names(options.classes) if isinstance(options.classes, str) else options.classes
     if to_train:
@@ -63,6 +64,7 @@ def open_detector(
         preprocess=preprocess,
         preprocess_origin=origin,
         classes=classes,
+        assumed=bool(options.weights and preprocess.normalises) and not (options.mean and options.std),
         opaque=networks.opaque,
         source_digest=digest(networks.digest),
     )
@@ -87,10 +89,10 @@ def _fresh_ssd(start: Callable[[], nn.Module], labels: int) -> nn.Module:
     head = module.head.classification_head
     if head.num_columns != labels:
         for part in head.module_list:
-            layer = [each for each in part.modules() if isinstance(each, nn.Conv2d)][-1]
+            layer = _last_convolution(part)
             resize_layer(layer, layer.out_channels // head.num_columns * labels)
             # Nearly every anchor is background; starting from that spares the first steps.
-            layer.bias.data.view(-1, labels)[:, 0] = 4  # type: ignore[union-attr]
+            layer.bias.data.view(-1, labels)[:, 0] = 4
         head.num_columns = labels
     return module
 
@@ -123,4 +125,18 @@ def _label_count(module: Any) -> int | None:
     if hasattr(module, "roi_heads"):
         return module.roi_heads.box_predictor.cls_score.out_features
     head = module.head.classification_head
-    return getattr(head, "num_columns", None) or head.num_classes
+    return head.num_columns if _is_ssd(module) else head.num_classes
+
+
+def _recount(module: Any) -> None:
+    """A one-stage head keeps its class count beside its layers, which weights for other classes have resized."""
+    head = getattr(getattr(module, "head", None), "classification_head", None)
+    if head is not None and _is_ssd(module):
+        anchors = module.anchor_generator.num_anchors_per_location()[-1]
+        head.num_columns = _last_convolution(head).out_channels // anchors
+    elif head is not None and zoo.is_torchvision(module):
+        head.num_classes = head.cls_logits.out_channels // head.num_anchors
+
+
+def _last_convolution(module: nn.Module) -> Any:
+    return [layer for layer in module.modules() if isinstance(layer, nn.Conv2d)][-1]

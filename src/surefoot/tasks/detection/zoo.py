@@ -1,6 +1,5 @@
 """Where detectors come from: torchvision, Hugging Face, a factory, a module or a plain callable."""
 
-import copy
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,6 +9,7 @@ from uuid import uuid4
 
 from torch import nn
 
+from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Preprocess
@@ -57,7 +57,7 @@ def _own(model: Any, options: ModelOptions) -> Source:
         opaque = "a plain callable is a black box, so it takes no dropout, training or other weights"
         # Its weights cannot be seen, so no earlier run's results can be trusted to be its own.
         return Source(Function(model), replace(_AS_THEY_ARE, classes=classes), True, opaque=opaque, digest=uuid4().hex)
-    module = copy.deepcopy(model).cpu().float()
+    module = copy_module(model).cpu().float()
     card = _card(module)
     return Source(module, replace(card, classes=classes or card.classes), options.pretrained)
 

@@ -70,6 +70,11 @@ class Task(ABC):
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         """What to count. One must be a Ranking, from which the out-of-distribution metrics are made."""
 
+    @property
+    def training_settings(self) -> object:
+        """Those that the loss depends on. Trained weights outlive a change to any other."""
+        return self
+
     def batch_size(self, image_shape: Sequence[int]) -> int:
         """How many images of this shape (empty beside saved outputs) to evaluate at a time."""
         return max(1, (1 << 22) // max(math.prod(image_shape), 4 * len(self.classes)))

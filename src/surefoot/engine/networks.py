@@ -84,7 +84,8 @@ def train(
     title: str,
 ) -> tuple[Network, float]:
     """The trained network and its validation loss. `data` is called only if there are epochs left to run."""
-    key = digest("train", start.key, options.model_dump(), data_key, seed, type(bench.task).__name__, bench.task)
+    task = type(bench.task).__name__, bench.task.training_settings
+    key = digest("train", start.key, options.model_dump(), data_key, seed, *task)
     entry = bench.cache.get(key)
     state = entry.tensors if entry else None
     if entry is None or entry.info != "finished":

@@ -89,6 +89,8 @@ _ROWS = (
     Metric("tp", "hits", "higher", "count", "Detections that match an object at IoU 0.5 (true positives)."),
     Metric("fp", "false alarms", "lower", "count", "Detections that match no object (false positives)."),
     Metric("fn", "misses", "lower", "count", "Objects that no detection matches (false negatives)."),
+    Metric("tp_per_image", "hits an image", "higher", "decimal", "Hits, divided by the number of images."),
+    Metric("fn_per_image", "misses an image", "lower", "decimal", "Misses, divided by the number of images."),
     Metric("fp_per_image", "false alarms an image", "lower", "decimal", "On unfamiliar images every detection is one."),
     Metric("laece", "LaECE", "lower", "percent", "How far a detection's score is from its IoU with the object."),
     Metric("lrp", "LRP", "lower", "decimal", "One error for loose fits, false alarms and misses together."),

@@ -36,19 +36,21 @@ _kernels = WeakIdKeyDictionary()
 def tiled_convolution(maps: Tensor, weight: Tensor, bias: Tensor | None = None, *options: Any) -> Tensor:
     """Equal to `convolution`, which it calls where tiles would not pay."""
     count, channels, height, width = maps.shape
-    rows, columns = math.ceil(height / 4), math.ceil(width / 4)
-    usual = weight.shape[2:] == (3, 3) and len(options) == 2 and {*options[0], *options[1]} == {1}  # stride, padding
-    pays = (
-        min(weight.shape[:2]) >= 128 and count * rows * columns > _TILES / 2 and height * width >= 10 * rows * columns
-    )
+    stride, padding, dilation, groups = (*options, *((1,), (0,), (1,), 1)[len(options) :])
+    gap = dilation[0]  # a dilated convolution is a plain one on each of gap² interleaved grids
+    rows, columns = math.ceil(height / gap / 4), math.ceil(width / gap / 4)
+    each = gap * gap * rows * columns
+    usual = weight.shape[2:] == (3, 3) and {*stride, groups} == {1} and {*padding, *dilation} == {gap}
+    pays = min(weight.shape[:2]) >= 128 and count * each > _TILES / 2 and height * width >= 10 * each
     if not (usual and pays and weight.numel() <= _LARGEST_WEIGHT):
         return convolution(maps, weight, bias, *options)
-    padded = nn.functional.pad(maps.movedim(1, -1), (0, 0, 1, 4 * columns + 1 - width, 1, 4 * rows + 1 - height))
-    pixels, kernel = padded.reshape(-1, channels), _kernel(weight)
-    places = torch.arange(len(pixels)).view(padded.shape[:3]).unfold(1, 6, 4).unfold(2, 6, 4).flatten()
+    margins = (0, 0, gap, (4 * columns + 1) * gap - width, gap, (4 * rows + 1) * gap - height)
+    pixels, kernel = nn.functional.pad(maps.movedim(1, -1), margins).reshape(-1, channels), _kernel(weight)
+    grids = torch.arange(len(pixels)).view(count, 4 * rows + 2, gap, 4 * columns + 2, gap).permute(0, 2, 4, 1, 3)
+    places = grids.unfold(3, 6, 4).unfold(4, 6, 4).flatten()
     runs = (pixels.index_select(0, run).view(-1, 6, 6, channels) for run in places.split(36 * _TILES))
-    tiles = torch.cat([_convolve_tiles(run, kernel) for run in runs])
-    whole = tiles.view(count, rows, columns, 4, 4, -1).transpose(2, 3).reshape(count, 4 * rows, 4 * columns, -1)
+    tiles = torch.cat([_convolve_tiles(run, kernel) for run in runs]).view(count, gap, gap, rows, columns, 4, 4, -1)
+    whole = tiles.permute(0, 3, 5, 1, 4, 6, 2, 7).reshape(count, 4 * rows * gap, 4 * columns * gap, -1)
     return (whole[:, :height, :width] + (0 if bias is None else bias)).movedim(-1, 1)
 
 

@@ -28,6 +28,7 @@ _TO_INPUT = torch.tensor(
     ]
 )
 _GROUPED = ((0, 0), (1, 1), (1, 1), 36)  # padding, stride, dilation and groups: one product for each place in a tile
+_USUAL_OPTIONS: list[Any] = [(1,), (0,), (1,), 1]
 _TILES = 64  # in every product: oneDNN lays a kernel out for one size, and is very slow to lay it out for another
 _LARGEST_WEIGHT = 512 * 512 * 9
 _kernels = WeakIdKeyDictionary()
@@ -36,7 +37,7 @@ _kernels = WeakIdKeyDictionary()
 def tiled_convolution(maps: Tensor, weight: Tensor, bias: Tensor | None = None, *options: Any) -> Tensor:
     """Equal to `convolution`, which it calls where tiles would not pay."""
     count, channels, height, width = maps.shape
-    stride, padding, dilation, groups = (*options, *((1,), (0,), (1,), 1)[len(options) :])
+    stride, padding, dilation, groups = [*options, *_USUAL_OPTIONS[len(options) :]]
     gap = dilation[0]  # a dilated convolution is a plain one on each of gap² interleaved grids
     rows, columns = math.ceil(height / gap / 4), math.ceil(width / gap / 4)
     each = gap * gap * rows * columns

@@ -84,7 +84,7 @@ def test_an_image_with_no_boxes_and_no_boxes_at_all(tmp_path):
     assert values(scored(tmp_path, truth, [(0, 1, BOX, 0.9)]))["map"] == pytest.approx(0.504950, abs=1e-6)
     findings = scored(tmp_path, truth, [])
     nothing = values(findings)
-    assert (nothing["map"], nothing["fn"], nothing["lrp"]) == (0, 2, 1)
+    assert (nothing["map"], nothing["fn"], nothing["fn_per_image"], nothing["lrp"]) == (0, 2, 1, 1)
     assert math.isnan(nothing["ece"]) and math.isnan(nothing["laece"])
     surefoot.Results(findings).save(tmp_path / "run")
 

@@ -176,7 +176,7 @@ def test_hugging_face_boxes_equal_its_processors(tmp_path, family):
         backbone_config=backbone, d_model=16, num_queries=5, init_std=0.5, id2label={0: "red", 1: "green"}, **sizes
     )
     model = getattr(transformers, f"{family}ForObjectDetection")(config).eval()
-    processor = getattr(transformers, f"{family}ImageProcessor")(size={"shortest_edge": 48, "longest_edge": 99})
+    processor = getattr(transformers, f"{family}ImageProcessor")(size={"shortest_edge": 60, "longest_edge": 99})
     for part in (model, processor):
         part.save_pretrained(tmp_path / "model")
     settings = {"task.save": str(tmp_path / "boxes.json"), "task.floor": 0}

@@ -28,7 +28,7 @@ class SsdAdapter(Adapter):
 
     def forward(self, images: Tensor) -> Anchored:
         width, height = self.module.transform.fixed_size
-        images = self.normalise(_resized(images, (height, width), antialias=False))
+        images = self.normalise(functional.interpolate(images, (height, width), mode="bilinear"))
         maps = self.module.backbone(images)
         maps = list(maps.values()) if isinstance(maps, Mapping) else [maps]
         heads = self.module.head(maps)
@@ -44,15 +44,21 @@ class TransformerAdapter(Adapter):
         self.sides = sides
 
     def forward(self, images: Tensor) -> Queries | SigmoidQueries:
-        if self.sides:
-            height, width = images.shape[-2:]
-            scale = min(self.sides[0] / min(height, width), self.sides[1] / max(height, width))
-            images = _resized(images, (max(1, int(height * scale + 1e-6)), max(1, int(width * scale + 1e-6))))
+        images = self._resized(images, *self.sides) if self.sides else images
         output = self.module(pixel_values=self.normalise(images))
         spare = output.logits.shape[-1] - self.module.config.num_labels  # the logit for no object
         if spare not in (0, 1):
             raise InputError("The weights are for another number of classes. State it: model.arguments.num_labels.")
         return (Queries if spare else SigmoidQueries)(output.logits, output.pred_boxes)
+
+    @staticmethod
+    def _resized(images: Tensor, shorter: int, longest: int) -> Tensor:
+        """To the very pixels of the model's processor, which works in 8 bits."""
+        from torchvision.transforms.v2.functional import resize
+        from transformers.image_transforms import get_size_with_aspect_ratio
+
+        size = [max(1, side) for side in get_size_with_aspect_ratio(images.shape[-2:], shorter, longest)]
+        return resize((images * 255).round().clamp(0, 255).byte(), size) / 255
 
 
 class BlackBoxAdapter(Adapter):
@@ -115,9 +121,3 @@ def undo_cut_off(module: nn.Module, floor: float, most: int, nms: float | None) 
             vars(part).update(settings)
         if name == "transform" and hasattr(part, "image_mean"):
             vars(part).update(image_mean=[0.0], image_std=[1.0])
-
-
-def _resized(images: Tensor, size: tuple[int, int], antialias: bool = True) -> Tensor:
-    if images.shape[-2:] == size:
-        return images
-    return functional.interpolate(images, size, mode="bilinear", antialias=antialias)

@@ -88,8 +88,8 @@ def warnings(evidence: Evidence, options: DetectionOptions) -> list[str]:
             )
     if over := int(details["over_cap"]):
         said.append(
-            f"COCO's mAP looks at {options.cap} boxes of a class in an image, and that cap left out {over:,} boxes. "
-            "If images hold more objects than that, raise it: --set task.cap=300."
+            f"COCO's mAP looks at {options.cap} boxes of a class in an image, and that cap left out {over:,} hits. "
+            f"To count them, raise it: --set task.cap={3 * options.cap}."
         )
     return said
 

@@ -13,7 +13,8 @@ from surefoot.tasks.detection.boxes import Objects
 from surefoot.tasks.detection.matching import HIT
 from surefoot.tasks.pictures import picture, to_pillow
 
-_IMAGES, _DIAGRAMS, _SIDE = 4, 12, 640
+_IMAGES, _DIAGRAMS, _SIDE, _GAP = 6, 12, 560, 8
+_FALSE_SHOWN = 10  # in an image, where more would hide it
 _FEWEST_BOXES = 20  # for a class to get a diagram
 _HIT, _FALSE, _MISS = (0, 114, 255), (255, 40, 40), (255, 200, 0)
 
@@ -22,19 +23,28 @@ def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) 
     boxes = evidence.evaluation.details["boxes"]
     worst = [*boxes[boxes[:, 3] == 0, 1].long().tolist(), *range(min(len(evidence.images), _IMAGES))]
     chosen = [] if evidence.images.images is None else list(dict.fromkeys(worst))[:_IMAGES]
-    pictures = []
+    panels = []
     for position, (batch, run) in zip(chosen, evidence.replay(chosen), strict=True):
         assert batch.images is not None
         answers: Answers = run().extras["boxes"]
         hits, missed = answers.fate[answers.counted(threshold)] == HIT, answers.missed(threshold)
         counts = f"hits {int(hits.sum())}, false alarms {int((~hits).sum())}, misses {int(missed.sum())}"
         drawn = _drawn(batch.images[0], batch.targets[0], answers, classes, threshold)
-        pictures.append(picture(drawn, f"{evidence.images.ids[position]}: {counts}", _SIDE))
+        panels.append((drawn, f"{evidence.images.ids[position]}: {counts}."))
+    pictures = [_side_by_side(panels[start : start + 2]) for start in range(0, len(panels), 2)]
     explanation = (
-        f"The images with the surest false alarms of {evidence.method}. Hits are blue, false alarms red and misses "
-        "yellow. Where passes or members disagree, a pale band spans two standard deviations either side of an edge."
+        f"The images with the surest false alarms of {evidence.method}. Hits are blue, misses yellow, and false alarms "
+        f"(the {_FALSE_SHOWN} surest) red. "
+        "Where passes or members disagree, a pale band spans two standard deviations either side of an edge."
     )
     return Gallery("Hits, false alarms and misses", explanation, tuple(pictures), wide=True)
+
+
+def _side_by_side(panels: list[tuple[Image.Image, str]]) -> Picture:
+    canvas = Image.new("RGB", (2 * _SIDE + _GAP, max(image.height for image, _ in panels)), "white")
+    for at, (image, _) in enumerate(panels):
+        canvas.paste(image, (at * (_SIDE + _GAP), 0))
+    return picture(canvas, " Right: ".join(caption for _, caption in panels), canvas.width)
 
 
 def _drawn(
@@ -52,7 +62,10 @@ def _drawn(
 
     for row in answers.objects[answers.missed(threshold)]:
         outline(row[:4] * scale, _MISS, classes[int(row[4])])
-    for index in answers.counted(threshold).tolist():
+    rows = answers.counted(threshold)
+    rows = rows[answers.scores[rows].argsort(descending=True)]
+    hits = answers.fate[rows] == HIT
+    for index in rows[hits | ((~hits).cumsum(0) <= _FALSE_SHOWN)].flip(0).tolist():
         corners, colour = answers.table[index, :4] * scale, _HIT if answers.fate[index] == HIT else _FALSE
         if answers.spread is not None:
             for edge, reach in enumerate((2 * scale * answers.spread[index].nan_to_num()).tolist()):

@@ -36,7 +36,7 @@ class FalseAlarms(Tally):
 class Counts(Tally):
     """`tp`, `fp`, `fn`; and `lrp` (Oksuz et al. 2021), the mean over the classes that have objects."""
 
-    metrics = ("tp", "fp", "fn", "lrp")
+    metrics = ("tp", "fp", "fn", "tp_per_image", "fn_per_image", "lrp")
 
     def update(self, outcomes: Outcomes) -> None:
         shape = (self.layout.blocks, self.layout.classes)
@@ -45,15 +45,18 @@ class Counts(Tally):
         self.add("hits", shape, cells, outcomes.correct)
         self.add("false", shape, cells, ~outcomes.correct)
         self.add("objects", shape, outcomes.extras["object_cells"])
+        self.add("images", shape[:1], outcomes.extras["image_blocks"])
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        loose, hits, false, objects = (resampling.weights @ self.total(name) for name in self.sums)
+        names = ("loose", "hits", "false", "objects", "images")
+        loose, hits, false, objects, images = (resampling.weights @ self.total(name) for name in names)
         values = {
             "tp": hits.sum(1),
             "fp": false.sum(1),
             "fn": (objects - hits).sum(1),
             "lrp": lrp(loose, hits, false, objects).masked_fill(objects == 0, torch.nan).nanmean(1),
         }
+        values |= {f"{name}_per_image": values[name] / images for name in ("tp", "fn")}
         return Evaluation({name: percentile(value, resampling) for name, value in values.items()})
 
 

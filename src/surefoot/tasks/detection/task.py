@@ -41,8 +41,14 @@ class Detection(Task):
 
     @property
     def profile(self) -> Profile:
-        headline, swept = ("map", "map50", "hit_nll", "ece", "laece", "lrp"), ("map", "map50", "tp", "fp", "fn", "ece")
+        headline = ("map", "map50", "hit_nll", "ece", "laece", "lrp")
+        # Shifts may see only some of the images, so counts are drawn for one image.
+        swept = ("map", "map50", "ece", "tp_per_image", "fp_per_image", "fn_per_image")
         return Profile("detection", "boxes", "map", "hit_nll", headline, swept, 0, calibrators=("platt", "isotonic"))
+
+    @property
+    def training_settings(self) -> object:
+        return self.classes, self.numbers
 
     def loss(self, raw: Raw, batch: Batch) -> Tensor:
         if not isinstance(raw, Anchored):
@@ -87,7 +93,7 @@ class Detection(Task):
             "image_blocks": blocks,
             "object_cells": object_cells[answers.objects[:, 5] == ORDINARY],
             "every_box": every_box | {"fates": answers.fates(cap), "fate": answers.fate, "iou": answers.iou},
-            "over_cap": int((answers.matches.place >= cap).sum()),
+            "over_cap": int((answers.matches.coco[0][answers.matches.place >= cap] == HIT).sum()),
             "wanted_precision": self.options.precision,
             "described": partial(answers.described, rows, positions),
         }

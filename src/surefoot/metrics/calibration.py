@@ -99,6 +99,8 @@ class ClasswiseCalibration(Tally):
         self.add("count", (self._blocks,), blocks.expand(len(truth)))
 
     def compute(self, resampling: Resampling) -> Evaluation:
+        if not self.total("count").any():
+            return Evaluation({"classwise_ece": Estimate(math.nan)})
         joined = resample(self._blocks, resampling.groups, draws=min(200, len(resampling.weights) - 1))
         weights = joined.weights / (joined.weights @ self.total("count"))[:, None] / self.layout.classes
         gaps = self.total("hits") - self.total("large")

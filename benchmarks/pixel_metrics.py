@@ -36,7 +36,7 @@ def ours(batches, metrics=METRICS):
     return scorer.compute()
 
 
-def with_torchmetrics(batches):
+def with_torchmetrics_tuned(batches):
     """As quick as we could make it: one argmax for all its metrics, and its checks of the input turned off."""
     from torchmetrics import classification as tm
 
@@ -53,6 +53,26 @@ def with_torchmetrics(batches):
         nll.append(-true.log().mean())
     means = {"brier": torch.stack(brier).mean(), "nll": torch.stack(nll).mean(), "miou": iou.compute()}
     return means | {name: metric.compute() for name, metric in binary.items()}
+
+
+def with_torchmetrics_as_usual(batches):
+    """As its manual has it: each metric is handed the probabilities, with its default settings."""
+    from torchmetrics import classification as tm
+
+    classes, brier, nll = batches[0][0].shape[1], [], []
+    of_probs = {"ece": tm.MulticlassCalibrationError(classes), "miou": tm.MulticlassJaccardIndex(classes)}
+    binary = {"auroc": tm.BinaryAUROC(), "aupr": tm.BinaryAveragePrecision()}
+    for logits, masks in batches:
+        probs = logits.softmax(1)
+        for metric in of_probs.values():
+            metric.update(probs, masks)
+        (confidence, predicted), true = probs.max(1), probs.gather(1, masks[:, None])[:, 0]
+        for metric in binary.values():
+            metric.update(confidence, predicted == masks)
+        brier.append((probs.square_().sum(1) - 2 * true + 1).mean())
+        nll.append(-true.log().mean())
+    means = {"brier": torch.stack(brier).mean(), "nll": torch.stack(nll).mean()}
+    return means | {name: metric.compute() for name, metric in (of_probs | binary).items()}
 
 
 def with_torch_uncertainty(batches):
@@ -81,7 +101,11 @@ def with_torch_uncertainty(batches):
 @torch.inference_mode()
 def speed(classes, images):
     batches = [make_batch(classes) for _ in range(max(1, images // BATCH))]
-    peers = {"torchmetrics": with_torchmetrics, "torch-uncertainty": with_torch_uncertainty}
+    peers = {
+        "torchmetrics": with_torchmetrics_as_usual,
+        "torchmetrics, tuned": with_torchmetrics_tuned,
+        "torch-uncertainty": with_torch_uncertainty,
+    }
     contenders, results = [ours, partial(ours, metrics=None), *peers.values()], {}
     for contender in contenders:
         contender([tuple(tensor[..., :32, :32] for tensor in batches[0])])
@@ -91,7 +115,7 @@ def speed(classes, images):
     for (name, peer), seconds in zip(peers.items(), theirs, strict=True):
         gap, worst = max((abs(results[ours][metric] - float(results[peer][metric])), metric) for metric in METRICS)
         show(f"{case}, within {gap:.0e} ({worst})", same, name, seconds)
-    show(f"{case}, ours with all 17 metrics", everything, "the quicker peer", min(theirs))
+    show(f"{case}, ours with all its metrics", everything, "the quickest peer", min(theirs))
 
 
 def memory():

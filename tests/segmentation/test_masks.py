@@ -60,6 +60,7 @@ def test_encodings(tmp_path, values, saved_as, classes, options, expected):
     [
         ([0, 18, 33], 19, r"a\.png holds the value 33, which is none of the 19 classes"),
         ([0, 85, 170, 255], 3, "value 85.*task.values"),
+        ([0, 1, 150], 150, "task.first=1"),
         ([0, 255], 5, "task.void=255"),
         ([[0, 0, 0], [1, 2, 3], [9, 9, 0]], 3, "value #010203"),
         ([0, 100, 200], None, "not class numbers"),
@@ -182,11 +183,11 @@ def test_coco_categories_join_by_name_or_by_id(tmp_path):
     squares = {category: [[x, 0, x + 2, 0, x + 2, 2, x, 2]] for category, x in ((2, 0), (5, 2))}
     content = {
         "images": [{"id": 0, "file_name": "a.png", "height": 2, "width": 6}],
-        "categories": [{"id": 5, "name": "couch"}, {"id": 2, "name": "zebra"}],
+        "categories": [{"id": 5, "name": "couch"}, {"id": 2, "name": "zebra"}, {"id": 6, "name": "unused"}],
         "annotations": [{"image_id": 0, "category_id": key, "segmentation": shape} for key, shape in squares.items()],
     }
     (tmp_path / "instances_val.json").write_text(json.dumps(content))
-    for classes, expected in ((VOC_CLASSES, [0, 18, 0]), (3, [1, 2, 0]), (6, [2, 5, 0])):
+    for classes, expected in ((VOC_CLASSES, [0, 18, 0]), (4, [1, 2, 0]), (7, [2, 5, 0])):
         assert opened(tmp_path, classes).targets[0][0, ::2].tolist() == expected
     with pytest.raises(InputError, match="knows none of them"):
         opened(tmp_path, ("background", "liver"))

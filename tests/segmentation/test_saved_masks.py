@@ -56,6 +56,27 @@ def test_folders_of_the_same_cases_are_members_and_others_pool(tmp_path, masks):
     assert (tmp_path / "run/report.html").read_text().count("data:image/svg+xml") == 7
 
 
+def test_validation_and_unfamiliar_outputs(tmp_path, masks):
+    write_outputs(tmp_path / "test", masks, range(3))
+    write_outputs(tmp_path / "held", masks, range(2, 6))
+    others = {"validation": tmp_path / "held", "ood": {"same": tmp_path / "test"}}
+    results = surefoot.score(tmp_path / "test", tmp_path / "masks", **others)
+    assert results.findings.images == {"validation": 3, "test": 3, "same": 3}
+    assert results.estimate("ood_auroc", dataset="same").value == pytest.approx(0.5)
+
+
+def test_a_void_mask_is_passed_over_and_only_void_masks_are_refused(tmp_path, masks):
+    logits = write_outputs(tmp_path / "out", masks, range(6))
+    save(tmp_path / "masks/case.0.png", np.full_like(masks[0], 255))
+    results, expected = (
+        surefoot.score(tmp_path / "out", tmp_path / "masks"),
+        scored(zip(logits[1:], masks[1:], strict=True)),
+    )
+    assert {name: results[name] for name in expected} == pytest.approx(expected, abs=1e-6)
+    with pytest.raises(InputError, match="every pixel of every mask is void"):
+        surefoot.score(tmp_path / "out", tmp_path / "masks", settings={"task.void": [0, 1, 2, 255]})
+
+
 def test_faults_are_named(tmp_path, masks):
     def fails(message, *names):
         with pytest.raises(InputError, match=message):

@@ -12,6 +12,7 @@ import surefoot
 from surefoot import InputError
 from surefoot.core.images import Preprocess
 from surefoot.engine.study_file import read_study
+from surefoot.methods.winograd import tiled_convolution
 from surefoot.models.logits import Scores
 from surefoot.models.unet import UNet
 from surefoot.shifts.catalogue import SHIFTS, apply_shift
@@ -155,7 +156,11 @@ def test_a_study_learns(tmp_path, name, volumes):
         task.dice_loss = 1
         model = {{ name = "{name}", arguments = {{ width = 6, levels = 2 }}, std = {1000 if volumes else 1} }}
         data = {{ train = ".", test = 0.2, validation = 0.2 }}
-        training = {{ epochs = {20 if volumes else 8}, batch_size = {3 if volumes else 1}, learning_rate = 0.02, augment = {{ flip = 0.5, jitter = 0.05 }} }}
+        [training]
+        epochs = {20 if volumes else 8}
+        batch_size = {2 if volumes else 1}
+        learning_rate = 0.06
+        augment = {{ flip = 0.5, jitter = 0.05 }}
         """
     )
     results = surefoot.study(tmp_path / "study.toml", progress=False)
@@ -195,3 +200,14 @@ def test_a_reduced_study_keeps_its_methods_and_dropout(name, tmp_path):
     full, reduced = (read_study(file, tmp_path, {}, smaller) for smaller in (False, True))
     assert (reduced.methods, reduced.dropout) == (full.methods, full.dropout)
     assert reduced.training.epochs < full.training.epochs
+
+
+@pytest.mark.parametrize(
+    ("gap", "padding", "size"), [(1, 1, (26, 27)), (2, 2, (23, 30)), (4, 4, (32, 29)), (2, 1, (32, 32))]
+)
+def test_dilated_convolutions_in_tiles(gap, padding, size):
+    torch.manual_seed(0)
+    maps, weight, bias = torch.randn(2, 128, *size), torch.randn(128, 128, 3, 3) / 34, torch.randn(128)
+    options = [1, 1], [padding] * 2, [gap] * 2
+    expected = functional.conv2d(maps, weight, bias, *options)
+    torch.testing.assert_close(tiled_convolution(maps, weight, bias, *options), expected, atol=2e-4, rtol=0)

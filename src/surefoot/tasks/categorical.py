@@ -35,19 +35,17 @@ def categorical_outcomes(
     `among` picks the answers that count; `truth`, `positions` and `blocks` are then of those alone.
     """
     by_class, summary = logits.T, logits.new_empty(5, len(logits))
-    labels = torch.zeros(len(logits), dtype=torch.int64, device=logits.device) if truth is None else truth
-    if truth is not None and among is not None:
-        labels = truth.new_zeros(len(logits)).scatter_(0, among, truth)
     marks = torch.arange(len(by_class), dtype=logits.dtype, device=logits.device)[:, None] * _MARK
     width = round_size(_TILE / len(by_class)) if logits.is_cpu else len(logits) + 1
-    for tiles in zip(*(_tiles(rows, width) for rows in (by_class, labels[None], *summary[:, None])), strict=True):
+    for tiles in zip(*(_tiles(rows, width) for rows in (by_class, *summary[:, None])), strict=True):
         _summarise(marks, *tiles)
 
     def counted(values: Tensor) -> Tensor:
         return values if among is None else values.index_select(-1, among)
 
-    top, predicted, shortfall, others, squares = map(counted, summary)
-    predicted, rank = predicted.long(), others.log().neg_()
+    top, mark, total, others, squares = map(counted, summary)
+    ties = total.sub_(others).round_().sub_(1)  # classes as likely as the top one, which were left out with it
+    predicted, rank = mark.div_(_MARK).long(), others.add_(ties).log().neg_()
     if len(rank) and others.amin() < _UNDERFLOW:
         far = (others < _UNDERFLOW).nonzero()[:, 0]
         rest = logits[far if among is None else among[far]].scatter_(1, predicted[far, None], _LOWEST)
@@ -55,8 +53,18 @@ def categorical_outcomes(
     confidence = others.add_(1).reciprocal()
     if truth is None:
         return Outcomes(confidence, rank, torch.zeros_like(rank, dtype=torch.bool), predicted, positions, blocks)
+    labels = truth if among is None else truth.new_zeros(len(logits)).scatter_(0, among, truth)
+    shortfall = counted(by_class.gather(0, labels[None])[0]).sub_(top)
     nll = others.log_().sub_(shortfall)
-    brier = squares.add_(1).mul_(confidence).sub_(_exp_(shortfall), alpha=2).mul_(confidence).add_(1).clamp_(min=0)
+    brier = (
+        squares.add_(ties)
+        .add_(1)
+        .mul_(confidence)
+        .sub_(_exp_(shortfall), alpha=2)
+        .mul_(confidence)
+        .add_(1)
+        .clamp_(min=0)
+    )
 
     @cache
     def probs() -> Tensor:
@@ -74,21 +82,20 @@ def _tiles(rows: Tensor, width: int) -> list[Tensor]:
     return [*whole.unflatten(1, (steps, count, width)).permute(1, 2, 0, 3), *([rest[None]] if left else [])]
 
 
-def _summarise(marks: Tensor, logits: Tensor, labels: Tensor, *summary: Tensor) -> None:
-    """Fills in the summary of (tiles, classes, answers) logits: the top logit; its class; the true logit less the top
-    one; and the sum of the other classes' odds against the top one, and of their squares.
+def _summarise(marks: Tensor, logits: Tensor, *summary: Tensor) -> None:
+    """Fills in the summary of (tiles, classes, answers) logits: the top logit, and its class's mark; the sum of the
+    odds against it; the sum of those below 1; and that of their squares.
 
     Leaving the top class out of the sum is what keeps answers in order where their confidence rounds to 1.
     """
-    top, predicted, shortfall, others, squares = summary
+    top, mark, total, others, squares = summary
     odds = logits.clone(memory_format=torch.contiguous_format)  # the one read from main memory
     odds -= torch.amax(odds, 1, keepdim=True, out=top)
-    torch.gather(odds, 1, labels, out=shortfall)
     # Several times quicker than argmax: each class adds its own tiny mark, which only the top one's 0 does not absorb.
     torch.add(marks, odds, alpha=_LOG2_E, out=odds)
-    torch.amax(odds, 1, keepdim=True, out=predicted).div_(_MARK)
-    odds.exp2_().scatter_(1, predicted.long(), 0.0)
-    torch.sum(odds, 1, keepdim=True, out=others)
+    torch.amax(odds, 1, keepdim=True, out=mark)
+    torch.sum(odds.exp2_(), 1, keepdim=True, out=total)
+    torch.sum(odds.frac_(), 1, keepdim=True, out=others)
     torch.sum(odds.mul_(odds), 1, keepdim=True, out=squares)
 
 

@@ -47,9 +47,10 @@ def choose_encoding(found: Mapping[int, str], count: int, options: SegmentationO
             void = [_spelt(value) for value in found if table[value] == VOID]
             return Encoding({value: table[value] for value in found}, words + f", with {some(void)} void" * bool(void))
     stray = min(found.keys() - readings[0][0].keys())
+    mend = "If the classes start at 1, give --set task.first=1." if stray == count and not options.first else _STATE
     raise InputError(
         f"{found[stray]} holds the value {_spelt(stray)}, which is none of the {count} classes. "
-        f"The masks hold {some(map(_spelt, sorted(found)), 12)}. {_STATE}"
+        f"The masks hold {some(map(_spelt, sorted(found)), 12)}. {mend}"
     )
 
 

@@ -23,8 +23,9 @@ _SCORE = (
 
 
 def class_table(evidence: Evidence, classes: Sequence[str]) -> Table:
-    _cases(evidence)
     details = evidence.evaluation.details
+    if "cases" not in details:
+        raise InputError(f"{evidence.images.name}: no test image has a labelled pixel. Give more images.")
     figures = dict(zip(PerClass.columns, details["per_class"].T, strict=True))
     figures |= {"dice": details["dice"], **dict(zip(("iou", "iou_low", "iou_high"), details["iou"].T, strict=True))}
     columns = ("iou", "iou_low", "iou_high", "dice", "recall", "precision", "confidence", "ece")
@@ -105,8 +106,6 @@ def case_galleries(evidence: Evidence, classes: Sequence[str], background: int |
 
 
 def _cases(evidence: Evidence) -> dict[str, Tensor]:
-    if "cases" not in evidence.evaluation.details:
-        raise InputError(f"{evidence.images.name}: every pixel of every mask is void. Check task.void.")
     return dict(zip(Cases.columns, evidence.evaluation.details["cases"].T, strict=True))
 
 

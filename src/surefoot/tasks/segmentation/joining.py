@@ -25,6 +25,8 @@ def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOpti
     if options.void is None and reader.legend.ignored is not None:
         options = options.model_copy(update={"void": (reader.legend.ignored,)})
     encoding = choose_encoding(reader.found, len(own), options)
+    if set(encoding.classes.values()) == {VOID}:
+        raise InputError(f"{images.name}: every pixel of every mask is void. Check task.void.")
     positions, names = join_names(own, classes, synonyms(classes), images.name, set(encoding.classes.values()))
     table = {value: VOID if number == VOID else positions[number] for value, number in encoding.classes.items()}
     return decoded(images, table, names), f"The masks were read as {encoding.described}."

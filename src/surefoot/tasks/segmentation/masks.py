@@ -78,7 +78,7 @@ class MaskReader:
     def __call__(self, mask: Mask) -> Tensor:
         # Negative values index from the end.
         table = np.zeros(max(0, *self.found) + 1 - min(0, *self.found), np.int16)
-        table[list(self.classes)] = list(self.classes.values())
+        table[list(self.found)] = [self.classes[value] for value in self.found]
         return torch.from_numpy(np.ascontiguousarray(table[mask.values()]))
 
 

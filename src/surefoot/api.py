@@ -188,5 +188,6 @@ def _named(sets: Any) -> Mapping[str, Any] | None:
 def _set_name(source: Any) -> str:
     if not isinstance(source, str | PathLike):
         return "other"
-    name = Path(source).resolve().name if Path(source).is_dir() else Path(source).stem
-    return f"{name}-other" if name in (*RESERVED, "none") else name
+    path = Path(source).resolve()
+    name = path.name if path.is_dir() else path.stem
+    return f"{path.parent.name}-{name}" if name in (*RESERVED, "none") else name

@@ -64,6 +64,12 @@ def test_a_validation_set_alone_fits_the_temperature(saved):
     assert results.findings.advice.basis == "validation"
 
 
+def test_advice_that_the_test_set_contradicts_is_withheld(saved):
+    verdict = surefoot.score(saved(sharpness=1.0), validation=saved("validation", sharpness=6.0, seed=1)).verdict
+    assert "No safe advice" in verdict
+    assert "se vanilla+temperature" not in verdict
+
+
 def test_several_files_are_an_ensemble(saved):
     logits, labels = logits_and_labels(1500, sharpness=3.0)
     other = logits + torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))

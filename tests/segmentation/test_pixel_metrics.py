@@ -67,7 +67,7 @@ def test_every_metric_agrees_with_scikit_learn(size):
     assert {name: measured[name] for name in expected} == pytest.approx(expected, abs=2e-5)
 
 
-@pytest.mark.parametrize(("centre", "spread"), [(12, 0.5), (20, 2), (16, 6), (60, 10), (90, 10)])
+@pytest.mark.parametrize(("centre", "spread"), [(12, 0.5), (20, 2), (16, 6), (60, 10), (120, 10)])
 def test_the_ranking_stays_exact_where_confidences_crowd_next_to_one(centre, spread):
     generator = torch.Generator().manual_seed(1)
     margin = (centre + spread * torch.randn(1, 1, 300, 300, generator=generator)).abs()

@@ -1,16 +1,42 @@
-"""One setting of the C allocator, which matters as much as any kernel when tensors are small."""
+"""Getting glibc's allocator to keep freed memory for reuse, but no more of it than a batch needs."""
 
 import ctypes
+import mmap
 import platform
+from collections.abc import Iterable, Iterator
 from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+Item = TypeVar("Item")
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for the two settings
+_CREEP = 64 << 20
 
 
 @cache
 def reuse_freed_memory() -> None:
-    """By default glibc hands large blocks back to the system, and each new tensor pays to fault its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_TRIM_THRESHOLD, 512 << 20)
+    """By default large blocks go back to the system, and each new tensor pays to fault its pages in again."""
+    if glibc := _glibc():
+        glibc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        glibc.mallopt(_TRIM_THRESHOLD, 512 << 20)
+
+
+def in_flat_memory(batches: Iterable[Item]) -> Iterator[Item]:
+    """The few numbers kept of each batch land in the holes that its tensors left, so the next batch's no longer
+    fit and the heap creeps up. Whenever it has, the holes' pages are handed back."""
+    glibc, usual = _glibc(), None
+    for batch in batches:
+        yield batch
+        if glibc is None:
+            continue
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        usual = usual or resident
+        if resident > usual + _CREEP:
+            glibc.malloc_trim(0)
+            usual = None
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and Path("/proc/self/statm").exists() else None

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
+from surefoot.core.allocator import in_flat_memory
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch, Column, ImageSet, Preprocess
 from surefoot.core.seeds import image_seeds
@@ -100,7 +101,7 @@ class Feed:
             if len(positions)
             for chunk in positions.tensor_split(-(-len(positions) // self.batch_size(self.shape)))
         ]
-        for fold, pieces in (ahead if self._is_lazy else map)(self._spooled, chunks):
+        for fold, pieces in in_flat_memory((ahead if self._is_lazy else map)(self._spooled, chunks)):
             yield from ((fold, self._batch(piece)) for piece in pieces)
 
     def first(self) -> Batch:

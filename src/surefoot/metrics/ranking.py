@@ -110,7 +110,7 @@ class HistogramRanking(Ranking):
     Bins are equal in x / (8 + |x|), which is finest around even odds and never runs out.
     """
 
-    _FINE_BITS, _COARSE_BITS, _KNEE = 16, 8, 8.0
+    _FINE_BITS, _COARSE_BITS, _KNEE = 17, 8, 8.0
 
     def update(self, outcomes: Outcomes) -> None:
         half = 1 << (self._FINE_BITS - 1)

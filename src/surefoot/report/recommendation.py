@@ -27,6 +27,8 @@ def change(findings: Findings, name: str, method: str, against: str | None = Non
 def advice_clause(findings: Findings) -> str:
     """For the headline; empty where there was nothing to choose from."""
     first, *dearer = recommended(findings)
+    if any(_contradicted(findings, method) for method in (first, *dearer)):
+        return "the validation and test images disagree on a remedy"
     if first != findings.methods[0].name:
         return f"use {first}" + (f", or {dearer[0]} if cost is no object" if dearer else "")
     if dearer:
@@ -71,6 +73,11 @@ def _mean(estimates: list[Estimate]) -> Estimate:
     return Estimate(sum(estimate.value for estimate in estimates) / len(estimates), draws=torch.stack(draws).mean(0))
 
 
+def _contradicted(findings: Findings, method: str) -> bool:
+    loss = change(findings, findings.profile.ranked_by, method)
+    return findings.advice.basis == "validation" and measurable(loss) and loss.value > 0
+
+
 def _criterion(findings: Findings) -> str:
     return f"{metric(findings.profile.ranked_by).phrase} on the {findings.advice.basis} images"
 
@@ -85,6 +92,11 @@ def _point(findings: Findings, label: str, choice: Choice, cheaper: str | None =
     comparisons = [_against(findings, choice.method, baseline, (profile.ranked_by, "ece", profile.quality, "auroc"))]
     if cheaper and cheaper != baseline:
         comparisons.append(_against(findings, choice.method, cheaper, (profile.ranked_by,)))
+    if _contradicted(findings, choice.method):
+        text = (
+            f"The validation images favour {choice.method}, but the test images do not. Are they too few, or unalike?"
+        )
+        return Point(label, text, tuple(filter(None, comparisons)), "bad", lead="No safe advice.")
     ranked = change(findings, profile.ranked_by, choice.method)
     tone: Tone = "good" if measurable(ranked) and ranked.value < 0 else "plain"
     text = f"{_costs(findings, choice.method)} {tie}".rstrip()

@@ -60,7 +60,9 @@ class Segmentation(Categorical):
         probs = (log_probs.exp() * labelled[:, None]).transpose(0, 1).flatten(1)
         truth = masks.flatten() == torch.arange(len(probs), device=raw.device)[:, None]
         dice = (2 * (probs * truth).sum(1) + 1) / (probs.sum(1) + truth.sum(1) + 1)
-        return loss + self.dice_loss * (1 - dice[self.foreground].mean())
+        # For a class that the batch lacks, Dice would push its probability to 0, from where a rare one never returns.
+        present = truth.any(1)[self.foreground]
+        return loss + self.dice_loss * ((1 - dice[self.foreground]) * present).sum() / present.sum().clamp(min=1)
 
     def warp(self, targets: Any, warp: Warp) -> Any:
         if targets is None:

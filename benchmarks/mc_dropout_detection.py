@@ -36,7 +36,7 @@ def detr(late):
     own = {"dropout": 0.0} if late else {}
     model = AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50", **own)
     model = add_dropout(model, 0.1, "late-blocks") if late else model
-    return TransformerAdapter(model, Preprocess(), None), (480, 640), tuple(range(91))
+    return TransformerAdapter(model, Preprocess(), None), (800, 1066), tuple(range(91))
 
 
 @torch.inference_mode()
@@ -56,7 +56,7 @@ def main(case, size):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+", choices=["ssd300", "detr", "detr-late"])
-    parser.add_argument("--size", type=int, nargs=2, help="height and width; DETR's processor would give 800 1066")
+    parser.add_argument("--size", type=int, nargs=2, help="height and width of the image")
     arguments = parser.parse_args()
     for each in arguments.cases:
         main(each, arguments.size)

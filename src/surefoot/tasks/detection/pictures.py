@@ -57,8 +57,8 @@ def _drawn(
     def outline(corners: Tensor, colour: tuple[int, int, int], words: str) -> None:
         pen.rectangle(corners.tolist(), outline=colour, width=2)
         at = max(0.0, float(corners[0])) + 2, max(0.0, float(corners[1])) + 1
-        pen.rectangle(pen.textbbox(at, words), fill=(0, 0, 0, 170))
-        pen.text(at, words, fill="white")
+        pen.rectangle(pen.textbbox(at, words, font_size=13), fill=(0, 0, 0, 170))
+        pen.text(at, words, fill="white", font_size=13)
 
     for row in answers.objects[answers.missed(threshold)]:
         outline(row[:4] * scale, _MISS, classes[int(row[4])])

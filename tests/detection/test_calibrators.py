@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Output, Rows
 from surefoot.posthoc.calibrators import CALIBRATORS
 
@@ -20,11 +19,6 @@ def test_platt_equals_scikit_learns():
     rows = claims(500, 0.5)
     slope, offset = _sigmoid_calibration(rows.logits[:, 1].double().numpy(), rows.labels.numpy())
     assert CALIBRATORS["platt"](rows).tensors["line"].tolist() == pytest.approx([-slope, -offset], abs=1e-4)
-
-
-def test_platt_refuses_many_classes():
-    with pytest.raises(InputError, match=r"\+vector"):
-        CALIBRATORS["platt"](Rows(torch.zeros(4, 3), *[torch.zeros(4, dtype=torch.int64)] * 3))
 
 
 @pytest.mark.parametrize("name", ["temperature", "platt", "isotonic"])

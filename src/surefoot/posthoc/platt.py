@@ -1,13 +1,12 @@
 """Platt scaling (Platt 1999): a positive slope and an offset on the log-odds of a score, so its order is kept."""
 
 from dataclasses import replace
-from typing import Self
 
 import torch
 from torch.nn import functional
 
-from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Output, Rows, Stage
+from surefoot.posthoc.affine import Vector
 
 _FLATTEST = 1e-3  # the slope where higher scores are no more often right
 
@@ -16,11 +15,11 @@ class Platt(Stage):
     name = "platt"
 
     @classmethod
-    def fit(cls, rows: Rows) -> Self:
+    def fit(cls, rows: Rows) -> Stage:
         from scipy.optimize import minimize
 
         if rows.logits.shape[1] != 2:
-            raise InputError("+platt is for one score: boxes, two classes, or the top class alone. Use +vector.")
+            return Vector.fit(rows)  # its extension to many classes
         scores = (rows.logits[:, 1] - rows.logits[:, 0]).cpu().double().clamp(-1e3, 1e3)
         features, right = torch.stack([scores, torch.ones_like(scores)], dim=1), rows.labels.cpu() == 1
         # Platt's soft targets keep the optimum finite where the rows are all right, or separable.

@@ -17,7 +17,7 @@ from surefoot.data.splits import MOST_BLOCKS
 from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.ledger import Ledger
 from surefoot.posthoc.temperature import best_temperature
-from surefoot.tasks.tensors import as_labels, as_logits, labelled_rows, task_for
+from surefoot.tasks.tensors import as_labels, as_logits, binary_marks, check_marks, labelled_rows, task_for
 
 
 class Scorer:
@@ -31,13 +31,14 @@ class Scorer:
     def __init__(
         self,
         bins: int = 15,
-        metrics: Sequence[str] | None = None,
+        metrics: str | Sequence[str] | None = None,
         *,
         void: int | Sequence[int] | None = None,
         background: int | None = 0,
     ) -> None:
         if bins < 1:
             raise InputError(f"The number of bins must be at least 1, not {bins}.")
+        metrics = [metrics] if isinstance(metrics, str) else metrics
         self.bins, self.metrics = bins, None if metrics is None else tuple(metrics)
         self.void, self.background = void, background
         reuse_freed_memory()
@@ -47,6 +48,7 @@ class Scorer:
         self._task: Task | None = None
         self._ledger: Ledger | None = None
         self._images = 0
+        self._marks: set[int] = set()
         self._filled = 0  # blocks are filled in turn, from the first; a merge adds block to block
 
     @torch.inference_mode()
@@ -62,6 +64,8 @@ class Scorer:
         batch = Batch(None, as_labels(labels, values, self.void), positions, blocks, positions)
         if len(batch):
             ledger.update(task.outcomes(Output(values), batch))
+        if 1 not in self._marks:
+            self._marks |= binary_marks(labels, values, self.void)
         self._images += len(batch)
         self._filled += len(batch)
 
@@ -72,6 +76,7 @@ class Scorer:
         if other._task is not None and other._ledger is not None:
             self._prepared(other._task)[1].merge(other._ledger)
             self._images += other._images
+            self._marks |= other._marks
             self._filled = max(self._filled, other._filled)
         return self
 
@@ -85,6 +90,7 @@ class Scorer:
     def _estimates(self, draws: int) -> dict[str, Estimate]:
         if self._ledger is None or not self._images:
             raise InputError("The Scorer has seen nothing. Call update first.")
+        check_marks(self._marks)
         found = self._ledger.compute(resample(MOST_BLOCKS, self._filled, draws=draws)).metrics
         return found if self.metrics is None else {name: found.get(name, Estimate(math.nan)) for name in self.metrics}
 

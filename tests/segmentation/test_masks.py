@@ -44,6 +44,13 @@ def one_row(root, values, dtype=np.uint8, palette=False):
         ([0, 85, 170, 255], {}, None, {}, [0, 1, 2, 3]),
         ([0, 85, 170, 255], {}, 3, {"values": [0, 85, 170]}, [0, 1, 2, VOID]),
         ([0, 1, 3], {}, 3, {"first": 1}, [VOID, 0, 2]),
+        ([0, 1, 149], {}, 150, {"first": 0}, [0, 1, 149]),
+        ([0, 1, 149], {}, 150, {"first": 1}, [VOID, 0, 148]),
+        ([0, 149, 255], {}, 150, {}, [0, 149, VOID]),
+        ([[0, 0, 0, 0], [0, 0, 0, 255]], {}, 2, {}, [0, 1]),
+        ([[255, 255, 255, 0]] * 2, {}, 2, {}, [0, 0]),
+        ([[0, 0, 0, 255]] * 2, {}, 2, {}, [0, 0]),
+        ([[0, 0, 0, 255], [1, 1, 1, 0]], {}, 2, {}, [0, 1]),
         ([0, 255, 299], {"dtype": np.uint16}, 300, {}, [0, 255, 299]),
         ([[0, 0, 0], [2, 2, 2], [255, 255, 255]], {}, 3, {}, [0, 2, VOID]),
         ([[0, 0, 0], [255, 0, 0]], {}, 2, {}, [0, 1]),
@@ -61,6 +68,7 @@ def test_encodings(tmp_path, values, saved_as, classes, options, expected):
         ([0, 18, 33], 19, r"a\.png holds the value 33, which is none of the 19 classes"),
         ([0, 85, 170, 255], 3, "value 85.*task.values"),
         ([0, 1, 150], 150, "task.first=1"),
+        ([0, 1, 149], 150, "ADE20K.*task.first=1"),
         ([0, 255], 5, "task.void=255"),
         ([[0, 0, 0], [1, 2, 3], [9, 9, 0]], 3, "value #010203"),
         ([0, 100, 200], None, "not class numbers"),
@@ -75,6 +83,10 @@ def test_the_encoding_is_of_the_set_and_not_of_each_mask(tmp_path):
     one_row(tmp_path, [0, 255])
     save(tmp_path / "images/b.png", np.ones((1, 2), np.uint8))
     save(tmp_path / "masks/b.png", np.array([[0, 1]], np.uint8))
+    with pytest.raises(InputError, match=r"b\.png holds 1 and .*a\.png holds 255.*task.void=255"):
+        opened(tmp_path, 2)
+    assert opened(tmp_path, 2, void=255).targets[0].tolist() == [[0, VOID]]
+    save(tmp_path / "masks/b.png", np.array([[255, 1]], np.uint8))
     assert opened(tmp_path, 2).select([0]).targets[0].tolist() == [[0, VOID]]
 
 
@@ -120,6 +132,7 @@ def test_masks_join_by_name_and_a_missing_or_misfit_one_is_named(tmp_path):
 def test_class_folders_and_classifiers_are_left_alone(tmp_path):
     write_set(tmp_path / "classes", images="cat", masks="labels")
     write_set(tmp_path / "pairs")
+    (tmp_path / "classes/annotations.json").write_text('{"task": "segmentation"}')
     own = ModelOptions(name="net.py:build")
     assert SegmentationIntake.recognises(own, None, tmp_path / "pairs")
     assert not SegmentationIntake.recognises(own, None, tmp_path / "classes")
@@ -191,3 +204,31 @@ def test_coco_categories_join_by_name_or_by_id(tmp_path):
         assert opened(tmp_path, classes).targets[0][0, ::2].tolist() == expected
     with pytest.raises(InputError, match="knows none of them"):
         opened(tmp_path, ("background", "liver"))
+
+
+def test_coco_boxes_alone_are_void_and_two_files_of_a_split_are_refused(tmp_path):
+    save(tmp_path / "images/a.png", np.zeros((2, 6), np.uint8))
+    objects = [{"segmentation": [[0, 0, 2, 0, 2, 2, 0, 2]]}, {"bbox": [-1, 0, 5, 2]}]
+    content = {
+        "images": [{"id": 0, "file_name": "a.png", "height": 2, "width": 6}],
+        "categories": [{"id": 1, "name": "cup"}],
+        "annotations": [{"image_id": 0, "category_id": 1} | each for each in objects],
+    }
+    (tmp_path / "instances_val2014.json").write_text(json.dumps(content))
+    assert opened(tmp_path, 2).targets[0][0].tolist() == [1, 1, VOID, VOID, 0, 0]
+    (tmp_path / "instances_val2017.json").write_text(json.dumps(content))
+    assert SegmentationIntake.recognises(ModelOptions(name="net.py:build"), None, tmp_path)
+    with pytest.raises(InputError, match=r"val2014\.json, instances_val2017\.json.*task\.name"):
+        opened(tmp_path, 2)
+
+
+def test_numbered_images_are_not_channels_when_a_mask_is_missing(tmp_path):
+    for name in ("images/img_0000", "images/img_0001", "masks/img_0000"):
+        save(tmp_path / f"{name}.png", np.zeros((2, 2), np.uint8))
+    with pytest.raises(InputError, match="no mask for img_0001"):
+        opened(tmp_path, 2)
+
+
+def test_the_background_is_the_class_of_that_name():
+    for options, expected in (({}, 1), ({"background": 0}, 0), ({"background": "none"}, None)):
+        assert SegmentationIntake(options).task(("lesion", "Background")).background == expected

@@ -10,7 +10,7 @@ from torch.nn import functional
 from surefoot import InputError, Scorer, fit_temperature
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
-from surefoot.tasks.segmentation.pixels import VOID, bands, resized_mask
+from surefoot.tasks.segmentation.pixels import VOID, bands, resized_mask, stretches_to
 from surefoot.tasks.segmentation.task import Segmentation
 
 
@@ -120,6 +120,34 @@ def test_a_stray_label_is_named(label):
 def test_classes_last_are_refused():
     with pytest.raises(InputError, match="need labels of"):
         measure(torch.zeros(2, 8, 8), logits=torch.zeros(2, 8, 8, 3))
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "expected"),
+    [
+        ((21, 32, 32), (333, 500), True),
+        ((150, 171, 128), (683, 512), True),
+        ((19, 64, 128), (375, 1242), True),
+        ((2, 32, 32), (16, 24), False),
+        ((2, 12, 8), (16, 24), False),
+        ((8, 12, 21), (160, 240), False),
+        ((64, 128, 19), (375, 1242), False),
+    ],
+)
+def test_which_outputs_stretch_to_a_mask(shape, size, expected):
+    assert stretches_to(shape, size) == expected
+
+
+def test_255_without_1_in_two_classes_must_be_explained():
+    logits, masks = sure_of([[[0, 1, 0]]], 2), torch.tensor([[[0, 255, 255]]])
+    first, second = Scorer(metrics="accuracy"), Scorer(metrics=["accuracy"])
+    first.update(logits, masks)
+    for unclear in (first.compute, lambda: fit_temperature(logits, masks)):
+        with pytest.raises(InputError, match=r"masks // 255.*void=255"):
+            unclear()
+    assert measure(masks, logits=logits, void=255)["accuracy"] == 1
+    second.update(logits, masks // 255)
+    assert first.merge(second).compute() == {"accuracy": 0.75}
 
 
 def test_one_sigmoid_channel():

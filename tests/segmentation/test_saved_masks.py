@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from pixel_toys import blocks, save, scored
+from pixel_toys import blocks, save, scored, write_set
 
 import surefoot
 from surefoot import InputError
@@ -92,6 +92,7 @@ def test_faults_are_named(tmp_path, masks):
         ("object values", {"logits": np.array([[None]])}),
         (r"shape \[16, 12, 3\]", {"logits": np.moveaxis(logits, 0, 2)}),
         (r"shape \[3, 12, 16\]", {"logits": logits.transpose(0, 2, 1)}),
+        (r"shape \[3, 32, 32\]", {"logits": np.zeros((3, 32, 32))}),
         (r"case\.2\.npz.*NaN", {"logits": logits * np.nan}),
         (r"case\.2\.npz.*do not sum to 1", {"probabilities": logits}),
     ):
@@ -155,3 +156,55 @@ def test_outputs_in_memory():
     logits = np.stack([logits_for(mask, 0) for mask in masks])
     masks[:, 0] = 255
     assert surefoot.score(logits, masks)["nll"] == pytest.approx(scored(zip(logits, masks, strict=True))["nll"])
+
+
+def test_masks_in_memory_are_read_as_files_are():
+    masks = np.stack([blocks(seed, (8, 8), classes=2) for seed in range(5)])
+    logits = np.stack([logits_for(mask, 0)[:2] for mask in masks])
+    expected = scored(zip(logits, masks, strict=True))["miou"]
+    for truth, settings in ((masks * 255, {}), (masks + 1, {"task.first": 1}), (7 - masks, {"task.values": [7, 6]})):
+        assert surefoot.score(logits, truth, methods="vanilla", settings=settings)["miou"] == pytest.approx(expected)
+
+
+def test_validation_outputs_never_join_to_test_masks(tmp_path):
+    for split, seed in (("val", 0), ("test", 10)):
+        pairs = write_set(tmp_path / "data" / split, seed=seed)
+        (tmp_path / split).mkdir()
+        for number, (_, mask) in enumerate(pairs):
+            np.savez(tmp_path / f"{split}/{number}.npz", logits=logits_for(mask.numpy(), seed + number))
+
+    def nll(truth, **other):
+        method = "vanilla+temperature"
+        results = surefoot.score(tmp_path / "test", truth, validation=tmp_path / "val", methods=method, **other)
+        return results.estimate("nll", method).value, results.findings.images["validation"]
+
+    data = tmp_path / "data"
+    assert nll(data) == nll(data / "test/masks", validation_truth=data / "val/masks")
+    with pytest.raises(InputError, match="only to masks of the test set"):
+        nll(data / "test/masks")
+    for number in range(3):
+        (tmp_path / f"test/{number}.npz").unlink()
+    assert nll(data / "test/masks")[1] == 3
+
+
+def test_small_outputs_with_classes_last_are_refused(tmp_path):
+    save(tmp_path / "masks/a.png", blocks(0, (16, 24), classes=2))
+    (tmp_path / "out").mkdir()
+    np.savez(tmp_path / "out/a.npz", logits=np.zeros((8, 12, 2)))
+    with pytest.raises(InputError, match=r"shape \[8, 12, 2\]"):
+        surefoot.score(tmp_path / "out", tmp_path / "masks")
+
+
+def test_only_the_maps_of_an_earlier_run_are_removed(tmp_path, masks):
+    for seed in (10, 20):
+        write_outputs(tmp_path / str(seed), masks, range(2), seed)
+    write_outputs(tmp_path / "model/fold_all/validation", masks, range(2, 4))
+    maps = tmp_path / "maps"
+    run = {"truth": tmp_path / "masks", "settings": {"task.maps": maps}}
+    surefoot.score([tmp_path / "10", tmp_path / "20"], methods="ensemble", **run)
+    assert (maps / "mutual_information").exists()
+    (maps / "entropy/mine.png").touch()
+    results = surefoot.score(tmp_path / "model", methods="vanilla", **run)
+    assert any("training cases" in note for note in results.findings.notes)
+    assert not (maps / "mutual_information").exists()
+    assert sorted(file.stem for file in (maps / "entropy").iterdir()) == ["case.2", "case.3", "mine"]

@@ -10,7 +10,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError
 from surefoot.core.task import Task
 from surefoot.tasks.classification.task import Classification
-from surefoot.tasks.segmentation.pixels import VOID, bands
+from surefoot.tasks.segmentation.pixels import VOID, bands, stretches_to
 from surefoot.tasks.segmentation.task import Segmentation
 
 _MOST_FITTED = 1 << 24  # logits
@@ -42,17 +42,20 @@ def _logs(probs: Tensor) -> Tensor:
     return probs.clamp(min=torch.finfo(torch.float32).tiny).log_()
 
 
-def as_labels(labels: Tensor, logits: Tensor, void: int | Sequence[int] | None = None) -> Tensor:
-    """One class number for each answer, on the logits' device. Masks may have void pixels, and be larger."""
-    wanted, classes = (len(logits), *logits.shape[2:]), logits.shape[1]
+def shaped_for(labels: Tensor, logits: Tensor) -> Tensor:
+    """As (N, *spatial). Masks may be larger than the logits."""
+    wanted = (len(logits), *logits.shape[2:])
     labels = labels[:, 0] if labels.dim() == logits.dim() and labels.shape[1] == 1 else labels
-    sides = list(zip(labels.shape[1:], wanted[1:], strict=False))
-    larger = len(sides) > 1 and all(side >= own for side, own in sides) and labels.shape[1:] != logits.shape[1:-1]
-    if labels.shape != wanted and not (larger and labels.dim() == len(wanted) and len(labels) == len(logits)):
+    if labels.shape[:1] != wanted[:1] or not stretches_to(logits.shape[1:], labels.shape[1:]):
         raise InputError(
             f"Outputs of shape {list(logits.shape)} need labels of {list(wanted)}, not {list(labels.shape)}."
         )
-    labels, void = labels.to(logits.device), _void_labels(logits, void)
+    return labels
+
+
+def as_labels(labels: Tensor, logits: Tensor, void: int | Sequence[int] | None = None) -> Tensor:
+    """One class number for each answer, on the logits' device. Masks may have void pixels."""
+    labels, void, classes = shaped_for(labels, logits).to(logits.device), _void_labels(logits, void), logits.shape[1]
     numbers = labels.to(torch.int64)
     if not labels.numel():
         return numbers
@@ -79,12 +82,28 @@ def _void_labels(logits: Tensor, stated: int | Sequence[int] | None) -> Sequence
     return [stated] if isinstance(stated, int) else stated
 
 
+def binary_marks(labels: Tensor, logits: Tensor, void: int | Sequence[int] | None) -> set[int]:
+    """Which of 1 and 255 these masks hold, where either could be the foreground."""
+    if void is not None or logits.dim() == 2 or logits.shape[1] != 2:
+        return set()
+    return {value for value in (1, 255) if (labels == value).any()}
+
+
+def check_marks(marks: set[int]) -> None:
+    if marks == {255}:
+        raise InputError(
+            "The masks hold 255 but no 1, with two classes. "
+            "If 255 is the foreground, pass masks // 255. If it marks unlabelled pixels, pass void=255."
+        )
+
+
 def labelled_rows(logits: Tensor, labels: Tensor, void: int | Sequence[int] | None) -> tuple[Tensor, Tensor]:
     """(answers, classes) logits and their labels. Of many pixels, a uniform sample of bounded size."""
     if logits.dim() == 2 or not len(logits):
         return logits, as_labels(labels, logits, void)
     if len(labels) != len(logits):
-        as_labels(labels, logits, void)
+        shaped_for(labels, logits)
+    check_marks(binary_marks(labels, logits, void))
     share = _MOST_FITTED / (labels.numel() * logits.shape[1])
     luck, rows, truths = torch.Generator().manual_seed(0), [], []
     for image, label in zip(logits.split(1), labels.split(1), strict=True):

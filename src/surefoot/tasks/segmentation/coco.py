@@ -1,6 +1,7 @@
 """Masks drawn from the polygons and run-length codes in a COCO annotation file."""
 
 import json
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.core.user_code import blaming
 from surefoot.data.decode import MAX_PIXELS
@@ -17,6 +18,7 @@ from surefoot.data.files import Split, of_split, set_of_files
 from surefoot.tasks.segmentation.layouts import stem
 from surefoot.tasks.segmentation.masks import with_masks
 from surefoot.tasks.segmentation.names import Legend
+from surefoot.tasks.segmentation.pixels import VOID
 
 _USUAL_PLACES = ("annotations/instances*.json", "instances*.json", "*.coco.json", "*/*.coco.json", "annotations.json")
 
@@ -26,6 +28,7 @@ class CocoMask:
     name: str
     size: tuple[int, int]
     shapes: tuple[tuple[int, Any], ...]  # each object's class, and its polygons or run-length code
+    boxes: tuple[Any, ...]  # of the objects that have neither, whose pixels are therefore unknown
 
     def __str__(self) -> str:
         return self.name
@@ -36,6 +39,9 @@ class CocoMask:
 
         drawn = np.zeros(self.size, np.int16)
         with blaming(f"{self} has a segmentation that cannot be drawn"):
+            for x, y, width, height in self.boxes:
+                top, bottom, left, right = (max(0, round(edge)) for edge in (y, y + height, x, x + width))
+                drawn[top:bottom, left:right] = VOID
             objects = [(number, self._code(codes, shape)) for number, shape in self.shapes]
             for number, code in sorted(objects, key=lambda pair: -int(codes.area(pair[1]))):
                 drawn[codes.decode(code) > 0] = number
@@ -50,14 +56,29 @@ class CocoMask:
 
 
 def find_annotations(path: Path, split: Split) -> Path | None:
+    if path.is_file() or _beside(path).is_file():
+        return next(iter(_annotation_files(path)), None)
+    names = of_split(path, [str(file.relative_to(path)) for file in _annotation_files(path)], split)
+    if len(names) > 1:
+        raise InputError(f"{path} holds several sets of annotations: {some(names)}. Give the file of one of them.")
+    return path / names[0] if names else None
+
+
+def has_segmentations(path: Path) -> bool:
+    """Without parsing what may be a large file, or none of COCO's."""
+    return any(re.search(rb'"segmentation"\s*:', file.read_bytes()) for file in reversed(_annotation_files(path)))
+
+
+def _annotation_files(path: Path) -> list[Path]:
     if path.is_file():
-        return path if path.suffix.lower() == ".json" else None
-    if (beside := path.absolute().parent / f"annotations/instances_{path.absolute().name}.json").is_file():
-        return beside
-    for pattern in _USUAL_PLACES:
-        if names := sorted(str(file.relative_to(path)) for file in path.glob(pattern)):
-            return path / of_split(path, names, split)[0]
-    return None
+        return [path] if path.suffix.lower() == ".json" else []
+    if _beside(path).is_file():
+        return [_beside(path)]
+    return next(filter(None, (sorted(path.glob(pattern)) for pattern in _USUAL_PLACES)), [])
+
+
+def _beside(images: Path) -> Path:
+    return images.absolute().parent / f"annotations/instances_{images.absolute().name}.json"
 
 
 def read_masks(annotations: Path) -> tuple[dict[str, CocoMask], Legend]:
@@ -66,17 +87,20 @@ def read_masks(annotations: Path) -> tuple[dict[str, CocoMask], Legend]:
         content = json.loads(annotations.read_bytes())
         names = dict(sorted((int(category["id"]), str(category["name"])) for category in content["categories"]))
         numbers = {category: number for number, category in enumerate(names, 1)}
-        shapes = defaultdict(list)
+        shapes, boxes = defaultdict(list), defaultdict(list)
         for entry in content["annotations"]:
             shape = entry.get("segmentation") or []
             if shape := [polygon for polygon in shape if len(polygon) >= 6] if isinstance(shape, list) else shape:
                 shapes[entry["image_id"]].append((numbers[entry["category_id"]], shape))
+            elif entry.get("bbox"):
+                boxes[entry["image_id"]].append(entry["bbox"])
         masks = {}
         for image in content["images"]:
             name, size = str(image["file_name"]), (int(image["height"]), int(image["width"]))
             if not (min(size) > 0 and size[0] * size[1] <= MAX_PIXELS):
                 raise ValueError(f"{name} is said to be {size[1]}×{size[0]}")
-            masks[name] = CocoMask(f"{annotations}, image {name},", size, tuple(shapes[image["id"]]))
+            objects = tuple(shapes[image["id"]]), tuple(boxes[image["id"]])
+            masks[name] = CocoMask(f"{annotations}, image {name},", size, *objects)
     if not any(mask.shapes for mask in masks.values()):
         raise InputError(f"{annotations} has no segmentations, only boxes or nothing. Give annotations that have them.")
     return masks, Legend(("background", *names.values()), ids=(0, *names))

@@ -17,6 +17,7 @@ from surefoot.data.classes import read_class_names
 from surefoot.data.files import Split
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.intake import Intake, Saved
+from surefoot.tasks.segmentation.names import background_of
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.task import Segmentation
 
@@ -71,7 +72,13 @@ class SegmentationIntake(Intake):
         with _reading(source):
             if not labelled:
                 return open_unlabelled(source, split)
-            return grouped(open_labelled(source, split, self.options.masks), self.options.groups)
+            try:
+                images = open_labelled(source, split, self.options.masks)
+            except InputError as error:
+                if self.options.model_fields_set:  # whoever sets this task's keys means this task
+                    raise
+                raise InputError(f"{error} If the task is not segmentation, state it as task.name.") from error
+            return grouped(images, self.options.groups)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
         from surefoot.tasks.segmentation.joining import own_classes
@@ -91,7 +98,8 @@ class SegmentationIntake(Intake):
         return images
 
     def task(self, classes: tuple[str, ...]) -> Task:
-        background = self.options.background
+        stated = "background" in self.options.model_fields_set
+        background = self.options.background if stated else background_of(classes)
         if background is not None and background >= len(classes):
             raise InputError(f"task.background is {background}, but the classes run from 0 to {len(classes) - 1}.")
         if self.options.maps:

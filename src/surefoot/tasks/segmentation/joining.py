@@ -9,6 +9,8 @@ from surefoot.tasks.segmentation.names import synonyms
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID
 
+_ADE20K_CLASSES = 150
+
 
 def own_classes(images: ImageSet, options: SegmentationOptions) -> tuple[str, ...]:
     reader = reader_of(images)
@@ -20,16 +22,35 @@ def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOpti
     reader = reader_of(images)
     if reader.legend.ids:
         table, names, note = _categories(reader, classes, images.name)
-        return decoded(images, table, names), note
+        note += " Objects that have only a box are void." * (VOID in reader.found)
+        return decoded(images, table | {VOID: VOID}, names), note
     own = reader.legend.classes or classes
     if options.void is None and reader.legend.ignored is not None:
         options = options.model_copy(update={"void": (reader.legend.ignored,)})
     encoding = choose_encoding(reader.found, len(own), options)
     if set(encoding.classes.values()) == {VOID}:
         raise InputError(f"{images.name}: every pixel of every mask is void. Check task.void.")
+    _check_unstated(reader, len(own), options)
     positions, names = join_names(own, classes, synonyms(classes), images.name, set(encoding.classes.values()))
     table = {value: VOID if number == VOID else positions[number] for value, number in encoding.classes.items()}
     return decoded(images, table, names), f"The masks were read as {encoding.described}."
+
+
+def _check_unstated(reader: MaskReader, count: int, options: SegmentationOptions) -> None:
+    """Masks that can be read as class numbers, but may well mean something else."""
+    found = reader.found
+    if options.values or options.first:
+        return
+    if count == 2 and options.void is None and {1, 255} <= found.keys() and not reader.has_1_beside_255:
+        raise InputError(
+            f"{found[1]} holds 1 and {found[255]} holds 255, but no mask holds both. "
+            "If both are the foreground, save all the masks alike. If 255 is void, give --set task.void=255."
+        )
+    if count == _ADE20K_CLASSES and 255 not in found and "first" not in options.model_fields_set:
+        raise InputError(
+            f"There are {count} classes, as in ADE20K, whose masks have 0 for void and start the classes at 1. "
+            f"If {found[min(found)]} and the others do so, give --set task.first=1. If not, give task.first=0."
+        )
 
 
 def _categories(

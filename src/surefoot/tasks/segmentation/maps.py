@@ -1,8 +1,10 @@
 """A method's answer for each pixel, as maps; and those as files that lie exactly over the masks."""
 
 import math
+import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +23,7 @@ from surefoot.tasks.segmentation.masks import MaskFile
 from surefoot.tasks.segmentation.nifti import write_like
 from surefoot.tasks.segmentation.pixels import bands, resized
 
-_MARKER = "surefoot-maps.txt"
+_MARKER = "surefoot-maps.txt"  # the method, and then each file that was written, a line each
 
 
 @torch.inference_mode()
@@ -53,25 +55,42 @@ def write_maps(folder: Path, evidence: Evidence) -> None:
     masks = images.targets.keys if isinstance(images.targets, Lazy) else [None] * len(images)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / _MARKER).write_text(f"{evidence.method}\n")
+        _remove_earlier(folder)
+        (folder / _MARKER).write_bytes(os.fsencode(f"{evidence.method}\n"))
         for case, mask, (batch, run) in zip(images.ids, masks, evidence.replay(range(len(images))), strict=True):
             for kind, values in maps_of(run(), batch.targets[0].shape).items():
                 path = folder.joinpath(kind, *(part for part in re.split(r"[/\\:]", case) if part.strip(".")))
                 path.parent.mkdir(parents=True, exist_ok=True)
-                _write(path, values, mask.path if isinstance(mask, MaskFile) else None)
+                written = _write(path, values, mask.path if isinstance(mask, MaskFile) else None)
+                with (folder / _MARKER).open("ab") as marker:
+                    marker.write(os.fsencode(f"{written.relative_to(folder)}\n"))
     except OSError as error:
         raise InputError(f"{folder} cannot be written ({error.strerror}). Give task.maps another folder.") from error
 
 
-def _write(path: Path, values: Tensor, source: Path | None) -> None:
+def _remove_earlier(folder: Path) -> None:
+    """The files that the last run listed, and the folders that this empties."""
+    marker = folder / _MARKER
+    for line in marker.read_bytes().splitlines()[1:] if marker.exists() else ():
+        name = Path(os.fsdecode(line))
+        if not name.is_absolute() and (folder / name).resolve().is_relative_to(folder.resolve()):
+            (folder / name).unlink(missing_ok=True)
+            with suppress(OSError):
+                for parent in name.parents[:-1]:
+                    (folder / parent).rmdir()
+
+
+def _write(stem: Path, values: Tensor, source: Path | None) -> Path:
+    path = Path(f"{stem}.{'png' if values.dim() < 3 else 'nii.gz' if source else 'npy'}")
     if values.dim() == 3 and source:
-        write_like(Path(f"{path}.nii.gz"), values.numpy(), source)
+        write_like(path, values.numpy(), source)
     elif values.dim() == 3:
-        np.save(f"{path}.npy", values.numpy())
+        np.save(path, values.numpy())
     elif values.is_floating_point() or values.max() > 255:
         levels = values.clamp(0, 1).mul(65535).round() if values.is_floating_point() else values
-        Image.fromarray(levels.numpy().astype(np.uint16)).save(f"{path}.png")
+        Image.fromarray(levels.numpy().astype(np.uint16)).save(path)
     else:
         image = Image.fromarray(values.byte().numpy())
         image.putpalette(voc_colours().tobytes())
-        image.save(f"{path}.png")
+        image.save(path)
+    return path

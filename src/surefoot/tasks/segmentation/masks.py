@@ -45,8 +45,20 @@ class MaskFile:
         return whole_numbers(voxels[0], str(self))
 
 
+@dataclass(frozen=True, eq=False)
+class MaskArray:
+    array: NDArray[Any]
+    position: int
+
+    def __str__(self) -> str:
+        return f"Mask {self.position}"
+
+    def values(self) -> NDArray[Any]:
+        return whole_numbers(self.array, str(self))
+
+
 def picture_values(image: Image.Image, name: str) -> NDArray[Any]:
-    """A palette image gives its indices, not its colours."""
+    """A palette image gives its indices, not its colours. One that is drawn in alpha alone gives its alpha."""
     if image.format == "JPEG":
         grey = np.asarray(image.convert("L"))
         if ((grey > 40) & (grey < 215)).mean() > 0.02 or 0 < grey.max() < 128:
@@ -54,7 +66,12 @@ def picture_values(image: Image.Image, name: str) -> NDArray[Any]:
         return (grey > 127) * np.uint8(255)
     if len(image.getbands()) == 1:
         return whole_numbers(np.asarray(image), name)
-    return colour_codes(np.asarray(image.convert("RGB")))
+    colours = colour_codes(np.asarray(image.convert("RGB")))
+    if "A" in image.getbands() and colours.min() == colours.max():
+        alpha = np.asarray(image.getchannel("A"))
+        if alpha.min() < alpha.max() or not alpha.any():
+            return alpha
+    return colours
 
 
 def whole_numbers(values: NDArray[Any], name: str) -> NDArray[Any]:
@@ -73,6 +90,7 @@ def whole_numbers(values: NDArray[Any], name: str) -> NDArray[Any]:
 class MaskReader:
     found: Mapping[int, str]  # each value in the whole set, with the first mask that holds it
     legend: Legend
+    has_1_beside_255: bool  # in one mask, which shows that they are not two ways to mark the same class
     classes: Mapping[int, int] = field(default_factory=dict)  # of those values, once they are settled
 
     def __call__(self, mask: Mask) -> Tensor:
@@ -88,7 +106,7 @@ def with_masks(images: ImageSet, masks: Sequence[Mask], legend: Legend) -> tuple
     found: dict[int, str] = {}
     for mask, held in zip(masks, values, strict=True):
         found = dict.fromkeys(held, str(mask)) | found
-    targets = Lazy(MaskReader(found, legend), masks)
+    targets = Lazy(MaskReader(found, legend, any(1 in held and 255 in held for held in values)), masks)
     return replace(images, targets=targets, target_digest=digest(images.target_digest, digests)), list(sizes)
 
 

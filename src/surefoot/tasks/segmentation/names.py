@@ -12,8 +12,9 @@ VOC_CLASSES = (
     *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
     *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
 )
+_BACKGROUND = {"background", "__background__", "bg"}
 _SYNONYMS = (
-    {"background", "__background__", "bg"},
+    _BACKGROUND,
     {"aeroplane", "airplane"},
     {"motorbike", "motorcycle"},
     {"sofa", "couch"},
@@ -31,6 +32,11 @@ class Legend:
 def synonyms(classes: tuple[str, ...]) -> list[tuple[str, ...]]:
     """What VOC and COCO call each other's classes."""
     return [tuple(other for group in _SYNONYMS if name.lower() in group for other in group) for name in classes]
+
+
+def background_of(classes: tuple[str, ...]) -> int:
+    """The class that is named so, or else the first."""
+    return next((number for number, name in enumerate(classes) if name.lower() in _BACKGROUND), 0)
 
 
 def find_legend(folder: Path) -> Legend:

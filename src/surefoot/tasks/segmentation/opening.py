@@ -151,7 +151,10 @@ def _scores(networks: Networks, module: nn.Module, example: Tensor) -> Scores:
     if values.dim() == example.dim() - 1 and values.shape[1:] == example.shape[2:]:
         values = values[:, None]
     if values.dim() != example.dim() or len(values) != len(example) or values.shape[2:].numel() == 1:
-        raise InputError(f"{name} returns {list(values.shape)} for 2 images of {size}, not scores for each pixel.")
+        raise InputError(
+            f"{name} returns {list(values.shape)} for 2 images of {size}, not scores for each pixel. "
+            "If it is a classifier, give --set task.name=classification."
+        )
     # Each class's extremes would not sum to 1, so the pixel that strays furthest from [0, 1] speaks for its image.
     pixels = values.flatten(2)
     furthest = (pixels - 0.5).abs().amax(1).argmax(1)

@@ -14,7 +14,7 @@ class SegmentationOptions(Options):
     values: tuple[int | Colour, ...] | None = Field(None, min_length=2)  # what stands for each class in a mask
     first: int = Field(0, ge=0)  # the value of the first class; lower ones are void
     void: tuple[int | Colour, ...] | None = None  # values that mark unlabelled pixels; 255 unless stated
-    background: int | None = Field(0, ge=0)  # the class that the foreground metrics leave out
+    background: int | None = Field(0, ge=0)  # the class that the foreground metrics leave out; if unstated, by name
     groups: str = ""  # a pattern that finds the patient, say, in a file's name
     axes: str = ""  # of a volume, in the order in which the network or the saved array has them
     standardise: bool | None = None  # each image to mean 0 and std 1; by default, for volumes that are trained on here

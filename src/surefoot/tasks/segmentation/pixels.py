@@ -1,6 +1,7 @@
 """Bringing masks and logits to one grid of pixels. A mask holds a class number for each pixel, or VOID."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -18,6 +19,25 @@ def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
     if maps.shape[2:] == tuple(size):
         return maps
     return functional.interpolate(maps, tuple(size), mode="bilinear" if len(size) == 2 else "trilinear")
+
+
+def stretches_to(shape: Sequence[int], size: Sequence[int]) -> bool:
+    """Whether (classes, *spatial) outputs may be interpolated to a mask: no larger, and with their axes in order."""
+    sides, size = tuple(shape[1:]), tuple(size)
+    if sides == size:
+        return True
+    if len(sides) != len(size) or len(size) < 2 or tuple(shape[:-1]) == size or any(map(operator.gt, sides, size)):
+        return False
+
+    def in_proportion(height: int, width: int) -> bool:
+        return abs(height * size[1] - width * size[0]) <= max(size)
+
+    if len(size) > 2 or sides[0] == sides[1] or in_proportion(*sides):
+        return True
+    # A network of a fixed size changes the proportions too, so only a better reading counts against this one.
+    classes, height, width = shape
+    classes_last = classes * size[1] == height * size[0] or classes == height > width or 2 * width < min(shape[:2])
+    return not (classes_last or in_proportion(width, height))
 
 
 def resized_mask(mask: Tensor, size: Sequence[int]) -> Tensor:

@@ -15,19 +15,19 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.classes import numbered
-from surefoot.data.files import in_threads, listing
+from surefoot.data.files import Split, in_threads, listing
 from surefoot.methods.wrappers import check_distinct
 from surefoot.tasks.segmentation import coco
 from surefoot.tasks.segmentation.arrays import SavedArray
 from surefoot.tasks.segmentation.encoding import MOST_CLASSES
 from surefoot.tasks.segmentation.joining import joined
 from surefoot.tasks.segmentation.layouts import cases_in, find_folders, masks_for, stem
-from surefoot.tasks.segmentation.masks import Mask, MaskFile, with_masks
+from surefoot.tasks.segmentation.masks import Mask, MaskArray, MaskFile, with_masks
 from surefoot.tasks.segmentation.names import Legend, find_legend
 from surefoot.tasks.segmentation.options import SegmentationOptions
-from surefoot.tasks.segmentation.pixels import VOID
+from surefoot.tasks.segmentation.pixels import VOID, stretches_to
 from surefoot.tasks.segmentation.sources import grouped
-from surefoot.tasks.tensors import as_labels, as_logits
+from surefoot.tasks.tensors import as_logits, shaped_for
 
 _TELLING_CASES = 8  # are compared with their masks, where only that can tell the order of the axes
 
@@ -35,7 +35,7 @@ _TELLING_CASES = 8  # are compared with their masks, where only that can tell th
 def open_folders(
     given: Sequence[Any], truth: Any, options: SegmentationOptions, like: ImageSet | None
 ) -> tuple[ImageSet, list[str]]:
-    """The set, and notes on how it was read. Without `truth` it is unlabelled, and shaped as `like` is."""
+    """The set, and notes on how it was read. `like` is the test set, if this is to validate it or has no `truth`."""
     folders = [fold for folder in given for fold in _folds(Path(folder).expanduser())]
     files = _by_case(folders)
     name, cases = str(given[0]), list(files)
@@ -49,13 +49,17 @@ def open_folders(
     notes = [f"{name}: the values were read as {members[0][0].kind}."]
     if len(folders) > len(members):
         notes.append(f"{len(folders)} folders with different cases were pooled as one set.")
+    if any(folder.parent.name == "fold_all" for folder in folders):
+        notes.append("nnU-Net validates fold_all on its training cases, so these figures flatter it.")
     if truth is None:
         assert like is not None and isinstance(like.outputs[0], Lazy)
         read = like.outputs[0].read
         _count_classes(members, read.keywords["dimensions"], like)  # type: ignore[attr-defined]
         return replace(images, classes=like.classes, outputs=tuple(Lazy(read, each) for each in members)), notes
 
-    masks, legend = _masks(cases, truth, options)
+    masks, legend = _masks(cases, truth, "val" if like else "test", options)
+    if like:
+        images = _marking_test_cases(images, masks, like)
     own = find_legend(folders[0])
     images, sizes = with_masks(images, masks, legend if legend.classes else own)
     dimensions = len(sizes[0])
@@ -80,12 +84,30 @@ def open_tensors(values: Any, truth: Any, options: SegmentationOptions) -> tuple
     values, truth = (each if each is None else torch.as_tensor(each).cpu() for each in (values, truth))
     kind = options.kind or ("probabilities" if 0 <= values.min() <= values.max() <= 1 else "logits")
     logits = as_logits(values, truth, kind == "probabilities")
-    void = None if options.void is None else [value for value in options.void if isinstance(value, int)]
-    masks = None if truth is None else as_labels(truth, logits, void)
-    ids, classes = numbered(len(logits)), numbered(logits.shape[1])
-    return ImageSet("The outputs", ids, None, masks, (), classes, outputs=(logits,)), [
-        f"The outputs were read as {kind}."
-    ]
+    classes, notes = numbered(logits.shape[1]), [f"The outputs were read as {kind}."]
+    images = ImageSet("The outputs", numbered(len(logits)), None, None, (), classes, outputs=(logits,))
+    if truth is None:
+        return images, notes
+    masks = [MaskArray(mask, position) for position, mask in enumerate(shaped_for(truth, logits).numpy(force=True))]
+    images, note = joined(with_masks(images, masks, Legend())[0], classes, options)
+    return images, [*notes, note]
+
+
+def _marking_test_cases(images: ImageSet, masks: Sequence[Mask], test: ImageSet) -> ImageSet:
+    """A case with a test case's mask is that case, whatever its outputs. With its digest, it is never fitted on."""
+
+    def place(mask: Mask) -> Path | str:
+        return mask.path.resolve() if isinstance(mask, MaskFile) else str(mask)
+
+    assert isinstance(test.targets, Lazy)
+    tested = dict(zip(map(place, test.targets.keys), test.digests, strict=False))
+    places = list(map(place, masks))
+    if tested.keys() >= set(places):
+        raise InputError(
+            f"{images.name} joins only to masks of the test set, such as {masks[0]}. "
+            "Give its own with --validation-truth, or leave --validation out, and the test set is cross-fitted."
+        )
+    return replace(images, digests=[tested.get(*pair) for pair in zip(places, images.digests, strict=True)])
 
 
 def _folds(folder: Path) -> list[Path]:
@@ -96,7 +118,8 @@ def _folds(folder: Path) -> list[Path]:
         )
     if _arrays_in(folder):
         return [folder]
-    folds = [*sorted(folder.glob("fold_[0-9]*/validation")), *folder.glob("validation")]
+    places = ("fold_[0-9]*/validation", "fold_all/validation", "validation")
+    folds: list[Path] = next(filter(None, (sorted(folder.glob(place)) for place in places)), [])
     if not folds or not all(map(_arrays_in, folds)):
         raise InputError(f"{folder} holds no .npz files itself. Give the folder that does; nnU-Net needs --npz.")
     return folds
@@ -124,13 +147,13 @@ def _by_case(folders: Sequence[Path]) -> dict[str, list[Path]]:
     return dict(sorted(files.items()))
 
 
-def _masks(cases: Sequence[str], truth: Any, options: SegmentationOptions) -> tuple[list[Mask], Legend]:
+def _masks(cases: Sequence[str], truth: Any, split: Split, options: SegmentationOptions) -> tuple[list[Mask], Legend]:
     if not isinstance(truth, str | PathLike) or not (path := Path(truth).expanduser()).exists():
         raise InputError(f"{truth} does not exist. Give --truth the folder of masks.")
     found: dict[str, Any]
-    folders = find_folders(path, "test", options.masks)
-    if not folders and (annotations := coco.find_annotations(path, "test")):
-        found, legend = coco.read_masks(annotations)
+    folders = find_folders(path, split, options.masks)
+    if not folders and (annotations := coco.find_annotations(path, split)):
+        found, legend = coco.read_masks(annotations.resolve())
         found = coco.by_case(found)
     elif (folder := folders.masks if folders else path).is_dir():
         found = {case: MaskFile(file) for case, file in masks_for(cases, folder).items()}
@@ -158,12 +181,7 @@ def _count_classes(members: Sequence[Sequence[SavedArray]], dimensions: int, lik
 def _check_size(array: SavedArray, mask: Mask, size: tuple[int, ...], axes: str) -> None:
     """A flat image's logits may be smaller than its mask. A volume's may have been cropped, so they must match."""
     shape = array.shaped(len(size))
-    if len(size) == 3:
-        fits = tuple(shape[1 + axes.index(axis)] for axis in "zyx") == size
-    else:
-        fits = shape[1:] == size or not (
-            shape[1:] == size[::-1] or shape[:2] == size or shape[0] == shape[1] > shape[2]
-        )
+    fits = stretches_to(shape, size) if len(size) == 2 else tuple(shape[1 + axes.index(axis)] for axis in "zyx") == size
     if not fits:
         raise InputError(
             f"{array.path} has the shape {list(array.shape)}, but {mask} is {list(size)}. "

@@ -40,7 +40,7 @@ _MASK_KEYS = ("mask", "masks", "label", "labels", "segmentation", "seg", "annota
 def holds_masks(source: Any) -> bool:
     if isinstance(source, str | PathLike):
         path = Path(source).expanduser()
-        return has_masks(path) or coco.find_annotations(path, "test") is not None
+        return has_masks(path) or coco.has_segmentations(path)
     if not (hasattr(source, "__getitem__") and hasattr(source, "__len__") and len(source)):
         return False
     mask = _mask_in(source[0])
@@ -135,7 +135,7 @@ def _cases(folders: Folders) -> Cases:
             raise InputError(f"{folders.listed} lists {some(missing)}, which {folders.images} lacks.")
         files = {name: files[name] for name in wanted}
     # Slices are numbered like channels, but then the masks are numbered too.
-    by_channel = len(masks_for(files, folders.masks)) < len(files)
+    by_channel = not masks_for(files, folders.masks)
     return with_channels(files) if by_channel else {name: (path,) for name, path in files.items()}
 
 

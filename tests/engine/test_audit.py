@@ -138,3 +138,36 @@ def test_the_verdict_names_what_stays_honest_under_shift(tmp_path):
     options = PLAIN | {"methods": "vanilla,vanilla+temperature", "shifts": {swap_colours: [1]}}
     verdict = surefoot.audit(overconfident, write_folders(tmp_path / "photos", 60), **options).verdict
     assert "vanilla+temperature stays the most honest" in verdict
+
+
+def test_whatever_changes_the_outputs_changes_the_cache_key(photos, tmp_path):
+    class Scaled(torch.nn.Module):
+        def __init__(self, tensor=1.0, buffer=1.0, entry=1.0):
+            super().__init__()
+            self.net, self.tensor, self.table = colour_net(), torch.tensor(tensor), {"scale": entry}
+            self.register_buffer("buffer", torch.tensor(buffer), persistent=False)
+
+        def forward(self, images):
+            return self.net(images) * self.tensor * self.buffer * self.table["scale"]
+
+    def nll(model, method):
+        return surefoot.audit(model, photos, methods=method, out=tmp_path / "run", **PLAIN)["nll"]
+
+    changes = [{}, {"tensor": 2.0}, {"buffer": 3.0}, {"entry": 4.0}]
+    assert len({nll(Scaled(**change), "vanilla") for change in changes}) == 4
+    assert len({nll(surefoot.add_dropout(colour_net(), p), "mc-dropout") for p in (0.05, 0.6)}) == 2
+
+
+def test_a_file_that_the_models_file_imports_is_part_of_the_key(photos, tmp_path, watcher):
+    (tmp_path / "own_layers.py").write_text("from synthetic import colour_net\ndef make(): return colour_net()")
+    (tmp_path / "net.py").write_text("from own_layers import make\ndef build(): return make()")
+
+    def steps():
+        options = PLAIN | {"methods": "vanilla", "out": tmp_path / "run", "progress": True}
+        surefoot.audit(f"{tmp_path}/net.py:build", photos, **options)
+        return watcher.take()
+
+    assert steps()
+    assert not steps()
+    (tmp_path / "own_layers.py").write_text("# changed")
+    assert steps()

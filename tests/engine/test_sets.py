@@ -99,3 +99,11 @@ def test_an_image_of_a_size_that_the_model_refuses_is_explained(photos):
     flat = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 12 * 12, 3))
     with pytest.raises(surefoot.InputError, match=r"3×9×9.*--size"):
         surefoot.audit(flat, photos, **PLAIN)
+
+
+def test_a_limit_picks_the_same_images_of_a_copy(photos, tmp_path):
+    for path in shutil.copytree(photos, tmp_path / "copy").rglob("*.png"):
+        Image.open(path).save(path.with_suffix(".bmp"))
+        path.unlink()
+    results = surefoot.audit(colour_net(), photos, shifted=tmp_path / "copy", limit=20, **PLAIN)
+    assert results.estimate("nll", shift="copy", strength=1).value == pytest.approx(results["nll"])

@@ -51,7 +51,17 @@ def test_isotonic_follows_scikit_learn_and_keeps_the_order():
 
 @pytest.mark.parametrize("name", CALIBRATORS)
 def test_pixels_are_calibrated_as_rows_are(name):
-    logits, labels = logits_and_labels(600, sharpness=2)
+    classes = 2 if name == "platt" else 5
+    logits, labels = logits_and_labels(600, classes, sharpness=2)
     stage = fitted(name, logits, labels)
-    as_pixels = stage.apply(Output(logits.T.reshape(1, 5, 20, 30))).logits
-    torch.testing.assert_close(as_pixels.reshape(5, -1).T, stage.apply(Output(logits)).logits, atol=1e-4, rtol=1e-4)
+    as_pixels = stage.apply(Output(logits.T.reshape(1, classes, 20, 30))).logits
+    torch.testing.assert_close(
+        as_pixels.reshape(classes, -1).T, stage.apply(Output(logits)).logits, atol=1e-4, rtol=1e-4
+    )
+
+
+def test_isotonic_keeps_each_step_at_its_own_rate():
+    scores = torch.tensor([0.5] * 60 + [0.55] * 45 + [0.99] * 15)
+    logits, labels, numbers = torch.stack([1 - scores, scores], 1).log(), (scores > 0.5).long(), torch.arange(120)
+    stage = CALIBRATORS["isotonic"](Rows(logits, labels, numbers, numbers, claimed=numbers * 0))
+    assert cross_entropy(stage.apply(Output(logits, numbers * 0)).logits, labels) < 0.1

@@ -15,6 +15,7 @@ class Profile:
     swept: tuple[str, ...]  # the metrics drawn against shift strength
     chance: float | None = None  # the quality that guessing reaches
     calibrators: tuple[str, ...] = ()  # that are tried unasked on the baseline, in place of +auto
+    selective: bool = False  # `ranked_by` covers only the answers given, so giving fewer can improve it
 
 
 @dataclass(frozen=True)

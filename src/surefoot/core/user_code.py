@@ -2,17 +2,26 @@
 
 import importlib.util
 import inspect
+import site
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, Self
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
+
+_INSTALLED = (
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    str(Path(__file__).parents[1]),
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +75,7 @@ def _import(path: Path) -> ModuleType:
 def code_digest(code: Any) -> str:
     """A hash of a function, class or other callable that changes when its file or its captured values do."""
     if isinstance(code, UserFunction):
-        return digest(code.name, code.path.read_bytes())
+        return digest(code.name, code.path.read_bytes(), _imported_code(_import(code.path)))
     if isinstance(code, partial):
         return digest(code_digest(code.func), code.args, code.keywords)
     if inspect.ismethod(code):
@@ -76,10 +85,26 @@ def code_digest(code: Any) -> str:
     parts: list[Any] = [code.__qualname__]
     with suppress(TypeError, OSError):  # code typed into a notebook has no file
         parts.append(Path(inspect.getfile(code)).read_bytes())
+    parts.append(_imported_code(inspect.getmodule(code)))
     if inspect.isclass(code):
         return digest(parts, [_bytecode(part.__code__) for part in vars(code).values() if inspect.isfunction(part)])
     captured = inspect.getclosurevars(code)
     return digest(parts, _bytecode(code.__code__), code.__defaults__, captured.nonlocals, captured.globals)
+
+
+def _imported_code(module: ModuleType | None) -> list[bytes]:
+    """The user's own files that a module draws on, at any depth. Installed libraries are not followed."""
+    files: dict[str, bytes] = {}
+    waiting = [module]
+    while waiting:
+        path = getattr(current := waiting.pop(), "__file__", None)
+        if current is None or not isinstance(path, str) or path in files or path.startswith(_INSTALLED):
+            continue
+        with suppress(OSError):
+            files[path] = Path(path).read_bytes()
+            used = [each for each in vars(current).values() if isinstance(each, ModuleType | FunctionType | type)]
+            waiting += map(inspect.getmodule, used)
+    return sorted(files.values())
 
 
 def _bytecode(code: CodeType) -> list[Any]:

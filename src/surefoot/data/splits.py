@@ -1,5 +1,6 @@
 """Dividing a set by group: into blocks and folds, a held-out share, or a random sample. Ids decide, never order."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -39,7 +40,13 @@ def sample(images: ImageSet, most: int | None, seed: int) -> ImageSet:
     """At most so many images, at random. A prefix would not do: files are often sorted by class."""
     if most is None or len(images) <= most:
         return images
-    return subset(images, shuffled_ranks(images.ids, seed, "sample") < most)
+    order = shuffled_ranks([stem(name) for name in images.ids], seed, "sample").argsort(stable=True)
+    return images.select(sorted(order[:most].tolist()))
+
+
+def stem(name: str) -> str:
+    """An id without its file's suffix, so that a copy in another format is known again."""
+    return re.sub(r"\.[A-Za-z]\w{1,3}$", "", name)
 
 
 def found_in(images: ImageSet, other: ImageSet) -> Tensor:

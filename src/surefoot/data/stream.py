@@ -17,7 +17,7 @@ from surefoot.core.images import Batch, Column, ImageSet, Preprocess
 from surefoot.core.seeds import image_seeds
 from surefoot.data.decode import prepare
 from surefoot.data.formats.dataset import is_dataset
-from surefoot.data.splits import FOLDS, block_count, group_ranks, shuffled_ranks, subset
+from surefoot.data.splits import FOLDS, block_count, group_ranks, shuffled_ranks, stem, subset
 from surefoot.data.spool import Spool
 
 Piece = tuple[Tensor, Tensor | None, Any]  # positions, pixels as stored, and targets, of images of one size
@@ -83,10 +83,10 @@ class Feed:
         """Another set, in which these groups and copies of these images (by id, suffix aside) keep their folds."""
         other = replace(self, images=images, given_folds=None)
         folds = self.folds.tolist()
-        known = {_stem(name): fold for name, fold in zip(self.images.ids, folds, strict=True)}
+        known = {stem(name): fold for name, fold in zip(self.images.ids, folds, strict=True)}
         known |= zip(self.images.ids, folds, strict=True)
         pairs = zip(images.ids, other.folds.tolist(), strict=True)
-        given = [known.get(name, known.get(_stem(name), own)) for name, own in pairs]
+        given = [known.get(name, known.get(stem(name), own)) for name, own in pairs]
         if self.images.groups and images.groups:
             of_group = dict(zip(self.images.groups, folds, strict=True))
             given = [of_group.get(group, fold) for group, fold in zip(images.groups, given, strict=True)]
@@ -193,7 +193,3 @@ def ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator
 @cache
 def _decoders() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(16, os.cpu_count() or 1), thread_name_prefix="decode")
-
-
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] or name

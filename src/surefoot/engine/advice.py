@@ -3,21 +3,35 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from surefoot.core.tally import Estimate, Resampling
+from surefoot.core.exhibits import Profile
+from surefoot.core.tally import Estimate, Evaluation, Resampling
 from surefoot.engine.findings import Advice, Choice, MethodInfo
 from surefoot.metrics.paired import measurably_higher
 
 
-def advise(methods: Sequence[MethodInfo], losses: Mapping[str, Estimate], resampling: Resampling, basis: str) -> Advice:
+def advise(
+    methods: Sequence[MethodInfo],
+    judged: Mapping[str, Evaluation],
+    profile: Profile,
+    resampling: Resampling,
+    basis: str,
+) -> Advice:
     """Cost is counted, not timed, so that the advice is the same on every machine."""
+
+    def estimates(metric: str, among: Sequence[MethodInfo]) -> list[Estimate]:
+        return [judged[method.name].metrics.get(metric, Estimate(math.nan)) for method in among]
+
+    if profile.selective:
+        below_baseline = measurably_higher(estimates(profile.quality, methods), resampling)[0].tolist()
+        methods = [method for method, barred in zip(methods, below_baseline, strict=True) if not barred]
     by_cost = sorted(methods, key=lambda method: (method.networks, method.passes, method.trainings, "+" in method.name))
-    names = [method.name for method in by_cost]
-    worse = measurably_higher([losses[name] for name in names], resampling)
+    losses = estimates(profile.ranked_by, by_cost)
+    worse = measurably_higher(losses, resampling)
 
     def choose(among: list[int]) -> Choice:
-        best = min(among, key=lambda index: losses[names[index]].value if losses[names[index]].defined else math.inf)
-        tied = tuple(names[index] for index in among if not worse[index, best])
-        return Choice(tied[0], names[best], tied)
+        best = min(among, key=lambda index: losses[index].value if losses[index].defined else math.inf)
+        tied = tuple(by_cost[index].name for index in among if not worse[index, best])
+        return Choice(tied[0], by_cost[best].name, tied)
 
     single = [index for index, method in enumerate(by_cost) if method.passes == 1]
-    return Advice(choose(single) if single else None, choose(list(range(len(names)))), basis)
+    return Advice(choose(single) if single else None, choose(list(range(len(by_cost)))), basis)

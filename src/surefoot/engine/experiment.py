@@ -10,7 +10,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import Batch, Preprocess
 from surefoot.core.pipeline import Output
 from surefoot.core.shift import Shift
-from surefoot.core.tally import Estimate, Evaluation
+from surefoot.core.tally import Evaluation
 from surefoot.core.task import Evidence
 from surefoot.core.version import __version__
 from surefoot.data.stream import Feed
@@ -53,6 +53,8 @@ class Experiment:
         recipes, skipped = self._recipes(roster)
         self._announce(roster, recipes, skipped)
         methods = fit_methods(self.bench, [roster.enter(recipe) for recipe in recipes], self.held_out)
+        for recipe in (recipe for recipe in recipes if recipe.name not in methods):
+            skipped |= self._left_out(recipe, f"too few {self.bench.task.profile.units} were found to fit it on")
         evaluations = self._evaluate(methods)
         infos = tuple(map(_info, methods.values()))
         advice = self._advice(methods, infos, evaluations)
@@ -96,21 +98,25 @@ class Experiment:
         return [*usual[:2], *own, *(name.replace("+temperature", f"+{own[0]}") for name in usual[2:])]
 
     def _recipes(self, roster: Roster) -> tuple[list[Recipe], dict[str, str]]:
-        """A usual method that cannot be had is left out with the reason; one asked for by name is an error."""
         asked = self.bench.settings.methods
         parsed = [parse_recipe(name, tuple(CALIBRATORS)) for name in asked or self._usual_methods(roster)]
-        recipes, skipped = [], {}
+        recipes: list[Recipe] = []
+        skipped: dict[str, str] = {}
         for recipe in sorted(dict.fromkeys(parsed), key=lambda recipe: recipe.name != "vanilla"):
             reason = roster.obstacle(recipe)
             if recipe.calibrator and self.held_out.groups < (2 if asked else _FEWEST_GROUPS):
                 reason = reason or "there are too few images, or groups of them, to fit on some and judge on others"
-            if reason and asked:
-                raise InputError(f"The method {recipe.name} cannot be used: {reason.rstrip('.')}.")
             if reason:
-                skipped[recipe.name] = reason
+                skipped |= self._left_out(recipe, reason)
             else:
                 recipes.append(recipe)
         return recipes, skipped
+
+    def _left_out(self, recipe: Recipe, reason: str) -> dict[str, str]:
+        """A usual method that cannot be had is left out with the reason; one asked for by name is an error."""
+        if self.bench.settings.methods:
+            raise InputError(f"The method {recipe.name} cannot be used: {reason.rstrip('.')}.")
+        return {recipe.name: reason}
 
     @cached_property
     def _trials(self) -> dict[Condition, Trial]:
@@ -166,9 +172,7 @@ class Experiment:
         if self.held_out is not self.test and len(methods) > 1:
             basis, trial = "validation", Trial("Validation images", self.held_out, "labelled", cross_fitted=True)
             judged = evaluate(self.bench, trial, methods)
-        metric = self.bench.task.profile.ranked_by
-        losses = {name: evaluation.metrics.get(metric, Estimate(torch.nan)) for name, evaluation in judged.items()}
-        return advise(infos, losses, trial.resampling(self.bench.settings.seed), basis)
+        return advise(infos, judged, self.bench.task.profile, trial.resampling(self.bench.settings.seed), basis)
 
     def _sweeps(self) -> Iterator[Sweep]:
         for name, images in self.sets.shifted.items():

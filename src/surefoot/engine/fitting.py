@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from surefoot.core.digest import digest
-from surefoot.core.errors import InputError
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline, Rows, Stage
 from surefoot.data.splits import FOLDS
@@ -50,6 +49,7 @@ class RowSample:
 
 
 def fit_methods(bench: Workbench, entrants: Sequence[Entrant], held_out: Feed) -> dict[str, Method]:
+    """Without those for whose calibrator some fold leaves no answers to fit on."""
     methods = {entrant.recipe.name: _uncalibrated(bench, entrant, held_out) for entrant in entrants}
     calibrated = {name: method for name, method in methods.items() if method.entrant.recipe.calibrator}
     entries = {name: bench.cache.get(method.key) for name, method in calibrated.items()}
@@ -57,7 +57,10 @@ def fit_methods(bench: Workbench, entrants: Sequence[Entrant], held_out: Feed) -
     samples = _collect(bench, missing, held_out) if missing else {}
     for name, method in calibrated.items():
         if (entry := entries[name]) is None:
-            entry = _fit(method.entrant.recipe.calibrator, samples[name], held_out.images.name)
+            if len((samples[name].blocks % FOLDS).unique()) < 2:
+                del methods[name]
+                continue
+            entry = _fit(method.entrant.recipe.calibrator, samples[name])
             bench.cache.put(method.key, entry)
         stages = zip(method.pipelines, _stages(entry), strict=True)
         methods[name] = replace(
@@ -100,15 +103,11 @@ def _collect(bench: Workbench, methods: Mapping[str, Method], feed: Feed) -> dic
     return {name: rows[source] for name, source in sources.items()}
 
 
-def _fit(calibrator: str, rows: Rows, source: str) -> Entry:
+def _fit(calibrator: str, rows: Rows) -> Entry:
     tensors: dict[str, torch.Tensor] = {}
     info = []
     for fold in range(FOLDS + 1):
         others = rows if fold == FOLDS else rows.select(rows.blocks % FOLDS != fold)
-        if not len(others):
-            raise InputError(
-                f"{source} has too little to fit +{calibrator} on. Give more images, or --methods vanilla."
-            )
         stage = CALIBRATORS[calibrator](others)
         tensors |= prefixed(str(fold), stage.tensors)
         info.append([stage.name, stage.summary, stage.warning])

@@ -1,10 +1,11 @@
 """A source together with the user's weights: the networks to evaluate, or to start training from, for any task."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 
 from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
@@ -59,16 +60,27 @@ def _build(build: Callable[[], nn.Module], small_images: bool) -> nn.Module:
 
 
 def _structure(module: nn.Module) -> str:
-    """A hash of what decides a module's output apart from its tensors: each layer's code and plain settings."""
+    """A hash of what decides a module's output apart from its state_dict: each layer's code, settings and hooks."""
     layers = dict(module.named_modules())
     code = {kind: code_digest(kind) for kind in {type(layer) for layer in layers.values()}}
     graphs = [getattr(layer, "code", None) for layer in layers.values()]  # of TorchScript and torch.fx modules
-    settings = [{key: value for key, value in vars(layer).items() if _is_plain(value)} for layer in layers.values()]
+    settings = [_settings(layer) for layer in layers.values()]
     kinds = {name: code[type(layer)] for name, layer in layers.items()}
     return digest(kinds, settings, [graph for graph in graphs if isinstance(graph, str)])
 
 
+def _settings(layer: nn.Module) -> list[object]:
+    hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+    attributes = {key: value for key, value in vars(layer).items() if key not in ("_parameters", "_buffers")}
+    return [
+        {key: value for key, value in attributes.items() if _is_plain(value)},
+        {key: code_digest(value) for key, value in attributes.items() if inspect.isfunction(value)},
+        {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set},
+        [code_digest(hook) for hook in hooks],
+    ]
+
+
 def _is_plain(value: object) -> bool:
-    if isinstance(value, tuple | list):
-        return all(map(_is_plain, value))
-    return isinstance(value, int | float | str)
+    if isinstance(value, tuple | list | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float | str | Tensor | None)

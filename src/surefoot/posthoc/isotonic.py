@@ -29,12 +29,10 @@ class Isotonic(Stage):
         used = counts.nonzero()[:, 0]
         starts = isotonic_regression((hits / counts)[used].numpy(), weights=counts[used].numpy()).blocks
         step = torch.bucketize(torch.arange(len(used)), torch.as_tensor(starts[1:].copy()), right=True)
-        sizes, found, centres = (
-            step.bincount(values[used]) for values in (counts, hits, counts * torch.arange(_KNOTS))
-        )
+        sizes, found = (step.bincount(values[used]) for values in (counts, hits))
         # Half a hit and half a miss keep each step off 0 and 1, where a single surprise would cost an infinite NLL.
         rates = isotonic_regression(((found + 0.5) / (sizes + 1)).numpy(), weights=sizes.numpy()).x
-        table = _interpolate(centres / sizes, torch.as_tensor(rates).logit())
+        table = _interpolate(used, torch.as_tensor(rates).logit()[step])
         return cls({"log_odds": table.float()}, f"{len(sizes)} steps")
 
     def apply(self, output: Output) -> Output:
@@ -60,7 +58,7 @@ def _position(log_odds: Tensor) -> Tensor:
     return (log_odds.clamp(-_REACH, _REACH) + _REACH) * ((_KNOTS - 1) / (2 * _REACH))
 
 
-def _interpolate(centres: Tensor, values: Tensor) -> Tensor:
+def _interpolate(knots: Tensor, values: Tensor) -> Tensor:
     from numpy import interp
 
-    return torch.as_tensor(interp(range(_KNOTS), centres.numpy(), values.numpy()))
+    return torch.as_tensor(interp(range(_KNOTS), knots.numpy(), values.numpy()))

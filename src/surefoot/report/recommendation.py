@@ -79,7 +79,9 @@ def _contradicted(findings: Findings, method: str) -> bool:
 
 
 def _criterion(findings: Findings) -> str:
-    return f"{metric(findings.profile.ranked_by).phrase} on the {findings.advice.basis} images"
+    profile = findings.profile
+    proviso = f", short of giving up {metric(profile.quality).phrase}" if profile.selective else ""
+    return f"{metric(profile.ranked_by).phrase} on the {findings.advice.basis} images{proviso}"
 
 
 def _point(findings: Findings, label: str, choice: Choice, cheaper: str | None = None) -> Point:

@@ -44,6 +44,8 @@ class DetectionIntake(Intake):
         from surefoot.tasks.detection import saved
         from surefoot.tasks.detection.formats import results
 
+        if self.options.nms:
+            raise InputError("Saved boxes are judged as they are, so task.nms does not apply. Leave it out.")
         with _reading(members[0]):
             files = [results.read(Path(member).expanduser(), self.options.names) for member in members]
             if like is None:

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import torch
 
+from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import join_names, numbered, plain
 from surefoot.tasks.detection.sources import objects_of
 
 BACKGROUND = "__background__"
+_NO_OBJECT = (BACKGROUND, "background", "N/A")
 # VOC's and COCO's words for the same things.
 _SYNONYMS = ({"aeroplane", "airplane"}, {"motorbike", "motorcycle"}, {"sofa", "couch"}, {"tvmonitor", "tv"})
 
@@ -30,6 +32,11 @@ def shared_classes(labels: Sequence[str], data: ImageSet) -> tuple[tuple[str, ..
     Nobody boxed the others, so a box of one is neither right nor wrong.
     """
     known = range(len(labels)) if data.classes is None else positions(data.classes, labels, data.name, _used(data))
+    if data.classes is None and (void := [n for n in _used(data) if n < len(labels) and labels[n] in _NO_OBJECT]):
+        raise InputError(
+            f"{data.name} only numbers its classes, and its class {void[0]} is the model's '{labels[void[0]]}'. "
+            "Name the data's classes, in a data.yaml beside its labels."
+        )
     kept = {label: number for number, label in enumerate(sorted(set(known) - {-1}))}
     return tuple(labels[label] for label in kept), tuple(kept.get(label, -1) for label in range(len(labels)))
 

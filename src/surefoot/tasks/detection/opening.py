@@ -42,6 +42,8 @@ def open_detector(
     if to_train and not _is_ssd(first):
         raise InputError(f"{name} cannot be trained here: only torchvision's SSDs can. Set training.epochs = 0.")
     preprocess, origin = choose_preprocess(name, options, networks.card, None, trained=networks.learned)
+    if task.nms and not zoo.is_torchvision(first):
+        raise InputError(f"{name} gives finished boxes, so task.nms cannot reach its suppression. Set it in the model.")
     nms = task.nms or getattr(first, "nms_thresh", 0.5)
     wrap = _adapter(first, preprocess, task)
     for member in networks.members:
@@ -105,6 +107,8 @@ def _labels(networks: Networks, stated: tuple[str, ...] | None, data: ImageSet) 
     (count,), own = counts, networks.card.classes
     names = stated or (own if count in (None, len(own)) else ())
     if not names and data.classes is None:
+        if count is not None and zoo.is_torchvision(networks.members[0]):
+            return BACKGROUND, *numbered(count)[1:]
         return numbered(count or len(classes_of(data)))
     if count is not None:
         names = names or classes_of(data)

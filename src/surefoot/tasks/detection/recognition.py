@@ -1,5 +1,6 @@
 """Whether a model is a detector. VOC and COCO folders hold masks too, so the data alone cannot say."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -33,8 +34,11 @@ def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
 
 @torch.no_grad()
 def _returns_boxes(module: nn.Module, options: ModelOptions) -> bool:
+    """Or tries to: a list of dicts is a detector's answer even with a wrong key, which its own error then names."""
     with suppress(Exception):  # the user's own code may raise anything
         private = zoo.open_detector_source("", options, module).module.eval()
-        read_boxes(private(torch.zeros(1, 3, *(options.shape or (256, 256)))), 1)
+        answer = private(torch.zeros(1, 3, *(options.shape or (256, 256))))
+        if not (isinstance(answer, list) and isinstance(answer[0], Mapping)):
+            read_boxes(answer, 1)
         return True
     return False

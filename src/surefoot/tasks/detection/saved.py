@@ -105,6 +105,7 @@ def _placed(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) ->
     places |= {name: at for at, name in enumerate(truth.names)}
     ids = {name: at for at, name in enumerate(truth.image_ids)}
     places = places | ids if file.numbered_as_truth else places
+    places = {owner: places[_stem(owner)] for owner in file.images if _stem(owner) in places} | places
     if not (file.in_shares or file.numbered_as_truth):
         table[:, :2] -= truth.first_pixel
     parts = by_image(table, file.owners, places, len(stems), file.path, f"those of {source}")

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
-from surefoot.data.files import Split, find_images, in_threads, listing, set_of_files
+from surefoot.data.files import Split, find_images, in_threads, listing, of_split, set_of_files, split_named_in
 from surefoot.data.sources import open_images
 from surefoot.tasks.detection.boxes import Objects
 from surefoot.tasks.detection.formats import coco, dataset, voc, yolo
@@ -60,7 +60,9 @@ def _locate(path: Path, split: Split, depth: int = 0) -> tuple[Format, Path, Pat
         if located := format.locate(path, split):
             return format, path, located
     inner = listing(path)[0] if path.is_dir() and depth < 2 else []
-    return _locate(path / inner[0], split, depth + 1) if len(inner) == 1 else None  # a wrapping, such as VOCdevkit
+    if len({split_named_in(name) for name in inner} - {None}) > 1:
+        inner = of_split(path, inner, split)
+    return _locate(path / inner[0], split, depth + 1) if len(inner) == 1 else None  # a split, or a wrapping: VOCdevkit
 
 
 def open_set(source: Any, split: Split, labelled: bool) -> ImageSet:

@@ -44,7 +44,9 @@ class Detection(Task):
         headline = ("map", "map50", "hit_nll", "ece", "laece", "lrp")
         # Shifts may see only some of the images, so counts are drawn for one image.
         swept = ("map", "map50", "ece", "tp_per_image", "fp_per_image", "fn_per_image")
-        return Profile("detection", "boxes", "map", "hit_nll", headline, swept, 0, calibrators=("platt", "isotonic"))
+        return Profile(
+            "detection", "boxes", "map", "hit_nll", headline, swept, 0, ("platt", "isotonic"), selective=True
+        )
 
     @property
     def training_settings(self) -> object:

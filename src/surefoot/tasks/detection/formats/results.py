@@ -28,7 +28,9 @@ class SavedBoxes:
 
 def recognises(path: Path) -> bool:
     if path.is_dir():
-        return bool(_text_files(path)) and next(path.rglob("*.npz"), None) is None
+        labels = child(path, "labels")
+        found_nothing = labels is not None and labels.is_dir() and not any(labels.iterdir())
+        return (found_nothing or bool(_text_files(path))) and next(path.rglob("*.npz"), None) is None
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     with path.open("rb") as file:

@@ -51,7 +51,7 @@ def test_isotonic_follows_scikit_learn_and_keeps_the_order():
 
 @pytest.mark.parametrize("name", CALIBRATORS)
 def test_pixels_are_calibrated_as_rows_are(name):
-    classes = 2 if name == "platt" else 5
+    classes = 2 if name == "platt" else 5  # with more, it is vector scaling
     logits, labels = logits_and_labels(600, classes, sharpness=2)
     stage = fitted(name, logits, labels)
     as_pixels = stage.apply(Output(logits.T.reshape(1, classes, 20, 30))).logits

@@ -30,7 +30,7 @@ from surefoot.tasks.pictures import picture
 Evaluations = dict[tuple[str, Condition], Evaluation]
 
 _FEWEST_GROUPS = 5  # to calibrate on unasked
-_SHIFTED_VALUES = 500 * 224 * 224 * 3  # each shift gets this many pixel values by default, and at least 500 images
+_SHIFTED_VALUES = 500 * 224 * 224 * 3  # each shift gets this many pixel values by default, and at least 50 images
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class Experiment:
 
     @cached_property
     def _under_shift(self) -> Feed:
-        usual = max(500, _SHIFTED_VALUES // torch.Size(self.test.shape).numel())
+        usual = max(50, _SHIFTED_VALUES // torch.Size(self.test.shape).numel())
         return self.test.part(self.bench.settings.data.shift_limit or usual)
 
     def _announce(self, roster: Roster, recipes: Sequence[Recipe], skipped: dict[str, str]) -> None:

@@ -24,7 +24,7 @@ from surefoot.methods.training import TrainingOptions
 
 _USUAL = ("vanilla", "vanilla+temperature", "vanilla+auto", "dropout-inference", "mc-dropout", "ensemble")
 _TRAINING_COST = 4  # of an image in training, in forward passes of the folded network
-_SEARCH_VALUES = 1 << 24  # the dropout search sees about this many pixel values, and at least 100 images
+_SEARCH_VALUES = 1 << 24  # the dropout search sees about this many pixel values, and at least 20 images
 
 
 class NetworkRoster(Roster):
@@ -162,7 +162,7 @@ class NetworkRoster(Roster):
     @cached_property
     def _search_feed(self) -> Feed:
         feed = self.held_out
-        return feed.part(max(100, _SEARCH_VALUES // torch.Size(feed.shape).numel()))
+        return feed.part(max(20, _SEARCH_VALUES // torch.Size(feed.shape).numel()))
 
     def _train(self, start: Network, options: TrainingOptions, seed: int, title: str) -> tuple[Network, float]:
         data_key = digest([feed.key for feed in self._training_feeds])

@@ -84,8 +84,9 @@ def train(
     title: str,
 ) -> tuple[Network, float]:
     """The trained network and its validation loss. `data` is called only if there are epochs left to run."""
+    recipe = options.model_dump(exclude={"finetune_epochs", "finetune_learning_rate"})  # applied already, if at all
     task = type(bench.task).__name__, bench.task.training_settings
-    key = digest("train", start.key, options.model_dump(), data_key, seed, *task)
+    key = digest("train", start.key, recipe, data_key, seed, *task)
     entry = bench.cache.get(key)
     state = entry.tensors if entry else None
     if entry is None or entry.info != "finished":

@@ -21,7 +21,7 @@ SHIFTS = {
         Shift("noise", "noise", "standard deviation", (0.05, 0.1, 0.2), noise.gaussian_noise),
         Shift("shot-noise", "noise", "standard deviation at white", (0.08, 0.16, 0.32), noise.shot_noise, 10),
         Shift("impulse-noise", "noise", "share of values hit", (0.01, 0.04, 0.12), noise.impulse_noise, 1),
-        Shift("blur", "blur", f"sigma, in {UNIT}", (0.4, 0.6, 1.0), blur.gaussian_blur, 8),
+        Shift("blur", "blur", f"sigma, in {UNIT}", (0.2, 0.4, 0.8), blur.gaussian_blur, 8),
         Shift("defocus", "blur", f"radius, in {UNIT}", (0.6, 1.0, 1.6), blur.defocus, 16),
         Shift("motion-blur", "blur", f"length, in {UNIT}", (1.5, 3.0, 5.0), blur.motion_blur, 32),
         Shift("jitter", "photometric", "spread of the factors", (0.3, 0.6, 1.0), photometric.jitter, 1),

@@ -2,7 +2,8 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -30,6 +31,16 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(f"This needs {module}. In surefoot's folder, run: pip install '.[{extra}]'") from error
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """A file of the user's that cannot be opened is the input's fault."""
+    try:
+        yield
+    except OSError as error:
+        name = error.filename or source
+        raise InputError(f"{name} cannot be read ({error.strerror or error}).") from error
 
 
 def printable(text: str) -> str:

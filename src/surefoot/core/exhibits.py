@@ -1,6 +1,8 @@
 """What a task hands to the report, so that the report need not know the task."""
 
+import math
 from dataclasses import dataclass
+from typing import SupportsFloat
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,8 @@ class Table:
     explanation: str
     columns: tuple[str, ...]
     rows: tuple[tuple[str | int | float | None, ...], ...]  # None is undefined
+
+
+def cell(value: SupportsFloat) -> float | None:
+    """A figure as a table holds it."""
+    return None if math.isnan(value) else float(value)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch.utils.data import Dataset
 
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, reading
 from surefoot.core.images import ImageSet
 from surefoot.data.files import Split, is_image, listing, of_split, split_named_in
 from surefoot.data.formats import cifar, dataset, folders, idx, manifest, parquet, signs
@@ -29,13 +29,11 @@ def open_images(source: str | Path | Dataset[Any], split: Split = "test", labell
 
     `split` chooses where a folder holds several. Unless `labelled`, labels are not read and `targets` is None.
     """
-    try:
+    with reading(source):
         if isinstance(source, str | Path):
             images = _read(Path(source).expanduser(), split, labelled)
         else:
             images = dataset.read(source, labelled)
-    except OSError as error:
-        raise InputError(f"{error.filename or source} cannot be read ({error.strerror or error}).") from error
     if not len(images):
         raise InputError(f"{images.name} holds no images. Give a set that has some.")
     return images

@@ -10,13 +10,12 @@ from surefoot.core.digest import digest
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline, Rows, Stage
 from surefoot.data.splits import FOLDS
-from surefoot.data.stream import Feed, join
+from surefoot.data.stream import Feed
 from surefoot.engine.cache import Entry, grouped, prefixed
 from surefoot.engine.roster import Entrant
 from surefoot.engine.workbench import Workbench
 from surefoot.posthoc.calibrators import CALIBRATORS, STAGES
-
-_MOST_ROWS, _MOST_VALUES = 1 << 18, 1 << 23
+from surefoot.posthoc.row_sample import RowSample
 
 
 @dataclass(frozen=True)
@@ -26,26 +25,6 @@ class Method:
     entrant: Entrant
     pipelines: tuple[Pipeline, ...]  # one for each of the entrant's versions
     key: str
-
-
-class RowSample:
-    """A uniform sample of bounded size, which does not depend on the order in which rows come."""
-
-    def __init__(self) -> None:
-        self._pieces: list[Rows] = []
-
-    def add(self, rows: Rows) -> None:
-        self._pieces.append(rows)
-        if sum(map(len, self._pieces)) > 1.5 * self._room:
-            self._pieces = [self.rows()]
-
-    @property
-    def _room(self) -> int:
-        return min(_MOST_ROWS, _MOST_VALUES // self._pieces[0].logits.shape[1])
-
-    def rows(self) -> Rows:
-        rows = Rows(*(join([vars(piece)[name] for piece in self._pieces]) for name in vars(self._pieces[0])))
-        return rows if len(rows) <= self._room else rows.select(rows.seeds.topk(self._room, largest=False).indices)
 
 
 def fit_methods(bench: Workbench, entrants: Sequence[Entrant], held_out: Feed) -> dict[str, Method]:

@@ -10,7 +10,7 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.core.model import Model
-from surefoot.data.classes import numbered, read_class_names
+from surefoot.data.classes import numbered
 from surefoot.models.logits import Classifier, Scores, read_scores
 from surefoot.models.names import with_aliases
 from surefoot.models.networks import open_networks
@@ -82,12 +82,9 @@ def _with_classes(name: str, scores: Scores, count: int) -> Scores:
 
 
 def class_names(name: str, options: ModelOptions, card: Card, count: int) -> tuple[str, ...]:
-    if options.classes is None:
+    if (names := options.class_names()) is None:
         return card.classes if len(card.classes) == count else numbered(count)
-    if isinstance(options.classes, str):
-        names, source = read_class_names(options.classes), options.classes
-    else:
-        names, source = options.classes, "the list of classes"
+    source = options.classes if isinstance(options.classes, str) else "the list of classes"
     if len(names) != count:
         raise InputError(f"{name} has {count} classes, but {source} names {len(names)}. List each once, in order.")
     return names

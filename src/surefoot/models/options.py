@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from surefoot.core.images import Interpolation
 from surefoot.core.options import Options
+from surefoot.data.classes import read_class_names
 
 
 class ModelOptions(Options):
@@ -41,6 +42,9 @@ class ModelOptions(Options):
     def shape(self) -> tuple[int, int] | None:
         """`size` as (height, width)."""
         return (self.size, self.size) if isinstance(self.size, int) else self.size
+
+    def class_names(self) -> tuple[str, ...] | None:
+        return read_class_names(self.classes) if isinstance(self.classes, str) else self.classes
 
     @property
     def wants_own_weights(self) -> bool:

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from surefoot.core.errors import InputError, unknown_name
+from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Card, Source
+from surefoot.models.sources.torchvision_zoo import find_weights
 
 PATTERN = r"torchvision:((?:deeplab|fcn|lraspp).*)"
 
@@ -16,12 +17,7 @@ PATTERN = r"torchvision:((?:deeplab|fcn|lraspp).*)"
 def open_torchvision_segmenter(name: str, options: ModelOptions) -> Source:
     from torchvision import models
 
-    architecture, _, tag = name.lower().partition(".")
-    if architecture not in (known := models.list_models(models.segmentation)):
-        raise unknown_name("torchvision segmenter", architecture, known)
-    choices = models.get_model_weights(architecture).__members__
-    if (weights := choices.get(tag.upper() or "DEFAULT")) is None:
-        raise unknown_name(f"{architecture} weights", tag.upper(), choices)
+    architecture, weights = find_weights(name, models.segmentation, "segmenter")
     arguments = dict(options.arguments)
     backbone = arguments.pop("backbone", "")
     build = partial(_create, architecture, _timm_state(backbone) if backbone else {}, **arguments)

@@ -1,6 +1,8 @@
 """torchvision:NAME, or torchvision:NAME.WEIGHTS for other weights than the default ones."""
 
 from functools import partial
+from types import ModuleType
+from typing import Any
 
 from surefoot.core.errors import unknown_name
 from surefoot.core.images import Preprocess
@@ -11,16 +13,24 @@ from surefoot.models.sources.source import Card, Source
 _RESCALING = ("googlenet", "inception_v3")
 
 
-def open_torchvision(name: str, options: ModelOptions) -> Source:
+def find_weights(name: str, family: ModuleType, kind: str) -> tuple[str, Any]:
+    """The architecture and weights that NAME or NAME.WEIGHTS stands for, within one of torchvision's families."""
     from torchvision import models
 
     architecture, _, tag = name.lower().partition(".")
-    if architecture not in (known := models.list_models(models)):
-        raise unknown_name("torchvision classifier", architecture, known)
+    if architecture not in (known := models.list_models(family)):
+        raise unknown_name(f"torchvision {kind}", architecture, known)
     choices = models.get_model_weights(architecture).__members__
     weights = choices.get(tag.upper() or "DEFAULT")
     if weights is None:
         raise unknown_name(f"{architecture} weights", tag.upper(), choices)
+    return architecture, weights
+
+
+def open_torchvision(name: str, options: ModelOptions) -> Source:
+    from torchvision import models
+
+    architecture, weights = find_weights(name, models, "classifier")
     arguments = {"transform_input": True, "init_weights": False} if architecture in _RESCALING else {}
     build = partial(models.get_model, architecture, **arguments | options.arguments)
 

@@ -1,8 +1,6 @@
 """A classifier's tables and pictures."""
 
-import math
-
-from surefoot.core.exhibits import Gallery, Table
+from surefoot.core.exhibits import Gallery, Table, cell
 from surefoot.core.task import Evidence
 from surefoot.metrics.per_class import PerClass
 from surefoot.tasks.pictures import picture
@@ -24,7 +22,7 @@ def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
 
 
 def mistakes_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
-    rows = tuple((evidence.images.ids[position], *rest) for position, *rest in _mistakes(evidence, classes))
+    rows = tuple((evidence.images.ids[row[0]], *row[1:]) for row in _mistakes(evidence, classes))
     explanation = f"Up to 1,000 mistakes of {evidence.method}, the most confident first. Some may be wrong labels."
     return Table("mistakes", "Mistakes", explanation, ("id", "label", "predicted", "confidence"), rows)
 
@@ -50,6 +48,4 @@ def _mistakes(evidence: Evidence, classes: tuple[str, ...]) -> list[tuple[int, s
 
 
 def _cell(column: str, value: float) -> float | None:
-    if column in ("support", "predicted"):
-        return int(value)
-    return None if math.isnan(value) else value
+    return int(value) if column in ("support", "predicted") else cell(value)

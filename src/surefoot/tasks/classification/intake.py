@@ -15,7 +15,7 @@ from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
 from surefoot.core.options import Options
 from surefoot.core.task import Task
-from surefoot.data.classes import align, numbered, plain, read_class_names
+from surefoot.data.classes import align, numbered, plain
 from surefoot.data.files import Split
 from surefoot.data.outputs import SavedOutputs, outputs_from_arrays, read_outputs
 from surefoot.data.splits import subset
@@ -82,7 +82,7 @@ class ClassificationIntake(Intake):
 
         assert data.images is not None
         height, width = prepare(data.images[0], Preprocess()).shape[-2:]
-        stated = read_class_names(Path(options.classes)) if isinstance(options.classes, str) else options.classes
+        stated = options.class_names()
         classes = (stated or _classes(data)) if to_train else None
         if to_train:
             options = options.model_copy(update={"classes": None})

@@ -1,10 +1,9 @@
 """A detector's tables and remarks."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
-from surefoot.core.exhibits import Table
+from surefoot.core.exhibits import Table, cell
 from surefoot.core.task import Evidence
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.precision import METRICS
@@ -22,7 +21,7 @@ def most_telling(evidence: Evidence) -> Evidence:
 
 def threshold_table(evidence: Evidence, classes: tuple[str, ...], options: DetectionOptions) -> Table:
     rows = [
-        (name, int(objects), "this class" if objects >= FEWEST_OBJECTS else "all classes", *_defined(figures))
+        (name, int(objects), "this class" if objects >= FEWEST_OBJECTS else "all classes", *map(cell, figures))
         for name, (objects, *figures) in zip(classes, evidence.evaluation.details["thresholds"].tolist(), strict=True)
         if objects
     ]
@@ -43,7 +42,7 @@ def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
     means = [(table.sum(1) / boxes).tolist() for table in (hits, scores, (hits - scores).abs())]
     aps = [details["ap"][:, list(METRICS).index(name)].tolist() for name in ("map", "map50")]
     columns = zip(classes, objects.long().tolist(), boxes.long().tolist(), *means, *aps, strict=True)
-    rows = [(name, true, found, *_defined(figures)) for name, true, found, *figures in columns if true or found]
+    rows = [(name, true, found, *map(cell, figures)) for name, true, found, *figures in columns if true or found]
     explanation = f"For {evidence.method}. Where the scores are honest, the mean confidence equals the precision."
     names = ("class", "objects", "boxes", "precision", "confidence", "ece", "map", "map50")
     return Table("per_class", "Class by class", explanation, names, _commonest_first(rows))
@@ -92,10 +91,6 @@ def warnings(evidence: Evidence, options: DetectionOptions) -> list[str]:
             f"To count them, raise it: --set task.cap={3 * options.cap}."
         )
     return said
-
-
-def _defined(values: Iterable[float]) -> list[float | None]:
-    return [None if math.isnan(value) else value for value in values]
 
 
 def _commonest_first(rows: list[tuple[Any, ...]]) -> tuple[tuple[Any, ...], ...]:

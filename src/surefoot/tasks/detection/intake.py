@@ -1,15 +1,14 @@
 """Where a detector's data, models and saved boxes come in. The readers are imported only when they are used."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, reading
 from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
 from surefoot.core.task import Task
@@ -37,7 +36,7 @@ class DetectionIntake(Intake):
             return False
         from surefoot.tasks.detection.formats import results
 
-        with _reading(predictions):
+        with reading(predictions):
             return results.recognises(Path(predictions).expanduser())
 
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
@@ -46,7 +45,7 @@ class DetectionIntake(Intake):
 
         if self.options.nms:
             raise InputError("Saved boxes are judged as they are, so task.nms does not apply. Leave it out.")
-        with _reading(members[0]):
+        with reading(members[0]):
             files = [results.read(Path(member).expanduser(), self.options.names) for member in members]
             if like is None:
                 joined = self._test = saved.labelled(files, truth, None)
@@ -62,13 +61,13 @@ class DetectionIntake(Intake):
             return bool(_TORCHVISION.fullmatch(model.name))
         from surefoot.tasks.detection.recognition import is_detector
 
-        with _reading(data):
+        with reading(data):
             return is_detector(model, module, data)
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
         from surefoot.tasks.detection.sources import open_set
 
-        with _reading(source):
+        with reading(source):
             return open_set(source, split, labelled)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
@@ -90,11 +89,3 @@ class DetectionIntake(Intake):
         if self.options.save:
             check_destination(Path(self.options.save).expanduser())
         return Detection(classes, self._numbers, self.options)
-
-
-@contextmanager
-def _reading(source: Any) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{error.filename or source} cannot be read ({error.strerror or error}).") from error

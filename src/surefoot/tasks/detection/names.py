@@ -9,11 +9,10 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import join_names, numbered, plain
 from surefoot.tasks.detection.sources import objects_of
+from surefoot.tasks.synonyms import BACKGROUND_NAMES, synonyms
 
 BACKGROUND = "__background__"
-_NO_OBJECT = (BACKGROUND, "background", "N/A")
-# VOC's and COCO's words for the same things.
-_SYNONYMS = ({"aeroplane", "airplane"}, {"motorbike", "motorcycle"}, {"sofa", "couch"}, {"tvmonitor", "tv"})
+_NO_OBJECT = {*BACKGROUND_NAMES, "n/a"}
 
 
 def classes_of(images: ImageSet) -> tuple[str, ...]:
@@ -22,8 +21,7 @@ def classes_of(images: ImageSet) -> tuple[str, ...]:
 
 def positions(names: Sequence[str], classes: Sequence[str], source: str, used: set[int]) -> list[int]:
     """Of each name among the classes. Those at the positions in `used` must be there; any other may get -1."""
-    aliases = [[word for words in _SYNONYMS if plain(name) in words for word in words] for name in classes]
-    return join_names(names, classes, aliases, source, used)[0]
+    return join_names(names, classes, synonyms(classes), source, used)[0]
 
 
 def shared_classes(labels: Sequence[str], data: ImageSet) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -32,7 +30,9 @@ def shared_classes(labels: Sequence[str], data: ImageSet) -> tuple[tuple[str, ..
     Nobody boxed the others, so a box of one is neither right nor wrong.
     """
     known = range(len(labels)) if data.classes is None else positions(data.classes, labels, data.name, _used(data))
-    if data.classes is None and (void := [n for n in _used(data) if n < len(labels) and labels[n] in _NO_OBJECT]):
+    if data.classes is None and (
+        void := [n for n in _used(data) if n < len(labels) and plain(labels[n]) in _NO_OBJECT]
+    ):
         raise InputError(
             f"{data.name} only numbers its classes, and its class {void[0]} is the model's '{labels[void[0]]}'. "
             "Name the data's classes, in a data.yaml beside its labels."

@@ -13,7 +13,7 @@ from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
 from surefoot.core.user_code import blaming
-from surefoot.data.classes import numbered, read_class_names
+from surefoot.data.classes import numbered
 from surefoot.models.networks import Networks, open_networks
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess
@@ -49,7 +49,7 @@ def open_detector(
     for member in networks.members:
         _recount(member)
         undo_cut_off(member, task.floor, task.most_boxes, task.nms)
-    stated = read_class_names(options.classes) if isinstance(options.classes, str) else options.classes
+    stated = options.class_names()
     if to_train:
         classes = tuple(label for label in stated or classes_of(data) if label != BACKGROUND)
         numbers = (-1, *range(len(classes)))

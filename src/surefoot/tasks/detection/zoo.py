@@ -11,12 +11,13 @@ from torch import nn
 
 from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
-from surefoot.core.errors import InputError, unknown_name
+from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.core.user_code import UserFunction, blaming, code_digest
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.huggingface import huggingface_card, open_huggingface
 from surefoot.models.sources.source import Card, Source
+from surefoot.models.sources.torchvision_zoo import find_weights
 from surefoot.tasks.detection.adapters import Function
 
 _AS_THEY_ARE = Card("RGB in [0, 1], as a detector that prepares its own input takes it", Preprocess(channels=3), True)
@@ -79,12 +80,7 @@ def _torchvision(name: str, options: ModelOptions) -> Source:
     """`arguments.backbone = "timm:NAME"` starts SSD300 from timm's VGG-16, in place of torchvision's weights."""
     from torchvision import models
 
-    architecture, _, tag = name.lower().partition(".")
-    if architecture not in (known := models.list_models(models.detection)):
-        raise unknown_name("torchvision detector", architecture, known)
-    choices = models.get_model_weights(architecture).__members__
-    if (weights := choices.get(tag.upper() or "DEFAULT")) is None:
-        raise unknown_name(f"{architecture} weights", tag.upper(), choices)
+    architecture, weights = find_weights(name, models.detection, "detector")
     arguments = dict(options.arguments)
     backbone = arguments.pop("backbone", "")
     build = partial(_build, architecture, backbone, **arguments)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError
-from surefoot.core.exhibits import Gallery, Picture, Table
+from surefoot.core.exhibits import Gallery, Picture, Table, cell
 from surefoot.core.task import Evidence
 from surefoot.metrics.per_class import PerClass
 from surefoot.tasks.segmentation.drawing import case_picture, risk_picture
@@ -30,7 +30,7 @@ def class_table(evidence: Evidence, classes: Sequence[str]) -> Table:
     figures |= {"dice": details["dice"], **dict(zip(("iou", "iou_low", "iou_high"), details["iou"].T, strict=True))}
     columns = ("iou", "iou_low", "iou_high", "dice", "recall", "precision", "confidence", "ece")
     rows = [
-        (name, int(figures["support"][number]), *(_cell(figures[column][number]) for column in columns))
+        (name, int(figures["support"][number]), *(cell(figures[column][number]) for column in columns))
         for number, name in enumerate(classes)
         if not figures["iou"][number].isnan()
     ]
@@ -48,7 +48,7 @@ def case_table(evidence: Evidence) -> Table:
         cases = _cases(each)
         for row in cases["quality"].argsort(stable=True).tolist():
             case, pixels = evidence.images.ids[int(cases["position"][row])], int(cases["pixels"][row])
-            rows.append((each.method, case, *(_cell(cases[column][row]) for column in columns), pixels))
+            rows.append((each.method, case, *(cell(cases[column][row]) for column in columns), pixels))
     explanation = f"For each method, the cases that a person should check come first. {_SCORE}"
     return Table("cases", "Case by case", explanation, ("method", "case", *columns, "pixels"), tuple(rows))
 
@@ -107,7 +107,3 @@ def case_galleries(evidence: Evidence, classes: Sequence[str], background: int |
 
 def _cases(evidence: Evidence) -> dict[str, Tensor]:
     return dict(zip(Cases.columns, evidence.evaluation.details["cases"].T, strict=True))
-
-
-def _cell(value: Tensor) -> float | None:
-    return None if value.isnan() else float(value)

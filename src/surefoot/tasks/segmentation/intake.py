@@ -1,19 +1,17 @@
 """Where a segmenter's data, models and saved outputs come in. The readers are imported only when they are used."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, reading
 from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
 from surefoot.core.task import Task
-from surefoot.data.classes import read_class_names
 from surefoot.data.files import Split
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.intake import Intake, Saved
@@ -47,7 +45,7 @@ class SegmentationIntake(Intake):
             truth = truth or self._truth
         if labelled and truth is None:
             raise InputError("A segmenter's outputs need their masks. Give them with --truth.")
-        with _reading(members[0]):
+        with reading(members[0]):
             if in_folders:
                 images, notes = open_folders(members, truth, self.options, like.images if like else None)
             else:
@@ -63,13 +61,13 @@ class SegmentationIntake(Intake):
             return bool(_SEGMENTERS.fullmatch(model.name))
         from surefoot.tasks.segmentation.sources import holds_masks
 
-        with _reading(data):
+        with reading(data):
             return holds_masks(data)
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
         from surefoot.tasks.segmentation.sources import grouped, open_labelled, open_unlabelled
 
-        with _reading(source):
+        with reading(source):
             if not labelled:
                 return open_unlabelled(source, split)
             try:
@@ -86,7 +84,7 @@ class SegmentationIntake(Intake):
 
         if not to_train:
             return open_segmenter(options, module, self.options, data, None)
-        stated = read_class_names(options.classes) if isinstance(options.classes, str) else options.classes
+        stated = options.class_names()
         classes = stated or own_classes(data, self.options)
         return open_segmenter(options.model_copy(update={"classes": None}), module, self.options, data, classes)
 
@@ -107,11 +105,3 @@ class SegmentationIntake(Intake):
 
             check_folder(Path(self.options.maps).expanduser())
         return Segmentation(classes, background, self.options.dice_loss, self.options.maps)
-
-
-@contextmanager
-def _reading(source: Any) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{error.filename or source} cannot be read ({error.strerror or error}).") from error

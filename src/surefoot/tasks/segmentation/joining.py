@@ -5,9 +5,9 @@ from surefoot.core.images import ImageSet
 from surefoot.data.classes import join_names, numbered
 from surefoot.tasks.segmentation.encoding import choose_encoding, count_classes
 from surefoot.tasks.segmentation.masks import MaskReader, decoded, reader_of
-from surefoot.tasks.segmentation.names import synonyms
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID
+from surefoot.tasks.synonyms import synonyms
 
 _ADE20K_CLASSES = 150
 

@@ -5,20 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from surefoot.core.errors import InputError
-from surefoot.data.classes import read_class_names
+from surefoot.data.classes import plain, read_class_names
 from surefoot.data.files import split_named_in
+from surefoot.tasks.synonyms import BACKGROUND_NAMES
 
 VOC_CLASSES = (
     *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
     *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
-)
-_BACKGROUND = {"background", "__background__", "bg"}
-_SYNONYMS = (
-    _BACKGROUND,
-    {"aeroplane", "airplane"},
-    {"motorbike", "motorcycle"},
-    {"sofa", "couch"},
-    {"tvmonitor", "tv", "tv/monitor"},
 )
 
 
@@ -29,14 +22,9 @@ class Legend:
     ids: tuple[int, ...] = ()  # of each class, where the masks were drawn from COCO's annotations
 
 
-def synonyms(classes: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """What VOC and COCO call each other's classes."""
-    return [tuple(other for group in _SYNONYMS if name.lower() in group for other in group) for name in classes]
-
-
 def background_of(classes: tuple[str, ...]) -> int:
     """The class that is named so, or else the first."""
-    return next((number for number, name in enumerate(classes) if name.lower() in _BACKGROUND), 0)
+    return next((number for number, name in enumerate(classes) if plain(name) in BACKGROUND_NAMES), 0)
 
 
 def find_legend(folder: Path) -> Legend:

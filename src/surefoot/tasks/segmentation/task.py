@@ -21,6 +21,7 @@ from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import PerClass
 from surefoot.metrics.ranking import HistogramRanking
+from surefoot.posthoc.row_sample import RowSample
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized, resized_mask, warped_mask
 from surefoot.tasks.segmentation.tallies import Cases, Overlap, Piece
@@ -78,21 +79,16 @@ class Segmentation(Categorical):
 
     def rows(self, output: Output, batch: Batch) -> Rows:
         """Of a large image, only the pixels that could be among those that the engine keeps."""
-        most = max(1, min(1 << 18, (1 << 23) // len(self.classes)))
-        parts = []
+        sample = RowSample()
         for index in range(len(batch)):
-            start, kept = batch.seeds[index], []
+            start = batch.seeds[index]
             for logits, truth, among in self._pieces(output, batch, index):
                 assert truth is not None
                 pixels = torch.arange(logits.shape[1], device=logits.device) if among is None else among
                 seeds = reseed(start + pixels, "pixels")
-                kept.append(Rows(logits.T[pixels], truth, batch.blocks[index].expand(len(pixels)), seeds))
+                sample.add(Rows(logits.T[pixels], truth, batch.blocks[index].expand(len(pixels)), seeds))
                 start = start + logits.shape[1]
-                if sum(map(len, kept)) > 2 * most:
-                    whole = _joined(kept)
-                    kept = [whole.select(whole.seeds.topk(most, largest=False, sorted=False).indices)]
-            parts += kept
-        return _joined(parts)
+        return sample.rows()
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
         foreground, agreement = self.foreground, output.extras.get("agreement")
@@ -160,7 +156,3 @@ def _size(output: Output, batch: Batch, index: int) -> torch.Size:
     if batch.targets is not None:
         return batch.targets[index].shape
     return (output.logits if batch.images is None else batch.images).shape[2:]
-
-
-def _joined(parts: Sequence[Rows]) -> Rows:
-    return Rows(*(join([vars(part)[name] for part in parts]) for name in vars(parts[0])))

@@ -25,11 +25,11 @@ from torchvision import transforms
 import surefoot
 from surefoot.data.sources import open_images
 from surefoot.engine.experiment import Experiment
-from surefoot.engine.networks import Network, NetworkPredictor, Placement
 from surefoot.engine.roster import Entrant, Roster
 from surefoot.engine.sets import Sets
 from surefoot.engine.study_file import read_study
 from surefoot.engine.workbench import Workbench
+from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.methods.recipes import parse_recipe
 from surefoot.methods.training import Trainer
 from surefoot.models.classifier import open_classifier

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from surefoot.core.errors import InputError
-from surefoot.engine.cache import write_whole
+from surefoot.core.storage import write_whole
 from surefoot.engine.findings import Findings
 from surefoot.engine.progress import Progress
 from surefoot.engine.runs import run_model, run_saved

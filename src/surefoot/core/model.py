@@ -23,3 +23,4 @@ class Model:
     assumed: bool = False  # the preprocessing is the base model's, which the user's weights may not share
     opaque: str = ""  # why dropout cannot be inserted and nothing can be trained, if so
     source_digest: str = ""  # of whatever decides the outputs apart from the modules' tensors: code, an ONNX file
+    head: str = ""  # the name of the layer whose input is an image's features, if there is one

@@ -14,6 +14,17 @@ Raw = Any
 
 
 @dataclass(frozen=True)
+class Decision:
+    """What a guard does with each answer. Each tensor has the answers' shape: (rows, *spatial)."""
+
+    label: Tensor
+    confidence: Tensor  # calibrated, of that label
+    accepted: Tensor
+    unfamiliar: Tensor  # referred because the input is new to the model, rather than because it is unsure
+    prediction_set: Tensor | None = None  # (rows, classes) booleans
+
+
+@dataclass(frozen=True)
 class Output:
     """A method's answer for a batch. A row is an image, or something found in one."""
 
@@ -22,6 +33,13 @@ class Output:
     claimed: Tensor | None = None
     mutual_information: Tensor | None = None  # between passes or members, before any calibration
     extras: Mapping[str, Any] = field(default_factory=dict)  # the task's own, such as corners
+    # (rows, *spatial): orders the answers in place of their confidence. Higher is more certain.
+    score: Tensor | None = None
+    novelty: Tensor | None = None  # from the gate: the log-odds that the input is unfamiliar
+    # Each pass of each network apart, network by network, before any calibration.
+    member_logits: Tensor | None = None  # (rows, members, classes, *spatial)
+    features: Tensor | None = None  # (rows, members, width): what a classifier's head is given
+    decision: Decision | None = None  # from a guard's last stage
 
 
 @dataclass(frozen=True)
@@ -34,12 +52,36 @@ class Rows:
     seeds: Tensor  # one a row, derived from its image's; where rows are too many, those with the lowest are kept
     claimed: Tensor | None = None
     grades: Tensor | None = None  # in [0, 1], where a claim can be right by degrees: a box's IoU
+    member_logits: Tensor | None = None
+    features: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def select(self, keep: Tensor) -> Self:
         return replace(self, **{name: value[keep] for name, value in vars(self).items() if value is not None})
+
+    @property
+    def output(self) -> Output:
+        return Output(self.logits, self.claimed, member_logits=self.member_logits, features=self.features)
+
+    def after(self, stage: "Stage") -> Self:
+        return replace(self, logits=stage.apply(self.output).logits)
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """One network's features on familiar images, with the head that turns them into logits."""
+
+    features: Tensor  # (images, width)
+    labels: Tensor
+    weight: Tensor  # (classes, width)
+    bias: Tensor
+    held_out: bool = False  # with no training images, these are the very rows that the stage is fitted on
+
+
+class Inapplicable(Exception):
+    """A stage cannot serve these outputs. The message completes "The method cannot be used: ..."."""
 
 
 class Predictor(Protocol):

@@ -25,6 +25,7 @@ class Outcomes:
     losses: Mapping[str, Tensor] = field(default_factory=dict)  # each becomes the metric of that name, as a mean
     probs: Callable[[], Tensor] | None = None  # (entries, classes), made only for a tally that asks
     extras: Mapping[str, Any] = field(default_factory=dict)  # for the task's own tallies
+    score: Tensor | None = None  # orders the answers in place of `rank`, where the method has one
 
 
 @dataclass(frozen=True)

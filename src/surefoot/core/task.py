@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from torch import Tensor
 
@@ -41,6 +41,7 @@ class Task(ABC):
     """Its fields are its settings; they are part of every cache key."""
 
     classes: tuple[str, ...]
+    small_outputs: ClassVar[bool] = True  # so that every pass of a batch can be kept
 
     @property
     @abstractmethod
@@ -57,6 +58,10 @@ class Task(ABC):
     @abstractmethod
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
         """One answer from the passes of one or more predictors."""
+
+    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Output:
+        """`merge`, with `member_logits` and any features for scores to read."""
+        return self.merge(passes, batch)
 
     @abstractmethod
     def rows(self, output: Output, batch: Batch) -> Rows:

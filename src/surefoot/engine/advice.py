@@ -24,7 +24,9 @@ def advise(
     if profile.selective:
         below_baseline = measurably_higher(estimates(profile.quality, methods), resampling)[0].tolist()
         methods = [method for method, barred in zip(methods, below_baseline, strict=True) if not barred]
-    by_cost = sorted(methods, key=lambda method: (method.networks, method.passes, method.trainings, "+" in method.name))
+    by_cost = sorted(
+        methods, key=lambda method: (method.networks, method.passes, method.trainings, method.name.count("+"))
+    )
     losses = estimates(profile.ranked_by, by_cost)
     worse = measurably_higher(losses, resampling)
 

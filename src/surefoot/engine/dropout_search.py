@@ -7,12 +7,12 @@ from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.pipeline import Pipeline
+from surefoot.core.storage import Entry
 from surefoot.data.splits import FOLDS
 from surefoot.data.stream import Feed
-from surefoot.engine.cache import Entry
-from surefoot.engine.networks import Network, NetworkPredictor, Placement
 from surefoot.engine.settings import DropoutOptions
 from surefoot.engine.workbench import Workbench
+from surefoot.methods.network import Network, NetworkPredictor, Placement
 
 RATES = (0.02, 0.1, 0.3)
 PLACES = (("late-blocks",), ("blocks",))  # the cheaper to sample comes first

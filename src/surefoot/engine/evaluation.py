@@ -13,7 +13,8 @@ from surefoot.core.tally import Evaluation, Layout, Resampling
 from surefoot.core.task import Scope, Task
 from surefoot.data.splits import block_count
 from surefoot.data.stream import Feed
-from surefoot.engine.fitting import Method, earlier_work
+from surefoot.engine.fitting import Method
+from surefoot.engine.material import earlier_work
 from surefoot.engine.roster import WHOLE
 from surefoot.engine.store import evaluation_entry, evaluation_from
 from surefoot.engine.workbench import Workbench

@@ -18,6 +18,7 @@ from surefoot.engine.advice import advise
 from surefoot.engine.evaluation import Trial, evaluate, shifted
 from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, MethodInfo, Sweep
 from surefoot.engine.fitting import Method, fit_methods
+from surefoot.engine.material import Material
 from surefoot.engine.progress import Plan
 from surefoot.engine.roster import WHOLE, Roster
 from surefoot.engine.sets import Sets
@@ -25,6 +26,7 @@ from surefoot.engine.workbench import Workbench
 from surefoot.methods.recipes import Recipe, parse_recipe
 from surefoot.metrics.ood import separation
 from surefoot.posthoc.calibrators import CALIBRATORS
+from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.tasks.pictures import picture
 
 Evaluations = dict[tuple[str, Condition], Evaluation]
@@ -49,12 +51,17 @@ class Experiment:
         """What calibrators are fitted and methods chosen on. Where that is the test set, it is cross-fitted."""
         return self.test if self.sets.validation is None else self.bench.feed(self.sets.validation, self.preprocess)
 
+    @cached_property
+    def material(self) -> Material:
+        training = None if self.sets.train is None else self.bench.feed(self.sets.train, self.preprocess)
+        return Material(self.bench, self.held_out, training)
+
     def run(self, roster: Roster) -> Findings:
         recipes, skipped = self._recipes(roster)
         self._announce(roster, recipes, skipped)
-        methods = fit_methods(self.bench, [roster.enter(recipe) for recipe in recipes], self.held_out)
-        for recipe in (recipe for recipe in recipes if recipe.name not in methods):
-            skipped |= self._left_out(recipe, f"too few {self.bench.task.profile.units} were found to fit it on")
+        methods, unfit = fit_methods(self.material, [roster.enter(recipe) for recipe in recipes])
+        for recipe in (recipe for recipe in recipes if recipe.name in unfit):
+            skipped |= self._left_out(recipe, unfit[recipe.name])
         evaluations = self._evaluate(methods)
         infos = tuple(map(_info, methods.values()))
         advice = self._advice(methods, infos, evaluations)
@@ -99,12 +106,12 @@ class Experiment:
 
     def _recipes(self, roster: Roster) -> tuple[list[Recipe], dict[str, str]]:
         asked = self.bench.settings.methods
-        parsed = [parse_recipe(name, tuple(CALIBRATORS)) for name in asked or self._usual_methods(roster)]
+        parsed = [parse_recipe(name, CALIBRATORS, SCORES) for name in asked or self._usual_methods(roster)]
         recipes: list[Recipe] = []
         skipped: dict[str, str] = {}
         for recipe in sorted(dict.fromkeys(parsed), key=lambda recipe: recipe.name != "vanilla"):
             reason = roster.obstacle(recipe)
-            if recipe.calibrator and self.held_out.groups < (2 if asked else _FEWEST_GROUPS):
+            if "+" in recipe.name and self.held_out.groups < (2 if asked else _FEWEST_GROUPS):
                 reason = reason or "there are too few images, or groups of them, to fit on some and judge on others"
             if reason:
                 skipped |= self._left_out(recipe, reason)

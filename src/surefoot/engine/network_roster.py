@@ -13,11 +13,12 @@ from surefoot.core.seeds import derive
 from surefoot.data.splits import hold_out
 from surefoot.data.stream import Feed
 from surefoot.engine import dropout_search
-from surefoot.engine.networks import Network, NetworkPredictor, Placement, seconds_per_image, train
+from surefoot.engine.networks import seconds_per_image, train
 from surefoot.engine.roster import WHOLE, Entrant, Roster
 from surefoot.engine.sets import Sets
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.dropout import dropout_sites
+from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.methods.recipes import Lineage, Recipe
 from surefoot.methods.sampler import has_dropout
 from surefoot.methods.training import TrainingOptions

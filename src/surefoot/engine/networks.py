@@ -1,77 +1,18 @@
-"""Networks as predictors, and the job that trains one."""
+"""The jobs that train a network and time it."""
 
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
-from torch import nn
 
 from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
-from surefoot.core.images import Batch
-from surefoot.core.model import Model
-from surefoot.core.pipeline import Raw
-from surefoot.core.seeds import reseed
-from surefoot.core.user_code import blaming
+from surefoot.core.storage import Entry
 from surefoot.data.stream import Feed
-from surefoot.engine.cache import Entry
 from surefoot.engine.workbench import Workbench
-from surefoot.methods.dropout import add_dropout
-from surefoot.methods.sampler import Sampler
+from surefoot.methods.network import Network, NetworkPredictor
 from surefoot.methods.training import Trainer, TrainingOptions, load_best
-
-
-class Placement(NamedTuple):
-    where: tuple[str, ...]
-    p: float
-
-    def __str__(self) -> str:
-        return f"p = {self.p:g} after {', '.join(self.where)}"
-
-
-@dataclass(frozen=True)
-class Network:
-    """Weights, and the dropout that is inserted into them."""
-
-    model: Model
-    module: nn.Module
-    dropout: Placement | None = None
-
-    @cached_property
-    def design(self) -> str:
-        """A hash of all but the weights."""
-        return digest(self.model.source_digest, self.model.preprocess, repr(self.module), self.dropout)
-
-    @cached_property
-    def key(self) -> str:
-        return digest(self.design, self.module.state_dict())
-
-    def assembled(self) -> nn.Module:
-        """The module itself, or a copy with the dropout."""
-        return add_dropout(self.module, self.dropout.p, self.dropout.where) if self.dropout else self.module
-
-
-@dataclass(frozen=True)
-class NetworkPredictor:
-    network: Network
-    passes: int = 1
-
-    @cached_property
-    def key(self) -> str:
-        return digest(self.network.key, self.passes)
-
-    @cached_property
-    def _sampler(self) -> Sampler:
-        return Sampler(self.network.model.wrap(self.network.assembled()), self.passes)
-
-    def __call__(self, batch: Batch) -> Iterable[Raw]:
-        assert batch.images is not None
-        shape = "×".join(map(str, batch.images.shape[1:]))
-        with blaming(f"{self.network.model.name} fails on images of {shape}. If it takes one size only, state --size"):
-            yield from self._sampler(batch.images, reseed(batch.seeds, "dropout") if self.passes > 1 else None)
 
 
 def train(

@@ -11,8 +11,9 @@ import safetensors
 import torch
 
 from surefoot.core.errors import InputError, some
+from surefoot.core.storage import Entry, grouped, prefixed, read_entry, write_entry, write_whole
 from surefoot.core.tally import Estimate, Evaluation
-from surefoot.engine.cache import Cache, Entry, grouped, prefixed, read_entry, write_entry, write_whole
+from surefoot.engine.cache import Cache
 from surefoot.engine.findings import Condition, Findings
 
 FORMAT = 1

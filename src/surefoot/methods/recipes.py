@@ -1,9 +1,10 @@
-"""Every method, as a row of a table: which networks, how they are sampled, and which calibrator follows."""
+"""Every method, as a row of a table: which networks, how they are sampled, and which stages follow."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from surefoot.core.errors import unknown_name
+from surefoot.core.errors import InputError, unknown_name
 
 # How a network got its weights: as usual; with dropout from the start; or as usual, then some epochs with dropout.
 Lineage = Literal["plain", "dropout", "finetuned"]
@@ -17,6 +18,7 @@ class Recipe:
     ensemble: bool = False
     sampled: bool = False  # dropout stays on at test time
     calibrator: str = ""
+    score: str = ""  # what orders the answers, in place of their confidence
 
 
 RECIPES = {
@@ -34,17 +36,25 @@ RECIPES = {
 }
 
 
-def parse_recipe(name: str, calibrators: tuple[str, ...]) -> Recipe:
-    """`METHOD` or `METHOD+CALIBRATOR`."""
-    base, plus, calibrator = (part.strip() for part in name.lower().partition("+"))
-    if base in calibrators and not plus:
-        base, plus, calibrator = "vanilla", "+", base
+def parse_recipe(name: str, calibrators: Collection[str], scores: Collection[str] = ()) -> Recipe:
+    """`METHOD[+CALIBRATOR][+SCORE]`. Suffixes alone are vanilla's."""
+    base, *suffixes = (part.strip() for part in name.lower().split("+"))
+    if base in (*calibrators, *scores):
+        base, suffixes = "vanilla", [base, *suffixes]
     if base not in RECIPES:
         raise unknown_name("method", base, RECIPES)
-    recipe = RECIPES[base]
-    if not plus:
-        return recipe
-    if calibrator not in calibrators:
-        raise unknown_name("calibrator", calibrator, calibrators)
-    description = f"{recipe.description}, then calibrated ({calibrator})"
-    return replace(recipe, name=f"{base}+{calibrator}", description=description, calibrator=calibrator)
+    for suffix in suffixes:
+        if suffix not in (*calibrators, *scores):
+            raise unknown_name("calibrator or score", suffix, (*calibrators, *scores))
+    calibrator, score = ([suffix for suffix in suffixes if suffix in kind] for kind in (calibrators, scores))
+    if len(calibrator) > 1 or len(score) > 1:
+        raise InputError(f"The method {name} has two suffixes of one kind. Write METHOD+CALIBRATOR+SCORE.")
+    return with_stages(RECIPES[base], "".join(calibrator), "".join(score))
+
+
+def with_stages(recipe: Recipe, calibrator: str, score: str) -> Recipe:
+    """The recipe's networks, with these stages in place of any that it had."""
+    base = RECIPES[recipe.name.partition("+")[0]]
+    steps = [base.description, calibrator and f"then calibrated ({calibrator})", score and f"ranked by {score}"]
+    name, description = "+".join(filter(None, [base.name, calibrator, score])), ", ".join(filter(None, steps))
+    return replace(base, name=name, description=description, calibrator=calibrator, score=score)

@@ -58,26 +58,37 @@ class Ranked:
 
 
 class Ranking(Tally):
-    """How well confidence sorts right answers from wrong ones; and `adaptive_ece`, whose bins hold equal numbers.
+    """How well a method's score, or else its confidence, sorts right answers from wrong ones; and `adaptive_ece`.
 
-    Details: `curve`, the right and the wrong answers accepted as the threshold falls; `ranks` and `ranks_by_block`.
+    Details: `curve`, the right and the wrong answers accepted as the threshold falls; `ranks` and `ranks_by_block`;
+    and, beside a score, `ranks_of_confidence`.
     """
 
     metrics = (*AREAS, "adaptive_ece")
 
     @abstractmethod
-    def ranked(self) -> Ranked: ...
+    def note(self, order: str, values: Tensor, outcomes: Outcomes) -> None: ...
+
+    @abstractmethod
+    def ranked(self, order: str = "rank") -> Ranked: ...
+
+    def update(self, outcomes: Outcomes) -> None:
+        self.note("rank", outcomes.rank, outcomes)
+        if outcomes.score is not None:
+            self.note("score", outcomes.score, outcomes)
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        ranked = self.ranked()
+        by_confidence = self.ranked()
+        is_scored = any(name.startswith("score") for name in (*self.sums, *self.kept))
+        ranked = self.ranked("score") if is_scored else by_confidence
         if ranked.fine.shape[1] == 0:
             return Evaluation()
         _, right, wrong = ranked.levels
         coarse = ranked.resampled(resampling.weights, 64)
         metrics = {name: recentred(area(right, wrong), area(*coarse), resampling) for name, area in AREAS.items()}
-        metrics["adaptive_ece"] = self._adaptive_ece(ranked, resampling)
-        curve = curves.running_totals(right, wrong)
-        return Evaluation(metrics, {"curve": curve, "ranks": ranked.fine, "ranks_by_block": ranked.blocked})
+        metrics["adaptive_ece"] = self._adaptive_ece(by_confidence, resampling)
+        details = {"curve": curves.running_totals(right, wrong), "ranks": ranked.fine, "ranks_by_block": ranked.blocked}
+        return Evaluation(metrics, details | ({"ranks_of_confidence": by_confidence.fine} if is_scored else {}))
 
     def _adaptive_ece(self, ranked: Ranked, resampling: Resampling) -> Estimate:
         ranks, right, wrong = ranked.levels
@@ -95,11 +106,11 @@ class Ranking(Tally):
 class ExactRanking(Ranking):
     """Keeps three numbers an answer: for images and boxes."""
 
-    def update(self, outcomes: Outcomes) -> None:
-        self.keep(rank=outcomes.rank, correct=outcomes.correct, block=outcomes.blocks)
+    def note(self, order: str, values: Tensor, outcomes: Outcomes) -> None:
+        self.keep(**{order: values, f"{order} correct": outcomes.correct, f"{order} block": outcomes.blocks})
 
-    def ranked(self) -> Ranked:
-        rank, correct, block = (self.column(name).double() for name in ("rank", "correct", "block"))
+    def ranked(self, order: str = "rank") -> Ranked:
+        rank, correct, block = (self.column(name).double() for name in (order, f"{order} correct", f"{order} block"))
         answers = torch.stack([rank, correct, torch.ones_like(rank), block])
         return Ranked(answers, answers)
 
@@ -112,16 +123,16 @@ class HistogramRanking(Ranking):
 
     _FINE_BITS, _COARSE_BITS, _KNEE = 17, 8, 8.0
 
-    def update(self, outcomes: Outcomes) -> None:
+    def note(self, order: str, values: Tensor, outcomes: Outcomes) -> None:
         half = 1 << (self._FINE_BITS - 1)
-        squashed = outcomes.rank / outcomes.rank.abs().add_(self._KNEE)
+        squashed = values / values.abs().add_(self._KNEE)
         cells = squashed.mul_(half).add_(half).clamp_(max=2 * half - 1).long().add_(outcomes.correct, alpha=2 * half)
-        self.add("fine", (1, 2, 2 * half), cells)
+        self.add(f"{order} fine", (1, 2, 2 * half), cells)
         coarse = (cells >> (self._FINE_BITS - self._COARSE_BITS)).add_(outcomes.blocks, alpha=2 << self._COARSE_BITS)
-        self.add("coarse", (self.layout.blocks, 2, 1 << self._COARSE_BITS), coarse)
+        self.add(f"{order} coarse", (self.layout.blocks, 2, 1 << self._COARSE_BITS), coarse)
 
-    def ranked(self) -> Ranked:
-        return Ranked(self._cells(self.total("fine")), self._cells(self.total("coarse")))
+    def ranked(self, order: str = "rank") -> Ranked:
+        return Ranked(self._cells(self.total(f"{order} fine")), self._cells(self.total(f"{order} coarse")))
 
     def _cells(self, table: Tensor) -> Tensor:
         block, correct, index = table.nonzero().double().T

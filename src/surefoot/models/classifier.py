@@ -11,6 +11,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.core.model import Model
 from surefoot.data.classes import numbered
+from surefoot.models.features import feature_layer
 from surefoot.models.logits import Classifier, Scores, read_scores
 from surefoot.models.names import with_aliases
 from surefoot.models.networks import open_networks
@@ -53,6 +54,8 @@ def open_classifier(
     classes = class_names(name, options, card, scores.classes) if networks.ready else ()
     retrained = bool(options.weights) or (networks.ready and card.outputs not in (None, scores.width))
 
+    head = feature_layer(networks.members[0], images, scores.width)
+
     trained, fresh = networks.members if networks.ready else (), None
     if train_classes is not None:
         if classes not in (train_classes, numbered(len(train_classes))):
@@ -72,6 +75,7 @@ def open_classifier(
         assumed=retrained and bool(card.preprocess) and not (data_preprocess or states_everything(options)),
         opaque=networks.opaque,
         source_digest=digest(networks.digest, scores),
+        head=head,
     )
 
 

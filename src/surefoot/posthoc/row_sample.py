@@ -3,7 +3,7 @@
 from surefoot.core.pipeline import Rows
 from surefoot.data.stream import join
 
-_MOST_ROWS, _MOST_VALUES = 1 << 18, 1 << 23
+_MOST_ROWS, _MOST_LOGITS, _MOST_MEMBER_VALUES = 1 << 18, 1 << 23, 1 << 25
 
 
 class RowSample:
@@ -19,7 +19,9 @@ class RowSample:
 
     @property
     def _room(self) -> int:
-        return min(_MOST_ROWS, _MOST_VALUES // self._pieces[0].logits.shape[1])
+        first = self._pieces[0]
+        apart = sum(each.shape[1:].numel() for each in (first.member_logits, first.features) if each is not None)
+        return min(_MOST_ROWS, _MOST_LOGITS // first.logits.shape[1], _MOST_MEMBER_VALUES // max(1, apart))
 
     def rows(self) -> Rows:
         rows = Rows(*(join([vars(piece)[name] for piece in self._pieces]) for name in vars(self._pieces[0])))

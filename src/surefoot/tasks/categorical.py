@@ -1,8 +1,8 @@
 """What tasks share whose answer is a distribution over classes, for an image or for each of its pixels."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -12,6 +12,7 @@ from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output, Raw
 from surefoot.core.tally import Outcomes
 from surefoot.core.task import Task
+from surefoot.data.stream import join
 from surefoot.methods.mixture import mix
 from surefoot.methods.replay import round_size
 
@@ -24,7 +25,26 @@ _UNDERFLOW = 1e-30  # odds below this are summed again, as logarithms
 @dataclass(frozen=True)
 class Categorical(Task):
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
-        return mix(passes)
+        """A pass is logits, or a dict of `logits` with any of `features` and the network's own `score`."""
+        scores: list[Tensor] = []
+
+        def logits() -> Iterator[Tensor]:
+            for parts in map(named_parts, passes):
+                scores.extend([parts["score"]] if "score" in parts else [])
+                yield parts["logits"]
+
+        output = mix(logits())
+        return replace(output, score=torch.cat(scores).float().mean(0)) if scores else output
+
+    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Output:
+        held = list(passes)
+        parts = [named_parts(raw) for raw in held]
+        apart = {name: join([each[name] for each in parts]).float().movedim(0, 1) for name in parts[0]}
+        return replace(self.merge(held, batch), member_logits=apart["logits"], features=apart.get("features"))
+
+
+def named_parts(raw: Raw) -> dict[str, Tensor]:
+    return raw if isinstance(raw, dict) else {"logits": raw}
 
 
 def categorical_outcomes(

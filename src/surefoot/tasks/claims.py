@@ -12,4 +12,4 @@ def claim_outcomes(output: Output, correct: Tensor, positions: Tensor, blocks: T
     assert output.claimed is not None
     rank = output.logits[:, 1] - output.logits[:, 0]
     losses = {"hit_nll": torch.nn.functional.softplus(torch.where(correct, -rank, rank))}
-    return Outcomes(rank.sigmoid(), rank, correct, output.claimed, positions, blocks, losses=losses)
+    return Outcomes(rank.sigmoid(), rank, correct, output.claimed, positions, blocks, losses=losses, score=output.score)

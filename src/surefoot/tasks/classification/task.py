@@ -40,10 +40,12 @@ class Classification(Categorical):
         return targets
 
     def rows(self, output: Output, batch: Batch) -> Rows:
-        return Rows(output.logits, batch.targets, batch.blocks, batch.seeds)
+        rows = Rows(output.logits, batch.targets, batch.blocks, batch.seeds)
+        return replace(rows, member_logits=output.member_logits, features=output.features)
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
-        return [categorical_outcomes(output.logits, batch.targets, batch.positions, batch.blocks)]
+        outcomes = categorical_outcomes(output.logits, batch.targets, batch.positions, batch.blocks)
+        return [replace(outcomes, score=output.score)]
 
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         if scope == "unlabelled":
@@ -69,6 +71,9 @@ class TopClassOnly(Classification):
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
         ((saved,),) = passes
         return Output(saved[:, :2], saved[:, 2].long())
+
+    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Output:
+        return self.merge(passes, batch)
 
     def rows(self, output: Output, batch: Batch) -> Rows:
         return Rows(output.logits, (output.claimed == batch.targets).long(), batch.blocks, batch.seeds, output.claimed)

@@ -85,7 +85,9 @@ class Detection(Task):
         positions, blocks, cap = batch.positions.cpu(), batch.blocks.cpu(), self.options.cap
         box_positions, box_blocks = positions[answers.images], blocks[answers.images]
         rows = answers.counted(self.options.threshold)
-        counted = Output(output.logits[rows], answers.labels[rows])
+        counted = Output(
+            output.logits[rows], answers.labels[rows], score=None if output.score is None else output.score[rows]
+        )
         outcomes = claim_outcomes(counted, answers.fate[rows] == HIT, box_positions[rows], box_blocks[rows])
         object_cells = blocks[answers.object_images] * len(self.classes) + answers.objects[:, 4].long()
         every_box = {"score": answers.scores, "label": answers.labels, "position": box_positions, "block": box_blocks}

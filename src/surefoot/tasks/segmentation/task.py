@@ -38,6 +38,7 @@ class Segmentation(Categorical):
     background: int | None = 0
     dice_loss: float = 0.0
     maps: str = field(default="", compare=False)  # where they go changes no result
+    small_outputs = False
 
     @property
     def profile(self) -> Profile:
@@ -94,13 +95,17 @@ class Segmentation(Categorical):
         foreground, agreement = self.foreground, output.extras.get("agreement")
         for index in range(len(batch)):
             position, block = batch.positions[index, None], batch.blocks[index, None]
-            left = _size(output, batch, index).numel()
+            size = _size(output, batch, index)
+            left = size.numel()
+            scores = None if output.score is None else resized(output.score[index, None, None], size).flatten()
             for logits, truth, among in self._pieces(output, batch, index):
+                score = None if scores is None else scores[-left:][: logits.shape[1]]
+                score = score if score is None or among is None else score[among]
                 left -= logits.shape[1]
                 count = logits.shape[1] if among is None else len(among)
                 found = categorical_outcomes(logits.T, truth, position.expand(count), block.expand(count), among)
                 piece = Piece(foreground, position, block, not left, None if agreement is None else agreement[index])
-                yield replace(found, extras={"piece": piece})
+                yield replace(found, extras={"piece": piece}, score=score)
 
     def _pieces(
         self, output: Output, batch: Batch, index: int

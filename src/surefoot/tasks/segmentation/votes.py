@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot.core.pipeline import Raw
+from surefoot.tasks.categorical import named_parts
 from surefoot.tasks.segmentation.pixels import VOID, resized_mask
 
 
@@ -17,12 +19,12 @@ class Votes:
         self._held: Tensor | None = None
         self._votes: Tensor | int = 0
 
-    def counting(self, passes: Iterable[Tensor]) -> Iterator[Tensor]:
+    def counting(self, passes: Iterable[Raw]) -> Iterator[Raw]:
         """The same passes. Each chunk is counted only when another follows, so one pass alone costs nothing."""
-        for logits in passes:
+        for raw in passes:
             self._count()
-            self._held = logits
-            yield logits
+            self._held = named_parts(raw)["logits"]
+            yield raw
 
     def _count(self) -> None:
         if (logits := self._held) is not None:

@@ -1,0 +1,102 @@
+"""What stages are fitted on: rows of held-out outputs, and each network's features on training images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Pipeline, Predictor, Reference, Rows
+from surefoot.data.stream import Feed
+from surefoot.engine.workbench import Workbench
+from surefoot.methods.network import Network, NetworkPredictor
+from surefoot.models.features import head_weights
+from surefoot.posthoc.row_sample import RowSample
+
+Source = tuple[tuple[str, ...], ...]  # the sampling of each version of a method
+
+_REFERENCE_IMAGES = 10_000
+
+
+@dataclass
+class Material:
+    """Each part is made once, for all the methods that want it."""
+
+    bench: Workbench
+    held_out: Feed
+    training: Feed | None = None
+    _rows: dict[tuple[Source, bool], Rows] = field(default_factory=dict)
+    _references: dict[str, Reference] = field(default_factory=dict)
+
+    def collect(self, wanted: Sequence[Sequence[Pipeline]]) -> None:
+        """One pass over the held-out images, for methods with these versions."""
+        missing = {_source(versions): versions for versions in wanted if (_source(versions), False) not in self._rows}
+        if not missing:
+            return
+        bench, feed = self.bench, self.held_out
+        # Members take room, and a calibrator's rows must not depend on whether a score wants them.
+        samples = {(source, apart): RowSample() for source in missing for apart in (False, True)}
+        with bench.progress.step("Held-out images, to calibrate on", len(feed)) as advance, torch.inference_mode():
+            for fold, batch in feed.batches():
+                shared = earlier_work(bench, feed, batch, [versions[fold] for versions in missing.values()])
+                for source, versions in missing.items():
+                    output = bench.checked(versions[fold].uncalibrated(batch, shared), batch, feed)
+                    rows = bench.task.rows(output, batch)
+                    samples[source, False].add(replace(rows, member_logits=None, features=None))
+                    samples[source, True].add(rows)
+                    if batch.images is not None:
+                        bench.spool.put(_spool_key(feed, batch, versions[fold]), output)
+                advance(len(batch))
+        self._rows |= {key: sample.rows() for key, sample in samples.items()}
+
+    def rows(self, versions: Sequence[Pipeline], apart: bool = False) -> Rows:
+        self.collect([versions])
+        return self._rows[_source(versions), apart]
+
+    def references(self, predictors: Sequence[Predictor], rows: Rows) -> list[Reference]:
+        """One for each network: from the training images or, without any, from these rows."""
+        networks = [each.network for each in predictors if isinstance(each, NetworkPredictor)]
+        if rows.features is None:
+            return []
+        if self.training is not None:
+            return [self._on_training_images(network) for network in networks]
+        first_passes = rows.features.unflatten(1, (len(networks), -1))[:, :, 0].unbind(1)
+        return [
+            _reference(network, features, rows, True) for network, features in zip(networks, first_passes, strict=True)
+        ]
+
+    def _on_training_images(self, network: Network) -> Reference:
+        network = replace(network, dropout=None)
+        if network.key not in self._references:
+            assert self.training is not None
+            task, feed, sample = self.bench.task, self.training.part(_REFERENCE_IMAGES), RowSample()
+            pipeline = Pipeline((NetworkPredictor(network),), task.merge_apart)
+            with self.bench.progress.step("Training images, for their features", len(feed)) as advance:
+                for _, batch in feed.batches():
+                    sample.add(task.rows(pipeline(batch), batch))
+                    advance(len(batch))
+            rows = sample.rows()
+            assert rows.features is not None
+            self._references[network.key] = _reference(network, rows.features[:, 0], rows, False)
+        return self._references[network.key]
+
+
+def earlier_work(bench: Workbench, feed: Feed, batch: Batch, pipelines: Sequence[Pipeline]) -> dict[Any, Any]:
+    """The outputs that fitting computed for this clean batch, for pipelines to share."""
+    keys = {each.sampling: _spool_key(feed, batch, each) for each in pipelines}
+    found = {sampling: bench.spool.get(key) for sampling, key in keys.items()}
+    return {sampling: output for sampling, output in found.items() if output is not None}
+
+
+def _reference(network: Network, features: torch.Tensor, rows: Rows, held_out: bool) -> Reference:
+    weight, bias = head_weights(network.module.get_submodule(network.model.head))
+    return Reference(features, rows.labels, weight.to(features.device), bias.to(features.device), held_out)
+
+
+def _source(versions: Sequence[Pipeline]) -> Source:
+    return tuple(each.sampling for each in versions)
+
+
+def _spool_key(feed: Feed, batch: Batch, pipeline: Pipeline) -> tuple[Any, ...]:
+    return feed.key, tuple(batch.positions.tolist()), pipeline.sampling

@@ -1,0 +1,48 @@
+"""A classifier's features are whatever its last layer is given, so nobody has to split a model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.models.surgery import LAYERS, calls
+
+
+def feature_layer(module: nn.Module, images: Tensor, width: int) -> str:
+    """The name of the last layer to run, if it runs once and turns one vector an image into the scores."""
+    if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+        return ""
+    ran = calls(module, LAYERS, images)
+    if not ran or [name for name, _, _ in ran].count(ran[-1][0]) > 1:
+        return ""
+    name, layer, given = ran[-1]
+    return name if layer.weight.flatten(1).shape == (width, given.numel() // len(images)) else ""
+
+
+def head_weights(layer: Any) -> tuple[Tensor, Tensor]:
+    """(classes, width) weights and their biases. A single logit is the second of two classes."""
+    weight = layer.weight.detach().flatten(1).float()
+    bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach().float()
+    if len(weight) == 1:
+        return torch.cat([torch.zeros_like(weight), weight]), torch.cat([torch.zeros_like(bias), bias])
+    return weight, bias
+
+
+def with_input(network: nn.Module, layer: nn.Module, images: Tensor) -> tuple[Any, Tensor]:
+    """The network's output, and what one of its layers was last given on the way."""
+    given: list[Tensor] = []
+    with layer.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
+        return network(images), given[-1]
+
+
+class WithFeatures(nn.Module):
+    """Gives a dict of `logits` and `features`, and of whatever else the network's own dict holds."""
+
+    def __init__(self, network: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.network, self.head = network, head
+        self.training = network.training
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        raw, given = with_input(self.network, self.head, images)
+        return (raw if isinstance(raw, dict) else {"logits": raw}) | {"features": given.flatten(1)}

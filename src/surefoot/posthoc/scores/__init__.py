@@ -1,0 +1,1 @@
+"""Ways to order answers other than by their confidence. Higher is always more certain."""

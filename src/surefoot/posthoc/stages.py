@@ -1,0 +1,37 @@
+"""Fitted stages as tensors and JSON, and back."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from surefoot.core.pipeline import Stage
+from surefoot.core.storage import Entry
+from surefoot.posthoc.calibrators import CALIBRATION_STAGES
+from surefoot.posthoc.scores.catalogue import SCORES
+
+STAGES: dict[str, type[Stage]] = {**CALIBRATION_STAGES, **SCORES}
+
+
+def stages_entry(stages: Sequence[Stage]) -> Entry:
+    """A tensor that several stages share, such as a bank of features, is stored once."""
+    distinct: dict[int, Tensor] = {id(tensor): tensor for stage in stages for tensor in stage.tensors.values()}
+    keys = {identity: str(number) for number, identity in enumerate(distinct)}
+    info = [
+        {
+            "name": stage.name,
+            "tensors": {name: keys[id(tensor)] for name, tensor in stage.tensors.items()},
+            "summary": stage.summary,
+            "warning": stage.warning,
+        }
+        for stage in stages
+    ]
+    return Entry({keys[identity]: tensor for identity, tensor in distinct.items()}, info)
+
+
+def stages_from(entry: Entry) -> list[Stage]:
+    return [
+        STAGES[each["name"]](
+            {name: entry.tensors[key] for name, key in each["tensors"].items()}, each["summary"], each["warning"]
+        )
+        for each in entry.info
+    ]

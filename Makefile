@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint wheel bench
 
 demo: .venv/installed
 	$(BIN)/surefoot demo
@@ -13,6 +13,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Builds the wheel, and runs the demo from it outside the checkout.
+wheel: .venv/installed
+	$(BIN)/python scripts/check_wheel.py
 
 bench: .venv/installed-dev .venv/installed-bench
 	$(BIN)/python benchmarks/study.py

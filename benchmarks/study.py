@@ -37,7 +37,11 @@ from surefoot.shifts.catalogue import find_shift
 from surefoot.tasks.classification.task import Classification
 
 DATA = Path(surefoot.__file__).parent / "demo_data"
-STUDY = read_study(Path(__file__).parents[1] / "studies" / "fashion-mnist.toml", DATA, {})
+METHODS = (
+    "vanilla,vanilla+temperature,dropout-inference,dropout-training,mc-dropout,finetuned,finetuned-mcd,ensemble,"
+    "dropout-ensemble+temperature"
+)
+STUDY = read_study(Path(__file__).parents[1] / "studies" / "fashion-mnist.toml", DATA, {"methods": METHODS})
 IMAGES, VALIDATION = open_images(DATA, "train"), open_images(DATA, "test")
 MODEL = open_classifier(STUDY.model, train_classes=IMAGES.classes)
 NETWORKS = {lineage: [MODEL.fresh().eval() for _ in range(5)] for lineage in ("plain", "dropout", "finetuned")}

@@ -29,6 +29,7 @@ Out = Annotated[Path | None, Parameter(help="The run's folder; by default one un
 Seed = Annotated[int | None, Parameter(help="Of every random choice.")]
 Bins = Annotated[int, Parameter(help="For the calibration errors.")]
 Methods = Annotated[str | None, Parameter(help="Such as vanilla,vanilla+temperature,ensemble+auto.")]
+FailIf = Annotated[Several, Parameter(help="Exit with status 1 if a condition such as 'ece>0.05' holds.")]
 Set = Annotated[Several, Parameter(name="--set", help="key=value for any key of a study file.")]
 
 
@@ -50,6 +51,7 @@ def score(
     kind: Literal["logits", "probabilities"] | None = None,
     methods: Methods = None,
     bins: Bins = 15,
+    fail_if: FailIf = None,
     assignments: Set = None,
     out: Out = None,
     seed: Seed = None,
@@ -72,6 +74,7 @@ def score(
         out,
         predictions,
         assignments=assignments,
+        fail_if=fail_if,
         kind=kind,
         methods=methods,
         bins=bins,
@@ -106,6 +109,7 @@ def audit(
     passes: int | None = None,
     bins: Bins = 15,
     device: str = "auto",
+    fail_if: FailIf = None,
     assignments: Set = None,
     out: Out = None,
     seed: Seed = None,
@@ -147,6 +151,7 @@ def study(
     *,
     data: Path | None = None,
     reduced: bool = False,
+    fail_if: FailIf = None,
     assignments: Set = None,
     out: Out = None,
     seed: Seed = None,
@@ -159,7 +164,7 @@ def study(
         reduced: Apply the file's [reduced] table: a smaller recipe, for a CPU.
     """
     name = _run_name(file.stem + ("-reduced" if reduced else ""), file, data or "")
-    _run("study", name, out, file, data=data, reduced=reduced, assignments=assignments, seed=seed)
+    _run("study", name, out, file, data=data, reduced=reduced, assignments=assignments, fail_if=fail_if, seed=seed)
 
 
 @app.command(sort_key=4)
@@ -176,12 +181,15 @@ def compare(runs: list[Path], /, *, out: Path = Path("comparison.html")) -> None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 0, or 2 when the input is at fault."""
+    """The exit status: 0; 1 when a --fail-if condition holds; 2 when the input is at fault."""
     _arguments[:] = sys.argv[1:] if arguments is None else arguments
     try:
         app(_arguments, exit_on_error=False, result_action="return_value")
     except CycloptsError:
         return 2
+    except _TurnedDown as failures:
+        print(printable(str(failures)), file=sys.stderr)
+        return 1
     except InputError as error:
         print(f"surefoot: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -194,6 +202,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 _arguments: list[str] = []
 
 
+class _TurnedDown(Exception):
+    pass
+
+
 def _run(
     verb: str, name: str, out: Path | None, *inputs: Any, assignments: list[str] | None = None, **options: Any
 ) -> None:
@@ -201,8 +213,10 @@ def _run(
 
     from surefoot import api
     from surefoot.engine.study_file import parse_assignments
+    from surefoot.report.checks import Check
     from surefoot.report.terminal import summary
 
+    checks = [Check.parse(condition) for condition in options.pop("fail_if", None) or ()]
     options = {key: value for key, value in options.items() if value is not None}
     if assignments:
         options["settings"] = parse_assignments(assignments)
@@ -214,6 +228,8 @@ def _run(
         api.COMMAND.reset(token)
     Console().print(summary(results.findings))
     print(f"\nReport: {printable(str(out / 'report.html'))}")
+    if failures := [f"surefoot: failed {line}." for check in checks for line in check.failures(results.findings)]:
+        raise _TurnedDown("\n".join(failures))
 
 
 def _run_name(words: str, *inputs: str | Path) -> str:

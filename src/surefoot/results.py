@@ -1,15 +1,17 @@
 """What `score`, `audit` and `study` return."""
 
+import html
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from surefoot.core.errors import unknown_name
+from surefoot.core.errors import import_extra, unknown_name
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.engine.store import RunFolder, load_findings
+from surefoot.report.checks import Check
 from surefoot.report.sheets import metric_rows, metrics_csv, table_csv
 from surefoot.report.verdict import verdict
 
@@ -55,8 +57,16 @@ class Results:
         return self.estimate(metric).value
 
     def rows(self) -> list[dict[str, Any]]:
-        """Those of metrics.csv, ready for `pandas.DataFrame`."""
+        """Those of metrics.csv."""
         return metric_rows(self.findings)
+
+    def to_frame(self) -> Any:
+        """The rows of metrics.csv as a pandas DataFrame."""
+        return import_extra("pandas", "pandas").DataFrame(self.rows())
+
+    def failures(self, *conditions: str) -> list[str]:
+        """A line for each figure that meets a condition such as "ece>0.05", as `--fail-if` has them."""
+        return [line for condition in conditions for line in Check.parse(condition).failures(self.findings)]
 
     def save(self, folder: str | PathLike[str]) -> Self:
         """Write the report and the tables, as `out=` does."""
@@ -72,6 +82,12 @@ class Results:
 
     def __repr__(self) -> str:
         return f"{self.findings.title}\n{self.verdict}"
+
+    def _repr_html_(self) -> str:
+        from surefoot.report.page import render
+
+        # In a frame, the report's styles and the notebook's leave each other alone.
+        return f'<iframe sandbox width="100%" height="720" srcdoc="{html.escape(render(self.findings))}"></iframe>'
 
 
 def _spelt(condition: Condition) -> str:

@@ -30,7 +30,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(f"This needs {module}. In surefoot's folder, run: pip install '.[{extra}]'") from error
+        raise InputError(f"This needs {module}. Run: pip install 'surefoot[{extra}]'") from error
 
 
 @contextmanager

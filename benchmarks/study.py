@@ -24,10 +24,11 @@ from torchvision import transforms
 
 import surefoot
 from surefoot.data.sources import open_images
-from surefoot.engine.experiment import Experiment
+from surefoot.engine.experiment import run_experiment
 from surefoot.engine.roster import Entrant, Roster
 from surefoot.engine.sets import Sets
 from surefoot.engine.study_file import read_study
+from surefoot.engine.trials import Trials
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.methods.recipes import parse_recipe
@@ -72,7 +73,7 @@ class GivenNetworks(Roster):
 
 
 def our_evaluation():
-    Experiment(workbench(), Sets(IMAGES, VALIDATION), MODEL.preprocess, SHIFTS).run(GivenNetworks())
+    run_experiment(Trials(workbench(), Sets(IMAGES, VALIDATION), MODEL.preprocess, SHIFTS), GivenNetworks())
 
 
 class Pictures(Dataset):

@@ -14,7 +14,7 @@ from surefoot.core.shift import Shift
 from surefoot.core.task import Task
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.engine.cache import Cache
-from surefoot.engine.experiment import Experiment
+from surefoot.engine.experiment import run_experiment
 from surefoot.engine.findings import Findings
 from surefoot.engine.network_roster import NetworkRoster
 from surefoot.engine.progress import Progress
@@ -22,6 +22,7 @@ from surefoot.engine.roster import SavedRoster
 from surefoot.engine.sets import Sets, open_sets
 from surefoot.engine.settings import Settings
 from surefoot.engine.store import RunFolder
+from surefoot.engine.trials import Trials
 from surefoot.engine.workbench import Workbench, choose_device
 from surefoot.methods.wrappers import check_distinct
 from surefoot.shifts.catalogue import check_strength, custom_shift, find_shift
@@ -53,9 +54,9 @@ def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | 
     sets.notes += intake.notes
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
     bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress)
-    experiment = Experiment(bench, sets, model.preprocess, shifts)
-    findings = experiment.run(NetworkRoster(bench, model, sets, experiment.held_out, from_scratch))
-    pixels = experiment.test.first().images
+    trials = Trials(bench, sets, model.preprocess, shifts)
+    findings = run_experiment(trials, NetworkRoster(bench, model, sets, trials.held_out, from_scratch))
+    pixels = trials.test.first().images
     assert pixels is not None
     seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")
     return replace(findings, seen=seen, assumed=model.assumed and not from_scratch)
@@ -93,9 +94,8 @@ def run_saved(
         )
     sets.keep_apart()
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
-    return Experiment(_workbench(saved.task, settings, folder, progress), sets, Preprocess()).run(
-        SavedRoster(len(members))
-    )
+    trials = Trials(_workbench(saved.task, settings, folder, progress), sets, Preprocess())
+    return run_experiment(trials, SavedRoster(len(members)))
 
 
 def _workbench(task: Task, settings: Settings, folder: RunFolder | None, progress: Progress) -> Workbench:

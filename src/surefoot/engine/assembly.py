@@ -1,0 +1,85 @@
+"""From a run's evaluations to its findings."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Output
+from surefoot.core.tally import Evaluation
+from surefoot.core.task import Evidence
+from surefoot.core.version import __version__
+from surefoot.engine.findings import CLEAN, Advice, Findings, MethodInfo
+from surefoot.engine.fitting import Method
+from surefoot.engine.roster import WHOLE
+from surefoot.engine.trials import Evaluations, Trials
+
+
+def assemble(
+    trials: Trials, methods: dict[str, Method], evaluations: Evaluations, advice: Advice, skipped: dict[str, str]
+) -> Findings:
+    bench, sets = trials.bench, trials.sets
+    each = {
+        name: Evidence(name, evaluations[name, CLEAN], sets.test, _Replay(trials, method))
+        for name, method in methods.items()
+    }
+    baseline, *others = each.values()
+    evidence = replace(baseline, others=tuple(others), recommended=advice.any_cost.method)
+    stages = [(name, stage) for name, method in methods.items() for stage in method.pipelines[WHOLE].stages]
+    task = bench.task
+    task.export(each[evidence.recommended])
+    return Findings(
+        title=bench.settings.title,
+        profile=task.profile,
+        classes=task.classes,
+        methods=tuple(map(method_info, methods.values())),
+        advice=advice,
+        tables=tuple(task.tables(evidence)),
+        galleries=tuple(gallery for gallery in task.galleries(evidence) if gallery.pictures),
+        evaluations={key: _for_the_record(evaluation) for key, evaluation in evaluations.items()},
+        images=sets.counts(),
+        groups=trials.test.groups,
+        sweeps=tuple(trials.sweeps()),
+        ood=tuple(sets.ood),
+        skipped=skipped,
+        warnings=(
+            *sets.warnings,
+            *task.warnings(evidence),
+            *(f"{name}: {stage.warning}" for name, stage in stages if stage.warning),
+        ),
+        notes=(*dict.fromkeys(sets.notes), *task.notes(evidence), *trials.notes(fitted=bool(stages))),
+        settings=bench.settings.as_json(),
+        versions={"surefoot": __version__, "torch": str(torch.__version__), "device": str(bench.device)},
+    )
+
+
+@dataclass(frozen=True)
+class _Replay:
+    trials: Trials
+    method: Method
+
+    def __call__(self, positions: Sequence[int]) -> Iterable[tuple[Batch, Callable[[], Output]]]:
+        test = self.trials.test
+        for position in positions:
+            (batch,) = test.load(torch.tensor([position]))
+            version = int(test.folds[position]) if self.trials.held_out is test else WHOLE
+            yield batch, partial(self.method.pipelines[version], batch)
+
+
+def method_info(method: Method) -> MethodInfo:
+    entrant, pipeline = method.entrant, method.pipelines[WHOLE]
+    fitted = "; ".join(filter(None, [entrant.chosen, *(stage.summary for stage in pipeline.stages)]))
+    passes = sum(predictor.passes for predictor in pipeline.predictors)
+    recipe = entrant.recipe
+    return MethodInfo(
+        recipe.name, recipe.description, len(pipeline.predictors), passes, entrant.trainings, entrant.seconds, fitted
+    )
+
+
+def _for_the_record(evaluation: Evaluation) -> Evaluation:
+    """Without each answer's rank, which only the out-of-distribution metrics needed."""
+    return replace(
+        evaluation, details={name: each for name, each in evaluation.details.items() if not name.startswith("ranks")}
+    )

@@ -1,0 +1,101 @@
+"""The sets and shifts that a run evaluates its methods on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from surefoot.core.images import Batch, Preprocess
+from surefoot.core.shift import Shift
+from surefoot.core.tally import Evaluation
+from surefoot.data.stream import Feed
+from surefoot.engine.evaluation import Trial, evaluate, shifted
+from surefoot.engine.findings import CLEAN, Condition, Sweep
+from surefoot.engine.fitting import Method
+from surefoot.engine.sets import Sets
+from surefoot.engine.workbench import Workbench
+from surefoot.metrics.ood import separation
+from surefoot.tasks.pictures import picture
+
+Evaluations = dict[tuple[str, Condition], Evaluation]
+
+_SHIFTED_VALUES = 500 * 224 * 224 * 3  # each shift gets this many pixel values by default, and at least 50 images
+
+
+@dataclass(frozen=True)
+class Trials:
+    bench: Workbench
+    sets: Sets
+    preprocess: Preprocess
+    shifts: Sequence[Shift] = ()  # each with the strengths to try
+
+    @cached_property
+    def test(self) -> Feed:
+        return self.bench.feed(self.sets.test, self.preprocess)
+
+    @cached_property
+    def held_out(self) -> Feed:
+        """What calibrators are fitted and methods chosen on. Where that is the test set, it is cross-fitted."""
+        return self.test if self.sets.validation is None else self.bench.feed(self.sets.validation, self.preprocess)
+
+    @cached_property
+    def by_condition(self) -> dict[Condition, Trial]:
+        crossed = self.held_out is self.test
+        trials = {CLEAN: Trial("Clean test images", self.test, "detailed", crossed)}
+        for name, images in self.sets.ood.items():
+            feed = self.test.beside(images)
+            trials[Condition(name)] = Trial(f"Out of distribution: {name}", feed, "unlabelled", crossed)
+        for name, images in self.sets.shifted.items():
+            trials[Condition("test", name, 1)] = Trial(
+                f"Shifted: {name}", self.test.beside(images), "labelled", crossed
+            )
+        for shift in self.shifts:
+            for strength in shift.strengths:
+                trial = Trial(
+                    f"Shift: {shift.name} {strength:g}", self.under_shift, "labelled", crossed, shift, strength
+                )
+                trials[Condition("test", shift.name, strength)] = trial
+        return trials
+
+    @cached_property
+    def under_shift(self) -> Feed:
+        usual = max(50, _SHIFTED_VALUES // torch.Size(self.test.shape).numel())
+        return self.test.part(self.bench.settings.data.shift_limit or usual)
+
+    def evaluate(self, methods: dict[str, Method]) -> Evaluations:
+        seed = self.bench.settings.seed
+        evaluations: Evaluations = {}
+        for condition, trial in self.by_condition.items():
+            for name, evaluation in evaluate(self.bench, trial, methods).items():
+                if trial.scope == "unlabelled":
+                    inside = evaluations[name, CLEAN], self.by_condition[CLEAN].resampling(seed)
+                    evaluation = separation(*inside, evaluation, trial.resampling(seed))
+                evaluations[name, condition] = evaluation
+        return evaluations
+
+    def sweeps(self) -> Iterator[Sweep]:
+        for name, images in self.sets.shifted.items():
+            samples = (
+                picture(_pixels(feed.first()), caption)
+                for feed, caption in ((self.test, "clean"), (self.test.beside(images), name))
+            )
+            yield Sweep(name, "your shifted images", (1,), tuple(samples))
+        for shift in self.shifts:
+            shown = (0, *reversed(shift.strengths[:: -max(1, len(shift.strengths) // 4)]))
+            batches = (shifted(self.bench.task, self.test.first(), shift, strength) for strength in shown)
+            samples = (picture(_pixels(batch), f"{strength:g}") for batch, strength in zip(batches, shown, strict=True))
+            yield Sweep(shift.name, shift.unit, shift.strengths, tuple(samples))
+
+    def notes(self, fitted: bool) -> Iterator[str]:
+        if fitted and self.held_out is self.test:
+            yield "With no validation set, each fifth of the test images was calibrated on the other four fifths."
+        elif fitted:
+            yield "Calibrators were fitted, and methods chosen, on the validation images alone."
+        if self.shifts and len(self.under_shift) < len(self.test):
+            yield f"Shifts were applied to a random {len(self.under_shift):,} of the test images (--shift-limit)."
+
+
+def _pixels(batch: Batch) -> torch.Tensor:
+    assert batch.images is not None
+    return batch.images[0]

@@ -16,6 +16,8 @@ from surefoot.core.tally import Evaluation, Outcomes, Tally
 
 # The clean test set gets every detail, other labelled sets get the metrics, and unlabelled ones only confidences.
 Scope = Literal["detailed", "labelled", "unlabelled"]
+# A head's mean loss, from (N, classes, *spatial) logits, and scores and labels of (N, *spatial). Void labels are -1.
+Criterion = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Replay(Protocol):
@@ -42,6 +44,7 @@ class Task(ABC):
 
     classes: tuple[str, ...]
     small_outputs: ClassVar[bool] = True  # so that every pass of a batch can be kept
+    takes_heads: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -50,6 +53,10 @@ class Task(ABC):
     @abstractmethod
     def loss(self, raw: Raw, batch: Batch) -> Tensor:
         """The mean training loss of one pass."""
+
+    def head_loss(self, raw: Raw, batch: Batch, criterion: Criterion) -> Tensor:
+        """`loss` for a head's `logits` and `score`, with its criterion in place of cross-entropy. See `takes_heads`."""
+        raise NotImplementedError
 
     @abstractmethod
     def warp(self, targets: Any, warp: Warp) -> Any:

@@ -9,6 +9,7 @@ import torch
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.model import Model
+from surefoot.core.pipeline import Inapplicable
 from surefoot.core.seeds import derive
 from surefoot.data.splits import hold_out
 from surefoot.data.stream import Feed
@@ -18,6 +19,8 @@ from surefoot.engine.roster import WHOLE, Entrant, Roster
 from surefoot.engine.sets import Sets
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.dropout import dropout_sites
+from surefoot.methods.heads.catalogue import HEADS
+from surefoot.methods.heads.head import Head, head_site
 from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.methods.recipes import Lineage, Recipe
 from surefoot.methods.sampler import has_dropout
@@ -46,8 +49,12 @@ class NetworkRoster(Roster):
             return self.model.opaque
         if recipe.ensemble and self._members == 1:
             return "it needs several sets of weights: give --weights more than once"
-        if recipe.lineage == "finetuned" and self.sets.train is None:
+        if recipe.lineage in HEADS and not self.bench.task.takes_heads:
+            return f"it is for classifiers and segmenters, not for {self.bench.task.profile.task}"
+        if self._finetunes(recipe.lineage) and self.sets.train is None:
             return "it needs training images: give --train"
+        if recipe.lineage in HEADS:
+            return self._head_site if isinstance(self._head_site, str) else ""
         if recipe.lineage != "dropout" or self.from_scratch:
             return self._dropout_obstacle if recipe.sampled or recipe.lineage != "plain" else ""
         if not recipe.sampled:
@@ -69,6 +76,20 @@ class NetworkRoster(Roster):
                 raise
             return str(error)
         return ""
+
+    @cached_property
+    def _head_site(self) -> tuple[str, int] | str:
+        """Or else why there is none."""
+        example = self.held_out.first().images
+        assert example is not None
+        try:
+            return head_site(self.model, self._start(0).module, example[:1].cpu())
+        except Inapplicable as reason:
+            return str(reason)
+
+    def _head(self, name: str) -> Head:
+        assert not isinstance(self._head_site, str)
+        return HEADS[name](getattr(self.settings, name.replace("-", "_")), *self._head_site).eval()
 
     def enter(self, recipe: Recipe) -> Entrant:
         passes = self._passes(recipe)
@@ -113,12 +134,16 @@ class NetworkRoster(Roster):
     def _passes(self, recipe: Recipe) -> int:
         return self.settings.dropout.passes if recipe.sampled else 1
 
+    def _finetunes(self, lineage: Lineage) -> bool:
+        """Whether it starts from the plain network's weights."""
+        return lineage == "finetuned" or (lineage in HEADS and not self.from_scratch)
+
     def _options(self, lineage: Lineage) -> TrainingOptions:
-        return self.settings.training.for_finetuning() if lineage == "finetuned" else self.settings.training
+        return self.settings.training.for_finetuning() if self._finetunes(lineage) else self.settings.training
 
     def _trainings(self, recipe: Recipe) -> set[tuple[Lineage, int]]:
         lineages: set[Lineage] = {recipe.lineage, "plain"} if recipe.lineage == "finetuned" else {recipe.lineage}
-        needed = lineages if self.from_scratch else lineages & {"finetuned"}
+        needed = lineages if self.from_scratch else filter(self._finetunes, lineages)
         return {(lineage, number) for lineage in needed for number in range(self._size(recipe))}
 
     def _predictor(self, network: Network, passes: int) -> NetworkPredictor:
@@ -137,12 +162,17 @@ class NetworkRoster(Roster):
     def _network(self, lineage: Lineage, number: int) -> Network:
         if (lineage, number) not in self._networks:
             network = self._network("plain", number) if lineage == "finetuned" else self._start(number)
-            if self.from_scratch or lineage == "finetuned":
-                start = network if lineage == "plain" else replace(network, dropout=self._training_dropout)
+            if self.from_scratch or self._finetunes(lineage):
+                start = self._equipped(network, lineage)
                 title = f"Training network {number + 1} ({lineage})"
                 network, _ = self._train(start, self._options(lineage), derive(self.settings.seed, number), title)
             self._networks[lineage, number] = network
         return self._networks[lineage, number]
+
+    def _equipped(self, network: Network, lineage: Lineage) -> Network:
+        if lineage in HEADS:
+            return replace(network, head=self._head(lineage))
+        return network if lineage == "plain" else replace(network, dropout=self._training_dropout)
 
     @cached_property
     def _training_dropout(self) -> Placement:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 
 import torch
@@ -32,19 +33,19 @@ def train(
     state = entry.tensors if entry else None
     if entry is None or entry.info != "finished":
         feed, validation = data()
-        module = copy_module(start.assembled())
+        own = replace(start, module=copy_module(start.assembled()), head=deepcopy(start.head))
         left = options.epochs - (int(state["epochs"]) if state else 0)
         with bench.progress.step(title, left * len(feed)) as advance:
-            trainer = Trainer(bench.task, options, feed, validation, advance)
-            for state in trainer.epochs(module, start.model.wrap(module), seed, state):  # noqa: B020
+            trainer = Trainer(bench.task, options, feed, validation, advance, own.head)
+            for state in trainer.epochs(own.module, own.wrap(own.module), seed, state):  # noqa: B020
                 bench.cache.put(key, Entry(state))
         assert state is not None
         state = {name: tensor for name, tensor in state.items() if name.startswith(("best.", "loss"))}
         bench.cache.put(key, Entry(state, "finished"))
     assert state is not None
-    trained = copy_module(start.module).eval()
-    load_best(trained, state)
-    return replace(start, module=trained), float(state["loss"])
+    trained = replace(start, module=copy_module(start.module).eval(), head=deepcopy(start.head))
+    load_best(trained.module, state, trained.head)
+    return trained, float(state["loss"])
 
 
 def seconds_per_image(bench: Workbench, predictor: NetworkPredictor, feed: Feed) -> float:

@@ -7,6 +7,8 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from surefoot.core.options import Options
+from surefoot.methods.heads.confidence import ConfidenceOptions
+from surefoot.methods.heads.evidential import EvidentialOptions
 from surefoot.methods.training import TrainingOptions
 from surefoot.models.options import ModelOptions
 
@@ -65,6 +67,8 @@ class Settings(Options):
     data: DataOptions = Field(default_factory=DataOptions)
     training: TrainingOptions = Field(default_factory=TrainingOptions)
     dropout: DropoutOptions = Field(default_factory=DropoutOptions)
+    evidential: EvidentialOptions = Field(default_factory=EvidentialOptions)
+    learned_confidence: ConfidenceOptions = Field(default_factory=ConfidenceOptions)
 
     @field_validator("methods", mode="before")
     @classmethod

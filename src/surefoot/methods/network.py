@@ -14,6 +14,7 @@ from surefoot.core.pipeline import Raw
 from surefoot.core.seeds import reseed
 from surefoot.core.user_code import blaming
 from surefoot.methods.dropout import add_dropout
+from surefoot.methods.heads.head import Head
 from surefoot.methods.sampler import Sampler
 from surefoot.models.features import WithFeatures
 
@@ -28,29 +29,34 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
-    """Weights, and the dropout that is inserted into them."""
+    """Weights, the dropout that is inserted into them, and a head that is trained beside them."""
 
     model: Model
     module: nn.Module
     dropout: Placement | None = None
+    head: Head | None = None
 
     @cached_property
     def design(self) -> str:
         """A hash of all but the weights."""
-        return digest(self.model.source_digest, self.model.preprocess, repr(self.module), self.dropout)
+        head = [self.head.description] if self.head else []
+        return digest(self.model.source_digest, self.model.preprocess, repr(self.module), self.dropout, *head)
 
     @cached_property
     def key(self) -> str:
-        return digest(self.design, self.module.state_dict())
+        return digest(self.design, *(part.state_dict() for part in (self.module, self.head) if part is not None))
 
     def assembled(self) -> nn.Module:
         """The module itself, or a copy with the dropout."""
         return add_dropout(self.module, self.dropout.p, self.dropout.where) if self.dropout else self.module
 
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return self.head.wrap(self.model, module) if self.head else self.model.wrap(module)
+
     def runnable(self) -> nn.Module:
         """From images in [0, 1] to the task's raw output, with features where the model has them."""
         module = self.assembled()
-        wrapped = self.model.wrap(module)
+        wrapped = self.wrap(module)
         return WithFeatures(wrapped, module.get_submodule(self.model.head)) if self.model.head else wrapped
 
 

@@ -6,8 +6,9 @@ from typing import Literal
 
 from surefoot.core.errors import InputError, unknown_name
 
-# How a network got its weights: as usual; with dropout from the start; or as usual, then some epochs with dropout.
-Lineage = Literal["plain", "dropout", "finetuned"]
+# How a network got its weights: as usual; with dropout from the start; as usual, then some epochs with dropout; or
+# with the head of that name.
+Lineage = Literal["plain", "dropout", "finetuned", "evidential", "learned-confidence"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ RECIPES = {
         Recipe("finetuned-mcd", "trained further with dropout, which is left on", "finetuned", sampled=True),
         Recipe("ensemble", "the mean of several networks", ensemble=True),
         Recipe("dropout-ensemble", "the mean of several networks trained with dropout", "dropout", ensemble=True),
+        Recipe("evidential", "trained to give evidence for each class, and ranked by its amount", "evidential"),
+        Recipe("learned-confidence", "trained with a confidence output, and ranked by it", "learned-confidence"),
     )
 }
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Literal
 
 import torch
@@ -17,6 +18,7 @@ from surefoot.core.seeds import derive, reseed
 from surefoot.core.task import Task
 from surefoot.core.user_code import blaming
 from surefoot.data.stream import Feed, join
+from surefoot.methods.heads.head import Head
 from surefoot.shifts.augment import AUGMENTATIONS, augment
 
 State = dict[str, Tensor]
@@ -55,6 +57,7 @@ class Trainer:
     train: Feed
     validation: Feed
     on_images: Callable[[int], None] = lambda count: None
+    head: Head | None = None  # which is trained too, and by its loss
 
     def epochs(self, module: nn.Module, network: nn.Module, seed: int, resume: State | None = None) -> Iterator[State]:
         """Train `module`, which `network` wraps. After each epoch, yields a state that can be passed back as `resume`.
@@ -62,6 +65,7 @@ class Trainer:
         In it, `best.*` are the weights with the lowest validation loss so far, and `loss` is that loss.
         """
         frozen = _frozen(module, self.options.freeze)
+        module = _with_head(module, self.head)
         network.to(self.train.device)
         for parameter in network.parameters():
             if parameter.dim() == 4:
@@ -100,7 +104,7 @@ class Trainer:
             done = (epoch * steps + step + 0.5) / (self.options.epochs * steps)
             optimiser.param_groups[0]["lr"] = self.options.learning_rate * self._schedule(done)
             optimiser.zero_grad()
-            self._loss(network, batch).backward()
+            self._loss(network, batch, done).backward()
             optimiser.step()
             self.on_images(len(batch))
 
@@ -131,11 +135,13 @@ class Trainer:
         images, warp = augment(batch.images, amounts, reseed(batch.seeds, *purpose), self.options.size)
         return replace(batch, images=images, targets=self.task.warp(batch.targets, warp) if warp else batch.targets)
 
-    def _loss(self, network: nn.Module, batch: Batch) -> Tensor:
+    def _loss(self, network: nn.Module, batch: Batch, done: float = 1.0) -> Tensor:
         device = self.train.device
         with torch.autocast(device.type, torch.bfloat16, self.options.mixed_precision and _has_bfloat16(device)):
             with blaming(f"The network fails in training on a batch of {len(batch)} image(s)"):
                 raw = network(batch.images)
+            if self.head:
+                return self.task.head_loss(raw, batch, partial(self.head.loss, done=done))
             return self.task.loss(raw, batch)
 
     @torch.no_grad()
@@ -144,8 +150,12 @@ class Trainer:
         return float(sum(self._loss(network, batch) * len(batch) for batch in batches)) / len(self.validation)
 
 
-def load_best(module: nn.Module, state: State) -> None:
-    _load(module, _under("best.", state))
+def load_best(module: nn.Module, state: State, head: Head | None = None) -> None:
+    _load(_with_head(module, head), _under("best.", state))
+
+
+def _with_head(module: nn.Module, head: Head | None) -> nn.Module:
+    return nn.ModuleDict({"module": module, "head": head}) if head else module
 
 
 def _load(module: nn.Module, weights: State) -> None:

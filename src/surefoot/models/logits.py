@@ -31,7 +31,9 @@ class Scores:
         return max(self.width, 2)
 
     def to_logits(self, values: Tensor) -> Tensor:
-        """From (N, width, *spatial)."""
+        """From (N, width, *spatial). Further channels are a head's own, and pass as they are."""
+        if values.shape[1] > self.width:
+            return torch.cat([self.to_logits(values[:, : self.width]), values[:, self.width :]], dim=1)
         if self.kind == "softmax":
             values = values.float().clamp_min(_TINY).log()
         elif self.kind == "sigmoid":
@@ -52,7 +54,7 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         values = unwrap(self.bare(self.normalise(images)))
         if not self.scores.is_matrix:
-            values = values.reshape(-1, self.scores.width)
+            values = values.reshape(images.shape[0], -1)
         return self.scores.to_logits(values)
 
 

@@ -24,6 +24,8 @@ _UNDERFLOW = 1e-30  # odds below this are summed again, as logarithms
 
 @dataclass(frozen=True)
 class Categorical(Task):
+    takes_heads = True
+
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
         """A pass is logits, or a dict of `logits` with any of `features` and the network's own `score`."""
         scores: list[Tensor] = []

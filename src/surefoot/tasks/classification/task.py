@@ -13,7 +13,7 @@ from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output, Raw, Rows
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Outcomes, Tally
-from surefoot.core.task import Evidence, Scope
+from surefoot.core.task import Criterion, Evidence, Scope
 from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import Confusion, PerClass
@@ -35,6 +35,9 @@ class Classification(Categorical):
 
     def loss(self, raw: Raw, batch: Batch) -> Tensor:
         return functional.cross_entropy(raw, batch.targets)
+
+    def head_loss(self, raw: Raw, batch: Batch, criterion: Criterion) -> Tensor:
+        return criterion(raw["logits"], raw["score"], batch.targets)
 
     def warp(self, targets: Any, warp: Warp) -> Any:
         return targets

@@ -15,7 +15,7 @@ from surefoot.core.pipeline import Output, Raw, Rows
 from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Outcomes, Tally, places_above
-from surefoot.core.task import Evidence, Scope
+from surefoot.core.task import Criterion, Evidence, Scope
 from surefoot.data.stream import join
 from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
@@ -51,20 +51,23 @@ class Segmentation(Categorical):
         return torch.arange(len(self.classes)) != (VOID if self.background is None else self.background)
 
     def loss(self, raw: Raw, batch: Batch) -> Tensor:
-        assert batch.images is not None
-        size = batch.images.shape[2:]
-        log_probs = resized(raw.float(), size).contiguous().log_softmax(1)
-        masks = torch.stack([resized_mask(mask, size) for mask in batch.targets]).to(raw.device, torch.int64)
-        labelled = masks != VOID
-        loss = functional.nll_loss(log_probs, masks, ignore_index=VOID, reduction="sum") / labelled.sum().clamp(min=1)
-        if not self.dice_loss:
-            return loss
-        probs = (log_probs.exp() * labelled[:, None]).transpose(0, 1).flatten(1)
-        truth = masks.flatten() == torch.arange(len(probs), device=raw.device)[:, None]
+        masks, logits = _on_one_grid(batch, raw)
+        log_probs, labelled = logits.log_softmax(1), (masks != VOID).sum().clamp(min=1)
+        loss = functional.nll_loss(log_probs, masks, ignore_index=VOID, reduction="sum") / labelled
+        return loss + self._dice_term(log_probs, masks) if self.dice_loss else loss
+
+    def head_loss(self, raw: Raw, batch: Batch, criterion: Criterion) -> Tensor:
+        masks, logits, score = _on_one_grid(batch, raw["logits"], raw["score"][:, None])
+        loss = criterion(logits, score[:, 0], masks)
+        return loss + self._dice_term(logits.log_softmax(1), masks) if self.dice_loss else loss
+
+    def _dice_term(self, log_probs: Tensor, masks: Tensor) -> Tensor:
+        probs = (log_probs.exp() * (masks != VOID)[:, None]).transpose(0, 1).flatten(1)
+        truth = masks.flatten() == torch.arange(len(probs), device=masks.device)[:, None]
         dice = (2 * (probs * truth).sum(1) + 1) / (probs.sum(1) + truth.sum(1) + 1)
         # For a class that the batch lacks, Dice would push its probability to 0, from where a rare one never returns.
         present = truth.any(1)[self.foreground]
-        return loss + self.dice_loss * ((1 - dice[self.foreground]) * present).sum() / present.sum().clamp(min=1)
+        return self.dice_loss * ((1 - dice[self.foreground]) * present).sum() / present.sum().clamp(min=1)
 
     def warp(self, targets: Any, warp: Warp) -> Any:
         if targets is None:
@@ -154,6 +157,14 @@ class Segmentation(Categorical):
             from surefoot.tasks.segmentation.maps import write_maps
 
             write_maps(Path(self.maps).expanduser(), evidence)
+
+
+def _on_one_grid(batch: Batch, *maps: Tensor) -> tuple[Tensor, ...]:
+    """The batch's masks, and these maps, at the size of its images."""
+    assert batch.images is not None
+    size = batch.images.shape[2:]
+    masks = torch.stack([resized_mask(mask, size) for mask in batch.targets]).to(maps[0].device, torch.int64)
+    return masks, *(resized(each.float(), size).contiguous() for each in maps)
 
 
 def _size(output: Output, batch: Batch, index: int) -> torch.Size:

@@ -12,10 +12,11 @@ from surefoot.posthoc.scores.catalogue import SCORES
 _FEWEST_GROUPS = 5  # to calibrate on unasked
 
 
-def line_up(bench: Workbench, roster: Roster, groups: int) -> tuple[list[Recipe], dict[str, str]]:
+def line_up(bench: Workbench, roster: Roster, groups: int, unknowns: bool) -> tuple[list[Recipe], dict[str, str]]:
     """The recipes, the baseline first, and why others are left out. There are so many held-out groups to fit on."""
     asked = bench.settings.methods
-    parsed = [parse_recipe(name, CALIBRATORS, SCORES) for name in asked or _usual_methods(bench, roster)]
+    names = asked or [*_usual_methods(bench, roster), *(["vanilla+gate"] if unknowns else [])]
+    parsed = [parse_recipe(name, CALIBRATORS, SCORES) for name in names]
     recipes: list[Recipe] = []
     skipped: dict[str, str] = {}
     for recipe in sorted(dict.fromkeys(parsed), key=lambda recipe: recipe.name != "vanilla"):

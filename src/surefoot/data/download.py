@@ -31,6 +31,10 @@ DOWNLOADS = {
             "t10k-labels-idx1-ubyte.gz": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
         },
     ),
+    "mnist": Download(  # the test images alone, which serve as unknowns
+        "https://ossci-datasets.s3.amazonaws.com/mnist",
+        {"t10k-images-idx3-ubyte.gz": "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7"},
+    ),
 }
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.data.files import Split
 from surefoot.data.splits import found_in, hold_out, sample, subset
-from surefoot.engine.settings import DataOptions
+from surefoot.engine.settings import DataOptions, OodSet
 from surefoot.tasks.intake import Intake
 
 RESERVED = ("train", "validation", "test")
@@ -87,9 +88,9 @@ def open_sets(intake: Intake, data: DataOptions, seed: int, from_scratch: bool) 
     test = part("test", data.test, "test")
     source = 0.1 if data.validation is None and from_scratch else data.validation
     validation = None if source is None else part("validation", source, "val")
-    ood = {name: intake.open_data(source, "test", False) for name, source in data.ood.items()}
+    ood, notes = _open_ood(intake, data.ood)
     shifted = {name: intake.open_data(source, "test", True) for name, source in data.shifted.items()}
-    sets = Sets(test, validation, train, ood, shifted)
+    sets = Sets(test, validation, train, ood, shifted, notes)
     if data.unknown:
         sets.ood["unknown classes"] = intake.without_classes(test, data.unknown, strict=True)[1]
         sets.change_labelled(lambda images: intake.without_classes(images, data.unknown, strict=False)[0])
@@ -98,8 +99,24 @@ def open_sets(intake: Intake, data: DataOptions, seed: int, from_scratch: bool) 
     _limit(sets, data, seed)
     for name, count in sets.counts().items():
         if not count:
-            raise InputError(f"No images are left in the set '{name}'. Check data.unknown.")
+            raise InputError(f"No images are left in the set '{name}'. Check which classes the study takes.")
     return sets
+
+
+def _open_ood(intake: Intake, sources: dict[str, Any]) -> tuple[dict[str, ImageSet], list[str]]:
+    """The sets, and notes on what was left out."""
+    sets, notes = {}, []
+    for name, source in sources.items():
+        if not isinstance(source, OodSet):
+            sets[name] = intake.open_data(source, "test", False)
+        elif source.optional and not Path(source.path).exists():
+            notes.append(f"The out-of-distribution set '{name}' was left out, since there is no {source.path}.")
+        elif classes := [str(each) for each in source.classes]:
+            sets[name] = intake.without_classes(intake.open_data(source.path, "test", True), classes, strict=True)[1]
+            notes.append(f"Of the set '{name}', only the classes {', '.join(classes)} were taken.")
+        else:
+            sets[name] = intake.open_data(source.path, "test", False)
+    return sets, notes
 
 
 def _limit(sets: Sets, data: DataOptions, seed: int) -> None:

@@ -15,6 +15,15 @@ from surefoot.models.options import ModelOptions
 MOST_STRENGTHS = 1000
 
 
+class OodSet(Options):
+    """An out-of-distribution set of which there is more to say than its path."""
+
+    path: str
+    classes: tuple[str | int, ...] = ()  # only these are unknown to the model; the others are left out
+    download: str = ""  # a set to fetch in its place when no folder is given
+    optional: bool = False  # where it is missing, the study goes on without it
+
+
 class DataOptions(Options):
     """A set is a path or, from Python, a Dataset. `validation` and `test` may instead be a share of `train`."""
 
@@ -28,6 +37,11 @@ class DataOptions(Options):
     limit: int | None = Field(None, ge=1)  # images of each set but `train`
     train_limit: int | None = Field(None, ge=1)
     shift_limit: int | None = Field(None, ge=1)  # test images under each shift
+
+    @field_validator("ood")
+    @classmethod
+    def _tables(cls, sets: dict[str, Any]) -> dict[str, Any]:
+        return {name: OodSet.parse(each) if isinstance(each, dict) else each for name, each in sets.items()}
 
 
 class DropoutOptions(Options):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.core.errors import InputError, some
-from surefoot.engine.settings import Settings
+from surefoot.engine.settings import OodSet, Settings
 
 Tree = dict[str, Any]
 
@@ -28,11 +28,7 @@ def read_study(path: Path, data: Path | None, overrides: Mapping[str, Any], redu
     settings = Settings.parse(merged(tree, nested(overrides)), str(path))
     if data is not None and not data.is_dir():
         raise InputError(f"{data} is not a folder. --data names the folder that holds the study's sets.")
-    if data is None and settings.data.download:
-        from surefoot.data.download import fetch
-
-        data = fetch(settings.data.download)
-    return _located(settings, path.parent, data or path.parent)
+    return _located(settings, path.parent, data)
 
 
 def parse_assignments(assignments: Iterable[str]) -> Tree:
@@ -65,8 +61,18 @@ def merged(base: Tree, changes: Tree) -> Tree:
     return base | {key: merged(base[key], value) if key in both and value else value for key, value in changes.items()}
 
 
-def _located(settings: Settings, home: Path, root: Path) -> Settings:
+def _located(settings: Settings, home: Path, given: Path | None) -> Settings:
+    root = given or (_fetched(settings.data.download) if settings.data.download else home)
+
     def under_root(value: Any) -> Any:
+        if isinstance(value, OodSet):
+            try:
+                path = _fetched(value.download) if value.download and not given else under_root(value.path)
+            except InputError:
+                if not value.optional:
+                    raise
+                path = root / value.path
+            return value.model_copy(update={"path": str(path)})
         if isinstance(value, dict):
             return {name: under_root(entry) for name, entry in value.items()}
         return _find(root / Path(value).expanduser()) if isinstance(value, str) else value
@@ -84,6 +90,12 @@ def _located(settings: Settings, home: Path, root: Path) -> Settings:
         files["classes"] = at_home(model.classes)
     changes = {"data": data.model_copy(update=sets), "model": model.model_copy(update=files)}
     return settings.model_copy(update=changes | {"shifts": at_home(settings.shifts)})
+
+
+def _fetched(name: str) -> Path:
+    from surefoot.data.download import fetch
+
+    return fetch(name)
 
 
 def _find(path: Path) -> str:

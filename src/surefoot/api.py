@@ -1,6 +1,7 @@
 """The verbs. Each turns its arguments into settings, runs the engine, and saves the run if asked to."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from os import PathLike
@@ -156,13 +157,14 @@ def compare(runs: Sequence[AnyPath | Results], out: AnyPath) -> Path:
 
 
 def _run(work: Callable[[RunFolder | None, Progress], Findings], out: AnyPath | None, progress: bool) -> Results:
-    folder = None if out is None else RunFolder(Path(out))
     if progress:
         from surefoot.progress_display import TerminalProgress
-    with torch.inference_mode(False), torch.enable_grad():  # the caller may be inside an evaluation loop
-        findings = work(folder, TerminalProgress() if progress else Progress())
-    results = Results(replace(findings, command=COMMAND.get()))
-    return results if out is None else results.save(out)
+    shown = TerminalProgress() if progress else Progress()
+    with nullcontext() if out is None else closing(RunFolder(Path(out), shown)) as folder:
+        with torch.inference_mode(False), torch.enable_grad():  # the caller may be inside an evaluation loop
+            findings = work(folder, shown)
+        results = Results(replace(findings, command=COMMAND.get()))
+        return results if out is None else results.save(out)
 
 
 def _settings(arguments: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Settings:

@@ -1,15 +1,19 @@
 """Tensors with a little JSON, in files that are whole or absent."""
 
+import errno
 import json
 import os
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
 from torch import Tensor
+
+from surefoot.core.digest import digest
 
 
 class Entry(NamedTuple):
@@ -18,23 +22,52 @@ class Entry(NamedTuple):
 
 
 def read_entry(path: Path) -> Entry:
-    with safetensors.safe_open(path, "pt") as file:
-        # Copied, since a mapped tensor would hold the file open.
-        return Entry({name: file.get_tensor(name).clone() for name in file.keys()}, json.loads(file.metadata()["info"]))  # noqa: SIM118
+    """Raises OSError for a file that is missing, cut short or altered."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            # Copied, since a mapped tensor would hold the file open.
+            tensors, notes = {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata()  # noqa: SIM118
+        info, checksum = notes["info"], notes.get("checksum")
+        if checksum in (None, digest(tensors, info)):
+            return Entry(tensors, json.loads(info))
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        pass
+    raise OSError(errno.EIO, "it is damaged", str(path))
+
+
+def entry_bytes(entry: Entry) -> bytes:
+    tensors, info = _storable(entry.tensors), json.dumps(entry.info)
+    return safetensors.torch.save(tensors, {"info": info, "checksum": digest(tensors, info)})
 
 
 def write_entry(path: Path, entry: Entry) -> None:
-    write_whole(path, safetensors.torch.save(_storable(entry.tensors), {"info": json.dumps(entry.info)}))
+    write_whole(path, entry_bytes(entry))
 
 
 def write_whole(path: Path, content: bytes) -> None:
     """The file is either as it was or complete, whenever the process dies."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.partial")
+    write_together({path: content})
+
+
+def write_together(contents: Mapping[Path, bytes], outdated: Iterable[Path] = ()) -> None:
+    """Nothing changes until all is on the disk, and no outdated file is ever seen beside a new one."""
+    mark = f"{os.getpid()}.{threading.get_ident()}"
+    partials = {path: path.with_name(f".{path.name}.{mark}.partial") for path in contents}
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
+        for path, partial in partials.items():
+            partial.write_bytes(contents[path])
+        for path in outdated:
+            path.unlink(missing_ok=True)
+        for path, partial in partials.items():
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        for partial in partials.values():
+            partial.unlink(missing_ok=True)
+
+
+def is_partial(name: str) -> bool:
+    """Whether a file is what a killed writer leaves behind."""
+    return re.fullmatch(r"\..+\.\d+\.\d+\.partial", name) is not None
 
 
 def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

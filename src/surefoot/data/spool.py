@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -28,10 +29,17 @@ class Spool:
 
     def put(self, key: Hashable, value: Any) -> None:
         with self._lock:
-            if self._end < self._budget:
+            if self._end >= self._budget:
+                return
+            try:
                 self._file.seek(self._end)
                 pickle.dump(value, self._file, pickle.HIGHEST_PROTOCOL)
+                self._file.flush()
                 self._offsets[key], self._end = self._end, self._file.tell()
+            except OSError:  # the disk is full, and results need the room more
+                self._offsets, self._budget = {}, 0
+                with suppress(OSError):
+                    self._file.close()
 
     def get(self, key: Hashable) -> Any:
         """None if it was never taken."""

@@ -1,10 +1,23 @@
 """Finished work, stored under a hash of everything that went into it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import safetensors
-
+from surefoot.core.errors import InputError
 from surefoot.core.storage import Entry, read_entry, write_entry
+
+
+@contextmanager
+def keeping(folder: Path) -> Iterator[None]:
+    """Around writing to a run that is under way, when the disk may fill."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"{folder} cannot be written ({error.strerror or error}). Finished work is kept: "
+            "make room there, or mend its permissions, and repeat the command."
+        ) from error
 
 
 class Cache:
@@ -17,12 +30,13 @@ class Cache:
         """None also for a damaged entry, whose work is then done again."""
         try:
             return read_entry(self._path(key)) if self.folder else None
-        except (OSError, safetensors.SafetensorError):
+        except OSError:
             return None
 
     def put(self, key: str, entry: Entry) -> None:
         if self.folder:
-            write_entry(self._path(key), entry)
+            with keeping(self.folder):
+                write_entry(self._path(key), entry)
 
     def drop(self, key: str) -> None:
         if self.folder:

@@ -1,66 +1,99 @@
 """A run's folder, and findings as files."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_type_hints
 
+import filelock
 import pydantic
-import safetensors
 import torch
 
 from surefoot.core.errors import InputError, some
-from surefoot.core.storage import Entry, grouped, prefixed, read_entry, write_entry, write_whole
+from surefoot.core.storage import (
+    Entry,
+    entry_bytes,
+    grouped,
+    is_partial,
+    prefixed,
+    read_entry,
+    write_together,
+    write_whole,
+)
 from surefoot.core.tally import Estimate, Evaluation
-from surefoot.engine.cache import Cache
+from surefoot.engine.cache import Cache, keeping
 from surefoot.engine.findings import Condition, Findings
+from surefoot.engine.progress import Progress
 
 FORMAT = 1
-_MARKER, _FINDINGS = "run.json", "findings.safetensors"
-_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore"}
+_MARKER, _FINDINGS, _LOCK = "run.json", "findings.safetensors", ".surefoot.lock"
+_CLUTTER = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore"}
 
 
 class RunFolder:
-    """Refuses at once a folder that holds something else, and touches nothing until there is something to keep."""
+    """Refuses at once a folder that holds something else, and touches nothing until there is something to keep.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    From `open_cache` until `close`, any other run waits for the folder. The lock dies with its process.
+    """
+
+    def __init__(self, path: Path, progress: Progress | None = None) -> None:
+        self.path, self._progress, self._held = path, progress or Progress(), ExitStack()
         try:
-            others = sorted({entry.name for entry in path.iterdir()} - _CLUTTER) if path.exists() else []
+            names = {entry.name for entry in path.iterdir() if not is_partial(entry.name)} if path.exists() else set()
         except OSError as error:
             raise InputError(f"{path} cannot hold a run ({error.strerror}). Give --out a new folder.") from error
-        if others and _marker(path) is None:
+        if (others := sorted(names - _CLUTTER)) and _marker(path) is None:
             raise InputError(f"{path} holds {some(others, 3)}, and is not a surefoot run. Give --out a new folder.")
 
     def open_cache(self) -> Cache:
-        self._claim()
-        (self.path / "cache").mkdir(exist_ok=True)
+        self._held.enter_context(self._claimed())
+        with keeping(self.path):
+            (self.path / "cache").mkdir(exist_ok=True)
         return Cache(self.path / "cache")
 
-    def write(self, findings: Findings, pages: Mapping[str, str]) -> None:
-        """`pages` are text files by name. Those of an earlier run that this one lacks are removed."""
-        earlier = self._claim()
-        write_entry(self.path / _FINDINGS, _findings_entry(findings))
-        for name, text in pages.items():
-            write_whole(self.path / name, text.encode(errors="replace"))
-        for entry in self.path.iterdir():
-            if entry.name in earlier and entry.name not in pages:
-                entry.unlink()
-        self._mark(files=list(pages), command=findings.command, settings=json.loads(findings.settings or "{}"))
+    def close(self) -> None:
+        self._held.close()
 
-    def _claim(self) -> list[str]:
-        if (marker := _marker(self.path)) is not None:
-            return marker.get("files", [])
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._mark()
-        except OSError as error:
-            raise InputError(f"{self.path} cannot be written ({error.strerror}). Give --out another folder.") from error
-        return []
+    def write(self, findings: Findings, pages: Mapping[str, str | bytes]) -> None:
+        """`pages` are files by name. They replace all those of an earlier run, as one set."""
+        settings = json.loads(findings.settings or "{}")
+        files = {
+            _MARKER: _marked(files=list(pages), command=findings.command, settings=settings),
+            **{name: page.encode(errors="replace") if isinstance(page, str) else page for name, page in pages.items()},
+            _FINDINGS: entry_bytes(_findings_entry(findings)),  # the last to come and first to go: the rest is there
+        }
+        with self._claimed(), keeping(self.path):
+            earlier = {*(_marker(self.path) or {}).get("files", []), *pages}
+            outdated = [self.path / _FINDINGS, *(each for each in self.path.iterdir() if each.name in earlier)]
+            write_together({self.path / name: content for name, content in files.items()}, outdated)
 
-    def _mark(self, **contents: Any) -> None:
-        write_whole(self.path / _MARKER, json.dumps({"surefoot_format": FORMAT, **contents}, indent=1).encode())
+    @contextmanager
+    def _claimed(self) -> Iterator[None]:
+        with ExitStack() as held:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock = filelock.FileLock(self.path.resolve() / _LOCK, is_singleton=True)
+                try:
+                    held.enter_context(lock.acquire(timeout=0))
+                except filelock.Timeout:
+                    with self._progress.step(f"Waiting for another run in {self.path}", 0):
+                        held.enter_context(lock)
+                for leftover in (*self.path.glob(".*.partial"), *self.path.glob("cache/.*.partial")):
+                    if is_partial(leftover.name):
+                        leftover.unlink()
+                if _marker(self.path) is None:
+                    write_whole(self.path / _MARKER, _marked())
+            except OSError as error:
+                raise InputError(
+                    f"{self.path} cannot be written ({error.strerror}). Give --out another folder."
+                ) from error
+            yield
+
+
+def _marked(**contents: Any) -> bytes:
+    return json.dumps({"surefoot_format": FORMAT, **contents}, indent=1).encode()
 
 
 def load_findings(path: str | Path) -> Findings:
@@ -69,7 +102,7 @@ def load_findings(path: str | Path) -> Findings:
         raise InputError(f"{folder} is not a surefoot run. Give the folder that --out named.")
     try:
         tensors, info = read_entry(folder / _FINDINGS)
-    except (OSError, safetensors.SafetensorError) as error:
+    except OSError as error:
         raise InputError(f"{folder} holds no finished run. Repeat its command, which resumes it.") from error
     parts = grouped(tensors)
     evaluations = {

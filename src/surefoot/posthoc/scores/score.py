@@ -7,7 +7,7 @@ from typing import Self
 
 from torch import Tensor
 
-from surefoot.core.pipeline import Output, Reference, Rows, Stage
+from surefoot.core.pipeline import Inapplicable, Output, Reference, Rows, Stage
 
 
 class Score(Stage):
@@ -26,3 +26,12 @@ class Score(Stage):
 
     def apply(self, output: Output) -> Output:
         return replace(output, score=self.score(output))
+
+
+def members(output: Output) -> tuple[Tensor, ...]:
+    """Each member's (rows, classes, *spatial) logits. A lone pass need not have been kept apart."""
+    if output.member_logits is not None:
+        return output.member_logits.unbind(1)
+    if output.claimed is not None:
+        raise Inapplicable("it needs every class's output, and there is only a class and its confidence")
+    return (output.logits,)

@@ -1,0 +1,84 @@
+"""What the scores of features share: one fit for each network, and the mean over members."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Self
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from surefoot.core.pipeline import Inapplicable, Output, Reference, Rows
+from surefoot.core.storage import grouped, prefixed
+from surefoot.posthoc.scores.score import Score
+
+Tensors = Mapping[str, Tensor]
+
+_FEWEST_IMAGES = 4
+_FITTED: WeakKeyDictionary[Reference, dict[str, Tensors]] = WeakKeyDictionary()
+
+
+class FeatureScore(Score):
+    """A subclass says what to keep of one network's familiar features, and how to measure others against that."""
+
+    reads_features = True
+
+    @staticmethod
+    @abstractmethod
+    def describe(reference: Reference) -> Tensors: ...
+
+    @staticmethod
+    @abstractmethod
+    def measure(fitted: Tensors, features: Tensor) -> Tensor:
+        """(rows, width) features of that network to (rows,). Higher is more familiar."""
+
+    @classmethod
+    def fitted(cls, reference: Reference) -> Tensors:
+        """`describe`, once: all that ask about one Reference get the very same tensors, which are then stored once."""
+        known = _FITTED.setdefault(reference, {})
+        if cls.name not in known:
+            known[cls.name] = cls.describe(reference)
+        return known[cls.name]
+
+    @classmethod
+    def fit(cls, rows: Rows, references: Sequence[Reference] = ()) -> Self:
+        if not references:
+            raise Inapplicable(
+                "it needs an image's features, which only a PyTorch classifier with a linear last layer has "
+                "(saved outputs, ONNX and TorchScript files, pixels and boxes have none)"
+            )
+        first = references[0]
+        count, classes = len(first.labels), len(first.weight)
+        source = f"{count:,} {'held-out' if first.held_out else 'training'} images"
+        if count < _FEWEST_IMAGES:
+            raise Inapplicable(f"{source} are too few to learn what is familiar from")
+        tensors: dict[str, Tensor] = {}
+        for number, reference in enumerate(references):
+            tensors |= prefixed(str(number), cls.fitted(reference))
+        missing = classes - len(first.labels.unique())
+        warning = f"{missing:,} of {classes:,} classes are not among its {source}, so they may look unfamiliar."
+        return cls(tensors, f"features of {source}", warning if missing else "")
+
+    def score(self, output: Output) -> Tensor:
+        assert output.features is not None
+        networks = grouped(self.tensors)
+        each = [
+            self.measure(networks[str(number)], features.flatten(0, 1)).view(-1, features.shape[1])
+            for number, features in enumerate(output.features.chunk(len(networks), 1))
+        ]
+        return torch.cat(each, 1).mean(1)
+
+
+def unit(features: Tensor) -> Tensor:
+    """At length 1. All zeros have no direction, and get the one opposite to whatever a ReLU gives."""
+    length = torch.linalg.vector_norm(features, dim=-1, keepdim=True)
+    return (features / length.clamp(min=1e-20)).sub_((length == 0) * features.shape[-1] ** -0.5)
+
+
+def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The sums of squares along each, falling, and the (width, axes) directions, but for those lost in rounding."""
+    few = len(rows) < rows.shape[1]  # then the smaller product has the same spectrum
+    squares, vectors = torch.linalg.eigh((rows @ rows.T if few else rows.T @ rows).cpu().double())
+    kept = squares > 1e-7 * squares[-1]
+    squares, vectors = squares[kept].flip(0).to(rows), vectors[:, kept].flip(1).to(rows)
+    return squares, torch.linalg.qr(rows.T @ vectors).Q if few else vectors

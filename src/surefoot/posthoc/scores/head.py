@@ -1,0 +1,59 @@
+"""Scores that read features through the classifier's own last layer."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.core.pipeline import Reference
+from surefoot.posthoc.scores.features import FeatureScore, Tensors, principal_axes
+
+
+class Vim(FeatureScore):
+    """Energy, less a virtual logit: the features' length outside their principal space (Wang et al. 2022)."""
+
+    name = "vim"
+
+    @staticmethod
+    def describe(reference: Reference) -> Tensors:
+        features, weight, bias = reference.features, reference.weight, reference.bias
+        if len(weight) == 2 and not weight[0].any():  # a lone logit must favour neither class
+            weight, bias = weight - weight.mean(0), bias - bias.mean()
+        origin = -torch.linalg.pinv(weight) @ bias
+        _, axes = principal_axes(features - origin)
+        # Few images would lie wholly within their own principal space, and leave nothing to scale the rest by.
+        axes = axes[:, : min(axes.shape[1] // 2, len(features) // 4)].contiguous()
+        logits = functional.linear(features, weight, bias)
+        top = logits.amax(1).mean()
+        height = top.maximum((top - logits.mean()) / 2)  # the paper's, unless the logits lie mostly below 0
+        scale = height / _residual(features - origin, axes).mean().clamp(min=1e-12)
+        return {"weight": weight, "bias": bias, "origin": origin, "axes": axes, "scale": scale}
+
+    @staticmethod
+    def measure(fitted: Tensors, features: Tensor) -> Tensor:
+        energy = functional.linear(features, fitted["weight"], fitted["bias"]).logsumexp(1)
+        return energy - fitted["scale"] * _residual(features - fitted["origin"], fitted["axes"])
+
+
+def _residual(offsets: Tensor, axes: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(offsets - offsets @ axes @ axes.T, dim=1)
+
+
+class Fdbd(FeatureScore):
+    """The mean distance to the decision boundaries, over the distance from the mean feature (Liu and Qin 2024)."""
+
+    name = "fdbd"
+
+    @staticmethod
+    def describe(reference: Reference) -> Tensors:
+        return {"weight": reference.weight, "bias": reference.bias, "mean": reference.features.mean(0)}
+
+    @staticmethod
+    def measure(fitted: Tensors, features: Tensor) -> Tensor:
+        logits = functional.linear(features, fitted["weight"], fitted["bias"])
+        top, predicted = logits.max(1)
+        # Only the predicted class's row of the distances between weights: all of them would be classes².
+        weight = fitted["weight"] - fitted["weight"].mean(0)
+        squares = weight.square().sum(1)
+        apart = (squares[predicted, None] + squares - 2 * weight[predicted] @ weight.T).clamp(min=1e-12).sqrt()
+        boundaries = ((top[:, None] - logits) / apart).sum(1) / (len(weight) - 1)
+        return boundaries / torch.linalg.vector_norm(features - fitted["mean"], dim=1).clamp(min=1e-8)

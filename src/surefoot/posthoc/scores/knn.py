@@ -1,0 +1,39 @@
+"""The distance to the k-th nearest familiar image, on unit features (Sun et al. 2022). The search is exact."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from surefoot.core.pipeline import Reference
+from surefoot.posthoc.scores.features import FeatureScore, Tensors, unit
+
+_CHUNK = 1 << 24  # similarities in memory at a time
+
+
+class Knn(FeatureScore):
+    name = "knn"
+
+    @staticmethod
+    def describe(reference: Reference) -> Tensors:
+        return {"bank": unit(reference.features)}
+
+    @staticmethod
+    def measure(fitted: Tensors, features: Tensor) -> Tensor:
+        return -kth_distance(fitted["bank"], features, neighbours(len(fitted["bank"])))
+
+
+def neighbours(images: int) -> float:
+    """k: the paper's 50 in 50,000, in proportion. It is not rounded, so that folds of like size share a scale."""
+    return min(max(images / 1000, 1), 50)
+
+
+def kth_distance(bank: Tensor, features: Tensor, k: float) -> Tensor:
+    """From (rows, width) features to a bank of unit ones. A fractional k lies between two neighbours."""
+    queries = unit(features)
+    # An exported graph cannot loop over a batch of unknown size.
+    chunks = [queries] if torch.compiler.is_exporting() else queries.split(max(1, _CHUNK // len(bank)))
+    places = torch.cat([(chunk @ bank.T).topk(math.ceil(k)).indices[:, math.floor(k) - 1 :] for chunk in chunks])
+    # Taken anew, since 2 - 2 cos loses the digits of a short distance.
+    distances = [torch.linalg.vector_norm(bank[place] - queries, dim=1) for place in places.unbind(1)]
+    return distances[0] + k % 1 * (distances[-1] - distances[0])

@@ -1,0 +1,24 @@
+"""Logits as odds against the top class, which keep answers apart where probabilities round to 0 and 1."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+RULED_OUT = -1e4  # stands in for the log-odds of a class that has none
+
+
+class Odds(NamedTuple):
+    others: Tensor  # (rows, classes, *spatial): each class's log-odds against the top one, whose own place is far below
+    is_top: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor) -> Self:
+        top, place = logits.max(1, keepdim=True)
+        is_top = torch.arange(logits.shape[1], device=logits.device).view(-1, *[1] * (logits.dim() - 2)) == place
+        return cls((logits - top).clamp_(min=RULED_OUT).masked_fill_(is_top, 10 * RULED_OUT), is_top)
+
+    @property
+    def against(self) -> Tensor:
+        """log((1 - p) / p) of the top class, as (rows, 1, *spatial)."""
+        return self.others.logsumexp(1, keepdim=True)

@@ -1,0 +1,95 @@
+"""Scores of class probabilities. Each is on a log scale, so that very sure answers do not tie."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from surefoot.core.pipeline import Inapplicable, Output, Reference, Rows
+from surefoot.posthoc.scores.odds import RULED_OUT, Odds
+from surefoot.posthoc.scores.score import Score, members
+
+
+class MaxSoftmax(Score):
+    """The log-odds of the method's own confidence (Hendrycks and Gimpel 2017)."""
+
+    name = "max-softmax"
+
+    def score(self, output: Output) -> Tensor:
+        if output.claimed is not None:
+            return output.logits[:, 1] - output.logits[:, 0]
+        return -Odds.of(output.logits).against[:, 0]
+
+
+class _OfEveryClass(Score):
+    @classmethod
+    def fit(cls, rows: Rows, references: Sequence[Reference] = ()) -> Self:
+        members(rows.output)
+        return cls({})
+
+
+class Entropy(_OfEveryClass):
+    """-log of the entropy of the method's own probabilities: averaged, and calibrated if it calibrates them."""
+
+    name = "entropy"
+
+    def score(self, output: Output) -> Tensor:
+        odds = Odds.of(output.logits if output.claimed is None else members(output)[0])
+        against = odds.against
+        surprise = -(odds.others - against).exp_().mul_(odds.others).sum(1)
+        # With o the odds against the top class, the entropy is o × (log(1 + o) / o + surprise / (1 + o)).
+        o = against[:, 0].exp()
+        floored = o.clamp(min=1e-4)
+        return -against[:, 0] - (floored.log1p() / floored + surprise / (1 + o)).log()
+
+
+class Gen(_OfEveryClass):
+    """-log of the generalised entropy: the sum of (p (1 - p))^0.1 over the 100 likeliest classes (Liu et al. 2023)."""
+
+    name = "gen"
+
+    def score(self, output: Output) -> Tensor:
+        each = torch.stack([self._log_sum(logits) for logits in members(output)])
+        return math.log(len(each)) - each.logsumexp(0)
+
+    @staticmethod
+    def _log_sum(logits: Tensor) -> Tensor:
+        odds = Odds.of(logits.topk(100, 1).values if logits.shape[1] > 100 else logits)
+        against = Odds.of(logits).against if logits.shape[1] > 100 else odds.against
+        log_top = -against.exp().log1p()
+        log_probs = odds.others + log_top
+        terms = torch.where(odds.is_top, against + 2 * log_top, log_probs + (-log_probs.exp()).log1p())
+        return (0.1 * terms).logsumexp(1)
+
+
+class MutualInformation(Score):
+    """-log of the members' mean KL divergence from their mean, before any calibration."""
+
+    name = "mutual-information"
+
+    @classmethod
+    def fit(cls, rows: Rows, references: Sequence[Reference] = ()) -> Self:
+        if rows.claimed is not None:
+            raise Inapplicable("it compares each pass's class probabilities, and these answers do not keep them apart")
+        if len(members(rows.output)) == 1:
+            raise Inapplicable("it compares passes, and there is only one. Put it after ensemble or dropout-inference")
+        return cls({})
+
+    def score(self, output: Output) -> Tensor:
+        """A sum of terms that are never negative, since the usual difference of entropies cancels to noise."""
+        each = [logits.log_softmax(1).clamp(min=RULED_OUT) for logits in members(output)]
+        peak = reduce(torch.maximum, each)
+        mean = reduce(torch.add, ((log_probs - peak).exp() for log_probs in each)) / len(each)
+        total = reduce(torch.add, (_divergence((log_probs - peak).exp() / mean) for log_probs in each))
+        by_class = (peak + (mean * total / len(each)).log()).clamp(min=RULED_OUT)
+        return -by_class.logsumexp(1)
+
+
+def _divergence(ratio: Tensor) -> Tensor:
+    """r log r - r + 1, by its series near 1."""
+    excess = ratio - 1
+    series = excess.square() * (1 / 2 - excess * (1 / 6 - excess / 12))
+    return torch.where(excess.abs() < 0.05, series, ratio * ratio.clamp(min=1e-30).log() - excess)

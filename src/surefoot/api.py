@@ -35,6 +35,8 @@ def score(
     validation_truth: Any = None,
     methods: str | Sequence[str] | None = None,
     kind: str | None = None,
+    threshold: float | None = None,
+    ood_share: float | None = None,
     bins: int = 15,
     seed: int = 0,
     out: AnyPath | None = None,
@@ -46,7 +48,8 @@ def score(
     `ood` and `validation` are saved in the same way; `ood` may be a dict of named sets. `kind` says "logits" or
     "probabilities" where the file does not. `settings` takes any key of a study file, as in {"task.kind": "logits"}.
     """
-    chosen = _settings({"methods": methods, "task.kind": kind, "bins": bins, "seed": seed}, settings)
+    terms = {"threshold": threshold, "ood_share": ood_share}
+    chosen = _settings({"methods": methods, "task.kind": kind, **terms, "bins": bins, "seed": seed}, settings)
     held_out = None if validation is None else (_members(validation), validation_truth)
     test = _members(predictions), truth
     if len(test[0]) > 1 and not isinstance(ood, Mapping | None):
@@ -77,6 +80,8 @@ def audit(
     dropout: float | None = None,
     dropout_at: str | Sequence[str] | None = None,
     passes: int | None = None,
+    threshold: float | None = None,
+    ood_share: float | None = None,
     bins: int = 15,
     seed: int = 0,
     device: str = "auto",
@@ -99,6 +104,7 @@ def audit(
         **{"model.name": model if module is None else None, "model.channels": channels},
         **{"data.limit": limit, "data.shift_limit": shift_limit},
         **{"dropout.p": dropout, "dropout.where": dropout_at, "dropout.passes": passes, "training.epochs": 0},
+        **{"threshold": threshold, "ood_share": ood_share},
         **{"methods": methods, "shifts": shifts, "bins": bins, "seed": seed, "device": device},
     }
     chosen = _settings(arguments, settings)

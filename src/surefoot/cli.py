@@ -30,6 +30,8 @@ Seed = Annotated[int | None, Parameter(help="Of every random choice.")]
 Bins = Annotated[int, Parameter(help="For the calibration errors.")]
 Methods = Annotated[str | None, Parameter(help="Such as vanilla,vanilla+temperature,ensemble+auto.")]
 FailIf = Annotated[Several, Parameter(help="Exit with status 1 if a condition such as 'ece>0.05' holds.")]
+Threshold = Annotated[float | None, Parameter(help="The confidence from which an answer is certain; by default 0.9.")]
+OodShare = Annotated[float | None, Parameter(help="Of unknown images in the mix with the test set; by default 0.15.")]
 Set = Annotated[Several, Parameter(name="--set", help="key=value for any key of a study file.")]
 
 
@@ -50,6 +52,8 @@ def score(
     validation_truth: str | None = None,
     kind: Literal["logits", "probabilities"] | None = None,
     methods: Methods = None,
+    threshold: Threshold = None,
+    ood_share: OodShare = None,
     bins: Bins = 15,
     fail_if: FailIf = None,
     assignments: Set = None,
@@ -67,6 +71,7 @@ def score(
         kind: What the numbers are, where their names do not say.
     """
     options = {"truth": truth, "ood": ood, "validation": validation, "validation_truth": validation_truth}
+    terms = {"threshold": threshold, "ood_share": ood_share}
     name = _run_name(Path(predictions[0]).stem, *predictions)
     _run(
         "score",
@@ -79,7 +84,7 @@ def score(
         methods=methods,
         bins=bins,
         seed=seed,
-        **options,
+        **options | terms,
     )
 
 
@@ -107,6 +112,8 @@ def audit(
     dropout: float | None = None,
     dropout_at: str | None = None,
     passes: int | None = None,
+    threshold: Threshold = None,
+    ood_share: OodShare = None,
     bins: Bins = 15,
     device: str = "auto",
     fail_if: FailIf = None,

@@ -49,6 +49,9 @@ class Evaluation:
     metrics: dict[str, Estimate] = field(default_factory=dict)
     details: dict[str, Tensor] = field(default_factory=dict)
 
+    def __or__(self, other: "Evaluation") -> "Evaluation":
+        return Evaluation(self.metrics | other.metrics, self.details | other.details)
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -43,6 +43,7 @@ def assemble(
         groups=trials.test.groups,
         sweeps=tuple(trials.sweeps()),
         ood=tuple(sets.ood),
+        terms=trials.bench.settings.terms,
         skipped=skipped,
         warnings=(
             *sets.warnings,

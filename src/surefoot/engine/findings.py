@@ -7,6 +7,7 @@ from typing import NamedTuple
 from surefoot.core.exhibits import Gallery, Picture, Profile, Table
 from surefoot.core.tally import Estimate, Evaluation, Resampling
 from surefoot.data.splits import block_count
+from surefoot.metrics.abstention import Terms
 from surefoot.metrics.intervals import resample
 
 
@@ -68,6 +69,7 @@ class Findings:
     groups: int  # independent units in the test set
     sweeps: tuple[Sweep, ...] = ()
     ood: tuple[str, ...] = ()
+    terms: Terms = field(default_factory=Terms)
     skipped: Mapping[str, str] = field(default_factory=dict)  # method -> why it was left out
     tables: tuple[Table, ...] = field(default=(), repr=False)
     galleries: tuple[Gallery, ...] = field(default=(), repr=False)

@@ -10,6 +10,7 @@ from surefoot.core.options import Options
 from surefoot.methods.heads.confidence import ConfidenceOptions
 from surefoot.methods.heads.evidential import EvidentialOptions
 from surefoot.methods.training import TrainingOptions
+from surefoot.metrics.abstention import Terms
 from surefoot.models.options import ModelOptions
 
 MOST_STRENGTHS = 1000
@@ -72,6 +73,9 @@ class Settings(Options):
     title: str = ""
     seed: int = 0
     bins: int = Field(15, ge=1, le=1000)
+    threshold: float = Field(Terms.threshold, ge=0, le=1)  # the confidence from which an answer counts as certain
+    ood_share: float = Field(Terms.ood_share, gt=0, lt=1)
+    max_rer: float = Field(Terms.max_rer, ge=0, le=1)
     device: str = "auto"
     methods: tuple[str, ...] | None = Field(None, min_length=1)  # None: those of the usual ones that apply
     members: int = Field(5, ge=2, le=100)  # of an ensemble that is trained here
@@ -99,6 +103,10 @@ class Settings(Options):
         if not isinstance(entries, list | tuple):
             return entries
         return [_named_strengths(entry) for entry in entries if entry != "none"]
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.threshold, self.ood_share, self.max_rer)
 
     def as_json(self) -> str:
         return json.dumps(self.model_dump(), indent=1, ensure_ascii=False, default=_described)

@@ -10,12 +10,12 @@ from surefoot.core.images import Batch, Preprocess
 from surefoot.core.shift import Shift
 from surefoot.core.tally import Evaluation
 from surefoot.data.stream import Feed
+from surefoot.engine.abstention import with_abstention
 from surefoot.engine.evaluation import Trial, evaluate, shifted
 from surefoot.engine.findings import CLEAN, Condition, Sweep
 from surefoot.engine.fitting import Method
 from surefoot.engine.sets import Sets
 from surefoot.engine.workbench import Workbench
-from surefoot.metrics.ood import separation
 from surefoot.tasks.pictures import picture
 
 Evaluations = dict[tuple[str, Condition], Evaluation]
@@ -64,15 +64,11 @@ class Trials:
         return self.test.part(self.bench.settings.data.shift_limit or usual)
 
     def evaluate(self, methods: dict[str, Method]) -> Evaluations:
-        seed = self.bench.settings.seed
         evaluations: Evaluations = {}
         for condition, trial in self.by_condition.items():
             for name, evaluation in evaluate(self.bench, trial, methods).items():
-                if trial.scope == "unlabelled":
-                    inside = evaluations[name, CLEAN], self.by_condition[CLEAN].resampling(seed)
-                    evaluation = separation(*inside, evaluation, trial.resampling(seed))
                 evaluations[name, condition] = evaluation
-        return evaluations
+        return with_abstention(evaluations, methods, self.by_condition, self.bench.settings)
 
     def sweeps(self) -> Iterator[Sweep]:
         for name, images in self.sets.shifted.items():

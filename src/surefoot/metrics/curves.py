@@ -47,6 +47,21 @@ def false_positive_rate(positives: Tensor, negatives: Tensor, kept: float = 0.95
     return torch.where(found[..., -1] > 0, rate, torch.nan)
 
 
+def rar_at_rer(right: Tensor, wrong: Tensor, max_rer: float) -> Tensor:
+    """The most right answers that any threshold accepts with at most `max_rer` wrong ones, both as shares of all."""
+    total = (right + wrong).sum(-1, keepdim=True)
+    return (right * (wrong.cumsum(-1) <= (max_rer + 1e-12) * total)).sum(-1) / total[..., 0]
+
+
+def corridor(right: Tensor, wrong: Tensor, unknown: Tensor) -> Tensor:
+    """The area under RAR against RER without the unknowns, less that with them, out to where the latter curve ends."""
+    hits = right.sum(-1)
+    pure, mixed = hits + wrong.sum(-1), hits + (wrong + unknown).sum(-1)
+    above = right.cumsum(-1) - right / 2
+    level_part = hits / pure * (hits / pure - hits / mixed)  # the pure curve stays at its accuracy once it has ended
+    return (wrong * above).sum(-1) / pure**2 + level_part - ((wrong + unknown) * above).sum(-1) / mixed**2
+
+
 def running_totals(positives: Tensor, negatives: Tensor, points: int = 200) -> Tensor:
     """(2, about `points`) positives and negatives accepted as the threshold falls: enough to draw any of the curves."""
     totals = torch.stack([positives, negatives]).cumsum(1)

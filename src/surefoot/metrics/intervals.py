@@ -1,6 +1,7 @@
 """95% intervals from resampled blocks of images."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from statistics import NormalDist
 
@@ -60,6 +61,14 @@ def summed_gaps(gaps: Tensor, resampling: Resampling, exact: float | None = None
         return Estimate(value)
     reach = (gaps[1:] - gaps[0]).abs_().sum(1).nanquantile(0.95).item() * critical_value(resampling) / Z95
     return Estimate(value, max(0.0, value - reach), min(1.0, value + reach), totals[1:].float())
+
+
+def combined(terms: Sequence[tuple[float, Estimate]]) -> Estimate:
+    """A weighted sum of independent estimates, whose reaches add in quadrature (Newcombe 1998; Zou and Donner 2008)."""
+    value = sum(weight * each.value for weight, each in terms)
+    reaches = [sorted(weight * (end - each.value) for end in (each.low, each.high)) for weight, each in terms]
+    down, up = (math.hypot(*side) for side in zip(*reaches, strict=True))
+    return Estimate(value, value - down, value + up)
 
 
 def proportion(hits: Tensor, totals: Tensor, resampling: Resampling, z: float = Z95) -> Tensor:

@@ -29,7 +29,5 @@ class Ledger:
         whole = Evaluation()
         for tally in self.tallies:
             if tally.sums or tally.kept:
-                part = tally.compute(resampling)
-                whole.metrics |= part.metrics
-                whole.details |= part.details
+                whole |= tally.compute(resampling)
         return whole

@@ -37,9 +37,9 @@ class Ranked:
         """Each level's band, of `count` bands of equal mass. Ties stay together."""
         return ((mass.cumsum(0) - mass / 2) * count / mass.sum()).long().clamp_(max=count - 1)
 
-    def by_block(self, bands: Tensor, values: Tensor, blocks: int) -> Tensor:
-        """(blocks, bands) sums of values, one for each column of `blocked`."""
-        ranks, _, _, block = self.blocked
+    def by_block(self, bands: Tensor, values: Tensor, blocks: int, answers: Tensor | None = None) -> Tensor:
+        """(blocks, bands) sums of values, one for each column of `blocked` or of other answers in its form."""
+        ranks, _, _, block = self.blocked if answers is None else answers
         width = int(bands[-1]) + 1
         level = torch.searchsorted(-self.levels[0], -ranks).clamp_(max=len(bands) - 1)
         return (

@@ -1,0 +1,184 @@
+"""What remains when a model answers only above a threshold (Schwaiger et al. 2021).
+
+An answer is certain or uncertain, and true or false: CT, CF, UT, UF. One on an unknown input is always false.
+All of it is read off the ranks that a Ranking kept, so other terms need no new pass.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from surefoot.core.tally import Estimate, Evaluation, Resampling
+from surefoot.metrics import curves
+from surefoot.metrics.intervals import combined, proportion, recentred
+from surefoot.metrics.ranking import Ranked
+
+COUNTS = ("ct", "cf", "ut", "uf")
+_BANDS = 256
+_ROUNDING = 1e-5  # of a log-odds in float32: a confidence of 0.9 meets a threshold of 0.9
+_CERTAINTY = 36.0  # the log-odds at which a double rounds to 1
+
+Details = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Terms:
+    threshold: float = 0.9
+    ood_share: float = 0.15  # of the images in a mix
+    max_rer: float = 0.02
+
+    def weight(self, familiar: int, unknown: int) -> float:
+        """How many times each of so many unknown images counts in the mix, each familiar one counting once."""
+        return self.ood_share / (1 - self.ood_share) * familiar / unknown
+
+
+def accepted(levels: Tensor, cuts: Tensor) -> Tensor:
+    """(2, cuts): the right and the wrong answers whose rank reaches each cut."""
+    totals = torch.nn.functional.pad(levels[1:].cumsum(1), (1, 0))
+    return totals[:, torch.searchsorted(-levels[0], -cuts, right=True)]
+
+
+def cuts_at(pure: Details, thresholds: Tensor) -> Tensor:
+    """The lowest rank that each threshold accepts.
+
+    A score that is no log-odds is cut where it accepts as many clean answers as confidence does at the threshold.
+    """
+    cuts = thresholds.double().logit().clamp(max=_CERTAINTY) - _ROUNDING
+    if "levels_of_confidence" not in pure:
+        return cuts
+    wanted, levels = accepted(pure["levels_of_confidence"], cuts).sum(0), pure["levels"]
+    matched = levels[0, torch.searchsorted(levels[1:].sum(0).cumsum(0), wanted)]
+    return matched.where(wanted > 0, math.inf).where(thresholds > 0, -math.inf)
+
+
+def counts_at(thresholds: Tensor, pure: Details, unknown: Details | None = None) -> dict[str, Tensor]:
+    """The four counts, `rar` and `rer` at each threshold: on the pure test set, or on its mix with an unknown one."""
+    cuts = cuts_at(pure, thresholds)
+    (ct, cf), (right, wrong) = accepted(pure["levels"], cuts), pure["levels"][1:].sum(1)
+    if unknown is not None:
+        cf = cf + unknown["weight"] * accepted(unknown["levels"], cuts)[1]
+        wrong = wrong + unknown["weight"] * unknown["levels"][2].sum()
+    total = right + wrong
+    return {"ct": ct, "cf": cf, "ut": right - ct, "uf": wrong - cf, "rar": ct / total, "rer": cf / total}
+
+
+def on_pure_set(clean: Evaluation, draws: Resampling, terms: Terms, is_log_odds: bool = True) -> Evaluation:
+    """`is_log_odds` speaks of the method's score, if it has one.
+
+    Details: `levels`, the distinct ranks from the highest, over the right and the wrong answers at each; and
+    `levels_of_confidence`, where thresholds have to be matched.
+    """
+    if "ranks" not in clean.details:
+        return Evaluation()
+    ranked = _ranked(clean)
+    details = {"levels": torch.stack(ranked.levels)}
+    if not is_log_odds and (confidence := clean.details.get("ranks_of_confidence")) is not None:
+        details["levels_of_confidence"] = torch.stack(Ranked(confidence, confidence).levels)
+    cells = _Cells.of(ranked, details, terms, draws)
+    metrics = _counts([(cells, 1.0)])
+    exact, coarse = ranked.levels[1:], ranked.resampled(draws.weights, _BANDS)
+    metrics["rar_at_rer"] = recentred(*(curves.rar_at_rer(*each, terms.max_rer) for each in (exact, coarse)), draws)
+    metrics |= {"flagged_right": cells.share([2], [0, 2]), "flagged_wrong": cells.share([3], [1, 3])}
+    return Evaluation(metrics, details)
+
+
+def on_mix(
+    clean: Evaluation, draws: Resampling, unknown: Evaluation, unknown_draws: Resampling, terms: Terms, weight: float
+) -> Evaluation:
+    """`clean` has the details of `on_pure_set` too. Details: the unknown answers' `levels`, and their `weight`."""
+    if "levels" not in clean.details:
+        return Evaluation()
+    inside, outside = _ranked(clean), _ranked(unknown)
+    cells, strangers = (
+        _Cells.of(inside, clean.details, terms, draws),
+        _Cells.of(outside, clean.details, terms, unknown_draws),
+    )
+    metrics = _counts([(cells, 1.0), (strangers, weight)]) | {"flagged_ood": strangers.share([3], [1, 3])}
+
+    rows = min(len(draws.weights), len(unknown_draws.weights))
+    both = Resampling(draws.weights[:rows], min(draws.groups, unknown_draws.groups))
+    exact, coarse = _mixed(inside, outside, weight, both.weights, unknown_draws.weights[:rows])
+
+    def figures(right: Tensor, wrong: Tensor, foreign: Tensor) -> dict[str, Tensor]:
+        return {
+            "rar_at_rer": curves.rar_at_rer(right, wrong + foreign, terms.max_rer),
+            "corridor": curves.corridor(right, wrong, foreign),
+            "wrong_ood_auroc": curves.auroc(wrong, foreign),
+        }
+
+    spread = figures(*coarse)
+    metrics |= {name: recentred(value, spread[name], both) for name, value in figures(*exact).items()}
+    return Evaluation(
+        metrics, {"levels": torch.stack(outside.levels), "weight": torch.tensor(weight, dtype=torch.float64)}
+    )
+
+
+def _ranked(evaluation: Evaluation) -> Ranked:
+    """A detector may find nothing at all in a set."""
+    nothing = torch.zeros(4, 0, dtype=torch.float64)
+    return Ranked(*(evaluation.details.get(name, nothing) for name in ("ranks", "ranks_by_block")))
+
+
+def _mixed(
+    inside: Ranked, outside: Ranked, weight: float, inner: Tensor, outer: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The right, the wrong and the weighted unknown answers: at each level, and in bands under each resampling."""
+    pooled = Ranked(torch.cat([inside.fine, outside.fine], dim=1), inside.blocked)
+    ranks, right, _ = pooled.levels
+    wrong, foreign = (
+        torch.zeros_like(right).index_copy_(0, torch.searchsorted(-ranks, -each.levels[0]), each.levels[2])
+        for each in (inside, outside)
+    )
+    bands = pooled.bands(
+        _BANDS, sum((each / each.sum().clamp(min=1) for each in (wrong, foreign)), right / right.sum().clamp(min=1))
+    )
+
+    def resampled(side: Ranked, correct: int, weights: Tensor) -> Tensor:
+        answers = side.blocked[2] * (side.blocked[1] == correct)
+        return weights @ pooled.by_block(bands, answers, weights.shape[1], side.blocked)
+
+    coarse = [resampled(inside, 1, inner), resampled(inside, 0, inner), weight * resampled(outside, 0, outer)]
+    return [right, wrong, weight * foreign], coarse
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """One set's CT, CF, UT and UF at the threshold."""
+
+    exact: Tensor
+    by_block: Tensor
+    draws: Resampling
+
+    @classmethod
+    def of(cls, ranked: Ranked, pure: Details, terms: Terms, draws: Resampling) -> "_Cells":
+        cut, blocks = cuts_at(pure, torch.tensor([terms.threshold], dtype=torch.float64)), draws.weights.shape[1]
+
+        def table(answers: Tensor) -> Tensor:
+            rank, correct, counts, block = answers
+            cells = 4 * block.long() + 2 * (rank < cut) + (correct == 0)
+            return counts.new_zeros(4 * blocks).scatter_add_(0, cells, counts).view(-1, 4)
+
+        return cls(table(ranked.fine).sum(0), table(ranked.blocked), draws)
+
+    def share(self, part: list[int], whole: list[int]) -> Estimate:
+        """Pixels' blocks hold coarser ranks than their totals do, so they give only the interval's width."""
+        value = (self.exact[part].sum() / self.exact[whole].sum()).item()
+        if math.isnan(value) or self.draws.groups < 2:
+            return Estimate(value)
+        coarse, low, high = proportion(
+            self.by_block[:, part].sum(1), self.by_block[:, whole].sum(1), self.draws
+        ).tolist()
+        return Estimate(value, max(0.0, value - (coarse - low)), min(1.0, value + (high - coarse)))
+
+
+def _counts(sets: list[tuple[_Cells, float]]) -> dict[str, Estimate]:
+    sized = [(cells, weight * cells.exact.sum().item()) for cells, weight in sets if cells.exact.sum() > 0]
+    total, metrics = sum(size for _, size in sized), {}
+    for index, name in enumerate(COUNTS):
+        count = combined([(size, cells.share([index], [0, 1, 2, 3])) for cells, size in sized])
+        exact = sum(weight * cells.exact[index].item() for cells, weight in sets)
+        metrics[name] = Estimate(exact, min(count.low, exact), max(count.high, exact))
+    return metrics | {rate: combined([(1 / total, metrics[name])]) for rate, name in (("rar", "ct"), ("rer", "cf"))}

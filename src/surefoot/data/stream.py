@@ -80,16 +80,17 @@ class Feed:
         return replace(self, images=subset(self.images, keep), given_folds=self.folds[keep])
 
     def beside(self, images: ImageSet) -> Self:
-        """Another set, in which these groups and copies of these images (by id, suffix aside) keep their folds."""
+        """Another set, in which these groups and copies of these images (by content or id) keep their folds."""
         other = replace(self, images=images, given_folds=None)
         folds = self.folds.tolist()
         known = {stem(name): fold for name, fold in zip(self.images.ids, folds, strict=True)}
         known |= zip(self.images.ids, folds, strict=True)
         pairs = zip(images.ids, other.folds.tolist(), strict=True)
         given = [known.get(name, known.get(stem(name), own)) for name, own in pairs]
-        if self.images.groups and images.groups:
-            of_group = dict(zip(self.images.groups, folds, strict=True))
-            given = [of_group.get(group, fold) for group, fold in zip(images.groups, given, strict=True)]
+        for ours, theirs in ((self.images.groups, images.groups), (self.images.digests, images.digests)):
+            if ours and theirs:
+                fold_of: dict[object, int] = dict(zip(ours, folds, strict=True))
+                given = [fold_of.get(mark, fold) for mark, fold in zip(theirs, given, strict=True)]
         return replace(other, given_folds=torch.tensor(given))
 
     def batches(self) -> Iterator[tuple[int, Batch]]:

@@ -10,12 +10,13 @@ from surefoot.posthoc.calibrators import CALIBRATORS
 from surefoot.posthoc.scores.catalogue import SCORES
 
 _FEWEST_GROUPS = 5  # to calibrate on unasked
+_FOR_UNKNOWNS = ("vanilla+energy", "vanilla+knn", "vanilla+gate")
 
 
 def line_up(bench: Workbench, roster: Roster, groups: int, unknowns: bool) -> tuple[list[Recipe], dict[str, str]]:
     """The recipes, the baseline first, and why others are left out. There are so many held-out groups to fit on."""
     asked = bench.settings.methods
-    names = asked or [*_usual_methods(bench, roster), *(["vanilla+gate"] if unknowns else [])]
+    names = asked or [*_usual_methods(bench, roster), *(_FOR_UNKNOWNS if unknowns else ())]
     parsed = [parse_recipe(name, CALIBRATORS, SCORES) for name in names]
     recipes: list[Recipe] = []
     skipped: dict[str, str] = {}

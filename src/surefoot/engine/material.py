@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from surefoot.core.digest import digest
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline, Predictor, Reference, Rows
 from surefoot.data.stream import Feed
@@ -42,9 +43,9 @@ class Material:
                 shared = earlier_work(bench, feed, batch, [versions[fold] for versions in missing.values()])
                 for source, versions in missing.items():
                     output = bench.checked(versions[fold].uncalibrated(batch, shared), batch, feed)
-                    rows = bench.task.rows(output, batch)
-                    samples[source, False].add(replace(rows, member_logits=None, features=None))
-                    samples[source, True].add(rows)
+                    rows = bench.task.rows(replace(output, member_logits=None, features=None), batch)
+                    samples[source, False].add(rows)
+                    samples[source, True].add(rows if output.member_logits is None else bench.task.rows(output, batch))
                     if batch.images is not None:
                         bench.spool.put(_spool_key(feed, batch, versions[fold]), output)
                 advance(len(batch))
@@ -62,8 +63,10 @@ class Material:
         if self.training is not None:
             return [self._on_training_images(network) for network in networks]
         first_passes = rows.features.unflatten(1, (len(networks), -1))[:, :, 0].unbind(1)
+        which = digest(rows.seeds)  # so that all the scores of one fold share one fit
         return [
-            _reference(network, features, rows, True) for network, features in zip(networks, first_passes, strict=True)
+            self._references.setdefault(digest(each.key, which), _reference(network, features, rows, True))
+            for each, network, features in zip(predictors, networks, first_passes, strict=True)
         ]
 
     def _on_training_images(self, network: Network) -> Reference:
@@ -91,7 +94,7 @@ def earlier_work(bench: Workbench, feed: Feed, batch: Batch, pipelines: Sequence
 
 def _reference(network: Network, features: torch.Tensor, rows: Rows, held_out: bool) -> Reference:
     weight, bias = head_weights(network.module.get_submodule(network.model.head))
-    return Reference(features, rows.labels, weight.to(features.device), bias.to(features.device), held_out)
+    return Reference(features.contiguous(), rows.labels, weight.to(features.device), bias.to(features.device), held_out)
 
 
 def _source(versions: Sequence[Pipeline]) -> Source:

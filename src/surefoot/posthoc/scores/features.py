@@ -63,7 +63,7 @@ class FeatureScore(Score):
         assert output.features is not None
         networks = grouped(self.tensors)
         each = [
-            self.measure(networks[str(number)], features.flatten(0, 1)).view(-1, features.shape[1])
+            self.measure(networks[str(number)], features.flatten(0, 1)).unflatten(0, features.shape[:2])
             for number, features in enumerate(output.features.chunk(len(networks), 1))
         ]
         return torch.cat(each, 1).mean(1)

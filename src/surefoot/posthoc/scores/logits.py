@@ -16,6 +16,8 @@ from surefoot.posthoc.scores.score import Score, members
 class _OfMagnitude(Score):
     """Reads how high the logits are, which softmax discards."""
 
+    reads_members = True
+
     @classmethod
     def fit(cls, rows: Rows, references: Sequence[Reference] = ()) -> Self:
         each = members(rows.output)
@@ -66,11 +68,12 @@ class PNorm(Score):
     """
 
     name = "p-norm"
+    reads_members = True
 
     @classmethod
     def fit(cls, rows: Rows, references: Sequence[Reference] = ()) -> Self:
         if members(rows.output)[0].shape[1] < 3:
-            raise Inapplicable("with two classes it is the same for every answer")
+            raise Inapplicable("with fewer than three classes it is the same for every answer")
         rows = rows.select(rows.seeds.argsort()[: max(1000, (1 << 21) // _values(rows))])
         right = rows.labels == (1 if rows.claimed is not None else rows.logits.argmax(1))
         shares = [_log_shares(logits) for logits in members(rows.output)]

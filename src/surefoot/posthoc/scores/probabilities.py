@@ -27,7 +27,8 @@ class MaxSoftmax(Score):
 class _OfEveryClass(Score):
     @classmethod
     def fit(cls, rows: Rows, references: Sequence[Reference] = ()) -> Self:
-        members(rows.output)
+        if members(rows.output)[0].shape[1] == 1:
+            raise Inapplicable("it compares classes, and there is only one")
         return cls({})
 
 
@@ -50,6 +51,7 @@ class Gen(_OfEveryClass):
     """-log of the generalised entropy: the sum of (p (1 - p))^0.1 over the 100 likeliest classes (Liu et al. 2023)."""
 
     name = "gen"
+    reads_members = True
 
     def score(self, output: Output) -> Tensor:
         each = torch.stack([self._log_sum(logits) for logits in members(output)])
@@ -69,11 +71,12 @@ class MutualInformation(Score):
     """-log of the members' mean KL divergence from their mean, before any calibration."""
 
     name = "mutual-information"
+    reads_members = True
 
     @classmethod
     def fit(cls, rows: Rows, references: Sequence[Reference] = ()) -> Self:
         if rows.claimed is not None:
-            raise Inapplicable("it compares each pass's class probabilities, and these answers do not keep them apart")
+            raise Inapplicable("it needs each pass's class probabilities, which boxes and top-1 files do not keep")
         if len(members(rows.output)) == 1:
             raise Inapplicable("it compares passes, and there is only one. Put it after ensemble or dropout-inference")
         return cls({})

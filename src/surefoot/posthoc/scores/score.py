@@ -14,6 +14,7 @@ class Score(Stage):
     """A stage that sets `Output.score`, and leaves the probabilities as they are."""
 
     reads_features = False
+    reads_members = False  # each pass's own logits
 
     @classmethod
     def fit(cls, rows: Rows, references: Sequence[Reference] = ()) -> Self:

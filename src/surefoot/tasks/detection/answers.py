@@ -20,6 +20,7 @@ class Answers:
     table: Tensor  # corners, class and raw score
     spread: Tensor | None
     probs: Tensor | None
+    logits: Tensor | None
     matches: Matches
     object_images: Tensor
     objects: Tensor
@@ -28,9 +29,13 @@ class Answers:
     def of(cls, found: Sequence[Found], targets: Sequence[Objects] | None) -> "Answers":
         boxes, images = stacked(found)
         objects, object_images = (boxes[:0], images[:0]) if targets is None else stacked(targets)
-        spread, probs = (_joined([getattr(each, name) for each in found]) for name in ("spread", "probs"))
+        spread, probs, logits = (
+            _joined([getattr(each, name) for each in found]) for name in ("spread", "probs", "logits")
+        )
         matches, tensor = match(boxes, images, objects, object_images), torch.from_numpy
-        return cls(tensor(images), tensor(boxes), spread, probs, matches, tensor(object_images), tensor(objects))
+        return cls(
+            tensor(images), tensor(boxes), spread, probs, logits, matches, tensor(object_images), tensor(objects)
+        )
 
     @cached_property
     def labels(self) -> Tensor:

@@ -44,10 +44,11 @@ class Found:
     table: Tensor  # a row a box: its corners, its class and its score
     spread: Tensor | None = None  # the standard deviation of each corner, between passes or members
     probs: Tensor | None = None  # (boxes, classes), where the model has them
+    logits: Tensor | None = None  # of those classes, averaged over the passes that found the box
 
     def scaled(self, frame: Tensor) -> "Found":
         table = torch.cat([self.table[:, :4] * frame, self.table[:, 4:]], dim=1)
-        return Found(table, None if self.spread is None else self.spread * frame, self.probs)
+        return replace(self, table=table, spread=None if self.spread is None else self.spread * frame)
 
 
 def as_table(rows: Sequence[Sequence[float]] | Array) -> Tensor:

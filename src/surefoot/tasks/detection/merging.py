@@ -38,28 +38,31 @@ class Merger:
 
     def _averaged(self, kind: type, chunks: Iterable[Heads]) -> list[Found]:
         """Each anchor's mean probabilities and corners, before NMS (Vlasák 2022). Only running sums are held."""
-        count, origin, sums = 0, None, [torch.zeros(())] * 3
+        count, origin, sums = 0, None, [torch.zeros(())] * 4
         for chunk in chunks:
             corners, probs = chunk.decoded()
             origin = corners[0] if origin is None else origin  # offsets from one pass keep a small variance exact
             moved = corners - origin
-            sums = [total + part.sum(0) for total, part in zip(sums, (probs, moved, moved.square()), strict=True)]
+            parts = probs, chunk.logits, moved, moved.square()
+            sums = [total + part.sum(0) for total, part in zip(sums, parts, strict=True)]
             count += len(corners)
         assert origin is not None
-        probs, moved, squares = (total / count for total in sums)
+        probs, logits, moved, squares = (total / count for total in sums)
         spreads = (squares - moved.square()).clamp_(min=0).sqrt_() if count > 1 else [None] * len(probs)
-        return [self._selected(kind, *image) for image in zip(origin + moved, probs, spreads, strict=True)]
+        return [self._selected(kind, *image) for image in zip(origin + moved, probs, logits, spreads, strict=True)]
 
     def _each_pass(self, chunk: Raw) -> list[list[Found]]:
         if isinstance(chunk, list):  # saved boxes
             return [chunk]
         if isinstance(chunk, Listed):
             return [[self._listed(*image) for image in zip(*one, strict=True)] for one in zip(*chunk, strict=True)]
-        passes = zip(*chunk.decoded(), strict=True)
+        passes = zip(*chunk.decoded(), chunk.logits, strict=True)
         return [[self._selected(type(chunk), *image) for image in zip(*one, strict=True)] for one in passes]
 
-    def _selected(self, kind: type, corners: Tensor, probs: Tensor, spread: Tensor | None = None) -> Found:
-        """One image's boxes, from the corners and probabilities of its anchors or queries."""
+    def _selected(
+        self, kind: type, corners: Tensor, probs: Tensor, logits: Tensor, spread: Tensor | None = None
+    ) -> Found:
+        """One image's boxes, from the corners, probabilities and logits of its anchors or queries."""
         numbers, most = torch.tensor(self.numbers, device=probs.device), self.options.most_boxes
         wanted = ~(probs < self.options.floor) & (numbers >= 0)  # NaN passes, and is reported
         if kind is Queries:
@@ -73,7 +76,8 @@ class Merger:
             kept = batched_nms(corners[rows], scores, labels, self.options.nms or 0.5)[:most]
             rows, labels, scores = rows[kept], labels[kept], scores[kept]
         table = torch.column_stack([corners[rows], numbers[labels], scores]).cpu().double()
-        return Found(table, None if spread is None else spread[rows].cpu().double(), probs[rows][:, numbers >= 0].cpu())
+        by_class = (each[rows, : len(numbers)][:, numbers >= 0].cpu() for each in (probs, logits))
+        return Found(table, None if spread is None else spread[rows].cpu().double(), *by_class)
 
     def _listed(self, corners: Tensor, labels: Tensor, scores: Tensor) -> Found:
         table = torch.column_stack([corners, labels, scores])[scores >= self.options.floor].cpu().double()
@@ -109,5 +113,10 @@ def clustered(passes: Sequence[Found], least_iou: float, votes: int) -> Found:
     spread = (summed((table[:, :4] - means[group]).square()) / sizes[:, None]).sqrt()
     spread[sizes == 1] = torch.nan
     merged = torch.column_stack([means, table[leaders, 4], summed(table[:, 5:]) / len(passes)])
-    kept, probs = sizes >= min(votes, len(passes)), [found.probs for found in passes if found.probs is not None]
-    return Found(merged[kept], spread[kept], (summed(torch.cat(probs)) / len(passes))[kept] if probs else None)
+    kept = sizes >= min(votes, len(passes))
+
+    def averaged(name: str, count: Tensor | int) -> Tensor | None:
+        columns = [getattr(found, name) for found in passes]
+        return None if columns[0] is None else (summed(torch.cat(columns)) / count)[kept]
+
+    return Found(merged[kept], spread[kept], averaged("probs", len(passes)), averaged("logits", sizes[:, None]))

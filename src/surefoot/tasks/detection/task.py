@@ -68,7 +68,9 @@ class Detection(Task):
             found = [each.scaled(frame) for each, frame in zip(found, frames, strict=True)]
         answers = Answers.of(found, batch.targets)
         log_odds = answers.scores.logit(1e-7).float()
-        return Output(torch.stack([torch.zeros_like(log_odds), log_odds], 1), answers.labels, extras={"boxes": answers})
+        claims = torch.stack([torch.zeros_like(log_odds), log_odds], 1)
+        by_class = None if answers.logits is None else answers.logits[:, None].float()
+        return Output(claims, answers.labels, extras={"boxes": answers}, member_logits=by_class)
 
     def rows(self, output: Output, batch: Batch) -> Rows:
         answers: Answers = output.extras["boxes"]
@@ -78,7 +80,8 @@ class Detection(Task):
             batch.seeds.cpu()[images] + (labels << 24) + torch.from_numpy(answers.matches.place)[rows], "box"
         )
         hits, blocks = (answers.fate[rows] == HIT).long(), batch.blocks.cpu()[images]
-        return Rows(output.logits[rows], hits, blocks, seeds, labels, answers.iou[rows].float())
+        by_class = None if output.member_logits is None else output.member_logits[rows]
+        return Rows(output.logits[rows], hits, blocks, seeds, labels, answers.iou[rows].float(), by_class)
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
         answers: Answers = output.extras["boxes"]

@@ -83,6 +83,10 @@ class Segmentation(Categorical):
 
     def rows(self, output: Output, batch: Batch) -> Rows:
         """Of a large image, only the pixels that could be among those that the engine keeps."""
+        if (members := output.member_logits) is not None:  # they ride along as further classes
+            rows = self.rows(Output(torch.cat([output.logits, members.flatten(1, 2)], 1)), batch)
+            apart = rows.logits.unflatten(1, (-1, members.shape[2]))
+            return replace(rows, logits=apart[:, 0], member_logits=apart[:, 1:])
         sample = RowSample()
         for index in range(len(batch)):
             start = batch.seeds[index]

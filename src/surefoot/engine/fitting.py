@@ -28,7 +28,8 @@ class Method:
 def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[str, Method], dict[str, str]]:
     """The methods by name, and the reason for each of those whose stages cannot be fitted."""
     bench = material.bench
-    methods = {entrant.recipe.name: _unfitted(material, entrant) for entrant in entrants}
+    apart = {_networks(entrant) for entrant in entrants if bench.task.small_outputs or _needs_members(entrant)}
+    methods = {each.recipe.name: _unfitted(material, each, _networks(each) in apart) for each in entrants}
     staged = {name: method for name, method in methods.items() if "+" in name}
     entries = {name: bench.cache.get(method.key) for name, method in staged.items()}
     material.collect([method.pipelines for name, method in staged.items() if entries[name] is None])
@@ -50,9 +51,21 @@ def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[s
     return methods, unfit
 
 
-def _unfitted(material: Material, entrant: Entrant) -> Method:
+def _networks(entrant: Entrant) -> tuple[str, ...]:
+    return tuple(predictor.key for predictor in entrant.versions[WHOLE])
+
+
+def _needs_members(entrant: Entrant) -> bool:
+    """Keeping passes apart takes room. A lone pass that no calibrator changes is its own member."""
+    recipe = entrant.recipe
+    merged = bool(recipe.calibrator or recipe.ensemble or recipe.sampled)
+    return merged and bool(recipe.score) and SCORES[recipe.score].reads_members
+
+
+def _unfitted(material: Material, entrant: Entrant, apart: bool) -> Method:
     bench, recipe = material.bench, entrant.recipe
-    pipelines = tuple(Pipeline(predictors, bench.merge) for predictors in entrant.versions)
+    merge = bench.task.merge_apart if apart else bench.task.merge
+    pipelines = tuple(Pipeline(predictors, merge) for predictors in entrant.versions)
     fitted_on = [material.held_out if "+" in recipe.name else None, material.training if recipe.score else None]
     sampling = [each.sampling for each in pipelines]
     key = digest(bench.key, sampling, recipe.calibrator, recipe.score, [feed and feed.key for feed in fitted_on])

@@ -1,6 +1,5 @@
 """What every job of one run shares."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,7 +9,7 @@ from surefoot.core.allocator import reuse_freed_memory
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import Batch, ImageSet, Preprocess
-from surefoot.core.pipeline import Output, Raw
+from surefoot.core.pipeline import Output
 from surefoot.core.task import Task
 from surefoot.core.version import __version__
 from surefoot.data.spool import Spool
@@ -18,7 +17,6 @@ from surefoot.data.stream import Feed
 from surefoot.engine.cache import Cache
 from surefoot.engine.progress import Progress
 from surefoot.engine.settings import Settings
-from surefoot.posthoc.scores.catalogue import SCORES
 
 
 @dataclass
@@ -38,12 +36,6 @@ class Workbench:
     def key(self) -> str:
         """Part of the key of every result. Trained weights do without it, and so outlive a new version."""
         return digest(__version__, type(self.task).__name__, self.task)
-
-    @property
-    def merge(self) -> Callable[[Iterable[Raw], Batch], Output]:
-        """Keeping passes apart takes room, so with large outputs it is done only for a score that was asked for."""
-        asked = {part.strip() for name in self.settings.methods or () for part in name.lower().split("+")}
-        return self.task.merge_apart if self.task.small_outputs or asked & SCORES.keys() else self.task.merge
 
     def checked(self, output: Output, batch: Batch, feed: Feed) -> Output:
         if output.logits.numel() and not output.logits.amax() < torch.inf:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from surefoot.core.devices import full_precision
 from surefoot.core.errors import InputError
 from surefoot.core.storage import write_whole
 from surefoot.engine.findings import Findings
@@ -85,6 +86,7 @@ def audit(
     bins: int = 15,
     seed: int = 0,
     device: str = "auto",
+    cluster: str | None = None,
     out: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -105,7 +107,7 @@ def audit(
         **{"data.limit": limit, "data.shift_limit": shift_limit},
         **{"dropout.p": dropout, "dropout.where": dropout_at, "dropout.passes": passes, "training.epochs": 0},
         **{"threshold": threshold, "ood_share": ood_share},
-        **{"methods": methods, "shifts": shifts, "bins": bins, "seed": seed, "device": device},
+        **{"methods": methods, "shifts": shifts, "bins": bins, "seed": seed, "device": device, "cluster": cluster},
     }
     chosen = _settings(arguments, settings)
     return _run(lambda folder, shown: run_model(chosen, module, folder, shown), out, progress)
@@ -116,6 +118,7 @@ def study(
     *,
     data: AnyPath | None = None,
     reduced: bool = False,
+    cluster: str | None = None,
     seed: int | None = None,
     out: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -124,8 +127,13 @@ def study(
     """Train and compare as a study file says. With `out`, finished work is kept there and never done twice.
 
     `data` is the folder that holds its sets. `settings` overrides its keys, as in {"training.epochs": 5}.
+    `cluster`, here and in `audit`, is "local" or the address of a Dask scheduler.
     """
-    overrides = {**(settings or {}), **({} if seed is None else {"seed": seed})}
+    overrides = {
+        **(settings or {}),
+        **({"cluster": cluster} if cluster else {}),
+        **({} if seed is None else {"seed": seed}),
+    }
 
     def run(folder: RunFolder | None, shown: Progress) -> Findings:
         return run_model(
@@ -167,7 +175,7 @@ def _run(work: Callable[[RunFolder | None, Progress], Findings], out: AnyPath | 
         from surefoot.progress_display import TerminalProgress
     shown = TerminalProgress() if progress else Progress()
     with nullcontext() if out is None else closing(RunFolder(Path(out), shown)) as folder:
-        with torch.inference_mode(False), torch.enable_grad():  # the caller may be inside an evaluation loop
+        with torch.inference_mode(False), torch.enable_grad(), full_precision():  # whatever loop the caller is in
             findings = work(folder, shown)
         results = Results(replace(findings, command=COMMAND.get()))
         return results if out is None else results.save(out)

@@ -32,6 +32,7 @@ Methods = Annotated[str | None, Parameter(help="Such as vanilla,vanilla+temperat
 FailIf = Annotated[Several, Parameter(help="Exit with status 1 if a condition such as 'ece>0.05' holds.")]
 Threshold = Annotated[float | None, Parameter(help="The confidence from which an answer is certain; by default 0.9.")]
 OodShare = Annotated[float | None, Parameter(help="Of unknown images in the mix with the test set; by default 0.15.")]
+Cluster = Annotated[str | None, Parameter(help="Share the work out: local, or a Dask scheduler's address.")]
 Set = Annotated[Several, Parameter(name="--set", help="key=value for any key of a study file.")]
 
 
@@ -116,6 +117,7 @@ def audit(
     ood_share: OodShare = None,
     bins: Bins = 15,
     device: str = "auto",
+    cluster: Cluster = None,
     fail_if: FailIf = None,
     assignments: Set = None,
     out: Out = None,
@@ -158,6 +160,7 @@ def study(
     *,
     data: Path | None = None,
     reduced: bool = False,
+    cluster: Cluster = None,
     fail_if: FailIf = None,
     assignments: Set = None,
     out: Out = None,
@@ -171,7 +174,18 @@ def study(
         reduced: Apply the file's [reduced] table: a smaller recipe, for a CPU.
     """
     name = _run_name(file.stem + ("-reduced" if reduced else ""), file, data or "")
-    _run("study", name, out, file, data=data, reduced=reduced, assignments=assignments, fail_if=fail_if, seed=seed)
+    _run(
+        "study",
+        name,
+        out,
+        file,
+        data=data,
+        reduced=reduced,
+        cluster=cluster,
+        assignments=assignments,
+        fail_if=fail_if,
+        seed=seed,
+    )
 
 
 @app.command(sort_key=4)

@@ -13,9 +13,12 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Self
 
+import torch
+
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
 
+_PREFIX = "surefoot_user_"
 _INSTALLED = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
@@ -41,7 +44,7 @@ class UserFunction:
         return cls(path.resolve(), name)
 
     def load(self) -> Callable[..., Any]:
-        found = {name: value for name, value in vars(_import(self.path)).items() if callable(value)}
+        found = {name: value for name, value in vars(import_file(self.path)).items() if callable(value)}
         if self.name not in found:
             raise unknown_name(f"function of {self.path.name}", self.name, found or ["(it defines none)"])
         return found[self.name]
@@ -53,9 +56,9 @@ class UserFunction:
         return f"{self.path.name}:{self.name}"
 
 
-def _import(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     source = path.read_bytes()
-    name = f"surefoot_user_{digest(source)}"  # an edited file is a new module
+    name = f"{_PREFIX}{digest(source)}"  # an edited file is a new module
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # it may import its neighbours
@@ -72,10 +75,16 @@ def _import(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
+def imported_files() -> tuple[Path, ...]:
+    """Another process must import these before it can unpickle what they define."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PREFIX)]
+    return tuple(dict.fromkeys(Path(str(module.__file__)) for module in modules))
+
+
 def code_digest(code: Any) -> str:
     """A hash of a function, class or other callable that changes when its file or its captured values do."""
     if isinstance(code, UserFunction):
-        return digest(code.name, code.path.read_bytes(), _imported_code(_import(code.path)))
+        return digest(code.name, code.path.read_bytes(), _imported_code(import_file(code.path)))
     if isinstance(code, partial):
         return digest(code_digest(code.func), code.args, code.keywords)
     if inspect.ismethod(code):
@@ -122,7 +131,7 @@ def blaming(failure: str) -> Iterator[None]:
     """Whatever code that is not ours raises becomes an InputError that starts with these words."""
     try:
         yield
-    except InputError:
+    except (InputError, torch.OutOfMemoryError):  # for the latter, the caller tries a smaller batch
         raise
     except Exception as error:
         raise InputError(f"{failure} ({summarise(error)}).") from error

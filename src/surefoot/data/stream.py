@@ -112,6 +112,7 @@ class Feed:
         """These images, in order, a batch for each run of one size."""
         return [self._batch(piece) for piece in self._pieces(positions)]
 
+    @cached_property
     def resident(self) -> Self:
         """The same images decoded once and held in memory, if they fit: for training, which reads them at random."""
         ready = isinstance(self.images.images, Tensor) and not (self.preprocess.resize or self.preprocess.crop)

@@ -1,8 +1,8 @@
 """The job that evaluates every method on one set under one shift, decoding and shifting each image once."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -14,6 +14,7 @@ from surefoot.core.task import Scope, Task
 from surefoot.data.splits import block_count
 from surefoot.data.stream import Feed
 from surefoot.engine.fitting import Method
+from surefoot.engine.jobs import Entries, finish
 from surefoot.engine.material import earlier_work
 from surefoot.engine.roster import WHOLE
 from surefoot.engine.store import evaluation_entry, evaluation_from
@@ -43,14 +44,51 @@ class Trial:
 
 
 def evaluate(bench: Workbench, trial: Trial, methods: Mapping[str, Method]) -> dict[str, Evaluation]:
-    keys = {name: digest("evaluate", method.key, trial.key, bench.settings.bins) for name, method in methods.items()}
-    done = {name: evaluation_from(entry) for name, key in keys.items() if (entry := bench.cache.get(key))}
-    if missing := {name: method for name, method in methods.items() if name not in done}:
-        for name, ledger in _count(bench, trial, missing).items():
+    return evaluate_all(bench, [trial], methods)[0]
+
+
+def evaluate_all(
+    bench: Workbench, trials: Iterable[Trial], methods: Mapping[str, Method]
+) -> list[dict[str, Evaluation]]:
+    """Side by side, where there is a cluster."""
+
+    def keyed(trial: Trial) -> dict[str, str]:
+        shared = trial.key, bench.settings.bins
+        return {name: digest("evaluate", method.key, *shared) for name, method in methods.items()}
+
+    planned = [(trial, keyed(trial)) for trial in trials]
+    jobs = [_EvaluationJob(trial, {keys[name]: methods[name] for name in keys}) for trial, keys in planned]
+    found = finish(bench, jobs)
+    return [{name: evaluation_from(found[key]) for name, key in keys.items()} for _, keys in planned]
+
+
+@dataclass(frozen=True)
+class _EvaluationJob:
+    trial: Trial
+    methods: Mapping[str, Method]  # by the key of each one's result
+
+    @property
+    def title(self) -> str:
+        return self.trial.title
+
+    @property
+    def images(self) -> int:
+        return len(self.trial.feed)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self.methods)
+
+    def left(self, found: Entries) -> Self | None:
+        missing = {key: method for key, method in self.methods.items() if key not in found}
+        return replace(self, methods=missing) if missing else None
+
+    def results(self, bench: Workbench, advance: Callable[[int], None]) -> Iterator[Entries]:
+        trial, entries = self.trial, {}
+        for key, ledger in _count(bench, trial, self.methods, advance).items():
             evaluation = ledger.compute(trial.resampling(bench.settings.seed))
-            done[name] = evaluation if trial.shift is None else _slimmed(evaluation, bench.task)
-            bench.cache.put(keys[name], evaluation_entry(done[name]))
-    return {name: done[name] for name in methods}
+            entries[key] = evaluation_entry(evaluation if trial.shift is None else _slimmed(evaluation, bench.task))
+        yield entries
 
 
 def _slimmed(evaluation: Evaluation, task: Task) -> Evaluation:
@@ -71,19 +109,20 @@ def shifted(task: Task, batch: Batch, shift: Shift, strength: float) -> Batch:
 
 
 @torch.inference_mode()
-def _count(bench: Workbench, trial: Trial, methods: Mapping[str, Method]) -> dict[str, Ledger]:
+def _count(
+    bench: Workbench, trial: Trial, methods: Mapping[str, Method], advance: Callable[[int], None]
+) -> dict[str, Ledger]:
     task, feed = bench.task, trial.feed
     layout = Layout(len(task.classes), block_count(feed.groups), bench.settings.bins)
     ledgers = {name: Ledger(task.tallies(trial.scope), layout) for name in methods}
-    with bench.progress.step(trial.title, len(feed)) as advance:
-        for fold, batch in feed.batches():
-            pipelines = [method.pipelines[fold if trial.cross_fitted else WHOLE] for method in methods.values()]
-            shared: dict[Any, Any] = {}
-            if trial.shift is None:
-                shared = earlier_work(bench, feed, batch, pipelines)
-            else:
-                batch = shifted(task, batch, trial.shift, trial.strength)
-            for pipeline, ledger in zip(pipelines, ledgers.values(), strict=True):
-                ledger.update(task.outcomes(bench.checked(pipeline(batch, shared), batch, feed), batch))
-            advance(len(batch))
+    for fold, batch in feed.batches():
+        pipelines = [method.pipelines[fold if trial.cross_fitted else WHOLE] for method in methods.values()]
+        shared: dict[Any, Any] = {}
+        if trial.shift is None:
+            shared = earlier_work(bench, feed, batch, pipelines)
+        else:
+            batch = shifted(task, batch, trial.shift, trial.strength)
+        for pipeline, ledger in zip(pipelines, ledgers.values(), strict=True):
+            ledger.update(task.outcomes(bench.checked(pipeline(batch, shared), batch, feed), batch))
+        advance(len(batch))
     return ledgers

@@ -16,9 +16,14 @@ from surefoot.methods.recipes import Recipe
 
 
 def run_experiment(trials: Trials, roster: Roster) -> Findings:
+    return trials.bench.within_memory(lambda: _compare(trials, roster))
+
+
+def _compare(trials: Trials, roster: Roster) -> Findings:
     bench, train = trials.bench, trials.sets.train
     recipes, skipped = line_up(bench, roster, trials.held_out.groups, unknowns=bool(trials.sets.ood))
     _announce(trials, roster, recipes, skipped)
+    roster.prepare(recipes)
     material = Material(bench, trials.held_out, None if train is None else bench.feed(train, trials.preprocess))
     methods, unfit = fit_methods(material, [roster.enter(recipe) for recipe in recipes])
     for recipe in (recipe for recipe in recipes if recipe.name in unfit):

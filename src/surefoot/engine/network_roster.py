@@ -1,12 +1,11 @@
 """The predictors of a model: its own weights, or networks that are trained here, each once for all methods."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import torch
 
-from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.model import Model
 from surefoot.core.pipeline import Inapplicable
@@ -14,7 +13,7 @@ from surefoot.core.seeds import derive
 from surefoot.data.splits import hold_out
 from surefoot.data.stream import Feed
 from surefoot.engine import dropout_search
-from surefoot.engine.networks import seconds_per_image, train
+from surefoot.engine.networks import Training, seconds_per_image, train
 from surefoot.engine.roster import WHOLE, Entrant, Roster
 from surefoot.engine.sets import Sets
 from surefoot.engine.workbench import Workbench
@@ -91,6 +90,12 @@ class NetworkRoster(Roster):
         assert not isinstance(self._head_site, str)
         return HEADS[name](getattr(self.settings, name.replace("-", "_")), *self._head_site).eval()
 
+    def prepare(self, recipes: Sequence[Recipe]) -> None:
+        wanted = dict.fromkeys(each for recipe in recipes for each in sorted(self._trainings(recipe)))
+        # The others start from the plain networks, or have their dropout chosen on one.
+        self._train(each for each in wanted if each[0] == "plain" or each[0] in HEADS)
+        self._train(wanted)
+
     def enter(self, recipe: Recipe) -> Entrant:
         passes = self._passes(recipe)
         versions: tuple[tuple[NetworkPredictor, ...], ...]
@@ -160,14 +165,31 @@ class NetworkRoster(Roster):
             return Network(self.model, self.model.fresh().eval())
 
     def _network(self, lineage: Lineage, number: int) -> Network:
+        self._train([(lineage, number)])
         if (lineage, number) not in self._networks:
-            network = self._network("plain", number) if lineage == "finetuned" else self._start(number)
-            if self.from_scratch or self._finetunes(lineage):
-                start = self._equipped(network, lineage)
-                title = f"Training network {number + 1} ({lineage})"
-                network, _ = self._train(start, self._options(lineage), derive(self.settings.seed, number), title)
-            self._networks[lineage, number] = network
+            self._networks[lineage, number] = self._start(number)
         return self._networks[lineage, number]
+
+    def _train(self, wanted: Iterable[tuple[Lineage, int]]) -> None:
+        """Side by side, where there is a cluster: those that need training and have not had it."""
+        missing = [
+            (lineage, number)
+            for lineage, number in wanted
+            if (lineage, number) not in self._networks and (self.from_scratch or self._finetunes(lineage))
+        ]
+        trainings = [
+            Training(
+                f"Training network {number + 1} ({lineage})",
+                self._equipped(
+                    self._network("plain", number) if lineage == "finetuned" else self._start(number), lineage
+                ),
+                self._options(lineage),
+                *self._training_feeds,
+                derive(self.settings.seed, number),
+            )
+            for lineage, number in missing
+        ]
+        self._networks |= zip(missing, (network for network, _ in train(self.bench, trainings)), strict=True)
 
     def _equipped(self, network: Network, lineage: Lineage) -> Network:
         if lineage in HEADS:
@@ -178,13 +200,13 @@ class NetworkRoster(Roster):
     def _training_dropout(self) -> Placement:
         """Where it is not given, the one with the lowest validation loss after one epoch of finetuning."""
         placements = dropout_search.candidates(self.settings.dropout)
-        trial = self._options("finetuned").model_copy(update={"epochs": 1})
-
-        def loss(placement: Placement) -> float:
-            start = replace(self._network("plain", 0), dropout=placement)
-            return self._train(start, trial, self.settings.seed, f"Trying dropout of {placement}")[1]
-
-        return min(placements, key=loss) if len(placements) > 1 else placements[0]
+        if len(placements) == 1:
+            return placements[0]
+        plain, options = self._network("plain", 0), self._options("finetuned").model_copy(update={"epochs": 1})
+        shared = options, *self._training_feeds, self.settings.seed
+        tries = [Training(f"Trying dropout of {each}", replace(plain, dropout=each), *shared) for each in placements]
+        losses = [loss for _, loss in train(self.bench, tries)]
+        return placements[losses.index(min(losses))]
 
     @cached_property
     def _searched(self) -> list[Placement]:
@@ -194,10 +216,6 @@ class NetworkRoster(Roster):
     def _search_feed(self) -> Feed:
         feed = self.held_out
         return feed.part(max(20, _SEARCH_VALUES // torch.Size(feed.shape).numel()))
-
-    def _train(self, start: Network, options: TrainingOptions, seed: int, title: str) -> tuple[Network, float]:
-        data_key = digest([feed.key for feed in self._training_feeds])
-        return train(self.bench, start, options, lambda: self._resident_feeds, data_key, seed, title)
 
     @cached_property
     def _training_feeds(self) -> tuple[Feed, Feed]:
@@ -209,8 +227,3 @@ class NetworkRoster(Roster):
         if not len(checks):
             raise InputError(f"{images.name} is too small to set images aside for checkpoints. Give --validation.")
         return self.bench.feed(images, self.model.preprocess), self.bench.feed(checks, self.model.preprocess)
-
-    @cached_property
-    def _resident_feeds(self) -> tuple[Feed, Feed]:
-        images, checks = self._training_feeds
-        return images.resident(), checks

@@ -39,6 +39,9 @@ class Roster(ABC):
     def obstacle(self, recipe: Recipe) -> str:
         """Why the method cannot be had; empty if it can."""
 
+    def prepare(self, recipes: Sequence[Recipe]) -> None:  # noqa: B027
+        """Trains for all these methods at once, so that a cluster has many jobs to share out."""
+
     @abstractmethod
     def enter(self, recipe: Recipe) -> Entrant:
         """Trains and chooses whatever the method needs."""

@@ -1,6 +1,7 @@
 """The two ways into an experiment: a model with images, or saved outputs."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from surefoot.core.digest import digest
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, import_extra
 from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.core.shift import Shift
 from surefoot.core.task import Task
@@ -16,6 +17,7 @@ from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.engine.cache import Cache
 from surefoot.engine.experiment import run_experiment
 from surefoot.engine.findings import Findings
+from surefoot.engine.jobs import Runner
 from surefoot.engine.network_roster import NetworkRoster
 from surefoot.engine.progress import Progress
 from surefoot.engine.roster import SavedRoster
@@ -35,6 +37,13 @@ SavedSource = tuple[Sequence[Any], Any]  # each member's outputs, and the truth
 
 
 def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress) -> Findings:
+    with _runner(settings) as runner:
+        return _run_model(settings, module, folder, progress, runner)
+
+
+def _run_model(
+    settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress, runner: Runner
+) -> Findings:
     shifts, data = _shifts(settings), settings.data
     source = data.train if isinstance(data.test, int | float | None) else data.test
     intake = choose_intake(settings.task, lambda each: each.recognises(settings.model, module, source))
@@ -53,7 +62,7 @@ def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | 
     sets.change_labelled(lambda images: intake.align(images, named))
     sets.notes += intake.notes
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
-    bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress)
+    bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress, runner)
     trials = Trials(bench, sets, model.preprocess, shifts)
     findings = run_experiment(trials, NetworkRoster(bench, model, sets, trials.held_out, from_scratch))
     pixels = trials.test.first().images
@@ -70,7 +79,8 @@ def run_saved(
     folder: RunFolder | None,
     progress: Progress,
 ) -> Findings:
-    for table in sorted(settings.model_fields_set & {"model", "data", "training", "dropout", "shifts", "members"}):
+    needing_a_model = {"model", "data", "training", "dropout", "shifts", "members", "cluster"}
+    for table in sorted(settings.model_fields_set & needing_a_model):
         raise InputError(f"The setting '{table}' needs a model and images, which score does not have. Use audit.")
     intake = choose_intake(settings.task, lambda each: each.recognises_saved(test[0][0], test[1]))
     saved = intake.open_saved(*test, labelled=True)
@@ -94,13 +104,24 @@ def run_saved(
         )
     sets.keep_apart()
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
-    trials = Trials(_workbench(saved.task, settings, folder, progress), sets, Preprocess())
+    trials = Trials(_workbench(saved.task, settings, folder, progress, Runner()), sets, Preprocess())
     return run_experiment(trials, SavedRoster(len(members)))
 
 
-def _workbench(task: Task, settings: Settings, folder: RunFolder | None, progress: Progress) -> Workbench:
+def _workbench(
+    task: Task, settings: Settings, folder: RunFolder | None, progress: Progress, runner: Runner
+) -> Workbench:
     device = choose_device(settings.device)
-    return Workbench(task, settings, device, folder.open_cache() if folder else Cache(None), progress)
+    return Workbench(task, settings, device, folder.open_cache() if folder else Cache(None), progress, runner)
+
+
+def _runner(settings: Settings) -> AbstractContextManager[Runner]:
+    if not settings.cluster:
+        return nullcontext(Runner())
+    import_extra("distributed", "cluster")
+    from surefoot.engine.cluster import connect
+
+    return connect(settings.cluster, settings.device)
 
 
 def _shifts(settings: Settings) -> list[Shift]:

@@ -11,7 +11,7 @@ from surefoot.core.shift import Shift
 from surefoot.core.tally import Evaluation
 from surefoot.data.stream import Feed
 from surefoot.engine.abstention import with_abstention
-from surefoot.engine.evaluation import Trial, evaluate, shifted
+from surefoot.engine.evaluation import Trial, evaluate_all, shifted
 from surefoot.engine.findings import CLEAN, Condition, Sweep
 from surefoot.engine.fitting import Method
 from surefoot.engine.sets import Sets
@@ -64,10 +64,8 @@ class Trials:
         return self.test.part(self.bench.settings.data.shift_limit or usual)
 
     def evaluate(self, methods: dict[str, Method]) -> Evaluations:
-        evaluations: Evaluations = {}
-        for condition, trial in self.by_condition.items():
-            for name, evaluation in evaluate(self.bench, trial, methods).items():
-                evaluations[name, condition] = evaluation
+        found = zip(self.by_condition, evaluate_all(self.bench, self.by_condition.values(), methods), strict=True)
+        evaluations = {(name, condition): each[name] for condition, each in found for name in methods}
         return with_abstention(evaluations, methods, self.by_condition, self.bench.settings)
 
     def sweeps(self) -> Iterator[Sweep]:

@@ -1,7 +1,10 @@
 """What every job of one run shares."""
 
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 
@@ -15,8 +18,11 @@ from surefoot.core.version import __version__
 from surefoot.data.spool import Spool
 from surefoot.data.stream import Feed
 from surefoot.engine.cache import Cache
+from surefoot.engine.jobs import Runner
 from surefoot.engine.progress import Progress
 from surefoot.engine.settings import Settings
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -26,11 +32,13 @@ class Workbench:
     device: torch.device
     cache: Cache = field(default_factory=lambda: Cache(None))
     progress: Progress = field(default_factory=Progress)
+    runner: Runner = field(default_factory=Runner)
 
     def __post_init__(self) -> None:
         reuse_freed_memory()
         self.spool = Spool(self.cache.folder)
         self.timings: dict[str, float] = {}
+        self._most_images, self._largest_batch = sys.maxsize, 1
 
     @cached_property
     def key(self) -> str:
@@ -46,7 +54,25 @@ class Workbench:
         return output
 
     def feed(self, images: ImageSet, preprocess: Preprocess) -> Feed:
-        return Feed(images, preprocess, self.settings.seed, self.device, self.task.batch_size, self.spool)
+        return Feed(images, preprocess, self.settings.seed, self.device, self.batch_size, self.spool)
+
+    def batch_size(self, image_shape: Sequence[int]) -> int:
+        size = min(self.task.batch_size(image_shape), self._most_images)
+        self._largest_batch = max(self._largest_batch, size)
+        return size
+
+    def within_memory(self, work: Callable[[], Result]) -> Result:
+        """Whenever the device runs out of memory, the work starts again with batches of half the size."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self._largest_batch == 1:
+                    raise InputError(
+                        f"{self.device} runs out of memory, even on one image at a time. "
+                        "Lower --size, ask for fewer --methods, or give --device cpu."
+                    ) from None
+            self._most_images = self._largest_batch = self._largest_batch // 2
 
 
 def choose_device(name: str) -> torch.device:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Literal
@@ -18,6 +19,7 @@ from surefoot.core.seeds import derive, reseed
 from surefoot.core.task import Task
 from surefoot.core.user_code import blaming
 from surefoot.data.stream import Feed, join
+from surefoot.methods.accumulation import Accumulator
 from surefoot.methods.heads.head import Head
 from surefoot.shifts.augment import AUGMENTATIONS, augment
 
@@ -36,7 +38,7 @@ class TrainingOptions(Options):
     augment: dict[str, float] = Field(default_factory=dict)
     size: tuple[int, int] | None = None  # for sets of mixed sizes
     freeze: tuple[str, ...] = ()  # module names or patterns
-    mixed_precision: bool = False  # bfloat16, where the hardware has it
+    mixed_precision: bool | None = None  # bfloat16, where the hardware has it; unless given, on a GPU only
 
     @field_validator("augment")
     @classmethod
@@ -44,6 +46,9 @@ class TrainingOptions(Options):
         for name in amounts.keys() - set(AUGMENTATIONS):
             raise unknown_name("augmentation", name, AUGMENTATIONS)
         return amounts
+
+    def mixes_precision(self, device: torch.device) -> bool:
+        return device.type == "cuda" if self.mixed_precision is None else self.mixed_precision
 
     def for_finetuning(self) -> "TrainingOptions":
         rate = self.finetune_learning_rate or self.learning_rate / 10
@@ -58,6 +63,7 @@ class Trainer:
     validation: Feed
     on_images: Callable[[int], None] = lambda count: None
     head: Head | None = None  # which is trained too, and by its loss
+    accumulator: Accumulator = field(default_factory=Accumulator)
 
     def epochs(self, module: nn.Module, network: nn.Module, seed: int, resume: State | None = None) -> Iterator[State]:
         """Train `module`, which `network` wraps. After each epoch, yields a state that can be passed back as `resume`.
@@ -103,8 +109,7 @@ class Trainer:
         for step, batch in enumerate(self._batches(steps, epoch, seed)):
             done = (epoch * steps + step + 0.5) / (self.options.epochs * steps)
             optimiser.param_groups[0]["lr"] = self.options.learning_rate * self._schedule(done)
-            optimiser.zero_grad()
-            self._loss(network, batch, done).backward()
+            self.accumulator.backward(partial(self._loss, network, done=done), batch, optimiser)
             optimiser.step()
             self.on_images(len(batch))
 
@@ -137,7 +142,8 @@ class Trainer:
 
     def _loss(self, network: nn.Module, batch: Batch, done: float = 1.0) -> Tensor:
         device = self.train.device
-        with torch.autocast(device.type, torch.bfloat16, self.options.mixed_precision and _has_bfloat16(device)):
+        mixed = self.options.mixes_precision(device) and _has_bfloat16(device)
+        with torch.autocast(device.type, torch.bfloat16) if mixed else nullcontext():
             with blaming(f"The network fails in training on a batch of {len(batch)} image(s)"):
                 raw = network(batch.images)
             if self.head:

@@ -1,0 +1,36 @@
+"""Working on an accelerator without waiting for it, and without giving up digits."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """`to`, except that a copy to a GPU joins its queue: a plain one would wait until the queue is empty."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Float32 stays float32. By default CUDA convolves in TF32, with three digits, and a caller may have set more."""
+    backends: Any = torch.backends
+    with ExitStack() as undo, torch._C._DisableAutocast():
+        # torch has two sets of switches. Its exporter reads the older, which raise once the newer have been used.
+        with suppress(RuntimeError):
+            if backends.cudnn.allow_tf32:
+                backends.cudnn.allow_tf32 = False
+                undo.callback(setattr, backends.cudnn, "allow_tf32", True)
+        with suppress(RuntimeError):
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                torch.set_float32_matmul_precision("highest")
+                undo.callback(torch.set_float32_matmul_precision, precision)
+        for operator in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv):
+            if (precision := operator.fp32_precision) in ("tf32", "bf16"):
+                operator.fp32_precision = "ieee"
+                undo.callback(setattr, operator, "fp32_precision", precision)
+        yield

@@ -1,0 +1,59 @@
+"""A Dask cluster on this machine, which listens on 127.0.0.1 alone and serves no pages."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+from dask.system import CPU_COUNT
+from distributed import Nanny, Scheduler, SpecCluster, Worker
+
+from surefoot.core.errors import InputError
+from surefoot.core.user_code import summarise
+
+# Given no host, Dask would look for its own address by routing towards a public one.
+_LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp"}
+
+
+class _NoPages:
+    """Dask starts an HTTP server even with its dashboard off."""
+
+    def start_http_server(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+
+class QuietScheduler(_NoPages, Scheduler):
+    pass
+
+
+class QuietWorker(_NoPages, Worker):
+    pass
+
+
+def local_cluster(device: str) -> SpecCluster:
+    """A worker for each GPU. With none, as many as fit on the cores with this process's threads, and at least two."""
+    usual = {
+        **_LOOPBACK,
+        "worker_class": QuietWorker,
+        "nthreads": 1,
+        "memory_limit": 0,
+        "silence_logs": logging.CRITICAL,
+    }
+    workers = {number: {"cls": Nanny, "options": usual | own} for number, own in enumerate(_worker_options(device))}
+    scheduler = {"cls": QuietScheduler, "options": {**_LOOPBACK, "port": 0, "dashboard": False}}
+    try:
+        return SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
+    except RuntimeError as error:
+        raise InputError(
+            f"The local cluster did not start ({summarise(error)}). Its workers import your script, "
+            'so there, call surefoot under `if __name__ == "__main__":`.'
+        ) from error
+
+
+def _worker_options(device: str) -> list[dict[str, Any]]:
+    if device in ("auto", "cuda") and (count := torch.cuda.device_count()):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+        return [{"env": {"CUDA_VISIBLE_DEVICES": name}, "resources": {"GPU": 1}} for name in visible[:count]]
+    fitting = CPU_COUNT // torch.get_num_threads()
+    # Threads that spin while they wait would keep the other worker off the cores.
+    return [{"env": {"OMP_WAIT_POLICY": "PASSIVE"} if fitting < 2 else {}}] * max(2, fitting)

@@ -1,0 +1,87 @@
+"""Pickling jobs for other processes, so that what jobs share (images, weights) travels only once."""
+
+import io
+import pickle
+from collections.abc import Callable, Iterable
+from dataclasses import fields, replace
+from typing import Any
+
+import cloudpickle
+from torch import Tensor, nn
+
+from surefoot.core.images import ImageSet
+from surefoot.core.model import Model
+from surefoot.core.pipeline import Stage
+from surefoot.data.stream import Feed
+from surefoot.engine.workbench import Workbench
+from surefoot.methods.network import NetworkPredictor
+
+_WHOLE = (ImageSet, nn.Module, Tensor)  # nothing inside these is sent apart
+_LARGE_BYTES = 1 << 20
+
+
+class Parcel:
+    """A pickle that refers to other parcels by name. Each process opens it once, and keeps what it held."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content, self._opened = content, list[Any]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel, (self.content,)
+
+    def open(self, find: Callable[[str], Any]) -> Any:
+        if not self._opened:
+            self._opened.append(_Unpacker(self.content, find).load())
+        return self._opened[0]
+
+
+def pack(value: Any, bench: Workbench, send: Callable[[Any], str]) -> bytes:
+    """`send` is handed each shared part of the value, and names it. The bench's own parts go by their names."""
+    with io.BytesIO() as file:
+        _Packer(file, value, bench, send).dump(value)
+        return file.getvalue()
+
+
+def own_parts(bench: Workbench) -> dict[str, Any]:
+    """Every worker has its own, which take the place of the client's."""
+    return {"bench": bench, "device": bench.device, "spool": bench.spool}
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, root: Any, bench: Workbench, send: Callable[[Any], str]) -> None:
+        super().__init__(file)
+        self._root, self._send = root, send
+        self._own = {id(part): name for name, part in own_parts(bench).items()}
+
+    def persistent_id(self, value: Any) -> str | None:
+        if value is self._root or isinstance(self._root, _WHOLE):
+            return None
+        if isinstance(value, Tensor):
+            return self._send(value) if value.nbytes >= _LARGE_BYTES else None
+        return self._send(value) if isinstance(value, (*_WHOLE, Feed, NetworkPredictor)) else self._own.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and not value.is_cpu:
+            return _same, (value.cpu(),)
+        if isinstance(value, Model):  # a job brings the one network that it needs
+            value = replace(value, trained=(), fresh=None)
+        if isinstance(value, Model | Feed | NetworkPredictor | Stage):  # without what they have worked out here
+            return type(value), tuple(_field_values(value))
+        return super().reducer_override(value)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, content: bytes, find: Callable[[str], Any]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._find = find
+
+    def persistent_load(self, name: str) -> Any:
+        return self._find(name)
+
+
+def _field_values(value: Any) -> Iterable[Any]:
+    return (getattr(value, field.name) for field in fields(value))
+
+
+def _same(value: Any) -> Any:
+    return value

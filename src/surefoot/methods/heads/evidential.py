@@ -19,9 +19,15 @@ _SERIES_FROM = 3.0  # log x, from which series replace the gamma functions, whos
 
 
 class EvidentialOptions(Options):
-    loss: Literal["squared", "log", "digamma"] = "digamma"
-    kl: float = Field(0.1, ge=0)  # the weight of the KL term, which is first divided by K - 1
+    loss: Literal["squared", "log", "digamma"] = "log"
+    kl: float | None = Field(None, ge=0)  # the weight of the KL term, which is first divided by K - 1
     anneal: float = Field(0.5, gt=0, le=1)  # the share of the training over which that weight rises from 0
+
+    @property
+    def kl_weight(self) -> float:
+        """The squared loss pulls so weakly on an unlikely class that the usual weight would drain all evidence."""
+        usual = 0.01 if self.loss == "squared" else 0.3
+        return usual if self.kl is None else self.kl
 
 
 class Evidential(Head):
@@ -38,7 +44,7 @@ class Evidential(Head):
 
     def loss(self, logits: Tensor, score: Tensor, labels: Tensor, done: float) -> Tensor:
         # Misplaced evidence costs K - 1 times as much in the KL term as in the data term.
-        weight = self.options.kl * min(1.0, done / self.options.anneal) / (logits.shape[1] - 1)
+        weight = self.options.kl_weight * min(1.0, done / self.options.anneal) / (logits.shape[1] - 1)
         misplaced = logits.scatter(1, labels.clamp(min=0)[:, None], 0.0)
         return labelled_mean(DATA_TERMS[self.options.loss](logits, labels) + weight * kl_to_uniform(misplaced), labels)
 

@@ -5,7 +5,8 @@ import json
 import os
 import re
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import safetensors.torch
 from torch import Tensor
 
 from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, reading
 
 
 class Entry(NamedTuple):
@@ -51,8 +53,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def write_together(contents: Mapping[Path, bytes], outdated: Iterable[Path] = ()) -> None:
     """Nothing changes until all is on the disk, and no outdated file is ever seen beside a new one."""
-    mark = f"{os.getpid()}.{threading.get_ident()}"
-    partials = {path: path.with_name(f".{path.name}.{mark}.partial") for path in contents}
+    partials = {path: _partial(path) for path in contents}
     try:
         for path, partial in partials.items():
             partial.write_bytes(contents[path])
@@ -63,6 +64,37 @@ def write_together(contents: Mapping[Path, bytes], outdated: Iterable[Path] = ()
     finally:
         for partial in partials.values():
             partial.unlink(missing_ok=True)
+
+
+def check_replaceable(path: Path, mark: str, flag: str) -> None:
+    """A file that the user names may be new, empty, or one of surefoot's with this mark at its start."""
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise InputError(f"{path} is not a plain file. Give {flag} a file's name.")
+    with reading(path), path.open("rb") as file:
+        start = file.read(len(mark) + 16)
+        if start and mark.encode() not in start:
+            raise InputError(f"{path} exists, and surefoot did not write it for {flag}. Give a new file.")
+
+
+@contextmanager
+def replacing(path: Path, flag: str) -> Iterator[Path]:
+    """Yields a file to write, which takes the place of the one that the user named only if all goes well."""
+    partial = _partial(target := path.resolve())
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        partial.replace(target)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written ({error.strerror}). Give {flag} another file.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.partial")
 
 
 def is_partial(name: str) -> bool:

@@ -82,6 +82,10 @@ def prepare(image: Image.Image | Tensor, preprocess: Preprocess) -> Tensor:
     return pixels if pixels is image else pixels.contiguous()
 
 
+def as_floats(pixels: Tensor) -> Tensor:
+    return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
+
+
 def _pixels(image: Image.Image, preprocess: Preprocess) -> Tensor:
     """An 8-bit image is also resized here, since Pillow is quickest on all its channels together."""
     if white := _WHITE.get(image.mode[0]):

@@ -125,6 +125,19 @@ def set_of_pixels(name: Path, pixels: Tensor) -> ImageSet:
     return ImageSet(str(name), [str(row) for row in range(len(pixels))], pixels, None, digests)
 
 
+def paths_of(images: ImageSet, source: Path) -> list[str]:
+    """Each image's file, spelt from the source as it was given; or its id inside the source, where it has none."""
+    column = images.images
+    if isinstance(column, Lazy) and isinstance(column.read, partial) and column.read.func is _read:
+        files = [column.read.args[0] / key for key in column.keys]
+    elif isinstance(column, Lazy) and isinstance(column.keys[0], tuple) and isinstance(column.keys[0][0], Path):
+        files = [channels[0].absolute() for channels in column.keys]
+    else:
+        return [f"{source}#{name}" for name in images.ids]
+    root = source.absolute()
+    return [str(source / file.relative_to(root) if file.is_relative_to(root) else file) for file in files]
+
+
 def _read(root: Path, path: str) -> Image.Image:
     file = root / path
     return open_image(file, str(file))

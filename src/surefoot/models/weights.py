@@ -38,8 +38,12 @@ def load_members(
 
 
 def _load(module: nn.Module, file: str, old_keys: Mapping[str, str]) -> nn.Module:
+    return load_state(module, _find_network(file, module.state_dict(), old_keys), file)
+
+
+def load_state(module: nn.Module, state: State, file: str) -> nn.Module:
+    """In place, from tensors under the module's own keys. A head is resized to fit."""
     own = module.state_dict()
-    state = _find_network(file, own, old_keys)
     for key, tensor in state.items():
         name, _, kind = key.rpartition(".")
         only_width_differs = tensor.shape != own[key].shape and tensor.shape[1:] == own[key].shape[1:]

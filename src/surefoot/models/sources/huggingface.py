@@ -1,6 +1,8 @@
 """hf:NAME, on the Hugging Face hub or in a local folder. Code that comes with a model is never run."""
 
 import copy
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +20,7 @@ from surefoot.models.sources.source import Card, Source
 from surefoot.models.sources.timm_zoo import timm_preprocess
 
 _RESAMPLING: dict[int, Interpolation] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
+_REACHES_OUT = re.compile(r"name_or_path|auto_map|custom_|_implementation|pretrained|checkpoint|quantization|remote")
 
 
 def open_huggingface(name: str, options: ModelOptions, auto_class: str = "") -> Source:
@@ -47,7 +50,29 @@ def _auto_class(architecture: str) -> str:
 
 def _create(config: Any, auto_class: str) -> nn.Module:
     with _quiet_transformers() as transformers:
-        return getattr(transformers, auto_class).from_config(copy.deepcopy(config), dtype=torch.float32)
+        return getattr(transformers, auto_class).from_config(
+            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
+        )
+
+
+def portable_config(module: Any) -> dict[str, Any]:
+    """All that it takes to build the architecture again, as JSON."""
+    config = json.loads(module.config.to_json_string(use_diff=False))
+    return _inert(config | {"architectures": [type(module).__name__]})
+
+
+def from_portable_config(settings: dict[str, Any]) -> nn.Module:
+    (architecture,) = settings["architectures"]
+    with _quiet_transformers() as transformers:
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_inert(settings))
+    detects = architecture.endswith("ForObjectDetection")
+    return _create(config, "AutoModelForObjectDetection" if detects else _auto_class(architecture))
+
+
+def _inert(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that name a path, a download or code."""
+    kept = ((key, value) for key, value in settings.items() if not _REACHES_OUT.search(key))
+    return {key: _inert(value) if isinstance(value, dict) else value for key, value in kept}
 
 
 def _old_keys(module: Any) -> dict[str, str]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, import_extra, some
 from surefoot.core.images import Preprocess
+from surefoot.core.user_code import blaming
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Card, Source
 
@@ -34,13 +35,12 @@ class OnnxModule(nn.Module):
 
     @cached_property
     def _session(self) -> Any:
-        runtime = import_extra("onnxruntime", "onnx")
-        settings = runtime.SessionOptions()
-        settings.intra_op_num_threads = torch.get_num_threads()
-        settings.log_severity_level = 4  # its errors are raised as well as logged
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
-        providers = [name for name in runtime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
-        return runtime.InferenceSession(self._path, settings, providers)
+        return open_session(self._path)
+
+    def self_contained(self) -> bytes:
+        """The graph, with any tensors that lie in files beside it."""
+        with blaming(f"{self._path} cannot be put into one file, which holds at most 2 GB"):
+            return import_extra("onnx", "onnx").load(self._path).SerializeToString()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_session"}
@@ -54,6 +54,16 @@ class OnnxModule(nn.Module):
             output.name: torch.cat([torch.as_tensor(part) for part in parts])[: len(images)].to(images.device)
             for output, parts in zip(self._session.get_outputs(), zip(*runs, strict=True), strict=True)
         }
+
+
+def open_session(graph: Path | bytes) -> Any:
+    runtime = import_extra("onnxruntime", "onnx")
+    settings = runtime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    settings.log_severity_level = 4  # its errors are raised as well as logged
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
+    providers = [name for name in runtime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
+    return runtime.InferenceSession(graph, settings, providers)
 
 
 def open_onnx(name: str, options: ModelOptions) -> Source:

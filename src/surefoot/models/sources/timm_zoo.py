@@ -37,6 +37,18 @@ def _create(name: str, **arguments: Any) -> nn.Module:
     return module
 
 
+def without_hub(name: str, module: Any) -> tuple[str, dict[str, Any]]:
+    """The architecture and arguments that an hf-hub: or local-dir: name stands for."""
+    from timm.models import _hub, parse_model_name
+
+    source, place = parse_model_name(name)
+    read = _hub.load_model_config_from_hf if source == "hf-hub" else _hub.load_model_config_from_path
+    _, architecture, arguments = read(place)
+    channels, *size = module.pretrained_cfg["input_size"]
+    fixed = {"img_size": size} if module.pretrained_cfg.get("fixed_input_size") else {}
+    return architecture, {"in_chans": channels, "num_classes": module.num_classes, **fixed, **arguments}
+
+
 def timm_card(module: Any) -> Card:
     from timm.data import infer_imagenet_subset, resolve_data_config
 

@@ -21,7 +21,7 @@ from surefoot.data.outputs import SavedOutputs, outputs_from_arrays, read_output
 from surefoot.data.splits import subset
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.classification.task import Classification, TopClassOnly
-from surefoot.tasks.intake import Intake, Saved
+from surefoot.tasks.intake import Intake, Saved, kind_read
 
 
 class ClassificationOptions(Options):
@@ -56,7 +56,8 @@ class ClassificationIntake(Intake):
         images = ImageSet(
             first.name, first.ids, None, labels, digests, first.classes, first.groups, outputs=tuple(logits)
         )
-        return Saved(task, images, tuple(note for file in files for note in file.notes))
+        notes = tuple(note for file in files for note in file.notes)
+        return Saved(task, images, notes, kind_read(notes, self.options.kind))
 
     def _read(self, source: Any, truth: Any, labelled: bool) -> SavedOutputs:
         if not isinstance(source, str | PathLike):

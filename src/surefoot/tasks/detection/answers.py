@@ -55,8 +55,12 @@ class Answers:
         return torch.from_numpy(self.matches.iou)
 
     def counted(self, threshold: float) -> Tensor:
-        """The rows that are judged. A score that was saved as a float32 is not held to more digits than that."""
-        return ((self.scores >= threshold * (1 - 1e-7)) & (self.fate != IGNORED)).nonzero()[:, 0]
+        """The rows that are judged."""
+        return (self.reach(threshold) & (self.fate != IGNORED)).nonzero()[:, 0]
+
+    def reach(self, threshold: float) -> Tensor:
+        """A score that was saved as a float32 is not held to more digits than that."""
+        return self.scores >= threshold * (1 - 1e-7)
 
     def fates(self, cap: int) -> Tensor:
         """(boxes, thresholds): by COCO's rules, which ignore what is over the cap, then by VOC's."""

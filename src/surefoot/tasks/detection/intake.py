@@ -53,7 +53,8 @@ class DetectionIntake(Intake):
                 joined = saved.labelled(files, truth, self._test)
             else:
                 joined = saved.unlabelled(files, self.options.ood_images, self._test)
-        return Saved(self.task(joined.images.classes or ()), joined.images, tuple(joined.notes))
+        labels = saved.label_classes(files[0], self._test, named=bool(self.options.names))
+        return Saved(self.task(joined.images.classes or ()), joined.images, tuple(joined.notes), {"labels": labels})
 
     @classmethod
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:

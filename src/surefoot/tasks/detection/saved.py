@@ -71,6 +71,17 @@ def unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined) -> 
     return Joined(ImageSet(str(path), ids, None, None, (), classes, outputs=outputs), truth, notes)
 
 
+def label_classes(file: SavedBoxes, joined: Joined, named: bool) -> dict[str, int]:
+    """The class, or -1, of each of the detector's own numbers. `named`: the user gave a file of their names."""
+    classes, truth = joined.images.classes or (), joined.truth
+    if file.names is not None and (named or not file.numbered_as_truth):
+        return {str(at): number for at, number in enumerate(positions(file.names, classes, str(file.path), set()))}
+    own = truth.classes or classes
+    numbers = positions(own, classes, str(file.path), set())
+    places = truth.class_ids.items() if file.numbered_as_truth and truth.class_ids else enumerate(range(len(own)))
+    return {str(label): numbers[place] for label, place in places}
+
+
 def _classified(file: SavedBoxes, truth: Annotations, classes: tuple[str, ...], notes: list[str]) -> Tensor:
     """The table with positions in `classes`, or -1 for a class that the truth does not annotate."""
     table, known, among = file.table.clone(), dict(enumerate(range(len(classes)))), "the truth's"

@@ -3,8 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -41,31 +41,59 @@ def maps_of(output: Output, size: Sequence[int]) -> dict[str, Tensor]:
     return maps
 
 
-def check_folder(folder: Path) -> None:
+def check_folder(folder: Path, flag: str = "task.maps") -> None:
     """Before any work is done, and so that nothing of the user's is overwritten."""
     if folder.exists() and not (folder / _MARKER).exists():
         held = [name for names in listing(folder) for name in names] if folder.is_dir() else ["a file"]
         if held:
-            raise InputError(f"{folder} holds {some(held, 3)}, and no maps. Give task.maps a new folder.")
+            raise InputError(f"{folder} holds {some(held, 3)}, and no maps. Give {flag} a new folder.")
+
+
+class MapFolder:
+    """KIND/CASE.png, or KIND/CASE.nii.gz beside NIfTI files. Only files that surefoot wrote are ever replaced."""
+
+    def __init__(self, folder: Path, method: str, flag: str, afresh: bool = False) -> None:
+        self._folder, self._flag, marker = folder, flag, folder / _MARKER
+        check_folder(folder, flag)
+        with self._writing():
+            folder.mkdir(parents=True, exist_ok=True)
+            if afresh:
+                _remove_earlier(folder)
+            self._ours = set(marker.read_bytes().splitlines()[1:] if marker.exists() and not afresh else ())
+            marker.write_bytes(b"".join(line + b"\n" for line in (os.fsencode(method), *sorted(self._ours))))
+
+    def write(self, case: str, maps: Mapping[str, Tensor], source: Path | None) -> None:
+        """`source` is the file whose place in space a volume takes."""
+        *above, last = [part for part in re.split(r"[/\\:]", case) if part.strip(".")] or ["_"]
+        for kind, values in maps.items():
+            name = Path(kind, *above, f"{last}.{'png' if values.dim() < 3 else 'nii.gz' if source else 'npy'}")
+            path = self._folder / name
+            with self._writing():
+                if os.fsencode(name) not in self._ours:
+                    if path.exists():
+                        raise InputError(
+                            f"{path} exists, and surefoot did not write it. Give {self._flag} a new folder."
+                        )
+                    self._ours.add(os.fsencode(name))
+                    with (self._folder / _MARKER).open("ab") as marker:
+                        marker.write(os.fsencode(f"{name}\n"))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                _write(path, values, source)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            mend = f"Give {self._flag} another folder."
+            raise InputError(f"{self._folder} cannot be written ({error.strerror}). {mend}") from error
 
 
 def write_maps(folder: Path, evidence: Evidence) -> None:
-    """KIND/CASE.png, or KIND/CASE.nii.gz for NIfTI masks."""
-    images = evidence.images
+    images, maps = evidence.images, MapFolder(folder, evidence.method, "task.maps", afresh=True)
     masks = images.targets.keys if isinstance(images.targets, Lazy) else [None] * len(images)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        _remove_earlier(folder)
-        (folder / _MARKER).write_bytes(os.fsencode(f"{evidence.method}\n"))
-        for case, mask, (batch, run) in zip(images.ids, masks, evidence.replay(range(len(images))), strict=True):
-            for kind, values in maps_of(run(), batch.targets[0].shape).items():
-                path = folder.joinpath(kind, *(part for part in re.split(r"[/\\:]", case) if part.strip(".")))
-                path.parent.mkdir(parents=True, exist_ok=True)
-                written = _write(path, values, mask.path if isinstance(mask, MaskFile) else None)
-                with (folder / _MARKER).open("ab") as marker:
-                    marker.write(os.fsencode(f"{written.relative_to(folder)}\n"))
-    except OSError as error:
-        raise InputError(f"{folder} cannot be written ({error.strerror}). Give task.maps another folder.") from error
+    for case, mask, (batch, run) in zip(images.ids, masks, evidence.replay(range(len(images))), strict=True):
+        maps.write(case, maps_of(run(), batch.targets[0].shape), mask.path if isinstance(mask, MaskFile) else None)
 
 
 def _remove_earlier(folder: Path) -> None:
@@ -80,8 +108,7 @@ def _remove_earlier(folder: Path) -> None:
                     (folder / parent).rmdir()
 
 
-def _write(stem: Path, values: Tensor, source: Path | None) -> Path:
-    path = Path(f"{stem}.{'png' if values.dim() < 3 else 'nii.gz' if source else 'npy'}")
+def _write(path: Path, values: Tensor, source: Path | None) -> None:
     if values.dim() == 3 and source:
         write_like(path, values.numpy(), source)
     elif values.dim() == 3:
@@ -93,4 +120,3 @@ def _write(stem: Path, values: Tensor, source: Path | None) -> Path:
         image = Image.fromarray(values.byte().numpy())
         image.putpalette(voc_colours().tobytes())
         image.save(path)
-    return path

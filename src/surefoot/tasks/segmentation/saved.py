@@ -116,22 +116,22 @@ def _folds(folder: Path) -> list[Path]:
         raise InputError(
             f"{folder} is not a folder. Give each member's outputs as a folder with an .npz for each image."
         )
-    if _arrays_in(folder):
+    if arrays_in(folder):
         return [folder]
     places = ("fold_[0-9]*/validation", "fold_all/validation", "validation")
     folds: list[Path] = next(filter(None, (sorted(folder.glob(place)) for place in places)), [])
-    if not folds or not all(map(_arrays_in, folds)):
+    if not folds or not all(map(arrays_in, folds)):
         raise InputError(f"{folder} holds no .npz files itself. Give the folder that does; nnU-Net needs --npz.")
     return folds
 
 
-def _arrays_in(folder: Path) -> dict[str, Path]:
+def arrays_in(folder: Path) -> dict[str, Path]:
     return {stem(name): folder / name for name in listing(folder)[1] if name.lower().endswith(".npz")}
 
 
 def _by_case(folders: Sequence[Path]) -> dict[str, list[Path]]:
     """Each member's file. Folders hold either the same cases, as members do, or none in common, as folds do."""
-    held = [(folder, _arrays_in(folder)) for folder in folders]
+    held = [(folder, arrays_in(folder)) for folder in folders]
     for (first, ours), (second, theirs) in combinations(held, 2):
         if ours.keys() & theirs.keys() and (odd := ours.keys() ^ theirs.keys()):
             raise InputError(

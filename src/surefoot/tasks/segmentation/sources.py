@@ -15,7 +15,7 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
-from surefoot.data.files import Split, in_threads, set_of_files
+from surefoot.data.files import Split, in_threads, is_image, listing, set_of_files
 from surefoot.tasks.segmentation import coco
 from surefoot.tasks.segmentation.encoding import colour_codes
 from surefoot.tasks.segmentation.layouts import (
@@ -76,6 +76,15 @@ def open_unlabelled(source: Any, split: Split) -> ImageSet:
         if volumes := {name: file for name, file in cases.items() if is_nifti(file.name)}:
             return _images(path, path, with_channels(volumes))
     return open_images(source, split, labelled=False)
+
+
+def open_folder(path: Path) -> ImageSet | None:
+    """All the pictures or volumes under a folder that has some of its own, named as they are beside masks."""
+    if not path.is_dir() or not any(is_image(name) or is_nifti(name) for name in listing(path)[1]):
+        return None
+    cases = cases_in(path)
+    volumes = all(is_nifti(file.name) for file in cases.values())
+    return _images(path, path, with_channels(cases) if volumes else {name: (file,) for name, file in cases.items()})
 
 
 def grouped(images: ImageSet, pattern: str) -> ImageSet:

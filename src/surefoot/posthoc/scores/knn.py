@@ -8,7 +8,8 @@ from torch import Tensor
 from surefoot.core.pipeline import Reference
 from surefoot.posthoc.scores.features import FeatureScore, Tensors, unit
 
-_CHUNK = 1 << 24  # similarities in memory at a time
+_CHUNK = 7 << 20  # similarities in memory at a time
+_GROUP = 16
 
 
 class Knn(FeatureScore):
@@ -33,7 +34,21 @@ def kth_distance(bank: Tensor, features: Tensor, k: float) -> Tensor:
     queries = unit(features)
     # An exported graph cannot loop over a batch of unknown size.
     chunks = [queries] if torch.compiler.is_exporting() else queries.split(max(1, _CHUNK // len(bank)))
-    places = torch.cat([(chunk @ bank.T).topk(math.ceil(k)).indices[:, math.floor(k) - 1 :] for chunk in chunks])
+    places = torch.cat([_highest(chunk @ bank.T, math.ceil(k))[:, math.floor(k) - 1 :] for chunk in chunks])
     # Taken anew, since 2 - 2 cos loses the digits of a short distance.
     distances = [torch.linalg.vector_norm(bank[place] - queries, dim=1) for place in places.unbind(1)]
     return distances[0] + k % 1 * (distances[-1] - distances[0])
+
+
+def _highest(values: Tensor, count: int) -> Tensor:
+    """`topk`'s indices, sooner: the best values can only be in the groups with the best maxima, or left over."""
+    width = values.shape[1]
+    groups = width // _GROUP
+    if groups < 8 * count:
+        return values.topk(count).indices
+    maxima = values[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(1)
+    starts = torch.arange(_GROUP, device=values.device)[:, None] * groups
+    places = (maxima.topk(count, sorted=False).indices[:, None] + starts).flatten(1)
+    left = torch.arange(groups * _GROUP, width, device=values.device)
+    places = torch.cat([places, left.expand(values.shape[0], -1)], 1)
+    return places.gather(1, values.gather(1, places).topk(count).indices)

@@ -1,0 +1,52 @@
+"""Fitting kNN, Mahalanobis and ViM on 50,000 x 512 features and applying them to 10,000, against pytorch-ood.
+
+Both sides get the whole bank, search it exactly, and must give the same scores.
+"""
+
+import torch
+from pytorch_ood.detector import KNN, Mahalanobis, ViM
+from timing import best_seconds, show
+from torch.nn.functional import normalize
+
+from surefoot.core.pipeline import Reference
+from surefoot.posthoc.scores.catalogue import SCORES
+
+IMAGES, QUERIES, WIDTH = 50_000, 10_000, 512
+
+
+def compare(classes):
+    centres, mixing = torch.randn(classes, WIDTH), torch.randn(WIDTH, WIDTH) * torch.logspace(-1, -2.5, WIDTH)[:, None]
+    labels = torch.randint(classes, (IMAGES + QUERIES,))
+    features, queries = (centres[labels] + torch.randn(len(labels), WIDTH) @ mixing).relu().split([IMAGES, QUERIES])
+    labels, weight, bias, found = labels[:IMAGES], centres / 20, torch.randn(classes) / 10, {}
+
+    def ours(name):
+        score = SCORES[name]
+        found[name, "ours"] = score.measure(score.fitted(Reference(features, labels, weight, bias)), queries)
+
+    def theirs(name):
+        if name == "mahalanobis":  # theirs is half the distance, under the scatter in place of the covariance
+            scores = (
+                2
+                * IMAGES
+                * Mahalanobis(None).fit_features(normalize(features), labels).predict_features(normalize(queries))
+            )
+        else:
+            detector = KNN(None, k=50) if name == "knn" else ViM(None, WIDTH // 2, weight, bias)
+            scores = detector.fit_features(features, labels).predict_features(queries)
+        found[name, "theirs"] = -scores.float()
+
+    totals = torch.zeros(2)
+    for name in ("knn", "mahalanobis", "vim"):
+        seconds = best_seconds(lambda n=name: ours(n), lambda n=name: theirs(n), repeats=1, warm_up=False)
+        error = (found[name, "ours"] - found[name, "theirs"]).abs().max() / found[name, "theirs"].std()
+        assert error < 0.05, (name, error)
+        show(f"{name}, {classes} classes (differs by {error:.0e} of the spread)", seconds[0], "pytorch-ood", seconds[1])
+        totals += torch.tensor(seconds)
+    show(f"all three, {classes} classes", totals[0], "pytorch-ood", totals[1])
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    for count in (10, 100):
+        compare(count)

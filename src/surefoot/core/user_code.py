@@ -81,6 +81,22 @@ def imported_files() -> tuple[Path, ...]:
     return tuple(dict.fromkeys(Path(str(module.__file__)) for module in modules))
 
 
+def forget_if_edited(since: float) -> None:
+    """For a process that outlives a run: if any of the user's modules has changed, all are imported anew."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") or "" for name, module in list(sys.modules.items())}
+    own = {
+        name: Path(file)
+        for name, file in files.items()
+        if file.endswith(".py")
+        and not file.startswith(_INSTALLED)
+        and not name.startswith("_")
+        and Path(file).is_absolute()
+    }
+    if any(path.is_file() and path.stat().st_mtime > since for path in own.values()):
+        for name in own:
+            del sys.modules[name]
+
+
 def code_digest(code: Any) -> str:
     """A hash of a function, class or other callable that changes when its file or its captured values do."""
     if isinstance(code, UserFunction):

@@ -18,13 +18,14 @@ from surefoot.core.devices import full_precision
 from surefoot.core.errors import InputError
 from surefoot.core.storage import Entry
 from surefoot.core.task import Task
-from surefoot.core.user_code import blaming, import_file
+from surefoot.core.user_code import blaming, forget_if_edited, import_file
 from surefoot.core.version import __version__
 from surefoot.engine.jobs import Entries, Runner
 from surefoot.engine.settings import Settings
 from surefoot.engine.shipping import Parcel, own_parts
 from surefoot.engine.workbench import Workbench, choose_device
 
+_STARTED = time.time()
 _ONE_AT_A_TIME = threading.Lock()  # training seeds torch's global generator
 
 
@@ -45,6 +46,7 @@ class Site:
     def bench(self) -> Workbench:
         if self.version != __version__:
             raise InputError(f"A worker has surefoot {__version__}, not {self.version}. Install the same everywhere.")
+        forget_if_edited(_STARTED)
         for path in self.code:
             with suppress(OSError, InputError):  # if this run needs it, opening the job will say so
                 import_file(path)

@@ -17,7 +17,7 @@ def test_a_study_learns_and_leaves_a_run_that_opens_again(study_file, tmp_path, 
     assert torch.equal(state, torch.get_rng_state())
     assert results["accuracy"] > 0.7
     assert results.findings.images == {"train": 90, "validation": 30, "test": 60}
-    assert sum(title.startswith("Training") for title in watcher.take()) == 4  # the ensemble reuses vanilla
+    assert sum(title.startswith("Training network") for title in watcher.take()) == 4  # the ensemble reuses vanilla
     metrics = read_metrics(tmp_path / "run")
     assert metrics["vanilla", "test", "none", "0", "accuracy"][0] == pytest.approx(results["accuracy"])
     assert {key[0] for key in metrics if key[1:4] == ("test", "noise", "0.3")} == set(results.methods)

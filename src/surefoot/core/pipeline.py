@@ -22,6 +22,7 @@ class Decision:
     accepted: Tensor
     unfamiliar: Tensor  # referred because the input is new to the model, rather than because it is unsure
     prediction_set: Tensor | None = None  # (rows, classes) booleans
+    shown: Tensor | None = None  # for boxes: the others are too weak to be either accepted or referred
 
 
 @dataclass(frozen=True)

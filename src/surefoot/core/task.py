@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch, ImageSet
-from surefoot.core.pipeline import Output, Raw, Rows
+from surefoot.core.pipeline import Output, Raw, Rows, Stage
+from surefoot.core.sample import Sample
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Evaluation, Outcomes, Tally
 
@@ -81,6 +82,32 @@ class Task(ABC):
     @abstractmethod
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         """What to count. One must be a Ranking, from which the out-of-distribution metrics are made."""
+
+    @property
+    @abstractmethod
+    def decider(self) -> Stage:
+        """The kind of last stage that a guard has, before its thresholds are set."""
+
+    @abstractmethod
+    def sample(self, output: Output, batch: Batch, most: int) -> Sample:
+        """The answers that a guard is judged by. Where an image has too many, `most` are drawn at random."""
+
+    def sought(self, output: Output, batch: Batch, most: int, classes: Tensor) -> Sample:
+        """A row for each thing of these classes (booleans), with the answer that would find it."""
+        sample = self.sample(output, batch, most)
+        assert sample.truth is not None
+        return sample.select(classes.to(sample.truth.device)[sample.truth])
+
+    def false_alarms(self, sample: Sample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
+        """For each image: the rows raised for these classes without cause, and what that is out of."""
+        assert sample.truth is not None
+        others = ~classes[sample.truth]
+        return sample.by_image(raised & others, images), sample.by_image(others, images)
+
+    @property
+    def class_groups(self) -> Mapping[str, Sequence[int]]:
+        """Names that `max_miss` takes beside the classes'. The first is meant where it names none."""
+        return {}
 
     @property
     def training_settings(self) -> object:

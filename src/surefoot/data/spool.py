@@ -29,7 +29,7 @@ class Spool:
 
     def put(self, key: Hashable, value: Any) -> None:
         with self._lock:
-            if self._end >= self._budget:
+            if self._end >= self._budget or key in self._offsets:
                 return
             try:
                 self._file.seek(self._end)

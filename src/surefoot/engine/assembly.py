@@ -65,7 +65,7 @@ class _Replay:
         test = self.trials.test
         for position in positions:
             (batch,) = test.load(torch.tensor([position]))
-            version = int(test.folds[position]) if self.trials.held_out is test else WHOLE
+            version = int(test.folds[position]) if self.trials.crossed else WHOLE
             yield batch, partial(self.method.pipelines[version], batch)
 
 

@@ -15,7 +15,7 @@ from surefoot.data.splits import block_count
 from surefoot.data.stream import Feed
 from surefoot.engine.fitting import Method
 from surefoot.engine.jobs import Entries, finish
-from surefoot.engine.material import earlier_work
+from surefoot.engine.material import earlier_work, keep_work
 from surefoot.engine.roster import WHOLE
 from surefoot.engine.store import evaluation_entry, evaluation_from
 from surefoot.engine.workbench import Workbench
@@ -32,6 +32,7 @@ class Trial:
     cross_fitted: bool  # each fold is judged by the versions that never saw it
     shift: Shift | None = None
     strength: float = 0
+    kept: bool = False  # the guard will want these outputs again
 
     @property
     def key(self) -> str:
@@ -114,15 +115,19 @@ def _count(
 ) -> dict[str, Ledger]:
     task, feed = bench.task, trial.feed
     layout = Layout(len(task.classes), block_count(feed.groups), bench.settings.bins)
-    ledgers = {name: Ledger(task.tallies(trial.scope), layout) for name in methods}
+    judges = {name: method.judges or (task,) * (WHOLE + 1) for name, method in methods.items()}
+    ledgers = {name: Ledger(judges[name][WHOLE].tallies(trial.scope), layout) for name in methods}
     for fold, batch in feed.batches():
-        pipelines = [method.pipelines[fold if trial.cross_fitted else WHOLE] for method in methods.values()]
+        version = fold if trial.cross_fitted else WHOLE
+        pipelines = [method.pipelines[version] for method in methods.values()]
         shared: dict[Any, Any] = {}
         if trial.shift is None:
             shared = earlier_work(bench, feed, batch, pipelines)
         else:
             batch = shifted(task, batch, trial.shift, trial.strength)
-        for pipeline, ledger in zip(pipelines, ledgers.values(), strict=True):
-            ledger.update(task.outcomes(bench.checked(pipeline(batch, shared), batch, feed), batch))
+        for pipeline, (name, ledger) in zip(pipelines, ledgers.items(), strict=True):
+            ledger.update(judges[name][version].outcomes(bench.checked(pipeline(batch, shared), batch, feed), batch))
+        if trial.kept:
+            keep_work(bench, feed, batch, pipelines, shared)
         advance(len(batch))
     return ledgers

@@ -1,35 +1,42 @@
-"""The comparison itself: plan, enter, fit, advise, evaluate."""
+"""The comparison itself: plan, enter, fit, advise, certify, evaluate."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from surefoot.engine.advice import advise
 from surefoot.engine.assembly import assemble, method_info
-from surefoot.engine.evaluation import Trial, evaluate
-from surefoot.engine.findings import CLEAN, Advice, Findings
-from surefoot.engine.fitting import Method, fit_methods
+from surefoot.engine.evaluation import evaluate
+from surefoot.engine.findings import Findings
+from surefoot.engine.fitting import fit_methods
+from surefoot.engine.guarding import Safeguard, make_guard, named_recipe
 from surefoot.engine.lineup import left_out, line_up
 from surefoot.engine.material import Material
 from surefoot.engine.progress import Plan
 from surefoot.engine.roster import Roster
-from surefoot.engine.trials import Evaluations, Trials
+from surefoot.engine.trials import Trials
 from surefoot.methods.recipes import Recipe
 
 
-def run_experiment(trials: Trials, roster: Roster) -> Findings:
+def run_experiment(trials: Trials, roster: Roster) -> tuple[Findings, Safeguard]:
     return trials.bench.within_memory(lambda: _compare(trials, roster))
 
 
-def _compare(trials: Trials, roster: Roster) -> Findings:
+def _compare(trials: Trials, roster: Roster) -> tuple[Findings, Safeguard]:
     bench, train = trials.bench, trials.sets.train
     recipes, skipped = line_up(bench, roster, trials.held_out.groups, unknowns=bool(trials.sets.ood))
+    named_recipe(bench, roster)
     _announce(trials, roster, recipes, skipped)
     roster.prepare(recipes)
     material = Material(bench, trials.held_out, None if train is None else bench.feed(train, trials.preprocess))
     methods, unfit = fit_methods(material, [roster.enter(recipe) for recipe in recipes])
     for recipe in (recipe for recipe in recipes if recipe.name in unfit):
         skipped |= left_out(bench, recipe, unfit[recipe.name])
-    evaluations = trials.evaluate(methods)
-    return assemble(trials, methods, evaluations, _advice(trials, methods, evaluations), skipped)
+    trial, infos = trials.for_advice, list(map(method_info, methods.values()))
+    judged, basis = evaluate(bench, replace(trial, kept=True), methods), "test" if trials.crossed else "validation"
+    advice = advise(infos, judged, bench.task.profile, trial.resampling(bench.settings.seed), basis)
+    guard = make_guard(trials, material, roster, methods, advice.any_cost.method)
+    findings = assemble(trials, methods, trials.evaluate(methods, guard.method, judged), advice, skipped)
+    return replace(findings, guard=guard.info), guard
 
 
 def _announce(trials: Trials, roster: Roster, recipes: Sequence[Recipe], skipped: dict[str, str]) -> None:
@@ -46,13 +53,3 @@ def _announce(trials: Trials, roster: Roster, recipes: Sequence[Recipe], skipped
         seconds=roster.estimate_seconds(recipes, images),
     )
     bench.progress.plan(plan)
-
-
-def _advice(trials: Trials, methods: dict[str, Method], evaluations: Evaluations) -> Advice:
-    bench, basis, trial = trials.bench, "test", trials.by_condition[CLEAN]
-    judged = {name: evaluations[name, CLEAN] for name in methods}
-    if trials.held_out is not trials.test and len(methods) > 1:
-        basis, trial = "validation", Trial("Validation images", trials.held_out, "labelled", cross_fitted=True)
-        judged = evaluate(bench, trial, methods)
-    infos = list(map(method_info, methods.values()))
-    return advise(infos, judged, bench.task.profile, trial.resampling(bench.settings.seed), basis)

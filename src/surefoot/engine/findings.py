@@ -7,6 +7,7 @@ from typing import NamedTuple
 from surefoot.core.exhibits import Gallery, Picture, Profile, Table
 from surefoot.core.tally import Estimate, Evaluation, Resampling
 from surefoot.data.splits import block_count
+from surefoot.engine.guard_info import GuardInfo
 from surefoot.metrics.abstention import Terms
 from surefoot.metrics.intervals import resample
 
@@ -67,6 +68,7 @@ class Findings:
     advice: Advice
     images: Mapping[str, int]  # in each set: train, validation, test and the out-of-distribution ones
     groups: int  # independent units in the test set
+    guard: GuardInfo | None = None  # its evaluations go by the method name GUARD
     sweeps: tuple[Sweep, ...] = ()
     ood: tuple[str, ...] = ()
     terms: Terms = field(default_factory=Terms)

@@ -1,19 +1,29 @@
 """The job that fits calibrators and scores: once on all the held-out images, and once without each fold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 
 from surefoot.core.digest import digest
-from surefoot.core.pipeline import Inapplicable, Pipeline, Rows, Stage
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Inapplicable, Output, Pipeline, Rows, Stage
 from surefoot.core.storage import Entry
+from surefoot.core.tally import Outcomes, Tally
+from surefoot.core.task import Scope
 from surefoot.data.splits import FOLDS
 from surefoot.engine.material import Material
 from surefoot.engine.roster import WHOLE, Entrant
 from surefoot.posthoc.calibrators import CALIBRATORS
 from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.posthoc.stages import stages_entry, stages_from
+
+
+class Judge(Protocol):
+    def tallies(self, scope: Scope) -> Sequence[type[Tally]]: ...
+
+    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]: ...
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class Method:
     entrant: Entrant
     pipelines: tuple[Pipeline, ...]  # one for each of the entrant's versions
     key: str
+    judges: tuple[Judge, ...] = ()  # for each version, where it is not judged as the task judges
 
 
 def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[str, Method], dict[str, str]]:

@@ -9,7 +9,7 @@ from surefoot.methods.recipes import Recipe, parse_recipe
 from surefoot.posthoc.calibrators import CALIBRATORS
 from surefoot.posthoc.scores.catalogue import SCORES
 
-_FEWEST_GROUPS = 5  # to calibrate on unasked
+FEWEST_GROUPS = 5  # to calibrate on unasked
 _FOR_UNKNOWNS = ("vanilla+energy", "vanilla+knn", "vanilla+gate")
 
 
@@ -22,7 +22,7 @@ def line_up(bench: Workbench, roster: Roster, groups: int, unknowns: bool) -> tu
     skipped: dict[str, str] = {}
     for recipe in sorted(dict.fromkeys(parsed), key=lambda recipe: recipe.name != "vanilla"):
         reason = roster.obstacle(recipe)
-        if "+" in recipe.name and groups < (2 if asked else _FEWEST_GROUPS):
+        if "+" in recipe.name and groups < (2 if asked else FEWEST_GROUPS):
             reason = reason or "there are too few images, or groups of them, to fit on some and judge on others"
         if reason:
             skipped |= left_out(bench, recipe, reason)

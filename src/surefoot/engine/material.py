@@ -46,8 +46,7 @@ class Material:
                     rows = bench.task.rows(replace(output, member_logits=None, features=None), batch)
                     samples[source, False].add(rows)
                     samples[source, True].add(rows if output.member_logits is None else bench.task.rows(output, batch))
-                    if batch.images is not None:
-                        bench.spool.put(_spool_key(feed, batch, versions[fold]), output)
+                keep_work(bench, feed, batch, [versions[fold] for versions in missing.values()], shared)
                 advance(len(batch))
         self._rows |= {key: sample.rows() for key, sample in samples.items()}
 
@@ -90,6 +89,12 @@ def earlier_work(bench: Workbench, feed: Feed, batch: Batch, pipelines: Sequence
     keys = {each.sampling: _spool_key(feed, batch, each) for each in pipelines}
     found = {sampling: bench.spool.get(key) for sampling, key in keys.items()}
     return {sampling: output for sampling, output in found.items() if output is not None}
+
+
+def keep_work(bench: Workbench, feed: Feed, batch: Batch, pipelines: Sequence[Pipeline], done: dict[Any, Any]) -> None:
+    """For `earlier_work` to find."""
+    for pipeline in pipelines if batch.images is not None else ():
+        bench.spool.put(_spool_key(feed, batch, pipeline), done[pipeline.sampling])
 
 
 def _reference(network: Network, features: torch.Tensor, rows: Rows, held_out: bool) -> Reference:

@@ -63,8 +63,9 @@ def _run_model(
     sets.notes += intake.notes
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
     bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress, runner)
+    sets.reserve(settings.guard.reserved_share, settings.seed)
     trials = Trials(bench, sets, model.preprocess, shifts)
-    findings = run_experiment(trials, NetworkRoster(bench, model, sets, trials.held_out, from_scratch))
+    findings, _ = run_experiment(trials, NetworkRoster(bench, model, sets, trials.held_out, from_scratch))
     pixels = trials.test.first().images
     assert pixels is not None
     seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")
@@ -104,8 +105,9 @@ def run_saved(
         )
     sets.keep_apart()
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
+    sets.reserve(settings.guard.reserved_share, settings.seed)
     trials = Trials(_workbench(saved.task, settings, folder, progress, Runner()), sets, Preprocess())
-    return run_experiment(trials, SavedRoster(len(members)))
+    return run_experiment(trials, SavedRoster(len(members)))[0]
 
 
 def _workbench(

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.data.files import Split
-from surefoot.data.splits import found_in, hold_out, sample, subset
+from surefoot.data.splits import FOLDS, found_in, group_ranks, hold_out, sample, subset
 from surefoot.engine.settings import DataOptions, OodSet
 from surefoot.tasks.intake import Intake
 
@@ -24,6 +26,8 @@ class Sets:
     shifted: dict[str, ImageSet] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    reserved: ImageSet | None = None  # only ever tests a promise
+    unreserved: ImageSet | None = None  # the rest of the test set, where that had to give the reserve
 
     def __post_init__(self) -> None:
         for name in self.ood.keys() & set(RESERVED):
@@ -52,6 +56,21 @@ class Sets:
         for other, role in ((self.train, "training"), (self.validation, "validation")):
             if other is not None:
                 self.shifted = {name: self._without(each, name, other, role) for name, each in self.shifted.items()}
+
+    def reserve(self, share: float, seed: int) -> None:
+        """Before anything is trained, fitted or chosen. Taking the last groups leaves every other in its fold."""
+        source = self.validation or self.test
+        ranks = group_ranks(source, seed, "blocks") if share else torch.zeros(1)
+        left = max(FOLDS, round((1 - share) * (int(ranks.max()) + 1)))
+        if ranks.max() < left:
+            return
+        rest, self.reserved = subset(source, ranks < left), subset(source, ranks >= left)
+        self.validation, self.unreserved = (rest, None) if self.validation else (None, rest)
+        role = "validation" if self.validation else "test"
+        self.notes.append(
+            f"{len(self.reserved):,} of the {len(source):,} {role} images were reserved for the guard's promise: "
+            "nothing was fitted or chosen on them."
+        )
 
     def _without(self, images: ImageSet, role: str, other: ImageSet, other_role: str) -> ImageSet:
         found = found_in(images, other)

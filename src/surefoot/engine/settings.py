@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from surefoot.core.options import Options
+from surefoot.engine.guard_options import GuardOptions
 from surefoot.methods.heads.confidence import ConfidenceOptions
 from surefoot.methods.heads.evidential import EvidentialOptions
 from surefoot.methods.training import TrainingOptions
@@ -85,6 +86,7 @@ class Settings(Options):
     model: ModelOptions = Field(default_factory=ModelOptions)
     data: DataOptions = Field(default_factory=DataOptions)
     training: TrainingOptions = Field(default_factory=TrainingOptions)
+    guard: GuardOptions = Field(default_factory=GuardOptions)
     dropout: DropoutOptions = Field(default_factory=DropoutOptions)
     evidential: EvidentialOptions = Field(default_factory=EvidentialOptions)
     learned_confidence: ConfidenceOptions = Field(default_factory=ConfidenceOptions)

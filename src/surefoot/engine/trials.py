@@ -1,6 +1,6 @@
 """The sets and shifts that a run evaluates its methods on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,9 +11,10 @@ from surefoot.core.shift import Shift
 from surefoot.core.tally import Evaluation
 from surefoot.data.stream import Feed
 from surefoot.engine.abstention import with_abstention
-from surefoot.engine.evaluation import Trial, evaluate_all, shifted
+from surefoot.engine.evaluation import Trial, evaluate, evaluate_all, shifted
 from surefoot.engine.findings import CLEAN, Condition, Sweep
 from surefoot.engine.fitting import Method
+from surefoot.engine.guard_info import GUARD
 from surefoot.engine.sets import Sets
 from surefoot.engine.workbench import Workbench
 from surefoot.tasks.pictures import picture
@@ -37,11 +38,27 @@ class Trials:
     @cached_property
     def held_out(self) -> Feed:
         """What calibrators are fitted and methods chosen on. Where that is the test set, it is cross-fitted."""
-        return self.test if self.sets.validation is None else self.bench.feed(self.sets.validation, self.preprocess)
+        images = self.sets.validation or self.sets.unreserved
+        return self.test if images is None else self.bench.feed(images, self.preprocess)
+
+    @cached_property
+    def reserved(self) -> Feed | None:
+        return None if self.sets.reserved is None else self.bench.feed(self.sets.reserved, self.preprocess)
+
+    @property
+    def crossed(self) -> bool:
+        return self.sets.validation is None
+
+    @cached_property
+    def for_advice(self) -> Trial:
+        if self.held_out is self.test:
+            return self.by_condition[CLEAN]
+        title = "Test images that are not reserved" if self.crossed else "Validation images"
+        return Trial(title, self.held_out, "labelled", cross_fitted=True)
 
     @cached_property
     def by_condition(self) -> dict[Condition, Trial]:
-        crossed = self.held_out is self.test
+        crossed = self.crossed
         trials = {CLEAN: Trial("Clean test images", self.test, "detailed", crossed)}
         for name, images in self.sets.ood.items():
             feed = self.test.beside(images)
@@ -63,9 +80,15 @@ class Trials:
         usual = max(50, _SHIFTED_VALUES // torch.Size(self.test.shape).numel())
         return self.test.part(self.bench.settings.data.shift_limit or usual)
 
-    def evaluate(self, methods: dict[str, Method]) -> Evaluations:
-        found = zip(self.by_condition, evaluate_all(self.bench, self.by_condition.values(), methods), strict=True)
-        evaluations = {(name, condition): each[name] for condition, each in found for name in methods}
+    def evaluate(self, methods: dict[str, Method], guard: Method, judged: Mapping[str, Evaluation]) -> Evaluations:
+        """The guard rides along. `judged` is what `for_advice` gave, which may be the clean test set already."""
+        trials, evaluations = dict(self.by_condition), {}
+        if trials[CLEAN] is self.for_advice:
+            clean = {**judged, **evaluate(self.bench, trials.pop(CLEAN), {GUARD: guard})}
+            evaluations = {(name, CLEAN): evaluation for name, evaluation in clean.items()}
+        found = evaluate_all(self.bench, trials.values(), {**methods, GUARD: guard})
+        for condition, by_name in zip(trials, found, strict=True):
+            evaluations |= {(name, condition): evaluation for name, evaluation in by_name.items()}
         return with_abstention(evaluations, methods, self.by_condition, self.bench.settings)
 
     def sweeps(self) -> Iterator[Sweep]:
@@ -82,7 +105,7 @@ class Trials:
             yield Sweep(shift.name, shift.unit, shift.strengths, tuple(samples))
 
     def notes(self, fitted: bool) -> Iterator[str]:
-        if fitted and self.held_out is self.test:
+        if fitted and self.crossed:
             yield "With no validation set, each fifth of the test images was calibrated on the other four fifths."
         elif fitted:
             yield "Calibrators were fitted, and methods chosen, on the validation images alone."

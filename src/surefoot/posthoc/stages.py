@@ -7,9 +7,10 @@ from torch import Tensor
 from surefoot.core.pipeline import Stage
 from surefoot.core.storage import Entry
 from surefoot.posthoc.calibrators import CALIBRATION_STAGES
+from surefoot.posthoc.decider import DECIDERS
 from surefoot.posthoc.scores.catalogue import SCORES
 
-STAGES: dict[str, type[Stage]] = {**CALIBRATION_STAGES, **SCORES}
+STAGES: dict[str, type[Stage]] = {**CALIBRATION_STAGES, **SCORES, **DECIDERS}
 
 
 def stages_entry(stages: Sequence[Stage]) -> Entry:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output, Raw, Rows
+from surefoot.core.sample import Sample
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Outcomes, Tally
 from surefoot.core.task import Criterion, Evidence, Scope
@@ -18,6 +19,7 @@ from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import Confusion, PerClass
 from surefoot.metrics.ranking import ExactRanking
+from surefoot.posthoc.decider import ClaimDecider, Decider
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
 from surefoot.tasks.claims import claim_outcomes
 from surefoot.tasks.classification.exhibits import class_table, mistakes_gallery, mistakes_table
@@ -56,6 +58,13 @@ class Classification(Categorical):
         details = [PerClass, Confusion] if scope == "detailed" else []
         return [Means, Calibration, ClasswiseCalibration, ExactRanking, *details]
 
+    @property
+    def decider(self) -> Decider:
+        return Decider({})
+
+    def sample(self, output: Output, batch: Batch, most: int) -> Sample:
+        return Sample(output, batch.targets, torch.arange(len(batch), device=output.logits.device))
+
     def tables(self, evidence: Evidence) -> Sequence[Table]:
         return [class_table(evidence, self.classes), mistakes_table(evidence, self.classes)]
 
@@ -70,6 +79,10 @@ class TopClassOnly(Classification):
     @property
     def profile(self) -> Profile:
         return replace(super().profile, ranked_by="hit_nll", headline=("accuracy", "hit_nll", "ece", "auroc"))
+
+    @property
+    def decider(self) -> Decider:
+        return ClaimDecider({})
 
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
         ((saved,),) = passes

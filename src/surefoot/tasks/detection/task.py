@@ -1,6 +1,6 @@
 """Detection: each box at or above the score threshold is one outcome."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output, Raw, Rows
+from surefoot.core.sample import Sample
 from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Outcomes, Tally
@@ -20,13 +21,14 @@ from surefoot.core.task import Evidence, Scope, Task
 from surefoot.metrics.calibration import Calibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.ranking import ExactRanking
+from surefoot.posthoc.decider import FAR, Decider, ShowingDecider
 from surefoot.tasks.claims import claim_outcomes
 from surefoot.tasks.detection import exhibits, pictures
 from surefoot.tasks.detection.answers import Answers
 from surefoot.tasks.detection.boxes import ORDINARY, warped
 from surefoot.tasks.detection.export import save_boxes
 from surefoot.tasks.detection.heads import Anchored
-from surefoot.tasks.detection.matching import HIT
+from surefoot.tasks.detection.matching import HIT, IGNORED
 from surefoot.tasks.detection.merging import Merger
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.precision import AveragePrecision
@@ -70,7 +72,9 @@ class Detection(Task):
         log_odds = answers.scores.logit(1e-7).float()
         claims = torch.stack([torch.zeros_like(log_odds), log_odds], 1)
         by_class = None if answers.logits is None else answers.logits[:, None].float()
-        return Output(claims, answers.labels, extras={"boxes": answers}, member_logits=by_class)
+        return Output(
+            claims, answers.labels, extras={"boxes": answers, "raw": answers.scores.float()}, member_logits=by_class
+        )
 
     def rows(self, output: Output, batch: Batch) -> Rows:
         answers: Answers = output.extras["boxes"]
@@ -105,6 +109,31 @@ class Detection(Task):
             "described": partial(answers.described, rows, positions),
         }
         return [replace(outcomes, extras=extras)]
+
+    @property
+    def decider(self) -> Decider:
+        return ShowingDecider({"shown": torch.tensor(self.options.threshold * (1 - 1e-7))})
+
+    @property
+    def class_groups(self) -> Mapping[str, Sequence[int]]:
+        return {"objects": range(len(self.classes))}
+
+    def sample(self, output: Output, batch: Batch, most: int) -> Sample:
+        answers: Answers = output.extras["boxes"]
+        truth = None if batch.targets is None else answers.labels.where(answers.fate == HIT, -1)
+        return Sample(output, truth, answers.images).select(answers.fate != IGNORED)
+
+    def sought(self, output: Output, batch: Batch, most: int, classes: Tensor) -> Sample:
+        """Matching goes by falling score, so the box that finds an object does so at any threshold that shows it."""
+        answers: Answers = output.extras["boxes"]
+        labels, partners = answers.objects[:, 4].long(), torch.from_numpy(answers.matches.partner)
+        raw = torch.full((len(labels),), -FAR)
+        raw[partners[partners >= 0]] = output.extras["raw"][partners >= 0]
+        objects = Sample(Output(raw.new_zeros(len(raw), 2), labels, extras={"raw": raw}), labels, answers.object_images)
+        return objects.select((answers.objects[:, 5] == ORDINARY) & classes[labels])
+
+    def false_alarms(self, sample: Sample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
+        return sample.by_image(raised & (sample.truth == -1), images), torch.ones(images)
 
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         if scope == "unlabelled":

@@ -1,6 +1,6 @@
 """Semantic segmentation: each pixel that is not void is one outcome."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch.nn import functional
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output, Raw, Rows
+from surefoot.core.sample import Sample
 from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Outcomes, Tally, places_above
@@ -21,9 +22,11 @@ from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import PerClass
 from surefoot.metrics.ranking import HistogramRanking
+from surefoot.posthoc.decider import Decider, GrowingDecider
 from surefoot.posthoc.row_sample import RowSample
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized, resized_mask, warped_mask
+from surefoot.tasks.segmentation.probing import drawn_pixels
 from surefoot.tasks.segmentation.tallies import Cases, Overlap, Piece
 from surefoot.tasks.segmentation.votes import Votes
 
@@ -133,6 +136,20 @@ class Segmentation(Categorical):
                 (truth if among is None else truth.index_select(0, among)).long(),
                 among,
             )
+
+    @property
+    def decider(self) -> Decider:
+        return GrowingDecider({})
+
+    @property
+    def class_groups(self) -> Mapping[str, Sequence[int]]:
+        return {} if self.background is None else {"foreground": self.foreground.nonzero()[:, 0].tolist()}
+
+    def sample(self, output: Output, batch: Batch, most: int) -> Sample:
+        return drawn_pixels(output, batch, most)
+
+    def sought(self, output: Output, batch: Batch, most: int, classes: Tensor) -> Sample:
+        return drawn_pixels(output, batch, most, classes)
 
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         if scope == "unlabelled":

@@ -1,0 +1,66 @@
+"""What a guard does and what it promises, as plain data and in words."""
+
+import math
+from dataclasses import dataclass
+
+GUARD = "guard"  # the method name that its own metrics go by
+
+
+@dataclass(frozen=True)
+class Promise:
+    subject: str  # the watched class; empty for the error among accepted answers
+    asked: float
+    bound: float | None  # what was certified: the level asked for, a higher one, or nothing
+    expected: bool  # it bounds an expectation, rather than holding with 95% confidence
+    groups: int  # the reserved ones that bear on it
+    needed: int | None  # held-out images in all for the level asked; None where more would not seem to help
+
+    @property
+    def kept(self) -> bool:
+        return self.bound is not None and self.bound <= self.asked
+
+    @property
+    def metric(self) -> str:
+        return f"missed:{self.subject}" if self.subject else "answered_error"
+
+    def at_most(self, level: float) -> str:
+        """Rounded up, so that the words never promise more than the number."""
+        share = f"at most {level * 100:g}%" if level == self.asked else f"at most {math.ceil(level * 1000) / 10:g}%"
+        if not self.subject:
+            return f"{share} of accepted answers are wrong"
+        if self.expected:
+            return f"{share} of an image's “{self.subject}” is missed"
+        return f"{share} of “{self.subject}” is accepted under another label"
+
+    def __str__(self) -> str:
+        """Empty where nothing was certified."""
+        how = "On average" if self.expected else "With 95% confidence"
+        return "" if self.bound is None else f"{how}, {self.at_most(self.bound)}."
+
+
+@dataclass(frozen=True)
+class GuardInfo:
+    method: str
+    description: str
+    units: str
+    promises: tuple[Promise, ...]  # all that were asked for, kept or not
+    held_out: int  # images that it was fitted on
+    reserved: int  # images that only tested it
+    grouped: bool  # images come in groups
+    dense: bool  # an image has many answers
+    confidence: float  # the least that it accepts
+    unfamiliar: float  # the share of familiar inputs that its gate refers; 0 without one
+    sets: str  # "lac", "aps" or none
+    coverage: float
+    per_class: bool
+    always_in_sets: int  # classes that too few images could rule out of any set
+
+    @property
+    def kept(self) -> bool:
+        return all(promise.kept for promise in self.promises)
+
+    @property
+    def promise(self) -> str:
+        """Only what was certified."""
+        certified = " ".join(filter(None, map(str, self.promises)))
+        return f"{certified} That holds on data like the calibration data." if certified else "No guarantee."

@@ -1,0 +1,155 @@
+"""How a run arrives at its guard: the recommended method, the gate, and thresholds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+
+import torch
+from torch import Tensor
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, unknown_name
+from surefoot.core.pipeline import Pipeline
+from surefoot.core.storage import Entry, grouped, prefixed
+from surefoot.data.stream import Feed
+from surefoot.engine.certifying import Certifier, quantiles
+from surefoot.engine.fitting import Method, fit_methods
+from surefoot.engine.guard_info import GuardInfo, Promise
+from surefoot.engine.judge import GuardJudge
+from surefoot.engine.lineup import FEWEST_GROUPS
+from surefoot.engine.material import Material
+from surefoot.engine.readings import survey
+from surefoot.engine.roster import WHOLE, Roster
+from surefoot.engine.trials import Trials
+from surefoot.engine.workbench import Workbench
+from surefoot.methods.recipes import Recipe, parse_recipe, with_stages
+from surefoot.posthoc.calibrators import CALIBRATORS
+from surefoot.posthoc.decider import NEVER, Decider
+from surefoot.posthoc.scores.catalogue import SCORES
+from surefoot.posthoc.stages import stages_entry, stages_from
+
+_MOST_LOGITS = 1 << 22  # of saved outputs, to plan thresholds on
+
+
+@dataclass(frozen=True)
+class Safeguard:
+    """All that it takes to deploy a run."""
+
+    info: GuardInfo
+    pipeline: Pipeline  # its last stage sets `Output.decision`
+    quantiles: Mapping[str, Tensor]  # percentiles 0 to 100 of `score`, `confidence` and any `novelty`, out of fold
+    method: Method  # its pipelines, one without each fold of `held_out`, stop short of that stage
+    held_out: Feed
+
+
+def named_recipe(bench: Workbench, roster: Roster) -> Recipe | None:
+    """The method that the settings name for the guard. Also checks the rest of them, before any long work."""
+    _watches(bench)
+    if not (name := bench.settings.guard.method):
+        return None
+    recipe = parse_recipe(name, CALIBRATORS, SCORES)
+    if reason := roster.obstacle(recipe):
+        raise InputError(f"The guard's method {recipe.name} cannot be used: {reason.rstrip('.')}.")
+    return recipe
+
+
+def make_guard(
+    trials: Trials, material: Material, roster: Roster, methods: Mapping[str, Method], recommended: str
+) -> Safeguard:
+    bench, options = trials.bench, trials.bench.settings.guard
+    method, watches = _fitted(material, roster, methods, recommended), _watches(bench)
+    key = digest("guard", method.key, trials.held_out.key, trials.reserved and trials.reserved.key, repr(options))
+    if (entry := bench.cache.get(key)) is None:
+        bench.cache.put(key, entry := _certify(trials, method, watches))
+    tensors = grouped(entry.tensors)
+    stages = stages_from(Entry({k: each.to(bench.device) for k, each in tensors["stages"].items()}, entry.info[0]))
+    deciders = [stage for stage in stages if isinstance(stage, Decider)]
+    chose = trials.reserved.seeds if trials.reserved and trials.crossed else torch.zeros(0, dtype=torch.int64)
+    judges = tuple(GuardJudge(bench.task, decider, tuple(watches), chose) for decider in deciders)
+    whole, limits, recipe = method.pipelines[WHOLE], deciders[WHOLE].tensors, method.entrant.recipe
+    info = GuardInfo(
+        method=recipe.name,
+        description=recipe.description,
+        units=bench.task.profile.units,
+        promises=tuple(Promise(**each) for each in entry.info[1]),
+        held_out=len(trials.held_out),
+        reserved=len(trials.reserved or ()),
+        grouped=trials.held_out.groups < len(trials.held_out),
+        dense=deciders[WHOLE].dense,
+        confidence=options.least_confidence,
+        unfamiliar=options.unfamiliar if limits["novelty"] < NEVER else 0,
+        sets=options.sets if options.sets in limits else "",
+        coverage=options.coverage,
+        per_class=options.per_class,
+        always_in_sets=int((limits[options.sets] == 0).sum()) if options.sets in limits else 0,
+    )
+    pipeline = replace(whole, stages=(*whole.stages, deciders[WHOLE]))
+    judged = replace(method, key=key, judges=judges)
+    return Safeguard(info, pipeline, tensors.get("quantiles", {}), judged, trials.held_out)
+
+
+def _fitted(material: Material, roster: Roster, methods: Mapping[str, Method], recommended: str) -> Method:
+    bench, named = material.bench, named_recipe(material.bench, roster)
+    recipe = named or methods[recommended].entrant.recipe
+    siblings = [each.entrant for each in methods.values() if _bare(each.entrant.recipe) == _bare(recipe)]
+    entrant, calibrator = siblings[0] if siblings else roster.enter(recipe), recipe.calibrator
+    if not (named or any(each.recipe.calibrator for each in siblings)):  # so nothing showed that it needs none
+        calibrator = (*bench.task.profile.calibrators, "temperature")[0]
+    wanted = [with_stages(recipe, calibrator, (named and named.score) or "gate"), with_stages(recipe, calibrator, "")]
+    reason = "there are too few images to fit it on"
+    for each in wanted[: 1 if named and named.score else 2] if material.held_out.groups >= FEWEST_GROUPS else ():
+        if each.name in methods:
+            return methods[each.name]
+        fitted, unfit = fit_methods(material, [replace(entrant, recipe=each)])
+        if fitted:
+            return fitted[each.name]
+        reason = unfit[each.name]
+    if recipe.name in methods:
+        return methods[recipe.name]
+    if recipe != _bare(recipe):
+        raise InputError(f"The guard's method {recipe.name} cannot be used: {reason.rstrip('.')}.")
+    return fit_methods(material, [replace(entrant, recipe=recipe)])[0][recipe.name]
+
+
+def _bare(recipe: Recipe) -> Recipe:
+    return with_stages(recipe, "", "")
+
+
+def _watches(bench: Workbench) -> dict[str, tuple[float, Sequence[int]]]:
+    """By name: the most that may be missed, and the classes that it is of."""
+    task, watches = bench.task, {}
+    known = {name: (number,) for number, name in enumerate(task.classes)}
+    for name, level in bench.settings.guard.max_miss.items():
+        if not (name or task.class_groups):
+            raise InputError(f"--max-miss needs a class, such as {task.classes[-1]}={level:g}.")
+        choices = {**task.class_groups, **known}
+        name = name or next(iter(task.class_groups))
+        if name not in choices:
+            raise unknown_name("--max-miss class", name, choices)
+        watches[name] = level, choices[name]
+    return watches
+
+
+@torch.inference_mode()
+def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, Sequence[int]]]) -> Entry:
+    """A decider for each fold and one for all; the promises; and the quantiles."""
+    bench, options, feed = trials.bench, trials.bench.settings.guard, trials.held_out
+    watched = torch.zeros(len(watches), len(bench.task.classes), dtype=torch.bool)
+    for row, (_, classes) in zip(watched, watches.values(), strict=True):
+        row[list(classes)] = True
+    blank = bench.task.decider
+    assert isinstance(blank, Decider)
+    blank = blank.accepting_all(watched)
+    if feed.images.images is None and not (watches or options.per_class):
+        feed = feed.part(max(4000, _MOST_LOGITS // len(bench.task.classes)))
+    rest, reserved = survey(bench, feed, method.pipelines, blank, "Held-out images, for the guard"), None
+    if trials.reserved:
+        frozen = [method.pipelines[WHOLE]] * WHOLE
+        reserved = survey(bench, trials.reserved, frozen, blank, "Reserved images, for the promise")
+    certifier = Certifier(options, {name: level for name, (level, _) in watches.items()}, blank, reserved)
+    whole, promises = certifier.whole(rest)
+    folds = [
+        certifier.version(rest.without(fold), whole, promises) if trials.crossed else whole for fold in range(WHOLE)
+    ]
+    stages = stages_entry([*folds, whole])
+    tensors = prefixed("stages", stages.tensors) | prefixed("quantiles", quantiles(rest.answers))
+    return Entry(tensors, [stages.info, list(map(asdict, promises))])

@@ -1,0 +1,35 @@
+"""Any share or mean that is a ratio of two sums over images."""
+
+import torch
+
+from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally
+from surefoot.metrics.intervals import percentile, proportion
+
+
+class Ratios(Tally):
+    """Reads three extras, each a table of names.
+
+    `shares` and `means` hold (parts, wholes, blocks), and become metrics. `by_class` holds (classes, values), whose
+    sums become details.
+    """
+
+    def update(self, outcomes: Outcomes) -> None:
+        for kind in ("shares", "means"):
+            for name, (parts, wholes, blocks) in outcomes.extras[kind].items():
+                self.add(f"{kind} {name}", (2, self.layout.blocks), blocks, parts)
+                self.add(f"{kind} {name}", (2, self.layout.blocks), blocks + self.layout.blocks, wholes)
+        for name, (classes, values) in outcomes.extras["by_class"].items():
+            self.add(f"by_class {name}", (self.layout.classes,), classes, values)
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        evaluation = Evaluation()
+        for key in self.sums:
+            (kind, name), table = key.split(" ", 1), self.total(key)
+            if kind == "by_class":
+                evaluation.details[name] = table
+                continue
+            estimate = percentile(torch.div(*(table @ resampling.weights.T)), resampling)
+            if kind == "shares" and len(resampling.weights) > 1:
+                estimate = Estimate(*proportion(table[0], table[1], resampling).tolist())
+            evaluation.metrics[name] = Estimate(estimate.value, estimate.low, estimate.high)
+        return evaluation

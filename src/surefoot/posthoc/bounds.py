@@ -1,0 +1,47 @@
+"""Upper confidence bounds on a share of wrong answers, which hold for any sample size and any distribution."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[np.float64]
+
+RISK = 0.05  # the chance that a bound is wrong
+_STAKES, _STAKE_WEIGHTS = np.array([0.99, 1 / 2, 1 / 4, 1 / 8]), np.array([1 / 2, 1 / 4, 1 / 8, 1 / 8])
+
+
+def binomial_bound(wrong: ArrayLike, total: ArrayLike, risk: float = RISK) -> Array:
+    """Clopper and Pearson's (1934), from counts of independent answers."""
+    from scipy.special import betaincinv
+
+    right = np.subtract(total, wrong)
+    return np.where(right > 0, betaincinv(np.add(wrong, 1), np.maximum(right, 1e-9), 1 - risk), 1.0)
+
+
+def betting_bound(wrong: Array, total: Array, risk: float = RISK) -> Array:
+    """On E[wrong] / E[total], from (groups, ...) shares with 0 <= wrong <= total <= 1. Only groups are independent.
+
+    A gambler bets, group by group, that the ratio is under some level (Waudby-Smith and Ramdas 2024). Were it not,
+    the game would be at best fair, and by Markov's inequality the wealth would reach 1 / risk with at most that chance.
+    """
+    low, high = np.zeros(wrong.shape[1:]), np.ones(wrong.shape[1:])
+    for _ in range(20):
+        level = (low + high) / 2
+        gains = ((level * total - wrong) / (1 - level))[..., None]
+        wealth = np.logaddexp.reduce(np.log1p(gains * _STAKES).sum(0) + np.log(_STAKE_WEIGHTS), axis=-1)
+        won = wealth >= -math.log(risk)
+        low, high = np.where(won, low, level), np.where(won, level, high)
+    return high
+
+
+def upper_bound(wrong: Array, total: Array, single: bool, risk: float = RISK) -> Array:
+    """From (groups, ...) shares. `single` says that no group could have held more than one answer."""
+    return binomial_bound(wrong.sum(0), total.sum(0), risk) if single else betting_bound(wrong, total, risk)
+
+
+def fewest_flawless(level: float, single: bool, risk: float = RISK) -> int:
+    """The groups, all answered without an error, that it takes to bring the bound down to this level."""
+    if single:
+        return math.ceil(math.log(risk) / math.log1p(-level))
+    return math.ceil(-math.log(risk * _STAKE_WEIGHTS[0]) / math.log1p(_STAKES[0] * level / (1 - level)))

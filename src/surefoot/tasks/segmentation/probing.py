@@ -1,0 +1,51 @@
+"""Random pixels of a batch, as they are at the mask's resolution, without interpolating all the others."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Output
+from surefoot.core.sample import Sample
+from surefoot.core.seeds import reseed
+from surefoot.tasks.segmentation.pixels import VOID
+
+
+def drawn_pixels(output: Output, batch: Batch, most: int, classes: Tensor | None = None) -> Sample:
+    """So many of each image's labelled pixels, or of those of some classes, drawn with replacement."""
+    device, maps = output.logits.device, {"logits": output.logits, "score": output.score, "novelty": output.novelty}
+    present = {name: each if name == "logits" else each[:, None] for name, each in maps.items() if each is not None}
+    draws = reseed(batch.seeds[:, None] + torch.arange(most, device=device), "guard")
+    columns: dict[str, list[Tensor]] = {name: [] for name in (*present, "truth", "images")}
+    for index, draw in enumerate(draws):
+        if batch.targets is None:
+            size = output.logits.shape[2:]
+            pixels = draw % size.numel()
+        else:
+            mask = batch.targets[index].to(device)
+            size, flat = mask.shape, mask.flatten()
+            wanted = flat != VOID if classes is None else torch.isin(flat, classes.nonzero()[:, 0].to(flat))
+            among = wanted.nonzero()[:, 0]
+            pixels = among[draw % len(among)] if len(among) else among
+            columns["truth"].append(flat[pixels].long())
+        columns["images"].append(torch.full_like(pixels, index))
+        for name, each in present.items():
+            columns[name].append(_at(each[index], size, pixels).squeeze(1 if name != "logits" else ()))
+    joined = {name: torch.cat(pieces) for name, pieces in columns.items() if pieces}
+    flat_output = Output(joined["logits"], score=joined.get("score"), novelty=joined.get("novelty"))
+    return Sample(flat_output, joined.get("truth"), joined["images"])
+
+
+def _at(maps: Tensor, size: Sequence[int], pixels: Tensor) -> Tensor:
+    """(pixels, channels) of (channels, *spatial) maps, as linear interpolation to this size would give them."""
+    if maps.shape[1:] == tuple(size):
+        return maps.flatten(1)[:, pixels].T
+    centres = []
+    for side in reversed(size):
+        centres.append((2 * (pixels % side) + 1) / side - 1)
+        pixels = pixels // side
+    grid = torch.stack(centres, 1).view(1, len(pixels), *[1] * (len(size) - 1), len(size))
+    sampled = functional.grid_sample(maps[None].clamp(min=-1e4), grid, padding_mode="border", align_corners=False)
+    return sampled[0].flatten(1).T

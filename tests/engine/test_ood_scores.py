@@ -12,6 +12,9 @@ from synthetic import colour_net, logits_and_labels, read_metrics, write_folders
 from torch import nn
 
 import surefoot
+from surefoot.tasks.detection.heads import Queries
+from surefoot.tasks.detection.merging import Merger
+from surefoot.tasks.detection.options import DetectionOptions
 
 PLAIN = {"mean": 0, "std": 1, "shifts": "none", "progress": False}
 
@@ -83,12 +86,18 @@ def test_pixels_are_ranked_by_their_members_raw_logits(tmp_path, method):
 
 
 def test_boxes_are_ranked_by_their_class_logits_where_there_are_any(tmp_path):
-    data = squares(tmp_path / "data", 6)
-    options = {"ood": data, "shifts": "none", "progress": False, "settings": {"task.threshold": 0.38}}
-    methods = "vanilla,max-softmax,energy,platt+entropy,gen"
+    data, other = squares(tmp_path / "data", 6), squares(tmp_path / "other", 5, (48, 80))
+    options = {"ood": other, "shifts": "none", "progress": False, "settings": {"task.threshold": 0.38}}
+    methods = "vanilla,max-softmax,energy,entropy,platt+entropy"
     surefoot.audit(small_ssd(), data, methods=methods, out=tmp_path / "run", **options)
-    assert list(ood_aurocs(tmp_path / "run").values()) == pytest.approx([0.5] * 5, abs=0.01)
-    clean = {key[0]: values[0] for key, values in read_metrics(tmp_path / "run").items() if key[4] == "auroc"}
-    assert clean["vanilla"] == clean["vanilla+max-softmax"] != clean["vanilla+energy"]
+    plain, softmax, energy, entropy, calibrated = ood_aurocs(tmp_path / "run").values()
+    assert plain == softmax != energy != entropy == calibrated
     with pytest.raises(surefoot.InputError, match="only a class and its confidence"):
         surefoot.audit(colour_finder, data, classes=["green", "other", "red"], methods="energy", **options)
+
+
+@pytest.mark.parametrize("merge", ["heads", "clusters"])
+def test_a_box_keeps_the_mean_logits_of_the_classes_that_count(merge):
+    logits = torch.tensor([[5.0, -9, 1, 0], [3, -9, 2, 0]]).view(2, 1, 1, 4)
+    (found,) = Merger((0, -1, 1), DetectionOptions(merge=merge))([Queries(logits, torch.full((2, 1, 1, 4), 0.5))])
+    assert found.logits.tolist() == [[4, 1.5]]

@@ -83,8 +83,7 @@ def test_very_sure_answers_stay_in_order(name):
     members = torch.zeros(60, 2, 4)
     members[:, :, 0] = 5 + 2 * torch.arange(60.0)[:, None] + torch.tensor([0, 1.0])
     scores = scored(name, members)
-    assert (scores.diff() > 0.05).all() if name != "mutual-information" else (scores[:15].diff() > 0.05).all()
-    assert scores.isfinite().all()
+    assert (scores.diff() > 0.05).all() and scores.isfinite().all()
 
 
 @pytest.mark.parametrize("name", OF_LOGITS)

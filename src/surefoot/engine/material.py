@@ -98,7 +98,7 @@ def keep_work(bench: Workbench, feed: Feed, batch: Batch, pipelines: Sequence[Pi
 
 
 def _reference(network: Network, features: torch.Tensor, rows: Rows, held_out: bool) -> Reference:
-    weight, bias = head_weights(network.module.get_submodule(network.model.head))
+    weight, bias = head_weights(network.last_layer)
     return Reference(features.contiguous(), rows.labels, weight.to(features.device), bias.to(features.device), held_out)
 
 

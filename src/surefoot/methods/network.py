@@ -46,6 +46,11 @@ class Network:
     def key(self) -> str:
         return digest(self.design, *(part.state_dict() for part in (self.module, self.head) if part is not None))
 
+    @property
+    def last_layer(self) -> nn.Module:
+        """The one that is given the features, if the model has any."""
+        return self.module.get_submodule(self.model.head.strip("."))
+
     def assembled(self) -> nn.Module:
         """The module itself, or a copy with the dropout."""
         return add_dropout(self.module, self.dropout.p, self.dropout.where) if self.dropout else self.module
@@ -57,7 +62,7 @@ class Network:
         """From images in [0, 1] to the task's raw output, with features where the model has them."""
         module = self.assembled()
         wrapped = self.wrap(module)
-        return WithFeatures(wrapped, module.get_submodule(self.model.head)) if self.model.head else wrapped
+        return WithFeatures(wrapped, module.get_submodule(self.model.head.strip("."))) if self.model.head else wrapped
 
 
 @dataclass(frozen=True)

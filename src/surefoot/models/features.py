@@ -9,14 +9,22 @@ from surefoot.models.surgery import LAYERS, calls
 
 
 def feature_layer(module: nn.Module, images: Tensor, width: int) -> str:
-    """The name of the last layer to run, if it runs once and turns one vector an image into the scores."""
+    """The name of the last layer to run, if it runs once and turns one vector an image into the scores.
+
+    A 1×1 convolution may be given a whole map. A model that is itself that layer is named ".".
+    """
     if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
         return ""
     ran = calls(module, LAYERS, images)
     if not ran or [name for name, _, _ in ran].count(ran[-1][0]) > 1:
         return ""
     name, layer, given = ran[-1]
-    return name if layer.weight.flatten(1).shape == (width, given.numel() // len(images)) else ""
+    values = given[1] if _reads_maps(layer) else given.numel() // len(images)
+    return (name or ".") if layer.weight.flatten(1).shape == (width, values) else ""
+
+
+def _reads_maps(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1)
 
 
 def head_weights(layer: Any) -> tuple[Tensor, Tensor]:
@@ -45,4 +53,5 @@ class WithFeatures(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         raw, given = with_input(self.network, self.head, images)
-        return (raw if isinstance(raw, dict) else {"logits": raw}) | {"features": given.flatten(1)}
+        features = given.mean((2, 3)) if _reads_maps(self.head) else given.flatten(1)
+        return (raw if isinstance(raw, dict) else {"logits": raw}) | {"features": features}

@@ -19,13 +19,13 @@ class Vim(FeatureScore):
         if len(weight) == 2 and not weight[0].any():  # a lone logit must favour neither class
             weight, bias = weight - weight.mean(0), bias - bias.mean()
         origin = -torch.linalg.pinv(weight) @ bias
-        _, axes = principal_axes(features - origin)
+        _, axes = principal_axes(offsets := features - origin)
         # Few images would lie wholly within their own principal space, and leave nothing to scale the rest by.
         axes = axes[:, : min(axes.shape[1] // 2, len(features) // 4)].contiguous()
         logits = functional.linear(features, weight, bias)
         top = logits.amax(1).mean()
         height = top.maximum((top - logits.mean()) / 2)  # the paper's, unless the logits lie mostly below 0
-        scale = height / _residual(features - origin, axes).mean().clamp(min=1e-12)
+        scale = height / _residual(offsets, axes).mean().clamp(min=1e-12)
         return {"weight": weight, "bias": bias, "origin": origin, "axes": axes, "scale": scale}
 
     @staticmethod
@@ -35,7 +35,7 @@ class Vim(FeatureScore):
 
 
 def _residual(offsets: Tensor, axes: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(offsets - offsets @ axes @ axes.T, dim=1)
+    return torch.linalg.vector_norm(offsets.addmm(offsets @ axes, axes.T, alpha=-1), dim=1)
 
 
 class Fdbd(FeatureScore):

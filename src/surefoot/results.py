@@ -11,6 +11,7 @@ from surefoot.core.errors import import_extra, unknown_name
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.engine.store import RunFolder, load_findings
+from surefoot.report import abstention
 from surefoot.report.checks import Check
 from surefoot.report.sheets import metric_rows, metrics_csv, table_csv
 from surefoot.report.verdict import verdict
@@ -52,6 +53,12 @@ class Results:
             raise unknown_name("metric", metric, found[condition].metrics)
         return found[condition].metrics[metric]
 
+    def abstention(self, threshold: float, method: str | None = None, *, dataset: str = "test") -> dict[str, float]:
+        """`ct`, `cf`, `ut`, `uf`, `rar` and `rer` at any threshold: on the test set, or its mix with an unknown one."""
+        self.estimate("rar", method, dataset=dataset)  # for its errors
+        found = abstention.counts(self.findings, method or self.methods[0], dataset, threshold)
+        return {name: value.item() for name, value in found.items()}
+
     def __getitem__(self, metric: str) -> float:
         """Of the first method, which is vanilla wherever that was run, on the clean test set."""
         return self.estimate(metric).value
@@ -75,7 +82,10 @@ class Results:
         pages: Mapping[str, str] = {
             "report.html": render(self.findings),
             "metrics.csv": metrics_csv(self.findings),
-            **{f"{table.name}.csv": table_csv(table) for table in self.findings.tables},
+            **{
+                f"{table.name}.csv": table_csv(table)
+                for table in (*self.findings.tables, *abstention.sheets(self.findings))
+            },
         }
         RunFolder(Path(folder)).write(self.findings, pages)
         return type(self)(self.findings, Path(folder))

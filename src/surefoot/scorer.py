@@ -14,8 +14,10 @@ from surefoot.core.pipeline import Output
 from surefoot.core.tally import Estimate, Layout, Tally
 from surefoot.core.task import Task
 from surefoot.data.splits import MOST_BLOCKS
+from surefoot.metrics.abstention import Terms, counts_at
 from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.ledger import Ledger
+from surefoot.metrics.ranking import Ranking
 from surefoot.posthoc.temperature import best_temperature
 from surefoot.tasks.tensors import as_labels, as_logits, binary_marks, check_marks, labelled_rows, task_for
 
@@ -87,11 +89,22 @@ class Scorer:
         """Each metric's `.value`, with its 95% interval from `.low` to `.high`."""
         return self._estimates(DRAWS)
 
-    def _estimates(self, draws: int) -> dict[str, Estimate]:
+    def abstention(self, threshold: float = Terms.threshold) -> dict[str, float]:
+        """`ct`, `cf`, `ut`, `uf`, `rar` and `rer`, when answers below this confidence count as uncertain."""
+        rankings = [tally for tally in self._seen().tallies if isinstance(tally, Ranking)]
+        if not rankings:
+            raise InputError("This Scorer keeps no ranks. Add auroc to its metrics.")
+        counts = counts_at(threshold, {"levels": torch.stack(rankings[0].ranked().levels)})
+        return {name: value.item() for name, value in counts.items()}
+
+    def _seen(self) -> Ledger:
         if self._ledger is None or not self._images:
             raise InputError("The Scorer has seen nothing. Call update first.")
         check_marks(self._marks)
-        found = self._ledger.compute(resample(MOST_BLOCKS, self._filled, draws=draws)).metrics
+        return self._ledger
+
+    def _estimates(self, draws: int) -> dict[str, Estimate]:
+        found = self._seen().compute(resample(MOST_BLOCKS, self._filled, draws=draws)).metrics
         return found if self.metrics is None else {name: found.get(name, Estimate(math.nan)) for name in self.metrics}
 
     def _prepared(self, task: Task) -> tuple[Task, Ledger]:

@@ -72,6 +72,7 @@ class ImageSet:
     groups: Sequence[str] | None = None  # images of one group (a patient, say) are never split apart
     target_digest: str = ""  # of all that `digests` misses: lazily read targets and outputs, a Dataset's transform
     preprocess: Preprocess | None = None  # where the data itself says how its model expects it
+    kinds: Sequence[str] | None = None  # what unknown images show, where their set says; only for the report
     outputs: tuple[Column, ...] = ()  # saved by one model or several, in place of the images
 
     def __len__(self) -> int:
@@ -86,7 +87,7 @@ class ImageSet:
 
     def select(self, positions: Sequence[int]) -> Self:
         """The images at these positions, as a set of their own."""
-        columns = ("ids", "images", "targets", "digests", "groups")
+        columns = ("ids", "images", "targets", "digests", "groups", "kinds")
         outputs = tuple(_take(column, positions) for column in self.outputs)
         return replace(self, outputs=outputs, **{name: _take(getattr(self, name), positions) for name in columns})
 

@@ -29,7 +29,7 @@ class Replay(Protocol):
 
 @dataclass(frozen=True)
 class Evidence:
-    """One method's results on the clean test set, for a task to make tables and pictures from."""
+    """One method's results on the clean test set, or an unknown one, for a task to make tables and pictures from."""
 
     method: str
     evaluation: Evaluation
@@ -131,6 +131,10 @@ class Task(ABC):
 
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         return ()
+
+    def fooled(self, evidence: Evidence) -> Gallery:
+        """The images of an unknown set that fooled the method most. Saved outputs, having none, are not asked."""
+        return Gallery("", "", ())
 
     def export(self, evidence: Evidence) -> None:  # noqa: B027
         """Write any files of the recommended method's answers that the task's settings ask for."""

@@ -1,17 +1,19 @@
 """From a run's evaluations to its findings."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
+from surefoot.core.exhibits import Gallery
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
 from surefoot.core.tally import Evaluation
 from surefoot.core.task import Evidence
 from surefoot.core.version import __version__
-from surefoot.engine.findings import CLEAN, Advice, Findings, MethodInfo
+from surefoot.engine.abstention import unknown_classes
+from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, MethodInfo
 from surefoot.engine.fitting import Method
 from surefoot.engine.roster import WHOLE
 from surefoot.engine.trials import Evaluations, Trials
@@ -43,7 +45,9 @@ def assemble(
         groups=trials.test.groups,
         sweeps=tuple(trials.sweeps()),
         ood=tuple(sets.ood),
-        terms=trials.bench.settings.terms,
+        unknown_classes={name: unknown_classes(images)[0] for name, images in sets.ood.items()},
+        fooled=dict(_fooled(trials, methods[baseline.method], evaluations)),
+        terms=bench.settings.terms,
         skipped=skipped,
         warnings=(
             *sets.warnings,
@@ -56,16 +60,25 @@ def assemble(
     )
 
 
+def _fooled(trials: Trials, method: Method, evaluations: Evaluations) -> Iterator[tuple[str, Gallery]]:
+    own = method.entrant.recipe.name
+    for name, images in trials.sets.ood.items():
+        evaluation, replay = evaluations[own, Condition(name)], _Replay(trials, method, Condition(name))
+        if images.images is not None and "cut" in evaluation.details:
+            yield name, trials.bench.task.fooled(Evidence(own, evaluation, images, replay))
+
+
 @dataclass(frozen=True)
 class _Replay:
     trials: Trials
     method: Method
+    condition: Condition = CLEAN
 
     def __call__(self, positions: Sequence[int]) -> Iterable[tuple[Batch, Callable[[], Output]]]:
-        test = self.trials.test
+        trial = self.trials.by_condition[self.condition]
         for position in positions:
-            (batch,) = test.load(torch.tensor([position]))
-            version = int(test.folds[position]) if self.trials.crossed else WHOLE
+            (batch,) = trial.feed.load(torch.tensor([position]))
+            version = int(trial.feed.folds[position]) if trial.cross_fitted else WHOLE
             yield batch, partial(self.method.pipelines[version], batch)
 
 

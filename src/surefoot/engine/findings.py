@@ -71,6 +71,8 @@ class Findings:
     guard: GuardInfo | None = None  # its evaluations go by the method name GUARD
     sweeps: tuple[Sweep, ...] = ()
     ood: tuple[str, ...] = ()
+    unknown_classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)  # of each of those
+    fooled: Mapping[str, Gallery] = field(default_factory=dict, repr=False)  # by each of them
     terms: Terms = field(default_factory=Terms)
     skipped: Mapping[str, str] = field(default_factory=dict)  # method -> why it was left out
     tables: tuple[Table, ...] = field(default=(), repr=False)

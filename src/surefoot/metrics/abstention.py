@@ -5,12 +5,13 @@ All of it is read off the ranks that a Ranking kept, so other terms need no new 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from surefoot.core.errors import InputError
 from surefoot.core.tally import Estimate, Evaluation, Resampling
 from surefoot.metrics import curves
 from surefoot.metrics.intervals import combined, proportion, recentred
@@ -22,6 +23,7 @@ _ROUNDING = 1e-5  # of a log-odds in float32: a confidence of 0.9 meets a thresh
 _CERTAINTY = 36.0  # the log-odds at which a double rounds to 1
 
 Details = Mapping[str, Tensor]
+Thresholds = float | Sequence[float] | Tensor
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,15 @@ def accepted(levels: Tensor, cuts: Tensor) -> Tensor:
     return totals[:, torch.searchsorted(-levels[0], -cuts, right=True)]
 
 
-def cuts_at(pure: Details, thresholds: Tensor) -> Tensor:
+def cuts_at(pure: Details, thresholds: Thresholds) -> Tensor:
     """The lowest rank that each threshold accepts.
 
     A score that is no log-odds is cut where it accepts as many clean answers as confidence does at the threshold.
     """
-    cuts = thresholds.double().logit().clamp(max=_CERTAINTY) - _ROUNDING
+    thresholds = torch.as_tensor(thresholds, dtype=torch.float64).reshape(-1)
+    if not ((thresholds >= 0) & (thresholds <= 1)).all():
+        raise InputError("A threshold is a probability. Give one from 0 to 1, such as 0.9.")
+    cuts = thresholds.logit().clamp(max=_CERTAINTY) - _ROUNDING
     if "levels_of_confidence" not in pure:
         return cuts
     wanted, levels = accepted(pure["levels_of_confidence"], cuts).sum(0), pure["levels"]
@@ -54,7 +59,7 @@ def cuts_at(pure: Details, thresholds: Tensor) -> Tensor:
     return matched.where(wanted > 0, math.inf).where(thresholds > 0, -math.inf)
 
 
-def counts_at(thresholds: Tensor, pure: Details, unknown: Details | None = None) -> dict[str, Tensor]:
+def counts_at(thresholds: Thresholds, pure: Details, unknown: Details | None = None) -> dict[str, Tensor]:
     """The four counts, `rar` and `rer` at each threshold: on the pure test set, or on its mix with an unknown one."""
     cuts = cuts_at(pure, thresholds)
     (ct, cf), (right, wrong) = accepted(pure["levels"], cuts), pure["levels"][1:].sum(1)
@@ -77,7 +82,7 @@ def on_pure_set(clean: Evaluation, draws: Resampling, terms: Terms, is_log_odds:
     details = {"levels": torch.stack(ranked.levels)}
     if not is_log_odds and (confidence := clean.details.get("ranks_of_confidence")) is not None:
         details["levels_of_confidence"] = torch.stack(Ranked(confidence, confidence).levels)
-    cells = _Cells.of(ranked, details, terms, draws)
+    cells = _Cells.of(ranked, cuts_at(details, terms.threshold), draws)
     metrics = _counts([(cells, 1.0)])
     exact, coarse = ranked.levels[1:], ranked.resampled(draws.weights, _BANDS)
     metrics["rar_at_rer"] = recentred(*(curves.rar_at_rer(*each, terms.max_rer) for each in (exact, coarse)), draws)
@@ -88,14 +93,15 @@ def on_pure_set(clean: Evaluation, draws: Resampling, terms: Terms, is_log_odds:
 def on_mix(
     clean: Evaluation, draws: Resampling, unknown: Evaluation, unknown_draws: Resampling, terms: Terms, weight: float
 ) -> Evaluation:
-    """`clean` has the details of `on_pure_set` too. Details: the unknown answers' `levels`, and their `weight`."""
+    """`clean` has the details of `on_pure_set` too.
+
+    Details: the unknown answers' `levels` and `weight`; and `cut`, the lowest rank that the threshold accepts.
+    """
     if "levels" not in clean.details:
         return Evaluation()
     inside, outside = _ranked(clean), _ranked(unknown)
-    cells, strangers = (
-        _Cells.of(inside, clean.details, terms, draws),
-        _Cells.of(outside, clean.details, terms, unknown_draws),
-    )
+    cut = cuts_at(clean.details, terms.threshold)
+    cells, strangers = _Cells.of(inside, cut, draws), _Cells.of(outside, cut, unknown_draws)
     metrics = _counts([(cells, 1.0), (strangers, weight)]) | {"flagged_ood": strangers.share([3], [1, 3])}
 
     rows = min(len(draws.weights), len(unknown_draws.weights))
@@ -111,9 +117,8 @@ def on_mix(
 
     spread = figures(*coarse)
     metrics |= {name: recentred(value, spread[name], both) for name, value in figures(*exact).items()}
-    return Evaluation(
-        metrics, {"levels": torch.stack(outside.levels), "weight": torch.tensor(weight, dtype=torch.float64)}
-    )
+    details = {"levels": torch.stack(outside.levels), "weight": torch.tensor(weight, dtype=torch.float64)}
+    return Evaluation(metrics, details | {"cut": cut})
 
 
 def _ranked(evaluation: Evaluation) -> Ranked:
@@ -153,8 +158,8 @@ class _Cells:
     draws: Resampling
 
     @classmethod
-    def of(cls, ranked: Ranked, pure: Details, terms: Terms, draws: Resampling) -> "_Cells":
-        cut, blocks = cuts_at(pure, torch.tensor([terms.threshold], dtype=torch.float64)), draws.weights.shape[1]
+    def of(cls, ranked: Ranked, cut: Tensor, draws: Resampling) -> "_Cells":
+        blocks = draws.weights.shape[1]
 
         def table(answers: Tensor) -> Tensor:
             rank, correct, counts, block = answers

@@ -40,16 +40,26 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Role:
+    """Stands in for an entry in a chart of one method, whose lines are kinds of input."""
+
+    key: str  # its CSS class
+    label: str
+    prominent: bool = True
+
+
+@dataclass(frozen=True)
 class Series:
     """All that is drawn in one entry's colour. Points that are not finite are left out."""
 
-    entry: Entry
+    entry: Entry | Role
     line: Sequence[XY] = ()
     dots: Sequence[XY] = ()
     faint_dots: Sequence[XY] = ()
     band: Sequence[Span] = ()
     whiskers: Sequence[Span] = ()
     bars: Sequence[tuple[float, float, float]] = ()  # left, right, height
+    area: Sequence[XY] = ()  # the corners of a shaded shape
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ class Chart:
     note: str = ""
     diagonal: bool = False
     remarks: Sequence[tuple[float, float, str]] = ()
+    upright: float | None = None  # where a dotted line crosses the x axis
 
     def across(self, x: float) -> str:
         return f"{self.x.share(x):.1%}"

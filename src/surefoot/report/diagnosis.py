@@ -117,39 +117,3 @@ def under_shift(findings: Findings) -> Point | None:
     clean = listed([f"{row.phrase} {row.show(findings.estimate(row.name).value)}" for row in (quality, metric("ece"))])
     text = f"{holds} Starting from {clean}, it first breaks under:".lstrip()
     return Point("Under shift", text, tuple(filter(None, breaks)), "bad")
-
-
-def on_unknowns(findings: Findings) -> Point | None:
-    lines, tones = [], set()
-    for name in findings.ood:
-        auroc, accepted = (findings.estimate(key, condition=Condition(name)) for key in ("ood_auroc", "ood_fpr95"))
-        if not auroc.defined:
-            continue
-        skill, tone = _skill(auroc.value, auroc.low, auroc.high)
-        tones.add(tone)
-        lines.append(
-            f"{skill.format(name)} (AUROC {metric('ood_auroc').show(auroc.value)}). A threshold that keeps 95% of "
-            f"familiar inputs lets {_percent(accepted.value)} of these through."
-        )
-    if not lines:
-        return None
-    overall: Tone = "bad" if "bad" in tones else "plain" if "plain" in tones else "good"
-    if len(lines) == 1:
-        return Point("Unfamiliar inputs", lines[0], tone=overall)
-    return Point("Unfamiliar inputs", f"Tried on {len(lines)} sets that it never learned:", tuple(lines), overall)
-
-
-def _skill(auroc: float, low: float, high: float) -> tuple[str, Tone]:
-    if high < 0.5:
-        return "It is surer of “{}” than of familiar inputs", "bad"
-    if not low > 0.5:
-        return "Its confidence does not measurably tell “{}” from familiar inputs", "bad"
-    how, tone = next((how, tone) for least, how, tone in _SKILLS if auroc >= least)
-    return f"Its confidence tells “{{}}” from familiar inputs {how}", tone
-
-
-_SKILLS: tuple[tuple[float, str, Tone], ...] = (
-    (0.95, "well", "good"),
-    (0.8, "only in part", "plain"),
-    (0, "poorly", "bad"),
-)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from surefoot.core.tally import Estimate, Evaluation
 from surefoot.engine.findings import CLEAN, Condition, Findings, MethodInfo
+from surefoot.report import variants
 from surefoot.report.recommendation import recommended
 
 # Colour alone keeps about eight lines apart, so the later ones are also dashed.
@@ -26,6 +27,8 @@ class Entry:
     colour: str
     dash: str
     prominent: bool  # its interval band shows without pointing at it
+    rescored: bool = False  # it differs from another entry only in how it orders answers
+    sidelined: bool = False  # its lines are drawn only when asked for
 
     def evaluation(self, condition: Condition = CLEAN) -> Evaluation:
         return self.findings.evaluations.get((self.method.name, condition), Evaluation())
@@ -50,11 +53,14 @@ class Entry:
 
 def of_run(findings: Findings) -> list[Entry]:
     leading = {findings.methods[0].name, *recommended(findings)}
-    entries = []
+    entries, rescored, sidelined = [], variants.rescored(findings), variants.sidelined(findings)
+    in_view_first = sorted(findings.methods, key=lambda method: method.name in sidelined)
     for index, method in enumerate(findings.methods):
-        colour, dash = COLOURS[index % len(COLOURS)], DASHES[index // 8 % len(DASHES)]
+        place = in_view_first.index(method)
+        colour, dash = COLOURS[place % len(COLOURS)], DASHES[place // 8 % len(DASHES)]
+        marks = method.name in rescored, method.name in sidelined
         prominent = method.name in leading or len(findings.methods) <= 3
-        entries.append(Entry(f"m{index}", method.name, findings, method, colour, dash, prominent))
+        entries.append(Entry(f"m{index}", method.name, findings, method, colour, dash, prominent, *marks))
     return entries
 
 

@@ -10,7 +10,7 @@ from surefoot.engine.findings import CLEAN, Condition, Sweep
 from surefoot.report.charts import Axis, Chart, Series
 from surefoot.report.diagnosis import is_graded
 from surefoot.report.entries import Entry
-from surefoot.report.glossary import metric
+from surefoot.report.glossary import BY_ORDER, metric
 
 FEW = 20  # answers in a bin, below which its accuracy is mostly luck
 
@@ -50,14 +50,15 @@ def overlaid_reliability(entries: Sequence[Entry]) -> Chart:
 
 
 def against_strength(entries: Sequence[Entry], sweep: Sweep, names: Iterable[str]) -> list[Chart]:
-    """A chart for each metric that was measured under this shift."""
+    """A chart for each metric that was measured under this shift. A score has a line only where it differs."""
     conditions = [CLEAN, *(Condition(shift=sweep.shift, strength=strength) for strength in sweep.strengths)]
     label = sweep.unit[:1].upper() + sweep.unit[1:]
     if is_graded(sweep):
         x = Axis.over(label, (0, *sweep.strengths))
     else:
         x = Axis("", -0.25, 1.25, ((0, "clean"), (1, "shifted")))
-    lines = {name: [one for entry in entries if (one := _along(entry, name, conditions))] for name in names}
+    drawn = {name: [entry for entry in entries if name in BY_ORDER or not entry.rescored] for name in names}
+    lines = {name: [one for entry in drawn[name] if (one := _along(entry, name, conditions))] for name in drawn}
     charts = []
     for name, series in lines.items():
         # These two are read against each other, so they share a scale.

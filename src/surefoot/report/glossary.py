@@ -105,6 +105,22 @@ _ROWS = (
     Metric("laece", "LaECE", "lower", "percent", "How far a detection's score is from its IoU with the object."),
     Metric("lrp", "LRP", "lower", "decimal", "One error for loose fits, false alarms and misses together."),
 )
+# All that a score suffix can change on the test set.
+BY_ORDER = (
+    "auroc",
+    "aupr",
+    "aurc",
+    "augrc",
+    "flagged_right",
+    "flagged_wrong",
+    "ct",
+    "cf",
+    "ut",
+    "uf",
+    "rar",
+    "rer",
+    "rar_at_rer",
+)
 GLOSSARY = {row.name: row for row in _ROWS}
 
 

@@ -7,38 +7,51 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from surefoot.engine.findings import Condition, Findings, Sweep
-from surefoot.report import entries, figures, grids, wording
+from surefoot.engine.findings import Findings, Sweep
+from surefoot.report import entries, figures, grids, unknowns, variants, wording
 from surefoot.report.diagnosis import breaking_point
-from surefoot.report.glossary import UNDEFINED, metric
+from surefoot.report.glossary import BY_ORDER, UNDEFINED, metric
 from surefoot.report.verdict import verdict
+
+_ORDERING = ("auroc", "aurc", "flagged_wrong", "rar", "rer", "rar_at_rer")
 
 
 def render(findings: Findings) -> str:
     methods, profile = entries.of_run(findings), findings.profile
-    headline = grids.columns(methods, (*profile.headline, profile.ranked_by))
-    shown = {column.metric.name for column in headline}
-    others = grids.columns(methods, (name for name in grids.measured(methods) if name not in shown))
-    ood = {
-        name: grids.columns(methods, grids.measured(methods, Condition(name)), Condition(name)) for name in findings.ood
-    }
+    distinct = [entry for entry in methods if not entry.rescored]
+    headline = grids.columns(distinct, (*profile.headline, profile.ranked_by))
+    shown = {*BY_ORDER, *(column.metric.name for column in headline)}
+    others = grids.columns(distinct, (name for name in grids.measured(distinct) if name not in shown))
+    ordering = grids.columns(methods, _ORDERING)
+    more_ordering = grids.columns(methods, (name for name in BY_ORDER if name not in _ORDERING))
+    ood = unknowns.blocks(findings, methods)
     key_figures = grids.columns(methods[:1], (profile.quality, "confidence", "ece", "auroc", *profile.headline))[:4]
-    every_column = (*headline, *others, *(column for table in ood.values() for column in table))
+    every_column = (
+        *headline,
+        *others,
+        *ordering,
+        *more_ordering,
+        *(each for block in ood for each in block.columns + block.others),
+    )
     return _templates().get_template("report.html").render(
         findings=findings,
         entries=methods,
+        distinct=distinct,
+        rescored=variants.rescored(findings),
         verdict=verdict(findings),
         key_figures=key_figures,
         headline=headline,
         others=others,
-        forest=grids.forest(methods, profile.ranked_by),
-        reliability=figures.reliability(methods),
+        forest=grids.forest(distinct, profile.ranked_by),
+        reliability=figures.reliability(distinct),
         sweeps=[
             (sweep, breaking_point(findings, sweep), figures.against_strength(methods, sweep, profile.swept))
             for sweep in findings.sweeps
         ],
         curves=figures.ranking_curves(methods),
-        ood=[(name, table, figures.ood_curves(methods, name)) for name, table in ood.items() if table],
+        ordering=ordering,
+        more_ordering=more_ordering,
+        ood=ood,
         confusion=grids.confusion(methods[0]),
         glossary=dict.fromkeys(column.metric for column in every_column),
     )  # fmt: skip

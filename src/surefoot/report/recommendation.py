@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterable
 
-import torch
-
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Choice, Condition, Findings
 from surefoot.metrics.paired import difference
 from surefoot.report.diagnosis import SLIGHT
 from surefoot.report.glossary import Metric, metric
+from surefoot.report.variants import mean_over
 from surefoot.report.wording import Point, Tone, counted, listed, measurable
 
 
@@ -53,7 +52,7 @@ def steadiest(findings: Findings) -> Point | None:
     """The method whose confidence stays most honest under shift, if it is measurably and materially so."""
     conditions = [Condition(shift=sweep.shift, strength=each) for sweep in findings.sweeps for each in sweep.strengths]
     means = {
-        method.name: _mean([findings.estimate("ece", method.name, each) for each in conditions])
+        method.name: mean_over([findings.estimate("ece", method.name, each) for each in conditions])
         for method in findings.methods
     }
     baseline = findings.methods[0].name
@@ -64,13 +63,6 @@ def steadiest(findings: Findings) -> Point | None:
     own, usual = (show(means[name].value) for name in (best, baseline))
     text = f"Its mean ECE over the shifts tried is {own}, against {baseline}'s {usual}."
     return Point("If images drift", text, lead=f"{best} stays the most honest.")
-
-
-def _mean(estimates: list[Estimate]) -> Estimate:
-    draws = [estimate.draws for estimate in estimates if estimate.draws is not None]
-    if not estimates or len(draws) < len(estimates):
-        return Estimate(math.nan)
-    return Estimate(sum(estimate.value for estimate in estimates) / len(estimates), draws=torch.stack(draws).mean(0))
 
 
 def _contradicted(findings: Findings, method: str) -> bool:

@@ -6,7 +6,8 @@ from rich.table import Table
 from rich.text import Text
 
 from surefoot.engine.findings import Findings
-from surefoot.report.glossary import metric
+from surefoot.report import variants
+from surefoot.report.glossary import BY_ORDER, metric
 from surefoot.report.recommendation import recommended
 from surefoot.report.verdict import verdict
 
@@ -34,13 +35,18 @@ def _methods(findings: Findings) -> Table:
     rows = [metric(name) for name in names if any(findings.estimate(name, m.name).defined for m in findings.methods)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption_justify="left")
     table.title, table.title_justify = _text(findings.title, "bold"), "left"
-    table.caption = "* recommended" if chosen else None
+    rescored, sidelined = variants.rescored(findings), variants.sidelined(findings)
+    unknowns = [metric("ood_auroc")] if findings.ood else []
+    remarks = ["* recommended" * bool(chosen), f"{len(sidelined)} more scores are in the report" * bool(sidelined)]
+    table.caption = "; ".join(filter(None, remarks)) or None
     table.add_column("Method", overflow="fold")
-    for title in (*(row.title for row in rows), "Passes"):
+    for title in (*(row.title for row in rows + unknowns), "Passes"):
         table.add_column(_text(title), justify="right", no_wrap=True)
-    for method in findings.methods:
+    for method in (each for each in findings.methods if each.name not in sidelined):
         marked = method.name in chosen
-        figures = [row.show(findings.estimate(row.name, method.name).value) for row in rows]
+        own = [row for row in rows if row.name in BY_ORDER or method.name not in rescored]
+        figures = [row.show(findings.estimate(row.name, method.name).value) if row in own else "" for row in rows]
+        figures += [row.show(variants.on_unknowns(findings, row.name, method.name).value) for row in unknowns]
         table.add_row(_text(method.name + " *" * marked), *figures, str(method.passes), style="bold" if marked else "")
     return table
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from surefoot.engine.findings import Findings
 from surefoot.report import diagnosis
 from surefoot.report.recommendation import advice_clause, advice_points, steadiest
+from surefoot.report.unknown_verdict import best_catcher, on_unknowns
 from surefoot.report.wording import Point, counted
 
 ENOUGH_GROUPS = 30
@@ -31,8 +32,9 @@ def verdict(findings: Findings) -> Verdict:
         *(Point("Warning", warning, tone="bad") for warning in findings.warnings),
         calibration.point,
         diagnosis.under_shift(findings),
-        diagnosis.on_unknowns(findings),
+        on_unknowns(findings),
         *advice_points(findings),
+        best_catcher(findings),
         steadiest(findings),
         _few_groups(findings),
     )

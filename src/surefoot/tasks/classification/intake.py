@@ -75,7 +75,13 @@ class ClassificationIntake(Intake):
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
         from surefoot.data.sources import open_images
 
-        return open_images(source, split, labelled)
+        try:
+            images = open_images(source, split, labelled=True)
+        except InputError:
+            if labelled:
+                raise
+            return open_images(source, split, labelled=False)
+        return images if labelled else _unlabelled(images)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
         from surefoot.data.decode import prepare
@@ -107,7 +113,7 @@ class ClassificationIntake(Intake):
         names = tuple(name for name, kept in zip(classes, stays.tolist(), strict=True) if kept)
         known = replace(images, targets=stays.cumsum(0)[images.targets] - 1, classes=names)
         is_known = stays[images.targets]
-        return subset(known, is_known), subset(replace(images, targets=None), ~is_known)
+        return subset(known, is_known), subset(_unlabelled(images), ~is_known)
 
 
 def _row_digests(ids: Sequence[str], logits: Tensor) -> list[bytes]:
@@ -120,6 +126,13 @@ def _row_digests(ids: Sequence[str], logits: Tensor) -> list[bytes]:
 def _classes(images: ImageSet) -> tuple[str, ...]:
     assert isinstance(images.targets, Tensor)
     return images.classes or numbered(int(images.targets.max()) + 1)
+
+
+def _unlabelled(images: ImageSet) -> ImageSet:
+    """An unknown set needs no labels. Where it has some, they name its classes in the report."""
+    assert isinstance(images.targets, Tensor)
+    classes = _classes(images)
+    return replace(images, targets=None, kinds=[classes[number] for number in images.targets.tolist()])
 
 
 def _contents(task: Task) -> str:

@@ -15,6 +15,7 @@ from surefoot.core.sample import Sample
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Outcomes, Tally
 from surefoot.core.task import Criterion, Evidence, Scope
+from surefoot.metrics.by_image import ByImage
 from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import Confusion, PerClass
@@ -22,7 +23,7 @@ from surefoot.metrics.ranking import ExactRanking
 from surefoot.posthoc.decider import ClaimDecider, Decider
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
 from surefoot.tasks.claims import claim_outcomes
-from surefoot.tasks.classification.exhibits import class_table, mistakes_gallery, mistakes_table
+from surefoot.tasks.classification.exhibits import class_table, fooled_gallery, mistakes_gallery, mistakes_table
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Classification(Categorical):
 
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         if scope == "unlabelled":
-            return [ExactRanking]
+            return [ExactRanking, ByImage]
         details = [PerClass, Confusion] if scope == "detailed" else []
         return [Means, Calibration, ClasswiseCalibration, ExactRanking, *details]
 
@@ -70,6 +71,9 @@ class Classification(Categorical):
 
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         return [] if evidence.images.images is None else [mistakes_gallery(evidence, self.classes)]
+
+    def fooled(self, evidence: Evidence) -> Gallery:
+        return fooled_gallery(evidence, self.classes)
 
 
 @dataclass(frozen=True)

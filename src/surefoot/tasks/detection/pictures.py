@@ -1,6 +1,7 @@
 """A detector's pictures: its boxes on the images, and a reliability diagram for each class."""
 
 import base64
+from collections.abc import Sequence
 
 import torch
 from PIL import Image, ImageDraw
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from surefoot.core.exhibits import Gallery, Picture
 from surefoot.core.task import Evidence
+from surefoot.metrics.by_image import Answered
 from surefoot.tasks.detection.answers import Answers
-from surefoot.tasks.detection.boxes import Objects
 from surefoot.tasks.detection.matching import HIT
 from surefoot.tasks.pictures import picture, to_pillow
 
@@ -29,7 +30,7 @@ def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) 
         answers: Answers = run().extras["boxes"]
         hits, missed = answers.fate[answers.counted(threshold)] == HIT, answers.missed(threshold)
         counts = f"hits {int(hits.sum())}, false alarms {int((~hits).sum())}, misses {int(missed.sum())}"
-        drawn = _drawn(batch.images[0], batch.targets[0], answers, classes, threshold)
+        drawn = _drawn(batch.images[0], batch.targets[0].size, answers, classes, threshold)
         panels.append((drawn, f"{evidence.images.ids[position]}: {counts}."))
     pictures = [_side_by_side(panels[start : start + 2]) for start in range(0, len(panels), 2)]
     explanation = (
@@ -40,6 +41,20 @@ def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) 
     return Gallery("Hits, false alarms and misses", explanation, tuple(pictures), wide=True)
 
 
+def fooled_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) -> Gallery:
+    answered, pictures = Answered.of(evidence.evaluation), []
+    positions = answered.surest(_IMAGES)
+    for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
+        assert batch.images is not None
+        size = batch.targets[0].size if batch.targets else batch.images.shape[:-3:-1]
+        drawn = _drawn(batch.images[0], size, run().extras["boxes"], classes, threshold)
+        passed = answered.accepted[answered.positions == position]
+        caption = f"{evidence.images.ids[position]}: false alarms {len(passed)}, accepted {int(passed.sum())}"
+        pictures.append(picture(drawn, caption, _SIDE))
+    explanation = f"Those with the surest boxes of {evidence.method}; up to {_FALSE_SHOWN} are drawn in each."
+    return Gallery("The unknowns that fooled it most", explanation, tuple(pictures), wide=True)
+
+
 def _side_by_side(panels: list[tuple[Image.Image, str]]) -> Picture:
     canvas = Image.new("RGB", (2 * _SIDE + _GAP, max(image.height for image, _ in panels)), "white")
     for at, (image, _) in enumerate(panels):
@@ -48,10 +63,10 @@ def _side_by_side(panels: list[tuple[Image.Image, str]]) -> Picture:
 
 
 def _drawn(
-    pixels: Tensor, objects: Objects, answers: Answers, classes: tuple[str, ...], threshold: float
+    pixels: Tensor, size: Sequence[float], answers: Answers, classes: tuple[str, ...], threshold: float
 ) -> Image.Image:
-    scale = _SIDE / max(objects.size)
-    image = to_pillow(pixels).resize((max(1, round(objects.size[0] * scale)), max(1, round(objects.size[1] * scale))))
+    scale = _SIDE / max(size)
+    image = to_pillow(pixels).resize((max(1, round(size[0] * scale)), max(1, round(size[1] * scale))))
     pen = ImageDraw.Draw(image, "RGBA")
 
     def outline(corners: Tensor, colour: tuple[int, int, int], words: str) -> None:

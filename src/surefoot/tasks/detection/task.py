@@ -18,6 +18,7 @@ from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Outcomes, Tally
 from surefoot.core.task import Evidence, Scope, Task
+from surefoot.metrics.by_image import ByImage
 from surefoot.metrics.calibration import Calibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.ranking import ExactRanking
@@ -137,7 +138,7 @@ class Detection(Task):
 
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         if scope == "unlabelled":
-            return [ExactRanking, FalseAlarms]
+            return [ExactRanking, FalseAlarms, ByImage]
         ranked = [Thresholds, Particulars] if scope == "detailed" else [AveragePrecision]
         return [Means, Calibration, ExactRanking, FalseAlarms, Counts, LocalisedCalibration, *ranked]
 
@@ -151,6 +152,9 @@ class Detection(Task):
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         drawn = pictures.box_gallery(exhibits.most_telling(evidence), self.classes, self.options.threshold)
         return [drawn, pictures.reliability_gallery(evidence, self.classes)]
+
+    def fooled(self, evidence: Evidence) -> Gallery:
+        return pictures.fooled_gallery(evidence, self.classes, self.options.threshold)
 
     def export(self, evidence: Evidence) -> None:
         if self.options.save:

@@ -13,7 +13,7 @@ from surefoot.core.exhibits import Picture
 from surefoot.tasks.pictures import picture
 from surefoot.tasks.segmentation.pixels import VOID, resized, resized_mask
 
-_SIDE, _GAP, _MOST_IN_LEGEND = 224, 6, 7
+_SIDE, _GAP, _KEY = 224, 6, 162
 _HEAT = torch.tensor([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]]) / 255
 _WRONG, _UNLABELLED = torch.tensor([1.0, 0.15, 0.15]), torch.tensor([0.85, 0.85, 0.8])
 _LINES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -21,17 +21,16 @@ _LINES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 def case_picture(
     image: Tensor | None,
-    truth: Tensor,
+    truth: Tensor | None,
     maps: Mapping[str, Tensor],
     classes: Sequence[str],
     background: int | None,
     caption: str,
 ) -> Picture:
-    """From a flat (channels, height, width) image, its mask and its maps."""
-    size = [max(1, side * _SIDE // max(truth.shape)) for side in truth.shape]
-    truth, predicted, confidence = (
-        resized_mask(each, size) for each in (truth, maps["prediction"], maps["confidence"])
-    )
+    """From a flat (channels, height, width) image, its mask if it has one, and its maps."""
+    size = [max(1, side * _SIDE // max(maps["prediction"].shape)) for side in maps["prediction"].shape]
+    predicted, confidence = (resized_mask(maps[kind], size) for kind in ("prediction", "confidence"))
+    is_labelled, truth = truth is not None, predicted if truth is None else resized_mask(truth, size)
     shown = torch.zeros(3, *size) if image is None else resized(_visible(image)[None], size)[0]
     grey = shown.mean(0)[..., None].expand(-1, -1, 3)
     colours = torch.tensor([hsv_to_rgb((0.5 + 0.382 * number) % 1, 0.75, 1) for number in range(len(classes))])
@@ -49,7 +48,9 @@ def case_picture(
         "Error": torch.where(wrong[..., None], _WRONG, grey * 0.5),
         "Uncertainty": _heat(2 * (1 - confidence)),
     }
-    parts = []
+    if not is_labelled:
+        del panels["Truth"], panels["Error"]
+    parts, width = [], (5 if is_labelled else 3) * (_SIDE + _GAP) - _GAP
     for column, (title, pixels) in enumerate(panels.items()):
         left, uri = column * (_SIDE + _GAP), picture(pixels.movedim(2, 0), "", _SIDE).uri
         parts += [
@@ -58,10 +59,10 @@ def case_picture(
         ]
     numbers, counts = torch.stack([truth, predicted]).unique(return_counts=True)
     present = [number for number in numbers[counts.argsort(descending=True)].tolist() if number != background]
-    for column, number in enumerate(present[:_MOST_IN_LEGEND]):
+    for column, number in enumerate(present[: width // _KEY]):
         fill = "#" + bytes((colours[number] * 255).byte().tolist()).hex()
-        parts += _key(2 + column * 162, size[0] + 40, fill, "void" if number == VOID else classes[number][:20])
-    return _svg(5 * _SIDE + 4 * _GAP, size[0] + 48, parts, caption)
+        parts += _key(2 + column * _KEY, size[0] + 40, fill, "void" if number == VOID else classes[number][:20])
+    return _svg(width, size[0] + 48, parts, caption)
 
 
 def risk_picture(risks: Mapping[str, Tensor], caption: str) -> Picture:

@@ -18,6 +18,7 @@ from surefoot.core.shift import Warp
 from surefoot.core.tally import Outcomes, Tally, places_above
 from surefoot.core.task import Criterion, Evidence, Scope
 from surefoot.data.stream import join
+from surefoot.metrics.by_image import SampledByImage
 from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import PerClass
@@ -153,7 +154,7 @@ class Segmentation(Categorical):
 
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         if scope == "unlabelled":
-            return [HistogramRanking]
+            return [HistogramRanking, SampledByImage]
         details = [PerClass] if scope == "detailed" else []
         return [Means, Calibration, ClasswiseCalibration, HistogramRanking, Overlap, Cases, *details]
 
@@ -172,6 +173,11 @@ class Segmentation(Categorical):
         from surefoot.tasks.segmentation.exhibits import case_galleries, risk_gallery
 
         return [*case_galleries(evidence, self.classes, self.background), risk_gallery(evidence)]
+
+    def fooled(self, evidence: Evidence) -> Gallery:
+        from surefoot.tasks.segmentation.exhibits import fooled_gallery
+
+        return fooled_gallery(evidence, self.classes, self.background)
 
     def export(self, evidence: Evidence) -> None:
         if self.maps:

@@ -47,6 +47,8 @@ def test_a_plain_callable_with_classes_joined_by_name_and_boxes_that_turn(tmp_pa
     assert "black box" in findings.skipped["dropout-inference"] and findings.galleries[0].pictures
     with pytest.raises(InputError, match="--classes"):
         surefoot.audit(colour_finder, data, **QUIET)
+    with pytest.raises(InputError, match="evidential cannot be used: it is for classifiers and segmenters"):
+        surefoot.audit(colour_finder, data, classes=classes, methods="evidential", **QUIET)
 
 
 def test_a_factory_and_a_dataset(tmp_path):

@@ -13,6 +13,7 @@ from surefoot.core.tally import Evaluation
 from surefoot.core.task import Evidence
 from surefoot.core.version import __version__
 from surefoot.engine.abstention import unknown_classes
+from surefoot.engine.collapse import collapse_warnings
 from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, MethodInfo
 from surefoot.engine.fitting import Method
 from surefoot.engine.roster import WHOLE
@@ -52,6 +53,11 @@ def assemble(
         warnings=(
             *sets.warnings,
             *task.warnings(evidence),
+            *(
+                text
+                for name in methods
+                for text in collapse_warnings(methods[name].entrant.recipe, each[name].evaluation)
+            ),
             *(f"{name}: {stage.warning}" for name, stage in stages if stage.warning),
         ),
         notes=(*dict.fromkeys(sets.notes), *task.notes(evidence), *trials.notes(fitted=bool(stages))),

@@ -44,12 +44,12 @@ class NetworkRoster(Roster):
         return (*_USUAL, *several, *finetuned)
 
     def obstacle(self, recipe: Recipe) -> str:
+        if recipe.lineage in HEADS and not self.bench.task.takes_heads:
+            return f"it is for classifiers and segmenters, not for {self.bench.task.profile.task}"
         if self.model.opaque and (recipe.sampled or recipe.lineage != "plain"):
             return self.model.opaque
         if recipe.ensemble and self._members == 1:
             return "it needs several sets of weights: give --weights more than once"
-        if recipe.lineage in HEADS and not self.bench.task.takes_heads:
-            return f"it is for classifiers and segmenters, not for {self.bench.task.profile.task}"
         if self._finetunes(recipe.lineage) and self.sets.train is None:
             return "it needs training images: give --train"
         if recipe.lineage in HEADS:

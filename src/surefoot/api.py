@@ -23,6 +23,7 @@ from surefoot.engine.study_file import nested, read_study
 from surefoot.results import Results
 
 AnyPath = str | PathLike[str]
+Misses = Mapping[Any, float] | Sequence[str] | float | None  # by class; a number is of all foreground, or all objects
 
 COMMAND: ContextVar[str] = ContextVar("command", default="")  # the command line that asked for the run, if one did
 
@@ -38,6 +39,9 @@ def score(
     kind: str | None = None,
     threshold: float | None = None,
     ood_share: float | None = None,
+    max_error: float | None = None,
+    max_miss: Misses = None,
+    guard: str | None = None,
     bins: int = 15,
     seed: int = 0,
     out: AnyPath | None = None,
@@ -49,7 +53,7 @@ def score(
     `ood` and `validation` are saved in the same way; `ood` may be a dict of named sets. `kind` says "logits" or
     "probabilities" where the file does not. `settings` takes any key of a study file, as in {"task.kind": "logits"}.
     """
-    terms = {"threshold": threshold, "ood_share": ood_share}
+    terms = {"threshold": threshold, "ood_share": ood_share, **_promised(max_error, max_miss, guard)}
     chosen = _settings({"methods": methods, "task.kind": kind, **terms, "bins": bins, "seed": seed}, settings)
     held_out = None if validation is None else (_members(validation), validation_truth)
     test = _members(predictions), truth
@@ -83,6 +87,9 @@ def audit(
     passes: int | None = None,
     threshold: float | None = None,
     ood_share: float | None = None,
+    max_error: float | None = None,
+    max_miss: Misses = None,
+    guard: str | None = None,
     bins: int = 15,
     seed: int = 0,
     device: str = "auto",
@@ -95,7 +102,8 @@ def audit(
 
     `model` is a module, or a name such as "timm:resnet18.a1_in1k". A set of images is a path or a torch Dataset; `ood`
     and `shifted` may be several, in a list or a dict of names. `shifts` is "none", names and functions, or a dict of
-    them with strengths. `settings` takes any key of a study file, as in {"training.finetune_epochs": 3}.
+    them with strengths. `max_error` and `max_miss`, as in {"defect": 0.05}, are what the run's guard must promise.
+    `settings` takes any key of a study file, as in {"training.finetune_epochs": 3}.
     """
     module: Any = model if callable(model) else None  # a detector may be a plain function
     stated = {"weights": weights, "classes": classes, "size": size, "resize": resize, "mean": mean, "std": std}
@@ -106,7 +114,7 @@ def audit(
         **{"model.name": model if module is None else None, "model.channels": channels},
         **{"data.limit": limit, "data.shift_limit": shift_limit},
         **{"dropout.p": dropout, "dropout.where": dropout_at, "dropout.passes": passes, "training.epochs": 0},
-        **{"threshold": threshold, "ood_share": ood_share},
+        **{"threshold": threshold, "ood_share": ood_share, **_promised(max_error, max_miss, guard)},
         **{"methods": methods, "shifts": shifts, "bins": bins, "seed": seed, "device": device, "cluster": cluster},
     }
     chosen = _settings(arguments, settings)
@@ -118,6 +126,9 @@ def study(
     *,
     data: AnyPath | None = None,
     reduced: bool = False,
+    max_error: float | None = None,
+    max_miss: Misses = None,
+    guard: str | None = None,
     cluster: str | None = None,
     seed: int | None = None,
     out: AnyPath | None = None,
@@ -131,6 +142,7 @@ def study(
     """
     overrides = {
         **(settings or {}),
+        **_promised(max_error, max_miss, guard),
         **({"cluster": cluster} if cluster else {}),
         **({} if seed is None else {"seed": seed}),
     }
@@ -184,6 +196,11 @@ def _run(work: Callable[[RunFolder | None, Progress], Findings], out: AnyPath | 
 def _settings(arguments: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Settings:
     given = {key: value for key, value in arguments.items() if value is not None}
     return Settings.parse(nested({**given, **(overrides or {})}))
+
+
+def _promised(max_error: float | None, max_miss: Misses, method: str | None) -> dict[str, Any]:
+    given = {"guard.max_error": max_error, "guard.max_miss": max_miss, "guard.method": method}
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def _members(outputs: Any) -> list[Any]:

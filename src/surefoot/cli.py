@@ -32,6 +32,9 @@ Methods = Annotated[str | None, Parameter(help="Such as vanilla,vanilla+temperat
 FailIf = Annotated[Several, Parameter(help="Exit with status 1 if a condition such as 'ece>0.05' holds.")]
 Threshold = Annotated[float | None, Parameter(help="The confidence from which an answer is certain; by default 0.9.")]
 OodShare = Annotated[float | None, Parameter(help="Of unknown images in the mix with the test set; by default 0.15.")]
+MaxError = Annotated[float | None, Parameter(help="Promise that at most this share of accepted answers is wrong.")]
+MaxMiss = Annotated[Several, Parameter(help="Promise that at most this share of a class is missed: defect=0.05.")]
+GuardMethod = Annotated[str | None, Parameter(help="The method to deploy; by default the recommended one.")]
 Cluster = Annotated[str | None, Parameter(help="Share the work out: local, or a Dask scheduler's address.")]
 Set = Annotated[Several, Parameter(name="--set", help="key=value for any key of a study file.")]
 
@@ -55,6 +58,9 @@ def score(
     methods: Methods = None,
     threshold: Threshold = None,
     ood_share: OodShare = None,
+    max_error: MaxError = None,
+    max_miss: MaxMiss = None,
+    guard: GuardMethod = None,
     bins: Bins = 15,
     fail_if: FailIf = None,
     assignments: Set = None,
@@ -72,7 +78,13 @@ def score(
         kind: What the numbers are, where their names do not say.
     """
     options = {"truth": truth, "ood": ood, "validation": validation, "validation_truth": validation_truth}
-    terms = {"threshold": threshold, "ood_share": ood_share}
+    terms = {
+        "threshold": threshold,
+        "ood_share": ood_share,
+        "max_error": max_error,
+        "max_miss": max_miss,
+        "guard": guard,
+    }
     name = _run_name(Path(predictions[0]).stem, *predictions)
     _run(
         "score",
@@ -115,6 +127,9 @@ def audit(
     passes: int | None = None,
     threshold: Threshold = None,
     ood_share: OodShare = None,
+    max_error: MaxError = None,
+    max_miss: MaxMiss = None,
+    guard: GuardMethod = None,
     bins: Bins = 15,
     device: str = "auto",
     cluster: Cluster = None,
@@ -160,6 +175,9 @@ def study(
     *,
     data: Path | None = None,
     reduced: bool = False,
+    max_error: MaxError = None,
+    max_miss: MaxMiss = None,
+    guard: GuardMethod = None,
     cluster: Cluster = None,
     fail_if: FailIf = None,
     assignments: Set = None,
@@ -181,6 +199,9 @@ def study(
         file,
         data=data,
         reduced=reduced,
+        max_error=max_error,
+        max_miss=max_miss,
+        guard=guard,
         cluster=cluster,
         assignments=assignments,
         fail_if=fail_if,

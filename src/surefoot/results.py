@@ -10,6 +10,7 @@ from typing import Any, Self
 from surefoot.core.errors import import_extra, unknown_name
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
+from surefoot.engine.guard_info import GUARD
 from surefoot.engine.store import RunFolder, load_findings
 from surefoot.report import abstention
 from surefoot.report.checks import Check
@@ -44,7 +45,7 @@ class Results:
     ) -> Estimate:
         """A figure's `.value`, `.low` and `.high`, NaN where undefined. The method defaults to the first."""
         method, condition = method or self.methods[0], Condition(dataset, shift, strength)
-        if method not in self.methods:
+        if method not in (*self.methods, GUARD):
             raise unknown_name("method", method, self.methods)
         found = {each: evaluation for (name, each), evaluation in self.findings.evaluations.items() if name == method}
         if condition not in found:
@@ -77,6 +78,7 @@ class Results:
 
     def save(self, folder: str | PathLike[str]) -> Self:
         """Write the report and the tables, as `out=` does."""
+        from surefoot.report.guard_section import class_tables
         from surefoot.report.page import render
 
         pages: Mapping[str, str] = {
@@ -84,7 +86,7 @@ class Results:
             "metrics.csv": metrics_csv(self.findings),
             **{
                 f"{table.name}.csv": table_csv(table)
-                for table in (*self.findings.tables, *abstention.sheets(self.findings))
+                for table in (*self.findings.tables, *abstention.sheets(self.findings), *class_tables(self.findings))
             },
         }
         RunFolder(Path(folder)).write(self.findings, pages)

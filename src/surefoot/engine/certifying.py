@@ -42,7 +42,9 @@ class Certifier:
                 setting, groups = plan.certify(answered), answered.count
             decider = decider.at(score=setting.threshold)
             needed = self._images(max(plan.groups_needed, 1.5 * groups), plan.rest.count, rest)
-            promises.insert(0, Promise("", level, _useful(setting.bound), False, groups, needed))
+            promises.insert(
+                0, Promise("", level, _useful(setting.bound), False, groups, None if setting.bound == level else needed)
+            )
         return decider, tuple(promises)
 
     def version(self, rest: Survey, whole: Decider, promises: tuple[Promise, ...]) -> Decider:

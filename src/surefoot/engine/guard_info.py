@@ -29,7 +29,7 @@ class Promise:
         if not self.subject:
             return f"{share} of accepted answers are wrong"
         if self.expected:
-            return f"{share} of an image's “{self.subject}” is missed"
+            return f"{share} of “{self.subject}” is missed in an image"
         return f"{share} of “{self.subject}” is accepted under another label"
 
     def __str__(self) -> str:
@@ -56,8 +56,8 @@ class GuardInfo:
     always_in_sets: int  # classes that too few images could rule out of any set
 
     @property
-    def kept(self) -> bool:
-        return all(promise.kept for promise in self.promises)
+    def images(self) -> int:
+        return self.held_out + self.reserved
 
     @property
     def promise(self) -> str:

@@ -57,9 +57,9 @@ class GuardJudge:
                 missed = notice <= decider.tensors["suspicion"][watch]
                 shares[f"missed:{name}"] = each * missed, each, every_block[sought.images]
                 alarms = decider.raised(reading)[:, watch], reading.suspicion[:, watch] >= FAR
-                for metric, raised in zip(("false_alarms", "false_alarms_unpromised"), alarms, strict=True):
+                for suffix, raised in zip(("", "_unguarded"), alarms, strict=True):
                     false, among = self.task.false_alarms(sample, raised, classes, len(batch))
-                    means[f"{metric}:{name}"] = false * counts, among * counts, every_block
+                    means[f"{self.task.alarm_metric}{suffix}:{name}"] = false * counts, among * counts, every_block
         extras = {"shares": shares, "means": means, "by_class": by_class}
         positions = batch.positions.to(images.device)[images]
         return [Outcomes(reading.confidence, reading.score, correct, reading.label, positions, blocks, extras=extras)]

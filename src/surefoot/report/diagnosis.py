@@ -81,7 +81,7 @@ def breaking_point(findings: Findings, sweep: Sweep) -> str:
         shifted = Condition(shift=sweep.shift, strength=strength)
         harms = [harm for name in (findings.profile.quality, "ece") if (harm := _harm(findings, name, shifted))]
         if harms:
-            return f"{_at(sweep, strength)}: {listed(harms)}"
+            return f"{at_strength(sweep, strength)}: {listed(harms)}"
     return ""
 
 
@@ -101,7 +101,7 @@ def is_graded(sweep: Sweep) -> bool:
     return sweep.strengths != (1,)
 
 
-def _at(sweep: Sweep, strength: float) -> str:
+def at_strength(sweep: Sweep, strength: float) -> str:
     return f"{sweep.shift} at {strength:g} ({sweep.unit})" if is_graded(sweep) else sweep.shift
 
 

@@ -1,7 +1,7 @@
 """How each metric is named, explained and printed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from surefoot.core.tally import Estimate
@@ -104,6 +104,14 @@ _ROWS = (
     Metric("fp_per_image", "false alarms an image", "lower", "decimal", "On unfamiliar images every detection is one."),
     Metric("laece", "LaECE", "lower", "percent", "How far a detection's score is from its IoU with the object."),
     Metric("lrp", "LRP", "lower", "decimal", "One error for loose fits, false alarms and misses together."),
+    Metric("answered", "share answered", "higher", "percent", "Accepted by the guard; a person gets the rest."),
+    Metric("unfamiliar", "share called unfamiliar", "", "percent", "Referred for being unlike the calibration data."),
+    Metric("answered_error", "error when answering", "lower", "percent", "Wrong answers among the accepted ones."),
+    Metric("missed", "misses", "lower", "percent", "Neither given this label nor referred."),
+    Metric("false_alarms", "false alarms", "lower", "percent", "Of all else, what is labelled or suspected so."),
+    Metric("false_boxes", "false boxes an image", "lower", "decimal", "Boxes that are shown, and match no object."),
+    Metric("set_coverage", "set coverage", "", "percent", "How often the prediction set holds the true class."),
+    Metric("set_size", "set size", "lower", "decimal", "The mean number of classes in a prediction set."),
 )
 # All that a score suffix can change on the test set.
 BY_ORDER = (
@@ -125,7 +133,10 @@ GLOSSARY = {row.name: row for row in _ROWS}
 
 
 def metric(name: str) -> Metric:
-    """A metric that the glossary lacks goes by its name."""
+    """A metric that the glossary lacks goes by its name. One such as `missed:cat` is of that class."""
+    kind, _, subject = name.partition(":")
+    if subject and kind in GLOSSARY:
+        return replace(GLOSSARY[kind], name=name, phrase=f"{GLOSSARY[kind].phrase} of “{subject}”")
     return GLOSSARY.get(name) or Metric(name, name)
 
 

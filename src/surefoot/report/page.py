@@ -11,6 +11,7 @@ from surefoot.engine.findings import Findings, Sweep
 from surefoot.report import entries, figures, grids, unknowns, variants, wording
 from surefoot.report.diagnosis import breaking_point
 from surefoot.report.glossary import BY_ORDER, UNDEFINED, metric
+from surefoot.report.guard_section import guard_section
 from surefoot.report.verdict import verdict
 
 _ORDERING = ("auroc", "aurc", "flagged_wrong", "rar", "rer", "rar_at_rer")
@@ -52,6 +53,7 @@ def render(findings: Findings) -> str:
         ordering=ordering,
         more_ordering=more_ordering,
         ood=ood,
+        guard=guard_section(findings),
         confusion=grids.confusion(methods[0]),
         glossary=dict.fromkeys(column.metric for column in every_column),
     )  # fmt: skip

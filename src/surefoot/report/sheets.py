@@ -8,6 +8,7 @@ from typing import Any
 
 from surefoot.core.exhibits import Table
 from surefoot.engine.findings import CLEAN, Condition, Findings
+from surefoot.engine.guard_info import GUARD
 from surefoot.report.glossary import in_order
 
 COLUMNS = ("method", "dataset", "shift", "strength", "metric", "value", "low", "high")
@@ -20,13 +21,13 @@ def metric_rows(findings: Findings) -> list[dict[str, Any]]:
         return condition.dataset != CLEAN.dataset, condition != CLEAN, condition
 
     rows = []
-    for method in findings.methods:
-        for condition in sorted((where for name, where in findings.evaluations if name == method.name), key=place):
-            metrics = findings.evaluations[method.name, condition].metrics
+    for method in [*(each.name for each in findings.methods), GUARD]:
+        for condition in sorted((where for name, where in findings.evaluations if name == method), key=place):
+            metrics = findings.evaluations[method, condition].metrics
             for name in in_order(set(metrics)):
                 estimate = metrics[name]
                 figures = [None if math.isnan(x) else x for x in (estimate.value, estimate.low, estimate.high)]
-                rows.append(dict(zip(COLUMNS, (method.name, *condition, name, *figures), strict=True)))
+                rows.append(dict(zip(COLUMNS, (method, *condition, name, *figures), strict=True)))
     return rows
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from surefoot.engine.findings import Findings
 from surefoot.report import diagnosis
+from surefoot.report.promises import guard_points
 from surefoot.report.recommendation import advice_clause, advice_points, steadiest
 from surefoot.report.unknown_verdict import best_catcher, on_unknowns
 from surefoot.report.wording import Point, counted
@@ -36,6 +37,7 @@ def verdict(findings: Findings) -> Verdict:
         *advice_points(findings),
         best_catcher(findings),
         steadiest(findings),
+        *guard_points(findings),
         _few_groups(findings),
     )
     baseline = findings.methods[0].name

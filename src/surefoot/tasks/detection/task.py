@@ -41,6 +41,7 @@ from surefoot.tasks.detection.thresholds import Thresholds
 class Detection(Task):
     numbers: tuple[int, ...]  # the class of each of the network's labels, or -1; empty for saved boxes
     options: DetectionOptions
+    alarm_metric = "false_boxes"
 
     @property
     def profile(self) -> Profile:

@@ -185,7 +185,8 @@ def test_fewer_images_than_features_with_dead_features_and_a_missing_class(name)
     reference = Reference(whole.features[seen[:60]], whole.labels[seen[:60]], whole.weight, whole.bias)
     familiar, unfamiliar = whole.features[seen[60:]], (2.3 * torch.randn(50, 300) + 1).relu()
     assert measured(name, reference, familiar).min() > measured(name, reference, unfamiliar).max()
-    assert "1 of 5 classes" in fitted(name, torch.rand(9, 1, 5), [reference]).warning
+    warning = fitted(name, torch.rand(9, 1, 5), [reference]).warning
+    assert ("1 of 5 classes" in warning) == (name in ("knn", "mahalanobis"))
 
 
 @pytest.mark.parametrize("name", OF_FEATURES)

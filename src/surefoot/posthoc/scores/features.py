@@ -22,6 +22,7 @@ class FeatureScore(Score):
     """A subclass says what to keep of one network's familiar features, and how to measure others against that."""
 
     reads_features = True
+    needs_every_class = False
 
     @staticmethod
     @abstractmethod
@@ -57,7 +58,7 @@ class FeatureScore(Score):
             tensors |= prefixed(str(number), cls.fitted(reference))
         missing = classes - len(first.labels.unique())
         warning = f"{missing:,} of {classes:,} classes are not among its {source}, so they may look unfamiliar."
-        return cls(tensors, f"features of {source}", warning if missing else "")
+        return cls(tensors, f"features of {source}", warning if missing and cls.needs_every_class else "")
 
     def score(self, output: Output) -> Tensor:
         assert output.features is not None

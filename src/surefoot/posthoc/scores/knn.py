@@ -14,6 +14,7 @@ _GROUP = 16
 
 class Knn(FeatureScore):
     name = "knn"
+    needs_every_class = True
 
     @staticmethod
     def describe(reference: Reference) -> Tensors:

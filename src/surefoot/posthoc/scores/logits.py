@@ -21,7 +21,7 @@ class _OfMagnitude(Score):
     @classmethod
     def fit(cls, rows: Rows, references: Sequence[Reference] = ()) -> Self:
         each = members(rows.output)
-        for logits in each:
+        for logits in each if rows.claimed is None else ():  # a box's are always raw
             lowest, highest = logits.logsumexp(1).aminmax()
             if lowest > -1 and highest < 0.1:  # they sum to 1, but for rounding
                 raise Inapplicable("it reads the size of raw logits, and these outputs are only probabilities")

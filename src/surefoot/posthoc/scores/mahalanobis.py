@@ -14,6 +14,7 @@ _PLENTY = 10  # images for each feature, from which on the covariance is taken a
 
 class Mahalanobis(FeatureScore):
     name = "mahalanobis"
+    needs_every_class = True
 
     @staticmethod
     def describe(reference: Reference) -> Tensors:

@@ -15,6 +15,11 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def constant(values: Any, like: Tensor) -> Tensor:
+    """`like.new_tensor`, without the wait."""
+    return sent(torch.tensor(values, dtype=like.dtype), like.device)
+
+
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Float32 stays float32. By default CUDA convolves in TF32, with three digits, and a caller may have set more."""

@@ -104,7 +104,10 @@ def _take(column: Column | None, positions: Sequence[int]) -> Any:
 
 @dataclass(frozen=True)
 class Batch:
-    """Images of one size, on the device. A set of mixed sizes simply yields more batches."""
+    """Images of one size, on the device. A set of mixed sizes simply yields more batches.
+
+    Positions, and targets of more than a number an image, stay on the host, where reading them costs no wait.
+    """
 
     images: Tensor | None  # (N, channels, *spatial) floats, not yet normalised; None beside saved outputs
     targets: Any  # stacked where they are tensors of one shape, else a list; None when unlabelled

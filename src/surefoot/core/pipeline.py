@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self
 
+import torch
 from torch import Tensor
 
 from surefoot.core.images import Batch
@@ -67,7 +69,7 @@ class Rows:
         return Output(self.logits, self.claimed, member_logits=self.member_logits, features=self.features)
 
     def after(self, stage: "Stage") -> Self:
-        return replace(self, logits=stage.apply(self.output).logits)
+        return replace(self, logits=stage.on(self.logits.device).apply(self.output).logits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +118,22 @@ class Stage(ABC):
     def apply(self, output: Output) -> Output:
         """In pure torch, on the output's device."""
 
+    def on(self, device: torch.device) -> Self:
+        """With its tensors there. An output need not be where its network is: boxes are on the host."""
+        if self._devices <= {device}:
+            return self
+        if device not in self._copies:
+            self._copies[device] = replace(self, tensors={name: each.to(device) for name, each in self.tensors.items()})
+        return self._copies[device]
+
+    @cached_property
+    def _devices(self) -> set[torch.device]:
+        return {tensor.device for tensor in self.tensors.values()}
+
+    @cached_property
+    def _copies(self) -> dict[torch.device, Self]:
+        return {}
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -134,7 +152,7 @@ class Pipeline:
         """Pipelines that are handed the same `shared` for a batch do their common work once."""
         output = self.uncalibrated(batch, {} if shared is None else shared)
         for stage in self.stages:
-            output = stage.apply(output)
+            output = stage.on(output.logits.device).apply(output)
         return output
 
     def uncalibrated(self, batch: Batch, shared: dict[Any, Any]) -> Output:

@@ -82,6 +82,14 @@ def places_above(values: Tensor, threshold: float) -> Tensor:
     return (values > threshold).nonzero()[:, 0]
 
 
+def sums_by_cell(cells: Tensor, size: int, values: Tensor | None = None) -> Tensor:
+    """`bincount`, which on a GPU would wait to learn the largest cell. MPS has no doubles, so there it is the CPU's."""
+    if cells.is_cpu or cells.is_mps:
+        return cells.int().cpu().bincount(None if values is None else values.cpu().double(), size)
+    added = cells.new_ones(1).expand(len(cells)) if values is None else values.double()
+    return added.new_zeros(size).scatter_add_(0, cells, added)
+
+
 class Tally(ABC):
     """Running totals of outcomes. A subclass keeps all its state through `add` and `keep`, so any tally can merge."""
 
@@ -106,7 +114,7 @@ class Tally(ABC):
             self.sums[name] = torch.zeros(shape, dtype=torch.float64, device=cells.device)
         table = self.sums[name].view(-1)
         if len(condensed(cells)) < len(cells):
-            total = table.new_tensor(len(cells)) if values is None else values.sum(dtype=torch.float64)
+            total = table.new_full((), len(cells)) if values is None else values.sum(dtype=torch.float64)
             cells, values = cells[:1], total[None]
         table.scatter_add_(0, cells, table.new_ones(1).expand(len(cells)) if values is None else values.double())
 

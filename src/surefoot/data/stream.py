@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from surefoot.core.allocator import in_flat_memory
+from surefoot.core.devices import sent
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch, Column, ImageSet, Preprocess
 from surefoot.core.seeds import image_seeds
 from surefoot.data.decode import prepare
 from surefoot.data.formats.dataset import is_dataset
+from surefoot.data.nan_watch import NanWatch
 from surefoot.data.splits import FOLDS, block_count, group_ranks, shuffled_ranks, stem, subset
 from surefoot.data.spool import Spool
 
@@ -72,6 +74,11 @@ class Feed:
         pixels = self.first().images
         return () if pixels is None else tuple(pixels.shape[1:])
 
+    @cached_property
+    def watch(self) -> NanWatch:
+        """Whatever it has noted is raised at the end of `batches`, before anything can be stored."""
+        return NanWatch(self.images)
+
     def part(self, most: int) -> Self:
         """A random part, in which every image keeps its fold."""
         if len(self) <= most:
@@ -104,6 +111,7 @@ class Feed:
         ]
         for fold, pieces in in_flat_memory((ahead if self._is_lazy else map)(self._spooled, chunks)):
             yield from ((fold, self._batch(piece)) for piece in pieces)
+        self.watch.settle()
 
     def first(self) -> Batch:
         return self.load(torch.zeros(1, dtype=torch.int64))[0]
@@ -153,14 +161,15 @@ class Feed:
     def _batch(self, piece: Piece) -> Batch:
         positions, pixels, targets = piece
         if pixels is not None:
-            pixels = pixels.to(self.device)
+            pixels = sent(pixels, self.device)
             pixels = pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
         outputs = tuple(self._moved(_gather(column, positions)) for column in self.images.outputs)
-        columns = map(self._moved, (targets, positions, self.blocks[positions], self.seeds[positions]))
-        return replace(Batch(pixels, *columns), outputs=outputs or None)
+        targets = self._moved(targets) if isinstance(targets, Tensor) and targets.dim() == 1 else targets
+        blocks, seeds = map(self._moved, (self.blocks[positions], self.seeds[positions]))
+        return Batch(pixels, targets, positions, blocks, seeds, outputs or None)
 
     def _moved(self, column: Any) -> Any:
-        return column.to(self.device) if isinstance(column, Tensor) else column
+        return sent(column, self.device) if isinstance(column, Tensor) else column
 
 
 def _gather(column: Column | None, positions: Tensor) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from surefoot.core.allocator import reuse_freed_memory
 from surefoot.core.digest import digest
-from surefoot.core.errors import InputError, some
+from surefoot.core.errors import InputError
 from surefoot.core.images import Batch, ImageSet, Preprocess
 from surefoot.core.pipeline import Output
 from surefoot.core.task import Task
@@ -46,12 +46,7 @@ class Workbench:
         return digest(__version__, type(self.task).__name__, self.task)
 
     def checked(self, output: Output, batch: Batch, feed: Feed) -> Output:
-        if output.logits.numel() and not output.logits.amax() < torch.inf:
-            faulty = ~(output.logits.flatten(1).amax(1) < torch.inf)
-            positions = batch.positions[faulty] if len(faulty) == len(batch) else batch.positions
-            names = some(feed.images.ids[position] for position in positions.tolist())
-            raise InputError(f"{feed.images.name}: the model's outputs are NaN or infinite. Try it on {names}.")
-        return output
+        return feed.watch.checked(output, batch)
 
     def feed(self, images: ImageSet, preprocess: Preprocess) -> Feed:
         return Feed(images, preprocess, self.settings.seed, self.device, self.batch_size, self.spool)

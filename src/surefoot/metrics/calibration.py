@@ -91,7 +91,8 @@ class ClasswiseCalibration(Tally):
             mass = probs.new_zeros(shape[:2]).index_add_(0, blocks, probs.T).flatten()
             self.add("mass", shape[:2], torch.arange(len(mass), device=mass.device), mass)
         flat = probs.flatten()
-        places = places_above(flat, 1 / bins)
+        # An accelerator bins them all, since it would have to be waited for to learn how many are large.
+        places = places_above(flat, 1 / bins) if flat.is_cpu else torch.arange(len(flat), device=flat.device)
         large, cells = flat.index_select(0, places), places.div(max(1, len(truth)), rounding_mode="trunc")
         cells += firsts if len(blocks) == 1 else firsts[places - cells * len(truth)]
         self.add("large", shape, bin_of(large, bins).add_(cells, alpha=bins), large)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from surefoot.core.devices import constant
 from surefoot.shifts.lengths import in_pixels
 
 # The quantisation tables of ITU-T T.81, Annex K.
@@ -60,21 +61,21 @@ def jpeg(images: Tensor, loss: float, seeds: Tensor) -> tuple[Tensor, None]:
 
 def _code_colour(pixels: Tensor, quality: float) -> Tensor:
     count, _, height, width = pixels.shape
-    to_ycbcr = _coarsen(pixels.new_tensor(_TO_YCBCR)).expand(count, 3, 3)
+    to_ycbcr = _coarsen(constant(_TO_YCBCR, pixels)).expand(count, 3, 3)
     luma = (to_ycbcr[:, :1] @ pixels.flatten(2)).view(count, 1, height, width).round_()
     pairs = pixels[:, :, ::2] + pixels[:, :, 1::2]
     fours = pairs[..., ::2] + pairs[..., 1::2]
     chroma = (to_ycbcr[:, 1:] / 4 @ fours.flatten(2)).view(count, 2, height // 2, width // 2).round_()
     chroma = functional.interpolate(_code(chroma, _CHROMA_STEPS, quality, 0), (height, width), mode="bilinear")
     luma = _code(luma, _LUMA_STEPS, quality, 128)
-    to_rgb = _coarsen(pixels.new_tensor(_CHROMA_TO_RGB), 8).expand(count, 3, 2)
+    to_rgb = _coarsen(constant(_CHROMA_TO_RGB, pixels), 8).expand(count, 3, 2)
     return (to_rgb @ chroma.flatten(2)).view_as(pixels).add_(luma)
 
 
 def _code(planes: Tensor, table: tuple[tuple[int, ...], ...], quality: float, middle: int) -> Tensor:
     """Quantise the cosine transform of each 8×8 block of 8-bit values centred on `middle`, and transform back."""
     percent = 5000 // quality if quality < 50 else 200 - 2 * quality  # libjpeg's meaning of quality
-    steps = ((planes.new_tensor(table).flatten() * percent + 50) // 100).clamp_(1, 255)
+    steps = ((constant(table, planes).flatten() * percent + 50) // 100).clamp_(1, 255)
     basis = _cosine_basis(planes.device)
     blocks = planes.view(-1, 8, planes.shape[-1] // 8, 8).transpose(1, 2)
     coefficients = blocks.reshape(-1, 64).sub_(middle) @ basis.T

@@ -68,10 +68,10 @@ def categorical_outcomes(
     top, mark, total, others, squares = map(counted, summary)
     ties = total.sub_(others).round_().sub_(1)  # classes as likely as the top one, which were left out with it
     predicted, rank = mark.div_(_MARK).long(), others.add_(ties).log().neg_()
-    if len(rank) and others.amin() < _UNDERFLOW:
-        far = (others < _UNDERFLOW).nonzero()[:, 0]
+    if len(rank) and (not rank.is_cpu or others.amin() < _UNDERFLOW):  # an accelerator is not asked, but redoes all
+        far = (others < _UNDERFLOW).nonzero()[:, 0] if rank.is_cpu else torch.arange(len(rank), device=rank.device)
         rest = logits[far if among is None else among[far]].scatter_(1, predicted[far, None], _LOWEST)
-        rank[far] = top[far] - rest.logsumexp(1)
+        rank[far] = (top[far] - rest.logsumexp(1)).where(others[far] < _UNDERFLOW, rank[far])
     confidence = others.add_(1).reciprocal()
     if truth is None:
         return Outcomes(confidence, rank, torch.zeros_like(rank, dtype=torch.bool), predicted, positions, blocks)

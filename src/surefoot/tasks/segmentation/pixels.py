@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from surefoot.core.devices import sent
 from surefoot.core.shift import Warp
 
 VOID = -1
@@ -66,8 +67,9 @@ def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[sl
         first, last = int(part[0]), math.ceil(part[-1])
         source = logits[None, :, first : last + 1].clamp(min=-1e4).contiguous()  # -inf would interpolate to NaN
         rows = resized(source, (last + 1 - first, *size[1:]))[0].flatten(2)
-        above, below = (rows[:, (edge.long() - first).to(rows.device)] for edge in (part.floor(), part.ceil()))
-        yield slice(start * row, (start + step) * row), above.lerp_(below, part.frac().to(rows)[:, None]).flatten(1)
+        above, below = (rows[:, sent(edge.long() - first, rows.device)] for edge in (part.floor(), part.ceil()))
+        shares = sent(part.frac().to(rows.dtype), rows.device)[:, None]
+        yield slice(start * row, (start + step) * row), above.lerp_(below, shares).flatten(1)
 
 
 def warped_mask(mask: Tensor, warp: Warp, index: int) -> Tensor:
@@ -76,5 +78,5 @@ def warped_mask(mask: Tensor, warp: Warp, index: int) -> Tensor:
     if field is not None:
         field = resized(field[index, None].movedim(3, 1), size).movedim(1, 3)
     own = replace(warp, affine=warp.affine[index, None], size=size, displacement=field)
-    planes = (mask.to(warp.affine.device) - VOID).float().view(1, -1, *size)
+    planes = (sent(mask, warp.affine.device) - VOID).float().view(1, -1, *size)
     return own.sample(planes, "nearest").add_(VOID).to(mask.dtype).view(mask.shape)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from surefoot.core.tally import Evaluation, Layout, Outcomes, Resampling, Tally
+from surefoot.core.devices import sent
+from surefoot.core.tally import Evaluation, Layout, Outcomes, Resampling, Tally, sums_by_cell
 from surefoot.metrics import curves
 from surefoot.metrics.calibration import bin_of
 from surefoot.metrics.intervals import percentile, recentred, summed_gaps
@@ -68,39 +69,41 @@ class Cases(Tally):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self._open: Tensor | int = 0  # the totals so far of the image whose pieces are coming
-        self._least_sure = 1.0
+        self._least_sure: list[Tensor] = []
 
     def update(self, outcomes: Outcomes) -> None:
         piece = outcomes.extras["piece"]
         if len(outcomes.confidence):
             self._open = self._open + _by_class(outcomes, self.layout)
-            self._least_sure = min(self._least_sure, outcomes.confidence.amin().item())
+            self._least_sure.append(outcomes.confidence.amin())
         if piece.last and isinstance(self._open, Tensor):
             self._close(self._open, piece)
-            self._open, self._least_sure = 0, 1.0
+            self._open, self._least_sure = 0, []
 
     def _close(self, table: Tensor, piece: Piece) -> None:
-        block, foreground = piece.block.cpu(), piece.foreground
+        block, foreground = piece.block.to(table.device), sent(piece.foreground, table.device)
         (true, mass, predicted), (hits, confidence) = table[:, :3].T, table[:, 3:].chunk(2, dim=1)
         dice = (2 * hits.sum(1) / (true + predicted)).masked_fill(~foreground, math.nan)
         gaps = hits - confidence
-        foreground_gaps = torch.cat([gaps[foreground].sum(0), predicted[foreground].sum(0, keepdim=True)])
+        foreground_gaps = (torch.column_stack([gaps, predicted]) * foreground[:, None]).sum(0)
         for name, values in (("dice", dice.nan_to_num()), ("present", ~dice.isnan()), ("gaps", foreground_gaps)):
-            self.add(name, (self.layout.blocks, len(values)), block * len(values) + torch.arange(len(values)), values)
-        expected = (2 * confidence.sum(1) / (mass + predicted))[foreground & (predicted > 0)].mean()
-        quality = expected if piece.agreement is None else piece.agreement.cpu()
+            cells = block * len(values) + torch.arange(len(values), device=block.device)
+            self.add(name, (self.layout.blocks, len(values)), cells, values)
+        expected = (2 * confidence.sum(1) / (mass + predicted)).where(foreground & (predicted > 0), math.nan).nanmean()
+        quality = expected if piece.agreement is None else piece.agreement.to(table.device)
+        least_sure = torch.stack(self._least_sure).amin().to(table.device)
         figures = [
             true.sum(),
             hits.sum() / true.sum(),
             dice.nanmean(),
             gaps.sum(0).abs().sum() / true.sum(),
             foreground_gaps[:-1].abs().sum() / foreground_gaps[-1],
-            quality.nan_to_num(self._least_sure),  # where nothing was found, the doubt is whether something was missed
+            least_sure.where(quality.isnan(), quality),  # with nothing found, the doubt is whether something was missed
         ]
-        self.keep(cases=torch.stack([piece.position[0].cpu(), block[0], *figures])[None])
+        self.keep(position=piece.position, cases=torch.stack([block[0], *figures])[None])
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        weights, cases = resampling.weights, self.column("cases")
+        weights, cases = resampling.weights, torch.column_stack([self.column("position"), self.column("cases")])
         dice = (weights @ self.total("dice")) / (weights @ self.total("present"))
         gaps = weights @ self.total("gaps")
         ranked = ranked_cases(cases)
@@ -129,15 +132,14 @@ def _by_class(outcomes: Outcomes, layout: Layout) -> Tensor:
     assert outcomes.truth is not None and outcomes.probs is not None
     classes, size = layout.classes, layout.classes * layout.bins
     cells = bin_of(outcomes.confidence, layout.bins).add_(outcomes.predicted, alpha=layout.bins)
-    misses, hits = cells.add(outcomes.correct, alpha=size).int().bincount(None, 2 * size).cpu().view(2, classes, -1)
-    home = "cpu" if cells.is_mps else cells.device  # MPS has no doubles
-    confidence = cells.to(home).bincount(outcomes.confidence.to(home).double(), size).cpu().view(classes, -1)
-    totals = [outcomes.truth.int().bincount(None, classes).cpu(), outcomes.probs().sum(0).cpu(), (misses + hits).sum(1)]
+    misses, hits = sums_by_cell(cells.add(outcomes.correct, alpha=size), 2 * size).view(2, classes, -1)
+    confidence = sums_by_cell(cells, size, outcomes.confidence).view(classes, -1)
+    totals = [sums_by_cell(outcomes.truth, classes), outcomes.probs().sum(0).to(hits.device), (misses + hits).sum(1)]
     return torch.cat([torch.stack([each.double() for each in totals], dim=1), hits, confidence], dim=1)
 
 
 def _overlap(outcomes: Outcomes, classes: int) -> Tensor:
     """(3, classes) pixels: in both the truth and the prediction, in the truth, and in the prediction."""
     assert outcomes.truth is not None
-    pairs = outcomes.predicted.add(outcomes.truth, alpha=classes).int().bincount(None, classes**2).view(classes, -1)
+    pairs = sums_by_cell(outcomes.predicted.add(outcomes.truth, alpha=classes), classes**2).view(classes, -1)
     return torch.stack([pairs.diagonal(), pairs.sum(1), pairs.sum(0)])

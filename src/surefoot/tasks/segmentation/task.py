@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from surefoot.core.devices import sent
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output, Raw, Rows
@@ -70,8 +71,8 @@ class Segmentation(Categorical):
         truth = masks.flatten() == torch.arange(len(probs), device=masks.device)[:, None]
         dice = (2 * (probs * truth).sum(1) + 1) / (probs.sum(1) + truth.sum(1) + 1)
         # For a class that the batch lacks, Dice would push its probability to 0, from where a rare one never returns.
-        present = truth.any(1)[self.foreground]
-        return self.dice_loss * ((1 - dice[self.foreground]) * present).sum() / present.sum().clamp(min=1)
+        present = truth.any(1) & sent(self.foreground, masks.device)
+        return self.dice_loss * ((1 - dice) * present).sum() / present.sum().clamp(min=1)
 
     def warp(self, targets: Any, warp: Warp) -> Any:
         if targets is None:
@@ -127,15 +128,15 @@ class Segmentation(Categorical):
         if batch.targets is None:
             yield from ((band, None, None) for _, band in bands(logits, _size(output, batch, index), pixels))
             return
-        mask = batch.targets[index].to(logits.device)
+        mask = batch.targets[index]  # on the host, unless it was warped
         flat = mask.flatten()
         for run, band in bands(logits, mask.shape, pixels):
             truth = flat[run]
             among = places_above(truth, VOID) if truth.aminmax().min == VOID else None
             yield (
                 band.contiguous() if band.stride(1) > 1 else band,
-                (truth if among is None else truth.index_select(0, among)).long(),
-                among,
+                sent(truth if among is None else truth.index_select(0, among), logits.device).long(),
+                None if among is None else sent(among, logits.device),
             )
 
     @property
@@ -190,7 +191,7 @@ def _on_one_grid(batch: Batch, *maps: Tensor) -> tuple[Tensor, ...]:
     """The batch's masks, and these maps, at the size of its images."""
     assert batch.images is not None
     size = batch.images.shape[2:]
-    masks = torch.stack([resized_mask(mask, size) for mask in batch.targets]).to(maps[0].device, torch.int64)
+    masks = sent(torch.stack([resized_mask(mask, size) for mask in batch.targets]), maps[0].device).long()
     return masks, *(resized(each.float(), size).contiguous() for each in maps)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot.core.devices import sent
 from surefoot.core.pipeline import Raw
 from surefoot.tasks.categorical import named_parts
 from surefoot.tasks.segmentation.pixels import VOID, resized_mask
@@ -37,6 +38,7 @@ class Votes:
         self._count()
         assert isinstance(self._votes, Tensor)
         labelled = torch.stack([resized_mask(mask, self._votes.shape[2:]) != VOID for mask in masks])
-        votes = self._votes.mul_(labelled.to(self._votes.device)[:, None]).flatten(2)
+        votes = self._votes.mul_(sent(labelled, self._votes.device)[:, None]).flatten(2)
         named = votes.sum(2)
-        return ((votes.square_().sum(2) - named) / (named * (self._passes - 1)))[:, foreground].nanmean(1)
+        dice = (votes.square_().sum(2) - named) / (named * (self._passes - 1))
+        return dice.where(sent(foreground, dice.device), torch.nan).nanmean(1)

@@ -33,7 +33,7 @@ def measured(rank, correct, unknown, terms, kind=ExactRanking):
     clean = ranked(rank, correct, kind=kind)
     clean |= on_pure_set(clean, DRAWS, terms)
     outside = ranked(unknown, np.zeros(len(unknown), bool), kind=kind)
-    return clean, on_mix(clean, DRAWS, outside, OTHER_DRAWS, terms, terms.weight(len(rank), len(unknown)))
+    return clean, on_mix(clean, DRAWS, outside, OTHER_DRAWS, terms)
 
 
 def by_hand(rank, correct, weights, cut):

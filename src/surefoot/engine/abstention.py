@@ -11,7 +11,7 @@ from surefoot.data.stream import Feed
 from surefoot.engine.evaluation import Trial
 from surefoot.engine.findings import CLEAN, Condition
 from surefoot.engine.fitting import Method
-from surefoot.engine.settings import Settings
+from surefoot.engine.workbench import Workbench
 from surefoot.metrics.abstention import on_mix, on_pure_set
 from surefoot.metrics.by_image import Answered
 from surefoot.metrics.intervals import proportion
@@ -24,20 +24,22 @@ def with_abstention(
     evaluations: Mapping[tuple[str, Condition], Evaluation],
     methods: Mapping[str, Method],
     trials: Mapping[Condition, Trial],
-    settings: Settings,
+    bench: Workbench,
 ) -> dict[tuple[str, Condition], Evaluation]:
-    terms, test, found = settings.terms, trials[CLEAN], dict(evaluations)
+    settings, test, found = bench.settings, trials[CLEAN], dict(evaluations)
+    terms = settings.terms
     draws = test.resampling(settings.seed)
     for name, method in methods.items():
         found[name, CLEAN] |= on_pure_set(found[name, CLEAN], draws, terms, method.entrant.recipe.score in _LOG_ODDS)
     for condition, trial in trials.items():
         if trial.scope != "unlabelled":
             continue
-        weight, own_draws = terms.weight(len(test.feed), len(trial.feed)), trial.resampling(settings.seed)
-        numbers = unknown_classes(trial.feed.images)[1]
+        own_draws, numbers = trial.resampling(settings.seed), unknown_classes(trial.feed.images)[1]
+        # Where the model chooses how many answers to give, silence on an unknown image must count in its favour.
+        images = (len(test.feed), len(trial.feed)) if bench.task.profile.selective else None
         for name in methods:
             sets = found[name, CLEAN], draws, found[name, condition], own_draws
-            judged = Evaluation(details=found[name, condition].details) | on_mix(*sets, terms, weight)
+            judged = Evaluation(details=found[name, condition].details) | on_mix(*sets, terms, images)
             if "cut" in judged.details and numbers.any():
                 judged.details["by_class"] = _by_class(Answered.of(judged), numbers, trial.feed, own_draws)
             judged.details.pop("curve", None)  # of right against wrong answers, and none is right here

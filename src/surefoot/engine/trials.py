@@ -89,7 +89,7 @@ class Trials:
         found = evaluate_all(self.bench, trials.values(), {**methods, GUARD: guard})
         for condition, by_name in zip(trials, found, strict=True):
             evaluations |= {(name, condition): evaluation for name, evaluation in by_name.items()}
-        return with_abstention(evaluations, methods, self.by_condition, self.bench.settings)
+        return with_abstention(evaluations, methods, self.by_condition, self.bench)
 
     def sweeps(self) -> Iterator[Sweep]:
         for name, images in self.sets.shifted.items():

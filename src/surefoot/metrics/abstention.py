@@ -29,12 +29,8 @@ Thresholds = float | Sequence[float] | Tensor
 @dataclass(frozen=True)
 class Terms:
     threshold: float = 0.9
-    ood_share: float = 0.15  # of the images in a mix
+    ood_share: float = 0.15  # of a mix
     max_rer: float = 0.02
-
-    def weight(self, familiar: int, unknown: int) -> float:
-        """How many times each of so many unknown images counts in the mix, each familiar one counting once."""
-        return self.ood_share / (1 - self.ood_share) * familiar / unknown
 
 
 def accepted(levels: Tensor, cuts: Tensor) -> Tensor:
@@ -91,15 +87,22 @@ def on_pure_set(clean: Evaluation, draws: Resampling, terms: Terms, is_log_odds:
 
 
 def on_mix(
-    clean: Evaluation, draws: Resampling, unknown: Evaluation, unknown_draws: Resampling, terms: Terms, weight: float
+    clean: Evaluation,
+    draws: Resampling,
+    unknown: Evaluation,
+    unknown_draws: Resampling,
+    terms: Terms,
+    images: tuple[int, int] | None = None,
 ) -> Evaluation:
-    """`clean` has the details of `on_pure_set` too.
+    """`clean` has the details of `on_pure_set` too. The share is of the answers, unless the sets' `images` are given.
 
     Details: the unknown answers' `levels` and `weight`; and `cut`, the lowest rank that the threshold accepts.
     """
     if "levels" not in clean.details:
         return Evaluation()
     inside, outside = _ranked(clean), _ranked(unknown)
+    familiar, foreign = images or [each.fine[2].sum().item() for each in (inside, outside)]
+    weight = terms.ood_share / (1 - terms.ood_share) * familiar / max(foreign, 1)
     cut = cuts_at(clean.details, terms.threshold)
     cells, strangers = _Cells.of(inside, cut, draws), _Cells.of(outside, cut, unknown_draws)
     metrics = _counts([(cells, 1.0), (strangers, weight)]) | {"flagged_ood": strangers.share([3], [1, 3])}

@@ -84,7 +84,7 @@ _ROWS = (
     Metric("rar", "RAR", "higher", "percent", "Remaining accuracy: the share of inputs accepted and right."),
     Metric("rer", "RER", "lower", "percent", "Remaining error: the share of inputs accepted and wrong."),
     Metric("rar_at_rer", "best RAR", "higher", "percent", "The highest RAR of any threshold whose RER is tolerated."),
-    Metric("corridor", "corridor", "lower", "fine", "The area between the pure and the mixed RAR-RER curves."),
+    Metric("corridor", "corridor", "lower", "decimal", "The area between the pure and the mixed RAR-RER curves."),
     Metric("miou", "mIoU", "higher", "decimal", "Intersection over union with the truth, averaged over classes."),
     Metric("foreground_iou", "foreground IoU", "higher", "decimal", "IoU pooled over all classes but the background."),
     Metric("dice", "Dice", "higher", "decimal", "Overlap with the truth, averaged over cases and foreground classes."),

@@ -14,6 +14,8 @@ from surefoot.report.recommendation import change
 
 LARGEST_MATRIX = 20  # classes
 MOST_ROWS = 12
+# At one threshold a method wins any of these by accepting all or nothing.
+_TRADED = ("ct", "cf", "ut", "rar", "rer", "flagged_right", "flagged_wrong", "flagged_ood")
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Column:
     def is_best(self, estimate: Estimate) -> bool:
         """As printed, so that figures which look the same are marked alike. Where all do, none is best."""
         values = [other.value for other in self.estimates if other.defined]
-        if not self.metric.better or len(set(map(self.metric.show, values))) < 2:
+        if not self.metric.better or self.metric.name in _TRADED or len(set(map(self.metric.show, values))) < 2:
             return False
         return self.metric.show(estimate.value) == self.metric.show(max(values, key=self.metric.gain))
 

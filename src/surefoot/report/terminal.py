@@ -10,6 +10,7 @@ from surefoot.report import variants
 from surefoot.report.glossary import BY_ORDER, metric
 from surefoot.report.recommendation import recommended
 from surefoot.report.verdict import verdict
+from surefoot.report.wording import counted
 
 _TONES = {"good": "bold green", "bad": "bold yellow", "plain": "bold"}
 
@@ -37,7 +38,10 @@ def _methods(findings: Findings) -> Table:
     table.title, table.title_justify = _text(findings.title, "bold"), "left"
     rescored, sidelined = variants.rescored(findings), variants.sidelined(findings)
     unknowns = [metric("ood_auroc")] if findings.ood else []
-    remarks = ["* recommended" * bool(chosen), f"{len(sidelined)} more scores are in the report" * bool(sidelined)]
+    remarks = [
+        "* recommended" * bool(chosen),
+        f"the report has {counted(len(sidelined), 'more score')}" * bool(sidelined),
+    ]
     table.caption = "; ".join(filter(None, remarks)) or None
     table.add_column("Method", overflow="fold")
     for title in (*(row.title for row in rows + unknowns), "Passes"):

@@ -66,7 +66,7 @@ def flagging(findings: Findings, name: str, method: str | None = None) -> str:
 
 def best_catcher(findings: Findings) -> Point | None:
     """Intervals that hold for all pairs at once keep the luck of the best of many from passing for a gain."""
-    ranked, baseline, label = variants.catchers(findings), findings.methods[0].name, "Catching unknowns"
+    ranked, baseline, label = variants.catchers(findings), findings.methods[0].name, "For unknowns"
     if len(ranked) < 2 or baseline not in ranked:
         return None
     names, higher = list(ranked), measurably_higher(list(ranked.values()), findings.resampling)
@@ -84,4 +84,4 @@ def best_catcher(findings: Findings) -> Point | None:
     if all(each.defined for each in kept.values()):
         shares = ", ".join(f"{name} {_share.show(each.value)}" for name, each in kept.items())
         text += f" Inputs answered rightly, with errors held to {findings.terms.max_rer * 100:g}% of the mix: {shares}."
-    return Point(label, text, tone="good", lead=f"{best} catches them best in one pass.")
+    return Point(label, text, tone="good", lead=f"{best} catches them best, in one pass.")

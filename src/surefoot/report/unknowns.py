@@ -12,7 +12,7 @@ from surefoot.report.entries import Entry
 from surefoot.report.unknown_verdict import flagging
 
 _HEADLINE = ("ood_auroc", "ood_fpr95", "fp_per_image", "rar", "rer", "rar_at_rer", "corridor")
-_MOST_CLASSES = 8
+_MOST_CLASSES = 10
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Block:
     entries: list[Entry]  # the best at telling unknowns first
     columns: list[grids.Column]
     others: list[grids.Column]
-    shown: list[Portrait]  # the baseline and the best in one pass
+    shown: list[Portrait]  # the baseline, the best in one pass, and the best gate
     more: list[Portrait]
     roc: list[Chart]
     classes: list[tuple[str, int, str | None, list[Estimate]]]  # name, images, taken for, accepted by each shown
@@ -44,7 +44,8 @@ def _block(findings: Findings, entries: Sequence[Entry], name: str) -> Block:
     ranked = sorted(
         entries, key=lambda entry: -found.value if (found := entry.estimate("ood_auroc", where)).defined else 0
     )
-    leading = {entries[0].label, *list(variants.catchers(findings))[:1]}
+    catchers = list(variants.catchers(findings))
+    leading = {entries[0].label, *catchers[:1], *[each for each in catchers if each.endswith("+gate")][:1]}
     portraits = [
         Portrait(entry, flagging(findings, name, entry.label), unknown_charts.charts(entry, name))
         for entry in entries

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import surefoot
 
-LAYERS = ["core", "data", "shifts", "models", "methods", "metrics", "posthoc", "tasks", "engine", "report"]
+LAYERS = ["core", "data", "shifts", "models", "methods", "metrics", "posthoc", "tasks", "guard", "engine", "report"]
 
 
 def test_imports_point_up_the_layers():

@@ -8,6 +8,7 @@ from surefoot.core.version import __version__
 
 if TYPE_CHECKING:
     from surefoot.api import audit, compare, demo, score, study
+    from surefoot.guard.guard import Guard
     from surefoot.methods.dropout import add_dropout
     from surefoot.methods.wrappers import Ensemble, MCDropout, Prediction
     from surefoot.results import Results
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Ensemble",
+    "Guard",
     "InputError",
     "MCDropout",
     "Prediction",
@@ -33,6 +35,7 @@ __all__ = [
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "api": ("audit", "compare", "demo", "score", "study"),
+    "guard.guard": ("Guard",),
     "methods.dropout": ("add_dropout",),
     "methods.wrappers": ("Ensemble", "MCDropout", "Prediction"),
     "results": ("Results",),

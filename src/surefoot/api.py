@@ -15,7 +15,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.storage import write_whole
 from surefoot.engine.findings import Findings
 from surefoot.engine.progress import Progress
-from surefoot.engine.runs import run_model, run_saved
+from surefoot.engine.runs import Run, run_model, run_saved
 from surefoot.engine.sets import RESERVED
 from surefoot.engine.settings import Settings
 from surefoot.engine.store import RunFolder
@@ -147,7 +147,7 @@ def study(
         **({} if seed is None else {"seed": seed}),
     }
 
-    def run(folder: RunFolder | None, shown: Progress) -> Findings:
+    def run(folder: RunFolder | None, shown: Progress) -> Run:
         return run_model(
             read_study(Path(file), None if data is None else Path(data), overrides, reduced), None, folder, shown
         )
@@ -182,14 +182,14 @@ def compare(runs: Sequence[AnyPath | Results], out: AnyPath) -> Path:
     return path
 
 
-def _run(work: Callable[[RunFolder | None, Progress], Findings], out: AnyPath | None, progress: bool) -> Results:
+def _run(work: Callable[[RunFolder | None, Progress], Run], out: AnyPath | None, progress: bool) -> Results:
     if progress:
         from surefoot.progress_display import TerminalProgress
     shown = TerminalProgress() if progress else Progress()
     with nullcontext() if out is None else closing(RunFolder(Path(out), shown)) as folder:
         with torch.inference_mode(False), torch.enable_grad(), full_precision():  # whatever loop the caller is in
-            findings = work(folder, shown)
-        results = Results(replace(findings, command=COMMAND.get()))
+            findings, guard = work(folder, shown)
+        results = Results(replace(findings, command=COMMAND.get()), made_guard=guard)
         return results if out is None else results.save(out)
 
 

@@ -36,6 +36,7 @@ MaxError = Annotated[float | None, Parameter(help="Promise that at most this sha
 MaxMiss = Annotated[Several, Parameter(help="Promise that at most this share of a class is missed: defect=0.05.")]
 GuardMethod = Annotated[str | None, Parameter(help="The method to deploy; by default the recommended one.")]
 Cluster = Annotated[str | None, Parameter(help="Share the work out: local, or a Dask scheduler's address.")]
+OwnModel = Annotated[str | None, Parameter(help="file.py:factory, if the architecture is your own.")]
 Set = Annotated[Several, Parameter(name="--set", help="key=value for any key of a study file.")]
 
 
@@ -210,6 +211,65 @@ def study(
 
 
 @app.command(sort_key=4)
+def predict(
+    run: Path,
+    images: list[str],
+    /,
+    *,
+    csv: Path | None = None,
+    json: Path | None = None,
+    maps: Path | None = None,
+    model: OwnModel = None,
+    kind: Literal["logits", "probabilities"] | None = None,
+    device: str = "auto",
+) -> None:
+    """Answer for new images with a run's guard, or refer them to a person.
+
+    Args:
+        run: The run's folder, or its guard's.
+        images: Files or folders. For a guard from score, saved outputs.
+        csv: A file for all the answers.
+        json: The same, with the estimated accuracy and the drift test.
+        maps: A folder for a segmenter's masks and uncertainty maps.
+        kind: What saved outputs are, where their names do not say.
+        device: auto, cpu, cuda, cuda:1 or mps.
+    """
+    from rich.console import Console
+
+    from surefoot import Guard, predicting
+    from surefoot.progress_display import TerminalProgress
+
+    guard = Guard.load(run, model, device)
+    Console().print(predicting.predict(guard, images, TerminalProgress(), csv=csv, json=json, maps=maps, kind=kind))
+
+
+@app.command(sort_key=5)
+def export(
+    run: Path,
+    /,
+    *,
+    onnx: Path | None = None,
+    json: Path | None = None,
+    model: OwnModel = None,
+    size: Several = None,
+    check: Several = None,
+) -> None:
+    """Write a run's guard as one ONNX file, or a detector's calibration as JSON.
+
+    Args:
+        run: The run's folder, or its guard's.
+        onnx: For a classifier or segmenter: the file to write.
+        json: For a detector: the file to write.
+        size: The graph's input, where the preprocessing fixes none: a side, or height and width.
+        check: Images of yours to compare the graph with the guard on, beside made-up ones.
+    """
+    from surefoot import Guard
+
+    Guard.load(run, model, "cpu").export(onnx, json=json, size=_numbers(size), check=check)
+    print(printable(f"Wrote {onnx}. In onnxruntime it agrees with the guard." if onnx else f"Wrote {json}."))
+
+
+@app.command(sort_key=6)
 def compare(runs: list[Path], /, *, out: Path = Path("comparison.html")) -> None:
     """Set several runs side by side in one report.
 
@@ -269,7 +329,8 @@ def _run(
     finally:
         api.COMMAND.reset(token)
     Console().print(summary(results.findings))
-    print(f"\nReport: {printable(str(out / 'report.html'))}")
+    verb_input = "OUTPUTS" if verb == "score" else "IMAGES"
+    print(printable(f"\nReport: {out / 'report.html'}\nGuard:  surefoot predict {shlex.quote(str(out))} {verb_input}"))
     if failures := [f"surefoot: failed {line}." for check in checks for line in check.failures(results.findings)]:
         raise _TurnedDown("\n".join(failures))
 

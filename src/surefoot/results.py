@@ -2,16 +2,19 @@
 
 import html
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from surefoot.core.errors import import_extra, unknown_name
+from surefoot.core.errors import InputError, import_extra, unknown_name
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.engine.guard_info import GUARD
 from surefoot.engine.store import RunFolder, load_findings
+from surefoot.guard.folder import IN_A_RUN, copy_folder
+from surefoot.guard.guard import Guard
 from surefoot.report import abstention
 from surefoot.report.checks import Check
 from surefoot.report.sheets import metric_rows, metrics_csv, table_csv
@@ -22,10 +25,20 @@ from surefoot.report.verdict import verdict
 class Results:
     findings: Findings
     folder: Path | None = None
+    made_guard: Guard | None = field(default=None, compare=False)  # by this very run, rather than read from its folder
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Self:
         return cls(load_findings(Path(folder)), Path(folder))
+
+    @cached_property
+    def guard(self) -> Guard:
+        """Ready for new images. Of a run that was loaded, it is `Guard.load(folder)`."""
+        if self.made_guard is not None:
+            return self.made_guard
+        if self.folder is None:
+            raise InputError("These results were not made by a run, so they have no guard.")
+        return Guard.load(self.folder)
 
     @property
     def verdict(self) -> str:
@@ -77,7 +90,7 @@ class Results:
         return [line for condition in conditions for line in Check.parse(condition).failures(self.findings)]
 
     def save(self, folder: str | PathLike[str]) -> Self:
-        """Write the report and the tables, as `out=` does."""
+        """Write the report, the tables and the guard, as `out=` does."""
         from surefoot.report.guard_section import class_tables
         from surefoot.report.page import render
 
@@ -90,7 +103,11 @@ class Results:
             },
         }
         RunFolder(Path(folder)).write(self.findings, pages)
-        return type(self)(self.findings, Path(folder))
+        if self.made_guard is not None:
+            self.made_guard.save(Path(folder, IN_A_RUN))
+        elif self.folder is not None:
+            copy_folder(self.folder / IN_A_RUN, Path(folder, IN_A_RUN))
+        return replace(self, folder=Path(folder))
 
     def __repr__(self) -> str:
         return f"{self.findings.title}\n{self.verdict}"

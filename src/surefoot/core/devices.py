@@ -1,4 +1,4 @@
-"""Working on an accelerator without waiting for it, and without giving up digits."""
+"""Choosing a device, and working on an accelerator without waiting for it, and without giving up digits."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -6,6 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from surefoot.core.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    """The name `auto` means CUDA, else MPS, else the CPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f"The device '{name}' cannot be used: {str(error).splitlines()[0]} Use auto or cpu."
+        ) from error
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:

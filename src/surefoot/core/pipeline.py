@@ -102,6 +102,23 @@ class Predictor(Protocol):
 
 
 @dataclass(frozen=True)
+class SavedMember:
+    """A predictor that reads one model's saved outputs from the batch."""
+
+    number: int
+    passes = 1
+
+    @property
+    def key(self) -> str:
+        return f"saved {self.number}"
+
+    def __call__(self, batch: Batch) -> Iterable[Raw]:
+        assert batch.outputs is not None
+        saved = batch.outputs[self.number]
+        return [saved[None] if isinstance(saved, Tensor) else saved]
+
+
+@dataclass(frozen=True)
 class Stage(ABC):
     """A step fitted on held-out outputs. All of its state is in these fields, so that it can be stored."""
 

@@ -42,9 +42,16 @@ class _Labels:
 
 
 def read_outputs(
-    path: str | Path, truth: str | Path | None = None, kind: Kind | None = None, labelled: bool = True
+    path: str | Path,
+    truth: str | Path | None = None,
+    kind: Kind | None = None,
+    labelled: bool = True,
+    top1: bool = False,
 ) -> SavedOutputs:
-    """From .npz, .npy, CSV or Parquet. `truth` is a file of labels, which outrank any in the outputs' own file."""
+    """From .npz, .npy, CSV or Parquet. `truth` is a file of labels, which outrank any in the outputs' own file.
+
+    `top1` says that a score beside a prediction is known to be its confidence.
+    """
     table = read_table(Path(path))
     ids, groups = _texts(table, _IDS, unique=True), _texts(table, GROUP)
     labels = None
@@ -57,7 +64,7 @@ def read_outputs(
                 f"{path} has no labels among {some(table.columns, 10)}. Name them 'label', or pass them with --truth."
             )
         labels = _parse(*found, table.name)
-    scores = find_scores(table) or _sigmoid_beside_prediction(table)
+    scores = find_scores(table) or (None if top1 else _sigmoid_beside_prediction(table))
     if scores is None:
         outputs = _from_top1(table, labels, own_labels=labelled and truth is None)
     else:

@@ -16,7 +16,7 @@ from surefoot.core.devices import sent
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch, Column, ImageSet, Preprocess
 from surefoot.core.seeds import image_seeds
-from surefoot.data.decode import prepare
+from surefoot.data.decode import as_floats, prepare
 from surefoot.data.formats.dataset import is_dataset
 from surefoot.data.nan_watch import NanWatch
 from surefoot.data.splits import FOLDS, block_count, group_ranks, shuffled_ranks, stem, subset
@@ -162,7 +162,7 @@ class Feed:
         positions, pixels, targets = piece
         if pixels is not None:
             pixels = sent(pixels, self.device)
-            pixels = pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
+            pixels = as_floats(pixels)
         outputs = tuple(self._moved(_gather(column, positions)) for column in self.images.outputs)
         targets = self._moved(targets) if isinstance(targets, Tensor) and targets.dim() == 1 else targets
         blocks, seeds = map(self._moved, (self.blocks[positions], self.seeds[positions]))
@@ -183,8 +183,8 @@ def join(columns: Sequence[Any]) -> Any:
     """Pieces of a column as one: a tensor if they are tensors that fit together, else a list."""
     if columns[0] is None:
         return None
-    kinds = {(column.shape[1:], column.dtype) if isinstance(column, Tensor) else None for column in columns}
-    if len(kinds) == 1 and None not in kinds:
+    kinds = [(column.shape[1:], column.dtype) if isinstance(column, Tensor) else None for column in columns]
+    if kinds[0] is not None and all(kind == kinds[0] for kind in kinds):
         return torch.cat(list(columns)) if len(columns) > 1 else columns[0]
     return [item for column in columns for item in column]
 

@@ -4,10 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from surefoot.core.images import Batch
-from surefoot.core.pipeline import Predictor, Raw
+from surefoot.core.pipeline import Predictor, SavedMember
 from surefoot.data.splits import FOLDS
 from surefoot.methods.recipes import Recipe
 
@@ -49,23 +46,6 @@ class Roster(ABC):
     def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> float | None:
         """To prepare these methods and run them on so many images."""
         return None
-
-
-@dataclass(frozen=True)
-class SavedMember:
-    """A predictor that reads one model's saved outputs from the batch."""
-
-    number: int
-    passes = 1
-
-    @property
-    def key(self) -> str:
-        return f"saved {self.number}"
-
-    def __call__(self, batch: Batch) -> Iterable[Raw]:
-        assert batch.outputs is not None
-        saved = batch.outputs[self.number]
-        return [saved[None] if isinstance(saved, Tensor) else saved]
 
 
 @dataclass(frozen=True)

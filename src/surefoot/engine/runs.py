@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from surefoot.core.devices import choose_device
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, import_extra
 from surefoot.core.images import ImageSet, Lazy, Preprocess
@@ -15,6 +16,7 @@ from surefoot.core.shift import Shift
 from surefoot.core.task import Task
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.engine.cache import Cache
+from surefoot.engine.deployment import deploy
 from surefoot.engine.experiment import run_experiment
 from surefoot.engine.findings import Findings
 from surefoot.engine.jobs import Runner
@@ -25,7 +27,8 @@ from surefoot.engine.sets import Sets, open_sets
 from surefoot.engine.settings import Settings
 from surefoot.engine.store import RunFolder
 from surefoot.engine.trials import Trials
-from surefoot.engine.workbench import Workbench, choose_device
+from surefoot.engine.workbench import Workbench
+from surefoot.guard.guard import Guard
 from surefoot.methods.wrappers import check_distinct
 from surefoot.shifts.catalogue import check_strength, custom_shift, find_shift
 from surefoot.tasks.pictures import picture
@@ -33,17 +36,18 @@ from surefoot.tasks.registry import choose_intake
 
 USUAL_SHIFTS = ("noise", "blur", "rotation")
 
+Run = tuple[Findings, Guard]
 SavedSource = tuple[Sequence[Any], Any]  # each member's outputs, and the truth
 
 
-def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress) -> Findings:
+def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress) -> Run:
     with _runner(settings) as runner:
         return _run_model(settings, module, folder, progress, runner)
 
 
 def _run_model(
     settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress, runner: Runner
-) -> Findings:
+) -> Run:
     shifts, data = _shifts(settings), settings.data
     source = data.train if isinstance(data.test, int | float | None) else data.test
     intake = choose_intake(settings.task, lambda each: each.recognises(settings.model, module, source))
@@ -65,11 +69,11 @@ def _run_model(
     bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress, runner)
     sets.reserve(settings.guard.reserved_share, settings.seed)
     trials = Trials(bench, sets, model.preprocess, shifts)
-    findings, _ = run_experiment(trials, NetworkRoster(bench, model, sets, trials.held_out, from_scratch))
+    findings, safeguard = run_experiment(trials, NetworkRoster(bench, model, sets, trials.held_out, from_scratch))
     pixels = trials.test.first().images
     assert pixels is not None
     seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")
-    return replace(findings, seen=seen, assumed=model.assumed and not from_scratch)
+    return replace(findings, seen=seen, assumed=model.assumed and not from_scratch), deploy(bench, safeguard)
 
 
 def run_saved(
@@ -79,7 +83,7 @@ def run_saved(
     ood: Mapping[str, Sequence[Any]],
     folder: RunFolder | None,
     progress: Progress,
-) -> Findings:
+) -> Run:
     needing_a_model = {"model", "data", "training", "dropout", "shifts", "members", "cluster"}
     for table in sorted(settings.model_fields_set & needing_a_model):
         raise InputError(f"The setting '{table}' needs a model and images, which score does not have. Use audit.")
@@ -107,7 +111,8 @@ def run_saved(
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
     sets.reserve(settings.guard.reserved_share, settings.seed)
     trials = Trials(_workbench(saved.task, settings, folder, progress, Runner()), sets, Preprocess())
-    return run_experiment(trials, SavedRoster(len(members)))[0]
+    findings, safeguard = run_experiment(trials, SavedRoster(len(members)))
+    return findings, deploy(trials.bench, safeguard, saved.reading)
 
 
 def _workbench(

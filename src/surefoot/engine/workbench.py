@@ -68,15 +68,3 @@ class Workbench:
                         "Lower --size, ask for fewer --methods, or give --device cpu."
                     ) from None
             self._most_images = self._largest_batch = self._largest_batch // 2
-
-
-def choose_device(name: str) -> torch.device:
-    """The name `auto` means CUDA, else MPS, else the CPU."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        return torch.empty(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(
-            f"The device '{name}' cannot be used: {str(error).splitlines()[0]} Use auto or cpu."
-        ) from error

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from dask.system import CPU_COUNT
 
-from surefoot.core.devices import full_precision
+from surefoot.core.devices import choose_device, full_precision
 from surefoot.core.errors import InputError
 from surefoot.core.storage import Entry
 from surefoot.core.task import Task
@@ -23,7 +23,7 @@ from surefoot.core.version import __version__
 from surefoot.engine.jobs import Entries, Runner
 from surefoot.engine.settings import Settings
 from surefoot.engine.shipping import Parcel, own_parts
-from surefoot.engine.workbench import Workbench, choose_device
+from surefoot.engine.workbench import Workbench
 
 _STARTED = time.time()
 _ONE_AT_A_TIME = threading.Lock()  # training seeds torch's global generator

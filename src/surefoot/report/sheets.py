@@ -41,11 +41,11 @@ def table_csv(table: Table) -> str:
 
 def _csv(rows: Iterable[Sequence[str | float | None]]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([_cell(value) for value in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows([cell(value) for value in row] for row in rows)
     return text.getvalue()
 
 
-def _cell(value: str | float | None) -> str | float | None:
+def cell(value: str | float | None) -> str | float | None:
     if isinstance(value, str):
         # A spreadsheet would run such text as a formula, and would start a new row at a bare carriage return.
         return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + value.replace("\r", " ")

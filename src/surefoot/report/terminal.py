@@ -22,12 +22,12 @@ def summary(findings: Findings) -> RenderableType:
     points.add_column(overflow="fold")
     for point in said.points:
         points.add_row(
-            _text(point.label, _TONES[point.tone]),
-            Text(" ").join(filter(None, (_text(point.lead, "bold"), _text(point.text)))),
+            plain_text(point.label, _TONES[point.tone]),
+            Text(" ").join(filter(None, (plain_text(point.lead, "bold"), plain_text(point.text)))),
         )
         for item in point.items:
-            points.add_row("", _text(f"- {item}"))
-    return Group(_methods(findings), "", _text(said.headline, "bold"), "", points)
+            points.add_row("", plain_text(f"- {item}"))
+    return Group(_methods(findings), "", plain_text(said.headline, "bold"), "", points)
 
 
 def _methods(findings: Findings) -> Table:
@@ -35,7 +35,7 @@ def _methods(findings: Findings) -> Table:
     names = dict.fromkeys((profile.quality, "ece", profile.ranked_by, "auroc"))
     rows = [metric(name) for name in names if any(findings.estimate(name, m.name).defined for m in findings.methods)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption_justify="left")
-    table.title, table.title_justify = _text(findings.title, "bold"), "left"
+    table.title, table.title_justify = plain_text(findings.title, "bold"), "left"
     rescored, sidelined = variants.rescored(findings), variants.sidelined(findings)
     unknowns = [metric("ood_auroc")] if findings.ood else []
     remarks = [
@@ -45,16 +45,18 @@ def _methods(findings: Findings) -> Table:
     table.caption = "; ".join(filter(None, remarks)) or None
     table.add_column("Method", overflow="fold")
     for title in (*(row.title for row in rows + unknowns), "Passes"):
-        table.add_column(_text(title), justify="right", no_wrap=True)
+        table.add_column(plain_text(title), justify="right", no_wrap=True)
     for method in (each for each in findings.methods if each.name not in sidelined):
         marked = method.name in chosen
         own = [row for row in rows if row.name in BY_ORDER or method.name not in rescored]
         figures = [row.show(findings.estimate(row.name, method.name).value) if row in own else "" for row in rows]
         figures += [row.show(variants.on_unknowns(findings, row.name, method.name).value) for row in unknowns]
-        table.add_row(_text(method.name + " *" * marked), *figures, str(method.passes), style="bold" if marked else "")
+        table.add_row(
+            plain_text(method.name + " *" * marked), *figures, str(method.passes), style="bold" if marked else ""
+        )
     return table
 
 
-def _text(words: str, style: str = "") -> Text:
+def plain_text(words: str, style: str = "") -> Text:
     """Neither markup nor a terminal's escape codes in the words take effect."""
     return Text("".join(letter if letter.isprintable() else " " for letter in words), style)

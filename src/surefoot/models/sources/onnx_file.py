@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.core.digest import digest
-from surefoot.core.errors import InputError, import_extra, some
+from surefoot.core.errors import InputError, import_extra, reading, some
 from surefoot.core.images import Preprocess
 from surefoot.core.user_code import blaming
 from surefoot.models.options import ModelOptions
@@ -39,6 +39,9 @@ class OnnxModule(nn.Module):
 
     def self_contained(self) -> bytes:
         """The graph, with any tensors that lie in files beside it."""
+        if not _sidecars(self._path):
+            with reading(self._path):
+                return self._path.read_bytes()
         with blaming(f"{self._path} cannot be put into one file, which holds at most 2 GB"):
             return import_extra("onnx", "onnx").load(self._path).SerializeToString()
 
@@ -66,14 +69,18 @@ def open_session(graph: Path | bytes) -> Any:
     return runtime.InferenceSession(graph, settings, providers)
 
 
+def _sidecars(path: Path) -> list[Path]:
+    """Exporters put large tensors in a file beside the graph: model.onnx.data, model.onnx_data or model.data."""
+    return sorted(path.parent.glob(f"{glob.escape(path.stem)}.*data"))
+
+
 def open_onnx(name: str, options: ModelOptions) -> Source:
     path = Path(name).expanduser()
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
     module = OnnxModule(path)
     resize = (module.height, module.width) if module.height and module.width else None
-    # Exporters put large tensors in a file beside the graph: model.onnx.data, model.onnx_data or model.data.
-    parts = [path, *sorted(path.parent.glob(f"{glob.escape(path.stem)}.*data"))]
+    parts = [path, *_sidecars(path)]
     return Source(
         module,
         Card(f"from the input shape of {path.name}", Preprocess(resize=resize, channels=module.channels)),

@@ -1,0 +1,45 @@
+"""A one-pass guard (calibrator, gate, decision and prediction sets) against the bare model, on the same tensors."""
+
+import tempfile
+
+import timm
+import torch
+from timing import best_seconds
+from torch.utils.data import TensorDataset
+
+import surefoot
+from surefoot.models.lenet import LeNet5
+
+
+def compare(name: str, model: torch.nn.Module, shape: tuple[int, ...], images: int, calls: int) -> None:
+    """The weights are random, which changes no timing. Labels are the model's own answers, a fifth of them spoilt."""
+    pixels = torch.rand(images, *shape)
+    with torch.inference_mode():
+        labels = torch.cat([model.eval()(part).argmax(1) for part in pixels.split(16)])
+    labels = labels.where(torch.rand(images) < 0.8, 0)
+    with tempfile.TemporaryDirectory() as run:
+        options = {"methods": "vanilla+temperature", "shifts": "none", "mean": 0.45, "std": 0.25, "progress": False}
+        surefoot.audit(model, TensorDataset(pixels, labels), out=run, **options)
+        guard = surefoot.Guard.load(run, model=model, device="cpu")
+    for size in (1, 64):
+        batch, repeats = pixels[:size], range(max(1, calls // size))
+        normalised = (batch - 0.45) / 0.25
+
+        def guarded(batch: torch.Tensor = batch, repeats: range = repeats) -> None:
+            for _ in repeats:
+                guard(batch)
+
+        @torch.inference_mode()
+        def bare(batch: torch.Tensor = normalised, repeats: range = repeats) -> None:
+            for _ in repeats:
+                model(batch)
+
+        ours, theirs = (1000 * each / len(repeats) for each in best_seconds(guarded, bare))
+        case = f"{name}, batch {size:<3} {guard.method}"
+        print(f"{case} {ours:9.2f} ms   bare {theirs:9.2f} ms   {ours / theirs:.2f} of its time")
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    compare("ResNet-18 at 224", timm.create_model("resnet18"), (3, 224, 224), images=64, calls=10)
+    compare("LeNet-5 at 28   ", LeNet5(), (1, 28, 28), images=2500, calls=640)

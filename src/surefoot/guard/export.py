@@ -1,0 +1,112 @@
+"""A guard for other runtimes: one ONNX file that is checked against it, or a detector's calibration as JSON."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import InputError, import_extra
+from surefoot.core.storage import check_replaceable, replacing
+from surefoot.core.user_code import blaming
+from surefoot.guard import graph
+from surefoot.guard.weights import probe_for
+from surefoot.models.preprocess import input_size
+from surefoot.models.sources.onnx_file import open_session
+from surefoot.tasks.serving import Origin
+
+if TYPE_CHECKING:
+    from surefoot.guard.guard import Guard
+
+_TOLERANCE = 2e-3
+_BORDERLINE = 0.005  # the share of decisions that rounding may tip
+
+
+def write_json(guard: "Guard", path: Path) -> None:
+    check_replaceable(path, graph.MARK, "--json")
+    table = guard.serving.calibration_table(guard.pipeline.stages)
+    content = {graph.MARK: 1, "method": guard.method, "promise": guard.promise, **table}
+    with replacing(path, "--json") as partial:
+        partial.write_text(json.dumps(content), encoding="utf-8")
+
+
+def write_onnx(guard: "Guard", path: Path, size: Any, check: Any) -> None:
+    _check_exportable(guard)
+    check_replaceable(path, graph.MARK, "--onnx")
+    shape = _input_shape(guard, size)
+    samples = list(_samples(guard, shape, check))
+    notes = {
+        "input": "floats, not normalised: " + ("a volume's own intensities" if len(shape) == 4 else "RGB in [0, 1]"),
+        "preprocess": json.dumps(asdict(guard.preprocess)),
+        "classes": json.dumps(guard.classes),
+        "method": guard.method,
+        "promise": guard.promise,
+    }
+    content = graph.build(guard.pipeline, guard.serving, shape, notes)
+    with blaming("The exported graph does not run in onnxruntime, so no file was written"):
+        session = open_session(content)
+        for images in samples:
+            _compare(guard, session, images)
+    with replacing(path, "--onnx") as partial:
+        partial.write_bytes(content)
+
+
+def _check_exportable(guard: "Guard") -> None:
+    if not guard.serving.exports_graph:
+        raise InputError("A detector has no one graph to export. Export its calibration and thresholds: --json FILE.")
+    if guard.manifest.architecture is None:
+        raise InputError("This guard was made by score, so it has no model to export. Make one with surefoot audit.")
+    if any(member.passes > 1 for member in guard.manifest.members):
+        raise InputError(
+            f"The guard's method, {guard.method}, draws dropout masks for each image, which ONNX cannot repeat. "
+            "Repeat the run with a guard that samples none: --set guard.method=vanilla+temperature."
+        )
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        import_extra(module, "onnx")
+
+
+def _input_shape(guard: "Guard", size: Any) -> tuple[int, ...]:
+    channels, *usual = guard.manifest.inputs.shape
+    if size is None:
+        return channels, *usual
+    stated = size if isinstance(size, list | tuple) else [size] * len(usual)
+    texts = [str(side).removesuffix(".0") for side in stated]
+    if len(texts) != len(usual) or not all(text.isdecimal() and 0 < int(text) <= 4096 for text in texts):
+        raise InputError(f"--size should be one side, or {len(usual)} of them, from 1 to 4096.")
+    sides = tuple(map(int, texts))
+    if input_size(guard.preprocess) not in (None, sides):
+        raise InputError(f"The guard was calibrated at {'×'.join(map(str, usual))}. Leave --size out.")
+    return channels, *sides
+
+
+def _samples(guard: "Guard", shape: tuple[int, ...], check: Any) -> Iterator[Tensor]:
+    """Made-up images in batches of two sizes, and then the user's own."""
+    pattern = probe_for((3, *shape), torch.device("cpu")).images
+    assert pattern is not None
+    yield pattern[0] * torch.tensor([1, 0.2, 0.6]).view(-1, *[1] * len(shape))
+    yield torch.rand(1, *shape, generator=torch.Generator().manual_seed(0))
+    for batch, origins in () if check is None else guard.open(check).batches:
+        assert batch.images is not None
+        if batch.images.shape[1:] != shape:
+            found = list(batch.images.shape[1:])
+            raise InputError(f"{origins[0].file} is {found}, but the graph takes {list(shape)}. State its --size.")
+        yield batch.images.cpu()
+
+
+def _compare(guard: "Guard", session: Any, images: Tensor) -> None:
+    names = [output.name for output in session.get_outputs()]
+    found = dict(zip(names, map(torch.from_numpy, session.run(None, {"images": images.numpy()})), strict=True))
+    batch = guard.reader.batch(images, [None] * len(images))
+    answers = guard.answer(batch, [Origin("a trial image", tuple(images.shape[2:]))] * len(images))
+    for name, values in found.items():
+        expected = getattr(answers, name)
+        if values.shape != expected.shape:
+            raise InputError(f"The graph's '{name}' has a fixed batch size, so no file was written. {graph.MEND}")
+        differs = values != expected
+        if values.is_floating_point():
+            differs = ~torch.isclose(values, expected, _TOLERANCE, _TOLERANCE)
+        if differs.float().mean() > (0 if values.is_floating_point() else _BORDERLINE):
+            raise InputError(f"The graph's '{name}' differs from the guard's, so no file was written. {graph.MEND}")

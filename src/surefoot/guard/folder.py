@@ -1,0 +1,100 @@
+"""A guard's folder. Its files are named by their content and guard.json is written last, so it is replaced at once."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pydantic
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.storage import is_partial, write_whole
+from surefoot.core.user_code import summarise
+from surefoot.data.files import listing
+from surefoot.guard.manifest import FORMAT, Manifest
+
+IN_A_RUN, MANIFEST = "guard", "guard.json"
+
+_PART = re.compile(r"[a-z]+(-\d+)?-(?P<digest>[0-9a-f]{16})\.(safetensors|onnx)")
+_MEND = "Copy it again, or repeat the run that made it."
+
+
+def write_folder(folder: Path, manifest: Manifest, parts: Iterable[tuple[str, bytes]]) -> None:
+    """`parts` are named as in stages.safetensors."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        others = [name for names in listing(folder) for name in names if not _PART.fullmatch(name)]
+        if others and not _holds_guard(folder):
+            raise InputError(f"{folder} holds {some(others, 3)}, and is not a guard. Move them, or give a new folder.")
+        files = {}
+        for part, content in parts:
+            files[part] = part.replace(".", f"-{hashlib.sha256(content).hexdigest()[:16]}.")
+            write_whole(folder / files[part], content)
+        write_whole(folder / MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json(indent=1).encode())
+        for file in folder.iterdir():
+            if is_partial(file.name) or (_PART.fullmatch(file.name) and file.name not in files.values()):
+                file.unlink()
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written ({error.strerror}). Give another folder.") from error
+
+
+def copy_folder(source: Path, folder: Path) -> None:
+    """Without building its networks, for which the user's architecture might be needed."""
+    if (source / MANIFEST).is_file():
+        _, manifest, files = read_folder(source)
+        write_folder(folder, manifest, ((part, file.read_bytes()) for part, file in files.items()))
+
+
+def _holds_guard(folder: Path) -> bool:
+    """A damaged manifest beside a guard's files counts, so that repeating the run mends it."""
+    if not (folder / MANIFEST).is_file():
+        return False
+    return b'"surefoot_guard"' in (folder / MANIFEST).read_bytes() or any(map(_PART.fullmatch, listing(folder)[1]))
+
+
+def read_folder(path: Path) -> tuple[Path, Manifest, dict[str, Path]]:
+    """From a run or its guard: the guard's folder, its manifest, and its files, each checked against its name."""
+    folder = next((each for each in (path / IN_A_RUN, path) if (each / MANIFEST).is_file()), None)
+    if folder is None:
+        if (path / "run.json").is_file():
+            raise InputError(f"{path} holds no guard. Repeat the run's command, which resumes it.")
+        fault = "is neither a surefoot run nor its guard" if path.exists() else "does not exist"
+        raise InputError(f"{path} {fault}. Give the folder that --out named.")
+    with damaged(folder / MANIFEST):
+        content = json.loads((folder / MANIFEST).read_bytes())
+        if content["surefoot_guard"] > FORMAT:
+            raise InputError(
+                f"{folder} is in format {content['surefoot_guard']}, and this surefoot reads up to {FORMAT}. "
+                "Upgrade to open it."
+            )
+        manifest = Manifest.model_validate(content)
+    return folder, manifest, {part: _checked(folder, name) for part, name in manifest.files.items()}
+
+
+def _checked(folder: Path, name: str) -> Path:
+    if not (match := _PART.fullmatch(name)):
+        raise InputError(f"{folder / MANIFEST} is damaged: '{name}' is no file of a guard. {_MEND}")
+    try:
+        with (folder / name).open("rb") as file:
+            whole = hashlib.file_digest(file, "sha256").hexdigest().startswith(match["digest"])
+    except OSError as error:
+        raise InputError(f"{folder / name} cannot be read ({error.strerror}). {_MEND}") from error
+    if not whole:
+        raise InputError(f"{folder / name} is damaged: its content does not match its checksum. {_MEND}")
+    return folder / name
+
+
+@contextmanager
+def damaged(path: Path) -> Iterator[None]:
+    """Whatever goes wrong while a guard's content is made sense of is that content's fault."""
+    try:
+        yield
+    except InputError:
+        raise
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"{path} is damaged ({'.'.join(map(str, fault['loc']))}: {fault['msg']}). {_MEND}") from None
+    except Exception as error:
+        raise InputError(f"{path} is damaged ({summarise(error)}). {_MEND}") from error

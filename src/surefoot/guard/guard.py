@@ -1,0 +1,133 @@
+"""A model with its calibration and thresholds, ready for new images."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import starmap
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from surefoot.core.devices import choose_device, full_precision
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import Batch, Preprocess
+from surefoot.core.pipeline import Pipeline
+from surefoot.data.logits import Kind
+from surefoot.guard import contents, drift
+from surefoot.guard.inputs import Opened, Reader
+from surefoot.guard.manifest import Manifest
+from surefoot.tasks.answers import Answers
+from surefoot.tasks.serving import Origin, Serving
+
+AnyPath = str | PathLike[str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Guard:
+    """Answers where it is sure, and refers the rest. Every run leaves one: `Guard.load(run)`, or `results.guard`."""
+
+    manifest: Manifest
+    serving: Serving[Any]
+    pipeline: Pipeline  # its last stage decides
+    baseline: Mapping[str, Tensor]  # what the calibration images looked like, for the drift test
+    device: torch.device
+
+    @classmethod
+    def load(cls, folder: AnyPath, model: Callable[..., Any] | AnyPath | None = None, device: str = "auto") -> Self:
+        """From a run, or its guard folder. No code in it is run, and nothing is downloaded.
+
+        `model` is your own architecture again, as a module or "file.py:factory". The guard's weights go into a copy.
+        """
+        chosen = choose_device(device)
+        with torch.inference_mode(False), full_precision():  # the caller may be inside an evaluation loop
+            return cls(*contents.read(Path(folder).expanduser(), model, chosen), chosen)
+
+    def save(self, folder: AnyPath) -> None:
+        """To a folder that is new, empty or a guard's."""
+        with full_precision():
+            contents.write(Path(folder).expanduser(), self.manifest, self.pipeline, self.baseline, self.device)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.serving.task.classes
+
+    @property
+    def method(self) -> str:
+        return self.manifest.method
+
+    @property
+    def promise(self) -> str:
+        """What its accepted answers are held to, in words."""
+        return self.manifest.promise
+
+    @property
+    def preprocess(self) -> Preprocess:
+        return self.manifest.inputs.preprocess
+
+    def __repr__(self) -> str:
+        architecture = self.manifest.architecture
+        return f"<Guard of {architecture.title if architecture else 'saved outputs'}: {self.method}>"
+
+    def __call__(self, images: Any, *, normalised: bool | None = None, kind: Kind | None = None) -> Answers:
+        """Answer for a tensor, a PIL image, a file, a folder, or a list of them.
+
+        A tensor is (N, channels, height, width) in RGB: uint8, or floats in [0, 1]. For one that you normalised, say
+        `normalised=True`. A guard from `score` takes the model's outputs instead, and `kind` says what they are.
+        """
+        parts = list(self.stream(images, normalised=normalised, kind=kind))
+        return type(parts[0]).joined(parts)
+
+    def stream(self, images: Any, *, normalised: bool | None = None, kind: Kind | None = None) -> Iterator[Answers]:
+        """The same answers in order, a batch at a time, so that memory stays flat."""
+        return starmap(self.answer, self.open(images, normalised, kind).batches)
+
+    def survey(self, answers: Answers | Iterable[Answers]) -> drift.Survey:
+        """Estimate the accuracy of these answers without labels, and test their images for drift."""
+        signals = drift.Signals()
+        for part in [answers] if isinstance(answers, Answers) else answers:
+            signals.add(part.signals)
+        return drift.survey(signals.joined(), self.baseline, self.serving.quality)
+
+    def export(
+        self, onnx: AnyPath | None = None, *, json: AnyPath | None = None, size: Any = None, check: Any = None
+    ) -> None:
+        """Write a classifier or segmenter as one ONNX file, or a detector's calibration and thresholds as JSON.
+
+        `size` is the graph's input, where the preprocessing fixes none. `check` is images to compare it on.
+        """
+        from surefoot.guard import export
+
+        if (onnx is None) == (json is None):
+            raise InputError("Name one file to write: --onnx FILE, or for a detector, --json FILE.")
+        if onnx is not None:
+            export.write_onnx(self, Path(onnx).expanduser(), size, check)
+        elif json is not None:
+            export.write_json(self, Path(json).expanduser())
+
+    def open(self, images: Any, normalised: bool | None = None, kind: Kind | None = None) -> Opened:
+        """Find and check the inputs, before any is answered."""
+        if self.manifest.architecture is None:
+            return self.reader.outputs(images, kind)
+        if kind is not None:
+            raise InputError("This guard has a model, so it takes images. Leave kind out: it is for saved outputs.")
+        return self.reader.images(images, normalised)
+
+    @torch.inference_mode()
+    @full_precision()
+    def answer(self, batch: Batch, origins: Sequence[Origin]) -> Answers:
+        output = self._undecided(batch)
+        if output.logits.numel() and not output.logits.amax() < torch.inf:
+            raise InputError(f"The model gives NaN or infinity on one of {some(each.file for each in origins)}.")
+        shown = () if batch.images is None else batch.images.shape[2:]
+        return self.serving.answers(output, self.pipeline.stages[-1], shown, origins)
+
+    @cached_property
+    def _undecided(self) -> Pipeline:
+        return replace(self.pipeline, stages=self.pipeline.stages[:-1])
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.manifest, self.serving, self.device)

@@ -1,0 +1,210 @@
+"""From whatever a guard is called with to batches, in order, a few at a time."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, reading
+from surefoot.core.images import Batch, ImageSet, Preprocess
+from surefoot.core.seeds import image_seeds
+from surefoot.data.decode import as_floats, prepare
+from surefoot.data.files import in_threads, paths_of
+from surefoot.data.logits import Kind
+from surefoot.data.stream import ahead, join
+from surefoot.guard.manifest import Manifest
+from surefoot.models.preprocess import input_size
+from surefoot.tasks.serving import Origin, Serving
+
+Part = tuple[Batch, list[Origin]]
+
+_ROUNDING = 0.01  # resizing may overshoot [0, 1] by a little
+
+
+class Opened(NamedTuple):
+    files: list[str]
+    batches: Iterator[Part]
+
+
+class _Item(NamedTuple):
+    file: str
+    id: str | None  # its dropout masks derive from this, as in the run; failing that, from its pixels
+    read: Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Reader:
+    manifest: Manifest
+    serving: Serving[Any]
+    device: torch.device
+
+    def images(self, given: Any, normalised: bool | None) -> Opened:
+        if isinstance(given, Tensor | np.ndarray):
+            pixels = self._checked(given, normalised)
+            files = list(map(str, range(len(pixels))))
+            return Opened(files, self._slices(pixels, files))
+        sources = given if isinstance(given, list | tuple) else [given]
+        items = [item for position, each in enumerate(sources) for item in self._items(each, position, normalised)]
+        if not items:
+            raise InputError("The guard was given no images.")
+        step = self.serving.task.batch_size(self.manifest.inputs.shape)
+        chunks = [items[start : start + step] for start in range(0, len(items), step)]
+        decoded = (ahead if len(chunks) > 1 else map)(self._decoded, chunks)
+        return Opened([item.file for item in items], (part for parts in decoded for part in parts))
+
+    def outputs(self, given: Any, kind: Kind | None) -> Opened:
+        """Several files are an ensemble's members if the guard has several, and otherwise more images."""
+        members, dimensions = len(self.manifest.members), len(self.manifest.inputs.shape) - 1
+        listed = isinstance(given, list | tuple) and given
+        several = listed and (isinstance(given[0], str | os.PathLike) or (members > 1 and len(given) == members))
+        sets = [self.serving.open_outputs(each, kind, dimensions) for each in (given if several else [given])]
+        if members > 1:
+            sets = [_as_members(sets, members, self.serving.blank)]
+        if not sum(map(len, sets)):
+            raise InputError("The guard was given no outputs.")
+        files = [[f"{each.name}/{name}" if len(sets) > 1 else name for name in each.ids] for each in sets]
+        batches = (part for pair in zip(sets, files, strict=True) for part in self._saved(*pair))
+        return Opened([file for names in files for file in names], batches)
+
+    def _saved(self, saved: ImageSet, files: list[str]) -> Iterator[Part]:
+        step = self.serving.task.batch_size(())
+        for start in range(0, len(saved), step):
+            rows = range(start, min(start + step, len(saved)))
+            columns = (_rows(column, rows) for column in saved.outputs[: len(self.manifest.members)])
+            outputs = tuple(each.to(self.device) if isinstance(each, Tensor) else each for each in columns)
+            positions = torch.arange(len(rows), device=self.device)
+            yield Batch(None, None, positions, positions, positions, outputs), [Origin(files[row]) for row in rows]
+
+    def _items(self, source: Any, position: int, normalised: bool | None) -> list[_Item]:
+        if isinstance(source, str | os.PathLike):
+            if not (path := Path(source).expanduser()).exists():
+                raise InputError(f"{path} does not exist. Check the path.")
+            with reading(path):
+                found = self.serving.open_images(path)
+            assert found.images is not None
+            pairs = enumerate(zip(paths_of(found, path), found.ids, strict=True))
+            return [_Item(file, name, partial(found.images.__getitem__, row)) for row, (file, name) in pairs]
+        if isinstance(source, Image.Image):
+            return [_Item(getattr(source, "filename", "") or str(position), None, partial(_upright, source))]
+        if isinstance(source, Tensor | np.ndarray):
+            return [_Item(str(position), None, each.cpu) for each in self._checked(source, normalised)]
+        raise InputError(f"A guard takes tensors, PIL images or paths, or a list of them, not {type(source).__name__}.")
+
+    def _decoded(self, items: Sequence[_Item]) -> list[Part]:
+        def decode(item: _Item) -> tuple[Tensor, Origin, str | None]:
+            image = item.read()
+            size = tuple(image.shape[1:]) if isinstance(image, Tensor) else (image.height, image.width)
+            return self._prepared(image, item.file, given=item.id is None), Origin(item.file, size), item.id
+
+        decoded = in_threads(decode, items) if len(items) > 1 else [decode(items[0])]
+        parts = []
+        for _, run in groupby(decoded, key=lambda each: (each[0].shape, each[0].dtype)):
+            pixels, origins, ids = zip(*run, strict=True)
+            parts.append((self.batch(torch.stack(pixels), ids), list(origins)))
+        return parts
+
+    def _slices(self, pixels: Tensor, files: list[str]) -> Iterator[Part]:
+        size, step = tuple(pixels.shape[2:]), max(64, self.serving.task.batch_size(self.manifest.inputs.shape))
+        for start in range(0, len(files), step):
+            part = self._prepared(pixels[start : start + step], "The tensor", given=True)
+            yield self.batch(part, [None] * len(part)), [Origin(file, size) for file in files[start : start + step]]
+
+    def _prepared(self, image: Any, name: str, given: bool) -> Tensor:
+        """Floats that are handed over at the network's size have been through a transform already."""
+        inputs = self.manifest.inputs
+        preprocess, dimensions = inputs.preprocess, len(inputs.shape) - 1
+        if given and isinstance(image, Tensor):
+            if image.is_floating_point() and image.shape[-2:] == input_size(preprocess):
+                preprocess = Preprocess(channels=preprocess.channels)
+        elif (image.dim() - 1 if isinstance(image, Tensor) else 2) != dimensions:
+            raise InputError(f"{name}: this guard takes {'NIfTI volumes' if dimensions == 3 else 'flat images'}.")
+        pixels = prepare(image, preprocess)
+        if inputs.one_size and pixels.shape[-dimensions:] != inputs.shape[1:]:
+            raise InputError(
+                f"{name} is {list(pixels.shape[-dimensions:])}, but the run's Dataset made all images "
+                f"{list(inputs.shape[1:])}. Apply its transform first, or audit again with size=."
+            )
+        return pixels
+
+    def batch(self, pixels: Tensor, ids: Sequence[str | None]) -> Batch:
+        images, positions = as_floats(pixels.to(self.device)), torch.arange(len(ids), device=self.device)
+        seeds = positions
+        if any(member.passes > 1 for member in self.manifest.members):
+            names = [digest(image) if name is None else name for name, image in zip(ids, images, strict=True)]
+            seeds = image_seeds(self.manifest.seed, names).to(self.device)
+        return Batch(images, None, positions, positions, seeds)
+
+    def _checked(self, given: Any, normalised: bool | None) -> Tensor:
+        """(N, channels, *spatial), not normalised."""
+        pixels, shape = torch.from_numpy(np.array(given)) if isinstance(given, np.ndarray) else given, given.shape
+        wanted = self.manifest.inputs.shape
+        pixels = pixels.detach()[None] if pixels.dim() == len(wanted) else pixels.detach()
+        if pixels.dim() != len(wanted) + 1 or not pixels.numel() or pixels.shape[1] > max(4, wanted[0]):
+            axes = "depth, height, width" if len(wanted) == 4 else "height, width"
+            raise InputError(f"The tensor has the shape {list(shape)}. Give (N, channels, {axes}), colours as RGB.")
+        if len(wanted) == 4:  # a volume has its own intensities
+            return pixels.float()
+        if pixels.dtype == torch.uint8:
+            return pixels
+        if not pixels.is_floating_point():
+            raise InputError(f"The tensor holds {pixels.dtype}. Give uint8, or floats in [0, 1].")
+        return self._in_unit_range(pixels, normalised)
+
+    def _in_unit_range(self, pixels: Tensor, normalised: bool | None) -> Tensor:
+        inputs = self.manifest.inputs
+        low, high = map(float, pixels.aminmax())
+        within = low >= -_ROUNDING and high <= 1 + _ROUNDING
+        if not high - low < torch.inf:
+            raise InputError("The tensor holds NaN or infinity. Mend or remove those images.")
+        if normalised is None and inputs.normalised and within:
+            raise InputError(
+                "The tensor lies in [0, 1], but the run's Dataset yielded normalised ones. "
+                "Say which this is: normalised=False for plain pixels, or normalised=True."
+            )
+        if inputs.normalised if normalised is None else normalised:
+            mean, std = (
+                pixels.new_tensor(each).view(-1, 1, 1) for each in (inputs.preprocess.mean, inputs.preprocess.std)
+            )
+            return torch.addcmul(mean, pixels, std)
+        if not within:
+            raise InputError(
+                f"The tensor runs from {low:.3g} to {high:.3g}. Give uint8 or floats in [0, 1], which the guard "
+                "normalises itself; if yours is normalised already, say normalised=True."
+            )
+        return pixels
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    return ImageOps.exif_transpose(image) or image
+
+
+def _rows(column: Any, rows: range) -> Any:
+    if isinstance(column, Tensor):
+        return column[rows.start : rows.stop]
+    return join([item[None] if isinstance(item := column[row], Tensor) else [item] for row in rows])
+
+
+def _as_members(sets: Sequence[ImageSet], members: int, blank: Any) -> ImageSet:
+    first, names = sets[0], ", ".join(each.name for each in sets)
+    if (count := sum(len(each.outputs) for each in sets)) != members:
+        raise InputError(f"The guard takes the outputs of {members} members, not {count}: {names}. Give them all.")
+    ids = list(dict.fromkeys(name for each in sets for name in each.ids))
+    columns = []
+    for each in sets:
+        if list(each.ids) == ids:
+            columns += each.outputs
+        elif blank is not None:
+            own = dict(zip(each.ids, each.outputs[0], strict=True))
+            columns.append([own.get(name, blank) for name in ids])
+        else:
+            raise InputError(f"{names} differ in their images. An ensemble's members score the same images in order.")
+    return replace(first, ids=ids, outputs=tuple(columns))

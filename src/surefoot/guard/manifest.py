@@ -1,0 +1,59 @@
+"""All that a guard is, apart from its tensors: the content of guard.json."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from surefoot.core.images import Preprocess
+from surefoot.models.options import ModelOptions
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Architecture(Record):
+    """How to build the bare network again, without weights. With neither a name nor a graph, it is the user's own."""
+
+    title: str  # how messages refer to it
+    options: ModelOptions
+    config: dict[str, Any] | None = None  # of a Hugging Face model
+    graph: bool = False  # the guard holds an ONNX file
+    wrapper: str
+    wrapper_arguments: dict[str, Any]
+    feature_layer: str = ""
+
+
+class Member(Record):
+    """One network, or with `passes` of 0, one model's saved outputs."""
+
+    passes: int = Field(0, ge=0, le=1000)
+    dropout: tuple[tuple[str, ...], float] | None = None
+    head: dict[str, Any] | None = None
+
+
+class Inputs(Record):
+    """What the run was given."""
+
+    preprocess: Preprocess = Field(default_factory=Preprocess)
+    shape: tuple[PositiveInt, ...]  # of one image as the network was shown it, or of its saved outputs
+    normalised: bool = False  # a Dataset yielded tensors that it had normalised itself
+    one_size: bool = False  # and it brought all images to that shape, in a way that is not known
+    reading: dict[str, Any] = Field(default_factory=dict)  # what was settled about saved outputs
+
+
+class Manifest(Record):
+    surefoot_guard: int = FORMAT
+    written_by: str
+    method: str
+    promise: str = ""
+    task: str
+    task_settings: dict[str, Any]
+    seed: int
+    inputs: Inputs
+    architecture: Architecture | None = None
+    apart: bool  # the stages read each pass's own logits and features
+    members: tuple[Member, ...] = Field(min_length=1)
+    files: dict[str, str] = Field(default_factory=dict)  # by their part in the guard

@@ -1,0 +1,103 @@
+"""A guard's answers as a table, CSV or JSON, written as they come."""
+
+import csv
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TextIO
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+
+from surefoot.core.storage import check_replaceable, replacing
+from surefoot.guard.drift import Survey
+from surefoot.guard.guard import Guard
+from surefoot.report.sheets import cell
+from surefoot.report.terminal import plain_text
+from surefoot.tasks.answers import Answers, Row
+
+_SHOWN = 40  # rows
+_CSV_MARK, _JSON_MARK = ",".join(Answers.columns) + ",", '{"surefoot_predictions": 1'
+
+
+@dataclass
+class Digest:
+    """What is kept of the answers for the terminal."""
+
+    guard: Guard
+    first: list[Row] = field(default_factory=list)
+    rows: int = 0
+    reasons: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("", "unsure", "unfamiliar"), 0))
+    survey: Survey | None = None
+
+    def add(self, row: Row) -> None:
+        self.first += [row] * (self.rows < _SHOWN)
+        self.rows += 1
+        self.reasons[row["reason"]] += row["accepted"] is not None
+
+    def __rich__(self) -> RenderableType:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        shown = [name for name in self.first[0] if name not in ("label", "accepted", "reason", "score")]
+        shown = [name for name in shown if any(row[name] is not None for row in self.first)]
+        for name in (*shown, "decision"):
+            table.add_column(name.replace("_", " ").capitalize(), overflow="fold")
+        for row in self.first:
+            decision = {True: "accept", False: f"refer: {row['reason']}", None: "nothing found"}[row["accepted"]]
+            table.add_row(*(plain_text(_brief(row[name])) for name in shown), decision)
+        accepted, unsure, unfamiliar = self.reasons.values()
+        lines = [
+            f"{self.rows - _SHOWN:,} more rows are not shown; --csv FILE holds them all." * (self.rows > _SHOWN),
+            f"Accepted {accepted:,}. Referred {unsure:,} as unsure and {unfamiliar:,} as unfamiliar.",
+            self.guard.promise,
+            str(self.survey) if self.survey and self.survey.images > 1 else "",
+        ]
+        return Group(table, "", *map(plain_text, filter(None, lines)))
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(value[:3]) + f" +{len(value) - 3}" * (len(value) > 3)
+    return "" if value is None else f"{value:.{0 if abs(value) > 1 else 3}f}" if isinstance(value, float) else value
+
+
+@contextmanager
+def _text_file(path: Path, mark: str, flag: str) -> Iterator[TextIO]:
+    check_replaceable(path, mark, flag)
+    with replacing(path, flag) as partial, partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        yield file
+
+
+@contextmanager
+def csv_writer(path: Path, digest: Digest) -> Iterator[Callable[[Row], None]]:
+    with _text_file(path, _CSV_MARK, "--csv") as file:
+        writer = csv.writer(file, lineterminator="\n")
+
+        def write(row: Row) -> None:
+            if not digest.rows:
+                writer.writerow(row)
+            writer.writerow(map(_cell, row.values()))
+
+        yield write
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:z.7g}" if isinstance(value, float) else cell("|".join(value) if isinstance(value, list) else value)
+
+
+@contextmanager
+def json_writer(path: Path, digest: Digest) -> Iterator[Callable[[Row], None]]:
+    with _text_file(path, _JSON_MARK, "--json") as file:
+        about = {"method": digest.guard.method, "promise": digest.guard.promise}
+        file.write(f'{_JSON_MARK}, {json.dumps(about)[1:-1]}, "answers": [')
+
+        def write(row: Row) -> None:
+            file.write(f"{',' * bool(digest.rows)}\n{json.dumps(row)}")
+
+        yield write
+        assert digest.survey is not None
+        file.write(f'\n], "survey": {json.dumps(asdict(digest.survey))}}}\n')

@@ -1,0 +1,64 @@
+"""What a guard hands back for some images. Each task has its own kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from surefoot.data.stream import join
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Answers(ABC):
+    """Every field has an entry for each image, on the CPU: in one tensor where those have one shape, else in a list."""
+
+    classes: tuple[str, ...]
+    file: list[str]  # for an input that is no file, its position
+    label: Any
+    confidence: Any  # calibrated
+    accepted: Any
+    unfamiliar: Any  # referred because the input is new to the model, rather than because it is unsure
+    signals: Mapping[str, Tensor]  # one number an image each, whose distribution shows drift
+
+    columns: ClassVar[tuple[str, ...]] = ("file", "label", "name", "confidence", "accepted", "reason")
+
+    def __len__(self) -> int:
+        return len(self.file)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} for {len(self):,} image(s)>"
+
+    @abstractmethod
+    def rows(self) -> Iterator[Row]:
+        """Plain values, by column."""
+
+    @cached_property
+    def name(self) -> list[str]:
+        """Of each row's class."""
+        return [row["name"] for row in self.rows()]
+
+    @cached_property
+    def reason(self) -> list[str]:
+        """For each row: "unsure", "unfamiliar", or nothing if it is accepted."""
+        return [row["reason"] for row in self.rows()]
+
+    def row(self, file: str, label: int, confidence: float, accepted: bool, unfamiliar: bool) -> Row:
+        reason = "" if accepted else "unfamiliar" if unfamiliar else "unsure"
+        values = file, label, self.classes[label], confidence, accepted, reason
+        return dict(zip(Answers.columns, values, strict=True))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        signals = {name: torch.cat([part.signals[name] for part in parts]) for name in first.signals}
+        names = [field.name for field in fields(first) if field.name not in ("classes", "signals")]
+        columns = {name: join([getattr(part, name) for part in parts]) for name in names}
+        return type(first)(classes=first.classes, signals=signals, **columns)

@@ -1,0 +1,120 @@
+"""A deployed classifier: a label for each image."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet
+from surefoot.core.pipeline import Output, Stage
+from surefoot.data.classes import numbered, plain
+from surefoot.data.files import is_image
+from surefoot.data.logits import Kind
+from surefoot.data.outputs import SavedOutputs, outputs_from_arrays, read_outputs
+from surefoot.models.logits import Classifier
+from surefoot.tasks.answers import Answers, Row
+from surefoot.tasks.classification.task import Classification, TopClassOnly
+from surefoot.tasks.serving import Origin, Serving, as_numbers, decided
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Labels(Answers):
+    probs: Tensor | None  # (images, classes), calibrated; None where only the top class was saved
+    prediction_set: Tensor | None  # (images, classes) booleans
+    novelty: Tensor | None  # the log-odds that the image is unfamiliar, where there is a gate
+
+    columns = (*Answers.columns, "prediction_set")
+
+    def rows(self) -> Iterator[Row]:
+        columns = (each.tolist() for each in (self.label, self.confidence, self.accepted, self.unfamiliar))
+        for index, values in enumerate(zip(self.file, *columns, strict=True)):
+            yield self.row(*values) | {"prediction_set": self._set(index)}
+
+    def _set(self, index: int) -> list[str] | None:
+        """The likeliest class first."""
+        if self.prediction_set is None or self.probs is None:
+            return None
+        members = self.prediction_set[index].nonzero()[:, 0]
+        order = self.probs[index, members].argsort(descending=True, stable=True)
+        return [self.classes[label] for label in members[order].tolist()]
+
+
+class ClassifierServing(Serving[Classification]):
+    quality = "accuracy"
+    wrappers = (Classifier,)
+    sensitive_to_size = True
+
+    def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
+        saved = self._read(source, kind)
+        if isinstance(self.task, TopClassOnly):
+            members = [self._top_class(saved)]
+        elif saved.claimed is not None and len(self.task.classes) == 2:  # the top class's share tells the other's
+            rows = self._top_class(saved)
+            members = [torch.where(rows[:, 2:] == 1, rows[:, :2], rows[:, :2].flip(1))]
+        elif saved.claimed is not None:
+            raise InputError(f"{saved.name} holds the top class only. Save every class's output, as for the run.")
+        else:
+            members = list(self._in_order(saved))
+        return ImageSet(saved.name, saved.ids, None, None, (), outputs=tuple(members))
+
+    def _read(self, source: Any, kind: Kind | None) -> SavedOutputs:
+        if isinstance(source, str | PathLike):
+            if (path := Path(source).expanduser()).is_dir() or is_image(path.name):
+                raise InputError(f"{path}: this guard has no model, so it takes a file of outputs, as score does.")
+            return read_outputs(
+                path, None, kind or self.reading.get("stated"), False, isinstance(self.task, TopClassOnly)
+            )
+        values = as_numbers(source)
+        if values.dim() == 1 and len(self.task.classes) > 2:
+            values = values[None]
+        if values.dim() > 3:
+            raise InputError(f"This guard has no model, so it takes (N, classes) outputs, not {list(values.shape)}.")
+        return outputs_from_arrays(values, None, self.kind_of(values[0] if values.dim() == 3 else values, kind))
+
+    def _in_order(self, saved: SavedOutputs) -> Tensor:
+        """Columns are joined by name, unless a side has only numbers, or is the lone column of a sigmoid."""
+        own, classes = [plain(name) for name in saved.classes], [plain(name) for name in self.task.classes]
+        if len(own) == len(classes) and own != classes:
+            if saved.classes[0] == f"not {saved.classes[1]}" and own[1] in classes:
+                return saved.logits if own[1] == classes[1] else saved.logits.flip(-1)
+            if sorted(own) == sorted(classes):
+                return saved.logits[..., [own.index(name) for name in classes]]
+        if own == classes or (len(own) == len(classes) and numbered(len(own)) in (saved.classes, self.task.classes)):
+            return saved.logits
+        raise InputError(
+            f"{saved.name} has {len(own):,} classes ({some(saved.classes)}), but the guard has {len(classes):,} "
+            f"({some(self.task.classes)}). Give the outputs of the model that it was made for."
+        )
+
+    def _top_class(self, saved: SavedOutputs) -> Tensor:
+        """Rows of (wrong, right, the class)."""
+        if saved.claimed is None:
+            confidence, claimed = self._in_order(saved)[0].double().softmax(1).max(1)
+            return torch.stack([torch.zeros_like(confidence), confidence.logit(1e-7), claimed], 1).float()
+        known = {plain(name): number for number, name in enumerate(self.task.classes)}
+        names = [saved.classes[label] for label in saved.claimed.tolist()]
+        if unknown := sorted({name for name in names if plain(name) not in known}):
+            raise InputError(
+                f"{saved.name} predicts {some(unknown)}, which the guard never saw: "
+                f"it knows {some(self.task.classes)}. Score outputs that hold every class."
+            )
+        return torch.cat([saved.logits[0], torch.tensor([[known[plain(name)]] for name in names])], 1)
+
+    def signals(self, output: Output, images: int) -> dict[str, Tensor]:
+        probs = output.logits.softmax(1)
+        found = {"confidence": probs.amax(1) if output.claimed is None else probs[:, 1], "novelty": output.novelty}
+        return {name: values.cpu() for name, values in found.items() if values is not None}
+
+    def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Labels:
+        decision = decider.apply(output).decision
+        assert decision is not None
+        found = decided(decision) | {"prediction_set": decision.prediction_set, "novelty": output.novelty}
+        found["probs"] = output.logits.softmax(1) if output.claimed is None else None
+        on_cpu: dict[str, Any] = {name: None if each is None else each.cpu() for name, each in found.items()}
+        files = [origin.file for origin in origins]
+        return Labels(self.task.classes, files, signals=self.signals(output, len(files)), **on_cpu)

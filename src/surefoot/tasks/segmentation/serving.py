@@ -1,0 +1,164 @@
+"""A deployed segmenter: a mask for each image, on the image's own grid, with its maps."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import InputError
+from surefoot.core.images import ImageSet, Lazy
+from surefoot.core.pipeline import Output, Stage
+from surefoot.data.classes import numbered
+from surefoot.data.logits import Kind
+from surefoot.data.stream import join
+from surefoot.methods.mixture import entropy
+from surefoot.tasks.answers import Answers, Row
+from surefoot.tasks.segmentation.arrays import SavedArray
+from surefoot.tasks.segmentation.layouts import stem
+from surefoot.tasks.segmentation.maps import MapFolder
+from surefoot.tasks.segmentation.nifti import is_nifti
+from surefoot.tasks.segmentation.pixels import bands, resized
+from surefoot.tasks.segmentation.saved import arrays_in
+from surefoot.tasks.segmentation.segmenter import Segmenter
+from surefoot.tasks.segmentation.sources import open_folder, open_unlabelled
+from surefoot.tasks.segmentation.task import Segmentation
+from surefoot.tasks.serving import MapWriter, Origin, Serving, as_numbers, decided
+from surefoot.tasks.tensors import as_logits
+
+_BAND_VALUES = 1 << 22
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Masks(Answers):
+    """`label`, `confidence`, `accepted` and `unfamiliar` are maps too."""
+
+    uncertainty: Any  # the entropy, as a share of the most that there can be
+    foreground: Any  # booleans
+
+    columns = (*Answers.columns, "foreground_share", "referred_share")
+
+    @property
+    def mask(self) -> Any:
+        return self.label
+
+    def rows(self) -> Iterator[Row]:
+        """An image's row speaks for its foreground, or for all of it if it has none; a majority of pixels decides."""
+        for index, file in enumerate(self.file):
+            foreground = self.foreground[index]
+            among = foreground if foreground.any() else ~foreground
+            confidence, accepted, unfamiliar = (
+                float(maps[index][among].float().mean()) for maps in (self.confidence, self.accepted, self.unfamiliar)
+            )
+            label = int(self.label[index][among].bincount().argmax())
+            shares = {"foreground_share": float(foreground.float().mean()), "referred_share": 1 - accepted}
+            yield self.row(file, label, confidence, accepted > 0.5, 2 * unfamiliar > 1 - accepted) | shares
+
+
+class SegmenterServing(Serving[Segmentation]):
+    quality = "pixel accuracy"
+    wrappers = (Segmenter,)
+
+    @property
+    def portable_task(self) -> Segmentation:
+        return replace(self.task, maps="")
+
+    def open_images(self, path: Path) -> ImageSet:
+        return open_folder(path) or open_unlabelled(path, "test")
+
+    def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
+        if not isinstance(source, str | PathLike):
+            values = as_numbers(source)
+            self._check(values.shape[1:], dimensions, "The outputs")
+            logits = as_logits(values, None, self.kind_of(values, kind) == "probabilities")
+            return ImageSet("The outputs", numbered(len(logits)), None, None, (), outputs=(logits,))
+        path = Path(source).expanduser()
+        files = arrays_in(path) if path.is_dir() else {stem(path.name): path}
+        if not files:
+            raise InputError(f"{path} holds no .npz files. This guard has no model, so it takes saved outputs.")
+        arrays = [SavedArray.found_in(file, kind or self.reading.get("stated")) for file in files.values()]
+        for array in arrays:
+            self._check(array.shaped(dimensions), dimensions, str(array.path))
+        column = Lazy(partial(SavedArray.logits, dimensions=dimensions), arrays)
+        return ImageSet(str(path), list(files), None, None, (), outputs=(column,))
+
+    def _check(self, shape: Sequence[int], dimensions: int, name: str) -> None:
+        if len(shape) != dimensions + 1 or max(2, shape[0]) != len(self.task.classes):
+            raise InputError(
+                f"{name}: an image's outputs have the shape {list(shape)}, but the guard takes "
+                f"{len(self.task.classes)} classes and then {dimensions} axes. Give a batch of the same model's."
+            )
+
+    def signals(self, output: Output, images: int) -> dict[str, Tensor]:
+        """Background would hide a change, so the least confident hundredth of the pixels is a signal too."""
+        confidence = output.logits.log_softmax(1).amax(1).exp().flatten(1)
+        lowest = confidence.topk(max(1, confidence.shape[1] // 100), largest=False, sorted=False).values
+        found = {"confidence": confidence, "least confidence": lowest, "novelty": output.novelty}
+        return {name: values.reshape(images, -1).mean(1).cpu() for name, values in found.items() if values is not None}
+
+    def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Masks:
+        sizes = [origin.size or output.logits.shape[2:] for origin in origins]
+        each = [self._maps(output, index, size, decider) for index, size in enumerate(sizes)]
+        maps = {name: join([one[name][None] for one in each]) for name in each[0]}
+        files = [origin.file for origin in origins]
+        return Masks(self.task.classes, files, signals=self.signals(output, len(files)), **maps)
+
+    def _maps(self, output: Output, index: int, size: Sequence[int], decider: Stage) -> dict[str, Tensor]:
+        """Logits are brought to the image's grid a band at a time, and decided there, as they are when judged."""
+        ranks = {name: maps.flatten() for name, maps in _ranks_at(output, size, slice(index, index + 1)).items()}
+        parts = []
+        for run, band in bands(output.logits[index], size, max(1, _BAND_VALUES // output.logits.shape[1])):
+            within: dict[str, Any] = {name: values[None, run] for name, values in ranks.items()}
+            parts.append(self._decided(Output(band[None], **within), decider))
+        maps = {name: torch.cat([part[name][0] for part in parts]).view(tuple(size)).cpu() for name in parts[0]}
+        return maps | {"foreground": self.task.foreground[maps["label"]]}
+
+    def _decided(self, output: Output, decider: Stage) -> dict[str, Tensor]:
+        decision = decider.apply(output).decision
+        assert decision is not None
+        uncertainty = entropy(output.logits.log_softmax(1)) / math.log(len(self.task.classes))
+        return decided(decision) | {"uncertainty": uncertainty}
+
+    def graph_outputs(self, output: Output, decider: Stage, shown: Sequence[int]) -> dict[str, Tensor]:
+        ranks: dict[str, Any] = _ranks_at(output, shown, slice(None))
+        return self._decided(Output(resized(output.logits.clamp(min=-1e4), shown), **ranks), decider)
+
+    def map_writer(self, folder: Path, files: Sequence[str], method: str) -> MapWriter:
+        cases = dict(zip(files, _cases(files), strict=True))
+        maps = MapFolder(folder, method, "--maps")
+
+        def write(answers: Answers) -> None:
+            assert isinstance(answers, Masks)
+            for index, file in enumerate(answers.file):
+                found = {"prediction": answers.label[index].short(), "accepted": answers.accepted[index].short()}
+                found |= {"confidence": answers.confidence[index], "entropy": answers.uncertainty[index]}
+                maps.write(cases[file], found, Path(file) if is_nifti(file) else None)
+
+        return write
+
+
+def _ranks_at(output: Output, size: Sequence[int], rows: slice) -> dict[str, Tensor]:
+    """The score and the novelty of these images, where there are any, as maps of this size."""
+
+    def fitted(values: Tensor) -> Tensor:
+        if values.dim() == 1:  # one for the whole image
+            return values.view(-1, *[1] * len(size)).expand(-1, *size)
+        return resized(values[:, None], size)[:, 0]
+
+    found = {"score": output.score, "novelty": output.novelty}
+    return {name: fitted(values[rows]) for name, values in found.items() if values is not None}
+
+
+def _cases(files: Sequence[str]) -> list[str]:
+    """Each file's path below the folder that they share; with its suffix, if two differ in nothing else."""
+    paths = [Path(os.path.abspath(file)) for file in files]  # noqa: PTH100
+    shared = os.path.commonpath([path.parent for path in paths])
+    names = [path.relative_to(shared).as_posix() for path in paths]
+    stems = [stem(name) for name in names]
+    return stems if len(set(stems)) == len(set(names)) else names

@@ -1,0 +1,124 @@
+"""All that differs between tasks once a guard is deployed: what it is given, and what it answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.core.errors import InputError
+from surefoot.core.images import ImageSet
+from surefoot.core.pipeline import Decision, Output, Stage
+from surefoot.core.task import Task
+from surefoot.data.files import find_images, is_image, listing, set_of_files
+from surefoot.data.logits import Kind
+from surefoot.data.sources import open_images
+from surefoot.models.options import ModelOptions
+from surefoot.models.sources.catalogue import open_source
+from surefoot.models.sources.source import Source
+from surefoot.tasks.answers import Answers
+
+OwnTask = TypeVar("OwnTask", bound=Task)
+
+
+class Origin(NamedTuple):
+    """Where an input came from."""
+
+    file: str
+    size: tuple[int, ...] | None = None  # before any resizing; None beside saved outputs
+
+
+class MapWriter(Protocol):
+    def __call__(self, answers: Answers) -> None: ...
+
+
+@dataclass(frozen=True)
+class Serving(ABC, Generic[OwnTask]):
+    task: OwnTask
+    reading: Mapping[str, Any] = field(default_factory=dict)  # how the run read its saved outputs
+
+    quality: ClassVar[str]  # what the mean calibrated confidence estimates
+    wrappers: ClassVar[tuple[type[nn.Module], ...]]  # all that `Model.wrap` may be made of
+    exports_graph: ClassVar[bool] = True
+    sensitive_to_size: ClassVar[bool] = False  # an image of another size would be misread, not just larger
+    decides_on_cpu: ClassVar[bool] = False
+    blank: ClassVar[Any] = None  # the saved output for an image that a member's file leaves out, if it may
+
+    @property
+    def portable_task(self) -> OwnTask:
+        """Without the settings that name the user's files."""
+        return self.task
+
+    def open_source(self, options: ModelOptions, given: Any) -> Source:
+        return open_source(options.name, options, given)
+
+    def open_images(self, path: Path) -> ImageSet:
+        """A folder with images of its own is read whole. Any other path is read as an audit would read it."""
+        if path.is_dir() and any(map(is_image, listing(path)[1])):
+            return set_of_files(path, path, find_images(path))
+        return self.open_set(path)
+
+    def open_set(self, path: Path) -> ImageSet:
+        return open_images(path, labelled=False)
+
+    @abstractmethod
+    def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
+        """Saved outputs, in a file or in memory, in the guard's class numbers. A mask has so many `dimensions`."""
+
+    @abstractmethod
+    def signals(self, output: Output, images: int) -> dict[str, Tensor]:
+        """One number an image each. `confidence` is the expected share of right answers."""
+
+    @abstractmethod
+    def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Answers:
+        """From the output of all stages but the last, on images that the network was `shown` at this size."""
+
+    def graph_outputs(self, output: Output, decider: Stage, shown: Sequence[int]) -> dict[str, Tensor]:
+        """What an exported graph gives, named as the fields of the answers."""
+        decision = decider.apply(output).decision
+        assert decision is not None
+        found = decided(decision) | {"probs": output.logits.softmax(1), "prediction_set": decision.prediction_set}
+        return {name: each for name, each in (found | {"novelty": output.novelty}).items() if each is not None}
+
+    def calibration_table(self, stages: Sequence[Stage]) -> dict[str, Any]:
+        """All that the stages do, as JSON."""
+        raise InputError(f"--json is for detectors, and this guard is for {self.task.profile.task}. Use --onnx FILE.")
+
+    def map_writer(self, folder: Path, files: Sequence[str], method: str) -> MapWriter:
+        raise InputError(f"--maps is for segmenters, and this guard is for {self.task.profile.task}. Leave it out.")
+
+    def kind_of(self, values: Any, stated: Kind | None) -> Kind:
+        """An array is what the run's outputs were, unless the caller says otherwise. It is never guessed."""
+        kind = stated or self.reading.get("kind", "logits")
+        if stated is None and kind == "logits" and _sums_to_one(values):
+            raise InputError(
+                "These values sum to 1 as probabilities do, but the guard was made from logits. "
+                'Say which they are: kind="probabilities" or kind="logits".'
+            )
+        return kind
+
+
+def decided(decision: Decision) -> dict[str, Tensor]:
+    """The part that the answers of every task have."""
+    return {name: getattr(decision, name) for name in ("label", "confidence", "accepted", "unfamiliar")}
+
+
+def _sums_to_one(values: Tensor) -> bool:
+    """Along the classes, which are the second axis."""
+    if values.dim() < 2 or values.shape[1] < 2 or not values.numel() or values.min() < 0:
+        return False
+    return bool(((values.sum(1) - 1).abs() < 1e-5).all())
+
+
+def as_numbers(values: Any) -> Tensor:
+    try:
+        if isinstance(values, list | tuple) and values and hasattr(values[0], "shape"):
+            return torch.stack([as_numbers(each) for each in values])
+        return torch.as_tensor(values).detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"This guard has no model, so it takes the model's outputs: an array of numbers, or a file ({error})."
+        ) from error

@@ -57,6 +57,9 @@ class OnDevice(Tensor):
         _wait("pickle")
         return OnDevice, (self.held,)
 
+    def __format__(self, spec):
+        return format(self.cpu(), spec)
+
     def tolist(self):
         return self.cpu().tolist()
 

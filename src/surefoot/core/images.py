@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from surefoot.core.devices import sent
 from surefoot.core.digest import digest
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -118,6 +119,11 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    @property
+    def places(self) -> tuple[Tensor, Tensor]:
+        """The positions and the blocks, both on the device, for outcomes."""
+        return sent(self.positions, self.blocks.device), self.blocks
 
     def __getitem__(self, part: slice) -> Self:
         return replace(self, **{name: value[part] for name, value in vars(self).items() if value is not None})

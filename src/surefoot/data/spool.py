@@ -8,9 +8,11 @@ from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import IO, Any
 
-_MOST_BYTES = 8 << 30
+from torch import Tensor
+
+_MOST_BYTES, _MOST_DEVICE_BYTES = 8 << 30, 256 << 20
 
 
 class Spool:
@@ -24,6 +26,7 @@ class Spool:
         weakref.finalize(self, self._file.close)
         self._budget = min(_MOST_BYTES, shutil.disk_usage(folder or tempfile.gettempdir()).free // 4)
         self._offsets: dict[Hashable, int] = {}
+        self._held = _Held()
         self._end = 0
         self._lock = Lock()
 
@@ -33,7 +36,7 @@ class Spool:
                 return
             try:
                 self._file.seek(self._end)
-                pickle.dump(value, self._file, pickle.HIGHEST_PROTOCOL)
+                _Writer(self._file, self._held).dump(value)
                 self._file.flush()
                 self._offsets[key], self._end = self._end, self._file.tell()
             except OSError:  # the disk is full, and results need the room more
@@ -47,4 +50,32 @@ class Spool:
             if key not in self._offsets:
                 return None
             self._file.seek(self._offsets[key])
-            return pickle.load(self._file)
+            return _Reader(self._file, self._held).load()
+
+
+class _Held(list[Tensor]):
+    """Tensors that stay on their accelerator, since fetching them would mean waiting for it."""
+
+    size = 0
+
+
+class _Writer(pickle.Pickler):
+    def __init__(self, file: IO[bytes], held: _Held) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._held = held
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, Tensor) or value.is_cpu or self._held.size + value.nbytes > _MOST_DEVICE_BYTES:
+            return None
+        self._held.append(value.clone())  # a view would hold on to all that it is a view of
+        self._held.size += value.nbytes
+        return len(self._held) - 1
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], held: _Held) -> None:
+        super().__init__(file)
+        self._held = held
+
+    def persistent_load(self, number: int) -> Tensor:
+        return self._held[number]

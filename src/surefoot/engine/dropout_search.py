@@ -8,6 +8,7 @@ from torch import Tensor
 from surefoot.core.digest import digest
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.storage import Entry
+from surefoot.core.tally import sums_by_cell
 from surefoot.data.splits import FOLDS
 from surefoot.data.stream import Feed
 from surefoot.engine.settings import DropoutOptions
@@ -42,13 +43,13 @@ def _losses(bench: Workbench, predictor: NetworkPredictor, feed: Feed) -> Tensor
     """The mean loss on each image."""
     key = digest("search", bench.key, predictor.key, feed.key)
     if (entry := bench.cache.get(key)) is None:
-        sums, counts = torch.zeros(2, len(feed), dtype=torch.float64)
+        totals: Tensor | int = 0
         pipeline = Pipeline((predictor,), bench.task.merge)
         for _, batch in feed.batches():
-            for outcomes in bench.task.outcomes(pipeline(batch), batch):
-                images = outcomes.positions.cpu()
-                sums += images.bincount(outcomes.losses[bench.task.profile.ranked_by].cpu(), len(sums))
-                counts += images.bincount(minlength=len(sums))
+            for outcomes in bench.task.outcomes(bench.checked(pipeline(batch), batch, feed), batch):
+                columns = outcomes.losses[bench.task.profile.ranked_by], None
+                totals += torch.stack([sums_by_cell(outcomes.positions, len(feed), each).double() for each in columns])
+        sums, counts = torch.as_tensor(totals).cpu()
         bench.cache.put(key, entry := Entry({"losses": sums / counts.clamp(min=1)}))
     return entry.tensors["losses"]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from surefoot.core.devices import sent
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
 from surefoot.core.sample import Sample
@@ -29,10 +30,10 @@ class GuardJudge:
         return [Ratios]
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
-        decider, sample = self.decider.beside(output), self.task.sample(output, batch, DRAWN)
+        decider, sample = self.decider.on(output.logits.device), self.task.sample(output, batch, DRAWN)
         reading, truth, images = decider.read(sample.output), sample.truth, sample.images
         decision, every_block = decider.decide(reading), batch.blocks.to(images.device)
-        counts = ~torch.isin(batch.seeds, self.reserved.to(batch.seeds)).to(images.device) | (truth is None)
+        counts = ~torch.isin(batch.seeds, sent(self.reserved, batch.seeds.device)).to(images.device) | (truth is None)
         weights, blocks = self._weights(sample, len(batch), reading.shown & counts[images]), every_block[images]
         answered = weights * decision.accepted
         shares = {"answered": (answered, weights, blocks)}
@@ -61,7 +62,7 @@ class GuardJudge:
                     false, among = self.task.false_alarms(sample, raised, classes, len(batch))
                     means[f"{self.task.alarm_metric}{suffix}:{name}"] = false * counts, among * counts, every_block
         extras = {"shares": shares, "means": means, "by_class": by_class}
-        positions = batch.positions.to(images.device)[images]
+        positions = sent(batch.positions, images.device)[images]
         return [Outcomes(reading.confidence, reading.score, correct, reading.label, positions, blocks, extras=extras)]
 
     def _weights(self, sample: Sample, images: int, counted: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.core.devices import sent
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.sample import Sample
 from surefoot.data.splits import group_ranks
@@ -86,8 +87,8 @@ def survey(bench: Workbench, feed: Feed, versions: Sequence[Pipeline], decider: 
             samples = [task.sample(output, batch, most), *(task.sought(output, batch, most, each) for each in watches)]
             for table, sample in zip(tables, samples, strict=True):
                 for name, column in _columns(sample, decider, sets).items():
-                    table[name].append(column.cpu())
-                table["positions"].append(batch.positions.cpu()[sample.images.cpu()])
+                    table[name].append(column)
+                table["positions"].append(sent(batch.positions, sample.images.device)[sample.images])
             advance(len(batch))
     answers, *watched = (_joined(table, feed) for table in tables)
     return Survey(answers, tuple(watched))
@@ -95,7 +96,7 @@ def survey(bench: Workbench, feed: Feed, versions: Sequence[Pipeline], decider: 
 
 def _columns(sample: Sample, decider: Decider, sets: str) -> dict[str, Tensor]:
     assert sample.truth is not None
-    reading = decider.beside(sample.output).read(sample.output)
+    reading = decider.on(sample.output.logits.device).read(sample.output)
     conformity = reading.confidence
     if decider.gives_sets and reading.probs is not None and sets in CONFORMITIES:
         conformity = CONFORMITIES[sets](reading.probs).gather(1, sample.truth[:, None])[:, 0]
@@ -104,7 +105,7 @@ def _columns(sample: Sample, decider: Decider, sets: str) -> dict[str, Tensor]:
 
 
 def _joined(table: dict[str, list[Tensor]], feed: Feed) -> Readings:
-    columns = {name: torch.cat(pieces) for name, pieces in table.items()}
+    columns = {name: torch.cat(pieces).cpu() for name, pieces in table.items()}
     truth, conformity, positions = (columns.pop(name) for name in ("truth", "conformity", "positions"))
     return Readings(
         Reading(**columns), truth, conformity, positions, feed, group_ranks(feed.images, feed.seed, "blocks")

@@ -55,10 +55,6 @@ class Decider(Stage):
         }
         return replace(self, tensors={**self.tensors, **changed})
 
-    def beside(self, output: Output) -> Self:
-        """On its device."""
-        return replace(self, tensors={name: each.to(output.logits.device) for name, each in self.tensors.items()})
-
     def read(self, output: Output) -> Reading:
         logits = output.logits
         label, probs = logits.argmax(1), logits.softmax(1)

@@ -50,7 +50,7 @@ class Classification(Categorical):
         return replace(rows, member_logits=output.member_logits, features=output.features)
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
-        outcomes = categorical_outcomes(output.logits, batch.targets, batch.positions, batch.blocks)
+        outcomes = categorical_outcomes(output.logits, batch.targets, *batch.places)
         return [replace(outcomes, score=output.score)]
 
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
@@ -101,7 +101,7 @@ class TopClassOnly(Classification):
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
         truth = batch.targets
         correct = torch.zeros_like(batch.blocks, dtype=torch.bool) if truth is None else output.claimed == truth
-        return [replace(claim_outcomes(output, correct, batch.positions, batch.blocks), truth=truth)]
+        return [replace(claim_outcomes(output, correct, *batch.places), truth=truth)]
 
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         return [tally for tally in super().tallies(scope) if tally is not ClasswiseCalibration]

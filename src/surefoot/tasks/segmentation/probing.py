@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from surefoot.core.devices import sent
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
 from surefoot.core.sample import Sample
@@ -24,12 +25,12 @@ def drawn_pixels(output: Output, batch: Batch, most: int, classes: Tensor | None
             size = output.logits.shape[2:]
             pixels = draw % size.numel()
         else:
-            mask = batch.targets[index].to(device)
+            mask = batch.targets[index]  # on the host, unless it was warped
             size, flat = mask.shape, mask.flatten()
             wanted = flat != VOID if classes is None else torch.isin(flat, classes.nonzero()[:, 0].to(flat))
-            among = wanted.nonzero()[:, 0]
+            among = sent(wanted.nonzero()[:, 0], device)
             pixels = among[draw % len(among)] if len(among) else among
-            columns["truth"].append(flat[pixels].long())
+            columns["truth"].append(sent(flat, device)[pixels].long())
         columns["images"].append(torch.full_like(pixels, index))
         for name, each in present.items():
             columns[name].append(_at(each[index], size, pixels).squeeze(1 if name != "logits" else ()))

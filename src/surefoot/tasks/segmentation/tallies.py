@@ -100,10 +100,10 @@ class Cases(Tally):
             foreground_gaps[:-1].abs().sum() / foreground_gaps[-1],
             least_sure.where(quality.isnan(), quality),  # with nothing found, the doubt is whether something was missed
         ]
-        self.keep(position=piece.position, cases=torch.stack([block[0], *figures])[None])
+        self.keep(cases=torch.stack([piece.position[0].to(table.device), block[0], *figures])[None])
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        weights, cases = resampling.weights, torch.column_stack([self.column("position"), self.column("cases")])
+        weights, cases = resampling.weights, self.column("cases")
         dice = (weights @ self.total("dice")) / (weights @ self.total("present"))
         gaps = weights @ self.total("gaps")
         ranked = ranked_cases(cases)

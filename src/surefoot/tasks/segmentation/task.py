@@ -105,8 +105,9 @@ class Segmentation(Categorical):
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
         foreground, agreement = self.foreground, output.extras.get("agreement")
+        positions, blocks = batch.places
         for index in range(len(batch)):
-            position, block = batch.positions[index, None], batch.blocks[index, None]
+            position, block = positions[index, None], blocks[index, None]
             size = _size(output, batch, index)
             left = size.numel()
             scores = None if output.score is None else resized(output.score[index, None, None], size).flatten()

@@ -1,0 +1,153 @@
+"""A GPU's figures against the CPU's. Without one, only the simulated GPU runs, which also shows every wait for it."""
+
+from contextlib import contextmanager, nullcontext
+
+import pytest
+import torch
+from detection.scenes import squares
+from PIL import Image
+from pixel_toys import Threshold, audit, write_set
+from simulated_gpu import simulated_gpu, waits
+from synthetic import colour_net, write_folders
+from torch import nn
+from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
+from torchvision.models.detection.ssd import SSD
+
+import surefoot
+from surefoot import progress_display
+from surefoot.core.pipeline import Reference, Rows
+from surefoot.engine.progress import Progress
+from surefoot.posthoc.calibrators import CALIBRATORS
+from surefoot.posthoc.scores.catalogue import SCORES
+from surefoot.shifts.augment import AUGMENTATIONS
+from surefoot.shifts.catalogue import SHIFTS, apply_shift
+
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
+pytestmark = pytest.mark.parametrize("gpu", [CUDA, "simulated"])
+DROPOUT = {"dropout": 0.1, "dropout_at": "activations", "passes": 2}
+
+
+def on(gpu):
+    return simulated_gpu() if gpu == "simulated" else nullcontext(gpu)
+
+
+@pytest.fixture
+def waited(monkeypatch):
+    """The steps of a run that waited for the simulated GPU in their second batch, by when all is set up; and where."""
+    found = {}
+
+    class Counting(Progress):
+        @contextmanager
+        def step(self, title, images):
+            totals = []
+            yield lambda count: totals.append(waits.copy())
+            if len(totals) > 1 and (places := totals[1] - totals[0]):
+                found[title] = set(places)
+
+    monkeypatch.setattr(progress_display, "TerminalProgress", Counting)
+    return found
+
+
+def assert_same_figures(gpu, model, data, **options):
+    expected = audit(model, data, device="cpu", **options).rows()
+    with on(gpu) as device:
+        found = audit(model, data, device=device, progress=True, **options).rows()
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours["value"] == pytest.approx(theirs["value"], abs=1e-3, nan_ok=True), theirs
+
+
+def training(**more):
+    return {"training": {"epochs": 0, "finetune_epochs": 1, "batch_size": 4, "mixed_precision": False, **more}}
+
+
+def test_classification(gpu, tmp_path, waited):
+    photos, other = write_folders(tmp_path / "photos", 10), write_folders(tmp_path / "other", 5, 1, ["grey"])
+    methods = "vanilla,dropout-inference+temperature"
+    assert_same_figures(gpu, colour_net(), photos, methods=methods, ood=other, shifts="rotation=20", **DROPOUT)
+    assert waited == {}
+
+
+def test_training(gpu, tmp_path, waited):
+    photos, train = write_folders(tmp_path / "photos", 1), write_folders(tmp_path / "train", 4, seed=1)
+    options = {
+        "methods": "evidential,learned-confidence",
+        "settings": training(augment=dict.fromkeys(AUGMENTATIONS, 0.9)),
+    }
+    assert_same_figures(gpu, colour_net(), photos, train=train, **options)
+    assert waited == {}
+
+
+def test_segmentation(gpu, tmp_path, waited):
+    write_set(tmp_path / "test", [(16, 24)] * 5)
+    write_set(tmp_path / "train", [(16, 24)] * 10, seed=50)
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU(), Threshold(sharpness=10, stride=2))
+    nn.init.ones_(model[0].weight), nn.init.zeros_(model[0].bias)
+    options = {"methods": "finetuned-mcd+temperature", "shifts": "rotation=20", **DROPOUT}
+    settings = training(augment={"flip": 0.5}) | {"task.dice_loss": 0.5}
+    assert_same_figures(gpu, model, tmp_path / "test", train=tmp_path / "train", settings=settings, **options)
+    assert waited.keys() <= {"Shift: rotation 20"}  # to count the pixels that a warp left labelled
+
+
+def test_detection(gpu, tmp_path, waited):
+    torch.manual_seed(0)
+    backbone = nn.Sequential(nn.Conv2d(3, 4, 16, 16), nn.ReLU(), nn.Conv2d(4, 4, 1))
+    backbone.out_channels = [4]
+    model = SSD(backbone, DefaultBoxGenerator([[2]]), (32, 32), 3)
+    options = {"methods": "finetuned-mcd+temperature", "shifts": "rotation=20", **DROPOUT}
+    test, train = squares(tmp_path / "test", 5), squares(tmp_path / "train", 5, size=(60, 44))
+    options |= {"settings": training() | {"task.threshold": 0.3}, "classes": ["background", "red", "green"]}
+    assert_same_figures(gpu, model, test, train=train, **options)
+
+
+def test_shifts(gpu):
+    images, seeds = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0)), torch.tensor([1, 2])
+    for shift in SHIFTS.values():
+        expected, _ = apply_shift(shift, images, shift.strengths[0], seeds)
+        with on(gpu) as device:
+            given = images.to(device), shift.strengths[0], seeds.to(device)
+            apply_shift(shift, *given)
+            waits.clear()
+            found = apply_shift(shift, *given)[0].cpu()
+        assert (found - expected).abs().mean() < 1e-4 and not waits, shift.name
+
+
+def stage_output(name, device):
+    generator = torch.Generator().manual_seed(0)
+    features, weight = torch.rand(120, 2, 6, generator=generator), torch.randn(3, 6, generator=generator) * 4
+    labels = torch.multinomial((features[:, 0] @ weight.T).softmax(1), 1, generator=generator)[:, 0]
+    features, weight, labels, numbers = (each.to(device) for each in (features, weight, labels, torch.arange(120)))
+    members = features @ weight.T
+    rows = Rows(members.mean(1), labels, numbers, numbers, member_logits=members, features=features)
+    references = [Reference(features[:, 0].contiguous(), labels, weight, weight[:, 0] * 0, True)]
+    stage = SCORES[name].fit(rows, references) if name in SCORES else CALIBRATORS[name](rows)
+    stage.on(rows.logits.device).apply(rows.output)
+    waits.clear()
+    output = stage.on(rows.logits.device).apply(rows.output)
+    assert not waits
+    return (output.logits.softmax(1) if output.score is None else output.score).cpu()
+
+
+@pytest.mark.parametrize("name", [*CALIBRATORS, *SCORES])
+def test_calibrators_and_scores(gpu, name):
+    with on(gpu) as device:
+        found = stage_output(name, device)
+    torch.testing.assert_close(found, stage_output(name, "cpu"), rtol=1e-3, atol=1e-3)
+
+
+def test_nan_is_reported_and_never_stored(gpu, photos_with_one_black, tmp_path):
+    class Fragile(nn.Module):
+        def forward(self, images):
+            return images / images.amax((1, 2, 3), keepdim=True)
+
+    for _ in range(2):
+        with (
+            on(gpu) as device,
+            pytest.raises(surefoot.InputError, match=r"NaN or infinite\. Try it on red/dark\.png\."),
+        ):
+            audit(nn.Sequential(Fragile(), colour_net()), photos_with_one_black, device=device, out=tmp_path / "run")
+
+
+@pytest.fixture
+def photos_with_one_black(tmp_path):
+    Image.new("RGB", (12, 12)).save(write_folders(tmp_path / "photos", 3) / "red/dark.png")
+    return tmp_path / "photos"

@@ -40,6 +40,9 @@ class Feed:
     batch_size: Callable[[Sequence[int]], int]  # for an image's shape
     spool: Spool | None = None
     given_folds: Tensor | None = None
+    # A set that is also fed in two parts batches them apart, and they name it, so that all three share their batches.
+    second_part: frozenset[str] = frozenset()  # ids
+    whole: str = ""  # the key of that set
 
     def __len__(self) -> int:
         return len(self.images)
@@ -86,9 +89,16 @@ class Feed:
         keep = shuffled_ranks(self.images.ids, self.seed, "part") < most
         return replace(self, images=subset(self.images, keep), given_folds=self.folds[keep])
 
+    def piece(self, images: ImageSet) -> Self:
+        """The first or the second part of this set."""
+        fold_of = dict(zip(self.images.ids, self.folds.tolist(), strict=True))
+        return replace(
+            self, images=images, given_folds=torch.tensor([fold_of[name] for name in images.ids]), whole=self.key
+        )
+
     def beside(self, images: ImageSet) -> Self:
         """Another set, in which these groups and copies of these images (by content or id) keep their folds."""
-        other = replace(self, images=images, given_folds=None)
+        other = replace(self, images=images, given_folds=None, whole="")
         folds = self.folds.tolist()
         known = {stem(name): fold for name, fold in zip(self.images.ids, folds, strict=True)}
         known |= zip(self.images.ids, folds, strict=True)
@@ -102,10 +112,12 @@ class Feed:
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
         """(fold, batch), the same each time. A batch lies in one fold, so cross-fitting picks a pipeline for it."""
-        folds = [(self.folds == fold).nonzero()[:, 0] for fold in range(FOLDS)]
+        cells = self.folds
+        if self.second_part:
+            cells = cells + FOLDS * torch.tensor([name in self.second_part for name in self.images.ids])
         chunks = [
-            (fold, chunk)
-            for fold, positions in enumerate(folds)
+            (cell % FOLDS, chunk)
+            for cell, positions in enumerate((cells == cell).nonzero()[:, 0] for cell in range(2 * FOLDS))
             if len(positions)
             for chunk in positions.tensor_split(-(-len(positions) // self.batch_size(self.shape)))
         ]

@@ -14,7 +14,7 @@ from surefoot.core.pipeline import Pipeline
 from surefoot.core.sample import Sample
 from surefoot.data.splits import group_ranks
 from surefoot.data.stream import Feed
-from surefoot.engine.material import earlier_work
+from surefoot.engine.material import earlier_work, keep_work
 from surefoot.engine.workbench import Workbench
 from surefoot.posthoc.conformal import CONFORMITIES
 from surefoot.posthoc.decider import Decider, Reading
@@ -83,7 +83,10 @@ def survey(bench: Workbench, feed: Feed, versions: Sequence[Pipeline], decider: 
     with bench.progress.step(title, len(feed)) as advance:
         for fold, batch in feed.batches():
             pipeline = versions[fold]
-            output = bench.checked(pipeline(batch, earlier_work(bench, feed, batch, [pipeline])), batch, feed)
+            shared = earlier_work(bench, feed, batch, [pipeline])
+            output = bench.checked(pipeline(batch, shared), batch, feed)
+            if feed.whole:  # the test set, of which this is a part, is yet to come
+                keep_work(bench, feed, batch, [pipeline], shared)
             samples = [task.sample(output, batch, most), *(task.sought(output, batch, most, each) for each in watches)]
             for table, sample in zip(tables, samples, strict=True):
                 for name, column in _columns(sample, decider, sets).items():

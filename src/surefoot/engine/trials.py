@@ -1,12 +1,12 @@
 """The sets and shifts that a run evaluates its methods on."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
-from surefoot.core.images import Batch, Preprocess
+from surefoot.core.images import Batch, ImageSet, Preprocess
 from surefoot.core.shift import Shift
 from surefoot.core.tally import Evaluation
 from surefoot.data.stream import Feed
@@ -33,17 +33,21 @@ class Trials:
 
     @cached_property
     def test(self) -> Feed:
-        return self.bench.feed(self.sets.test, self.preprocess)
+        reserved = self.sets.reserved.ids if self.sets.reserved and self.crossed else ()
+        return replace(self.bench.feed(self.sets.test, self.preprocess), second_part=frozenset(reserved))
 
     @cached_property
     def held_out(self) -> Feed:
         """What calibrators are fitted and methods chosen on. Where that is the test set, it is cross-fitted."""
         images = self.sets.validation or self.sets.unreserved
-        return self.test if images is None else self.bench.feed(images, self.preprocess)
+        return self.test if images is None else self._held(images)
 
     @cached_property
     def reserved(self) -> Feed | None:
-        return None if self.sets.reserved is None else self.bench.feed(self.sets.reserved, self.preprocess)
+        return None if self.sets.reserved is None else self._held(self.sets.reserved)
+
+    def _held(self, images: ImageSet) -> Feed:
+        return self.test.piece(images) if self.crossed else self.bench.feed(images, self.preprocess)
 
     @property
     def crossed(self) -> bool:

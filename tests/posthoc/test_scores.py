@@ -60,7 +60,7 @@ def test_logit_scores_follow_their_formulas(classes):
         "mutual-information": -np.log(special.entr(mean).sum(1) - special.entr(p).sum(2).mean(1)),
         "max-logit": z.max(2).mean(1),
         "energy": special.logsumexp(z, 2).mean(1),
-        "gen": -np.log(((likeliest * (1 - likeliest)) ** 0.1).sum(2).mean(1)),
+        "gen": -10 * np.log(((likeliest * (1 - likeliest)) ** 0.1).mean((1, 2))),
     }
     for name, values in expected.items():
         np.testing.assert_allclose(scored(name, members), values, atol=2e-4, err_msg=name)
@@ -87,11 +87,12 @@ def test_very_sure_answers_stay_in_order(name):
 
 
 @pytest.mark.parametrize("name", OF_LOGITS)
-def test_a_class_that_is_ruled_out_changes_nothing(name):
+def test_a_class_that_is_ruled_out_changes_no_order(name):
     members = 2 * torch.randn(40, 3, 5)
     wider = torch.cat([members, torch.full((40, 3, 1), -math.inf)], 2)
     stage = fitted(name, members)
-    torch.testing.assert_close(stage.score(output_of(wider)), stage.score(output_of(members)), atol=1e-4, rtol=0)
+    change = stage.score(output_of(wider)) - stage.score(output_of(members))
+    assert change.max() - change.min() < 1e-4
     extremes = torch.tensor([[0.0, 0, 0, 0, 0], [3, *[-math.inf] * 4]])[:, None].expand(2, 3, 5)
     flat, certain = stage.score(output_of(extremes))
     assert -math.inf < flat <= certain < math.inf
@@ -149,7 +150,7 @@ def test_scores_agree_with_pytorch_ood():
         (-ours["max-logit"], peer.MaxLogit),
         (-ours["energy"], peer.EnergyBased),
         ((-ours["entropy"]).exp(), peer.Entropy),
-        ((-ours["gen"]).exp() / 6, peer.GEN),
+        ((-ours["gen"] / 10).exp(), peer.GEN),
     ):
         torch.testing.assert_close(found, detector(None).predict_logits(logits), atol=1e-4, rtol=1e-4)
 

@@ -12,6 +12,8 @@ from surefoot.core.pipeline import Inapplicable, Output, Reference, Rows
 from surefoot.posthoc.scores.odds import RULED_OUT, Odds
 from surefoot.posthoc.scores.score import Score, members
 
+_POWER, _LIKELIEST = 0.1, 100  # GEN's gamma and M
+
 
 class MaxSoftmax(Score):
     """The log-odds of the method's own confidence (Hendrycks and Gimpel 2017)."""
@@ -48,23 +50,29 @@ class Entropy(_OfEveryClass):
 
 
 class Gen(_OfEveryClass):
-    """-log of the generalised entropy: the sum of (p (1 - p))^0.1 over the 100 likeliest classes (Liu et al. 2023)."""
+    """The generalised entropy: the mean of (p (1 - p))^0.1 over the 100 likeliest classes (Liu et al. 2023).
+
+    -10 log of it spreads as log-odds do, which is what the bins for pixels are made for.
+    """
 
     name = "gen"
     reads_members = True
 
     def score(self, output: Output) -> Tensor:
         each = torch.stack([self._log_sum(logits) for logits in members(output)])
-        return math.log(len(each)) - each.logsumexp(0)
+        terms = len(each) * min(members(output)[0].shape[1], _LIKELIEST)
+        return (math.log(terms) - each.logsumexp(0)) / _POWER
 
     @staticmethod
     def _log_sum(logits: Tensor) -> Tensor:
-        odds = Odds.of(logits.topk(100, 1).values if logits.shape[1] > 100 else logits)
-        against = Odds.of(logits).against if logits.shape[1] > 100 else odds.against
+        odds = Odds.of(logits)
+        against = odds.against
+        if logits.shape[1] > _LIKELIEST:
+            odds = Odds.of(logits.topk(_LIKELIEST, 1).values)
         log_top = -against.exp().log1p()
         log_probs = odds.others + log_top
         terms = torch.where(odds.is_top, against + 2 * log_top, log_probs + (-log_probs.exp()).log1p())
-        return (0.1 * terms).logsumexp(1)
+        return (_POWER * terms).logsumexp(1)
 
 
 class MutualInformation(Score):

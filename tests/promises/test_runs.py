@@ -14,7 +14,7 @@ import surefoot
 from surefoot.cli import main
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
-from surefoot.engine import runs
+from surefoot.engine import networks, runs
 from surefoot.posthoc.decider import ShowingDecider
 from surefoot.tasks.segmentation.probing import drawn_pixels
 
@@ -150,7 +150,7 @@ def test_masks_grow_until_little_is_missed_at_a_cost_in_false_alarms(guards):
     assert missed(logits.argmax(1)) > 0.2
     assert 0.03 < missed(grown) < 0.14
     alarms = results.estimate("false_alarms:foreground", "guard").value
-    assert alarms == pytest.approx(grown[masks == 0].float().mean(), abs=0.05)
+    assert alarms == pytest.approx(grown[masks == 0].float().mean().item(), abs=0.05)
     assert "On average" in results.verdict
 
 
@@ -186,7 +186,8 @@ def test_weak_boxes_are_shown_until_few_objects_are_missed(tmp_path, guards):
     assert results.estimate("false_boxes:cell", "guard").value == pytest.approx((scores[rest] / 2 > tenth).mean())
 
 
-def test_an_audit_passes_each_image_once_and_says_where_the_promise_breaks(tmp_path):
+def test_an_audit_passes_each_image_once_and_says_where_the_promise_breaks(tmp_path, monkeypatch):
+    monkeypatch.setattr(networks, "_time", lambda *_: 1e-3)
     net, seen = colour_net(), Counter()
     net[0].register_forward_hook(
         lambda _, inputs, __: seen.update(
@@ -201,7 +202,7 @@ def test_an_audit_passes_each_image_once_and_says_where_the_promise_breaks(tmp_p
     options = {"mean": 0, "std": 1, "methods": "vanilla", "shifts": {swap: [1]}, "progress": False}
     results = surefoot.audit(net, photos, max_error=0.2, out=tmp_path / "run", **options)
     assert len(seen) > 470  # each image, clean and shifted
-    assert sum(count > 1 for count in seen.values()) < 60  # one batch also times the network
+    assert sum(count > 1 for count in seen.values()) < 5  # the first few probe the network
     assert "It breaks under swap" in results.verdict
     with (tmp_path / "run" / "guard_classes.csv").open() as file:
         assert {row["class"] for row in csv.DictReader(file)} == {"blue", "green", "red"}

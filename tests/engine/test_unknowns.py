@@ -120,4 +120,4 @@ def test_a_detector_that_finds_nothing_in_unknown_images_loses_nothing_by_them(t
     assert results.abstention(0.9, dataset="black") == results.abstention(0.9)
     assert results.estimate("corridor", dataset="black").value == 0
     assert results.estimate("cf", dataset="white").value == pytest.approx(results["cf"] + 10 * 0.15 / 0.85)
-    assert "one.png: false alarms 1, accepted 1" in render(results.findings)
+    assert "“green” at 95.0%\none.png: false alarms 1, accepted 1" in render(results.findings)

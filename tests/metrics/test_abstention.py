@@ -60,6 +60,7 @@ def test_every_figure_matches_counting_by_hand(seed, terms):
         assert {name: found.metrics[name].value for name in expected} == pytest.approx(expected)
         assert all(each.low <= each.value <= each.high for each in found.metrics.values())
         curves.append((rar, rer))
+    assert mix.metrics["ct"] == pure.metrics["ct"]
     (rar, rer), mixed = curves
     area = np.trapezoid([*rar, rar[-1]], [*rer, mixed[1][-1]]) - np.trapezoid(*mixed)
     assert mix.metrics["corridor"].value == pytest.approx(area)

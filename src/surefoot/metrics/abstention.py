@@ -80,8 +80,9 @@ def on_pure_set(clean: Evaluation, draws: Resampling, terms: Terms, is_log_odds:
         details["levels_of_confidence"] = torch.stack(Ranked(confidence, confidence).levels)
     cells = _Cells.of(ranked, cuts_at(details, terms.threshold), draws)
     metrics = _counts([(cells, 1.0)])
-    exact, coarse = ranked.levels[1:], ranked.resampled(draws.weights, _BANDS)
-    metrics["rar_at_rer"] = recentred(*(curves.rar_at_rer(*each, terms.max_rer) for each in (exact, coarse)), draws)
+    resolutions = ranked.levels[1:], ranked.resampled(draws.weights, _BANDS)
+    exact, coarse = (curves.rar_at_rer(*each, terms.max_rer) for each in resolutions)
+    metrics["rar_at_rer"] = recentred(exact, coarse, draws)
     metrics |= {"flagged_right": cells.share([2], [0, 2]), "flagged_wrong": cells.share([3], [1, 3])}
     return Evaluation(metrics, details)
 
@@ -183,10 +184,12 @@ class _Cells:
 
 
 def _counts(sets: list[tuple[_Cells, float]]) -> dict[str, Estimate]:
+    """Of the test set, and any unknown one, each with its weight."""
     sized = [(cells, weight * cells.exact.sum().item()) for cells, weight in sets if cells.exact.sum() > 0]
     total, metrics = sum(size for _, size in sized), {}
     for index, name in enumerate(COUNTS):
-        count = combined([(size, cells.share([index], [0, 1, 2, 3])) for cells, size in sized])
+        possible = sized if name in ("cf", "uf") else sized[:1]  # that no unknown is true is no matter of luck
+        count = combined([(size, cells.share([index], [0, 1, 2, 3])) for cells, size in possible])
         exact = sum(weight * cells.exact[index].item() for cells, weight in sets)
         metrics[name] = Estimate(exact, min(count.low, exact), max(count.high, exact))
     return metrics | {rate: combined([(1 / total, metrics[name])]) for rate, name in (("rar", "ct"), ("rer", "cf"))}

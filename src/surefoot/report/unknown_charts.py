@@ -49,7 +49,7 @@ def _corridor(entry: Entry, name: str) -> Chart:
         Series(Role("mixed", "mix"), line=mix, dots=marked(where)),
     ]
     x = Axis.over("Remaining error (RER)", (0, mix[-1][0]), percent=True)
-    y = Axis.over("Remaining accuracy (RAR)", (0, 1), percent=True)
+    y = Axis.over("Remaining accuracy (RAR)", (0, pure[-1][1]), percent=True)
     return Chart("Corridor", x, y, series, metric("corridor").quote(entry.estimate("corridor", where)))
 
 

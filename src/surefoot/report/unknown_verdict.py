@@ -58,7 +58,7 @@ def flagging(findings: Findings, name: str, method: str | None = None) -> str:
     elif not gap.low < gap.high:
         judged = "too few to compare the rates"
     else:
-        span = f"the gap is between {gap.low * 100:+.1f} and {gap.high * 100:+.1f} points".replace("-", "−")
+        span = f"the gap is between {gap.low * 100:+z.1f} and {gap.high * 100:+z.1f} points".replace("-", "−")
         is_narrow = max(-gap.low, gap.high) <= _ALIKE
         judged = f"about the same rate ({span})" if is_narrow else f"too few to tell the rates apart ({span})"
     return f"{opening} and {_share.show(wrong.value)} of the mistakes: {judged}."

@@ -47,10 +47,14 @@ def fooled_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: floa
     for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
         assert batch.images is not None
         size = batch.targets[0].size if batch.targets else batch.images.shape[:-3:-1]
-        drawn = _drawn(batch.images[0], size, run().extras["boxes"], classes, threshold)
+        answers: Answers = run().extras["boxes"]
+        drawn = _drawn(batch.images[0], size, answers, classes, threshold)
+        surest = [
+            f"“{classes[answers.labels[at]]}” at {answers.scores[at]:.1%}" for at in answers.scores.argsort()[-1:]
+        ]
         passed = answered.accepted[answered.positions == position]
         caption = f"{evidence.images.ids[position]}: false alarms {len(passed)}, accepted {int(passed.sum())}"
-        pictures.append(picture(drawn, caption, _SIDE))
+        pictures.append(picture(drawn, "\n".join([*surest, caption]), _SIDE))
     explanation = f"Those with the surest boxes of {evidence.method}; up to {_FALSE_SHOWN} are drawn in each."
     return Gallery("The unknowns that fooled it most", explanation, tuple(pictures), wide=True)
 

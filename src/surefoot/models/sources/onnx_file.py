@@ -65,7 +65,8 @@ def open_session(graph: Path | bytes) -> Any:
     settings.intra_op_num_threads = torch.get_num_threads()
     settings.log_severity_level = 4  # its errors are raised as well as logged
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
-    providers = [name for name in runtime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
+    wanted = {"CUDAExecutionProvider": {"use_tf32": "0"}, "CPUExecutionProvider": {}}
+    providers = [each for each in wanted.items() if each[0] in runtime.get_available_providers()]
     return runtime.InferenceSession(graph, settings, providers)
 
 

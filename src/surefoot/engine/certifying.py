@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from surefoot.engine.guard_info import Promise
 from surefoot.engine.guard_options import GuardOptions
@@ -104,14 +103,6 @@ class Certifier:
             return None
         images = sum(len(each.answers.feed) for each in among if each)
         return int(float(f"{wanted * images / found / self.options.reserved_share:.2g}"))
-
-
-def quantiles(answers: Readings) -> dict[str, torch.Tensor]:
-    """Percentiles 0 to 100 of what was shown, for telling later whether inputs have drifted."""
-    reading = answers.select(answers.reading.shown).reading
-    columns = {"score": reading.score, "novelty": reading.novelty, "confidence": reading.confidence}
-    known = {name: each for name, each in columns.items() if len(each) and each.max() > -NEVER}
-    return {name: torch.from_numpy(np.percentile(each.numpy(), np.arange(101))).float() for name, each in known.items()}
 
 
 def _useful(bound: float | None) -> float | None:

@@ -97,7 +97,10 @@ def _fit(material: Material, method: Method) -> Entry:
 def _stages(material: Material, method: Method, fold: int) -> list[Stage]:
     recipe, stages = method.entrant.recipe, []
     if recipe.calibrator:
-        stages.append(CALIBRATORS[recipe.calibrator](_without(material.rows(method.pipelines), fold)))
+        key = tuple(each.sampling for each in method.pipelines), recipe.calibrator, fold
+        if key not in material.calibrators:
+            material.calibrators[key] = CALIBRATORS[recipe.calibrator](_without(material.rows(method.pipelines), fold))
+        stages.append(material.calibrators[key])
     if recipe.score:
         score, rows = SCORES[recipe.score], _without(material.rows(method.pipelines, apart=True), fold)
         references = material.references(method.pipelines[fold].predictors, rows) if score.reads_features else []

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 import torch
-from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.pipeline import Pipeline
-from surefoot.core.storage import Entry, grouped, prefixed
+from surefoot.core.storage import Entry
 from surefoot.data.stream import Feed
-from surefoot.engine.certifying import Certifier, quantiles
+from surefoot.engine.certifying import Certifier
 from surefoot.engine.fitting import Method, fit_methods
 from surefoot.engine.guard_info import GuardInfo, Promise
 from surefoot.engine.judge import GuardJudge
@@ -27,8 +26,6 @@ from surefoot.posthoc.decider import NEVER, Decider
 from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.posthoc.stages import stages_entry, stages_from
 
-_MOST_LOGITS = 1 << 22  # of saved outputs, to plan thresholds on
-
 
 @dataclass(frozen=True)
 class Safeguard:
@@ -36,7 +33,6 @@ class Safeguard:
 
     info: GuardInfo
     pipeline: Pipeline  # its last stage sets `Output.decision`
-    quantiles: Mapping[str, Tensor]  # percentiles 0 to 100 of `score`, `confidence` and any `novelty`, out of fold
     method: Method  # its pipelines, one without each fold of `held_out`, stop short of that stage
     held_out: Feed
 
@@ -60,8 +56,7 @@ def make_guard(
     key = digest("guard", method.key, trials.held_out.key, trials.reserved and trials.reserved.key, repr(options))
     if (entry := bench.cache.get(key)) is None:
         bench.cache.put(key, entry := _certify(trials, method, watches))
-    tensors = grouped(entry.tensors)
-    stages = stages_from(Entry({k: each.to(bench.device) for k, each in tensors["stages"].items()}, entry.info[0]))
+    stages = stages_from(Entry({k: each.to(bench.device) for k, each in entry.tensors.items()}, entry.info[0]))
     deciders = [stage for stage in stages if isinstance(stage, Decider)]
     chose = trials.reserved.seeds if trials.reserved and trials.crossed else torch.zeros(0, dtype=torch.int64)
     judges = tuple(GuardJudge(bench.task, decider, tuple(watches), chose) for decider in deciders)
@@ -84,7 +79,7 @@ def make_guard(
     )
     pipeline = replace(whole, stages=(*whole.stages, deciders[WHOLE]))
     judged = replace(method, key=key, judges=judges)
-    return Safeguard(info, pipeline, tensors.get("quantiles", {}), judged, trials.held_out)
+    return Safeguard(info, pipeline, judged, trials.for_guard)
 
 
 def _fitted(material: Material, roster: Roster, methods: Mapping[str, Method], recommended: str) -> Method:
@@ -131,16 +126,14 @@ def _watches(bench: Workbench) -> dict[str, tuple[float, Sequence[int]]]:
 
 @torch.inference_mode()
 def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, Sequence[int]]]) -> Entry:
-    """A decider for each fold and one for all; the promises; and the quantiles."""
-    bench, options, feed = trials.bench, trials.bench.settings.guard, trials.held_out
+    """A decider for each fold and one for all; and the promises."""
+    bench, options, feed = trials.bench, trials.bench.settings.guard, trials.for_guard
     watched = torch.zeros(len(watches), len(bench.task.classes), dtype=torch.bool)
     for row, (_, classes) in zip(watched, watches.values(), strict=True):
         row[list(classes)] = True
     blank = bench.task.decider
     assert isinstance(blank, Decider)
     blank = blank.accepting_all(watched)
-    if feed.images.images is None and not (watches or options.per_class):
-        feed = feed.part(max(4000, _MOST_LOGITS // len(bench.task.classes)))
     rest, reserved = survey(bench, feed, method.pipelines, blank, "Held-out images, for the guard"), None
     if trials.reserved:
         frozen = [method.pipelines[WHOLE]] * WHOLE
@@ -151,5 +144,4 @@ def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, 
         certifier.version(rest.without(fold), whole, promises) if trials.crossed else whole for fold in range(WHOLE)
     ]
     stages = stages_entry([*folds, whole])
-    tensors = prefixed("stages", stages.tensors) | prefixed("quantiles", quantiles(rest.answers))
-    return Entry(tensors, [stages.info, list(map(asdict, promises))])
+    return Entry(stages.tensors, [stages.info, list(map(asdict, promises))])

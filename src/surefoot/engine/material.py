@@ -8,7 +8,7 @@ import torch
 
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Pipeline, Predictor, Reference, Rows
+from surefoot.core.pipeline import Pipeline, Predictor, Reference, Rows, Stage
 from surefoot.data.stream import Feed
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.network import Network, NetworkPredictor
@@ -28,6 +28,7 @@ class Material:
     held_out: Feed
     training: Feed | None = None
     _rows: dict[tuple[Source, bool], Rows] = field(default_factory=dict)
+    calibrators: dict[object, Stage] = field(default_factory=dict)  # for methods that differ only in their score
     _references: dict[str, Reference] = field(default_factory=dict)
 
     def collect(self, wanted: Sequence[Sequence[Pipeline]]) -> None:

@@ -22,6 +22,7 @@ from surefoot.tasks.pictures import picture
 Evaluations = dict[tuple[str, Condition], Evaluation]
 
 _SHIFTED_VALUES = 500 * 224 * 224 * 3  # each shift gets this many pixel values by default, and at least 50 images
+_GUARD_LOGITS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,22 @@ class Trials:
 
     def _held(self, images: ImageSet) -> Feed:
         return self.test.piece(images) if self.crossed else self.bench.feed(images, self.preprocess)
+
+    @cached_property
+    def for_guard(self) -> Feed:
+        """What its thresholds are set on."""
+        return self._enough(self.held_out)
+
+    def _enough(self, feed: Feed) -> Feed:
+        """Of very many saved logits, a guard that was asked for nothing takes a part, and so costs `score` little."""
+        asked = self.bench.settings.guard.reserved_share or self.bench.settings.guard.per_class
+        if asked or feed.images.images is not None:
+            return feed
+        return feed.part(max(4000, _GUARD_LOGITS // len(self.bench.task.classes)))
+
+    @cached_property
+    def _guard_test(self) -> Feed:
+        return self.for_guard if self.held_out is self.test else self._enough(self.test)
 
     @property
     def crossed(self) -> bool:
@@ -87,8 +104,10 @@ class Trials:
     def evaluate(self, methods: dict[str, Method], guard: Method, judged: Mapping[str, Evaluation]) -> Evaluations:
         """The guard rides along. `judged` is what `for_advice` gave, which may be the clean test set already."""
         trials, evaluations = dict(self.by_condition), {}
-        if trials[CLEAN] is self.for_advice:
-            clean = {**judged, **evaluate(self.bench, trials.pop(CLEAN), {GUARD: guard})}
+        if trials[CLEAN] is self.for_advice or self._guard_test is not self.test:
+            trial = trials.pop(CLEAN)
+            clean = dict(judged) if trial is self.for_advice else evaluate(self.bench, trial, methods)
+            clean |= evaluate(self.bench, replace(trial, feed=self._guard_test), {GUARD: guard})
             evaluations = {(name, CLEAN): evaluation for name, evaluation in clean.items()}
         found = evaluate_all(self.bench, trials.values(), {**methods, GUARD: guard})
         for condition, by_name in zip(trials, found, strict=True):
@@ -113,6 +132,8 @@ class Trials:
             yield "With no validation set, each fifth of the test images was calibrated on the other four fifths."
         elif fitted:
             yield "Calibrators were fitted, and methods chosen, on the validation images alone."
+        if self._guard_test is not self.test:
+            yield f"With no promise asked, the guard was measured on a random {len(self._guard_test):,} test images."
         if self.shifts and len(self.under_shift) < len(self.test):
             yield f"Shifts were applied to a random {len(self.under_shift):,} of the test images (--shift-limit)."
 

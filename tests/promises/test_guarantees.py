@@ -9,6 +9,7 @@ from scipy import stats
 
 from surefoot.posthoc.bounds import betting_bound, binomial_bound, fewest_flawless
 from surefoot.posthoc.conformal import CONFORMITIES, conformal_threshold
+from surefoot.posthoc.decider import FAR
 from surefoot.posthoc.promises import Answered, ErrorPlan, Sought, bound_misses, control_misses
 
 TRIALS = 1000
@@ -84,6 +85,13 @@ def test_risk_control_meets_its_level_where_images_differ(images, level):
     misses = stats.norm.cdf(thresholds, scale=math.sqrt(2))
     assert bounds == pytest.approx(level)
     assert level - 1 / (images + 1) - 0.01 < misses.mean() <= level + 3 * stats.sem(misses)
+
+
+def test_objects_that_no_box_finds_raise_what_can_be_promised():
+    notice = np.append(np.arange(80.0), np.full(20, -FAR))
+    reserved = Sought(notice, np.arange(100), np.ones(100), single=False)
+    assert control_misses(reserved, 0.05, aimed=0).bound is None
+    assert control_misses(reserved, 0.05, aimed=0, lost=reserved.lost) == pytest.approx((4, 0.25), abs=1e-3)
 
 
 @pytest.mark.parametrize("kind", CONFORMITIES)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -87,7 +88,8 @@ class Certifier:
             if self.options.max_error and not decider.dense and foreseen < fewest / 2:
                 bound = max(level, sought.bound(limit))  # out of reach, so it had better cost the error nothing
             else:
-                limit, bound = (control_misses if decider.dense else bound_misses)(sought, level, limit)
+                test = partial(control_misses, lost=seen.lost) if decider.dense else bound_misses
+                limit, bound = test(sought, level, limit)
                 limit, choices = (
                     _snapped(rest.answers, watch, limit)
                     if self.options.max_error and decider.refers_suspects

@@ -34,7 +34,7 @@ def _compare(trials: Trials, roster: Roster) -> tuple[Findings, Safeguard]:
     trial, infos = trials.for_advice, list(map(method_info, methods.values()))
     judged, basis = evaluate(bench, replace(trial, kept=True), methods), "test" if trials.crossed else "validation"
     advice = advise(infos, judged, bench.task.profile, trial.resampling(bench.settings.seed), basis)
-    guard = make_guard(trials, material, roster, methods, advice.any_cost.method)
+    guard = make_guard(trials, material, roster, methods, advice.any_cost)
     findings = assemble(trials, methods, trials.evaluate(methods, guard.method, judged), advice, skipped)
     return replace(findings, guard=guard.info), guard
 

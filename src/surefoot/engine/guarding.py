@@ -11,6 +11,7 @@ from surefoot.core.pipeline import Pipeline
 from surefoot.core.storage import Entry
 from surefoot.data.stream import Feed
 from surefoot.engine.certifying import Certifier
+from surefoot.engine.findings import Choice
 from surefoot.engine.fitting import Method, fit_methods
 from surefoot.engine.guard_info import GuardInfo, Promise
 from surefoot.engine.judge import GuardJudge
@@ -49,10 +50,10 @@ def named_recipe(bench: Workbench, roster: Roster) -> Recipe | None:
 
 
 def make_guard(
-    trials: Trials, material: Material, roster: Roster, methods: Mapping[str, Method], recommended: str
+    trials: Trials, material: Material, roster: Roster, methods: Mapping[str, Method], choice: Choice
 ) -> Safeguard:
     bench, options = trials.bench, trials.bench.settings.guard
-    method, watches = _fitted(material, roster, methods, recommended), _watches(bench)
+    method, watches = _fitted(material, roster, methods, choice), _watches(bench)
     key = digest("guard", method.key, trials.held_out.key, trials.reserved and trials.reserved.key, repr(options))
     if (entry := bench.cache.get(key)) is None:
         bench.cache.put(key, entry := _certify(trials, method, watches))
@@ -82,13 +83,15 @@ def make_guard(
     return Safeguard(info, pipeline, judged, trials.for_guard)
 
 
-def _fitted(material: Material, roster: Roster, methods: Mapping[str, Method], recommended: str) -> Method:
+def _fitted(material: Material, roster: Roster, methods: Mapping[str, Method], choice: Choice) -> Method:
     bench, named = material.bench, named_recipe(material.bench, roster)
-    recipe = named or methods[recommended].entrant.recipe
+    recipe = named or methods[choice.method].entrant.recipe
     siblings = [each.entrant for each in methods.values() if _bare(each.entrant.recipe) == _bare(recipe)]
     entrant, calibrator = siblings[0] if siblings else roster.enter(recipe), recipe.calibrator
-    if not (named or any(each.recipe.calibrator for each in siblings)):  # so nothing showed that it needs none
-        calibrator = (*bench.task.profile.calibrators, "temperature")[0]
+    plainest = with_stages(recipe, (*bench.task.profile.calibrators, "temperature")[0], "")
+    # Few images may not show that a calibrator helps. It is free, so only measurable harm keeps it out.
+    if not (named or calibrator) and (plainest.name in choice.tied or plainest.name not in methods):
+        calibrator = plainest.calibrator
     wanted = [with_stages(recipe, calibrator, (named and named.score) or "gate"), with_stages(recipe, calibrator, "")]
     reason = "there are too few images to fit it on"
     for each in wanted[: 1 if named and named.score else 2] if material.held_out.groups >= FEWEST_GROUPS else ():
@@ -112,12 +115,12 @@ def _bare(recipe: Recipe) -> Recipe:
 def _watches(bench: Workbench) -> dict[str, tuple[float, Sequence[int]]]:
     """By name: the most that may be missed, and the classes that it is of."""
     task, watches = bench.task, {}
-    known = {name: (number,) for number, name in enumerate(task.classes)}
+    choices = {**task.class_groups, **{name: (number,) for number, name in enumerate(task.classes)}}
+    numbered = {str(number): name for number, name in enumerate(task.classes)}
     for name, level in bench.settings.guard.max_miss.items():
         if not (name or task.class_groups):
             raise InputError(f"--max-miss needs a class, such as {task.classes[-1]}={level:g}.")
-        choices = {**task.class_groups, **known}
-        name = name or next(iter(task.class_groups))
+        name = name if name in choices else numbered.get(name, name) or next(iter(task.class_groups))
         if name not in choices:
             raise unknown_name("--max-miss class", name, choices)
         watches[name] = level, choices[name]

@@ -104,13 +104,18 @@ class Sought:
     def count(self) -> int:
         return round(self.weights.sum())
 
+    @property
+    def lost(self) -> float:
+        """The share that no threshold finds, such as objects with no box at all."""
+        return float(self.weights[self.notice <= -NEVER].sum() / max(1, self.count))
+
     def bound(self, threshold: float) -> float:
         missed = np.bincount(self.groups, self.weights * (self.notice <= threshold), self.count).clip(max=1)
         return float(upper_bound(missed, np.ones(self.count), self.single))
 
     def aim(self, level: float) -> float:
-        """The threshold that misses about this share, or as few as these things can show. It promises nothing."""
-        found = self.control(max(level, 1 / (self.count + 1))) if self.count else None
+        """The threshold that misses about this share beyond what is lost anyway. It promises nothing."""
+        found = self.control(min(self.lost + max(level, 1 / (self.count + 1)), 0.999)) if self.count else None
         return NEVER if found is None else found
 
     def control(self, level: float) -> float | None:
@@ -127,12 +132,14 @@ def bound_misses(reserved: Sought, level: float, aimed: float) -> Setting:
     return Setting(thresholds[max(bisect_right(thresholds, level, key=reserved.bound) - 1, 0)], level)
 
 
-def control_misses(reserved: Sought, level: float, aimed: float) -> Setting:
-    """With too few groups, the level rises by what one more group could add."""
+def control_misses(reserved: Sought, level: float, aimed: float, lost: float = 0) -> Setting:
+    """Out of reach, the level rises: by what one more group could add, and by what the rest showed to be lost."""
     if reserved.count < fewest_groups(level):
         level += 1 / (reserved.count + 1)
-    threshold = reserved.control(level) if level < 1 else None
-    return Setting(aimed) if threshold is None else Setting(threshold, level)
+    for each in (level, level + lost):
+        if each < 1 and (threshold := reserved.control(each)) is not None:
+            return Setting(threshold, each)
+    return Setting(aimed)
 
 
 def _just_under(notice: float) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from surefoot.core.exhibits import Profile
 from surefoot.core.tally import Estimate, Evaluation, Resampling
@@ -36,4 +37,7 @@ def advise(
         return Choice(tied[0], by_cost[best].name, tied)
 
     single = [index for index, method in enumerate(by_cost) if method.passes == 1]
-    return Advice(choose(single) if single else None, choose(list(range(len(by_cost)))), basis)
+    one_pass, any_cost = choose(single) if single else None, choose(list(range(len(by_cost))))
+    if one_pass and any_cost.method in one_pass.tied:  # one pass is enough to keep up with the best of all
+        one_pass = replace(one_pass, method=any_cost.method)
+    return Advice(one_pass, any_cost, basis)

@@ -73,6 +73,12 @@ def test_reserved_labels_move_nothing_that_is_fitted_or_chosen(guards):
     assert [results.findings.guard.promises[0].kept for results in (first, second)] == [True, False]
 
 
+def test_a_promise_that_the_test_set_contradicts_is_flagged():
+    logits, labels = logits_and_labels(1000)
+    easy = {"validation": logits + 1, "validation_truth": logits.argmax(1)}
+    assert "The clean test images contradict it" in surefoot.score(logits, labels, max_error=0.02, **easy).verdict
+
+
 def test_600_images_get_a_guard_and_the_truth_about_the_promise(tmp_path, capsys):
     logits, labels = defects(600, 0)
     np.savez(tmp_path / "saved.npz", logits=logits, labels=labels)

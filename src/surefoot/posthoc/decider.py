@@ -157,6 +157,9 @@ class ShowingDecider(ClaimDecider):
         watched = self.tensors["watched"].T[reading.label]
         return replace(reading, shown=shown, suspicion=torch.where(shown, FAR, raw)[:, None].where(watched, -FAR))
 
+    def notice(self, reading: Reading) -> Tensor:
+        return torch.where(self.raised(reading).any(1, keepdim=True), FAR, reading.suspicion)
+
     def decide(self, reading: Reading) -> Decision:
         return replace(super().decide(reading), shown=reading.shown | self.raised(reading).any(1))
 

@@ -28,9 +28,13 @@ def guard_points(findings: Findings) -> Iterator[Point]:
     for promise in guard.promises:
         breaks = (breaking_point(findings, sweep, promise) for sweep in findings.sweeps)
         items = [f"It breaks under {found}." for found in breaks if found]
+        clean = of_guard(findings, promise.metric)
+        if doubted := promise.bound is not None and clean.low > promise.bound:
+            cause = "the reserved images were unusually easy, or differ from them"
+            items.insert(0, f"The clean test images contradict it, at {metric(promise.metric).quote(clean)}: {cause}.")
         if promise.kept:
             text = f"That holds on data like the calibration data. {_cost(findings, promise)}"
-            yield Point("Promise", text.strip(), tuple(items), "good", str(promise))
+            yield Point("Promise", text.strip(), tuple(items), "bad" if doubted else "good", str(promise))
         else:
             lead = f"It cannot be promised that {promise.at_most(promise.asked)}."
             text = " ".join(filter(None, (_shortfall(guard, promise), _cost(findings, promise))))
@@ -41,13 +45,13 @@ def _shortfall(guard: GuardInfo, promise: Promise) -> str:
     """What can be promised, and what the rest would take."""
     unit = "group" if guard.grouped else "image"
     bearing = counted(promise.groups, f"reserved {unit}") + (f" with “{promise.subject}”" if promise.subject else "")
-    can = f"With {bearing}, nothing can."
+    can = f"With {bearing}, nothing can." if guard.reserved else f"There are too few {unit}s to reserve any."
     if promise.bound is not None:
         can = f"With {bearing}, this can: {str(promise)[0].lower()}{str(promise)[1:]}"
     if promise.needed:
-        return f"{can} The rest needs about {promise.needed:,} held-out images, where there are {guard.images:,}."
-    if promise.subject and not promise.groups:
-        return f"{can} Add labelled images that have it."
+        return f"{can} That level needs about {promise.needed:,} held-out images, where there are {guard.images:,}."
+    if not promise.groups:
+        return f"{can} Add labelled images that {'have it' if promise.subject else 'the model answers'}."
     return f"{can} No threshold seems to reach that level with this model."
 
 
@@ -57,7 +61,8 @@ def _cost(findings: Findings, promise: Promise) -> str:
         now, before = (of_guard(findings, f"{kind}{suffix}:{promise.subject}") for suffix in ("", "_unguarded"))
         if now.defined:
             row, test = metric(kind), f"On the test images {_share(missed.value)} is missed. " * missed.defined
-            return f"{test}The cost: {row.phrase} go from {row.show(before.value)} to {row.show(now.value)}."
+            cost = f"The cost: {row.phrase} go from {row.show(before.value)} to {row.show(now.value)}."
+            return (test + cost * (now.value > before.value)).strip()
     return ""
 
 

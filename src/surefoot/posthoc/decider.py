@@ -45,8 +45,8 @@ class Decider(Stage):
         return cls({}).accepting_all(rows.logits.new_zeros(0, rows.logits.shape[1], dtype=torch.bool))
 
     def accepting_all(self, watched: Tensor) -> Self:
-        limits = {"score": -FAR, "confidence": 0.0, "novelty": FAR, "suspicion": [NEVER] * len(watched)}
-        return replace(self, tensors={**self.tensors, "watched": watched}).at(**limits)
+        watching = replace(self, tensors={**self.tensors, "watched": watched})
+        return watching.at(score=-FAR, confidence=0, novelty=FAR, suspicion=[NEVER] * len(watched))
 
     def at(self, **thresholds: float | list[float]) -> Self:
         device = self.tensors["watched"].device

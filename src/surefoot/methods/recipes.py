@@ -33,8 +33,8 @@ RECIPES = {
         Recipe("finetuned-mcd", "trained further with dropout, which is left on", "finetuned", sampled=True),
         Recipe("ensemble", "the mean of several networks", ensemble=True),
         Recipe("dropout-ensemble", "the mean of several networks trained with dropout", "dropout", ensemble=True),
-        Recipe("evidential", "trained to give evidence for each class, and ranked by its amount", "evidential"),
-        Recipe("learned-confidence", "trained with a confidence output, and ranked by it", "learned-confidence"),
+        Recipe("evidential", "trained to give evidence for each class", "evidential"),
+        Recipe("learned-confidence", "trained with a confidence output of its own", "learned-confidence"),
     )
 }
 

@@ -23,7 +23,13 @@ def test_the_usual_audit(photos):
     expected, before = plain_accuracy(model, photos), copy.deepcopy(model.train().state_dict())
     results = surefoot.audit(model, photos, mean=0, std=1, progress=False)
     assert results["accuracy"] == pytest.approx(expected)
-    assert results.methods == ["vanilla", "vanilla+temperature", "vanilla+auto", "dropout-inference"]
+    assert results.methods == [
+        "vanilla",
+        "vanilla+temperature",
+        "vanilla+auto",
+        "vanilla+shift-aware",
+        "dropout-inference",
+    ]
     assert set(results.findings.skipped) == {"mc-dropout", "ensemble"}
     assert [sweep.shift for sweep in results.findings.sweeps] == ["noise", "blur", "rotation"]
     assert "p = " in results.findings.methods[-1].fitted

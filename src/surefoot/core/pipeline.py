@@ -42,6 +42,7 @@ class Output:
     # Each pass of each network apart, network by network, before any calibration.
     member_logits: Tensor | None = None  # (rows, members, classes, *spatial)
     features: Tensor | None = None  # (rows, members, width): what a classifier's head is given
+    thumbnails: Tensor | None = None  # (rows, 49): a classifier's input, in grey and at 7×7
     decision: Decision | None = None  # from a guard's last stage
 
 
@@ -57,6 +58,8 @@ class Rows:
     grades: Tensor | None = None  # in [0, 1], where a claim can be right by degrees: a box's IoU
     member_logits: Tensor | None = None
     features: Tensor | None = None
+    thumbnails: Tensor | None = None
+    families: Tensor | None = None  # where some images were shifted: 0 for a clean one, else the number of its family
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -66,7 +69,8 @@ class Rows:
 
     @property
     def output(self) -> Output:
-        return Output(self.logits, self.claimed, member_logits=self.member_logits, features=self.features)
+        apart = Output(self.logits, self.claimed, member_logits=self.member_logits)
+        return replace(apart, features=self.features, thumbnails=self.thumbnails)
 
     def after(self, stage: "Stage") -> Self:
         return replace(self, logits=stage.on(self.logits.device).apply(self.output).logits)

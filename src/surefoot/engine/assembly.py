@@ -60,7 +60,12 @@ def assemble(
             ),
             *(f"{name}: {stage.warning}" for name, stage in stages if stage.warning),
         ),
-        notes=(*dict.fromkeys(sets.notes), *task.notes(evidence), *trials.notes(fitted=bool(stages))),
+        notes=(
+            *dict.fromkeys(sets.notes),
+            *task.notes(evidence),
+            *trials.notes(fitted=bool(stages)),
+            *_unseen_note(methods),
+        ),
         settings=bench.settings.as_json(),
         versions={"surefoot": __version__, "torch": str(torch.__version__), "device": str(bench.device)},
     )
@@ -86,6 +91,14 @@ class _Replay:
             (batch,) = trial.feed.load(torch.tensor([position]))
             version = int(trial.feed.folds[position]) if trial.cross_fitted else WHOLE
             yield batch, partial(self.method.pipelines[version], batch)
+
+
+def _unseen_note(methods: dict[str, Method]) -> list[str]:
+    note = (
+        "Under each built-in shift, +shift-aware was fitted without that shift's whole family, and on other images. "
+        "Elsewhere, and in a guard, it is the one fitted on all families."
+    )
+    return [note] if any(method.unseen for method in methods.values()) else []
 
 
 def method_info(method: Method) -> MethodInfo:

@@ -7,7 +7,6 @@ from typing import Any, Self
 import torch
 
 from surefoot.core.digest import digest
-from surefoot.core.images import Batch
 from surefoot.core.shift import Shift
 from surefoot.core.tally import Evaluation, Layout, Resampling
 from surefoot.core.task import Scope, Task
@@ -17,11 +16,12 @@ from surefoot.engine.fitting import Method
 from surefoot.engine.jobs import Entries, finish
 from surefoot.engine.material import earlier_work, keep_work
 from surefoot.engine.roster import WHOLE
+from surefoot.engine.shifting import shifted
 from surefoot.engine.store import evaluation_entry, evaluation_from
 from surefoot.engine.workbench import Workbench
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.ledger import Ledger
-from surefoot.shifts.catalogue import apply_shift, shift_digest
+from surefoot.shifts.catalogue import shift_digest
 
 
 @dataclass(frozen=True)
@@ -99,16 +99,6 @@ def _slimmed(evaluation: Evaluation, task: Task) -> Evaluation:
     return Evaluation({name: each if name in compared else replace(each, draws=None) for name, each in metrics})
 
 
-def shifted(task: Task, batch: Batch, shift: Shift, strength: float) -> Batch:
-    """Shifts act on [0, 1]. An image in other intensities is mapped there and back."""
-    assert batch.images is not None
-    low, high = (bound.view(-1, *[1] * (batch.images.dim() - 1)) for bound in batch.images.flatten(1).aminmax(dim=1))
-    low, high = low.clamp(max=0), high.clamp(min=1)
-    images, warp = apply_shift(shift, (batch.images - low).div_(high - low), strength, batch.seeds)
-    targets = task.warp(batch.targets, warp) if warp else batch.targets
-    return replace(batch, images=torch.addcmul(low, images, high - low), targets=targets)
-
-
 @torch.inference_mode()
 def _count(
     bench: Workbench, trial: Trial, methods: Mapping[str, Method], advance: Callable[[int], None]
@@ -119,7 +109,7 @@ def _count(
     ledgers = {name: Ledger(judges[name][WHOLE].tallies(trial.scope), layout) for name in methods}
     for fold, batch in feed.batches():
         version = fold if trial.cross_fitted else WHOLE
-        pipelines = [method.pipelines[version] for method in methods.values()]
+        pipelines = [method.pipeline(version, trial.shift) for method in methods.values()]
         shared: dict[Any, Any] = {}
         if trial.shift is None:
             shared = earlier_work(bench, feed, batch, pipelines)

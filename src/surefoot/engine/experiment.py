@@ -27,7 +27,8 @@ def _compare(trials: Trials, roster: Roster) -> tuple[Findings, Safeguard]:
     named_recipe(bench, roster)
     _announce(trials, roster, recipes, skipped)
     roster.prepare(recipes)
-    material = Material(bench, trials.held_out, None if train is None else bench.feed(train, trials.preprocess))
+    training = None if train is None else bench.feed(train, trials.preprocess)
+    material = Material(bench, trials.held_out, training, [shift.family for shift in trials.shifts])
     methods, unfit = fit_methods(material, [roster.enter(recipe) for recipe in recipes])
     for recipe in (recipe for recipe in recipes if recipe.name in unfit):
         skipped |= left_out(bench, recipe, unfit[recipe.name])

@@ -1,7 +1,7 @@
 """The job that fits calibrators and scores: once on all the held-out images, and once without each fold."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -9,14 +9,17 @@ import torch
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Inapplicable, Output, Pipeline, Rows, Stage
+from surefoot.core.shift import Shift
 from surefoot.core.storage import Entry
 from surefoot.core.tally import Outcomes, Tally
 from surefoot.core.task import Scope
 from surefoot.data.splits import FOLDS
 from surefoot.engine.material import Material
 from surefoot.engine.roster import WHOLE, Entrant
+from surefoot.engine.shifting import FAMILIES, with_shifted
 from surefoot.posthoc.calibrators import CALIBRATORS
 from surefoot.posthoc.scores.catalogue import SCORES
+from surefoot.posthoc.shift_aware import ShiftAware
 from surefoot.posthoc.stages import stages_entry, stages_from
 
 
@@ -34,6 +37,15 @@ class Method:
     pipelines: tuple[Pipeline, ...]  # one for each of the entrant's versions
     key: str
     judges: tuple[Judge, ...] = ()  # for each version, where it is not judged as the task judges
+    # By family of shift, where the calibrator is fitted on shifts: each version's, fitted without that family.
+    unseen: Mapping[str, Sequence[Stage]] = field(default_factory=dict)
+
+    def pipeline(self, version: int, shift: Shift | None) -> Pipeline:
+        """The one to measure under this shift."""
+        pipeline = self.pipelines[version]
+        if shift is None or shift.family not in self.unseen:
+            return pipeline
+        return replace(pipeline, stages=(self.unseen[shift.family][version], *pipeline.stages[1:]))
 
 
 def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[str, Method], dict[str, str]]:
@@ -42,24 +54,31 @@ def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[s
     apart = {_networks(entrant) for entrant in entrants if bench.task.small_outputs or _needs_members(entrant)}
     methods = {each.recipe.name: _unfitted(material, each, _networks(each) in apart) for each in entrants}
     staged = {name: method for name, method in methods.items() if "+" in name}
-    entries = {name: bench.cache.get(method.key) for name, method in staged.items()}
+    keys = {name: digest(method.key, _unseen_families(material, method)) for name, method in staged.items()}
+    entries = {name: bench.cache.get(key) for name, key in keys.items()}
     material.collect([method.pipelines for name, method in staged.items() if entries[name] is None])
     unfit = {}
     for name, method in staged.items():
         if (entry := entries[name]) is None:
-            bench.cache.put(method.key, entry := _fit(material, method))
+            bench.cache.put(keys[name], entry := _fit(material, method))
         if isinstance(entry.info, str):
             unfit[name] = entry.info
             del methods[name]
             continue
         stages = stages_from(Entry({key: each.to(bench.device) for key, each in entry.tensors.items()}, entry.info))
-        count = len(stages) // len(method.pipelines)
+        count, families = len(stages) // len(method.pipelines), _unseen_families(material, method)
         pipelines = (
-            replace(pipeline, stages=tuple(stages[version * count : (version + 1) * count]))
+            replace(pipeline, stages=tuple(stages[version * count + len(families) : (version + 1) * count]))
             for version, pipeline in enumerate(method.pipelines)
         )
-        methods[name] = replace(method, pipelines=tuple(pipelines))
+        unseen = {family: stages[place::count] for place, family in enumerate(families)}
+        methods[name] = replace(method, pipelines=tuple(pipelines), unseen=unseen)
     return methods, unfit
+
+
+def _unseen_families(material: Material, method: Method) -> list[str]:
+    fitted_on = FAMILIES if method.entrant.recipe.calibrator == ShiftAware.name else ()
+    return [family for family in fitted_on if family in material.families]
 
 
 def _networks(entrant: Entrant) -> tuple[str, ...]:
@@ -95,17 +114,30 @@ def _fit(material: Material, method: Method) -> Entry:
 
 
 def _stages(material: Material, method: Method, fold: int) -> list[Stage]:
+    """A calibrator without each unseen family, then the pipeline's own stages."""
     recipe, stages = method.entrant.recipe, []
     if recipe.calibrator:
-        key = tuple(each.sampling for each in method.pipelines), recipe.calibrator, fold
+        key = tuple(each.sampling for each in method.pipelines), recipe.calibrator
         if key not in material.calibrators:
-            material.calibrators[key] = CALIBRATORS[recipe.calibrator](_without(material.rows(method.pipelines), fold))
-        stages.append(material.calibrators[key])
+            material.calibrators[key] = _calibrators(material, method)
+        stages += material.calibrators[key][fold]
     if recipe.score:
         score, rows = SCORES[recipe.score], _without(material.rows(method.pipelines, apart=True), fold)
         references = material.references(method.pipelines[fold].predictors, rows) if score.reads_features else []
-        stages.append(score.fit(rows.after(stages[0]) if stages else rows, references))
+        stages.append(score.fit(rows.after(stages[-1]) if stages else rows, references))
     return stages
+
+
+def _calibrators(material: Material, method: Method) -> list[list[Stage]]:
+    name, versions = method.entrant.recipe.calibrator, range(WHOLE + 1)
+    if name != ShiftAware.name:
+        return [[CALIBRATORS[name](_without(material.rows(method.pipelines), fold))] for fold in versions]
+    clean = material.rows(method.pipelines, apart=True)
+    for fold in versions:  # before the long work
+        ShiftAware.check(_without(clean, fold))
+    rows = with_shifted(material.bench, material.held_out, method.pipelines, clean)
+    left_out = [*(FAMILIES[family] for family in _unseen_families(material, method)), None]
+    return [list(ShiftAware.fit_each(_without(rows, fold), left_out)) for fold in versions]
 
 
 def _without(rows: Rows, fold: int) -> Rows:

@@ -19,6 +19,7 @@ from surefoot.engine.lineup import FEWEST_GROUPS
 from surefoot.engine.material import Material
 from surefoot.engine.readings import survey
 from surefoot.engine.roster import WHOLE, Roster
+from surefoot.engine.steadying import steadied
 from surefoot.engine.trials import Trials
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.recipes import Recipe, parse_recipe, with_stages
@@ -53,7 +54,7 @@ def make_guard(
     trials: Trials, material: Material, roster: Roster, methods: Mapping[str, Method], choice: Choice
 ) -> Safeguard:
     bench, options = trials.bench, trials.bench.settings.guard
-    method, watches = _fitted(material, roster, methods, choice), _watches(bench)
+    method, watches = _fitted(trials, material, roster, methods, choice), _watches(bench)
     key = digest("guard", method.key, trials.held_out.key, trials.reserved and trials.reserved.key, repr(options))
     if (entry := bench.cache.get(key)) is None:
         bench.cache.put(key, entry := _certify(trials, method, watches))
@@ -83,9 +84,11 @@ def make_guard(
     return Safeguard(info, pipeline, judged, trials.for_guard)
 
 
-def _fitted(material: Material, roster: Roster, methods: Mapping[str, Method], choice: Choice) -> Method:
+def _fitted(
+    trials: Trials, material: Material, roster: Roster, methods: Mapping[str, Method], choice: Choice
+) -> Method:
     bench, named = material.bench, named_recipe(material.bench, roster)
-    recipe = named or methods[choice.method].entrant.recipe
+    recipe = named or steadied(trials, material, methods, methods[choice.method])
     siblings = [each.entrant for each in methods.values() if _bare(each.entrant.recipe) == _bare(recipe)]
     entrant, calibrator = siblings[0] if siblings else roster.enter(recipe), recipe.calibrator
     plainest = with_stages(recipe, (*bench.task.profile.calibrators, "temperature")[0], "")

@@ -27,8 +27,9 @@ class Material:
     bench: Workbench
     held_out: Feed
     training: Feed | None = None
+    families: Sequence[str] = ()  # of the shifts that methods will be measured under
     _rows: dict[tuple[Source, bool], Rows] = field(default_factory=dict)
-    calibrators: dict[object, Stage] = field(default_factory=dict)  # for methods that differ only in their score
+    calibrators: dict[object, list[list[Stage]]] = field(default_factory=dict)  # by version; shared between scores
     _references: dict[str, Reference] = field(default_factory=dict)
 
     def collect(self, wanted: Sequence[Sequence[Pipeline]]) -> None:

@@ -25,7 +25,15 @@ from surefoot.methods.recipes import Lineage, Recipe
 from surefoot.methods.sampler import has_dropout
 from surefoot.methods.training import TrainingOptions
 
-_USUAL = ("vanilla", "vanilla+temperature", "vanilla+auto", "dropout-inference", "mc-dropout", "ensemble")
+_USUAL = (
+    "vanilla",
+    "vanilla+temperature",
+    "vanilla+auto",
+    "vanilla+shift-aware",
+    "dropout-inference",
+    "mc-dropout",
+    "ensemble",
+)
 _TRAINING_COST = 4  # of an image in training, in forward passes of the folded network
 _SEARCH_VALUES = 1 << 24  # the dropout search sees about this many pixel values, and at least 20 images
 

@@ -11,11 +11,12 @@ from surefoot.core.shift import Shift
 from surefoot.core.tally import Evaluation
 from surefoot.data.stream import Feed
 from surefoot.engine.abstention import with_abstention
-from surefoot.engine.evaluation import Trial, evaluate, evaluate_all, shifted
+from surefoot.engine.evaluation import Trial, evaluate, evaluate_all
 from surefoot.engine.findings import CLEAN, Condition, Sweep
 from surefoot.engine.fitting import Method
 from surefoot.engine.guard_info import GUARD
 from surefoot.engine.sets import Sets
+from surefoot.engine.shifting import shifted
 from surefoot.engine.workbench import Workbench
 from surefoot.tasks.pictures import picture
 

@@ -12,12 +12,13 @@ from surefoot.posthoc.affine import Matrix, Vector
 from surefoot.posthoc.graded import Graded
 from surefoot.posthoc.isotonic import Isotonic
 from surefoot.posthoc.platt import Platt
+from surefoot.posthoc.shift_aware import ShiftAware
 from surefoot.posthoc.temperature import Temperature
 
 _PLAIN: tuple[type[Stage], ...] = (Temperature, Vector, Matrix, Isotonic, Platt)
 # Vector and matrix scaling may reorder scores, so graded claims get Platt scaling in their place.
 _GRADED: dict[type[Stage], type[Stage]] = {stage: Graded.of(stage) for stage in (Temperature, Isotonic, Platt)}
-CALIBRATION_STAGES = {stage.name: stage for stage in (*_PLAIN, *_GRADED.values())}
+CALIBRATION_STAGES = {stage.name: stage for stage in (*_PLAIN, *_GRADED.values(), ShiftAware)}
 
 
 def fit(stage: type[Stage], rows: Rows) -> Stage:
@@ -54,5 +55,6 @@ def _held_out_losses(stage: type[Stage], first: Rows, second: Rows) -> Tensor:
 
 
 CALIBRATORS: dict[str, Callable[[Rows], Stage]] = {stage.name: partial(fit, stage) for stage in _PLAIN} | {
-    "auto": fit_auto
+    "auto": fit_auto,
+    ShiftAware.name: ShiftAware.fit,
 }

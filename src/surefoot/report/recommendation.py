@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Choice, Condition, Findings
 from surefoot.metrics.paired import difference
+from surefoot.posthoc.shift_aware import ShiftAware
 from surefoot.report.diagnosis import SLIGHT
 from surefoot.report.glossary import Metric, metric
 from surefoot.report.variants import mean_over
@@ -62,6 +63,8 @@ def steadiest(findings: Findings) -> Point | None:
         return None
     own, usual = (show(means[name].value) for name in (best, baseline))
     text = f"Its mean ECE over the shifts tried is {own}, against {baseline}'s {usual}."
+    if ShiftAware.name in best.split("+"):
+        text += " It was measured only on families of shift that it was not fitted on."
     return Point("If images drift", text, lead=f"{best} stays the most honest.")
 
 

@@ -45,9 +45,17 @@ class Classification(Categorical):
     def warp(self, targets: Any, warp: Warp) -> Any:
         return targets
 
+    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Output:
+        output = super().merge_apart(passes, batch)
+        if batch.images is None or batch.images.dim() < 4:
+            return output
+        # In two steps, which export to ONNX at any size and read only a few pixels of a large image.
+        small = functional.interpolate(batch.images.flatten(1, -3), (28, 28), mode="bilinear")
+        return replace(output, thumbnails=functional.avg_pool2d(small, 4).mean(1).flatten(1).float())
+
     def rows(self, output: Output, batch: Batch) -> Rows:
         rows = Rows(output.logits, batch.targets, batch.blocks, batch.seeds)
-        return replace(rows, member_logits=output.member_logits, features=output.features)
+        return replace(rows, member_logits=output.member_logits, features=output.features, thumbnails=output.thumbnails)
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
         outcomes = categorical_outcomes(output.logits, batch.targets, *batch.places)

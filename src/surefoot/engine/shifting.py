@@ -1,0 +1,77 @@
+"""Shifted batches, and the rows of shifted held-out images that `+shift-aware` is fitted on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Pipeline, Rows
+from surefoot.core.seeds import reseed
+from surefoot.core.shift import Shift
+from surefoot.core.task import Task
+from surefoot.data.stream import Feed
+from surefoot.engine.workbench import Workbench
+from surefoot.shifts.catalogue import SHIFTS, apply_shift
+
+# Numbered as in `Rows.families`, where 0 is a clean image.
+FAMILIES = {name: number for number, name in enumerate(dict.fromkeys(each.family for each in SHIFTS.values()), 1)}
+
+_VALUES, _FEWEST_IMAGES, _MOST_IMAGES = 250 * 224 * 224 * 3, 50, 3000  # for each family
+
+
+def shifted(task: Task, batch: Batch, shift: Shift, strength: float) -> Batch:
+    """Shifts act on [0, 1]. An image in other intensities is mapped there and back."""
+    assert batch.images is not None
+    low, high = (bound.view(-1, *[1] * (batch.images.dim() - 1)) for bound in batch.images.flatten(1).aminmax(dim=1))
+    low, high = low.clamp(max=0), high.clamp(min=1)
+    images, warp = apply_shift(shift, (batch.images - low).div_(high - low), strength, batch.seeds)
+    targets = task.warp(batch.targets, warp) if warp else batch.targets
+    return replace(batch, images=torch.addcmul(low, images, high - low), targets=targets)
+
+
+def part_to_shift(held_out: Feed) -> Feed:
+    return held_out.part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _VALUES // torch.Size(held_out.shape).numel())))
+
+
+def with_shifted(bench: Workbench, held_out: Feed, versions: Sequence[Pipeline], clean: Rows) -> Rows:
+    """On the CPU: the clean rows, then those of some of their images under one shift of each family."""
+    feed, pieces = part_to_shift(held_out), [_slim(clean, 0)]
+    title = "Shifted held-out images, to calibrate on"
+    with bench.progress.step(title, len(feed) * len(FAMILIES)) as advance, torch.inference_mode():
+        for fold, batch in feed.batches():
+            for family, number in FAMILIES.items():
+                mixed = _under_family(bench.task, batch, family, feed.seeds[batch.positions.cpu()])
+                pieces.append(_slim(bench.task.rows(versions[fold](mixed), mixed), number))
+                advance(len(batch))
+    columns = (name for name, column in vars(pieces[0]).items() if column is not None)
+    rows = Rows(**{name: torch.cat([vars(piece)[name] for piece in pieces]) for name in columns})
+    # A model that normalises each image has no answer for a blank one, which is no fault of the user's images.
+    return rows.select(rows.logits.amax(1).isfinite())
+
+
+def _slim(rows: Rows, family: int) -> Rows:
+    features = None if rows.features is None else rows.features.mean(1, keepdim=True)
+    rows = replace(rows, member_logits=None, features=features, families=torch.full((len(rows),), family))
+    return replace(rows, **{name: column.cpu() for name, column in vars(rows).items() if column is not None})
+
+
+def _under_family(task: Task, batch: Batch, family: str, seeds: torch.Tensor) -> Batch:
+    """Each image under one of the family's shifts and strengths, drawn by its seed. A class outlives any warp."""
+    assert batch.images is not None
+    choices, images = list(_choices(family)), torch.empty_like(batch.images)
+    drawn = reseed(seeds, "fitting", family) % len(choices)
+    for choice in drawn.unique().tolist():
+        places = (drawn == choice).nonzero()[:, 0].to(images.device)
+        some = replace(batch, images=batch.images[places], seeds=batch.seeds[places], targets=None)
+        changed = shifted(task, some, *choices[choice]).images
+        assert changed is not None
+        images.index_copy_(0, places, changed)
+    return replace(batch, images=images)
+
+
+def _choices(family: str) -> Iterator[tuple[Shift, float]]:
+    """The default strengths, and twice the harshest, under which answers come near to guesses."""
+    for shift in SHIFTS.values():
+        if shift.family == family:
+            yield from ((shift, each) for each in (*shift.strengths, min(2 * shift.strengths[-1], shift.strongest)))

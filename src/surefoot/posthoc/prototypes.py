@@ -1,0 +1,56 @@
+"""Where each class's clean images lie in some space, and how well an answer's input fits the class it was given."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.core.seeds import normal
+
+_RANK = 64
+_SHRINKAGE = 0.02  # of the covariance, towards a sphere
+_PRIOR_IMAGES = 2  # each class's centre is drawn towards that of all, as if by so many images
+
+
+def fit_prototypes(vectors: Tensor, labels: Tensor, classes: int) -> dict[str, Tensor]:
+    """Linear discriminant analysis of (rows, width) vectors at length 1, along their main axes only."""
+    vectors = functional.normalize(vectors)
+    origin = vectors.mean(0)
+    axes = _main_axes(vectors - origin)
+    points = (vectors - origin) @ axes
+    counts = labels.bincount(minlength=classes)[:, None] + _PRIOR_IMAGES
+    centres = points.new_zeros(classes, points.shape[1]).index_add_(0, labels, points) / counts
+    variances, turn = torch.linalg.eigh((points - centres[labels]).T.cov(correction=0).reshape(axes.shape[1], -1))
+    whitening = turn * (variances.clamp(min=0) + _SHRINKAGE * variances.mean() + 1e-10).rsqrt()
+    centres = centres @ whitening
+    projection = axes @ whitening
+    return {
+        "projection": projection.T.contiguous(),
+        "offset": -origin @ projection,
+        "centres": 2 * centres,
+        "lengths": -centres.square().sum(1),
+    }
+
+
+def misfit(fitted: Mapping[str, Tensor], vectors: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
+    """The squared Mahalanobis distance to the answer's centre, and by how much it exceeds that to the nearest other.
+
+    `answers` and both results are (rows, 1), and the results are on logarithmic scales.
+    """
+    points = functional.linear(functional.normalize(vectors), fitted["projection"], fitted["offset"])
+    nearness = functional.linear(points, fitted["centres"], fitted["lengths"])
+    own, other = nearness.gather(1, answers), nearness.scatter(1, answers, -1e30).amax(1, keepdim=True)
+    distance = (points.square().sum(1, keepdim=True) - own).clamp(min=1e-3)
+    return distance.log(), ((other - own) / 4).asinh()
+
+
+def _main_axes(centred: Tensor) -> Tensor:
+    """By a few power iterations: a whole decomposition of wide features would cost more than all the rest."""
+    width = centred.shape[1]
+    if width <= _RANK:
+        return torch.eye(width)
+    axes = normal(torch.zeros(1, dtype=torch.int64), (width, _RANK))[0]
+    for _ in range(3):
+        axes = torch.linalg.qr(centred.T @ (centred @ axes)).Q
+    return axes

@@ -13,7 +13,7 @@ from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.engine.guard_info import GUARD
 from surefoot.engine.store import RunFolder, load_findings
-from surefoot.guard.folder import IN_A_RUN, copy_folder
+from surefoot.guard.folder import IN_A_RUN, MANIFEST, copy_folder
 from surefoot.guard.guard import Guard
 from surefoot.report import abstention
 from surefoot.report.checks import Check
@@ -102,11 +102,18 @@ class Results:
                 for table in (*self.findings.tables, *abstention.sheets(self.findings), *class_tables(self.findings))
             },
         }
-        RunFolder(Path(folder)).write(self.findings, pages)
-        if self.made_guard is not None:
-            self.made_guard.save(Path(folder, IN_A_RUN))
-        elif self.folder is not None:
-            copy_folder(self.folder / IN_A_RUN, Path(folder, IN_A_RUN))
+        run = RunFolder(Path(folder))
+
+        def commit(_: Path, manifest: bytes) -> None:
+            run.write(self.findings, {**pages, f"{IN_A_RUN}/{MANIFEST}": manifest})
+
+        with run.claimed():
+            if self.made_guard is not None:
+                self.made_guard.write(run.path / IN_A_RUN, commit)
+            elif self.folder is not None and (self.folder / IN_A_RUN / MANIFEST).is_file():
+                copy_folder(self.folder / IN_A_RUN, run.path / IN_A_RUN, commit)
+            else:
+                run.write(self.findings, pages)
         return replace(self, folder=Path(folder))
 
     def __repr__(self) -> str:

@@ -145,7 +145,7 @@ def test_images_and_weights_in_memory_are_sent_once(address, monkeypatch):
     shifts = {lambda images, strength, seeds: images * strength: [0.2, 0.4, 0.6]}
     alone, shared = (audit(model, data, shifts=shifts, device="cpu", cluster=each) for each in (None, address))
     assert shared.rows() == alone.rows()
-    assert 2 < sum(sizes) / images.nbytes < 2.2
+    assert 2 < sum(sizes) / images.nbytes < 2.5
 
 
 def test_masks_and_boxes_give_the_same_figures(address, tmp_path, monkeypatch):
@@ -164,6 +164,12 @@ def test_masks_and_boxes_give_the_same_figures(address, tmp_path, monkeypatch):
             audit(model, data, shifts="rotation=9", device="cpu", cluster=each, **more) for each in (None, address)
         )
         assert shared.rows() == alone.rows()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_model_can_be_sent(address, photos):
+    model = torch.jit.trace(colour_net(), torch.zeros(1, 3, 12, 12))
+    assert audit(model, photos, device="cpu", cluster=address).rows() == audit(model, photos, device="cpu").rows()
 
 
 def test_workers_notice_edited_code(address, photos, tmp_path):

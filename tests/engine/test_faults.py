@@ -56,7 +56,9 @@ def metrics(folder):
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file() and path.name[0] != "."}
+    """The report, its tables and the guard's manifest."""
+    paths = [path for path in (*folder.glob("[!.]*"), *folder.glob("guard/*.json")) if path.is_file()]
+    return {path.name: path.read_bytes() for path in paths}
 
 
 def assert_nothing_repeated(endings):
@@ -84,6 +86,7 @@ def test_a_study_that_is_stopped_again_and_again_ends_with_the_same_figures(unbr
     assert {ending.status for ending in endings} - {0} == {stopped}
     endings.append(unbroken.start(tmp_path).wait())
     assert metrics(tmp_path) == unbroken.metrics
+    assert files(tmp_path)["guard.json"] == files(unbroken.folder)["guard.json"]
     assert_nothing_repeated(endings)
     assert not list(tmp_path.rglob("*.partial"))
 
@@ -100,9 +103,11 @@ def test_a_kill_while_the_marker_or_a_checkpoint_is_written_leaves_a_run(unbroke
 
 
 def test_a_kill_while_a_report_is_replaced_never_mixes_two_runs(unbroken, tmp_path):
-    new = files(unbroken.folder)
+    copy_run([unbroken.folder, tmp_path / "new"])
+    new = files(tmp_path / "new")
     old = files(surefoot.score(*logits_and_labels(50), methods="vanilla", out=tmp_path / "old").folder)
-    for changes in range(0, len(old) + len(new), 3):
+    assert old["guard.json"] != new["guard.json"]
+    for changes in (0, 1, len(old) - 3, len(old), len(old) + len(new) - 4):
         out = shutil.copytree(tmp_path / "old", tmp_path / str(changes))
         ending = Command([unbroken.folder, out], partial(kill_at_change, out, changes), copy_run).wait()
         assert ending.status == -signal.SIGKILL

@@ -39,7 +39,12 @@ def read_entry(path: Path) -> Entry:
 
 def entry_bytes(entry: Entry) -> bytes:
     tensors, info = _storable(entry.tensors), json.dumps(entry.info)
-    return safetensors.torch.save(tensors, {"info": info, "checksum": digest(tensors, info)})
+    content = safetensors.torch.save(tensors, {"info": info, "checksum": digest(tensors, info)})
+    # safetensors writes those two in any order, and equal entries should be equal files.
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([len(header).to_bytes(8, "little"), header, memoryview(content)[end:]])
 
 
 def write_entry(path: Path, entry: Entry) -> None:

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 import cloudpickle
+import torch
 from torch import Tensor, nn
 
 from surefoot.core.images import ImageSet
@@ -63,6 +64,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor) and not value.is_cpu:
             return _same, (value.cpu(),)
+        if isinstance(value, torch.jit.ScriptModule):
+            return _script, (value.save_to_buffer(),)
         if isinstance(value, Model):  # a job brings the one network that it needs
             value = replace(value, trained=(), fresh=None)
         if isinstance(value, Model | Feed | NetworkPredictor | Stage):  # without what they have worked out here
@@ -81,6 +84,10 @@ class _Unpacker(pickle.Unpickler):
 
 def _field_values(value: Any) -> Iterable[Any]:
     return (getattr(value, field.name) for field in fields(value))
+
+
+def _script(saved: bytes) -> nn.Module:
+    return torch.jit.load(io.BytesIO(saved))
 
 
 def _same(value: Any) -> Any:

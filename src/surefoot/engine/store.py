@@ -48,7 +48,7 @@ class RunFolder:
             raise InputError(f"{path} holds {some(others, 3)}, and is not a surefoot run. Give --out a new folder.")
 
     def open_cache(self) -> Cache:
-        self._held.enter_context(self._claimed())
+        self._held.enter_context(self.claimed())
         with keeping(self.path):
             (self.path / "cache").mkdir(exist_ok=True)
         return Cache(self.path / "cache")
@@ -64,13 +64,18 @@ class RunFolder:
             **{name: page.encode(errors="replace") if isinstance(page, str) else page for name, page in pages.items()},
             _FINDINGS: entry_bytes(_findings_entry(findings)),  # the last to come and first to go: the rest is there
         }
-        with self._claimed(), keeping(self.path):
+        with self.claimed(), keeping(self.path):
             earlier = {*(_marker(self.path) or {}).get("files", []), *pages}
-            outdated = [self.path / _FINDINGS, *(each for each in self.path.iterdir() if each.name in earlier)]
+            held = (*self.path.glob("*"), *self.path.glob("*/*.json"))
+            outdated = [
+                self.path / _FINDINGS,
+                *(each for each in held if each.relative_to(self.path).as_posix() in earlier),
+            ]
             write_together({self.path / name: content for name, content in files.items()}, outdated)
 
     @contextmanager
-    def _claimed(self) -> Iterator[None]:
+    def claimed(self) -> Iterator[None]:
+        """Locked, marked as a run, and rid of what killed writers left."""
         with ExitStack() as held:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Pipeline, Predictor, SavedMember
 from surefoot.core.storage import Entry, entry_bytes, read_entry
 from surefoot.guard import architecture, weights
-from surefoot.guard.folder import damaged, read_folder, write_folder
+from surefoot.guard.folder import Commit, damaged, read_folder, write_folder
 from surefoot.guard.manifest import Manifest
 from surefoot.methods.network import NetworkPredictor
 from surefoot.models.sources.onnx_file import OnnxModule
@@ -24,7 +24,12 @@ _STAGES, _BASELINE, _GRAPH, _NETWORK = "stages.safetensors", "drift.safetensors"
 
 
 def write(
-    folder: Path, manifest: Manifest, pipeline: Pipeline, baseline: Mapping[str, Tensor], device: torch.device
+    folder: Path,
+    manifest: Manifest,
+    pipeline: Pipeline,
+    baseline: Mapping[str, Tensor],
+    device: torch.device,
+    commit: Commit,
 ) -> None:
     def parts() -> Iterator[tuple[str, bytes]]:
         yield _STAGES, entry_bytes(stages_entry(pipeline.stages))
@@ -36,7 +41,7 @@ def write(
                 if isinstance(predictor.network.module, OnnxModule):
                     yield _GRAPH, predictor.network.module.self_contained()
 
-    write_folder(folder, manifest, parts())
+    write_folder(folder, manifest, parts(), commit)
 
 
 def read(path: Path, given: Any, device: torch.device) -> tuple[Manifest, Serving[Any], Pipeline, dict[str, Tensor]]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,22 +17,28 @@ from surefoot.guard.manifest import FORMAT, Manifest
 
 IN_A_RUN, MANIFEST = "guard", "guard.json"
 
+Commit = Callable[[Path, bytes], None]  # writes guard.json; a run does so together with its report
+
 _PART = re.compile(r"[a-z]+(-\d+)?-(?P<digest>[0-9a-f]{16})\.(safetensors|onnx)")
 _MEND = "Copy it again, or repeat the run that made it."
 
 
-def write_folder(folder: Path, manifest: Manifest, parts: Iterable[tuple[str, bytes]]) -> None:
+def write_folder(
+    folder: Path, manifest: Manifest, parts: Iterable[tuple[str, bytes]], commit: Commit = write_whole
+) -> None:
     """`parts` are named as in stages.safetensors."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        others = [name for names in listing(folder) for name in names if not _PART.fullmatch(name)]
+        others = [
+            name for names in listing(folder) for name in names if not (_PART.fullmatch(name) or is_partial(name))
+        ]
         if others and not _holds_guard(folder):
             raise InputError(f"{folder} holds {some(others, 3)}, and is not a guard. Move them, or give a new folder.")
         files = {}
         for part, content in parts:
             files[part] = part.replace(".", f"-{hashlib.sha256(content).hexdigest()[:16]}.")
             write_whole(folder / files[part], content)
-        write_whole(folder / MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json(indent=1).encode())
+        commit(folder / MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json(indent=1).encode())
         for file in folder.iterdir():
             if is_partial(file.name) or (_PART.fullmatch(file.name) and file.name not in files.values()):
                 file.unlink()
@@ -40,11 +46,10 @@ def write_folder(folder: Path, manifest: Manifest, parts: Iterable[tuple[str, by
         raise InputError(f"{folder} cannot be written ({error.strerror}). Give another folder.") from error
 
 
-def copy_folder(source: Path, folder: Path) -> None:
+def copy_folder(source: Path, folder: Path, commit: Commit) -> None:
     """Without building its networks, for which the user's architecture might be needed."""
-    if (source / MANIFEST).is_file():
-        _, manifest, files = read_folder(source)
-        write_folder(folder, manifest, ((part, file.read_bytes()) for part, file in files.items()))
+    _, manifest, files = read_folder(source)
+    write_folder(folder, manifest, ((part, file.read_bytes()) for part, file in files.items()), commit)
 
 
 def _holds_guard(folder: Path) -> bool:

@@ -15,8 +15,10 @@ from surefoot.core.devices import choose_device, full_precision
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import Batch, Preprocess
 from surefoot.core.pipeline import Pipeline
+from surefoot.core.storage import write_whole
 from surefoot.data.logits import Kind
 from surefoot.guard import contents, drift
+from surefoot.guard.folder import Commit
 from surefoot.guard.inputs import Opened, Reader
 from surefoot.guard.manifest import Manifest
 from surefoot.tasks.answers import Answers
@@ -47,8 +49,11 @@ class Guard:
 
     def save(self, folder: AnyPath) -> None:
         """To a folder that is new, empty or a guard's."""
+        self.write(Path(folder).expanduser(), write_whole)
+
+    def write(self, folder: Path, commit: Commit) -> None:
         with full_precision():
-            contents.write(Path(folder).expanduser(), self.manifest, self.pipeline, self.baseline, self.device)
+            contents.write(folder, self.manifest, self.pipeline, self.baseline, self.device, commit)
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -107,6 +108,15 @@ def test_every_kind_of_input_gets_the_same_answer(home, guard):
 def test_doubtful_input_is_refused(guard, given, message):
     with pytest.raises(InputError, match=message):
         guard(given)
+
+
+def test_threads_may_share_a_guard_and_answers_may_be_changed(guard):
+    images = torch.rand(40, 3, 1, 1, generator=torch.Generator().manual_seed(0)).expand(-1, -1, 10, 10)
+    with ThreadPoolExecutor(4) as pool:
+        found = torch.cat([answers.novelty for answers in pool.map(guard, images)])
+    answers = guard(images)
+    torch.testing.assert_close(found, answers.novelty, atol=1e-2, rtol=1e-2)
+    answers.label[~answers.accepted] = -1
 
 
 def test_a_guard_from_a_dataset_takes_what_that_yielded():

@@ -1,14 +1,14 @@
 import pytest
 import torch
 from scipy import stats
+from synthetic import logits_and_labels
 
+import surefoot
 from surefoot.guard import drift
 
 
-def survey(values, reference):
-    return drift.survey(
-        {"confidence": values}, drift.baseline_of({"confidence": reference}, len(reference)), "accuracy"
-    )
+def changes(values, reference):
+    return drift.changes({"confidence": values}, drift.baseline_of({"confidence": reference}, len(reference)))
 
 
 @pytest.fixture
@@ -24,10 +24,15 @@ def test_the_gap_is_kolmogorov_and_smirnovs(draw):
 
 @pytest.mark.parametrize(("images", "calibration"), [(10, 30), (50, 600), (5000, 100)])
 def test_false_alarms_are_rare(draw, images, calibration):
-    assert sum(survey(draw(images), draw(calibration)).drifted for _ in range(200)) <= 2
+    assert sum(bool(changes(draw(images), draw(calibration))) for _ in range(200)) <= 2
 
 
-def test_drift_is_found_and_described(draw):
-    found = survey(draw(200, mean=0), draw(5000))
+@pytest.mark.parametrize("calibrator", ["temperature", "isotonic"])
+def test_drift_is_found_where_it_is_and_only_there(calibrator):
+    logits, labels = logits_and_labels(3000, classes=2)
+    # With labels by chance, each fold's calibrator is flat at a level of its own.
+    guard = surefoot.score(logits[:500], labels[-500:], methods=f"vanilla+{calibrator}").guard
+    assert guard.survey(guard(logits[500:])).drifted is False
+    found = guard.survey(guard.stream(logits[500:700] / 3))
     assert found.changes == ("confidence is lower",) and "drifted" in str(found)
-    assert survey(draw(9, mean=-9), draw(5000)).drifted is None
+    assert guard.survey(guard(logits[:9] / 100)).drifted is None

@@ -109,6 +109,8 @@ def test_a_guard_of_saved_boxes_agrees_with_its_exported_table(tmp_path):
     guard, raw = Guard.load(tmp_path / "run"), torch.linspace(0.99, 0.01, 50)
     answers = guard([{"boxes": torch.tensor([place] * 50), "scores": raw, "labels": [7] * 50}])
     assert set(answers.name) == {"dog"} and guard(saved).name[:2] == ["cat", "dog"]
+    with pytest.raises(InputError, match="number classes differently"):
+        guard(written(tmp_path / "text" / "a.txt", "3 0.9 0 0 10 10").parent)
     assert main(["export", str(tmp_path / "run"), "--json", str(tmp_path / "table.json")]) == 0
     table = json.loads((tmp_path / "table.json").read_text())
     dog, score = table["classes"][1], answers.score[0]

@@ -31,7 +31,7 @@ def deploy(bench: Workbench, safeguard: Safeguard, reading: Mapping[str, Any] | 
     """`reading` is what was settled about saved outputs."""
     name, pipeline, feed = stored_name(bench.task), safeguard.pipeline, safeguard.held_out
     serving = SERVINGS[name][1](bench.task, reading or {})
-    key = digest("drift", safeguard.method.key)
+    key = digest("drift baseline", safeguard.method.key)
     if (entry := bench.cache.get(key)) is None:
         bench.cache.put(key, entry := _calibration_data(bench, safeguard, serving))
     first, own = pipeline.predictors[0], feed.images.preprocess  # a Dataset's, if it prepared its images itself
@@ -71,7 +71,8 @@ def _calibration_data(bench: Workbench, safeguard: Safeguard, serving: Serving[A
         feed = feed.part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_LOGITS // max(1, values))))
     for fold, batch in feed.batches():
         pipeline = safeguard.method.pipelines[fold]
-        output = pipeline(batch, earlier_work(bench, feed, batch, [pipeline]))
-        signals.add(serving.signals(output, len(batch)))
+        shared = earlier_work(bench, feed, batch, [pipeline])
+        output = pipeline(batch, shared)
+        signals.add(drift.signals_of(serving, pipeline.uncalibrated(batch, shared), output, len(batch)))
         shapes[tuple((output.logits if batch.images is None else batch.images).shape[1:])] += len(batch)
     return Entry(drift.baseline_of(signals.joined(), feed.groups), [shape for shape, _ in shapes.most_common(2)])

@@ -44,7 +44,7 @@ def describe(options: ModelOptions, model: Model, module: nn.Module) -> Architec
     if listed := _LISTED.fullmatch(name):
         arguments = _harmless(arguments)
     kept = options.model_dump(include={"size", "small_images"})
-    hints = get_type_hints(model.wrap.func.__init__)  # type: ignore[misc]
+    hints = get_type_hints(model.wrap.func.__init__)
     return Architecture(
         title=re.sub(r"(?<=:)[/~.].*[/\\]|^[^:]*[/\\]", "", model.name.rstrip("/")),
         options=ModelOptions(name=name if listed else "", arguments=_plain(arguments), channels=channels, **kept),
@@ -89,7 +89,7 @@ def build(architecture: Architecture, serving: Serving[Any], given: Any, graph: 
 
 def model_of(architecture: Architecture, serving: Serving[Any], preprocess: Preprocess) -> Model:
     wrapper: Callable[..., nn.Module] = {each.__name__: each for each in serving.wrappers}[architecture.wrapper]
-    hints = get_type_hints(wrapper.__init__)  # type: ignore[misc]
+    hints = get_type_hints(wrapper.__init__)
     keywords = {
         key: TypeAdapter(hints[key]).validate_python(each) for key, each in architecture.wrapper_arguments.items()
     }

@@ -2,18 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from surefoot.core.pipeline import Output
+from surefoot.tasks.answers import Answers
+from surefoot.tasks.serving import Serving
+
 FEWEST_IMAGES = 10
 _LEVEL = 0.01  # of a false alarm, for all signals together
-# The calibration images went through the guard's cross-fitted twins, so a small gap is no sign of drift.
+# The calibration images' novelty comes from the gate's cross-fitted twins, so a small gap is no sign of drift.
 _ALLOWANCE = 0.05
 _QUANTILES = 1000
-_TITLES = {"weight": "the number of boxes", "least confidence": "the confidence of the least sure pixels"}
+
+
+def signals_of(serving: Serving[Any], uncalibrated: Output, output: Output, images: int) -> dict[str, Tensor]:
+    """Confidence is taken before calibration: each fold's calibrator differs a little, which would read as drift."""
+    return serving.signals(replace(uncalibrated, novelty=output.novelty), images)
 
 
 class Signals:
@@ -45,12 +54,12 @@ class Survey:
 
     images: int
     quality: str  # what is estimated
-    estimate: float  # NaN where there are no answers
+    estimate: float | None  # the mean calibrated confidence; None where there are no answers
     drifted: bool | None  # None where the images are too few to tell
     changes: tuple[str, ...] = ()  # as in "confidence is lower"
 
     def __str__(self) -> str:
-        estimate = "" if math.isnan(self.estimate) else f"Estimated {self.quality}: {self.estimate:.1%}. "
+        estimate = "" if self.estimate is None else f"Estimated {self.quality}: {self.estimate:.1%}. "
         if self.drifted is None:
             return f"{estimate}Drift cannot be judged on fewer than {FEWEST_IMAGES} images."
         if not self.drifted:
@@ -61,22 +70,28 @@ class Survey:
         )
 
 
-def survey(signals: Mapping[str, Tensor], baseline: Mapping[str, Tensor], quality: str) -> Survey:
-    """A two-sample Kolmogorov-Smirnov test of each signal, with Bonferroni's correction."""
-    confidence = signals["confidence"].double()
-    images, weights = len(confidence), signals.get("weight", torch.ones_like(confidence))
-    estimate = float((confidence * weights).sum() / weights.sum())
+def survey(answers: Iterable[Answers], baseline: Mapping[str, Tensor], quality: str) -> Survey:
+    signals, images, total, count = Signals(), 0, 0.0, 0
+    for part in answers:
+        signals.add(part.signals)
+        images += len(part)
+        for confidence in [part.confidence] if isinstance(part.confidence, Tensor) else part.confidence:
+            total, count = total + float(confidence.sum()), count + confidence.numel()
+    estimate = total / count if count else None
     if images < FEWEST_IMAGES:
         return Survey(images, quality, estimate, None)
-    names = sorted(signals.keys() & baseline.keys())
+    found = changes(signals.joined(), baseline)
+    return Survey(images, quality, estimate, bool(found), found)
+
+
+def changes(signals: Mapping[str, Tensor], baseline: Mapping[str, Tensor]) -> tuple[str, ...]:
+    """A two-sample Kolmogorov-Smirnov test of each signal, with Bonferroni's correction."""
+    names, images = sorted(signals.keys() & baseline.keys()), len(signals["confidence"])
     chance = math.sqrt(math.log(2 * len(names) / _LEVEL) / 2 * (1 / images + 1 / int(baseline["groups"])))
     gaps = {name: _gap(signals[name], baseline[name]) for name in names}
-    changes = tuple(
-        f"{_TITLES.get(name, name)} is {'lower' if gap > 0 else 'higher'}"
-        for name, gap in gaps.items()
-        if abs(gap) > chance + _ALLOWANCE
+    return tuple(
+        f"{name} is {'lower' if gap > 0 else 'higher'}" for name, gap in gaps.items() if abs(gap) > chance + _ALLOWANCE
     )
-    return Survey(images, quality, estimate, bool(changes), changes)
 
 
 def _gap(values: Tensor, reference: Tensor) -> float:

@@ -14,6 +14,7 @@ from surefoot.core.storage import check_replaceable, replacing
 from surefoot.core.user_code import blaming
 from surefoot.guard import graph
 from surefoot.guard.weights import probe_for
+from surefoot.methods.network import NetworkPredictor
 from surefoot.models.preprocess import input_size
 from surefoot.models.sources.onnx_file import open_session
 from surefoot.tasks.serving import Origin
@@ -38,9 +39,12 @@ def write_onnx(guard: "Guard", path: Path, size: Any, check: Any) -> None:
     check_replaceable(path, graph.MARK, "--onnx")
     shape = _input_shape(guard, size)
     samples = list(_samples(guard, shape, check))
+    steps = asdict(guard.preprocess)
+    inside = {name: steps.pop(name) for name in ("mean", "std")}
     notes = {
         "input": "floats, not normalised: " + ("a volume's own intensities" if len(shape) == 4 else "RGB in [0, 1]"),
-        "preprocess": json.dumps(asdict(guard.preprocess)),
+        "preprocess": json.dumps(steps),
+        "normalised_inside": json.dumps(inside),
         "classes": json.dumps(guard.classes),
         "method": guard.method,
         "promise": guard.promise,
@@ -64,6 +68,9 @@ def _check_exportable(guard: "Guard") -> None:
             f"The guard's method, {guard.method}, draws dropout masks for each image, which ONNX cannot repeat. "
             "Repeat the run with a guard that samples none: --set guard.method=vanilla+temperature."
         )
+    networks = [each.network for each in guard.pipeline.predictors if isinstance(each, NetworkPredictor)]
+    if isinstance(networks[0].module, torch.jit.ScriptModule):
+        raise InputError("A TorchScript module cannot be exported. Audit the PyTorch model that it was made from.")
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
 

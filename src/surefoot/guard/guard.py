@@ -6,7 +6,9 @@ from functools import cached_property
 from itertools import starmap
 from os import PathLike
 from pathlib import Path
+from threading import Lock
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -25,6 +27,9 @@ from surefoot.tasks.answers import Answers
 from surefoot.tasks.serving import Origin, Serving
 
 AnyPath = str | PathLike[str]
+
+# A network's features are caught by a hook, so the threads that share a guard take turns.
+_TURNS: "WeakKeyDictionary[Guard, Lock]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,10 +96,7 @@ class Guard:
 
     def survey(self, answers: Answers | Iterable[Answers]) -> drift.Survey:
         """Estimate the accuracy of these answers without labels, and test their images for drift."""
-        signals = drift.Signals()
-        for part in [answers] if isinstance(answers, Answers) else answers:
-            signals.add(part.signals)
-        return drift.survey(signals.joined(), self.baseline, self.serving.quality)
+        return drift.survey([answers] if isinstance(answers, Answers) else answers, self.baseline, self.serving.quality)
 
     def export(
         self, onnx: AnyPath | None = None, *, json: AnyPath | None = None, size: Any = None, check: Any = None
@@ -120,14 +122,16 @@ class Guard:
             raise InputError("This guard has a model, so it takes images. Leave kind out: it is for saved outputs.")
         return self.reader.images(images, normalised)
 
-    @torch.inference_mode()
-    @full_precision()
     def answer(self, batch: Batch, origins: Sequence[Origin]) -> Answers:
-        output = self._undecided(batch)
-        if output.logits.numel() and not output.logits.amax() < torch.inf:
-            raise InputError(f"The model gives NaN or infinity on one of {some(each.file for each in origins)}.")
+        shared: dict[Any, Any] = {}
+        with _TURNS.setdefault(self, Lock()), full_precision(), torch.inference_mode():
+            output = self._undecided(batch, shared)
+            if output.logits.numel() and not output.logits.amax() < torch.inf:
+                raise InputError(f"The model gives NaN or infinity on one of {some(each.file for each in origins)}.")
+            signals = drift.signals_of(self.serving, self._undecided.uncalibrated(batch, shared), output, len(batch))
         shown = () if batch.images is None else batch.images.shape[2:]
-        return self.serving.answers(output, self.pipeline.stages[-1], shown, origins)
+        with torch.no_grad():  # tensors from inference mode would refuse the caller's changes
+            return replace(self.serving.answers(output, self.pipeline.stages[-1], shown, origins), signals=signals)
 
     @cached_property
     def _undecided(self) -> Pipeline:

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, reading
-from surefoot.core.images import Batch, ImageSet, Preprocess
+from surefoot.core.images import Batch, Column, ImageSet, Preprocess
 from surefoot.core.seeds import image_seeds
+from surefoot.core.user_code import blaming
 from surefoot.data.decode import as_floats, prepare
 from surefoot.data.files import in_threads, paths_of
 from surefoot.data.logits import Kind
@@ -94,7 +95,10 @@ class Reader:
             pairs = enumerate(zip(paths_of(found, path), found.ids, strict=True))
             return [_Item(file, name, partial(found.images.__getitem__, row)) for row, (file, name) in pairs]
         if isinstance(source, Image.Image):
-            return [_Item(getattr(source, "filename", "") or str(position), None, partial(_upright, source))]
+            file = os.fsdecode(getattr(source, "filename", "") or str(position))
+            with blaming(f"The image {file} cannot be read"):
+                source.load()  # here, since two threads cannot load one image
+            return [_Item(file, None, partial(_upright, source))]
         if isinstance(source, Tensor | np.ndarray):
             return [_Item(str(position), None, each.cpu) for each in self._checked(source, normalised)]
         raise InputError(f"A guard takes tensors, PIL images or paths, or a list of them, not {type(source).__name__}.")
@@ -198,12 +202,12 @@ def _as_members(sets: Sequence[ImageSet], members: int, blank: Any) -> ImageSet:
     if (count := sum(len(each.outputs) for each in sets)) != members:
         raise InputError(f"The guard takes the outputs of {members} members, not {count}: {names}. Give them all.")
     ids = list(dict.fromkeys(name for each in sets for name in each.ids))
-    columns = []
+    columns: list[Column] = []
     for each in sets:
         if list(each.ids) == ids:
             columns += each.outputs
         elif blank is not None:
-            own = dict(zip(each.ids, each.outputs[0], strict=True))
+            own = {name: each.outputs[0][row] for row, name in enumerate(each.ids)}
             columns.append([own.get(name, blank) for name in ids])
         else:
             raise InputError(f"{names} differ in their images. An ensemble's members score the same images in order.")

@@ -51,7 +51,7 @@ class Digest:
         lines = [
             f"{self.rows - _SHOWN:,} more rows are not shown; --csv FILE holds them all." * (self.rows > _SHOWN),
             f"Accepted {accepted:,}. Referred {unsure:,} as unsure and {unfamiliar:,} as unfamiliar.",
-            self.guard.promise,
+            f"Guard: {self.guard.method}. {self.guard.promise}",
             str(self.survey) if self.survey and self.survey.images > 1 else "",
         ]
         return Group(table, "", *map(plain_text, filter(None, lines)))
@@ -59,7 +59,7 @@ class Digest:
 
 def _brief(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(value[:3]) + f" +{len(value) - 3}" * (len(value) > 3)
+        return ", ".join(value) if len(", ".join(value)) < 30 or len(value) == 1 else f"{len(value)} classes"
     return "" if value is None else f"{value:.{0 if abs(value) > 1 else 3}f}" if isinstance(value, float) else value
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -24,7 +24,8 @@ class Answers(ABC):
     confidence: Any  # calibrated
     accepted: Any
     unfamiliar: Any  # referred because the input is new to the model, rather than because it is unsure
-    signals: Mapping[str, Tensor]  # one number an image each, whose distribution shows drift
+    # One number an image each, whose distribution shows drift.
+    signals: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True)
 
     columns: ClassVar[tuple[str, ...]] = ("file", "label", "name", "confidence", "accepted", "reason")
 
@@ -59,6 +60,6 @@ class Answers(ABC):
         if len(parts) == 1:
             return first
         signals = {name: torch.cat([part.signals[name] for part in parts]) for name in first.signals}
-        names = [field.name for field in fields(first) if field.name not in ("classes", "signals")]
+        names = [each.name for each in fields(first) if each.name not in ("classes", "signals")]
         columns = {name: join([getattr(part, name) for part in parts]) for name in names}
         return type(first)(classes=first.classes, signals=signals, **columns)

@@ -70,7 +70,7 @@ class Serving(ABC, Generic[OwnTask]):
 
     @abstractmethod
     def signals(self, output: Output, images: int) -> dict[str, Tensor]:
-        """One number an image each. `confidence` is the expected share of right answers."""
+        """One number an image each, for the drift test."""
 
     @abstractmethod
     def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Answers:

@@ -117,4 +117,4 @@ class ClassifierServing(Serving[Classification]):
         found["probs"] = output.logits.softmax(1) if output.claimed is None else None
         on_cpu: dict[str, Any] = {name: None if each is None else each.cpu() for name, each in found.items()}
         files = [origin.file for origin in origins]
-        return Labels(self.task.classes, files, signals=self.signals(output, len(files)), **on_cpu)
+        return Labels(self.task.classes, files, **on_cpu)

@@ -54,7 +54,8 @@ class DetectionIntake(Intake):
             else:
                 joined = saved.unlabelled(files, self.options.ood_images, self._test)
         labels = saved.label_classes(files[0], self._test, named=bool(self.options.names))
-        return Saved(self.task(joined.images.classes or ()), joined.images, tuple(joined.notes), {"labels": labels})
+        numbering = {"labels": labels, "by_id": files[0].numbered_as_truth}
+        return Saved(self.task(joined.images.classes or ()), joined.images, tuple(joined.notes), numbering)
 
     @classmethod
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:

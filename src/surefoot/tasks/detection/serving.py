@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.core.errors import InputError, reading
+from surefoot.core.errors import InputError, reading, some
 from surefoot.core.images import Batch, ImageSet
 from surefoot.core.pipeline import Inapplicable, Output, Stage
 from surefoot.data.classes import numbered
@@ -21,7 +21,7 @@ from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.detection import answers as matched
 from surefoot.tasks.detection.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, read_boxes
 from surefoot.tasks.detection.boxes import Found, as_table
-from surefoot.tasks.detection.formats import coco, results
+from surefoot.tasks.detection.formats import results
 from surefoot.tasks.detection.formats.annotations import by_image
 from surefoot.tasks.detection.names import positions
 from surefoot.tasks.detection.sources import open_set
@@ -81,16 +81,21 @@ class DetectorServing(Serving[Detection]):
             file = results.read(path, "")
         if file.names is not None:
             known = dict(enumerate(positions(file.names, self.task.classes, str(path), set())))
+        elif file.numbered_as_truth != self.reading["by_id"]:
+            raise InputError(
+                f"{path} and the run's boxes are in formats that number classes differently. "
+                "Save these as those were, or with their class names."
+            )
         places = {name: position for position, name in enumerate(file.images)}
         return _boxes_set(path, file.images, by_image(file.table, file.owners, places, len(places), path, ""), known)
 
     def signals(self, output: Output, images: int) -> dict[str, Tensor]:
-        """Of the boxes that the run would count, whether or not the images are labelled. `weight` is their number."""
+        """Of the boxes that the run would count, whether or not the images are labelled."""
         found: matched.Answers = output.extras["boxes"]
         rows = found.reach(self.task.options.threshold)
         counts = found.images[rows].bincount(minlength=images).float()
         total = torch.zeros(images).index_add_(0, found.images[rows], output.logits[rows].softmax(1)[:, 1])
-        return {"confidence": total / counts.clamp(min=1), "weight": counts}
+        return {"confidence": total / counts.clamp(min=1), "the number of boxes": counts}
 
     def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Boxes:
         found, decision = output.extras["boxes"], decider.apply(output).decision
@@ -102,7 +107,7 @@ class DetectorServing(Serving[Detection]):
         columns = {name: [values[own] for own in each] for name, values in named.items()}
         boxes = [found.table[own, :4] * _stretch(shown, origin) for own, origin in zip(each, origins, strict=True)]
         files = [origin.file for origin in origins]
-        return Boxes(self.task.classes, files, signals=self.signals(output, len(files)), boxes=boxes, **columns)
+        return Boxes(self.task.classes, files, boxes=boxes, **columns)
 
     def calibration_table(self, stages: Sequence[Stage]) -> dict[str, Any]:
         """Within a class everything rises with the raw score, so a curve and two thresholds say it all."""
@@ -111,7 +116,8 @@ class DetectorServing(Serving[Detection]):
         for number, name in enumerate(self.task.classes):
             output = self._applied(stages, number, scores)
             assert output.decision is not None
-            entry = {"name": name, "labels": [int(label) for label, each in labels.items() if each == number]}
+            own = [int(label) for label, each in labels.items() if each == number]
+            entry: dict[str, Any] = {"name": name, "labels": own}
             entry |= {f"{word}_from": self._least(stages, number, flag) for word, flag in _THRESHOLDS.items()}
             curves = {"confidence": output.decision.confidence, "expected_iou": output.extras.get("grade")}
             classes.append(entry | {key: each.tolist() for key, each in curves.items() if each is not None})
@@ -146,7 +152,12 @@ class DetectorServing(Serving[Detection]):
 def _boxes_set(path: Path, ids: Sequence[str], tables: Sequence[Tensor], known: Mapping[int, int]) -> ImageSet:
     """Boxes of classes that the run did not judge are left out."""
     for table in tables:
-        table[:, 4] = coco.class_positions(table[:, 4], known, path, "the run's")
+        if unknown := [f"{label:g}" for label in table[:, 4].unique().tolist() if label not in known]:
+            raise InputError(
+                f"{path} has the class numbers {some(unknown)}, but the run's were {some(known)}. "
+                "Give boxes of the detector that it scored."
+            )
+        table[:, 4] = table.new_tensor([known[label] for label in table[:, 4].long().tolist()])
     return ImageSet(str(path), ids, None, None, (), outputs=([Found(table[table[:, 4] >= 0]) for table in tables],))
 
 

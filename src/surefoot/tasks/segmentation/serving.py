@@ -99,7 +99,7 @@ class SegmenterServing(Serving[Segmentation]):
         """Background would hide a change, so the least confident hundredth of the pixels is a signal too."""
         confidence = output.logits.log_softmax(1).amax(1).exp().flatten(1)
         lowest = confidence.topk(max(1, confidence.shape[1] // 100), largest=False, sorted=False).values
-        found = {"confidence": confidence, "least confidence": lowest, "novelty": output.novelty}
+        found = {"confidence": confidence, "the confidence of the least sure pixels": lowest, "novelty": output.novelty}
         return {name: values.reshape(images, -1).mean(1).cpu() for name, values in found.items() if values is not None}
 
     def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Masks:
@@ -107,7 +107,7 @@ class SegmenterServing(Serving[Segmentation]):
         each = [self._maps(output, index, size, decider) for index, size in enumerate(sizes)]
         maps = {name: join([one[name][None] for one in each]) for name in each[0]}
         files = [origin.file for origin in origins]
-        return Masks(self.task.classes, files, signals=self.signals(output, len(files)), **maps)
+        return Masks(self.task.classes, files, **maps)
 
     def _maps(self, output: Output, index: int, size: Sequence[int], decider: Stage) -> dict[str, Tensor]:
         """Logits are brought to the image's grid a band at a time, and decided there, as they are when judged."""

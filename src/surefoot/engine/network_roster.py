@@ -16,6 +16,7 @@ from surefoot.engine import dropout_search
 from surefoot.engine.networks import Training, seconds_per_image, train
 from surefoot.engine.roster import WHOLE, Entrant, Roster
 from surefoot.engine.sets import Sets
+from surefoot.engine.shifting import FAMILIES, part_to_shift
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.dropout import dropout_sites
 from surefoot.methods.heads.catalogue import HEADS
@@ -24,6 +25,7 @@ from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.methods.recipes import Lineage, Recipe
 from surefoot.methods.sampler import has_dropout
 from surefoot.methods.training import TrainingOptions
+from surefoot.posthoc.shift_aware import ShiftAware
 
 _USUAL = (
     "vanilla",
@@ -133,6 +135,8 @@ class NetworkRoster(Roster):
             total += images * rate(self.settings.dropout.passes if sampled else 1, inserted)
         if ("plain", 0, True) in runs and len(placements) > 1:
             total += len(self._search_feed) * sum(rate(dropout_search.SEARCH_PASSES, each) for each in placements)
+        for recipe in (recipe for recipe in recipes if recipe.calibrator == ShiftAware.name):
+            total += len(part_to_shift(self.held_out)) * len(FAMILIES) * self._size(recipe) * rate()
         trainings = {training for recipe in recipes for training in self._trainings(recipe)}
         epochs = sum(self._options(lineage).epochs for lineage, _ in trainings)
         return total + epochs * len(self.sets.train or ()) * rate() * _TRAINING_COST

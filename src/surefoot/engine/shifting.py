@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from surefoot.core.devices import sent
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline, Rows
 from surefoot.core.seeds import reseed
@@ -45,15 +46,14 @@ def with_shifted(bench: Workbench, held_out: Feed, versions: Sequence[Pipeline],
                 pieces.append(_slim(bench.task.rows(versions[fold](mixed), mixed), number))
                 advance(len(batch))
     columns = (name for name, column in vars(pieces[0]).items() if column is not None)
-    rows = Rows(**{name: torch.cat([vars(piece)[name] for piece in pieces]) for name in columns})
+    rows = Rows(**{name: torch.cat([vars(piece)[name] for piece in pieces]).cpu() for name in columns})
     # A model that normalises each image has no answer for a blank one, which is no fault of the user's images.
     return rows.select(rows.logits.amax(1).isfinite())
 
 
 def _slim(rows: Rows, family: int) -> Rows:
     features = None if rows.features is None else rows.features.mean(1, keepdim=True)
-    rows = replace(rows, member_logits=None, features=features, families=torch.full((len(rows),), family))
-    return replace(rows, **{name: column.cpu() for name, column in vars(rows).items() if column is not None})
+    return replace(rows, member_logits=None, features=features, families=torch.full((len(rows),), family))
 
 
 def _under_family(task: Task, batch: Batch, family: str, seeds: torch.Tensor) -> Batch:
@@ -62,7 +62,7 @@ def _under_family(task: Task, batch: Batch, family: str, seeds: torch.Tensor) ->
     choices, images = list(_choices(family)), torch.empty_like(batch.images)
     drawn = reseed(seeds, "fitting", family) % len(choices)
     for choice in drawn.unique().tolist():
-        places = (drawn == choice).nonzero()[:, 0].to(images.device)
+        places = sent((drawn == choice).nonzero()[:, 0], images.device)
         some = replace(batch, images=batch.images[places], seeds=batch.seeds[places], targets=None)
         changed = shifted(task, some, *choices[choice]).images
         assert changed is not None

@@ -9,13 +9,14 @@ from torch.nn import functional
 from surefoot.core.seeds import normal
 
 _RANK = 64
+_SHORTEST = 0.01  # a flat image has no direction, and its rounding errors must not be blown up into one
 _SHRINKAGE = 0.02  # of the covariance, towards a sphere
 _PRIOR_IMAGES = 2  # each class's centre is drawn towards that of all, as if by so many images
 
 
 def fit_prototypes(vectors: Tensor, labels: Tensor, classes: int) -> dict[str, Tensor]:
     """Linear discriminant analysis of (rows, width) vectors at length 1, along their main axes only."""
-    vectors = functional.normalize(vectors)
+    vectors = functional.normalize(vectors, eps=_SHORTEST)
     origin = vectors.mean(0)
     axes = _main_axes(vectors - origin)
     points = (vectors - origin) @ axes
@@ -38,7 +39,7 @@ def misfit(fitted: Mapping[str, Tensor], vectors: Tensor, answers: Tensor) -> tu
 
     `answers` and both results are (rows, 1), and the results are on logarithmic scales.
     """
-    points = functional.linear(functional.normalize(vectors), fitted["projection"], fitted["offset"])
+    points = functional.linear(functional.normalize(vectors, eps=_SHORTEST), fitted["projection"], fitted["offset"])
     nearness = functional.linear(points, fitted["centres"], fitted["lengths"])
     own, other = nearness.gather(1, answers), nearness.scatter(1, answers, -1e30).amax(1, keepdim=True)
     distance = (points.square().sum(1, keepdim=True) - own).clamp(min=1e-3)

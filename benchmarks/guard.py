@@ -12,15 +12,16 @@ from surefoot.models.lenet import LeNet5
 
 
 def compare(name: str, model: torch.nn.Module, shape: tuple[int, ...], images: int, calls: int) -> None:
-    """The weights are random, which changes no timing. Labels are the model's own answers, a fifth of them spoilt."""
-    pixels = torch.rand(images, *shape)
+    """Random weights, and a guard that is fitted on small random images: neither changes a timing."""
+    small = torch.randint(256, (images, shape[0], 28, 28), dtype=torch.uint8)
     with torch.inference_mode():
-        labels = torch.cat([model.eval()(part).argmax(1) for part in pixels.split(16)])
+        labels = model.eval()((small / 255 - 0.45) / 0.25).argmax(1)
     labels = labels.where(torch.rand(images) < 0.8, 0)
     with tempfile.TemporaryDirectory() as run:
-        options = {"methods": "vanilla+temperature", "shifts": "none", "mean": 0.45, "std": 0.25, "progress": False}
-        surefoot.audit(model, TensorDataset(pixels, labels), out=run, **options)
+        options = {"methods": "vanilla", "guard": "vanilla+shift-aware", "shifts": "none", "progress": False}
+        surefoot.audit(model, TensorDataset(small, labels), mean=0.45, std=0.25, out=run, **options)
         guard = surefoot.Guard.load(run, model=model, device="cpu")
+    pixels = torch.rand(64, *shape)
     for size in (1, 64):
         batch, repeats = pixels[:size], range(max(1, calls // size))
         normalised = (batch - 0.45) / 0.25
@@ -41,5 +42,5 @@ def compare(name: str, model: torch.nn.Module, shape: tuple[int, ...], images: i
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    compare("ResNet-18 at 224", timm.create_model("resnet18"), (3, 224, 224), images=64, calls=10)
-    compare("LeNet-5 at 28   ", LeNet5(), (1, 28, 28), images=2500, calls=640)
+    compare("ResNet-18 at 224", timm.create_model("resnet18"), (3, 224, 224), images=100, calls=10)
+    compare("LeNet-5 at 28   ", LeNet5(), (1, 28, 28), images=2000, calls=640)

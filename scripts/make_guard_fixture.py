@@ -16,10 +16,11 @@ from surefoot.guard.manifest import FORMAT
 DATA = Path(surefoot.__file__).parent / "demo_data"
 HOME = Path(__file__).parents[1] / "tests" / "guard" / "fixtures" / f"format-{FORMAT}"
 SETTINGS = {
-    "methods": "vanilla,vanilla+temperature",
+    "methods": "vanilla",
+    "guard.method": "vanilla+shift-aware",
     "shifts": "none",
     "data.train_limit": 500,
-    "training.epochs": 20,
+    "data.limit": 400,
     "guard.max_error": 0.2,
 }
 

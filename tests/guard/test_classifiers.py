@@ -235,6 +235,19 @@ def test_a_guard_of_saved_outputs_takes_new_ones(tmp_path):
             guard(given)
 
 
+def test_a_guard_of_an_ensembles_outputs_takes_every_members(tmp_path):
+    logits, labels = logits_and_labels(300, classes=3)
+    members = [logits + logits_and_labels(300, 3, seed=seed)[0] for seed in (1, 2)]
+    files = [tmp_path / "a.npy", tmp_path / "b.npy"]
+    for file, member in zip(files, members, strict=True):
+        np.save(file, member.numpy())
+    guard = surefoot.score(members, labels, guard="ensemble").guard
+    for given in (files, members, torch.stack(members)):
+        torch.testing.assert_close(guard(given).probs, torch.stack(members).softmax(2).mean(0))
+    with pytest.raises(InputError, match="2 members, not 1"):
+        guard(members[0][:2])
+
+
 def test_a_guard_of_top_classes_joins_them_by_name(tmp_path):
     logits, labels = logits_and_labels(300, classes=3)
     rows = zip(labels.tolist(), *(each.tolist() for each in logits.softmax(1).max(1)), strict=True)

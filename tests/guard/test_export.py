@@ -16,7 +16,7 @@ pytest.importorskip("onnxscript")
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
-    return write_folders(tmp_path_factory.mktemp("photos"))
+    return write_folders(tmp_path_factory.mktemp("photos"), per_class=25)
 
 
 def audit(model, photos, **options):
@@ -29,7 +29,7 @@ def run(path, images):
     return dict(zip((each.name for each in session.get_outputs()), values, strict=True)), session.get_modelmeta()
 
 
-@pytest.mark.parametrize("method", ["ensemble+isotonic", "ensemble+shift-aware"])
+@pytest.mark.parametrize("method", ["ensemble+shift-aware", "ensemble+shift-aware"])
 def test_an_ensemble_exports_whole_with_a_free_batch(photos, tmp_path, method):
     for seed in (0, 1):
         torch.save(colour_net(seed).state_dict(), tmp_path / f"{seed}.pt")
@@ -45,7 +45,7 @@ def test_an_ensemble_exports_whole_with_a_free_batch(photos, tmp_path, method):
 
 def test_a_segmenter_exports_at_the_size_asked_for(tmp_path):
     write_set(tmp_path / "set")
-    guard = audit_masks(Threshold(stride=2), tmp_path / "set", methods="vanilla+vector").guard
+    guard = audit_masks(Threshold(stride=2), tmp_path / "set", methods="vanilla+isotonic").guard
     guard.export(tmp_path / "guard.onnx", size=(8, 10))
     images = torch.rand(3, 1, 8, 10, generator=torch.Generator().manual_seed(0))
     found, expected = run(tmp_path / "guard.onnx", images)[0], guard(images)

@@ -1,11 +1,9 @@
 """Labels and class names, and joining the data's classes to the model's."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
@@ -15,8 +13,7 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
-
-MAX_CLASSES = 100_000
+from surefoot.data.limits import MAX_CLASSES
 
 _NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d*)?(?:e[+-]?\d+)?|nan", re.ASCII | re.IGNORECASE)
 
@@ -160,33 +157,3 @@ def _matches(names: Sequence[str], classes: Sequence[str], aliases: Sequence[Seq
 def _synonyms(name: str) -> list[str]:
     """The parts of a name such as "n01440764 tench, Tinca tinca"."""
     return [plain(part) for part in re.split(r",|(?<=^n\d{8})", name) if part.strip()]
-
-
-def read_class_names(path: str | Path) -> tuple[str, ...]:
-    """One name a line; or JSON: a list, a map between numbers and names, or a config that has `id2label`."""
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        is_json = Path(path).suffix.lower() == ".json" or text.lstrip().startswith(("{", '["'))
-        entries = _in_order(json.loads(text)) if is_json else [line for line in text.splitlines() if line.strip()]
-        names = tuple((", ".join(entry) if isinstance(entry, list) else str(entry)).strip() for entry in entries)
-    except (OSError, ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise InputError(
-            f"{path} cannot be read as class names ({error}). Give UTF-8 text with one name a line, or a JSON list."
-        ) from error
-    if not 0 < len(names) <= MAX_CLASSES:
-        raise InputError(f"{path} holds {len(names):,} class names. Give from 1 to {MAX_CLASSES:,}, one a line.")
-    return names
-
-
-def _in_order(entries: Any) -> list[Any]:
-    if isinstance(entries, list):
-        return entries
-    if not isinstance(entries, dict):
-        raise ValueError("it is neither a list nor a map")
-    if "id2label" in entries:
-        return _in_order(entries["id2label"])
-    to_numbers = all(isinstance(value, int) for value in entries.values())
-    names = {int(value if to_numbers else key): key if to_numbers else value for key, value in entries.items()}
-    if sorted(names) != list(range(len(entries))):
-        raise ValueError(f"its classes are not numbered from 0 to {len(entries) - 1}")
-    return [names[number] for number in range(len(names))]

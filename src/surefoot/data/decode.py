@@ -4,17 +4,17 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torch.nn import functional
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import Interpolation, Preprocess
-
-MAX_PIXELS = 170_000_000
+from surefoot.data.limits import MAX_ASPECT, MAX_PIXELS
 
 _WHITE = {"I": 65535, "F": 1}  # of Pillow's modes with more than 8 bits, by their first letter
 _LUMA = (19595, 38470, 7471)  # ITU-R 601 weights in 16-bit fixed point, as Pillow has them
@@ -43,6 +43,14 @@ def check_image(content: bytes, name: str) -> None:
     open_image(content, name)
 
 
+def upright_size(file: Path) -> tuple[int, int, bool]:
+    """The width and height that `open_image` gives, and whether the EXIF orientation swapped them."""
+    with _opened(file, str(file)) as image:
+        turned, size = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8), image.size
+    # For some formats Pillow has swapped the sides already, so only decoding tells.
+    return *(open_image(file, str(file)).size if turned else size), turned
+
+
 @contextmanager
 def _opened(source: Path | bytes, name: str) -> Iterator[Image.Image]:
     try:
@@ -51,6 +59,10 @@ def _opened(source: Path | bytes, name: str) -> Iterator[Image.Image]:
                 raise UnidentifiedImageError
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if max(image.size) > MAX_ASPECT * min(image.size):
+                raise ValueError(f"at {image.width}×{image.height}, one side is over {MAX_ASPECT:,} times the other")
+            if image.format == "TIFF" and _is_stack(image):
+                raise ValueError("it is a stack of pages; save a volume as NIfTI, or each page by itself")
             yield image
     except Image.DecompressionBombError:
         raise InputError(f"{name} has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles.") from None
@@ -58,6 +70,17 @@ def _opened(source: Path | bytes, name: str) -> Iterator[Image.Image]:
         raise InputError(f"{name} is not an image that can be read. Save it as PNG or JPEG, or remove it.") from None
     except Exception as error:  # Pillow's decoders raise almost anything on a damaged file
         raise InputError(f"{name} cannot be read ({error}). Replace or remove it.") from error
+
+
+def _is_stack(image: Any) -> bool:
+    """Further pages that are smaller are only previews of the first."""
+    if not image.is_animated:
+        return False
+    size = image.size
+    image.seek(1)
+    alike = image.size == size
+    image.seek(0)
+    return alike
 
 
 def prepare(image: Image.Image | Tensor, preprocess: Preprocess) -> Tensor:

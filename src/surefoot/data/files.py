@@ -22,8 +22,9 @@ Split = Literal["train", "val", "test"]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_READABLE = ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .jp2 .ppm .pgm .pbm .pnm .tga"
-_UNREADABLE = ".heic .heif .jxl .dcm"  # listed so that they are named in an error rather than passed over
+_READABLE = ".jpg .jpeg .jpe .jfif .mpo .png .apng .bmp .gif .tif .tiff .webp .avif .jp2 .j2k .ppm .pgm .pbm .pnm .tga"
+# Listed so that they are named in an error rather than passed over.
+_UNREADABLE = ".heic .heif .hif .jxl .dcm .dicom .exr"
 IMAGE_SUFFIXES = tuple(f"{_READABLE} {_UNREADABLE}".split())
 
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
@@ -44,6 +45,21 @@ def listing(folder: Path) -> tuple[list[str], list[str]]:
             if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER:
                 (folders if entry.is_dir() else files).append(entry.name)
     return sorted(folders), sorted(files)
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The first entry with one of these names, in any letter case."""
+    entries = {name.lower(): name for name in os.listdir(folder)} if folder.is_dir() else {}  # noqa: PTH208
+    return next((folder / entries[name.lower()] for name in names if name.lower() in entries), None)
+
+
+def files_in(folder: Path, suffix: str) -> list[Path]:
+    return [folder / name for name in listing(folder)[1] if name.lower().endswith(suffix)] if folder.is_dir() else []
+
+
+def composed(name: str) -> str:
+    """macOS stores an accent apart from its letter, and most other systems do not."""
+    return unicodedata.normalize("NFC", name)
 
 
 def find_images(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> list[str]:
@@ -99,6 +115,8 @@ def checked_digests(load: Callable[[Item], tuple[bytes, str]], items: Sequence[I
             return f"{error.filename} cannot be read ({error.strerror}). Check the path."
         except InputError as error:
             return str(error)
+        except ValueError as error:
+            return f"{item!r} is not a path ({error})."
         return content_digest(content)
 
     results = in_threads(examine, items)
@@ -115,7 +133,7 @@ def set_of_files(name: Path, root: Path, paths: Sequence[str]) -> ImageSet:
         file = root / path
         return file.read_bytes(), str(file)
 
-    ids = [unicodedata.normalize("NFC", path) for path in paths]  # macOS stores accents decomposed
+    ids, paths = list(map(composed, paths)), [_as_stored(root, path) for path in paths]
     return ImageSet(str(name), ids, Lazy(partial(_read, root.absolute()), paths), None, checked_digests(load, paths))
 
 
@@ -136,6 +154,12 @@ def paths_of(images: ImageSet, source: Path) -> list[str]:
         return [f"{source}#{name}" for name in images.ids]
     root = source.absolute()
     return [str(source / file.relative_to(root) if file.is_relative_to(root) else file) for file in files]
+
+
+def _as_stored(root: Path, path: str) -> str:
+    """A list of files and the disk may spell an accent differently."""
+    forms = () if path.isascii() else (path, composed(path), unicodedata.normalize("NFD", path))
+    return next((form for form in forms if (root / form).exists()), path)
 
 
 def _read(root: Path, path: str) -> Image.Image:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.core.errors import InputError, some, unknown_name
-from surefoot.data.classes import align_labels, numbered, parse_labels, plain
+from surefoot.data.classes import align_labels, numbered, plain
 from surefoot.data.columns import CLASS_NAMES, CONFIDENCE, Scores, find_labels, find_scores
 from surefoot.data.logits import Kind, to_logits
-from surefoot.data.table import GROUP, ID, PREDICTED, Table, read_table
-
-_IDS = (*ID, "ids", "files", "filenames", "paths")
+from surefoot.data.table import GROUP, PREDICTED, Table
+from surefoot.data.table_files import read_table
+from surefoot.data.truth import IDS, Labels, as_labels, read_truth
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,6 @@ class SavedOutputs:
         return len(self.ids)
 
 
-@dataclass(frozen=True)
-class _Labels:
-    numbers: Tensor
-    names: tuple[str, ...] | None
-    source: str
-
-
 def read_outputs(
     path: str | Path,
     truth: str | Path | None = None,
@@ -53,23 +46,23 @@ def read_outputs(
     `top1` says that a score beside a prediction is known to be its confidence.
     """
     table = read_table(Path(path))
-    ids, groups = _texts(table, _IDS, unique=True), _texts(table, GROUP)
+    ids, groups = table.optional_texts(IDS, unique=True), table.optional_texts(GROUP)
     labels = None
     if labelled and truth is not None:
-        labels, truth_groups = _read_truth(Path(truth), ids)
+        labels, truth_groups = read_truth(Path(truth), ids)
         groups = groups or truth_groups
     elif labelled:
         if not (found := find_labels(table)):
             raise InputError(
                 f"{path} has no labels among {some(table.columns, 10)}. Name them 'label', or pass them with --truth."
             )
-        labels = _parse(*found, table.name)
+        labels = as_labels(*found, table.name)
     scores = find_scores(table) or (None if top1 else _sigmoid_beside_prediction(table))
     if scores is None:
         outputs = _from_top1(table, labels, own_labels=labelled and truth is None)
     else:
         outputs = _from_scores(
-            replace(scores, classes=scores.classes or _texts(table, CLASS_NAMES)), labels, kind, path
+            replace(scores, classes=scores.classes or table.optional_texts(CLASS_NAMES)), labels, kind, path
         )
     for column, what in ((ids, "ids"), (groups, "groups")):
         _check_length(outputs, column, what, table.name)
@@ -80,7 +73,7 @@ def outputs_from_arrays(
     values: Any, labels: Any = None, kind: Kind | None = None, name: str = "outputs"
 ) -> SavedOutputs:
     """From arrays, tensors or lists in memory: (N,), (N, classes) or (members, N, classes)."""
-    parsed = None if labels is None else _parse(_array(labels, name), None, name)
+    parsed = None if labels is None else as_labels(_array(labels, name), None, name)
     return _from_scores(Scores(_array(values, name), []), parsed, kind, name)
 
 
@@ -95,53 +88,6 @@ def _array(values: Any, name: str) -> NDArray[Any]:
         raise InputError(f"{name} has rows of different lengths. Give every image a value for each class.") from error
 
 
-def _texts(table: Table, wanted: Sequence[str], unique: bool = False) -> list[str] | None:
-    column = table.find(wanted)
-    return table.texts(column, unique) if column and table.columns[column].ndim == 1 else None
-
-
-def _parse(labels: NDArray[Any], one_hot_names: list[str] | None, source: str) -> _Labels:
-    if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf":
-        single = ((labels == 1).sum(1) == 1) & ((labels != 0).sum(1) == 1)
-        if not single.all():
-            raise InputError(
-                f"{source}, row {single.argmin() + 1}: the label is not one-hot. Give each image one class."
-            )
-        named = one_hot_names and not all(name.isdecimal() for name in one_hot_names)
-        labels = np.array(one_hot_names)[labels.argmax(1)] if named else labels.argmax(1)
-    if labels.ndim == 0 or labels.size != len(labels):
-        raise InputError(f"{source} has labels of shape {labels.shape}. Give each image one class.")
-    return _Labels(*parse_labels(labels.ravel(), source), source)
-
-
-def _read_truth(path: Path, ids: list[str] | None) -> tuple[_Labels, list[str] | None]:
-    """Labels and groups, in the order of `ids` if both files have them."""
-    table = read_table(path)
-    others = [name for name in table.columns if name not in (table.find(_IDS), table.find(GROUP))]
-    found = find_labels(table)
-    if found is None and len(others) == 1:
-        found = table.columns[others[0]], None
-    if found is None:
-        raise InputError(f"{path} has no labels among {some(table.columns, 10)}. Name them 'label'.")
-    labels, own_ids, groups = _parse(*found, table.name), _texts(table, _IDS, unique=True), _texts(table, GROUP)
-    if not ids or not own_ids:
-        return labels, groups
-    if len({len(column) for column in (labels.numbers, own_ids, groups) if column is not None}) > 1:
-        raise InputError(f"{path} has columns of different lengths. Give each a value for every image.")
-    rows = _join(ids, own_ids, path)
-    return replace(labels, numbers=labels.numbers[rows]), groups and [groups[row] for row in rows]
-
-
-def _join(ids: list[str], truth_ids: list[str], path: Path) -> list[int]:
-    """By id as written or, where that is still unique, by file name without its folder and extension."""
-    for key in (str, lambda name: PurePosixPath(name.replace("\\", "/")).stem):
-        rows, wanted = {key(name): row for row, name in enumerate(truth_ids)}, [key(name) for name in ids]
-        if len(rows) == len(truth_ids) and len(rows.keys() & wanted) == len(ids):
-            return [rows[name] for name in wanted]
-    missing = sorted(set(ids) - set(truth_ids))
-    raise InputError(f"{path} has no label for {some(missing)}. Its ids look like {truth_ids[0]}; make them match.")
-
-
 def _check_length(outputs: SavedOutputs, column: Any, what: str, source: str) -> None:
     if column is not None and len(column) != len(outputs):
         raise InputError(
@@ -150,7 +96,7 @@ def _check_length(outputs: SavedOutputs, column: Any, what: str, source: str) ->
         )
 
 
-def _from_scores(scores: Scores, labels: _Labels | None, kind: Kind | None, name: str | Path) -> SavedOutputs:
+def _from_scores(scores: Scores, labels: Labels | None, kind: Kind | None, name: str | Path) -> SavedOutputs:
     if kind not in (None, "logits", "probabilities"):
         raise unknown_name("kind", str(kind), ["logits", "probabilities"])
     why = "that was stated" if kind else f"of the name {some(scores.columns[:1])}"
@@ -178,7 +124,7 @@ def _from_scores(scores: Scores, labels: _Labels | None, kind: Kind | None, name
     return replace(outputs, labels=numbers, classes=classes, notes=(note, *order))
 
 
-def _sigmoid_classes(positive: str, labels: _Labels | None) -> tuple[str, ...]:
+def _sigmoid_classes(positive: str, labels: Labels | None) -> tuple[str, ...]:
     """The two classes of a lone column such as prob_malignant."""
     if positive in ("0", "1"):
         return numbered(2)
@@ -191,7 +137,7 @@ def _sigmoid_beside_prediction(table: Table) -> Scores | None:
     predicted, column = table.find(PREDICTED), table.find(CONFIDENCE)
     if not predicted or not column or table.columns[column].shape != (len(table.columns[predicted]),):
         return None
-    claimed, values = _parse(table.columns[predicted], None, table.name), table.numbers(column).astype(float)
+    claimed, values = as_labels(table.columns[predicted], None, table.name), table.numbers(column).astype(float)
     if claimed.numbers.max() > 1 or values.min() >= 0.5:
         return None
     names = claimed.names or numbered(2)
@@ -202,7 +148,7 @@ def _sigmoid_beside_prediction(table: Table) -> Scores | None:
     return None
 
 
-def _from_top1(table: Table, labels: _Labels | None, own_labels: bool) -> SavedOutputs:
+def _from_top1(table: Table, labels: Labels | None, own_labels: bool) -> SavedOutputs:
     # Where the truth is elsewhere, a column named `label` beside a confidence is the prediction.
     predicted = table.find(PREDICTED if own_labels else (*PREDICTED, "label", "class"))
     confidence = table.find(CONFIDENCE)
@@ -212,7 +158,7 @@ def _from_top1(table: Table, labels: _Labels | None, own_labels: bool) -> SavedO
             "prob_cat, prob_dog, ...; or give the top class only, as pred_label and confidence."
         )
     logits, _ = to_logits(table.numbers(confidence), "probabilities", f"of the name {confidence}", table.name)
-    claimed = _parse(table.columns[predicted], None, table.name)
+    claimed = as_labels(table.columns[predicted], None, table.name)
     sides = [claimed] if labels is None else [claimed, labels]
     if len({side.names is None for side in sides}) > 1:
         raise InputError(

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from surefoot.core.images import Interpolation
 from surefoot.core.options import Options
-from surefoot.data.classes import read_class_names
+from surefoot.data.class_lists import read_class_names
 
 
 class ModelOptions(Options):

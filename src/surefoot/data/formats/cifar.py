@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
-from surefoot.data.classes import read_class_names, with_labels
+from surefoot.data.class_lists import read_class_names
+from surefoot.data.classes import with_labels
 from surefoot.data.files import Split, listing, set_of_pixels
 
 _BATCHES = {"train": r"(data_batch_\d|train)(\.bin)?", "test": r"(test_batch|test)(\.bin)?"}

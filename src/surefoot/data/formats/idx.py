@@ -13,10 +13,10 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
-from surefoot.data.classes import read_class_names, with_labels
+from surefoot.data.class_lists import read_class_names
+from surefoot.data.classes import with_labels
 from surefoot.data.files import Split, listing, of_split, set_of_pixels
-
-MAX_BYTES = 8 << 30
+from surefoot.data.limits import MAX_UNPACKED_BYTES
 
 _IMAGES = re.compile(r"(.*)images([-._])idx3([-._]ubyte)(\.gz)?", re.IGNORECASE)
 
@@ -50,11 +50,11 @@ def read_idx(path: Path, dimensions: int) -> Tensor:
             magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))
             if magic != 0x800 + dimensions:
                 raise ValueError(f"it is not a {dimensions}-dimensional array of bytes")
-            if not 0 < math.prod(shape) <= MAX_BYTES:
-                raise ValueError(f"it claims {math.prod(shape):,} bytes, and the limits are 1 and {MAX_BYTES:,}")
+            if not 0 < math.prod(shape) <= MAX_UNPACKED_BYTES:
+                raise ValueError(f"it claims {math.prod(shape):,} bytes, not 1 to {MAX_UNPACKED_BYTES:,}")
             values = np.empty(math.prod(shape), np.uint8)
             if file.readinto(values.data) != len(values) or file.read(1):
                 raise ValueError("its length is not what its header says")
-    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+    except (OSError, EOFError, ValueError, MemoryError, struct.error, zlib.error) as error:
         raise InputError(f"{path} cannot be read as IDX ({error}). Download or write it again.") from error
     return torch.from_numpy(values).view(shape)

@@ -7,8 +7,9 @@ from pathlib import Path
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import with_labels
-from surefoot.data.files import Split, is_image, listing, of_split, set_of_files
-from surefoot.data.table import GROUP, ID, LABEL, Table, read_table
+from surefoot.data.files import Split, child, is_image, listing, of_split, set_of_files
+from surefoot.data.table import GROUP, ID, LABEL, Table
+from surefoot.data.table_files import read_table
 
 _USUAL_NAMES = ("manifest.csv", "metadata.csv", "labels.csv")
 
@@ -16,13 +17,12 @@ _USUAL_NAMES = ("manifest.csv", "metadata.csv", "labels.csv")
 def recognises(path: Path) -> bool:
     if not path.is_dir():
         return path.suffix.lower() in (".csv", ".tsv", ".txt")
-    subfolders, files = listing(path)  # several subfolders are classes or splits, whatever lies beside them
-    return len(subfolders) <= 1 and any(name in files for name in _USUAL_NAMES)
+    # Several subfolders are classes or splits, whatever lies beside them.
+    return len(listing(path)[0]) <= 1 and child(path, *_USUAL_NAMES) is not None
 
 
 def read(path: Path, split: Split, labelled: bool) -> ImageSet:
-    if path.is_dir():
-        path = next(path / name for name in _USUAL_NAMES if (path / name).exists())
+    path = child(path, *_USUAL_NAMES) or path
     table = read_table(path)
     files = _file_column(table)
     paths = [posixpath.normpath(text.replace("\\", "/")) for text in table.texts(files, unique=True)]

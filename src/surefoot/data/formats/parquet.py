@@ -1,6 +1,5 @@
 """Parquet files with the images inside, as Hugging Face stores them. Only a few row groups are in memory at a time."""
 
-import json
 import threading
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from pydantic_core import from_json
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
@@ -116,7 +116,7 @@ def _image_column(schema: Any, file: Path) -> str:
 
 def _class_names(schema: Any, label: str) -> tuple[str, ...] | None:
     try:
-        names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][label]["names"]
+        names = from_json(schema.metadata[b"huggingface"])["info"]["features"][label]["names"]
         return tuple(str(name) for name in names)
     except (KeyError, TypeError, ValueError):
         return None

@@ -13,14 +13,16 @@ from torch import Tensor
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
-from surefoot.data.classes import MAX_CLASSES, numbered
-from surefoot.data.files import is_image
+from surefoot.data.classes import numbered
+from surefoot.data.files import composed, is_image
+from surefoot.data.limits import MAX_CLASSES
+from surefoot.tasks.annotated.image_files import find_files
 from surefoot.tasks.detection.boxes import Found
 from surefoot.tasks.detection.formats import coco
 from surefoot.tasks.detection.formats.annotations import Annotations, by_image
 from surefoot.tasks.detection.formats.results import SavedBoxes
 from surefoot.tasks.detection.names import aligned, classes_of, positions
-from surefoot.tasks.detection.sources import find_files, read_truth, sized
+from surefoot.tasks.detection.sources import read_truth, sized
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> J
     truth = read_truth(source, "test" if like is None else "val")
     sizes = {objects.size for objects in truth.objects}
     if any(((0, 0) if file.in_shares else (1, 1)) in sizes for file in files):  # only the images can convert the units
-        truth = replace(truth, objects=sized(truth, *find_files(truth, source)))
+        truth = replace(truth, objects=sized(truth, *find_files(truth.names, truth.folders, source)))
     # With no pixels to tell by, an image is known again by its name and its objects.
     marks = [digest(image, each.table[:, :4]).encode() for image, each in zip(truth.names, truth.objects, strict=True)]
     images = ImageSet(name, truth.names, None, list(truth.objects), marks, truth.classes)
@@ -47,6 +49,10 @@ def labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> J
     classes = truth.classes or files[0].names or numbered(max(len(classes_of(images)), min(highest + 1, MAX_CLASSES)))
     images = aligned(images, classes if like is None else like.images.classes or ())
     notes = [f"{file.path} was read as {file.layout}." for file in files]
+    if truth.class_ids and not truth.image_ids and files[0].numbered_as_truth and files[0].names is None:  # YOLO's
+        first = min(like.truth.class_ids, default=0) if like else _first_category(files, len(truth.class_ids))
+        truth = replace(truth, class_ids={first + number: number for number in truth.class_ids})
+        notes += [f"{name} numbers its categories from 1, as Ultralytics does."] * first
     numbers = torch.tensor([*positions(classes, images.classes or (), name, set()), -1], dtype=torch.float64)
     outputs = []
     for file in files:
@@ -80,6 +86,17 @@ def label_classes(file: SavedBoxes, joined: Joined, named: bool) -> dict[str, in
     numbers = positions(own, classes, str(file.path), set())
     places = truth.class_ids.items() if file.numbered_as_truth and truth.class_ids else enumerate(range(len(own)))
     return {str(label): numbers[place] for label, place in places}
+
+
+def _first_category(files: Sequence[SavedBoxes], classes: int) -> int:
+    """YOLO's labels count classes from 0, but the COCO results that Ultralytics writes for them count from 1."""
+    used = set(torch.cat([file.table[:, 4] for file in files]).tolist())
+    if used and not used & {0, classes} and max(used) < classes:
+        raise InputError(
+            f"{files[0].path} has no box of category 0 or {classes}, so it is unclear whether it counts from 0 or 1. "
+            "Give a name for each number from 0 on, one a line (any will do for an unused 0): --set task.names=FILE."
+        )
+    return int(classes in used and 0 not in used)
 
 
 def _classified(file: SavedBoxes, truth: Annotations, classes: tuple[str, ...], notes: list[str]) -> Tensor:
@@ -127,4 +144,5 @@ def _placed(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) ->
 
 
 def _stem(name: str) -> str:
-    return PurePosixPath(name).stem if is_image(name) or name.endswith(".txt") else name
+    path = PurePosixPath(composed(name).replace("\\", "/"))
+    return path.stem if is_image(name) or name.lower().endswith(".txt") else composed(name)

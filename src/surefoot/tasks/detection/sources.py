@@ -1,7 +1,5 @@
 """From a path or a Dataset to images with their objects."""
 
-import os
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,12 +8,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from PIL import ExifTags, Image
 
-from surefoot.core.errors import InputError, some
+from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
-from surefoot.data.files import Split, find_images, in_threads, listing, of_split, set_of_files, split_named_in
+from surefoot.data.decode import upright_size
+from surefoot.data.files import Split, in_threads, listing, of_split, set_of_files, split_named_in
 from surefoot.data.sources import open_images
+from surefoot.tasks.annotated.image_files import find_files
 from surefoot.tasks.detection.boxes import Objects
 from surefoot.tasks.detection.formats import coco, dataset, voc, yolo
 from surefoot.tasks.detection.formats.annotations import Annotations
@@ -69,36 +68,18 @@ def open_set(source: Any, split: Split, labelled: bool) -> ImageSet:
     if isinstance(source, Mapping):
         return _joined({name: open_set(part, split, labelled) for name, part in source.items()})
     if not labelled:
+        listed = None
         with suppress(InputError):  # annotations, if there are any, say which images make up the split
             if isinstance(source, str | PathLike):
-                return set_of_files(Path(source), *find_files(read_truth(source, split), source))
-        return open_images(source, split, labelled=False)
+                truth = read_truth(source, split)
+                listed = find_files(truth.names, truth.folders, source)
+        return set_of_files(Path(source), *listed) if listed else open_images(source, split, labelled=False)
     if not isinstance(source, str | PathLike):
         return dataset.read(source)
     truth = read_truth(source, split)
-    root, files = find_files(truth, source)
+    root, files = find_files(truth.names, truth.folders, source)
     images = set_of_files(Path(source), root, files)
     return replace(images, targets=sized(truth, root, files), classes=truth.classes)
-
-
-def find_files(truth: Annotations, source: Any) -> tuple[Path, list[str]]:
-    """A folder, and in it the file of each annotated image: by its path, or else by its name without the suffix."""
-    fewest = list(truth.names)
-    for folder in filter(Path.is_dir, truth.folders):
-        if all((folder / name).is_file() for name in truth.names):
-            return folder, list(truth.names)
-        known = defaultdict(list)
-        for file in find_images(folder):
-            for key in {file, os.path.splitext(file)[0], Path(file).name, Path(file).stem}:  # noqa: PTH122
-                known[key].append(file)
-        matches = [known.get(name) or known.get(Path(name).name, []) for name in truth.names]
-        if not (missing := [name for name, found in zip(truth.names, matches, strict=True) if len(found) != 1]):
-            return folder, [found[0] for found in matches]
-        fewest = min(fewest, missing, key=len)
-    raise InputError(
-        f"{source} annotates images that are missing from {some(truth.folders, 3)}, or are there twice: "
-        f"{some(fewest)}. Put each there once."
-    )
 
 
 def sized(truth: Annotations, root: Path, files: Sequence[str]) -> list[Objects]:
@@ -106,9 +87,7 @@ def sized(truth: Annotations, root: Path, files: Sequence[str]) -> list[Objects]
 
     def fitted(pair: tuple[str, Objects]) -> Objects:
         file, objects = root / pair[0], pair[1]
-        with Image.open(file) as image:
-            turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-            width, height = image.size[::-1] if turned else image.size
+        width, height, turned = upright_size(file)
         if objects.size == (1, 1):
             return Objects(objects.table * torch.tensor([width, height, width, height, 1, 1]), (width, height))
         if 0 not in objects.size and objects.size != (width, height):

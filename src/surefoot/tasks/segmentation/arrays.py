@@ -1,8 +1,6 @@
 """One image's saved outputs: an .npz file with `logits` or `probabilities`, class axis first."""
 
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,10 +12,10 @@ from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
+from surefoot.data.archives import opened_npz
 from surefoot.data.logits import Kind
 from surefoot.tasks.tensors import as_logits
 
-MOST_VALUES = 1 << 32
 _KINDS: dict[str, Kind] = {"logits": "logits", "logit": "logits"}
 _KINDS |= dict.fromkeys(("probabilities", "probability", "probs", "softmax"), "probabilities")
 _READ_HEADER = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
@@ -34,7 +32,7 @@ class SavedArray:
     @classmethod
     def found_in(cls, path: Path, kind: Kind | None) -> Self:
         """From the header alone."""
-        with _opened(path) as archive:
+        with opened_npz(path) as archive:
             names = {name: name.removesuffix(".npy").lower() for name in archive.namelist()}
             known = sorted((name for name in names if names[name] in _KINDS), key=lambda name: _KINDS[names[name]])
             if not known and not (kind and len(names) == 1):
@@ -45,10 +43,12 @@ class SavedArray:
             entry = (known or list(names))[0]
             with archive.open(entry) as file:
                 shape, _, dtype = _READ_HEADER[npy.read_magic(file)](file)
+            if not dtype.hasobject and math.prod(shape) * dtype.itemsize > archive.getinfo(entry).file_size:
+                raise ValueError("it is shorter than its header says")
             checksum = digest(archive.getinfo(entry).CRC, shape)
-        if dtype.kind not in "biuf" or not 2 <= len(shape) <= 5 or not 0 < np.prod(shape, dtype=float) <= MOST_VALUES:
+        if dtype.kind not in "biuf" or not 2 <= len(shape) <= 5 or min(shape) < 1:
             raise InputError(
-                f"{path} holds {dtype} values of shape {list(shape)}. Give up to {MOST_VALUES:,} numbers, "
+                f"{path} holds {dtype} values of shape {list(shape)}. Give numbers, "
                 "as (classes, height, width) or (classes, z, y, x)."
             )
         return cls(path, entry, kind or _KINDS[names[entry]], shape, checksum)
@@ -64,7 +64,7 @@ class SavedArray:
 
     def logits(self, dimensions: int, axes: str = "zyx") -> Tensor:
         """(classes, *spatial). `axes` is the order in which a volume was saved."""
-        with _opened(self.path) as archive, archive.open(self.entry) as file:
+        with opened_npz(self.path) as archive, archive.open(self.entry) as file:
             stored = npy.read_array(file, allow_pickle=False)
         precise = np.float64 if stored.dtype.itemsize > 4 else np.float32
         values = torch.from_numpy(np.require(stored, precise, "W")).reshape(self.shaped(dimensions))
@@ -83,14 +83,3 @@ def _unsaturated(probs: Tensor, precision: np.finfo[Any]) -> Tensor:
     if len(probs) == 1:
         probs = torch.cat([(1 - probs).masked_fill_(probs == 1, float(precision.epsneg) / 2), probs])
     return probs.masked_fill(probs == 0, float(precision.smallest_subnormal) / 2)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except InputError:
-        raise
-    except Exception as error:  # zipfile, zlib and numpy each fail in their own ways
-        raise InputError(f"{path} cannot be read as .npz ({error}). Save it again with numpy.savez.") from error

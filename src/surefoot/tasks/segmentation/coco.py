@@ -1,8 +1,7 @@
 """Masks drawn from the polygons and run-length codes in a COCO annotation file."""
 
-import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,14 +12,16 @@ from numpy.typing import NDArray
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.core.user_code import blaming
-from surefoot.data.decode import MAX_PIXELS
-from surefoot.data.files import Split, of_split, set_of_files
+from surefoot.data.files import set_of_files
+from surefoot.data.limits import MAX_PIXELS
+from surefoot.tasks.annotated import coco
+from surefoot.tasks.annotated.image_files import find_files
 from surefoot.tasks.segmentation.layouts import stem
 from surefoot.tasks.segmentation.masks import with_masks
 from surefoot.tasks.segmentation.names import Legend
 from surefoot.tasks.segmentation.pixels import VOID
 
-_USUAL_PLACES = ("annotations/instances*.json", "instances*.json", "*.coco.json", "*/*.coco.json", "annotations.json")
+_FARTHEST = 10  # that a corner may lie, in sides of its image
 
 
 @dataclass(frozen=True)
@@ -49,73 +50,70 @@ class CocoMask:
 
     def _code(self, codes: Any, shape: Any) -> Any:
         if isinstance(shape, list):
+            # Drawing takes time and memory for the whole outline, inside the image or not.
+            if not all(abs(value) <= _FARTHEST * max(self.size) for polygon in shape for value in polygon):
+                raise ValueError("a corner lies far outside the image")
             return codes.merge(codes.frPyObjects(shape, *self.size))
         if tuple(shape["size"]) != self.size:
             raise ValueError(f"it is {shape['size']}, in an image of {list(self.size)}")
         return codes.frPyObjects([shape], *self.size)[0] if isinstance(shape["counts"], list) else shape
 
 
-def find_annotations(path: Path, split: Split) -> Path | None:
-    if path.is_file() or _beside(path).is_file():
-        return next(iter(_annotation_files(path)), None)
-    names = of_split(path, [str(file.relative_to(path)) for file in _annotation_files(path)], split)
-    if len(names) > 1:
-        raise InputError(f"{path} holds several sets of annotations: {some(names)}. Give the file of one of them.")
-    return path / names[0] if names else None
-
-
 def has_segmentations(path: Path) -> bool:
-    """Without parsing what may be a large file, or none of COCO's."""
-    return any(re.search(rb'"segmentation"\s*:', file.read_bytes()) for file in reversed(_annotation_files(path)))
-
-
-def _annotation_files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path] if path.suffix.lower() == ".json" else []
-    if _beside(path).is_file():
-        return [_beside(path)]
-    return next(filter(None, (sorted(path.glob(pattern)) for pattern in _USUAL_PLACES)), [])
-
-
-def _beside(images: Path) -> Path:
-    return images.absolute().parent / f"annotations/instances_{images.absolute().name}.json"
+    """Without parsing what may be a large file."""
+    try:
+        file = coco.locate(path, "test")
+    except InputError:  # about which of several to take
+        return True
+    return file is not None and re.search(rb'"segmentation"\s*:', file.read_bytes()) is not None
 
 
 def read_masks(annotations: Path) -> tuple[dict[str, CocoMask], Legend]:
     """By each image's file name. Class 0 is the background, and the categories follow in the order of their ids."""
-    with blaming(f"{annotations} cannot be read as COCO annotations"):
-        content = json.loads(annotations.read_bytes())
-        names = dict(sorted((int(category["id"]), str(category["name"])) for category in content["categories"]))
-        numbers = {category: number for number, category in enumerate(names, 1)}
-        shapes, boxes = defaultdict(list), defaultdict(list)
-        for entry in content["annotations"]:
-            shape = entry.get("segmentation") or []
-            if shape := [polygon for polygon in shape if len(polygon) >= 6] if isinstance(shape, list) else shape:
-                shapes[entry["image_id"]].append((numbers[entry["category_id"]], shape))
-            elif entry.get("bbox"):
-                boxes[entry["image_id"]].append(entry["bbox"])
-        masks = {}
-        for image in content["images"]:
-            name, size = str(image["file_name"]), (int(image["height"]), int(image["width"]))
-            if not (min(size) > 0 and size[0] * size[1] <= MAX_PIXELS):
-                raise ValueError(f"{name} is said to be {size[1]}×{size[0]}")
-            objects = tuple(shapes[image["id"]]), tuple(boxes[image["id"]])
-            masks[name] = CocoMask(f"{annotations}, image {name},", size, *objects)
-    if not any(mask.shapes for mask in masks.values()):
-        raise InputError(f"{annotations} has no segmentations, only boxes or nothing. Give annotations that have them.")
-    return masks, Legend(("background", *names.values()), ids=(0, *names))
+    return _masks(coco.read(annotations), annotations)
 
 
 def read(name: Path, annotations: Path) -> tuple[ImageSet, list[Path], list[tuple[int, ...]]]:
     """With each image's file, and the size that the annotations give it."""
-    masks, legend = read_masks(annotations)
-    here, split, first = annotations.absolute().parent, annotations.stem.rpartition("_")[2], next(iter(masks))
-    places = [root / inner for root in (here, here.parent) for inner in (split, f"images/{split}", "images", "")]
-    if (folder := next((place for place in places if (place / first).is_file()), None)) is None:
-        raise InputError(f"{annotations} names the image {first}, which is not in {here.parent / split} or beside it.")
-    images, sizes = with_masks(set_of_files(name, folder, list(masks)), list(masks.values()), legend)
-    return replace(images, ids=[stem(name) for name in masks]), [folder / file for file in masks], sizes
+    content = coco.read(annotations)
+    masks, legend = _masks(content, annotations)
+    folder, files = find_files(content.names, content.folders, annotations)
+    images, sizes = with_masks(set_of_files(name, folder, files), list(masks.values()), legend)
+    return replace(images, ids=[stem(name) for name in masks]), [folder / file for file in files], sizes
 
 
 def by_case(masks: dict[str, CocoMask]) -> dict[str, CocoMask]:
-    return {stem(Path(name).name): mask for name, mask in masks.items()}
+    """By the file's name alone, where that tells the image."""
+    cases = [stem(Path(name).name) for name in masks]
+    uses = Counter(cases)
+    return {case: mask for case, mask in zip(cases, masks.values(), strict=True) if uses[case] == 1}
+
+
+def _masks(content: coco.CocoFile, file: Path) -> tuple[dict[str, CocoMask], Legend]:
+    numbers = {category: number for number, category in enumerate(content.categories, 1)}
+    if len(numbers) > np.iinfo(np.int16).max:
+        raise InputError(f"{file} has {len(numbers):,} categories, more than a mask can hold. List only those used.")
+    shapes, boxes = defaultdict(list), defaultdict(list)
+    with blaming(f"{file} has an annotation that cannot be read. Each needs an image_id and a listed category_id"):
+        for entry in content.entries:
+            shape, image = entry.get("segmentation") or [], coco.image_key(entry["image_id"])
+            if shape := _polygons(shape) if isinstance(shape, list) else shape:
+                shapes[image].append((numbers[int(entry["category_id"])], shape))
+            elif entry.get("bbox"):
+                boxes[image].append([float(value) for value in entry["bbox"]])
+    if not shapes:
+        raise InputError(f"{file} has no segmentations, only boxes or nothing. Give annotations that have them.")
+    if strays := sorted(shapes.keys() - set(content.ids)):
+        raise InputError(f"{file} annotates images that it does not list: {some(strays)}. List or remove them.")
+    masks = {}
+    for image, name, (width, height) in zip(content.ids, content.names, content.sizes, strict=True):
+        if not (width >= 1 and height >= 1 and width * height <= MAX_PIXELS):
+            raise InputError(f"{file} has {name} as {width:g}×{height:g}. State from 1 to {MAX_PIXELS:,} pixels.")
+        size = int(height), int(width)
+        masks[name] = CocoMask(f"{file}, image {name},", size, tuple(shapes[image]), tuple(boxes[image]))
+    return masks, Legend(("background", *content.categories.values()), ids=(0, *content.categories))
+
+
+def _polygons(listed: list[Any]) -> list[list[float]]:
+    """Those with three corners or more, since the others have no inside."""
+    return [list(map(float, polygon)) for polygon in listed if len(polygon) >= 6]

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.core.errors import InputError, some
+from surefoot.data.limits import MAX_MASK_CLASSES
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID
 
-MOST_CLASSES = 1024
 _WHITE, _COLOURED = 255, 1 << 24
 _STATE = "State what stands for each class, in order, as in --set 'task.values=[0,128,255]', and any void as task.void."
 
@@ -68,7 +68,7 @@ def count_classes(found: Mapping[int, str], options: SegmentationOptions) -> int
         values = {table.get(value, value) for value in values}
     values -= {_WHITE} if options.void is None else set()
     count = max(values, default=0) + 1 - options.first
-    if count > min(MOST_CLASSES, 2 * len(values) + 20):
+    if count > min(MAX_MASK_CLASSES, 2 * len(values) + 20):
         held = some(map(_spelt, sorted(found)), 12)
         raise InputError(f"The masks, such as {found[max(found)]}, hold {held}: not class numbers. {_STATE}")
     return max(2, count)

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from unicodedata import normalize
 
 from surefoot.core.errors import InputError, some
-from surefoot.data.files import Split, is_image, listing, of_split, split_named_in
+from surefoot.data.files import Split, composed, is_image, listing, of_split, split_named_in
+from surefoot.tasks.annotated.split_lists import find_list
 from surefoot.tasks.segmentation.nifti import is_nifti
 
 _IMAGES = re.compile(r"(?:jpeg|png)?(?:images?|imgs?)|volumes|scans", re.IGNORECASE)
@@ -29,7 +29,8 @@ def find_folders(path: Path, split: Split, masks: str = "") -> Folders | None:
     """`path` is the set's folder, that of its images, or one of VOC's lists. `masks` names the masks' folder."""
     if path.is_file():
         root = path.absolute().parent.parent.parent
-        found = _beside(root / "JPEGImages", masks or _voc_masks(path.parent.name)) if path.suffix == ".txt" else None
+        is_list = path.suffix.lower() == ".txt"
+        found = _beside(root / "JPEGImages", masks or _voc_masks(path.parent.name)) if is_list else None
         return found and Folders(found.images, found.masks, path)
     if not path.is_dir():
         return None
@@ -65,12 +66,12 @@ def cases_in(folder: Path, prefix: str = "") -> dict[str, Path]:
             )
     for name in folders:
         if (folder / name).resolve() not in (folder.resolve(), *folder.resolve().parents):
-            cases |= cases_in(folder / name, f"{prefix}{name}/")
+            cases |= cases_in(folder / name, f"{prefix}{composed(name)}/")
     return cases
 
 
 def stem(name: str) -> str:
-    return normalize("NFC", re.sub(r"(\.nii)?\.[^./]+$", "", name, flags=re.IGNORECASE))
+    return composed(re.sub(r"(\.nii)?\.[^./]+$", "", name, flags=re.IGNORECASE))
 
 
 def with_channels(images: dict[str, Path]) -> dict[str, tuple[Path, ...]]:
@@ -97,11 +98,6 @@ def masks_for(cases: Iterable[str], folder: Path) -> dict[str, Path]:
         if len(paths) > 1:
             raise InputError(f"{some(paths)} could each be the mask of {case}. Keep one, or give it the image's name.")
     return {case: paths[0] for case, paths in found.items() if paths}
-
-
-def listed_cases(path: Path) -> list[str]:
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    return list(dict.fromkeys(Path(line.split()[0]).stem for line in lines if line.strip()))
 
 
 def _untagged(name: str) -> str:
@@ -157,12 +153,6 @@ def _voc_masks(lists: str) -> str:
 
 
 def _with_list(found: Folders, split: Split) -> Folders:
-    lists = found.images.parent / "ImageSets" / found.masks.name.replace("Class", "")
-    names = [name for name in listing(lists)[1] if name.endswith(".txt")] if lists.is_dir() else []
-    # VOC publishes no masks for its test list.
-    names = [name for name in names if split_named_in(name) != "test" or _has_mask(lists / name, found.masks)]
-    return Folders(found.images, found.masks, lists / of_split(lists, names, split)[0] if names else None)
-
-
-def _has_mask(listed: Path, masks: Path) -> bool:
-    return any((masks / f"{case}.png").exists() for case in listed_cases(listed)[:1])
+    kind = found.masks.name.replace("Class", "")
+    masks = {stem(name) for name in listing(found.masks)[1]}
+    return Folders(found.images, found.masks, find_list(found.images.parent, kind, split, masks))

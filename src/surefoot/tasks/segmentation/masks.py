@@ -16,7 +16,8 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import open_image
 from surefoot.data.files import content_digest, in_threads
-from surefoot.tasks.segmentation.encoding import MOST_CLASSES, colour_codes
+from surefoot.data.limits import MAX_MASK_CLASSES
+from surefoot.tasks.segmentation.encoding import colour_codes
 from surefoot.tasks.segmentation.names import Legend
 from surefoot.tasks.segmentation.nifti import is_nifti, read_voxels
 
@@ -126,6 +127,6 @@ def _census(mask: Mask) -> tuple[list[int], tuple[int, ...], bytes]:
     values = np.ascontiguousarray(mask.values())
     flat = values.ravel()
     held = np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[:1]))  # masks are mostly long runs
-    if len(held) > MOST_CLASSES:
+    if len(held) > MAX_MASK_CLASSES:
         raise InputError(f"{mask} holds {len(held):,} different values. Is it an image, and not a mask?")
     return held.tolist(), values.shape, content_digest(values.data)

@@ -1,12 +1,14 @@
 """Class names that come with a set of masks."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from surefoot.core.errors import InputError
-from surefoot.data.classes import plain, read_class_names
-from surefoot.data.files import split_named_in
+from surefoot.core.user_code import blaming
+from surefoot.data.class_lists import listed_names, read_class_names
+from surefoot.data.classes import plain
+from surefoot.data.documents import read_json
+from surefoot.data.files import child, split_named_in
 from surefoot.tasks.synonyms import BACKGROUND_NAMES
 
 VOC_CLASSES = (
@@ -33,9 +35,9 @@ def find_legend(folder: Path) -> Legend:
     for place in (folder, *folder.parents[:2]):
         if (place / "dataset.json").is_file() and (legend := _from_dataset_json(place / "dataset.json")).classes:
             return legend
-        for name in ("classes.txt", "class_names.txt"):
-            if (place / name).is_file() and (place != folder.parent.parent or _is_split(folder)):
-                return Legend(read_class_names(place / name))
+        is_near = place != folder.parent.parent or _is_split(folder)
+        if is_near and (file := child(place, "classes.txt", "class_names.txt")):
+            return Legend(read_class_names(file))
     is_voc = folder.name.startswith("SegmentationClass") and folder.parent.name.upper().startswith("VOC20")
     return Legend(VOC_CLASSES if is_voc else None)
 
@@ -46,16 +48,13 @@ def _is_split(folder: Path) -> bool:
 
 def _from_dataset_json(path: Path) -> Legend:
     """nnU-Net maps names to values; the Decathlon, values to names."""
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-        labels = dict(content.get("labels", {})) if isinstance(content, dict) else {}
-        if any(isinstance(value, list) and len(value) > 1 for value in labels.values()):
-            raise ValueError("its labels are regions that overlap, and each pixel must have one class")
-        ignored = labels.pop("ignore", None)
-        pairs = labels.items() if all(key.isdecimal() for key in labels) else map(reversed, labels.items())
-        names = {int(value[0] if isinstance(value, list) else value): str(name) for value, name in pairs}
-        if sorted(names) != list(range(len(names))):
-            raise ValueError(f"its labels are not numbered from 0 to {len(names) - 1}")
-        return Legend(tuple(names[value] for value in sorted(names)) or None, None if ignored is None else int(ignored))
-    except (OSError, ValueError, TypeError, IndexError, RecursionError) as error:
-        raise InputError(f"{path} cannot be used: {error}.") from error
+    content = read_json(path)
+    labels = content.get("labels") if isinstance(content, dict) else None
+    if not labels or not isinstance(labels, dict):
+        return Legend()
+    if any(isinstance(value, list) and len(value) != 1 for value in labels.values()):
+        raise InputError(f"{path} cannot be used: its labels are regions that overlap, and a pixel has one class.")
+    labels = {name: value[0] if isinstance(value, list) else value for name, value in labels.items()}
+    with blaming(f"{path} should give its `ignore` label a number"):
+        ignored = int(labels.pop("ignore")) if "ignore" in labels else None
+    return Legend(listed_names(labels, path), ignored)

@@ -10,10 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.core.errors import InputError, import_extra
+from surefoot.core.errors import InputError, import_extra, some
 from surefoot.core.user_code import summarise
-
-MOST_VOXELS = 1 << 30
+from surefoot.data.limits import MAX_VOXELS
 
 
 def is_nifti(name: str) -> bool:
@@ -28,7 +27,10 @@ def read_voxels(path: Path) -> NDArray[Any]:
 
 def read_volume(paths: Sequence[Path]) -> Tensor:
     """The channels of all these files, as floats in their own intensities."""
-    volume = torch.from_numpy(np.concatenate([read_voxels(path) for path in paths], dtype=np.float32))
+    channels = [read_voxels(path) for path in paths]
+    if len({each.shape[1:] for each in channels}) > 1:
+        raise InputError(f"The channels {some(paths)} differ in size. Save them on the same grid.")
+    volume = torch.from_numpy(np.concatenate(channels, dtype=np.float32))
     if not volume.isfinite().all():
         raise InputError(f"{paths[0]} has voxels that are NaN or infinite. Replace them, as the training did.")
     return volume
@@ -44,7 +46,7 @@ def geometry(path: Path) -> str:
 def write_like(path: Path, voxels: NDArray[Any], source: Path) -> None:
     """(z, y, x) voxels, placed in space exactly as the source is."""
     with _opened(source) as file:
-        written = type(file)(voxels.T.reshape(file.shape), file.affine, file.header, dtype=voxels.dtype)
+        written = type(file)(voxels.T.reshape(file.shape[:3]), file.affine, file.header, dtype=voxels.dtype)
     written.header["cal_min"] = written.header["cal_max"] = written.header["intent_code"] = 0
     written.to_filename(path)
 
@@ -58,8 +60,8 @@ def _opened(path: Path) -> Iterator[Any]:
     nibabel = import_extra("nibabel", "nifti")
     try:
         file = nibabel.load(path, mmap=False)
-        if np.prod(file.shape, dtype=float) > MOST_VOXELS or file.get_data_dtype().kind not in "iuf":
-            raise ValueError(f"it should hold at most {MOST_VOXELS:,} real numbers")
+        if np.prod(file.shape, dtype=float) > MAX_VOXELS or file.get_data_dtype().kind not in "iuf":
+            raise ValueError(f"it should hold at most {MAX_VOXELS:,} real numbers")
         yield file
     except Exception as error:  # gzip, the header and the data each fail in their own ways
         raise InputError(f"{path} cannot be read as NIfTI ({summarise(error)}). Replace or remove it.") from error

@@ -1,10 +1,8 @@
-"""Folders of saved outputs, joined to their masks: an ensemble's members, folds that pool, and nnU-Net's own."""
+"""Saved outputs, in folders or in memory, joined to their masks."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,29 +13,28 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.classes import numbered
-from surefoot.data.files import Split, in_threads, listing
+from surefoot.data.files import Split, in_threads
 from surefoot.methods.wrappers import check_distinct
+from surefoot.tasks.annotated.coco import locate
 from surefoot.tasks.segmentation import coco
 from surefoot.tasks.segmentation.arrays import SavedArray
-from surefoot.tasks.segmentation.encoding import MOST_CLASSES
+from surefoot.tasks.segmentation.folds import files_by_case, folds_in
+from surefoot.tasks.segmentation.grids import check_size, choose_axes, class_count
 from surefoot.tasks.segmentation.joining import joined
-from surefoot.tasks.segmentation.layouts import cases_in, find_folders, masks_for, stem
+from surefoot.tasks.segmentation.layouts import cases_in, find_folders, masks_for
 from surefoot.tasks.segmentation.masks import Mask, MaskArray, MaskFile, with_masks
 from surefoot.tasks.segmentation.names import Legend, find_legend
 from surefoot.tasks.segmentation.options import SegmentationOptions
-from surefoot.tasks.segmentation.pixels import VOID, stretches_to
 from surefoot.tasks.segmentation.sources import grouped
 from surefoot.tasks.tensors import as_logits, shaped_for
-
-_TELLING_CASES = 8  # are compared with their masks, where only that can tell the order of the axes
 
 
 def open_folders(
     given: Sequence[Any], truth: Any, options: SegmentationOptions, like: ImageSet | None
 ) -> tuple[ImageSet, list[str]]:
     """The set, and notes on how it was read. `like` is the test set, if this is to validate it or has no `truth`."""
-    folders = [fold for folder in given for fold in _folds(Path(folder).expanduser())]
-    files = _by_case(folders)
+    folders = [fold for folder in given for fold in folds_in(Path(folder).expanduser())]
+    files = files_by_case(folders)
     name, cases = str(given[0]), list(files)
     members = [
         in_threads(partial(SavedArray.found_in, kind=options.kind), one) for one in zip(*files.values(), strict=True)
@@ -54,7 +51,7 @@ def open_folders(
     if truth is None:
         assert like is not None and isinstance(like.outputs[0], Lazy)
         read = like.outputs[0].read
-        _count_classes(members, read.keywords["dimensions"], like)  # type: ignore[attr-defined]
+        class_count(members, read.keywords["dimensions"], like)  # type: ignore[attr-defined]
         return replace(images, classes=like.classes, outputs=tuple(Lazy(read, each) for each in members)), notes
 
     masks, legend = _masks(cases, truth, "val" if like else "test", options)
@@ -63,14 +60,14 @@ def open_folders(
     own = find_legend(folders[0])
     images, sizes = with_masks(images, masks, legend if legend.classes else own)
     dimensions = len(sizes[0])
-    count = _count_classes(members, dimensions, like)
+    count = class_count(members, dimensions, like)
     images, note = joined(
         images, own.classes if own.classes and len(own.classes) == count else numbered(count), options
     )
-    axes = _axes(members[0], images, sizes, options) if dimensions == 3 else "zyx"
+    axes = choose_axes(members[0], images, sizes, options) if dimensions == 3 else "zyx"
     for member in members:
         for array, mask, size in zip(member, masks, sizes, strict=True):
-            _check_size(array, mask, size, axes)
+            check_size(array, mask, size, axes)
     notes += [note, *([f"The saved volumes were read as (class, {', '.join(axes)})."] if dimensions == 3 else [])]
     read = partial(SavedArray.logits, dimensions=dimensions, axes=axes)
     outputs, key = tuple(Lazy(read, member) for member in members), digest(images.target_digest, axes)
@@ -110,49 +107,12 @@ def _marking_test_cases(images: ImageSet, masks: Sequence[Mask], test: ImageSet)
     return replace(images, digests=[tested.get(*pair) for pair in zip(places, images.digests, strict=True)])
 
 
-def _folds(folder: Path) -> list[Path]:
-    """nnU-Net's folder of a trained model stands for the validation outputs of its folds."""
-    if not folder.is_dir():
-        raise InputError(
-            f"{folder} is not a folder. Give each member's outputs as a folder with an .npz for each image."
-        )
-    if arrays_in(folder):
-        return [folder]
-    places = ("fold_[0-9]*/validation", "fold_all/validation", "validation")
-    folds: list[Path] = next(filter(None, (sorted(folder.glob(place)) for place in places)), [])
-    if not folds or not all(map(arrays_in, folds)):
-        raise InputError(f"{folder} holds no .npz files itself. Give the folder that does; nnU-Net needs --npz.")
-    return folds
-
-
-def arrays_in(folder: Path) -> dict[str, Path]:
-    return {stem(name): folder / name for name in listing(folder)[1] if name.lower().endswith(".npz")}
-
-
-def _by_case(folders: Sequence[Path]) -> dict[str, list[Path]]:
-    """Each member's file. Folders hold either the same cases, as members do, or none in common, as folds do."""
-    held = [(folder, arrays_in(folder)) for folder in folders]
-    for (first, ours), (second, theirs) in combinations(held, 2):
-        if ours.keys() & theirs.keys() and (odd := ours.keys() ^ theirs.keys()):
-            raise InputError(
-                f"{first} and {second} share some cases, but only one of them has {some(sorted(odd))}. "
-                "An ensemble's members hold the same cases, and folds hold none in common."
-            )
-    files = defaultdict(list)
-    for _, arrays in held:
-        for case, path in arrays.items():
-            files[case].append(path)
-    if len(set(map(len, files.values()))) > 1:
-        raise InputError(f"Some cases are in more of {some(folders)} than others. Give each fold as many members.")
-    return dict(sorted(files.items()))
-
-
 def _masks(cases: Sequence[str], truth: Any, split: Split, options: SegmentationOptions) -> tuple[list[Mask], Legend]:
     if not isinstance(truth, str | PathLike) or not (path := Path(truth).expanduser()).exists():
         raise InputError(f"{truth} does not exist. Give --truth the folder of masks.")
     found: dict[str, Any]
     folders = find_folders(path, split, options.masks)
-    if not folders and (annotations := coco.find_annotations(path, split)):
+    if not folders and (annotations := locate(path, split)):
         found, legend = coco.read_masks(annotations.resolve())
         found = coco.by_case(found)
     elif (folder := folders.masks if folders else path).is_dir():
@@ -164,56 +124,3 @@ def _masks(cases: Sequence[str], truth: Any, split: Split, options: Segmentation
         held = some(cases_in(path) if path.is_dir() else found, 3) or "none"
         raise InputError(f"{path} has no mask for {some(missing)}; it holds {held}. Name each mask as its outputs.")
     return [found[case] for case in cases], legend
-
-
-def _count_classes(members: Sequence[Sequence[SavedArray]], dimensions: int, like: ImageSet | None) -> int:
-    first = members[0][0]
-    count, source = (len(like.classes or ()), like.name) if like else (max(2, first.shaped(dimensions)[0]), first.path)
-    for array in (array for member in members for array in member):
-        if max(2, array.shaped(dimensions)[0]) != count or count > MOST_CLASSES:
-            raise InputError(
-                f"{array.path} has the shape {list(array.shape)}, but {source} has {count} classes. "
-                f"Save the same classes for every image, at most {MOST_CLASSES:,}, as the first axis."
-            )
-    return count
-
-
-def _check_size(array: SavedArray, mask: Mask, size: tuple[int, ...], axes: str) -> None:
-    """A flat image's logits may be smaller than its mask. A volume's may have been cropped, so they must match."""
-    shape = array.shaped(len(size))
-    fits = stretches_to(shape, size) if len(size) == 2 else tuple(shape[1 + axes.index(axis)] for axis in "zyx") == size
-    if not fits:
-        raise InputError(
-            f"{array.path} has the shape {list(array.shape)}, but {mask} is {list(size)}. "
-            f"Save it as (classes, {', '.join(axes if len(size) == 3 else ('height', 'width'))}) on the mask's grid."
-        )
-
-
-def _axes(
-    arrays: Sequence[SavedArray], images: ImageSet, sizes: Sequence[tuple[int, ...]], options: SegmentationOptions
-) -> str:
-    """nnU-Net and SimpleITK have (z, y, x), and nibabel (x, y, z). Where both fit, the one that matches the masks."""
-    if len(options.axes) == 3:
-        return options.axes
-    shapes = [array.shaped(3)[1:] for array in arrays]
-    if shapes != [size[::-1] for size in sizes] or arrays[0].path.with_suffix(".pkl").exists():
-        return "zyx"
-    if shapes != list(sizes):
-        return "xyz"
-    assert images.targets is not None
-    errors = torch.zeros(2)
-    for position, array in enumerate(arrays[:_TELLING_CASES]):
-        mask, predicted = images.targets[position], array.logits(3).argmax(0)
-        errors += torch.stack(
-            [((each != mask) & (mask != VOID)).sum() for each in (predicted, predicted.permute(2, 1, 0))]
-        )
-    if errors[0] == errors[1] or errors[0] < 0.8 * errors[1]:
-        return "zyx"
-    if errors[1] < 0.8 * errors[0]:
-        return "xyz"
-    if find_legend(arrays[0].path.parent).classes:
-        return "zyx"
-    raise InputError(
-        f"{arrays[0].path} fits its mask with the axes in either order. "
-        "Give --set task.axes=zyx for nnU-Net's and SimpleITK's order, or task.axes=xyz for nibabel's."
-    )

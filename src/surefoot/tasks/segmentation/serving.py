@@ -21,11 +21,11 @@ from surefoot.data.stream import join
 from surefoot.methods.mixture import entropy
 from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.segmentation.arrays import SavedArray
+from surefoot.tasks.segmentation.folds import arrays_in
 from surefoot.tasks.segmentation.layouts import stem
 from surefoot.tasks.segmentation.maps import MapFolder
 from surefoot.tasks.segmentation.nifti import is_nifti
 from surefoot.tasks.segmentation.pixels import bands, resized
-from surefoot.tasks.segmentation.saved import arrays_in
 from surefoot.tasks.segmentation.segmenter import Segmenter
 from surefoot.tasks.segmentation.sources import open_folder, open_unlabelled
 from surefoot.tasks.segmentation.task import Segmentation

@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image
 from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
+from surefoot.data.decode import upright_size
 from surefoot.data.files import Split, in_threads, is_image, listing, set_of_files
+from surefoot.tasks.annotated.coco import locate
+from surefoot.tasks.annotated.split_lists import listed_in
 from surefoot.tasks.segmentation import coco
 from surefoot.tasks.segmentation.encoding import colour_codes
 from surefoot.tasks.segmentation.layouts import (
@@ -23,7 +26,6 @@ from surefoot.tasks.segmentation.layouts import (
     cases_in,
     find_folders,
     has_masks,
-    listed_cases,
     masks_for,
     stem,
     with_channels,
@@ -54,7 +56,7 @@ def open_labelled(source: Any, split: Split, masks: str) -> ImageSet:
     path = _existing(source)
     if folders := find_folders(path, split, masks):
         return _paired(path, folders)
-    if not masks and (annotations := coco.find_annotations(path, split)):
+    if not masks and (annotations := locate(path, split)):
         images, files, sizes = coco.read(path, annotations)
         in_threads(lambda entry: _check_fit([entry[0]], annotations, entry[1]), list(zip(files, sizes, strict=True)))
         return images
@@ -139,10 +141,7 @@ def _cases(folders: Folders) -> Cases:
     if not files:
         raise InputError(f"{folders.images} holds no images. Give a set that has some.")
     if folders.listed:
-        wanted = listed_cases(folders.listed)
-        if missing := [name for name in wanted if name not in files]:
-            raise InputError(f"{folders.listed} lists {some(missing)}, which {folders.images} lacks.")
-        files = {name: files[name] for name in wanted}
+        files = {name: files[name] for name in listed_in(folders.listed, files, folders.images)}
     # Slices are numbered like channels, but then the masks are numbered too.
     by_channel = not masks_for(files, folders.masks)
     return with_channels(files) if by_channel else {name: (path,) for name, path in files.items()}
@@ -165,14 +164,15 @@ def _paired(name: Path, folders: Folders) -> ImageSet:
 def _images(name: Path, root: Path, cases: Cases) -> ImageSet:
     files = list(cases.values())
     if all(is_nifti(path.name) for paths in files for path in paths):
-        return ImageSet(str(name), list(cases), Lazy(read_volume, files), None, in_threads(_file_digest, files))
+        return ImageSet(str(name), list(cases), Lazy(read_volume, files), None, in_threads(_checked_digest, files))
     for first, *others in files:
         if others or is_nifti(first.name):
             raise InputError(f"{first}: a set is either all NIfTI, or all pictures with one file for each image.")
     return replace(set_of_files(name, root, [str(path.relative_to(root)) for (path,) in files]), ids=list(cases))
 
 
-def _file_digest(paths: Sequence[Path]) -> bytes:
+def _checked_digest(paths: Sequence[Path]) -> bytes:
+    read_volume(paths)  # so that a damaged volume is named now, and not deep into the run
     state = hashlib.sha256()
     for path in paths:
         state.update(path.read_bytes())
@@ -188,9 +188,7 @@ def _check_fit(files: Sequence[Path], mask: Path, size: tuple[int, ...]) -> None
             own, theirs = geometry(file), geometry(mask)
             fits = own == theirs
         else:
-            with Image.open(file) as image:
-                turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-                width, height = image.size[::-1] if turned else image.size
+            width, height, turned = upright_size(file)
             own, theirs = f"{width}×{height}" + " once turned as its EXIF says" * turned, f"{size[1]}×{size[0]}"
             fits = abs(width * size[0] - height * size[1]) <= max(width, height, *size)
         if not fits:

@@ -33,24 +33,6 @@ def check_boxes(table: Tensor, source: Path) -> Tensor:
     return table
 
 
-def child(folder: Path, *names: str) -> Path | None:
-    """The first entry with one of these names, in any letter case."""
-    entries = {entry.name.lower(): entry for entry in folder.iterdir()} if folder.is_dir() else {}
-    return next((entries[name.lower()] for name in names if name.lower() in entries), None)
-
-
-def files_in(folder: Path, suffix: str) -> list[Path]:
-    entries = folder.iterdir() if folder.is_dir() else ()
-    return sorted(entry for entry in entries if entry.suffix.lower() == suffix and not entry.name.startswith("."))
-
-
-def lines_of(file: Path) -> list[str]:
-    try:
-        return [line.strip() for line in file.read_text(encoding="utf-8-sig").splitlines()]
-    except ValueError as error:
-        raise InputError(f"{file} is not UTF-8 text. Save it as that.") from error
-
-
 def by_image(
     table: Tensor, owners: Sequence[str], places: Mapping[str, int], count: int, source: Path, among: str
 ) -> Sequence[Tensor]:

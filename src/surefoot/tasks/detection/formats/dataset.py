@@ -10,8 +10,8 @@ import torch
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.core.user_code import blaming
-from surefoot.data.classes import MAX_CLASSES
 from surefoot.data.files import in_threads
+from surefoot.data.limits import MAX_CLASSES
 from surefoot.data.sources import open_images
 from surefoot.tasks.detection.boxes import CROWD, Objects
 from surefoot.tasks.detection.formats.annotations import check_boxes

@@ -1,5 +1,6 @@
 """Boxes that a detector left behind: COCO's results, or a text file an image."""
 
+from codecs import BOM_UTF8
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -9,9 +10,13 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError
 from surefoot.core.user_code import blaming
+from surefoot.data.class_lists import read_class_names
+from surefoot.data.documents import read_json
+from surefoot.data.files import child, files_in, listing
+from surefoot.tasks.annotated.coco import categories_in, image_key
 from surefoot.tasks.detection.boxes import as_table, from_centres
 from surefoot.tasks.detection.formats import coco, yolo
-from surefoot.tasks.detection.formats.annotations import check_boxes, child, files_in
+from surefoot.tasks.detection.formats.annotations import check_boxes
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,12 @@ class SavedBoxes:
 def recognises(path: Path) -> bool:
     if path.is_dir():
         labels = child(path, "labels")
-        found_nothing = labels is not None and labels.is_dir() and not any(labels.iterdir())
+        found_nothing = labels is not None and labels.is_dir() and not any(listing(labels))
         return (found_nothing or bool(_text_files(path))) and next(path.rglob("*.npz"), None) is None
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     with path.open("rb") as file:
-        return b'"bbox"' in (start := file.read(1 << 24)) or start.split() in ([b"[]"], [b"[", b"]"])
+        return b'"bbox"' in (start := file.read(1 << 24)) or b"".join(start.split()).removeprefix(BOM_UTF8) == b"[]"
 
 
 def _text_files(folder: Path) -> list[Path]:
@@ -42,7 +47,7 @@ def _text_files(folder: Path) -> list[Path]:
 
 
 def read(path: Path, names_file: str) -> SavedBoxes:
-    names = yolo.names_in(Path(names_file).expanduser()) if names_file else None
+    names = read_class_names(names_file) if names_file else None
     saved = _read_text(path, names) if path.is_dir() else _read_results(path, names)
     scores = saved.table[:, 5]
     if len(wrong := scores[(scores < 0) | (scores > 1)]):
@@ -51,12 +56,12 @@ def read(path: Path, names_file: str) -> SavedBoxes:
 
 
 def _read_results(file: Path, names: tuple[str, ...] | None) -> SavedBoxes:
-    content = coco.load(file)
+    content = read_json(file)
     whole = content if isinstance(content, dict) else {"annotations": content}
     owners, table = coco.read_entries(file, whole.get("annotations"))
     with blaming(f"{file} has images or categories that cannot be read"):
-        images = [str(image["id"]) for image in whole.get("images", ())]
-        categories = {int(each["id"]): str(each["name"]) for each in whole.get("categories", ())}
+        images = [image_key(image["id"]) for image in whole.get("images", ())]
+        categories = categories_in(whole.get("categories", ()), file)
     if names is None and categories:
         names = tuple(categories.values())
         table[:, 4] = coco.class_positions(table[:, 4], dict(zip(categories, count())), file, "its categories")
@@ -77,7 +82,7 @@ def _read_text(folder: Path, names: tuple[str, ...] | None) -> SavedBoxes:
         owners += [file.stem] * len(lines)
     beside = files_in(folder, ".names") or files_in(folder.absolute().parent, ".names")
     if names is None and len(beside) == 1:
-        names = yolo.names_in(beside[0])
+        names = read_class_names(beside[0])
     values = as_table(rows)
     if in_shares := yolo.are_shares(values[:, 1:]):
         table = torch.cat([from_centres(values[:, 1:5]), values[:, [0, 5]]], dim=1)

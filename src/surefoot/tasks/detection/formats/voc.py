@@ -2,13 +2,15 @@
 
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
-from surefoot.core.errors import InputError, some
+from surefoot.core.errors import InputError
 from surefoot.data.classes import plain
-from surefoot.data.files import Split, listing, of_split
+from surefoot.data.documents import read_xml
+from surefoot.data.files import Split, child, composed, files_in
+from surefoot.tasks.annotated.split_lists import find_list, listed_in
 from surefoot.tasks.detection.boxes import DIFFICULT, Objects, as_table
-from surefoot.tasks.detection.formats.annotations import Annotations, check_boxes, child, files_in, lines_of
+from surefoot.tasks.detection.formats.annotations import Annotations, check_boxes
 
 
 class _Entry(NamedTuple):
@@ -28,11 +30,9 @@ def locate(path: Path, split: Split) -> Path | None:
 
 def read(path: Path, folder: Path, split: Split) -> Annotations:
     # All the files are read, so that every split has the same classes and counts its pixels alike.
-    parsed = {file.stem: (file, *_parse(file)) for file in files_in(folder, ".xml")}
-    listed = path if path.is_file() else _split_list(path, split)
-    stems = list(dict.fromkeys(line for line in lines_of(listed) if line)) if listed else list(parsed)
-    if missing := [stem for stem in stems if stem not in parsed]:
-        raise InputError(f"{listed} lists images with no XML file in {folder}: {some(missing)}. Add or unlist them.")
+    parsed = {composed(file.stem): (file, *_parse(file)) for file in files_in(folder, ".xml")}
+    listed = path if path.is_file() else find_list(path, "Main", split, parsed)
+    stems = listed_in(listed, parsed, folder) if listed else list(parsed)
     entries = [entry for *_, found in parsed.values() for entry in found]
     spellings = {plain(entry.name): entry.name for entry in reversed(entries)}
     numbers = {name: number for number, name in enumerate(sorted(spellings))}
@@ -47,30 +47,23 @@ def read(path: Path, folder: Path, split: Split) -> Annotations:
     return Annotations(classes, stems, objects, list(filter(None, homes)), first_pixel=first)
 
 
-def _split_list(root: Path, split: Split) -> Path | None:
-    lists = child(child(root, "ImageSets") or root / "ImageSets", "Main")
-    names = [name for name in listing(lists)[1] if name.lower() in _LISTS] if lists else []
-    return lists / of_split(lists, names, split)[0] if lists and names else None
-
-
-_LISTS = ("train.txt", "val.txt", "test.txt")
-
-
 def _parse(file: Path) -> tuple[tuple[float, float], list[_Entry]]:
     """The size, (0, 0) if it is not given, and the objects. The parts nested in an object are none."""
+    root = read_xml(file)
     try:
-        root = ElementTree.parse(file).getroot()
+        if root.tag != "annotation" and root.find("object") is None:
+            raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
         width, height = (float((root.findtext(f"size/{side}") or "").strip() or 0) for side in ("width", "height"))
         return (width, height), [_entry(node) for node in root.findall("object")]
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
+    except ValueError as error:
         raise InputError(f"{file} is not a VOC annotation ({error}). Mend or remove it.") from error
 
 
-def _entry(node: ElementTree.Element) -> _Entry:
+def _entry(node: Element) -> _Entry:
     def text(tag: str) -> str:
         if not (found := (node.findtext(tag) or "").strip()):
             raise ValueError(f"an object has no {tag}")
         return found
 
-    corners = [float(text(f"bndbox/{tag}")) for tag in ("xmin", "ymin", "xmax", "ymax")]
+    corners = [float(text(f"bndbox/{tag}").replace(",", ".")) for tag in ("xmin", "ymin", "xmax", "ymax")]
     return _Entry(text("name"), corners, (node.findtext("difficult") or "").strip().lower() in ("1", "true"))

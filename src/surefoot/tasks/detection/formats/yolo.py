@@ -1,6 +1,8 @@
 """YOLO's text: a file an image under labels/, mirroring images/, with a YAML file for the names and the splits."""
 
 import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +10,13 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError
-from surefoot.data.classes import MAX_CLASSES, read_class_names
-from surefoot.data.files import Split, find_images, listing, of_split, split_named_in
+from surefoot.data.class_lists import YAML, read_class_names
+from surefoot.data.documents import read_lines, read_yaml
+from surefoot.data.files import Split, child, composed, files_in, find_images, listing, of_split, split_named_in
+from surefoot.data.limits import MAX_CLASSES
 from surefoot.tasks.detection.boxes import Objects, as_table, from_centres
-from surefoot.tasks.detection.formats.annotations import Annotations, check_boxes, child, files_in, lines_of
+from surefoot.tasks.detection.formats.annotations import Annotations, check_boxes
 
-_YAML = (".yaml", ".yml")
 _NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
 _SPLIT_KEYS = {"train": ("train",), "val": ("val", "test"), "test": ("test", "val")}
 _SLACK = 0.05  # by which a share of the image may stray from [0, 1]
@@ -22,28 +25,32 @@ _SLACK = 0.05  # by which a share of the image may stray from [0, 1]
 def locate(path: Path, split: Split) -> Path | None:
     """The YAML file, or else a folder of images or of labels."""
     if path.is_file() or not path.is_dir():
-        return path if path.suffix.lower() in _YAML else None
+        return path if path.suffix.lower() in YAML else None
     if described := _yaml_in(path):
         return described
     folder = child(path, "labels") or (path if label_files(path) else _twin(path.absolute(), "images", "labels"))
     inner = [name for name in listing(folder)[0] if split_named_in(name)] if folder.is_dir() else []
     folder = folder / of_split(folder, inner, split)[0] if inner else folder
-    first = next((line for file in label_files(folder)[:20] for line in lines_of(file) if line), "")
-    is_row = len(first.split()) >= 5 and first.split()[0].replace(".", "").isdecimal()
+    first = _words(next((line for file in label_files(folder)[:20] for line in read_lines(file)), ""))
+    is_row = len(first) >= 5 and first[0].replace(".", "").isdecimal()
     return _twin(folder.absolute(), "labels", "images") if is_row else None
 
 
 def read(path: Path, located: Path, split: Split) -> Annotations:
-    images = _listed_images(located, _config(located), split) if located.is_file() else _images_in(located)
-    classes = names_in(located) if located.is_file() else _names_near(located)
+    images = _listed_images(located, read_yaml(located), split) if located.is_file() else _images_in(located)
+    described = located if located.is_file() else _names_near(located)
+    classes = read_class_names(described) if described else None
+    posed = described is not None and described.suffix.lower() in YAML and "kpt_shape" in read_yaml(described)
+    labels: Sequence[Path | None]
     if images:
-        labels = [_twin(image, "images", "labels").with_suffix(".txt") for image in images]
-        if not any(map(Path.is_file, labels)):
-            raise InputError(f"{path}: no image has a file of labels, such as {labels[0]}. Put them there.")
+        if not any(labels := _labels_of(images)):
+            expected = _twin(images[0].parent, "images", "labels") / f"{images[0].stem}.txt"
+            raise InputError(f"{path}: no image has a file of labels, such as {expected}. Put them there.")
     else:  # labels alone are enough to judge saved boxes
         images = labels = label_files(_twin(located, "images", "labels"))
     root = Path(os.path.commonpath([image.parent for image in images] or [located]))
-    objects = [Objects(_objects(file, len(classes or ()) or MAX_CLASSES)) for file in labels]
+    count = len(classes or ()) or MAX_CLASSES
+    objects = [Objects(_objects(file, count, posed) if file else as_table([])) for file in labels]
     numbers = {number: number for number in range(len(classes or ()))}
     return Annotations(classes, [image.relative_to(root).as_posix() for image in images], objects, [root], (), numbers)
 
@@ -52,11 +59,10 @@ def label_files(folder: Path) -> list[Path]:
     return [file for file in files_in(folder, ".txt") if file.name.lower() not in _NAME_LISTS]
 
 
-def rows_of(file: Path) -> list[list[float]]:
+def rows_of(file: Path) -> list[tuple[float, ...]]:
+    lines = read_lines(file)
     try:
-        return [[float(word) for word in line.replace(",", " ").split()] for line in lines_of(file) if line]
-    except InputError:
-        raise
+        return [tuple(map(float, _words(line))) for line in lines]
     except ValueError as error:
         raise InputError(f"{file} should hold only numbers, a box a line ({error}). Mend or remove it.") from error
 
@@ -65,21 +71,27 @@ def are_shares(values: Tensor) -> bool:
     return bool(((values >= -_SLACK) & (values <= 1 + _SLACK)).all())
 
 
-def names_in(file: Path) -> tuple[str, ...]:
-    """From YOLO's YAML, or any list of class names."""
-    if file.suffix.lower() not in _YAML:
-        return read_class_names(file)
-    names = _config(file).get("names")
-    if isinstance(names, dict) and sorted(map(str, names)) == sorted(map(str, range(len(names)))):
-        names = [names[key] for key in sorted(names, key=int)]
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise InputError(f"{file} should have `names`: a list, or a map from the numbers 0, 1, 2 and so on.")
-    return tuple(names)
+def _words(line: str) -> list[str]:
+    """Where something else separates the numbers, a comma is a decimal one."""
+    words = re.split(r",?[\s;]+", line.strip(",;"))
+    return [word.replace(",", ".") for word in words] if len(words) > 1 else words[0].split(",")
 
 
-def _objects(file: Path, classes: int) -> Tensor:
+def _labels_of(images: list[Path]) -> list[Path | None]:
+    """An image with no file has no objects, so no spelling of an accent or a suffix may hide one."""
+    files = {
+        (folder, composed(file.stem)): file
+        for folder in {image.parent for image in images}
+        for file in files_in(_twin(folder, "images", "labels"), ".txt")
+    }
+    return [files.get((image.parent, composed(image.stem))) for image in images]
+
+
+def _objects(file: Path, classes: int, posed: bool) -> Tensor:
+    """If `posed`, keypoints follow each box, and could pass for an outline."""
     rows = []
-    for label, *values in rows_of(file) if file.is_file() else ():  # an image with no file has no objects
+    for label, *values in dict.fromkeys(rows_of(file)):  # Ultralytics drops a repeated line too
+        values = values[:4] if posed else values
         is_outline = len(values) >= 6 and len(values) % 2 == 0
         if not (len(values) == 4 or is_outline) or not are_shares(numbers := torch.tensor(values, dtype=torch.float64)):
             raise InputError(f"{file}: a line should be a class, then x, y, width and height as shares of the image.")
@@ -90,25 +102,14 @@ def _objects(file: Path, classes: int) -> Tensor:
     return check_boxes(as_table(rows), file)
 
 
-def _config(file: Path) -> dict[str, Any]:
-    import yaml
-
-    try:
-        config = yaml.load(file.read_bytes(), yaml.BaseLoader)  # all is text, so a class called "no" stays one
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{file} is not valid YAML ({' '.join(str(error).split())}). Mend it.") from error
-    return config if isinstance(config, dict) else {}
-
-
 def _yaml_in(folder: Path) -> Path | None:
-    files = (file for suffix in _YAML for file in files_in(folder, suffix) if b"names" in file.read_bytes())
-    return next((file for file in files if {"names"} < _config(file).keys() & {"names", *_SPLIT_KEYS}), None)
+    files = (file for suffix in YAML for file in files_in(folder, suffix) if b"names" in file.read_bytes())
+    return next((file for file in files if {"names"} < read_yaml(file).keys() & {"names", *_SPLIT_KEYS}), None)
 
 
-def _names_near(folder: Path) -> tuple[str, ...] | None:
+def _names_near(folder: Path) -> Path | None:
     homes = [_twin(folder, "images", "labels"), *folder.parents[:2]]
-    file = next(filter(None, (_yaml_in(home) or child(home, *_NAME_LISTS) for home in homes)), None)
-    return names_in(file) if file else None
+    return next(filter(None, (_yaml_in(home) or child(home, *_NAME_LISTS) for home in homes)), None)
 
 
 def _listed_images(file: Path, config: dict[str, Any], split: Split) -> list[Path]:
@@ -116,14 +117,19 @@ def _listed_images(file: Path, config: dict[str, Any], split: Split) -> list[Pat
     if given is None:
         raise InputError(f"{file} names no {' or '.join(_SPLIT_KEYS[split])} images. Add that key.")
     home, images = file.absolute().parent, []
-    for entry in map(str, given if isinstance(given, list) else [given]):
+    for entry in map(_as_posix, given if isinstance(given, list) else [given]):
         # `path` is often that of another machine, and Roboflow writes ../ where it means beside the file.
-        places = [home / str(config.get("path", "")) / entry, home / entry, home / entry.removeprefix("../")]
+        places = [home / _as_posix(config.get("path", "")) / entry, home / entry, home / entry.removeprefix("../")]
         if (place := next(filter(Path.exists, places), None)) is None:
             raise InputError(f"{file} names {entry}, which is not in {home}. Mend its path.")
-        listed = [place.parent / line for line in lines_of(place) if line] if place.is_file() else _images_in(place)
-        images += [Path(os.path.normpath(image)) for image in listed]
+        lines = read_lines(place) if place.is_file() else find_images(place)
+        folder = place.parent if place.is_file() else place
+        images += [Path(os.path.normpath(folder / _as_posix(line))) for line in lines]
     return list(dict.fromkeys(images))
+
+
+def _as_posix(path: Any) -> str:
+    return str(path).replace("\\", "/")
 
 
 def _images_in(folder: Path) -> list[Path]:
@@ -131,6 +137,9 @@ def _images_in(folder: Path) -> list[Path]:
 
 
 def _twin(path: Path, old: str, new: str) -> Path:
-    """The path with its last folder called `old` renamed, if there is one."""
-    at = max((index for index, part in enumerate(path.parts) if part == old), default=None)
-    return path if at is None else Path(*path.parts[:at], new, *path.parts[at + 1 :])
+    """The path with its last folder called `old` renamed, if there is one. Either may be in any letter case."""
+    at = max((index for index, part in enumerate(path.parts) if part.lower() == old), default=None)
+    if at is None:
+        return path
+    above = Path(*path.parts[:at])
+    return Path(child(above, new) or above / new, *path.parts[at + 1 :])

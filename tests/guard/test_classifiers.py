@@ -204,7 +204,7 @@ def test_predict_writes_csv_and_json(home, guard, predict, tmp_path):
     )
     written = json.loads((tmp_path / "a.json").read_text())
     assert [row["accepted"] for row in written["answers"]] == answers.accepted.tolist()
-    assert written["survey"]["estimate"] == pytest.approx(float(answers.confidence.mean()))
+    assert written["survey"]["estimate"] == pytest.approx(guard.survey(answers).estimate)
 
 
 def test_predict_loses_nothing(home, predict, tmp_path):

@@ -36,3 +36,13 @@ def test_drift_is_found_where_it_is_and_only_there(calibrator):
     found = guard.survey(guard.stream(logits[500:700] / 3))
     assert found.changes == ("confidence is lower",) and "drifted" in str(found)
     assert guard.survey(guard(logits[:9] / 100)).drifted is None
+
+
+def test_accuracy_is_estimated_from_the_share_that_reach_the_pass_mark():
+    logits, labels = logits_and_labels(8000)
+    results = surefoot.score(logits[:4000], labels[:4000], methods="vanilla+temperature")
+    guard, accuracy = results.guard, float((logits.argmax(1) == labels)[4000:].float().mean())
+    assert guard.survey(guard(logits[4000:])).estimate == pytest.approx(accuracy, abs=0.03)
+    # Logits near 0 reach no mark, though their mean confidence cannot fall below a fifth.
+    assert guard.survey(guard(logits[4000:] / 100)).estimate == 0
+    assert guard.survey(guard(logits[:3] / 100)).estimate == pytest.approx(0.2, abs=0.02)

@@ -149,5 +149,11 @@ def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, 
     folds = [
         certifier.version(rest.without(fold), whole, promises) if trials.crossed else whole for fold in range(WHOLE)
     ]
-    stages = stages_entry([*folds, whole])
+    answers = [*(rest.answers.without(fold) for fold in range(WHOLE)), rest.answers]
+    stages = stages_entry(
+        [
+            decider.with_pass_mark(each.reading.confidence, each.reading.label == each.truth)
+            for decider, each in zip([*folds, whole], answers, strict=True)
+        ]
+    )
     return Entry(stages.tensors, [stages.info, list(map(asdict, promises))])

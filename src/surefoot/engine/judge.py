@@ -46,6 +46,8 @@ class GuardJudge:
         if truth is not None:
             wrong, filed = answered * ~correct, truth.where(truth >= 0, reading.label)
             shares["answered_error"] = wrong, answered, blocks
+            if not decider.dense:
+                shares["estimated_accuracy"] = weights * decider.credit(reading.confidence), weights, blocks
             by_class = {"all": (filed, weights), "answered": (filed, answered), "wrong": (filed, wrong)}
             by_class |= {"named": (reading.label, answered), "misnamed": (reading.label, wrong)}
             if decision.prediction_set is not None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,7 +54,7 @@ class Survey:
 
     images: int
     quality: str  # what is estimated
-    estimate: float | None  # the mean calibrated confidence; None where there are no answers
+    estimate: float | None  # None where there are no answers
     drifted: bool | None  # None where the images are too few to tell
     changes: tuple[str, ...] = ()  # as in "confidence is lower"
 
@@ -70,14 +70,18 @@ class Survey:
         )
 
 
-def survey(answers: Iterable[Answers], baseline: Mapping[str, Tensor], quality: str) -> Survey:
-    signals, images, total, count = Signals(), 0, 0.0, 0
+def survey(
+    answers: Iterable[Answers], baseline: Mapping[str, Tensor], quality: str, credit: Callable[[Tensor], Tensor]
+) -> Survey:
+    """The estimate is the answers' mean `credit` or, as that is coarse for a few, their mean confidence."""
+    signals, images, total, credited, count = Signals(), 0, 0.0, 0.0, 0
     for part in answers:
         signals.add(part.signals)
         images += len(part)
         for confidence in [part.confidence] if isinstance(part.confidence, Tensor) else part.confidence:
             total, count = total + float(confidence.sum()), count + confidence.numel()
-    estimate = total / count if count else None
+            credited += float(credit(confidence).sum())
+    estimate = (total if images < FEWEST_IMAGES else credited) / count if count else None
     if images < FEWEST_IMAGES:
         return Survey(images, quality, estimate, None)
     found = changes(signals.joined(), baseline)

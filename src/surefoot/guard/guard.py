@@ -23,6 +23,7 @@ from surefoot.guard import contents, drift
 from surefoot.guard.folder import Commit
 from surefoot.guard.inputs import Opened, Reader
 from surefoot.guard.manifest import Manifest
+from surefoot.posthoc.decider import Decider
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.serving import Origin, Serving
 
@@ -96,7 +97,9 @@ class Guard:
 
     def survey(self, answers: Answers | Iterable[Answers]) -> drift.Survey:
         """Estimate the accuracy of these answers without labels, and test their images for drift."""
-        return drift.survey([answers] if isinstance(answers, Answers) else answers, self.baseline, self.serving.quality)
+        parts, decider = [answers] if isinstance(answers, Answers) else answers, self.pipeline.stages[-1]
+        assert isinstance(decider, Decider)
+        return drift.survey(parts, self.baseline, self.serving.quality, decider.on(torch.device("cpu")).credit)
 
     def export(
         self, onnx: AnyPath | None = None, *, json: AnyPath | None = None, size: Any = None, check: Any = None

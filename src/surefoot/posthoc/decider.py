@@ -32,6 +32,7 @@ class Decider(Stage):
 
     Tensors: `score` and `confidence`, the least that are accepted; `novelty`, the most; `watched`, (watches, classes)
     booleans; `suspicion`, the most for each watch; and `lac` or `aps`, the least conformity of each class in a set.
+    `pass_mark` decides nothing: the share of answers whose confidence reaches it estimates their accuracy.
     """
 
     name = "decide"
@@ -54,6 +55,20 @@ class Decider(Stage):
             name: torch.tensor(each, device=device).float().clamp(-FAR, FAR) for name, each in thresholds.items()
         }
         return replace(self, tensors={**self.tensors, **changed})
+
+    def with_pass_mark(self, confidence: Tensor, right: Tensor) -> Self:
+        """The confidence that as many held-out answers reach as are right (ATC, Garg et al. 2022).
+
+        There is none where an image has many answers, or where ties keep any from doing so.
+        """
+        if self.dense or not right.any():
+            return self
+        mark = confidence.sort().values[-int(right.sum())]
+        return self.at(pass_mark=float(mark)) if (confidence >= mark).sum() - right.sum() <= len(right) / 100 else self
+
+    def credit(self, confidence: Tensor) -> Tensor:
+        """Its mean over answers estimates the share that are right, without labels."""
+        return (confidence >= self.tensors["pass_mark"]).float() if "pass_mark" in self.tensors else confidence
 
     def read(self, output: Output) -> Reading:
         logits = output.logits

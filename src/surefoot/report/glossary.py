@@ -110,6 +110,7 @@ _ROWS = (
     Metric("missed", "misses", "lower", "percent", "Neither given this label nor referred."),
     Metric("false_alarms", "false alarms", "lower", "percent", "Of all else, what is labelled or suspected so."),
     Metric("false_boxes", "false boxes an image", "lower", "decimal", "Boxes that are shown, and match no object."),
+    Metric("estimated_accuracy", "estimated accuracy", "", "percent", "What `predict` would estimate without labels."),
     Metric("set_coverage", "set coverage", "", "percent", "How often the prediction set holds the true class."),
     Metric("set_size", "set size", "lower", "decimal", "The mean number of classes in a prediction set."),
 )

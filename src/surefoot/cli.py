@@ -329,8 +329,9 @@ def _run(
     finally:
         api.COMMAND.reset(token)
     Console().print(summary(results.findings))
-    verb_input = "OUTPUTS" if verb == "score" else "IMAGES"
-    print(printable(f"\nReport: {out / 'report.html'}\nGuard:  surefoot predict {shlex.quote(str(out))} {verb_input}"))
+    built = results.guard.manifest.architecture
+    given = "OUTPUTS" if built is None else "IMAGES" + " --model FILE.py:FACTORY" * built.is_users_own
+    print(printable(f"\nReport: {out / 'report.html'}\nGuard:  surefoot predict {shlex.quote(str(out))} {given}"))
     if failures := [f"surefoot: failed {line}." for check in checks for line in check.failures(results.findings)]:
         raise _TurnedDown("\n".join(failures))
 

@@ -15,7 +15,7 @@ class Record(BaseModel):
 
 
 class Architecture(Record):
-    """How to build the bare network again, without weights. With neither a name nor a graph, it is the user's own."""
+    """How to build the bare network again, without weights."""
 
     title: str  # how messages refer to it
     options: ModelOptions
@@ -24,6 +24,10 @@ class Architecture(Record):
     wrapper: str
     wrapper_arguments: dict[str, Any]
     feature_layer: str = ""
+
+    @property
+    def is_users_own(self) -> bool:
+        return not (self.options.name or self.config or self.graph)
 
 
 class Member(Record):

@@ -33,7 +33,7 @@ def on(gpu):
 
 @pytest.fixture
 def waited(monkeypatch):
-    """The steps of a run that waited for the simulated GPU in their second batch, by when all is set up; and where."""
+    """The steps of a run that waited for the simulated GPU in their last batch, by when all is set up; and where."""
     found = {}
 
     class Counting(Progress):
@@ -41,7 +41,7 @@ def waited(monkeypatch):
         def step(self, title, images):
             totals = []
             yield lambda count: totals.append(waits.copy())
-            if len(totals) > 1 and (places := totals[1] - totals[0]):
+            if len(totals) > 1 and (places := totals[-1] - totals[-2]):
                 found[title] = set(places)
 
     monkeypatch.setattr(progress_display, "TerminalProgress", Counting)
@@ -49,11 +49,18 @@ def waited(monkeypatch):
 
 
 def assert_same_figures(gpu, model, data, **options):
-    expected = audit(model, data, device="cpu", **options).rows()
+    """And the same answers from the guard that the run saves."""
+    root = data if data.is_dir() else data.parent
+    images, run = sorted(root.rglob("*.png"))[:2], root.parent / "run"
+    expected = audit(model, data, device="cpu", **options)
     with on(gpu) as device:
-        found = audit(model, data, device=device, progress=True, **options).rows()
-    for ours, theirs in zip(found, expected, strict=True):
+        found = audit(model, data, device=device, progress=True, out=run, **options)
+        guard = surefoot.Guard.load(run, model, device)
+        guard.survey(answers := guard(images))
+        confidences = [each.cpu() for each in answers.confidence]
+    for ours, theirs in zip(found.rows(), expected.rows(), strict=True):
         assert ours["value"] == pytest.approx(theirs["value"], abs=1e-3, nan_ok=True), theirs
+    torch.testing.assert_close(confidences, list(expected.guard(images).confidence), rtol=0, atol=1e-3)
 
 
 def training(**more):
@@ -64,6 +71,12 @@ def test_classification(gpu, tmp_path, waited):
     photos, other = write_folders(tmp_path / "photos", 10), write_folders(tmp_path / "other", 5, 1, ["grey"])
     methods = "vanilla,dropout-inference+temperature"
     assert_same_figures(gpu, colour_net(), photos, methods=methods, ood=other, shifts="rotation=20", **DROPOUT)
+    assert waited == {}
+
+
+def test_shift_aware_calibration_under_a_promise(gpu, tmp_path, waited):
+    options = {"methods": "shift-aware", "guard": "shift-aware", "max_error": 0.3, "shifts": "noise=0.1"}
+    assert_same_figures(gpu, colour_net(), write_folders(tmp_path / "photos", 40), **options)
     assert waited == {}
 
 
@@ -127,7 +140,7 @@ def stage_output(name, device):
     return (output.logits.softmax(1) if output.score is None else output.score).cpu()
 
 
-@pytest.mark.parametrize("name", [*CALIBRATORS, *SCORES])
+@pytest.mark.parametrize("name", [name for name in (*CALIBRATORS, *SCORES) if name != "shift-aware"])
 def test_calibrators_and_scores(gpu, name):
     with on(gpu) as device:
         found = stage_output(name, device)

@@ -1,3 +1,4 @@
+import os
 import socket
 import sys
 import threading
@@ -194,6 +195,37 @@ def test_a_worker_of_another_version_is_refused(address, photos, monkeypatch):
     monkeypatch.setattr(cluster, "__version__", "0.0.0")
     with pytest.raises(surefoot.InputError, match=r"A worker has surefoot .*, not 0\.0\.0"):
         audit(colour_net(), photos, cluster=address)
+
+
+def test_each_gpu_gets_a_worker_that_sees_no_other(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(local_cluster, "SpecCluster", lambda workers, *_, **__: workers.values())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    options = [worker["options"] for worker in local_cluster.local_cluster("auto")]
+    assert [(each["env"]["CUDA_VISIBLE_DEVICES"], each["resources"]) for each in options] == [
+        ("5", {"GPU": 1}),
+        ("3", {"GPU": 1}),
+    ]
+
+
+def test_jobs_go_to_workers_with_a_gpu(photos, tmp_path, monkeypatch):
+    def signed(images, strength, seeds):
+        (tmp_path / f"{os.getpid()}.pid").touch()
+        return images
+
+    monkeypatch.setattr(local_cluster, "_worker_options", lambda device: [{}, {"resources": {"GPU": 1}}])
+    with local_cluster.local_cluster("cpu") as own:
+        options = {"shifts": {signed: [0.1, 0.2, 0.3, 0.4]}, "cluster": own.scheduler_address}
+        audit(colour_net(), photos, **options)
+        assert {int(path.stem) for path in tmp_path.glob("*.pid")} - {os.getpid()} == {own.workers[1].pid}
+
+
+def test_a_lost_scheduler_is_named(photos, watcher, monkeypatch):
+    monkeypatch.setattr(local_cluster, "_worker_options", lambda device: [])
+    with dask.config.set({"distributed.comm.timeouts.connect": "2s"}), local_cluster.local_cluster("cpu") as own:
+        watcher.plan = lambda plan: own.sync(own.scheduler.close)
+        with pytest.raises(surefoot.InputError, match="The cluster was lost"):
+            audit(colour_net(), photos, cluster=own.scheduler_address, progress=True)
 
 
 def test_an_address_that_does_not_answer_is_named(study, tmp_path, capsys):

@@ -11,6 +11,7 @@ from typing import Any
 import dask
 import torch
 from distributed import Client, Future, KilledWorker, as_completed
+from distributed.comm.core import CommClosedError
 from torch.utils.weak import WeakIdKeyDictionary
 
 from surefoot.core.errors import InputError
@@ -62,7 +63,9 @@ class Cluster(Runner):
                     keep(pickle.loads(_outcome(future, job)))
                     future.release()
                     advance(job.images)
-        except (CancelledError, ConnectionError) as error:
+        except Exception as error:  # Dask fails in many ways once its scheduler is gone
+            if self._client.status == "running" and not isinstance(error, CancelledError | CommClosedError):
+                raise
             raise InputError(f"The cluster was lost. {_RESUME}") from error
 
     def _submit(self, bench: Workbench, job: Job, resources: dict[str, int] | None) -> "Future[bytes]":

@@ -109,4 +109,4 @@ def _source(versions: Sequence[Pipeline]) -> Source:
 
 
 def _spool_key(feed: Feed, batch: Batch, pipeline: Pipeline) -> tuple[Any, ...]:
-    return feed.whole or feed.key, tuple(batch.seeds.tolist()), pipeline.sampling
+    return feed.whole or feed.key, tuple(feed.seeds[batch.positions].tolist()), pipeline.sampling

@@ -42,7 +42,7 @@ def with_shifted(bench: Workbench, held_out: Feed, versions: Sequence[Pipeline],
     with bench.progress.step(title, len(feed) * len(FAMILIES)) as advance, torch.inference_mode():
         for fold, batch in feed.batches():
             for family, number in FAMILIES.items():
-                mixed = _under_family(bench.task, batch, family, feed.seeds[batch.positions.cpu()])
+                mixed = _under_family(bench.task, batch, family, feed.seeds[batch.positions])
                 pieces.append(_slim(bench.task.rows(versions[fold](mixed), mixed), number))
                 advance(len(batch))
     columns = (name for name, column in vars(pieces[0]).items() if column is not None)

@@ -10,12 +10,14 @@ import surefoot
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.engine.findings import Condition
+from surefoot.models.options import ModelOptions
 from surefoot.shifts.catalogue import apply_shift, find_shift
 from surefoot.tasks.detection.adapters import SsdAdapter
 from surefoot.tasks.detection.boxes import Found, Objects, as_table, warped
 from surefoot.tasks.detection.heads import Anchored, Queries
 from surefoot.tasks.detection.merging import Merger, clustered
 from surefoot.tasks.detection.options import DetectionOptions
+from surefoot.tasks.detection.zoo import open_detector_source
 
 QUIET = {"shifts": "none", "progress": False}
 
@@ -168,24 +170,34 @@ def test_the_recommended_boxes_are_saved_and_can_be_scored_again(tmp_path):
         surefoot.audit(colour_finder, data, settings={"task.save": str(data)}, **options)
 
 
-@pytest.mark.parametrize("family", ["Detr", "ConditionalDetr"])
-def test_hugging_face_boxes_equal_its_processors(tmp_path, family):
+EDGES = {"size": {"shortest_edge": 60, "longest_edge": 99}}
+PADDED = {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 96, "width": 96}}
+
+
+@pytest.mark.parametrize(
+    ("family", "framing", "frame"),
+    [("Detr", EDGES, (48, 64)), ("ConditionalDetr", PADDED, (64, 64)), ("Yolos", EDGES, (48, 64))],
+)
+def test_hugging_face_boxes_equal_its_processors(tmp_path, family, framing, frame):
+    """`frame` is what the model's boxes are shares of: the image, or the image with its padding."""
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
     sizes = {f"{side}coder_{key}": n for side in ("en", "de") for key, n in (("layers", 1), ("ffn_dim", 8))}
-    config = getattr(transformers, f"{family}Config")(
-        backbone_config=backbone, d_model=16, num_queries=5, init_std=0.5, id2label={0: "red", 1: "green"}, **sizes
-    )
+    sizes |= {"backbone_config": backbone, "d_model": 16, "num_queries": 5, "init_std": 0.5}
+    if family == "Yolos":
+        sizes = {"hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 8, "initializer_range": 0.5}
+        sizes |= {"image_size": [32, 32], "num_detection_tokens": 5}
+    config = getattr(transformers, f"{family}Config")(id2label={0: "red", 1: "green"}, **sizes)
     model = getattr(transformers, f"{family}ForObjectDetection")(config).eval()
-    processor = getattr(transformers, f"{family}ImageProcessor")(size={"shortest_edge": 60, "longest_edge": 99})
+    processor = getattr(transformers, f"{family}ImageProcessor")(**framing)
     for part in (model, processor):
         part.save_pretrained(tmp_path / "model")
     settings = {"task.save": str(tmp_path / "boxes.json"), "task.floor": 0}
     surefoot.audit(f"hf:{tmp_path}/model", squares(tmp_path / "data", 1), methods="vanilla", settings=settings, **QUIET)
     ours = json.loads((tmp_path / "boxes.json").read_text())["annotations"]
     output = model(**processor(Image.open(tmp_path / "data/0.png"), return_tensors="pt"))
-    (theirs,) = processor.post_process_object_detection(output, 0, [(48, 64)])
+    (theirs,) = processor.post_process_object_detection(output, 0, [frame])
     best = theirs["scores"].argmax()
     assert [box["score"] for box in ours] == pytest.approx(sorted(theirs["scores"].tolist())[::-1], abs=1e-4)
     assert ours[0]["bbox"][:2] == pytest.approx(theirs["boxes"][best, :2].tolist(), abs=0.01)
@@ -198,3 +210,9 @@ def test_weights_for_other_classes_resize_the_head(tmp_path):
     assert (
         table(loaded.findings, "boxes") == table(surefoot.audit(small_ssd(), data, **options).findings, "boxes") != []
     )
+
+
+def test_weights_that_came_from_torchvisions_first_ones_get_their_batch_norm():
+    with torch.device("meta"):
+        module = open_detector_source("torchvision:retinanet_resnet50_fpn", ModelOptions(pretrained=False)).module
+    assert module.backbone.body.bn1.eps < 1e-20

@@ -10,6 +10,8 @@ from surefoot.data.decode import prepare
 from surefoot.models.classifier import open_classifier
 from surefoot.models.lenet import LeNet5
 from surefoot.models.options import ModelOptions
+from surefoot.models.preprocess import normaliser
+from surefoot.models.sources.huggingface import huggingface_card
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +100,36 @@ def test_an_onnx_export_agrees_whatever_its_batch_size(tmp_path, batch):
     assert model.opaque and model.preprocess.resize == (28, 28)
     with pytest.raises(InputError, match="--mean"):
         open_classifier(ModelOptions(name=file))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("Segformer", {"size": {"height": 32, "width": 64}}),
+        ("ConvNext", {"size": {"shortest_edge": 32}}),
+        ("PoolFormer", {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}),
+        ("MobileNetV2", {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}),
+        ("EfficientNet", {"size": {"height": 32, "width": 32}, "resample": 2}),
+        ("ViT", {"do_resize": False}),
+    ],
+)
+def test_each_kind_of_processor_is_followed(tmp_path, kind, settings):
+    transformers = pytest.importorskip("transformers")
+    processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
+    processor.save_pretrained(tmp_path)
+    config = transformers.ViTConfig(name_or_path=str(tmp_path))
+    preprocess = huggingface_card(config).preprocess
+    ramp = Image.linear_gradient("L")
+    photo = Image.merge("RGB", [ramp, ramp.rotate(90), ramp.rotate(180)]).resize((90, 135))
+    ours = normaliser(preprocess)(prepare(photo, preprocess) / 255)
+    one_pixel = 10 / 255 / min(preprocess.std)  # along the ramp: processors round an odd margin of a crop down
+    torch.testing.assert_close(ours, processor(photo, return_tensors="pt").pixel_values[0], atol=one_pixel, rtol=0)
+
+
+def test_timm_names_given_as_a_map_and_a_padding_that_is_not_followed():
+    module = timm.create_model("test_resnet", num_classes=3)
+    module.pretrained_cfg |= {"num_classes": 3, "label_names": {"2": "emu", "0": "cat"}}
+    assert open_classifier(ModelOptions(), module).classes == ("cat", "1", "emu")
+    padded = {"pretrained_cfg_overlay": {"crop_mode": "border"}}
+    with pytest.raises(InputError, match=r"padding.*--size 160,160"):
+        open_classifier(ModelOptions(name="timm:test_resnet", pretrained=False, arguments=padded))

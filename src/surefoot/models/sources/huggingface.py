@@ -4,7 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -89,13 +89,17 @@ def huggingface_card(config: Any) -> Card:
     classes = tuple(str(name) for _, name in sorted(config.id2label.items()))
     if all(name.startswith("LABEL_") for name in classes):  # transformers' placeholders
         classes = ()
-    with _quiet_transformers() as transformers:
-        try:
-            processor = transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
-        except (OSError, ValueError):  # saved without one, so the user will be asked
-            return Card(classes=classes)
+    if (processor := find_processor(config)) is None:  # the user will be asked
+        return Card(classes=classes)
     origin = f"from the image processor of {config.name_or_path}"
     return Card(origin, _preprocess(processor), knows_normalisation=True, classes=classes)
+
+
+def find_processor(config: Any) -> Any:
+    """None for a model that was saved without one."""
+    with _quiet_transformers() as transformers, suppress(OSError, ValueError):
+        return transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
+    return None
 
 
 def _preprocess(processor: Any) -> Preprocess:
@@ -103,27 +107,31 @@ def _preprocess(processor: Any) -> Preprocess:
     if hasattr(processor, "data_config"):
         return timm_preprocess(processor.data_config)
 
-    def process(colour: str, **settings: bool) -> torch.Tensor:
-        return processor(Image.new("RGB", (600, 300), colour), return_tensors="pt", **settings).pixel_values[0]
+    # A detector's adapter does its own padding.
+    usual = {"do_pad": False} if hasattr(processor, "post_process_object_detection") else {}
+
+    def process(colour: str, size: tuple[int, int] = (600, 300), **settings: bool) -> torch.Tensor:
+        return processor(Image.new("RGB", size, colour), return_tensors="pt", **usual | settings).pixel_values[0]
 
     black, white, red = (process(colour) for colour in ("black", "white", "red"))
-    std = 1 / (white - black).double().mean((1, 2))
-    mean = -black.double().mean((1, 2)) * std
-    if torch.allclose(red[0], black[0]):
+    if (pads := bool((white == black).any())) or torch.allclose(red[0], black[0]):
         raise InputError(
-            f"{type(processor).__name__} reorders the colour channels. "
+            f"{type(processor).__name__} {'pads the images' if pads else 'reorders the colour channels'}. "
             "Wrap the model in a module that does the same, and name it as file.py:factory."
         )
-    _, height, width = process("black", do_center_crop=False).shape
-    crop = black.shape[1], black.shape[2]
-    resize: int | tuple[int, int] | None = height if width == 2 * height else (height, width)
+    std = 1 / (white - black).double().mean((1, 2))
+    mean = -black.double().mean((1, 2)) * std
+    wide, tall = (process("black", size, do_center_crop=False).shape for size in ((600, 300), (300, 600)))
+    (_, height, width), crop = wide, (black.shape[1], black.shape[2])
+    resize: int | tuple[int, int] | None = (height, width) if wide == tall else height
+    crops = crop != (height, width)
     if not getattr(processor, "do_resize", False):
         resize = None
     elif resize == crop and getattr(processor, "crop_pct", None) and height < 384:  # ConvNeXt's crops as it resizes
-        resize = int(height / processor.crop_pct)
+        resize, crops = int(height / processor.crop_pct), True
     return Preprocess(
         resize=resize,
-        crop=None if crop in (resize, (300, 600), (resize, 2 * height)) else crop,
+        crop=crop if crops else None,
         interpolation=_RESAMPLING.get(getattr(processor, "resample", 2), "bilinear"),
         channels=len(black),
         mean=tuple(round(value, 6) for value in mean.tolist()),

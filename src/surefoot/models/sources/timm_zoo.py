@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from surefoot.core.errors import unknown_name
+from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Preprocess
+from surefoot.data.classes import numbered
 from surefoot.models.names import imagenet_names
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Card, Source
@@ -24,6 +25,12 @@ def open_timm(name: str, options: ModelOptions) -> Source:
             arguments["img_size"] = options.size
     build = partial(_create, name, **arguments | options.arguments)
     module: Any = build(pretrained=options.wants_own_weights)
+    mode, (_, height, width) = module.pretrained_cfg.get("crop_mode"), module.pretrained_cfg["input_size"]
+    if not options.size and (mode == "border" or (mode != "squash" and height != width)):
+        raise InputError(
+            f"timm fits images to {name} by padding them, or by cropping an oblong, and surefoot does neither. "
+            f"Prepare the images so, and give --size {height},{width}."
+        )
     new_head = module.num_classes != module.pretrained_cfg.get("num_classes")
     return Source(module, timm_card(module), options.wants_own_weights, build, untrained_head=new_head)
 
@@ -53,12 +60,15 @@ def timm_card(module: Any) -> Card:
     from timm.data import infer_imagenet_subset, resolve_data_config
 
     config = module.pretrained_cfg
-    subset = infer_imagenet_subset(config)
+    subset, names = infer_imagenet_subset(config), config.get("label_names")
+    if isinstance(names, dict):  # by number, perhaps with gaps
+        named = {str(number): name for number, name in names.items()}
+        names = [named.get(number, number) for number in numbered(config["num_classes"])]
     return Card(
         origin=f"from timm's configuration of {config.get('architecture', type(module).__name__)}",
         preprocess=timm_preprocess(resolve_data_config(model=module)),
         knows_normalisation=True,
-        classes=tuple(config.get("label_names") or (imagenet_names(subset) if subset else ())),
+        classes=tuple(names or (imagenet_names(subset) if subset else ())),
         outputs=config.get("num_classes"),
     )
 

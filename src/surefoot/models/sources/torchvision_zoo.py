@@ -9,8 +9,9 @@ from surefoot.core.images import Preprocess
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Card, Source
 
-# Their pretrained weights, and so any finetuned from them, expect the network to rescale its own input.
-_RESCALING = ("googlenet", "inception_v3")
+# What torchvision sets only as it downloads the weights, but any that were finetuned from them need too.
+_RESCALING = {"transform_input": True, "init_weights": False}
+_AS_PRETRAINED = {"googlenet": _RESCALING | {"aux_logits": False}, "inception_v3": _RESCALING}
 
 
 def find_weights(name: str, family: ModuleType, kind: str) -> tuple[str, Any]:
@@ -31,10 +32,12 @@ def open_torchvision(name: str, options: ModelOptions) -> Source:
     from torchvision import models
 
     architecture, weights = find_weights(name, models, "classifier")
-    arguments = {"transform_input": True, "init_weights": False} if architecture in _RESCALING else {}
-    build = partial(models.get_model, architecture, **arguments | options.arguments)
-
     transform = weights.transforms()
+    arguments = {"image_size": transform.crop_size[0]} if architecture.startswith("vit_") else {}
+    build = partial(
+        models.get_model, architecture, **arguments | _AS_PRETRAINED.get(architecture, {}) | options.arguments
+    )
+
     preprocess = Preprocess(
         resize=transform.resize_size[0],
         crop=(transform.crop_size[0], transform.crop_size[-1]),

@@ -1,5 +1,6 @@
 """Each kind of detector as a network from unnormalised images to its heads."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.models.preprocess import normaliser
+from surefoot.tasks.detection.framing import Framing
 from surefoot.tasks.detection.heads import Anchored, Listed, Queries, SigmoidQueries
 
 _CONTRACT = "A detector returns, for each image, a dict or tuple of boxes (x1, y1, x2, y2 in pixels), scores and labels"
@@ -37,28 +39,33 @@ class SsdAdapter(Adapter):
 
 
 class TransformerAdapter(Adapter):
-    """A Hugging Face detector. `sides` are the shorter side that it wants and the longest that it takes."""
+    """A Hugging Face detector."""
 
-    def __init__(self, module: nn.Module, preprocess: Preprocess, sides: tuple[int, int] | None) -> None:
+    def __init__(self, module: nn.Module, preprocess: Preprocess, framing: Framing | None) -> None:
         super().__init__(module, preprocess)
-        self.sides = sides
+        self.framing = framing
 
     def forward(self, images: Tensor) -> Queries | SigmoidQueries:
-        images = self._resized(images, *self.sides) if self.sides else images
-        output = self.module(pixel_values=self.normalise(images))
-        spare = output.logits.shape[-1] - self.module.config.num_labels  # the logit for no object
+        pixels = self.normalise(self.framing.resized(images) if self.framing else images)
+        if self.framing and self.framing.canvas:
+            logits, boxes = self._on_canvas(pixels, *self.framing.canvas)
+        else:
+            output = self.module(pixel_values=pixels)
+            logits, boxes = output.logits, output.pred_boxes
+        spare = logits.shape[-1] - self.module.config.num_labels  # the logit for no object
         if spare not in (0, 1):
             raise InputError("The weights are for another number of classes. State it: model.arguments.num_labels.")
-        return (Queries if spare else SigmoidQueries)(output.logits, output.pred_boxes)
+        return (Queries if spare else SigmoidQueries)(logits, boxes)
 
-    @staticmethod
-    def _resized(images: Tensor, shorter: int, longest: int) -> Tensor:
-        """To the very pixels of the model's processor, which works in 8 bits."""
-        from torchvision.transforms.v2.functional import resize
-        from transformers.image_transforms import get_size_with_aspect_ratio
-
-        size = [max(1, side) for side in get_size_with_aspect_ratio(images.shape[-2:], shorter, longest)]
-        return resize((images * 255).round().clamp(0, 255).byte(), size) / 255
+    def _on_canvas(self, pixels: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
+        """Such a model learned its boxes as shares of the canvas, and these are shares of the image."""
+        count, _, own_height, own_width = pixels.shape
+        margins = 0, width - own_width, 0, height - own_height
+        inputs = {"pixel_values": functional.pad(pixels, margins)}
+        if "pixel_mask" in inspect.signature(self.module.forward).parameters:
+            inputs["pixel_mask"] = functional.pad(pixels.new_ones(count, own_height, own_width).long(), margins)
+        output = self.module(**inputs)
+        return output.logits, output.pred_boxes * pixels.new_tensor([width / own_width, height / own_height] * 2)
 
 
 class BlackBoxAdapter(Adapter):

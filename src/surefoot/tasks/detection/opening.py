@@ -20,6 +20,7 @@ from surefoot.models.preprocess import choose_preprocess
 from surefoot.models.surgery import resize_layer
 from surefoot.tasks.detection import zoo
 from surefoot.tasks.detection.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, undo_cut_off
+from surefoot.tasks.detection.framing import framing_of
 from surefoot.tasks.detection.names import BACKGROUND, classes_of, shared_classes
 from surefoot.tasks.detection.options import DetectionOptions
 
@@ -81,8 +82,8 @@ def _adapter(module: Any, preprocess: Preprocess, task: DetectionOptions) -> Cal
     if _is_ssd(module):
         return partial(SsdAdapter, preprocess=preprocess)
     if zoo.is_huggingface(module):
-        sides = None if preprocess.resize else zoo.huggingface_sides(module.config)
-        return partial(TransformerAdapter, preprocess=preprocess, sides=sides)
+        framing = None if preprocess.resize else framing_of(module.config)
+        return partial(TransformerAdapter, preprocess=preprocess, framing=framing)
     return partial(BlackBoxAdapter, preprocess=preprocess, most=task.most_boxes)
 
 

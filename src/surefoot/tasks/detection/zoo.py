@@ -1,7 +1,7 @@
 """Where detectors come from: torchvision, Hugging Face, a factory, a module or a plain callable."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,8 +19,10 @@ from surefoot.models.sources.huggingface import huggingface_card, open_huggingfa
 from surefoot.models.sources.source import Card, Source
 from surefoot.models.sources.torchvision_zoo import find_weights
 from surefoot.tasks.detection.adapters import Function
+from surefoot.tasks.detection.framing import framing_of
 
 _AS_THEY_ARE = Card("RGB in [0, 1], as a detector that prepares its own input takes it", Preprocess(channels=3), True)
+_WITHOUT_EPSILON = {f"{name}_resnet50_fpn" for name in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")}
 
 
 def open_detector_source(name: str, options: ModelOptions, model: Any = None) -> Source:
@@ -84,9 +86,20 @@ def _torchvision(name: str, options: ModelOptions) -> Source:
     arguments = dict(options.arguments)
     backbone = arguments.pop("backbone", "")
     build = partial(_build, architecture, backbone, **arguments)
+    if architecture in _WITHOUT_EPSILON and weights.name == "COCO_V1":
+        build = partial(_without_epsilon, build)
     whole = options.wants_own_weights and not backbone
     module = build(weights=weights) if whole else build()
     return Source(module, _card(module), whole, build)
+
+
+def _without_epsilon(build: Callable[..., nn.Module], **arguments: Any) -> nn.Module:
+    """torchvision does this only as it downloads those weights, but whatever came from them needs it too."""
+    module = build(**arguments)
+    for layer in module.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.eps = 1e-30  # torch refuses 0 in training mode
+    return module
 
 
 def _build(architecture: str, backbone: str, **arguments: Any) -> nn.Module:
@@ -114,19 +127,8 @@ def _huggingface(name: str, options: ModelOptions) -> Source:
 
 
 def _huggingface_card(config: Any) -> Card:
-    card, sides = huggingface_card(config), huggingface_sides(config)
-    if card.preprocess is None or sides is None:
+    card, framing = huggingface_card(config), framing_of(config)
+    if card.preprocess is None or framing is None:
         return card
-    origin = f"{card.origin}, then resized to a shorter side of {sides[0]} and a longer of at most {sides[1]}"
+    origin = f"{card.origin}, then {framing.describe()}"
     return replace(card, origin=origin, preprocess=replace(card.preprocess, resize=None, crop=None))
-
-
-def huggingface_sides(config: Any) -> tuple[int, int] | None:
-    """The shorter side and the longest, where the processor keeps the aspect ratio."""
-    import transformers
-
-    try:
-        size = dict(transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False).size)
-    except (OSError, ValueError):
-        return None
-    return (size["shortest_edge"], size.get("longest_edge") or 1333) if size.get("shortest_edge") else None

@@ -77,7 +77,7 @@ def test_out_of_distribution_metrics():
 def test_classes_and_confusions():
     logits, labels = logits_and_labels()
     findings = surefoot.score(logits, labels, methods="vanilla").findings
-    (evaluation,) = findings.evaluations.values()
+    (evaluation,) = (each for (method, _), each in findings.evaluations.items() if method == "vanilla")
     matrix = np.zeros((5, 5))
     truth, predicted, counts = evaluation.details["confusion"].T
     matrix[truth, predicted] = counts

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.devices import sent
-from surefoot.core.digest import digest
+from surefoot.core.digest import checksums, digest
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 
@@ -82,7 +82,8 @@ class ImageSet:
     @cached_property
     def key(self) -> str:
         """Changes whenever an image, target, id or group does."""
-        loaded = [column for column in (self.targets, *self.outputs) if not isinstance(column, Lazy)]
+        outputs = [checksums(column) if isinstance(column, Tensor) else column for column in self.outputs]
+        loaded = [column for column in (self.targets, *outputs) if not isinstance(column, Lazy)]
         names = ["\0".join(column) for column in (self.ids, self.groups or ())]
         return digest(names, b"".join(self.digests), loaded, self.target_digest)
 
@@ -97,7 +98,7 @@ def _take(column: Column | None, positions: Sequence[int]) -> Any:
     if column is None or len(column) == 0:
         return column
     if isinstance(column, Tensor):
-        return column[torch.as_tensor(positions, dtype=torch.int64)]
+        return column.index_select(0, torch.as_tensor(positions, dtype=torch.int64, device=column.device))
     if isinstance(column, Lazy):
         return Lazy(column.read, _take(column.keys, positions))
     return [column[position] for position in positions]

@@ -65,7 +65,10 @@ class Rows:
         return len(self.labels)
 
     def select(self, keep: Tensor) -> Self:
-        return replace(self, **{name: value[keep] for name, value in vars(self).items() if value is not None})
+        """By a mask or by places. `index_select` copies whole rows, several times as quickly as indexing does."""
+        places = keep.nonzero()[:, 0] if keep.dtype == torch.bool else keep
+        columns = {name: column for name, column in vars(self).items() if column is not None}
+        return replace(self, **{name: each.index_select(0, places.to(each.device)) for name, each in columns.items()})
 
     @property
     def output(self) -> Output:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,13 +15,21 @@ _POSITIVE = (1 << 62) - 1
 
 def derive(seed: int, *purpose: object) -> int:
     """An independent, non-negative seed for one purpose."""
-    text = "\0".join(map(str, (seed, *purpose)))
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()) & _POSITIVE
+    return int.from_bytes(_hash(seed, *purpose).digest()) & _POSITIVE
 
 
-def image_seeds(seed: int, ids: Iterable[str]) -> Tensor:
-    """One seed for each id."""
-    return torch.tensor([derive(seed, name) for name in ids], dtype=torch.int64)
+def image_seeds(seed: int, ids: Iterable[str], *purpose: object) -> Tensor:
+    """`derive(seed, *purpose, id)` for each id."""
+    start, hashes = _hash(seed, *purpose, ""), bytearray()
+    for name in ids:
+        state = start.copy()
+        state.update(name.encode(errors="replace"))
+        hashes += state.digest()
+    return torch.from_numpy(np.frombuffer(hashes, ">i8") & _POSITIVE)
+
+
+def _hash(*parts: object) -> hashlib.blake2b:
+    return hashlib.blake2b("\0".join(map(str, parts)).encode(errors="replace"), digest_size=8)
 
 
 def reseed(seeds: Tensor, *purpose: object) -> Tensor:

@@ -21,7 +21,7 @@ _ROWS_TO_SHOW_ROUNDING = 100
 def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) -> tuple[Tensor, str]:
     """(members, N, classes) float32 logits, and a note of what the values were read as. `why` justifies a `kind`."""
     scores = _shaped(values, source)
-    lowest, highest = float(scores.min()), float(scores.max())
+    lowest, highest = map(float, scores.aminmax())
     if math.isnan(lowest) or highest == math.inf:
         _refuse(~(scores < math.inf).all(-1), source, "a value is missing, NaN or infinite. Mend or remove the row")
     if kind != "logits":
@@ -36,7 +36,8 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
     if kind == "logits":
         if scores.shape[-1] == 1:
             scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
-        logits = _floored(scores.float(), 1e-7, source)
+        all_finite = max(-lowest, highest) < torch.finfo(torch.float32).max
+        logits = scores.float() if all_finite else _floored(scores.float(), 1e-7, source)
     else:
         rounded = _rounding_step(scores) > 0 and scores.shape[1] >= _ROWS_TO_SHOW_ROUNDING
         if scores.shape[-1] == 1:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.images import ImageSet
-from surefoot.core.seeds import derive
+from surefoot.core.seeds import image_seeds
 
 MOST_BLOCKS = 200  # resampling this many blocks estimates a standard error to within 5%
 FOLDS = 5
@@ -19,9 +19,7 @@ def block_count(groups: int) -> int:
 
 def shuffled_ranks(names: Sequence[str], seed: int, purpose: str) -> Tensor:
     """Each name's place in a random order of the distinct names."""
-    order = sorted(set(names), key=lambda name: derive(seed, purpose, name))
-    place = {name: rank for rank, name in enumerate(order)}
-    return torch.tensor([place[name] for name in names], dtype=torch.int64)
+    return image_seeds(seed, names, purpose).unique(return_inverse=True)[1]
 
 
 def group_ranks(images: ImageSet, seed: int, purpose: str) -> Tensor:

@@ -90,11 +90,14 @@ class ClasswiseCalibration(Tally):
         else:
             mass = probs.new_zeros(shape[:2]).index_add_(0, blocks, probs.T).flatten()
             self.add("mass", shape[:2], torch.arange(len(mass), device=mass.device), mass)
-        flat = probs.flatten()
+        by_class = probs.is_contiguous()  # as pixels are; an image's classes lie together, and are not copied apart
+        flat = (probs if by_class else probs.T).flatten()
         # An accelerator bins them all, since it would have to be waited for to learn how many are large.
         places = places_above(flat, 1 / bins) if flat.is_cpu else torch.arange(len(flat), device=flat.device)
-        large, cells = flat.index_select(0, places), places.div(max(1, len(truth)), rounding_mode="trunc")
-        cells += firsts if len(blocks) == 1 else firsts[places - cells * len(truth)]
+        large, width = flat.index_select(0, places), max(1, len(truth)) if by_class else classes
+        rows = places.div(width, rounding_mode="trunc")
+        cells = rows if by_class else places - rows * width
+        cells += firsts if len(blocks) == 1 else firsts[places - rows * width if by_class else rows]
         self.add("large", shape, bin_of(large, bins).add_(cells, alpha=bins), large)
         self.add("hits", shape, bin_of(probs.gather(0, truth[None])[0], bins).add_(truth + firsts, alpha=bins))
         self.add("count", (self._blocks,), blocks.expand(len(truth)))

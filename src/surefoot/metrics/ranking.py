@@ -39,14 +39,18 @@ class Ranked:
 
     def by_block(self, bands: Tensor, values: Tensor, blocks: int, answers: Tensor | None = None) -> Tensor:
         """(blocks, bands) sums of values, one for each column of `blocked` or of other answers in its form."""
-        ranks, _, _, block = self.blocked if answers is None else answers
+        level, block = self._blocked_places if answers is None else self._places(answers)
         width = int(bands[-1]) + 1
-        level = torch.searchsorted(-self.levels[0], -ranks).clamp_(max=len(bands) - 1)
-        return (
-            values.new_zeros(blocks * width)
-            .scatter_add_(0, block.long() * width + bands[level], values)
-            .view(-1, width)
-        )
+        return values.new_zeros(blocks * width).scatter_add_(0, block * width + bands[level], values).view(-1, width)
+
+    @cached_property
+    def _blocked_places(self) -> tuple[Tensor, Tensor]:
+        return self._places(self.blocked)
+
+    def _places(self, answers: Tensor) -> tuple[Tensor, Tensor]:
+        """The level and the block of each."""
+        ranks, distinct = answers[0], self.levels[0]
+        return torch.searchsorted(-distinct, -ranks).clamp_(max=len(distinct) - 1), answers[3].long()
 
     def resampled(self, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """(1 + draws, bands) positives and negatives. Each side gets half of the bands, however rare it is."""

@@ -1,5 +1,8 @@
 """The rows that a stage is fitted on, in bounded memory."""
 
+import torch
+from torch import Tensor
+
 from surefoot.core.pipeline import Rows
 from surefoot.data.stream import join
 
@@ -7,15 +10,23 @@ _MOST_ROWS, _MOST_LOGITS, _MOST_MEMBER_VALUES = 1 << 18, 1 << 23, 1 << 25
 
 
 class RowSample:
-    """A uniform sample of bounded size, which does not depend on the order in which rows come."""
+    """A uniform sample of bounded size: the rows with the lowest seeds, in whatever order they come."""
 
     def __init__(self) -> None:
         self._pieces: list[Rows] = []
+        self._count = 0
+        self._highest: Tensor | None = None  # once it is full, the highest seed that can still get in
 
     def add(self, rows: Rows) -> None:
-        self._pieces.append(rows)
-        if sum(map(len, self._pieces)) > 1.5 * self._room:
-            self._pieces = [self.rows()]
+        self._pieces.append(rows if self._highest is None else rows.select(rows.seeds <= self._highest))
+        self._count += len(self._pieces[-1])
+        if self._count > 1.5 * self._room:
+            self._prune()
+
+    def rows(self) -> Rows:
+        if self._count > self._room:
+            self._prune()
+        return Rows(*(join([vars(piece)[name] for piece in self._pieces]) for name in vars(self._pieces[0])))
 
     @property
     def _room(self) -> int:
@@ -23,6 +34,8 @@ class RowSample:
         apart = sum(each.shape[1:].numel() for each in (first.member_logits, first.features) if each is not None)
         return min(_MOST_ROWS, _MOST_LOGITS // first.logits.shape[1], _MOST_MEMBER_VALUES // max(1, apart))
 
-    def rows(self) -> Rows:
-        rows = Rows(*(join([vars(piece)[name] for piece in self._pieces]) for name in vars(self._pieces[0])))
-        return rows if len(rows) <= self._room else rows.select(rows.seeds.topk(self._room, largest=False).indices)
+    def _prune(self) -> None:
+        self._highest = torch.cat([piece.seeds for piece in self._pieces]).kthvalue(self._room).values
+        for place, piece in enumerate(self._pieces):  # one at a time, so that each frees the room for the next
+            self._pieces[place] = piece.select(piece.seeds <= self._highest)
+        self._count = sum(map(len, self._pieces))

@@ -74,7 +74,7 @@ def _cumulants(logits: Tensor, top: Tensor, sharpness: float) -> list[float]:
         chunk = logits[part].T
         # Sums over a few classes are slow along the contiguous axis.
         centred = ((chunk.contiguous() if len(chunk) < 64 else chunk) - top[part].T).clamp_(min=-1e4)
-        terms = (centred * sharpness).exp_()
+        terms = (centred * (sharpness / math.log(2))).exp2_()  # much quicker than exp on a CPU
         for order in range(4):
             torch.sum(terms.mul_(centred) if order else terms, 0, out=moments[order, part])
     first, second, third = moments[1:] / moments[0]

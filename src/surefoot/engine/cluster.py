@@ -56,7 +56,8 @@ class Cluster(Runner):
             workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
             needs = {"GPU": 1} if any("GPU" in worker["resources"] for worker in workers) else None
             title = jobs[0].title + (f" and {len(jobs) - 1} more" if len(jobs) > 1 else "")
-            with bench.progress.step(f"{title}, on {len(workers)} workers", sum(job.images for job in jobs)) as advance:
+            title += f", on {len(workers)} worker{'s' * (len(workers) != 1)}"
+            with bench.progress.step(title, sum(job.images for job in jobs)) as advance:
                 running = {self._submit(bench, job, needs): job for job in jobs}
                 for future in as_completed(running, loop=self._client.loop):
                     job = running.pop(future)

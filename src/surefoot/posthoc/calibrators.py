@@ -18,7 +18,7 @@ from surefoot.posthoc.temperature import Temperature
 _PLAIN: tuple[type[Stage], ...] = (Temperature, Vector, Matrix, Isotonic, Platt)
 # Vector and matrix scaling may reorder scores, so graded claims get Platt scaling in their place.
 _GRADED: dict[type[Stage], type[Stage]] = {stage: Graded.of(stage) for stage in (Temperature, Isotonic, Platt)}
-CALIBRATION_STAGES = {stage.name: stage for stage in (*_PLAIN, *_GRADED.values(), ShiftAware)}
+CALIBRATION_STAGES = {stage.name: stage for stage in (*_PLAIN, *_GRADED.values())} | {ShiftAware.name: ShiftAware}
 
 
 def fit(stage: type[Stage], rows: Rows) -> Stage:

@@ -7,6 +7,9 @@ from synthetic import read_metrics, write_folders
 
 import surefoot
 from surefoot.engine.study_file import read_study
+from surefoot.methods.recipes import parse_recipe
+from surefoot.posthoc.calibrators import CALIBRATORS
+from surefoot.posthoc.scores.catalogue import SCORES
 
 STUDIES = Path(__file__).parents[2] / "studies"
 
@@ -115,13 +118,16 @@ def test_the_demo_runs_offline(tmp_path, watcher):
     assert len(results.findings.classes) == 8
 
 
-@pytest.mark.parametrize("name", ["fashion-mnist", "cifar100-resnet18", "cifar100-mobilenetv2"])
+@pytest.mark.parametrize(
+    "name", ["fashion-mnist", "cifar100-resnet18", "cifar100-mobilenetv2", "cifar10-ood", "gtsrb-ood", "resisc45-ood"]
+)
 def test_one_step_of_each_full_recipe(name, tmp_path, watcher):
     write_folders(tmp_path / "train", per_class=2, seed=1)
     write_folders(tmp_path / "test", per_class=1)
     full = read_study(STUDIES / f"{name}.toml", tmp_path, {"data": {}})
+    assert all(parse_recipe(method, CALIBRATORS, SCORES) for method in full.methods)
     settings = {
-        "data": {"train": "train", "test": "test", "validation": 0.34},
+        "data": {"train": "train", "test": "test", "validation": 0.34, "ood": {}, "unknown": []},
         "model": {"size": 28, "classes": None},
         "training": {"epochs": 1, "finetune_epochs": 1, "mixed_precision": False},
         "methods": ["finetuned-mcd"],

@@ -1,0 +1,48 @@
+"""The gate's measures of familiarity: -log(1 - cosine) to the nearest image of a bounded bank."""
+
+from torch import Tensor
+
+from surefoot.core.pipeline import Reference
+from surefoot.posthoc.scores.features import FeatureScore, Tensors, unit
+from surefoot.posthoc.scores.mahalanobis import Mahalanobis
+
+_BANK = 2048
+
+
+class Nearest(FeatureScore):
+    name = "nearest"
+
+    @staticmethod
+    def describe(reference: Reference) -> Tensors:
+        return {"bank": unit(banked(reference.features))}
+
+    @staticmethod
+    def measure(fitted: Tensors, features: Tensor) -> Tensor:
+        return Nearest.search(fitted, features)[0]
+
+    @staticmethod
+    def search(fitted: Tensors, features: Tensor, barred: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The familiarity, and the nearest image's place. `barred` marks the (rows, bank) pairs that do not count."""
+        cosines = _directions(fitted, features) @ fitted["bank"].T
+        nearest, place = (cosines if barred is None else cosines.masked_fill_(barred, -1)).max(1)
+        return -(1 - nearest).clamp(min=1e-5).log(), place
+
+
+class WhitenedNearest(Nearest):
+    """After whitening the spread within classes, which lets the directions that tell them apart count for more."""
+
+    name = "whitened-nearest"
+
+    @staticmethod
+    def describe(reference: Reference) -> Tensors:
+        fitted = {name: Mahalanobis.fitted(reference)[name] for name in ("origin", "whitening")}
+        return fitted | {"bank": _directions(fitted, banked(reference.features))}
+
+
+def banked(column: Tensor) -> Tensor:
+    """The rows that a bank keeps, evenly spaced."""
+    return column if len(column) <= _BANK else column[[row * len(column) // _BANK for row in range(_BANK)]]
+
+
+def _directions(fitted: Tensors, features: Tensor) -> Tensor:
+    return unit((unit(features) - fitted["origin"]) @ fitted["whitening"] if "whitening" in fitted else features)

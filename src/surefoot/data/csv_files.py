@@ -60,7 +60,8 @@ def _layout(lines: list[str]) -> tuple[str, list[str], int]:
         return separator, [], 0
     if _is_header(rows[first], rows[max(rows)]):
         return separator, rows[first], first + 1
-    return separator, [str(number) for number in range(len(rows[first]))], first
+    names = [str(number) for number in range(len(rows[first]))]
+    return separator, ["file", *names[:-1]] if is_image(rows[first][0]) else names, first
 
 
 def _is_header(row: list[str], later: list[str]) -> bool:

@@ -54,7 +54,8 @@ def upright_size(file: Path) -> tuple[int, int, bool]:
 @contextmanager
 def _opened(source: Path | bytes, name: str) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+        # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that is turned.
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file, Image.open(file) as image:
             if image.format == "EPS":  # a program, which Pillow would hand to Ghostscript
                 raise UnidentifiedImageError
             if image.width * image.height > MAX_PIXELS:

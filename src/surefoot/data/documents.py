@@ -63,11 +63,12 @@ def read_xml(file: Path) -> Element:
 
 @contextmanager
 def _parsing(file: Path, form: str, *faults: type[Exception]) -> Iterator[None]:
+    faults += ValueError, RecursionError
     try:
         yield
     except InputError:
         raise
-    except (ValueError, RecursionError, *faults) as error:
+    except faults as error:
         cause = _TOO_DEEP if "recursion" in str(error)[:30] else " ".join(str(error).split())[:300]
         raise InputError(f"{file} is not valid {form} ({cause}). Mend it or save it again.") from error
 

@@ -58,8 +58,8 @@ def files_in(folder: Path, suffix: str) -> list[Path]:
 
 
 def composed(name: str) -> str:
-    """macOS stores an accent apart from its letter, and most other systems do not."""
-    return unicodedata.normalize("NFC", name)
+    """A file's name as text. macOS stores an accent apart from its letter, and a name need not be UTF-8 at all."""
+    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
 def find_images(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> list[str]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.core.errors import InputError
-from surefoot.data.classes import MAX_CLASSES
+from surefoot.data.limits import MAX_CLASSES
 
 Kind = Literal["logits", "probabilities"]
 

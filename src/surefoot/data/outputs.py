@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -32,6 +32,17 @@ class SavedOutputs:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def ordered_as(self, classes: tuple[str, ...]) -> Self:
+        """With the columns of another file, if the two differ only in their order or spelling."""
+        own, wanted = ([plain(name) for name in names] for names in (self.classes, classes))
+        places = {name: place for place, name in enumerate(own)}
+        alike = len(places) == len(own) and sorted(own) == sorted(wanted)
+        if not alike or classes == self.classes or self.claimed is not None:
+            return self
+        order = torch.tensor([places[name] for name in wanted])
+        labels = None if self.labels is None else order.argsort()[self.labels]
+        return replace(self, logits=self.logits[..., order], labels=labels, classes=classes)
 
 
 def read_outputs(

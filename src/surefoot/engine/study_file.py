@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from surefoot.core.errors import InputError, some
+from surefoot.core.errors import InputError, reading, some
+from surefoot.data.documents import read_toml
 from surefoot.engine.settings import OodSet, Settings
 
 Tree = dict[str, Any]
@@ -13,12 +14,7 @@ Tree = dict[str, Any]
 
 def read_study(path: Path, data: Path | None, overrides: Mapping[str, Any], reduced: bool = False) -> Settings:
     """Data paths are relative to `data`, or else to the file, as the model's and the shifts' always are."""
-    try:
-        tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}). Give a study file, in TOML.") from error
-    except ValueError as error:
-        raise InputError(f"{path} is not valid TOML in UTF-8: {error}.") from error
+    tree = read_toml(path)
     smaller = tree.pop("reduced", None)
     tree.setdefault("title", path.stem)
     if reduced:
@@ -28,7 +24,8 @@ def read_study(path: Path, data: Path | None, overrides: Mapping[str, Any], redu
     settings = Settings.parse(merged(tree, nested(overrides)), str(path))
     if data is not None and not data.is_dir():
         raise InputError(f"{data} is not a folder. --data names the folder that holds the study's sets.")
-    return _located(settings, path.parent, data)
+    with reading(path):
+        return _located(settings, path.parent, data)
 
 
 def parse_assignments(assignments: Iterable[str]) -> Tree:

@@ -38,11 +38,12 @@ class ClassificationIntake(Intake):
         return True
 
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
-        first, *others = files = [self._read(source, truth, labelled) for source in members]
+        files = [self._read(source, truth, labelled) for source in members]
+        first, *others = (file.ordered_as(like.task.classes if like else files[0].classes) for file in files)
         for other in others:
             _check_members(first, other)
         task = Classification(first.classes) if first.claimed is None else TopClassOnly(first.classes)
-        labels, claimed, logits = first.labels, first.claimed, [member for file in files for member in file.logits]
+        labels, claimed, logits = first.labels, first.claimed, [one for file in (first, *others) for one in file.logits]
         if like is not None and (type(task) is not type(like.task) or (claimed is None and task != like.task)):
             raise InputError(
                 f"{first.name} holds {_contents(task)}, but {like.images.name} holds {_contents(like.task)}. "

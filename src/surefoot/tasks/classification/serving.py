@@ -78,12 +78,10 @@ class ClassifierServing(Serving[Classification]):
 
     def _in_order(self, saved: SavedOutputs) -> Tensor:
         """Columns are joined by name, unless a side has only numbers, or is the lone column of a sigmoid."""
+        saved = saved.ordered_as(self.task.classes)
         own, classes = [plain(name) for name in saved.classes], [plain(name) for name in self.task.classes]
-        if len(own) == len(classes) and own != classes:
-            if saved.classes[0] == f"not {saved.classes[1]}" and own[1] in classes:
-                return saved.logits if own[1] == classes[1] else saved.logits.flip(-1)
-            if sorted(own) == sorted(classes):
-                return saved.logits[..., [own.index(name) for name in classes]]
+        if len(own) == len(classes) and saved.classes[0] == f"not {saved.classes[1]}" and own[1] in classes:
+            return saved.logits if own[1] == classes[1] else saved.logits.flip(-1)
         if own == classes or (len(own) == len(classes) and numbered(len(own)) in (saved.classes, self.task.classes)):
             return saved.logits
         raise InputError(

@@ -3,15 +3,10 @@
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
-from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
@@ -20,7 +15,7 @@ from surefoot.data.files import Split, in_threads, is_image, listing, set_of_fil
 from surefoot.tasks.annotated.coco import locate
 from surefoot.tasks.annotated.split_lists import listed_in
 from surefoot.tasks.segmentation import coco
-from surefoot.tasks.segmentation.encoding import colour_codes
+from surefoot.tasks.segmentation.dataset import DatasetMask, yields_masks
 from surefoot.tasks.segmentation.layouts import (
     Folders,
     cases_in,
@@ -30,23 +25,18 @@ from surefoot.tasks.segmentation.layouts import (
     stem,
     with_channels,
 )
-from surefoot.tasks.segmentation.masks import MaskFile, picture_values, whole_numbers, with_masks
+from surefoot.tasks.segmentation.masks import MaskFile, with_masks
 from surefoot.tasks.segmentation.names import Legend, find_legend
 from surefoot.tasks.segmentation.nifti import geometry, is_nifti, read_volume
 
 Cases = Mapping[str, tuple[Path, ...]]  # each case's file, or its files if there is one a channel
-
-_MASK_KEYS = ("mask", "masks", "label", "labels", "segmentation", "seg", "annotation", "target")
 
 
 def holds_masks(source: Any) -> bool:
     if isinstance(source, str | PathLike):
         path = Path(source).expanduser()
         return has_masks(path) or coco.has_segmentations(path)
-    if not (hasattr(source, "__getitem__") and hasattr(source, "__len__") and len(source)):
-        return False
-    mask = _mask_in(source[0])
-    return isinstance(mask, Image.Image) or sum(side > 4 for side in getattr(mask, "shape", ())) >= 2
+    return yields_masks(source)
 
 
 def open_labelled(source: Any, split: Split, masks: str) -> ImageSet:
@@ -100,34 +90,6 @@ def grouped(images: ImageSet, pattern: str) -> ImageSet:
     if unmatched := [name for name, match in zip(images.ids, matches, strict=True) if not match]:
         raise InputError(f"{images.name}: task.groups finds nothing in {some(unmatched)}. It should fit every name.")
     return replace(images, groups=[match[min(1, match.re.groups)] or "" for match in matches if match])
-
-
-@dataclass(frozen=True)
-class DatasetMask:
-    dataset: Any
-    position: int
-
-    def __str__(self) -> str:
-        return f"The mask of item {self.position}"
-
-    def values(self) -> NDArray[Any]:
-        mask = _mask_in(self.dataset[self.position])
-        if isinstance(mask, Image.Image):
-            return picture_values(mask, str(self))
-        values = np.asarray(mask.detach().cpu() if isinstance(mask, Tensor) else mask)
-        if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):
-            values = values[0] if len(values) == 1 else values[..., 0]
-        if values.ndim == 3 and values.shape[2] == 3 and values.dtype == np.uint8:
-            return colour_codes(values)
-        if values.ndim != 2:
-            raise InputError(f"{self} has the shape {list(values.shape)}. Yield (image, mask), a class for each pixel.")
-        return whole_numbers(values, str(self))
-
-
-def _mask_in(item: Any) -> Any:
-    if isinstance(item, Mapping):
-        return next((item[key] for key in _MASK_KEYS if key in item), None)
-    return item[1] if isinstance(item, tuple | list) and len(item) > 1 else None
 
 
 def _existing(source: str | PathLike[str]) -> Path:

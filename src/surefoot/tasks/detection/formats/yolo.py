@@ -1,4 +1,4 @@
-"""YOLO's text: a file an image under labels/, mirroring images/, with a YAML file for the names and the splits."""
+"""YOLO's text: a file an image beside it or under labels/, with a YAML file for the names and the splits."""
 
 import os
 import re
@@ -82,7 +82,7 @@ def _labels_of(images: list[Path]) -> list[Path | None]:
     files = {
         (folder, composed(file.stem)): file
         for folder in {image.parent for image in images}
-        for file in files_in(_twin(folder, "images", "labels"), ".txt")
+        for file in files_in(_twin(folder, "images", "labels"), ".txt") or files_in(folder, ".txt")
     }
     return [files.get((image.parent, composed(image.stem))) for image in images]
 
@@ -108,7 +108,7 @@ def _yaml_in(folder: Path) -> Path | None:
 
 
 def _names_near(folder: Path) -> Path | None:
-    homes = [_twin(folder, "images", "labels"), *folder.parents[:2]]
+    homes = [_twin(folder, "images", "labels"), folder, *folder.parents[:2]]
     return next(filter(None, (_yaml_in(home) or child(home, *_NAME_LISTS) for home in homes)), None)
 
 

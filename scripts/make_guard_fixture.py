@@ -19,7 +19,7 @@ SETTINGS = {
     "methods": "vanilla",
     "guard.method": "vanilla+shift-aware",
     "shifts": "none",
-    "data.train_limit": 500,
+    "data.train_limit": 300,
     "data.limit": 400,
     "guard.max_error": 0.2,
 }

@@ -46,3 +46,10 @@ def test_accuracy_is_estimated_from_the_share_that_reach_the_pass_mark():
     # Logits near 0 reach no mark, though their mean confidence cannot fall below a fifth.
     assert guard.survey(guard(logits[4000:] / 100)).estimate == 0
     assert guard.survey(guard(logits[:3] / 100)).estimate == pytest.approx(0.2, abs=0.02)
+
+
+def test_the_calibration_data_itself_has_not_drifted():
+    logits, labels = logits_and_labels(500, classes=10)
+    guard = surefoot.score(logits, labels).guard
+    answers = guard(logits)
+    assert answers.novelty is not None and guard.survey(answers).drifted is False

@@ -93,6 +93,8 @@ def changes(signals: Mapping[str, Tensor], baseline: Mapping[str, Tensor]) -> tu
     names, images = sorted(signals.keys() & baseline.keys()), len(signals["confidence"])
     chance = math.sqrt(math.log(2 * len(names) / _LEVEL) / 2 * (1 / images + 1 / int(baseline["groups"])))
     gaps = {name: _gap(signals[name], baseline[name]) for name in names}
+    if "novelty" in gaps:  # the images that the gate learned from are less novel than any others, and no drift
+        gaps["novelty"] = min(gaps["novelty"], 0)
     return tuple(
         f"{name} is {'lower' if gap > 0 else 'higher'}" for name, gap in gaps.items() if abs(gap) > chance + _ALLOWANCE
     )

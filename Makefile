@@ -19,17 +19,7 @@ wheel: .venv/installed
 	$(BIN)/python scripts/check_wheel.py
 
 bench: .venv/installed-dev .venv/installed-bench
-	$(BIN)/python benchmarks/study.py
-	$(BIN)/python benchmarks/temperature.py
-	$(BIN)/python benchmarks/mc_dropout.py resnet18
-	$(BIN)/python benchmarks/mc_dropout.py mobilenet_v2
-	$(BIN)/python benchmarks/shifts.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/pixel_metrics.py speed
-	$(BIN)/python benchmarks/pixel_metrics.py memory
-	$(BIN)/python benchmarks/mc_dropout_segmentation.py
-	$(BIN)/python benchmarks/detection_metrics.py
-	$(BIN)/python benchmarks/mc_dropout_detection.py ssd300 detr
+	$(BIN)/python benchmarks/all.py $(BENCH)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

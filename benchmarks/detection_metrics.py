@@ -24,6 +24,7 @@ from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.ledger import Ledger
 from surefoot.tasks.detection.boxes import Found, Objects, as_table
 from surefoot.tasks.detection.options import DetectionOptions
+from surefoot.tasks.detection.precision import LAST_RESULT
 from surefoot.tasks.detection.task import Detection
 
 CLASSES, BOXES = 80, 100
@@ -47,6 +48,7 @@ def scene(random):
 
 
 def ours(found, targets, draws):
+    LAST_RESULT.clear()  # or a repeat would find its AP ready
     task, count = Detection(numbered(CLASSES), (), DetectionOptions()), len(found)
     positions, blocks = torch.arange(count), block_count(count)
     batch = Batch(None, targets, positions, positions % blocks, positions)

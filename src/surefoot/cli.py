@@ -1,5 +1,6 @@
 """The command line. It only parses and prints, and imports torch only once there is work to do."""
 
+import gc
 import re
 import shlex
 import sys
@@ -234,6 +235,7 @@ def predict(
         kind: What saved outputs are, where their names do not say.
         device: auto, cpu, cuda, cuda:1 or mps.
     """
+    _import_torch()
     from rich.console import Console
 
     from surefoot import Guard, predicting
@@ -311,6 +313,7 @@ class _TurnedDown(Exception):
 def _run(
     verb: str, name: str, out: Path | None, *inputs: Any, assignments: list[str] | None = None, **options: Any
 ) -> None:
+    _import_torch()
     from rich.console import Console
 
     from surefoot import api
@@ -334,6 +337,16 @@ def _run(
     print(printable(f"\nReport: {out / 'report.html'}\nGuard:  surefoot predict {shlex.quote(str(out))} {given}"))
     if failures := [f"surefoot: failed {line}." for check in checks for line in check.failures(results.findings)]:
         raise _TurnedDown("\n".join(failures))
+
+
+def _import_torch() -> None:
+    """Its objects live to the end. Sparing them the garbage collector takes a quarter off the start-up."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import torch  # noqa: F401
+
+        gc.freeze()
+        gc.enable()
 
 
 def _run_name(words: str, *inputs: str | Path) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 from surefoot.core.allocator import in_flat_memory
 from surefoot.core.devices import sent
 from surefoot.core.digest import digest
-from surefoot.core.images import Batch, Column, ImageSet, Preprocess
+from surefoot.core.images import Batch, Column, ImageSet, Lazy, Preprocess
 from surefoot.core.seeds import image_seeds
 from surefoot.data.decode import as_floats, prepare
 from surefoot.data.formats.dataset import is_dataset
@@ -187,7 +187,7 @@ class Feed:
 def _gather(column: Column | None, positions: Tensor) -> Any:
     if column is None or isinstance(column, Tensor):
         return None if column is None else column.index_select(0, positions)
-    items = _decoders().map(column.__getitem__, positions.tolist())
+    items = (_decoders().map if isinstance(column, Lazy) else map)(column.__getitem__, positions.tolist())
     return join([item[None] if isinstance(item, Tensor) else [item] for item in items])
 
 

@@ -96,6 +96,11 @@ def _to_array(name: str, column: Any) -> NDArray[Any]:
     if str(column.type) in ("string", "large_string") and len(column) and column_key(name) not in TEXT_COLUMNS:
         with suppress(pyarrow.ArrowInvalid):
             column = _parse_numbers(column)
+    # `to_numpy` imports pandas where that is installed, which takes longer than scoring a small file.
+    if str(column.type) == "string":
+        return np.array(column.to_pylist(), dtype=object)
+    if str(column.type) in ("int64", "double") and not column.null_count:
+        return np.from_dlpack(column)
     if not hasattr(column.type, "value_type"):
         return column.to_numpy(zero_copy_only=False)
     lengths = column.value_lengths().fill_null(0).to_numpy()

@@ -23,7 +23,7 @@ from surefoot.tasks.pictures import picture
 Evaluations = dict[tuple[str, Condition], Evaluation]
 
 _SHIFTED_VALUES = 500 * 224 * 224 * 3  # each shift gets this many pixel values by default, and at least 50 images
-_GUARD_LOGITS = 1 << 22
+_GUARD_LOGITS, _GUARD_MAP_VALUES = 1 << 22, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,10 @@ class Trials:
         asked = self.bench.settings.guard.reserved_share or self.bench.settings.guard.per_class
         if asked or feed.images.images is not None:
             return feed
-        return feed.part(max(4000, _GUARD_LOGITS // len(self.bench.task.classes)))
+        first = feed.images.outputs[0][0]
+        values = first.numel() if isinstance(first, torch.Tensor) else 1
+        images = max(4000, _GUARD_LOGITS // len(self.bench.task.classes))
+        return feed.part(min(images, max(200, _GUARD_MAP_VALUES // values)))
 
     @cached_property
     def _guard_test(self) -> Feed:

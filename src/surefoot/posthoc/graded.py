@@ -35,7 +35,8 @@ class Graded(Stage):
         # The shared map serves the rarer classes, so it is fitted on them alone where they are enough.
         rare = ~torch.isin(rows.claimed, own)
         parts = {_SHARED: rows.select(rare) if rare.sum() >= FEWEST_ROWS else rows}
-        parts |= {label: rows.select(rows.claimed == label) for label in own.tolist()}
+        places = _by_class(rows.claimed)
+        parts |= {label: rows.select(places[label]) for label in own.tolist()}
         stages = {f"right {label}": cls.base.fit(part) for label, part in parts.items()}
         stages |= {f"grade {label}": cls.base.fit(_by_grade(part)) for label, part in parts.items()}
         tensors = {f"{key} {name}": tensor for key, stage in stages.items() for name, tensor in stage.tensors.items()}
@@ -44,17 +45,16 @@ class Graded(Stage):
         return cls(tensors, shared.summary + apart, shared.warning)
 
     def apply(self, output: Output) -> Output:
-        grades = self._mapped("grade", output).softmax(1)[:, 1]
-        return replace(output, logits=self._mapped("right", output), extras={**output.extras, "grade": grades})
-
-    def _mapped(self, purpose: str, output: Output) -> Tensor:
         assert output.claimed is not None
-        maps = self._maps[purpose]
-        logits = self.base(maps[_SHARED]).apply(output).logits
-        for label in maps.keys() & set(output.claimed.unique().tolist()):
-            rows = (output.claimed == label).nonzero()[:, 0]
-            logits[rows] = self.base(maps[label]).apply(Output(output.logits[rows], output.claimed[rows])).logits
-        return logits
+        maps, places = self._maps, _by_class(output.claimed)
+        mapped = {purpose: self.base(maps[purpose][_SHARED]).apply(output).logits for purpose in maps}
+        for label in maps["right"].keys() & places.keys():
+            rows = places[label]
+            part = Output(output.logits.index_select(0, rows), output.claimed.index_select(0, rows))
+            for purpose, logits in mapped.items():
+                logits.index_copy_(0, rows, self.base(maps[purpose][label]).apply(part).logits)
+        grades = mapped["grade"].softmax(1)[:, 1]
+        return replace(output, logits=mapped["right"], extras={**output.extras, "grade": grades})
 
     @cached_property
     def _maps(self) -> Mapping[str, Mapping[int, dict[str, Tensor]]]:
@@ -63,6 +63,13 @@ class Graded(Stage):
             purpose, label, name = key.split(" ", 2)
             maps[purpose].setdefault(int(label), {})[name] = tensor
         return maps
+
+
+def _by_class(claimed: Tensor) -> dict[int, Tensor]:
+    """The rows of each class that is claimed."""
+    ordered, rows = claimed.sort(stable=True)
+    labels, counts = ordered.unique_consecutive(return_counts=True)
+    return dict(zip(labels.tolist(), rows.split(counts.tolist()), strict=True))
 
 
 def _by_grade(rows: Rows) -> Rows:

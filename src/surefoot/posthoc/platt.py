@@ -1,9 +1,10 @@
 """Platt scaling (Platt 1999): a positive slope and an offset on the log-odds of a score, so its order is kept."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
-from torch.nn import functional
 
 from surefoot.core.pipeline import Output, Rows, Stage
 from surefoot.posthoc.affine import Vector
@@ -20,16 +21,17 @@ class Platt(Stage):
 
         if rows.logits.shape[1] != 2:
             return Vector.fit(rows)  # its extension to many classes
-        scores = (rows.logits[:, 1] - rows.logits[:, 0]).cpu().double().clamp(-1e3, 1e3)
-        features, right = torch.stack([scores, torch.ones_like(scores)], dim=1), rows.labels.cpu() == 1
+        scores = (rows.logits[:, 1] - rows.logits[:, 0]).cpu().double().clamp(-1e3, 1e3).numpy()
+        right = rows.labels.cpu().numpy() == 1
         # Platt's soft targets keep the optimum finite where the rows are all right, or separable.
         hits = int(right.sum())
-        targets = torch.where(right, (hits + 1) / (hits + 2), 1 / (len(rows) - hits + 2)).double()
+        targets = np.where(right, (hits + 1) / (hits + 2), 1 / (len(rows) - hits + 2))
 
-        def objective(line: object) -> tuple[float, object]:
-            log_odds = features @ torch.as_tensor(line)
-            slopes = (log_odds.sigmoid() - targets) @ features / len(targets)
-            return functional.binary_cross_entropy_with_logits(log_odds, targets).item(), slopes.numpy()
+        def objective(line: Sequence[float]) -> tuple[float, list[float]]:
+            log_odds = scores * line[0] + line[1]
+            softplus = np.log1p(np.exp(-np.abs(log_odds))) + np.maximum(log_odds, 0)
+            errors = np.exp(log_odds - softplus) - targets
+            return (softplus - targets * log_odds).mean(), [(errors * scores).mean(), errors.mean()]
 
         bounds = [(_FLATTEST, None), (None, None)]
         slope, offset = minimize(objective, [1.0, 0.0], jac=True, bounds=bounds, tol=1e-10).x.tolist()

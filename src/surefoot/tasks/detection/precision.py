@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.core.digest import digest
 from surefoot.core.tally import Evaluation, Outcomes, Resampling, Tally
 from surefoot.metrics.intervals import recentred
 from surefoot.tasks.detection.boxes import Array
@@ -24,6 +25,7 @@ METRICS: dict[str, tuple[range, Array | None]] = {
     "map75_voc07": (range(_LEVELS + 1, _LEVELS + 2), _VOC_RECALLS),
 }
 _BANDS = 16  # of a class's hits, in which its curve is resampled
+LAST_RESULT: dict[str, Evaluation] = {}
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,15 @@ class AveragePrecision(Tally):
         self.add("objects", (self.layout.blocks, self.layout.classes), outcomes.extras["object_cells"])
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        columns = (self.column(name).numpy() for name in ("score", "label", "position"))
-        return self.measure(Ranks(*columns, self.layout.classes), resampling)  # type: ignore[call-arg, arg-type]
+        """Calibrators leave the raw scores alone, so the methods on top of one detector share one result."""
+        columns = {name: self.column(name) for name in self.kept}
+        key = digest(type(self), columns, self.total("objects"), resampling)
+        if (found := LAST_RESULT.get(key)) is None:
+            scores, labels, positions = (columns[name].numpy() for name in ("score", "label", "position"))
+            found = self.measure(Ranks(scores, labels, positions, self.layout.classes), resampling)
+            LAST_RESULT.clear()
+            LAST_RESULT[key] = found
+        return found
 
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
         objects, all_fates, all_blocks = (

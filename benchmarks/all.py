@@ -1,0 +1,50 @@
+"""Reruns every benchmark, each in a process of its own. They print ours, the peer's and the ratio.
+
+    python benchmarks/all.py [NAME ...] [--outputs FOLDER] [--photos FOLDER]
+
+One that fails does not stop the others; the exit status is then 1.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+# Any other script here runs once, without arguments. A word in braces is an option of this command.
+ARGUMENTS = {
+    "mc_dropout": ["resnet18", "mobilenet_v2", "error {photos}"],
+    "mc_dropout_detection": ["ssd300 detr"],
+    "pixel_metrics": ["speed", "memory"],
+    "promises": ["{outputs}"],
+}
+NAMES = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in ("all", "timing"))
+
+
+def run(names, folders):
+    """The commands that failed."""
+    failed = []
+    for name in names:
+        for line in ARGUMENTS.get(name, [""]):
+            print(f"\n== {name} {line}", flush=True)
+            if missing := [option for option, folder in folders.items() if f"{{{option}}}" in line and not folder]:
+                print(f"Left out, since it needs --{missing[0]}.")
+                continue
+            words, start = [word.format(**folders) for word in line.split()], time.perf_counter()
+            if subprocess.run([sys.executable, HERE / f"{name}.py", *words], check=False).returncode:
+                failed.append(f"{name} {line}".strip())
+            print(f"({time.perf_counter() - start:.0f} s)")
+    return failed
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"only some of {', '.join(NAMES)}")
+    parser.add_argument("--outputs", help="a folder of classifiers' saved outputs, for promises.py")
+    parser.add_argument("--photos", help="a folder of photographs, for the error of balanced masks")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(NAMES):
+        parser.error(f"there is no benchmark {min(unknown)}; there are {', '.join(NAMES)}")
+    if failed := run(arguments.names or NAMES, {"outputs": arguments.outputs, "photos": arguments.photos}):
+        sys.exit(f"\nFailed: {'; '.join(failed)}")

@@ -104,7 +104,7 @@ class DetectorServing(Serving[Detection]):
         rows = rows[decision.confidence[rows].argsort(descending=True, stable=True)]
         each = [rows[found.images[rows] == index] for index in range(len(origins))]
         named = decided(decision) | {"score": found.scores}
-        columns = {name: [values[own] for own in each] for name, values in named.items()}
+        columns: dict[str, Any] = {name: [values[own] for own in each] for name, values in named.items()}
         boxes = [found.table[own, :4] * _stretch(shown, origin) for own, origin in zip(each, origins, strict=True)]
         files = [origin.file for origin in origins]
         return Boxes(self.task.classes, files, boxes=boxes, **columns)

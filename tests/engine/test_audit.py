@@ -66,13 +66,28 @@ def test_one_folder_as_test_and_unfamiliar_set_is_not_separable(photos):
 def test_each_network_sees_each_image_once(photos, tmp_path, monkeypatch):
     for seed in range(3):
         torch.save(colour_net(seed).state_dict(), tmp_path / f"{seed}.pt")
-    seen, call = [], networks.NetworkPredictor.__call__
+    seen, call = [], networks.NetworkPredictor._run
     monkeypatch.setattr(networks, "_time", lambda *_: 1.0)
-    monkeypatch.setattr(networks.NetworkPredictor, "__call__", lambda *both: seen.append(len(both[1])) or call(*both))
-    methods = "vanilla,vanilla+temperature,vanilla+isotonic,ensemble,ensemble+temperature"
-    options = PLAIN | {"shifts": "noise=0.1", "weights": sorted(tmp_path.glob("*.pt"))}
+    monkeypatch.setattr(networks.NetworkPredictor, "_run", lambda *both: seen.append(len(both[1])) or call(*both))
+    methods = "vanilla,vanilla+temperature,vanilla+isotonic,dropout-inference,ensemble,ensemble+temperature"
+    options = PLAIN | {
+        "dropout": 0.1,
+        "dropout_at": "blocks",
+        "shifts": "noise=0.1",
+        "weights": sorted(tmp_path.glob("*.pt")),
+    }
     surefoot.audit(colour_net(), photos, methods=methods, **options)
     assert sum(seen) == 3 * 60 * 2
+
+
+def test_sampling_leaves_the_plain_network_its_own_figures(photos):
+    alone, beside = (
+        surefoot.audit(colour_net(dropout=0.2), photos, **PLAIN | {"methods": methods, "shifts": "noise=0.1"})
+        for methods in ("vanilla,vanilla+temperature", "vanilla,vanilla+temperature,mc-dropout,dropout-inference")
+    )
+    for method in alone.methods:
+        assert beside.estimate("nll", method).value == alone.estimate("nll", method).value
+    assert beside.estimate("nll", "mc-dropout").value != alone.estimate("nll", "vanilla").value
 
 
 def test_changed_weights_never_get_stale_results(photos, tmp_path):

@@ -23,7 +23,7 @@ def test_a_study_learns_and_leaves_a_run_that_opens_again(study_file, tmp_path, 
     assert sum(title.startswith("Training network") for title in watcher.take()) == 4  # the ensemble reuses vanilla
     metrics = read_metrics(tmp_path / "run")
     assert metrics["vanilla", "test", "none", "0", "accuracy"][0] == pytest.approx(results["accuracy"])
-    assert {key[0] for key in metrics if key[1:4] == ("test", "noise", "0.3")} == set(results.methods)
+    assert {key[0] for key in metrics if key[1:4] == ("test", "noise", "0.3")} == {*results.methods, "guard"}
     opened = surefoot.Results.load(tmp_path / "run").save(tmp_path / "copy")
     for name in ("report.html", "metrics.csv", "per_class.csv"):
         assert (opened.folder / name).read_bytes() == (tmp_path / "run" / name).read_bytes()

@@ -104,8 +104,11 @@ class Predictor(Protocol):
     @property
     def passes(self) -> int: ...
 
-    def __call__(self, batch: Batch) -> Iterable[Raw]:
-        """The passes, a few at a time, so that they need not all be in memory: each tensor is (passes, N, ...)."""
+    def __call__(self, batch: Batch, shared: dict[Any, Any]) -> Iterable[Raw]:
+        """The passes, a few at a time, so that they need not all be in memory: each tensor is (passes, N, ...).
+
+        `shared` holds what predictors have left for each other about this batch.
+        """
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ class SavedMember:
     def key(self) -> str:
         return f"saved {self.number}"
 
-    def __call__(self, batch: Batch) -> Iterable[Raw]:
+    def __call__(self, batch: Batch, shared: dict[Any, Any]) -> Iterable[Raw]:
         assert batch.outputs is not None
         saved = batch.outputs[self.number]
         return [saved[None] if isinstance(saved, Tensor) else saved]
@@ -181,14 +184,6 @@ class Pipeline:
 
     def uncalibrated(self, batch: Batch, shared: dict[Any, Any]) -> Output:
         if self.sampling not in shared:
-            shared[self.sampling] = self.merge(self._passes(batch, shared), batch)
+            passes = (raw for predictor in self.predictors for raw in predictor(batch, shared))
+            shared[self.sampling] = self.merge(passes, batch)
         return shared[self.sampling]
-
-    def _passes(self, batch: Batch, shared: dict[Any, Any]) -> Iterable[Raw]:
-        for predictor in self.predictors:
-            if predictor.passes > 1:
-                yield from predictor(batch)
-                continue
-            if predictor.key not in shared:
-                shared[predictor.key] = list(predictor(batch))
-            yield from shared[predictor.key]

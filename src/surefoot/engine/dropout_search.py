@@ -1,6 +1,10 @@
 """Choosing the rate and place of dropout for a trained network, by held-out NLL."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +12,7 @@ from torch import Tensor
 from surefoot.core.digest import digest
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.storage import Entry
-from surefoot.core.tally import sums_by_cell
+from surefoot.core.tally import Outcomes, sums_by_cell
 from surefoot.data.splits import FOLDS
 from surefoot.data.stream import Feed
 from surefoot.engine.settings import DropoutOptions
@@ -30,35 +34,54 @@ def search(bench: Workbench, network: Network, feed: Feed) -> list[Placement]:
     placements = candidates(bench.settings.dropout)
     if len(placements) == 1:
         return placements * (FOLDS + 1)
-    with bench.progress.step("Choosing the dropout", len(feed) * len(placements)) as advance:
-        losses = []
-        for placement in placements:
-            predictor = NetworkPredictor(Network(network.model, network.module, placement), SEARCH_PASSES)
-            losses.append(_losses(bench, predictor, feed))
-            advance(len(feed))
-    return [_choose(placements, torch.stack(losses)[:, feed.folds != fold]) for fold in range(FOLDS + 1)]
+    losses = cache(lambda placement: _losses(bench, replace(network, dropout=placement), feed))
+    return [choose(placements, losses, feed.folds != fold) for fold in range(FOLDS + 1)]
 
 
-def _losses(bench: Workbench, predictor: NetworkPredictor, feed: Feed) -> Tensor:
-    """The mean loss on each image."""
-    key = digest("search", bench.key, predictor.key, feed.key)
+def choose(placements: Sequence[Placement], losses: Callable[[Placement], Tensor], seen: Tensor) -> Placement:
+    """The best in the cheapest place, unless another clearly beats it. `losses` gives rows without and with dropout.
+
+    In each place the rate rises only until it does clear harm, since yet more dropout would not mend that.
+    """
+    tried = {}
+    for _, rising in groupby(placements, key=lambda placement: placement.where):
+        best = None
+        for placement in rising:
+            plain, tried[placement] = losses(placement)[:, seen]
+            best = min(plain if best is None else best, tried[placement], key=lambda each: float(each.sum()))
+            if _clearly_lower(best, tried[placement]):
+                break
+    ranked = sorted(tried, key=lambda placement: float(tried[placement].sum()))
+    cheap = next(placement for placement in ranked if placement.where == placements[0].where)
+    return ranked[0] if _clearly_lower(tried[ranked[0]], tried[cheap]) else cheap
+
+
+def _clearly_lower(losses: Tensor, others: Tensor) -> bool:
+    """By two standard errors."""
+    gains = others - losses
+    return len(gains) > 1 and bool(gains.mean() > 2 * gains.std() / len(gains) ** 0.5)
+
+
+def _losses(bench: Workbench, network: Network, feed: Feed) -> Tensor:
+    """The mean loss on each image: a row with the dropout off, and one with it on."""
+    off, on = (Pipeline((NetworkPredictor(network, passes),), bench.task.merge) for passes in (1, SEARCH_PASSES))
+    key = digest("dropout search", bench.key, on.sampling, feed.key)
     if (entry := bench.cache.get(key)) is None:
-        totals: Tensor | int = 0
-        pipeline = Pipeline((predictor,), bench.task.merge)
-        for _, batch in feed.batches():
-            for outcomes in bench.task.outcomes(bench.checked(pipeline(batch), batch, feed), batch):
-                columns = outcomes.losses[bench.task.profile.ranked_by], None
-                totals += torch.stack([sums_by_cell(outcomes.positions, len(feed), each).double() for each in columns])
-        sums, counts = torch.as_tensor(totals).cpu()
+        totals: list[Any] = [0, 0]
+        with bench.progress.step(f"Trying dropout of {network.dropout}", len(feed)) as advance:
+            for _, batch in feed.batches():
+                shared: dict[Any, Any] = {}
+                for row, pipeline in ((1, on), (0, off)):
+                    for outcomes in bench.task.outcomes(bench.checked(pipeline(batch, shared), batch, feed), batch):
+                        totals[row] += _by_image(outcomes, bench.task.profile.ranked_by, len(feed))
+                advance(len(batch))
+        sums, counts = torch.stack(totals, 1).cpu()
         bench.cache.put(key, entry := Entry({"losses": sums / counts.clamp(min=1)}))
     return entry.tensors["losses"]
 
 
-def _choose(placements: Sequence[Placement], losses: Tensor) -> Placement:
-    """The best in the cheapest place, unless another beats it by two standard errors."""
-    totals = losses.sum(1)
-    cheap = torch.tensor([placement.where == placements[0].where for placement in placements])
-    best, best_cheap = int(totals.argmin()), int(totals.masked_fill(~cheap, torch.inf).argmin())
-    gains = losses[best_cheap] - losses[best]
-    clear = len(gains) > 1 and gains.mean() > 2 * gains.std() / len(gains) ** 0.5
-    return placements[best if clear else best_cheap]
+def _by_image(outcomes: Outcomes, loss: str, images: int) -> Tensor:
+    """A row of sums, and one of counts."""
+    return torch.stack(
+        [sums_by_cell(outcomes.positions, images, each).double() for each in (outcomes.losses[loss], None)]
+    )

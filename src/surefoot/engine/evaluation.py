@@ -104,6 +104,8 @@ def _count(
     bench: Workbench, trial: Trial, methods: Mapping[str, Method], advance: Callable[[int], None]
 ) -> dict[str, Ledger]:
     task, feed = bench.task, trial.feed
+    # Sampling leaves a plain pass behind for the other methods.
+    methods = dict(sorted(methods.items(), key=lambda item: not item[1].entrant.recipe.sampled))
     layout = Layout(len(task.classes), block_count(feed.groups), bench.settings.bins)
     judges = {name: method.judges or (task,) * (WHOLE + 1) for name, method in methods.items()}
     ledgers = {name: Ledger(judges[name][WHOLE].tallies(trial.scope), layout) for name in methods}

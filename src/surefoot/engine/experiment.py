@@ -7,7 +7,7 @@ from surefoot.engine.advice import advise
 from surefoot.engine.assembly import assemble, method_info
 from surefoot.engine.evaluation import evaluate
 from surefoot.engine.findings import Findings
-from surefoot.engine.fitting import fit_methods
+from surefoot.engine.fitting import fit_methods, unfitted_methods
 from surefoot.engine.guarding import Safeguard, make_guard, named_recipe
 from surefoot.engine.lineup import left_out, line_up
 from surefoot.engine.material import Material
@@ -29,11 +29,16 @@ def _compare(trials: Trials, roster: Roster) -> tuple[Findings, Safeguard]:
     roster.prepare(recipes)
     training = None if train is None else bench.feed(train, trials.preprocess)
     material = Material(bench, trials.held_out, training, [shift.family for shift in trials.shifts])
-    methods, unfit = fit_methods(material, [roster.enter(recipe) for recipe in recipes])
+    entrants, trial, judged = list(map(roster.enter, recipes)), replace(trials.for_advice, kept=True), {}
+    if any(recipe.sampled for recipe in recipes):  # sampling comes first, since it leaves the passes that fitting needs
+        ready = {name: each for name, each in unfitted_methods(material, entrants).items() if "+" not in name}
+        judged = evaluate(bench, trial, ready)
+    methods, unfit = fit_methods(material, entrants)
     for recipe in (recipe for recipe in recipes if recipe.name in unfit):
         skipped |= left_out(bench, recipe, unfit[recipe.name])
-    trial, infos = trials.for_advice, list(map(method_info, methods.values()))
-    judged, basis = evaluate(bench, replace(trial, kept=True), methods), "test" if trials.crossed else "validation"
+    judged |= evaluate(bench, trial, {name: each for name, each in methods.items() if name not in judged})
+    judged = {name: judged[name] for name in methods}
+    infos, basis = list(map(method_info, methods.values())), "test" if trials.crossed else "validation"
     advice = advise(infos, judged, bench.task.profile, trial.resampling(bench.settings.seed), basis)
     guard = make_guard(trials, material, roster, methods, advice.any_cost)
     findings = assemble(trials, methods, trials.evaluate(methods, guard.method, judged), advice, skipped)

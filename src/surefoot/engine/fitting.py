@@ -50,9 +50,7 @@ class Method:
 
 def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[str, Method], dict[str, str]]:
     """The methods by name, and the reason for each of those whose stages cannot be fitted."""
-    bench = material.bench
-    apart = {_networks(entrant) for entrant in entrants if bench.task.small_outputs or _needs_members(entrant)}
-    methods = {each.recipe.name: _unfitted(material, each, _networks(each) in apart) for each in entrants}
+    bench, methods = material.bench, unfitted_methods(material, entrants)
     staged = {name: method for name, method in methods.items() if "+" in name}
     keys = {name: digest(method.key, _unseen_families(material, method)) for name, method in staged.items()}
     entries = {name: bench.cache.get(key) for name, key in keys.items()}
@@ -74,6 +72,11 @@ def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[s
         unseen = {family: stages[place::count] for place, family in enumerate(families)}
         methods[name] = replace(method, pipelines=tuple(pipelines), unseen=unseen)
     return methods, unfit
+
+
+def unfitted_methods(material: Material, entrants: Sequence[Entrant]) -> dict[str, Method]:
+    apart = {_networks(each) for each in entrants if material.bench.task.small_outputs or _needs_members(each)}
+    return {each.recipe.name: _unfitted(material, each, _networks(each) in apart) for each in entrants}
 
 
 def _unseen_families(material: Material, method: Method) -> list[str]:

@@ -130,11 +130,16 @@ class NetworkRoster(Roster):
 
         start, total = self._start(0), 0.0
         runs = {(recipe.lineage, number, recipe.sampled) for recipe in recipes for number in range(self._size(recipe))}
-        for lineage, _, sampled in runs:
+        for lineage, number, sampled in runs:
+            if not sampled and (lineage, number, True) in runs:
+                continue  # it comes with the sampled passes
             inserted = placements[0] if sampled and (lineage != "dropout" or self.from_scratch) else None
             total += images * rate(self.settings.dropout.passes if sampled else 1, inserted)
         if ("plain", 0, True) in runs and len(placements) > 1:
-            total += len(self._search_feed) * sum(rate(dropout_search.SEARCH_PASSES, each) for each in placements)
+            # About half the candidates are tried, of which one repeats the whole network in each pass.
+            passes = self.settings.dropout.passes
+            cheap = rate() + max(0, rate(passes, placements[0]) - rate()) * dropout_search.SEARCH_PASSES / passes
+            total += len(self._search_feed) * (2 * cheap + dropout_search.SEARCH_PASSES * rate())
         for recipe in (recipe for recipe in recipes if recipe.calibrator == ShiftAware.name):
             total += len(part_to_shift(self.held_out)) * len(FAMILIES) * self._size(recipe) * rate()
         trainings = {training for recipe in recipes for training in self._trainings(recipe)}

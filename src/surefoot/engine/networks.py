@@ -102,7 +102,7 @@ def _time(predictor: NetworkPredictor, feed: Feed) -> float:
     while True:
         batch = feed.load(torch.arange(count))[0]
         start = time.perf_counter()
-        for _ in predictor(batch):
+        for _ in predictor(batch, {}):
             pass
         if feed.device.type != "cpu":
             torch.accelerator.synchronize(feed.device)

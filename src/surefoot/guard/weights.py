@@ -70,7 +70,7 @@ def probe_for(shape: tuple[int, ...], device: torch.device) -> Batch:
 def _fingerprint(predictor: NetworkPredictor, probe: Batch) -> Tensor:
     """The size, mean and spread of each output with dropout off. They owe nothing to the order of boxes."""
     once = predictor if predictor.passes == 1 else NetworkPredictor(predictor.network)
-    (raw,) = once(probe)
+    (raw,) = once(probe, {})
     outputs = [each.float().nan_to_num(0, 0, 0).cpu() for each in tree_leaves(raw)]
     return torch.stack([torch.stack([each.abs().mean(), each.mean(), each.std(correction=0)]) for each in outputs])
 

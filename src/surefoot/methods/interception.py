@@ -15,12 +15,17 @@ from surefoot.methods.tape import Tape
 
 aten = torch.ops.aten
 
+PLAIN = -1
+
 _UNIT_DROPOUTS = {aten.dropout.default, aten.dropout_.default}
 _DROPOUTS = {*_UNIT_DROPOUTS, aten.feature_dropout.default, aten.feature_dropout_.default}
 
 
 class Interception(TorchDispatchMode):
-    """While active, in inference mode, dropout takes the masks of pass `index`, or is off if there are no seeds."""
+    """While active, in inference mode, dropout takes the masks of pass `index`, or is off if there are no seeds.
+
+    In the pass `PLAIN` it drops nothing, but a tape still learns where the masks go.
+    """
 
     def __init__(
         self,
@@ -58,7 +63,7 @@ class Interception(TorchDispatchMode):
             return values
         shape = tuple(size if axis < 2 or op in _UNIT_DROPOUTS else 1 for axis, size in enumerate(values.shape))
         mask = Mask(self.seeds, self.sites, shape, p, self.passes, values.dtype)
-        keep = mask.draw(range(self.index, self.index + 1))[0]
+        keep = values.new_ones(shape) if self.index == PLAIN else mask.draw(range(self.index, self.index + 1))[0]
         if self.tape:
             self.tape.follow(keep, mask)
         if not op._schema.is_mutable:

@@ -1,9 +1,9 @@
 """A network with its weights and inserted dropout, and the predictor that runs it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -78,8 +78,19 @@ class NetworkPredictor:
     def _sampler(self) -> Sampler:
         return Sampler(self.network.runnable(), self.passes)
 
-    def __call__(self, batch: Batch) -> Iterable[Raw]:
+    def __call__(self, batch: Batch, shared: dict[Any, Any]) -> Iterable[Raw]:
+        """The pass with dropout off comes almost free with sampling, so it is left for others with these weights."""
+        weights = self.network.module, self.network.head
+        if self.passes > 1 or weights not in shared:
+            passes = self._run(batch)
+            shared.setdefault(weights, next(passes))
+            yield from passes
+        if self.passes == 1:
+            yield shared[weights]
+
+    def _run(self, batch: Batch) -> Iterator[Raw]:
         assert batch.images is not None
         shape = "×".join(map(str, batch.images.shape[1:]))
         with blaming(f"{self.network.model.name} fails on images of {shape}. If it takes one size only, state --size"):
-            yield from self._sampler(batch.images, reseed(batch.seeds, "dropout") if self.passes > 1 else None)
+            seeds = reseed(batch.seeds, "dropout") if self.passes > 1 else None
+            yield from self._sampler(batch.images, seeds, plain_first=self.passes > 1)

@@ -17,7 +17,7 @@ from surefoot.core.pipeline import Raw
 from surefoot.core.seeds import image_seeds
 from surefoot.methods.agreement import agree
 from surefoot.methods.folding import Folding, thaw_norms
-from surefoot.methods.interception import Interception
+from surefoot.methods.interception import PLAIN, Interception
 from surefoot.methods.replay import Replay, round_size, split
 from surefoot.methods.tape import Step, Tape
 from surefoot.methods.waking import wake_dropout
@@ -52,15 +52,19 @@ class Sampler:
         self._device: torch.device | None = None
 
     @torch.inference_mode()
-    def __call__(self, images: Tensor, seeds: Tensor | None = None) -> Iterator[Raw]:
-        """The passes, a few at a time: each tensor is (passes, N, ...). An image's masks depend on its seed alone."""
+    def __call__(self, images: Tensor, seeds: Tensor | None = None, plain_first: bool = False) -> Iterator[Raw]:
+        """The passes, a few at a time: each tensor is (passes, N, ...). An image's masks depend on its seed alone.
+
+        `plain_first` puts one with dropout off before them, which shares their prefix.
+        """
         if not len(images):
             raise InputError("The batch holds no images.")
         if images.device != self._device:
             self._set_up(images)
         if seeds is None and self.passes > 1:
             seeds = image_seeds(0, map(digest, images))
-        yield from self._sample(images, None if self.passes == 1 else seeds, self.passes, self.shortcuts)
+        passes = range(PLAIN if plain_first else 0, self.passes)
+        yield from self._sample(images, None if self.passes == 1 else seeds, passes, self.shortcuts)
 
     def _set_up(self, images: Tensor) -> None:
         with torch.inference_mode(False):
@@ -91,13 +95,13 @@ class Sampler:
         *choices, plain = itertools.product([True, False], [True, False], [True, False][seeds is None :])
         for shortcuts in itertools.starmap(Shortcuts, choices):
             with suppress(Exception):  # a shortcut may upset a network in any way; the plain run above did not
-                *_, last = self._sample(pair, seeds, passes, shortcuts, together=2)
+                *_, last = self._sample(pair, seeds, range(passes), shortcuts, together=2)
                 if agree(tree_map(lambda tensor: tensor[-1, 1:], last), expected):
                     return shortcuts
         return Shortcuts(*plain)
 
     def _sample(
-        self, images: Tensor, seeds: Tensor | None, passes: int, shortcuts: Shortcuts, together: int = 0
+        self, images: Tensor, seeds: Tensor | None, passes: range, shortcuts: Shortcuts, together: int = 0
     ) -> Iterator[Raw]:
         room = _CPU_VALUES if images.is_cpu else _ACCELERATOR_VALUES
         step = (together or round_size(room / (self._growth * images[0].numel()))) if shortcuts.batched else 1
@@ -105,20 +109,20 @@ class Sampler:
             (images[start : start + step], None if seeds is None else seeds[start : start + step].to(images.device))
             for start in range(0, len(images), step)
         ]
-        firsts, samplers = zip(*(self._first_pass(*part, shortcuts, room) for part in parts), strict=True)
+        firsts, samplers = zip(*(self._first_pass(*part, passes[0], shortcuts, room) for part in parts), strict=True)
         first = _join(firsts, 1)
         yield first
         size = sum(tensor.numel() for tensor in tree_leaves(first))
-        for chunk in split(range(1, passes), _YIELDED_VALUES // size):
+        for chunk in split(passes[1:], _YIELDED_VALUES // size):
             yield _join([sample(chunk) for sample in samplers], 1)
 
     def _first_pass(
-        self, images: Tensor, seeds: Tensor | None, shortcuts: Shortcuts, room: int
+        self, images: Tensor, seeds: Tensor | None, first: int, shortcuts: Shortcuts, room: int
     ) -> tuple[Raw, Callable[[range], Raw]]:
-        """Pass 0 for a few images, and a function that gives any of their other passes."""
+        """One pass for a few images, and a function that gives any of their other passes."""
         forward = partial(self._forward, images, seeds, folded=shortcuts.folded)
         tape = Tape() if shortcuts.replayed else None
-        output = forward(0, tape=tape)
+        output = forward(first, tape=tape)
         if tape and tape.replayable:
             return _lift(output), Replay(tape, output, room // 4)  # it holds more tensors at once
         return _lift(output), lambda chunk: _join([_lift(forward(index)) for index in chunk], 0)

@@ -1,0 +1,35 @@
+import torch
+
+from surefoot.engine.dropout_search import candidates, choose
+from surefoot.engine.settings import DropoutOptions
+
+PLACEMENTS = candidates(DropoutOptions())
+ALL = torch.ones(100, dtype=torch.bool)
+
+
+def chosen(changes, seen=ALL):
+    """The number of the candidate that wins, when each changes every image's loss by so much; and those tried."""
+    noise, tried = torch.randn(7, 100, generator=torch.Generator().manual_seed(0)) / 10, []
+
+    def losses(placement):
+        tried.append(number := PLACEMENTS.index(placement))
+        return torch.stack([1 + noise[6], 1 + noise[number] + changes[number]])
+
+    return PLACEMENTS.index(choose(PLACEMENTS, losses, seen)), tried
+
+
+def test_a_rate_rises_only_until_it_does_clear_harm():
+    assert chosen([0, 0.1, 0.5, 0.5, 5, 9]) == (0, [0, 1, 3])
+
+
+def test_a_flat_start_does_not_hide_a_later_gain():
+    assert chosen([0, 0, -0.1, 0, 0, -0.3]) == (5, [0, 1, 2, 3, 4, 5])
+
+
+def test_the_dearer_place_must_win_clearly():
+    assert chosen([0, -0.1, 0.1, -0.105, 0.1, 1])[0] == 1
+
+
+def test_unseen_images_have_no_say():
+    seen = torch.arange(100) < 50
+    assert chosen([0, torch.where(seen, -0.2, 9), 1, 1, 1, 1], seen)[0] == 1

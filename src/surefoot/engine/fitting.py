@@ -125,7 +125,9 @@ def _stages(material: Material, method: Method, fold: int) -> list[Stage]:
             material.calibrators[key] = _calibrators(material, method)
         stages += material.calibrators[key][fold]
     if recipe.score:
-        score, rows = SCORES[recipe.score], _without(material.rows(method.pipelines, apart=True), fold)
+        score = SCORES[recipe.score]
+        apart = material.bench.task.small_outputs or score.reads_members
+        rows = _without(material.rows(method.pipelines, apart), fold)
         references = material.references(method.pipelines[fold].predictors, rows) if score.reads_features else []
         stages.append(score.fit(rows.after(stages[-1]) if stages else rows, references))
     return stages

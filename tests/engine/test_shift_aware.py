@@ -92,3 +92,13 @@ def test_saved_outputs_and_few_images_are_turned_down_with_the_reason(tmp_path):
         surefoot.score(saved, methods=["shift-aware"], progress=False)
     with pytest.raises(InputError, match="needs 40 images"):
         audit(methods=["shift-aware"], shifts="none", limit=45)
+
+
+def test_shifted_copies_keep_their_fold_where_only_some_images_are_shifted(monkeypatch):
+    monkeypatch.setattr(shifting, "_MOST_IMAGES", 60)
+    seen, fit = [], ShiftAware.fit_each
+    monkeypatch.setattr(ShiftAware, "fit_each", lambda rows, left_out: seen.append(rows) or fit(rows, left_out))
+    audit(methods=["shift-aware"], shifts="none")
+    assert len(seen) == 6
+    for rows in seen:
+        assert torch.isin(rows.seeds[rows.families > 0], rows.seeds[rows.families == 0]).all()

@@ -15,6 +15,7 @@ import surefoot
 from surefoot import Guard, InputError
 from surefoot.cli import main
 from surefoot.engine.findings import CLEAN
+from surefoot.models.sources import huggingface
 
 NET = """
 from synthetic import colour_net
@@ -267,3 +268,35 @@ def test_a_hugging_face_model_needs_neither_its_folder_nor_the_hub(home, tmp_pat
     shutil.rmtree(tmp_path / "model")
     torch.testing.assert_close(Guard.load(tmp_path / "run")(home / "test").probs, results.guard(home / "test").probs)
     assert str(tmp_path) not in (tmp_path / "run" / "guard" / "guard.json").read_text()
+
+
+def test_a_rounded_certainty_means_the_same_in_every_file(tmp_path):
+    logits, labels = logits_and_labels(400, 2, sharpness=4)
+    confidence, claimed = logits.softmax(1).max(1)
+    rows = [f"{each[0]},{each[1]},{each[2]:.2f}" for each in zip(labels, claimed, confidence, strict=True)]
+    certain = [row.endswith("1.00") for row in rows]
+    for name, kept in (("test", rows), ("few", [rows[certain.index(True)]] * 20)):
+        (tmp_path / f"{name}.csv").write_text("\n".join(["true_label,pred_label,confidence", *kept]))
+    results = surefoot.score(tmp_path / "test.csv", ood=tmp_path / "few.csv", out=tmp_path / "run")
+    guard = Guard.load(tmp_path / "run")
+    assert guard(tmp_path / "few.csv").confidence[0] == guard(tmp_path / "test.csv").confidence.max() < 0.99
+    assert results.estimate("ood_auroc", dataset="few").value == pytest.approx(np.mean(certain) / 2)
+
+
+def test_a_file_of_a_few_small_logits_is_not_taken_for_probabilities(tmp_path):
+    logits, labels = logits_and_labels(200, 2)
+    guard = surefoot.score(logits[:, 1] - logits[:, 0], labels).guard
+    np.save(tmp_path / "new.npy", [0.3])
+    with pytest.raises(InputError, match="--kind"):
+        guard(tmp_path / "new.npy")
+    assert guard(tmp_path / "new.npy", kind="logits").label == 1
+
+
+def test_a_stored_configuration_names_no_place_to_read_from():
+    inner = {"model_type": "timm_backbone", "backbone": "resnet18"}
+    outer = {"model_type": "detr", "backbone_config": inner}
+    assert huggingface._inert(outer | {"backbone": "elsewhere", "backbone_kwargs": {"depth": 1}}) == outer
+    for kind, key in (("timm_backbone", "backbone"), ("timm_wrapper", "architecture")):
+        assert huggingface._inert({"parts": [{"model_type": kind, key: "local-dir:.."}]})["parts"] == [
+            {"model_type": kind}
+        ]

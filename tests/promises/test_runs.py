@@ -212,3 +212,22 @@ def test_an_audit_passes_each_image_once_and_says_where_the_promise_breaks(tmp_p
     assert "It breaks under swap" in results.verdict
     with (tmp_path / "run" / "guard_classes.csv").open() as file:
         assert {row["class"] for row in csv.DictReader(file)} == {"blue", "green", "red"}
+
+
+def test_the_report_counts_what_the_guard_does_where_confidences_tie():
+    logits, labels = logits_and_labels(2000, 2)
+    hard = torch.eye(2)[logits.argmax(1)] * 0.8 + 0.1
+    results = surefoot.score(hard, labels, max_miss={1: 0.1})
+    assert results.findings.guard.promises[0].kept
+    assert results.estimate("missed:1", "guard").value == 0
+    answered = results.guard(hard).accepted.float().mean().item()
+    assert results.estimate("answered", "guard").value == pytest.approx(answered, abs=0.04)
+
+
+def test_thresholds_set_on_a_validation_set_are_not_reused_when_it_is_the_test_set(tmp_path):
+    for seed, name in enumerate(("validation", "test")):
+        logits, labels = logits_and_labels(300, seed=seed)
+        np.savez(tmp_path / f"{name}.npz", logits=logits.numpy(), labels=labels.numpy())
+    surefoot.score(tmp_path / "test.npz", validation=tmp_path / "validation.npz", out=tmp_path / "run")
+    again, fresh = (surefoot.score(tmp_path / "validation.npz", out=out) for out in (tmp_path / "run", None))
+    assert again.estimate("set_size", "guard").value == fresh.estimate("set_size", "guard").value

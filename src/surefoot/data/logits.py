@@ -13,13 +13,17 @@ from surefoot.data.limits import MAX_CLASSES
 
 Kind = Literal["logits", "probabilities"]
 
+COULD_BE_LOGITS = "they lie in [0, 1]"  # all that speaks for a lone column's being probabilities
+
 _ONE = 1 + 1e-6
 _SLACK = 0.01  # half-precision softmax sums to 1 about this well
 _ROWS_TO_SHOW_ROUNDING = 100
 
 
-def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) -> tuple[Tensor, str]:
-    """(members, N, classes) float32 logits, and a note of what the values were read as. `why` justifies a `kind`."""
+def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) -> tuple[Tensor, float | None, str]:
+    """(members, N, classes) float32 logits; the log-probability that stands for 0, if there is one; and a note of what
+    the values were read as. `why` justifies a `kind`.
+    """
     scores = _shaped(values, source)
     lowest, highest = map(float, scores.aminmax())
     if math.isnan(lowest) or highest == math.inf:
@@ -32,18 +36,18 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
         else:
             _check_probabilities(scores, why, source)
             if kind is None:
-                kind, why = "probabilities", "they lie in [0, 1]" if scores.shape[-1] == 1 else "every row sums to 1"
+                kind, why = "probabilities", COULD_BE_LOGITS if scores.shape[-1] == 1 else "every row sums to 1"
     if kind == "logits":
         if scores.shape[-1] == 1:
             scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
         all_finite = max(-lowest, highest) < torch.finfo(torch.float32).max
-        logits = scores.float() if all_finite else _floored(scores.float(), 1e-7, source)
+        logits, floor = (scores.float(), None) if all_finite else _floored(scores.float(), 1e-7, source)
     else:
         rounded = _rounding_step(scores) > 0 and scores.shape[1] >= _ROWS_TO_SHOW_ROUNDING
         if scores.shape[-1] == 1:
             scores = torch.cat([1 - scores.double(), scores.double()], dim=-1).clamp_min(0)
-        logits = _floored(scores.log().float(), 1e-3 if rounded else 1e-7, source)
-    return logits, f"{source}: the values were read as {kind}, because {why}."
+        logits, floor = _floored(scores.log().float(), 1e-3 if rounded else 1e-7, source)
+    return logits, floor, f"{source}: the values were read as {kind}, because {why}."
 
 
 def _shaped(values: NDArray[Any], source: str) -> Tensor:
@@ -88,13 +92,19 @@ def _rounding_step(scores: Tensor) -> float:
     return next((10.0**-n for n in range(2, 7) if (sample - sample.round(decimals=n)).abs().max() < 6e-8), 0.0)
 
 
-def _floored(logits: Tensor, at_most: float, source: str) -> Tensor:
+def _floored(logits: Tensor, at_most: float, source: str) -> tuple[Tensor, float | None]:
     """A probability of 0 becomes min(the smallest other one, `at_most`) / (2 × classes), so that losses stay finite."""
     top = logits.amax(-1, keepdim=True)
     _refuse(~top[..., 0].isfinite(), source, "no class has a finite logit or a probability above 0. Remove the row")
     if logits.min() > -math.inf:
-        return logits
+        return logits, None
     total = logits.logsumexp(-1, keepdim=True)
     smallest = float((logits - total).nan_to_num_(neginf=0).min())
     floor = min(smallest, math.log(at_most)) - math.log(2 * logits.shape[-1])
-    return torch.maximum(logits, total + floor)
+    return torch.maximum(logits, total + floor), floor
+
+
+def refloored(logits: Tensor, old: float, new: float) -> Tensor:
+    """With another stand-in for 0. Every true value is at least four times the old one."""
+    zeros = logits.log_softmax(-1) < old + math.log(2)
+    return torch.where(zeros, logits.masked_fill(zeros, -math.inf).logsumexp(-1, keepdim=True) + new, logits)

@@ -13,7 +13,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError, some, unknown_name
 from surefoot.data.classes import align_labels, numbered, plain
 from surefoot.data.columns import CLASS_NAMES, CONFIDENCE, Scores, find_labels, find_scores
-from surefoot.data.logits import Kind, to_logits
+from surefoot.data.logits import Kind, refloored, to_logits
 from surefoot.data.table import GROUP, PREDICTED, Table
 from surefoot.data.table_files import read_table
 from surefoot.data.truth import IDS, Labels, as_labels, read_truth
@@ -29,9 +29,16 @@ class SavedOutputs:
     ids: Sequence[str]
     groups: Sequence[str] | None = None
     notes: tuple[str, ...] = ()  # what was settled on the user's behalf
+    floor: float | None = None  # the log-probability that stands for 0, where any is 0
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def floored_at(self, floor: float | None) -> Self:
+        """Each file has its own stand-in for 0, but a certainty must mean the same in all that are used together."""
+        if floor is None or self.floor is None or floor == self.floor:
+            return self
+        return replace(self, logits=refloored(self.logits, self.floor, floor), floor=floor)
 
     def ordered_as(self, classes: tuple[str, ...]) -> Self:
         """With the columns of another file, if the two differ only in their order or spelling."""
@@ -111,14 +118,14 @@ def _from_scores(scores: Scores, labels: Labels | None, kind: Kind | None, name:
     if kind not in (None, "logits", "probabilities"):
         raise unknown_name("kind", str(kind), ["logits", "probabilities"])
     why = "that was stated" if kind else f"of the name {some(scores.columns[:1])}"
-    logits, note = to_logits(scores.values, kind or scores.kind, why, str(name))
+    logits, floor, note = to_logits(scores.values, kind or scores.kind, why, str(name))
     _, count, width = logits.shape
     classes = tuple(scores.classes or numbered(width))
     if len(classes) == 1 and width == 2:
         classes, logits = _sigmoid_classes(classes[0], labels), logits.flip(-1) if classes == ("0",) else logits
     if len(classes) != width:
         raise InputError(f"{name} names {len(classes):,} classes but has outputs for {width:,}. Give one name each.")
-    outputs = SavedOutputs(str(name), logits, None, None, classes, numbered(count), notes=(note,))
+    outputs = SavedOutputs(str(name), logits, None, None, classes, numbered(count), notes=(note,), floor=floor)
     if labels is None:
         return outputs
     _check_length(outputs, labels.numbers, "labels", labels.source)
@@ -168,7 +175,7 @@ def _from_top1(table: Table, labels: Labels | None, own_labels: bool) -> SavedOu
             f"{table.name} has no outputs among {some(table.columns, 10)}. Name them logit_0, logit_1, ... or "
             "prob_cat, prob_dog, ...; or give the top class only, as pred_label and confidence."
         )
-    logits, _ = to_logits(table.numbers(confidence), "probabilities", f"of the name {confidence}", table.name)
+    logits, floor, _ = to_logits(table.numbers(confidence), "probabilities", f"of the name {confidence}", table.name)
     claimed = as_labels(table.columns[predicted], None, table.name)
     sides = [claimed] if labels is None else [claimed, labels]
     if len({side.names is None for side in sides}) > 1:
@@ -182,7 +189,9 @@ def _from_top1(table: Table, labels: Labels | None, own_labels: bool) -> SavedOu
     numbers = [align_labels(side.numbers, side.names, classes, (), side.source)[0] for side in sides]
     note = f"{table.name}: the values were read as the probability of the top class only, because of the column names."
     truth = None if labels is None else numbers[1]
-    outputs = SavedOutputs(table.name, logits, numbers[0], truth, classes, numbered(logits.shape[1]), notes=(note,))
+    outputs = SavedOutputs(
+        table.name, logits, numbers[0], truth, classes, numbered(logits.shape[1]), notes=(note,), floor=floor
+    )
     for side, what in zip(sides, ("predictions", "labels"), strict=False):
         _check_length(outputs, side.numbers, what, side.source)
     return outputs

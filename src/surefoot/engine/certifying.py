@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from surefoot.engine.guard_info import Promise
 from surefoot.engine.guard_options import GuardOptions
@@ -47,18 +48,30 @@ class Certifier:
             )
         return decider, tuple(promises)
 
-    def version(self, rest: Survey, whole: Decider, promises: tuple[Promise, ...]) -> Decider:
-        """For a fold that `rest` lacks. What the reserved images settled stays; what the rest did is done again."""
-        decider, settled = self._unpromised(rest), {each.subject: each for each in promises}
+    def version(self, rest: Survey, reserved: Survey | None, whole: Decider, promises: tuple[Promise, ...]) -> Decider:
+        """For a fold that `rest` lacks. What the reserved images settled stays; what the rest did is done again.
+
+        `reserved` is of those images again, through this fold's pipeline.
+        """
+
+        def carried(name: str, *watch: int) -> float:
+            assert self.reserved and reserved
+            theirs, own = (getattr(each.answers.reading, name)[:, *watch] for each in (self.reserved, reserved))
+            return _at_same_rank(float(whole.tensors[name][watch]), theirs, own)
+
+        decider = replace(self, reserved=reserved)._unpromised(rest)
+        settled = {each.subject: each for each in promises}
         limits = [
-            float(whole.tensors["suspicion"][watch])
+            carried("suspicion", watch)
             if settled[name].kept or (settled[name].bound and decider.dense)
             else rest.watched[watch].sought(decider, watch).aim(level)
             for watch, (name, level) in enumerate(self.levels.items())
         ]
         decider = decider.at(suspicion=limits)
-        if (error := settled.get("")) is None or error.kept:
-            return decider.at(score=float(whole.tensors["score"]))
+        if (error := settled.get("")) is None:
+            return decider
+        if error.kept:
+            return decider.at(score=carried("score"))
         plan = ErrorPlan(rest.answers.answered(decider), error.asked)
         return decider.at(score=float(plan.sequence(error.groups or plan.rest.count)[0]))
 
@@ -105,6 +118,15 @@ class Certifier:
             return None
         images = sum(len(each.answers.feed) for each in among if each)
         return int(float(f"{wanted * images / found / self.options.reserved_share:.2g}"))
+
+
+def _at_same_rank(limit: float, theirs: Tensor, own: Tensor) -> float:
+    """Each fold's calibrator has its own scale, and the slightest change would tip all the answers that tie."""
+    if not (len(theirs) and len(own)):
+        return limit
+    old, new = (np.sort(each.double().numpy()) for each in (theirs, own))
+    moves = new[np.linspace(0, len(new) - 1, len(old)).round().astype(int)] - old
+    return limit + float(np.interp(limit, old, np.where(abs(moves) < NEVER, moves, 0)))
 
 
 def _useful(bound: float | None) -> float | None:

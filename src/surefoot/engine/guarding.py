@@ -17,7 +17,7 @@ from surefoot.engine.guard_info import GuardInfo, Promise
 from surefoot.engine.judge import GuardJudge
 from surefoot.engine.lineup import FEWEST_GROUPS
 from surefoot.engine.material import Material
-from surefoot.engine.readings import survey
+from surefoot.engine.readings import Survey, surveys
 from surefoot.engine.roster import WHOLE, Roster
 from surefoot.engine.steadying import steadied
 from surefoot.engine.trials import Trials
@@ -55,7 +55,8 @@ def make_guard(
 ) -> Safeguard:
     bench, options = trials.bench, trials.bench.settings.guard
     method, watches = _fitted(trials, material, roster, methods, choice), _watches(bench)
-    key = digest("guard", method.key, trials.held_out.key, trials.reserved and trials.reserved.key, repr(options))
+    sets = trials.held_out.key, trials.reserved and trials.reserved.key, trials.crossed
+    key = digest("guard", method.key, sets, repr(options))
     if (entry := bench.cache.get(key)) is None:
         bench.cache.put(key, entry := _certify(trials, method, watches))
     stages = stages_from(Entry({k: each.to(bench.device) for k, each in entry.tensors.items()}, entry.info[0]))
@@ -140,14 +141,18 @@ def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, 
     blank = bench.task.decider
     assert isinstance(blank, Decider)
     blank = blank.accepting_all(watched)
-    rest, reserved = survey(bench, feed, method.pipelines, blank, "Held-out images, for the guard"), None
+    (rest,) = surveys(bench, feed, [method.pipelines], blank, "Held-out images, for the guard")
+    reserved: dict[int, Survey] = {}  # by version
     if trials.reserved:
-        frozen = [method.pipelines[WHOLE]] * WHOLE
-        reserved = survey(bench, trials.reserved, frozen, blank, "Reserved images, for the promise")
-    certifier = Certifier(options, {name: level for name, (level, _) in watches.items()}, blank, reserved)
+        versions = range(0 if trials.crossed else WHOLE, WHOLE + 1)
+        frozen = [[method.pipelines[version]] * WHOLE for version in versions]
+        found = surveys(bench, trials.reserved, frozen, blank, "Reserved images, for the promise")
+        reserved = dict(zip(versions, found, strict=True))
+    certifier = Certifier(options, {name: level for name, (level, _) in watches.items()}, blank, reserved.get(WHOLE))
     whole, promises = certifier.whole(rest)
     folds = [
-        certifier.version(rest.without(fold), whole, promises) if trials.crossed else whole for fold in range(WHOLE)
+        certifier.version(rest.without(fold), reserved.get(fold), whole, promises) if trials.crossed else whole
+        for fold in range(WHOLE)
     ]
     answers = [*(rest.answers.without(fold) for fold in range(WHOLE)), rest.answers]
     stages = stages_entry(

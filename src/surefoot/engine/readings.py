@@ -75,26 +75,30 @@ class Survey:
 
 
 @torch.inference_mode()
-def survey(bench: Workbench, feed: Feed, versions: Sequence[Pipeline], decider: Decider, title: str) -> Survey:
-    """`versions` has a pipeline for each fold."""
+def surveys(
+    bench: Workbench, feed: Feed, methods: Sequence[Sequence[Pipeline]], decider: Decider, title: str
+) -> list[Survey]:
+    """One for each of the methods, which have a pipeline for each fold, from one pass."""
     task, watches = bench.task, decider.tensors["watched"]
     most, sets = min(DRAWN, max(16, _MOST_DRAWN // len(feed))), bench.settings.guard.sets
-    tables: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in range(1 + len(watches))]
+    tables: list[list[dict[str, list[Tensor]]]] = [
+        [defaultdict(list) for _ in range(1 + len(watches))] for _ in methods
+    ]
     with bench.progress.step(title, len(feed)) as advance:
         for fold, batch in feed.batches():
-            pipeline = versions[fold]
-            shared = earlier_work(bench, feed, batch, [pipeline])
-            output = bench.checked(pipeline(batch, shared), batch, feed)
+            pipelines = [versions[fold] for versions in methods]
+            shared = earlier_work(bench, feed, batch, pipelines)
+            for pipeline, own in zip(pipelines, tables, strict=True):
+                output = bench.checked(pipeline(batch, shared), batch, feed)
+                sought = (task.sought(output, batch, most, each) for each in watches)
+                for table, sample in zip(own, [task.sample(output, batch, most), *sought], strict=True):
+                    for name, column in _columns(sample, decider, sets).items():
+                        table[name].append(column)
+                    table["positions"].append(sent(batch.positions, sample.images.device)[sample.images])
             if feed.whole:  # the test set, of which this is a part, is yet to come
-                keep_work(bench, feed, batch, [pipeline], shared)
-            samples = [task.sample(output, batch, most), *(task.sought(output, batch, most, each) for each in watches)]
-            for table, sample in zip(tables, samples, strict=True):
-                for name, column in _columns(sample, decider, sets).items():
-                    table[name].append(column)
-                table["positions"].append(sent(batch.positions, sample.images.device)[sample.images])
+                keep_work(bench, feed, batch, list({each.sampling: each for each in pipelines}.values()), shared)
             advance(len(batch))
-    answers, *watched = (_joined(table, feed) for table in tables)
-    return Survey(answers, tuple(watched))
+    return [Survey(_joined(own[0], feed), tuple(_joined(table, feed) for table in own[1:])) for own in tables]
 
 
 def _columns(sample: Sample, decider: Decider, sets: str) -> dict[str, Tensor]:

@@ -38,11 +38,15 @@ def part_to_shift(held_out: Feed) -> Feed:
 def with_shifted(bench: Workbench, held_out: Feed, versions: Sequence[Pipeline], clean: Rows) -> Rows:
     """On the CPU: the clean rows, then those of some of their images under one shift of each family."""
     feed, pieces = part_to_shift(held_out), [_slim(clean, 0)]
+    # A part numbers its blocks anew, but a copy must be left out wherever its image is.
+    block_of = dict(zip(held_out.images.ids, held_out.blocks.tolist(), strict=True))
+    blocks = torch.tensor([block_of[name] for name in feed.images.ids])
     title = "Shifted held-out images, to calibrate on"
     with bench.progress.step(title, len(feed) * len(FAMILIES)) as advance, torch.inference_mode():
         for fold, batch in feed.batches():
+            copies = replace(batch, blocks=sent(blocks[batch.positions], batch.blocks.device))
             for family, number in FAMILIES.items():
-                mixed = _under_family(bench.task, batch, family, feed.seeds[batch.positions])
+                mixed = _under_family(bench.task, copies, family, feed.seeds[batch.positions])
                 pieces.append(_slim(bench.task.rows(versions[fold](mixed), mixed), number))
                 advance(len(batch))
     columns = (name for name, column in vars(pieces[0]).items() if column is not None)

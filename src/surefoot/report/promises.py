@@ -44,12 +44,14 @@ def guard_points(findings: Findings) -> Iterator[Point]:
 def _shortfall(guard: GuardInfo, promise: Promise) -> str:
     """What can be promised, and what the rest would take."""
     unit = "group" if guard.grouped else "image"
-    bearing = counted(promise.groups, f"reserved {unit}") + (f" with “{promise.subject}”" if promise.subject else "")
+    having = f" with “{promise.subject}”" if promise.subject else " with an answer" * guard.dense
+    bearing = counted(promise.groups, f"reserved {unit}") + having
     can = f"With {bearing}, nothing can." if guard.reserved else f"There are too few {unit}s to reserve any."
     if promise.bound is not None:
         can = f"With {bearing}, this can: {str(promise)[0].lower()}{str(promise)[1:]}"
     if promise.needed:
-        return f"{can} That level needs about {promise.needed:,} held-out images, where there are {guard.images:,}."
+        images = f"{promise.needed:,} held-out images" + " in groups of this size" * guard.grouped
+        return f"{can} That level needs about {images}, where there are {guard.images:,}."
     if not promise.groups:
         return f"{can} Add labelled images that {'have it' if promise.subject else 'the model answers'}."
     return f"{can} No threshold seems to reach that level with this model."
@@ -105,6 +107,8 @@ def rules(guard: GuardInfo) -> Iterator[str]:
             f"To miss less, it marks more {guard.units} than the model would, and refers those. That bound comes from "
             "conformal risk control, and is on an expectation: one image, or one guard, may miss more."
         )
+    if guard.units == "pixels" and sum(bool(promise.subject) for promise in guard.promises) > 1:
+        yield "A pixel claimed by two watched classes takes the likelier, and counts as referred rather than missed."
     if guard.unfamiliar:
         rare = f"{guard.unfamiliar * 100:g}%"
         yield f"An input is referred as unfamiliar where it is stranger than all but {rare} of familiar ones."

@@ -20,7 +20,11 @@ from surefoot.models.sources.source import Card, Source
 from surefoot.models.sources.timm_zoo import timm_preprocess
 
 _RESAMPLING: dict[int, Interpolation] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
-_REACHES_OUT = re.compile(r"name_or_path|auto_map|custom_|_implementation|pretrained|checkpoint|quantization|remote")
+_REACHES_OUT = re.compile(
+    r"name_or_path|auto_map|custom_|_implementation|pretrained|checkpoint|quantization|remote"
+    r"|^(backbone|architecture|backbone_kwargs|use_timm_backbone)$"
+)
+_TIMM_NAMES = {"timm_backbone": "backbone", "timm_wrapper": "architecture"}  # the key that holds one, by model type
 
 
 def open_huggingface(name: str, options: ModelOptions, auto_class: str = "") -> Source:
@@ -69,10 +73,15 @@ def from_portable_config(settings: dict[str, Any]) -> nn.Module:
     return _create(config, "AutoModelForObjectDetection" if detects else _auto_class(architecture))
 
 
-def _inert(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that name a path, a download or code."""
-    kept = ((key, value) for key, value in settings.items() if not _REACHES_OUT.search(key))
-    return {key: _inert(value) if isinstance(value, dict) else value for key, value in kept}
+def _inert(settings: Any) -> Any:
+    """Without the keys that name a path, a download or code. A name from timm's own list is none of those."""
+    if not isinstance(settings, dict):
+        return list(map(_inert, settings)) if isinstance(settings, list) else settings
+    name = _TIMM_NAMES.get(str(settings.get("model_type")))
+    listed = re.fullmatch(r"[\w.-]+", str(settings.get(name)))
+    return {
+        key: _inert(each) for key, each in settings.items() if (key == name and listed) or not _REACHES_OUT.search(key)
+    }
 
 
 def _old_keys(module: Any) -> dict[str, str]:

@@ -39,7 +39,9 @@ class ClassificationIntake(Intake):
 
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
         files = [self._read(source, truth, labelled) for source in members]
-        first, *others = (file.ordered_as(like.task.classes if like else files[0].classes) for file in files)
+        floor = (like and like.reading["floor"]) or min((file.floor for file in files if file.floor), default=None)
+        classes = like.task.classes if like else files[0].classes
+        first, *others = (file.ordered_as(classes).floored_at(floor) for file in files)
         for other in others:
             _check_members(first, other)
         task = Classification(first.classes) if first.claimed is None else TopClassOnly(first.classes)
@@ -58,7 +60,7 @@ class ClassificationIntake(Intake):
             first.name, first.ids, None, labels, digests, first.classes, first.groups, outputs=tuple(logits)
         )
         notes = tuple(note for file in files for note in file.notes)
-        return Saved(task, images, notes, kind_read(notes, self.options.kind))
+        return Saved(task, images, notes, {**kind_read(notes, self.options.kind), "floor": floor})
 
     def _read(self, source: Any, truth: Any, labelled: bool) -> SavedOutputs:
         if not isinstance(source, str | PathLike):

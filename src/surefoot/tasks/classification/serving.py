@@ -14,7 +14,7 @@ from surefoot.core.images import ImageSet
 from surefoot.core.pipeline import Output, Stage
 from surefoot.data.classes import numbered, plain
 from surefoot.data.files import is_image
-from surefoot.data.logits import Kind
+from surefoot.data.logits import COULD_BE_LOGITS, Kind
 from surefoot.data.outputs import SavedOutputs, outputs_from_arrays, read_outputs
 from surefoot.models.logits import Classifier
 from surefoot.tasks.answers import Answers, Row
@@ -50,7 +50,7 @@ class ClassifierServing(Serving[Classification]):
     sensitive_to_size = True
 
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
-        saved = self._read(source, kind)
+        saved = self._read(source, kind).floored_at(self.reading.get("floor"))
         if isinstance(self.task, TopClassOnly):
             members = [self._top_class(saved)]
         elif saved.claimed is not None and len(self.task.classes) == 2:  # the top class's share tells the other's
@@ -66,9 +66,14 @@ class ClassifierServing(Serving[Classification]):
         if isinstance(source, str | PathLike):
             if (path := Path(source).expanduser()).is_dir() or is_image(path.name):
                 raise InputError(f"{path}: this guard has no model, so it takes a file of outputs, as score does.")
-            return read_outputs(
-                path, None, kind or self.reading.get("stated"), False, isinstance(self.task, TopClassOnly)
-            )
+            stated = kind or self.reading.get("stated")
+            saved = read_outputs(path, None, stated, False, isinstance(self.task, TopClassOnly))
+            if self.reading.get("kind") == "logits" and COULD_BE_LOGITS in saved.notes[0]:
+                raise InputError(
+                    f"{path}: the values lie in [0, 1] as probabilities do, but the guard was made from logits. "
+                    "Say which they are: --kind logits or --kind probabilities (in Python, kind=)."
+                )
+            return saved
         values = as_numbers(source)
         if values.dim() == 1 and len(self.task.classes) > 2:
             values = values[None]

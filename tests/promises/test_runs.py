@@ -231,3 +231,16 @@ def test_thresholds_set_on_a_validation_set_are_not_reused_when_it_is_the_test_s
     surefoot.score(tmp_path / "test.npz", validation=tmp_path / "validation.npz", out=tmp_path / "run")
     again, fresh = (surefoot.score(tmp_path / "validation.npz", out=out) for out in (tmp_path / "run", None))
     assert again.estimate("set_size", "guard").value == fresh.estimate("set_size", "guard").value
+
+
+def test_a_segmenters_guard_reads_raw_logits_though_no_compared_method_does():
+    logits, masks = lesions(40, 0)
+    masks[:, :5] = 1 - masks[:, :5]
+    logits = 3 * logits + 20 * (logits.argmax(1) == masks)[:, None]
+    options = {"guard": "vanilla+temperature+energy", "max_error": 0.2}
+    alone, listed = (
+        surefoot.score(logits, masks, methods=["vanilla", name], **options)
+        for name in ("vanilla+temperature", options["guard"])
+    )
+    assert alone.estimate("answered", "guard").value == listed.estimate("answered", "guard").value < 1
+    assert torch.equal(alone.guard(logits).accepted, listed.guard(logits).accepted)

@@ -17,6 +17,7 @@ from surefoot.data.splits import FOLDS
 from surefoot.engine.material import Material
 from surefoot.engine.roster import WHOLE, Entrant
 from surefoot.engine.shifting import FAMILIES, with_shifted
+from surefoot.methods.recipes import Recipe, parse_recipe, with_stages
 from surefoot.posthoc.calibrators import CALIBRATORS
 from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.posthoc.shift_aware import ShiftAware
@@ -75,8 +76,14 @@ def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[s
 
 
 def unfitted_methods(material: Material, entrants: Sequence[Entrant]) -> dict[str, Method]:
-    apart = {_networks(each) for each in entrants if material.bench.task.small_outputs or _needs_members(each)}
-    return {each.recipe.name: _unfitted(material, each, _networks(each) in apart) for each in entrants}
+    """Methods of the same networks share their outputs with each other and with the guard, so all must merge alike."""
+    bench = material.bench
+    guard = parse_recipe(bench.settings.guard.method or "vanilla", CALIBRATORS, SCORES)
+    for each in entrants:
+        serves_guard = with_stages(each.recipe, guard.calibrator, guard.score) == guard
+        if bench.task.small_outputs or _needs_members(each.recipe) or (serves_guard and _needs_members(guard)):
+            material.apart.add(_networks(each))
+    return {each.recipe.name: _unfitted(material, each, _networks(each) in material.apart) for each in entrants}
 
 
 def _unseen_families(material: Material, method: Method) -> list[str]:
@@ -88,9 +95,8 @@ def _networks(entrant: Entrant) -> tuple[str, ...]:
     return tuple(predictor.key for predictor in entrant.versions[WHOLE])
 
 
-def _needs_members(entrant: Entrant) -> bool:
+def _needs_members(recipe: Recipe) -> bool:
     """Keeping passes apart takes room. A lone pass that no calibrator changes is its own member."""
-    recipe = entrant.recipe
     merged = bool(recipe.calibrator or recipe.ensemble or recipe.sampled)
     return merged and bool(recipe.score) and SCORES[recipe.score].reads_members
 

@@ -28,6 +28,7 @@ class Material:
     held_out: Feed
     training: Feed | None = None
     families: Sequence[str] = ()  # of the shifts that methods will be measured under
+    apart: set[tuple[str, ...]] = field(default_factory=set)  # the networks whose passes are kept apart
     _rows: dict[tuple[Source, bool], Rows] = field(default_factory=dict)
     calibrators: dict[object, list[list[Stage]]] = field(default_factory=dict)  # by version; shared between scores
     _references: dict[str, Reference] = field(default_factory=dict)

@@ -32,11 +32,11 @@ SHIFTS = {"noise": (0.05, 0.1, 0.2), "blur": (0.2, 0.4, 0.8), "rotation": (15, 3
 WEIGHTS = "resnet18.a1_in1k"
 # Time goes to the innermost of these that is running. Whatever the main thread waits for counts; the rest overlaps.
 PARTS = {
-    "network": ["methods.sampler:Sampler._sample"],
-    "setting up and timing networks": ["methods.sampler:Sampler._set_up", "engine.networks:_time"],
+    "network": ["methods.sampling.sampler:Sampler._sample"],
+    "setting up and timing networks": ["methods.sampling.sampler:Sampler._set_up", "engine.rosters.timing:_time"],
     "opening the model and the data": ["engine.runs:_run_model"],
     "decoding": ["data.stream:Feed.batches"],
-    "shifts": ["engine.evaluation:shifted"],
+    "shifts": ["engine.evaluating.evaluation:shifted"],
     "calibrating, metrics, intervals": ["engine.runs:run_experiment"],
     "guard": ["engine.experiment:make_guard", "engine.runs:deploy"],
     "report and files": ["engine.experiment:assemble", "results:Results.save"],

@@ -20,7 +20,7 @@ from timing import best_seconds, show
 from torch import nn
 
 from surefoot.methods.dropout import add_dropout, dropout_sites
-from surefoot.methods.sampler import Sampler
+from surefoot.methods.sampling.sampler import Sampler
 
 PASSES = 20
 RATE = 0.1

@@ -15,7 +15,7 @@ from torch import nn
 
 from surefoot.core.images import Preprocess
 from surefoot.methods.dropout import add_dropout
-from surefoot.methods.sampler import Sampler
+from surefoot.methods.sampling.sampler import Sampler
 from surefoot.tasks.detection.adapters import SsdAdapter, TransformerAdapter
 from surefoot.tasks.detection.merging import Merger
 from surefoot.tasks.detection.options import DetectionOptions

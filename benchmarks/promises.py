@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from surefoot.core.pipeline import Output
-from surefoot.posthoc.conformal import CONFORMITIES, conformal_threshold
-from surefoot.posthoc.decider import Decider
-from surefoot.posthoc.promises import Answered, ErrorPlan, Sought, bound_misses
-from surefoot.posthoc.temperature import best_temperature
+from surefoot.posthoc.calibrators.temperature import best_temperature
+from surefoot.posthoc.deciding.conformal import CONFORMITIES, conformal_threshold
+from surefoot.posthoc.deciding.decider import Decider
+from surefoot.posthoc.deciding.promises import Answered, ErrorPlan, Sought, bound_misses
 
 TRIALS, ERROR, MISS, COVERAGE, PREVALENCE = 1000, 0.02, 0.05, 0.95, 0.02
 rng = np.random.default_rng(0)

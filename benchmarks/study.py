@@ -24,17 +24,17 @@ from torchvision import transforms
 
 import surefoot
 from surefoot.data.sources import open_images
+from surefoot.engine.evaluating.trials import Trials
 from surefoot.engine.experiment import run_experiment
-from surefoot.engine.roster import Entrant, Roster
+from surefoot.engine.rosters.roster import Entrant, Roster
 from surefoot.engine.sets import Sets
 from surefoot.engine.study_file import read_study
-from surefoot.engine.trials import Trials
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.methods.recipes import parse_recipe
 from surefoot.methods.training import Trainer
-from surefoot.models.classifier import open_classifier
 from surefoot.shifts.catalogue import find_shift
+from surefoot.tasks.classification.opening import open_classifier
 from surefoot.tasks.classification.task import Classification
 
 DATA = Path(surefoot.__file__).parent / "demo_data"

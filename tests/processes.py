@@ -20,7 +20,13 @@ from surefoot import Results, progress_display
 from surefoot.cli import main
 from surefoot.engine.progress import Progress
 
-_IMPORTS = ["surefoot.api", "surefoot.cli", "surefoot.report.page", "surefoot.engine.cluster", "torch._dynamo"]
+_IMPORTS = [
+    "surefoot.api",
+    "surefoot.cli",
+    "surefoot.report.html.page",
+    "surefoot.engine.cluster.client",
+    "torch._dynamo",
+]
 
 
 @cache

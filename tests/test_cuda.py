@@ -17,7 +17,7 @@ import surefoot
 from surefoot import progress_display
 from surefoot.core.pipeline import Reference, Rows
 from surefoot.engine.progress import Progress
-from surefoot.posthoc.calibrators import CALIBRATORS
+from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.shifts.augment import AUGMENTATIONS
 from surefoot.shifts.catalogue import SHIFTS, apply_shift

@@ -162,7 +162,7 @@ def demo(*, seed: int | None = None, out: AnyPath | None = None, progress: bool 
 
 def compare(runs: Sequence[AnyPath | Results], out: AnyPath) -> Path:
     """Write one HTML report of several runs, to a file that is new or an earlier such report."""
-    from surefoot.report.page import render_comparison
+    from surefoot.report.html.page import render_comparison
 
     labelled: dict[str, Findings] = {}
     for run in runs:

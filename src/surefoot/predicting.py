@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from surefoot.core.errors import InputError
-from surefoot.data.logits import Kind
+from surefoot.data.saved.logits import Kind
 from surefoot.engine.progress import Progress
 from surefoot.guard.guard import Guard
 from surefoot.report.predictions import Digest, csv_writer, json_writer

@@ -18,7 +18,7 @@ from surefoot.guard.guard import Guard
 from surefoot.report import abstention
 from surefoot.report.checks import Check
 from surefoot.report.sheets import metric_rows, metrics_csv, table_csv
-from surefoot.report.verdict import verdict
+from surefoot.report.words.verdict import verdict
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,8 +91,8 @@ class Results:
 
     def save(self, folder: str | PathLike[str]) -> Self:
         """Write the report, the tables and the guard, as `out=` does."""
-        from surefoot.report.guard_section import class_tables
-        from surefoot.report.page import render
+        from surefoot.report.html.guard_section import class_tables
+        from surefoot.report.html.page import render
 
         pages: Mapping[str, str] = {
             "report.html": render(self.findings),
@@ -120,7 +120,7 @@ class Results:
         return f"{self.findings.title}\n{self.verdict}"
 
     def _repr_html_(self) -> str:
-        from surefoot.report.page import render
+        from surefoot.report.html.page import render
 
         # In a frame, the report's styles and the notebook's leave each other alone.
         return f'<iframe sandbox width="100%" height="720" srcdoc="{html.escape(render(self.findings))}"></iframe>'

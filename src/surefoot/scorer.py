@@ -18,7 +18,7 @@ from surefoot.metrics.abstention import Terms, counts_at
 from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.ledger import Ledger
 from surefoot.metrics.ranking import Ranking
-from surefoot.posthoc.temperature import best_temperature
+from surefoot.posthoc.calibrators.temperature import best_temperature
 from surefoot.tasks.tensors import as_labels, as_logits, binary_marks, check_marks, labelled_rows, task_for
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from surefoot.core.pipeline import Output, Rows
-from surefoot.posthoc.calibrators import CALIBRATORS
+from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 
 
 def claims(count, slope, classes=1):

@@ -8,7 +8,7 @@ from synthetic import CLASSES, colour_net, write_folders
 from torchvision import datasets, transforms
 
 import surefoot
-from surefoot.engine import networks
+from surefoot.engine.rosters import timing
 
 PLAIN = {"mean": 0, "std": 1, "shifts": "none", "progress": False}
 
@@ -66,9 +66,9 @@ def test_one_folder_as_test_and_unfamiliar_set_is_not_separable(photos):
 def test_each_network_sees_each_image_once(photos, tmp_path, monkeypatch):
     for seed in range(3):
         torch.save(colour_net(seed).state_dict(), tmp_path / f"{seed}.pt")
-    seen, call = [], networks.NetworkPredictor._run
-    monkeypatch.setattr(networks, "_time", lambda *_: 1.0)
-    monkeypatch.setattr(networks.NetworkPredictor, "_run", lambda *both: seen.append(len(both[1])) or call(*both))
+    seen, call = [], timing.NetworkPredictor._run
+    monkeypatch.setattr(timing, "_time", lambda *_: 1.0)
+    monkeypatch.setattr(timing.NetworkPredictor, "_run", lambda *both: seen.append(len(both[1])) or call(*both))
     methods = "vanilla,vanilla+temperature,vanilla+isotonic,dropout-inference,ensemble,ensemble+temperature"
     options = PLAIN | {
         "dropout": 0.1,

@@ -14,7 +14,8 @@ from synthetic import colour_net, read_metrics, write_folders
 
 import surefoot
 from surefoot.cli import main
-from surefoot.engine import cluster, local_cluster
+from surefoot.engine.cluster import client as cluster
+from surefoot.engine.cluster import local as local_cluster
 
 if sys.platform == "win32":
     pytest.skip("needs fork and signals", allow_module_level=True)

@@ -1,6 +1,6 @@
 import torch
 
-from surefoot.engine.dropout_search import candidates, choose
+from surefoot.engine.rosters.dropout_search import candidates, choose
 from surefoot.engine.settings import DropoutOptions
 
 PLACEMENTS = candidates(DropoutOptions())

@@ -10,9 +10,9 @@ from torch.utils.data import TensorDataset
 import surefoot
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Rows
-from surefoot.engine import shifting
-from surefoot.posthoc.shift_aware import ShiftAware
-from surefoot.posthoc.temperature import Temperature
+from surefoot.engine.fitting import shifting
+from surefoot.posthoc.calibrators.shift_aware import ShiftAware
+from surefoot.posthoc.calibrators.temperature import Temperature
 
 
 def world(count, classes, noises, seed):

@@ -8,7 +8,7 @@ from synthetic import read_metrics, write_folders
 import surefoot
 from surefoot.engine.study_file import read_study
 from surefoot.methods.recipes import parse_recipe
-from surefoot.posthoc.calibrators import CALIBRATORS
+from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 from surefoot.posthoc.scores.catalogue import SCORES
 
 STUDIES = Path(__file__).parents[2] / "studies"

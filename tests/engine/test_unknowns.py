@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 import surefoot
 from surefoot.data.sources import open_images
 from surefoot.report.abstention import class_rows
-from surefoot.report.page import render
+from surefoot.report.html.page import render
 from surefoot.tasks.classification.intake import ClassificationIntake
 
 QUIET = {"shifts": "none", "methods": "vanilla", "progress": False}

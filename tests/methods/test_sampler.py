@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torchvision import models, ops
 
 from surefoot.core.errors import InputError
-from surefoot.methods import sampler as sampler_module
 from surefoot.methods.dropout import add_dropout
-from surefoot.methods.masks import Mask
-from surefoot.methods.sampler import Sampler, Shortcuts, has_dropout
+from surefoot.methods.sampling import sampler as sampler_module
+from surefoot.methods.sampling.masks import Mask
+from surefoot.methods.sampling.sampler import Sampler, Shortcuts, has_dropout
 
 EVERY_SHORTCUT = Shortcuts(folded=True, batched=True, replayed=True)
 

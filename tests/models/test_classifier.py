@@ -6,9 +6,9 @@ from torch import nn
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
-from surefoot.models.classifier import open_classifier
 from surefoot.models.lenet import LeNet5
 from surefoot.models.options import ModelOptions
+from surefoot.tasks.classification.opening import open_classifier
 
 IMAGES = torch.rand(3, 1, 28, 28, generator=torch.Generator().manual_seed(0))
 STATED = ModelOptions(mean=0.5, std=0.25)

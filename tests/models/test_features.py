@@ -3,10 +3,10 @@ import torch
 from torch import nn
 
 from surefoot.methods.network import Network, Placement
-from surefoot.methods.sampler import Sampler
-from surefoot.models.classifier import open_classifier
+from surefoot.methods.sampling.sampler import Sampler
 from surefoot.models.features import head_weights
 from surefoot.models.options import ModelOptions
+from surefoot.tasks.classification.opening import open_classifier
 
 
 class Bare(nn.Linear):

@@ -7,11 +7,11 @@ from PIL import Image
 
 from surefoot.core.errors import InputError
 from surefoot.data.decode import prepare
-from surefoot.models.classifier import open_classifier
 from surefoot.models.lenet import LeNet5
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import normaliser
 from surefoot.models.sources.huggingface import huggingface_card
+from surefoot.tasks.classification.opening import open_classifier
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 from surefoot.core.errors import InputError
-from surefoot.models.classifier import open_classifier
 from surefoot.models.lenet import LeNet5
 from surefoot.models.options import ModelOptions
 from surefoot.models.weights import load_members
+from surefoot.tasks.classification.opening import open_classifier
 
 
 class AttributeDict(dict):

@@ -5,7 +5,7 @@ from synthetic import logits_and_labels
 from torch.nn.functional import cross_entropy
 
 from surefoot.core.pipeline import Output, Rows
-from surefoot.posthoc.calibrators import CALIBRATORS
+from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 
 DISTORTIONS = {
     "temperature": lambda logits: logits * 3,

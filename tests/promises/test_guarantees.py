@@ -7,10 +7,10 @@ import pytest
 import torch
 from scipy import stats
 
-from surefoot.posthoc.bounds import betting_bound, binomial_bound, fewest_flawless
-from surefoot.posthoc.conformal import CONFORMITIES, conformal_threshold
-from surefoot.posthoc.decider import FAR
-from surefoot.posthoc.promises import Answered, ErrorPlan, Sought, bound_misses, control_misses
+from surefoot.posthoc.deciding.bounds import betting_bound, binomial_bound, fewest_flawless
+from surefoot.posthoc.deciding.conformal import CONFORMITIES, conformal_threshold
+from surefoot.posthoc.deciding.decider import FAR
+from surefoot.posthoc.deciding.promises import Answered, ErrorPlan, Sought, bound_misses, control_misses
 
 TRIALS = 1000
 MOST_FAILURES = stats.binom.ppf(0.99, TRIALS, 0.05)

@@ -14,9 +14,10 @@ import surefoot
 from surefoot.cli import main
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
-from surefoot.engine import networks, runs
-from surefoot.posthoc.decider import ShowingDecider
-from surefoot.tasks.segmentation.probing import drawn_pixels
+from surefoot.engine import runs
+from surefoot.engine.rosters import timing
+from surefoot.posthoc.deciding.decider import ShowingDecider
+from surefoot.tasks.segmentation.sampling import drawn_pixels
 
 
 @pytest.fixture
@@ -193,7 +194,7 @@ def test_weak_boxes_are_shown_until_few_objects_are_missed(tmp_path, guards):
 
 
 def test_an_audit_passes_each_image_once_and_says_where_the_promise_breaks(tmp_path, monkeypatch):
-    monkeypatch.setattr(networks, "_time", lambda *_: 1e-3)
+    monkeypatch.setattr(timing, "_time", lambda *_: 1e-3)
     net, seen = colour_net(), Counter()
     net[0].register_forward_hook(
         lambda _, inputs, __: seen.update(

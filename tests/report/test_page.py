@@ -12,11 +12,11 @@ from sklearn.metrics import auc, roc_auc_score
 
 from surefoot.core.tally import Estimate, Evaluation
 from surefoot.engine.findings import CLEAN
-from surefoot.report import entries, figures
-from surefoot.report.charts import Axis
 from surefoot.report.glossary import metric
-from surefoot.report.page import render, render_comparison
-from surefoot.report.verdict import verdict
+from surefoot.report.html import entries, figures
+from surefoot.report.html.charts import Axis
+from surefoot.report.html.page import render, render_comparison
+from surefoot.report.words.verdict import verdict
 
 LOGITS, TRUTH = calibrated(400)
 MARKUP = '</style></title><script>x</script>"><i a="{{ 7 }}'

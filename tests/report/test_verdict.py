@@ -7,7 +7,7 @@ from report.runs import calibrated, full_run, noisy, picture, run
 
 from surefoot.core.tally import Evaluation
 from surefoot.engine.findings import CLEAN
-from surefoot.report.verdict import verdict
+from surefoot.report.words.verdict import verdict
 
 LOGITS, TRUTH = calibrated(5000)
 

@@ -12,7 +12,7 @@ import surefoot
 from surefoot import InputError
 from surefoot.core.images import Preprocess
 from surefoot.engine.study_file import read_study
-from surefoot.methods.winograd import tiled_convolution
+from surefoot.methods.sampling.winograd import tiled_convolution
 from surefoot.models.logits import Scores
 from surefoot.models.unet import UNet
 from surefoot.shifts.catalogue import SHIFTS, apply_shift

@@ -12,12 +12,12 @@ from surefoot.core.pipeline import Output
 from surefoot.core.tally import Evaluation
 from surefoot.core.task import Evidence
 from surefoot.core.version import __version__
-from surefoot.engine.abstention import unknown_classes
 from surefoot.engine.collapse import collapse_warnings
+from surefoot.engine.evaluating.abstention import unknown_classes
+from surefoot.engine.evaluating.trials import Evaluations, Trials
 from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, MethodInfo
-from surefoot.engine.fitting import Method
-from surefoot.engine.roster import WHOLE
-from surefoot.engine.trials import Evaluations, Trials
+from surefoot.engine.fitting.methods import Method
+from surefoot.engine.rosters.roster import WHOLE
 
 
 def assemble(

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from surefoot.engine.advice import advise
 from surefoot.engine.assembly import assemble, method_info
-from surefoot.engine.evaluation import evaluate
+from surefoot.engine.evaluating.advice import advise
+from surefoot.engine.evaluating.evaluation import evaluate
+from surefoot.engine.evaluating.trials import Trials
 from surefoot.engine.findings import Findings
-from surefoot.engine.fitting import fit_methods, unfitted_methods
-from surefoot.engine.guarding import Safeguard, make_guard, named_recipe
-from surefoot.engine.lineup import left_out, line_up
-from surefoot.engine.material import Material
+from surefoot.engine.fitting.material import Material
+from surefoot.engine.fitting.methods import fit_methods, unfitted_methods
+from surefoot.engine.guarding.making import Safeguard, make_guard, named_recipe
 from surefoot.engine.progress import Plan
-from surefoot.engine.roster import Roster
-from surefoot.engine.trials import Trials
+from surefoot.engine.rosters.lineup import left_out, line_up
+from surefoot.engine.rosters.roster import Roster
 from surefoot.methods.recipes import Recipe
 
 

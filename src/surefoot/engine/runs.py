@@ -16,17 +16,17 @@ from surefoot.core.shift import Shift
 from surefoot.core.task import Task
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.engine.cache import Cache
-from surefoot.engine.deployment import deploy
+from surefoot.engine.evaluating.trials import Trials
 from surefoot.engine.experiment import run_experiment
 from surefoot.engine.findings import Findings
+from surefoot.engine.guarding.deployment import deploy
 from surefoot.engine.jobs import Runner
-from surefoot.engine.network_roster import NetworkRoster
 from surefoot.engine.progress import Progress
-from surefoot.engine.roster import SavedRoster
+from surefoot.engine.rosters.network_roster import NetworkRoster
+from surefoot.engine.rosters.roster import SavedRoster
 from surefoot.engine.sets import Sets, open_sets
 from surefoot.engine.settings import Settings
 from surefoot.engine.store import RunFolder
-from surefoot.engine.trials import Trials
 from surefoot.engine.workbench import Workbench
 from surefoot.guard.guard import Guard
 from surefoot.methods.wrappers import check_distinct
@@ -126,7 +126,7 @@ def _runner(settings: Settings) -> AbstractContextManager[Runner]:
     if not settings.cluster:
         return nullcontext(Runner())
     import_extra("distributed", "cluster")
-    from surefoot.engine.cluster import connect
+    from surefoot.engine.cluster.client import connect
 
     return connect(settings.cluster, settings.device)
 

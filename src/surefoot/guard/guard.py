@@ -18,12 +18,12 @@ from surefoot.core.errors import InputError, some
 from surefoot.core.images import Batch, Preprocess
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.storage import write_whole
-from surefoot.data.logits import Kind
+from surefoot.data.saved.logits import Kind
 from surefoot.guard import contents, drift
 from surefoot.guard.folder import Commit
 from surefoot.guard.inputs import Opened, Reader
 from surefoot.guard.manifest import Manifest
-from surefoot.posthoc.decider import Decider
+from surefoot.posthoc.deciding.decider import Decider
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.serving import Origin, Serving
 

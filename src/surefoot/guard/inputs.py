@@ -20,7 +20,7 @@ from surefoot.core.seeds import image_seeds
 from surefoot.core.user_code import blaming
 from surefoot.data.decode import as_floats, prepare
 from surefoot.data.files import in_threads, paths_of
-from surefoot.data.logits import Kind
+from surefoot.data.saved.logits import Kind
 from surefoot.data.stream import ahead, join
 from surefoot.guard.manifest import Manifest
 from surefoot.models.preprocess import input_size

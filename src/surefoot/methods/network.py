@@ -15,7 +15,7 @@ from surefoot.core.seeds import reseed
 from surefoot.core.user_code import blaming
 from surefoot.methods.dropout import add_dropout
 from surefoot.methods.heads.head import Head
-from surefoot.methods.sampler import Sampler
+from surefoot.methods.sampling.sampler import Sampler
 from surefoot.models.features import WithFeatures
 
 

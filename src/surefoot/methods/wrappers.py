@@ -11,7 +11,7 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.seeds import image_seeds
 from surefoot.methods.mixture import entropy, mix
-from surefoot.methods.sampler import Sampler
+from surefoot.methods.sampling.sampler import Sampler
 from surefoot.models.logits import Scores, kind_of, unwrap
 
 

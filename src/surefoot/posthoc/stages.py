@@ -6,8 +6,8 @@ from torch import Tensor
 
 from surefoot.core.pipeline import Stage
 from surefoot.core.storage import Entry
-from surefoot.posthoc.calibrators import CALIBRATION_STAGES
-from surefoot.posthoc.decider import DECIDERS
+from surefoot.posthoc.calibrators.catalogue import CALIBRATION_STAGES
+from surefoot.posthoc.deciding.decider import DECIDERS
 from surefoot.posthoc.scores.catalogue import SCORES
 
 STAGES: dict[str, type[Stage]] = {**CALIBRATION_STAGES, **SCORES, **DECIDERS}

@@ -8,9 +8,9 @@ from rich.text import Text
 from surefoot.engine.findings import Findings
 from surefoot.report import variants
 from surefoot.report.glossary import BY_ORDER, metric
-from surefoot.report.recommendation import recommended
-from surefoot.report.verdict import verdict
-from surefoot.report.wording import counted
+from surefoot.report.words.recommendation import recommended
+from surefoot.report.words.verdict import verdict
+from surefoot.report.words.wording import counted
 
 _TONES = {"good": "bold green", "bad": "bold yellow", "plain": "bold"}
 

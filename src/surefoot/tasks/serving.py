@@ -14,7 +14,7 @@ from surefoot.core.images import ImageSet
 from surefoot.core.pipeline import Decision, Output, Stage
 from surefoot.core.task import Task
 from surefoot.data.files import find_images, is_image, listing, set_of_files
-from surefoot.data.logits import Kind
+from surefoot.data.saved.logits import Kind
 from surefoot.data.sources import open_images
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.catalogue import open_source

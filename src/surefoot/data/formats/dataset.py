@@ -18,7 +18,7 @@ from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.data.classes import with_labels
 from surefoot.data.decode import prepare
 from surefoot.data.files import content_digest, in_threads
-from surefoot.data.table import LABEL, find_column
+from surefoot.data.tables.table import LABEL, find_column
 
 _IMAGE_KEYS = ("pixelvalues", "image", "img", "images", "input", "inputs", "x", "data")
 _ROUNDING = 1e-3

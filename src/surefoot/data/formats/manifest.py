@@ -8,8 +8,8 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import with_labels
 from surefoot.data.files import Split, child, is_image, listing, of_split, set_of_files
-from surefoot.data.table import GROUP, ID, LABEL, Table
-from surefoot.data.table_files import read_table
+from surefoot.data.tables.files import read_table
+from surefoot.data.tables.table import GROUP, ID, LABEL, Table
 
 _USUAL_NAMES = ("manifest.csv", "metadata.csv", "labels.csv")
 

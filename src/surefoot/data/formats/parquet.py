@@ -18,7 +18,7 @@ from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.classes import with_labels
 from surefoot.data.decode import open_image
 from surefoot.data.files import Split, checked_digests, listing, of_split
-from surefoot.data.table import GROUP, LABEL, Table, find_column
+from surefoot.data.tables.table import GROUP, LABEL, Table, find_column
 
 _CACHED_ROW_GROUPS = 8
 _reading = threading.Lock()  # so that threads that want the same row group wait for one read of it

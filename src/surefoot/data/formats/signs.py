@@ -9,8 +9,8 @@ from surefoot.core.images import ImageSet
 from surefoot.data.classes import with_labels
 from surefoot.data.files import Split, find_images, set_of_files
 from surefoot.data.formats import folders
-from surefoot.data.table import LABEL
-from surefoot.data.table_files import read_table
+from surefoot.data.tables.files import read_table
+from surefoot.data.tables.table import LABEL
 
 _TRACK = re.compile(r"(\d{5}/\d{5})_\d{5}\.ppm")
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from surefoot.core.pipeline import Output, Reference, Rows
 from surefoot.core.storage import grouped, prefixed
+from surefoot.posthoc.calibrators.temperature import best_temperature
 from surefoot.posthoc.scores.features import Tensors, unit
 from surefoot.posthoc.scores.nearest import Nearest, WhitenedNearest, banked
 from surefoot.posthoc.scores.probabilities import MaxSoftmax
 from surefoot.posthoc.scores.score import Score
-from surefoot.posthoc.temperature import best_temperature
 
 # The log-odds of being unfamiliar, for an input as far from the bank as the median familiar one, and their rise with
 # each standard deviation beyond it. Chosen on the validation data of the four studies (docs/unknowns.md).

@@ -17,7 +17,7 @@ from surefoot.core.options import Options
 from surefoot.core.task import Task
 from surefoot.data.classes import align, numbered, plain
 from surefoot.data.files import Split
-from surefoot.data.outputs import SavedOutputs, outputs_from_arrays, read_outputs
+from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
 from surefoot.data.splits import subset
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.classification.task import Classification, TopClassOnly
@@ -88,7 +88,7 @@ class ClassificationIntake(Intake):
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
         from surefoot.data.decode import prepare
-        from surefoot.models.classifier import open_classifier
+        from surefoot.tasks.classification.opening import open_classifier
 
         assert data.images is not None
         height, width = prepare(data.images[0], Preprocess()).shape[-2:]

@@ -14,8 +14,8 @@ from surefoot.core.images import ImageSet
 from surefoot.core.pipeline import Output, Stage
 from surefoot.data.classes import numbered, plain
 from surefoot.data.files import is_image
-from surefoot.data.logits import COULD_BE_LOGITS, Kind
-from surefoot.data.outputs import SavedOutputs, outputs_from_arrays, read_outputs
+from surefoot.data.saved.logits import COULD_BE_LOGITS, Kind
+from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
 from surefoot.models.logits import Classifier
 from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.classification.task import Classification, TopClassOnly

@@ -20,7 +20,7 @@ from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import Confusion, PerClass
 from surefoot.metrics.ranking import ExactRanking
-from surefoot.posthoc.decider import ClaimDecider, Decider
+from surefoot.posthoc.deciding.decider import ClaimDecider, Decider
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
 from surefoot.tasks.claims import claim_outcomes
 from surefoot.tasks.classification.exhibits import class_table, fooled_gallery, mistakes_gallery, mistakes_table

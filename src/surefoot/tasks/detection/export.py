@@ -8,7 +8,7 @@ from typing import Any
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Output
 from surefoot.core.task import Evidence
-from surefoot.tasks.detection.answers import Answers
+from surefoot.tasks.detection.matched import Answers
 
 _OPENING = '{"info": {"written_by": "surefoot"'
 _NEGLIGIBLE = 1e-3  # class probabilities under this are left out

@@ -10,7 +10,7 @@ from torch import Tensor
 from surefoot.core.exhibits import Gallery, Picture
 from surefoot.core.task import Evidence
 from surefoot.metrics.by_image import Answered
-from surefoot.tasks.detection.answers import Answers
+from surefoot.tasks.detection.matched import Answers
 from surefoot.tasks.detection.matching import HIT
 from surefoot.tasks.pictures import picture, to_pillow
 

@@ -14,11 +14,11 @@ from surefoot.core.errors import InputError, reading, some
 from surefoot.core.images import Batch, ImageSet
 from surefoot.core.pipeline import Inapplicable, Output, Stage
 from surefoot.data.classes import numbered
-from surefoot.data.logits import Kind
+from surefoot.data.saved.logits import Kind
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Source
 from surefoot.tasks.answers import Answers, Row
-from surefoot.tasks.detection import answers as matched
+from surefoot.tasks.detection import matched
 from surefoot.tasks.detection.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, read_boxes
 from surefoot.tasks.detection.boxes import Found, as_table
 from surefoot.tasks.detection.formats import results

@@ -22,13 +22,13 @@ from surefoot.metrics.by_image import ByImage
 from surefoot.metrics.calibration import Calibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.ranking import ExactRanking
-from surefoot.posthoc.decider import FAR, Decider, ShowingDecider
+from surefoot.posthoc.deciding.decider import FAR, Decider, ShowingDecider
 from surefoot.tasks.claims import claim_outcomes
 from surefoot.tasks.detection import exhibits, pictures
-from surefoot.tasks.detection.answers import Answers
 from surefoot.tasks.detection.boxes import ORDINARY, warped
 from surefoot.tasks.detection.export import save_boxes
 from surefoot.tasks.detection.heads import Anchored
+from surefoot.tasks.detection.matched import Answers
 from surefoot.tasks.detection.matching import HIT, IGNORED
 from surefoot.tasks.detection.merging import Merger
 from surefoot.tasks.detection.options import DetectionOptions

@@ -13,7 +13,7 @@ from torch import Tensor
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.data.archives import opened_npz
-from surefoot.data.logits import Kind
+from surefoot.data.saved.logits import Kind
 from surefoot.tasks.tensors import as_logits
 
 _KINDS: dict[str, Kind] = {"logits": "logits", "logit": "logits"}

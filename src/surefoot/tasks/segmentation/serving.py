@@ -16,7 +16,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.core.pipeline import Output, Stage
 from surefoot.data.classes import numbered
-from surefoot.data.logits import Kind
+from surefoot.data.saved.logits import Kind
 from surefoot.data.stream import join
 from surefoot.methods.mixture import entropy
 from surefoot.tasks.answers import Answers, Row

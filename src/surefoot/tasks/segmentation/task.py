@@ -24,11 +24,11 @@ from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import PerClass
 from surefoot.metrics.ranking import HistogramRanking
-from surefoot.posthoc.decider import Decider, GrowingDecider
+from surefoot.posthoc.deciding.decider import Decider, GrowingDecider
 from surefoot.posthoc.row_sample import RowSample
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized, resized_mask, warped_mask
-from surefoot.tasks.segmentation.probing import drawn_pixels
+from surefoot.tasks.segmentation.sampling import drawn_pixels
 from surefoot.tasks.segmentation.tallies import Cases, Overlap, Piece
 from surefoot.tasks.segmentation.votes import Votes
 

@@ -1,0 +1,1 @@
+"""Saved outputs and their labels, from such columns."""

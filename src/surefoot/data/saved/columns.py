@@ -1,0 +1,136 @@
+"""Which of a table's columns hold a classifier's outputs, and which its labels."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.core.errors import InputError, some
+from surefoot.data.saved.logits import Kind
+from surefoot.data.tables.table import GROUP, ID, LABEL, PREDICTED, Table, column_key, words
+
+CONFIDENCE = words(
+    "confidence confidences conf maxprob maxprobability topprob top1prob predprob prob probability score"
+)
+CLASS_NAMES = words("classes classnames labelnames")
+
+# How outputs are named, whole or as the stem of one column a class. Logits come first because they lose nothing.
+_STEMS: dict[str, Kind | None] = {
+    "logits?|log_?probs?|log_?softmax": "logits",
+    "(?:y_?|pred_?)?(?:probabilit(?:y|ies)|prob[as]?|probas)|softmax|p": "probabilities",
+    "(?:y_?)?(?:scores?|predictions?|preds?)|outputs?|values|confidences?|conf|class|z": None,
+}
+_NOT_CLASSES = {*ID, *LABEL, *GROUP, *PREDICTED, *CONFIDENCE, *CLASS_NAMES}
+_NOT_CLASSES |= {*words("correct iscorrect loss nll entropy margin uncertainty fold epoch split seed ids files paths")}
+
+
+@dataclass(frozen=True)
+class Scores:
+    values: NDArray[Any]
+    columns: list[str]
+    kind: Kind | None = None
+    classes: list[str] | None = None
+
+
+def find_scores(table: Table) -> Scores | None:
+    """One array, one column a class, or a lone sigmoid; None if there is at most a prediction and its confidence."""
+    named = [(table.only(name for name in table.columns if _named(stem, name)), kind) for stem, kind in _STEMS.items()]
+    for (whole, kind), stem in zip(named, _STEMS, strict=True):
+        if arrays := [name for name, values in whole.columns.items() if values.ndim > 1 and values.shape[-1] > 1]:
+            return Scores(table.numbers(arrays[0]), arrays[:1], kind)
+        if len(family := _family(table, stem)) > 1:
+            return _side_by_side(table, family, kind)
+    others = [name for name in table.columns if column_key(name) not in _NOT_CLASSES and name not in _one_hot(table)]
+    if len(arrays := [name for name in others if table.columns[name].ndim > 1]) == 1:
+        return Scores(table.numbers(arrays[0]), arrays, next((k for w, k in named if arrays[0] in w.columns), None))
+    if len(plain := _class_columns(table, others)) > 1 and not _is_top1(table, plain):
+        return _side_by_side(table, {name: name for name in plain}, None)
+    if table.find(PREDICTED) and table.find(CONFIDENCE):
+        return None
+    for (whole, kind), stem in zip(named, _STEMS, strict=True):
+        lone = {**_family(table, stem), **{name: "" for name in whole.columns if column_key(name) not in LABEL}}
+        for name, positive in lone.items():
+            if kind or (table.columns[name].dtype.kind == "f" and not column_key(name).startswith("conf")):
+                return Scores(table.numbers(name), [name], kind, [positive] if positive else None)
+    return Scores(table.numbers(plain[0]), plain) if plain and not table.find(CONFIDENCE) else None
+
+
+def find_labels(table: Table) -> tuple[NDArray[Any], list[str] | None] | None:
+    """The labels as they stand, with the names of their columns if they are one-hot."""
+    if len(family := _one_hot(table)) > 1:
+        labels = _side_by_side(table, family, None)
+        return labels.values, labels.classes
+    column = table.find([*LABEL, "arr1"])  # the second array that np.savez was given
+    return (table.columns[column], None) if column else None
+
+
+def _named(stem: str, name: str) -> bool:
+    return re.fullmatch(stem, column_key(name)) is not None
+
+
+def _family(table: Table, stem: str) -> dict[str, str]:
+    """Columns such as prob_cat, p(cat), logit3 or cat_prob, each with the class that it names."""
+    before = re.compile(rf"(?:# )?(?:{stem})(?:[\s_.:(\[-]+|(?=\d))(?:class[\s_]?(?=\d))?(.+?)", re.IGNORECASE)
+    after = re.compile(rf"(.+?)[\s_.]+(?:{stem})", re.IGNORECASE)
+    candidates = [name for name, values in table.columns.items() if values.ndim == 1]
+    found = [
+        {
+            name: match[1][:-1] if re.search(r"^\w+ ?[(\[].*[)\]]$", name) else match[1]
+            for name in candidates
+            if (match := pattern.fullmatch(name)) and column_key(name) not in _NOT_CLASSES
+        }
+        for pattern in (before, after)
+    ]
+    return max(found, key=len)
+
+
+def _one_hot(table: Table) -> dict[str, str]:
+    family = _family(table, "labels?|targets?|true|truth|gt|y_?true|y")
+    return {name: label for name, label in family.items() if np.isin(table.columns[name], (0, 1)).all()}
+
+
+def _class_columns(table: Table, names: list[str]) -> list[str]:
+    """Columns named by nothing but their class. Those that sum to 1 are told from whatever other numbers lie beside."""
+    numeric = [name for name in names if table.columns[name].ndim == 1 and _mostly_numbers(table.columns[name])]
+    columns = {name: table.numbers(name) for name in numeric}
+    numeric = [name for name, values in columns.items() if len(values) < 5 or not (np.diff(values) == 1).all()]
+    unit = [name for name in numeric if columns[name].min() >= 0 and columns[name].max() <= 1]
+    if 1 < len(unit) < len(numeric) and np.allclose(sum(columns[name] for name in unit), 1, atol=0.05):
+        return unit
+    whole = [name for name in numeric if columns[name].dtype.kind in "biu" and columns[name].any()]
+    if whole and len(whole) < len(numeric) and len(table) >= 20 and len(unit) < len(numeric):
+        raise InputError(
+            f"{table.name}: it is unclear whether the whole numbers in column {some(whole)} are outputs. "
+            "Name the outputs logit_CLASS or prob_CLASS, and the labels label."
+        )
+    return numeric
+
+
+def _mostly_numbers(values: NDArray[Any]) -> bool:
+    """Also true of a column of numbers with a stray word in it, which must be reported rather than passed over."""
+    if values.dtype.kind in "iuf":
+        return True
+    sample = [str(cell) for cell in values[:20]]
+    return 2 * sum(bool(re.fullmatch(r"\s*-?\d*[.,]\d+(e-?\d+)?\s*", cell)) for cell in sample) >= len(sample)
+
+
+def _is_top1(table: Table, others: list[str]) -> bool:
+    """Whether the other columns of numbers are mere company for a prediction and its confidence."""
+    predicted = table.find(PREDICTED)
+    if not predicted or not table.find(CONFIDENCE):
+        return False
+    best = np.argmax([table.columns[name] for name in others], axis=0)
+    agree = [text in (str(at), others[at]) for text, at in zip(table.texts(predicted), best, strict=True)]
+    return bool(np.mean(agree) < 0.95)
+
+
+def _side_by_side(table: Table, family: dict[str, str], kind: Kind | None) -> Scores:
+    columns = list(family)
+    if all(name.isdecimal() for name in family.values()):
+        columns.sort(key=lambda name: int(family[name]))
+    arrays = [table.numbers(name) for name in columns]
+    if len({len(array) for array in arrays}) > 1:
+        raise InputError(f"{table.name}: {some(columns)} differ in length. Give each a value for every image.")
+    return Scores(np.stack(arrays).T, columns, kind, [family[name] for name in columns])

@@ -1,0 +1,1 @@
+"""Named columns from CSV, Parquet and NumPy files."""

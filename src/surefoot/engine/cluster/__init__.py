@@ -1,0 +1,1 @@
+"""Running jobs on Dask: the client's side, the worker's, and what travels between them."""

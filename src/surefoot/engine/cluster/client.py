@@ -1,0 +1,115 @@
+"""Running jobs on Dask. Results come back to this process, which alone writes the cache."""
+
+import pickle
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import dask
+import torch
+from distributed import Client, Future, KilledWorker, as_completed
+from distributed.comm.core import CommClosedError
+from torch.utils.weak import WeakIdKeyDictionary
+
+from surefoot.core.errors import InputError
+from surefoot.core.user_code import blaming, imported_files, summarise
+from surefoot.core.version import __version__
+from surefoot.engine.cluster.local import local_cluster
+from surefoot.engine.cluster.shipping import Parcel, pack
+from surefoot.engine.cluster.worker import Site, work
+from surefoot.engine.jobs import Job, Keep, Runner
+from surefoot.engine.settings import DataOptions
+from surefoot.engine.workbench import Workbench
+
+TURN_SECONDS = 300.0
+
+
+@contextmanager
+def connect(address: str, device: str) -> Iterator[Runner]:
+    """To a scheduler; or, for `local`, to workers that are started here."""
+    with ExitStack() as held:
+        held.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}))
+        target = held.enter_context(local_cluster(device)) if address == "local" else address
+        try:
+            client = held.enter_context(Client(target, set_as_default=False))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(
+                f"No Dask scheduler answers at {address} ({summarise(error)}). "
+                "Give --cluster the address that `dask scheduler` prints, such as tcp://HOST:8786, or local."
+            ) from error
+        yield Cluster(client, is_local=address == "local")
+
+
+class Cluster(Runner):
+    """Parcels are the results of tasks rather than scattered, so the scheduler can replace those of a lost worker."""
+
+    def __init__(self, client: Client, is_local: bool) -> None:
+        self._client, self._is_local = client, is_local
+        self._site: Future[Parcel] | None = None
+        self._sent = WeakIdKeyDictionary()  # an object's name, and its parcels: they go when the object does
+
+    def run(self, bench: Workbench, jobs: Sequence[Job], keep: Keep) -> None:
+        try:
+            workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
+            needs = {"GPU": 1} if any("GPU" in worker["resources"] for worker in workers) else None
+            title = jobs[0].title + (f" and {len(jobs) - 1} more" if len(jobs) > 1 else "")
+            title += f", on {len(workers)} worker{'s' * (len(workers) != 1)}"
+            with bench.progress.step(title, sum(job.images for job in jobs)) as advance:
+                running = {self._submit(bench, job, needs): job for job in jobs}
+                for future in as_completed(running, loop=self._client.loop):
+                    job = running.pop(future)
+                    keep(pickle.loads(_outcome(future, job)))
+                    future.release()
+                    advance(job.images)
+        except Exception as error:  # Dask fails in many ways once its scheduler is gone
+            if self._client.status == "running" and not isinstance(error, CancelledError | CommClosedError):
+                raise
+            raise InputError(f"The cluster was lost. {_RESUME}") from error
+
+    def _submit(self, bench: Workbench, job: Job, resources: dict[str, int] | None) -> "Future[bytes]":
+        with blaming(f"{job.title} cannot be sent to the cluster, since something in it cannot be pickled"):
+            self._site = self._site or self._parcel(pack(self._describe(bench), bench, str))
+            packed, parcels = self._pack(job, bench)
+        return self._client.submit(work, self._site, packed, parcels, key=_name("job"), resources=resources)
+
+    def _describe(self, bench: Workbench) -> Site:
+        settings = bench.settings.model_copy(update={"data": DataOptions(), "shifts": None})  # jobs bring their own
+        here = torch.get_num_threads(), self._is_local, str(Path.cwd()), imported_files()
+        return Site(bench.task, settings, *here, TURN_SECONDS, __version__)
+
+    def _pack(self, value: Any, bench: Workbench) -> tuple[bytes, dict[str, "Future[Parcel]"]]:
+        """With all the parcels that it takes to open."""
+        parcels: dict[str, Future[Parcel]] = {}
+
+        def send(part: Any) -> str:
+            if part not in self._sent:
+                packed, inner = self._pack(part, bench)
+                future = self._parcel(packed)
+                self._sent[part] = future.key, inner | {future.key: future}
+            name, needed = self._sent[part]
+            parcels.update(needed)
+            return name
+
+        return pack(value, bench, send), parcels
+
+    def _parcel(self, packed: bytes) -> "Future[Parcel]":
+        return self._client.submit(Parcel, packed, key=_name("parcel"))
+
+
+_RESUME = "Finished work is kept: repeat the command, with the same --out."
+
+
+def _outcome(future: "Future[bytes]", job: Job) -> bytes:
+    try:
+        return future.result()
+    except KilledWorker as error:
+        raise InputError(
+            f"{job.title}: each worker that took it died, perhaps for lack of memory. {_RESUME}"
+        ) from error
+
+
+def _name(kind: str) -> str:
+    return f"surefoot_{kind}-{uuid.uuid4().hex}"

@@ -1,0 +1,81 @@
+"""What a cluster's worker does with a job."""
+
+import os
+import pickle
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import chdir, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from dask.system import CPU_COUNT
+
+from surefoot.core.devices import choose_device, full_precision
+from surefoot.core.errors import InputError
+from surefoot.core.storage import Entry
+from surefoot.core.task import Task
+from surefoot.core.user_code import blaming, forget_if_edited, import_file
+from surefoot.core.version import __version__
+from surefoot.engine.cluster.shipping import Parcel, own_parts
+from surefoot.engine.jobs import Entries, Runner
+from surefoot.engine.settings import Settings
+from surefoot.engine.workbench import Workbench
+
+_STARTED = time.time()
+_ONE_AT_A_TIME = threading.Lock()  # training seeds torch's global generator
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a worker needs to work as the client would. Each keeps one for a run."""
+
+    task: Task
+    settings: Settings
+    threads: int  # sums are split between threads, so their number shows in the last digits
+    is_local: bool
+    folder: str
+    code: tuple[Path, ...]  # the user's files
+    turn_seconds: float  # after which a job hands in what it has, to be stored and then resumed
+    version: str
+
+    @cached_property
+    def bench(self) -> Workbench:
+        if self.version != __version__:
+            raise InputError(f"A worker has surefoot {__version__}, not {self.version}. Install the same everywhere.")
+        forget_if_edited(_STARTED)
+        for path in self.code:
+            with suppress(OSError, InputError):  # if this run needs it, opening the job will say so
+                import_file(path)
+        return Workbench(self.task, self.settings, choose_device(self.settings.device))
+
+
+class _TurnIsOver(Exception):
+    pass
+
+
+def work(packed_site: Parcel, packed_job: bytes, parcels: Mapping[str, Parcel]) -> bytes:
+    """The job's results, or its latest checkpoint, pickled."""
+    site: Site = packed_site.open(parcels.__getitem__)
+    results: dict[str, Entry] = {}
+
+    def find(name: str) -> Any:
+        return parcels[name].open(find) if name in parcels else own_parts(site.bench)[name]
+
+    def keep(entries: Entries) -> None:
+        results.update(entries)
+        if time.monotonic() > deadline:
+            raise _TurnIsOver
+
+    with _ONE_AT_A_TIME, chdir(site.folder if Path(site.folder).is_dir() else os.curdir), full_precision():
+        bench, deadline = site.bench, time.monotonic() + site.turn_seconds
+        if (threads := site.threads if site.is_local else min(site.threads, CPU_COUNT)) != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        with blaming("A worker cannot load a job: it needs the same packages, and your code at the same paths"):
+            job = Parcel(packed_job).open(find)
+        with suppress(_TurnIsOver):
+            Runner().run(bench, [job], keep)
+    return pickle.dumps(results)

@@ -1,0 +1,68 @@
+"""The figures that are read off finished evaluations: abstention on the pure set, and all that unknown sets give."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from surefoot.core.images import ImageSet
+from surefoot.core.tally import Evaluation, Resampling
+from surefoot.data.stream import Feed
+from surefoot.engine.evaluating.evaluation import Trial
+from surefoot.engine.findings import CLEAN, Condition
+from surefoot.engine.fitting.methods import Method
+from surefoot.engine.workbench import Workbench
+from surefoot.metrics.abstention import on_mix, on_pure_set
+from surefoot.metrics.by_image import Answered
+from surefoot.metrics.intervals import proportion
+from surefoot.metrics.ood import separation
+
+_LOG_ODDS = ("", "gate")  # a network's own score is a log-odds too
+
+
+def with_abstention(
+    evaluations: Mapping[tuple[str, Condition], Evaluation],
+    methods: Mapping[str, Method],
+    trials: Mapping[Condition, Trial],
+    bench: Workbench,
+) -> dict[tuple[str, Condition], Evaluation]:
+    settings, test, found = bench.settings, trials[CLEAN], dict(evaluations)
+    terms = settings.terms
+    draws = test.resampling(settings.seed)
+    for name, method in methods.items():
+        found[name, CLEAN] |= on_pure_set(found[name, CLEAN], draws, terms, method.entrant.recipe.score in _LOG_ODDS)
+    for condition, trial in trials.items():
+        if trial.scope != "unlabelled":
+            continue
+        own_draws, numbers = trial.resampling(settings.seed), unknown_classes(trial.feed.images)[1]
+        # Where the model chooses how many answers to give, silence on an unknown image must count in its favour.
+        images = (len(test.feed), len(trial.feed)) if bench.task.profile.selective else None
+        for name in methods:
+            sets = found[name, CLEAN], draws, found[name, condition], own_draws
+            judged = Evaluation(details=found[name, condition].details) | on_mix(*sets, terms, images)
+            if "cut" in judged.details and numbers.any():
+                judged.details["by_class"] = _by_class(Answered.of(judged), numbers, trial.feed, own_draws)
+            judged.details.pop("curve", None)  # of right against wrong answers, and none is right here
+            found[name, condition] = separation(*sets) | judged
+    return found
+
+
+def unknown_classes(images: ImageSet) -> tuple[tuple[str, ...], Tensor]:
+    """An unknown set's own classes, or else the folders that its images lie in; and the number of each image's."""
+    kinds = images.kinds or [name.rpartition("/")[0] or "(no folder)" for name in images.ids]
+    numbers = {name: number for number, name in enumerate(sorted(set(kinds)))}
+    return tuple(numbers), torch.tensor([numbers[name] for name in kinds])
+
+
+def _by_class(answered: Answered, numbers: Tensor, feed: Feed, draws: Resampling) -> Tensor:
+    """A row a class: its images; the mean share of an image's answers that is accepted, with its interval; and the
+    class that most of those name, or -1."""
+    count, blocks = int(numbers.max()) + 1, draws.weights.shape[1]
+    shares, cells = answered.share(answered.accepted, len(feed)), feed.blocks * count + numbers
+    hits, images = (cells.bincount(each, blocks * count).view(blocks, count) for each in (shares, shares * 0 + 1))
+    named = torch.stack([numbers[answered.positions], answered.predicted])[:, answered.accepted]
+    width = int(named.max()) + 1 if named.numel() else 1
+    pairs, times = (named[0] * width + named[1]).unique(return_counts=True)
+    taken_for = dict(divmod(pair, width) for pair in pairs[times.argsort(stable=True)].tolist())
+    commonest = torch.tensor([taken_for.get(number, -1) for number in range(count)])
+    return torch.stack([images.sum(0), *proportion(hits, images, draws), commonest], dim=1)

@@ -1,0 +1,125 @@
+"""The job that evaluates every method on one set under one shift, decoding and shifting each image once."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+
+from surefoot.core.digest import digest
+from surefoot.core.shift import Shift
+from surefoot.core.tally import Evaluation, Layout, Resampling
+from surefoot.core.task import Scope, Task
+from surefoot.data.splits import block_count
+from surefoot.data.stream import Feed
+from surefoot.engine.fitting.material import earlier_work, keep_work
+from surefoot.engine.fitting.methods import Method
+from surefoot.engine.fitting.shifting import shifted
+from surefoot.engine.jobs import Entries, finish
+from surefoot.engine.rosters.roster import WHOLE
+from surefoot.engine.store import evaluation_entry, evaluation_from
+from surefoot.engine.workbench import Workbench
+from surefoot.metrics.intervals import resample
+from surefoot.metrics.ledger import Ledger
+from surefoot.shifts.catalogue import shift_digest
+
+
+@dataclass(frozen=True)
+class Trial:
+    title: str
+    feed: Feed
+    scope: Scope
+    cross_fitted: bool  # each fold is judged by the versions that never saw it
+    shift: Shift | None = None
+    strength: float = 0
+    kept: bool = False  # the guard will want these outputs again
+
+    @property
+    def key(self) -> str:
+        shift = self.shift and shift_digest(self.shift)
+        return digest(self.feed.key, self.scope, self.cross_fitted, shift, self.strength)
+
+    def resampling(self, seed: int) -> Resampling:
+        # An out-of-distribution set is resampled independently of the test set that it is compared with.
+        return resample(block_count(self.feed.groups), self.feed.groups, seed + (self.scope == "unlabelled"))
+
+
+def evaluate(bench: Workbench, trial: Trial, methods: Mapping[str, Method]) -> dict[str, Evaluation]:
+    return evaluate_all(bench, [trial], methods)[0]
+
+
+def evaluate_all(
+    bench: Workbench, trials: Iterable[Trial], methods: Mapping[str, Method]
+) -> list[dict[str, Evaluation]]:
+    """Side by side, where there is a cluster."""
+
+    def keyed(trial: Trial) -> dict[str, str]:
+        shared = trial.key, bench.settings.bins
+        return {name: digest("evaluate", method.key, *shared) for name, method in methods.items()}
+
+    planned = [(trial, keyed(trial)) for trial in trials]
+    jobs = [_EvaluationJob(trial, {keys[name]: methods[name] for name in keys}) for trial, keys in planned]
+    found = finish(bench, jobs)
+    return [{name: evaluation_from(found[key]) for name, key in keys.items()} for _, keys in planned]
+
+
+@dataclass(frozen=True)
+class _EvaluationJob:
+    trial: Trial
+    methods: Mapping[str, Method]  # by the key of each one's result
+
+    @property
+    def title(self) -> str:
+        return self.trial.title
+
+    @property
+    def images(self) -> int:
+        return len(self.trial.feed)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self.methods)
+
+    def left(self, found: Entries) -> Self | None:
+        missing = {key: method for key, method in self.methods.items() if key not in found}
+        return replace(self, methods=missing) if missing else None
+
+    def results(self, bench: Workbench, advance: Callable[[int], None]) -> Iterator[Entries]:
+        trial, entries = self.trial, {}
+        for key, ledger in _count(bench, trial, self.methods, advance).items():
+            evaluation = ledger.compute(trial.resampling(bench.settings.seed))
+            entries[key] = evaluation_entry(evaluation if trial.shift is None else _slimmed(evaluation, bench.task))
+        yield entries
+
+
+def _slimmed(evaluation: Evaluation, task: Task) -> Evaluation:
+    """Shifts are many, so each keeps no figures, and draws only for what the verdict compares with the clean set."""
+    compared = (task.profile.quality, "ece", "confidence")
+    metrics = evaluation.metrics.items()
+    return Evaluation({name: each if name in compared else replace(each, draws=None) for name, each in metrics})
+
+
+@torch.inference_mode()
+def _count(
+    bench: Workbench, trial: Trial, methods: Mapping[str, Method], advance: Callable[[int], None]
+) -> dict[str, Ledger]:
+    task, feed = bench.task, trial.feed
+    # Sampling leaves a plain pass behind for the other methods.
+    methods = dict(sorted(methods.items(), key=lambda item: not item[1].entrant.recipe.sampled))
+    layout = Layout(len(task.classes), block_count(feed.groups), bench.settings.bins)
+    judges = {name: method.judges or (task,) * (WHOLE + 1) for name, method in methods.items()}
+    ledgers = {name: Ledger(judges[name][WHOLE].tallies(trial.scope), layout) for name in methods}
+    for fold, batch in feed.batches():
+        version = fold if trial.cross_fitted else WHOLE
+        pipelines = [method.pipeline(version, trial.shift) for method in methods.values()]
+        shared: dict[Any, Any] = {}
+        if trial.shift is None:
+            shared = earlier_work(bench, feed, batch, pipelines)
+        else:
+            batch = shifted(task, batch, trial.shift, trial.strength)
+        for pipeline, (name, ledger) in zip(pipelines, ledgers.items(), strict=True):
+            ledger.update(judges[name][version].outcomes(bench.checked(pipeline(batch, shared), batch, feed), batch))
+        if trial.kept:
+            keep_work(bench, feed, batch, pipelines, shared)
+        advance(len(batch))
+    return ledgers

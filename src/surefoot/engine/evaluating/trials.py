@@ -1,0 +1,147 @@
+"""The sets and shifts that a run evaluates its methods on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from surefoot.core.images import Batch, ImageSet, Preprocess
+from surefoot.core.shift import Shift
+from surefoot.core.tally import Evaluation
+from surefoot.data.stream import Feed
+from surefoot.engine.evaluating.abstention import with_abstention
+from surefoot.engine.evaluating.evaluation import Trial, evaluate, evaluate_all
+from surefoot.engine.findings import CLEAN, Condition, Sweep
+from surefoot.engine.fitting.methods import Method
+from surefoot.engine.fitting.shifting import shifted
+from surefoot.engine.guard_info import GUARD
+from surefoot.engine.sets import Sets
+from surefoot.engine.workbench import Workbench
+from surefoot.tasks.pictures import picture
+
+Evaluations = dict[tuple[str, Condition], Evaluation]
+
+_SHIFTED_VALUES = 500 * 224 * 224 * 3  # each shift gets this many pixel values by default, and at least 50 images
+_GUARD_LOGITS, _GUARD_MAP_VALUES = 1 << 22, 1 << 28
+
+
+@dataclass(frozen=True)
+class Trials:
+    bench: Workbench
+    sets: Sets
+    preprocess: Preprocess
+    shifts: Sequence[Shift] = ()  # each with the strengths to try
+
+    @cached_property
+    def test(self) -> Feed:
+        reserved = self.sets.reserved.ids if self.sets.reserved and self.crossed else ()
+        return replace(self.bench.feed(self.sets.test, self.preprocess), second_part=frozenset(reserved))
+
+    @cached_property
+    def held_out(self) -> Feed:
+        """What calibrators are fitted and methods chosen on. Where that is the test set, it is cross-fitted."""
+        images = self.sets.validation or self.sets.unreserved
+        return self.test if images is None else self._held(images)
+
+    @cached_property
+    def reserved(self) -> Feed | None:
+        return None if self.sets.reserved is None else self._held(self.sets.reserved)
+
+    def _held(self, images: ImageSet) -> Feed:
+        return self.test.piece(images) if self.crossed else self.bench.feed(images, self.preprocess)
+
+    @cached_property
+    def for_guard(self) -> Feed:
+        """What its thresholds are set on."""
+        return self._enough(self.held_out)
+
+    def _enough(self, feed: Feed) -> Feed:
+        """Of very many saved logits, a guard that was asked for nothing takes a part, and so costs `score` little."""
+        asked = self.bench.settings.guard.reserved_share or self.bench.settings.guard.per_class
+        if asked or feed.images.images is not None:
+            return feed
+        first = feed.images.outputs[0][0]
+        values = first.numel() if isinstance(first, torch.Tensor) else 1
+        images = max(4000, _GUARD_LOGITS // len(self.bench.task.classes))
+        return feed.part(min(images, max(200, _GUARD_MAP_VALUES // values)))
+
+    @cached_property
+    def _guard_test(self) -> Feed:
+        return self.for_guard if self.held_out is self.test else self._enough(self.test)
+
+    @property
+    def crossed(self) -> bool:
+        return self.sets.validation is None
+
+    @cached_property
+    def for_advice(self) -> Trial:
+        if self.held_out is self.test:
+            return self.by_condition[CLEAN]
+        title = "Test images that are not reserved" if self.crossed else "Validation images"
+        return Trial(title, self.held_out, "labelled", cross_fitted=True)
+
+    @cached_property
+    def by_condition(self) -> dict[Condition, Trial]:
+        crossed = self.crossed
+        trials = {CLEAN: Trial("Clean test images", self.test, "detailed", crossed)}
+        for name, images in self.sets.ood.items():
+            feed = self.test.beside(images)
+            trials[Condition(name)] = Trial(f"Out of distribution: {name}", feed, "unlabelled", crossed)
+        for name, images in self.sets.shifted.items():
+            trials[Condition("test", name, 1)] = Trial(
+                f"Shifted: {name}", self.test.beside(images), "labelled", crossed
+            )
+        for shift in self.shifts:
+            for strength in shift.strengths:
+                trial = Trial(
+                    f"Shift: {shift.name} {strength:g}", self.under_shift, "labelled", crossed, shift, strength
+                )
+                trials[Condition("test", shift.name, strength)] = trial
+        return trials
+
+    @cached_property
+    def under_shift(self) -> Feed:
+        usual = max(50, _SHIFTED_VALUES // torch.Size(self.test.shape).numel())
+        return self.test.part(self.bench.settings.data.shift_limit or usual)
+
+    def evaluate(self, methods: dict[str, Method], guard: Method, judged: Mapping[str, Evaluation]) -> Evaluations:
+        """The guard rides along. `judged` is what `for_advice` gave, which may be the clean test set already."""
+        trials, evaluations = dict(self.by_condition), {}
+        if trials[CLEAN] is self.for_advice or self._guard_test is not self.test:
+            trial = trials.pop(CLEAN)
+            clean = dict(judged) if trial is self.for_advice else evaluate(self.bench, trial, methods)
+            clean |= evaluate(self.bench, replace(trial, feed=self._guard_test), {GUARD: guard})
+            evaluations = {(name, CLEAN): evaluation for name, evaluation in clean.items()}
+        found = evaluate_all(self.bench, trials.values(), {**methods, GUARD: guard})
+        for condition, by_name in zip(trials, found, strict=True):
+            evaluations |= {(name, condition): evaluation for name, evaluation in by_name.items()}
+        return with_abstention(evaluations, methods, self.by_condition, self.bench)
+
+    def sweeps(self) -> Iterator[Sweep]:
+        for name, images in self.sets.shifted.items():
+            samples = (
+                picture(_pixels(feed.first()), caption)
+                for feed, caption in ((self.test, "clean"), (self.test.beside(images), name))
+            )
+            yield Sweep(name, "your shifted images", (1,), tuple(samples))
+        for shift in self.shifts:
+            shown = (0, *reversed(shift.strengths[:: -max(1, len(shift.strengths) // 4)]))
+            batches = (shifted(self.bench.task, self.test.first(), shift, strength) for strength in shown)
+            samples = (picture(_pixels(batch), f"{strength:g}") for batch, strength in zip(batches, shown, strict=True))
+            yield Sweep(shift.name, shift.unit, shift.strengths, tuple(samples))
+
+    def notes(self, fitted: bool) -> Iterator[str]:
+        if fitted and self.crossed:
+            yield "With no validation set, each fifth of the test images was calibrated on the other four fifths."
+        elif fitted:
+            yield "Calibrators were fitted, and methods chosen, on the validation images alone."
+        if self._guard_test is not self.test:
+            yield f"With no promise asked, the guard was measured on a random {len(self._guard_test):,} test images."
+        if self.shifts and len(self.under_shift) < len(self.test):
+            yield f"Shifts were applied to a random {len(self.under_shift):,} of the test images (--shift-limit)."
+
+
+def _pixels(batch: Batch) -> torch.Tensor:
+    assert batch.images is not None
+    return batch.images[0]

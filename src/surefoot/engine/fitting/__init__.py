@@ -1,0 +1,1 @@
+"""Fitting each method's calibrator and score on held-out images."""

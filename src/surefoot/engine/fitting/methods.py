@@ -1,0 +1,155 @@
+"""The job that fits calibrators and scores: once on all the held-out images, and once without each fold."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import torch
+
+from surefoot.core.digest import digest
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Inapplicable, Output, Pipeline, Rows, Stage
+from surefoot.core.shift import Shift
+from surefoot.core.storage import Entry
+from surefoot.core.tally import Outcomes, Tally
+from surefoot.core.task import Scope
+from surefoot.data.splits import FOLDS
+from surefoot.engine.fitting.material import Material
+from surefoot.engine.fitting.shifting import FAMILIES, with_shifted
+from surefoot.engine.rosters.roster import WHOLE, Entrant
+from surefoot.methods.recipes import Recipe, parse_recipe, with_stages
+from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
+from surefoot.posthoc.calibrators.shift_aware import ShiftAware
+from surefoot.posthoc.scores.catalogue import SCORES
+from surefoot.posthoc.stages import stages_entry, stages_from
+
+
+class Judge(Protocol):
+    def tallies(self, scope: Scope) -> Sequence[type[Tally]]: ...
+
+    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]: ...
+
+
+@dataclass(frozen=True)
+class Method:
+    """A method that is ready to be evaluated."""
+
+    entrant: Entrant
+    pipelines: tuple[Pipeline, ...]  # one for each of the entrant's versions
+    key: str
+    judges: tuple[Judge, ...] = ()  # for each version, where it is not judged as the task judges
+    # By family of shift, where the calibrator is fitted on shifts: each version's, fitted without that family.
+    unseen: Mapping[str, Sequence[Stage]] = field(default_factory=dict)
+
+    def pipeline(self, version: int, shift: Shift | None) -> Pipeline:
+        """The one to measure under this shift."""
+        pipeline = self.pipelines[version]
+        if shift is None or shift.family not in self.unseen:
+            return pipeline
+        return replace(pipeline, stages=(self.unseen[shift.family][version], *pipeline.stages[1:]))
+
+
+def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[str, Method], dict[str, str]]:
+    """The methods by name, and the reason for each of those whose stages cannot be fitted."""
+    bench, methods = material.bench, unfitted_methods(material, entrants)
+    staged = {name: method for name, method in methods.items() if "+" in name}
+    keys = {name: digest(method.key, _unseen_families(material, method)) for name, method in staged.items()}
+    entries = {name: bench.cache.get(key) for name, key in keys.items()}
+    material.collect([method.pipelines for name, method in staged.items() if entries[name] is None])
+    unfit = {}
+    for name, method in staged.items():
+        if (entry := entries[name]) is None:
+            bench.cache.put(keys[name], entry := _fit(material, method))
+        if isinstance(entry.info, str):
+            unfit[name] = entry.info
+            del methods[name]
+            continue
+        stages = stages_from(Entry({key: each.to(bench.device) for key, each in entry.tensors.items()}, entry.info))
+        count, families = len(stages) // len(method.pipelines), _unseen_families(material, method)
+        pipelines = (
+            replace(pipeline, stages=tuple(stages[version * count + len(families) : (version + 1) * count]))
+            for version, pipeline in enumerate(method.pipelines)
+        )
+        unseen = {family: stages[place::count] for place, family in enumerate(families)}
+        methods[name] = replace(method, pipelines=tuple(pipelines), unseen=unseen)
+    return methods, unfit
+
+
+def unfitted_methods(material: Material, entrants: Sequence[Entrant]) -> dict[str, Method]:
+    """Methods of the same networks share their outputs with each other and with the guard, so all must merge alike."""
+    bench = material.bench
+    guard = parse_recipe(bench.settings.guard.method or "vanilla", CALIBRATORS, SCORES)
+    for each in entrants:
+        serves_guard = with_stages(each.recipe, guard.calibrator, guard.score) == guard
+        if bench.task.small_outputs or _needs_members(each.recipe) or (serves_guard and _needs_members(guard)):
+            material.apart.add(_networks(each))
+    return {each.recipe.name: _unfitted(material, each, _networks(each) in material.apart) for each in entrants}
+
+
+def _unseen_families(material: Material, method: Method) -> list[str]:
+    fitted_on = FAMILIES if method.entrant.recipe.calibrator == ShiftAware.name else ()
+    return [family for family in fitted_on if family in material.families]
+
+
+def _networks(entrant: Entrant) -> tuple[str, ...]:
+    return tuple(predictor.key for predictor in entrant.versions[WHOLE])
+
+
+def _needs_members(recipe: Recipe) -> bool:
+    """Keeping passes apart takes room. A lone pass that no calibrator changes is its own member."""
+    merged = bool(recipe.calibrator or recipe.ensemble or recipe.sampled)
+    return merged and bool(recipe.score) and SCORES[recipe.score].reads_members
+
+
+def _unfitted(material: Material, entrant: Entrant, apart: bool) -> Method:
+    bench, recipe = material.bench, entrant.recipe
+    merge = bench.task.merge_apart if apart else bench.task.merge
+    pipelines = tuple(Pipeline(predictors, merge) for predictors in entrant.versions)
+    fitted_on = [material.held_out if "+" in recipe.name else None, material.training if recipe.score else None]
+    sampling = [each.sampling for each in pipelines]
+    key = digest(bench.key, sampling, recipe.calibrator, recipe.score, [feed and feed.key for feed in fitted_on])
+    return Method(entrant, pipelines, key)
+
+
+@torch.inference_mode(False)
+def _fit(material: Material, method: Method) -> Entry:
+    """The stages of every version in turn, or else the reason why there are none."""
+    try:
+        if len((material.rows(method.pipelines).blocks % FOLDS).unique()) < 2:
+            raise Inapplicable(f"too few {material.bench.task.profile.units} were found to fit it on")
+        return stages_entry([stage for fold in range(WHOLE + 1) for stage in _stages(material, method, fold)])
+    except Inapplicable as reason:
+        return Entry({}, str(reason))
+
+
+def _stages(material: Material, method: Method, fold: int) -> list[Stage]:
+    """A calibrator without each unseen family, then the pipeline's own stages."""
+    recipe, stages = method.entrant.recipe, []
+    if recipe.calibrator:
+        key = tuple(each.sampling for each in method.pipelines), recipe.calibrator
+        if key not in material.calibrators:
+            material.calibrators[key] = _calibrators(material, method)
+        stages += material.calibrators[key][fold]
+    if recipe.score:
+        score = SCORES[recipe.score]
+        apart = material.bench.task.small_outputs or score.reads_members
+        rows = _without(material.rows(method.pipelines, apart), fold)
+        references = material.references(method.pipelines[fold].predictors, rows) if score.reads_features else []
+        stages.append(score.fit(rows.after(stages[-1]) if stages else rows, references))
+    return stages
+
+
+def _calibrators(material: Material, method: Method) -> list[list[Stage]]:
+    name, versions = method.entrant.recipe.calibrator, range(WHOLE + 1)
+    if name != ShiftAware.name:
+        return [[CALIBRATORS[name](_without(material.rows(method.pipelines), fold))] for fold in versions]
+    clean = material.rows(method.pipelines, apart=True)
+    for fold in versions:  # before the long work
+        ShiftAware.check(_without(clean, fold))
+    rows = with_shifted(material.bench, material.held_out, method.pipelines, clean)
+    left_out = [*(FAMILIES[family] for family in _unseen_families(material, method)), None]
+    return [list(ShiftAware.fit_each(_without(rows, fold), left_out)) for fold in versions]
+
+
+def _without(rows: Rows, fold: int) -> Rows:
+    return rows if fold == WHOLE else rows.select(rows.blocks % FOLDS != fold)

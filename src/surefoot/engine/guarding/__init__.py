@@ -1,0 +1,1 @@
+"""From the recommended method to a guard: its thresholds, promises and metrics."""

@@ -1,0 +1,144 @@
+"""Setting a guard's thresholds: from held-out answers and, for a promise, from reserved ones."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from surefoot.engine.guard_info import Promise
+from surefoot.engine.guard_options import GuardOptions
+from surefoot.engine.guarding.readings import Readings, Survey
+from surefoot.posthoc.deciding.bounds import RISK, fewest_flawless
+from surefoot.posthoc.deciding.conformal import conformal_threshold, fewest_groups
+from surefoot.posthoc.deciding.decider import FAR, NEVER, Decider
+from surefoot.posthoc.deciding.promises import ErrorPlan, Setting, bound_misses, control_misses
+
+_FLAGGED = np.linspace(0, 1, 30) ** 2  # shares of answers, at the thresholds that a watch may take beside max_error
+
+
+@dataclass(frozen=True)
+class Certifier:
+    options: GuardOptions
+    levels: Mapping[str, float]  # of each watch, in the decider's order
+    blank: Decider  # accepts everything
+    reserved: Survey | None
+
+    def whole(self, rest: Survey) -> tuple[Decider, tuple[Promise, ...]]:
+        decider, risk, promises = self._unpromised(rest), RISK, []
+        limits = []
+        for watch, name in enumerate(self.levels):
+            limit, choices, promise = self._misses(rest, decider, watch, name)
+            risk /= choices
+            limits.append(limit)
+            promises.append(promise)
+        decider = decider.at(suspicion=limits)
+        if level := self.options.max_error:
+            plan = ErrorPlan(rest.answers.answered(decider), level, risk)
+            setting, groups = Setting(float(plan.sequence(plan.rest.count)[0])), 0
+            if self.reserved:
+                answered = self.reserved.answers.answered(decider)
+                setting, groups = plan.certify(answered), answered.count
+            decider = decider.at(score=setting.threshold)
+            needed = self._images(max(plan.groups_needed, 1.5 * groups), plan.rest.count, rest)
+            promises.insert(
+                0, Promise("", level, _useful(setting.bound), False, groups, None if setting.bound == level else needed)
+            )
+        return decider, tuple(promises)
+
+    def version(self, rest: Survey, reserved: Survey | None, whole: Decider, promises: tuple[Promise, ...]) -> Decider:
+        """For a fold that `rest` lacks. What the reserved images settled stays; what the rest did is done again.
+
+        `reserved` is of those images again, through this fold's pipeline.
+        """
+
+        def carried(name: str, *watch: int) -> float:
+            assert self.reserved and reserved
+            theirs, own = (getattr(each.answers.reading, name)[:, *watch] for each in (self.reserved, reserved))
+            return _at_same_rank(float(whole.tensors[name][watch]), theirs, own)
+
+        decider = replace(self, reserved=reserved)._unpromised(rest)
+        settled = {each.subject: each for each in promises}
+        limits = [
+            carried("suspicion", watch)
+            if settled[name].kept or (settled[name].bound and decider.dense)
+            else rest.watched[watch].sought(decider, watch).aim(level)
+            for watch, (name, level) in enumerate(self.levels.items())
+        ]
+        decider = decider.at(suspicion=limits)
+        if (error := settled.get("")) is None:
+            return decider
+        if error.kept:
+            return decider.at(score=carried("score"))
+        plan = ErrorPlan(rest.answers.answered(decider), error.asked)
+        return decider.at(score=float(plan.sequence(error.groups or plan.rest.count)[0]))
+
+    def _unpromised(self, rest: Survey) -> Decider:
+        options, answers = self.options, rest.answers
+        shown = answers.select(answers.reading.shown)
+        novelty = conformal_threshold(shown.reading.novelty.numpy(), options.unfamiliar)
+        decider = self.blank.at(confidence=options.least_confidence, novelty=FAR if novelty < -NEVER else novelty)
+        if not decider.gives_sets or options.sets == "none":
+            return decider
+        answers, classes = (self.reserved or rest).answers, decider.tensors["watched"].shape[1]
+        parts = [answers.select(answers.truth == each) for each in range(classes)] if options.per_class else [answers]
+        least = [
+            -conformal_threshold(-each.conformity.numpy(), 1 - options.coverage, each.weighed()[1]) for each in parts
+        ]
+        # A little lower, so that rounding never breaks a tie with the threshold the wrong way.
+        return decider.at(**{options.sets: [max(each, 0) * (1 - 1e-5) for each in least] * (classes // len(least))})
+
+    def _misses(self, rest: Survey, decider: Decider, watch: int, name: str) -> tuple[float, int, Promise]:
+        """The threshold; among how many the reserved images chose it, as far as the error goes; and the promise."""
+        level, seen = self.levels[name], rest.watched[watch].sought(decider, watch)
+        fewest = fewest_groups(level) if decider.dense else fewest_flawless(level, seen.single)
+        limit, bound, choices, groups = seen.aim(level), None, 1, 0
+        if self.reserved:
+            sought = self.reserved.watched[watch].sought(decider, watch)
+            groups, foreseen = sought.count, seen.count * len(self.reserved.answers.feed) / len(rest.answers.feed)
+            if self.options.max_error and not decider.dense and foreseen < fewest / 2:
+                bound = max(level, sought.bound(limit))  # out of reach, so it had better cost the error nothing
+            else:
+                test = partial(control_misses, lost=seen.lost) if decider.dense else bound_misses
+                limit, bound = test(sought, level, limit)
+                limit, choices = (
+                    _snapped(rest.answers, watch, limit)
+                    if self.options.max_error and decider.refers_suspects
+                    else (limit, 1)
+                )
+        # Half as many again as the fewest, since the number that falls into the reserve varies.
+        needed = self._images(1.5 * fewest, seen.count + groups, rest, self.reserved) if groups < fewest else None
+        return limit, choices, Promise(name, level, _useful(bound), decider.dense, groups, needed)
+
+    def _images(self, wanted: float, found: int, *among: Survey | None) -> int | None:
+        """The held-out images in all that would put so many such groups into the reserve."""
+        if not found or math.isinf(wanted):
+            return None
+        images = sum(len(each.answers.feed) for each in among if each)
+        return int(float(f"{wanted * images / found / self.options.reserved_share:.2g}"))
+
+
+def _at_same_rank(limit: float, theirs: Tensor, own: Tensor) -> float:
+    """Each fold's calibrator has its own scale, and the slightest change would tip all the answers that tie."""
+    if not (len(theirs) and len(own)):
+        return limit
+    old, new = (np.sort(each.double().numpy()) for each in (theirs, own))
+    moves = new[np.linspace(0, len(new) - 1, len(old)).round().astype(int)] - old
+    return limit + float(np.interp(limit, old, np.where(abs(moves) < NEVER, moves, 0)))
+
+
+def _useful(bound: float | None) -> float | None:
+    return bound if bound is not None and bound < 1 else None
+
+
+def _snapped(answers: Readings, watch: int, limit: float) -> tuple[float, int]:
+    """The reserved images chose this limit, and are about to test the error of what it leaves.
+
+    So it is lowered to one of a few that the rest fixed, among which the error's risk is divided (Bonferroni).
+    """
+    suspicion = answers.reading.suspicion[answers.reading.shown, watch].double().numpy()
+    open_to_doubt = suspicion[suspicion < NEVER]
+    grid = np.array([-FAR, NEVER, *(np.quantile(open_to_doubt, 1 - _FLAGGED) if len(open_to_doubt) else ())])
+    return float(grid[grid <= limit].max()), len(grid)

@@ -1,0 +1,78 @@
+"""From the pipeline that a run settled on to a guard that can leave it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+
+from surefoot.core.digest import digest
+from surefoot.core.pipeline import Predictor
+from surefoot.core.storage import Entry
+from surefoot.core.version import __version__
+from surefoot.engine.fitting.material import earlier_work
+from surefoot.engine.guarding.making import Safeguard
+from surefoot.engine.workbench import Workbench
+from surefoot.guard import drift
+from surefoot.guard.architecture import describe
+from surefoot.guard.guard import Guard
+from surefoot.guard.manifest import Inputs, Manifest, Member
+from surefoot.guard.weights import member_of
+from surefoot.methods.network import NetworkPredictor
+from surefoot.tasks.serving import Serving
+from surefoot.tasks.serving_registry import SERVINGS, stored_name
+
+# Saved outputs have to be read again, so only a part of them is.
+_FEWEST_IMAGES, _MOST_IMAGES, _MOST_LOGITS = 100, 4000, 1 << 24
+
+
+def deploy(bench: Workbench, safeguard: Safeguard, reading: Mapping[str, Any] | None = None) -> Guard:
+    """`reading` is what was settled about saved outputs."""
+    name, pipeline, feed = stored_name(bench.task), safeguard.pipeline, safeguard.held_out
+    serving = SERVINGS[name][1](bench.task, reading or {})
+    key = digest("drift baseline", safeguard.method.key)
+    if (entry := bench.cache.get(key)) is None:
+        bench.cache.put(key, entry := _calibration_data(bench, safeguard, serving))
+    first, own = pipeline.predictors[0], feed.images.preprocess  # a Dataset's, if it prepared its images itself
+    network = first.network if isinstance(first, NetworkPredictor) else None
+    inputs = Inputs(
+        preprocess=feed.preprocess,
+        shape=entry.info[0],
+        normalised=own is not None and own.normalises,
+        one_size=own is not None and len(entry.info) == 1 and serving.sensitive_to_size,
+        reading=dict(serving.reading),
+    )
+    manifest = Manifest(
+        written_by=__version__,
+        method=safeguard.info.method,
+        promise=safeguard.info.promise,
+        task=name,
+        task_settings=TypeAdapter(type(bench.task)).dump_python(serving.portable_task, mode="json"),
+        seed=bench.settings.seed,
+        inputs=inputs,
+        architecture=network and describe(bench.settings.model, network.model, network.module),
+        apart=pipeline.merge == bench.task.merge_apart,
+        members=tuple(map(_member, pipeline.predictors)),
+    )
+    return Guard(manifest, serving, pipeline, entry.tensors, bench.device)
+
+
+def _member(predictor: Predictor) -> Member:
+    return member_of(predictor) if isinstance(predictor, NetworkPredictor) else Member()
+
+
+@torch.inference_mode()
+def _calibration_data(bench: Workbench, safeguard: Safeguard, serving: Serving[Any]) -> Entry:
+    """The drift test's baseline, from each image's out-of-fold output; and the two commonest shapes."""
+    feed, signals, shapes = safeguard.held_out, drift.Signals(), Counter[tuple[int, ...]]()
+    if feed.images.images is None:
+        values = safeguard.pipeline.uncalibrated(feed.first(), {}).logits.numel()
+        feed = feed.part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_LOGITS // max(1, values))))
+    for fold, batch in feed.batches():
+        pipeline = safeguard.method.pipelines[fold]
+        shared = earlier_work(bench, feed, batch, [pipeline])
+        output = pipeline(batch, shared)
+        signals.add(drift.signals_of(serving, pipeline.uncalibrated(batch, shared), output, len(batch)))
+        shapes[tuple((output.logits if batch.images is None else batch.images).shape[1:])] += len(batch)
+    return Entry(drift.baseline_of(signals.joined(), feed.groups), [shape for shape, _ in shapes.most_common(2)])

@@ -1,0 +1,119 @@
+"""What a guard's pipeline makes of a set of images, in a few numbers an answer."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.core.devices import sent
+from surefoot.core.pipeline import Pipeline
+from surefoot.core.sample import Sample
+from surefoot.data.splits import group_ranks
+from surefoot.data.stream import Feed
+from surefoot.engine.fitting.material import earlier_work, keep_work
+from surefoot.engine.workbench import Workbench
+from surefoot.posthoc.deciding.conformal import CONFORMITIES
+from surefoot.posthoc.deciding.decider import Decider, Reading
+from surefoot.posthoc.deciding.promises import Answered, Sought
+
+DRAWN = 2048  # pixels an image, at most
+_MOST_DRAWN = 1 << 19  # in all
+
+
+@dataclass(frozen=True)
+class Readings:
+    """Flat rows, on the CPU."""
+
+    reading: Reading
+    truth: Tensor
+    conformity: Tensor  # of the true class
+    positions: Tensor  # of each row's image
+    feed: Feed
+    groups: Tensor  # of each of the feed's images
+
+    def without(self, fold: int) -> Self:
+        return self.select(self.feed.folds[self.positions] != fold)
+
+    def select(self, keep: Tensor) -> Self:
+        reading = Reading(**{name: each[keep] for name, each in vars(self.reading).items() if each is not None})
+        columns = {name: getattr(self, name)[keep] for name in ("truth", "conformity", "positions")}
+        return replace(self, reading=reading, **columns)
+
+    def weighed(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's group, counted from 0, and its weight: groups count equally, as do the images of a group."""
+        images, image, rows = np.unique(self.positions.numpy(), return_inverse=True, return_counts=True)
+        _, group, sizes = np.unique(self.groups.numpy()[images], return_inverse=True, return_counts=True)
+        return group[image], 1 / (rows * sizes[group])[image]
+
+    def single(self, decider: Decider) -> bool:
+        return not decider.dense and self.feed.groups == len(self.feed)
+
+    def answered(self, decider: Decider) -> Answered:
+        shown = self.select(self.reading.shown)
+        reading, (groups, weights) = shown.reading, shown.weighed()
+        kept = decider.accepts(reading).numpy()
+        columns = reading.score, reading.label != shown.truth, 1 - reading.confidence
+        scores, wrong, doubt = (column.double().numpy()[kept] for column in columns)
+        return Answered(scores, wrong, doubt, groups[kept], weights[kept], round(weights.sum()), self.single(decider))
+
+    def sought(self, decider: Decider, watch: int) -> Sought:
+        notice = decider.notice(self.reading)[:, watch].double().numpy()
+        return Sought(notice, *self.weighed(), self.single(decider))
+
+
+@dataclass(frozen=True)
+class Survey:
+    answers: Readings
+    watched: tuple[Readings, ...]  # for each watch, the things of its classes
+
+    def without(self, fold: int) -> "Survey":
+        return Survey(self.answers.without(fold), tuple(each.without(fold) for each in self.watched))
+
+
+@torch.inference_mode()
+def surveys(
+    bench: Workbench, feed: Feed, methods: Sequence[Sequence[Pipeline]], decider: Decider, title: str
+) -> list[Survey]:
+    """One for each of the methods, which have a pipeline for each fold, from one pass."""
+    task, watches = bench.task, decider.tensors["watched"]
+    most, sets = min(DRAWN, max(16, _MOST_DRAWN // len(feed))), bench.settings.guard.sets
+    tables: list[list[dict[str, list[Tensor]]]] = [
+        [defaultdict(list) for _ in range(1 + len(watches))] for _ in methods
+    ]
+    with bench.progress.step(title, len(feed)) as advance:
+        for fold, batch in feed.batches():
+            pipelines = [versions[fold] for versions in methods]
+            shared = earlier_work(bench, feed, batch, pipelines)
+            for pipeline, own in zip(pipelines, tables, strict=True):
+                output = bench.checked(pipeline(batch, shared), batch, feed)
+                sought = (task.sought(output, batch, most, each) for each in watches)
+                for table, sample in zip(own, [task.sample(output, batch, most), *sought], strict=True):
+                    for name, column in _columns(sample, decider, sets).items():
+                        table[name].append(column)
+                    table["positions"].append(sent(batch.positions, sample.images.device)[sample.images])
+            if feed.whole:  # the test set, of which this is a part, is yet to come
+                keep_work(bench, feed, batch, list({each.sampling: each for each in pipelines}.values()), shared)
+            advance(len(batch))
+    return [Survey(_joined(own[0], feed), tuple(_joined(table, feed) for table in own[1:])) for own in tables]
+
+
+def _columns(sample: Sample, decider: Decider, sets: str) -> dict[str, Tensor]:
+    assert sample.truth is not None
+    reading = decider.on(sample.output.logits.device).read(sample.output)
+    conformity = reading.confidence
+    if decider.gives_sets and reading.probs is not None and sets in CONFORMITIES:
+        conformity = CONFORMITIES[sets](reading.probs).gather(1, sample.truth[:, None])[:, 0]
+    columns = {name: each for name, each in vars(reading).items() if name != "probs"}
+    return columns | {"truth": sample.truth, "conformity": conformity}
+
+
+def _joined(table: dict[str, list[Tensor]], feed: Feed) -> Readings:
+    columns = {name: torch.cat(pieces).cpu() for name, pieces in table.items()}
+    truth, conformity, positions = (columns.pop(name) for name in ("truth", "conformity", "positions"))
+    return Readings(
+        Reading(**columns), truth, conformity, positions, feed, group_ranks(feed.images, feed.seed, "blocks")
+    )

@@ -1,0 +1,1 @@
+"""Which methods a run compares, and the networks or saved outputs behind each."""

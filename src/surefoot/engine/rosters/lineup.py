@@ -1,0 +1,45 @@
+"""Which methods a run compares."""
+
+from collections.abc import Sequence
+
+from surefoot.core.errors import InputError
+from surefoot.engine.rosters.roster import Roster
+from surefoot.engine.workbench import Workbench
+from surefoot.methods.recipes import Recipe, parse_recipe
+from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
+from surefoot.posthoc.scores.catalogue import SCORES
+
+FEWEST_GROUPS = 5  # to calibrate on unasked
+_FOR_UNKNOWNS = ("vanilla+energy", "vanilla+knn", "vanilla+gate")
+
+
+def line_up(bench: Workbench, roster: Roster, groups: int, unknowns: bool) -> tuple[list[Recipe], dict[str, str]]:
+    """The recipes, the baseline first, and why others are left out. There are so many held-out groups to fit on."""
+    asked = bench.settings.methods
+    names = asked or [*_usual_methods(bench, roster), *(_FOR_UNKNOWNS if unknowns else ())]
+    parsed = [parse_recipe(name, CALIBRATORS, SCORES) for name in names]
+    recipes: list[Recipe] = []
+    skipped: dict[str, str] = {}
+    for recipe in sorted(dict.fromkeys(parsed), key=lambda recipe: recipe.name != "vanilla"):
+        reason = roster.obstacle(recipe)
+        if "+" in recipe.name and groups < (2 if asked else FEWEST_GROUPS):
+            reason = reason or "there are too few images, or groups of them, to fit on some and judge on others"
+        if reason:
+            skipped |= left_out(bench, recipe, reason)
+        else:
+            recipes.append(recipe)
+    return recipes, skipped
+
+
+def left_out(bench: Workbench, recipe: Recipe, reason: str) -> dict[str, str]:
+    """A usual method that cannot be had is left out with the reason; one asked for by name is an error."""
+    if bench.settings.methods:
+        raise InputError(f"The method {recipe.name} cannot be used: {reason.rstrip('.')}.")
+    return {recipe.name: reason}
+
+
+def _usual_methods(bench: Workbench, roster: Roster) -> Sequence[str]:
+    if not (own := bench.task.profile.calibrators):
+        return roster.usual_methods
+    usual = [name for name in roster.usual_methods if name != "vanilla+auto"]
+    return [*usual[:2], *own, *(name.replace("+temperature", f"+{own[0]}") for name in usual[2:])]

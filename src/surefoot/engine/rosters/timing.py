@@ -1,0 +1,42 @@
+"""How long a network takes for one image."""
+
+import time
+from dataclasses import replace
+
+import torch
+
+from surefoot.core.digest import digest
+from surefoot.core.storage import Entry
+from surefoot.data.stream import Feed
+from surefoot.engine.workbench import Workbench
+from surefoot.methods.network import NetworkPredictor
+
+
+def seconds_per_image(bench: Workbench, predictor: NetworkPredictor, feed: Feed) -> float:
+    """Timed on ever more images, until a call is long enough to tell. Networks of one design share the figure."""
+    dropout = predictor.network.dropout if predictor.passes > 1 else None
+    design = replace(predictor.network, dropout=dropout and dropout._replace(p=0.1)).design
+    key = digest("timing", design, predictor.passes, feed.shape, str(bench.device))
+    if key not in bench.timings:
+        if (entry := bench.cache.get(key)) is None:
+            bench.cache.put(key, entry := Entry({}, _time(predictor, feed)))
+        bench.timings[key] = entry.info
+    return bench.timings[key]
+
+
+def _time(predictor: NetworkPredictor, feed: Feed) -> float:
+    most = min(len(feed), feed.batch_size(feed.shape))
+    count, last, rates = 1, 0, []
+    while True:
+        batch = feed.load(torch.arange(count))[0]
+        start = time.perf_counter()
+        for _ in predictor(batch, {}):
+            pass
+        if feed.device.type != "cpu":
+            torch.accelerator.synchronize(feed.device)
+        seconds = time.perf_counter() - start
+        rates.append(seconds / len(batch))
+        # The first call also sets the sampler up, and the first of any size may stall: only a slow one is believed.
+        if len(rates) > 1 and (seconds > 1 or (count == last and (seconds > 0.05 or count == most))):
+            return min(rates)
+        count, last = (max(count, min(2, most)) if seconds > 0.05 else min(most, count * 4)), count

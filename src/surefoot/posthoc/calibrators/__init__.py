@@ -1,0 +1,1 @@
+"""Stages that change the probabilities, and their table in `catalogue`."""

@@ -1,0 +1,154 @@
+"""A temperature that rises with the signs of shift in one forward pass. The predicted class never changes.
+
+T(x) = T × (1 + exp(w · signals(x) + b)), fitted on clean and shifted images so that the confidence is the chance of
+being right. A penalty holds it to that on the clean images alone, where the mix would leave it too low.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.core.pipeline import Inapplicable, Output, Rows, Stage
+from surefoot.core.storage import grouped, prefixed
+from surefoot.posthoc.calibrators.prototypes import fit_prototypes, misfit
+from surefoot.posthoc.calibrators.temperature import best_temperature
+
+Prototypes = Mapping[str, Mapping[str, Tensor]]  # for each view of an image
+
+_FEWEST_IMAGES, _PARTS = 40, 4
+_CLEAN_SHARE, _CLEAN_PENALTY, _DECAY = 0.5, 10.0, 0.3
+_FLOOR = -100.0  # stands in for logits further below the top one, such as those of a probability of 0
+_MOST_ALARM = 6.0  # 400 times the temperature is as good as a guess
+
+
+class ShiftAware(Stage):
+    name = "shift-aware"
+
+    @staticmethod
+    def check(rows: Rows) -> None:
+        """Raises unless shifted copies of these rows' images would let it be fitted."""
+        if rows.thumbnails is None:
+            raise Inapplicable(
+                "it needs a classifier that can be run on shifted images "
+                "(saved outputs, pixels and boxes take +temperature)"
+            )
+        if len(rows) < _FEWEST_IMAGES or len(rows.blocks.unique()) < 2:
+            raise Inapplicable(f"it needs {_FEWEST_IMAGES} images, of two groups or more, besides those being judged")
+
+    @classmethod
+    def fit(cls, rows: Rows) -> Self:
+        return next(cls.fit_each(rows, [None]))
+
+    @classmethod
+    def fit_each(cls, rows: Rows, left_out: Sequence[int | None]) -> Iterator[Self]:
+        """One stage for each family of shift to leave out. They share all that the clean rows alone decide."""
+        if (families := rows.families) is None:
+            raise Inapplicable("it needs shifted images to fit on")
+        clean = rows.select(families == 0)
+        cls.check(clean)
+        shared = {
+            name: tensor
+            for view, fitted in _prototypes(clean).items()
+            for name, tensor in prefixed(view, fitted).items()
+        }
+        start = best_temperature(clean.logits, clean.labels).temperature
+        signals, (gaps, sizes) = _held_out_signals(rows, families == 0), _rivals(rows.logits)
+        right = (rows.logits.argmax(1) == rows.labels).float()
+        for family in left_out:
+            kept = families != (-1 if family is None else family)
+            weight, bias, factor = _solve(signals[kept], gaps[:, kept] / start, sizes, right[kept], families[kept] == 0)
+            own = {"weight": weight[None], "bias": bias[None], "temperature": start * factor}
+            temperatures = _temperature(signals, **own)[:, 0]
+            usual, high = temperatures[families == 0].median(), temperatures[kept].quantile(0.99)
+            yield cls(shared | prefixed("scale", own), f"T = {usual:.3g} as a rule, up to {high:.3g} under shift")
+
+    @cached_property
+    def _parts(self) -> Prototypes:
+        return grouped(self.tensors)
+
+    def apply(self, output: Output) -> Output:
+        temperature = _temperature(_signals(output, self._parts), **self._parts["scale"])
+        return replace(output, logits=output.logits / temperature)
+
+
+def _temperature(signals: Tensor, weight: Tensor, bias: Tensor, temperature: Tensor) -> Tensor:
+    return (functional.linear(signals, weight, bias).clamp(max=_MOST_ALARM).exp() + 1) * temperature
+
+
+def _views(output: Output) -> dict[str, Tensor]:
+    assert output.thumbnails is not None
+    views = {"thumbnail": output.thumbnails - output.thumbnails.mean(1, keepdim=True)}
+    return views if output.features is None else views | {"features": output.features.mean(1)}
+
+
+def _prototypes(clean: Rows) -> Prototypes:
+    views = _views(clean.output).items()
+    return {name: fit_prototypes(vectors, clean.labels, clean.logits.shape[1]) for name, vectors in views}
+
+
+def _signals(output: Output, prototypes: Prototypes) -> Tensor:
+    """(rows, signals). Each moves in the same way whatever the kind of shift, as the image's own statistics do not."""
+    top, places = output.logits.topk(min(3, output.logits.shape[1]))
+    gaps, answers, views = (output.logits - top[:, :1]).clamp(min=_FLOOR), places[:, :1], _views(output)
+    margins = torch.cat([gaps.gather(1, places[:, 1:]), gaps.mean(1, keepdim=True)], 1)
+    signals = [(1 - margins).log(), misfit(prototypes["thumbnail"], views["thumbnail"], answers)[1]]
+    lengths = [gaps.std(1, keepdim=True)]
+    if "features" in views:
+        signals += misfit(prototypes["features"], views["features"], answers)
+        lengths.append(torch.linalg.vector_norm(views["features"], dim=1, keepdim=True))
+    return torch.cat([*signals, (torch.cat(lengths, 1) + 1e-6).log()], 1)
+
+
+def _held_out_signals(rows: Rows, clean: Tensor) -> Tensor:
+    """Each row's, against prototypes that its image had no part in, as a new image's will be."""
+    blocks = rows.blocks[clean].unique()
+    parts = torch.searchsorted(blocks, rows.blocks) % _PARTS
+    members = [parts == part for part in parts.unique()]
+    signals = [_signals(rows.select(each).output, _prototypes(rows.select(clean & ~each))) for each in members]
+    return torch.cat(signals)[parts.argsort(stable=True).argsort()]
+
+
+def _rivals(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """How far the other classes' logits lie below the top one, (groups, rows), and the log of each group's size.
+
+    Classes of like rank are pooled, so that a step of the fit costs little more for 1,000 classes than for 10.
+    """
+    ranked = logits.sort(1, descending=True).values
+    gaps = (ranked[:, 1:] - ranked[:, :1]).clamp(min=_FLOOR).T
+    _, groups, sizes = (
+        (torch.arange(1, len(gaps) + 1).log2() * 4).long().unique(return_inverse=True, return_counts=True)
+    )
+    pooled = gaps.new_zeros(len(sizes), gaps.shape[1]).index_add_(0, groups, gaps)
+    return pooled / sizes[:, None], sizes[:, None].log()
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _solve(signals: Tensor, gaps: Tensor, sizes: Tensor, right: Tensor, clean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights, the bias, and the factor on the temperature that the gaps were divided by."""
+    centre, spread = signals.mean(0), signals.std(0).clamp(min=1e-3)
+    standard, images = (signals - centre) / spread, clean.sum()
+    among_clean = clean / images
+    shares = _CLEAN_SHARE * among_clean + (1 - _CLEAN_SHARE) * ~clean / (~clean).sum().clamp(min=1)
+    free = signals.new_zeros(signals.shape[1] + 2, requires_grad=True)
+    optimiser = torch.optim.LBFGS([free], max_iter=30, tolerance_change=1e-6, line_search_fn="strong_wolfe")
+
+    def objective() -> Tensor:
+        optimiser.zero_grad()
+        heat = functional.softplus((standard @ free[2:] + free[1] - 1).clamp(max=_MOST_ALARM)) + free[0].clamp(-5, 5)
+        odds = -torch.addcmul(sizes, gaps, (-heat).exp()).logsumexp(0)
+        loss = functional.binary_cross_entropy_with_logits(odds, right, shares, reduction="sum")
+        loss = loss + _CLEAN_PENALTY * ((odds.sigmoid() - right) @ among_clean).square()
+        loss = loss + _DECAY / (2 * images) * free.square().sum()
+        loss.backward()
+        return loss.detach()
+
+    optimiser.step(objective)
+    found = free.detach()
+    weight = found[2:] / spread
+    return weight, found[1] - 1 - centre @ weight, found[0].clamp(-5, 5).exp()

@@ -1,0 +1,1 @@
+"""A guard's last stage, and the statistics that set its thresholds."""

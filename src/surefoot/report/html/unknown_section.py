@@ -1,0 +1,75 @@
+"""The report's section on unknown inputs: a block for each set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from surefoot.core.exhibits import Gallery
+from surefoot.core.tally import Estimate
+from surefoot.engine.findings import Condition, Findings
+from surefoot.report import abstention, variants
+from surefoot.report.html import figures, grids, unknown_charts
+from surefoot.report.html.charts import Chart
+from surefoot.report.html.entries import Entry
+from surefoot.report.words.unknowns import flagging
+
+_HEADLINE = ("ood_auroc", "ood_fpr95", "fp_per_image", "rar", "rer", "rar_at_rer", "corridor")
+_MOST_CLASSES = 10
+
+
+@dataclass(frozen=True)
+class Portrait:
+    entry: Entry
+    words: str
+    charts: list[Chart]
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    entries: list[Entry]  # the best at telling unknowns first
+    columns: list[grids.Column]
+    others: list[grids.Column]
+    shown: list[Portrait]  # the baseline, the best in one pass, and the best gate
+    more: list[Portrait]
+    roc: list[Chart]
+    classes: list[tuple[str, int, str | None, list[Estimate]]]  # name, images, taken for, accepted by each shown
+    gallery: Gallery | None
+
+
+def blocks(findings: Findings, entries: Sequence[Entry]) -> list[Block]:
+    return [block for name in findings.ood if (block := _block(findings, entries, name)).columns]
+
+
+def _block(findings: Findings, entries: Sequence[Entry], name: str) -> Block:
+    where = Condition(name)
+    ranked = sorted(
+        entries, key=lambda entry: -found.value if (found := entry.estimate("ood_auroc", where)).defined else 0
+    )
+    catchers = list(variants.catchers(findings))
+    leading = {entries[0].label, *catchers[:1], *[each for each in catchers if each.endswith("+gate")][:1]}
+    portraits = [
+        Portrait(entry, flagging(findings, name, entry.label), unknown_charts.charts(entry, name))
+        for entry in entries
+        if not entry.sidelined and entry.detail("levels", where) is not None
+    ]
+    shown = [each for each in portraits if each.entry.label in leading]
+    return Block(
+        name,
+        ranked,
+        grids.columns(ranked, _HEADLINE, where),
+        grids.columns(ranked, (each for each in grids.measured(ranked, where) if each not in _HEADLINE), where),
+        shown,
+        [each for each in portraits if each.entry.label not in leading],
+        figures.ood_curves(entries, name),
+        _classes(findings, name, [each.entry.label for each in shown])[:_MOST_CLASSES],
+        findings.fooled.get(name),
+    )
+
+
+def _classes(findings: Findings, name: str, methods: list[str]) -> list[tuple[str, int, str | None, list[Estimate]]]:
+    tables = [{row[0]: row for row in abstention.class_rows(findings, method, name)} for method in methods]
+    return [
+        (kind, images, taken_for, [Estimate(*table[kind][2:5]) for table in tables])
+        for first in tables[:1]
+        for kind, images, *_, taken_for in first.values()
+    ]

@@ -1,0 +1,1 @@
+"""The verdict, sentence by sentence."""

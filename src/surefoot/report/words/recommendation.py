@@ -1,0 +1,124 @@
+"""The advice in words: which method to use, what it buys and what it costs."""
+
+import math
+from collections.abc import Iterable
+
+from surefoot.core.tally import Estimate
+from surefoot.engine.findings import Choice, Condition, Findings
+from surefoot.metrics.paired import difference
+from surefoot.posthoc.calibrators.shift_aware import ShiftAware
+from surefoot.report.glossary import Metric, metric
+from surefoot.report.variants import mean_over
+from surefoot.report.words.diagnosis import SLIGHT
+from surefoot.report.words.wording import Point, Tone, counted, listed, measurable
+
+
+def recommended(findings: Findings) -> list[str]:
+    """The method for one pass, then the one for any cost if that is another."""
+    choices = (findings.advice.one_pass, findings.advice.any_cost)
+    return list(dict.fromkeys(choice.method for choice in choices if choice))
+
+
+def change(findings: Findings, name: str, method: str, against: str | None = None) -> Estimate:
+    """The paired difference on the clean test set; from the baseline, unless another method is named."""
+    return difference(findings.estimate(name, method), findings.estimate(name, against), findings.resampling)
+
+
+def advice_clause(findings: Findings) -> str:
+    """For the headline; empty where there was nothing to choose from."""
+    first, *dearer = recommended(findings)
+    if any(_contradicted(findings, method) for method in (first, *dearer)):
+        return "the validation and test images disagree on a remedy"
+    if first != findings.methods[0].name:
+        return f"use {first}" + (f", or {dearer[0]} if cost is no object" if dearer else "")
+    if dearer:
+        return f"keep it as it is, or use {dearer[0]} if cost is no object"
+    return "no method tried is measurably better" if len(findings.methods) > 1 else ""
+
+
+def advice_points(findings: Findings) -> list[Point]:
+    one_pass, any_cost = findings.advice.one_pass, findings.advice.any_cost
+    if len(findings.methods) == 1:
+        return [Point("Remedy", f"Only {any_cost.method} was evaluated, so there is nothing to compare it with.")]
+    if one_pass is None or all(method.passes == 1 for method in findings.methods):
+        return [_point(findings, "Remedy", any_cost)]
+    cheap = _point(findings, "In one pass", one_pass)
+    if one_pass.method == any_cost.method:
+        same = f"No costlier method has a measurably lower {_criterion(findings)}."
+        return [cheap, Point("At any cost", same, lead="The same.")]
+    return [cheap, _point(findings, "At any cost", any_cost, one_pass.method)]
+
+
+def steadiest(findings: Findings) -> Point | None:
+    """The method whose confidence stays most honest under shift, if it is measurably and materially so."""
+    conditions = [Condition(shift=sweep.shift, strength=each) for sweep in findings.sweeps for each in sweep.strengths]
+    means = {
+        method.name: mean_over([findings.estimate("ece", method.name, each) for each in conditions])
+        for method in findings.methods
+    }
+    baseline = findings.methods[0].name
+    best = min(means, key=lambda name: means[name].value if means[name].defined else math.inf)
+    gain, show = difference(means[baseline], means[best], findings.resampling), metric("ece").show
+    if not (measurable(gain) and gain.value >= SLIGHT):
+        return None
+    own, usual = (show(means[name].value) for name in (best, baseline))
+    text = f"Its mean ECE over the shifts tried is {own}, against {baseline}'s {usual}."
+    if ShiftAware.name in best.split("+"):
+        text += " It was measured only on families of shift that it was not fitted on."
+    return Point("If images drift", text, lead=f"{best} stays the most honest.")
+
+
+def _contradicted(findings: Findings, method: str) -> bool:
+    loss = change(findings, findings.profile.ranked_by, method)
+    return findings.advice.basis == "validation" and measurable(loss) and loss.value > 0
+
+
+def _criterion(findings: Findings) -> str:
+    profile = findings.profile
+    proviso = f", short of giving up {metric(profile.quality).phrase}" if profile.selective else ""
+    return f"{metric(profile.ranked_by).phrase} on the {findings.advice.basis} images{proviso}"
+
+
+def _point(findings: Findings, label: str, choice: Choice, cheaper: str | None = None) -> Point:
+    baseline, profile = findings.methods[0].name, findings.profile
+    tie = f"There is no measurable difference from the best, {choice.best}, in {_criterion(findings)}."
+    tie = "" if choice.best == choice.method else tie
+    if choice.method == baseline:
+        unbeaten = f"No method within this budget has a lower {_criterion(findings)}."
+        return Point(label, tie or unbeaten, lead=f"Keep {baseline}.")
+    comparisons = [_against(findings, choice.method, baseline, (profile.ranked_by, "ece", profile.quality, "auroc"))]
+    if cheaper and cheaper != baseline:
+        comparisons.append(_against(findings, choice.method, cheaper, (profile.ranked_by,)))
+    if _contradicted(findings, choice.method):
+        text = (
+            f"The validation images favour {choice.method}, but the test images do not. Are they too few, or unalike?"
+        )
+        return Point(label, text, tuple(filter(None, comparisons)), "bad", lead="No safe advice.")
+    ranked = change(findings, profile.ranked_by, choice.method)
+    tone: Tone = "good" if measurable(ranked) and ranked.value < 0 else "plain"
+    text = f"{_costs(findings, choice.method)} {tie}".rstrip()
+    return Point(label, text, tuple(filter(None, comparisons)), tone, lead=f"Use {choice.method}.")
+
+
+def _against(findings: Findings, method: str, other: str, names: Iterable[str]) -> str:
+    """What the method buys, and loses, in those of the metrics that both have."""
+    changes = {metric(name): found for name in names if (found := change(findings, name, method, other)).defined}
+    effects = listed([_effect(row, found) for row, found in changes.items() if measurable(found)])
+    level = listed([row.phrase for row, found in changes.items() if not measurable(found)], "or")
+    if effects:
+        return f"Against {other} it {effects}" + (f", with no measurable difference in {level}." if level else ".")
+    return level and f"Against {other} it shows no measurable difference in {level} on the test images."
+
+
+def _effect(row: Metric, difference: Estimate) -> str:
+    verb = "worsens" if row.gain(difference.value) < 0 else "cuts" if difference.value < 0 else "raises"
+    return f"{verb} {row.phrase} by {row.change(difference)}"
+
+
+def _costs(findings: Findings, name: str) -> str:
+    baseline, method = findings.methods[0], next(method for method in findings.methods if method.name == name)
+    costs = [counted(method.trainings, "more training run")] if method.trainings else []
+    if method.passes > baseline.passes:
+        timed = f" ({method.seconds / baseline.seconds:.1f}× the time)" if method.seconds and baseline.seconds else ""
+        costs.append(f"{counted(method.passes, 'pass')} an image{timed}")
+    return f"It costs {listed(costs)}." if costs else "It costs no extra pass or training."

@@ -1,0 +1,87 @@
+"""What the verdict says of inputs that the model never learned."""
+
+from surefoot.core.tally import Estimate
+from surefoot.engine.findings import Condition, Findings
+from surefoot.metrics.intervals import combined
+from surefoot.metrics.paired import difference, measurably_higher
+from surefoot.report import variants
+from surefoot.report.glossary import metric
+from surefoot.report.words.wording import Point, Tone, measurable
+
+_SKILLS: tuple[tuple[float, str, Tone], ...] = (
+    (0.95, "well", "good"),
+    (0.8, "only in part", "plain"),
+    (0, "poorly", "bad"),
+)
+_ALIKE = 0.1  # two rates are called the same only if the interval of their difference stays within this
+_share, _auroc = metric("flagged_ood"), metric("ood_auroc")
+
+
+def on_unknowns(findings: Findings) -> Point | None:
+    lines, tones = [], set()
+    for name in findings.ood:
+        if (auroc := findings.estimate("ood_auroc", condition=Condition(name))).defined:
+            skill, tone = _skill(auroc)
+            tones.add(tone)
+            lines.append(f"{skill.format(name)} (AUROC {_auroc.show(auroc.value)}). {flagging(findings, name)}".strip())
+    if not lines:
+        return None
+    overall: Tone = "bad" if "bad" in tones else "plain" if "plain" in tones else "good"
+    if len(lines) == 1:
+        return Point("Unfamiliar inputs", lines[0], tone=overall)
+    return Point("Unfamiliar inputs", f"Tried on {len(lines)} sets that it never learned:", tuple(lines), overall)
+
+
+def _skill(auroc: Estimate) -> tuple[str, Tone]:
+    if auroc.high < 0.5:
+        return "It is surer of “{}” than of familiar inputs", "bad"
+    if not auroc.low > 0.5:
+        return "Its confidence does not measurably tell “{}” from familiar inputs", "bad"
+    how, tone = next((how, tone) for least, how, tone in _SKILLS if auroc.value >= least)
+    return f"Its confidence tells “{{}}” from familiar inputs {how}", tone
+
+
+def flagging(findings: Findings, name: str, method: str | None = None) -> str:
+    """Whether wrong and unknown inputs are flagged at the same rate."""
+    wrong, unknown = (
+        findings.estimate("flagged_wrong", method),
+        findings.estimate("flagged_ood", method, Condition(name)),
+    )
+    if not unknown.defined:
+        return ""
+    opening = f"A threshold of {findings.terms.threshold:g} flags {_share.show(unknown.value)} of the unknowns"
+    if not wrong.defined:
+        return f"{opening}."
+    gap = combined([(1, unknown), (-1, wrong)])
+    if measurable(gap):
+        judged = f"not the same rate, but {'higher' if gap.value > 0 else 'lower'} by {_share.change(gap)}"
+    elif not gap.low < gap.high:
+        judged = "too few to compare the rates"
+    else:
+        span = f"the gap is between {gap.low * 100:+z.1f} and {gap.high * 100:+z.1f} points".replace("-", "−")
+        is_narrow = max(-gap.low, gap.high) <= _ALIKE
+        judged = f"about the same rate ({span})" if is_narrow else f"too few to tell the rates apart ({span})"
+    return f"{opening} and {_share.show(wrong.value)} of the mistakes: {judged}."
+
+
+def best_catcher(findings: Findings) -> Point | None:
+    """Intervals that hold for all pairs at once keep the luck of the best of many from passing for a gain."""
+    ranked, baseline, label = variants.catchers(findings), findings.methods[0].name, "For unknowns"
+    if len(ranked) < 2 or baseline not in ranked:
+        return None
+    names, higher = list(ranked), measurably_higher(list(ranked.values()), findings.resampling)
+    best, mean = names[0], "mean " * (len(findings.ood) > 1)
+    if not higher[0, names.index(baseline)]:
+        top = f"The highest {mean}OoD AUROC is {_auroc.show(ranked[best].value)}, of {best}."
+        return Point(label, top, lead=f"No one-pass method catches them measurably better than {baseline}.")
+    gain = _auroc.change(difference(ranked[best], ranked[baseline], findings.resampling))
+    text = f"Its {mean}OoD AUROC is {_auroc.show(ranked[best].value)}, above {baseline}'s by {gain}."
+    gate = next((name for name in names if name.endswith("+gate")), best)
+    if gate != best:
+        close = "" if higher[0, names.index(gate)] else ", not measurably less"
+        text += f" That of {gate}, which also heeds mistakes, is {_auroc.show(ranked[gate].value)}{close}."
+    kept = {name: variants.on_unknowns(findings, "rar_at_rer", name) for name in dict.fromkeys([best, gate, baseline])}
+    if all(each.defined for each in kept.values()):
+        shares = ", ".join(f"{name} {_share.show(each.value)}" for name, each in kept.items())
+        text += f" Inputs answered rightly, with errors held to {findings.terms.max_rer * 100:g}% of the mix: {shares}."
+    return Point(label, text, tone="good", lead=f"{best} catches them best, in one pass.")

@@ -1,0 +1,64 @@
+"""What a run comes to, in plain words."""
+
+from dataclasses import dataclass
+
+from surefoot.engine.findings import Findings
+from surefoot.report.words import diagnosis
+from surefoot.report.words.promises import guard_points
+from surefoot.report.words.recommendation import advice_clause, advice_points, steadiest
+from surefoot.report.words.unknowns import best_catcher, on_unknowns
+from surefoot.report.words.wording import Point, counted
+
+ENOUGH_GROUPS = 30
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    points: tuple[Point, ...]
+
+    def __str__(self) -> str:
+        return "\n".join([self.headline, *map(str, self.points)])
+
+
+def verdict(findings: Findings) -> Verdict:
+    guessing, calibration = diagnosis.near_chance(findings), diagnosis.calibration(findings)
+    if guessing:
+        clauses = [guessing.clause, "check how it was loaded before anything else"]
+    else:
+        clauses = [calibration.clause, advice_clause(findings)]
+    points = (
+        guessing.point if guessing else None,
+        _assumed_preprocessing(findings),
+        *(Point("Warning", warning, tone="bad") for warning in findings.warnings),
+        calibration.point,
+        diagnosis.under_shift(findings),
+        on_unknowns(findings),
+        *advice_points(findings),
+        best_catcher(findings),
+        steadiest(findings),
+        *guard_points(findings),
+        _few_groups(findings),
+    )
+    baseline = findings.methods[0].name
+    subject = "The model" if baseline == "vanilla" else f"With {baseline}, the model"
+    return Verdict(f"{subject} {'; '.join(filter(None, clauses))}.", tuple(filter(None, points)))
+
+
+def _assumed_preprocessing(findings: Findings) -> Point | None:
+    if not findings.assumed:
+        return None
+    stated = f": {findings.seen.caption.rstrip('.')}" if findings.seen else ""
+    return Point(
+        "Assumed",
+        f"The base model's preprocessing was used{stated}. If your weights were trained with another, state it and "
+        "run again; a crop may cut off what matters.",
+    )
+
+
+def _few_groups(findings: Findings) -> Point | None:
+    if findings.groups >= ENOUGH_GROUPS:
+        return None
+    units = counted(findings.groups, "image" if findings.groups == findings.images.get("test") else "independent group")
+    effect = "intervals are rough" if findings.groups > 1 else "there are no intervals, and no difference is measurable"
+    return Point("Little data", f"The test set has only {units}, under {ENOUGH_GROUPS}: {effect}.", tone="bad")

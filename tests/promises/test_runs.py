@@ -245,3 +245,13 @@ def test_a_segmenters_guard_reads_raw_logits_though_no_compared_method_does():
     )
     assert alone.estimate("answered", "guard").value == listed.estimate("answered", "guard").value < 1
     assert torch.equal(alone.guard(logits).accepted, listed.guard(logits).accepted)
+
+
+def test_one_group_is_promised_nothing_and_its_figures_are_the_guards(tmp_path):
+    logits, labels = logits_and_labels(400, 2)
+    np.savez(tmp_path / "test.npz", logits=logits.numpy(), labels=labels.numpy(), groups=["a"] * 400)
+    results = surefoot.score(tmp_path / "test.npz", max_miss={1: 0.1}, out=tmp_path / "run")
+    answered = results.guard(logits).accepted.float().mean().item()
+    assert results.estimate("answered", "guard").value == pytest.approx(answered) and answered < 0.9
+    assert results.guard.promise == "No guarantee."
+    assert "which flatters it" in (tmp_path / "run" / "report.html").read_text()

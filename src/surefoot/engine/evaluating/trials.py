@@ -136,6 +136,8 @@ class Trials:
             yield "With no validation set, each fifth of the test images was calibrated on the other four fifths."
         elif fitted:
             yield "Calibrators were fitted, and methods chosen, on the validation images alone."
+        if self.crossed and self.test.groups == 1 and self.bench.settings.guard.reserved_share:
+            yield "With one group, the guard was measured on the images that set its thresholds, which flatters it."
         if self._guard_test is not self.test:
             yield f"With no promise asked, the guard was measured on a random {len(self._guard_test):,} test images."
         if self.shifts and len(self.under_shift) < len(self.test):

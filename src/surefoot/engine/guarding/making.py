@@ -151,7 +151,9 @@ def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, 
     certifier = Certifier(options, {name: level for name, (level, _) in watches.items()}, blank, reserved.get(WHOLE))
     whole, promises = certifier.whole(rest)
     folds = [
-        certifier.version(rest.without(fold), reserved.get(fold), whole, promises) if trials.crossed else whole
+        certifier.version(rest.without(fold), reserved.get(fold), whole, promises)
+        if trials.crossed and feed.groups > 1
+        else whole
         for fold in range(WHOLE)
     ]
     answers = [*(rest.answers.without(fold) for fold in range(WHOLE)), rest.answers]

@@ -4,6 +4,7 @@
 
 Each audit runs in a process of its own, from files, with the usual methods, one shift, unknown images and a report.
 The networks are tiny, so that they hide nothing of what surrounds them. Start-up is not timed.
+Batches and the samples that stages are fitted on have upper bounds, which a smaller --scale does not reach.
 """
 
 import argparse
@@ -30,7 +31,7 @@ def save(path, pixels, side):
 
 def classification(folder, count, random):
     for number in range(count):
-        save(folder / str(number % CLASSES) / f"{number}.jpg", random.integers(256, size=(8, 8, 3)), 32)
+        save(folder / str(number % CLASSES) / f"{number}.jpg", random.integers(256, size=(8, 8, 3)), 64)
     return folder
 
 
@@ -54,7 +55,7 @@ def detection(folder, count, random):
     return folder / "truth.json"
 
 
-TASKS = {"classification": (classification, 3000), "segmentation": (segmentation, 100), "detection": (detection, 500)}
+TASKS = {"classification": (classification, 5000), "segmentation": (segmentation, 100), "detection": (detection, 500)}
 
 
 def model_for(task):
@@ -64,8 +65,8 @@ def model_for(task):
 
     torch.manual_seed(0)
     if task == "classification":
-        layers = nn.Conv2d(3, 16, 8, 8), nn.ReLU(), nn.Flatten(), nn.Linear(256, 512), nn.ReLU()
-        return nn.Sequential(*layers, nn.Linear(512, CLASSES)), {"size": 32}
+        layers = nn.Conv2d(3, 16, 16, 16), nn.ReLU(), nn.Flatten(), nn.Linear(256, 512), nn.ReLU()
+        return nn.Sequential(*layers, nn.Linear(512, CLASSES)), {"size": 64}
     if task == "segmentation":
         layers = nn.Conv2d(3, 8, 4, 2, 1), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.ReLU()
         return nn.Sequential(*layers, nn.Conv2d(8, SEGMENTED, 1)), {"size": 96}
@@ -73,7 +74,8 @@ def model_for(task):
     near = torch.stack([cells % 10, cells // 10], dim=1) * 8.0
 
     def a_box_in_each_cell(images):
-        scores = scorer(torch.stack(list(images))).sigmoid().flatten(1)
+        # As with a real detector, most scores are low: some 15 boxes an image pass the threshold. AP takes all 100.
+        scores = (nn.functional.layer_norm(scorer(torch.stack(list(images))).flatten(1), [BOXES]) - 1.9).sigmoid()
         return [(torch.cat([near, near + 8], dim=1), each, cells % 20) for each in scores]
 
     return a_box_in_each_cell, {"classes": [f"class {number}" for number in range(20)]}

@@ -40,6 +40,7 @@ def read_entry(path: Path) -> Entry:
 def entry_bytes(entry: Entry) -> bytes:
     tensors, info = _storable(entry.tensors), json.dumps(entry.info)
     content = safetensors.torch.save(tensors, {"info": info, "checksum": digest(tensors, info)})
+    del tensors  # copies, and the join below makes one more
     # safetensors writes those two in any order, and equal entries should be equal files.
     end = 8 + int.from_bytes(content[:8], "little")
     header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()

@@ -14,14 +14,12 @@ _LEAST_SPREAD = 0.01  # the standard deviation of c
 def collapse_warnings(recipe: Recipe, clean: Evaluation) -> Iterator[str]:
     if recipe.lineage != LearnedConfidence.name or recipe.score or "ranks" not in clean.details:
         return
-    ranks, _, counts, _ = clean.details["ranks"]
+    ranks, _, counts, _ = Ranked.of(clean.details).fine
     confidence, shares = ranks.sigmoid(), counts / counts.sum()
     mean = confidence @ shares
     if (spread := ((confidence - mean).square() @ shares).sqrt()) >= _LEAST_SPREAD:
         return
-    own, usual = (
-        auroc(*Ranked(clean.details[name], clean.details[name]).levels[1:]) for name in ("ranks", "ranks_of_confidence")
-    )
+    own, usual = (auroc(*Ranked.of(clean.details, name).levels[1:]) for name in ("ranks", "ranks_of_confidence"))
     beside = "" if own.isnan() else f" Its AUROC is {own:.3f}, beside {usual:.3f} for the same network's max softmax."
     yield (
         f"{recipe.name}: the confidence head has collapsed, to {mean:.2f} ± {spread:.3f} on the test images.{beside} "

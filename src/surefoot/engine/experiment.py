@@ -41,6 +41,7 @@ def _compare(trials: Trials, roster: Roster) -> tuple[Findings, Safeguard]:
     infos, basis = list(map(method_info, methods.values())), "test" if trials.crossed else "validation"
     advice = advise(infos, judged, bench.task.profile, trial.resampling(bench.settings.seed), basis)
     guard = make_guard(trials, material, roster, methods, advice.any_cost)
+    del material  # its samples are the largest things held
     findings = assemble(trials, methods, trials.evaluate(methods, guard.method, judged), advice, skipped)
     return replace(findings, guard=guard.info), guard
 

@@ -74,10 +74,10 @@ def on_pure_set(clean: Evaluation, draws: Resampling, terms: Terms, is_log_odds:
     """
     if "ranks" not in clean.details:
         return Evaluation()
-    ranked = _ranked(clean)
+    ranked = Ranked.of(clean.details)
     details = {"levels": torch.stack(ranked.levels)}
-    if not is_log_odds and (confidence := clean.details.get("ranks_of_confidence")) is not None:
-        details["levels_of_confidence"] = torch.stack(Ranked(confidence, confidence).levels)
+    if not is_log_odds and "ranks_of_confidence" in clean.details:
+        details["levels_of_confidence"] = torch.stack(Ranked.of(clean.details, "ranks_of_confidence").levels)
     cells = _Cells.of(ranked, cuts_at(details, terms.threshold), draws)
     metrics = _counts([(cells, 1.0)])
     resolutions = ranked.levels[1:], ranked.resampled(draws.weights, _BANDS)
@@ -101,7 +101,7 @@ def on_mix(
     """
     if "levels" not in clean.details:
         return Evaluation()
-    inside, outside = _ranked(clean), _ranked(unknown)
+    inside, outside = Ranked.of(clean.details), Ranked.of(unknown.details)
     familiar, foreign = images or [each.fine[2].sum().item() for each in (inside, outside)]
     weight = terms.ood_share / (1 - terms.ood_share) * familiar / max(foreign, 1)
     cut = cuts_at(clean.details, terms.threshold)
@@ -123,12 +123,6 @@ def on_mix(
     metrics |= {name: recentred(value, spread[name], both) for name, value in figures(*exact).items()}
     details = {"levels": torch.stack(outside.levels), "weight": torch.tensor(weight, dtype=torch.float64)}
     return Evaluation(metrics, details | {"cut": cut})
-
-
-def _ranked(evaluation: Evaluation) -> Ranked:
-    """A detector may find nothing at all in a set."""
-    nothing = torch.zeros(4, 0, dtype=torch.float64)
-    return Ranked(*(evaluation.details.get(name, nothing) for name in ("ranks", "ranks_by_block")))
 
 
 def _mixed(

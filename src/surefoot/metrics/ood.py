@@ -32,10 +32,7 @@ def separation(
     if "ranks" not in inside.details or "ranks" not in outside.details:
         return Evaluation(own)
     offset = inside_draws.weights.shape[1]
-    fine, blocked = (
-        _pooled(inside.details[name], outside.details[name], offset) for name in ("ranks", "ranks_by_block")
-    )
-    ranked = Ranked(fine, blocked)
+    ranked = _joined(Ranked.of(inside.details), Ranked.of(outside.details), offset)
     rows = min(len(inside_draws.weights), len(outside_draws.weights))
     weights = torch.cat([inside_draws.weights[:rows], outside_draws.weights[:rows]], dim=1)
     both = Resampling(weights, min(inside_draws.groups, outside_draws.groups))
@@ -43,6 +40,13 @@ def separation(
     coarse = ranked.resampled(weights, 1024)
     metrics = {name: recentred(area(familiar, unfamiliar), area(*coarse), both) for name, area in _AREAS.items()}
     return Evaluation(metrics | own, {"curve": curves.running_totals(familiar, unfamiliar)})
+
+
+def _joined(inside: Ranked, outside: Ranked, block_offset: int) -> Ranked:
+    fine = _pooled(inside.fine, outside.fine, block_offset)
+    return Ranked(
+        fine, fine if inside.blocked is inside.fine else _pooled(inside.blocked, outside.blocked, block_offset)
+    )
 
 
 def _pooled(inside: Tensor, outside: Tensor, block_offset: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Metrics that need the answers in order of confidence."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,11 +25,27 @@ class Ranked:
     fine: Tensor
     blocked: Tensor
 
+    @classmethod
+    def of(cls, details: Mapping[str, Tensor], name: str = "ranks") -> "Ranked":
+        """Undoes `stored`. A detector may find nothing at all in a set."""
+        fine = details.get(name, torch.zeros(4, 0)).double()
+        return cls(fine, details.get(f"{name}_by_block", fine))
+
+    def stored(self, name: str = "ranks") -> dict[str, Tensor]:
+        """A column for each answer grows with the set, so it is kept once, in the precision that it came in."""
+        if self.blocked is self.fine:
+            return {name: self.fine.float()}
+        return {name: self.fine, f"{name}_by_block": self.blocked}
+
+    @cached_property
+    def _sorted(self) -> tuple[Tensor, Tensor]:
+        distinct, level = (-self.fine[0]).unique(return_inverse=True)
+        return distinct, level
+
     @cached_property
     def levels(self) -> tuple[Tensor, Tensor, Tensor]:
         """The distinct ranks, highest first, with the number of positives and of negatives at each."""
-        ranks, positive, counts, _ = self.fine
-        distinct, level = (-ranks).unique(return_inverse=True)
+        (_, positive, counts, _), (distinct, level) = self.fine, self._sorted
         table = counts.new_zeros(2 * len(distinct)).scatter_add_(0, level + positive.long() * len(distinct), counts)
         negatives, positives = table.view(2, -1)
         return -distinct, positives, negatives
@@ -45,7 +62,7 @@ class Ranked:
 
     @cached_property
     def _blocked_places(self) -> tuple[Tensor, Tensor]:
-        return self._places(self.blocked)
+        return (self._sorted[1], self.fine[3].long()) if self.blocked is self.fine else self._places(self.blocked)
 
     def _places(self, answers: Tensor) -> tuple[Tensor, Tensor]:
         """The level and the block of each."""
@@ -64,8 +81,8 @@ class Ranked:
 class Ranking(Tally):
     """How well a method's score, or else its confidence, sorts right answers from wrong ones; and `adaptive_ece`.
 
-    Details: `curve`, the right and the wrong answers accepted as the threshold falls; `ranks` and `ranks_by_block`;
-    and, beside a score, `ranks_of_confidence`.
+    Details: `curve`, the right and the wrong answers accepted as the threshold falls; the stored `ranks`; and,
+    beside a score, `ranks_of_confidence`.
     """
 
     metrics = (*AREAS, "adaptive_ece")
@@ -91,8 +108,8 @@ class Ranking(Tally):
         coarse = ranked.resampled(resampling.weights, 64)
         metrics = {name: recentred(area(right, wrong), area(*coarse), resampling) for name, area in AREAS.items()}
         metrics["adaptive_ece"] = self._adaptive_ece(by_confidence, resampling)
-        details = {"curve": curves.running_totals(right, wrong), "ranks": ranked.fine, "ranks_by_block": ranked.blocked}
-        return Evaluation(metrics, details | ({"ranks_of_confidence": by_confidence.fine} if is_scored else {}))
+        details = {"curve": curves.running_totals(right, wrong), **ranked.stored()}
+        return Evaluation(metrics, details | (by_confidence.stored("ranks_of_confidence") if is_scored else {}))
 
     def _adaptive_ece(self, ranked: Ranked, resampling: Resampling) -> Estimate:
         ranks, right, wrong = ranked.levels

@@ -7,6 +7,7 @@ from surefoot.core.pipeline import Rows
 from surefoot.data.stream import join
 
 _MOST_ROWS, _MOST_LOGITS, _MOST_MEMBER_VALUES = 1 << 18, 1 << 23, 1 << 25
+_MOST_WITH_FEATURES = 10_000  # scores compare each of these with all the others
 
 
 class RowSample:
@@ -32,7 +33,8 @@ class RowSample:
     def _room(self) -> int:
         first = self._pieces[0]
         apart = sum(each.shape[1:].numel() for each in (first.member_logits, first.features) if each is not None)
-        return min(_MOST_ROWS, _MOST_LOGITS // first.logits.shape[1], _MOST_MEMBER_VALUES // max(1, apart))
+        rows = _MOST_ROWS if first.features is None else _MOST_WITH_FEATURES
+        return min(rows, _MOST_LOGITS // first.logits.shape[1], _MOST_MEMBER_VALUES // max(1, apart))
 
     def _prune(self) -> None:
         self._highest = torch.cat([piece.seeds for piece in self._pieces]).kthvalue(self._room).values

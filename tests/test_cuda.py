@@ -133,9 +133,9 @@ def stage_output(name, device):
     rows = Rows(members.mean(1), labels, numbers, numbers, member_logits=members, features=features)
     references = [Reference(features[:, 0].contiguous(), labels, weight, weight[:, 0] * 0, True)]
     stage = SCORES[name].fit(rows, references) if name in SCORES else CALIBRATORS[name](rows)
-    stage.on(rows.logits.device).apply(rows.output)
+    stage(rows.output)
     waits.clear()
-    output = stage.on(rows.logits.device).apply(rows.output)
+    output = stage(rows.output)
     assert not waits
     return (output.logits.softmax(1) if output.score is None else output.score).cpu()
 

@@ -12,7 +12,7 @@ import torch
 
 from surefoot.core.devices import full_precision
 from surefoot.core.errors import InputError
-from surefoot.core.storage import write_whole
+from surefoot.core.storage import AnyPath, write_whole
 from surefoot.engine.findings import Findings
 from surefoot.engine.progress import Progress
 from surefoot.engine.runs import Run, run_model, run_saved
@@ -22,7 +22,6 @@ from surefoot.engine.store import RunFolder
 from surefoot.engine.study_file import nested, read_study
 from surefoot.results import Results
 
-AnyPath = str | PathLike[str]
 Misses = Mapping[Any, float] | Sequence[str] | float | None  # by class; a number is of all foreground, or all objects
 
 COMMAND: ContextVar[str] = ContextVar("command", default="")  # the command line that asked for the run, if one did

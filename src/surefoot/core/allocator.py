@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 Item = TypeVar("Item")
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for the two settings
@@ -20,6 +22,11 @@ def reuse_freed_memory() -> None:
     if glibc := _glibc():
         glibc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         glibc.mallopt(_TRIM_THRESHOLD, 512 << 20)
+
+
+def reuse_large_blocks() -> None:
+    """The same without changing a setting: glibc keeps large blocks once it has seen one as large freed."""
+    torch.empty(31 << 20, dtype=torch.uint8)
 
 
 def in_flat_memory(batches: Iterable[Item]) -> Iterator[Item]:

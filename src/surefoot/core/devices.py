@@ -53,3 +53,8 @@ def full_precision() -> Iterator[None]:
                 operator.fp32_precision = "ieee"
                 undo.callback(setattr, operator, "fp32_precision", precision)
         yield
+
+
+def round_size(most: float) -> int:
+    """The largest power of two that fits, and at least 1: kernels work in blocks of such sizes."""
+    return 1 << max(int(most).bit_length() - 1, 0)

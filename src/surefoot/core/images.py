@@ -29,6 +29,10 @@ class Preprocess:
     def normalises(self) -> bool:
         return set(self.mean) != {0} or set(self.std) != {1}
 
+    def unnormalised(self, images: Tensor) -> Tensor:
+        mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        return torch.addcmul(mean, images, std)
+
     def describe(self) -> str:
         steps = []
         if isinstance(self.resize, int):

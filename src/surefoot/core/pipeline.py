@@ -70,13 +70,17 @@ class Rows:
         columns = {name: column for name, column in vars(self).items() if column is not None}
         return replace(self, **{name: each.index_select(0, places.to(each.device)) for name, each in columns.items()})
 
+    def sample(self, most: int) -> Self:
+        """A uniform one: the rows with the lowest seeds."""
+        return self.select(self.seeds.argsort()[:most])
+
     @property
     def output(self) -> Output:
         apart = Output(self.logits, self.claimed, member_logits=self.member_logits)
         return replace(apart, features=self.features, thumbnails=self.thumbnails)
 
     def after(self, stage: "Stage") -> Self:
-        return replace(self, logits=stage.on(self.logits.device).apply(self.output).logits)
+        return replace(self, logits=stage(self.output).logits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +147,10 @@ class Stage(ABC):
 
     @abstractmethod
     def apply(self, output: Output) -> Output:
-        """In pure torch, on the output's device."""
+        """In pure torch. The stage's tensors are on the output's device."""
+
+    def __call__(self, output: Output) -> Output:
+        return self.on(output.logits.device).apply(output)
 
     def on(self, device: torch.device) -> Self:
         """With its tensors there. An output need not be where its network is: boxes are on the host."""
@@ -179,7 +186,7 @@ class Pipeline:
         """Pipelines that are handed the same `shared` for a batch do their common work once."""
         output = self.uncalibrated(batch, {} if shared is None else shared)
         for stage in self.stages:
-            output = stage.on(output.logits.device).apply(output)
+            output = stage(output)
         return output
 
     def uncalibrated(self, batch: Batch, shared: dict[Any, Any]) -> Output:

@@ -17,6 +17,8 @@ from torch import Tensor
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, reading
 
+AnyPath = str | os.PathLike[str]
+
 
 class Entry(NamedTuple):
     tensors: dict[str, Tensor]

@@ -18,6 +18,8 @@ import torch
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
 
+FUNCTION_ADDRESS = r".+\.py(?::\w*)?"  # also without the function, so that an error can ask for it
+
 _PREFIX = "surefoot_user_"
 _INSTALLED = (
     sysconfig.get_path("stdlib"),

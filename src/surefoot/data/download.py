@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import http.client
 import os
-import tempfile
 import urllib.request
 import zlib
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from surefoot.core.errors import InputError, unknown_name
+from surefoot.core.storage import write_whole
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,4 @@ def _save(address: str, checksum: str, target: Path) -> None:
     if hashlib.sha256(gzip.decompress(content)).hexdigest() != checksum:
         raise ValueError("its checksum is wrong")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-        partial = Path(scratch) / target.name
-        partial.write_bytes(content)
-        partial.replace(target)
+    write_whole(target, content)

@@ -5,7 +5,6 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -17,10 +16,10 @@ from torch import Tensor
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import check_image, open_image
+from surefoot.data.threads import in_threads
 
 Split = Literal["train", "val", "test"]
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _READABLE = ".jpg .jpeg .jpe .jfif .mpo .png .apng .bmp .gif .tif .tiff .webp .avif .jp2 .j2k .ppm .pgm .pbm .pnm .tga"
 # Listed so that they are named in an error rather than passed over.
@@ -29,7 +28,12 @@ IMAGE_SUFFIXES = tuple(f"{_READABLE} {_UNREADABLE}".split())
 
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 _SPLITS = {"train": "train(?:ing)?", "test": "test(?:ing)?|t10k", "val": "val(?:id|idation)?"}
-_CHUNK = 256
+
+
+def existing(source: str | os.PathLike[str]) -> Path:
+    if not (path := Path(source).expanduser()).exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    return path
 
 
 def is_image(name: str) -> bool:
@@ -89,15 +93,6 @@ def of_split(folder: Path, names: Sequence[str], split: Split) -> list[str]:
         if wanted in splits:
             return [name for name, named in zip(names, splits, strict=True) if named == wanted]
     raise InputError(f"{folder} has no {split} split. To use {folder / names[0]} all the same, give that path.")
-
-
-def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """In order. Chunks keep the pool's own cost low where each item is quick."""
-    threads = min(8, os.cpu_count() or 1)
-    size = min(_CHUNK, 1 + len(items) // threads)
-    chunks = [items[start : start + size] for start in range(0, len(items), size)]
-    with ThreadPoolExecutor(threads) as pool:
-        return [result for done in pool.map(lambda chunk: [work(item) for item in chunk], chunks) for result in done]
 
 
 def content_digest(content: bytes | memoryview) -> bytes:

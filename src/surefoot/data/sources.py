@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 from surefoot.core.errors import InputError, reading
 from surefoot.core.images import ImageSet
-from surefoot.data.files import Split, is_image, listing, of_split, split_named_in
+from surefoot.data.files import Split, existing, is_image, listing, of_split, split_named_in
 from surefoot.data.formats import cifar, dataset, folders, idx, manifest, parquet, signs
 
 
@@ -31,7 +31,7 @@ def open_images(source: str | Path | Dataset[Any], split: Split = "test", labell
     """
     with reading(source):
         if isinstance(source, str | Path):
-            images = _read(Path(source).expanduser(), split, labelled)
+            images = _read(existing(source), split, labelled)
         else:
             images = dataset.read(source, labelled)
     if not len(images):
@@ -40,8 +40,6 @@ def open_images(source: str | Path | Dataset[Any], split: Split = "test", labell
 
 
 def _read(path: Path, split: Split, labelled: bool) -> ImageSet:
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Check the path.")
     chosen = next((format for format in FORMATS if format.recognises(path)), None)
     if chosen is None:
         raise InputError(

@@ -38,11 +38,11 @@ def sample(images: ImageSet, most: int | None, seed: int) -> ImageSet:
     """At most so many images, at random. A prefix would not do: files are often sorted by class."""
     if most is None or len(images) <= most:
         return images
-    order = shuffled_ranks([stem(name) for name in images.ids], seed, "sample").argsort(stable=True)
+    order = shuffled_ranks([without_suffix(name) for name in images.ids], seed, "sample").argsort(stable=True)
     return images.select(sorted(order[:most].tolist()))
 
 
-def stem(name: str) -> str:
+def without_suffix(name: str) -> str:
     """An id without its file's suffix, so that a copy in another format is known again."""
     return re.sub(r"\.[A-Za-z]\w{1,3}$", "", name)
 

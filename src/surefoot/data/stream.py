@@ -1,17 +1,19 @@
 """From a set of images to batches on the device: decoded in threads, a step ahead, and only once."""
 
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import groupby
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from surefoot.core.allocator import in_flat_memory
+from surefoot.core.columns import join
 from surefoot.core.devices import sent
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch, Column, ImageSet, Lazy, Preprocess
@@ -19,12 +21,11 @@ from surefoot.core.seeds import image_seeds
 from surefoot.data.decode import as_floats, prepare
 from surefoot.data.formats.dataset import is_dataset
 from surefoot.data.nan_watch import NanWatch
-from surefoot.data.splits import FOLDS, block_count, group_ranks, shuffled_ranks, stem, subset
+from surefoot.data.splits import FOLDS, block_count, group_ranks, shuffled_ranks, subset, without_suffix
 from surefoot.data.spool import Spool
+from surefoot.data.threads import ahead
 
 Piece = tuple[Tensor, Tensor | None, Any]  # positions, pixels as stored, and targets, of images of one size
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _RESIDENT_BYTES = 2 << 30
 
@@ -100,10 +101,10 @@ class Feed:
         """Another set, in which these groups and copies of these images (by content or id) keep their folds."""
         other = replace(self, images=images, given_folds=None, whole="")
         folds = self.folds.tolist()
-        known = {stem(name): fold for name, fold in zip(self.images.ids, folds, strict=True)}
+        known = {without_suffix(name): fold for name, fold in zip(self.images.ids, folds, strict=True)}
         known |= zip(self.images.ids, folds, strict=True)
         pairs = zip(images.ids, other.folds.tolist(), strict=True)
-        given = [known.get(name, known.get(stem(name), own)) for name, own in pairs]
+        given = [known.get(name, known.get(without_suffix(name), own)) for name, own in pairs]
         for ours, theirs in ((self.images.groups, images.groups), (self.images.digests, images.digests)):
             if ours and theirs:
                 fold_of: dict[object, int] = dict(zip(ours, folds, strict=True))
@@ -119,7 +120,7 @@ class Feed:
             (cell % FOLDS, chunk)
             for cell, positions in enumerate((cells == cell).nonzero()[:, 0] for cell in range(2 * FOLDS))
             if len(positions)
-            for chunk in positions.tensor_split(-(-len(positions) // self.batch_size(self.shape)))
+            for chunk in positions.tensor_split(math.ceil(len(positions) / self.batch_size(self.shape)))
         ]
         for fold, pieces in in_flat_memory((ahead if self._is_lazy else map)(self._spooled, chunks)):
             yield from ((fold, self._batch(piece)) for piece in pieces)
@@ -173,8 +174,7 @@ class Feed:
     def _batch(self, piece: Piece) -> Batch:
         positions, pixels, targets = piece
         if pixels is not None:
-            pixels = sent(pixels, self.device)
-            pixels = as_floats(pixels)
+            pixels = as_floats(sent(pixels, self.device))
         outputs = tuple(self._moved(_gather(column, positions)) for column in self.images.outputs)
         targets = self._moved(targets) if isinstance(targets, Tensor) and targets.dim() == 1 else targets
         blocks, seeds = map(self._moved, (self.blocks[positions], self.seeds[positions]))
@@ -189,28 +189,6 @@ def _gather(column: Column | None, positions: Tensor) -> Any:
         return None if column is None else column.index_select(0, positions)
     items = (_decoders().map if isinstance(column, Lazy) else map)(column.__getitem__, positions.tolist())
     return join([item[None] if isinstance(item, Tensor) else [item] for item in items])
-
-
-def join(columns: Sequence[Any]) -> Any:
-    """Pieces of a column as one: a tensor if they are tensors that fit together, else a list."""
-    if columns[0] is None:
-        return None
-    kinds = [(column.shape[1:], column.dtype) if isinstance(column, Tensor) else None for column in columns]
-    if kinds[0] is not None and all(kind == kinds[0] for kind in kinds):
-        return torch.cat(list(columns)) if len(columns) > 1 else columns[0]
-    return [item for column in columns for item in column]
-
-
-def ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, working on the next item while the caller works on this one."""
-    with ThreadPoolExecutor(1) as worker:
-        pending = None
-        for item in items:
-            pending, ready = worker.submit(function, item), pending
-            if ready is not None:
-                yield ready.result()
-        if pending is not None:
-            yield pending.result()
 
 
 @cache

@@ -30,7 +30,8 @@ from surefoot.engine.store import RunFolder
 from surefoot.engine.workbench import Workbench
 from surefoot.guard.guard import Guard
 from surefoot.methods.wrappers import check_distinct
-from surefoot.shifts.catalogue import check_strength, custom_shift, find_shift
+from surefoot.shifts.catalogue import check_strength, find_shift
+from surefoot.shifts.custom import custom_shift
 from surefoot.tasks.pictures import picture
 from surefoot.tasks.registry import choose_intake
 

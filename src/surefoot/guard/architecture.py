@@ -18,7 +18,9 @@ from torch import nn
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.core.model import Model
+from surefoot.core.user_code import FUNCTION_ADDRESS
 from surefoot.guard.manifest import Architecture
+from surefoot.models.networks import is_plain
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources import huggingface, timm_zoo
 from surefoot.models.sources.onnx_file import OnnxModule
@@ -26,7 +28,7 @@ from surefoot.models.surgery import LAYERS, suit_small_images
 from surefoot.tasks.serving import Serving
 
 _LISTED = re.compile(r"(timm|torchvision):[\w.-]+|lenet-?5|unet(3d)?", re.IGNORECASE)
-_FACTORY = re.compile(r".+\.py(:\w*)?", re.IGNORECASE)
+_FACTORY = re.compile(FUNCTION_ADDRESS, re.IGNORECASE)
 _FETCHES = re.compile(r"pretrained|weights|checkpoint|cache_dir|^backbone$")
 
 
@@ -103,10 +105,4 @@ def _harmless(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Objects, which only Python can pass, are left out. If they mattered, loading finds that the outputs differ."""
-
-    def is_plain(value: Any) -> bool:
-        if isinstance(value, list | tuple | dict):
-            return all(map(is_plain, value.values() if isinstance(value, dict) else value))
-        return isinstance(value, int | float | str | None)
-
     return {key: value for key, value in arguments.items() if is_plain(value)}

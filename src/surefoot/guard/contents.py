@@ -50,11 +50,10 @@ def read(path: Path, given: Any, device: torch.device) -> tuple[Manifest, Servin
         task_type, serving_type = SERVINGS[manifest.task]
         task = TypeAdapter(task_type).validate_python(manifest.task_settings)
         serving = serving_type(task, manifest.inputs.reading)
-        tensors, info = read_entry(files[_STAGES])
-        if unknown := [each["name"] for each in info if each["name"] not in STAGES]:
+        entry = read_entry(files[_STAGES])
+        if unknown := [each["name"] for each in entry.info if each["name"] not in STAGES]:
             raise InputError(f"{folder} uses '{unknown[0]}', from surefoot {manifest.written_by}. Upgrade to open it.")
-        home = "cpu" if serving.decides_on_cpu else device
-        stages = stages_from(Entry({name: each.to(home) for name, each in tensors.items()}, info))
+        stages = stages_from(entry, device)
         predictors = tuple(_predictors(folder, manifest, files, serving, given, device))
         pipeline = Pipeline(predictors, task.merge_apart if manifest.apart else task.merge, tuple(stages))
         return manifest, serving, pipeline, read_entry(files[_BASELINE]).tensors

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import starmap
-from os import PathLike
 from pathlib import Path
 from threading import Lock
 from typing import Any, Self
@@ -17,17 +16,16 @@ from surefoot.core.devices import choose_device, full_precision
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import Batch, Preprocess
 from surefoot.core.pipeline import Pipeline
-from surefoot.core.storage import write_whole
+from surefoot.core.storage import AnyPath, write_whole
 from surefoot.data.saved.logits import Kind
 from surefoot.guard import contents, drift
 from surefoot.guard.folder import Commit
 from surefoot.guard.inputs import Opened, Reader
 from surefoot.guard.manifest import Manifest
+from surefoot.guard.saved_inputs import SavedReader
 from surefoot.posthoc.deciding.decider import Decider
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.serving import Origin, Serving
-
-AnyPath = str | PathLike[str]
 
 # A network's features are caught by a hook, so the threads that share a guard take turns.
 _TURNS: "WeakKeyDictionary[Guard, Lock]" = WeakKeyDictionary()
@@ -120,7 +118,7 @@ class Guard:
     def open(self, images: Any, normalised: bool | None = None, kind: Kind | None = None) -> Opened:
         """Find and check the inputs, before any is answered."""
         if self.manifest.architecture is None:
-            return self.reader.outputs(images, kind)
+            return SavedReader(self.manifest, self.serving, self.device).outputs(images, kind)
         if kind is not None:
             raise InputError("This guard has a model, so it takes images. Leave kind out: it is for saved outputs.")
         return self.reader.images(images, normalised)

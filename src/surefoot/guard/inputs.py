@@ -1,11 +1,10 @@
-"""From whatever a guard is called with to batches, in order, a few at a time."""
+"""From the images that a guard is called with to batches, in order, a few at a time."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +14,12 @@ from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, reading
-from surefoot.core.images import Batch, Column, ImageSet, Preprocess
+from surefoot.core.images import Batch, Preprocess
 from surefoot.core.seeds import image_seeds
 from surefoot.core.user_code import blaming
 from surefoot.data.decode import as_floats, prepare
-from surefoot.data.files import in_threads, paths_of
-from surefoot.data.saved.logits import Kind
-from surefoot.data.stream import ahead, join
+from surefoot.data.files import existing, paths_of
+from surefoot.data.threads import ahead, in_threads
 from surefoot.guard.manifest import Manifest
 from surefoot.models.preprocess import input_size
 from surefoot.tasks.serving import Origin, Serving
@@ -62,33 +60,9 @@ class Reader:
         decoded = (ahead if len(chunks) > 1 else map)(self._decoded, chunks)
         return Opened([item.file for item in items], (part for parts in decoded for part in parts))
 
-    def outputs(self, given: Any, kind: Kind | None) -> Opened:
-        """Several files are an ensemble's members if the guard has several, and otherwise more images."""
-        members, dimensions = len(self.manifest.members), len(self.manifest.inputs.shape) - 1
-        listed = isinstance(given, list | tuple) and given
-        several = listed and (isinstance(given[0], str | os.PathLike) or (members > 1 and len(given) == members))
-        sets = [self.serving.open_outputs(each, kind, dimensions) for each in (given if several else [given])]
-        if members > 1:
-            sets = [_as_members(sets, members, self.serving.blank)]
-        if not sum(map(len, sets)):
-            raise InputError("The guard was given no outputs.")
-        files = [[f"{each.name}/{name}" if len(sets) > 1 else name for name in each.ids] for each in sets]
-        batches = (part for pair in zip(sets, files, strict=True) for part in self._saved(*pair))
-        return Opened([file for names in files for file in names], batches)
-
-    def _saved(self, saved: ImageSet, files: list[str]) -> Iterator[Part]:
-        step = self.serving.task.batch_size(())
-        for start in range(0, len(saved), step):
-            rows = range(start, min(start + step, len(saved)))
-            columns = (_rows(column, rows) for column in saved.outputs[: len(self.manifest.members)])
-            outputs = tuple(each.to(self.device) if isinstance(each, Tensor) else each for each in columns)
-            positions = torch.arange(len(rows), device=self.device)
-            yield Batch(None, None, positions, positions, positions, outputs), [Origin(files[row]) for row in rows]
-
     def _items(self, source: Any, position: int, normalised: bool | None) -> list[_Item]:
         if isinstance(source, str | os.PathLike):
-            if not (path := Path(source).expanduser()).exists():
-                raise InputError(f"{path} does not exist. Check the path.")
+            path = existing(source)
             with reading(path):
                 found = self.serving.open_images(path)
             assert found.images is not None
@@ -175,10 +149,7 @@ class Reader:
                 "Say which this is: normalised=False for plain pixels, or normalised=True."
             )
         if inputs.normalised if normalised is None else normalised:
-            mean, std = (
-                pixels.new_tensor(each).view(-1, 1, 1) for each in (inputs.preprocess.mean, inputs.preprocess.std)
-            )
-            return torch.addcmul(mean, pixels, std)
+            return inputs.preprocess.unnormalised(pixels)
         if not within:
             raise InputError(
                 f"The tensor runs from {low:.3g} to {high:.3g}. Give uint8 or floats in [0, 1], which the guard "
@@ -189,26 +160,3 @@ class Reader:
 
 def _upright(image: Image.Image) -> Image.Image:
     return ImageOps.exif_transpose(image) or image
-
-
-def _rows(column: Any, rows: range) -> Any:
-    if isinstance(column, Tensor):
-        return column[rows.start : rows.stop]
-    return join([item[None] if isinstance(item := column[row], Tensor) else [item] for row in rows])
-
-
-def _as_members(sets: Sequence[ImageSet], members: int, blank: Any) -> ImageSet:
-    first, names = sets[0], ", ".join(each.name for each in sets)
-    if (count := sum(len(each.outputs) for each in sets)) != members:
-        raise InputError(f"The guard takes the outputs of {members} members, not {count}: {names}. Give them all.")
-    ids = list(dict.fromkeys(name for each in sets for name in each.ids))
-    columns: list[Column] = []
-    for each in sets:
-        if list(each.ids) == ids:
-            columns += each.outputs
-        elif blank is not None:
-            own = {name: each.outputs[0][row] for row, name in enumerate(each.ids)}
-            columns.append([own.get(name, blank) for name in ids])
-        else:
-            raise InputError(f"{names} differ in their images. An ensemble's members score the same images in order.")
-    return replace(first, ids=ids, outputs=tuple(columns))

@@ -12,13 +12,14 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
+from surefoot.core.columns import join_fields
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Batch
 from surefoot.core.options import Options
 from surefoot.core.seeds import derive, reseed
 from surefoot.core.task import Task
 from surefoot.core.user_code import blaming
-from surefoot.data.stream import Feed, join
+from surefoot.data.stream import Feed
 from surefoot.methods.accumulation import Accumulator
 from surefoot.methods.heads.head import Head
 from surefoot.shifts.augment import AUGMENTATIONS, augment
@@ -127,7 +128,7 @@ class Trainer:
             if size == 1:  # the images need not share a size
                 yield from (piece[start : start + 1] for piece in pieces for start in range(len(piece)))
                 continue
-            whole = Batch(*(join([vars(piece)[name] for piece in pieces]) for name in vars(pieces[0])))
+            whole = join_fields(pieces)
             if not isinstance(whole.images, Tensor):
                 raise InputError(
                     f"{self.train.images.name}: the images differ in size. Set model.size or training.size, "

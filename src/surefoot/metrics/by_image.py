@@ -12,7 +12,7 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and never fall in ste
 
 
 class ByImage(Tally):
-    """Detail `ranks_by_image`: the rows of `Answered`."""
+    """Detail `ranks_by_image`: the rows of `KeptAnswers`."""
 
     def update(self, outcomes: Outcomes) -> None:
         rank = outcomes.rank if outcomes.score is None else outcomes.score
@@ -37,7 +37,7 @@ class SampledByImage(ByImage):
 
 
 @dataclass(frozen=True)
-class Answered:
+class KeptAnswers:
     """An entry for each answer that was kept."""
 
     positions: Tensor
@@ -47,7 +47,7 @@ class Answered:
     accepted: Tensor
 
     @classmethod
-    def of(cls, evaluation: Evaluation) -> "Answered":
+    def of(cls, evaluation: Evaluation) -> "KeptAnswers":
         positions, predicted, ranks, weights = evaluation.details.get("ranks_by_image", torch.zeros(4, 0)).double()
         return cls(positions.long(), predicted.long(), ranks, weights, ranks >= evaluation.details["cut"])
 

@@ -73,14 +73,15 @@ def _settings(layer: nn.Module) -> list[object]:
     hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
     attributes = {key: value for key, value in vars(layer).items() if key not in ("_parameters", "_buffers")}
     return [
-        {key: value for key, value in attributes.items() if _is_plain(value)},
+        {key: value for key, value in attributes.items() if is_plain(value, Tensor)},
         {key: code_digest(value) for key, value in attributes.items() if inspect.isfunction(value)},
         {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set},
         [code_digest(hook) for hook in hooks],
     ]
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object, *also: type) -> bool:
+    """Numbers, text, None and these kinds, in any nesting."""
     if isinstance(value, tuple | list | dict):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float | str | Tensor | None)
+        return all(is_plain(each, *also) for each in (value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, (int, float, str, *also))

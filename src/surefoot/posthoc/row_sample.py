@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from surefoot.core.columns import join_fields
 from surefoot.core.pipeline import Rows
-from surefoot.data.stream import join
 
 _MOST_ROWS, _MOST_LOGITS, _MOST_MEMBER_VALUES = 1 << 18, 1 << 23, 1 << 25
 _MOST_WITH_FEATURES = 10_000  # scores compare each of these with all the others
@@ -27,7 +27,7 @@ class RowSample:
     def rows(self) -> Rows:
         if self._count > self._room:
             self._prune()
-        return Rows(*(join([vars(piece)[name] for piece in self._pieces]) for name in vars(self._pieces[0])))
+        return join_fields(self._pieces)
 
     @property
     def _room(self) -> int:

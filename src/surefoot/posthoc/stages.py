@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from surefoot.core.pipeline import Stage
@@ -29,10 +30,12 @@ def stages_entry(stages: Sequence[Stage]) -> Entry:
     return Entry({keys[identity]: tensor for identity, tensor in distinct.items()}, info)
 
 
-def stages_from(entry: Entry) -> list[Stage]:
+def stages_from(entry: Entry, device: torch.device | str = "cpu") -> list[Stage]:
+    """Stages that shared a tensor share it on the device too."""
+    tensors = {key: tensor.to(device) for key, tensor in entry.tensors.items()}
     return [
         STAGES[each["name"]](
-            {name: entry.tensors[key] for name, key in each["tensors"].items()}, each["summary"], each["warning"]
+            {name: tensors[key] for name, key in each["tensors"].items()}, each["summary"], each["warning"]
         )
         for each in entry.info
     ]

@@ -13,39 +13,39 @@ from surefoot.core.shift import Warp
 Move = Callable[[Tensor, float, tuple[int, int]], tuple[Tensor | float, ...]]
 
 
-def _flip(luck: Tensor, chance: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
-    return torch.where(luck[:, 0] < 2 * chance - 1, -1.0, 1.0), 0, 0, 0, 1, 0
+def _flip(draws: Tensor, chance: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+    return torch.where(draws[:, 0] < 2 * chance - 1, -1.0, 1.0), 0, 0, 0, 1, 0
 
 
-def _flip_vertical(luck: Tensor, chance: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
-    return 1, 0, 0, 0, _flip(luck, chance, size)[0], 0
+def _flip_vertical(draws: Tensor, chance: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+    return 1, 0, 0, 0, _flip(draws, chance, size)[0], 0
 
 
-def _translate(luck: Tensor, share: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+def _translate(draws: Tensor, share: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
     # By whole pixels, so that training images are no blurrier than test images.
-    down, across = ((luck[:, axis] * share * side).round() * 2 / side for axis, side in enumerate(size))
+    down, across = ((draws[:, axis] * share * side).round() * 2 / side for axis, side in enumerate(size))
     return 1, 0, across, 0, 1, down
 
 
-def _rotate(luck: Tensor, degrees: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
-    angle, aspect = luck[:, 0] * math.radians(degrees), size[0] / size[1]
+def _rotate(draws: Tensor, degrees: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+    angle, aspect = draws[:, 0] * math.radians(degrees), size[0] / size[1]
     return angle.cos(), -angle.sin() * aspect, 0, angle.sin() / aspect, angle.cos(), 0
 
 
-def _window(scale: Tensor, luck: Tensor) -> tuple[Tensor | float, ...]:
-    return scale, 0, (1 - scale) * luck[:, 1], 0, scale, (1 - scale) * luck[:, 2]
+def _window(scale: Tensor, draws: Tensor) -> tuple[Tensor | float, ...]:
+    return scale, 0, (1 - scale) * draws[:, 1], 0, scale, (1 - scale) * draws[:, 2]
 
 
-def _crop(luck: Tensor, smallest: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
-    return _window(1 + (smallest - 1) * luck[:, 0].abs(), luck)
+def _crop(draws: Tensor, smallest: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+    return _window(1 + (smallest - 1) * draws[:, 0].abs(), draws)
 
 
-def _zoom_out(luck: Tensor, largest: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
-    return _window(1 + (largest - 1) * luck[:, 0].clamp(min=0), luck)
+def _zoom_out(draws: Tensor, largest: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+    return _window(1 + (largest - 1) * draws[:, 0].clamp(min=0), draws)
 
 
-def _jitter(images: Tensor, luck: Tensor, amount: float) -> Tensor:
-    brightness, contrast, saturation = (1 + amount * luck).T[..., None, None, None]
+def _jitter(images: Tensor, draws: Tensor, amount: float) -> Tensor:
+    brightness, contrast, saturation = (1 + amount * draws).T[..., None, None, None]
     # An image in its own intensities keeps their range.
     low, high = images.amin((1, 2, 3), keepdim=True).clamp(max=0), images.amax((1, 2, 3), keepdim=True).clamp(min=1)
     images = torch.lerp(images.mean(1, keepdim=True), images, saturation)
@@ -69,9 +69,9 @@ def augment(
 ) -> tuple[Tensor, Warp | None]:
     """The images, changed and resized to `size` if it is given; and the warp, if they moved."""
     own_size = images.shape[-2], images.shape[-1]
-    luck = {name: uniform(reseed(seeds, name), (3,)) * 2 - 1 for name in amounts}
+    draws = {name: uniform(reseed(seeds, name), (3,)) * 2 - 1 for name in amounts}
     for name in filter(amounts.__contains__, TINTS):
-        images = TINTS[name](images.flatten(2, -2), luck[name], amounts[name]).reshape(images.shape)
+        images = TINTS[name](images.flatten(2, -2), draws[name], amounts[name]).reshape(images.shape)
     moves = [name for name in MOVES if name in amounts]
     if not moves and size in (None, own_size):
         return images, None
@@ -79,7 +79,7 @@ def augment(
     affine = identity
     for name in moves:
         step = identity.clone()
-        for cell, entry in enumerate(MOVES[name](luck[name], amounts[name], own_size)):
+        for cell, entry in enumerate(MOVES[name](draws[name], amounts[name], own_size)):
             step[:, cell // 3, cell % 3] = entry
         affine = affine @ step
     warp = Warp(affine[:, :2], size or own_size)

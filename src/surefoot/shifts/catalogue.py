@@ -13,8 +13,6 @@ from surefoot.shifts import blur, digital, geometric, noise, photometric
 from surefoot.shifts.custom import Custom, custom_shift
 from surefoot.shifts.lengths import UNIT
 
-__all__ = ["SHIFTS", "apply_shift", "check_strength", "custom_shift", "find_shift", "shift_digest"]
-
 SHIFTS = {
     shift.name: shift
     for shift in (

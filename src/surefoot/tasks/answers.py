@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from surefoot.data.stream import join
+from surefoot.core.columns import join
 
 Row = dict[str, Any]
 

@@ -8,13 +8,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from surefoot.core.columns import join
+from surefoot.core.devices import round_size
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output, Raw
 from surefoot.core.tally import Outcomes
 from surefoot.core.task import Task
-from surefoot.data.stream import join
 from surefoot.methods.mixture import mix
-from surefoot.methods.sampling.replay import round_size
 
 _TILE = 1 << 18  # logits, at most
 _LOG2_E, _MARK = math.log2(math.e), -(2.0**-80)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from surefoot.core.odds import log_odds_of_pair
 from surefoot.core.pipeline import Output
 from surefoot.core.tally import Outcomes
 
@@ -10,6 +11,6 @@ from surefoot.core.tally import Outcomes
 def claim_outcomes(output: Output, correct: Tensor, positions: Tensor, blocks: Tensor) -> Outcomes:
     """One for each row. `hit_nll`, the NLL of being right or wrong, stands in for the NLL over classes."""
     assert output.claimed is not None
-    rank = output.logits[:, 1] - output.logits[:, 0]
+    rank = log_odds_of_pair(output.logits)
     losses = {"hit_nll": torch.nn.functional.softplus(torch.where(correct, -rank, rank))}
     return Outcomes(rank.sigmoid(), rank, correct, output.claimed, positions, blocks, losses=losses, score=output.score)

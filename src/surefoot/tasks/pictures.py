@@ -8,6 +8,8 @@ from torch import Tensor
 
 from surefoot.core.exhibits import Picture
 
+FOOLED_TITLE = "The unknowns that fooled it most"
+
 
 def to_pillow(image: Tensor) -> Image.Image:
     """From (channels, height, width) floats, stretched if they exceed [0, 1]. A volume shows its middle slice."""
@@ -23,4 +25,8 @@ def picture(image: Tensor | Image.Image, caption: str, longest_side: int = 224) 
     drawn.thumbnail((longest_side, longest_side))
     kind = "png" if max(drawn.size) <= 96 else "jpeg"
     drawn.save(buffer := io.BytesIO(), kind, quality=88)
-    return Picture(f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}", caption)
+    return Picture(data_uri(kind, buffer.getvalue()), caption)
+
+
+def data_uri(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

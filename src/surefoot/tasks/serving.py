@@ -44,7 +44,6 @@ class Serving(ABC, Generic[OwnTask]):
     wrappers: ClassVar[tuple[type[nn.Module], ...]]  # all that `Model.wrap` may be made of
     exports_graph: ClassVar[bool] = True
     sensitive_to_size: ClassVar[bool] = False  # an image of another size would be misread, not just larger
-    decides_on_cpu: ClassVar[bool] = False
     blank: ClassVar[Any] = None  # the saved output for an image that a member's file leaves out, if it may
 
     @property
@@ -78,9 +77,8 @@ class Serving(ABC, Generic[OwnTask]):
 
     def graph_outputs(self, output: Output, decider: Stage, shown: Sequence[int]) -> dict[str, Tensor]:
         """What an exported graph gives, named as the fields of the answers."""
-        decision = decider.apply(output).decision
-        assert decision is not None
-        found = decided(decision) | {"probs": output.logits.softmax(1), "prediction_set": decision.prediction_set}
+        decision = decide(decider, output)
+        found = common_fields(decision) | {"probs": output.logits.softmax(1), "prediction_set": decision.prediction_set}
         return {name: each for name, each in (found | {"novelty": output.novelty}).items() if each is not None}
 
     def calibration_table(self, stages: Sequence[Stage]) -> dict[str, Any]:
@@ -101,7 +99,13 @@ class Serving(ABC, Generic[OwnTask]):
         return kind
 
 
-def decided(decision: Decision) -> dict[str, Tensor]:
+def decide(decider: Stage, output: Output) -> Decision:
+    decision = decider(output).decision
+    assert decision is not None
+    return decision
+
+
+def common_fields(decision: Decision) -> dict[str, Tensor]:
     """The part that the answers of every task have."""
     return {name: getattr(decision, name) for name in ("label", "confidence", "accepted", "unfamiliar")}
 

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError
+from surefoot.core.odds import pair_of_logits
 from surefoot.core.task import Task
+from surefoot.data.classes import numbered
 from surefoot.tasks.classification.task import Classification
 from surefoot.tasks.segmentation.pixels import VOID, bands, stretches_to
 from surefoot.tasks.segmentation.task import Segmentation
 
 _MOST_FITTED = 1 << 24  # logits
+
+_numbered = lru_cache(maxsize=4)(numbered)  # asked for at every batch
 
 
 def as_logits(values: Any, labels: Tensor | None, are_probabilities: bool) -> Tensor:
@@ -27,7 +31,7 @@ def as_logits(values: Any, labels: Tensor | None, are_probabilities: bool) -> Te
     if are_probabilities:
         values = _logs(values if values.dtype == torch.float64 else values.float())
     elif values.shape[1] == 1:
-        values = torch.cat([torch.zeros_like(values), values], dim=1)
+        values = pair_of_logits(values[:, 0])
     values = values.float()
     if values.numel() and not (values.sum().isfinite() or values.amax(1).isfinite().all()):
         raise InputError("The outputs hold NaN or infinity. Check the model, and its input's normalisation.")
@@ -105,12 +109,12 @@ def labelled_rows(logits: Tensor, labels: Tensor, void: int | Sequence[int] | No
         shaped_for(labels, logits)
     check_marks(binary_marks(labels, logits, void))
     share = _MOST_FITTED / (labels.numel() * logits.shape[1])
-    luck, rows, truths = torch.Generator().manual_seed(0), [], []
+    generator, rows, truths = torch.Generator().manual_seed(0), [], []
     for image, label in zip(logits.split(1), labels.split(1), strict=True):
         mask = as_labels(label, image, void)[0]
         for run, band in bands(image[0], mask.shape, 1 << 16):
             truth = mask.flatten()[run]
-            kept = (truth != VOID) & (torch.rand(len(truth), generator=luck) < share).to(truth.device)
+            kept = (truth != VOID) & (torch.rand(len(truth), generator=generator) < share).to(truth.device)
             rows.append(band.T[kept])
             truths.append(truth[kept])
     return torch.cat(rows), torch.cat(truths)
@@ -121,8 +125,3 @@ def task_for(logits: Tensor, background: int | None = 0) -> Task:
         raise InputError(f"The outputs have the shape {list(logits.shape)}. At most three axes may follow the classes.")
     classes = _numbered(logits.shape[1])
     return Classification(classes) if logits.dim() == 2 else Segmentation(classes, background)
-
-
-@lru_cache(maxsize=4)
-def _numbered(count: int) -> tuple[str, ...]:
-    return tuple(map(str, range(count)))

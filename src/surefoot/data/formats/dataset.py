@@ -17,8 +17,9 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.data.classes import with_labels
 from surefoot.data.decode import prepare
-from surefoot.data.files import content_digest, in_threads
+from surefoot.data.files import content_digest
 from surefoot.data.tables.table import LABEL, find_column
+from surefoot.data.threads import in_threads
 
 _IMAGE_KEYS = ("pixelvalues", "image", "img", "images", "input", "inputs", "x", "data")
 _ROUNDING = 1e-3
@@ -33,8 +34,7 @@ class _Reader:
         image = _parts(self.dataset[position])[0]
         if self.undone is None or not isinstance(image, Tensor):
             return image
-        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.undone.mean, self.undone.std))
-        return torch.addcmul(mean, image, std)
+        return self.undone.unnormalised(image)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Seen:
 
 def read(dataset: Any, labelled: bool) -> ImageSet:
     name = f"The {type(dataset).__name__}"
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+    if isinstance(dataset, IterableDataset) or not is_indexable(dataset):
         raise InputError(f"{name} cannot be indexed. Give a path, or a Dataset with __len__ and __getitem__.")
     positions = range(len(dataset))
     seen = in_threads(lambda position: _look(dataset[position], f"{name}, item {position}", labelled), positions)
@@ -81,6 +81,10 @@ def prepared_like(images: ImageSet, reference: ImageSet, final: Preprocess) -> I
             "Give it as a Dataset with the same transform, or state size= (and resize= for a centre crop)."
         )
     return images
+
+
+def is_indexable(source: Any) -> bool:
+    return hasattr(source, "__getitem__") and hasattr(source, "__len__")
 
 
 def is_dataset(images: ImageSet) -> bool:

@@ -27,24 +27,26 @@ _NOT_CLASSES |= {*words("correct iscorrect loss nll entropy margin uncertainty f
 
 
 @dataclass(frozen=True)
-class Scores:
+class OutputColumns:
     values: NDArray[Any]
     columns: list[str]
     kind: Kind | None = None
     classes: list[str] | None = None
 
 
-def find_scores(table: Table) -> Scores | None:
+def find_scores(table: Table) -> OutputColumns | None:
     """One array, one column a class, or a lone sigmoid; None if there is at most a prediction and its confidence."""
     named = [(table.only(name for name in table.columns if _named(stem, name)), kind) for stem, kind in _STEMS.items()]
     for (whole, kind), stem in zip(named, _STEMS, strict=True):
         if arrays := [name for name, values in whole.columns.items() if values.ndim > 1 and values.shape[-1] > 1]:
-            return Scores(table.numbers(arrays[0]), arrays[:1], kind)
+            return OutputColumns(table.numbers(arrays[0]), arrays[:1], kind)
         if len(family := _family(table, stem)) > 1:
             return _side_by_side(table, family, kind)
     others = [name for name in table.columns if column_key(name) not in _NOT_CLASSES and name not in _one_hot(table)]
     if len(arrays := [name for name in others if table.columns[name].ndim > 1]) == 1:
-        return Scores(table.numbers(arrays[0]), arrays, next((k for w, k in named if arrays[0] in w.columns), None))
+        return OutputColumns(
+            table.numbers(arrays[0]), arrays, next((k for w, k in named if arrays[0] in w.columns), None)
+        )
     if len(plain := _class_columns(table, others)) > 1 and not _is_top1(table, plain):
         return _side_by_side(table, {name: name for name in plain}, None)
     if table.find(PREDICTED) and table.find(CONFIDENCE):
@@ -53,8 +55,8 @@ def find_scores(table: Table) -> Scores | None:
         lone = {**_family(table, stem), **{name: "" for name in whole.columns if column_key(name) not in LABEL}}
         for name, positive in lone.items():
             if kind or (table.columns[name].dtype.kind == "f" and not column_key(name).startswith("conf")):
-                return Scores(table.numbers(name), [name], kind, [positive] if positive else None)
-    return Scores(table.numbers(plain[0]), plain) if plain and not table.find(CONFIDENCE) else None
+                return OutputColumns(table.numbers(name), [name], kind, [positive] if positive else None)
+    return OutputColumns(table.numbers(plain[0]), plain) if plain and not table.find(CONFIDENCE) else None
 
 
 def find_labels(table: Table) -> tuple[NDArray[Any], list[str] | None] | None:
@@ -126,11 +128,11 @@ def _is_top1(table: Table, others: list[str]) -> bool:
     return bool(np.mean(agree) < 0.95)
 
 
-def _side_by_side(table: Table, family: dict[str, str], kind: Kind | None) -> Scores:
+def _side_by_side(table: Table, family: dict[str, str], kind: Kind | None) -> OutputColumns:
     columns = list(family)
     if all(name.isdecimal() for name in family.values()):
         columns.sort(key=lambda name: int(family[name]))
     arrays = [table.numbers(name) for name in columns]
     if len({len(array) for array in arrays}) > 1:
         raise InputError(f"{table.name}: {some(columns)} differ in length. Give each a value for every image.")
-    return Scores(np.stack(arrays).T, columns, kind, [family[name] for name in columns])
+    return OutputColumns(np.stack(arrays).T, columns, kind, [family[name] for name in columns])

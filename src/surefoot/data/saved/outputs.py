@@ -12,7 +12,7 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, some, unknown_name
 from surefoot.data.classes import align_labels, numbered, plain
-from surefoot.data.saved.columns import CLASS_NAMES, CONFIDENCE, Scores, find_labels, find_scores
+from surefoot.data.saved.columns import CLASS_NAMES, CONFIDENCE, OutputColumns, find_labels, find_scores
 from surefoot.data.saved.logits import Kind, refloored, to_logits
 from surefoot.data.saved.truth import IDS, Labels, as_labels, read_truth
 from surefoot.data.tables.files import read_table
@@ -92,7 +92,7 @@ def outputs_from_arrays(
 ) -> SavedOutputs:
     """From arrays, tensors or lists in memory: (N,), (N, classes) or (members, N, classes)."""
     parsed = None if labels is None else as_labels(_array(labels, name), None, name)
-    return _from_scores(Scores(_array(values, name), []), parsed, kind, name)
+    return _from_scores(OutputColumns(_array(values, name), []), parsed, kind, name)
 
 
 def _array(values: Any, name: str) -> NDArray[Any]:
@@ -114,7 +114,7 @@ def _check_length(outputs: SavedOutputs, column: Any, what: str, source: str) ->
         )
 
 
-def _from_scores(scores: Scores, labels: Labels | None, kind: Kind | None, name: str | Path) -> SavedOutputs:
+def _from_scores(scores: OutputColumns, labels: Labels | None, kind: Kind | None, name: str | Path) -> SavedOutputs:
     if kind not in (None, "logits", "probabilities"):
         raise unknown_name("kind", str(kind), ["logits", "probabilities"])
     why = "that was stated" if kind else f"of the name {some(scores.columns[:1])}"
@@ -150,7 +150,7 @@ def _sigmoid_classes(positive: str, labels: Labels | None) -> tuple[str, ...]:
     return others[0] if others else f"not {positive}", positive
 
 
-def _sigmoid_beside_prediction(table: Table) -> Scores | None:
+def _sigmoid_beside_prediction(table: Table) -> OutputColumns | None:
     """With two classes, a score that is low whenever one is predicted is the other's probability, not a confidence."""
     predicted, column = table.find(PREDICTED), table.find(CONFIDENCE)
     if not predicted or not column or table.columns[column].shape != (len(table.columns[predicted]),):
@@ -162,7 +162,7 @@ def _sigmoid_beside_prediction(table: Table) -> Scores | None:
     for positive, name in reversed(list(enumerate(names))):
         chosen = claimed.numbers.numpy() == positive
         if not chosen.all() and values[~chosen].max() <= values[chosen].min(initial=np.inf):
-            return Scores(values, [column], classes=[name])
+            return OutputColumns(values, [column], classes=[name])
     return None
 
 

@@ -13,7 +13,7 @@ from surefoot.engine.findings import CLEAN, Condition
 from surefoot.engine.fitting.methods import Method
 from surefoot.engine.workbench import Workbench
 from surefoot.metrics.abstention import on_mix, on_pure_set
-from surefoot.metrics.by_image import Answered
+from surefoot.metrics.by_image import KeptAnswers
 from surefoot.metrics.intervals import proportion
 from surefoot.metrics.ood import separation
 
@@ -41,7 +41,7 @@ def with_abstention(
             sets = found[name, CLEAN], draws, found[name, condition], own_draws
             judged = Evaluation(details=found[name, condition].details) | on_mix(*sets, terms, images)
             if "cut" in judged.details and numbers.any():
-                judged.details["by_class"] = _by_class(Answered.of(judged), numbers, trial.feed, own_draws)
+                judged.details["by_class"] = _by_class(KeptAnswers.of(judged), numbers, trial.feed, own_draws)
             judged.details.pop("curve", None)  # of right against wrong answers, and none is right here
             found[name, condition] = separation(*sets) | judged
     return found
@@ -54,7 +54,7 @@ def unknown_classes(images: ImageSet) -> tuple[tuple[str, ...], Tensor]:
     return tuple(numbers), torch.tensor([numbers[name] for name in kinds])
 
 
-def _by_class(answered: Answered, numbers: Tensor, feed: Feed, draws: Resampling) -> Tensor:
+def _by_class(answered: KeptAnswers, numbers: Tensor, feed: Feed, draws: Resampling) -> Tensor:
     """A row a class: its images; the mean share of an image's answers that is accepted, with its interval; and the
     class that most of those name, or -1."""
     count, blocks = int(numbers.max()) + 1, draws.weights.shape[1]

@@ -64,7 +64,7 @@ def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[s
             unfit[name] = entry.info
             del methods[name]
             continue
-        stages = stages_from(Entry({key: each.to(bench.device) for key, each in entry.tensors.items()}, entry.info))
+        stages = stages_from(entry, bench.device)
         count, families = len(stages) // len(method.pipelines), _unseen_families(material, method)
         pipelines = (
             replace(pipeline, stages=tuple(stages[version * count + len(families) : (version + 1) * count]))

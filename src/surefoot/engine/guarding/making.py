@@ -59,7 +59,7 @@ def make_guard(
     key = digest("guard", method.key, sets, repr(options))
     if (entry := bench.cache.get(key)) is None:
         bench.cache.put(key, entry := _certify(trials, method, watches))
-    stages = stages_from(Entry({k: each.to(bench.device) for k, each in entry.tensors.items()}, entry.info[0]))
+    stages = stages_from(Entry(entry.tensors, entry.info[0]), bench.device)
     deciders = [stage for stage in stages if isinstance(stage, Decider)]
     chose = trials.reserved.seeds if trials.reserved and trials.crossed else torch.zeros(0, dtype=torch.int64)
     judges = tuple(GuardJudge(bench.task, decider, tuple(watches), chose) for decider in deciders)

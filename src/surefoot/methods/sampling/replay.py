@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from surefoot.core.devices import round_size
 from surefoot.core.pipeline import Raw
 from surefoot.methods.sampling.kernels import convolution
 from surefoot.methods.sampling.masks import Mask
@@ -77,11 +78,6 @@ class Replay:
 def split(passes: range, most: float) -> list[range]:
     step = len(passes) if len(passes) <= most else round_size(most)
     return [passes[start : start + step] for start in range(0, len(passes), max(step, 1))]
-
-
-def round_size(most: float) -> int:
-    """The largest power of two that fits, and at least 1: kernels work in blocks of such sizes."""
-    return 1 << max(int(most).bit_length() - 1, 0)
 
 
 def _join_passes(parts: list[Tensor]) -> Tensor:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from surefoot.core.allocator import reuse_large_blocks
 from surefoot.core.copying import copy_module
+from surefoot.core.devices import round_size
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Raw
@@ -18,7 +20,7 @@ from surefoot.core.seeds import image_seeds
 from surefoot.methods.sampling.agreement import agree
 from surefoot.methods.sampling.folding import Folding, thaw_norms
 from surefoot.methods.sampling.interception import PLAIN, Interception
-from surefoot.methods.sampling.replay import Replay, round_size, split
+from surefoot.methods.sampling.replay import Replay, split
 from surefoot.methods.sampling.tape import Step, Tape
 from surefoot.methods.sampling.waking import wake_dropout
 
@@ -69,8 +71,7 @@ class Sampler:
     def _set_up(self, images: Tensor) -> None:
         with torch.inference_mode(False):
             self._network.to(images.device)
-        # glibc returns large blocks to the system, and faults them in anew, until it has seen one as large freed.
-        torch.empty(31 << 20, dtype=torch.uint8)
+        reuse_large_blocks()
         thaw_norms(self._network)
         pair = torch.stack([images[-1].flip(-1), images[0]])
         if self.passes > 1 and not wake_dropout(self._network, pair[1:]):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import nn
 
 from surefoot.core.errors import InputError
-from surefoot.core.user_code import blaming
+from surefoot.core.user_code import FUNCTION_ADDRESS, blaming
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources import torchvision_segmenters
 from surefoot.models.sources.builtin import open_lenet5, open_unet
@@ -23,7 +23,7 @@ SOURCES: dict[str, tuple[str, Callable[[str, ModelOptions], Source]]] = {
     "hf:NAME": (r"hf:(.+)", open_huggingface),
     "torchvision:SEGMENTER": (torchvision_segmenters.PATTERN, torchvision_segmenters.open_torchvision_segmenter),
     "torchvision:NAME": (r"torchvision:(.+)", open_torchvision),
-    "file.py:factory": (r"(.+\.py(?::\w*)?)", open_factory),
+    "file.py:factory": (f"({FUNCTION_ADDRESS})", open_factory),
     "file.onnx": (r"(.+\.onnx)", open_onnx),
     "lenet5": (r"(lenet-?5)", open_lenet5),
     "unet": (r"(unet(?:3d)?)", open_unet),

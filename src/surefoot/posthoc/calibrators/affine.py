@@ -51,7 +51,7 @@ class Vector(Stage):
         return cls({"temperature": torch.tensor(temperature), **tensors}, f"{cls.name} scaling", warning)
 
     def apply(self, output: Output) -> Output:
-        tensors = {name: tensor.to(output.logits.device) for name, tensor in self.tensors.items()}
+        tensors = dict(self.tensors)
         features = _features(output.logits, tensors.pop("temperature"))
         return replace(output, logits=_affine(features.movedim(1, -1), **tensors).movedim(-1, 1))
 

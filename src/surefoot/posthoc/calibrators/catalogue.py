@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.core.pipeline import Output, Rows, Stage
+from surefoot.core.pipeline import Rows, Stage
 from surefoot.posthoc.calibrators.affine import Matrix, Vector
 from surefoot.posthoc.calibrators.graded import Graded
 from surefoot.posthoc.calibrators.isotonic import Isotonic
@@ -49,7 +49,7 @@ def _held_out_losses(stage: type[Stage], first: Rows, second: Rows) -> Tensor:
     """The summed NLL of each block."""
     losses = first.logits.new_zeros(int(max(first.blocks.max(), second.blocks.max())) + 1)
     for fitting, judging in ((first, second), (second, first)):
-        logits = fit(stage, fitting).apply(Output(judging.logits, judging.claimed)).logits
+        logits = judging.after(fit(stage, fitting)).logits
         losses.index_add_(0, judging.blocks, functional.cross_entropy(logits, judging.labels, reduction="none"))
     return losses[[*first.blocks.unique().tolist(), *second.blocks.unique().tolist()]]
 

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from surefoot.core.odds import pair_of_logits
 from surefoot.core.pipeline import Output, Rows, Stage
 
 _REACH, _KNOTS = 24.0, 385  # the map is linear between knots that are evenly spaced in log-odds, within this reach
@@ -36,13 +37,13 @@ class Isotonic(Stage):
         return cls({"log_odds": table.float()}, f"{len(sizes)} steps")
 
     def apply(self, output: Output) -> Output:
-        table = self.tensors["log_odds"].to(output.logits.device)
+        table = self.tensors["log_odds"]
         raw = _log_odds(output.logits)
         position = _position(raw)
         left = position.long().clamp_(max=_KNOTS - 2)
         mapped = torch.lerp(table[left], table[left + 1], position - left).add_(raw, alpha=_TILT)
         if output.claimed is not None:
-            return replace(output, logits=torch.stack([torch.zeros_like(mapped[:, 1]), mapped[:, 1]], dim=1))
+            return replace(output, logits=pair_of_logits(mapped[:, 1]))
         return replace(output, logits=torch.nn.functional.logsigmoid(mapped))
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from surefoot.core.odds import log_odds_of_pair, pair_of_logits
 from surefoot.core.pipeline import Output, Rows, Stage
 from surefoot.posthoc.calibrators.affine import Vector
 
@@ -21,7 +22,7 @@ class Platt(Stage):
 
         if rows.logits.shape[1] != 2:
             return Vector.fit(rows)  # its extension to many classes
-        scores = (rows.logits[:, 1] - rows.logits[:, 0]).cpu().double().clamp(-1e3, 1e3).numpy()
+        scores = log_odds_of_pair(rows.logits).cpu().double().clamp(-1e3, 1e3).numpy()
         right = rows.labels.cpu().numpy() == 1
         # Platt's soft targets keep the optimum finite where the rows are all right, or separable.
         hits = int(right.sum())
@@ -38,6 +39,6 @@ class Platt(Stage):
         return cls({"line": torch.tensor([slope, offset])}, f"slope {slope:.3g}, offset {offset:.3g}")
 
     def apply(self, output: Output) -> Output:
-        slope, offset = self.tensors["line"].to(output.logits.device)
-        log_odds = (output.logits[:, 1] - output.logits[:, 0]) * slope + offset
-        return replace(output, logits=torch.stack([torch.zeros_like(log_odds), log_odds], dim=1))
+        slope, offset = self.tensors["line"]
+        log_odds = log_odds_of_pair(output.logits) * slope + offset
+        return replace(output, logits=pair_of_logits(log_odds))

@@ -23,7 +23,7 @@ Prototypes = Mapping[str, Mapping[str, Tensor]]  # for each view of an image
 _FEWEST_IMAGES, _PARTS = 40, 4
 _CLEAN_SHARE, _CLEAN_PENALTY, _DECAY = 0.5, 10.0, 0.3
 _FLOOR = -100.0  # stands in for logits further below the top one, such as those of a probability of 0
-_MOST_ALARM = 6.0  # 400 times the temperature is as good as a guess
+_MOST_LOG_RISE = 6.0  # 400 times the temperature is as good as a guess
 
 
 class ShiftAware(Stage):
@@ -77,7 +77,7 @@ class ShiftAware(Stage):
 
 
 def _temperature(signals: Tensor, weight: Tensor, bias: Tensor, temperature: Tensor) -> Tensor:
-    return (functional.linear(signals, weight, bias).clamp(max=_MOST_ALARM).exp() + 1) * temperature
+    return (functional.linear(signals, weight, bias).clamp(max=_MOST_LOG_RISE).exp() + 1) * temperature
 
 
 def _views(output: Output) -> dict[str, Tensor]:
@@ -140,8 +140,10 @@ def _solve(signals: Tensor, gaps: Tensor, sizes: Tensor, right: Tensor, clean: T
 
     def objective() -> Tensor:
         optimiser.zero_grad()
-        heat = functional.softplus((standard @ free[2:] + free[1] - 1).clamp(max=_MOST_ALARM)) + free[0].clamp(-5, 5)
-        odds = -torch.addcmul(sizes, gaps, (-heat).exp()).logsumexp(0)
+        log_temperature = functional.softplus((standard @ free[2:] + free[1] - 1).clamp(max=_MOST_LOG_RISE)) + free[
+            0
+        ].clamp(-5, 5)
+        odds = -torch.addcmul(sizes, gaps, (-log_temperature).exp()).logsumexp(0)
         loss = functional.binary_cross_entropy_with_logits(odds, right, shares, reduction="sum")
         loss = loss + _CLEAN_PENALTY * ((odds.sigmoid() - right) @ among_clean).square()
         loss = loss + _DECAY / (2 * images) * free.square().sum()

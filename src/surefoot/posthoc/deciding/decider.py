@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from surefoot.core.odds import log_odds_of_pair, top_log_odds
 from surefoot.core.pipeline import Decision, Output, Rows, Stage
 from surefoot.posthoc.deciding.conformal import CONFORMITIES
 
@@ -74,9 +75,7 @@ class Decider(Stage):
         logits = output.logits
         label, probs = logits.argmax(1), logits.softmax(1)
         confidence = probs.gather(1, label[:, None])[:, 0]
-        score = output.score
-        if score is None:  # log-odds, which still order answers where the confidence rounds to 1
-            score = confidence.log() - probs.scatter(1, label[:, None], 0.0).sum(1).clamp(min=1e-37).log()
+        score = top_log_odds(logits) if output.score is None else output.score
         suspicions = []
         for members in self._spread("watched", logits, 1).unbind(0):
             inside, outside = (torch.where(side, logits.clamp(min=-1e4), -FAR) for side in (members, ~members))
@@ -152,7 +151,7 @@ class ClaimDecider(Decider):
 
     def read(self, output: Output) -> Reading:
         assert output.claimed is not None
-        odds = output.logits[:, 1] - output.logits[:, 0]
+        odds = log_odds_of_pair(output.logits)
         score = odds if output.score is None else output.score
         suspicions = [torch.where(members[output.claimed], FAR, -score) for members in self.tensors["watched"]]
         return self._reading(output, output.claimed, odds.sigmoid(), score, suspicions)

@@ -42,7 +42,7 @@ class Gate(Score):
             return alone
         tensors, labels = _banks(rows, references), banked((references[0] if references else rows).labels)
         held_out = not references or references[0].held_out
-        judged = rows.select(rows.seeds.argsort()[:_MOST_ROWS])
+        judged = rows.sample(_MOST_ROWS)
         barred = judged.blocks[:, None] == banked(rows.blocks) if held_out else None
         familiarities, neighbours = _measure(tensors, judged.output, barred)
         trust = _trust(labels, neighbours, judged)

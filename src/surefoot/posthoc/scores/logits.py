@@ -7,9 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from surefoot.core.odds import RULED_OUT, Odds
 from surefoot.core.pipeline import Inapplicable, Output, Reference, Rows
 from surefoot.metrics import curves
-from surefoot.posthoc.scores.odds import RULED_OUT, Odds
 from surefoot.posthoc.scores.score import Score, members
 
 
@@ -74,7 +74,7 @@ class PNorm(Score):
     def fit(cls, rows: Rows, references: Sequence[Reference] = ()) -> Self:
         if members(rows.output)[0].shape[1] < 3:
             raise Inapplicable("with fewer than three classes it is the same for every answer")
-        rows = rows.select(rows.seeds.argsort()[: max(1000, (1 << 21) // _values(rows))])
+        rows = rows.sample(max(1000, (1 << 21) // _values(rows)))
         right = rows.labels == (1 if rows.claimed is not None else rows.logits.argmax(1))
         shares = [_log_shares(logits) for logits in members(rows.output)]
         tried = {p: _peakedness(shares, p) for p in (2, 1, *range(3, 11))}  # with no errors to go by, the first wins

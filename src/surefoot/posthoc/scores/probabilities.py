@@ -8,8 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from surefoot.core.odds import RULED_OUT, Odds, log_odds_of_pair, top_log_odds
 from surefoot.core.pipeline import Inapplicable, Output, Reference, Rows
-from surefoot.posthoc.scores.odds import RULED_OUT, Odds
 from surefoot.posthoc.scores.score import Score, members
 
 _POWER, _LIKELIEST = 0.1, 100  # GEN's gamma and M
@@ -22,8 +22,8 @@ class MaxSoftmax(Score):
 
     def score(self, output: Output) -> Tensor:
         if output.claimed is not None:
-            return output.logits[:, 1] - output.logits[:, 0]
-        return -Odds.of(output.logits).against[:, 0]
+            return log_odds_of_pair(output.logits)
+        return top_log_odds(output.logits)
 
 
 class _OfEveryClass(Score):

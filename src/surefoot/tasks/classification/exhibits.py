@@ -2,9 +2,9 @@
 
 from surefoot.core.exhibits import Gallery, Table, cell
 from surefoot.core.task import Evidence
-from surefoot.metrics.by_image import Answered
+from surefoot.metrics.by_image import KeptAnswers
 from surefoot.metrics.per_class import PerClass
-from surefoot.tasks.pictures import picture
+from surefoot.tasks.pictures import FOOLED_TITLE, picture
 
 _PICTURES = 16
 
@@ -42,14 +42,14 @@ def mistakes_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
 
 
 def fooled_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
-    positions, kinds, pictures = Answered.of(evidence.evaluation).surest(_PICTURES), evidence.images.kinds, []
+    positions, kinds, pictures = KeptAnswers.of(evidence.evaluation).surest(_PICTURES), evidence.images.kinds, []
     for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
         assert batch.images is not None
         confidence, predicted = run().logits[0].softmax(0).max(0)
         really = f"really “{kinds[position]}”" if kinds else evidence.images.ids[position]
         pictures.append(picture(batch.images[0], f"“{classes[predicted]}” at {confidence:.1%}\n{really}"))
     explanation = f"Those on which {evidence.method} was surest, and what it took them for."
-    return Gallery("The unknowns that fooled it most", explanation, tuple(pictures))
+    return Gallery(FOOLED_TITLE, explanation, tuple(pictures))
 
 
 def _mistakes(evidence: Evidence, classes: tuple[str, ...]) -> list[tuple[int, str, str, float]]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from surefoot.core.options import Options
 from surefoot.core.task import Task
 from surefoot.data.classes import align, numbered, plain
 from surefoot.data.files import Split
+from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
 from surefoot.data.splits import subset
 from surefoot.models.options import ModelOptions
@@ -25,7 +26,7 @@ from surefoot.tasks.intake import Intake, Saved, kind_read
 
 
 class ClassificationOptions(Options):
-    kind: Literal["logits", "probabilities"] | None = None  # of saved outputs
+    kind: Kind | None = None  # of saved outputs
 
 
 class ClassificationIntake(Intake):

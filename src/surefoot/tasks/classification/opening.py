@@ -13,12 +13,11 @@ from surefoot.core.model import Model
 from surefoot.data.classes import numbered
 from surefoot.models.features import feature_layer
 from surefoot.models.logits import Classifier, Scores, read_scores
-from surefoot.models.names import with_aliases
+from surefoot.models.names import class_names, with_aliases
 from surefoot.models.networks import open_networks
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess, states_everything
 from surefoot.models.probe import probe
-from surefoot.models.sources.source import Card
 from surefoot.models.surgery import NewHead, head_names
 
 
@@ -83,12 +82,3 @@ def _with_classes(name: str, scores: Scores, count: int) -> Scores:
     if count < 2:
         raise InputError(f"Training {name} needs images of at least two classes.")
     return scores if scores.classes == count else replace(scores, width=count)
-
-
-def class_names(name: str, options: ModelOptions, card: Card, count: int) -> tuple[str, ...]:
-    if (names := options.class_names()) is None:
-        return card.classes if len(card.classes) == count else numbered(count)
-    source = options.classes if isinstance(options.classes, str) else "the list of classes"
-    if len(names) != count:
-        raise InputError(f"{name} has {count} classes, but {source} names {len(names)}. List each once, in order.")
-    return names

@@ -19,7 +19,7 @@ from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_
 from surefoot.models.logits import Classifier
 from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.classification.task import Classification, TopClassOnly
-from surefoot.tasks.serving import Origin, Serving, as_numbers, decided
+from surefoot.tasks.serving import Origin, Serving, as_numbers, common_fields, decide
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -114,9 +114,8 @@ class ClassifierServing(Serving[Classification]):
         return {name: values.cpu() for name, values in found.items() if values is not None}
 
     def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Labels:
-        decision = decider.apply(output).decision
-        assert decision is not None
-        found = decided(decision) | {"prediction_set": decision.prediction_set, "novelty": output.novelty}
+        decision = decide(decider, output)
+        found = common_fields(decision) | {"prediction_set": decision.prediction_set, "novelty": output.novelty}
         found["probs"] = output.logits.softmax(1) if output.claimed is None else None
         on_cpu: dict[str, Any] = {name: None if each is None else each.cpu() for name, each in found.items()}
         files = [origin.file for origin in origins]

@@ -7,7 +7,7 @@ from surefoot.core.exhibits import Table, cell
 from surefoot.core.task import Evidence
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.precision import METRICS
-from surefoot.tasks.detection.tallies import Particulars
+from surefoot.tasks.detection.tallies import BoxDetails
 from surefoot.tasks.detection.thresholds import FEWEST_OBJECTS, Thresholds
 
 _CUT_OFF = 0.02  # a detector that lists all its boxes goes well below this score
@@ -61,7 +61,7 @@ def box_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
     columns += ("next_class", "its_probability")
     filled = [at for at in range(len(columns)) if any(row[at] is not None for row in rows)]
     explanation = (
-        f"Up to {Particulars.MOST_BOXES:,} of the surest boxes of {evidence.method}, false alarms first. "
+        f"Up to {BoxDetails.MOST_BOXES:,} of the surest boxes of {evidence.method}, false alarms first. "
         "Some of those may be objects that nobody annotated."
     )
     kept = tuple(tuple(row[at] for at in filled) for row in rows)

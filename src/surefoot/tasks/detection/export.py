@@ -7,8 +7,9 @@ from typing import Any
 
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Output
+from surefoot.core.storage import check_replaceable, replacing
 from surefoot.core.task import Evidence
-from surefoot.tasks.detection.matched import Answers
+from surefoot.tasks.detection.matched import MatchedBoxes
 
 _OPENING = '{"info": {"written_by": "surefoot"'
 _NEGLIGIBLE = 1e-3  # class probabilities under this are left out
@@ -17,10 +18,7 @@ _NEGLIGIBLE = 1e-3  # class probabilities under this are left out
 def check_destination(path: Path) -> None:
     if not path.parent.is_dir() or path.is_dir():
         raise InputError(f"task.save should be a JSON file in a folder that exists, not {path}.")
-    if path.exists():
-        with path.open("rb") as file:
-            if file.read(len(_OPENING)) != _OPENING.encode():
-                raise InputError(f"{path} exists, and surefoot did not write it. Give task.save a new file.")
+    check_replaceable(path, _OPENING, "task.save")
 
 
 def save_boxes(path: Path, evidence: Evidence, classes: tuple[str, ...]) -> None:
@@ -32,14 +30,12 @@ def save_boxes(path: Path, evidence: Evidence, classes: tuple[str, ...]) -> None
         "categories": [{"id": number, "name": name} for number, name in enumerate(classes)],
         "annotations": [{"image_id": name} | box for name, (_, run) in runs for box in _boxes(run(), classes)],
     }
-    try:
-        path.write_text(json.dumps(content), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{path} cannot be written ({error.strerror}). Give task.save another file.") from error
+    with replacing(path, "task.save") as partial:
+        partial.write_text(json.dumps(content), encoding="utf-8")
 
 
 def _boxes(output: Output, classes: tuple[str, ...]) -> Iterator[dict[str, Any]]:
-    answers: Answers = output.extras["boxes"]
+    answers: MatchedBoxes = output.extras["boxes"]
     confidences = output.logits.softmax(1)[:, 1].tolist()
     for row, (x1, y1, x2, y2, label, score) in enumerate(answers.table.tolist()):
         box = {"category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}

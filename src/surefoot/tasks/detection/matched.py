@@ -13,7 +13,7 @@ from surefoot.tasks.detection.matching import HIT, IGNORED, Matches, match, stac
 
 
 @dataclass(frozen=True)
-class Answers:
+class MatchedBoxes:
     """A row a box. Corners and their spread are in the pixels of the annotated image."""
 
     images: Tensor  # of each box, within the batch
@@ -26,7 +26,7 @@ class Answers:
     objects: Tensor
 
     @classmethod
-    def of(cls, found: Sequence[Found], targets: Sequence[Objects] | None) -> "Answers":
+    def of(cls, found: Sequence[Found], targets: Sequence[Objects] | None) -> "MatchedBoxes":
         boxes, images = stacked(found)
         objects, object_images = (boxes[:0], images[:0]) if targets is None else stacked(targets)
         spread, probs, logits = (
@@ -59,8 +59,7 @@ class Answers:
         return (self.reach(threshold) & (self.fate != IGNORED)).nonzero()[:, 0]
 
     def reach(self, threshold: float) -> Tensor:
-        """A score that was saved as a float32 is not held to more digits than that."""
-        return self.scores >= threshold * (1 - 1e-7)
+        return self.scores >= with_slack(threshold)
 
     def fates(self, cap: int) -> Tensor:
         """(boxes, thresholds): by COCO's rules, which ignore what is over the cap, then by VOC's."""
@@ -81,6 +80,11 @@ class Answers:
         known = [self.scores[rows], positions[self.images[rows]], self.labels[rows], self.fate[rows] == HIT]
         spread = unknown if self.spread is None else self.spread[rows]
         return torch.column_stack([*known, self.iou[rows], self.table[rows, :4], spread, rival])
+
+
+def with_slack(threshold: float) -> float:
+    """A score that was saved as a float32 is not held to more digits than that."""
+    return threshold * (1 - 1e-7)
 
 
 def _joined(columns: Sequence[Tensor | None]) -> Tensor | None:

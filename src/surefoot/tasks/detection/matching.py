@@ -85,10 +85,10 @@ def _overlapping(boxes: Array, groups: Array, objects: Array, object_groups: Arr
 
 def _coco(pairs: _Pairs, groups: Array, place: Array, kinds: Array) -> tuple[Array, Array, Array]:
     """Each box in turn takes the best free object, an ordinary one first. A round serves one box of every group."""
-    suitors = np.unique(pairs.box)
-    suitors = suitors[np.lexsort((place[suitors], groups[suitors]))]
+    contenders = np.unique(pairs.box)
+    contenders = contenders[np.lexsort((place[contenders], groups[contenders]))]
     turn = np.zeros(len(place), dtype=int)
-    turn[suitors] = _places(groups[suitors])
+    turn[contenders] = _places(groups[contenders])
     pairs = pairs.take(
         np.lexsort((-pairs.object, -pairs.iou, kinds[pairs.object] != ORDINARY, pairs.box, turn[pairs.box]))
     )
@@ -101,8 +101,8 @@ def _coco(pairs: _Pairs, groups: Array, place: Array, kinds: Array) -> tuple[Arr
         now = pairs.take(indices)
         free = (now.iou[:, None] >= COCO_IOUS) & ~taken[now.object]
         first = np.minimum.reduceat(np.where(free, np.arange(len(free))[:, None], len(free)), _starts(now.box))
-        suitor, level = np.nonzero(first < len(free))
-        chosen = now.take(first[suitor, level])
+        contender, level = np.nonzero(first < len(free))
+        chosen = now.take(first[contender, level])
         kind = kinds[chosen.object]
         taken[chosen.object, level] = kind != CROWD
         fates[level, chosen.box] = np.where(kind == ORDINARY, HIT, IGNORED)

@@ -1,6 +1,5 @@
 """A detector's pictures: its boxes on the images, and a reliability diagram for each class."""
 
-import base64
 from collections.abc import Sequence
 
 import torch
@@ -9,10 +8,10 @@ from torch import Tensor
 
 from surefoot.core.exhibits import Gallery, Picture
 from surefoot.core.task import Evidence
-from surefoot.metrics.by_image import Answered
-from surefoot.tasks.detection.matched import Answers
+from surefoot.metrics.by_image import KeptAnswers
+from surefoot.tasks.detection.matched import MatchedBoxes
 from surefoot.tasks.detection.matching import HIT
-from surefoot.tasks.pictures import picture, to_pillow
+from surefoot.tasks.pictures import FOOLED_TITLE, data_uri, picture, to_pillow
 
 _IMAGES, _DIAGRAMS, _SIDE, _GAP = 6, 12, 560, 8
 _FALSE_SHOWN = 10  # in an image, where more would hide it
@@ -27,7 +26,7 @@ def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) 
     panels = []
     for position, (batch, run) in zip(chosen, evidence.replay(chosen), strict=True):
         assert batch.images is not None
-        answers: Answers = run().extras["boxes"]
+        answers: MatchedBoxes = run().extras["boxes"]
         hits, missed = answers.fate[answers.counted(threshold)] == HIT, answers.missed(threshold)
         counts = f"hits {int(hits.sum())}, false alarms {int((~hits).sum())}, misses {int(missed.sum())}"
         drawn = _drawn(batch.images[0], batch.targets[0].size, answers, classes, threshold)
@@ -42,12 +41,12 @@ def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) 
 
 
 def fooled_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) -> Gallery:
-    answered, pictures = Answered.of(evidence.evaluation), []
+    answered, pictures = KeptAnswers.of(evidence.evaluation), []
     positions = answered.surest(_IMAGES)
     for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
         assert batch.images is not None
         size = batch.targets[0].size if batch.targets else batch.images.shape[:-3:-1]
-        answers: Answers = run().extras["boxes"]
+        answers: MatchedBoxes = run().extras["boxes"]
         drawn = _drawn(batch.images[0], size, answers, classes, threshold)
         surest = [
             f"“{classes[answers.labels[at]]}” at {answers.scores[at]:.1%}" for at in answers.scores.argsort()[-1:]
@@ -56,7 +55,7 @@ def fooled_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: floa
         caption = f"{evidence.images.ids[position]}: false alarms {len(passed)}, accepted {int(passed.sum())}"
         pictures.append(picture(drawn, "\n".join([*surest, caption]), _SIDE))
     explanation = f"Those with the surest boxes of {evidence.method}; up to {_FALSE_SHOWN} are drawn in each."
-    return Gallery("The unknowns that fooled it most", explanation, tuple(pictures), wide=True)
+    return Gallery(FOOLED_TITLE, explanation, tuple(pictures), wide=True)
 
 
 def _side_by_side(panels: list[tuple[Image.Image, str]]) -> Picture:
@@ -67,7 +66,7 @@ def _side_by_side(panels: list[tuple[Image.Image, str]]) -> Picture:
 
 
 def _drawn(
-    pixels: Tensor, size: Sequence[float], answers: Answers, classes: tuple[str, ...], threshold: float
+    pixels: Tensor, size: Sequence[float], answers: MatchedBoxes, classes: tuple[str, ...], threshold: float
 ) -> Image.Image:
     scale = _SIDE / max(size)
     image = to_pillow(pixels).resize((max(1, round(size[0] * scale)), max(1, round(size[1] * scale))))
@@ -123,4 +122,4 @@ def _diagram(bins: list[list[float]]) -> str:
         '<path d="M0 0H100V100H0ZM0 100L100 0" fill="none" stroke="#999" stroke-width=".6"/>'
         f'<g fill="#2a78d6" fill-opacity=".8">{dots}</g></svg>'
     )
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+    return data_uri("svg+xml", svg.encode())

@@ -18,16 +18,16 @@ from surefoot.data.saved.logits import Kind
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Source
 from surefoot.tasks.answers import Answers, Row
-from surefoot.tasks.detection import matched
 from surefoot.tasks.detection.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, read_boxes
 from surefoot.tasks.detection.boxes import Found, as_table
 from surefoot.tasks.detection.formats import results
 from surefoot.tasks.detection.formats.annotations import by_image
+from surefoot.tasks.detection.matched import MatchedBoxes
 from surefoot.tasks.detection.names import positions
 from surefoot.tasks.detection.sources import open_set
 from surefoot.tasks.detection.task import Detection
 from surefoot.tasks.detection.zoo import open_detector_source
-from surefoot.tasks.serving import Origin, Serving, decided
+from surefoot.tasks.serving import Origin, Serving, common_fields, decide
 
 _CORNERS = ("x1", "y1", "x2", "y2")
 _KNOTS = torch.arange(-96, 97, dtype=torch.float64) / 8  # in log-odds
@@ -56,7 +56,8 @@ class Boxes(Answers):
 class DetectorServing(Serving[Detection]):
     quality = "precision"
     wrappers = (SsdAdapter, TransformerAdapter, BlackBoxAdapter)
-    exports_graph, decides_on_cpu, blank = False, True, Found(as_table([]))
+    exports_graph = False
+    blank = Found(as_table([]))
 
     @property
     def portable_task(self) -> Detection:
@@ -91,19 +92,19 @@ class DetectorServing(Serving[Detection]):
 
     def signals(self, output: Output, images: int) -> dict[str, Tensor]:
         """Of the boxes that the run would count, whether or not the images are labelled."""
-        found: matched.Answers = output.extras["boxes"]
+        found: MatchedBoxes = output.extras["boxes"]
         rows = found.reach(self.task.options.threshold)
         counts = found.images[rows].bincount(minlength=images).float()
         total = torch.zeros(images).index_add_(0, found.images[rows], output.logits[rows].softmax(1)[:, 1])
         return {"confidence": total / counts.clamp(min=1), "the number of boxes": counts}
 
     def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Boxes:
-        found, decision = output.extras["boxes"], decider.apply(output).decision
-        assert decision is not None and decision.shown is not None
+        found, decision = output.extras["boxes"], decide(decider, output)
+        assert decision.shown is not None
         rows = decision.shown.nonzero()[:, 0]
         rows = rows[decision.confidence[rows].argsort(descending=True, stable=True)]
         each = [rows[found.images[rows] == index] for index in range(len(origins))]
-        named = decided(decision) | {"score": found.scores}
+        named = common_fields(decision) | {"score": found.scores}
         columns: dict[str, Any] = {name: [values[own] for own in each] for name, values in named.items()}
         boxes = [found.table[own, :4] * _stretch(shown, origin) for own, origin in zip(each, origins, strict=True)]
         files = [origin.file for origin in origins]
@@ -130,7 +131,7 @@ class DetectorServing(Serving[Detection]):
         index = torch.zeros(1, dtype=torch.int64)
         output = self.task.merge([[Found(table)]], Batch(None, None, index, index, index))
         try:
-            return reduce(lambda output, stage: stage.apply(output), stages, output)
+            return reduce(lambda output, stage: stage(output), stages, output)
         except Inapplicable as error:
             raise InputError(
                 "This guard ranks boxes by more than their scores, which a table cannot hold. "

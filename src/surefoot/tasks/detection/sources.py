@@ -12,8 +12,9 @@ import torch
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import upright_size
-from surefoot.data.files import Split, in_threads, listing, of_split, set_of_files, split_named_in
+from surefoot.data.files import Split, existing, listing, of_split, set_of_files, split_named_in
 from surefoot.data.sources import open_images
+from surefoot.data.threads import in_threads
 from surefoot.tasks.annotated.image_files import find_files
 from surefoot.tasks.detection.boxes import Objects
 from surefoot.tasks.detection.formats import coco, dataset, voc, yolo
@@ -42,9 +43,7 @@ def holds_boxes(source: Any) -> bool:
 
 
 def read_truth(source: str | PathLike[str], split: Split) -> Annotations:
-    path = Path(source).expanduser()
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Check the path.")
+    path = existing(source)
     if (located := _locate(path, split)) is None:
         raise InputError(f"{path} holds no boxes. Give a VOC folder, a COCO JSON file, or YOLO's YAML or labels.")
     format, home, annotations = located

@@ -81,7 +81,7 @@ class LocalisedCalibration(Tally):
         return Evaluation({"laece": summed_gaps(weighted, resampling, None if counts[0].any() else torch.nan)})
 
 
-class Particulars(Binned):
+class BoxDetails(Binned):
     """Details for the report: `class_bins`, `boxes` (the highest scores), `lowest_score` and `over_cap`."""
 
     MOST_BOXES = 5000

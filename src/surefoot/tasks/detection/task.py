@@ -12,6 +12,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
+from surefoot.core.odds import pair_of_logits
 from surefoot.core.pipeline import Output, Raw, Rows
 from surefoot.core.sample import Sample
 from surefoot.core.seeds import reseed
@@ -28,12 +29,12 @@ from surefoot.tasks.detection import exhibits, pictures
 from surefoot.tasks.detection.boxes import ORDINARY, warped
 from surefoot.tasks.detection.export import save_boxes
 from surefoot.tasks.detection.heads import Anchored
-from surefoot.tasks.detection.matched import Answers
+from surefoot.tasks.detection.matched import MatchedBoxes, with_slack
 from surefoot.tasks.detection.matching import HIT, IGNORED
 from surefoot.tasks.detection.merging import Merger
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.precision import AveragePrecision
-from surefoot.tasks.detection.tallies import Counts, FalseAlarms, LocalisedCalibration, Particulars
+from surefoot.tasks.detection.tallies import BoxDetails, Counts, FalseAlarms, LocalisedCalibration
 from surefoot.tasks.detection.thresholds import Thresholds
 
 
@@ -70,16 +71,16 @@ class Detection(Task):
             shown = torch.tensor(batch.images.shape[:-3:-1] * 2)
             frames = [objects.frame for objects in batch.targets] if batch.targets else [shown] * len(found)
             found = [each.scaled(frame) for each, frame in zip(found, frames, strict=True)]
-        answers = Answers.of(found, batch.targets)
+        answers = MatchedBoxes.of(found, batch.targets)
         log_odds = answers.scores.logit(1e-7).float()
-        claims = torch.stack([torch.zeros_like(log_odds), log_odds], 1)
+        claims = pair_of_logits(log_odds)
         by_class = None if answers.logits is None else answers.logits[:, None].float()
         return Output(
             claims, answers.labels, extras={"boxes": answers, "raw": answers.scores.float()}, member_logits=by_class
         )
 
     def rows(self, output: Output, batch: Batch) -> Rows:
-        answers: Answers = output.extras["boxes"]
+        answers: MatchedBoxes = output.extras["boxes"]
         rows = answers.counted(self.options.threshold)
         images, labels = answers.images[rows], answers.labels[rows]
         seeds = reseed(
@@ -90,7 +91,7 @@ class Detection(Task):
         return Rows(output.logits[rows], hits, blocks, seeds, labels, answers.iou[rows].float(), by_class)
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
-        answers: Answers = output.extras["boxes"]
+        answers: MatchedBoxes = output.extras["boxes"]
         positions, blocks, cap = batch.positions.cpu(), batch.blocks.cpu(), self.options.cap
         box_positions, box_blocks = positions[answers.images], blocks[answers.images]
         rows = answers.counted(self.options.threshold)
@@ -114,20 +115,20 @@ class Detection(Task):
 
     @property
     def decider(self) -> Decider:
-        return ShowingDecider({"shown": torch.tensor(self.options.threshold * (1 - 1e-7))})
+        return ShowingDecider({"shown": torch.tensor(with_slack(self.options.threshold))})
 
     @property
     def class_groups(self) -> Mapping[str, Sequence[int]]:
         return {"objects": range(len(self.classes))}
 
     def sample(self, output: Output, batch: Batch, most: int) -> Sample:
-        answers: Answers = output.extras["boxes"]
+        answers: MatchedBoxes = output.extras["boxes"]
         truth = None if batch.targets is None else answers.labels.where(answers.fate == HIT, -1)
         return Sample(output, truth, answers.images).select(answers.fate != IGNORED)
 
     def sought(self, output: Output, batch: Batch, most: int, classes: Tensor) -> Sample:
         """Matching goes by falling score, so the box that finds an object does so at any threshold that shows it."""
-        answers: Answers = output.extras["boxes"]
+        answers: MatchedBoxes = output.extras["boxes"]
         labels, partners = answers.objects[:, 4].long(), torch.from_numpy(answers.matches.partner)
         raw = torch.full((len(labels),), -FAR)
         raw[partners[partners >= 0]] = output.extras["raw"][partners >= 0]
@@ -140,7 +141,7 @@ class Detection(Task):
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         if scope == "unlabelled":
             return [ExactRanking, FalseAlarms, ByImage]
-        ranked = [Thresholds, Particulars] if scope == "detailed" else [AveragePrecision]
+        ranked = [Thresholds, BoxDetails] if scope == "detailed" else [AveragePrecision]
         return [Means, Calibration, ExactRanking, FalseAlarms, Counts, LocalisedCalibration, *ranked]
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:

@@ -13,7 +13,7 @@ from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
-from surefoot.core.user_code import UserFunction, blaming, code_digest
+from surefoot.core.user_code import FUNCTION_ADDRESS, UserFunction, blaming, code_digest
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.huggingface import huggingface_card, open_huggingface
 from surefoot.models.sources.source import Card, Source
@@ -34,7 +34,7 @@ def open_detector_source(name: str, options: ModelOptions, model: Any = None) ->
             return _torchvision(rest, options)
         if kind.lower() == "hf":
             return _huggingface(rest, options)
-        if re.fullmatch(r".+\.py(:\w*)?", name, re.IGNORECASE):
+        if re.fullmatch(FUNCTION_ADDRESS, name, re.IGNORECASE):
             factory = UserFunction.named(name)
             build = partial(factory, **options.arguments)
             source = _own(build(), options)

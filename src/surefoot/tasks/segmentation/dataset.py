@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from surefoot.core.errors import InputError
+from surefoot.data.formats.dataset import is_indexable
 from surefoot.tasks.segmentation.encoding import colour_codes
 from surefoot.tasks.segmentation.masks import picture_values, whole_numbers
 
@@ -17,7 +18,7 @@ _MASK_KEYS = ("mask", "masks", "label", "labels", "segmentation", "seg", "annota
 
 
 def yields_masks(source: Any) -> bool:
-    if not (hasattr(source, "__getitem__") and hasattr(source, "__len__") and len(source)):
+    if not (is_indexable(source) and len(source)):
         return False
     mask = _mask_in(source[0])
     return isinstance(mask, Image.Image) or sum(side > 4 for side in getattr(mask, "shape", ())) >= 2

@@ -1,6 +1,5 @@
 """A case's five panels, and risk-coverage curves, as SVG."""
 
-import base64
 from collections.abc import Mapping, Sequence
 from colorsys import hsv_to_rgb
 from html import escape
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from surefoot.core.errors import printable
 from surefoot.core.exhibits import Picture
-from surefoot.tasks.pictures import picture
+from surefoot.tasks.pictures import data_uri, picture
 from surefoot.tasks.segmentation.pixels import VOID, resized, resized_mask
 
 _SIDE, _GAP, _KEY = 224, 6, 162
@@ -122,4 +121,4 @@ def _svg(width: int, height: int, parts: Sequence[str], caption: str) -> Picture
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="system-ui, sans-serif" '
         f'font-size="14" fill="#333" style="background:#fff">{"".join(parts)}</svg>'
     )
-    return Picture(f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}", caption)
+    return Picture(data_uri("svg+xml", drawing.encode()), caption)

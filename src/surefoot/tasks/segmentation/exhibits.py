@@ -9,8 +9,9 @@ from torch import Tensor
 from surefoot.core.errors import InputError
 from surefoot.core.exhibits import Gallery, Picture, Table, cell
 from surefoot.core.task import Evidence
-from surefoot.metrics.by_image import Answered
+from surefoot.metrics.by_image import KeptAnswers
 from surefoot.metrics.per_class import PerClass
+from surefoot.tasks.pictures import FOOLED_TITLE
 from surefoot.tasks.segmentation.drawing import case_picture, risk_picture
 from surefoot.tasks.segmentation.maps import maps_of
 from surefoot.tasks.segmentation.pixels import VOID
@@ -107,8 +108,9 @@ def case_galleries(evidence: Evidence, classes: Sequence[str], background: int |
 
 
 def fooled_gallery(evidence: Evidence, classes: Sequence[str], background: int | None) -> Gallery:
-    answered, count = Answered.of(evidence.evaluation), len(evidence.images)
-    in_front = answered.predicted != (VOID if background is None else background)
+    answered, count = KeptAnswers.of(evidence.evaluation), len(evidence.images)
+    behind = VOID if background is None else background
+    in_front = answered.predicted != behind
     accepted, found = (answered.share(among, count) for among in (answered.accepted, answered.accepted & in_front))
     positions, pictures = sorted(range(count), key=lambda at: (-found[at].item(), -accepted[at].item()))[:_WORST], []
     for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
@@ -116,7 +118,7 @@ def fooled_gallery(evidence: Evidence, classes: Sequence[str], background: int |
         image, name = batch.images[0], evidence.images.ids[position]
         maps = maps_of(run(), image.shape[1:])
         if image.dim() == 4:
-            z = int((maps["prediction"] != (VOID if background is None else background)).sum((1, 2)).argmax())
+            z = int((maps["prediction"] != behind).sum((1, 2)).argmax())
             image, maps, name = image[:, z], {kind: each[z] for kind, each in maps.items()}, f"{name}, slice {z}"
         caption = f"{name}: about {accepted[position]:.0%} of the pixels pass, {found[position]:.0%} as foreground"
         pictures.append(case_picture(image, None, maps, classes, background, caption))
@@ -124,7 +126,7 @@ def fooled_gallery(evidence: Evidence, classes: Sequence[str], background: int |
         f"Those in which {evidence.method} finds the most foreground that passes the threshold. Uncertainty runs from "
         "black, for certain, to pale yellow; on an unknown image it should be bright."
     )
-    return Gallery("The unknowns that fooled it most", explanation, tuple(pictures), wide=True)
+    return Gallery(FOOLED_TITLE, explanation, tuple(pictures), wide=True)
 
 
 def _cases(evidence: Evidence) -> dict[str, Tensor]:

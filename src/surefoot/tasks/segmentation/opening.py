@@ -17,11 +17,11 @@ from surefoot.core.user_code import blaming
 from surefoot.data.classes import numbered
 from surefoot.data.decode import prepare
 from surefoot.models.logits import Scores, read_scores, unwrap
+from surefoot.models.names import class_names
 from surefoot.models.networks import Networks, open_networks
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess, input_size, states_everything
 from surefoot.models.surgery import NewHead, head_names
-from surefoot.tasks.classification.opening import class_names
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.segmenter import Presentation, Segmenter
 

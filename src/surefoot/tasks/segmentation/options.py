@@ -1,10 +1,11 @@
 """The [task] table of a segmentation."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt, field_validator
 
 from surefoot.core.options import Options
+from surefoot.data.saved.logits import Kind
 
 Colour = Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
 
@@ -22,7 +23,7 @@ class SegmentationOptions(Options):
     overlap: float = Field(0.25, ge=0, le=0.75)  # between tiles, as a share of a side
     dice_loss: float = Field(0, ge=0)  # its weight in training, beside cross-entropy's 1
     maps: str = ""  # a folder to write the recommended method's maps to
-    kind: Literal["logits", "probabilities"] | None = None  # of saved outputs whose name does not say
+    kind: Kind | None = None  # of saved outputs whose name does not say
 
     @field_validator("void", mode="before")
     @classmethod

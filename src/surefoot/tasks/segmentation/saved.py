@@ -13,7 +13,8 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.classes import numbered
-from surefoot.data.files import Split, in_threads
+from surefoot.data.files import Split
+from surefoot.data.threads import in_threads
 from surefoot.methods.wrappers import check_distinct
 from surefoot.tasks.annotated.coco import locate
 from surefoot.tasks.segmentation import coco

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot.core.columns import join
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.core.pipeline import Output, Stage
 from surefoot.data.classes import numbered
 from surefoot.data.saved.logits import Kind
-from surefoot.data.stream import join
 from surefoot.methods.mixture import entropy
 from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.segmentation.arrays import SavedArray
@@ -29,7 +29,7 @@ from surefoot.tasks.segmentation.pixels import bands, resized
 from surefoot.tasks.segmentation.segmenter import Segmenter
 from surefoot.tasks.segmentation.sources import open_folder, open_unlabelled
 from surefoot.tasks.segmentation.task import Segmentation
-from surefoot.tasks.serving import MapWriter, Origin, Serving, as_numbers, decided
+from surefoot.tasks.serving import MapWriter, Origin, Serving, as_numbers, common_fields, decide
 from surefoot.tasks.tensors import as_logits
 
 _BAND_VALUES = 1 << 22
@@ -120,10 +120,9 @@ class SegmenterServing(Serving[Segmentation]):
         return maps | {"foreground": self.task.foreground[maps["label"]]}
 
     def _decided(self, output: Output, decider: Stage) -> dict[str, Tensor]:
-        decision = decider.apply(output).decision
-        assert decision is not None
+        decision = decide(decider, output)
         uncertainty = entropy(output.logits.log_softmax(1)) / math.log(len(self.task.classes))
-        return decided(decision) | {"uncertainty": uncertainty}
+        return common_fields(decision) | {"uncertainty": uncertainty}
 
     def graph_outputs(self, output: Output, decider: Stage, shown: Sequence[int]) -> dict[str, Tensor]:
         ranks: dict[str, Any] = _ranks_at(output, shown, slice(None))

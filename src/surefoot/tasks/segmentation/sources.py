@@ -11,7 +11,8 @@ from typing import Any
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import upright_size
-from surefoot.data.files import Split, in_threads, is_image, listing, set_of_files
+from surefoot.data.files import Split, existing, is_image, listing, set_of_files
+from surefoot.data.threads import in_threads
 from surefoot.tasks.annotated.coco import locate
 from surefoot.tasks.annotated.split_lists import listed_in
 from surefoot.tasks.segmentation import coco
@@ -43,7 +44,7 @@ def open_labelled(source: Any, split: Split, masks: str) -> ImageSet:
     if not isinstance(source, str | PathLike):
         images = open_unlabelled(source, split)
         return with_masks(images, [DatasetMask(source, position) for position in range(len(images))], Legend())[0]
-    path = _existing(source)
+    path = existing(source)
     if folders := find_folders(path, split, masks):
         return _paired(path, folders)
     if not masks and (annotations := locate(path, split)):
@@ -61,7 +62,7 @@ def open_unlabelled(source: Any, split: Split) -> ImageSet:
     from surefoot.data.sources import open_images
 
     if isinstance(source, str | PathLike):
-        path = _existing(source)
+        path = existing(source)
         if folders := find_folders(path, split):
             return _images(path, folders.images, _cases(folders))
         cases = cases_in(path) if path.is_dir() and any(path.rglob("*.nii*")) else {stem(path.name): path}
@@ -90,12 +91,6 @@ def grouped(images: ImageSet, pattern: str) -> ImageSet:
     if unmatched := [name for name, match in zip(images.ids, matches, strict=True) if not match]:
         raise InputError(f"{images.name}: task.groups finds nothing in {some(unmatched)}. It should fit every name.")
     return replace(images, groups=[match[min(1, match.re.groups)] or "" for match in matches if match])
-
-
-def _existing(source: str | PathLike[str]) -> Path:
-    if not (path := Path(source).expanduser()).exists():
-        raise InputError(f"{path} does not exist. Check the path.")
-    return path
 
 
 def _cases(folders: Folders) -> Cases:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from surefoot.core.columns import join
 from surefoot.core.devices import sent
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
@@ -18,7 +19,6 @@ from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Outcomes, Tally, places_above
 from surefoot.core.task import Criterion, Evidence, Scope
-from surefoot.data.stream import join
 from surefoot.metrics.by_image import SampledByImage
 from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means

@@ -10,15 +10,16 @@ import torch
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.core.user_code import blaming
-from surefoot.data.files import in_threads
+from surefoot.data.formats.dataset import is_indexable
 from surefoot.data.limits import MAX_CLASSES
 from surefoot.data.sources import open_images
+from surefoot.data.threads import in_threads
 from surefoot.tasks.detection.boxes import CROWD, Objects
 from surefoot.tasks.detection.formats.annotations import check_boxes
 
 
 def recognises(source: Any) -> bool:
-    if not (hasattr(source, "__getitem__") and hasattr(source, "__len__") and len(source)):
+    if not (is_indexable(source) and len(source)):
         return False
     item = source[0]
     return isinstance(item, tuple | list) and len(item) > 1 and isinstance(item[1], Mapping) and "boxes" in item[1]

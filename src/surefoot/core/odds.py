@@ -1,4 +1,4 @@
-"""Logits as odds against the top class, which keep answers apart where probabilities round to 0 and 1."""
+"""Between logits and log-odds, which keep answers apart where probabilities round to 0 and 1."""
 
 from typing import NamedTuple, Self
 
@@ -22,3 +22,18 @@ class Odds(NamedTuple):
     def against(self) -> Tensor:
         """log((1 - p) / p) of the top class, as (rows, 1, *spatial)."""
         return self.others.logsumexp(1, keepdim=True)
+
+
+def top_log_odds(logits: Tensor) -> Tensor:
+    """(rows, *spatial): of the top class against all the others."""
+    return -Odds.of(logits).against[:, 0]
+
+
+def log_odds_of_pair(logits: Tensor) -> Tensor:
+    """Of the second of two classes, such as (wrong, right)."""
+    return logits[:, 1] - logits[:, 0]
+
+
+def pair_of_logits(log_odds: Tensor) -> Tensor:
+    """(rows, 2, *spatial), which `log_odds_of_pair` undoes."""
+    return torch.stack([torch.zeros_like(log_odds), log_odds], dim=1)

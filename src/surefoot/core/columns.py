@@ -1,0 +1,24 @@
+"""Joining the pieces of a column, which has an entry for each image or row."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Columns = TypeVar("Columns")
+
+
+def join(columns: Sequence[Any]) -> Any:
+    """Pieces of a column as one: a tensor if they are tensors that fit together, else a list."""
+    if columns[0] is None:
+        return None
+    kinds = [(column.shape[1:], column.dtype) if isinstance(column, Tensor) else None for column in columns]
+    if kinds[0] is not None and all(kind == kinds[0] for kind in kinds):
+        return torch.cat(list(columns)) if len(columns) > 1 else columns[0]
+    return [item for column in columns for item in column]
+
+
+def join_fields(pieces: Sequence[Columns]) -> Columns:
+    """Dataclasses whose fields are all columns, as one."""
+    return type(pieces[0])(**{name: join([vars(piece)[name] for piece in pieces]) for name in vars(pieces[0])})

@@ -90,6 +90,15 @@ def test_sampling_leaves_the_plain_network_its_own_figures(photos):
     assert beside.estimate("nll", "mc-dropout").value != alone.estimate("nll", "vanilla").value
 
 
+def test_a_model_with_dropout_throughout_gets_no_more_unasked(photos):
+    model = colour_net()
+    model[1] = torch.nn.Sequential(model[1], *(torch.nn.Dropout(0.01) for _ in range(10)))
+    usual = surefoot.audit(model, photos, **PLAIN)
+    assert "mc-dropout" in usual.methods
+    assert "dropout throughout" in usual.findings.skipped["dropout-inference"]
+    assert "dropout-inference" in surefoot.audit(model, photos, **PLAIN, dropout=0.1, dropout_at="blocks").methods
+
+
 def test_changed_weights_never_get_stale_results(photos, tmp_path):
     model, options = colour_net(), PLAIN | {"methods": "vanilla", "out": tmp_path / "run"}
     first = surefoot.audit(model, photos, **options)["accuracy"]

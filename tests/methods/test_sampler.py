@@ -13,7 +13,7 @@ from surefoot.core.errors import InputError
 from surefoot.methods.dropout import add_dropout
 from surefoot.methods.sampling import sampler as sampler_module
 from surefoot.methods.sampling.masks import Mask
-from surefoot.methods.sampling.sampler import Sampler, Shortcuts, has_dropout
+from surefoot.methods.sampling.sampler import Sampler, Shortcuts, count_dropouts
 
 EVERY_SHORTCUT = Shortcuts(folded=True, batched=True, replayed=True)
 
@@ -206,7 +206,7 @@ def timm_attention():
 )
 def test_dropout_that_is_no_layer_is_found(build):
     network, images = build().eval(), torch.randn(2, 3, 8, 8)
-    assert has_dropout(network, images)
+    assert count_dropouts(network, images)
     assert sample(network, images).std(0).mean() > 1e-4
     torch.testing.assert_close(sample(network, images, 1)[0], network(images))
 
@@ -223,7 +223,7 @@ def outside_torch(net, images):
 @pytest.mark.parametrize("network", [nn.Conv2d(3, 2, 1), nn.Dropout(0.0), Net(outside_torch, unused=nn.Dropout())])
 def test_identical_passes_are_refused(network):
     images = torch.randn(3, 3, 4, 4)
-    assert not has_dropout(network, images)
+    assert not count_dropouts(network, images)
     with pytest.raises(InputError, match="certainty"):
         sample(network, images)
     torch.testing.assert_close(sample(network, images, 1)[0], network(images))

@@ -24,7 +24,7 @@ from surefoot.methods.heads.catalogue import HEADS
 from surefoot.methods.heads.head import Head, head_site
 from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.methods.recipes import Lineage, Recipe
-from surefoot.methods.sampling.sampler import has_dropout
+from surefoot.methods.sampling.sampler import count_dropouts
 from surefoot.methods.training import TrainingOptions
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 
@@ -37,6 +37,7 @@ _USUAL = (
     "mc-dropout",
     "ensemble",
 )
+_AMPLE_DROPOUTS = 10  # in one pass: a head has one or two, and a transformer a few in each layer
 _TRAINING_COST = 4  # of an image in training, in forward passes of the folded network
 _SEARCH_VALUES = 1 << 24  # the dropout search sees about this many pixel values, and at least 20 images
 
@@ -65,17 +66,25 @@ class NetworkRoster(Roster):
             return "it needs training images: give --train"
         if recipe.lineage in HEADS:
             return self._head_site if isinstance(self._head_site, str) else ""
+        if recipe.sampled and recipe.lineage == "plain" and self._unasked and self._own_dropouts >= _AMPLE_DROPOUTS:
+            return "the model has dropout throughout, which mc-dropout samples. To add more, name it in --methods"
         if recipe.lineage != "dropout" or self.from_scratch:
             return self._dropout_obstacle if recipe.sampled or recipe.lineage != "plain" else ""
         if not recipe.sampled:
             return "it needs networks trained from the start: run a study"
+        return "" if self._own_dropouts else "the model has no dropout of its own"
+
+    @property
+    def _unasked(self) -> bool:
+        """Whether this is an audit whose settings say nothing of methods or of dropout to insert."""
+        settings, dropout = self.settings, self.settings.dropout
+        return not (self.from_scratch or settings.methods or settings.guard.method or dropout.p or dropout.where)
+
+    @cached_property
+    def _own_dropouts(self) -> int:
         example = self.held_out.first().images
         assert example is not None
-        return (
-            ""
-            if has_dropout(self.model.wrap(self.model.trained[0]), example)
-            else "the model has no dropout of its own"
-        )
+        return count_dropouts(self.model.wrap(self.model.trained[0]), example)
 
     @cached_property
     def _dropout_obstacle(self) -> str:

@@ -136,11 +136,11 @@ class Sampler:
         return self._forward(images, seeds, index, False, tape) if seen.owed_norms else output
 
 
-def has_dropout(network: nn.Module, example: Tensor) -> bool:
-    """Whether a forward pass meets dropout with p > 0. `example` is a batch, of which one image is used."""
+def count_dropouts(network: nn.Module, example: Tensor) -> int:
+    """How often a forward pass meets dropout with p > 0. `example` is a batch, of which one image is used."""
     private = copy_module(network).eval().to(example.device)
     with torch.inference_mode():
-        return wake_dropout(private, example[:1]) > 0
+        return wake_dropout(private, example[:1])
 
 
 def _lift(output: Raw) -> Raw:

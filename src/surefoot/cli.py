@@ -7,10 +7,30 @@ import sys
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
 
+from surefoot.cli_flags import (
+    Bins,
+    Cluster,
+    Compared,
+    FailIf,
+    GuardMethod,
+    MaxError,
+    MaxMiss,
+    Methods,
+    OfData,
+    OfModel,
+    OfRun,
+    OodShare,
+    Out,
+    OwnModel,
+    Seed,
+    Set,
+    Several,
+    Threshold,
+)
 from surefoot.core.errors import InputError, printable
 from surefoot.core.version import __version__
 
@@ -19,26 +39,11 @@ if TYPE_CHECKING:
 
 app = App(
     name="surefoot",
-    help="Find out whether a vision model's confidence can be trusted, and which remedy is worth its cost.",
+    help="Find out whether a vision model's confidence can be trusted, mend it, and deploy the result.",
     version=__version__,
     suppress_keyboard_interrupt=False,
     default_parameter=Parameter(negative=()),
 )
-
-Several = Annotated[list[str] | None, Parameter(consume_multiple=True)]
-Out = Annotated[Path | None, Parameter(help="The run's folder; by default one under runs/. Reuse it to resume.")]
-Seed = Annotated[int | None, Parameter(help="Of every random choice.")]
-Bins = Annotated[int, Parameter(help="For the calibration errors.")]
-Methods = Annotated[str | None, Parameter(help="Such as vanilla,vanilla+temperature,ensemble+auto.")]
-FailIf = Annotated[Several, Parameter(help="Exit with status 1 if a condition such as 'ece>0.05' holds.")]
-Threshold = Annotated[float | None, Parameter(help="The confidence from which an answer is certain; by default 0.9.")]
-OodShare = Annotated[float | None, Parameter(help="Of unknown images in the mix with the test set; by default 0.15.")]
-MaxError = Annotated[float | None, Parameter(help="Promise that at most this share of accepted answers is wrong.")]
-MaxMiss = Annotated[Several, Parameter(help="Promise that at most this share of a class is missed: defect=0.05.")]
-GuardMethod = Annotated[str | None, Parameter(help="The method to deploy; by default the recommended one.")]
-Cluster = Annotated[str | None, Parameter(help="Share the work out: local, or a Dask scheduler's address.")]
-OwnModel = Annotated[str | None, Parameter(help="file.py:factory, if the architecture is your own.")]
-Set = Annotated[Several, Parameter(name="--set", help="key=value for any key of a study file.")]
 
 
 @app.command(sort_key=0)
@@ -52,11 +57,11 @@ def score(
     predictions: list[str],
     /,
     *,
-    truth: str | None = None,
-    ood: Several = None,
-    validation: Several = None,
-    validation_truth: str | None = None,
-    kind: Literal["logits", "probabilities"] | None = None,
+    truth: OfData[str | None] = None,
+    ood: OfData[Several] = None,
+    validation: OfData[Several] = None,
+    validation_truth: OfData[str | None] = None,
+    kind: OfData[Literal["logits", "probabilities"] | None] = None,
     methods: Methods = None,
     threshold: Threshold = None,
     ood_share: OodShare = None,
@@ -71,9 +76,15 @@ def score(
 ) -> None:
     """Judge a model's saved outputs, without the model.
 
+    ```
+    surefoot score logits.npz
+    surefoot score runs/detect/predict --truth data.yaml
+    ```
+
     Args:
-        predictions: Saved outputs; several are an ensemble's members.
-        truth: The labels, unless they are saved with the outputs.
+        predictions: Logits or probabilities (.npz, .npy, CSV, Parquet), a folder of .npz for masks, or boxes as
+            COCO JSON or YOLO text. Several are an ensemble's members.
+        truth: The labels, masks or boxes, unless they are saved with the outputs.
         ood: The same model's outputs on images of classes that it never learned.
         validation: Outputs to fit calibrators on. Without them, the test set is cross-fitted.
         validation_truth: The labels of those.
@@ -109,31 +120,31 @@ def audit(
     data: str,
     /,
     *,
-    weights: Several = None,
-    ood: Several = None,
-    validation: str | None = None,
-    train: str | None = None,
-    shifted: Several = None,
+    weights: OfModel[Several] = None,
+    ood: OfData[Several] = None,
+    validation: OfData[str | None] = None,
+    train: OfData[str | None] = None,
+    shifted: OfData[Several] = None,
     methods: Methods = None,
-    shifts: str | None = None,
-    limit: int | None = None,
-    shift_limit: int | None = None,
-    classes: str | None = None,
-    size: Several = None,
-    resize: int | None = None,
-    channels: int | None = None,
-    mean: Several = None,
-    std: Several = None,
-    dropout: float | None = None,
-    dropout_at: str | None = None,
-    passes: int | None = None,
+    shifts: Compared[str | None] = None,
+    limit: OfData[int | None] = None,
+    shift_limit: Compared[int | None] = None,
+    classes: OfModel[str | None] = None,
+    size: OfModel[Several] = None,
+    resize: OfModel[int | None] = None,
+    channels: OfModel[int | None] = None,
+    mean: OfModel[Several] = None,
+    std: OfModel[Several] = None,
+    dropout: Compared[float | None] = None,
+    dropout_at: Compared[str | None] = None,
+    passes: Compared[int | None] = None,
     threshold: Threshold = None,
     ood_share: OodShare = None,
     max_error: MaxError = None,
     max_miss: MaxMiss = None,
     guard: GuardMethod = None,
     bins: Bins = 15,
-    device: str = "auto",
+    device: OfRun[str] = "auto",
     cluster: Cluster = None,
     fail_if: FailIf = None,
     assignments: Set = None,
@@ -142,9 +153,14 @@ def audit(
 ) -> None:
     """Judge a trained model on labelled images.
 
+    ```
+    surefoot audit timm:resnet18 test/ --weights best.pt --size 224
+    surefoot audit net.py:build scans/ --weights best.pt --set task.standardise=true
+    ```
+
     Args:
         model: timm:NAME, hf:NAME, torchvision:NAME, file.py:factory or file.onnx.
-        data: Labelled test images: class folders, a CSV manifest, Parquet and more.
+        data: Labelled test images: class folders, images and masks, NIfTI, COCO, VOC, YOLO and more.
         weights: Checkpoints to load; several make an ensemble.
         ood: Sets of images of classes that the model never learned.
         validation: Images to fit and choose on. Without them, the test set is cross-fitted.
@@ -157,7 +173,7 @@ def audit(
         size: The network's input: a side, or height and width. Alone, it means no crop.
         resize: The shorter side, before a centre crop to --size.
         channels: 1 for grey, 3 for colour; by default what the model takes.
-        mean: Subtracted from pixels in [0, 1]; one value, or one a channel.
+        mean: Subtracted from pixels in [0, 1], or from a volume's intensities; one value, or one a channel.
         std: Then divides them.
         dropout: The rate of inserted dropout; by default chosen on held-out images.
         dropout_at: blocks, late-blocks, activations or module names; by default chosen too.
@@ -175,8 +191,8 @@ def study(
     file: Path,
     /,
     *,
-    data: Path | None = None,
-    reduced: bool = False,
+    data: OfData[Path | None] = None,
+    reduced: OfRun[bool] = False,
     max_error: MaxError = None,
     max_miss: MaxMiss = None,
     guard: GuardMethod = None,
@@ -243,6 +259,8 @@ def predict(
 
     guard = Guard.load(run, model, device)
     Console().print(predicting.predict(guard, images, TerminalProgress(), csv=csv, json=json, maps=maps, kind=kind))
+    if written := [str(path) for path in (csv, json, maps) if path]:
+        print(printable(f"Wrote {' and '.join(written)}."))
 
 
 @app.command(sort_key=5)
@@ -288,8 +306,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status: 0; 1 when a --fail-if condition holds; 2 when the input is at fault."""
     _arguments[:] = sys.argv[1:] if arguments is None else arguments
     try:
-        app(_arguments, exit_on_error=False, result_action="return_value")
-    except CycloptsError:
+        app(_arguments, print_error=False, exit_on_error=False, result_action="return_value")
+    except CycloptsError as error:
+        print(f"surefoot: {printable(_misuse(error))}", file=sys.stderr)
         return 2
     except _TurnedDown as failures:
         print(printable(str(failures)), file=sys.stderr)
@@ -308,6 +327,12 @@ _arguments: list[str] = []
 
 class _TurnedDown(Exception):
     pass
+
+
+def _misuse(error: CycloptsError) -> str:
+    swallowed = type(error) is MissingArgumentError and any(word.startswith("--") for word in _arguments)
+    order = " Put it before the flags, since some of those take several values." * swallowed
+    return f"{error}{order} See {' '.join(['surefoot', *(error.command_chain or ())])} --help."
 
 
 def _run(
@@ -333,7 +358,8 @@ def _run(
         api.COMMAND.reset(token)
     Console().print(summary(results.findings))
     built = results.guard.manifest.architecture
-    given = "OUTPUTS" if built is None else "IMAGES" + " --model FILE.py:FACTORY" * built.is_users_own
+    own = shlex.quote(inputs[0]) if verb == "audit" else "FILE.py:FACTORY"
+    given = "OUTPUTS" if built is None else "IMAGES" + f" --model {own}" * built.is_users_own
     print(printable(f"\nReport: {out / 'report.html'}\nGuard:  surefoot predict {shlex.quote(str(out))} {given}"))
     if failures := [f"surefoot: failed {line}." for check in checks for line in check.failures(results.findings)]:
         raise _TurnedDown("\n".join(failures))

@@ -1,6 +1,7 @@
 from report.runs import calibrated, full_run, run
 from rich.console import Console
 
+from surefoot.report.html.page import render
 from surefoot.report.terminal import summary
 
 
@@ -24,3 +25,9 @@ def test_users_text_is_neither_markup_nor_escape_codes():
     text = printed(full_run("[/b]:smile:\x1b[2J\x9b\x07"))
     assert "[/b]:smile:" in text
     assert not {"\x1b", "\x9b", "\x07"} & set(text)
+
+
+def test_the_terminal_leaves_the_evidence_to_the_report():
+    findings = full_run()
+    assert f"Against {findings.methods[0].name} it cuts NLL" in render(findings)
+    assert "Against" not in printed(findings)

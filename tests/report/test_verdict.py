@@ -106,8 +106,15 @@ def test_a_loss_is_told_as_well_as_a_gain():
 
 def test_the_baseline_is_kept_when_nothing_beats_it():
     findings = run({"vanilla": LOGITS, "ensemble": noisy(LOGITS, 1)}, TRUTH, passes={"ensemble": 5})
-    assert "Keep vanilla" in point(findings, "In one pass")
-    assert "The same" in point(findings, "At any cost")
+    assert "Keep vanilla" in point(findings, "Remedy")
+    assert "No costlier method" in point(findings, "Remedy")
+
+
+def test_confidence_that_says_nothing_of_mistakes_is_named():
+    top = torch.nn.functional.one_hot(LOGITS.argmax(1), LOGITS.shape[1])
+    at_random = top * (1 + torch.rand(len(top), 1, generator=torch.Generator().manual_seed(0)))
+    assert "does not tell right answers from wrong" in point(run({"vanilla": at_random}, TRUTH), "Mistakes")
+    assert "does not tell right" not in str(verdict(run({"vanilla": LOGITS}, TRUTH)))
 
 
 def test_top_1_outputs_are_judged_by_hit_nll():

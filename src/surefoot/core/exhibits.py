@@ -18,6 +18,7 @@ class Profile:
     chance: float | None = None  # the quality that guessing reaches
     calibrators: tuple[str, ...] = ()  # that are tried unasked on the baseline, in place of +auto
     selective: bool = False  # `ranked_by` covers only the answers given, so giving fewer can improve it
+    telltale: str = ""  # the metric that `chance` is of, where guessing scores well on the quality
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,23 @@
 """The [guard] table: what is deployed, and what it must promise."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from surefoot.core.options import Options
 
-Share = Annotated[float, Field(gt=0, lt=1)]
+
+def _fraction(value: Any) -> float:
+    text = str(value).strip()
+    with suppress(ValueError):
+        if 0 < (share := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) < 1:
+            return share
+    raise ValueError(f"'{value}' is no share between 0 and 1. Write it as 0.05, or as 5%.")
+
+
+Share = Annotated[float, BeforeValidator(_fraction)]
 
 
 class GuardOptions(Options):

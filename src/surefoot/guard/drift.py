@@ -14,6 +14,7 @@ from surefoot.tasks.answers import Answers
 from surefoot.tasks.serving import Serving
 
 FEWEST_IMAGES = 10
+_FEWEST_TO_CREDIT = 50  # images; of fewer, all may reach the pass mark by luck
 _LEVEL = 0.01  # of a false alarm, for all signals together
 # The calibration images' novelty comes from the gate's cross-fitted twins, so a small gap is no sign of drift.
 _ALLOWANCE = 0.05
@@ -81,7 +82,7 @@ def survey(
         for confidence in [part.confidence] if isinstance(part.confidence, Tensor) else part.confidence:
             total, count = total + float(confidence.sum()), count + confidence.numel()
             credited += float(credit(confidence).sum())
-    estimate = (total if images < FEWEST_IMAGES else credited) / count if count else None
+    estimate = (total if images < _FEWEST_TO_CREDIT else credited) / count if count else None
     if images < FEWEST_IMAGES:
         return Survey(images, quality, estimate, None)
     found = changes(signals.joined(), baseline)

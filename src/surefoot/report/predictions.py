@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
 
 from rich import box
@@ -43,8 +43,10 @@ class Digest:
         shown = [name for name in self.first[0] if name not in ("label", "accepted", "reason", "score")]
         shown = [name for name in shown if any(row[name] is not None for row in self.first)]
         for name in (*shown, "decision"):
-            table.add_column(name.replace("_", " ").capitalize(), overflow="fold")
-        for row in self.first:
+            table.add_column("Class" if name == "name" else name.replace("_", " ").capitalize(), overflow="fold")
+        above = (f"{folder}/" for folder in PurePosixPath(self.first[0]["file"]).parents)
+        folder = next((each for each in above if all(row["file"].startswith(each) for row in self.first)), "")
+        for row in (each | {"file": each["file"].removeprefix(folder)} for each in self.first):
             decision = {True: "accept", False: f"refer: {row['reason']}", None: "nothing found"}[row["accepted"]]
             table.add_row(*(plain_text(_brief(row[name])) for name in shown), decision)
         accepted, unsure, unfamiliar = self.reasons.values()

@@ -27,7 +27,7 @@ def summary(findings: Findings) -> RenderableType:
         )
         for item in point.items:
             points.add_row("", plain_text(f"- {item}"))
-    return Group(_methods(findings), "", plain_text(said.headline, "bold"), "", points)
+    return Group("", _methods(findings), "", plain_text(said.headline, "bold"), "", points)
 
 
 def _methods(findings: Findings) -> Table:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from surefoot.engine.findings import CLEAN, Condition, Findings, Sweep
 from surefoot.metrics.paired import difference
-from surefoot.report.glossary import metric
+from surefoot.report.glossary import Metric, metric
 from surefoot.report.words.wording import Point, Tone, listed, measurable
 
 SLIGHT, MATERIAL, SEVERE = 0.02, 0.05, 0.10  # sizes of a calibration error, or of a loss of quality
+_WEAK_AUROC = 0.65
 _percent = metric("ece").show
 
 
@@ -19,12 +20,12 @@ class Diagnosis:
 
 
 def near_chance(findings: Findings) -> Diagnosis | None:
-    chance, quality = findings.profile.chance, metric(findings.profile.quality)
-    estimate = findings.estimate(quality.name)
-    if chance is None or not estimate.value <= chance + max(0.02, min(chance / 2, (1 - chance) / 5)):
+    chance, quality = findings.profile.chance, metric(findings.profile.telltale or findings.profile.quality)
+    value = findings.estimate(quality.name).value
+    if chance is None or not value <= (chance + max(SLIGHT, min(chance / 2, (1 - chance) / 5)) if chance else MATERIAL):
         return None
-    than = "no better than" if estimate.value <= chance else "little better than"
-    figures = f"{quality.phrase} {quality.show(estimate.value)}, against {quality.show(chance)}"
+    than = "no better than" if value <= chance else "little better than"
+    figures = f"{quality.phrase} {quality.show(value)}" + f", against {quality.show(chance)}" * bool(chance)
     causes = (
         "The classes are in another order, or have other names, than in training.",
         "The images are normalised differently than in training.",
@@ -48,16 +49,24 @@ def calibration(findings: Findings) -> Diagnosis:
     count, confidence, accuracy = findings.evaluations[baseline, CLEAN].details["reliability"][:3]
     sure, right = (float((count * row).nansum() / count.sum()) for row in (confidence, accuracy))
     state, tone = _calibration_state(findings, sure - right)
-    text = (
-        f"Its confidence is off by {metric('ece').quote(ece)} on average (ECE). A perfectly calibrated model would "
-        f"score about {_percent(ece_if_calibrated(findings, baseline))} on this many {findings.profile.units}."
-    )
+    text = f"Its confidence is off by {metric('ece').quote(ece)} on average (ECE)."
+    floor = f"{_percent(ece_if_calibrated(findings, baseline))} on this many {findings.profile.units}"
+    evidence = (f"A perfectly calibrated model would score about {floor}.",)
     if tone == "plain" and ece.high > MATERIAL:
         text += " More test images would narrow this down."
     if findings.sweeps and tone != "bad":
         state += " on clean images"
     clause = f"{state}: {_percent(sure)} sure on average, and right {_percent(right)} of the time"
-    return Diagnosis(clause, Point("Calibration", text, tone=tone))
+    return Diagnosis(clause, Point("Calibration", text, tone=tone, evidence=evidence))
+
+
+def blind_to_mistakes(findings: Findings) -> Point | None:
+    """A calibrator makes such a model honest by giving every answer the same confidence, which passes for a remedy."""
+    auroc = findings.estimate("auroc")
+    if not (auroc.low <= 0.5 and auroc.high < _WEAK_AUROC):
+        return None
+    text = f"Its AUROC is {metric('auroc').quote(auroc)}, so no threshold on it will keep mistakes out."
+    return Point("Mistakes", text, tone="bad", lead="Its confidence does not tell right answers from wrong ones.")
 
 
 def _calibration_state(findings: Findings, gap: float) -> tuple[str, Tone]:
@@ -75,25 +84,42 @@ def _calibration_state(findings: Findings, gap: float) -> tuple[str, Tone]:
     return f"is {degree}{kind}", "plain" if ece.value < SLIGHT else "bad"
 
 
-def breaking_point(findings: Findings, sweep: Sweep) -> str:
-    """The mildest strength at which quality or calibration is measurably and materially worse; empty if none is."""
+@dataclass(frozen=True)
+class Break:
+    sweep: Sweep
+    strength: float
+    harmed: dict[Metric, float]
+
+    @property
+    def brief(self) -> str:
+        row, value = next(iter(self.harmed.items()))
+        return f"{at_strength(self.sweep, self.strength, unit=False)} ({row.phrase} {row.show(value)})"
+
+    def __str__(self) -> str:
+        harms = [
+            f"{row.phrase} {'falls' if row.better == 'higher' else 'rises'} to {row.show(value)}"
+            for row, value in self.harmed.items()
+        ]
+        return f"{at_strength(self.sweep, self.strength)}: {listed(harms)}"
+
+
+def breaking_point(findings: Findings, sweep: Sweep) -> Break | None:
+    """The mildest strength at which quality or calibration is measurably and materially worse."""
     for strength in sweep.strengths:
         shifted = Condition(shift=sweep.shift, strength=strength)
-        harms = [harm for name in (findings.profile.quality, "ece") if (harm := _harm(findings, name, shifted))]
-        if harms:
-            return f"{at_strength(sweep, strength)}: {listed(harms)}"
-    return ""
+        if names := [name for name in (findings.profile.quality, "ece") if _is_harmed(findings, name, shifted)]:
+            values = {metric(name): findings.estimate(name, condition=shifted).value for name in names}
+            return Break(sweep, strength, values)
+    return None
 
 
-def _harm(findings: Findings, name: str, condition: Condition) -> str:
+def _is_harmed(findings: Findings, name: str, condition: Condition) -> bool:
     row, clean, shifted = metric(name), findings.estimate(name), findings.estimate(name, condition=condition)
     change = difference(shifted, clean, findings.resampling)
     # Five points would be most of a quality that is low to begin with.
     material = min(MATERIAL, clean.value / 10) if row.better == "higher" else MATERIAL
     # Without an interval the size alone decides: a collapse must never pass for no harm.
-    if not ((measurable(change) or math.isnan(change.low)) and -row.gain(change.value) >= material):
-        return ""
-    return f"{row.phrase} {'rises' if change.value > 0 else 'falls'} to {row.show(shifted.value)}"
+    return (measurable(change) or math.isnan(change.low)) and -row.gain(change.value) >= material
 
 
 def is_graded(sweep: Sweep) -> bool:
@@ -101,8 +127,8 @@ def is_graded(sweep: Sweep) -> bool:
     return sweep.strengths != (1,)
 
 
-def at_strength(sweep: Sweep, strength: float) -> str:
-    return f"{sweep.shift} at {strength:g} ({sweep.unit})" if is_graded(sweep) else sweep.shift
+def at_strength(sweep: Sweep, strength: float, unit: bool = True) -> str:
+    return f"{sweep.shift} at {strength:g}" + f" ({sweep.unit})" * unit if is_graded(sweep) else sweep.shift
 
 
 def under_shift(findings: Findings) -> Point | None:
@@ -115,5 +141,5 @@ def under_shift(findings: Findings) -> Point | None:
         return Point("Under shift", holds)
     quality = metric(findings.profile.quality)
     clean = listed([f"{row.phrase} {row.show(findings.estimate(row.name).value)}" for row in (quality, metric("ece"))])
-    text = f"{holds} Starting from {clean}, it first breaks under:".lstrip()
-    return Point("Under shift", text, tuple(filter(None, breaks)), "bad")
+    text = f"It breaks under {listed([each.brief for each in breaks if each])}. {holds}".rstrip()
+    return Point("Under shift", text, tone="bad", evidence=(f"clean images: {clean}", *map(str, filter(None, breaks))))

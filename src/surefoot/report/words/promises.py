@@ -7,7 +7,7 @@ from surefoot.engine.findings import CLEAN, Condition, Findings, Sweep
 from surefoot.engine.guard_info import GUARD, GuardInfo, Promise
 from surefoot.report.glossary import metric
 from surefoot.report.words.diagnosis import at_strength
-from surefoot.report.words.wording import Point, counted, listed
+from surefoot.report.words.wording import Point, Tone, counted, listed
 
 ALARMS = ("false_alarms", "false_boxes")
 
@@ -19,42 +19,61 @@ def of_guard(findings: Findings, name: str, condition: Condition = CLEAN) -> Est
 def guard_points(findings: Findings) -> Iterator[Point]:
     if (guard := findings.guard) is None:
         return
+    yield _guard_point(findings, guard)
+    for promise in guard.promises:
+        breaks = {sweep: strength for sweep in findings.sweeps if (strength := _breaking(findings, sweep, promise))}
+        places = listed([at_strength(*each, unit=False) for each in breaks.items()])
+        sequel = [_cost(findings, promise), f"It breaks under {places}." * bool(breaks)]
+        evidence = [_broken(findings, sweep, promise) for sweep in breaks]
+        clean, doubts = of_guard(findings, promise.metric), []
+        if promise.bound is not None and clean.low > promise.bound:
+            cause = "the reserved images were unusually easy, or differ from them"
+            doubts.append(f"The clean test images contradict it, at {metric(promise.metric).quote(clean)}: {cause}.")
+        if promise.kept:
+            label, lead, opening = "Promise", str(promise), "That holds on data like the calibration data."
+        else:
+            label, lead = "Not promised", f"It cannot be promised that {promise.at_most(promise.asked)}."
+            opening = _shortfall(guard, promise)
+        text = " ".join(filter(None, (opening, *sequel)))
+        tone: Tone = "good" if promise.kept and not doubts else "bad"
+        yield Point(label, text, tuple(doubts), tone, lead, (_basis(guard, promise), *evidence))
+
+
+def _guard_point(findings: Findings, guard: GuardInfo) -> Point:
     answered, error = (of_guard(findings, name) for name in ("answered", "answered_error"))
     text = f"It answers {_share(answered.value)} of {guard.units}" if answered.defined else "It had nothing to answer"
     text += f", and {metric('answered_error').quote(error)} of those are wrong." if error.defined else "."
-    if not guard.promises:
-        text += " That is no guarantee: for one, give --max-error or --max-miss."
-    yield Point("Guard", text, lead=f"{guard.method}.")
-    for promise in guard.promises:
-        breaks = (breaking_point(findings, sweep, promise) for sweep in findings.sweeps)
-        items = [f"It breaks under {found}." for found in breaks if found]
-        clean = of_guard(findings, promise.metric)
-        if doubted := promise.bound is not None and clean.low > promise.bound:
-            cause = "the reserved images were unusually easy, or differ from them"
-            items.insert(0, f"The clean test images contradict it, at {metric(promise.metric).quote(clean)}: {cause}.")
-        if promise.kept:
-            text = f"That holds on data like the calibration data. {_cost(findings, promise)}"
-            yield Point("Promise", text.strip(), tuple(items), "bad" if doubted else "good", str(promise))
-        else:
-            lead = f"It cannot be promised that {promise.at_most(promise.asked)}."
-            text = " ".join(filter(None, (_shortfall(guard, promise), _cost(findings, promise))))
-            yield Point("Not promised", text, tuple(items), "bad", lead)
+    for name in findings.ood:
+        if (passed := of_guard(findings, "answered", Condition(name))).defined:
+            text += f" It lets {_share(passed.value)} of “{name}” through."
+    if (is_mute := answered.value == 0) and guard.confidence:
+        text += f" An answer needs {guard.confidence:.0%} calibrated confidence: lower guard.confidence with --set."
+    elif not guard.promises:
+        text += " For a guarantee, give --max-error or --max-miss."
+    evidence = ("This is what predict and export run. --guard METHOD deploys another.",)
+    return Point("Guard", text, (), "bad" if is_mute else "plain", f"{guard.method}.", evidence)
+
+
+def _basis(guard: GuardInfo, promise: Promise) -> str:
+    unit = "group" if guard.grouped else "image"
+    if not guard.reserved:
+        return f"There are too few {unit}s to reserve any."
+    having = f" with “{promise.subject}”" if promise.subject else " with an answer" * guard.dense
+    return f"It was tested on {counted(promise.groups, f'reserved {unit}')}{having}."
 
 
 def _shortfall(guard: GuardInfo, promise: Promise) -> str:
-    """What can be promised, and what the rest would take."""
-    unit = "group" if guard.grouped else "image"
-    having = f" with “{promise.subject}”" if promise.subject else " with an answer" * guard.dense
-    bearing = counted(promise.groups, f"reserved {unit}") + having
-    can = f"With {bearing}, nothing can." if guard.reserved else f"There are too few {unit}s to reserve any."
-    if promise.bound is not None:
-        can = f"With {bearing}, this can: {str(promise)[0].lower()}{str(promise)[1:]}"
+    """What the level would take, and what can be promised."""
     if promise.needed:
         images = f"{promise.needed:,} held-out images" + " in groups of this size" * guard.grouped
-        return f"{can} That level needs about {images}, where there are {guard.images:,}."
-    if not promise.groups:
-        return f"{can} Add labelled images that {'have it' if promise.subject else 'the model answers'}."
-    return f"{can} No threshold seems to reach that level with this model."
+        lack = f"That needs about {images}, and there are {guard.images:,}."
+    elif not promise.groups:
+        lack = f"Add labelled images that {'have it' if promise.subject else 'the model answers'}."
+    else:
+        lack = "No threshold seems to reach that level with this model."
+    if promise.bound is None:
+        return f"{lack} Nothing weaker can be promised."
+    return f"{lack} Promised instead: {str(promise)[0].lower()}{str(promise)[1:]}"
 
 
 def _cost(findings: Findings, promise: Promise) -> str:
@@ -68,22 +87,30 @@ def _cost(findings: Findings, promise: Promise) -> str:
     return ""
 
 
-def breaking_point(findings: Findings, sweep: Sweep, promise: Promise) -> str:
-    """The mildest strength at which the measured figure is measurably over the bound; empty if there is none."""
-    for strength in sweep.strengths if promise.bound is not None else ():
-        found = of_guard(findings, promise.metric, Condition(shift=sweep.shift, strength=strength))
-        if promise.bound is not None and found.low > promise.bound:
-            return f"{at_strength(sweep, strength)}: {metric(promise.metric).quote(found)}"
-    return ""
+def _breaking(findings: Findings, sweep: Sweep, promise: Promise) -> float | None:
+    """The mildest strength at which the measured figure is measurably over the bound."""
+    if promise.bound is None:
+        return None
+    return next((x for x in sweep.strengths if _under(findings, sweep, x, promise).low > promise.bound), None)
+
+
+def _under(findings: Findings, sweep: Sweep, strength: float, promise: Promise) -> Estimate:
+    return of_guard(findings, promise.metric, Condition(shift=sweep.shift, strength=strength))
+
+
+def _broken(findings: Findings, sweep: Sweep, promise: Promise) -> str:
+    if (strength := _breaking(findings, sweep, promise)) is None:
+        return ""
+    return f"{at_strength(sweep, strength)}: {metric(promise.metric).quote(_under(findings, sweep, strength, promise))}"
 
 
 def fate(findings: Findings, sweep: Sweep, promise: Promise) -> str:
     """Of a certified promise under one shift, in a sentence."""
     assert promise.bound is not None
     subject = f"The bound on the {metric(promise.metric).phrase}"
-    under = {x: of_guard(findings, promise.metric, Condition(shift=sweep.shift, strength=x)) for x in sweep.strengths}
+    under = {x: _under(findings, sweep, x, promise) for x in sweep.strengths}
     over = next((strength for strength, found in under.items() if found.value > promise.bound), None)
-    broken = breaking_point(findings, sweep, promise)
+    broken = _broken(findings, sweep, promise)
     if over is None:
         return f"{subject} is not exceeded at the strengths tried."
     if under[over].low > promise.bound:

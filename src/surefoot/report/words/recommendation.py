@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Choice, Condition, Findings
@@ -42,11 +43,11 @@ def advice_points(findings: Findings) -> list[Point]:
         return [Point("Remedy", f"Only {any_cost.method} was evaluated, so there is nothing to compare it with.")]
     if one_pass is None or all(method.passes == 1 for method in findings.methods):
         return [_point(findings, "Remedy", any_cost)]
-    cheap = _point(findings, "In one pass", one_pass)
     if one_pass.method == any_cost.method:
+        point = _point(findings, "Remedy", one_pass)
         same = f"No costlier method has a measurably lower {_criterion(findings)}."
-        return [cheap, Point("At any cost", same, lead="The same.")]
-    return [cheap, _point(findings, "At any cost", any_cost, one_pass.method)]
+        return [replace(point, evidence=(*point.evidence, same))]
+    return [_point(findings, "In one pass", one_pass), _point(findings, "At any cost", any_cost, one_pass.method)]
 
 
 def steadiest(findings: Findings) -> Point | None:
@@ -62,10 +63,11 @@ def steadiest(findings: Findings) -> Point | None:
     if not (measurable(gain) and gain.value >= SLIGHT):
         return None
     own, usual = (show(means[name].value) for name in (best, baseline))
-    text = f"Its mean ECE over the shifts tried is {own}, against {baseline}'s {usual}."
+    evidence = [f"That is the mean over the shifts and strengths tried, against {baseline}'s."]
     if ShiftAware.name in best.split("+"):
-        text += " It was measured only on families of shift that it was not fitted on."
-    return Point("If images drift", text, lead=f"{best} stays the most honest.")
+        evidence.append("It was measured only on families of shift that it was not fitted on.")
+    text = f"ECE {own}, down from {usual}."
+    return Point("If images drift", text, lead=f"{best} stays the most honest.", evidence=tuple(evidence))
 
 
 def _contradicted(findings: Findings, method: str) -> bool:
@@ -96,8 +98,21 @@ def _point(findings: Findings, label: str, choice: Choice, cheaper: str | None =
         return Point(label, text, tuple(filter(None, comparisons)), "bad", lead="No safe advice.")
     ranked = change(findings, profile.ranked_by, choice.method)
     tone: Tone = "good" if measurable(ranked) and ranked.value < 0 else "plain"
-    text = f"{_costs(findings, choice.method)} {tie}".rstrip()
-    return Point(label, text, tuple(filter(None, comparisons)), tone, lead=f"Use {choice.method}.")
+    text = f"{_buys(findings, choice.method)} {_costs(findings, choice.method)}".lstrip()
+    return Point(label, text, (), tone, f"Use {choice.method}.", tuple(filter(None, (*comparisons, tie))))
+
+
+def _buys(findings: Findings, method: str) -> str:
+    """Its measurable effects, good and bad, in the metrics that are easiest to picture."""
+    profile = findings.profile
+    names = [name for name in (profile.quality, "ece") if measurable(change(findings, name, method))]
+    names = names or [profile.ranked_by] * measurable(change(findings, profile.ranked_by, method))
+    moves = [
+        f"{row.phrase} from {row.show(findings.estimate(row.name).value)} "
+        f"to {row.show(findings.estimate(row.name, method).value)}"
+        for row in map(metric, names)
+    ]
+    return f"It takes {listed(moves)}." if moves else ""
 
 
 def _against(findings: Findings, method: str, other: str, names: Iterable[str]) -> str:

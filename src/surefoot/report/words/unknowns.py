@@ -18,18 +18,21 @@ _share, _auroc = metric("flagged_ood"), metric("ood_auroc")
 
 
 def on_unknowns(findings: Findings) -> Point | None:
-    lines, tones = [], set()
+    lines, rates, tones = [], [], set()
     for name in findings.ood:
         if (auroc := findings.estimate("ood_auroc", condition=Condition(name))).defined:
             skill, tone = _skill(auroc)
             tones.add(tone)
-            lines.append(f"{skill.format(name)} (AUROC {_auroc.show(auroc.value)}). {flagging(findings, name)}".strip())
+            lines.append(f"{skill.format(name)} (AUROC {_auroc.show(auroc.value)}).")
+            if rate := flagging(findings, name):
+                rates.append(f"“{name}”: {rate}" if len(findings.ood) > 1 else rate)
     if not lines:
         return None
     overall: Tone = "bad" if "bad" in tones else "plain" if "plain" in tones else "good"
     if len(lines) == 1:
-        return Point("Unfamiliar inputs", lines[0], tone=overall)
-    return Point("Unfamiliar inputs", f"Tried on {len(lines)} sets that it never learned:", tuple(lines), overall)
+        return Point("Unfamiliar inputs", lines[0], tone=overall, evidence=tuple(rates))
+    text = f"Tried on {len(lines)} sets that it never learned:"
+    return Point("Unfamiliar inputs", text, tuple(lines), overall, evidence=tuple(rates))
 
 
 def _skill(auroc: Estimate) -> tuple[str, Tone]:
@@ -73,15 +76,17 @@ def best_catcher(findings: Findings) -> Point | None:
     best, mean = names[0], "mean " * (len(findings.ood) > 1)
     if not higher[0, names.index(baseline)]:
         top = f"The highest {mean}OoD AUROC is {_auroc.show(ranked[best].value)}, of {best}."
-        return Point(label, top, lead=f"No one-pass method catches them measurably better than {baseline}.")
+        return Point(label, f"No one-pass method catches them measurably better than {baseline}.", evidence=(top,))
     gain = _auroc.change(difference(ranked[best], ranked[baseline], findings.resampling))
-    text = f"Its {mean}OoD AUROC is {_auroc.show(ranked[best].value)}, above {baseline}'s by {gain}."
+    text = f"Its {mean}OoD AUROC is {_auroc.show(ranked[best].value)}."
+    evidence = [f"That is above {baseline}'s by {gain}, in one pass."]
     gate = next((name for name in names if name.endswith("+gate")), best)
     if gate != best:
         close = "" if higher[0, names.index(gate)] else ", not measurably less"
-        text += f" That of {gate}, which also heeds mistakes, is {_auroc.show(ranked[gate].value)}{close}."
+        evidence.append(f"That of {gate}, which also heeds mistakes, is {_auroc.show(ranked[gate].value)}{close}.")
     kept = {name: variants.on_unknowns(findings, "rar_at_rer", name) for name in dict.fromkeys([best, gate, baseline])}
     if all(each.defined for each in kept.values()):
         shares = ", ".join(f"{name} {_share.show(each.value)}" for name, each in kept.items())
-        text += f" Inputs answered rightly, with errors held to {findings.terms.max_rer * 100:g}% of the mix: {shares}."
-    return Point(label, text, tone="good", lead=f"{best} catches them best, in one pass.")
+        held = f"with errors held to {findings.terms.max_rer * 100:g}% of the mix"
+        evidence.append(f"Inputs answered rightly, {held}: {shares}.")
+    return Point(label, text, tone="good", lead=f"{best} catches them best.", evidence=tuple(evidence))

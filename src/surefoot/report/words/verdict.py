@@ -32,11 +32,12 @@ def verdict(findings: Findings) -> Verdict:
         _assumed_preprocessing(findings),
         *(Point("Warning", warning, tone="bad") for warning in findings.warnings),
         calibration.point,
+        None if guessing else diagnosis.blind_to_mistakes(findings),
         diagnosis.under_shift(findings),
         on_unknowns(findings),
         *advice_points(findings),
-        best_catcher(findings),
         steadiest(findings),
+        best_catcher(findings),
         *guard_points(findings),
         _few_groups(findings),
     )
@@ -48,12 +49,8 @@ def verdict(findings: Findings) -> Verdict:
 def _assumed_preprocessing(findings: Findings) -> Point | None:
     if not findings.assumed:
         return None
-    stated = f": {findings.seen.caption.rstrip('.')}" if findings.seen else ""
-    return Point(
-        "Assumed",
-        f"The base model's preprocessing was used{stated}. If your weights were trained with another, state it and "
-        "run again; a crop may cut off what matters.",
-    )
+    steps = f"{findings.seen.caption.partition(': ')[0].rstrip('.')}. " if findings.seen else ""
+    return Point("Assumed", f"{steps}If your weights were trained otherwise, give --size, --mean and --std.")
 
 
 def _few_groups(findings: Findings) -> Point | None:

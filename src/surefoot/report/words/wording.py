@@ -16,10 +16,11 @@ class Point:
     items: tuple[str, ...] = ()  # a list that follows the text
     tone: Tone = "plain"
     lead: str = ""  # a few words to stress, before the text
+    evidence: tuple[str, ...] = ()  # the report folds it away, and the terminal leaves it out
 
     def __str__(self) -> str:
         opening = " ".join(filter(None, (f"{self.label}:", self.lead, self.text)))
-        return "\n".join([opening, *(f"  - {item}" for item in self.items)])
+        return "\n".join([opening, *(f"  - {item}" for item in (*self.items, *self.evidence))])
 
 
 def measurable(difference: Estimate) -> bool:

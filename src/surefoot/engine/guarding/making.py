@@ -96,7 +96,9 @@ def _fitted(
     # Few images may not show that a calibrator helps. It is free, so only measurable harm keeps it out.
     if not (named or calibrator) and (plainest.name in choice.tied or plainest.name not in methods):
         calibrator = plainest.calibrator
-    wanted = [with_stages(recipe, calibrator, (named and named.score) or "gate"), with_stages(recipe, calibrator, "")]
+    # On pixels the gate is the confidence alone, which the decider reads itself, and only where it looks.
+    gate = "gate" if bench.task.small_outputs or recipe.lineage != "plain" else ""
+    wanted = [with_stages(recipe, calibrator, (named and named.score) or gate), with_stages(recipe, calibrator, "")]
     reason = "there are too few images to fit it on"
     for each in wanted[: 1 if named and named.score else 2] if material.held_out.groups >= FEWEST_GROUPS else ():
         if each.name in methods:

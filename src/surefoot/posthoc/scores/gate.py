@@ -22,7 +22,7 @@ from surefoot.posthoc.scores.score import Score
 # each standard deviation beyond it. Chosen on the validation data of the four studies (docs/unknowns.md).
 TYPICAL, RISE = -3.75, 2.5
 _FEWEST_ROWS, _FEWEST_CLASSES = 20, 8  # the latter for log-probabilities to stand in for features
-_MOST_ROWS = 2000  # to learn the familiar distances from
+_MOST_ROWS, _ENOUGH_ROWS, _MOST_LOGITS = 2000, 500, 1 << 19  # to learn the familiar distances from
 _LEAST_TRUST = 0.2  # even a thin bank tells what is far from everything
 _ENOUGH = 100  # images in the bank, for it to count in full
 
@@ -42,7 +42,7 @@ class Gate(Score):
             return alone
         tensors, labels = _banks(rows, references), banked((references[0] if references else rows).labels)
         held_out = not references or references[0].held_out
-        judged = rows.sample(_MOST_ROWS)
+        judged = rows.sample(min(_MOST_ROWS, max(_ENOUGH_ROWS, _MOST_LOGITS // rows.logits.shape[1])))
         barred = judged.blocks[:, None] == banked(rows.blocks) if held_out else None
         familiarities, neighbours = _measure(tensors, judged.output, barred)
         trust = _trust(labels, neighbours, judged)

@@ -79,7 +79,7 @@ def test_what_is_missing_or_wrong_is_explained(options, message):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("lenet5", "without trained weights"), ("best.pt", "after --weights"), ("absent.py:make", "no such file")],
+    [("lenet5", "without trained weights"), ("best.pt", "--weights best.pt"), ("absent.py:make", "no such file")],
 )
 def test_a_name_that_gives_no_trained_model_is_explained(name, message):
     with pytest.raises(InputError, match=message):

@@ -30,6 +30,7 @@ from surefoot.engine.store import RunFolder
 from surefoot.engine.workbench import Workbench
 from surefoot.guard.guard import Guard
 from surefoot.methods.wrappers import check_distinct
+from surefoot.models.sources.catalogue import find_source
 from surefoot.shifts.catalogue import check_strength, find_shift
 from surefoot.shifts.custom import custom_shift
 from surefoot.tasks.pictures import picture
@@ -50,6 +51,8 @@ def _run_model(
     settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress, runner: Runner
 ) -> Run:
     shifts, data = _shifts(settings), settings.data
+    if module is None:
+        find_source(settings.model.name)  # a wrong name would otherwise show as data of the wrong task
     source = data.train if isinstance(data.test, int | float | None) else data.test
     intake = choose_intake(settings.task, lambda each: each.recognises(settings.model, module, source))
     from_scratch = data.train is not None and settings.training.epochs > 0

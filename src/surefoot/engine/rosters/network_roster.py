@@ -53,7 +53,8 @@ class NetworkRoster(Roster):
     def usual_methods(self) -> tuple[str, ...]:
         several = ("ensemble+temperature",) if self._members > 1 else ()
         finetuned = ("finetuned", "finetuned-mcd") if self.sets.train is not None else ()
-        return (*_USUAL, *several, *finetuned)
+        usual = (name for name in _USUAL if self.bench.task.makes_thumbnails or ShiftAware.name not in name)
+        return (*usual, *several, *finetuned)
 
     def obstacle(self, recipe: Recipe) -> str:
         if recipe.lineage in HEADS and not self.bench.task.takes_heads:

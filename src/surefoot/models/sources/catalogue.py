@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 from torch import nn
 
@@ -28,17 +29,22 @@ SOURCES: dict[str, tuple[str, Callable[[str, ModelOptions], Source]]] = {
     "lenet5": (r"(lenet-?5)", open_lenet5),
     "unet": (r"(unet(?:3d)?)", open_unet),
 }
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 
 
 def open_source(name: str, options: ModelOptions, module: nn.Module | None = None) -> Source:
     """The given module, or else the model of that name."""
     with blaming(f"Cannot open {name}"):
-        if module is not None:
-            return open_module(module, options)
-        for pattern, opener in SOURCES.values():
-            if match := re.fullmatch(pattern, name, re.IGNORECASE):
-                return opener(match[1], options)
-    raise InputError(
-        f"'{name}' does not name a model. Write one of {', '.join(SOURCES)}. A Hugging Face folder is hf:FOLDER; "
-        "a file of weights goes after --weights, beside the name of its architecture."
-    )
+        return find_source(name)(options) if module is None else open_module(module, options)
+
+
+def find_source(name: str) -> Callable[[ModelOptions], Source]:
+    for pattern, opener in SOURCES.values():
+        if match := re.fullmatch(pattern, name, re.IGNORECASE):
+            return partial(opener, match[1])
+    if name.lower().endswith(_CHECKPOINTS):
+        raise InputError(
+            f"'{name}' does not name a model, only its weights. Name the architecture first, as in timm:resnet18 or "
+            f"net.py:build, and add --weights {name}. For an Ultralytics model, give its saved boxes to surefoot score."
+        )
+    raise InputError(f"'{name}' does not name a model. Write one of {', '.join(SOURCES)}, or hf:FOLDER.")

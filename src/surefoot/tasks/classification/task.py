@@ -28,6 +28,8 @@ from surefoot.tasks.classification.exhibits import class_table, fooled_gallery, 
 
 @dataclass(frozen=True)
 class Classification(Categorical):
+    makes_thumbnails = True
+
     @property
     def profile(self) -> Profile:
         headline, swept = (

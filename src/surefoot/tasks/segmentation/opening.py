@@ -20,7 +20,7 @@ from surefoot.models.logits import Scores, read_scores, unwrap
 from surefoot.models.names import class_names
 from surefoot.models.networks import Networks, open_networks
 from surefoot.models.options import ModelOptions
-from surefoot.models.preprocess import choose_preprocess, input_size, states_everything
+from surefoot.models.preprocess import FOR_PIXELS, FOR_VOLUMES, choose_preprocess, input_size, states_everything
 from surefoot.models.surgery import NewHead, head_names
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.segmenter import Presentation, Segmenter
@@ -80,7 +80,12 @@ def _preprocess(
     neutral = {"resize": None} | ({"mean": (0.0,) * len(own["mean"])} if "mean" in own else {})
     needs_normalisation = networks.learned and not task.standardise
     preprocess, origin = choose_preprocess(
-        networks.name, options.model_copy(update=neutral), networks.card, from_data, trained=needs_normalisation
+        networks.name,
+        options.model_copy(update=neutral),
+        networks.card,
+        from_data,
+        trained=needs_normalisation,
+        how=FOR_VOLUMES if is_volume else FOR_PIXELS,
     )
     if options.resize and options.size:
         raise InputError("A segmenter's images are never cropped. Give --size, or --resize for the shorter side.")

@@ -49,7 +49,7 @@ class Segmentation(Categorical):
     def profile(self) -> Profile:
         headline = ("miou", "dice", "nll", "ece", "foreground_ece", "auroc")
         swept = ("miou", "foreground_iou", "accuracy", "ece", "nll", "auroc")
-        return Profile("segmentation", "pixels", "miou", "nll", headline, swept)
+        return Profile("segmentation", "pixels", "miou", "nll", headline, swept, 0, telltale="foreground_iou")
 
     @property
     def foreground(self) -> Tensor:

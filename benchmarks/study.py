@@ -137,7 +137,7 @@ def scripted_evaluation(workers):
 def our_epoch():
     bench, module = workbench(), MODEL.fresh()
     feed = bench.feed(IMAGES, MODEL.preprocess)
-    next(Trainer(bench.task, STUDY.training, feed.resident, feed.part(1)).epochs(module, MODEL.wrap(module), 0))
+    next(Trainer(bench.task, STUDY.training, feed.resident, feed.random_part(1)).epochs(module, MODEL.wrap(module), 0))
 
 
 def scripted_epoch(workers):

@@ -15,10 +15,10 @@ from surefoot.core.errors import InputError
 from surefoot.core.storage import AnyPath, write_whole
 from surefoot.engine.findings import Findings
 from surefoot.engine.progress import Progress
+from surefoot.engine.run_folder import RunFolder
 from surefoot.engine.runs import Run, run_model, run_saved
-from surefoot.engine.sets import RESERVED
+from surefoot.engine.sets import LABELLED_SETS
 from surefoot.engine.settings import Settings
-from surefoot.engine.store import RunFolder
 from surefoot.engine.study_file import nested, read_study
 from surefoot.results import Results
 
@@ -222,4 +222,4 @@ def _set_name(source: Any) -> str:
         return "other"
     path = Path(source).resolve()
     name = path.name if path.is_dir() else path.stem
-    return f"{path.parent.name}-{name}" if name in (*RESERVED, "none") else name
+    return f"{path.parent.name}-{name}" if name in (*LABELLED_SETS, "none") else name

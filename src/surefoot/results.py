@@ -12,7 +12,7 @@ from surefoot.core.errors import InputError, import_extra, unknown_name
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.engine.guard_info import GUARD
-from surefoot.engine.store import RunFolder, load_findings
+from surefoot.engine.run_folder import RunFolder, load_findings
 from surefoot.guard.folder import IN_A_RUN, MANIFEST, copy_folder
 from surefoot.guard.guard import Guard
 from surefoot.report import abstention

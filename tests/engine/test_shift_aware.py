@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 import surefoot
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Rows
-from surefoot.engine.fitting import shifting
+from surefoot.engine import shifted_rows
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 from surefoot.posthoc.calibrators.temperature import Temperature
 
@@ -70,8 +70,8 @@ def audit(**options):
 
 def test_a_shift_is_measured_without_its_family_and_the_guard_is_fitted_on_all(monkeypatch):
     options = {"methods": ["vanilla", "vanilla+shift-aware"], "shifts": {"noise": [0.3], "blur": [2.0]}}
-    (first, images), choices = audit(**options), shifting._choices
-    monkeypatch.setattr(shifting, "_choices", lambda family: choices("geometric" if family == "noise" else family))
+    (first, images), choices = audit(**options), shifted_rows._choices
+    monkeypatch.setattr(shifted_rows, "_choices", lambda family: choices("geometric" if family == "noise" else family))
     second, _ = audit(**options)
 
     def nll(results, shift, strength):
@@ -95,7 +95,7 @@ def test_saved_outputs_and_few_images_are_turned_down_with_the_reason(tmp_path):
 
 
 def test_shifted_copies_keep_their_fold_where_only_some_images_are_shifted(monkeypatch):
-    monkeypatch.setattr(shifting, "_MOST_IMAGES", 60)
+    monkeypatch.setattr(shifted_rows, "_MOST_IMAGES", 60)
     seen, fit = [], ShiftAware.fit_each
     monkeypatch.setattr(ShiftAware, "fit_each", lambda rows, left_out: seen.append(rows) or fit(rows, left_out))
     audit(methods=["shift-aware"], shifts="none")

@@ -83,14 +83,14 @@ class Feed:
         """Whatever it has noted is raised at the end of `batches`, before anything can be stored."""
         return NanWatch(self.images)
 
-    def part(self, most: int) -> Self:
+    def random_part(self, most: int) -> Self:
         """A random part, in which every image keeps its fold."""
         if len(self) <= most:
             return self
         keep = shuffled_ranks(self.images.ids, self.seed, "part") < most
         return replace(self, images=subset(self.images, keep), given_folds=self.folds[keep])
 
-    def piece(self, images: ImageSet) -> Self:
+    def own_part(self, images: ImageSet) -> Self:
         """The first or the second part of this set."""
         fold_of = dict(zip(self.images.ids, self.folds.tolist(), strict=True))
         return replace(

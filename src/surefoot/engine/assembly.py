@@ -53,11 +53,7 @@ def assemble(
         warnings=(
             *sets.warnings,
             *task.warnings(evidence),
-            *(
-                text
-                for name in methods
-                for text in collapse_warnings(methods[name].entrant.recipe, each[name].evaluation)
-            ),
+            *(text for name in methods for text in collapse_warnings(methods[name].recipe, each[name].evaluation)),
             *(f"{name}: {stage.warning}" for name, stage in stages if stage.warning),
         ),
         notes=(
@@ -72,7 +68,7 @@ def assemble(
 
 
 def _fooled(trials: Trials, method: Method, evaluations: Evaluations) -> Iterator[tuple[str, Gallery]]:
-    own = method.entrant.recipe.name
+    own = method.recipe.name
     for name, images in trials.sets.ood.items():
         evaluation, replay = evaluations[own, Condition(name)], _Replay(trials, method, Condition(name))
         if images.images is not None and "cut" in evaluation.details:

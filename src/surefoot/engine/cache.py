@@ -1,6 +1,6 @@
 """Finished work, stored under a hash of everything that went into it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -38,9 +38,10 @@ class Cache:
             with keeping(self.folder):
                 write_entry(self._path(key), entry)
 
-    def drop(self, key: str) -> None:
-        if self.folder:
-            self._path(key).unlink(missing_ok=True)
+    def get_or_make(self, key: str, make: Callable[[], Entry]) -> Entry:
+        if (entry := self.get(key)) is None:
+            self.put(key, entry := make())
+        return entry
 
     def _path(self, key: str) -> Path:
         assert self.folder is not None

@@ -41,6 +41,10 @@ class Sweep:
     strengths: tuple[float, ...]  # ascending, without 0
     samples: tuple[Picture, ...]  # one test image at some of the strengths, starting with the clean one
 
+    @property
+    def conditions(self) -> list[Condition]:
+        return [Condition(shift=self.shift, strength=strength) for strength in self.strengths]
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -86,11 +90,15 @@ class Findings:
     versions: Mapping[str, str] = field(default_factory=dict)
 
     @property
+    def baseline(self) -> str:
+        return self.methods[0].name
+
+    @property
     def resampling(self) -> Resampling:
         """Of the test set's shape, as paired differences need it."""
         return resample(block_count(self.groups), self.groups)
 
     def estimate(self, metric: str, method: str | None = None, condition: Condition = CLEAN) -> Estimate:
         """Undefined where the run has no such figure. The method defaults to the baseline."""
-        evaluation = self.evaluations.get((method or self.methods[0].name, condition), Evaluation())
+        evaluation = self.evaluations.get((method or self.baseline, condition), Evaluation())
         return evaluation.metrics.get(metric, Estimate(float("nan")))

@@ -54,6 +54,7 @@ class GuardInfo:
     coverage: float
     per_class: bool
     always_in_sets: int  # classes that too few images could rule out of any set
+    relabels: bool = False  # an answer that is suspected of a watched class takes that label
 
     @property
     def images(self) -> int:

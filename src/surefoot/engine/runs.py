@@ -24,9 +24,9 @@ from surefoot.engine.jobs import Runner
 from surefoot.engine.progress import Progress
 from surefoot.engine.rosters.network_roster import NetworkRoster
 from surefoot.engine.rosters.roster import SavedRoster
+from surefoot.engine.run_folder import RunFolder
 from surefoot.engine.sets import Sets, open_sets
 from surefoot.engine.settings import Settings
-from surefoot.engine.store import RunFolder
 from surefoot.engine.workbench import Workbench
 from surefoot.guard.guard import Guard
 from surefoot.methods.wrappers import check_distinct
@@ -73,11 +73,11 @@ def _run_model(
     bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress, runner)
     sets.reserve(settings.guard.reserved_share, settings.seed)
     trials = Trials(bench, sets, model.preprocess, shifts)
-    findings, safeguard = run_experiment(trials, NetworkRoster(bench, model, sets, trials.held_out, from_scratch))
+    findings, fitted = run_experiment(trials, NetworkRoster(bench, model, sets, trials.held_out, from_scratch))
     pixels = trials.test.first().images
     assert pixels is not None
     seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")
-    return replace(findings, seen=seen, assumed=model.assumed and not from_scratch), deploy(bench, safeguard)
+    return replace(findings, seen=seen, assumed=model.assumed and not from_scratch), deploy(bench, fitted)
 
 
 def run_saved(
@@ -115,8 +115,8 @@ def run_saved(
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
     sets.reserve(settings.guard.reserved_share, settings.seed)
     trials = Trials(_workbench(saved.task, settings, folder, progress, Runner()), sets, Preprocess())
-    findings, safeguard = run_experiment(trials, SavedRoster(len(members)))
-    return findings, deploy(trials.bench, safeguard, saved.reading)
+    findings, fitted = run_experiment(trials, SavedRoster(len(members)))
+    return findings, deploy(trials.bench, fitted, saved.reading)
 
 
 def _workbench(

@@ -14,7 +14,7 @@ from surefoot.data.splits import FOLDS, found_in, group_ranks, hold_out, sample,
 from surefoot.engine.settings import DataOptions, OodSet
 from surefoot.tasks.intake import Intake
 
-RESERVED = ("train", "validation", "test")
+LABELLED_SETS = ("train", "validation", "test")
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Sets:
     unreserved: ImageSet | None = None  # the rest of the test set, where that had to give the reserve
 
     def __post_init__(self) -> None:
-        for name in self.ood.keys() & set(RESERVED):
+        for name in self.ood.keys() & set(LABELLED_SETS):
             raise InputError(f"An out-of-distribution set cannot be called '{name}'. Give it another name.")
 
     def change_labelled(self, change: Callable[[ImageSet], ImageSet]) -> None:
@@ -43,7 +43,7 @@ class Sets:
         self.ood = {name: change(images) for name, images in self.ood.items()}
 
     def counts(self) -> dict[str, int]:
-        named = {name: getattr(self, name) for name in RESERVED} | self.ood
+        named = {name: getattr(self, name) for name in LABELLED_SETS} | self.ood
         return {name: len(images) for name, images in named.items() if images is not None}
 
     def keep_apart(self) -> None:

@@ -11,8 +11,7 @@ import torch
 from surefoot.core.allocator import reuse_freed_memory
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
-from surefoot.core.images import Batch, ImageSet, Preprocess
-from surefoot.core.pipeline import Output
+from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.task import Task
 from surefoot.core.version import __version__
 from surefoot.data.spool import Spool
@@ -44,9 +43,6 @@ class Workbench:
     def key(self) -> str:
         """Part of the key of every result. Trained weights do without it, and so outlive a new version."""
         return digest(__version__, type(self.task).__name__, self.task)
-
-    def checked(self, output: Output, batch: Batch, feed: Feed) -> Output:
-        return feed.watch.checked(output, batch)
 
     def feed(self, images: ImageSet, preprocess: Preprocess) -> Feed:
         return Feed(images, preprocess, self.settings.seed, self.device, self.batch_size, self.spool)

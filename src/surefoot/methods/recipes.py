@@ -21,6 +21,15 @@ class Recipe:
     calibrator: str = ""
     score: str = ""  # what orders the answers, in place of their confidence
 
+    @property
+    def has_stages(self) -> bool:
+        return bool(self.calibrator or self.score)
+
+    @property
+    def base(self) -> str:
+        """The name of its row in `RECIPES`."""
+        return self.name.partition("+")[0]
+
 
 RECIPES = {
     recipe.name: recipe
@@ -57,7 +66,7 @@ def parse_recipe(name: str, calibrators: Collection[str], scores: Collection[str
 
 def with_stages(recipe: Recipe, calibrator: str, score: str) -> Recipe:
     """The recipe's networks, with these stages in place of any that it had."""
-    base = RECIPES[recipe.name.partition("+")[0]]
+    base = RECIPES[recipe.base]
     steps = [base.description, calibrator and f"then calibrated ({calibrator})", score and f"ranked by {score}"]
     name, description = "+".join(filter(None, [base.name, calibrator, score])), ", ".join(filter(None, steps))
     return replace(base, name=name, description=description, calibrator=calibrator, score=score)

@@ -30,7 +30,7 @@ def with_abstention(
     terms = settings.terms
     draws = test.resampling(settings.seed)
     for name, method in methods.items():
-        found[name, CLEAN] |= on_pure_set(found[name, CLEAN], draws, terms, method.entrant.recipe.score in _LOG_ODDS)
+        found[name, CLEAN] |= on_pure_set(found[name, CLEAN], draws, terms, method.recipe.score in _LOG_ODDS)
     for condition, trial in trials.items():
         if trial.scope != "unlabelled":
             continue

@@ -12,15 +12,15 @@ from surefoot.core.tally import Evaluation, Layout, Resampling
 from surefoot.core.task import Scope, Task
 from surefoot.data.splits import block_count
 from surefoot.data.stream import Feed
-from surefoot.engine.fitting.material import earlier_work, keep_work
+from surefoot.engine.entries import evaluation_entry, evaluation_from
 from surefoot.engine.fitting.methods import Method
-from surefoot.engine.fitting.shifting import shifted
+from surefoot.engine.fitting.spooled import earlier_work, keep_work
 from surefoot.engine.jobs import Entries, finish
 from surefoot.engine.rosters.roster import WHOLE
-from surefoot.engine.store import evaluation_entry, evaluation_from
 from surefoot.engine.workbench import Workbench
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.ledger import Ledger
+from surefoot.shifts.batches import shifted
 from surefoot.shifts.catalogue import shift_digest
 
 
@@ -105,7 +105,7 @@ def _count(
 ) -> dict[str, Ledger]:
     task, feed = bench.task, trial.feed
     # Sampling leaves a plain pass behind for the other methods.
-    methods = dict(sorted(methods.items(), key=lambda item: not item[1].entrant.recipe.sampled))
+    methods = dict(sorted(methods.items(), key=lambda item: not item[1].recipe.sampled))
     layout = Layout(len(task.classes), block_count(feed.groups), bench.settings.bins)
     judges = {name: method.judges or (task,) * (WHOLE + 1) for name, method in methods.items()}
     ledgers = {name: Ledger(judges[name][WHOLE].tallies(trial.scope), layout) for name in methods}
@@ -118,7 +118,7 @@ def _count(
         else:
             batch = shifted(task, batch, trial.shift, trial.strength)
         for pipeline, (name, ledger) in zip(pipelines, ledgers.items(), strict=True):
-            ledger.update(judges[name][version].outcomes(bench.checked(pipeline(batch, shared), batch, feed), batch))
+            ledger.update(judges[name][version].outcomes(feed.watch.checked(pipeline(batch, shared), batch), batch))
         if trial.kept:
             keep_work(bench, feed, batch, pipelines, shared)
         advance(len(batch))

@@ -14,10 +14,10 @@ from surefoot.engine.evaluating.abstention import with_abstention
 from surefoot.engine.evaluating.evaluation import Trial, evaluate, evaluate_all
 from surefoot.engine.findings import CLEAN, Condition, Sweep
 from surefoot.engine.fitting.methods import Method
-from surefoot.engine.fitting.shifting import shifted
 from surefoot.engine.guard_info import GUARD
 from surefoot.engine.sets import Sets
 from surefoot.engine.workbench import Workbench
+from surefoot.shifts.batches import shifted
 from surefoot.tasks.pictures import picture
 
 Evaluations = dict[tuple[str, Condition], Evaluation]
@@ -35,28 +35,28 @@ class Trials:
 
     @cached_property
     def test(self) -> Feed:
-        reserved = self.sets.reserved.ids if self.sets.reserved and self.crossed else ()
+        reserved = self.sets.reserved.ids if self.sets.reserved and self.cross_fitted else ()
         return replace(self.bench.feed(self.sets.test, self.preprocess), second_part=frozenset(reserved))
 
     @cached_property
     def held_out(self) -> Feed:
         """What calibrators are fitted and methods chosen on. Where that is the test set, it is cross-fitted."""
         images = self.sets.validation or self.sets.unreserved
-        return self.test if images is None else self._held(images)
+        return self.test if images is None else self._held_out_feed(images)
 
     @cached_property
     def reserved(self) -> Feed | None:
-        return None if self.sets.reserved is None else self._held(self.sets.reserved)
+        return None if self.sets.reserved is None else self._held_out_feed(self.sets.reserved)
 
-    def _held(self, images: ImageSet) -> Feed:
-        return self.test.piece(images) if self.crossed else self.bench.feed(images, self.preprocess)
+    def _held_out_feed(self, images: ImageSet) -> Feed:
+        return self.test.own_part(images) if self.cross_fitted else self.bench.feed(images, self.preprocess)
 
     @cached_property
     def for_guard(self) -> Feed:
         """What its thresholds are set on."""
-        return self._enough(self.held_out)
+        return self._bounded_for_guard(self.held_out)
 
-    def _enough(self, feed: Feed) -> Feed:
+    def _bounded_for_guard(self, feed: Feed) -> Feed:
         """Of very many saved logits, a guard that was asked for nothing takes a part, and so costs `score` little."""
         asked = self.bench.settings.guard.reserved_share or self.bench.settings.guard.per_class
         if asked or feed.images.images is not None:
@@ -64,38 +64,38 @@ class Trials:
         first = feed.images.outputs[0][0]
         values = first.numel() if isinstance(first, torch.Tensor) else 1
         images = max(4000, _GUARD_LOGITS // len(self.bench.task.classes))
-        return feed.part(min(images, max(200, _GUARD_MAP_VALUES // values)))
+        return feed.random_part(min(images, max(200, _GUARD_MAP_VALUES // values)))
 
     @cached_property
     def _guard_test(self) -> Feed:
-        return self.for_guard if self.held_out is self.test else self._enough(self.test)
+        return self.for_guard if self.held_out is self.test else self._bounded_for_guard(self.test)
 
     @property
-    def crossed(self) -> bool:
+    def cross_fitted(self) -> bool:
         return self.sets.validation is None
 
     @cached_property
     def for_advice(self) -> Trial:
         if self.held_out is self.test:
             return self.by_condition[CLEAN]
-        title = "Test images that are not reserved" if self.crossed else "Validation images"
+        title = "Test images that are not reserved" if self.cross_fitted else "Validation images"
         return Trial(title, self.held_out, "labelled", cross_fitted=True)
 
     @cached_property
     def by_condition(self) -> dict[Condition, Trial]:
-        crossed = self.crossed
-        trials = {CLEAN: Trial("Clean test images", self.test, "detailed", crossed)}
+        cross_fitted = self.cross_fitted
+        trials = {CLEAN: Trial("Clean test images", self.test, "detailed", cross_fitted)}
         for name, images in self.sets.ood.items():
             feed = self.test.beside(images)
-            trials[Condition(name)] = Trial(f"Out of distribution: {name}", feed, "unlabelled", crossed)
+            trials[Condition(name)] = Trial(f"Out of distribution: {name}", feed, "unlabelled", cross_fitted)
         for name, images in self.sets.shifted.items():
             trials[Condition("test", name, 1)] = Trial(
-                f"Shifted: {name}", self.test.beside(images), "labelled", crossed
+                f"Shifted: {name}", self.test.beside(images), "labelled", cross_fitted
             )
         for shift in self.shifts:
             for strength in shift.strengths:
                 trial = Trial(
-                    f"Shift: {shift.name} {strength:g}", self.under_shift, "labelled", crossed, shift, strength
+                    f"Shift: {shift.name} {strength:g}", self.under_shift, "labelled", cross_fitted, shift, strength
                 )
                 trials[Condition("test", shift.name, strength)] = trial
         return trials
@@ -103,7 +103,7 @@ class Trials:
     @cached_property
     def under_shift(self) -> Feed:
         usual = max(50, _SHIFTED_VALUES // torch.Size(self.test.shape).numel())
-        return self.test.part(self.bench.settings.data.shift_limit or usual)
+        return self.test.random_part(self.bench.settings.data.shift_limit or usual)
 
     def evaluate(self, methods: dict[str, Method], guard: Method, judged: Mapping[str, Evaluation]) -> Evaluations:
         """The guard rides along. `judged` is what `for_advice` gave, which may be the clean test set already."""
@@ -132,11 +132,11 @@ class Trials:
             yield Sweep(shift.name, shift.unit, shift.strengths, tuple(samples))
 
     def notes(self, fitted: bool) -> Iterator[str]:
-        if fitted and self.crossed:
+        if fitted and self.cross_fitted:
             yield "With no validation set, each fifth of the test images was calibrated on the other four fifths."
         elif fitted:
             yield "Calibrators were fitted, and methods chosen, on the validation images alone."
-        if self.crossed and self.test.groups == 1 and self.bench.settings.guard.reserved_share:
+        if self.cross_fitted and self.test.groups == 1 and self.bench.settings.guard.reserved_share:
             yield "With one group, the guard was measured on the images that set its thresholds, which flatters it."
         if self._guard_test is not self.test:
             yield f"With no promise asked, the guard was measured on a random {len(self._guard_test):,} test images."

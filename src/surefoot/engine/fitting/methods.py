@@ -1,4 +1,4 @@
-"""The job that fits calibrators and scores: once on all the held-out images, and once without each fold."""
+"""Fitting calibrators and scores: once on all the held-out images, and once without each fold."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,8 +15,8 @@ from surefoot.core.tally import Outcomes, Tally
 from surefoot.core.task import Scope
 from surefoot.data.splits import FOLDS
 from surefoot.engine.fitting.material import Material
-from surefoot.engine.fitting.shifting import FAMILIES, with_shifted
 from surefoot.engine.rosters.roster import WHOLE, Entrant
+from surefoot.engine.shifted_rows import FAMILIES, with_shifted
 from surefoot.methods.recipes import Recipe, parse_recipe, with_stages
 from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
@@ -41,6 +41,10 @@ class Method:
     # By family of shift, where the calibrator is fitted on shifts: each version's, fitted without that family.
     unseen: Mapping[str, Sequence[Stage]] = field(default_factory=dict)
 
+    @property
+    def recipe(self) -> Recipe:
+        return self.entrant.recipe
+
     def pipeline(self, version: int, shift: Shift | None) -> Pipeline:
         """The one to measure under this shift."""
         pipeline = self.pipelines[version]
@@ -52,7 +56,7 @@ class Method:
 def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[str, Method], dict[str, str]]:
     """The methods by name, and the reason for each of those whose stages cannot be fitted."""
     bench, methods = material.bench, unfitted_methods(material, entrants)
-    staged = {name: method for name, method in methods.items() if "+" in name}
+    staged = {name: method for name, method in methods.items() if method.recipe.has_stages}
     keys = {name: digest(method.key, _unseen_families(material, method)) for name, method in staged.items()}
     entries = {name: bench.cache.get(key) for name, key in keys.items()}
     material.collect([method.pipelines for name, method in staged.items() if entries[name] is None])
@@ -63,16 +67,21 @@ def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[s
         if isinstance(entry.info, str):
             unfit[name] = entry.info
             del methods[name]
-            continue
-        stages = stages_from(entry, bench.device)
-        count, families = len(stages) // len(method.pipelines), _unseen_families(material, method)
-        pipelines = (
-            replace(pipeline, stages=tuple(stages[version * count + len(families) : (version + 1) * count]))
-            for version, pipeline in enumerate(method.pipelines)
-        )
-        unseen = {family: stages[place::count] for place, family in enumerate(families)}
-        methods[name] = replace(method, pipelines=tuple(pipelines), unseen=unseen)
+        else:
+            methods[name] = _with_fitted(method, stages_from(entry, bench.device), _unseen_families(material, method))
     return methods, unfit
+
+
+def _with_fitted(method: Method, stages: Sequence[Stage], families: Sequence[str]) -> Method:
+    """`stages` are in the order in which `_fit` stored them."""
+    count = len(stages) // len(method.pipelines)
+    by_version = [stages[start : start + count] for start in range(0, len(stages), count)]
+    pipelines = tuple(
+        replace(pipeline, stages=tuple(own[len(families) :]))
+        for pipeline, own in zip(method.pipelines, by_version, strict=True)
+    )
+    unseen = {family: [own[place] for own in by_version] for place, family in enumerate(families)}
+    return replace(method, pipelines=pipelines, unseen=unseen)
 
 
 def unfitted_methods(material: Material, entrants: Sequence[Entrant]) -> dict[str, Method]:
@@ -87,7 +96,7 @@ def unfitted_methods(material: Material, entrants: Sequence[Entrant]) -> dict[st
 
 
 def _unseen_families(material: Material, method: Method) -> list[str]:
-    fitted_on = FAMILIES if method.entrant.recipe.calibrator == ShiftAware.name else ()
+    fitted_on = FAMILIES if method.recipe.calibrator == ShiftAware.name else ()
     return [family for family in fitted_on if family in material.families]
 
 
@@ -105,7 +114,7 @@ def _unfitted(material: Material, entrant: Entrant, apart: bool) -> Method:
     bench, recipe = material.bench, entrant.recipe
     merge = bench.task.merge_apart if apart else bench.task.merge
     pipelines = tuple(Pipeline(predictors, merge) for predictors in entrant.versions)
-    fitted_on = [material.held_out if "+" in recipe.name else None, material.training if recipe.score else None]
+    fitted_on = [material.held_out if recipe.has_stages else None, material.training if recipe.score else None]
     sampling = [each.sampling for each in pipelines]
     key = digest(bench.key, sampling, recipe.calibrator, recipe.score, [feed and feed.key for feed in fitted_on])
     return Method(entrant, pipelines, key)
@@ -124,7 +133,7 @@ def _fit(material: Material, method: Method) -> Entry:
 
 def _stages(material: Material, method: Method, fold: int) -> list[Stage]:
     """A calibrator without each unseen family, then the pipeline's own stages."""
-    recipe, stages = method.entrant.recipe, []
+    recipe, stages = method.recipe, []
     if recipe.calibrator:
         key = tuple(each.sampling for each in method.pipelines), recipe.calibrator
         if key not in material.calibrators:
@@ -140,7 +149,7 @@ def _stages(material: Material, method: Method, fold: int) -> list[Stage]:
 
 
 def _calibrators(material: Material, method: Method) -> list[list[Stage]]:
-    name, versions = method.entrant.recipe.calibrator, range(WHOLE + 1)
+    name, versions = method.recipe.calibrator, range(WHOLE + 1)
     if name != ShiftAware.name:
         return [[CALIBRATORS[name](_without(material.rows(method.pipelines), fold))] for fold in versions]
     clean = material.rows(method.pipelines, apart=True)

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from surefoot.engine.guard_info import Promise
 from surefoot.engine.guard_options import GuardOptions
-from surefoot.engine.guarding.readings import Readings, Survey
+from surefoot.engine.guarding.readings import Readings, SetReadings
 from surefoot.posthoc.deciding.bounds import RISK, fewest_flawless
 from surefoot.posthoc.deciding.conformal import conformal_threshold, fewest_groups
 from surefoot.posthoc.deciding.decider import FAR, NEVER, Decider
 from surefoot.posthoc.deciding.promises import ErrorPlan, Setting, bound_misses, control_misses
 
-_FLAGGED = np.linspace(0, 1, 30) ** 2  # shares of answers, at the thresholds that a watch may take beside max_error
+_GRID_SHARES = np.linspace(0, 1, 30) ** 2  # shares of answers, at the thresholds that a watch may take beside max_error
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Certifier:
     options: GuardOptions
     levels: Mapping[str, float]  # of each watch, in the decider's order
     blank: Decider  # accepts everything
-    reserved: Survey | None
+    reserved: SetReadings | None
 
-    def whole(self, rest: Survey) -> tuple[Decider, tuple[Promise, ...]]:
+    def for_all(self, rest: SetReadings) -> tuple[Decider, tuple[Promise, ...]]:
         decider, risk, promises = self._unpromised(rest), RISK, []
         limits = []
         for watch, name in enumerate(self.levels):
@@ -42,13 +42,18 @@ class Certifier:
                 answered = self.reserved.answers.answered(decider)
                 setting, groups = plan.certify(answered), answered.count
             decider = decider.at(score=setting.threshold)
-            needed = self._images(max(plan.groups_needed, 1.5 * groups), plan.rest.count, rest)
+            needed = self._images_needed(max(plan.groups_needed, 1.5 * groups), plan.rest.count, rest)
             promises.insert(
-                0, Promise("", level, _useful(setting.bound), False, groups, None if setting.bound == level else needed)
+                0,
+                Promise(
+                    "", level, _unless_vacuous(setting.bound), False, groups, None if setting.bound == level else needed
+                ),
             )
         return decider, tuple(promises)
 
-    def version(self, rest: Survey, reserved: Survey | None, whole: Decider, promises: tuple[Promise, ...]) -> Decider:
+    def for_fold(
+        self, rest: SetReadings, reserved: SetReadings | None, whole: Decider, promises: tuple[Promise, ...]
+    ) -> Decider:
         """For a fold that `rest` lacks. What the reserved images settled stays; what the rest did is done again.
 
         `reserved` is of those images again, through this fold's pipeline.
@@ -75,7 +80,7 @@ class Certifier:
         plan = ErrorPlan(rest.answers.answered(decider), error.asked)
         return decider.at(score=float(plan.sequence(error.groups or plan.rest.count)[0]))
 
-    def _unpromised(self, rest: Survey) -> Decider:
+    def _unpromised(self, rest: SetReadings) -> Decider:
         options, answers = self.options, rest.answers
         shown = answers.select(answers.reading.shown)
         novelty = conformal_threshold(shown.reading.novelty.numpy(), options.unfamiliar)
@@ -90,7 +95,7 @@ class Certifier:
         # A little lower, so that rounding never breaks a tie with the threshold the wrong way.
         return decider.at(**{options.sets: [max(each, 0) * (1 - 1e-5) for each in least] * (classes // len(least))})
 
-    def _misses(self, rest: Survey, decider: Decider, watch: int, name: str) -> tuple[float, int, Promise]:
+    def _misses(self, rest: SetReadings, decider: Decider, watch: int, name: str) -> tuple[float, int, Promise]:
         """The threshold; among how many the reserved images chose it, as far as the error goes; and the promise."""
         level, seen = self.levels[name], rest.watched[watch].sought(decider, watch)
         fewest = fewest_groups(level) if decider.dense else fewest_flawless(level, seen.single)
@@ -103,16 +108,15 @@ class Certifier:
             else:
                 test = partial(control_misses, lost=seen.lost) if decider.dense else bound_misses
                 limit, bound = test(sought, level, limit)
-                limit, choices = (
-                    _snapped(rest.answers, watch, limit)
-                    if self.options.max_error and decider.refers_suspects
-                    else (limit, 1)
-                )
+                if self.options.max_error and decider.refers_suspects:
+                    limit, choices = _lowered_to_grid(rest.answers, watch, limit)
         # Half as many again as the fewest, since the number that falls into the reserve varies.
-        needed = self._images(1.5 * fewest, seen.count + groups, rest, self.reserved) if groups < fewest else None
-        return limit, choices, Promise(name, level, _useful(bound), decider.dense, groups, needed)
+        needed = (
+            self._images_needed(1.5 * fewest, seen.count + groups, rest, self.reserved) if groups < fewest else None
+        )
+        return limit, choices, Promise(name, level, _unless_vacuous(bound), decider.dense, groups, needed)
 
-    def _images(self, wanted: float, found: int, *among: Survey | None) -> int | None:
+    def _images_needed(self, wanted: float, found: int, *among: SetReadings | None) -> int | None:
         """The held-out images in all that would put so many such groups into the reserve."""
         if not found or math.isinf(wanted):
             return None
@@ -129,16 +133,16 @@ def _at_same_rank(limit: float, theirs: Tensor, own: Tensor) -> float:
     return limit + float(np.interp(limit, old, np.where(abs(moves) < NEVER, moves, 0)))
 
 
-def _useful(bound: float | None) -> float | None:
+def _unless_vacuous(bound: float | None) -> float | None:
     return bound if bound is not None and bound < 1 else None
 
 
-def _snapped(answers: Readings, watch: int, limit: float) -> tuple[float, int]:
+def _lowered_to_grid(answers: Readings, watch: int, limit: float) -> tuple[float, int]:
     """The reserved images chose this limit, and are about to test the error of what it leaves.
 
     So it is lowered to one of a few that the rest fixed, among which the error's risk is divided (Bonferroni).
     """
     suspicion = answers.reading.suspicion[answers.reading.shown, watch].double().numpy()
     open_to_doubt = suspicion[suspicion < NEVER]
-    grid = np.array([-FAR, NEVER, *(np.quantile(open_to_doubt, 1 - _FLAGGED) if len(open_to_doubt) else ())])
+    grid = np.array([-FAR, NEVER, *(np.quantile(open_to_doubt, 1 - _GRID_SHARES) if len(open_to_doubt) else ())])
     return float(grid[grid <= limit].max()), len(grid)

@@ -11,8 +11,8 @@ from surefoot.core.digest import digest
 from surefoot.core.pipeline import Predictor
 from surefoot.core.storage import Entry
 from surefoot.core.version import __version__
-from surefoot.engine.fitting.material import earlier_work
-from surefoot.engine.guarding.making import Safeguard
+from surefoot.engine.fitting.spooled import earlier_work
+from surefoot.engine.guarding.making import FittedGuard
 from surefoot.engine.workbench import Workbench
 from surefoot.guard import drift
 from surefoot.guard.architecture import describe
@@ -27,13 +27,12 @@ from surefoot.tasks.serving_registry import SERVINGS, stored_name
 _FEWEST_IMAGES, _MOST_IMAGES, _MOST_LOGITS = 100, 4000, 1 << 24
 
 
-def deploy(bench: Workbench, safeguard: Safeguard, reading: Mapping[str, Any] | None = None) -> Guard:
+def deploy(bench: Workbench, fitted: FittedGuard, reading: Mapping[str, Any] | None = None) -> Guard:
     """`reading` is what was settled about saved outputs."""
-    name, pipeline, feed = stored_name(bench.task), safeguard.pipeline, safeguard.held_out
+    name, pipeline, feed = stored_name(bench.task), fitted.pipeline, fitted.held_out
     serving = SERVINGS[name][1](bench.task, reading or {})
-    key = digest("drift baseline", safeguard.method.key)
-    if (entry := bench.cache.get(key)) is None:
-        bench.cache.put(key, entry := _calibration_data(bench, safeguard, serving))
+    key = digest("drift baseline", fitted.method.key)
+    entry = bench.cache.get_or_make(key, lambda: _calibration_data(bench, fitted, serving))
     first, own = pipeline.predictors[0], feed.images.preprocess  # a Dataset's, if it prepared its images itself
     network = first.network if isinstance(first, NetworkPredictor) else None
     inputs = Inputs(
@@ -45,8 +44,8 @@ def deploy(bench: Workbench, safeguard: Safeguard, reading: Mapping[str, Any] | 
     )
     manifest = Manifest(
         written_by=__version__,
-        method=safeguard.info.method,
-        promise=safeguard.info.promise,
+        method=fitted.info.method,
+        promise=fitted.info.promise,
         task=name,
         task_settings=TypeAdapter(type(bench.task)).dump_python(serving.portable_task, mode="json"),
         seed=bench.settings.seed,
@@ -63,14 +62,14 @@ def _member(predictor: Predictor) -> Member:
 
 
 @torch.inference_mode()
-def _calibration_data(bench: Workbench, safeguard: Safeguard, serving: Serving[Any]) -> Entry:
+def _calibration_data(bench: Workbench, fitted: FittedGuard, serving: Serving[Any]) -> Entry:
     """The drift test's baseline, from each image's out-of-fold output; and the two commonest shapes."""
-    feed, signals, shapes = safeguard.held_out, drift.Signals(), Counter[tuple[int, ...]]()
+    feed, signals, shapes = fitted.held_out, drift.Signals(), Counter[tuple[int, ...]]()
     if feed.images.images is None:
-        values = safeguard.pipeline.uncalibrated(feed.first(), {}).logits.numel()
-        feed = feed.part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_LOGITS // max(1, values))))
+        values = fitted.pipeline.uncalibrated(feed.first(), {}).logits.numel()
+        feed = feed.random_part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_LOGITS // max(1, values))))
     for fold, batch in feed.batches():
-        pipeline = safeguard.method.pipelines[fold]
+        pipeline = fitted.method.pipelines[fold]
         shared = earlier_work(bench, feed, batch, [pipeline])
         output = pipeline(batch, shared)
         signals.add(drift.signals_of(serving, pipeline.uncalibrated(batch, shared), output, len(batch)))

@@ -14,7 +14,7 @@ from surefoot.core.pipeline import Pipeline
 from surefoot.core.sample import Sample
 from surefoot.data.splits import group_ranks
 from surefoot.data.stream import Feed
-from surefoot.engine.fitting.material import earlier_work, keep_work
+from surefoot.engine.fitting.spooled import earlier_work, keep_work
 from surefoot.engine.workbench import Workbench
 from surefoot.posthoc.deciding.conformal import CONFORMITIES
 from surefoot.posthoc.deciding.decider import Decider, Reading
@@ -66,18 +66,18 @@ class Readings:
 
 
 @dataclass(frozen=True)
-class Survey:
+class SetReadings:
     answers: Readings
     watched: tuple[Readings, ...]  # for each watch, the things of its classes
 
-    def without(self, fold: int) -> "Survey":
-        return Survey(self.answers.without(fold), tuple(each.without(fold) for each in self.watched))
+    def without(self, fold: int) -> "SetReadings":
+        return SetReadings(self.answers.without(fold), tuple(each.without(fold) for each in self.watched))
 
 
 @torch.inference_mode()
-def surveys(
+def read_set(
     bench: Workbench, feed: Feed, methods: Sequence[Sequence[Pipeline]], decider: Decider, title: str
-) -> list[Survey]:
+) -> list[SetReadings]:
     """One for each of the methods, which have a pipeline for each fold, from one pass."""
     task, watches = bench.task, decider.tensors["watched"]
     most, sets = min(DRAWN, max(16, _MOST_DRAWN // len(feed))), bench.settings.guard.sets
@@ -89,7 +89,7 @@ def surveys(
             pipelines = [versions[fold] for versions in methods]
             shared = earlier_work(bench, feed, batch, pipelines)
             for pipeline, own in zip(pipelines, tables, strict=True):
-                output = bench.checked(pipeline(batch, shared), batch, feed)
+                output = feed.watch.checked(pipeline(batch, shared), batch)
                 sought = (task.sought(output, batch, most, each) for each in watches)
                 for table, sample in zip(own, [task.sample(output, batch, most), *sought], strict=True):
                     for name, column in _columns(sample, decider, sets).items():
@@ -98,7 +98,7 @@ def surveys(
             if feed.whole:  # the test set, of which this is a part, is yet to come
                 keep_work(bench, feed, batch, list({each.sampling: each for each in pipelines}.values()), shared)
             advance(len(batch))
-    return [Survey(_joined(own[0], feed), tuple(_joined(table, feed) for table in own[1:])) for own in tables]
+    return [SetReadings(_joined(own[0], feed), tuple(_joined(table, feed) for table in own[1:])) for own in tables]
 
 
 def _columns(sample: Sample, decider: Decider, sets: str) -> dict[str, Tensor]:

@@ -72,7 +72,7 @@ def _losses(bench: Workbench, network: Network, feed: Feed) -> Tensor:
             for _, batch in feed.batches():
                 shared: dict[Any, Any] = {}
                 for row, pipeline in ((1, on), (0, off)):
-                    for outcomes in bench.task.outcomes(bench.checked(pipeline(batch, shared), batch, feed), batch):
+                    for outcomes in bench.task.outcomes(feed.watch.checked(pipeline(batch, shared), batch), batch):
                         totals[row] += _by_image(outcomes, bench.task.profile.ranked_by, len(feed))
                 advance(len(batch))
         sums, counts = torch.stack(totals, 1).cpu()

@@ -22,20 +22,20 @@ def line_up(bench: Workbench, roster: Roster, groups: int, unknowns: bool) -> tu
     skipped: dict[str, str] = {}
     for recipe in sorted(dict.fromkeys(parsed), key=lambda recipe: recipe.name != "vanilla"):
         reason = roster.obstacle(recipe)
-        if "+" in recipe.name and groups < (2 if asked else FEWEST_GROUPS):
+        if recipe.has_stages and groups < (2 if asked else FEWEST_GROUPS):
             reason = reason or "there are too few images, or groups of them, to fit on some and judge on others"
         if reason:
-            skipped |= left_out(bench, recipe, reason)
+            check_may_skip(bench, recipe.name, reason)
+            skipped[recipe.name] = reason
         else:
             recipes.append(recipe)
     return recipes, skipped
 
 
-def left_out(bench: Workbench, recipe: Recipe, reason: str) -> dict[str, str]:
+def check_may_skip(bench: Workbench, name: str, reason: str) -> None:
     """A usual method that cannot be had is left out with the reason; one asked for by name is an error."""
     if bench.settings.methods:
-        raise InputError(f"The method {recipe.name} cannot be used: {reason.rstrip('.')}.")
-    return {recipe.name: reason}
+        raise InputError(f"The method {name} cannot be used: {reason.rstrip('.')}.")
 
 
 def _usual_methods(bench: Workbench, roster: Roster) -> Sequence[str]:

@@ -12,12 +12,12 @@ from surefoot.core.pipeline import Inapplicable
 from surefoot.core.seeds import derive
 from surefoot.data.splits import hold_out
 from surefoot.data.stream import Feed
-from surefoot.engine.fitting.shifting import FAMILIES, part_to_shift
 from surefoot.engine.rosters import dropout_search
 from surefoot.engine.rosters.roster import WHOLE, Entrant, Roster
 from surefoot.engine.rosters.timing import seconds_per_image
 from surefoot.engine.rosters.training import Training, train
 from surefoot.engine.sets import Sets
+from surefoot.engine.shifted_rows import FAMILIES, part_to_shift
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.dropout import dropout_sites
 from surefoot.methods.heads.catalogue import HEADS
@@ -243,7 +243,7 @@ class NetworkRoster(Roster):
     @cached_property
     def _search_feed(self) -> Feed:
         feed = self.held_out
-        return feed.part(max(20, _SEARCH_VALUES // torch.Size(feed.shape).numel()))
+        return feed.random_part(max(20, _SEARCH_VALUES // torch.Size(feed.shape).numel()))
 
     @cached_property
     def _training_feeds(self) -> tuple[Feed, Feed]:

@@ -18,9 +18,7 @@ def seconds_per_image(bench: Workbench, predictor: NetworkPredictor, feed: Feed)
     design = replace(predictor.network, dropout=dropout and dropout._replace(p=0.1)).design
     key = digest("timing", design, predictor.passes, feed.shape, str(bench.device))
     if key not in bench.timings:
-        if (entry := bench.cache.get(key)) is None:
-            bench.cache.put(key, entry := Entry({}, _time(predictor, feed)))
-        bench.timings[key] = entry.info
+        bench.timings[key] = bench.cache.get_or_make(key, lambda: Entry({}, _time(predictor, feed))).info
     return bench.timings[key]
 
 

@@ -1,30 +1,24 @@
-"""A run's folder, and findings as files."""
+"""A run's folder: its lock, its marker, and its files, which are replaced as one set."""
 
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 
 import filelock
-import pydantic
-import torch
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.storage import (
-    Entry,
     entry_bytes,
-    grouped,
     is_partial,
-    prefixed,
     read_entry,
     write_together,
     write_whole,
 )
-from surefoot.core.tally import Estimate, Evaluation
 from surefoot.engine.cache import Cache, keeping
-from surefoot.engine.findings import Condition, Findings
+from surefoot.engine.entries import findings_entry, findings_from
+from surefoot.engine.findings import Findings
 from surefoot.engine.progress import Progress
 
 FORMAT = 1
@@ -62,7 +56,7 @@ class RunFolder:
         files = {
             _MARKER: _marked(files=list(pages), command=findings.command, settings=settings),
             **{name: page.encode(errors="replace") if isinstance(page, str) else page for name, page in pages.items()},
-            _FINDINGS: entry_bytes(_findings_entry(findings)),  # the last to come and first to go: the rest is there
+            _FINDINGS: entry_bytes(findings_entry(findings)),  # the last to come and first to go: the rest is there
         }
         with self.claimed(), keeping(self.path):
             earlier = {*(_marker(self.path) or {}).get("files", []), *pages}
@@ -106,47 +100,10 @@ def load_findings(path: str | Path) -> Findings:
     if _marker(folder) is None:
         raise InputError(f"{folder} is not a surefoot run. Give the folder that --out named.")
     try:
-        tensors, info = read_entry(folder / _FINDINGS)
+        entry = read_entry(folder / _FINDINGS)
     except OSError as error:
         raise InputError(f"{folder} holds no finished run. Repeat its command, which resumes it.") from error
-    parts = grouped(tensors)
-    evaluations = {
-        (method, Condition(*condition)): evaluation_from(Entry(parts.get(str(number), {}), metrics))
-        for number, (method, condition, metrics) in enumerate(info.pop("evaluations"))
-    }
-    plain = {name: adapter.validate_python(info[name]) for name, adapter in _adapters().items() if name in info}
-    return Findings(evaluations=evaluations, **plain)
-
-
-def evaluation_entry(evaluation: Evaluation) -> Entry:
-    draws = {name: estimate.draws for name, estimate in evaluation.metrics.items() if estimate.draws is not None}
-    metrics = {name: [estimate.value, estimate.low, estimate.high] for name, estimate in evaluation.metrics.items()}
-    return Entry(prefixed("draws", draws) | prefixed("details", evaluation.details), metrics)
-
-
-def evaluation_from(entry: Entry) -> Evaluation:
-    parts = grouped(entry.tensors)
-    draws: Mapping[str, torch.Tensor] = parts.get("draws", {})
-    metrics = {name: replace(Estimate(*numbers), draws=draws.get(name)) for name, numbers in entry.info.items()}
-    return Evaluation(metrics, parts.get("details", {}))
-
-
-def _findings_entry(findings: Findings) -> Entry:
-    info = {name: adapter.dump_python(getattr(findings, name)) for name, adapter in _adapters().items()}
-    tensors: dict[str, torch.Tensor] = {}
-    info["evaluations"] = []
-    for number, ((method, condition), evaluation) in enumerate(findings.evaluations.items()):
-        entry = evaluation_entry(evaluation)
-        tensors |= prefixed(str(number), entry.tensors)
-        info["evaluations"].append([method, condition, entry.info])
-    return Entry(tensors, info)
-
-
-def _adapters() -> dict[str, pydantic.TypeAdapter[Any]]:
-    types = get_type_hints(Findings)
-    return {
-        field.name: pydantic.TypeAdapter(types[field.name]) for field in fields(Findings) if field.name != "evaluations"
-    }
+    return findings_from(entry)
 
 
 def _marker(folder: Path) -> dict[str, Any] | None:

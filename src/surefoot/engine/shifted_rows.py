@@ -1,4 +1,4 @@
-"""Shifted batches, and the rows of shifted held-out images that `+shift-aware` is fitted on."""
+"""The rows of shifted held-out images that `+shift-aware` is fitted on."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +13,8 @@ from surefoot.core.shift import Shift
 from surefoot.core.task import Task
 from surefoot.data.stream import Feed
 from surefoot.engine.workbench import Workbench
-from surefoot.shifts.catalogue import SHIFTS, apply_shift
+from surefoot.shifts.batches import shifted
+from surefoot.shifts.catalogue import SHIFTS
 
 # Numbered as in `Rows.families`, where 0 is a clean image.
 FAMILIES = {name: number for number, name in enumerate(dict.fromkeys(each.family for each in SHIFTS.values()), 1)}
@@ -21,18 +22,8 @@ FAMILIES = {name: number for number, name in enumerate(dict.fromkeys(each.family
 _VALUES, _FEWEST_IMAGES, _MOST_IMAGES = 250 * 224 * 224 * 3, 50, 3000  # for each family
 
 
-def shifted(task: Task, batch: Batch, shift: Shift, strength: float) -> Batch:
-    """Shifts act on [0, 1]. An image in other intensities is mapped there and back."""
-    assert batch.images is not None
-    low, high = (bound.view(-1, *[1] * (batch.images.dim() - 1)) for bound in batch.images.flatten(1).aminmax(dim=1))
-    low, high = low.clamp(max=0), high.clamp(min=1)
-    images, warp = apply_shift(shift, (batch.images - low).div_(high - low), strength, batch.seeds)
-    targets = task.warp(batch.targets, warp) if warp else batch.targets
-    return replace(batch, images=torch.addcmul(low, images, high - low), targets=targets)
-
-
 def part_to_shift(held_out: Feed) -> Feed:
-    return held_out.part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _VALUES // torch.Size(held_out.shape).numel())))
+    return held_out.random_part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _VALUES // torch.Size(held_out.shape).numel())))
 
 
 def with_shifted(bench: Workbench, held_out: Feed, versions: Sequence[Pipeline], clean: Rows) -> Rows:
@@ -49,8 +40,8 @@ def with_shifted(bench: Workbench, held_out: Feed, versions: Sequence[Pipeline],
                 mixed = _under_family(bench.task, copies, family, feed.seeds[batch.positions])
                 pieces.append(_slim(bench.task.rows(versions[fold](mixed), mixed), number))
                 advance(len(batch))
-    columns = (name for name, column in vars(pieces[0]).items() if column is not None)
-    rows = Rows(**{name: torch.cat([vars(piece)[name] for piece in pieces]).cpu() for name in columns})
+    names = (name for name, column in vars(pieces[0]).items() if column is not None)
+    rows = Rows(**{name: torch.cat([vars(piece)[name] for piece in pieces]).cpu() for name in names})
     # A model that normalises each image has no answer for a blank one, which is no fault of the user's images.
     return rows.select(rows.logits.amax(1).isfinite())
 

@@ -26,8 +26,8 @@ def mix(passes: Iterable[Tensor]) -> Output:
         # With the classes outermost, each step is a plain pass over long rows, whatever the number of classes.
         log_probs = logits.float().movedim(2, 0).contiguous().log_softmax(0).clamp_(min=-1e4)
         probs = log_probs.exp()
-        total = total + probs.sum(1)
         certainty = certainty + log_probs.mul_(probs).sum((0, 1))
+        total = (probs.sum(1) if len(logits) > 1 else probs[:, 0]).add_(total)
         count += len(logits)
     mean = (total / count).clamp_(min=torch.finfo(torch.float32).tiny).log_().movedim(0, 1)
     return Output(mean, mutual_information=(entropy(mean) + certainty / count).clamp_(min=0))

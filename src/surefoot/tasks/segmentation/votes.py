@@ -21,17 +21,21 @@ class Votes:
         self._votes: Tensor | int = 0
 
     def counting(self, passes: Iterable[Raw]) -> Iterator[Raw]:
-        """The same passes. Each chunk is counted only when another follows, so one pass alone costs nothing."""
-        for raw in passes:
-            self._count()
-            self._held = named_parts(raw)["logits"]
-            yield raw
+        """The same passes, singly, since maps are large and the cache is small.
+
+        Each is counted only when another follows, so one pass alone costs nothing.
+        """
+        for parts in map(named_parts, passes):
+            for index in range(len(parts["logits"])):
+                self._count()
+                self._held = parts["logits"][index]
+                yield {name: each[index : index + 1] for name, each in parts.items()}
 
     def _count(self) -> None:
         if (logits := self._held) is not None:
             # 1 for the top class and 0 for the others; quicker than a comparison, which would give booleans.
-            self._votes = (logits - logits.amax(2, keepdim=True)).float().sign_().add_(1).sum(0) + self._votes
-            self._passes, self._held = self._passes + len(logits), None
+            self._votes = (logits - logits.amax(1, keepdim=True)).float().sign_().add_(1).add_(self._votes)
+            self._passes, self._held = self._passes + 1, None
 
     def agreement(self, masks: Any, foreground: Tensor) -> Tensor:
         """For each image, the mean over the foreground classes that any pass names; NaN if there is none."""

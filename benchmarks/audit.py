@@ -1,6 +1,6 @@
 """An audit of ResNet-18 at 224 pixels: where its time goes, and the same comparison scripted with torch-uncertainty.
 
-    python benchmarks/audit.py [PHOTOS] [--images 200] [--compared 20]
+    python benchmarks/audit.py [PHOTOS] [--images 300] [--compared 12]
 
 PHOTOS has a folder for each ImageNet class, and then timm's weights are downloaded. Without it, JPEGs are generated and
 the weights are random. Each side is timed as a whole fresh process, start-up included.
@@ -186,8 +186,8 @@ def split(photos, pretrained, count):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", nargs="?", type=Path)
-    parser.add_argument("--images", type=int, default=200, help="0 leaves this audit out")
-    parser.add_argument("--compared", type=int, default=20, help="0 leaves the comparison out")
+    parser.add_argument("--images", type=int, default=300, help="0 leaves this audit out")
+    parser.add_argument("--compared", type=int, default=12, help="0 leaves the comparison out")
     arguments = parser.parse_args()
     source, pretrained = arguments.photos, arguments.photos is not None
     with tempfile.TemporaryDirectory() as scratch:

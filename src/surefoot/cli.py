@@ -331,7 +331,7 @@ class _TurnedDown(Exception):
 
 def _misuse(error: CycloptsError) -> str:
     swallowed = type(error) is MissingArgumentError and any(word.startswith("--") for word in _arguments)
-    order = " Put it before the flags, since some of those take several values." * swallowed
+    order = " Put it before the flags, since some of those take several values." if swallowed else ""
     return f"{error}{order} See {' '.join(['surefoot', *(error.command_chain or ())])} --help."
 
 
@@ -359,7 +359,7 @@ def _run(
     Console().print(summary(results.findings))
     built = results.guard.manifest.architecture
     own = shlex.quote(inputs[0]) if verb == "audit" else "FILE.py:FACTORY"
-    given = "OUTPUTS" if built is None else "IMAGES" + f" --model {own}" * built.is_users_own
+    given = "OUTPUTS" if built is None else "IMAGES" + (f" --model {own}" if built.is_users_own else "")
     print(printable(f"\nReport: {out / 'report.html'}\nGuard:  surefoot predict {shlex.quote(str(out))} {given}"))
     if failures := [f"surefoot: failed {line}." for check in checks for line in check.failures(results.findings)]:
         raise _TurnedDown("\n".join(failures))

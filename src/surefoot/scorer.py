@@ -19,7 +19,8 @@ from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.ledger import Ledger
 from surefoot.metrics.ranking import Ranking
 from surefoot.posthoc.calibrators.temperature import best_temperature
-from surefoot.tasks.tensors import as_labels, as_logits, binary_marks, check_marks, labelled_rows, task_for
+from surefoot.tasks.in_memory import as_labels, binary_marks, check_marks, labelled_rows, task_for
+from surefoot.tasks.tensors import as_logits
 
 
 class Scorer:
@@ -109,10 +110,8 @@ class Scorer:
 
     def _prepared(self, task: Task) -> tuple[Task, Ledger]:
         if self._task is None or self._ledger is None:
-            self._task, self._ledger = (
-                task,
-                Ledger(self._tallies(task), Layout(len(task.classes), MOST_BLOCKS, self.bins)),
-            )
+            self._task = task
+            self._ledger = Ledger(self._tallies(task), Layout(len(task.classes), MOST_BLOCKS, self.bins))
         if task != self._task:
             earlier, now = (f"{len(each.classes)} classes of {each.profile.units}" for each in (self._task, task))
             raise InputError(f"This Scorer counts {earlier}, but these outputs are for {now}. Use another Scorer.")

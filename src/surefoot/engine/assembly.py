@@ -70,7 +70,8 @@ def assemble(
 def _fooled(trials: Trials, method: Method, evaluations: Evaluations) -> Iterator[tuple[str, Gallery]]:
     own = method.recipe.name
     for name, images in trials.sets.ood.items():
-        evaluation, replay = evaluations[own, Condition(name)], _Replay(trials, method, Condition(name))
+        evaluation = evaluations[own, Condition(name)]
+        replay = _Replay(trials, method, Condition(name))
         if images.images is not None and "cut" in evaluation.details:
             yield name, trials.bench.task.fooled(Evidence(own, evaluation, images, replay))
 

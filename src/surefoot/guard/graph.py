@@ -100,7 +100,8 @@ def build(pipeline: Pipeline, serving: Serving[Any], shape: tuple[int, ...], not
     import onnx
 
     with torch.inference_mode(False), torch.no_grad():
-        whole, example = _Whole(pipeline, serving).eval(), torch.rand(2, *shape, generator=torch.Generator())
+        whole = _Whole(pipeline, serving).eval()
+        example = torch.rand(2, *shape, generator=torch.Generator())
         opset = max([_OPSET, *(_opset(onnx.load_from_string(each.module.self_contained())) for each in whole.graphs)])
         with _exporting():
             program = torch.onnx.export(

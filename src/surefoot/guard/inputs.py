@@ -91,7 +91,8 @@ class Reader:
         return parts
 
     def _slices(self, pixels: Tensor, files: list[str]) -> Iterator[Part]:
-        size, step = tuple(pixels.shape[2:]), max(64, self.serving.task.batch_size(self.manifest.inputs.shape))
+        size = tuple(pixels.shape[2:])
+        step = max(64, self.serving.task.batch_size(self.manifest.inputs.shape))
         for start in range(0, len(files), step):
             part = self._prepared(pixels[start : start + step], "The tensor", given=True)
             yield self.batch(part, [None] * len(part)), [Origin(file, size) for file in files[start : start + step]]
@@ -114,7 +115,8 @@ class Reader:
         return pixels
 
     def batch(self, pixels: Tensor, ids: Sequence[str | None]) -> Batch:
-        images, positions = as_floats(pixels.to(self.device)), torch.arange(len(ids), device=self.device)
+        images = as_floats(pixels.to(self.device))
+        positions = torch.arange(len(ids), device=self.device)
         seeds = positions
         if any(member.passes > 1 for member in self.manifest.members):
             names = [digest(image) if name is None else name for name, image in zip(ids, images, strict=True)]
@@ -123,7 +125,8 @@ class Reader:
 
     def _checked(self, given: Any, normalised: bool | None) -> Tensor:
         """(N, channels, *spatial), not normalised."""
-        pixels, shape = torch.from_numpy(np.array(given)) if isinstance(given, np.ndarray) else given, given.shape
+        pixels = torch.from_numpy(np.array(given)) if isinstance(given, np.ndarray) else given
+        shape = given.shape
         wanted = self.manifest.inputs.shape
         pixels = pixels.detach()[None] if pixels.dim() == len(wanted) else pixels.detach()
         if pixels.dim() != len(wanted) + 1 or not pixels.numel() or pixels.shape[1] > max(4, wanted[0]):

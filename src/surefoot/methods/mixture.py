@@ -21,7 +21,8 @@ def mix(passes: Iterable[Tensor]) -> Output:
     if second is None and len(first) == 1:
         return Output(first[0].float())
     count = 0
-    total, certainty = first.new_zeros((), dtype=torch.float32), first.new_zeros((), dtype=torch.float32)
+    total = first.new_zeros((), dtype=torch.float32)
+    certainty = first.new_zeros((), dtype=torch.float32)
     for logits in chain([first] if second is None else [first, second], chunks):
         # With the classes outermost, each step is a plain pass over long rows, whatever the number of classes.
         log_probs = logits.float().movedim(2, 0).contiguous().log_softmax(0).clamp_(min=-1e4)

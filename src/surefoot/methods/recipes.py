@@ -68,5 +68,6 @@ def with_stages(recipe: Recipe, calibrator: str, score: str) -> Recipe:
     """The recipe's networks, with these stages in place of any that it had."""
     base = RECIPES[recipe.base]
     steps = [base.description, calibrator and f"then calibrated ({calibrator})", score and f"ranked by {score}"]
-    name, description = "+".join(filter(None, [base.name, calibrator, score])), ", ".join(filter(None, steps))
+    name = "+".join(filter(None, [base.name, calibrator, score]))
+    description = ", ".join(filter(None, steps))
     return replace(base, name=name, description=description, calibrator=calibrator, score=score)

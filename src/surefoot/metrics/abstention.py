@@ -105,7 +105,8 @@ def on_mix(
     familiar, foreign = images or [each.fine[2].sum().item() for each in (inside, outside)]
     weight = terms.ood_share / (1 - terms.ood_share) * familiar / max(foreign, 1)
     cut = cuts_at(clean.details, terms.threshold)
-    cells, unknown_cells = _Cells.of(inside, cut, draws), _Cells.of(outside, cut, unknown_draws)
+    cells = _Cells.of(inside, cut, draws)
+    unknown_cells = _Cells.of(outside, cut, unknown_draws)
     metrics = _counts([(cells, 1.0), (unknown_cells, weight)]) | {"flagged_ood": unknown_cells.share([3], [1, 3])}
 
     rows = min(len(draws.weights), len(unknown_draws.weights))

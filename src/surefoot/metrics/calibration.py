@@ -81,7 +81,9 @@ class ClasswiseCalibration(Tally):
 
     def update(self, outcomes: Outcomes) -> None:
         assert outcomes.probs is not None and outcomes.truth is not None
-        probs, truth, blocks = outcomes.probs().T, outcomes.truth, condensed(outcomes.blocks) % self._blocks
+        probs = outcomes.probs().T
+        truth = outcomes.truth
+        blocks = condensed(outcomes.blocks) % self._blocks
         classes, bins = self.layout.classes, self.layout.bins
         shape, firsts = (self._blocks, classes, bins), blocks * classes
         # Nearly all probabilities lie in the first bin. It gets what the few others leave of their total.
@@ -94,7 +96,8 @@ class ClasswiseCalibration(Tally):
         flat = (probs if by_class else probs.T).flatten()
         # An accelerator bins them all, since it would have to be waited for to learn how many are large.
         places = places_above(flat, 1 / bins) if flat.is_cpu else torch.arange(len(flat), device=flat.device)
-        large, width = flat.index_select(0, places), max(1, len(truth)) if by_class else classes
+        large = flat.index_select(0, places)
+        width = max(1, len(truth)) if by_class else classes
         rows = places.div(width, rounding_mode="trunc")
         cells = rows if by_class else places - rows * width
         cells += firsts if len(blocks) == 1 else firsts[places - rows * width if by_class else rows]

@@ -1,12 +1,9 @@
-"""Class names: a model's own, ImageNet's, and the other names by which a folder may call a class."""
+"""Class names: ImageNet's, and the other names by which a folder may call a class."""
 
 from collections import Counter
 from functools import cache
 
-from surefoot.core.errors import InputError
 from surefoot.data.classes import numbered
-from surefoot.models.options import ModelOptions
-from surefoot.models.sources.source import Card
 
 _IMAGENET_CLASSES = 1000
 
@@ -49,12 +46,3 @@ def _synsets(subset: str) -> tuple[tuple[str, str], ...]:
     from timm.data import ImageNetInfo
 
     return tuple(ImageNetInfo(subset).label_descriptions(as_dict=True).items())
-
-
-def class_names(name: str, options: ModelOptions, card: Card, count: int) -> tuple[str, ...]:
-    if (names := options.class_names()) is None:
-        return card.classes if len(card.classes) == count else numbered(count)
-    source = options.classes if isinstance(options.classes, str) else "the list of classes"
-    if len(names) != count:
-        raise InputError(f"{name} has {count} classes, but {source} names {len(names)}. List each once, in order.")
-    return names

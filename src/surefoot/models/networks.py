@@ -11,6 +11,7 @@ from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.user_code import blaming, code_digest
+from surefoot.data.classes import numbered
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.catalogue import open_source
 from surefoot.models.sources.source import Card, Source
@@ -53,6 +54,15 @@ def open_networks(
     begins_with = members[0].state_dict() if to_train and ready else None
     key = digest(source.digest, _structure(members[0]), learned, begins_with, name if learned and not ready else "")
     return Networks(name, source.card, members, learned, ready, start, source.opaque, key)
+
+
+def class_names(name: str, options: ModelOptions, card: Card, count: int) -> tuple[str, ...]:
+    if (names := options.class_names()) is None:
+        return card.classes if len(card.classes) == count else numbered(count)
+    source = options.classes if isinstance(options.classes, str) else "the list of classes"
+    if len(names) != count:
+        raise InputError(f"{name} has {count} classes, but {source} names {len(names)}. List each once, in order.")
+    return names
 
 
 def _build(build: Callable[[], nn.Module], small_images: bool) -> nn.Module:

@@ -33,7 +33,8 @@ def choose_preprocess(
             f"state mean={list(base.mean)}, std={list(base.std)}; if your weights expect none, state mean=0, std=1."
         )
     if from_data:
-        base, origin = replace(from_data, channels=from_data.channels or base.channels), "the dataset's own"
+        base = replace(from_data, channels=from_data.channels or base.channels)
+        origin = "the dataset's own"
     elif trained and not card.knows_normalisation and not (options.mean and options.std):
         raise InputError(
             f"{name} does not say how its images were normalised in training, and a guess would give wrong figures. "

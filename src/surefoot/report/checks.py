@@ -34,7 +34,8 @@ class Check:
             raise InputError(
                 f"--fail-if takes a condition in quotes, such as 'ece>0.05' or 'accuracy@noise<80%', not '{text}'."
             )
-        metric, bound = found["metric"].lower(), float(found["bound"]) / (100 if found["percent"] else 1)
+        metric = found["metric"].lower()
+        bound = float(found["bound"]) / (100 if found["percent"] else 1)
         if metric not in GLOSSARY:
             raise unknown_name("metric", metric, GLOSSARY)
         if GLOSSARY[metric].form == "percent" and bound > 1:
@@ -43,7 +44,7 @@ class Check:
 
     def failures(self, findings: Findings) -> Iterator[str]:
         """A line for each figure that meets the condition. An undefined one fails too: it shows nothing to be safe."""
-        method = self.method or findings.methods[0].name
+        method = self.method or findings.baseline
         if method not in (known := dict.fromkeys(name for name, _ in findings.evaluations)):
             raise unknown_name("method of this run", method, known)
         for condition in self._conditions(findings):
@@ -53,10 +54,8 @@ class Check:
                 yield f"{self.text}: {self.metric} of {method} is {figure} {_spelt(condition)}"
 
     def _conditions(self, findings: Findings) -> list[Condition]:
-        places = {name: [Condition(name)] for name in findings.ood} | {
-            sweep.shift: [Condition(shift=sweep.shift, strength=strength) for strength in sweep.strengths]
-            for sweep in findings.sweeps
-        }
+        places = {name: [Condition(name)] for name in findings.ood}
+        places |= {sweep.shift: sweep.conditions for sweep in findings.sweeps}
         if not self.place:
             return [*map(Condition, findings.ood)] if self.metric.startswith("ood_") and findings.ood else [CLEAN]
         if self.place not in places:

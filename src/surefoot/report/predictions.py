@@ -15,7 +15,7 @@ from rich.table import Table
 from surefoot.core.storage import check_replaceable, replacing
 from surefoot.guard.drift import Survey
 from surefoot.guard.guard import Guard
-from surefoot.report.sheets import cell
+from surefoot.report.sheets import csv_cell
 from surefoot.report.terminal import plain_text
 from surefoot.tasks.answers import Answers, Row
 
@@ -24,7 +24,7 @@ _CSV_MARK, _JSON_MARK = ",".join(Answers.columns) + ",", '{"surefoot_predictions
 
 
 @dataclass
-class Digest:
+class Summary:
     """What is kept of the answers for the terminal."""
 
     guard: Guard
@@ -34,9 +34,11 @@ class Digest:
     survey: Survey | None = None
 
     def add(self, row: Row) -> None:
-        self.first += [row] * (self.rows < _SHOWN)
+        if self.rows < _SHOWN:
+            self.first.append(row)
         self.rows += 1
-        self.reasons[row["reason"]] += row["accepted"] is not None
+        if row["accepted"] is not None:
+            self.reasons[row["reason"]] += 1
 
     def __rich__(self) -> RenderableType:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -51,7 +53,7 @@ class Digest:
             table.add_row(*(plain_text(_brief(row[name])) for name in shown), decision)
         accepted, unsure, unfamiliar = self.reasons.values()
         lines = [
-            f"{self.rows - _SHOWN:,} more rows are not shown; --csv FILE holds them all." * (self.rows > _SHOWN),
+            f"{self.rows - _SHOWN:,} more rows are not shown; --csv FILE holds them all." if self.rows > _SHOWN else "",
             f"Accepted {accepted:,}. Referred {unsure:,} as unsure and {unfamiliar:,} as unfamiliar.",
             f"Guard: {self.guard.method}. {self.guard.promise}",
             str(self.survey) if self.survey and self.survey.images > 1 else "",
@@ -62,7 +64,9 @@ class Digest:
 def _brief(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(value) if len(", ".join(value)) < 30 or len(value) == 1 else f"{len(value)} classes"
-    return "" if value is None else f"{value:.{0 if abs(value) > 1 else 3}f}" if isinstance(value, float) else value
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) > 1 else f"{value:.3f}"
+    return "" if value is None else value
 
 
 @contextmanager
@@ -73,12 +77,12 @@ def _text_file(path: Path, mark: str, flag: str) -> Iterator[TextIO]:
 
 
 @contextmanager
-def csv_writer(path: Path, digest: Digest) -> Iterator[Callable[[Row], None]]:
+def csv_writer(path: Path, summary: Summary) -> Iterator[Callable[[Row], None]]:
     with _text_file(path, _CSV_MARK, "--csv") as file:
         writer = csv.writer(file, lineterminator="\n")
 
         def write(row: Row) -> None:
-            if not digest.rows:
+            if not summary.rows:
                 writer.writerow(row)
             writer.writerow(map(_cell, row.values()))
 
@@ -88,18 +92,20 @@ def csv_writer(path: Path, digest: Digest) -> Iterator[Callable[[Row], None]]:
 def _cell(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
-    return f"{value:z.7g}" if isinstance(value, float) else cell("|".join(value) if isinstance(value, list) else value)
+    if isinstance(value, float):
+        return f"{value:z.7g}"  # all that a float32 holds
+    return csv_cell("|".join(value) if isinstance(value, list) else value)
 
 
 @contextmanager
-def json_writer(path: Path, digest: Digest) -> Iterator[Callable[[Row], None]]:
+def json_writer(path: Path, summary: Summary) -> Iterator[Callable[[Row], None]]:
     with _text_file(path, _JSON_MARK, "--json") as file:
-        about = {"method": digest.guard.method, "promise": digest.guard.promise}
+        about = {"method": summary.guard.method, "promise": summary.guard.promise}
         file.write(f'{_JSON_MARK}, {json.dumps(about)[1:-1]}, "answers": [')
 
         def write(row: Row) -> None:
-            file.write(f"{',' * bool(digest.rows)}\n{json.dumps(row)}")
+            file.write((",\n" if summary.rows else "\n") + json.dumps(row))
 
         yield write
-        assert digest.survey is not None
-        file.write(f'\n], "survey": {json.dumps(asdict(digest.survey))}}}\n')
+        assert summary.survey is not None
+        file.write(f'\n], "survey": {json.dumps(asdict(summary.survey))}}}\n')

@@ -41,14 +41,15 @@ def table_csv(table: Table) -> str:
 
 def _csv(rows: Iterable[Sequence[str | float | None]]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([cell(value) for value in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows([csv_cell(value) for value in row] for row in rows)
     return text.getvalue()
 
 
-def cell(value: str | float | None) -> str | float | None:
+def csv_cell(value: str | float | None) -> str | float | None:
     if isinstance(value, str):
         # A spreadsheet would run such text as a formula, and would start a new row at a bare carriage return.
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + value.replace("\r", " ")
+        quote = "'" if value.lstrip().startswith(("=", "+", "-", "@")) else ""
+        return quote + value.replace("\r", " ")
     if isinstance(value, float):
         return None if math.isnan(value) else f"{value:z.10g}"
     return value

@@ -5,6 +5,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from surefoot.core.errors import printable
 from surefoot.engine.findings import Findings
 from surefoot.report import variants
 from surefoot.report.glossary import BY_ORDER, metric
@@ -39,8 +40,8 @@ def _methods(findings: Findings) -> Table:
     rescored, sidelined = variants.rescored(findings), variants.sidelined(findings)
     unknowns = [metric("ood_auroc")] if findings.ood else []
     remarks = [
-        "* recommended" * bool(chosen),
-        f"the report has {counted(len(sidelined), 'more score')}" * bool(sidelined),
+        "* recommended" if chosen else "",
+        f"the report has {counted(len(sidelined), 'more score')}" if sidelined else "",
     ]
     table.caption = "; ".join(filter(None, remarks)) or None
     table.add_column("Method", overflow="fold")
@@ -52,11 +53,14 @@ def _methods(findings: Findings) -> Table:
         figures = [row.show(findings.estimate(row.name, method.name).value) if row in own else "" for row in rows]
         figures += [row.show(variants.on_unknowns(findings, row.name, method.name).value) for row in unknowns]
         table.add_row(
-            plain_text(method.name + " *" * marked), *figures, str(method.passes), style="bold" if marked else ""
+            plain_text(method.name + (" *" if marked else "")),
+            *figures,
+            str(method.passes),
+            style="bold" if marked else "",
         )
     return table
 
 
 def plain_text(words: str, style: str = "") -> Text:
     """Neither markup nor a terminal's escape codes in the words take effect."""
-    return Text("".join(letter if letter.isprintable() else " " for letter in words), style)
+    return Text(printable(words).replace("\n", " "), style)

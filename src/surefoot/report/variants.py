@@ -7,6 +7,7 @@ import torch
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.posthoc.scores.catalogue import SCORES
+from surefoot.posthoc.scores.gate import Gate
 
 _FEW = 2  # variants, which are then all shown
 
@@ -23,6 +24,10 @@ def rescored(findings: Findings) -> dict[str, str]:
     return found
 
 
+def is_gated(method: str) -> bool:
+    return method.endswith(f"+{Gate.name}")
+
+
 def mean_over(estimates: list[Estimate]) -> Estimate:
     """Without an interval, but with the draws that a paired difference needs."""
     draws = [estimate.draws for estimate in estimates if estimate.draws is not None]
@@ -35,7 +40,7 @@ def on_unknowns(findings: Findings, metric: str, method: str) -> Estimate:
     return mean_over([findings.estimate(metric, method, Condition(name)) for name in findings.ood])
 
 
-def catchers(findings: Findings) -> dict[str, Estimate]:
+def by_ood_auroc(findings: Findings) -> dict[str, Estimate]:
     """The one-pass methods with their `ood_auroc`, the highest first."""
     found = {each.name: on_unknowns(findings, "ood_auroc", each.name) for each in findings.methods if each.passes == 1}
     return dict(sorted(((name, each) for name, each in found.items() if each.defined), key=lambda pair: -pair[1].value))
@@ -46,7 +51,7 @@ def sidelined(findings: Findings) -> set[str]:
     variants = rescored(findings)
     if len(variants) <= _FEW:
         return set()
-    best = next(iter(catchers(findings)), None) or max(
+    best = next(iter(by_ood_auroc(findings)), None) or max(
         variants, key=lambda name: findings.estimate("auroc", name).value
     )
-    return {name for name in variants if name != best and not name.endswith("+gate")}
+    return {name for name in variants if name != best and not is_gated(name)}

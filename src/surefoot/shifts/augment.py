@@ -47,7 +47,8 @@ def _zoom_out(draws: Tensor, largest: float, size: tuple[int, int]) -> tuple[Ten
 def _jitter(images: Tensor, draws: Tensor, amount: float) -> Tensor:
     brightness, contrast, saturation = (1 + amount * draws).T[..., None, None, None]
     # An image in its own intensities keeps their range.
-    low, high = images.amin((1, 2, 3), keepdim=True).clamp(max=0), images.amax((1, 2, 3), keepdim=True).clamp(min=1)
+    low = images.amin((1, 2, 3), keepdim=True).clamp(max=0)
+    high = images.amax((1, 2, 3), keepdim=True).clamp(min=1)
     images = torch.lerp(images.mean(1, keepdim=True), images, saturation)
     return (torch.lerp(images.mean((1, 2, 3), keepdim=True), images, contrast) * brightness).clamp_(low, high)
 

@@ -78,15 +78,9 @@ def categorical_outcomes(
     labels = truth if among is None else truth.new_zeros(len(logits)).scatter_(0, among, truth)
     shortfall = counted(by_class.gather(0, labels[None])[0]).sub_(top)
     nll = others.log_().sub_(shortfall)
-    brier = (
-        squares.add_(ties)
-        .add_(1)
-        .mul_(confidence)
-        .sub_(_exp_(shortfall), alpha=2)
-        .mul_(confidence)
-        .add_(1)
-        .clamp_(min=0)
-    )
+    # With c the confidence, the sum of (p - y)² is c² × the squared odds, less 2 c × the true class's odds, plus 1.
+    squared_odds = squares.add_(ties).add_(1)
+    brier = squared_odds.mul_(confidence).sub_(_exp_(shortfall), alpha=2).mul_(confidence).add_(1).clamp_(min=0)
 
     @cache
     def probs() -> Tensor:

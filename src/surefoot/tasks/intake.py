@@ -1,6 +1,5 @@
 """How a task's files and models come in. With its Task, this is all that a new task has to supply."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,12 +24,6 @@ class Saved:
     images: ImageSet
     notes: tuple[str, ...] = ()
     reading: Mapping[str, Any] = field(default_factory=dict)  # JSON: what a guard needs to read more of them alike
-
-
-def kind_read(notes: Sequence[str], stated: str | None) -> dict[str, str | None]:
-    """Whether outputs were logits or probabilities, as the first note on it says, and what the user stated."""
-    found = re.search(r"were read as (logits|probabilities)", "\n".join(notes))
-    return {"kind": found[1] if found else "probabilities", "stated": stated}
 
 
 class Intake(ABC):

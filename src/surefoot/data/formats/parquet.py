@@ -63,7 +63,9 @@ def read(path: Path, split: Split, labelled: bool) -> ImageSet:
     for file in files:
         with _opened(file) as shard:
             schema = shard.schema_arrow
-            images_in, label, group = _image_column(schema, file), None, find_column(schema.names, GROUP)
+            images_in = _image_column(schema, file)
+            label = None
+            group = find_column(schema.names, GROUP)
             if labelled:
                 label = Table(str(file), dict.fromkeys(schema.names)).require(LABEL)
                 names.add(_class_names(schema, label))

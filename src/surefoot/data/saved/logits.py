@@ -1,7 +1,7 @@
 """From saved numbers of either kind to finite logits."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +20,15 @@ _SLACK = 0.01  # half-precision softmax sums to 1 about this well
 _ROWS_TO_SHOW_ROUNDING = 100
 
 
-def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) -> tuple[Tensor, float | None, str]:
-    """(members, N, classes) float32 logits; the log-probability that stands for 0, if there is one; and a note of what
-    the values were read as. `why` justifies a `kind`.
-    """
+class Logits(NamedTuple):
+    values: Tensor  # (members, N, classes) float32
+    floor: float | None  # the log-probability that stands for 0, if there is one
+    kind: Kind  # what the saved numbers were read as
+    why: str
+
+
+def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) -> Logits:
+    """`why` justifies a `kind`."""
     scores = _shaped(values, source)
     lowest, highest = map(float, scores.aminmax())
     if math.isnan(lowest) or highest == math.inf:
@@ -36,7 +41,8 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
         else:
             _check_probabilities(scores, why, source)
             if kind is None:
-                kind, why = "probabilities", COULD_BE_LOGITS if scores.shape[-1] == 1 else "every row sums to 1"
+                kind = "probabilities"
+                why = COULD_BE_LOGITS if scores.shape[-1] == 1 else "every row sums to 1"
     if kind == "logits":
         if scores.shape[-1] == 1:
             scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
@@ -47,7 +53,7 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
         if scores.shape[-1] == 1:
             scores = torch.cat([1 - scores.double(), scores.double()], dim=-1).clamp_min(0)
         logits, floor = _floored(scores.log().float(), 1e-3 if rounded else 1e-7, source)
-    return logits, floor, f"{source}: the values were read as {kind}, because {why}."
+    return Logits(logits, floor, kind, why)
 
 
 def _shaped(values: NDArray[Any], source: str) -> Tensor:

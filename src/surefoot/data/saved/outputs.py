@@ -13,7 +13,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError, some, unknown_name
 from surefoot.data.classes import align_labels, numbered, plain
 from surefoot.data.saved.columns import CLASS_NAMES, CONFIDENCE, OutputColumns, find_labels, find_scores
-from surefoot.data.saved.logits import Kind, refloored, to_logits
+from surefoot.data.saved.logits import COULD_BE_LOGITS, Kind, refloored, to_logits
 from surefoot.data.saved.truth import IDS, Labels, as_labels, read_truth
 from surefoot.data.tables.files import read_table
 from surefoot.data.tables.table import GROUP, PREDICTED, Table
@@ -30,6 +30,8 @@ class SavedOutputs:
     groups: Sequence[str] | None = None
     notes: tuple[str, ...] = ()  # what was settled on the user's behalf
     floor: float | None = None  # the log-probability that stands for 0, where any is 0
+    kind: Kind = "probabilities"  # what the numbers were read as
+    could_be_logits: bool = False  # only their range spoke for probabilities
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -118,14 +120,17 @@ def _from_scores(scores: OutputColumns, labels: Labels | None, kind: Kind | None
     if kind not in (None, "logits", "probabilities"):
         raise unknown_name("kind", str(kind), ["logits", "probabilities"])
     why = "that was stated" if kind else f"of the name {some(scores.columns[:1])}"
-    logits, floor, note = to_logits(scores.values, kind or scores.kind, why, str(name))
+    logits, floor, kind, why = to_logits(scores.values, kind or scores.kind, why, str(name))
+    note = f"{name}: the values were read as {kind}, because {why}."
     _, count, width = logits.shape
     classes = tuple(scores.classes or numbered(width))
     if len(classes) == 1 and width == 2:
-        classes, logits = _sigmoid_classes(classes[0], labels), logits.flip(-1) if classes == ("0",) else logits
+        logits = logits.flip(-1) if classes == ("0",) else logits
+        classes = _sigmoid_classes(classes[0], labels)
     if len(classes) != width:
         raise InputError(f"{name} names {len(classes):,} classes but has outputs for {width:,}. Give one name each.")
     outputs = SavedOutputs(str(name), logits, None, None, classes, numbered(count), notes=(note,), floor=floor)
+    outputs = replace(outputs, kind=kind, could_be_logits=why == COULD_BE_LOGITS)
     if labels is None:
         return outputs
     _check_length(outputs, labels.numbers, "labels", labels.source)
@@ -155,7 +160,8 @@ def _sigmoid_beside_prediction(table: Table) -> OutputColumns | None:
     predicted, column = table.find(PREDICTED), table.find(CONFIDENCE)
     if not predicted or not column or table.columns[column].shape != (len(table.columns[predicted]),):
         return None
-    claimed, values = as_labels(table.columns[predicted], None, table.name), table.numbers(column).astype(float)
+    claimed = as_labels(table.columns[predicted], None, table.name)
+    values = table.numbers(column).astype(float)
     if claimed.numbers.max() > 1 or values.min() >= 0.5:
         return None
     names = claimed.names or numbered(2)
@@ -175,7 +181,7 @@ def _from_top1(table: Table, labels: Labels | None, own_labels: bool) -> SavedOu
             f"{table.name} has no outputs among {some(table.columns, 10)}. Name them logit_0, logit_1, ... or "
             "prob_cat, prob_dog, ...; or give the top class only, as pred_label and confidence."
         )
-    logits, floor, _ = to_logits(table.numbers(confidence), "probabilities", f"of the name {confidence}", table.name)
+    logits, floor, *_ = to_logits(table.numbers(confidence), "probabilities", f"of the name {confidence}", table.name)
     claimed = as_labels(table.columns[predicted], None, table.name)
     sides = [claimed] if labels is None else [claimed, labels]
     if len({side.names is None for side in sides}) > 1:

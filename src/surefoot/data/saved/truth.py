@@ -48,11 +48,9 @@ def read_truth(path: Path, ids: list[str] | None) -> tuple[Labels, list[str] | N
         found = table.columns[others[0]], None
     if found is None:
         raise InputError(f"{path} has no labels among {some(table.columns, 10)}. Name them 'label'.")
-    labels, own_ids, groups = (
-        as_labels(*found, table.name),
-        table.optional_texts(IDS, unique=True),
-        table.optional_texts(GROUP),
-    )
+    labels = as_labels(*found, table.name)
+    own_ids = table.optional_texts(IDS, unique=True)
+    groups = table.optional_texts(GROUP)
     if not ids or not own_ids:
         return labels, groups
     if len({len(column) for column in (labels.numbers, own_ids, groups) if column is not None}) > 1:
@@ -70,7 +68,8 @@ def _stem(name: str) -> str:
 def _join(ids: list[str], truth_ids: list[str], path: Path) -> list[int]:
     """By id as written or, where that is still unique, by file name without its folder and extension."""
     for key in (str, _stem):
-        rows, wanted = {key(name): row for row, name in enumerate(truth_ids)}, [key(name) for name in ids]
+        rows = {key(name): row for row, name in enumerate(truth_ids)}
+        wanted = [key(name) for name in ids]
         if len(rows) == len(truth_ids) and len(rows.keys() & wanted) == len(ids):
             return [rows[name] for name in wanted]
     missing = sorted(set(ids) - set(truth_ids))

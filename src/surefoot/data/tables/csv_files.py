@@ -45,7 +45,7 @@ def _layout(lines: list[str]) -> tuple[str, list[str], int]:
     # numpy.savetxt and ImageNet's lists separate by spaces, but in a list of class names they are part of the text.
     last = next((line.split() for line in reversed(lines) if line.strip()), [])
     spaced = len(last) > 1 and all(NUMBER.fullmatch(cell) or is_image(cell) for cell in last)
-    for separator in _SEPARATORS + " " * spaced:
+    for separator in _SEPARATORS + (" " if spaced else ""):
         rows = {number: next(csv.reader([line], delimiter=separator), []) for number, line in enumerate(lines)}
         rows = {number: [cell.strip() for cell in row] for number, row in rows.items() if "".join(row).strip()}
         widths = Counter(len(row) for row in reversed(rows.values()))

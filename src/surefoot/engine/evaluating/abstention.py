@@ -34,7 +34,8 @@ def with_abstention(
     for condition, trial in trials.items():
         if trial.scope != "unlabelled":
             continue
-        own_draws, numbers = trial.resampling(settings.seed), unknown_classes(trial.feed.images)[1]
+        own_draws = trial.resampling(settings.seed)
+        numbers = unknown_classes(trial.feed.images)[1]
         # Where the model chooses how many answers to give, silence on an unknown image must count in its favour.
         images = (len(test.feed), len(trial.feed)) if bench.task.profile.selective else None
         for name in methods:

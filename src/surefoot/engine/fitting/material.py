@@ -78,7 +78,9 @@ class Material:
         network = replace(network, dropout=None)
         if network.key not in self._references:
             assert self.training is not None
-            task, feed, sample = self.bench.task, self.training.random_part(_REFERENCE_IMAGES), RowSample()
+            task = self.bench.task
+            feed = self.training.random_part(_REFERENCE_IMAGES)
+            sample = RowSample()
             pipeline = Pipeline((NetworkPredictor(network),), task.merge_apart)
             with self.bench.progress.step("Training images, for their features", len(feed)) as advance:
                 for _, batch in feed.batches():

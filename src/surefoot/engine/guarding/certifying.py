@@ -102,7 +102,8 @@ class Certifier:
         limit, bound, choices, groups = seen.aim(level), None, 1, 0
         if self.reserved:
             sought = self.reserved.watched[watch].sought(decider, watch)
-            groups, foreseen = sought.count, seen.count * len(self.reserved.answers.feed) / len(rest.answers.feed)
+            groups = sought.count
+            foreseen = seen.count * len(self.reserved.answers.feed) / len(rest.answers.feed)
             if self.options.max_error and not decider.dense and foreseen < fewest / 2:
                 bound = max(level, sought.bound(limit))  # out of reach, so it had better cost the error nothing
             else:

@@ -30,11 +30,14 @@ class GuardJudge:
         return [Ratios]
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
-        decider, sample = self.decider.on(output.logits.device), self.task.sample(output, batch, DRAWN)
+        decider = self.decider.on(output.logits.device)
+        sample = self.task.sample(output, batch, DRAWN)
         reading, truth, images = decider.read(sample.output), sample.truth, sample.images
-        decision, every_block = decider.decide(reading), batch.blocks.to(images.device)
-        counts = ~torch.isin(batch.seeds, sent(self.reserved, batch.seeds.device)).to(images.device) | (truth is None)
-        weights, blocks = self._weights(sample, len(batch), reading.shown & counts[images]), every_block[images]
+        decision, image_blocks = decider.decide(reading), batch.blocks.to(images.device)
+        is_reserved = torch.isin(batch.seeds, sent(self.reserved, batch.seeds.device)).to(images.device)
+        included = ~is_reserved | (truth is None)
+        weights = self._weights(sample, len(batch), reading.shown & included[images])
+        blocks = image_blocks[images]
         answered = weights * decision.accepted
         shares = {"answered": (answered, weights, blocks)}
         if sample.output.novelty is not None:
@@ -44,28 +47,38 @@ class GuardJudge:
             means["set_size"] = weights * decision.prediction_set.count_nonzero(1), weights, blocks
         correct = reading.label == truth if truth is not None else torch.zeros_like(reading.shown)
         if truth is not None:
-            wrong, filed = answered * ~correct, truth.where(truth >= 0, reading.label)
+            wrong, filed_under = answered * ~correct, truth.where(truth >= 0, reading.label)
             shares["answered_error"] = wrong, answered, blocks
             if not decider.dense:
                 shares["estimated_accuracy"] = weights * decider.credit(reading.confidence), weights, blocks
-            by_class = {"all": (filed, weights), "answered": (filed, answered), "wrong": (filed, wrong)}
+            by_class = {
+                "all": (filed_under, weights),
+                "answered": (filed_under, answered),
+                "wrong": (filed_under, wrong),
+            }
             by_class |= {"named": (reading.label, answered), "misnamed": (reading.label, wrong)}
             if decision.prediction_set is not None:
                 covered = weights * decision.prediction_set.gather(1, truth[:, None])[:, 0]
-                shares["set_coverage"], by_class["covered"] = (covered, weights, blocks), (filed, covered)
-            for watch, (name, classes) in enumerate(zip(self.watches, decider.tensors["watched"], strict=True)):
-                sought = self.task.sought(output, batch, DRAWN, classes)
-                notice = decider.notice(decider.read(sought.output))[:, watch]
-                each = self._weights(sought, len(batch), counts[sought.images])
-                missed = notice <= decider.tensors["suspicion"][watch]
-                shares[f"missed:{name}"] = each * missed, each, every_block[sought.images]
-                alarms = decider.raised(reading)[:, watch], reading.suspicion[:, watch] >= FAR
-                for suffix, raised in zip(("", "_unguarded"), alarms, strict=True):
-                    false, among = self.task.false_alarms(sample, raised, classes, len(batch))
-                    means[f"{self.task.alarm_metric}{suffix}:{name}"] = false * counts, among * counts, every_block
+                shares["set_coverage"] = covered, weights, blocks
+                by_class["covered"] = filed_under, covered
+            for watch, name in enumerate(self.watches):
+                shares[f"missed:{name}"] = self._missed(decider, watch, output, batch, included)
+                alarms = {"": decider.raised(reading)[:, watch], "_unguarded": reading.suspicion[:, watch] >= FAR}
+                for suffix, raised in alarms.items():
+                    false, among = self.task.false_alarms(sample, raised, decider.tensors["watched"][watch], len(batch))
+                    means[f"{self.task.alarm_metric}{suffix}:{name}"] = false * included, among * included, image_blocks
         extras = {"shares": shares, "means": means, "by_class": by_class}
         positions = sent(batch.positions, images.device)[images]
         return [Outcomes(reading.confidence, reading.score, correct, reading.label, positions, blocks, extras=extras)]
+
+    def _missed(
+        self, decider: Decider, watch: int, output: Output, batch: Batch, included: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """For each thing of the watched classes: its weight if it is missed, its weight, and its block."""
+        sought = self.task.sought(output, batch, DRAWN, decider.tensors["watched"][watch])
+        missed = decider.notice(decider.read(sought.output))[:, watch] <= decider.tensors["suspicion"][watch]
+        weights = self._weights(sought, len(batch), included[sought.images])
+        return weights * missed, weights, batch.blocks.to(included.device)[sought.images]
 
     def _weights(self, sample: Sample, images: int, counted: Tensor) -> Tensor:
         """Intervals take a weight of 1 for at most one trial, and an image of many answers may be worth more."""

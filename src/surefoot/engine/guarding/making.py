@@ -91,7 +91,8 @@ def _watches(bench: Workbench) -> dict[str, tuple[float, Sequence[int]]]:
     for name, level in bench.settings.guard.max_miss.items():
         if not (name or task.class_groups):
             raise InputError(f"--max-miss needs a class, such as {task.classes[-1]}={level:g}.")
-        name = name if name in choices else numbered.get(name, name) or next(iter(task.class_groups))
+        if name not in choices:
+            name = numbered.get(name, name) if name else next(iter(task.class_groups))
         if name not in choices:
             raise unknown_name("--max-miss class", name, choices)
         watches[name] = level, choices[name]

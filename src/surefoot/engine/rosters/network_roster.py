@@ -230,7 +230,8 @@ class NetworkRoster(Roster):
         placements = dropout_search.candidates(self.settings.dropout)
         if len(placements) == 1:
             return placements[0]
-        plain, options = self._network("plain", 0), self._options("finetuned").model_copy(update={"epochs": 1})
+        plain = self._network("plain", 0)
+        options = self._options("finetuned").model_copy(update={"epochs": 1})
         shared = options, *self._training_feeds, self.settings.seed
         tries = [Training(f"Trying dropout of {each}", replace(plain, dropout=each), *shared) for each in placements]
         losses = [loss for _, loss in train(self.bench, tries)]

@@ -24,7 +24,8 @@ class Head(nn.Module, ABC):
     def __init__(self, options: Any, layer: str, width: int) -> None:
         super().__init__()
         self.options, self.layer = options, layer
-        self.weight, self.bias = nn.Parameter(torch.zeros(1, width)), nn.Parameter(torch.zeros(1))
+        self.weight = nn.Parameter(torch.zeros(1, width))
+        self.bias = nn.Parameter(torch.zeros(1))
 
     @abstractmethod
     def answer(self, logits: Tensor, own: Tensor) -> dict[str, Tensor]:

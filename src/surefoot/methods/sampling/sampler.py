@@ -93,7 +93,8 @@ class Sampler:
         seeds = torch.tensor([1, 2], device=pair.device) if self.passes > 1 else None
         passes = min(self.passes, 3)
         expected = self._forward(pair[1:], None if seeds is None else seeds[1:], passes - 1, folded=False)
-        *choices, plain = itertools.product([True, False], [True, False], [True, False][seeds is None :])
+        replayed = [False] if seeds is None else [True, False]
+        *choices, plain = itertools.product([True, False], [True, False], replayed)
         for shortcuts in itertools.starmap(Shortcuts, choices):
             with suppress(Exception):  # a shortcut may upset a network in any way; the plain run above did not
                 *_, last = self._sample(pair, seeds, range(passes), shortcuts, together=2)

@@ -46,7 +46,8 @@ def tiled_convolution(maps: Tensor, weight: Tensor, bias: Tensor | None = None, 
     if not (usual and pays and weight.numel() <= _LARGEST_WEIGHT):
         return convolution(maps, weight, bias, *options)
     margins = (0, 0, gap, (4 * columns + 1) * gap - width, gap, (4 * rows + 1) * gap - height)
-    pixels, kernel = nn.functional.pad(maps.movedim(1, -1), margins).reshape(-1, channels), _kernel(weight)
+    pixels = nn.functional.pad(maps.movedim(1, -1), margins).reshape(-1, channels)
+    kernel = _kernel(weight)
     grids = torch.arange(len(pixels)).view(count, 4 * rows + 2, gap, 4 * columns + 2, gap).permute(0, 2, 4, 1, 3)
     places = grids.unfold(3, 6, 4).unfold(4, 6, 4).flatten()
     runs = (pixels.index_select(0, run).view(-1, 6, 6, channels) for run in places.split(36 * _TILES))

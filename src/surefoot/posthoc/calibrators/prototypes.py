@@ -41,7 +41,8 @@ def misfit(fitted: Mapping[str, Tensor], vectors: Tensor, answers: Tensor) -> tu
     """
     points = functional.linear(functional.normalize(vectors, eps=_SHORTEST), fitted["projection"], fitted["offset"])
     nearness = functional.linear(points, fitted["centres"], fitted["lengths"])
-    own, other = nearness.gather(1, answers), nearness.scatter(1, answers, -1e30).amax(1, keepdim=True)
+    own = nearness.gather(1, answers)
+    other = nearness.scatter(1, answers, -1e30).amax(1, keepdim=True)
     distance = (points.square().sum(1, keepdim=True) - own).clamp(min=1e-3)
     return distance.log(), ((other - own) / 4).asinh()
 

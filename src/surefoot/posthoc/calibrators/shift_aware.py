@@ -64,7 +64,8 @@ class ShiftAware(Stage):
             weight, bias, factor = _solve(signals[kept], gaps[:, kept] / start, sizes, right[kept], families[kept] == 0)
             own = {"weight": weight[None], "bias": bias[None], "temperature": start * factor}
             temperatures = _temperature(signals, **own)[:, 0]
-            usual, high = temperatures[families == 0].median(), temperatures[kept].quantile(0.99)
+            usual = temperatures[families == 0].median()
+            high = temperatures[kept].quantile(0.99)
             yield cls(shared | prefixed("scale", own), f"T = {usual:.3g} as a rule, up to {high:.3g} under shift")
 
     @cached_property
@@ -94,7 +95,9 @@ def _prototypes(clean: Rows) -> Prototypes:
 def _signals(output: Output, prototypes: Prototypes) -> Tensor:
     """(rows, signals). Each moves in the same way whatever the kind of shift, as the image's own statistics do not."""
     top, places = output.logits.topk(min(3, output.logits.shape[1]))
-    gaps, answers, views = (output.logits - top[:, :1]).clamp(min=_FLOOR), places[:, :1], _views(output)
+    gaps = (output.logits - top[:, :1]).clamp(min=_FLOOR)
+    answers = places[:, :1]
+    views = _views(output)
     margins = torch.cat([gaps.gather(1, places[:, 1:]), gaps.mean(1, keepdim=True)], 1)
     signals = [(1 - margins).log(), misfit(prototypes["thumbnail"], views["thumbnail"], answers)[1]]
     lengths = [gaps.std(1, keepdim=True)]

@@ -40,7 +40,8 @@ class Gate(Score):
             return alone
         if len(rows) < _FEWEST_ROWS or len(rows.blocks.unique()) < 2:
             return alone
-        tensors, labels = _banks(rows, references), banked((references[0] if references else rows).labels)
+        tensors = _banks(rows, references)
+        labels = banked((references[0] if references else rows).labels)
         held_out = not references or references[0].held_out
         judged = rows.sample(min(_MOST_ROWS, max(_ENOUGH_ROWS, _MOST_LOGITS // rows.logits.shape[1])))
         barred = judged.blocks[:, None] == banked(rows.blocks) if held_out else None

@@ -52,8 +52,10 @@ class Entry:
 
 
 def of_run(findings: Findings) -> list[Entry]:
-    leading = {findings.methods[0].name, *recommended(findings)}
-    entries, rescored, sidelined = [], variants.rescored(findings), variants.sidelined(findings)
+    leading = {findings.baseline, *recommended(findings)}
+    entries = []
+    rescored = variants.rescored(findings)
+    sidelined = variants.sidelined(findings)
     in_view_first = sorted(findings.methods, key=lambda method: method.name in sidelined)
     for index, method in enumerate(findings.methods):
         place = in_view_first.index(method)
@@ -69,7 +71,7 @@ def of_runs(runs: Mapping[str, Findings]) -> list[Entry]:
     entries: list[Entry] = []
     for index, (label, findings) in enumerate(runs.items()):
         methods = {method.name: method for method in findings.methods}
-        for name, dash in zip(dict.fromkeys([findings.methods[0].name, *recommended(findings)]), DASHES, strict=False):
+        for name, dash in zip(dict.fromkeys([findings.baseline, *recommended(findings)]), DASHES, strict=False):
             colour, key = COLOURS[(index + 1) % len(COLOURS)], f"r{len(entries)}"
             entries.append(Entry(key, f"{label}: {name}", findings, methods[name], colour, dash, dash == DASHES[0]))
     return entries

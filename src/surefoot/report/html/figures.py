@@ -30,7 +30,8 @@ def reliability(entries: Sequence[Entry]) -> list[tuple[Chart, Chart]]:
         diagram, width = overlaid_reliability([entry]), 1 / len(shares)
         bars = [((at + 0.06) * width, (at + 0.94) * width, share) for at, share in enumerate(shares.tolist()) if share]
         histogram = Chart("Confidence histogram", diagram.x, height, [Series(entry, bars=bars)])
-        note, bare = f"ECE {metric('ece').quote(entry.estimate('ece'))}", replace(diagram.x, label="", ticks=())
+        note = f"ECE {metric('ece').quote(entry.estimate('ece'))}"
+        bare = replace(diagram.x, label="", ticks=())
         panels.append((replace(diagram, title=entry.label, note=note, x=bare), histogram))
     return panels
 
@@ -51,7 +52,7 @@ def overlaid_reliability(entries: Sequence[Entry]) -> Chart:
 
 def against_strength(entries: Sequence[Entry], sweep: Sweep, names: Iterable[str]) -> list[Chart]:
     """A chart for each metric that was measured under this shift. A score has a line only where it differs."""
-    conditions = [CLEAN, *(Condition(shift=sweep.shift, strength=strength) for strength in sweep.strengths)]
+    conditions = [CLEAN, *sweep.conditions]
     label = sweep.unit[:1].upper() + sweep.unit[1:]
     if is_graded(sweep):
         x = Axis.over(label, (0, *sweep.strengths))
@@ -64,7 +65,8 @@ def against_strength(entries: Sequence[Entry], sweep: Sweep, names: Iterable[str
         # These two are read against each other, so they share a scale.
         twins = ("accuracy", "confidence")
         scaled = [one for twin in twins for one in lines.get(twin, ())] if name in twins else series
-        row, values = metric(name), [y for one in scaled for _, *ys in (*one.line, *one.band) for y in ys]
+        row = metric(name)
+        values = [y for one in scaled for _, *ys in (*one.line, *one.band) for y in ys]
         y = Axis.over("", [0, *values] if row.better == "lower" else values, percent=row.form == "percent")
         charts.append(Chart(row.title, x, y, series, note=row.better and f"{row.better} is better"))
     return [chart for chart in charts if chart.series]

@@ -47,7 +47,7 @@ def guard_section(findings: Findings) -> GuardSection | None:
         charts = [
             _with_level(chart, levels.get(name)) for name in names for chart in against_strength([entry], sweep, [name])
         ]
-        sweeps.append((sweep, [promises.fate(findings, sweep, promise) for promise in certified], charts))
+        sweeps.append((sweep, [promises.bound_under_shift(findings, sweep, promise) for promise in certified], charts))
     unknowns = [(name, grids.columns([entry], ["answered", "unfamiliar"], Condition(name))) for name in findings.ood]
     figures = grids.columns([entry], names)
     return GuardSection(info, list(promises.rules(info)), figures, unknowns, class_tables(findings), sweeps)

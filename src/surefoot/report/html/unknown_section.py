@@ -17,7 +17,7 @@ _MOST_CLASSES = 10
 
 
 @dataclass(frozen=True)
-class Portrait:
+class MethodCharts:
     entry: Entry
     words: str
     charts: list[Chart]
@@ -29,8 +29,8 @@ class Block:
     entries: list[Entry]  # the best at telling unknowns first
     columns: list[grids.Column]
     others: list[grids.Column]
-    shown: list[Portrait]  # the baseline, the best in one pass, and the best gate
-    more: list[Portrait]
+    shown: list[MethodCharts]  # the baseline, the best in one pass, and the best gate
+    more: list[MethodCharts]
     roc: list[Chart]
     classes: list[tuple[str, int, str | None, list[Estimate]]]  # name, images, taken for, accepted by each shown
     gallery: Gallery | None
@@ -45,21 +45,22 @@ def _block(findings: Findings, entries: Sequence[Entry], name: str) -> Block:
     ranked = sorted(
         entries, key=lambda entry: -found.value if (found := entry.estimate("ood_auroc", where)).defined else 0
     )
-    catchers = list(variants.catchers(findings))
-    leading = {entries[0].label, *catchers[:1], *[each for each in catchers if each.endswith("+gate")][:1]}
-    portraits = [
-        Portrait(entry, flagging(findings, name, entry.label), unknown_charts.charts(entry, name))
+    best_first = list(variants.by_ood_auroc(findings))
+    gated = [each for each in best_first if variants.is_gated(each)]
+    leading = {entries[0].label, *best_first[:1], *gated[:1]}
+    charted = [
+        MethodCharts(entry, flagging(findings, name, entry.label), unknown_charts.charts(entry, name))
         for entry in entries
         if not entry.sidelined and entry.detail("levels", where) is not None
     ]
-    shown = [each for each in portraits if each.entry.label in leading]
+    shown = [each for each in charted if each.entry.label in leading]
     return Block(
         name,
         ranked,
         grids.columns(ranked, _HEADLINE, where),
         grids.columns(ranked, (each for each in grids.measured(ranked, where) if each not in _HEADLINE), where),
         shown,
-        [each for each in portraits if each.entry.label not in leading],
+        [each for each in charted if each.entry.label not in leading],
         figures.ood_curves(entries, name),
         _classes(findings, name, [each.entry.label for each in shown])[:_MOST_CLASSES],
         findings.fooled.get(name),

@@ -20,12 +20,13 @@ class Diagnosis:
 
 
 def near_chance(findings: Findings) -> Diagnosis | None:
-    chance, quality = findings.profile.chance, metric(findings.profile.telltale or findings.profile.quality)
+    chance = findings.profile.chance
+    quality = metric(findings.profile.telltale or findings.profile.quality)
     value = findings.estimate(quality.name).value
     if chance is None or not value <= (chance + max(SLIGHT, min(chance / 2, (1 - chance) / 5)) if chance else MATERIAL):
         return None
     than = "no better than" if value <= chance else "little better than"
-    figures = f"{quality.phrase} {quality.show(value)}" + f", against {quality.show(chance)}" * bool(chance)
+    figures = f"{quality.phrase} {quality.show(value)}" + (f", against {quality.show(chance)}" if chance else "")
     causes = (
         "The classes are in another order, or have other names, than in training.",
         "The images are normalised differently than in training.",
@@ -42,7 +43,7 @@ def ece_if_calibrated(findings: Findings, method: str) -> float:
 
 
 def calibration(findings: Findings) -> Diagnosis:
-    baseline, ece = findings.methods[0].name, findings.estimate("ece")
+    baseline, ece = findings.baseline, findings.estimate("ece")
     if not ece.defined:
         text = f"There were no {findings.profile.units} to measure it on."
         return Diagnosis("gave no answers whose confidence could be judged", Point("Calibration", text))
@@ -75,7 +76,7 @@ def _calibration_state(findings: Findings, gap: float) -> tuple[str, Tone]:
         return "was tested on too little to judge its confidence", "plain"
     # ECE's interval is cautious, so a steady lean to one side can show in the mean gap first.
     leans = measurable(difference(findings.estimate("confidence"), findings.estimate("accuracy"), findings.resampling))
-    if not ((ece.low > 0 or leans) and ece.value > 1.5 * ece_if_calibrated(findings, findings.methods[0].name)):
+    if not ((ece.low > 0 or leans) and ece.value > 1.5 * ece_if_calibrated(findings, findings.baseline)):
         return ("is well calibrated", "good") if ece.high <= 0.03 else ("shows no measurable miscalibration", "plain")
     degree = "slightly " if ece.value < SLIGHT else "badly " if ece.low >= SEVERE else ""
     kind = (
@@ -105,16 +106,17 @@ class Break:
 
 def breaking_point(findings: Findings, sweep: Sweep) -> Break | None:
     """The mildest strength at which quality or calibration is measurably and materially worse."""
-    for strength in sweep.strengths:
-        shifted = Condition(shift=sweep.shift, strength=strength)
+    for shifted in sweep.conditions:
         if names := [name for name in (findings.profile.quality, "ece") if _is_harmed(findings, name, shifted)]:
             values = {metric(name): findings.estimate(name, condition=shifted).value for name in names}
-            return Break(sweep, strength, values)
+            return Break(sweep, shifted.strength, values)
     return None
 
 
 def _is_harmed(findings: Findings, name: str, condition: Condition) -> bool:
-    row, clean, shifted = metric(name), findings.estimate(name), findings.estimate(name, condition=condition)
+    row = metric(name)
+    clean = findings.estimate(name)
+    shifted = findings.estimate(name, condition=condition)
     change = difference(shifted, clean, findings.resampling)
     # Five points would be most of a quality that is low to begin with.
     material = min(MATERIAL, clean.value / 10) if row.better == "higher" else MATERIAL
@@ -128,7 +130,7 @@ def is_graded(sweep: Sweep) -> bool:
 
 
 def at_strength(sweep: Sweep, strength: float, unit: bool = True) -> str:
-    return f"{sweep.shift} at {strength:g}" + f" ({sweep.unit})" * unit if is_graded(sweep) else sweep.shift
+    return f"{sweep.shift} at {strength:g}" + (f" ({sweep.unit})" if unit else "") if is_graded(sweep) else sweep.shift
 
 
 def under_shift(findings: Findings) -> Point | None:

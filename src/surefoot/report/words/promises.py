@@ -23,7 +23,7 @@ def guard_points(findings: Findings) -> Iterator[Point]:
     for promise in guard.promises:
         breaks = {sweep: strength for sweep in findings.sweeps if (strength := _breaking(findings, sweep, promise))}
         places = listed([at_strength(*each, unit=False) for each in breaks.items()])
-        sequel = [_cost(findings, promise), f"It breaks under {places}." * bool(breaks)]
+        sequel = [_cost(findings, promise), f"It breaks under {places}." if breaks else ""]
         evidence = [_broken(findings, sweep, promise) for sweep in breaks]
         clean, doubts = of_guard(findings, promise.metric), []
         if promise.bound is not None and clean.low > promise.bound:
@@ -58,14 +58,14 @@ def _basis(guard: GuardInfo, promise: Promise) -> str:
     unit = "group" if guard.grouped else "image"
     if not guard.reserved:
         return f"There are too few {unit}s to reserve any."
-    having = f" with “{promise.subject}”" if promise.subject else " with an answer" * guard.dense
+    having = f" with “{promise.subject}”" if promise.subject else (" with an answer" if guard.dense else "")
     return f"It was tested on {counted(promise.groups, f'reserved {unit}')}{having}."
 
 
 def _shortfall(guard: GuardInfo, promise: Promise) -> str:
     """What the level would take, and what can be promised."""
     if promise.needed:
-        images = f"{promise.needed:,} held-out images" + " in groups of this size" * guard.grouped
+        images = f"{promise.needed:,} held-out images" + (" in groups of this size" if guard.grouped else "")
         lack = f"That needs about {images}, and there are {guard.images:,}."
     elif not promise.groups:
         lack = f"Add labelled images that {'have it' if promise.subject else 'the model answers'}."
@@ -81,9 +81,12 @@ def _cost(findings: Findings, promise: Promise) -> str:
     for kind in ALARMS if promise.subject else ():
         now, before = (of_guard(findings, f"{kind}{suffix}:{promise.subject}") for suffix in ("", "_unguarded"))
         if now.defined:
-            row, test = metric(kind), f"On the test images {_share(missed.value)} is missed. " * missed.defined
-            cost = f"The cost: {row.phrase} go from {row.show(before.value)} to {row.show(now.value)}."
-            return (test + cost * (now.value > before.value)).strip()
+            row, sentences = metric(kind), []
+            if missed.defined:
+                sentences.append(f"On the test images {_share(missed.value)} is missed.")
+            if now.value > before.value:
+                sentences.append(f"The cost: {row.phrase} go from {row.show(before.value)} to {row.show(now.value)}.")
+            return " ".join(sentences)
     return ""
 
 
@@ -104,8 +107,8 @@ def _broken(findings: Findings, sweep: Sweep, promise: Promise) -> str:
     return f"{at_strength(sweep, strength)}: {metric(promise.metric).quote(_under(findings, sweep, strength, promise))}"
 
 
-def fate(findings: Findings, sweep: Sweep, promise: Promise) -> str:
-    """Of a certified promise under one shift, in a sentence."""
+def bound_under_shift(findings: Findings, sweep: Sweep, promise: Promise) -> str:
+    """What becomes of a certified promise, in a sentence."""
     assert promise.bound is not None
     subject = f"The bound on the {metric(promise.metric).phrase}"
     under = {x: _under(findings, sweep, x, promise) for x in sweep.strengths}
@@ -121,7 +124,7 @@ def fate(findings: Findings, sweep: Sweep, promise: Promise) -> str:
 
 def rules(guard: GuardInfo) -> Iterator[str]:
     """How it decides, and what its promises rest on."""
-    reasons = [f"its calibrated confidence is under {guard.confidence:.0%}"] * bool(guard.confidence)
+    reasons = [f"its calibrated confidence is under {guard.confidence:.0%}"] if guard.confidence else []
     for promise in guard.promises:
         if not promise.subject:
             reasons.append("its score is under the threshold for the error")
@@ -134,13 +137,13 @@ def rules(guard: GuardInfo) -> Iterator[str]:
             f"To miss less, it marks more {guard.units} than the model would, and refers those. That bound comes from "
             "conformal risk control, and is on an expectation: one image, or one guard, may miss more."
         )
-    if guard.units == "pixels" and sum(bool(promise.subject) for promise in guard.promises) > 1:
+    if guard.relabels and sum(bool(promise.subject) for promise in guard.promises) > 1:
         yield "A pixel claimed by two watched classes takes the likelier, and counts as referred rather than missed."
     if guard.unfamiliar:
         rare = f"{guard.unfamiliar * 100:g}%"
         yield f"An input is referred as unfamiliar where it is stranger than all but {rare} of familiar ones."
     if guard.sets:
-        often = f"at least {guard.coverage * 100:g}% of the time" + ", for each class" * guard.per_class
+        often = f"at least {guard.coverage * 100:g}% of the time" + (", for each class" if guard.per_class else "")
         rough = " With no reserved images they rest on out-of-fold scores, so that level is approximate."
         yield f"Prediction sets ({guard.sets.upper()}) hold the true class {often}." + rough * (not guard.reserved)
     if guard.always_in_sets:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from surefoot.core.tally import Estimate
-from surefoot.engine.findings import Choice, Condition, Findings
+from surefoot.engine.findings import Choice, Findings
 from surefoot.metrics.paired import difference
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 from surefoot.report.glossary import Metric, metric
@@ -30,7 +30,7 @@ def advice_clause(findings: Findings) -> str:
     first, *dearer = recommended(findings)
     if any(_contradicted(findings, method) for method in (first, *dearer)):
         return "the validation and test images disagree on a remedy"
-    if first != findings.methods[0].name:
+    if first != findings.baseline:
         return f"use {first}" + (f", or {dearer[0]} if cost is no object" if dearer else "")
     if dearer:
         return f"keep it as it is, or use {dearer[0]} if cost is no object"
@@ -50,16 +50,17 @@ def advice_points(findings: Findings) -> list[Point]:
     return [_point(findings, "In one pass", one_pass), _point(findings, "At any cost", any_cost, one_pass.method)]
 
 
-def steadiest(findings: Findings) -> Point | None:
+def best_under_shift(findings: Findings) -> Point | None:
     """The method whose confidence stays most honest under shift, if it is measurably and materially so."""
-    conditions = [Condition(shift=sweep.shift, strength=each) for sweep in findings.sweeps for each in sweep.strengths]
+    conditions = [each for sweep in findings.sweeps for each in sweep.conditions]
     means = {
         method.name: mean_over([findings.estimate("ece", method.name, each) for each in conditions])
         for method in findings.methods
     }
-    baseline = findings.methods[0].name
+    baseline = findings.baseline
     best = min(means, key=lambda name: means[name].value if means[name].defined else math.inf)
-    gain, show = difference(means[baseline], means[best], findings.resampling), metric("ece").show
+    gain = difference(means[baseline], means[best], findings.resampling)
+    show = metric("ece").show
     if not (measurable(gain) and gain.value >= SLIGHT):
         return None
     own, usual = (show(means[name].value) for name in (best, baseline))
@@ -82,7 +83,7 @@ def _criterion(findings: Findings) -> str:
 
 
 def _point(findings: Findings, label: str, choice: Choice, cheaper: str | None = None) -> Point:
-    baseline, profile = findings.methods[0].name, findings.profile
+    baseline, profile = findings.baseline, findings.profile
     tie = f"There is no measurable difference from the best, {choice.best}, in {_criterion(findings)}."
     tie = "" if choice.best == choice.method else tie
     if choice.method == baseline:
@@ -131,7 +132,8 @@ def _effect(row: Metric, difference: Estimate) -> str:
 
 
 def _costs(findings: Findings, name: str) -> str:
-    baseline, method = findings.methods[0], next(method for method in findings.methods if method.name == name)
+    baseline = findings.methods[0]
+    method = next(method for method in findings.methods if method.name == name)
     costs = [counted(method.trainings, "more training run")] if method.trainings else []
     if method.passes > baseline.passes:
         timed = f" ({method.seconds / baseline.seconds:.1f}× the time)" if method.seconds and baseline.seconds else ""

@@ -46,10 +46,8 @@ def _skill(auroc: Estimate) -> tuple[str, Tone]:
 
 def flagging(findings: Findings, name: str, method: str | None = None) -> str:
     """Whether wrong and unknown inputs are flagged at the same rate."""
-    wrong, unknown = (
-        findings.estimate("flagged_wrong", method),
-        findings.estimate("flagged_ood", method, Condition(name)),
-    )
+    wrong = findings.estimate("flagged_wrong", method)
+    unknown = findings.estimate("flagged_ood", method, Condition(name))
     if not unknown.defined:
         return ""
     opening = f"A threshold of {findings.terms.threshold:g} flags {_share.show(unknown.value)} of the unknowns"
@@ -67,20 +65,20 @@ def flagging(findings: Findings, name: str, method: str | None = None) -> str:
     return f"{opening} and {_share.show(wrong.value)} of the mistakes: {judged}."
 
 
-def best_catcher(findings: Findings) -> Point | None:
+def best_for_unknowns(findings: Findings) -> Point | None:
     """Intervals that hold for all pairs at once keep the luck of the best of many from passing for a gain."""
-    ranked, baseline, label = variants.catchers(findings), findings.methods[0].name, "For unknowns"
+    ranked, baseline, label = variants.by_ood_auroc(findings), findings.baseline, "For unknowns"
     if len(ranked) < 2 or baseline not in ranked:
         return None
     names, higher = list(ranked), measurably_higher(list(ranked.values()), findings.resampling)
-    best, mean = names[0], "mean " * (len(findings.ood) > 1)
+    best, mean = names[0], "mean " if len(findings.ood) > 1 else ""
     if not higher[0, names.index(baseline)]:
         top = f"The highest {mean}OoD AUROC is {_auroc.show(ranked[best].value)}, of {best}."
         return Point(label, f"No one-pass method catches them measurably better than {baseline}.", evidence=(top,))
     gain = _auroc.change(difference(ranked[best], ranked[baseline], findings.resampling))
     text = f"Its {mean}OoD AUROC is {_auroc.show(ranked[best].value)}."
     evidence = [f"That is above {baseline}'s by {gain}, in one pass."]
-    gate = next((name for name in names if name.endswith("+gate")), best)
+    gate = next((name for name in names if variants.is_gated(name)), best)
     if gate != best:
         close = "" if higher[0, names.index(gate)] else ", not measurably less"
         evidence.append(f"That of {gate}, which also heeds mistakes, is {_auroc.show(ranked[gate].value)}{close}.")

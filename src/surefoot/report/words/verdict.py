@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from surefoot.engine.findings import Findings
 from surefoot.report.words import diagnosis
 from surefoot.report.words.promises import guard_points
-from surefoot.report.words.recommendation import advice_clause, advice_points, steadiest
-from surefoot.report.words.unknowns import best_catcher, on_unknowns
+from surefoot.report.words.recommendation import advice_clause, advice_points, best_under_shift
+from surefoot.report.words.unknowns import best_for_unknowns, on_unknowns
 from surefoot.report.words.wording import Point, counted
 
 ENOUGH_GROUPS = 30
@@ -36,12 +36,12 @@ def verdict(findings: Findings) -> Verdict:
         diagnosis.under_shift(findings),
         on_unknowns(findings),
         *advice_points(findings),
-        steadiest(findings),
-        best_catcher(findings),
+        best_under_shift(findings),
+        best_for_unknowns(findings),
         *guard_points(findings),
         _few_groups(findings),
     )
-    baseline = findings.methods[0].name
+    baseline = findings.baseline
     subject = "The model" if baseline == "vanilla" else f"With {baseline}, the model"
     return Verdict(f"{subject} {'; '.join(filter(None, clauses))}.", tuple(filter(None, points)))
 

@@ -48,7 +48,8 @@ def read(file: Path) -> CocoFile:
         ids = [image_key(image["id"]) for image in images]
         names = [str(image.get("file_name", image["id"])).strip().replace("\\", "/") for image in images]
         sizes = [(float(image.get("width") or 0), float(image.get("height") or 0)) for image in images]
-        categories, entries = dict(sorted(categories_in(content["categories"], file).items())), content["annotations"]
+        categories = dict(sorted(categories_in(content["categories"], file).items()))
+        entries = content["annotations"]
         if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise TypeError("the annotations are not a list of objects")
     _check_distinct(ids, "image id", file)

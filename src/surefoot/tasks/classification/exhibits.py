@@ -42,7 +42,9 @@ def mistakes_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
 
 
 def fooled_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
-    positions, kinds, pictures = KeptAnswers.of(evidence.evaluation).surest(_PICTURES), evidence.images.kinds, []
+    positions = KeptAnswers.of(evidence.evaluation).surest(_PICTURES)
+    kinds = evidence.images.kinds
+    pictures = []
     for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
         assert batch.images is not None
         confidence, predicted = run().logits[0].softmax(0).max(0)

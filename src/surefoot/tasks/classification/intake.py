@@ -22,7 +22,7 @@ from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_
 from surefoot.data.splits import subset
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.classification.task import Classification, TopClassOnly
-from surefoot.tasks.intake import Intake, Saved, kind_read
+from surefoot.tasks.intake import Intake, Saved
 
 
 class ClassificationOptions(Options):
@@ -46,7 +46,9 @@ class ClassificationIntake(Intake):
         for other in others:
             _check_members(first, other)
         task = Classification(first.classes) if first.claimed is None else TopClassOnly(first.classes)
-        labels, claimed, logits = first.labels, first.claimed, [one for file in (first, *others) for one in file.logits]
+        labels = first.labels
+        claimed = first.claimed
+        logits = [one for file in (first, *others) for one in file.logits]
         if like is not None and (type(task) is not type(like.task) or (claimed is None and task != like.task)):
             raise InputError(
                 f"{first.name} holds {_contents(task)}, but {like.images.name} holds {_contents(like.task)}. "
@@ -61,7 +63,7 @@ class ClassificationIntake(Intake):
             first.name, first.ids, None, labels, digests, first.classes, first.groups, outputs=tuple(logits)
         )
         notes = tuple(note for file in files for note in file.notes)
-        return Saved(task, images, notes, {**kind_read(notes, self.options.kind), "floor": floor})
+        return Saved(task, images, notes, {"kind": first.kind, "stated": self.options.kind, "floor": floor})
 
     def _read(self, source: Any, truth: Any, labelled: bool) -> SavedOutputs:
         if not isinstance(source, str | PathLike):

@@ -13,8 +13,8 @@ from surefoot.core.model import Model
 from surefoot.data.classes import numbered
 from surefoot.models.features import feature_layer
 from surefoot.models.logits import Classifier, Scores, read_scores
-from surefoot.models.names import class_names, with_aliases
-from surefoot.models.networks import open_networks
+from surefoot.models.names import with_aliases
+from surefoot.models.networks import class_names, open_networks
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess, states_everything
 from surefoot.models.probe import probe

@@ -14,7 +14,7 @@ from surefoot.core.images import ImageSet
 from surefoot.core.pipeline import Output, Stage
 from surefoot.data.classes import numbered, plain
 from surefoot.data.files import is_image
-from surefoot.data.saved.logits import COULD_BE_LOGITS, Kind
+from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
 from surefoot.models.logits import Classifier
 from surefoot.tasks.answers import Answers, Row
@@ -68,7 +68,7 @@ class ClassifierServing(Serving[Classification]):
                 raise InputError(f"{path}: this guard has no model, so it takes a file of outputs, as score does.")
             stated = kind or self.reading.get("stated")
             saved = read_outputs(path, None, stated, False, isinstance(self.task, TopClassOnly))
-            if self.reading.get("kind") == "logits" and COULD_BE_LOGITS in saved.notes[0]:
+            if self.reading.get("kind") == "logits" and saved.could_be_logits:
                 raise InputError(
                     f"{path}: the values lie in [0, 1] as probabilities do, but the guard was made from logits. "
                     "Say which they are: --kind logits or --kind probabilities (in Python, kind=)."
@@ -84,7 +84,8 @@ class ClassifierServing(Serving[Classification]):
     def _in_order(self, saved: SavedOutputs) -> Tensor:
         """Columns are joined by name, unless a side has only numbers, or is the lone column of a sigmoid."""
         saved = saved.ordered_as(self.task.classes)
-        own, classes = [plain(name) for name in saved.classes], [plain(name) for name in self.task.classes]
+        own = [plain(name) for name in saved.classes]
+        classes = [plain(name) for name in self.task.classes]
         if len(own) == len(classes) and saved.classes[0] == f"not {saved.classes[1]}" and own[1] in classes:
             return saved.logits if own[1] == classes[1] else saved.logits.flip(-1)
         if own == classes or (len(own) == len(classes) and numbered(len(own)) in (saved.classes, self.task.classes)):

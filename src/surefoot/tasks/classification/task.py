@@ -32,10 +32,8 @@ class Classification(Categorical):
 
     @property
     def profile(self) -> Profile:
-        headline, swept = (
-            ("accuracy", "nll", "ece", "auroc"),
-            ("accuracy", "confidence", "ece", "nll", "brier", "auroc"),
-        )
+        headline = ("accuracy", "nll", "ece", "auroc")
+        swept = ("accuracy", "confidence", "ece", "nll", "brier", "auroc")
         return Profile("classification", "images", "accuracy", "nll", headline, swept, 1 / len(self.classes))
 
     def loss(self, raw: Raw, batch: Batch) -> Tensor:

@@ -51,6 +51,10 @@ class Found:
         return replace(self, table=table, spread=None if self.spread is None else self.spread * frame)
 
 
+def width_and_height(images: Tensor) -> tuple[int, int]:
+    return images.shape[-1], images.shape[-2]
+
+
 def as_table(rows: Sequence[Sequence[float]] | Array) -> Tensor:
     return torch.from_numpy(np.array(rows, dtype=np.float64).reshape(-1, 6))
 

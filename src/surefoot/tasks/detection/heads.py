@@ -49,7 +49,8 @@ def _assign(objects: Objects, anchors: Tensor, labels: Tensor) -> tuple[Tensor, 
     table = objects.table[objects.table[:, 5] == ORDINARY]
     corners = (table[:, :4] / objects.frame).float()
     learnable = (corners[:, 2:] - corners[:, :2]).amin(1) > 0.004  # a stray click is no object
-    corners, own = corners[learnable].to(anchors.device), labels[table[learnable, 4].long()].to(anchors.device)
+    corners = corners[learnable].to(anchors.device)
+    own = labels[table[learnable, 4].long()].to(anchors.device)
     if not len(corners):
         return own.new_zeros(len(anchors)), torch.zeros_like(anchors)
     overlaps = box_iou(corners, from_centres(anchors))

@@ -76,7 +76,8 @@ class DetectionIntake(Intake):
         from surefoot.tasks.detection.opening import open_detector
 
         detector = open_detector(options, module, self.options, data, to_train)
-        self._numbers, self.options = detector.numbers, self.options.model_copy(update={"nms": detector.nms})
+        self._numbers = detector.numbers
+        self.options = self.options.model_copy(update={"nms": detector.nms})
         return detector.model
 
     def align(self, images: ImageSet, model: Model) -> ImageSet:

@@ -44,15 +44,14 @@ def stacked(images: Sequence[Found] | Sequence[Objects]) -> tuple[Array, Array]:
 def match(boxes: Array, box_images: Array, objects: Array, object_images: Array) -> Matches:
     # Only boxes and objects of one group, a class in an image, can meet.
     span = int(max(boxes[:, 4].max(initial=0), objects[:, 4].max(initial=0))) + 1
-    groups, object_groups = (
-        box_images * span + boxes[:, 4].astype(int),
-        object_images * span + objects[:, 4].astype(int),
-    )
+    groups = box_images * span + boxes[:, 4].astype(int)
+    object_groups = object_images * span + objects[:, 4].astype(int)
     # Complex numbers sort by their real part, then the other: one quick pass over nearly sorted keys.
     order = np.argsort(groups - 1j * boxes[:, 5], kind="stable")
     place = np.empty(len(boxes), dtype=int)
     place[order] = _places(groups[order])
-    pairs, kinds = _overlapping(boxes, groups, objects, object_groups), objects[:, 5].astype(int)
+    pairs = _overlapping(boxes, groups, objects, object_groups)
+    kinds = objects[:, 5].astype(int)
     coco, partner, iou = _coco(pairs, groups, place, kinds)
     return Matches(coco, _voc(pairs, place, kinds), partner, iou, place)
 
@@ -92,10 +91,8 @@ def _coco(pairs: _Pairs, groups: Array, place: Array, kinds: Array) -> tuple[Arr
     pairs = pairs.take(
         np.lexsort((-pairs.object, -pairs.iou, kinds[pairs.object] != ORDINARY, pairs.box, turn[pairs.box]))
     )
-    fates, taken = (
-        np.zeros((len(COCO_IOUS), len(place)), dtype=np.int8),
-        np.zeros((len(kinds), len(COCO_IOUS)), dtype=bool),
-    )
+    fates = np.zeros((len(COCO_IOUS), len(place)), dtype=np.int8)
+    taken = np.zeros((len(kinds), len(COCO_IOUS)), dtype=bool)
     partner, iou = np.full(len(place), -1), np.zeros(len(place))
     for indices in np.split(np.arange(len(pairs.box)), _starts(turn[pairs.box]))[1:]:
         now = pairs.take(indices)

@@ -97,7 +97,9 @@ def clustered(passes: Sequence[Found], least_iou: float, votes: int) -> Found:
     """
     table = torch.cat([found.table for found in passes])
     voters = np.repeat(np.arange(len(passes)), [len(found.table) for found in passes])
-    corners, labels, groups = table[:, :4].numpy(), table[:, 4].numpy(), np.full(len(table), -1)
+    corners = table[:, :4].numpy()
+    labels = table[:, 4].numpy()
+    groups = np.full(len(table), -1)
     for leader in table[:, 5].argsort(descending=True, stable=True).tolist():
         if groups[leader] < 0:
             free = np.flatnonzero((groups < 0) & (labels == labels[leader]) & (voters != voters[leader]))

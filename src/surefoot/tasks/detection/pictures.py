@@ -9,6 +9,7 @@ from torch import Tensor
 from surefoot.core.exhibits import Gallery, Picture
 from surefoot.core.task import Evidence
 from surefoot.metrics.by_image import KeptAnswers
+from surefoot.tasks.detection.boxes import width_and_height
 from surefoot.tasks.detection.matched import MatchedBoxes
 from surefoot.tasks.detection.matching import HIT
 from surefoot.tasks.pictures import FOOLED_TITLE, data_uri, picture, to_pillow
@@ -27,7 +28,8 @@ def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) 
     for position, (batch, run) in zip(chosen, evidence.replay(chosen), strict=True):
         assert batch.images is not None
         answers: MatchedBoxes = run().extras["boxes"]
-        hits, missed = answers.fate[answers.counted(threshold)] == HIT, answers.missed(threshold)
+        hits = answers.fate[answers.counted(threshold)] == HIT
+        missed = answers.missed(threshold)
         counts = f"hits {int(hits.sum())}, false alarms {int((~hits).sum())}, misses {int(missed.sum())}"
         drawn = _drawn(batch.images[0], batch.targets[0].size, answers, classes, threshold)
         panels.append((drawn, f"{evidence.images.ids[position]}: {counts}."))
@@ -45,7 +47,7 @@ def fooled_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: floa
     positions = answered.surest(_IMAGES)
     for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
         assert batch.images is not None
-        size = batch.targets[0].size if batch.targets else batch.images.shape[:-3:-1]
+        size = batch.targets[0].size if batch.targets else width_and_height(batch.images)
         answers: MatchedBoxes = run().extras["boxes"]
         drawn = _drawn(batch.images[0], size, answers, classes, threshold)
         surest = [
@@ -84,7 +86,8 @@ def _drawn(
     rows = rows[answers.scores[rows].argsort(descending=True)]
     hits = answers.fate[rows] == HIT
     for index in rows[hits | ((~hits).cumsum(0) <= _FALSE_SHOWN)].flip(0).tolist():
-        corners, colour = answers.table[index, :4] * scale, _HIT if answers.fate[index] == HIT else _FALSE
+        corners = answers.table[index, :4] * scale
+        colour = _HIT if answers.fate[index] == HIT else _FALSE
         if answers.spread is not None:
             for edge, reach in enumerate((2 * scale * answers.spread[index].nan_to_num()).tolist()):
                 band = corners.tolist()

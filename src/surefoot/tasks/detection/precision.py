@@ -73,17 +73,13 @@ class AveragePrecision(Tally):
         return found
 
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
-        objects, all_fates, all_blocks = (
-            self.total("objects"),
-            self.column("fates").numpy(),
-            self.column("block").numpy(),
-        )
+        objects = self.total("objects")
+        all_fates = self.column("fates").numpy()
+        all_blocks = self.column("block").numpy()
         weights = resampling.weights.float()
         drawn = weights @ objects.float()
-        exact, sums = (
-            np.full((self.layout.classes, len(METRICS)), np.nan),
-            torch.zeros(all_fates.shape[1], len(weights)),
-        )
+        exact = np.full((self.layout.classes, len(METRICS)), np.nan)
+        sums = torch.zeros(all_fates.shape[1], len(weights))
         for label in objects.sum(0).nonzero()[:, 0].tolist():
             order, count = ranks.by_class[label], int(objects[:, label].sum())
             fates = np.ascontiguousarray(all_fates.take(order, axis=0).T)

@@ -52,7 +52,8 @@ def labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> J
     if truth.class_ids and not truth.image_ids and files[0].numbered_as_truth and files[0].names is None:  # YOLO's
         first = min(like.truth.class_ids, default=0) if like else _first_category(files, len(truth.class_ids))
         truth = replace(truth, class_ids={first + number: number for number in truth.class_ids})
-        notes += [f"{name} numbers its categories from 1, as Ultralytics does."] * first
+        if first:
+            notes.append(f"{name} numbers its categories from 1, as Ultralytics does.")
     numbers = torch.tensor([*positions(classes, images.classes or (), name, set()), -1], dtype=torch.float64)
     outputs = []
     for file in files:
@@ -70,7 +71,8 @@ def unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined) -> 
     if (count or len(named)) < max(len(named), 1):
         raise InputError(f"{path} names {len(named):,} images. Say how many there were: --set task.ood_images=N.")
     ids = [*named, *(f"(nothing found {at})" for at in range(len(named), count or 0))]
-    truth, classes = replace(like.truth, names=ids, objects=[], image_ids=ids), like.images.classes or ()
+    truth = replace(like.truth, names=ids, objects=[], image_ids=ids)
+    classes = like.images.classes or ()
     unsure = f"{path} is taken to cover only the {len(ids):,} images that it names; task.ood_images says otherwise."
     notes = [] if count else [unsure]
     outputs = tuple(_placed(file, _classified(file, truth, classes, notes), truth, path) for file in files)
@@ -101,7 +103,9 @@ def _first_category(files: Sequence[SavedBoxes], classes: int) -> int:
 
 def _classified(file: SavedBoxes, truth: Annotations, classes: tuple[str, ...], notes: list[str]) -> Tensor:
     """The table with positions in `classes`, or -1 for a class that the truth does not annotate."""
-    table, known, among = file.table.clone(), dict(enumerate(range(len(classes)))), "the truth's"
+    table = file.table.clone()
+    known = {number: number for number in range(len(classes))}
+    among = "the truth's"
     if file.names is not None:
         known, among = dict(enumerate(positions(file.names, classes, str(file.path), set()))), "its names"
         left_out = [file.names[label] for label, number in known.items() if number < 0 and (table[:, 4] == label).any()]

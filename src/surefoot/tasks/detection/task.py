@@ -26,7 +26,7 @@ from surefoot.metrics.ranking import ExactRanking
 from surefoot.posthoc.deciding.decider import FAR, Decider, ShowingDecider
 from surefoot.tasks.claims import claim_outcomes
 from surefoot.tasks.detection import exhibits, pictures
-from surefoot.tasks.detection.boxes import ORDINARY, warped
+from surefoot.tasks.detection.boxes import ORDINARY, warped, width_and_height
 from surefoot.tasks.detection.export import save_boxes
 from surefoot.tasks.detection.heads import Anchored
 from surefoot.tasks.detection.matched import MatchedBoxes, with_slack
@@ -68,7 +68,7 @@ class Detection(Task):
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
         found = Merger(self.numbers, self.options)(passes)
         if batch.images is not None:
-            shown = torch.tensor(batch.images.shape[:-3:-1] * 2)
+            shown = torch.tensor(width_and_height(batch.images) * 2)
             frames = [objects.frame for objects in batch.targets] if batch.targets else [shown] * len(found)
             found = [each.scaled(frame) for each, frame in zip(found, frames, strict=True)]
         answers = MatchedBoxes.of(found, batch.targets)
@@ -129,7 +129,8 @@ class Detection(Task):
     def sought(self, output: Output, batch: Batch, most: int, classes: Tensor) -> Sample:
         """Matching goes by falling score, so the box that finds an object does so at any threshold that shows it."""
         answers: MatchedBoxes = output.extras["boxes"]
-        labels, partners = answers.objects[:, 4].long(), torch.from_numpy(answers.matches.partner)
+        labels = answers.objects[:, 4].long()
+        partners = torch.from_numpy(answers.matches.partner)
         raw = torch.full((len(labels),), -FAR)
         raw[partners[partners >= 0]] = output.extras["raw"][partners >= 0]
         objects = Sample(Output(raw.new_zeros(len(raw), 2), labels, extras={"raw": raw}), labels, answers.object_images)

@@ -61,7 +61,8 @@ class Thresholds(AveragePrecision):
             order = order[fate[order] != IGNORED]
             return Candidates(*(column[order] for column in columns))
 
-        counts, block_folds = self.total("objects").numpy(), np.arange(self.layout.blocks) % FOLDS
+        counts = self.total("objects").numpy()
+        block_folds = np.arange(self.layout.blocks) % FOLDS
         # Without each fold and, last, without none.
         objects = np.stack([counts[block_folds != fold].sum(0) for fold in range(FOLDS + 1)])
         shared = np.full(FOLDS + 1, math.nan)

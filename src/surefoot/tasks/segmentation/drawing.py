@@ -86,9 +86,10 @@ def risk_picture(risks: Mapping[str, Tensor], caption: str) -> Picture:
             "#888" if ideal else _LINES[row % len(_LINES)],
             torch.linspace(0, len(curve) - 1, 200).long().unique(),
         )
-        xs, ys = left + width * (stops + 1) / len(curve), top + height * (high - curve[stops]) / (high - low)
+        xs = left + width * (stops + 1) / len(curve)
+        ys = top + height * (high - curve[stops]) / (high - low)
         points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs.tolist(), ys.tolist(), strict=True))
-        dashes = ' stroke-dasharray="5 4"' * ideal
+        dashes = ' stroke-dasharray="5 4"' if ideal else ""
         parts += [f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"{dashes}/>']
         parts += _key(left + width + 24, top + 14 + 22 * row, colour, name)
     parts.append(

@@ -45,7 +45,9 @@ def choose_encoding(found: Mapping[int, str], count: int, options: SegmentationO
     for table, words in readings:
         if found.keys() <= table.keys():
             void = [_spelt(value) for value in found if table[value] == VOID]
-            return Encoding({value: table[value] for value in found}, words + f", with {some(void)} void" * bool(void))
+            return Encoding(
+                {value: table[value] for value in found}, words + (f", with {some(void)} void" if void else "")
+            )
     stray = min(found.keys() - readings[0][0].keys())
     mend = "If the classes start at 1, give --set task.first=1." if stray == count and not options.first else _STATE
     raise InputError(

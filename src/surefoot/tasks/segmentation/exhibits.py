@@ -49,7 +49,8 @@ def case_table(evidence: Evidence) -> Table:
     for each in (evidence, *evidence.others):
         cases = _cases(each)
         for row in cases["quality"].argsort(stable=True).tolist():
-            case, pixels = evidence.images.ids[int(cases["position"][row])], int(cases["pixels"][row])
+            case = evidence.images.ids[int(cases["position"][row])]
+            pixels = int(cases["pixels"][row])
             rows.append((each.method, case, *(cell(cases[column][row]) for column in columns), pixels))
     explanation = f"For each method, the cases that a person should check come first. {_SCORE}"
     return Table("cases", "Case by case", explanation, ("method", "case", *columns, "pixels"), tuple(rows))
@@ -85,11 +86,14 @@ def case_galleries(evidence: Evidence, classes: Sequence[str], background: int |
     def pictures(rows: list[int]) -> Iterator[Picture]:
         positions = cases["position"][rows].long().tolist()
         for row, position, (batch, run) in zip(rows, positions, evidence.replay(positions), strict=True):
-            truth, image = batch.targets[0].cpu(), None if batch.images is None else batch.images[0]
+            truth = batch.targets[0].cpu()
+            image = None if batch.images is None else batch.images[0]
             maps, name = maps_of(run(), truth.shape), evidence.images.ids[position]
             if truth.dim() == 3:
                 z = int(((maps["prediction"] != truth) & (truth != VOID)).sum((1, 2)).argmax())
-                truth, maps, name = truth[z], {kind: each[z] for kind, each in maps.items()}, f"{name}, slice {z}"
+                truth = truth[z]
+                maps = {kind: each[z] for kind, each in maps.items()}
+                name = f"{name}, slice {z}"
                 image = None if image is None else image[:, z]
             dice, ece, quality = (float(cases[column][row]) for column in ("dice", "ece", "quality"))
             overlap = "no foreground" if math.isnan(dice) else f"Dice {dice:.3f}"
@@ -112,14 +116,17 @@ def fooled_gallery(evidence: Evidence, classes: Sequence[str], background: int |
     behind = VOID if background is None else background
     in_front = answered.predicted != behind
     accepted, found = (answered.share(among, count) for among in (answered.accepted, answered.accepted & in_front))
-    positions, pictures = sorted(range(count), key=lambda at: (-found[at].item(), -accepted[at].item()))[:_WORST], []
+    positions = sorted(range(count), key=lambda at: (-found[at].item(), -accepted[at].item()))[:_WORST]
+    pictures = []
     for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
         assert batch.images is not None
         image, name = batch.images[0], evidence.images.ids[position]
         maps = maps_of(run(), image.shape[1:])
         if image.dim() == 4:
             z = int((maps["prediction"] != behind).sum((1, 2)).argmax())
-            image, maps, name = image[:, z], {kind: each[z] for kind, each in maps.items()}, f"{name}, slice {z}"
+            image = image[:, z]
+            maps = {kind: each[z] for kind, each in maps.items()}
+            name = f"{name}, slice {z}"
         caption = f"{name}: about {accepted[position]:.0%} of the pixels pass, {found[position]:.0%} as foreground"
         pictures.append(case_picture(image, None, maps, classes, background, caption))
     explanation = (

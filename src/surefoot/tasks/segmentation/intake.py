@@ -14,7 +14,7 @@ from surefoot.core.model import Model
 from surefoot.core.task import Task
 from surefoot.data.files import Split
 from surefoot.models.options import ModelOptions
-from surefoot.tasks.intake import Intake, Saved, kind_read
+from surefoot.tasks.intake import Intake, Saved
 from surefoot.tasks.segmentation.names import background_of
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.task import Segmentation
@@ -47,13 +47,13 @@ class SegmentationIntake(Intake):
             raise InputError("A segmenter's outputs need their masks. Give them with --truth.")
         with reading(members[0]):
             if in_folders:
-                images, notes = open_folders(members, truth, self.options, like.images if like else None)
+                images, kind, notes = open_folders(members, truth, self.options, like.images if like else None)
             else:
-                images, notes = open_tensors(members[0], truth, self.options)
+                images, kind, notes = open_tensors(members[0], truth, self.options)
         assert images.classes is not None
         if like and len(images.classes) != len(like.task.classes):
             raise InputError(f"{images.name} and {like.images.name} differ in their classes. Save both from one model.")
-        return Saved(self.task(images.classes), images, tuple(notes), kind_read(notes, self.options.kind))
+        return Saved(self.task(images.classes), images, tuple(notes), {"kind": kind, "stated": self.options.kind})
 
     @classmethod
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:

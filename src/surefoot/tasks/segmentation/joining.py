@@ -22,7 +22,7 @@ def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOpti
     reader = reader_of(images)
     if reader.legend.ids:
         table, names, note = _categories(reader, classes, images.name)
-        note += " Objects that have only a box are void." * (VOID in reader.found)
+        note += " Objects that have only a box are void." if VOID in reader.found else ""
         return decoded(images, table | {VOID: VOID}, names), note
     own = reader.legend.classes or classes
     if options.void is None and reader.legend.ignored is not None:

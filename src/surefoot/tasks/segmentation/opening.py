@@ -17,8 +17,7 @@ from surefoot.core.user_code import blaming
 from surefoot.data.classes import numbered
 from surefoot.data.decode import prepare
 from surefoot.models.logits import Scores, read_scores, unwrap
-from surefoot.models.names import class_names
-from surefoot.models.networks import Networks, open_networks
+from surefoot.models.networks import Networks, class_names, open_networks
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import FOR_PIXELS, FOR_VOLUMES, choose_preprocess, input_size, states_everything
 from surefoot.models.surgery import NewHead, head_names

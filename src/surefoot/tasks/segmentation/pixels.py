@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefoot.core.devices import sent
+from surefoot.core.errors import InputError
 from surefoot.core.shift import Warp
 
 VOID = -1
@@ -80,3 +81,14 @@ def warped_mask(mask: Tensor, warp: Warp, index: int) -> Tensor:
     own = replace(warp, affine=warp.affine[index, None], size=size, displacement=field)
     planes = (sent(mask, warp.affine.device) - VOID).float().view(1, -1, *size)
     return own.sample(planes, "nearest").add_(VOID).to(mask.dtype).view(mask.shape)
+
+
+def shaped_for(labels: Tensor, logits: Tensor) -> Tensor:
+    """As (N, *spatial). Masks may be larger than the logits."""
+    wanted = (len(logits), *logits.shape[2:])
+    labels = labels[:, 0] if labels.dim() == logits.dim() and labels.shape[1] == 1 else labels
+    if labels.shape[:1] != wanted[:1] or not stretches_to(logits.shape[1:], labels.shape[1:]):
+        raise InputError(
+            f"Outputs of shape {list(logits.shape)} need labels of {list(wanted)}, not {list(labels.shape)}."
+        )
+    return labels

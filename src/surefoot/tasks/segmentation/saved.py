@@ -14,6 +14,7 @@ from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.classes import numbered
 from surefoot.data.files import Split
+from surefoot.data.saved.logits import Kind
 from surefoot.data.threads import in_threads
 from surefoot.methods.wrappers import check_distinct
 from surefoot.tasks.annotated.coco import locate
@@ -26,25 +27,27 @@ from surefoot.tasks.segmentation.layouts import cases_in, find_folders, masks_fo
 from surefoot.tasks.segmentation.masks import Mask, MaskArray, MaskFile, with_masks
 from surefoot.tasks.segmentation.names import Legend, find_legend
 from surefoot.tasks.segmentation.options import SegmentationOptions
+from surefoot.tasks.segmentation.pixels import shaped_for
 from surefoot.tasks.segmentation.sources import grouped
-from surefoot.tasks.tensors import as_logits, shaped_for
+from surefoot.tasks.tensors import as_logits
 
 
 def open_folders(
     given: Sequence[Any], truth: Any, options: SegmentationOptions, like: ImageSet | None
-) -> tuple[ImageSet, list[str]]:
-    """The set, and notes on how it was read. `like` is the test set, if this is to validate it or has no `truth`."""
+) -> tuple[ImageSet, Kind, list[str]]:
+    """The set, what its values are, and notes. `like` is the test set, if this is to validate it or has no `truth`."""
     folders = [fold for folder in given for fold in folds_in(Path(folder).expanduser())]
     files = files_by_case(folders)
     name, cases = str(given[0]), list(files)
     members = [
         in_threads(partial(SavedArray.found_in, kind=options.kind), one) for one in zip(*files.values(), strict=True)
     ]
+    kind = members[0][0].kind
     checksums = [[array.checksum for array in member] for member in members]
     check_distinct(list(map(digest, checksums)), some(folders))
     digests = [bytes.fromhex(digest(*pair)) for pair in zip(cases, checksums[0], strict=True)]
-    images = ImageSet(name, cases, None, None, digests, target_digest=digest(checksums, members[0][0].kind))
-    notes = [f"{name}: the values were read as {members[0][0].kind}."]
+    images = ImageSet(name, cases, None, None, digests, target_digest=digest(checksums, kind))
+    notes = [f"{name}: the values were read as {kind}."]
     if len(folders) > len(members):
         notes.append(f"{len(folders)} folders with different cases were pooled as one set.")
     if any(folder.parent.name == "fold_all" for folder in folders):
@@ -53,7 +56,7 @@ def open_folders(
         assert like is not None and isinstance(like.outputs[0], Lazy)
         read = like.outputs[0].read
         class_count(members, read.keywords["dimensions"], like)  # type: ignore[attr-defined]
-        return replace(images, classes=like.classes, outputs=tuple(Lazy(read, each) for each in members)), notes
+        return replace(images, classes=like.classes, outputs=tuple(Lazy(read, each) for each in members)), kind, notes
 
     masks, legend = _masks(cases, truth, "val" if like else "test", options)
     if like:
@@ -71,24 +74,25 @@ def open_folders(
             check_size(array, mask, size, axes)
     notes += [note, *([f"The saved volumes were read as (class, {', '.join(axes)})."] if dimensions == 3 else [])]
     read = partial(SavedArray.logits, dimensions=dimensions, axes=axes)
-    outputs, key = tuple(Lazy(read, member) for member in members), digest(images.target_digest, axes)
-    return grouped(replace(images, outputs=outputs, target_digest=key), options.groups), notes
+    outputs = tuple(Lazy(read, member) for member in members)
+    key = digest(images.target_digest, axes)
+    return grouped(replace(images, outputs=outputs, target_digest=key), options.groups), kind, notes
 
 
-def open_tensors(values: Any, truth: Any, options: SegmentationOptions) -> tuple[ImageSet, list[str]]:
+def open_tensors(values: Any, truth: Any, options: SegmentationOptions) -> tuple[ImageSet, Kind, list[str]]:
     """(N, classes, *spatial) outputs in memory."""
     if isinstance(truth, str | PathLike):
         raise InputError("Outputs in memory need their masks in memory: score(outputs, masks).")
     values, truth = (each if each is None else torch.as_tensor(each).cpu() for each in (values, truth))
-    kind = options.kind or ("probabilities" if 0 <= values.min() <= values.max() <= 1 else "logits")
+    kind: Kind = options.kind or ("probabilities" if 0 <= values.min() <= values.max() <= 1 else "logits")
     logits = as_logits(values, truth, kind == "probabilities")
     classes, notes = numbered(logits.shape[1]), [f"The outputs were read as {kind}."]
     images = ImageSet("The outputs", numbered(len(logits)), None, None, (), classes, outputs=(logits,))
     if truth is None:
-        return images, notes
+        return images, kind, notes
     masks = [MaskArray(mask, position) for position, mask in enumerate(shaped_for(truth, logits).numpy(force=True))]
     images, note = joined(with_masks(images, masks, Legend())[0], classes, options)
-    return images, [*notes, note]
+    return images, kind, [*notes, note]
 
 
 def _marking_test_cases(images: ImageSet, masks: Sequence[Mask], test: ImageSet) -> ImageSet:

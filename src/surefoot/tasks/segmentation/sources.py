@@ -146,7 +146,8 @@ def _check_fit(files: Sequence[Path], mask: Path, size: tuple[int, ...]) -> None
             fits = own == theirs
         else:
             width, height, turned = upright_size(file)
-            own, theirs = f"{width}×{height}" + " once turned as its EXIF says" * turned, f"{size[1]}×{size[0]}"
+            own = f"{width}×{height}" + (" once turned as its EXIF says" if turned else "")
+            theirs = f"{size[1]}×{size[0]}"
             fits = abs(width * size[0] - height * size[1]) <= max(width, height, *size)
         if not fits:
             raise InputError(f"{file} is {own}, but its mask in {mask} is {theirs}. Save both on the same grid.")

@@ -45,7 +45,8 @@ class Overlap(Tally):
         foreground = self.column("foreground")[: self.layout.classes]
         shared, true, predicted = resampling.weights @ self.total("pixels").transpose(0, 1)
         union = true + predicted - shared
-        pooled, each = shared[:, foreground].sum(1) / union[:, foreground].sum(1), shared / union
+        pooled = shared[:, foreground].sum(1) / union[:, foreground].sum(1)
+        each = shared / union
         metrics = {"miou": percentile(each.nanmean(1), resampling), "foreground_iou": percentile(pooled, resampling)}
         by_class = [percentile(column, resampling) for column in each.T]
         return Evaluation(metrics, {"iou": torch.tensor([[one.value, one.low, one.high] for one in by_class])})
@@ -107,7 +108,8 @@ class Cases(Tally):
         dice = (weights @ self.total("dice")) / (weights @ self.total("present"))
         gaps = weights @ self.total("gaps")
         ranked = ranked_cases(cases)
-        exact, coarse = curves.aurc(*ranked.levels[1:]), curves.aurc(*ranked.resampled(weights, 64))
+        exact = curves.aurc(*ranked.levels[1:])
+        coarse = curves.aurc(*ranked.resampled(weights, 64))
         metrics = {
             "dice": percentile(dice.nanmean(1), resampling),
             "foreground_ece": summed_gaps(gaps[:, :-1] / gaps[:, -1:], resampling),

@@ -1,20 +1,89 @@
+"""The manual: its links lead somewhere, its commands parse, and its examples run on small made-up inputs."""
+
 import re
+import shlex
 from pathlib import Path
+from string import Template
 
 import pytest
+from doc_inputs import make_inputs, python_names
+
+from surefoot.cli import app, main
+from surefoot.core.errors import InputError
+from surefoot.engine.study_file import parse_assignments, read_study
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+# These need a download, a cluster, real data or long training, or hold a placeholder.
+ONLY_PARSED = re.compile(r"\b(study|hf:|torchvision:|nnUNet)|--cluster|\b(MODEL|RUN|FILE)\b|^compare")
+NEEDS_A_CLUSTER = re.compile(r"from dask_")
+# A toy stands in for timm's networks, and is spared the slower methods and the shifts.
+STAND_INS = {r"timm:\S+": "toy.py:build", r"--size \d+": "--size 12"}
+QUICK = {"--mean": "0", "--std": "1", "--shifts": "none", "--methods": "vanilla,vanilla+temperature"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    """Each `surefoot VERB ARGUMENT ...`, in a block or in a sentence, with the page's shell variables filled in."""
+    script = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    script = Template(script).safe_substitute(dict(re.findall(r"^(\w+)=(\S+)$", script, re.MULTILINE)))
+    found = re.findall(r"^surefoot (.*)", script, re.MULTILINE)
+    return found + re.findall(r"`surefoot ([a-z]+ [^`]*(?:--|\.toml)[^`]*)`", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@every_page
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target in re.findall(r"(?:\]\(|^\[\w+\]: )(?!https?:)([^)\n]+)", page.read_text(), re.MULTILINE):
+        file, _, anchor = target.partition("#")
+        linked = page.parent / file if file else page
+        assert linked.exists() and (not anchor or anchor in anchors(linked)), target
 
 
-def test_the_example_for_ones_own_code_runs():
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text(), re.DOTALL)[-1]
-    names = {}
-    exec(example, names)
-    assert names["sampled"].probs.shape == (200, 3)
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+@every_page
+def test_commands_parse(page):
+    for line in commands(page):
+        _, given, _ = app.parse_args(shlex.split(line, comments=True), exit_on_error=False, print_error=False)
+        if line.startswith("study studies/"):
+            file, assignments = ROOT / given.args[0], parse_assignments(given.kwargs.get("assignments", ()))
+            with pytest.raises(
+                InputError, match="is not a folder"
+            ):  # the data is looked for after the keys have passed
+                read_study(file, file, assignments, given.kwargs.get("reduced", False))
+
+
+@every_page
+def test_commands_run(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for line in (line for line in commands(page) if not ONLY_PARSED.search(line)):
+        for pattern, stand_in in STAND_INS.items():
+            line = re.sub(pattern, stand_in, line)
+        words = shlex.split(line, comments=True)
+        make_inputs(words)
+        if words[0] == "audit":
+            words += [word for flag, value in QUICK.items() if flag not in words for word in (flag, value)]
+        elif words[0] != "score" and "--model" not in words and Path("toy.py").exists():
+            words += ["--model", "toy.py:build"]
+        assert main(words) in (0, 1 if "--fail-if" in words else 0), f"{line}\n{capsys.readouterr().err}"
+
+
+@every_page
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for example in blocks(page, "python"):
+        code = compile(example, page.name, "exec")
+        if not NEEDS_A_CLUSTER.search(example):
+            exec(code, python_names(example))

@@ -41,7 +41,7 @@ def test_any_ending_gives_the_models_own_probabilities_also_when_traced(width, e
     logits = module.body((IMAGES - 0.5) / 0.25)
     expected = logits.softmax(1) if width > 1 else torch.cat([(-logits).sigmoid(), logits.sigmoid()], 1)
     wrapped = model.wrap(model.trained[0])
-    for network in (wrapped, torch.fx.symbolic_trace(wrapped)):
+    for network in (wrapped, torch.export.export(wrapped, (IMAGES,)).module()):
         torch.testing.assert_close(network(IMAGES).softmax(1), expected)
     assert len(model.classes) == expected.shape[1]
     assert module.training and not wrapped.training and wrapped.bare is model.trained[0] is not module

@@ -34,7 +34,9 @@ def find_folders(path: Path, split: Split, masks: str = "") -> Folders | None:
         return found and Folders(found.images, found.masks, path)
     if not path.is_dir():
         return None
-    candidates = [found] if (found := _beside(path.absolute(), masks)) else _below(path, masks, _DEEPEST)
+    # A folder with its own images and masks is a whole set, even if it is called scans and lies beside other masks.
+    found = None if _below(path, masks, 0) else _beside(path.absolute(), masks)
+    candidates = [found] if found else _below(path, masks, _DEEPEST)
     if not candidates and masks and (path.absolute().parent / masks).is_dir():
         candidates = [Folders(path, path.absolute().parent / masks)]
     candidates = [inner for each in candidates for inner in _by_split(each)]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 RULED_OUT = -1e4  # stands in for the log-odds of a class that has none
+NEGLIGIBLE = -80.0  # as a logarithm. Much below it `exp` underflows, which is many times slower.
 
 
 class Odds(NamedTuple):
@@ -21,7 +22,8 @@ class Odds(NamedTuple):
     @property
     def against(self) -> Tensor:
         """log((1 - p) / p) of the top class, as (rows, 1, *spatial)."""
-        return self.others.logsumexp(1, keepdim=True)
+        second = self.others.amax(1, keepdim=True)
+        return (self.others - second).clamp_(min=NEGLIGIBLE).exp_().sum(1, keepdim=True).log() + second
 
 
 def top_log_odds(logits: Tensor) -> Tensor:

@@ -6,12 +6,14 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from surefoot.core.odds import NEGLIGIBLE
 from surefoot.core.pipeline import Output
 
 
 def entropy(log_probs: Tensor, dim: int = 1) -> Tensor:
-    """In nats, with 0 log 0 = 0."""
-    return -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(dim)
+    """In nats. A class that is ruled out adds next to nothing."""
+    floored = log_probs.clamp(min=NEGLIGIBLE)
+    return -(floored.exp() * floored).sum(dim)
 
 
 def mix(passes: Iterable[Tensor]) -> Output:

@@ -73,7 +73,7 @@ class Decider(Stage):
 
     def read(self, output: Output) -> Reading:
         logits = output.logits
-        label, probs = logits.argmax(1), logits.softmax(1)
+        label, probs = logits.max(1).indices, logits.softmax(1)  # quicker than argmax across channels
         confidence = probs.gather(1, label[:, None])[:, 0]
         score = top_log_odds(logits) if output.score is None else output.score
         suspicions = []

@@ -49,7 +49,7 @@ def test_isotonic_follows_scikit_learn_and_keeps_the_order():
     assert calibrated.diff()[:, 0][margin.argsort()].diff().min() > -1e-5
 
 
-@pytest.mark.parametrize("name", CALIBRATORS)
+@pytest.mark.parametrize("name", sorted(CALIBRATORS.keys() - {"shift-aware"}))  # it is for classifiers
 def test_pixels_are_calibrated_as_rows_are(name):
     classes = 2 if name == "platt" else 5  # with more, it is vector scaling
     logits, labels = logits_and_labels(600, classes, sharpness=2)

@@ -53,6 +53,7 @@ def _fit_and_judge(
     if any(each.recipe.sampled for each in entrants):  # sampling comes first: it leaves the passes that fitting needs
         unfitted = unfitted_methods(material, entrants)
         judged = evaluate(bench, trial, {name: each for name, each in unfitted.items() if not each.recipe.has_stages})
+        trial = replace(trial, title=f"{trial.title}, calibrated")
     methods, unfit = fit_methods(material, entrants)
     for name, reason in unfit.items():
         check_may_skip(bench, name, reason)

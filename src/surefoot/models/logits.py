@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from surefoot.core.errors import InputError, some
@@ -82,7 +82,7 @@ def kind_of(module: nn.Module, images: Tensor, values: Tensor, opaque: bool = Fa
 
 
 def unwrap(output: Any) -> Any:
-    if isinstance(output, Tensor | fx.Proxy):
+    if isinstance(output, Tensor):
         return output
     if isinstance(output, Mapping):
         keys = list(output) if len(output) == 1 else [key for key in _SCORE_KEYS if key in output]

@@ -41,7 +41,7 @@ def python_names(example):
     logits, labels = logits_and_labels(100, 3)
     scorer = surefoot.Scorer()
     scorer.update(logits=logits, labels=labels)
-    make_inputs(["", "photos/", "strangers/", "new/"])
+    make_inputs(["", "photos/", "strangers/"])
     for file in ("a.jpg", "b.jpg"):
         Image.new("RGB", (12, 12), "red").save(file)
     dataset, others = (ImageFolder(folder, ToTensor()) for folder in ("photos", "strangers"))
@@ -52,7 +52,13 @@ def python_names(example):
         surefoot.audit("lenet5", "photos", weights="lenet.pt", mean=0, std=1, out=run, **options)
     masks = torch.randint(3, (2, 8, 8))
     return {
-        **{"surefoot": surefoot, "scorer": scorer, "model": colour_net(), "MyNet": _lenet},
+        **{
+            "surefoot": surefoot,
+            "scorer": scorer,
+            "model": colour_net(),
+            "MyNet": _lenet,
+            "images": torch.rand(2, 3, 12, 12),
+        },
         **{"dataset": dataset, "other_dataset": others, "z": torch.randn(2, 3, 8, 8), "masks": masks},
     }
 

@@ -20,6 +20,7 @@ from surefoot.cli import main
         ("audit timm:resnet18 --weights best.pt photos", "Put it before the flags"),
         ("audit timm:resnet18 photos --checkpoint best.pt", "surefoot audit --help"),
         ("audit timm:resnet18 photos --max-error 5", "0.05, or as 5%"),
+        ("score . --truth .", "have no confidence to judge"),
     ],
 )
 def test_a_slip_gets_one_line_with_its_mend(line, mend, tmp_path, monkeypatch, capsys):
@@ -27,6 +28,14 @@ def test_a_slip_gets_one_line_with_its_mend(line, mend, tmp_path, monkeypatch, c
     assert main(line.split()) == 2
     (said,) = capsys.readouterr().err.splitlines()
     assert mend in said
+
+
+def test_a_checkpoint_given_as_the_model_or_a_setting_is_not_printed():
+    tensors = {"weight": torch.zeros(30, 30)}
+    for model, options in ((tensors, {}), ("lenet5", {"bins": tensors})):
+        with pytest.raises(surefoot.InputError) as refusal:
+            surefoot.audit(model, "photos", **options)
+        assert len(str(refusal.value)) < 200
 
 
 def test_shares_may_be_percentages():

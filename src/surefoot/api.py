@@ -104,6 +104,8 @@ def audit(
     them with strengths. `max_error` and `max_miss`, as in {"defect": 0.05}, are what the run's guard must promise.
     `settings` takes any key of a study file, as in {"training.finetune_epochs": 3}.
     """
+    if isinstance(model, Mapping):
+        raise InputError("The model is a checkpoint's tensors. Give the network, with weights=FILE or already loaded.")
     module: Any = model if callable(model) else None  # a detector may be a plain function
     stated = {"weights": weights, "classes": classes, "size": size, "resize": resize, "mean": mean, "std": std}
     sets = {"test": data, "validation": validation, "train": train, "ood": _named(ood), "shifted": _named(shifted)}

@@ -1,5 +1,6 @@
 """The base of every table of settings that a user can write."""
 
+import reprlib
 from typing import Any, Self
 
 import pydantic
@@ -31,7 +32,7 @@ class Options(pydantic.BaseModel):
             path = [key for key in fault["loc"] if isinstance(key, str) and key.isidentifier() and key not in _TYPES]
             cause = fault["msg"].removeprefix("Value error, ")
             if fault["type"] not in ("value_error", "missing"):
-                cause += f", not {fault['input']!r}."
+                cause += f", not {reprlib.repr(fault['input'])}."
             raise InputError(": ".join(filter(None, [source, ".".join(path), cause]))) from None
 
 

@@ -47,7 +47,9 @@ class _Seen:
 def read(dataset: Any, labelled: bool) -> ImageSet:
     name = f"The {type(dataset).__name__}"
     if isinstance(dataset, IterableDataset) or not is_indexable(dataset):
-        raise InputError(f"{name} cannot be indexed. Give a path, or a Dataset with __len__ and __getitem__.")
+        raise InputError(
+            f"{name} cannot be indexed. Give a path, or a Dataset with __len__ and __getitem__, such as loader.dataset."
+        )
     positions = range(len(dataset))
     seen = in_threads(lambda position: _look(dataset[position], f"{name}, item {position}", labelled), positions)
     base = dataset

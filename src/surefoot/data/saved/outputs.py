@@ -65,6 +65,11 @@ def read_outputs(
 
     `top1` says that a score beside a prediction is known to be its confidence.
     """
+    if Path(path).is_dir():
+        raise InputError(
+            f"{path} holds no saved outputs: an .npz of logits or probabilities for each image, or a text file of "
+            "boxes. Predicted masks alone have no confidence to judge; for images, use audit."
+        )
     table = read_table(Path(path))
     ids, groups = table.optional_texts(IDS, unique=True), table.optional_texts(GROUP)
     labels = None

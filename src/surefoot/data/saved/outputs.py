@@ -65,7 +65,7 @@ def read_outputs(
 
     `top1` says that a score beside a prediction is known to be its confidence.
     """
-    if Path(path).is_dir():
+    if Path(path).is_dir() and not Path(path).suffix:  # NAME.parquet may be a folder of shards
         raise InputError(
             f"{path} holds no saved outputs: an .npz of logits or probabilities for each image, or a text file of "
             "boxes. Predicted masks alone have no confidence to judge; for images, use audit."

@@ -1,0 +1,134 @@
+"""The networks behind a run's methods: the model's own, or ones that are trained here, each once for all methods."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from surefoot.core.errors import InputError
+from surefoot.core.model import Model
+from surefoot.core.pipeline import Inapplicable
+from surefoot.core.seeds import derive
+from surefoot.data.splits import hold_out
+from surefoot.data.stream import Feed
+from surefoot.engine.rosters import dropout_search
+from surefoot.engine.rosters.training import Training, train
+from surefoot.engine.sets import Sets
+from surefoot.engine.workbench import Workbench
+from surefoot.methods.heads.catalogue import HEADS
+from surefoot.methods.heads.head import Head, head_site
+from surefoot.methods.network import Network, Placement
+from surefoot.methods.recipes import Lineage, Recipe
+from surefoot.methods.training import TrainingOptions
+
+
+class NetworkSupply:
+    def __init__(self, bench: Workbench, model: Model, sets: Sets, held_out: Feed, from_scratch: bool) -> None:
+        self.bench, self.model, self.sets, self.held_out, self.from_scratch = bench, model, sets, held_out, from_scratch
+        self.settings = bench.settings
+        self._networks: dict[tuple[Lineage, int], Network] = {}
+
+    @property
+    def members(self) -> int:
+        return self.settings.members if self.from_scratch else len(self.model.trained)
+
+    def size(self, recipe: Recipe) -> int:
+        return self.members if recipe.ensemble else 1
+
+    def finetunes(self, lineage: Lineage) -> bool:
+        """Whether it starts from the plain network's weights."""
+        return lineage == "finetuned" or (lineage in HEADS and not self.from_scratch)
+
+    def options(self, lineage: Lineage) -> TrainingOptions:
+        return self.settings.training.for_finetuning() if self.finetunes(lineage) else self.settings.training
+
+    def trainings(self, recipe: Recipe) -> set[tuple[Lineage, int]]:
+        lineages: set[Lineage] = {recipe.lineage, "plain"} if recipe.lineage == "finetuned" else {recipe.lineage}
+        needed = lineages if self.from_scratch else filter(self.finetunes, lineages)
+        return {(lineage, number) for lineage in needed for number in range(self.size(recipe))}
+
+    def prepare(self, recipes: Sequence[Recipe]) -> None:
+        wanted = dict.fromkeys(each for recipe in recipes for each in sorted(self.trainings(recipe)))
+        # The others start from the plain networks, or have their dropout chosen on one.
+        self._train(each for each in wanted if each[0] == "plain" or each[0] in HEADS)
+        self._train(wanted)
+
+    def start(self, number: int) -> Network:
+        """A member before any training here."""
+        if not self.from_scratch:
+            return Network(self.model, self.model.trained[number])
+        assert self.model.fresh is not None
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(derive(self.settings.seed, "weights", number))
+            return Network(self.model, self.model.fresh().eval())
+
+    def network(self, lineage: Lineage, number: int) -> Network:
+        self._train([(lineage, number)])
+        if (lineage, number) not in self._networks:
+            self._networks[lineage, number] = self.start(number)
+        return self._networks[lineage, number]
+
+    @cached_property
+    def site_for_head(self) -> tuple[str, int] | str:
+        """The layer and its width, or else why there is none."""
+        example = self.held_out.first().images
+        assert example is not None
+        try:
+            return head_site(self.model, self.start(0).module, example[:1].cpu())
+        except Inapplicable as reason:
+            return str(reason)
+
+    def _head(self, name: str) -> Head:
+        assert not isinstance(self.site_for_head, str)
+        return HEADS[name](getattr(self.settings, name.replace("-", "_")), *self.site_for_head).eval()
+
+    def _train(self, wanted: Iterable[tuple[Lineage, int]]) -> None:
+        """Side by side, where there is a cluster: those that need training and have not had it."""
+        missing = [
+            (lineage, number)
+            for lineage, number in wanted
+            if (lineage, number) not in self._networks and (self.from_scratch or self.finetunes(lineage))
+        ]
+        trainings = [
+            Training(
+                f"Training network {number + 1} ({lineage})",
+                self._equipped(
+                    self.network("plain", number) if lineage == "finetuned" else self.start(number), lineage
+                ),
+                self.options(lineage),
+                *self._training_feeds,
+                derive(self.settings.seed, number),
+            )
+            for lineage, number in missing
+        ]
+        self._networks |= zip(missing, (network for network, _ in train(self.bench, trainings)), strict=True)
+
+    def _equipped(self, network: Network, lineage: Lineage) -> Network:
+        if lineage in HEADS:
+            return replace(network, head=self._head(lineage))
+        return network if lineage == "plain" else replace(network, dropout=self._training_dropout)
+
+    @cached_property
+    def _training_dropout(self) -> Placement:
+        """Where it is not given, the one with the lowest validation loss after one epoch of finetuning."""
+        placements = dropout_search.candidates(self.settings.dropout)
+        if len(placements) == 1:
+            return placements[0]
+        plain = self.network("plain", 0)
+        options = self.options("finetuned").model_copy(update={"epochs": 1})
+        shared = options, *self._training_feeds, self.settings.seed
+        tries = [Training(f"Trying dropout of {each}", replace(plain, dropout=each), *shared) for each in placements]
+        losses = [loss for _, loss in train(self.bench, tries)]
+        return placements[losses.index(min(losses))]
+
+    @cached_property
+    def _training_feeds(self) -> tuple[Feed, Feed]:
+        """Checkpoints are chosen on validation images or, failing those, on a tenth of the training images."""
+        assert self.sets.train is not None
+        images, checks = self.sets.train, self.sets.validation
+        if checks is None:
+            images, checks = hold_out(images, 0.1, self.settings.seed)
+        if not len(checks):
+            raise InputError(f"{images.name} is too small to set images aside for checkpoints. Give --validation.")
+        return self.bench.feed(images, self.model.preprocess), self.bench.feed(checks, self.model.preprocess)

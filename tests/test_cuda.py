@@ -76,7 +76,11 @@ def test_classification(gpu, tmp_path, waited):
 
 def test_shift_aware_calibration_under_a_promise(gpu, tmp_path, waited):
     options = {"methods": "shift-aware", "guard": "shift-aware", "max_error": 0.3, "shifts": "noise=0.1"}
-    assert_same_figures(gpu, colour_net(), write_folders(tmp_path / "photos", 40), **options)
+    net = colour_net()
+    net[0] = nn.Sequential(net[0], nn.Conv2d(12, 36, 1, groups=12), nn.Conv2d(36, 12, 1, groups=12))
+    for layer in net[0][1:]:  # they change nothing, but are wide enough to be watched
+        layer.weight.data.fill_(1 / layer.weight.shape[1]), layer.bias.data.zero_()
+    assert_same_figures(gpu, net, write_folders(tmp_path / "photos", 40), **options)
     assert waited == {}
 
 

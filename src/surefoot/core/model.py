@@ -24,3 +24,4 @@ class Model:
     opaque: str = ""  # why dropout cannot be inserted and nothing can be trained, if so
     source_digest: str = ""  # of whatever decides the outputs apart from the modules' tensors: code, an ONNX file
     head: str = ""  # the name of the layer whose input is an image's features, if there is one
+    early: tuple[str, ...] = ()  # the names of the layers whose inputs are watched for signs of shift

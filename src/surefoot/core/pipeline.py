@@ -43,6 +43,7 @@ class Output:
     member_logits: Tensor | None = None  # (rows, members, classes, *spatial)
     features: Tensor | None = None  # (rows, members, width): what a classifier's head is given
     thumbnails: Tensor | None = None  # (rows, 49): a classifier's input, in grey and at 7×7
+    spreads: Tensor | None = None  # (rows, layers, channels): of the first network's early layers, with dropout off
     decision: Decision | None = None  # from a guard's last stage
 
 
@@ -59,6 +60,7 @@ class Rows:
     member_logits: Tensor | None = None
     features: Tensor | None = None
     thumbnails: Tensor | None = None
+    spreads: Tensor | None = None
     families: Tensor | None = None  # where some images were shifted: 0 for a clean one, else the number of its family
 
     def __len__(self) -> int:
@@ -77,7 +79,7 @@ class Rows:
     @property
     def output(self) -> Output:
         apart = Output(self.logits, self.claimed, member_logits=self.member_logits)
-        return replace(apart, features=self.features, thumbnails=self.thumbnails)
+        return replace(apart, features=self.features, thumbnails=self.thumbnails, spreads=self.spreads)
 
     def after(self, stage: "Stage") -> Self:
         return replace(self, logits=stage(self.output).logits)

@@ -57,6 +57,7 @@ def describe(options: ModelOptions, model: Model, module: nn.Module) -> Architec
             key: TypeAdapter(hints[key]).dump_python(value, mode="json") for key, value in model.wrap.keywords.items()
         },
         feature_layer=model.head,
+        early_layers=model.early,
     )
 
 
@@ -96,7 +97,7 @@ def model_of(architecture: Architecture, serving: Serving[Any], preprocess: Prep
         key: TypeAdapter(hints[key]).validate_python(each) for key, each in architecture.wrapper_arguments.items()
     }
     model = Model(architecture.title, (), None, partial(wrapper, **keywords), preprocess, "", serving.task.classes)
-    return replace(model, head=architecture.feature_layer)
+    return replace(model, head=architecture.feature_layer, early=architecture.early_layers)
 
 
 def _harmless(arguments: Mapping[str, Any]) -> dict[str, Any]:

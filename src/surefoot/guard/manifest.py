@@ -24,6 +24,7 @@ class Architecture(Record):
     wrapper: str
     wrapper_arguments: dict[str, Any]
     feature_layer: str = ""
+    early_layers: tuple[str, ...] = ()
 
     @property
     def is_users_own(self) -> bool:

@@ -62,7 +62,10 @@ class Network:
         """From images in [0, 1] to the task's raw output, with features where the model has them."""
         module = self.assembled()
         wrapped = self.wrap(module)
-        return WithFeatures(wrapped, module.get_submodule(self.model.head.strip("."))) if self.model.head else wrapped
+        if not self.model.head:
+            return wrapped
+        head, *early = map(module.get_submodule, (self.model.head.strip("."), *self.model.early))
+        return WithFeatures(wrapped, head, early)
 
 
 @dataclass(frozen=True)
@@ -83,8 +86,9 @@ class NetworkPredictor:
         weights = self.network.module, self.network.head
         if self.passes > 1 or weights not in shared:
             passes = self._run(batch)
-            shared.setdefault(weights, next(passes))
-            yield from passes
+            plain = shared.setdefault(weights, next(passes))
+            once = {"spreads": plain["spreads"]} if self.network.model.early else {}
+            yield from (raw | once if once else raw for raw in passes)
         if self.passes == 1:
             yield shared[weights]
 

@@ -1,10 +1,12 @@
 """A classifier's features are whatever its last layer is given, so nobody has to split a model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from surefoot.models.spreads import watching
 from surefoot.models.surgery import LAYERS, calls
 
 
@@ -44,14 +46,16 @@ def with_input(network: nn.Module, layer: nn.Module, images: Tensor) -> tuple[An
 
 
 class WithFeatures(nn.Module):
-    """Gives a dict of `logits` and `features`, and of whatever else the network's own dict holds."""
+    """Gives a dict of `logits`, `features`, any early layers' `spreads`, and whatever the network's own dict holds."""
 
-    def __init__(self, network: nn.Module, head: nn.Module) -> None:
+    def __init__(self, network: nn.Module, head: nn.Module, early: Sequence[nn.Module] = ()) -> None:
         super().__init__()
-        self.network, self.head = network, head
+        self.network, self.head, self.early = network, head, tuple(early)
         self.training = network.training
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        raw, given = with_input(self.network, self.head, images)
+        with watching(self.early, images) as spreads:
+            raw, given = with_input(self.network, self.head, images)
         features = given.mean((2, 3)) if _reads_maps(self.head) else given.flatten(1)
-        return (raw if isinstance(raw, dict) else {"logits": raw}) | {"features": features}
+        parts = (raw if isinstance(raw, dict) else {"logits": raw}) | {"features": features}
+        return parts | {"spreads": torch.stack(spreads, 1)} if spreads else parts

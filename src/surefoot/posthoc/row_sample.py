@@ -32,7 +32,8 @@ class RowSample:
     @property
     def _room(self) -> int:
         first = self._pieces[0]
-        apart = sum(each.shape[1:].numel() for each in (first.member_logits, first.features) if each is not None)
+        wide = first.member_logits, first.features, first.spreads
+        apart = sum(each.shape[1:].numel() for each in wide if each is not None)
         rows = _MOST_ROWS if first.features is None else _MOST_WITH_FEATURES
         return min(rows, _MOST_LOGITS // first.logits.shape[1], _MOST_MEMBER_VALUES // max(1, apart))
 

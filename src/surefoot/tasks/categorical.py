@@ -41,8 +41,10 @@ class Categorical(Task):
     def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Output:
         held = list(passes)
         parts = [named_parts(raw) for raw in held]
-        apart = {name: join([each[name] for each in parts]).float().movedim(0, 1) for name in parts[0]}
-        return replace(self.merge(held, batch), member_logits=apart["logits"], features=apart.get("features"))
+        names = parts[0].keys() & {"logits", "features"}
+        apart = {name: join([each[name] for each in parts]).float().movedim(0, 1) for name in sorted(names)}
+        output = replace(self.merge(held, batch), member_logits=apart["logits"], features=apart.get("features"))
+        return replace(output, spreads=parts[0]["spreads"][0]) if "spreads" in parts[0] else output
 
 
 def named_parts(raw: Raw) -> dict[str, Tensor]:

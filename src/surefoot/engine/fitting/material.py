@@ -47,7 +47,7 @@ class Material:
                 shared = earlier_work(bench, feed, batch, [versions[fold] for versions in missing.values()])
                 for samplings, versions in missing.items():
                     output = feed.watch.checked(versions[fold].uncalibrated(batch, shared), batch)
-                    rows = bench.task.rows(replace(output, member_logits=None, features=None), batch)
+                    rows = bench.task.rows(replace(output, member_logits=None, features=None, spreads=None), batch)
                     samples[samplings, False].add(rows)
                     samples[samplings, True].add(
                         rows if output.member_logits is None else bench.task.rows(output, batch)

@@ -98,7 +98,9 @@ class Sampler:
         for shortcuts in itertools.starmap(Shortcuts, choices):
             with suppress(Exception):  # a shortcut may upset a network in any way; the plain run above did not
                 *_, last = self._sample(pair, seeds, range(passes), shortcuts, together=2)
-                if agree(tree_map(lambda tensor: tensor[-1, 1:], last), expected):
+                if agree(
+                    tree_map(lambda tensor: tensor[-1, 1:], last), _repeated(expected) if passes > 1 else expected
+                ):
                     return shortcuts
         return Shortcuts(*plain)
 
@@ -126,8 +128,8 @@ class Sampler:
         tape = Tape() if shortcuts.replayed else None
         output = forward(first, tape=tape)
         if tape and tape.replayable:
-            return _lift(output), Replay(tape, output, room // 4)  # it holds more tensors at once
-        return _lift(output), lambda chunk: _join([_lift(forward(index)) for index in chunk], 0)
+            return _lift(output), Replay(tape, _repeated(output), room // 4)  # it holds more tensors at once
+        return _lift(output), lambda chunk: _join([_lift(_repeated(forward(index))) for index in chunk], 0)
 
     def _forward(self, images: Tensor, seeds: Tensor | None, index: int, folded: bool, tape: Tape | None = None) -> Raw:
         own = images.clone()  # a network may normalise in place
@@ -142,6 +144,13 @@ def count_dropouts(network: nn.Module, example: Tensor) -> int:
     private = copy_module(network).eval().to(example.device)
     with torch.inference_mode():
         return wake_dropout(private, example[:1])
+
+
+def _repeated(output: Raw) -> Raw:
+    """All but early layers' spreads, which only the first pass gives: keeping them would slow a replay down."""
+    if isinstance(output, dict) and "spreads" in output:
+        return {name: each for name, each in output.items() if name != "spreads"}
+    return output
 
 
 def _lift(output: Raw) -> Raw:

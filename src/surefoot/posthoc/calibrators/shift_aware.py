@@ -17,6 +17,7 @@ from surefoot.core.pipeline import Inapplicable, Output, Rows, Stage
 from surefoot.core.storage import grouped, prefixed
 from surefoot.posthoc.calibrators.prototypes import fit_prototypes, misfit
 from surefoot.posthoc.calibrators.temperature import best_temperature
+from surefoot.posthoc.calibrators.texture import fit_texture, strangeness
 
 Prototypes = Mapping[str, Mapping[str, Tensor]]  # for each view of an image
 
@@ -89,7 +90,8 @@ def _views(output: Output) -> dict[str, Tensor]:
 
 def _prototypes(clean: Rows) -> Prototypes:
     views = _views(clean.output).items()
-    return {name: fit_prototypes(vectors, clean.labels, clean.logits.shape[1]) for name, vectors in views}
+    fitted = {name: fit_prototypes(vectors, clean.labels, clean.logits.shape[1]) for name, vectors in views}
+    return fitted if clean.spreads is None else fitted | {"texture": fit_texture(clean.spreads)}
 
 
 def _signals(output: Output, prototypes: Prototypes) -> Tensor:
@@ -104,6 +106,8 @@ def _signals(output: Output, prototypes: Prototypes) -> Tensor:
     if "features" in views:
         signals += misfit(prototypes["features"], views["features"], answers)
         lengths.append(torch.linalg.vector_norm(views["features"], dim=1, keepdim=True))
+    if output.spreads is not None:
+        signals.append(strangeness(prototypes["texture"], output.spreads))
     return torch.cat([*signals, (torch.cat(lengths, 1) + 1e-6).log()], 1)
 
 

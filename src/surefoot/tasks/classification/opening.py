@@ -18,6 +18,7 @@ from surefoot.models.networks import class_names, open_networks
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess, states_everything
 from surefoot.models.probe import probe
+from surefoot.models.spreads import early_layers
 from surefoot.models.surgery import NewHead, head_names
 
 
@@ -75,6 +76,7 @@ def open_classifier(
         opaque=networks.opaque,
         source_digest=digest(networks.digest, scores),
         head=head,
+        early=early_layers(networks.members[0], images) if head else (),
     )
 
 

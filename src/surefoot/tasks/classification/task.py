@@ -54,7 +54,7 @@ class Classification(Categorical):
         return replace(output, thumbnails=functional.avg_pool2d(small, 4).mean(1).flatten(1).float())
 
     def rows(self, output: Output, batch: Batch) -> Rows:
-        rows = Rows(output.logits, batch.targets, batch.blocks, batch.seeds)
+        rows = Rows(output.logits, batch.targets, batch.blocks, batch.seeds, spreads=output.spreads)
         return replace(rows, member_logits=output.member_logits, features=output.features, thumbnails=output.thumbnails)
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:

@@ -31,9 +31,8 @@ def read_entry(path: Path) -> Entry:
         with safetensors.safe_open(path, "pt") as file:
             # Copied, since a mapped tensor would hold the file open.
             tensors, notes = {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata()  # noqa: SIM118
-        info, checksum = notes["info"], notes.get("checksum")
-        if checksum in (None, digest(tensors, info)):
-            return Entry(tensors, json.loads(info))
+        if notes["checksum"] == digest(tensors, notes["info"]):
+            return Entry(tensors, json.loads(notes["info"]))
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
         pass
     raise OSError(errno.EIO, "it is damaged", str(path))

@@ -43,7 +43,7 @@ def findings_from(entry: Entry) -> Findings:
         (method, Condition(*condition)): evaluation_from(Entry(parts.get(str(number), {}), metrics))
         for number, (method, condition, metrics) in enumerate(info["evaluations"])
     }
-    plain = {name: adapter.validate_python(info[name]) for name, adapter in _adapters().items() if name in info}
+    plain = {name: adapter.validate_python(info[name]) for name, adapter in _adapters().items()}
     return Findings(evaluations=evaluations, **plain)
 
 

@@ -1,6 +1,6 @@
 import torch
 
-from surefoot.engine.rosters.dropout_search import candidates, choose
+from surefoot.engine.rosters.dropout_search import candidates, choose, mean_losses
 from surefoot.engine.settings import DropoutOptions
 
 PLACEMENTS = candidates(DropoutOptions())
@@ -33,3 +33,9 @@ def test_the_dearer_place_must_win_clearly():
 def test_unseen_images_have_no_say():
     seen = torch.arange(100) < 50
     assert chosen([0, torch.where(seen, -0.2, 9), 1, 1, 1, 1], seen)[0] == 1
+
+
+def test_dropout_gains_nothing_by_silencing_a_detector():
+    sums, counts = torch.tensor([[0.4, 0.4, 0.0], [0.0, 0.4, 0.0]]), torch.tensor([[2.0, 2.0, 0.0], [0.0, 2.0, 0.0]])
+    expected = torch.tensor([[0.2, 0.2, 0.0], [0.693147, 0.2, 0.0]])
+    torch.testing.assert_close(mean_losses(sums, counts), expected)

@@ -1,5 +1,6 @@
 """Choosing the rate and place of dropout for a trained network, by held-out NLL."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -75,9 +76,14 @@ def _losses(bench: Workbench, network: Network, feed: Feed) -> Tensor:
                     for outcomes in bench.task.outcomes(feed.watch.checked(pipeline(batch, shared), batch), batch):
                         totals[row] += _by_image(outcomes, bench.task.profile.ranked_by, len(feed))
                 advance(len(batch))
-        sums, counts = torch.stack(totals, 1).cpu()
-        bench.cache.put(key, entry := Entry({"losses": sums / counts.clamp(min=1)}))
+        bench.cache.put(key, entry := Entry({"losses": mean_losses(*torch.stack(totals, 1).cpu())}))
     return entry.tensors["losses"]
+
+
+def mean_losses(sums: Tensor, counts: Tensor) -> Tensor:
+    """Each answer that the plain network gives and dropout loses costs a coin toss, or silence would score best."""
+    lost = (counts[0] - counts).clamp(min=0)
+    return (sums + lost * math.log(2)) / (counts + lost).clamp(min=1)
 
 
 def _by_image(outcomes: Outcomes, loss: str, images: int) -> Tensor:

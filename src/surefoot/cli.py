@@ -1,13 +1,10 @@
-"""The command line. It only parses and prints, and imports torch only once there is work to do."""
+"""The command line's verbs, their help and the exit status. Torch is imported only once there is work to do."""
 
-import gc
 import re
-import shlex
 import sys
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
 
@@ -31,11 +28,9 @@ from surefoot.cli_flags import (
     Several,
     Threshold,
 )
+from surefoot.cli_run import COMMAND_LINE, TurnedDown, import_torch, run_name, run_verb
 from surefoot.core.errors import InputError, printable
 from surefoot.core.version import __version__
-
-if TYPE_CHECKING:
-    from surefoot.results import Results
 
 app = App(
     name="surefoot",
@@ -49,7 +44,7 @@ app = App(
 @app.command(sort_key=0)
 def demo(*, out: Out = None, seed: Seed = None) -> None:
     """Run a small real study, offline, in about a minute."""
-    _run("demo", "demo", out, seed=seed)
+    run_verb("demo", "demo", out=out, seed=seed)
 
 
 @app.command(sort_key=1)
@@ -90,28 +85,8 @@ def score(
         validation_truth: The labels of those.
         kind: What the numbers are, where their names do not say.
     """
-    options = {"truth": truth, "ood": ood, "validation": validation, "validation_truth": validation_truth}
-    terms = {
-        "threshold": threshold,
-        "ood_share": ood_share,
-        "max_error": max_error,
-        "max_miss": max_miss,
-        "guard": guard,
-    }
-    name = _run_name(Path(predictions[0]).stem, *predictions)
-    _run(
-        "score",
-        name,
-        out,
-        predictions,
-        assignments=assignments,
-        fail_if=fail_if,
-        kind=kind,
-        methods=methods,
-        bins=bins,
-        seed=seed,
-        **options | terms,
-    )
+    options = _flags(locals(), "predictions")
+    run_verb("score", run_name(Path(predictions[0]).stem, *predictions), predictions, **options)
 
 
 @app.command(sort_key=2)
@@ -180,10 +155,10 @@ def audit(
         passes: With dropout on; by default 20.
         device: auto, cpu, cuda, cuda:1 or mps.
     """
-    options = {name: value for name, value in locals().items() if name not in ("model", "data", "out")}
+    options = _flags(locals(), "model", "data")
     options |= {name: _numbers(options[name]) for name in ("size", "mean", "std")}
     name = f"{Path(weights[0]).stem if weights else Path(model).name.rpartition(':')[2]}-{Path(data).resolve().stem}"
-    _run("audit", _run_name(name, model, data, *weights or ()), out, model, data, **options)
+    run_verb("audit", run_name(name, model, data, *weights or ()), model, data, **options)
 
 
 @app.command(sort_key=3)
@@ -209,22 +184,8 @@ def study(
         data: The folder that holds its sets of images.
         reduced: Apply the file's [reduced] table: a smaller recipe, for a CPU.
     """
-    name = _run_name(file.stem + ("-reduced" if reduced else ""), file, data or "")
-    _run(
-        "study",
-        name,
-        out,
-        file,
-        data=data,
-        reduced=reduced,
-        max_error=max_error,
-        max_miss=max_miss,
-        guard=guard,
-        cluster=cluster,
-        assignments=assignments,
-        fail_if=fail_if,
-        seed=seed,
-    )
+    options = _flags(locals(), "file")
+    run_verb("study", run_name(file.stem + ("-reduced" if reduced else ""), file, data or ""), file, **options)
 
 
 @app.command(sort_key=4)
@@ -251,7 +212,7 @@ def predict(
         kind: What saved outputs are, where their names do not say.
         device: auto, cpu, cuda, cuda:1 or mps.
     """
-    _import_torch()
+    import_torch()
     from rich.console import Console
 
     from surefoot import Guard, predicting
@@ -304,13 +265,13 @@ def compare(runs: list[Path], /, *, out: Path = Path("comparison.html")) -> None
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status: 0; 1 when a --fail-if condition holds; 2 when the input is at fault."""
-    _arguments[:] = sys.argv[1:] if arguments is None else arguments
+    COMMAND_LINE[:] = sys.argv[1:] if arguments is None else arguments
     try:
-        app(_arguments, print_error=False, exit_on_error=False, result_action="return_value")
+        app(COMMAND_LINE, print_error=False, exit_on_error=False, result_action="return_value")
     except CycloptsError as error:
         print(f"surefoot: {printable(_misuse(error))}", file=sys.stderr)
         return 2
-    except _TurnedDown as failures:
+    except TurnedDown as failures:
         print(printable(str(failures)), file=sys.stderr)
         return 1
     except InputError as error:
@@ -322,63 +283,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-_arguments: list[str] = []
-
-
-class _TurnedDown(Exception):
-    pass
-
-
 def _misuse(error: CycloptsError) -> str:
-    swallowed = type(error) is MissingArgumentError and any(word.startswith("--") for word in _arguments)
+    swallowed = type(error) is MissingArgumentError and any(word.startswith("--") for word in COMMAND_LINE)
     order = " Put it before the flags, since some of those take several values." if swallowed else ""
     return f"{error}{order} See {' '.join(['surefoot', *(error.command_chain or ())])} --help."
 
 
-def _run(
-    verb: str, name: str, out: Path | None, *inputs: Any, assignments: list[str] | None = None, **options: Any
-) -> None:
-    _import_torch()
-    from rich.console import Console
-
-    from surefoot import api
-    from surefoot.engine.study_file import parse_assignments
-    from surefoot.report.checks import Check
-    from surefoot.report.terminal import summary
-
-    checks = [Check.parse(condition) for condition in options.pop("fail_if", None) or ()]
-    options = {key: value for key, value in options.items() if value is not None}
-    if assignments:
-        options["settings"] = parse_assignments(assignments)
-    out = out or Path("runs", name)
-    token = api.COMMAND.set(shlex.join(["surefoot", *_arguments]))
-    try:
-        results: Results = getattr(api, verb)(*inputs, out=out, **options)
-    finally:
-        api.COMMAND.reset(token)
-    Console().print(summary(results.findings))
-    built = results.guard.manifest.architecture
-    own = shlex.quote(inputs[0]) if verb == "audit" else "FILE.py:FACTORY"
-    given = "OUTPUTS" if built is None else "IMAGES" + (f" --model {own}" if built.is_users_own else "")
-    print(printable(f"\nReport: {out / 'report.html'}\nGuard:  surefoot predict {shlex.quote(str(out))} {given}"))
-    if failures := [f"surefoot: failed {line}." for check in checks for line in check.failures(results.findings)]:
-        raise _TurnedDown("\n".join(failures))
-
-
-def _import_torch() -> None:
-    """Its objects live to the end. Sparing them the garbage collector takes a quarter off the start-up."""
-    if "torch" not in sys.modules:
-        gc.disable()
-        import torch  # noqa: F401
-
-        gc.freeze()
-        gc.enable()
-
-
-def _run_name(words: str, *inputs: str | Path) -> str:
-    """With a few digits that tell a/test.npz from b/test.npz, so that neither replaces the other's run."""
-    places = "\0".join(str(Path(each).resolve()) for each in inputs)
-    return re.sub(r"[^\w.+-]+", "-", words)[:80] + f"-{zlib.crc32(places.encode(errors='replace')):08x}"
+def _flags(parameters: dict[str, Any], *positional: str) -> dict[str, Any]:
+    """A verb's flags are the API's keyword arguments."""
+    return {name: value for name, value in parameters.items() if name not in positional}
 
 
 def _numbers(texts: list[str] | None) -> Any:

@@ -19,7 +19,7 @@ ARGUMENTS = {
     "pixel_metrics": ["speed", "memory"],
     "promises": ["{outputs}"],
 }
-NAMES = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in ("all", "timing"))
+NAMES = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in ("all", "timing", "peer_metrics"))
 
 
 def run(names, folders):

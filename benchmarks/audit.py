@@ -103,11 +103,10 @@ def scripted(photos, pretrained, out):
 
     import timm
     import torch
-    import torchmetrics
+    from peer_metrics import measure
     from torch import nn
     from torch.utils.data import DataLoader
     from torch_uncertainty.methods import mc_dropout
-    from torch_uncertainty.metrics import BrierScore, CategoricalNLL
     from torch_uncertainty.post_processing import TemperatureScaler
     from torchvision import datasets
     from torchvision.transforms import Compose, functional
@@ -132,19 +131,7 @@ def scripted(photos, pretrained, out):
         dropped.set_submodule(name, nn.Sequential(dropped.get_submodule(name), nn.Dropout2d(RATE)))
     for method in (model, scaler.eval(), mc_dropout(dropped, PASSES, on_batch=False).eval()):
         for loader in loaders:
-            on_classes = [torchmetrics.Accuracy("multiclass", num_classes=1000), BrierScore(1000), CategoricalNLL()]
-            on_classes.append(torchmetrics.CalibrationError("multiclass", num_classes=1000))
-            on_hits = [torchmetrics.AUROC("binary"), torchmetrics.AveragePrecision("binary")]
-            with torch.inference_mode():
-                for images, labels in loader:
-                    probs = method(images).softmax(1).view(-1, len(images), 1000).mean(0)
-                    confidence, predicted = probs.max(1)
-                    for metric in on_classes:
-                        metric.update(probs, labels)
-                    for metric in on_hits:
-                        metric.update(confidence, (predicted == labels).long())
-                for metric in on_classes + on_hits:
-                    metric.compute()
+            measure(method, loader, 1000)
 
 
 def lay_out(source, count, folder):

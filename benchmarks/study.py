@@ -12,13 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-import torchmetrics
+from peer_metrics import measure
 from PIL import Image
 from timing import best_seconds, show
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torch_uncertainty.methods import deep_ensembles, mc_dropout
-from torch_uncertainty.metrics import BrierScore, CategoricalNLL
 from torch_uncertainty.post_processing import TemperatureScaler
 from torchvision import transforms
 
@@ -119,19 +118,7 @@ def scripted_evaluation(workers):
     for name in STUDY.methods:
         network = scripted_method(parse_recipe(name, ("temperature",)), workers)
         for dataset in (Pictures(IMAGES), rotated, noisy):
-            on_classes = [torchmetrics.Accuracy("multiclass", num_classes=10), BrierScore(10), CategoricalNLL()]
-            on_classes.append(torchmetrics.CalibrationError("multiclass", num_classes=10))
-            on_hits = [torchmetrics.AUROC("binary"), torchmetrics.AveragePrecision("binary")]
-            with torch.inference_mode():
-                for images, labels in DataLoader(dataset, 256, num_workers=workers):
-                    probs = network(images).softmax(1)
-                    confidence, predicted = probs.max(1)
-                    for metric in on_classes:
-                        metric.update(probs, labels)
-                    for metric in on_hits:
-                        metric.update(confidence, (predicted == labels).long())
-                for metric in on_classes + on_hits:
-                    metric.compute()
+            measure(network, DataLoader(dataset, 256, num_workers=workers), 10)
 
 
 def our_epoch():

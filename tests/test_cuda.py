@@ -1,7 +1,9 @@
 """A GPU's figures against the CPU's. Without one, only the simulated GPU runs, which also shows every wait for it."""
 
+import random
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import pytest
 import torch
 from detection.scenes import squares
@@ -15,8 +17,10 @@ from torchvision.models.detection.ssd import SSD
 
 import surefoot
 from surefoot import progress_display
+from surefoot.core.images import Batch
 from surefoot.core.pipeline import Reference, Rows
 from surefoot.engine.progress import Progress
+from surefoot.methods.cuda_graph import GraphedBackward
 from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.shifts.augment import AUGMENTATIONS
@@ -168,3 +172,47 @@ def test_nan_is_reported_and_never_stored(gpu, photos_with_one_black, tmp_path):
 def photos_with_one_black(tmp_path):
     Image.new("RGB", (12, 12)).save(write_folders(tmp_path / "photos", 3) / "red/dark.png")
     return tmp_path / "photos"
+
+
+class Moody(nn.Module):
+    """Scales its input by what the host says, which no recording would follow."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, images):
+        return images * self.scale(images)
+
+
+SCALES = {
+    "steady": lambda images: 1,
+    "python": lambda images: random.random(),
+    "numpy": lambda images: float(np.random.rand()),
+    "host tensor": lambda images: torch.rand(()),
+    "read back": lambda images: float(images.max()),
+}
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_a_recorded_step_gives_the_gradients_of_a_plain_one(gpu, scale):
+    if gpu == "simulated":
+        pytest.skip("CUDA graphs need CUDA")
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    network, calls = nn.Sequential(Moody(SCALES[scale]), *layers).to(gpu), []
+    labels = torch.arange(4, device=gpu)
+    batches = [Batch(torch.rand(4, 3, side, side, device=gpu), *[labels] * 4) for side in (8, 8, 8, 8, 6, 8)]
+
+    def backward(batch):
+        calls.append(batch)
+        network.zero_grad()
+        nn.functional.cross_entropy(network(batch.images), batch.targets).backward()
+
+    def gradients(step):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        return [step(batch) or network[1].weight.grad.clone() for batch in batches]
+
+    found = gradients(GraphedBackward(backward, list(network.parameters()), labels.device))
+    assert len(calls) == (4 if scale == "steady" else 6)
+    torch.testing.assert_close(found, gradients(backward), rtol=1e-3, atol=1e-5)

@@ -22,6 +22,16 @@ def choose_device(name: str) -> torch.device:
         ) from error
 
 
+def helping(device: torch.device) -> int:
+    """How many times a CPU's helping of work it takes to keep this device busy. A CPU's is what its cache holds."""
+    return 1 if device.type == "cpu" else 8
+
+
+def memory_of(device: torch.device) -> int:
+    """In bytes. A small figure stands for a device that does not say."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 4 << 30
+
+
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """`to`, except that a copy to a GPU joins its queue: a plain one would wait until the queue is empty."""
     if tensor.is_cpu and device.type == "cuda":

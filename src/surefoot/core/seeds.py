@@ -28,6 +28,17 @@ def image_seeds(seed: int, ids: Iterable[str], *purpose: object) -> Tensor:
     return torch.from_numpy(np.frombuffer(hashes, ">i8") & _POSITIVE)
 
 
+def content_seeds(seed: int, images: Tensor) -> Tensor:
+    """A seed for each image from its pixels alone, worked out where they are."""
+    bits = images.float().contiguous().flatten(1).view(torch.int32)
+    return reseed((bits * _place_weights(bits.shape[1], bits.device)).sum(1) & _POSITIVE, seed)
+
+
+@lru_cache(maxsize=2)
+def _place_weights(count: int, device: torch.device) -> Tensor:
+    return reseed(torch.arange(count, device=device), "places") | 1
+
+
 def _hash(*parts: object) -> hashlib.blake2b:
     return hashlib.blake2b("\0".join(map(str, parts)).encode(errors="replace"), digest_size=8)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from surefoot.core.allocator import in_flat_memory
 from surefoot.core.columns import join
-from surefoot.core.devices import sent
+from surefoot.core.devices import memory_of, sent
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch, Column, ImageSet, Lazy, Preprocess
 from surefoot.core.seeds import image_seeds
@@ -135,7 +135,18 @@ class Feed:
 
     @cached_property
     def resident(self) -> Self:
-        """The same images decoded once and held in memory, if they fit: for training, which reads them at random."""
+        """The same images for training, which reads them at random: decoded once, and on the device, if they fit."""
+        feed = self._decoded()
+        columns = {name: getattr(feed.images, name) for name in ("images", "targets")}
+        tensors = {name: column for name, column in columns.items() if isinstance(column, Tensor)}
+        if "images" not in tensors or feed.preprocess.resize or feed.preprocess.crop:
+            return feed
+        if sum(each.nbytes for each in tensors.values()) > memory_of(self.device) / 8:
+            return feed
+        moved: dict[str, Any] = {name: each.to(self.device) for name, each in tensors.items()}
+        return replace(feed, images=replace(feed.images, **moved))
+
+    def _decoded(self) -> Self:
         ready = isinstance(self.images.images, Tensor) and not (self.preprocess.resize or self.preprocess.crop)
         if ready or is_dataset(self.images):
             return self
@@ -164,7 +175,7 @@ class Feed:
     def _pieces(self, positions: Tensor) -> list[Piece]:
         images = self.images.images
         if images is None or isinstance(images, Tensor):
-            pixels = None if images is None else prepare(images.index_select(0, positions), self.preprocess)
+            pixels = None if images is None else prepare(_gather(images, positions), self.preprocess)
             return [(positions, pixels, _gather(self.images.targets, positions))]
         decoded = _decoders().map(lambda position: prepare(images[position], self.preprocess), positions.tolist())
         runs = [torch.stack(list(run)) for _, run in groupby(decoded, key=lambda image: (image.shape, image.dtype))]
@@ -186,7 +197,7 @@ class Feed:
 
 def _gather(column: Column | None, positions: Tensor) -> Any:
     if column is None or isinstance(column, Tensor):
-        return None if column is None else column.index_select(0, positions)
+        return None if column is None else column.index_select(0, sent(positions, column.device))
     items = (_decoders().map if isinstance(column, Lazy) else map)(column.__getitem__, positions.tolist())
     return join([item[None] if isinstance(item, Tensor) else [item] for item in items])
 

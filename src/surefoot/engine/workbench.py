@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 from surefoot.core.allocator import reuse_freed_memory
+from surefoot.core.devices import helping
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Preprocess
@@ -48,7 +49,7 @@ class Workbench:
         return Feed(images, preprocess, self.settings.seed, self.device, self.batch_size, self.spool)
 
     def batch_size(self, image_shape: Sequence[int]) -> int:
-        size = min(self.task.batch_size(image_shape), self._most_images)
+        size = min(self.task.batch_size(image_shape) * (helping(self.device) if image_shape else 1), self._most_images)
         self._largest_batch = max(self._largest_batch, size)
         return size
 

@@ -13,14 +13,14 @@ from surefoot.core.images import Batch
 class Accumulator:
     """Whenever memory runs out, it goes on in twice as many pieces. The optimiser's steps stay as they were."""
 
-    def __init__(self) -> None:
-        self.pieces = 1
+    def __init__(self, mean_loss: Callable[[Batch], Tensor], optimiser: torch.optim.Optimizer) -> None:
+        self.mean_loss, self.optimiser, self.pieces = mean_loss, optimiser, 1
 
-    def backward(self, mean_loss: Callable[[Batch], Tensor], batch: Batch, optimiser: torch.optim.Optimizer) -> None:
+    def __call__(self, batch: Batch) -> None:
         while True:
-            optimiser.zero_grad()
+            self.optimiser.zero_grad()
             try:
-                return self._in_pieces(mean_loss, batch)
+                return self._in_pieces(batch)
             except torch.OutOfMemoryError:
                 if self.pieces >= len(batch):
                     raise InputError(
@@ -29,9 +29,9 @@ class Accumulator:
                     ) from None
             self.pieces = min(2 * self.pieces, len(batch))
 
-    def _in_pieces(self, mean_loss: Callable[[Batch], Tensor], batch: Batch) -> None:
+    def _in_pieces(self, batch: Batch) -> None:
         if self.pieces == 1:
-            mean_loss(batch).backward()
+            self.mean_loss(batch).backward()
             return
         for start, end in pairwise(len(batch) * piece // self.pieces for piece in range(self.pieces + 1)):
-            (mean_loss(batch[start:end]) * ((end - start) / len(batch))).backward()
+            (self.mean_loss(batch[start:end]) * ((end - start) / len(batch))).backward()

@@ -1,9 +1,10 @@
 """The one training loop: seeded, resumable after any epoch, and keeping the weights that validate best."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Literal
@@ -13,6 +14,7 @@ from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from surefoot.core.columns import join_fields
+from surefoot.core.devices import helping
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Batch
 from surefoot.core.options import Options
@@ -21,10 +23,14 @@ from surefoot.core.task import Task
 from surefoot.core.user_code import blaming
 from surefoot.data.stream import Feed
 from surefoot.methods.accumulation import Accumulator
+from surefoot.methods.cuda_graph import Backward, GraphedBackward
 from surefoot.methods.heads.head import Head
 from surefoot.shifts.augment import AUGMENTATIONS, augment
 
 State = dict[str, Tensor]
+
+# A large state is stored no more often than this rate allows: on a GPU, storing it can take longer than an epoch.
+_SMALL_STATE_BYTES, _STATE_BYTES_A_SECOND = 16e6, 5e6
 
 
 class TrainingOptions(Options):
@@ -64,10 +70,9 @@ class Trainer:
     validation: Feed
     on_images: Callable[[int], None] = lambda count: None
     head: Head | None = None  # which is trained too, and by its loss
-    accumulator: Accumulator = field(default_factory=Accumulator)
 
     def epochs(self, module: nn.Module, network: nn.Module, seed: int, resume: State | None = None) -> Iterator[State]:
-        """Train `module`, which `network` wraps. After each epoch, yields a state that can be passed back as `resume`.
+        """Train `module`, which `network` wraps. After an epoch, yields a state that can be passed back as `resume`.
 
         In it, `best.*` are the weights with the lowest validation loss so far, and `loss` is that loss.
         """
@@ -82,19 +87,29 @@ class Trainer:
         if resume:
             _restore(module, optimiser, resume)
         best = {name: tensor for name, tensor in state.items() if name.startswith(("best.", "loss"))}
+        done = torch.zeros((), device=self.train.device)  # the share of the training, where a graph can read it
+        backward: Backward = Accumulator(partial(self._loss, network, done=done), optimiser)
+        if done.is_cuda:
+            backward = GraphedBackward(backward, optimiser.param_groups[0]["params"], done.device)
+        last_stored = time.monotonic()
         for epoch in range(int(state["epochs"]), self.options.epochs):
             network.train()
             for part in frozen:
                 _hold_statistics(part)
             with torch.random.fork_rng([self.train.device] if self.train.device.type == "cuda" else []):
                 torch.manual_seed(derive(seed, epoch))
-                self._epoch(network, optimiser, epoch, seed)
+                self._epoch(backward, optimiser, done, epoch, seed)
             loss = self._validation_loss(network.eval())
             if loss < best["loss"]:
-                best = {"loss": torch.tensor(loss), **_copied("best.", module.state_dict())}
+                best = {"loss": torch.tensor(loss)}
+                best |= {name: each.clone() for name, each in _named("best.", module.state_dict())}
             elif len(best) == 1:
                 raise InputError(f"Training diverged: the validation loss is {loss}. Lower training.learning_rate.")
-            yield {"epochs": torch.tensor(epoch + 1), **best, **_snapshot(module, optimiser)}
+            state = {"epochs": torch.tensor(epoch + 1), **best, **_snapshot(module, optimiser)}
+            allowed = _SMALL_STATE_BYTES + (time.monotonic() - last_stored) * _STATE_BYTES_A_SECOND
+            if epoch + 1 == self.options.epochs or sum(each.nbytes for each in state.values()) <= allowed:
+                yield {name: each.to("cpu", copy=True) for name, each in state.items()}
+                last_stored = time.monotonic()
 
     def _optimiser(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         if not parameters:
@@ -105,12 +120,12 @@ class Trainer:
         kind = torch.optim.AdamW if self.options.optimizer == "adamw" else torch.optim.Adam
         return kind(parameters, rate, weight_decay=decay, fused=True)
 
-    def _epoch(self, network: nn.Module, optimiser: torch.optim.Optimizer, epoch: int, seed: int) -> None:
+    def _epoch(self, backward: Backward, optimiser: torch.optim.Optimizer, done: Tensor, epoch: int, seed: int) -> None:
         steps = max(1, len(self.train) // self.options.batch_size)
         for step, batch in enumerate(self._batches(steps, epoch, seed)):
-            done = (epoch * steps + step + 0.5) / (self.options.epochs * steps)
-            optimiser.param_groups[0]["lr"] = self.options.learning_rate * self._schedule(done)
-            self.accumulator.backward(partial(self._loss, network, done=done), batch, optimiser)
+            done.fill_(share := (epoch * steps + step + 0.5) / (self.options.epochs * steps))
+            optimiser.param_groups[0]["lr"] = self.options.learning_rate * self._schedule(share)
+            backward(batch)
             optimiser.step()
             self.on_images(len(batch))
 
@@ -123,7 +138,8 @@ class Trainer:
         """Of equal size. Several steps' images are gathered and augmented at once, to spread the overhead."""
         size = min(self.options.batch_size, len(self.train))
         order = reseed(self.train.seeds, seed, epoch, "order").argsort()[: steps * size]
-        for positions in order.split(size * max(1, (1 << 20) // (size * math.prod(self.train.shape)))):
+        values = helping(self.train.device) << 20
+        for positions in order.split(size * max(1, values // (size * math.prod(self.train.shape)))):
             pieces = [self._augmented(batch, self.options.augment, seed, epoch) for batch in self.train.load(positions)]
             if size == 1:  # the images need not share a size
                 yield from (piece[start : start + 1] for piece in pieces for start in range(len(piece)))
@@ -141,7 +157,7 @@ class Trainer:
         images, warp = augment(batch.images, amounts, reseed(batch.seeds, *purpose), self.options.size)
         return replace(batch, images=images, targets=self.task.warp(batch.targets, warp) if warp else batch.targets)
 
-    def _loss(self, network: nn.Module, batch: Batch, done: float = 1.0) -> Tensor:
+    def _loss(self, network: nn.Module, batch: Batch, done: Tensor | float = 1.0) -> Tensor:
         device = self.train.device
         mixed = self.options.mixes_precision(device) and _has_bfloat16(device)
         with torch.autocast(device.type, torch.bfloat16) if mixed else nullcontext():
@@ -197,7 +213,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 def _snapshot(module: nn.Module, optimiser: torch.optim.Optimizer) -> State:
     moments = optimiser.state_dict()["state"]
     flat = {f"{index}.{name}": tensor for index, entry in moments.items() for name, tensor in entry.items()}
-    return _copied("weights.", module.state_dict()) | _copied("optimiser.", flat)
+    return dict([*_named("weights.", module.state_dict()), *_named("optimiser.", flat)])
 
 
 def _restore(module: nn.Module, optimiser: torch.optim.Optimizer, state: State) -> None:
@@ -212,10 +228,8 @@ def _restore(module: nn.Module, optimiser: torch.optim.Optimizer, state: State) 
     optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
 
 
-def _copied(prefix: str, tensors: Mapping[str, Tensor]) -> State:
-    return {
-        prefix + name: each.detach().to("cpu", copy=True) for name, each in tensors.items() if torch.is_tensor(each)
-    }
+def _named(prefix: str, tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
+    return [(prefix + name, each.detach()) for name, each in tensors.items() if torch.is_tensor(each)]
 
 
 def _under(prefix: str, state: State) -> State:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
-from surefoot.core.seeds import image_seeds
+from surefoot.core.seeds import content_seeds
 from surefoot.methods.mixture import entropy, mix
 from surefoot.methods.sampling.sampler import Sampler
 from surefoot.models.logits import Scores, kind_of, unwrap
@@ -38,7 +38,7 @@ class MCDropout:
         self._member, self._seed = _Member(network, passes), seed
 
     def __call__(self, images: Tensor) -> Prediction:
-        return _prediction(self._member(images, image_seeds(self._seed, map(digest, images))))
+        return _prediction(self._member(images, content_seeds(self._seed, images)))
 
 
 class Ensemble:

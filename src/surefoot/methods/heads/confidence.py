@@ -31,7 +31,7 @@ class LearnedConfidence(Head):
     def answer(self, logits: Tensor, own: Tensor) -> dict[str, Tensor]:
         return {"logits": logits, "score": own}
 
-    def loss(self, logits: Tensor, score: Tensor, labels: Tensor, done: float) -> Tensor:
+    def loss(self, logits: Tensor, score: Tensor, labels: Tensor, done: Tensor | float) -> Tensor:
         """-log(c p_y + 1 - c) for a random half and -log p_y for the others, less lambda log c."""
         log_p, log_c = of_label(logits.log_softmax(1), labels), functional.logsigmoid(score)
         if not self.training:  # the price moves, so only the plain loss compares one epoch with another

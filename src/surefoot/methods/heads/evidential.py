@@ -42,9 +42,10 @@ class Evidential(Head):
         score = log_evidence.logsumexp(1) - math.log(logits.shape[1])  # the log-odds of 1 - vacuity
         return {"logits": functional.softplus(log_evidence), "score": score}
 
-    def loss(self, logits: Tensor, score: Tensor, labels: Tensor, done: float) -> Tensor:
+    def loss(self, logits: Tensor, score: Tensor, labels: Tensor, done: Tensor | float) -> Tensor:
         # Misplaced evidence costs K - 1 times as much in the KL term as in the data term.
-        weight = self.options.kl_weight * min(1.0, done / self.options.anneal) / (logits.shape[1] - 1)
+        annealed = torch.as_tensor(done / self.options.anneal).clamp(max=1)
+        weight = self.options.kl_weight * annealed / (logits.shape[1] - 1)
         misplaced = logits.scatter(1, labels.clamp(min=0)[:, None], 0.0)
         return labelled_mean(DATA_TERMS[self.options.loss](logits, labels) + weight * kl_to_uniform(misplaced), labels)
 

@@ -32,7 +32,7 @@ class Head(nn.Module, ABC):
         """`logits` and a `score` in log-odds, from the network's logits and the head's own (N, *spatial) output."""
 
     @abstractmethod
-    def loss(self, logits: Tensor, score: Tensor, labels: Tensor, done: float) -> Tensor:
+    def loss(self, logits: Tensor, score: Tensor, labels: Tensor, done: Tensor | float) -> Tensor:
         """Of an answer, once this share of the training is done. In evaluation mode it chooses the checkpoint."""
 
     @property

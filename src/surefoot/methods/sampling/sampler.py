@@ -13,10 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from surefoot.core.allocator import reuse_large_blocks
 from surefoot.core.copying import copy_module
 from surefoot.core.devices import round_size
-from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Raw
-from surefoot.core.seeds import image_seeds
+from surefoot.core.seeds import content_seeds
 from surefoot.methods.sampling.agreement import agree
 from surefoot.methods.sampling.folding import Folding, thaw_norms
 from surefoot.methods.sampling.interception import PLAIN, Interception
@@ -64,7 +63,7 @@ class Sampler:
         if images.device != self._device:
             self._set_up(images)
         if seeds is None and self.passes > 1:
-            seeds = image_seeds(0, map(digest, images))
+            seeds = content_seeds(0, images)
         passes = range(PLAIN if plain_first else 0, self.passes)
         yield from self._sample(images, None if self.passes == 1 else seeds, passes, self.shortcuts)
 

@@ -68,10 +68,11 @@ class Segmentation(Categorical):
 
     def _dice_term(self, log_probs: Tensor, masks: Tensor) -> Tensor:
         probs = (log_probs.exp() * (masks != VOID)[:, None]).transpose(0, 1).flatten(1)
-        truth = masks.flatten() == torch.arange(len(probs), device=masks.device)[:, None]
+        classes = torch.arange(len(probs), device=masks.device)
+        truth = masks.flatten() == classes[:, None]
         dice = (2 * (probs * truth).sum(1) + 1) / (probs.sum(1) + truth.sum(1) + 1)
         # For a class that the batch lacks, Dice would push its probability to 0, from where a rare one never returns.
-        present = truth.any(1) & sent(self.foreground, masks.device)
+        present = truth.any(1) & (classes != (VOID if self.background is None else self.background))
         return self.dice_loss * ((1 - dice) * present).sum() / present.sum().clamp(min=1)
 
     def warp(self, targets: Any, warp: Warp) -> Any:

@@ -46,12 +46,19 @@ def read(file: Path) -> CocoFile:
     with blaming(f"{file} is not COCO ground truth, which has images, categories and annotations"):
         images = sorted(content["images"], key=lambda image: (isinstance(image["id"], str), image["id"]))
         ids = [image_key(image["id"]) for image in images]
-        names = [str(image.get("file_name", image["id"])).strip().replace("\\", "/") for image in images]
+        names = [str(image.get("file_name") or image["id"]).strip().replace("\\", "/") for image in images]
         sizes = [(float(image.get("width") or 0), float(image.get("height") or 0)) for image in images]
         categories = dict(sorted(categories_in(content["categories"], file).items()))
         entries = content["annotations"]
         if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise TypeError("the annotations are not a list of objects")
+    if entries and "segments_info" in entries[0]:
+        raise InputError(f"{file} is panoptic. Give COCO's instances file, or masks that hold class numbers.")
+    if images and "neg_category_ids" in images[0]:
+        raise InputError(
+            f"{file} is in LVIS's format, which marks only some classes in each image, so right answers would count "
+            "as wrong. Give annotations that mark every class everywhere."
+        )
     _check_distinct(ids, "image id", file)
     _check_distinct(names, "file name", file)
     home, named = file.absolute().parent, file.stem.rpartition("_")[2]

@@ -12,14 +12,16 @@ def find_list(root: Path, kind: str, split: Split, annotated: Collection[str]) -
     """The split's list in ImageSets/KIND. A test list counts only if it is annotated, which VOC's own is not."""
     if not (sets := child(root, "ImageSets")) or not (folder := child(sets, kind)):
         return None
+    files = files_in(folder, ".txt")
     names = [
         file.name
-        for file in files_in(folder, ".txt")
+        for file in files
+        if "_" not in file.name or folder / file.name.rpartition("_")[2] not in files  # as cat_val.txt is one class's
         if split_named_in(file.name) != "test" or any(_name(line, annotated) for line in read_lines(file)[:1])
     ]
     if len(names) != 1 and not any(map(split_named_in, names)):
         return None
-    return folder / min(of_split(folder, names, split), key=len)  # val.txt, and not one class's cat_val.txt
+    return folder / min(of_split(folder, names, split), key=len)
 
 
 def listed_in(file: Path, known: Collection[str], folder: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import PurePosixPath
@@ -21,8 +22,9 @@ from surefoot.tasks.detection.boxes import Found
 from surefoot.tasks.detection.formats import coco
 from surefoot.tasks.detection.formats.annotations import Annotations, by_image
 from surefoot.tasks.detection.formats.results import SavedBoxes
+from surefoot.tasks.detection.misreading import check_reading
 from surefoot.tasks.detection.names import aligned, classes_of, positions
-from surefoot.tasks.detection.sources import read_truth, sized
+from surefoot.tasks.detection.sources import objects_of, read_truth, sized
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,12 @@ def labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> J
     if not isinstance(source, str | PathLike):
         flag = "--truth" if like is None else "--validation-truth"
         raise InputError(f"{name} holds boxes. Give their ground truth with {flag}: COCO JSON, VOC or YOLO.")
+    notes = [f"{file.path} was read as {file.layout}." for file in files]
     truth = read_truth(source, "test" if like is None else "val")
+    if like is None and files[0].images and _places(files[0], truth).keys().isdisjoint(files[0].images):
+        with suppress(InputError):  # Ultralytics' val, for one, takes that split even where there is a test split
+            truth = read_truth(source, "val")
+            notes.append(f"{name} names no image of the test split, so it was joined to the val split of {source}.")
     sizes = {objects.size for objects in truth.objects}
     if any(((0, 0) if file.in_shares else (1, 1)) in sizes for file in files):  # only the images can convert the units
         truth = replace(truth, objects=sized(truth, *find_files(truth.names, truth.folders, source)))
@@ -48,7 +55,6 @@ def labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> J
     highest = max((int(file.table[:, 4].max()) for file in files if len(file.table)), default=0)
     classes = truth.classes or files[0].names or numbered(max(len(classes_of(images)), min(highest + 1, MAX_CLASSES)))
     images = aligned(images, classes if like is None else like.images.classes or ())
-    notes = [f"{file.path} was read as {file.layout}." for file in files]
     if truth.class_ids and not truth.image_ids and files[0].numbered_as_truth and files[0].names is None:  # YOLO's
         first = min(like.truth.class_ids, default=0) if like else _first_category(files, len(truth.class_ids))
         truth = replace(truth, class_ids={first + number: number for number in truth.class_ids})
@@ -60,6 +66,7 @@ def labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> J
         table = _classified(file, truth, classes, notes)
         table[:, 4] = numbers[table[:, 4].long()]
         outputs.append(found := _placed(file, table, truth, source))
+        check_reading(file, found, objects_of(images), images.classes or ())
         if bare := sum(not len(each.table) for each in found):
             notes.append(f"{file.path} has no box in {bare:,} of the {len(found):,} images; their objects are misses.")
     return Joined(replace(images, outputs=tuple(outputs)), truth, notes)
@@ -127,20 +134,23 @@ def _classified(file: SavedBoxes, truth: Annotations, classes: tuple[str, ...], 
     return table
 
 
-def _placed(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) -> list[Found]:
-    """Each image's boxes, in the units of its objects."""
+def _places(file: SavedBoxes, truth: Annotations) -> dict[str, int]:
+    """The position of each image, by all that the file may call it."""
     stems = [_stem(name) for name in truth.names]
     uses = Counter(stems)
     places = {stem: at for at, stem in enumerate(stems) if uses[stem] == 1}
     if not truth.image_ids:  # COCO's results give 000042.jpg the id 42
         places = {str(int(stem)): at for stem, at in places.items() if stem.isdecimal()} | places
     places |= {name: at for at, name in enumerate(truth.names)}
-    ids = {name: at for at, name in enumerate(truth.image_ids)}
-    places = places | ids if file.numbered_as_truth else places
     places = {owner: places[_stem(owner)] for owner in file.images if _stem(owner) in places} | places
+    return places | {name: at for at, name in enumerate(truth.image_ids) if file.numbered_as_truth}
+
+
+def _placed(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) -> list[Found]:
+    """Each image's boxes, in the units of its objects."""
     if not (file.in_shares or file.numbered_as_truth):
         table[:, :2] -= truth.first_pixel
-    parts = by_image(table, file.owners, places, len(stems), file.path, f"those of {source}")
+    parts = by_image(table, file.owners, _places(file, truth), len(truth.names), file.path, f"those of {source}")
     found = [Found(part) for part in parts] if (table[:, 4] >= 0).all() else [Found(p[p[:, 4] >= 0]) for p in parts]
     if file.in_shares and truth.objects:
         return [each.scaled(objects.frame) for each, objects in zip(found, truth.objects, strict=True)]

@@ -90,7 +90,7 @@ def _torchvision(name: str, options: ModelOptions) -> Source:
         build = partial(_without_epsilon, build)
     whole = options.wants_own_weights and not backbone
     module = build(weights=weights) if whole else build()
-    return Source(module, _card(module), whole, build)
+    return Source(module, replace(_card(module), classes=tuple(weights.meta["categories"])), whole, build)
 
 
 def _without_epsilon(build: Callable[..., nn.Module], **arguments: Any) -> nn.Module:

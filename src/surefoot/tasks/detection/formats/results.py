@@ -1,5 +1,6 @@
-"""Boxes that a detector left behind: COCO's results, or a text file an image."""
+"""Boxes that a detector left behind: COCO's results, VOC's, or a text file an image."""
 
+import re
 from codecs import BOM_UTF8
 from dataclasses import dataclass
 from itertools import count
@@ -8,15 +9,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, some
 from surefoot.core.user_code import blaming
 from surefoot.data.class_lists import read_class_names
-from surefoot.data.documents import read_json
+from surefoot.data.documents import read_json, read_lines
 from surefoot.data.files import child, files_in, listing
 from surefoot.tasks.annotated.coco import categories_in, image_key
 from surefoot.tasks.detection.boxes import as_table, from_centres
 from surefoot.tasks.detection.formats import coco, yolo
 from surefoot.tasks.detection.formats.annotations import check_boxes
+
+_VOC_FILE = re.compile(r"(comp\d.*?_det_[a-z]+)_(.+)\.txt")  # the run, and the class
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ def recognises(path: Path) -> bool:
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     with path.open("rb") as file:
-        return b'"bbox"' in (start := file.read(1 << 24)) or b"".join(start.split()).removeprefix(BOM_UTF8) == b"[]"
+        start = file.read(1 << 24)
+    return b'"bbox"' in start or b'"segmentation"' in start or b"".join(start.split()).removeprefix(BOM_UTF8) == b"[]"
 
 
 def _text_files(folder: Path) -> list[Path]:
@@ -48,7 +52,7 @@ def _text_files(folder: Path) -> list[Path]:
 
 def read(path: Path, names_file: str) -> SavedBoxes:
     names = read_class_names(names_file) if names_file else None
-    saved = _read_text(path, names) if path.is_dir() else _read_results(path, names)
+    saved = (_read_voc(path) or _read_text(path, names)) if path.is_dir() else _read_results(path, names)
     scores = saved.table[:, 5]
     if len(wrong := scores[(scores < 0) | (scores > 1)]):
         raise InputError(f"{path} has a score of {wrong[0]:g}. Save the scores as probabilities, from 0 to 1.")
@@ -60,12 +64,35 @@ def _read_results(file: Path, names: tuple[str, ...] | None) -> SavedBoxes:
     whole = content if isinstance(content, dict) else {"annotations": content}
     owners, table = coco.read_entries(file, whole.get("annotations"))
     with blaming(f"{file} has images or categories that cannot be read"):
-        images = [image_key(image["id"]) for image in whole.get("images", ())]
+        # A file's name says more than an id, which its writer may have made up.
+        files = {
+            image_key(each["id"]): image_key(each.get("file_name") or each["id"]) for each in whole.get("images", ())
+        }
+        owners = [
+            str(entry.get("file_name") or files.get(owner, owner))
+            for entry, owner in zip(whole["annotations"], owners, strict=True)
+        ]
         categories = categories_in(whole.get("categories", ()), file)
     if names is None and categories:
         names = tuple(categories.values())
         table[:, 4] = coco.class_positions(table[:, 4], dict(zip(categories, count())), file, "its categories")
-    return SavedBoxes(file, owners, table, list(dict.fromkeys(images + owners)), names, "COCO results", True)
+    images = list(dict.fromkeys([*files.values(), *owners]))
+    return SavedBoxes(file, owners, table, images, names, "COCO results (x, y, width, height, in pixels)", True)
+
+
+def _read_voc(folder: Path) -> SavedBoxes | None:
+    """A file a class, such as comp4_det_test_cat.txt."""
+    files = list(filter(None, (_VOC_FILE.fullmatch(file.name) for file in files_in(folder, ".txt"))))
+    if len(runs := {file[1] for file in files}) > 1:
+        raise InputError(f"{folder} holds several sets of results: {some(sorted(runs))}. Keep one in a folder.")
+    layout, owners, rows = "'image score x1 y1 x2 y2', in pixels", [], []
+    for label, file in enumerate(files):
+        with blaming(f"{folder / file[0]}: a line should be {layout}"):
+            for image, score, x1, y1, x2, y2 in map(str.split, read_lines(folder / file[0])):
+                owners.append(image)
+                rows.append([*map(float, (x1, y1, x2, y2)), label, float(score)])
+    table, names = check_boxes(as_table(rows), folder), tuple(file[2] for file in files)
+    return SavedBoxes(folder, owners, table, list(dict.fromkeys(owners)), names, layout) if files else None
 
 
 def _read_text(folder: Path, names: tuple[str, ...] | None) -> SavedBoxes:
@@ -73,10 +100,12 @@ def _read_text(folder: Path, names: tuple[str, ...] | None) -> SavedBoxes:
     files, owners, rows = _text_files(folder), [], []
     for file in files:
         lines = yolo.rows_of(file)
+        # Ultralytics appends to an earlier run's file. Only whole pixels could be the same by chance.
+        lines = lines if any(max(line[1:], default=0) > 2 for line in lines) else list(dict.fromkeys(lines))
         if any(len(line) != 6 for line in lines):
             raise InputError(
                 f"{file}: a line should be six numbers, as in 'class x y width height score'. "
-                "Save the boxes with their scores (in Ultralytics, save_conf=True)."
+                "Save them with scores (in Ultralytics, save_conf=True; for masks or poses, save_json=True)."
             )
         rows += lines
         owners += [file.stem] * len(lines)

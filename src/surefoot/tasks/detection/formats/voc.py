@@ -36,7 +36,8 @@ def read(path: Path, folder: Path, split: Split) -> Annotations:
     entries = [entry for *_, found in parsed.values() for entry in found]
     spellings = {plain(entry.name): entry.name for entry in reversed(entries)}
     numbers = {name: number for number, name in enumerate(sorted(spellings))}
-    first = int(all(value >= 1 and value.is_integer() for entry in entries for value in entry.corners))
+    strays = sum(not all(value >= 1 and value.is_integer() for value in entry.corners) for entry in entries)
+    first = int(strays <= len(entries) // 1000)  # VOC 2012 itself has two fractional corners
     objects = []
     for file, size, found in map(parsed.__getitem__, stems):
         table = as_table([[*each.corners, numbers[plain(each.name)], DIFFICULT * each.difficult] for each in found])

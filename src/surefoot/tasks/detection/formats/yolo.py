@@ -18,7 +18,7 @@ from surefoot.tasks.detection.boxes import Objects, as_table, from_centres
 from surefoot.tasks.detection.formats.annotations import Annotations, check_boxes
 
 _NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
-_SPLIT_KEYS = {"train": ("train",), "val": ("val", "test"), "test": ("test", "val")}
+_SPLIT_KEYS = {"train": ("train",), "val": ("val", "validation", "test"), "test": ("test", "val", "validation")}
 _SLACK = 0.05  # by which a share of the image may stray from [0, 1]
 
 
@@ -39,8 +39,8 @@ def locate(path: Path, split: Split) -> Path | None:
 def read(path: Path, located: Path, split: Split) -> Annotations:
     images = _listed_images(located, read_yaml(located), split) if located.is_file() else _images_in(located)
     described = located if located.is_file() else _names_near(located)
-    classes = read_class_names(described) if described else None
-    posed = described is not None and described.suffix.lower() in YAML and "kpt_shape" in read_yaml(described)
+    config = read_yaml(described) if described and described.suffix.lower() in YAML else {}
+    classes = read_class_names(described) if described and ("names" in config or "nc" not in config) else None
     labels: Sequence[Path | None]
     if images:
         if not any(labels := _labels_of(images)):
@@ -50,7 +50,7 @@ def read(path: Path, located: Path, split: Split) -> Annotations:
         images = labels = label_files(_twin(located, "images", "labels"))
     root = Path(os.path.commonpath([image.parent for image in images] or [located]))
     count = len(classes or ()) or MAX_CLASSES
-    objects = [Objects(_objects(file, count, posed) if file else as_table([])) for file in labels]
+    objects = [Objects(_objects(file, count, "kpt_shape" in config) if file else as_table([])) for file in labels]
     numbers = {number: number for number in range(len(classes or ()))}
     return Annotations(classes, [image.relative_to(root).as_posix() for image in images], objects, [root], (), numbers)
 
@@ -115,7 +115,7 @@ def _names_near(folder: Path) -> Path | None:
 def _listed_images(file: Path, config: dict[str, Any], split: Split) -> list[Path]:
     given = next((config[key] for key in _SPLIT_KEYS[split] if config.get(key) not in (None, "", "null")), None)
     if given is None:
-        raise InputError(f"{file} names no {' or '.join(_SPLIT_KEYS[split])} images. Add that key.")
+        raise InputError(f"{file} names no {split} images. Add that key.")
     home, images = file.absolute().parent, []
     for entry in map(_as_posix, given if isinstance(given, list) else [given]):
         # `path` is often that of another machine, and Roboflow writes ../ where it means beside the file.

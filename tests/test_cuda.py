@@ -79,7 +79,13 @@ def test_classification(gpu, tmp_path, waited):
 
 
 def test_shift_aware_calibration_under_a_promise(gpu, tmp_path, waited):
-    options = {"methods": "shift-aware", "guard": "shift-aware", "max_error": 0.3, "shifts": "noise=0.1"}
+    options = {
+        "methods": "shift-aware",
+        "guard": "shift-aware",
+        "max_error": 0.3,
+        "max_miss": {"red": 0.5},
+        "shifts": "noise=0.1",
+    }
     net = colour_net()
     net[0] = nn.Sequential(net[0], nn.Conv2d(12, 36, 1, groups=12), nn.Conv2d(36, 12, 1, groups=12))
     for layer in net[0][1:]:  # they change nothing, but are wide enough to be watched
@@ -98,15 +104,16 @@ def test_training(gpu, tmp_path, waited):
     assert waited == {}
 
 
-def test_segmentation(gpu, tmp_path, waited):
+def test_segmentation(gpu, tmp_path, waited, monkeypatch):
+    monkeypatch.setattr("surefoot.posthoc.row_sample._MOST_ROWS", 200)
     write_set(tmp_path / "test", [(16, 24)] * 5)
     write_set(tmp_path / "train", [(16, 24)] * 10, seed=50)
     model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU(), Threshold(sharpness=10, stride=2))
     nn.init.ones_(model[0].weight), nn.init.zeros_(model[0].bias)
-    options = {"methods": "finetuned-mcd+temperature", "shifts": "rotation=20", **DROPOUT}
+    options = {"methods": "finetuned-mcd+temperature", "shifts": "rotation=20", "max_miss": 0.5, **DROPOUT}
     settings = training(augment={"flip": 0.5}) | {"task.dice_loss": 0.5}
     assert_same_figures(gpu, model, tmp_path / "test", train=tmp_path / "train", settings=settings, **options)
-    assert waited.keys() <= {"Shift: rotation 20"}  # to count the pixels that a warp left labelled
+    assert waited == {}
 
 
 def test_detection(gpu, tmp_path, waited):

@@ -14,11 +14,14 @@ class Sample:
     output: Output  # with no spatial axes
     truth: Tensor | None  # the true class; -1 where nothing is there, and None on unlabelled images
     images: Tensor  # each row's place in the batch
+    # False for a row that only fills a place: leaving it out would mean waiting for the device to count them.
+    counted: Tensor | bool = True
 
     def by_image(self, values: Tensor, images: int) -> Tensor:
-        return self.output.logits.new_zeros(images).index_add_(0, self.images, values.float())
+        return self.output.logits.new_zeros(images).index_add_(0, self.images, values.float() * self.counted)
 
     def select(self, rows: Tensor) -> "Sample":
+        """Of a sample in which all rows count."""
         output = self.output
         claimed, score, novelty, truth = (
             None if each is None else each[rows] for each in (output.claimed, output.score, output.novelty, self.truth)

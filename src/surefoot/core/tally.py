@@ -26,6 +26,14 @@ class Outcomes:
     probs: Callable[[], Tensor] | None = None  # (entries, classes), made only for a tally that asks
     extras: Mapping[str, Any] = field(default_factory=dict)  # for the task's own tallies
     score: Tensor | None = None  # orders the answers in place of `rank`, where the method has one
+    # 0 for a void pixel and 1 for the others. Leaving those out would mean waiting to learn how many they are.
+    weights: Tensor | None = None
+
+    def weighed(self, values: Tensor | None = None) -> Tensor | None:
+        """What to add up for these values; None stands for 1 each."""
+        if self.weights is None:
+            return values
+        return self.weights if values is None else values * self.weights
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Protocol
 
 from torch import Tensor
 
+from surefoot.core.devices import sent
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch, ImageSet
 from surefoot.core.pipeline import Output, Raw, Rows, Stage
@@ -98,7 +99,7 @@ class Task(ABC):
         """A row for each thing of these classes (booleans), with the answer that would find it."""
         sample = self.sample(output, batch, most)
         assert sample.truth is not None
-        return sample.select(classes.to(sample.truth.device)[sample.truth])
+        return replace(sample, counted=sent(classes, sample.truth.device)[sample.truth])
 
     def false_alarms(self, sample: Sample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
         """For each image: the rows raised for these classes without cause, and what that is out of."""

@@ -25,8 +25,8 @@ class Binned(Tally):
         shape = (row_count, self.layout.bins, 2)  # wrong and right
         cells = bin_of(outcomes.confidence, self.layout.bins).add_(rows, alpha=self.layout.bins)
         cells = outcomes.correct.long().add_(cells, alpha=2)
-        self.add("count", shape, cells)
-        self.add("confidence", shape, cells, outcomes.confidence)
+        self.add("count", shape, cells, outcomes.weights)
+        self.add("confidence", shape, cells, outcomes.weighed(outcomes.confidence))
 
     def binned(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.total("count").sum(2), self.total("count")[..., 1], self.total("confidence").sum(2)
@@ -102,8 +102,9 @@ class ClasswiseCalibration(Tally):
         cells = rows if by_class else places - rows * width
         cells += firsts if len(blocks) == 1 else firsts[places - rows * width if by_class else rows]
         self.add("large", shape, bin_of(large, bins).add_(cells, alpha=bins), large)
-        self.add("hits", shape, bin_of(probs.gather(0, truth[None])[0], bins).add_(truth + firsts, alpha=bins))
-        self.add("count", (self._blocks,), blocks.expand(len(truth)))
+        hits = bin_of(probs.gather(0, truth[None])[0], bins).add_(truth + firsts, alpha=bins)
+        self.add("hits", shape, hits, outcomes.weights)
+        self.add("count", (self._blocks,), blocks.expand(len(truth)), outcomes.weights)
 
     def compute(self, resampling: Resampling) -> Evaluation:
         if not self.total("count").any():

@@ -14,7 +14,7 @@ class Means(Tally):
     def update(self, outcomes: Outcomes) -> None:
         columns = {"count": None, "accuracy": outcomes.correct, "confidence": outcomes.confidence, **outcomes.losses}
         for name, values in columns.items():
-            self.add(name, (self.layout.blocks,), outcomes.blocks, values)
+            self.add(name, (self.layout.blocks,), outcomes.blocks, outcomes.weighed(values))
 
     def compute(self, resampling: Resampling) -> Evaluation:
         count = self.total("count")

@@ -17,8 +17,8 @@ class PerClass(Binned):
         self.bin(outcomes.predicted, self.layout.classes, outcomes)
         shape = (self.layout.blocks, self.layout.classes)
         cells = outcomes.truth.add(outcomes.blocks, alpha=self.layout.classes)
-        self.add("support", shape, cells)
-        self.add("found", shape, cells, outcomes.correct)
+        self.add("support", shape, cells, outcomes.weights)
+        self.add("found", shape, cells, outcomes.weighed(outcomes.correct))
 
     def compute(self, resampling: Resampling) -> Evaluation:
         counts, hits, confidences = self.binned()

@@ -148,9 +148,9 @@ class HistogramRanking(Ranking):
         half = 1 << (self._FINE_BITS - 1)
         squashed = values / values.abs().add_(self._KNEE)
         cells = squashed.mul_(half).add_(half).clamp_(max=2 * half - 1).long().add_(outcomes.correct, alpha=2 * half)
-        self.add(f"{order} fine", (1, 2, 2 * half), cells)
+        self.add(f"{order} fine", (1, 2, 2 * half), cells, outcomes.weights)
         coarse = (cells >> (self._FINE_BITS - self._COARSE_BITS)).add_(outcomes.blocks, alpha=2 << self._COARSE_BITS)
-        self.add(f"{order} coarse", (self.layout.blocks, 2, 1 << self._COARSE_BITS), coarse)
+        self.add(f"{order} coarse", (self.layout.blocks, 2, 1 << self._COARSE_BITS), coarse, outcomes.weights)
 
     def ranked(self, order: str = "rank") -> Ranked:
         return Ranked(self._cells(self.total(f"{order} fine")), self._cells(self.total(f"{order} coarse")))

@@ -38,6 +38,11 @@ class RowSample:
         return min(rows, _MOST_LOGITS // first.logits.shape[1], _MOST_MEMBER_VALUES // max(1, apart))
 
     def _prune(self) -> None:
+        if not self._pieces[0].seeds.is_cpu:  # an accelerator would have to be waited for to count those of a piece
+            rows = join_fields(self._pieces)
+            self._pieces = [rows.select(rows.seeds.argsort()[: self._room].sort().values)]
+            self._count = self._room
+            return
         self._highest = torch.cat([piece.seeds for piece in self._pieces]).kthvalue(self._room).values
         for place, piece in enumerate(self._pieces):  # one at a time, so that each frees the room for the next
             self._pieces[place] = piece.select(piece.seeds <= self._highest)

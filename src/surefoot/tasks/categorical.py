@@ -52,33 +52,29 @@ def named_parts(raw: Raw) -> dict[str, Tensor]:
 
 
 def categorical_outcomes(
-    logits: Tensor, truth: Tensor | None, positions: Tensor, blocks: Tensor, among: Tensor | None = None
+    logits: Tensor, truth: Tensor | None, positions: Tensor, blocks: Tensor, has_void: bool = False
 ) -> Outcomes:
-    """From (answers, classes) logits, in any memory layout.
-
-    `among` picks the answers that count; `truth`, `positions` and `blocks` are then of those alone.
-    """
+    """From (answers, classes) logits, in any memory layout. With `has_void`, a truth of -1 gets no weight."""
     by_class, summary = logits.T, logits.new_empty(5, len(logits))
     marks = torch.arange(len(by_class), dtype=logits.dtype, device=logits.device)[:, None] * _MARK
     width = round_size(_TILE / len(by_class)) if logits.is_cpu else len(logits) + 1
     for tiles in zip(*(_tiles(rows, width) for rows in (by_class, *summary[:, None])), strict=True):
         _summarise(marks, *tiles)
-
-    def counted(values: Tensor) -> Tensor:
-        return values if among is None else values.index_select(-1, among)
-
-    top, mark, total, others, squares = map(counted, summary)
+    top, mark, total, others, squares = summary
     ties = total.sub_(others).round_().sub_(1)  # classes as likely as the top one, which were left out with it
     predicted, rank = mark.div_(_MARK).long(), others.add_(ties).log().neg_()
     if len(rank) and (not rank.is_cpu or others.amin() < _UNDERFLOW):  # an accelerator is not asked, but redoes all
         far = (others < _UNDERFLOW).nonzero()[:, 0] if rank.is_cpu else torch.arange(len(rank), device=rank.device)
-        rest = logits[far if among is None else among[far]].scatter_(1, predicted[far, None], _LOWEST)
+        rest = logits[far].scatter_(1, predicted[far, None], _LOWEST)
         rank[far] = (top[far] - rest.logsumexp(1)).where(others[far] < _UNDERFLOW, rank[far])
     confidence = others.add_(1).reciprocal()
     if truth is None:
         return Outcomes(confidence, rank, torch.zeros_like(rank, dtype=torch.bool), predicted, positions, blocks)
-    labels = truth if among is None else truth.new_zeros(len(logits)).scatter_(0, among, truth)
-    shortfall = counted(by_class.gather(0, labels[None])[0]).sub_(top)
+    weights = None
+    if has_void:
+        void = truth.clamp(max=0)
+        truth, weights = (truth - void).addcmul_(void, predicted, value=-1), void.float().add_(1)  # a finite loss
+    shortfall = by_class.gather(0, truth[None])[0].sub_(top)
     nll = others.log_().sub_(shortfall)
     # With c the confidence, the sum of (p - y)² is c² × the squared odds, less 2 c × the true class's odds, plus 1.
     squared_odds = squares.add_(ties).add_(1)
@@ -86,10 +82,12 @@ def categorical_outcomes(
 
     @cache
     def probs() -> Tensor:
-        return _exp_(counted(by_class) - top).mul_(confidence).T
+        return _exp_(by_class - top).mul_(confidence if weights is None else confidence * weights).T
 
     losses = {"nll": nll, "brier": brier}
-    return Outcomes(confidence, rank, predicted == truth, predicted, positions, blocks, truth, losses, probs)
+    return Outcomes(
+        confidence, rank, predicted == truth, predicted, positions, blocks, truth, losses, probs, weights=weights
+    )
 
 
 def _tiles(rows: Tensor, width: int) -> list[Tensor]:

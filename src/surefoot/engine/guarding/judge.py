@@ -34,7 +34,8 @@ class GuardJudge:
         sample = self.task.sample(output, batch, DRAWN)
         reading, truth, images = decider.read(sample.output), sample.truth, sample.images
         decision, image_blocks = decider.decide(reading), batch.blocks.to(images.device)
-        is_reserved = torch.isin(batch.seeds, sent(self.reserved, batch.seeds.device)).to(images.device)
+        reserved = sent(self.reserved, batch.seeds.device)
+        is_reserved = torch.isin(batch.seeds, reserved, assume_unique=True).to(images.device)  # `unique` would wait
         included = ~is_reserved | (truth is None)
         weights = self._weights(sample, len(batch), reading.shown & included[images])
         blocks = image_blocks[images]
@@ -82,7 +83,7 @@ class GuardJudge:
 
     def _weights(self, sample: Sample, images: int, counted: Tensor) -> Tensor:
         """Intervals take a weight of 1 for at most one trial, and an image of many answers may be worth more."""
-        weights = counted.float()
+        weights = (counted & sample.counted).float()
         if not self.decider.dense:
             return weights
         return weights * DRAWN / sample.by_image(weights, images).clamp(min=1)[sample.images]

@@ -108,12 +108,16 @@ def _columns(sample: Sample, decider: Decider, sets: str) -> dict[str, Tensor]:
     if decider.gives_sets and reading.probs is not None and sets in CONFORMITIES:
         conformity = CONFORMITIES[sets](reading.probs).gather(1, sample.truth[:, None])[:, 0]
     columns = {name: each for name, each in vars(reading).items() if name != "probs"}
-    return columns | {"truth": sample.truth, "conformity": conformity}
+    return columns | {
+        "truth": sample.truth,
+        "conformity": conformity,
+        "counted": torch.ones_like(reading.shown) & sample.counted,
+    }
 
 
 def _joined(table: dict[str, list[Tensor]], feed: Feed) -> Readings:
     columns = {name: torch.cat(pieces).cpu() for name, pieces in table.items()}
-    truth, conformity, positions = (columns.pop(name) for name in ("truth", "conformity", "positions"))
-    return Readings(
-        Reading(**columns), truth, conformity, positions, feed, group_ranks(feed.images, feed.seed, "blocks")
-    )
+    truth, conformity, positions, counted = map(columns.pop, ("truth", "conformity", "positions", "counted"))
+    groups = group_ranks(feed.images, feed.seed, "blocks")
+    readings = Readings(Reading(**columns), truth, conformity, positions, feed, groups)
+    return readings if counted.all() else readings.select(counted)

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,11 +44,18 @@ def stretches_to(shape: Sequence[int], size: Sequence[int]) -> bool:
 
 
 def resized_mask(mask: Tensor, size: Sequence[int]) -> Tensor:
-    """By picking pixels, so that no new class appears."""
-    for axis, (have, want) in enumerate(zip(mask.shape, size, strict=True)):
+    """One mask or a stack, by picking pixels, so that no new class appears."""
+    for axis, (have, want) in enumerate(zip(mask.shape[-len(size) :], size, strict=True), -len(size)):
         if have != want:
             mask = mask.index_select(axis, (torch.arange(want, device=mask.device) * 2 + 1) * have // (2 * want))
     return mask
+
+
+def stacked_at(masks: Any, size: Sequence[int]) -> Tensor:
+    """A batch's masks, which are a list if their sizes differ."""
+    if isinstance(masks, Tensor):
+        return resized_mask(masks, size)
+    return torch.stack([resized_mask(mask, size) for mask in masks])
 
 
 def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[slice, Tensor]]:
@@ -73,14 +81,14 @@ def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[sl
         yield slice(start * row, (start + step) * row), above.lerp_(below, shares).flatten(1)
 
 
-def warped_mask(mask: Tensor, warp: Warp, index: int) -> Tensor:
-    """The mask of a batch's image, moved as that was but at its own resolution. What comes from outside is void."""
-    size, field = (mask.shape[-2], mask.shape[-1]), warp.displacement
+def warped_masks(masks: Tensor, warp: Warp, among: slice) -> Tensor:
+    """Those of some of a batch's images, moved as they were but at their own resolution. From outside comes void."""
+    size, field = (masks.shape[-2], masks.shape[-1]), warp.displacement
     if field is not None:
-        field = resized(field[index, None].movedim(3, 1), size).movedim(1, 3)
-    own = replace(warp, affine=warp.affine[index, None], size=size, displacement=field)
-    planes = (sent(mask, warp.affine.device) - VOID).float().view(1, -1, *size)
-    return own.sample(planes, "nearest").add_(VOID).to(mask.dtype).view(mask.shape)
+        field = resized(field[among].movedim(3, 1), size).movedim(1, 3)
+    own = replace(warp, affine=warp.affine[among], size=size, displacement=field)
+    planes = (sent(masks, warp.affine.device) - VOID).float().view(len(masks), -1, *size)
+    return own.sample(planes, "nearest").add_(VOID).to(masks.dtype).view(masks.shape)
 
 
 def shaped_for(labels: Tensor, logits: Tensor) -> Tensor:

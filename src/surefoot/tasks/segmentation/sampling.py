@@ -19,24 +19,26 @@ def drawn_pixels(output: Output, batch: Batch, most: int, classes: Tensor | None
     device, maps = output.logits.device, {"logits": output.logits, "score": output.score, "novelty": output.novelty}
     present = {name: each if name == "logits" else each[:, None] for name, each in maps.items() if each is not None}
     draws = reseed(batch.seeds[:, None] + torch.arange(most, device=device), "guard")
-    columns: dict[str, list[Tensor]] = {name: [] for name in (*present, "truth", "images")}
+    columns: dict[str, list[Tensor]] = {name: [] for name in (*present, "truth", "counted", "images")}
     for index, draw in enumerate(draws):
         if batch.targets is None:
             size = output.logits.shape[2:]
             pixels = draw % size.numel()
         else:
-            mask = batch.targets[index]  # on the host, unless it was warped
-            size, flat = mask.shape, mask.flatten()
-            wanted = flat != VOID if classes is None else torch.isin(flat, classes.nonzero()[:, 0].to(flat))
-            among = sent(wanted.nonzero()[:, 0], device)
-            pixels = among[draw % len(among)] if len(among) else among
-            columns["truth"].append(sent(flat, device)[pixels].long())
+            size, flat = batch.targets[index].shape, sent(batch.targets[index], device).flatten()
+            wanted = (flat - VOID).clamp_(max=1)
+            if classes is not None:
+                wanted *= sent(classes, device).index_select(0, flat.clamp(min=0).int())
+            seen = wanted.cumsum(0, dtype=torch.int32)
+            pixels = torch.searchsorted(seen, (draw % seen[-1].clamp(min=1)).int() + 1) % len(seen)
+            columns["truth"].append(flat[pixels].clamp_(min=0).long())
+            columns["counted"].append((seen[-1] > 0).expand(most))
         columns["images"].append(torch.full_like(pixels, index))
         for name, each in present.items():
             columns[name].append(_at(each[index], size, pixels).squeeze(1 if name != "logits" else ()))
     joined = {name: torch.cat(pieces) for name, pieces in columns.items() if pieces}
     flat_output = Output(joined["logits"], score=joined.get("score"), novelty=joined.get("novelty"))
-    return Sample(flat_output, joined.get("truth"), joined["images"])
+    return Sample(flat_output, joined.get("truth"), joined["images"], joined.get("counted", True))
 
 
 def _at(maps: Tensor, size: Sequence[int], pixels: Tensor) -> Tensor:

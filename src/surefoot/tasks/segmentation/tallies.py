@@ -74,10 +74,10 @@ class Cases(Tally):
 
     def update(self, outcomes: Outcomes) -> None:
         piece = outcomes.extras["piece"]
-        if len(outcomes.confidence):
-            self._open = self._open + _by_class(outcomes, self.layout)
-            self._least_sure.append(outcomes.confidence.amin())
-        if piece.last and isinstance(self._open, Tensor):
+        self._open = _by_class(outcomes, self.layout) + self._open
+        confidence, weights = outcomes.confidence, outcomes.weights
+        self._least_sure.append((confidence if weights is None else confidence.maximum(1 - weights)).amin())
+        if piece.last:
             self._close(self._open, piece)
             self._open, self._least_sure = 0, []
 
@@ -105,6 +105,9 @@ class Cases(Tally):
 
     def compute(self, resampling: Resampling) -> Evaluation:
         weights, cases = resampling.weights, self.column("cases")
+        cases = cases[cases[:, self.columns.index("pixels")] > 0]
+        if not len(cases):
+            return Evaluation()
         dice = (weights @ self.total("dice")) / (weights @ self.total("present"))
         gaps = weights @ self.total("gaps")
         ranked = ranked_cases(cases)
@@ -134,14 +137,22 @@ def _by_class(outcomes: Outcomes, layout: Layout) -> Tensor:
     assert outcomes.truth is not None and outcomes.probs is not None
     classes, size = layout.classes, layout.classes * layout.bins
     cells = bin_of(outcomes.confidence, layout.bins).add_(outcomes.predicted, alpha=layout.bins)
-    misses, hits = sums_by_cell(cells.add(outcomes.correct, alpha=size), 2 * size).view(2, classes, -1)
-    confidence = sums_by_cell(cells, size, outcomes.confidence).view(classes, -1)
-    totals = [sums_by_cell(outcomes.truth, classes), outcomes.probs().sum(0).to(hits.device), (misses + hits).sum(1)]
+    misses, hits = sums_by_cell(cells.add(outcomes.correct, alpha=size), 2 * size, outcomes.weights).view(
+        2, classes, -1
+    )
+    confidence = sums_by_cell(cells, size, outcomes.weighed(outcomes.confidence)).view(classes, -1)
+    totals = [
+        sums_by_cell(outcomes.truth, classes, outcomes.weights),
+        outcomes.probs().sum(0).to(hits.device),
+        (misses + hits).sum(1),
+    ]
     return torch.cat([torch.stack([each.double() for each in totals], dim=1), hits, confidence], dim=1)
 
 
 def _overlap(outcomes: Outcomes, classes: int) -> Tensor:
     """(3, classes) pixels: in both the truth and the prediction, in the truth, and in the prediction."""
     assert outcomes.truth is not None
-    pairs = sums_by_cell(outcomes.predicted.add(outcomes.truth, alpha=classes), classes**2).view(classes, -1)
+    pairs = sums_by_cell(outcomes.predicted.add(outcomes.truth, alpha=classes), classes**2, outcomes.weights).view(
+        classes, -1
+    )
     return torch.stack([pairs.diagonal(), pairs.sum(1), pairs.sum(0)])

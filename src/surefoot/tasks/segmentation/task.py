@@ -27,7 +27,7 @@ from surefoot.metrics.ranking import HistogramRanking
 from surefoot.posthoc.deciding.decider import Decider, GrowingDecider
 from surefoot.posthoc.row_sample import RowSample
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
-from surefoot.tasks.segmentation.pixels import VOID, bands, resized, resized_mask, warped_mask
+from surefoot.tasks.segmentation.pixels import VOID, bands, resized, stacked_at, warped_masks
 from surefoot.tasks.segmentation.sampling import drawn_pixels
 from surefoot.tasks.segmentation.tallies import Cases, Overlap, Piece
 from surefoot.tasks.segmentation.votes import Votes
@@ -78,7 +78,9 @@ class Segmentation(Categorical):
     def warp(self, targets: Any, warp: Warp) -> Any:
         if targets is None:
             return None
-        return join([warped_mask(mask, warp, index)[None] for index, mask in enumerate(targets)])
+        if isinstance(targets, Tensor):
+            return warped_masks(targets, warp, slice(None))
+        return join([warped_masks(mask[None], warp, slice(at, at + 1)) for at, mask in enumerate(targets)])
 
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
         votes = Votes()
@@ -95,13 +97,14 @@ class Segmentation(Categorical):
             return replace(rows, logits=apart[:, 0], member_logits=apart[:, 1:])
         sample = RowSample()
         for index in range(len(batch)):
-            start = batch.seeds[index]
-            for logits, truth, among in self._pieces(output, batch, index):
-                assert truth is not None
-                pixels = torch.arange(logits.shape[1], device=logits.device) if among is None else among
-                seeds = reseed(start + pixels, "pixels")
+            for run, logits in _pieces(output, batch, index):
+                truth = batch.targets[index].flatten()[run]  # on the host, since these images were not shifted
+                pixels = sent(places_above(truth, VOID), logits.device)
+                truth, seeds = (
+                    sent(truth, logits.device)[pixels].long(),
+                    reseed(batch.seeds[index] + run.start + pixels, "pixels"),
+                )
                 sample.add(Rows(logits.T[pixels], truth, batch.blocks[index].expand(len(pixels)), seeds))
-                start = start + logits.shape[1]
         return sample.rows()
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
@@ -110,36 +113,15 @@ class Segmentation(Categorical):
         for index in range(len(batch)):
             position, block = positions[index, None], blocks[index, None]
             size = _size(output, batch, index)
-            left = size.numel()
             scores = None if output.score is None else resized(output.score[index, None, None], size).flatten()
-            for logits, truth, among in self._pieces(output, batch, index):
-                score = None if scores is None else scores[-left:][: logits.shape[1]]
-                score = score if score is None or among is None else score[among]
-                left -= logits.shape[1]
-                count = logits.shape[1] if among is None else len(among)
-                found = categorical_outcomes(logits.T, truth, position.expand(count), block.expand(count), among)
-                piece = Piece(foreground, position, block, not left, None if agreement is None else agreement[index])
-                yield replace(found, extras={"piece": piece}, score=score)
-
-    def _pieces(
-        self, output: Output, batch: Batch, index: int
-    ) -> Iterator[tuple[Tensor, Tensor | None, Tensor | None]]:
-        """Runs of an image's (classes, pixels) logits; the truth; and, if some are void, which pixels that is of."""
-        logits = output.logits[index]
-        pixels = max(1, min(_PIECE_PIXELS, _PIECE_VALUES // len(logits))) << (0 if logits.is_cpu else 5)
-        if batch.targets is None:
-            yield from ((band, None, None) for _, band in bands(logits, _size(output, batch, index), pixels))
-            return
-        mask = batch.targets[index]  # on the host, unless it was warped
-        flat = mask.flatten()
-        for run, band in bands(logits, mask.shape, pixels):
-            truth = flat[run]
-            among = places_above(truth, VOID) if truth.aminmax().min == VOID else None
-            yield (
-                band.contiguous() if band.stride(1) > 1 else band,
-                sent(truth if among is None else truth.index_select(0, among), logits.device).long(),
-                None if among is None else sent(among, logits.device),
-            )
+            mask = None if batch.targets is None else sent(batch.targets[index], output.logits.device).flatten()
+            for run, logits in _pieces(output, batch, index):
+                truth, count = None if mask is None else mask[run].long(), logits.shape[1]
+                has_void = mask is not None and (not mask.is_cpu or int(mask[run].amin()) == VOID)
+                found = categorical_outcomes(logits.T, truth, position.expand(count), block.expand(count), has_void)
+                last = run.stop >= size.numel()
+                piece = Piece(foreground, position, block, last, None if agreement is None else agreement[index])
+                yield replace(found, extras={"piece": piece}, score=None if scores is None else scores[run])
 
     @property
     def decider(self) -> Decider:
@@ -193,8 +175,16 @@ def _on_one_grid(batch: Batch, *maps: Tensor) -> tuple[Tensor, ...]:
     """The batch's masks, and these maps, at the size of its images."""
     assert batch.images is not None
     size = batch.images.shape[2:]
-    masks = sent(torch.stack([resized_mask(mask, size) for mask in batch.targets]), maps[0].device).long()
+    masks = sent(stacked_at(batch.targets, size), maps[0].device).long()
     return masks, *(resized(each.float(), size).contiguous() for each in maps)
+
+
+def _pieces(output: Output, batch: Batch, index: int) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of an image's pixels, each with its (classes, pixels) logits."""
+    logits = output.logits[index]
+    pixels = max(1, min(_PIECE_PIXELS, _PIECE_VALUES // len(logits))) << (0 if logits.is_cpu else 5)
+    for run, band in bands(logits, _size(output, batch, index), pixels):
+        yield run, band.contiguous() if band.stride(1) > 1 else band
 
 
 def _size(output: Output, batch: Batch, index: int) -> torch.Size:

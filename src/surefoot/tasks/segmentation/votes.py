@@ -9,7 +9,7 @@ from torch import Tensor
 from surefoot.core.devices import sent
 from surefoot.core.pipeline import Raw
 from surefoot.tasks.categorical import named_parts
-from surefoot.tasks.segmentation.pixels import VOID, resized_mask
+from surefoot.tasks.segmentation.pixels import VOID, stacked_at
 
 
 class Votes:
@@ -41,7 +41,7 @@ class Votes:
         """For each image, the mean over the foreground classes that any pass names; NaN if there is none."""
         self._count()
         assert isinstance(self._votes, Tensor)
-        labelled = torch.stack([resized_mask(mask, self._votes.shape[2:]) != VOID for mask in masks])
+        labelled = stacked_at(masks, self._votes.shape[2:]) != VOID
         votes = self._votes.mul_(sent(labelled, self._votes.device)[:, None]).flatten(2)
         named = votes.sum(2)
         dice = (votes.square_().sum(2) - named) / (named * (self._passes - 1))

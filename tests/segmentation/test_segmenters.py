@@ -139,7 +139,7 @@ def test_volumes_reach_the_network_in_their_own_intensities_and_the_stated_axes(
 def test_a_mask_on_another_grid_is_refused(tmp_path):
     ((_, mask),) = write_volumes(tmp_path, [(8, 8, 8)])
     nibabel.save(nibabel.Nifti1Image(mask, np.diag([-1, 1, 1, 1.0])), tmp_path / "labelsTr/v0.nii.gz")
-    with pytest.raises(InputError, match=r"\(RAS\), but its mask .* \(LAS\)"):
+    with pytest.raises(InputError, match=r"\(RAS.*, but .* \(LAS"):
         audit(Threshold(channels=2), tmp_path)
 
 

@@ -18,7 +18,6 @@ from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.user_code import summarise
 from surefoot.methods.network import NetworkPredictor
-from surefoot.models.logits import unwrap
 from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.tasks.serving import Serving
 
@@ -66,14 +65,11 @@ class _Placeholder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if not torch.compiler.is_exporting():
-            outputs = self.module(images)
-            values = unwrap(outputs)
-            self.output = next(name for name, each in outputs.items() if each is values)
-            self.kind = values.dtype, values.shape[1:]
+            values = self.module(images)
+            self.sides = values.shape[1:]
             return values
-        given = (images.permute(0, 2, 3, 1) if self.module.channels_last else images).to(self.module.input_type)
-        shape = images.shape[0], *self.kind[1]
-        return torch.onnx.ops.symbolic(f"{_DOMAIN}::Model", [given], dtype=self.kind[0], shape=shape, version=1)
+        given, shape = self.module.as_input(images), (images.shape[0], *self.sides)
+        return torch.onnx.ops.symbolic(f"{_DOMAIN}::Model", [given], dtype=torch.float32, shape=shape, version=1)
 
     def splice_into(self, whole: Any) -> None:
         import onnx
@@ -87,7 +83,9 @@ class _Placeholder(nn.Module):
                 nodes.append(node)
                 continue
             into = onnx.helper.make_node("Identity", node.input, [f"model/{self.module.input_name}"])
-            nodes += [into, *own.graph.node, onnx.helper.make_node("Identity", [f"model/{self.output}"], node.output)]
+            scores = f"model/{self.module.output_name}"
+            out = onnx.helper.make_node("Cast", [scores], node.output, to=onnx.TensorProto.FLOAT)
+            nodes += [into, *own.graph.node, out]
         imports = {each.domain: each for each in (*whole.opset_import, *own.opset_import) if each.domain != _DOMAIN}
         del whole.graph.node[:], whole.opset_import[:]
         whole.graph.node.extend(nodes)

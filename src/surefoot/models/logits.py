@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import Preprocess
 from surefoot.models.preprocess import normaliser
+from surefoot.models.sources.source import SCORE_NAMES
 
 Kind = Literal["logits", "softmax", "sigmoid"]
 
-_SCORE_KEYS = ("logits", "logit", "out", "output", "scores", "probabilities", "probs")
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -85,7 +85,7 @@ def unwrap(output: Any) -> Any:
     if isinstance(output, Tensor):
         return output
     if isinstance(output, Mapping):
-        keys = list(output) if len(output) == 1 else [key for key in _SCORE_KEYS if key in output]
+        keys = list(output) if len(output) == 1 else [key for key in SCORE_NAMES if key in output]
         return unwrap(output[keys[0]]) if keys else output
     if hasattr(output, "logits"):
         return output.logits

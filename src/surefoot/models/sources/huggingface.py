@@ -31,6 +31,12 @@ def open_huggingface(name: str, options: ModelOptions, auto_class: str = "") -> 
     with _quiet_transformers() as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options.arguments)
         auto_class = auto_class or _auto_class((config.architectures or [""])[0])
+        kind = getattr(config, "problem_type", None)
+        if kind == "regression" or (kind == "multi_label_classification" and config.num_labels > 1):
+            raise InputError(
+                f"{name} was trained for {kind}, so its outputs are not the chances of classes that exclude each "
+                "other. If they are, give --set model.arguments.problem_type=single_label_classification."
+            )
         build = partial(_create, config, auto_class)
         if not options.wants_own_weights:
             module = build()

@@ -1,78 +1,96 @@
 """file.onnx, run by onnxruntime."""
 
-import glob
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from surefoot.core.devices import sent
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, import_extra, reading, some
 from surefoot.core.images import Preprocess
 from surefoot.core.user_code import blaming
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.source import Card, Source
+from surefoot.models.sources.source import SCORE_NAMES, Card, Source
 
-_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16, "tensor(double)": torch.float64}
+_TYPES = {"float": torch.float32, "float16": torch.float16, "double": torch.float64, "uint8": torch.uint8}
+_CPU, _CUDA = torch.device("cpu"), "CUDAExecutionProvider"
 
 
 class OnnxModule(nn.Module):
-    """An ONNX graph as a module that takes (N, channels, height, width) for any N."""
+    """An ONNX graph as a module from (N, channels, *spatial), for any N, to its scores."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._path = path.resolve()
-        inputs = self._session.get_inputs()
-        if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _TYPES:
+        self._path, session = path.resolve(), open_session(path)
+        self._sessions = {_CPU: session}
+        inputs = session.get_inputs()
+        kind = inputs[0].type.removeprefix("tensor(").removesuffix(")") if len(inputs) == 1 else None
+        if kind not in _TYPES or len(inputs[0].shape) not in (4, 5):
             found = some(f"{entry.name}: {entry.type} {entry.shape}" for entry in inputs)
-            raise InputError(f"{path} takes {found}. Export it with one input: a batch of images, as floats.")
-        self.input_name, self.input_type = inputs[0].name, _TYPES[inputs[0].type]
+            raise InputError(f"{path} takes {found}. Export it with one input: a batch of images, as floats or bytes.")
+        self.input_name, self.input_type = inputs[0].name, _TYPES[kind]
         self.batch_size, *sides = (side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape)
-        self.channels_last = sides[2] in (1, 3) and sides[0] not in (1, 3)
-        self.channels, self.height, self.width = sides[2:] + sides[:2] if self.channels_last else sides
-
-    @cached_property
-    def _session(self) -> Any:
-        return open_session(self._path)
+        self.channels_last = sides[-1] in (1, 3) and sides[0] not in (1, 3)
+        self.channels, *self.size = sides[-1:] + sides[:-1] if self.channels_last else sides
+        outputs = [output.name for output in session.get_outputs()]
+        if not (scores := outputs if len(outputs) == 1 else [name for name in SCORE_NAMES if name in outputs]):
+            raise InputError(f"{path} has the outputs {some(outputs)}. Export its scores alone, or named 'logits'.")
+        self.output_name = scores[0]
 
     def self_contained(self) -> bytes:
         """The graph, with any tensors that lie in files beside it."""
-        if not _sidecars(self._path):
-            with reading(self._path):
-                return self._path.read_bytes()
-        with blaming(f"{self._path} cannot be put into one file, which holds at most 2 GB"):
+        with reading(self._path), blaming(f"{self._path} cannot be put into one file, which holds at most 2 GB"):
             return import_extra("onnx", "onnx").load(self._path).SerializeToString()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_session"}
+        return self.__dict__ | {"_sessions": {}}
 
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
-        batch = (images.permute(0, 2, 3, 1) if self.channels_last else images).detach().to("cpu", self.input_type)
+    def as_input(self, images: Tensor) -> Tensor:
+        if self.input_type == torch.uint8:
+            images = (images * 255).round().clamp(0, 255)
+        return (images.movedim(1, -1) if self.channels_last else images).to(self.input_type)
+
+    def forward(self, images: Tensor) -> Tensor:
+        device = images.device if images.is_cuda else _CPU
+        if device not in self._sessions:
+            self._sessions[device] = open_session(self._path, device)
+        session = self._sessions[device]
+        batch = self.as_input(images.detach()).to(device if _CUDA in session.get_providers() else _CPU)
         size = self.batch_size or len(batch)
         filled = torch.cat([batch, batch.new_zeros(-len(batch) % size, *batch.shape[1:])]).contiguous()
-        runs = [self._session.run(None, {self.input_name: part.numpy()}) for part in filled.split(size)]
-        return {
-            output.name: torch.cat([torch.as_tensor(part) for part in parts])[: len(images)].to(images.device)
-            for output, parts in zip(self._session.get_outputs(), zip(*runs, strict=True), strict=True)
-        }
+        if filled.is_cuda:  # onnxruntime works on a stream of its own, which knows nothing of torch's
+            torch.cuda.current_stream(device).synchronize()
+        scores = torch.cat([self._run(session, part) for part in filled.split(size)])[: len(images)]
+        return sent(scores.float() if scores.is_floating_point() else scores, images.device)
+
+    def _run(self, session: Any, batch: Tensor) -> Tensor:
+        """The batch is read where it lies, so one on a GPU is not copied to the host and back."""
+        binding, kind = session.io_binding(), torch.empty(0, dtype=batch.dtype).numpy().dtype.type
+        place = batch.device.type, batch.device.index or 0
+        binding.bind_input(self.input_name, *place, kind, tuple(batch.shape), batch.data_ptr())
+        binding.bind_output(self.output_name)
+        session.run_with_iobinding(binding)
+        return torch.from_numpy(binding.copy_outputs_to_cpu()[0])
 
 
-def open_session(graph: Path | bytes) -> Any:
+def open_session(graph: Path | bytes, device: torch.device = _CPU) -> Any:
     runtime = import_extra("onnxruntime", "onnx")
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     settings.log_severity_level = 4  # its errors are raised as well as logged
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
-    wanted = {"CUDAExecutionProvider": {"use_tf32": "0"}, "CPUExecutionProvider": {}}
-    providers = [each for each in wanted.items() if each[0] in runtime.get_available_providers()]
-    return runtime.InferenceSession(graph, settings, providers)
+    on_gpu = device.type == "cuda" and _CUDA in runtime.get_available_providers()
+    providers = [(_CUDA, {"device_id": str(device.index), "use_tf32": "0"})] * on_gpu
+    return runtime.InferenceSession(graph, settings, [*providers, "CPUExecutionProvider"])
 
 
 def _sidecars(path: Path) -> list[Path]:
-    """Exporters put large tensors in a file beside the graph: model.onnx.data, model.onnx_data or model.data."""
-    return sorted(path.parent.glob(f"{glob.escape(path.stem)}.*data"))
+    """The files that hold its large tensors."""
+    tensors = import_extra("onnx", "onnx").load(path, load_external_data=False).graph.initializer
+    places = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return [path.parent / place for place in sorted(places)]
 
 
 def open_onnx(name: str, options: ModelOptions) -> Source:
@@ -80,12 +98,15 @@ def open_onnx(name: str, options: ModelOptions) -> Source:
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
     module = OnnxModule(path)
-    resize = (module.height, module.width) if module.height and module.width else None
-    parts = [path, *_sidecars(path)]
+    takes_bytes = module.input_type == torch.uint8
+    if takes_bytes and Preprocess(mean=options.mean or (0,), std=options.std or (1,)).normalises:
+        raise InputError(f"{path} takes pixels as bytes, so it normalises them itself. Leave out --mean and --std.")
+    height, width, *depth = module.size
+    resize = (height, width) if height and width and not depth else None
     return Source(
         module,
-        Card(f"from the input shape of {path.name}", Preprocess(resize=resize, channels=module.channels)),
+        Card(f"from the input of {path.name}", Preprocess(resize=resize, channels=module.channels), takes_bytes),
         trained=True,
         opaque="an ONNX graph is fixed, so it takes no dropout, training or other weights",
-        digest=digest([digest(part.read_bytes()) for part in parts]),
+        digest=digest([digest(part.read_bytes()) for part in (path, *_sidecars(path))]),
     )

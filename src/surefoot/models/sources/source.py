@@ -7,6 +7,9 @@ from torch import nn
 
 from surefoot.core.images import Preprocess
 
+# Of several outputs, the first with one of these names holds the class scores.
+SCORE_NAMES = ("logits", "logit", "out", "output", "scores", "probabilities", "probs")
+
 
 @dataclass(frozen=True)
 class Card:

@@ -22,6 +22,7 @@ from surefoot.tasks.segmentation.names import Legend
 from surefoot.tasks.segmentation.pixels import VOID
 
 _FARTHEST = 10  # that a corner may lie, in sides of its image
+_SHAPES = "polygons as [[x1, y1, x2, y2, x3, y3, ...], ...] or a run-length code"
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _masks(content: coco.CocoFile, file: Path) -> tuple[dict[str, CocoMask], Leg
     if len(numbers) > np.iinfo(np.int16).max:
         raise InputError(f"{file} has {len(numbers):,} categories, more than a mask can hold. List only those used.")
     shapes, boxes = defaultdict(list), defaultdict(list)
-    with blaming(f"{file} has an annotation that cannot be read. Each needs an image_id and a listed category_id"):
+    with blaming(f"{file} has a faulty annotation. Each needs an image_id, a listed category_id, and {_SHAPES}"):
         for entry in content.entries:
             shape, image = entry.get("segmentation") or [], coco.image_key(entry["image_id"])
             if shape := _polygons(shape) if isinstance(shape, list) else shape:
@@ -102,7 +103,7 @@ def _masks(content: coco.CocoFile, file: Path) -> tuple[dict[str, CocoMask], Leg
             elif entry.get("bbox"):
                 boxes[image].append([float(value) for value in entry["bbox"]])
     if not shapes:
-        raise InputError(f"{file} has no segmentations, only boxes or nothing. Give annotations that have them.")
+        raise InputError(f"{file} has no segmentations, only boxes or nothing. Give {_SHAPES}.")
     if strays := sorted(shapes.keys() - set(content.ids)):
         raise InputError(f"{file} annotates images that it does not list: {some(strays)}. List or remove them.")
     masks = {}
@@ -116,4 +117,4 @@ def _masks(content: coco.CocoFile, file: Path) -> tuple[dict[str, CocoMask], Leg
 
 def _polygons(listed: list[Any]) -> list[list[float]]:
     """Those with three corners or more, since the others have no inside."""
-    return [list(map(float, polygon)) for polygon in listed if len(polygon) >= 6]
+    return [values for polygon in listed if len(values := list(map(float, polygon))) >= 6]

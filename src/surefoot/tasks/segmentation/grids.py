@@ -8,8 +8,9 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.data.limits import MAX_MASK_CLASSES
 from surefoot.tasks.segmentation.arrays import SavedArray
-from surefoot.tasks.segmentation.masks import Mask
+from surefoot.tasks.segmentation.masks import Mask, MaskFile
 from surefoot.tasks.segmentation.names import find_legend
+from surefoot.tasks.segmentation.nifti import Grid, directions
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID, stretches_to
 
@@ -37,6 +38,15 @@ def check_size(array: SavedArray, mask: Mask, size: tuple[int, ...], axes: str) 
             f"{array.path} has the shape {list(array.shape)}, but {mask} is {list(size)}. "
             f"Save it as (classes, {', '.join(axes if len(size) == 3 else ('height', 'width'))}) on the mask's grid."
         )
+
+
+def check_ras(masks: Sequence[Mask]) -> None:
+    for grid, mask in ((Grid.of(mask.path), mask) for mask in masks if isinstance(mask, MaskFile)):
+        if grid.affines and directions(grid.affines[0]) != "RAS":
+            raise InputError(
+                f"By its dataset.json, nnU-Net saved these probabilities turned to RAS, but {mask} is {grid}. "
+                "Turn the masks too, as nibabel.as_closest_canonical does."
+            )
 
 
 def choose_axes(

@@ -15,6 +15,7 @@ _IMAGES = re.compile(r"(?:jpeg|png)?(?:images?|imgs?)|volumes|scans", re.IGNOREC
 _MASK_WORDS = ("masks?", "labels?", "segmentationclass", "segmentations?", "segs?", "ann(?:otations?)?", "gt", "truth")
 _MASK_TAG = re.compile(rf"[_.-](?:{'|'.join(_MASK_WORDS)})$|^(?:{'|'.join(_MASK_WORDS)})[_-]", re.IGNORECASE)
 _CHANNEL = re.compile(r"_00\d\d$")  # nnU-Net keeps a file for each
+_OTHER_VOLUMES = (".hdr", ".img", ".img.gz", ".nrrd", ".mha", ".mhd", ".mgz")
 _DEEPEST = 3
 
 
@@ -66,6 +67,8 @@ def cases_in(folder: Path, prefix: str = "") -> dict[str, Path]:
             raise InputError(
                 f"{other} and {name} differ only in their suffix, so they cannot be told apart. Remove one."
             )
+    if not cases and (other_volume := next(filter(_is_other_volume, files), None)):
+        raise InputError(f"{folder / other_volume} is in a format that is not read. Convert the volumes to .nii.gz.")
     for name in folders:
         if (folder / name).resolve() not in (folder.resolve(), *folder.resolve().parents):
             cases |= cases_in(folder / name, f"{prefix}{composed(name)}/")
@@ -111,9 +114,14 @@ def _is_case(name: str) -> bool:
     return is_image(name) or is_nifti(name)
 
 
+def _is_other_volume(name: str) -> bool:
+    return name.lower().endswith(_OTHER_VOLUMES)
+
+
 def _holds_cases(folder: Path, depth: int = _DEEPEST) -> bool:
     folders, files = listing(folder)
-    return any(map(_is_case, files)) or (depth > 0 and any(_holds_cases(folder / name, depth - 1) for name in folders))
+    holds = any(_is_case(name) or _is_other_volume(name) for name in files)
+    return holds or (depth > 0 and any(_holds_cases(folder / name, depth - 1) for name in folders))
 
 
 def _beside(images: Path, masks: str) -> Folders | None:

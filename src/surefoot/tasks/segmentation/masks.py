@@ -20,7 +20,7 @@ from surefoot.data.limits import MAX_MASK_CLASSES
 from surefoot.data.threads import in_threads
 from surefoot.tasks.segmentation.encoding import colour_codes
 from surefoot.tasks.segmentation.names import Legend
-from surefoot.tasks.segmentation.nifti import is_nifti, read_voxels
+from surefoot.tasks.segmentation.nifti import is_nifti, read_classes
 
 _LARGEST = 65535
 
@@ -42,7 +42,7 @@ class MaskFile:
     def values(self) -> NDArray[Any]:
         if not is_nifti(self.path.name):
             return picture_values(open_image(self.path, str(self)), str(self))
-        if len(voxels := read_voxels(self.path)) > 1:
+        if len(voxels := read_classes(self.path)) > 1:
             raise InputError(f"{self} has {len(voxels)} channels. A mask has one, with a class number for each voxel.")
         return whole_numbers(voxels[0], str(self))
 

@@ -22,6 +22,7 @@ class Legend:
     classes: tuple[str, ...] | None = None
     ignored: int | None = None  # the value that nnU-Net's `ignore` label has
     ids: tuple[int, ...] = ()  # of each class, where the masks were drawn from COCO's annotations
+    reoriented: bool = False  # nnU-Net turned the volumes to RAS, and turns its masks back but not its probabilities
 
 
 def background_of(classes: tuple[str, ...]) -> int:
@@ -57,4 +58,5 @@ def _from_dataset_json(path: Path) -> Legend:
     labels = {name: value[0] if isinstance(value, list) else value for name, value in labels.items()}
     with blaming(f"{path} should give its `ignore` label a number"):
         ignored = int(labels.pop("ignore")) if "ignore" in labels else None
-    return Legend(listed_names(labels, path), ignored)
+    reoriented = "Reorient" in str(content.get("overwrite_image_reader_writer"))
+    return Legend(listed_names(labels, path), ignored, reoriented=reoriented)

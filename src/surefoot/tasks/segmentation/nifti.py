@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.core.errors import InputError, import_extra, some
+from surefoot.core.errors import InputError, import_extra
 from surefoot.core.user_code import summarise
 from surefoot.data.limits import MAX_VOXELS
 
@@ -25,22 +27,63 @@ def read_voxels(path: Path) -> NDArray[Any]:
         return np.asarray(file.dataobj).T.reshape(-1, *_size(file))
 
 
+def read_classes(path: Path) -> NDArray[Any]:
+    """Floats that were saved as scaled integers miss each whole number by up to half a step."""
+    voxels = read_voxels(path)
+    with _opened(path) as file:
+        step = abs(file.dataobj.slope)
+    return np.where(abs(voxels - voxels.round()) < 0.51 * step, voxels.round(), voxels) if step < 0.5 else voxels
+
+
 def read_volume(paths: Sequence[Path]) -> Tensor:
     """The channels of all these files, as floats in their own intensities."""
-    channels = [read_voxels(path) for path in paths]
-    if len({each.shape[1:] for each in channels}) > 1:
-        raise InputError(f"The channels {some(paths)} differ in size. Save them on the same grid.")
-    volume = torch.from_numpy(np.concatenate(channels, dtype=np.float32))
+    for other in paths[1:]:
+        check_same_grid(paths[0], other)
+    volume = torch.from_numpy(np.concatenate([read_voxels(path) for path in paths], dtype=np.float32))
     if not volume.isfinite().all():
         raise InputError(f"{paths[0]} has voxels that are NaN or infinite. Replace them, as the training did.")
     return volume
 
 
-def geometry(path: Path) -> str:
-    """The size, and the direction of each axis, from the header alone."""
-    with _opened(path) as file:
-        directions = import_extra("nibabel", "nifti").aff2axcodes(file.affine)
-        return f"{'×'.join(map(str, reversed(_size(file))))} ({''.join(map(str, directions))})"
+@dataclass(frozen=True)
+class Grid:
+    size: tuple[int, ...]  # (x, y, z)
+    affines: list[NDArray[Any]]  # those of the sform and the qform that the header states
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with _opened(path) as file:
+            forms = [form for form, code in (file.get_sform(coded=True), file.get_qform(coded=True)) if code]
+            return cls(_size(file)[::-1], [form for form in forms if np.isfinite(form).all()])
+
+    def __str__(self) -> str:
+        words = ["×".join(map(str, self.size))]
+        for affine in self.affines[:1]:
+            sides, start = ([f"{value:.4g}" for value in each] for each in (_sides(affine), affine[:3, 3]))
+            words.append(f"({directions(affine)}, in voxels of {'×'.join(sides)} from {', '.join(start)})")
+        return " ".join(words)
+
+
+def directions(affine: NDArray[Any]) -> str:
+    return "".join(map(str, import_extra("nibabel", "nifti").aff2axcodes(affine)))
+
+
+def check_same_grid(image: Path, other: Path) -> None:
+    """A program that draws over an image may have kept either of its forms."""
+    own, theirs = Grid.of(image), Grid.of(other)
+    corners = np.array(list(product(*((0, side) for side in own.size), [1]))).T
+
+    def agree(first: NDArray[Any], second: NDArray[Any]) -> bool:
+        if any(np.array_equal(abs(each), np.eye(4)) for each in (first, second)):  # saved with no thought of its place
+            return directions(first) == directions(second)
+        return bool(abs((first - second) @ corners).max() <= _sides(first).max())
+
+    agreements = [agree(first, second) for first in own.affines for second in theirs.affines[:1]]
+    if own.size != theirs.size or (agreements and not any(agreements)):
+        raise InputError(
+            f"{image} is {own}, but {other} is {theirs}. Save both on the same grid: resample one, or if they match "
+            "voxel for voxel, give both the same affine."
+        )
 
 
 def write_like(path: Path, voxels: NDArray[Any], source: Path) -> None:
@@ -49,6 +92,10 @@ def write_like(path: Path, voxels: NDArray[Any], source: Path) -> None:
         written = type(file)(voxels.T.reshape(file.shape[:3]), file.affine, file.header, dtype=voxels.dtype)
     written.header["cal_min"] = written.header["cal_max"] = written.header["intent_code"] = 0
     written.to_filename(path)
+
+
+def _sides(affine: NDArray[Any]) -> NDArray[Any]:
+    return np.linalg.norm(affine[:3, :3], axis=0)
 
 
 def _size(file: Any) -> tuple[int, ...]:
@@ -60,8 +107,10 @@ def _opened(path: Path) -> Iterator[Any]:
     nibabel = import_extra("nibabel", "nifti")
     try:
         file = nibabel.load(path, mmap=False)
-        if np.prod(file.shape, dtype=float) > MAX_VOXELS or file.get_data_dtype().kind not in "iuf":
-            raise ValueError(f"it should hold at most {MAX_VOXELS:,} real numbers")
+        if np.prod(file.shape, dtype=float) > MAX_VOXELS:
+            raise ValueError(f"it should hold at most {MAX_VOXELS:,} numbers")
+        if file.get_data_dtype().kind not in "iuf":
+            raise ValueError("its voxels are RGB or complex, and should be real, with channels as a fourth axis")
         yield file
     except Exception as error:  # gzip, the header and the data each fail in their own ways
         raise InputError(f"{path} cannot be read as NIfTI ({summarise(error)}). Replace or remove it.") from error

@@ -20,9 +20,11 @@ from surefoot.models.logits import Scores, read_scores, unwrap
 from surefoot.models.networks import Networks, class_names, open_networks
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import FOR_PIXELS, FOR_VOLUMES, choose_preprocess, input_size, states_everything
+from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.models.surgery import NewHead, head_names
 from surefoot.tasks.segmentation.options import SegmentationOptions
-from surefoot.tasks.segmentation.segmenter import Presentation, Segmenter
+from surefoot.tasks.segmentation.pixels import stretches_to
+from surefoot.tasks.segmentation.segmenter import Presentation, Segmenter, classes_first
 
 
 @torch.random.fork_rng(devices=[])
@@ -99,6 +101,7 @@ def _presentation(
     name, module, is_volume = networks.name, networks.members[0], len(shape) == 4
     convolutions = [layer for layer in module.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
     takes_volumes = any(isinstance(layer, nn.Conv3d) for layer in convolutions)
+    takes_volumes |= isinstance(module, OnnxModule) and len(module.size) == 3
     if takes_volumes and not is_volume:
         raise InputError(f"{name} takes volumes, but the images are flat. Give NIfTI files.")
     axes = (task.axes or ("xyz" if takes_volumes else "xy")) if is_volume else ""
@@ -128,7 +131,8 @@ def _needed_multiple(module: nn.Module, channels: int, dimensions: int) -> tuple
 
     def output_side(side: int) -> int:
         with suppress(Exception):  # the user's own code may raise anything
-            return unwrap(module(_noise(channels, (side,) * dimensions))).shape[-1]
+            noise = _noise(channels, (side,) * dimensions)
+            return classes_first(unwrap(module(noise)), noise.shape[2:]).shape[-1]
         return 0
 
     base = 64 if dimensions == 2 else 32
@@ -152,13 +156,15 @@ def _scores(networks: Networks, module: nn.Module, example: Tensor) -> Scores:
     if not isinstance(values, Tensor) or not values.is_floating_point():
         found = some(values) if isinstance(values, Mapping) else getattr(values, "dtype", type(values).__name__)
         raise InputError(f"{name} returns {found}. A segmenter returns class scores, alone or named 'logits' or 'out'.")
-    if values.dim() == example.dim() - 1 and values.shape[1:] == example.shape[2:]:
-        values = values[:, None]
+    values = classes_first(values, example.shape[2:])
     if values.dim() != example.dim() or len(values) != len(example) or values.shape[2:].numel() == 1:
         raise InputError(
             f"{name} returns {list(values.shape)} for 2 images of {size}, not scores for each pixel. "
             "If it is a classifier, give --set task.name=classification."
         )
+    in_proportion = values.shape[1] * example.shape[3] == values.shape[2] * example.shape[2]
+    if in_proportion and not stretches_to(values.shape[1:], example.shape[2:]):
+        raise InputError(f"{name} returns {list(values.shape)} for 2 images of {size}. Put the classes first.")
     # Each class's extremes would not sum to 1, so the pixel that strays furthest from [0, 1] speaks for its image.
     pixels = values.flatten(2)
     furthest = (pixels - 0.5).abs().amax(1).argmax(1)

@@ -21,7 +21,7 @@ from surefoot.tasks.annotated.coco import locate
 from surefoot.tasks.segmentation import coco
 from surefoot.tasks.segmentation.arrays import SavedArray
 from surefoot.tasks.segmentation.folds import files_by_case, folds_in
-from surefoot.tasks.segmentation.grids import check_size, choose_axes, class_count
+from surefoot.tasks.segmentation.grids import check_ras, check_size, choose_axes, class_count
 from surefoot.tasks.segmentation.joining import joined
 from surefoot.tasks.segmentation.layouts import cases_in, find_folders, masks_for
 from surefoot.tasks.segmentation.masks import Mask, MaskArray, MaskFile, with_masks
@@ -61,7 +61,8 @@ def open_folders(
     masks, legend = _masks(cases, truth, "val" if like else "test", options)
     if like:
         images = _marking_test_cases(images, masks, like)
-    own = find_legend(folders[0])
+    if (own := find_legend(folders[0])).reoriented:
+        check_ras(masks)
     images, sizes = with_masks(images, masks, legend if legend.classes else own)
     dimensions = len(sizes[0])
     count = class_count(members, dimensions, like)

@@ -97,5 +97,11 @@ class Segmenter(nn.Module):
         return resized(self._logits(padded), padded.shape[2:])[tuple(map(slice, (None, None, *size)))]
 
     def _logits(self, images: Tensor) -> Tensor:
-        values = unwrap(self.bare(images))
-        return self.scores.to_logits(values if values.dim() == images.dim() else values[:, None])
+        return self.scores.to_logits(classes_first(unwrap(self.bare(images)), images.shape[2:]))
+
+
+def classes_first(values: Tensor, size: torch.Size) -> Tensor:
+    """Scores for images of this size may have no axis of classes, or have it last, as TensorFlow's do."""
+    if values.shape[1:] == size:
+        return values[:, None]
+    return values.movedim(-1, 1) if values.shape[1:-1] == size != values.shape[2:] else values

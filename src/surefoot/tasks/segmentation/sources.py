@@ -28,7 +28,7 @@ from surefoot.tasks.segmentation.layouts import (
 )
 from surefoot.tasks.segmentation.masks import MaskFile, with_masks
 from surefoot.tasks.segmentation.names import Legend, find_legend
-from surefoot.tasks.segmentation.nifti import geometry, is_nifti, read_volume
+from surefoot.tasks.segmentation.nifti import check_same_grid, is_nifti, read_volume
 
 Cases = Mapping[str, tuple[Path, ...]]  # each case's file, or its files if there is one a channel
 
@@ -142,12 +142,10 @@ def _check_fit(files: Sequence[Path], mask: Path, size: tuple[int, ...]) -> None
         if is_nifti(file.name) != is_nifti(mask.name):
             raise InputError(f"{file} and its mask {mask} must both be NIfTI, or both be pictures.")
         if is_nifti(file.name):
-            own, theirs = geometry(file), geometry(mask)
-            fits = own == theirs
-        else:
-            width, height, turned = upright_size(file)
+            check_same_grid(file, mask)
+            continue
+        width, height, turned = upright_size(file)
+        if abs(width * size[0] - height * size[1]) > max(width, height, *size):
             own = f"{width}×{height}" + (" once turned as its EXIF says" if turned else "")
             theirs = f"{size[1]}×{size[0]}"
-            fits = abs(width * size[0] - height * size[1]) <= max(width, height, *size)
-        if not fits:
             raise InputError(f"{file} is {own}, but its mask in {mask} is {theirs}. Save both on the same grid.")

@@ -43,12 +43,12 @@ def detr(late):
 def main(case, size):
     network, usual, numbers = ssd300() if case == "ssd300" else detr(late=case == "detr-late")
     image = torch.rand(1, 3, *(size or usual))
-    sampler, merge = Sampler(network, PASSES), Merger(numbers, DetectionOptions())
+    sampler, merger = Sampler(network, PASSES), Merger(numbers, DetectionOptions())
     for module in network.modules():
         module.training = not isinstance(module, nn.BatchNorm2d)
-    merge(sampler(image))
+    merger.shortlists(sampler(image))
     network(image)
-    (ours,) = best_seconds(lambda: merge(sampler(image)), repeats=2, warm_up=False)
+    (ours,) = best_seconds(lambda: merger.boxes(merger.shortlists(sampler(image))), repeats=2, warm_up=False)
     (loop,) = best_seconds(lambda: [network(image) for _ in range(PASSES)], repeats=1, warm_up=False)
     show(f"{case}, {PASSES} passes, {image.shape[2]} x {image.shape[3]}", ours, "plain loop", loop)
 

@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from traceback import walk_stack
 from unittest import mock
 
 import torch
@@ -80,11 +81,9 @@ class OnDevice(Tensor):
 
 
 def _wait(name):
-    frame = sys._getframe()
-    while frame and not frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    if frame and frame.f_code.co_name != "sent":  # which queues its copy
-        waits[f"{Path(frame.f_code.co_filename).relative_to(_PACKAGE).as_posix()}:{frame.f_code.co_name} {name}"] += 1
+    ours = [frame.f_code for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_filename.startswith(_PACKAGE)]
+    if ours and not any(code.co_name in ("sent", "queued") for code in ours):  # which queue their copies
+        waits[f"{Path(ours[0].co_filename).relative_to(_PACKAGE).as_posix()}:{ours[0].co_name} {name}"] += 1
 
 
 def _run(op, args, kwargs):
@@ -165,7 +164,7 @@ def simulated_gpu():
     """Yields the device's name."""
     waits.clear()
     with ExitStack() as stack:
-        stack.enter_context(mock.patch("torch.accelerator.synchronize"))
+        stack.enter_context(mock.patch("torch.accelerator.synchronize", lambda device: _wait("synchronize")))
         stack.enter_context(mock.patch("torch.optim.adam._device_dtype_check_for_fused"))
         stack.enter_context(_Literals())
         stack.enter_context(_Operators())

@@ -46,7 +46,7 @@ def waited(monkeypatch):
             totals = []
             yield lambda count: totals.append(waits.copy())
             if len(totals) > 1 and (places := totals[-1] - totals[-2]):
-                found[title] = set(places)
+                found[title] = dict(places)
 
     monkeypatch.setattr(progress_display, "TerminalProgress", Counting)
     return found
@@ -121,10 +121,15 @@ def test_detection(gpu, tmp_path, waited):
     backbone = nn.Sequential(nn.Conv2d(3, 4, 16, 16), nn.ReLU(), nn.Conv2d(4, 4, 1))
     backbone.out_channels = [4]
     model = SSD(backbone, DefaultBoxGenerator([[2]]), (32, 32), 3)
-    options = {"methods": "finetuned-mcd+temperature", "shifts": "rotation=20", **DROPOUT}
-    test, train = squares(tmp_path / "test", 5), squares(tmp_path / "train", 5, size=(60, 44))
-    options |= {"settings": training() | {"task.threshold": 0.3}, "classes": ["background", "red", "green"]}
+    options = {"methods": "finetuned-mcd+temperature", "shifts": "elastic=1", **DROPOUT}
+    test, train = squares(tmp_path / "test", 10), squares(tmp_path / "train", 10, size=(60, 44))
+    options |= {"settings": training(augment={"crop": 0.8}), "classes": ["background", "red", "green"]}
     assert_same_figures(gpu, model, test, train=train, **options)
+    # core/pipeline.py fetches each fold's calibrator, once in a run.
+    others = [(step, *each) for step, found in waited.items() for each in found.items() if "pipeline" not in each[0]]
+    once = "core/devices.py:fetched synchronize", 1  # for NMS and matching; never in training
+    running = ["Held-out images, to calibrate on", "Shift: elastic 1"] if gpu == "simulated" else []
+    assert others == [(step, *once) for step in running]
 
 
 def test_shifts(gpu):

@@ -13,7 +13,7 @@ from surefoot.engine.findings import Condition
 from surefoot.models.options import ModelOptions
 from surefoot.shifts.catalogue import apply_shift, find_shift
 from surefoot.tasks.detection.adapters import SsdAdapter
-from surefoot.tasks.detection.boxes import Found, Objects, as_table, warped
+from surefoot.tasks.detection.boxes import GONE, Found, Objects, as_table, warped
 from surefoot.tasks.detection.heads import Anchored, Queries
 from surefoot.tasks.detection.merging import Merger, clustered
 from surefoot.tasks.detection.options import DetectionOptions
@@ -66,9 +66,9 @@ def test_boxes_follow_the_pixels(name, strength):
     images = torch.zeros(1, 1, 120, 160)
     images[..., 40:70, 60:110] = 1
     moved, warp = apply_shift(find_shift(name), images, strength, torch.tensor([3]))
-    objects = warped(Objects(as_table([[60, 40, 110, 70, 0, 0], [0, 0, 4, 4, 0, 0]]), (160, 120)), warp, 0)
+    (objects,) = warped([Objects(as_table([[60, 40, 110, 70, 0, 0], [0, 0, 4, 4, 0, 0]]), (160, 120))], warp)
     assert objects.table[0, :4].tolist() == pytest.approx(around(moved[0, 0] > 0.5), abs=2.5)
-    assert len(objects.table) == (1 if name == "rotation" else 2)
+    assert (objects.table[1, 5] == GONE) == (name == "rotation")
 
 
 def test_clusters_count_an_absent_box_as_zero():
@@ -83,9 +83,8 @@ def test_clusters_count_an_absent_box_as_zero():
 def test_heads_are_averaged_before_boxes_are_chosen():
     logits = torch.tensor([[0.8, 0.1, 0.1], [0.4, 0.5, 0.1]]).log().view(2, 1, 1, 3)
     boxes = torch.tensor([[0.5, 0.5, 0.2, 0.2], [0.6, 0.5, 0.2, 0.2]]).view(2, 1, 1, 4)
-    (found,) = Merger((0, 1), DetectionOptions(merge="heads"))(
-        [Queries(logits[:1], boxes[:1]), Queries(logits[1:], boxes[1:])]
-    )
+    merger = Merger((0, 1), DetectionOptions(merge="heads"))
+    (found,) = merger.boxes(merger.shortlists([Queries(logits[:1], boxes[:1]), Queries(logits[1:], boxes[1:])]))
     assert found.table.tolist() == [pytest.approx([0.45, 0.4, 0.65, 0.6, 0, 0.6])]
     assert found.spread[0].tolist() == pytest.approx([0.05, 0, 0.05, 0], abs=1e-6)
     assert found.probs[0].tolist() == pytest.approx([0.6, 0.3])
@@ -113,14 +112,29 @@ def test_ssd_boxes_and_loss_equal_torchvisions():
     ssd, images = small_ssd(), torch.rand(2, 3, 64, 64)
     heads = SsdAdapter(ssd, Preprocess(mean=ssd.transform.image_mean, std=ssd.transform.image_std))(images)
     stacked = Anchored(*(part.detach()[None] for part in heads))
-    found = Merger((-1, 0, 1), DetectionOptions(floor=0.37, nms=0.45))([stacked])
-    for ours, theirs in zip(found, ssd(images), strict=True):
+    merger = Merger((-1, 0, 1), DetectionOptions(floor=0.37, nms=0.45))
+    for ours, theirs in zip(merger.boxes(merger.shortlists([stacked])), ssd(images), strict=True):
         assert len(ours.table) > 3
         torch.testing.assert_close(ours.table[:, :4].float() * 64, theirs["boxes"], atol=1e-3, rtol=0)
         torch.testing.assert_close(ours.table[:, 5].float(), theirs["scores"])
     objects = as_table([[5, 7, 25, 30, 0, 0], [31, 30, 60, 49, 1, 0]])
-    losses = ssd.train()(images, [{"boxes": objects[:, :4].float(), "labels": objects[:, 4].long() + 1}] * 2)
-    torch.testing.assert_close(heads.loss([Objects(objects, (64, 64))] * 2, torch.tensor([1, 2])), sum(losses.values()))
+    tables = objects, objects[1:]
+    losses = ssd.train()(images, [{"boxes": each[:, :4].float(), "labels": each[:, 4].long() + 1} for each in tables])
+    loss = heads.loss([Objects(each, (64, 64)) for each in tables], torch.tensor([1, 2]))
+    torch.testing.assert_close(loss, sum(losses.values()))
+
+
+@pytest.mark.parametrize("size", [0.02, 0.2, 0.6])
+def test_nms_on_the_best_few_equals_nms_on_all(size):
+    from torchvision.ops import batched_nms
+
+    torch.manual_seed(0)
+    anchors = torch.cat([torch.rand(1, 1, 2000, 2), torch.full((1, 1, 2000, 2), size)], -1)
+    heads = Anchored(torch.randn(1, 1, 2000, 3), torch.zeros_like(anchors), anchors)
+    merger, (corners, probs) = Merger((-1, 0, 1), DetectionOptions(floor=0, nms=0.3)), heads.decoded()
+    scores = probs[0, 0, :, 1:].T.flatten()
+    kept = batched_nms(corners[0, 0].repeat(2, 1), scores, torch.arange(4000) // 2000, 0.3)[:300]
+    assert merger.boxes(merger.shortlists([heads]))[0].table[:, 5].tolist() == scores[kept].tolist()
 
 
 def test_a_study_trains_an_ssd_and_samples_it(tmp_path):

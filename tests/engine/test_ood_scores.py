@@ -99,5 +99,6 @@ def test_boxes_are_ranked_by_their_class_logits_where_there_are_any(tmp_path):
 @pytest.mark.parametrize("merge", ["heads", "clusters"])
 def test_a_box_keeps_the_mean_logits_of_the_classes_that_count(merge):
     logits = torch.tensor([[5.0, -9, 1, 0], [3, -9, 2, 0]]).view(2, 1, 1, 4)
-    (found,) = Merger((0, -1, 1), DetectionOptions(merge=merge))([Queries(logits, torch.full((2, 1, 1, 4), 0.5))])
+    merger = Merger((0, -1, 1), DetectionOptions(merge=merge))
+    (found,) = merger.boxes(merger.shortlists([Queries(logits, torch.full((2, 1, 1, 4), 0.5))]))
     assert found.logits.tolist() == [[4, 1.5]]

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from surefoot.core.errors import InputError
+
+Tree = TypeVar("Tree")
 
 
 def choose_device(name: str) -> torch.device:
@@ -37,6 +40,18 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cpu and device.type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def fetched(tree: Tree) -> Tree:
+    """With each of its tensors on the host. The copies are queued, so there is one wait for them all."""
+
+    def queued(tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", non_blocking=True)
+
+    copies = tree_map_only(Tensor, queued, tree)
+    for device in {leaf.device for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_cpu}:
+        torch.accelerator.synchronize(device)
+    return copies
 
 
 def constant(values: Any, like: Tensor) -> Tensor:

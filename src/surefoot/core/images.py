@@ -121,6 +121,7 @@ class Batch:
     blocks: Tensor  # which of the resampled blocks of groups each image is in
     seeds: Tensor
     outputs: tuple[Any, ...] | None = None  # each model's saved outputs, stacked as the targets are
+    on_host: Tensor | None = None  # (N, 2): a copy of the blocks and the seeds
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -129,6 +130,12 @@ class Batch:
     def places(self) -> tuple[Tensor, Tensor]:
         """The positions and the blocks, both on the device, for outcomes."""
         return sent(self.positions, self.blocks.device), self.blocks
+
+    def beside(self, answers: Tensor) -> Self:
+        """With its blocks and seeds where these are. Boxes are on the host, wherever their network is."""
+        if self.on_host is None or not answers.is_cpu:
+            return self
+        return replace(self, blocks=self.on_host[:, 0], seeds=self.on_host[:, 1])
 
     def __getitem__(self, part: slice) -> Self:
         return replace(self, **{name: value[part] for name, value in vars(self).items() if value is not None})

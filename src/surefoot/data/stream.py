@@ -188,8 +188,9 @@ class Feed:
             pixels = as_floats(sent(pixels, self.device))
         outputs = tuple(self._moved(_gather(column, positions)) for column in self.images.outputs)
         targets = self._moved(targets) if isinstance(targets, Tensor) and targets.dim() == 1 else targets
-        blocks, seeds = map(self._moved, (self.blocks[positions], self.seeds[positions]))
-        return Batch(pixels, targets, positions, blocks, seeds, outputs or None)
+        blocks, seeds = self.blocks[positions], self.seeds[positions]
+        on_host = torch.column_stack([blocks, seeds])
+        return Batch(pixels, targets, positions, self._moved(blocks), self._moved(seeds), outputs or None, on_host)
 
     def _moved(self, column: Any) -> Any:
         return sent(column, self.device) if isinstance(column, Tensor) else column

@@ -30,12 +30,12 @@ class GuardJudge:
         return [Ratios]
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
-        decider = self.decider.on(output.logits.device)
+        decider, batch = self.decider.on(output.logits.device), batch.beside(output.logits)
         sample = self.task.sample(output, batch, DRAWN)
         reading, truth, images = decider.read(sample.output), sample.truth, sample.images
-        decision, image_blocks = decider.decide(reading), batch.blocks.to(images.device)
+        decision, image_blocks = decider.decide(reading), batch.blocks
         reserved = sent(self.reserved, batch.seeds.device)
-        is_reserved = torch.isin(batch.seeds, reserved, assume_unique=True).to(images.device)  # `unique` would wait
+        is_reserved = torch.isin(batch.seeds, reserved, assume_unique=True)  # `unique` would wait
         included = ~is_reserved | (truth is None)
         weights = self._weights(sample, len(batch), reading.shown & included[images])
         blocks = image_blocks[images]
@@ -79,7 +79,7 @@ class GuardJudge:
         sought = self.task.sought(output, batch, DRAWN, decider.tensors["watched"][watch])
         missed = decider.notice(decider.read(sought.output))[:, watch] <= decider.tensors["suspicion"][watch]
         weights = self._weights(sought, len(batch), included[sought.images])
-        return weights * missed, weights, batch.blocks.to(included.device)[sought.images]
+        return weights * missed, weights, batch.blocks[sought.images]
 
     def _weights(self, sample: Sample, images: int, counted: Tensor) -> Tensor:
         """Intervals take a weight of 1 for at most one trial, and an image of many answers may be worth more."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 
+from surefoot.core.devices import constant, fetched, sent
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.models.preprocess import normaliser
@@ -35,7 +36,8 @@ class SsdAdapter(Adapter):
         maps = list(maps.values()) if isinstance(maps, Mapping) else [maps]
         heads = self.module.head(maps)
         anchors = self.module.anchor_generator._grid_default_boxes([each.shape[-2:] for each in maps], [height, width])
-        return Anchored(heads["cls_logits"], heads["bbox_regression"], anchors.to(images).expand(len(images), -1, -1))
+        anchors = sent(anchors, images.device).expand(len(images), -1, -1)
+        return Anchored(heads["cls_logits"], heads["bbox_regression"], anchors)
 
 
 class TransformerAdapter(Adapter):
@@ -65,7 +67,7 @@ class TransformerAdapter(Adapter):
         if "pixel_mask" in inspect.signature(self.module.forward).parameters:
             inputs["pixel_mask"] = functional.pad(pixels.new_ones(count, own_height, own_width).long(), margins)
         output = self.module(**inputs)
-        return output.logits, output.pred_boxes * pixels.new_tensor([width / own_width, height / own_height] * 2)
+        return output.logits, output.pred_boxes * constant([width / own_width, height / own_height] * 2, pixels)
 
 
 class BlackBoxAdapter(Adapter):
@@ -90,7 +92,7 @@ def read_boxes(output: Any, images: int) -> list[Tensor]:
     if not isinstance(output, list | tuple) or len(output) != images:
         raise InputError(f"{_CONTRACT}, but this one returned a {type(output).__name__} for {images} image(s).")
     tables = []
-    for found in output:
+    for found in fetched(output):
         try:
             parts = [found[key] for key in ("boxes", "scores", "labels")] if isinstance(found, Mapping) else found
             boxes, scores, labels = (torch.as_tensor(part).detach().cpu().float() for part in parts)

@@ -1,4 +1,4 @@
-"""An image's objects and found boxes, and their geometry. Corners are (x1, y1, x2, y2), in doubles, on the CPU."""
+"""An image's objects and found boxes, and their geometry. Corners are (x1, y1, x2, y2), in doubles, on the host."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
+from surefoot.core.devices import constant, sent
 from surefoot.core.shift import Warp
 
 Array = NDArray[Any]
 
 # Finding a difficult object or a crowd earns nothing, and missing one costs nothing.
 ORDINARY, DIFFICULT, CROWD = 0, 1, 2
+GONE = 3  # out of the frame, or padding: dropping such a row on a GPU would mean waiting for it
 _LEAST_VISIBLE = 0.4  # an object with less of its box left in the frame becomes difficult
 
 
@@ -23,7 +26,7 @@ _LEAST_VISIBLE = 0.4  # an object with less of its box left in the frame becomes
 class Objects:
     """What is truly in an image."""
 
-    table: Tensor  # a row an object: its corners, its class and its kind
+    table: Tensor  # a row an object: its corners, its class and its kind. Once warped, floats beside the images.
     size: tuple[float, float] = (1, 1)  # the image's (width, height), in the units of the corners
 
     @property
@@ -59,7 +62,7 @@ def as_table(rows: Sequence[Sequence[float]] | Array) -> Tensor:
     return torch.from_numpy(np.array(rows, dtype=np.float64).reshape(-1, 6))
 
 
-def area(corners: Array) -> Array:
+def area(corners: Any) -> Any:
     return (corners[..., 2] - corners[..., 0]) * (corners[..., 3] - corners[..., 1])
 
 
@@ -78,24 +81,30 @@ def from_centres(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], dim=-1)
 
 
-def warped(objects: Objects, warp: Warp, index: int) -> Objects:
-    """Each box becomes the one that encloses its moved outline, cut to the frame. `index` is its image."""
-    if not len(objects.table):
-        return objects
-    near, far = (objects.table[:, None, :4] / objects.frame * 2 - 1).chunk(2, -1)
-    steps = torch.linspace(0, 1, 2 if warp.displacement is None else 13, dtype=torch.float64)
-    source = near.lerp(far, torch.cartesian_prod(steps, steps))
-    affine = warp.affine[index].cpu().double()
-    back = affine[:, :2].inverse().T
-    points = (source - affine[:, 2]) @ back
+def padded(targets: Sequence[Objects], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The (images, objects, 6) table, with at least one row an image; and the frames to divide its corners by."""
+    tables = [sent(table.float(), device) for table in (*(each.table for each in targets), torch.zeros(1, 6))]
+    table = pad_sequence(tables, batch_first=True, padding_value=GONE)[:-1]
+    return table, constant([[each.size * 2] for each in targets], table)
+
+
+def warped(targets: Sequence[Objects], warp: Warp) -> list[Objects]:
+    """Each box becomes the one that encloses its moved outline, cut to the frame."""
+    table, frames = padded(targets, warp.affine.device)
+    near, far = (table[..., :4] / frames * 2 - 1)[:, :, None].chunk(2, -1)
+    steps = torch.linspace(0, 1, 2 if warp.displacement is None else 13, device=table.device)
+    source = near.lerp(far, torch.cartesian_prod(steps, steps)) - warp.affine[:, None, None, :, 2]
+    a, b, c, d = warp.affine[..., :2].flatten(1).T
+    back = (torch.stack([d, -c, -b, a], 1) / (a * d - b * c)[:, None]).view(-1, 1, 2, 2)  # `inverse` would wait
+    points = source @ back
     if warp.displacement is not None:
-        field = warp.displacement[index].cpu().double().permute(2, 0, 1)[None]
+        field = warp.displacement.permute(0, 3, 1, 2)
         for _ in range(8):  # a warp says where a pixel comes from; where one goes is a fixed point of this
-            moved = functional.grid_sample(field, points[None], padding_mode="border", align_corners=False)
-            points = (source - affine[:, 2] - moved[0].permute(1, 2, 0)) @ back
-    whole = (torch.cat(points.aminmax(dim=1), dim=1) + 1) / 2
+            moved = functional.grid_sample(field, points, padding_mode="border", align_corners=False)
+            points = (source - moved.permute(0, 2, 3, 1)) @ back
+    whole = (torch.cat(points.aminmax(dim=2), dim=-1) + 1) / 2
     inside = whole.clamp(0, 1)
-    visible = torch.from_numpy(area(inside.numpy()) / np.maximum(area(whole.numpy()), 1e-300))
-    kinds = objects.table[:, 5].maximum((visible < _LEAST_VISIBLE) * DIFFICULT)
-    table = torch.cat([inside * objects.frame, objects.table[:, 4:5], kinds[:, None]], dim=1)
-    return replace(objects, table=table[visible > 0])
+    visible = area(inside) / area(whole).clamp(min=1e-30)
+    kinds = table[..., 5].maximum((visible < _LEAST_VISIBLE) * DIFFICULT).masked_fill(visible <= 0, GONE)
+    table = torch.cat([inside * frames, table[..., 4:5], kinds[..., None]], dim=-1)
+    return [replace(each, table=rows[: len(each.table)]) for each, rows in zip(targets, table, strict=True)]

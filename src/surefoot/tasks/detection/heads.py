@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.tasks.detection.boxes import ORDINARY, Objects, from_centres
+from surefoot.core.devices import sent
+from surefoot.tasks.detection.boxes import ORDINARY, Objects, from_centres, padded
 
 _CENTRE_SCALE, _SIZE_SCALE = 10, 5  # of SSD's offsets
 _NEGATIVES = 3  # the hardest background anchors that are learned from, for each positive one
+_MOST_PAIRS = 1 << 24  # of objects and anchors, whose overlaps are held at a time
 
 
 class Anchored(NamedTuple):
@@ -32,34 +34,35 @@ class Anchored(NamedTuple):
 
     def loss(self, targets: Sequence[Objects], labels: Tensor) -> Tensor:
         """The multibox loss. `labels` is the network's number for each class."""
-        assigned = [_assign(objects, self.anchors[0].float(), labels) for objects in targets]
-        wanted, offsets = (torch.stack(column) for column in zip(*assigned, strict=True))
+        anchors, labels = self.anchors[0].float(), sent(labels, self.logits.device)
+        table, frames = padded(targets, anchors.device)
+        table[..., :4] /= frames
+        parts = table.split(max(1, _MOST_PAIRS // (table.shape[1] * len(anchors))))
+        wanted, offsets = map(torch.cat, zip(*(_assign(part, anchors, labels) for part in parts), strict=True))
         positive = wanted > 0
         surprise = functional.cross_entropy(self.logits.float().mT, wanted, reduction="none")
         hardness = surprise.detach().masked_fill(positive, -1).argsort(1, descending=True).argsort(1)
         chosen = positive | (hardness < _NEGATIVES * positive.sum(1, keepdim=True).clamp(min=1))
-        misplaced = functional.smooth_l1_loss(self.offsets.float()[positive], offsets[positive], reduction="sum")
-        return (surprise[chosen].sum() + misplaced) / positive.sum().clamp(min=1)
+        errors = (self.offsets.float() - offsets).where(positive[..., None], 0)
+        misplaced = functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum")
+        return (surprise.where(chosen, 0).sum() + misplaced) / positive.sum().clamp(min=1)
 
 
-def _assign(objects: Objects, anchors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _assign(table: Tensor, anchors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Each anchor's label and offsets: those of an object that it overlaps by half, or whose best anchor it is."""
     from torchvision.ops import box_iou
 
-    table = objects.table[objects.table[:, 5] == ORDINARY]
-    corners = (table[:, :4] / objects.frame).float()
-    learnable = (corners[:, 2:] - corners[:, :2]).amin(1) > 0.004  # a stray click is no object
-    corners = corners[learnable].to(anchors.device)
-    own = labels[table[learnable, 4].long()].to(anchors.device)
-    if not len(corners):
-        return own.new_zeros(len(anchors)), torch.zeros_like(anchors)
-    overlaps = box_iou(corners, from_centres(anchors))
-    best, nearest = overlaps.max(0)
-    favourites = overlaps.argmax(1)
-    best[favourites], nearest[favourites] = 1, torch.arange(len(corners), device=anchors.device)
-    (near, far), (centres, sizes) = corners[nearest].chunk(2, 1), anchors.chunk(2, 1)
+    sides = table[..., 2:4] - table[..., :2]
+    learnable = (table[..., 5] == ORDINARY) & (sides.amin(-1) > 0.004)  # a stray click is no object
+    overlaps = box_iou(table[..., :4], from_centres(anchors)).masked_fill_(~learnable[..., None], -1)
+    best, nearest = overlaps.max(1)
+    claimants = torch.arange(table.shape[1], device=table.device).where(learnable, -1)
+    claimed = torch.full_like(nearest, -1).scatter_reduce_(1, overlaps.argmax(2), claimants, "amax")
+    own = table.gather(1, claimed.where(claimed >= 0, nearest)[..., None].expand(-1, -1, 6))
+    positive = (claimed >= 0) | (best >= 0.5)
+    (near, far), (centres, sizes) = own[..., :4].chunk(2, -1), anchors.chunk(2, 1)
     offsets = [((near + far) / 2 - centres) / sizes * _CENTRE_SCALE, ((far - near) / sizes).log() * _SIZE_SCALE]
-    return own[nearest] * (best >= 0.5), torch.cat(offsets, dim=1)
+    return labels[own[..., 4].long() * positive] * positive, torch.cat(offsets, dim=-1)
 
 
 class Queries(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.tasks.detection.boxes import ORDINARY, Found, Objects
+from surefoot.tasks.detection.boxes import GONE, ORDINARY, Array, Found
 from surefoot.tasks.detection.matching import HIT, IGNORED, Matches, match, stacked
 
 
@@ -26,16 +26,17 @@ class MatchedBoxes:
     objects: Tensor
 
     @classmethod
-    def of(cls, found: Sequence[Found], targets: Sequence[Objects] | None) -> "MatchedBoxes":
+    def of(cls, found: Sequence[Found], truth: tuple[Tensor, Array] | None) -> "MatchedBoxes":
+        """`truth` is the objects, `stacked`."""
         boxes, images = stacked(found)
-        objects, object_images = (boxes[:0], images[:0]) if targets is None else stacked(targets)
+        objects, object_images = truth or (boxes[:0], images[:0])
+        present = objects[:, 5] != GONE
+        objects, object_images = objects[present].double(), object_images[present.numpy()]
         spread, probs, logits = (
             _joined([getattr(each, name) for each in found]) for name in ("spread", "probs", "logits")
         )
-        matches, tensor = match(boxes, images, objects, object_images), torch.from_numpy
-        return cls(
-            tensor(images), tensor(boxes), spread, probs, logits, matches, tensor(object_images), tensor(objects)
-        )
+        matches, tensor = match(boxes.numpy(), images, objects.numpy(), object_images), torch.from_numpy
+        return cls(tensor(images), boxes, spread, probs, logits, matches, tensor(object_images), objects)
 
     @cached_property
     def labels(self) -> Tensor:

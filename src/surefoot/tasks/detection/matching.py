@@ -35,10 +35,10 @@ class _Pairs(NamedTuple):
         return _Pairs(*(column[which] for column in self))
 
 
-def stacked(images: Sequence[Found] | Sequence[Objects]) -> tuple[Array, Array]:
+def stacked(images: Sequence[Found] | Sequence[Objects]) -> tuple[torch.Tensor, Array]:
     """All the images' rows, and the image of each."""
     owners = np.repeat(np.arange(len(images)), [image.table.shape[0] for image in images])
-    return torch.cat([image.table for image in images]).numpy(), owners
+    return torch.cat([image.table for image in images]), owners
 
 
 def match(boxes: Array, box_images: Array, objects: Array, object_images: Array) -> Matches:

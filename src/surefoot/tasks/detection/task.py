@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot.core.devices import fetched
 from surefoot.core.errors import InputError
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
@@ -30,7 +31,7 @@ from surefoot.tasks.detection.boxes import ORDINARY, warped, width_and_height
 from surefoot.tasks.detection.export import save_boxes
 from surefoot.tasks.detection.heads import Anchored
 from surefoot.tasks.detection.matched import MatchedBoxes, with_slack
-from surefoot.tasks.detection.matching import HIT, IGNORED
+from surefoot.tasks.detection.matching import HIT, IGNORED, stacked
 from surefoot.tasks.detection.merging import Merger
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.precision import AveragePrecision
@@ -63,15 +64,17 @@ class Detection(Task):
         return raw.loss(batch.targets, torch.tensor([self.numbers.index(each) for each in range(len(self.classes))]))
 
     def warp(self, targets: Any, warp: Warp) -> Any:
-        return targets and [warped(objects, warp, index) for index, objects in enumerate(targets)]
+        return targets and warped(targets, warp)
 
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
-        found = Merger(self.numbers, self.options)(passes)
+        merger = Merger(self.numbers, self.options)
+        shortlists, truth = fetched((merger.shortlists(passes), batch.targets and stacked(batch.targets)))
+        found = merger.boxes(shortlists)
         if batch.images is not None:
             shown = torch.tensor(width_and_height(batch.images) * 2)
             frames = [objects.frame for objects in batch.targets] if batch.targets else [shown] * len(found)
             found = [each.scaled(frame) for each, frame in zip(found, frames, strict=True)]
-        answers = MatchedBoxes.of(found, batch.targets)
+        answers = MatchedBoxes.of(found, truth)
         log_odds = answers.scores.logit(1e-7).float()
         claims = pair_of_logits(log_odds)
         by_class = None if answers.logits is None else answers.logits[:, None].float()
@@ -83,16 +86,15 @@ class Detection(Task):
         answers: MatchedBoxes = output.extras["boxes"]
         rows = answers.counted(self.options.threshold)
         images, labels = answers.images[rows], answers.labels[rows]
-        seeds = reseed(
-            batch.seeds.cpu()[images] + (labels << 24) + torch.from_numpy(answers.matches.place)[rows], "box"
-        )
-        hits, blocks = (answers.fate[rows] == HIT).long(), batch.blocks.cpu()[images]
+        batch = batch.beside(images)
+        seeds = reseed(batch.seeds[images] + (labels << 24) + torch.from_numpy(answers.matches.place)[rows], "box")
+        hits, blocks = (answers.fate[rows] == HIT).long(), batch.blocks[images]
         by_class = None if output.member_logits is None else output.member_logits[rows]
         return Rows(output.logits[rows], hits, blocks, seeds, labels, answers.iou[rows].float(), by_class)
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
         answers: MatchedBoxes = output.extras["boxes"]
-        positions, blocks, cap = batch.positions.cpu(), batch.blocks.cpu(), self.options.cap
+        positions, blocks, cap = batch.positions, batch.beside(output.logits).blocks, self.options.cap
         box_positions, box_blocks = positions[answers.images], blocks[answers.images]
         rows = answers.counted(self.options.threshold)
         counted = Output(

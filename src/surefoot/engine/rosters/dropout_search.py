@@ -88,6 +88,5 @@ def mean_losses(sums: Tensor, counts: Tensor) -> Tensor:
 
 def _by_image(outcomes: Outcomes, loss: str, images: int) -> Tensor:
     """A row of sums, and one of counts."""
-    return torch.stack(
-        [sums_by_cell(outcomes.positions, images, each).double() for each in (outcomes.losses[loss], None)]
-    )
+    columns = map(outcomes.weighed, (outcomes.losses[loss], None))
+    return torch.stack([sums_by_cell(outcomes.positions, images, each).double() for each in columns])

@@ -57,6 +57,11 @@ def test_unclear_graphs_are_refused(tmp_path):
         open_source(str(graph(tmp_path / "a.onnx", [1, 3, 8, 8], nodes, ("a", "pixels"))), ModelOptions())
     with pytest.raises(InputError, match="Leave out --mean"):
         open_source(str(graph(tmp_path / "b.onnx", [1, 3, 8, 8], kind=KINDS.UINT8)), ModelOptions(mean=0.5, std=0.2))
+    model = onnx.load(tmp_path / "b.onnx")
+    onnx.helper.set_model_props(model, {"task": "detect"})
+    onnx.save(model, tmp_path / "b.onnx")
+    with pytest.raises(InputError, match="is a detector"):
+        open_source(str(tmp_path / "b.onnx"), ModelOptions())
 
 
 def test_weights_in_a_file_of_any_name_are_hashed_and_copied(tmp_path):

@@ -1,5 +1,6 @@
 """Running jobs on Dask. Results come back to this process, which alone writes the cache."""
 
+import os
 import pickle
 import uuid
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import dask
 import torch
@@ -32,6 +34,7 @@ def connect(address: str, device: str) -> Iterator[Runner]:
     """To a scheduler; or, for `local`, to workers that are started here."""
     with ExitStack() as held:
         held.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}))
+        held.enter_context(patch.dict(os.environ))  # Dask leaves its workers' OMP_NUM_THREADS=1 and the like in ours
         target = held.enter_context(local_cluster(device)) if address == "local" else address
         try:
             client = held.enter_context(Client(target, set_as_default=False))

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import nn
+from torch.nn.functional import adaptive_avg_pool2d
 
 from surefoot.core.errors import InputError, import_extra
 from surefoot.core.images import Interpolation, Preprocess
+from surefoot.data.decode import as_floats, prepare
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Card, Source
 from surefoot.models.sources.timm_zoo import timm_preprocess
@@ -24,6 +26,7 @@ _REACHES_OUT = re.compile(
     r"name_or_path|auto_map|custom_|_implementation|pretrained|checkpoint|quantization|remote"
     r"|^(backbone|architecture|backbone_kwargs|use_timm_backbone)$"
 )
+_WRAP = "Wrap the model in a module that does the same, and name it as file.py:factory."
 _TIMM_NAMES = {"timm_backbone": "backbone", "timm_wrapper": "architecture"}  # the key that holds one, by model type
 
 
@@ -131,8 +134,7 @@ def _preprocess(processor: Any) -> Preprocess:
     black, white, red = (process(colour) for colour in ("black", "white", "red"))
     if (pads := bool((white == black).any())) or torch.allclose(red[0], black[0]):
         raise InputError(
-            f"{type(processor).__name__} {'pads the images' if pads else 'reorders the colour channels'}. "
-            "Wrap the model in a module that does the same, and name it as file.py:factory."
+            f"{type(processor).__name__} {'pads the images' if pads else 'reorders the colour channels'}. {_WRAP}"
         )
     std = 1 / (white - black).double().mean((1, 2))
     mean = -black.double().mean((1, 2)) * std
@@ -144,7 +146,7 @@ def _preprocess(processor: Any) -> Preprocess:
         resize = None
     elif resize == crop and getattr(processor, "crop_pct", None) and height < 384:  # ConvNeXt's crops as it resizes
         resize, crops = int(height / processor.crop_pct), True
-    return Preprocess(
+    preprocess = Preprocess(
         resize=resize,
         crop=crop if crops else None,
         interpolation=_RESAMPLING.get(getattr(processor, "resample", 2), "bilinear"),
@@ -152,6 +154,12 @@ def _preprocess(processor: Any) -> Preprocess:
         mean=tuple(round(value, 6) for value in mean.tolist()),
         std=tuple(round(value, 6) for value in std.tolist()),
     )
+    ramp = Image.linear_gradient("L").rotate(90).resize((600, 300)).convert("RGB")
+    theirs = preprocess.unnormalised(processor(ramp, return_tensors="pt", **usual).pixel_values[0])
+    bands = [adaptive_avg_pool2d(each, (1, 4)) for each in (theirs, as_floats(prepare(ramp, preprocess)))]
+    if not torch.allclose(*bands, atol=0.03):
+        raise InputError(f"{type(processor).__name__} frames the images in a way of its own. {_WRAP}")
+    return preprocess
 
 
 @contextmanager

@@ -25,6 +25,8 @@ class OnnxModule(nn.Module):
         super().__init__()
         self._path, session = path.resolve(), open_session(path)
         self._sessions = {_CPU: session}
+        if session.get_modelmeta().custom_metadata_map.get("task") in ("detect", "segment", "pose", "obb"):
+            raise InputError(f"{path} is a detector from Ultralytics. Give its saved boxes to surefoot score.")
         inputs = session.get_inputs()
         kind = inputs[0].type.removeprefix("tensor(").removesuffix(")") if len(inputs) == 1 else None
         if kind not in _TYPES or len(inputs[0].shape) not in (4, 5):

@@ -2,10 +2,12 @@
 
     python benchmarks/all.py [NAME ...] [--outputs FOLDER] [--photos FOLDER]
 
+Where there is a CUDA GPU, both sides use it in the benchmarks that have a form for one. CUDA_VISIBLE_DEVICES= hides it.
 One that fails does not stop the others; the exit status is then 1.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -19,6 +21,7 @@ ARGUMENTS = {
     "pixel_metrics": ["speed", "memory"],
     "promises": ["{outputs}"],
 }
+FOR_GPUS = ("audit", "guard", "mc_dropout", "ood_scores", "pixel_metrics", "study", "temperature")
 NAMES = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in ("all", "timing", "peer_metrics"))
 
 
@@ -32,7 +35,9 @@ def run(names, folders):
                 print(f"Left out, since it needs --{missing[0]}.")
                 continue
             words, start = [word.format(**folders) for word in line.split()], time.perf_counter()
-            if subprocess.run([sys.executable, HERE / f"{name}.py", *words], check=False).returncode:
+            hidden = {} if name.startswith(FOR_GPUS) and line != "memory" else {"CUDA_VISIBLE_DEVICES": ""}
+            command = [sys.executable, HERE / f"{name}.py", *words]
+            if subprocess.run(command, env=os.environ | hidden, check=False).returncode:
                 failed.append(f"{name} {line}".strip())
             print(f"({time.perf_counter() - start:.0f} s)")
     return failed

@@ -1,6 +1,6 @@
 """An audit of ResNet-18 at 224 pixels: where its time goes, and the same comparison scripted with torch-uncertainty.
 
-    python benchmarks/audit.py [PHOTOS] [--images 300] [--compared 12]
+    python benchmarks/audit.py [PHOTOS] [--images N] [--compared N]
 
 PHOTOS has a folder for each ImageNet class, and then timm's weights are downloaded. Without it, JPEGs are generated and
 the weights are random. Each side is timed as a whole fresh process, start-up included.
@@ -14,6 +14,7 @@ The script is slow, so the two meet on `--compared` images. The split is also sh
 import argparse
 import json
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from timing import show
+from timing import DEVICE, ON_GPU, now, show
 
 METHODS = ("vanilla", "vanilla+temperature", "dropout-inference")
 PASSES, RATE, PLACES = 20, 0.1, ("layer4.0", "layer4.1")
@@ -58,7 +59,7 @@ class Stopwatch:
             self.running.pop()
 
     def _lap(self):
-        self.last, before = time.perf_counter(), self.last
+        self.last, before = now(), self.last
         self.seconds[self.running[-1]] += self.last - before
 
     def watch(self, part, name):
@@ -92,9 +93,7 @@ def ours(photos, pretrained, out):
         for name in names:
             stopwatch.watch(part, name)
     options = {"methods": METHODS, "shifts": SHIFTS, "dropout": RATE, "dropout_at": PLACES, "passes": PASSES}
-    surefoot.audit(
-        network(pretrained), photos, **options, shift_limit=sys.maxsize, device="cpu", out=out, progress=False
-    )
+    surefoot.audit(network(pretrained), photos, **options, shift_limit=sys.maxsize, out=out, progress=False)
     print(json.dumps(stopwatch.seconds))
 
 
@@ -112,7 +111,7 @@ def scripted(photos, pretrained, out):
     from torchvision.transforms import Compose, functional
 
     logging.disable(logging.ERROR)  # an untrained network gives a temperature that torch-uncertainty remarks on
-    model = network(pretrained)
+    model = network(pretrained).to(DEVICE)
     *before, normalise = timm.data.create_transform(**timm.data.resolve_model_data_config(model)).transforms
     shifts = {
         "noise": lambda image, strength: (image + strength * torch.randn_like(image)).clamp(0, 1),
@@ -120,12 +119,13 @@ def scripted(photos, pretrained, out):
         "rotation": lambda image, strength: functional.rotate(image, strength, functional.InterpolationMode.BILINEAR),
     }
     changes = [[], *([partial(shifts[name], strength=each)] for name in SHIFTS for each in SHIFTS[name])]
-    # Small batches suit a CPU's cache. Loader workers would only compete with the network for the cores.
+    # On a CPU, small batches suit the cache, and loader workers would only compete with the network for the cores.
+    loading = {"batch_size": 64, "num_workers": os.cpu_count(), "pin_memory": True} if ON_GPU else {"batch_size": 4}
     loaders = [
-        DataLoader(datasets.ImageFolder(photos, Compose([*before, *change, normalise]), allow_empty=True), 4)
+        DataLoader(datasets.ImageFolder(photos, Compose([*before, *change, normalise]), allow_empty=True), **loading)
         for change in changes
     ]
-    scaler, dropped = TemperatureScaler(model), copy.deepcopy(model)
+    scaler, dropped = TemperatureScaler(model, device=DEVICE), copy.deepcopy(model)
     scaler.fit(loaders[0], progress=False)
     for name in PLACES:
         dropped.set_submodule(name, nn.Sequential(dropped.get_submodule(name), nn.Dropout2d(RATE)))
@@ -173,8 +173,8 @@ def split(photos, pretrained, count):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", nargs="?", type=Path)
-    parser.add_argument("--images", type=int, default=300, help="0 leaves this audit out")
-    parser.add_argument("--compared", type=int, default=12, help="0 leaves the comparison out")
+    parser.add_argument("--images", type=int, default=0 if ON_GPU else 300, help="0 leaves this audit out")
+    parser.add_argument("--compared", type=int, default=1000 if ON_GPU else 12, help="0 leaves the comparison out")
     arguments = parser.parse_args()
     source, pretrained = arguments.photos, arguments.photos is not None
     with tempfile.TemporaryDirectory() as scratch:

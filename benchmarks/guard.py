@@ -4,7 +4,7 @@ import tempfile
 
 import timm
 import torch
-from timing import best_seconds
+from timing import DEVICE, best_seconds
 from torch.utils.data import TensorDataset
 
 import surefoot
@@ -20,8 +20,8 @@ def compare(name: str, model: torch.nn.Module, shape: tuple[int, ...], images: i
     with tempfile.TemporaryDirectory() as run:
         options = {"methods": "vanilla", "guard": "vanilla+shift-aware", "shifts": "none", "progress": False}
         surefoot.audit(model, TensorDataset(small, labels), mean=0.45, std=0.25, out=run, **options)
-        guard = surefoot.Guard.load(run, model=model, device="cpu")
-    pixels = torch.rand(64, *shape)
+        guard = surefoot.Guard.load(run, model=model, device=str(DEVICE))
+    model, pixels = model.to(DEVICE), torch.rand(64, *shape, device=DEVICE)
     for size in (1, 64):
         batch, repeats = pixels[:size], range(max(1, calls // size))
         normalised = (batch - 0.45) / 0.25

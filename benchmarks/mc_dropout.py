@@ -6,7 +6,7 @@
 
 Both peers get the same weights and dropout positions, inference mode, and each of their two ways of running the
 passes (in a loop, where baal's cache works, or stacked in one batch). The fastest of the four is compared, on the
-whole batch or on batches small enough for the CPU's cache, whichever is quicker.
+whole batch or on batches small enough for the cache, whichever is quicker.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from timing import best_seconds, show
+from timing import DEVICE, ON_GPU, best_seconds, show
 from torch import nn
 
 from surefoot.methods.dropout import add_dropout, dropout_sites
@@ -24,7 +24,7 @@ from surefoot.methods.sampling.sampler import Sampler
 
 PASSES = 20
 RATE = 0.1
-SMALL_BATCH = 4
+SMALL_BATCH = 16 if ON_GPU else 4
 PLACES = ("blocks", "late-blocks")
 
 
@@ -57,18 +57,19 @@ def peers(network):
 
 def on_new_images(predict, count, batch=None):
     """New images at every call, or baal's cache would keep its answers from one timing to the next."""
-    return lambda: [list(predict(images)) for images in torch.rand(count, 3, 224, 224).split(batch or count)]
+    return lambda: [list(predict(x)) for x in torch.rand(count, 3, 224, 224, device=DEVICE).split(batch or count)]
 
 
 @torch.inference_mode()
 def speed(name, count, channels_last):
     import torchvision
 
-    model = torchvision.models.get_model(name).eval()
+    model = torchvision.models.get_model(name).eval().to(DEVICE)
+    few = count if ON_GPU else 2
     for where in PLACES:
         network = with_dropout_layers(model, where)
         rivals = peers(network.to(memory_format=torch.channels_last) if channels_last else network)
-        trial = best_seconds(*(on_new_images(predict, 2) for predict in rivals.values()), repeats=2, warm_up=False)
+        trial = best_seconds(*(on_new_images(each, few) for each in rivals.values()), repeats=2, warm_up=False)
         best, second = sorted(zip(trial, rivals, strict=True))[:2]
         finalists = [best[1], second[1]] if second[0] < 1.5 * best[0] else [best[1]]  # a short trial can mislead
         entries = [(peer, batch) for peer in finalists for batch in (count, SMALL_BATCH)]
@@ -103,7 +104,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=["resnet18", "mobilenet_v2", "error"])
     parser.add_argument("photos", nargs="?", type=Path)
-    parser.add_argument("--images", type=int, default=8)
+    parser.add_argument("--images", type=int, default=64 if ON_GPU else 8)
     parser.add_argument("--channels-last", action="store_true", help="also convert the peers' network by hand")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", module="baal")  # it advises against stacking, which is tried all the same

@@ -1,4 +1,4 @@
-"""20 passes of MC dropout on one image, merged into boxes, against a plain loop over the whole detector.
+"""20 passes of MC dropout on one image (eight on a GPU), merged into boxes, against a loop over the whole detector.
 
     python benchmarks/mc_dropout_detection.py ssd300     (random weights; dropout after fc6 and fc7)
     python benchmarks/mc_dropout_detection.py detr       (downloads DETR; its own dropout, all through its transformer)
@@ -10,7 +10,7 @@ The loop runs the same weights with the same dropout in inference mode, and is n
 import argparse
 
 import torch
-from timing import best_seconds, show
+from timing import DEVICE, ON_GPU, best_seconds, show
 from torch import nn
 
 from surefoot.core.images import Preprocess
@@ -42,7 +42,7 @@ def detr(late):
 @torch.inference_mode()
 def main(case, size):
     network, usual, numbers = ssd300() if case == "ssd300" else detr(late=case == "detr-late")
-    image = torch.rand(1, 3, *(size or usual))
+    network, image = network.to(DEVICE), torch.rand(8 if ON_GPU else 1, 3, *(size or usual), device=DEVICE)
     sampler, merger = Sampler(network, PASSES), Merger(numbers, DetectionOptions())
     for module in network.modules():
         module.training = not isinstance(module, nn.BatchNorm2d)

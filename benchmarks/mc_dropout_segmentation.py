@@ -1,6 +1,6 @@
 """20 passes of MC dropout on DeepLabV3-ResNet-50, against the plain loop.
 
-    python benchmarks/mc_dropout_segmentation.py [--side 256] [--images 1]
+    python benchmarks/mc_dropout_segmentation.py [--side N] [--images N]
 
 Dropout2d with p = 0.2 follows the backbone's last two bottlenecks, as in Vlasák (2022); the head's own dropout is on
 too. Both contenders end with the mean probabilities of each pixel. Random weights take the same time as trained ones.
@@ -9,7 +9,7 @@ too. Both contenders end with the mean probabilities of each pixel. Random weigh
 import argparse
 
 import torch
-from timing import best_seconds, show
+from timing import DEVICE, ON_GPU, best_seconds, show
 from torch import nn
 from torchvision.models.segmentation import deeplabv3_resnet50
 
@@ -30,11 +30,11 @@ def plain_loop(model):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--side", type=int, default=256)
-    parser.add_argument("--images", type=int, default=1)
+    parser.add_argument("--side", type=int, default=512 if ON_GPU else 256)
+    parser.add_argument("--images", type=int, default=4 if ON_GPU else 1)
     arguments = parser.parse_args()
-    model = deeplabv3_resnet50(weights_backbone=None, num_classes=21).eval()
-    images = torch.rand(arguments.images, 3, arguments.side, arguments.side)
+    model = deeplabv3_resnet50(weights_backbone=None, num_classes=21).eval().to(DEVICE)
+    images = torch.rand(arguments.images, 3, arguments.side, arguments.side, device=DEVICE)
     sample, loop = MCDropout(add_dropout(model, RATE, SITES), PASSES), plain_loop(model)
     with torch.inference_mode():
         sample(images), loop(images, 1)

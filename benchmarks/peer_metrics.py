@@ -2,6 +2,7 @@
 
 import torch
 import torchmetrics
+from timing import DEVICE
 from torch_uncertainty.metrics import BrierScore, CategoricalNLL
 
 
@@ -11,7 +12,10 @@ def measure(network, loader, classes):
     on_classes = [torchmetrics.Accuracy("multiclass", num_classes=classes), BrierScore(classes), CategoricalNLL()]
     on_classes.append(torchmetrics.CalibrationError("multiclass", num_classes=classes))
     on_hits = [torchmetrics.AUROC("binary"), torchmetrics.AveragePrecision("binary")]
-    for images, labels in loader:
+    for metric in on_classes + on_hits:
+        metric.to(DEVICE)
+    for batch in loader:
+        images, labels = (each.to(DEVICE, non_blocking=True) for each in batch)
         probs = network(images).softmax(1).view(-1, len(images), classes).mean(0)
         confidence, predicted = probs.max(1)
         for metric in on_classes:

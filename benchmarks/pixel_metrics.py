@@ -14,7 +14,7 @@ import resource
 from functools import partial
 
 import torch
-from timing import best_seconds, show
+from timing import DEVICE, best_seconds, show
 
 from surefoot import Scorer
 
@@ -26,7 +26,8 @@ def make_batch(classes):
     """Patches of one class, about a tenth of whose pixels are predicted wrong."""
     masks = torch.randint(classes, (BATCH, 16, 16)).repeat_interleave(SIDE // 16, 1).repeat_interleave(SIDE // 16, 2)
     lead = torch.full((BATCH, 1, SIDE, SIDE), {2: 3.6, 21: 6.8}.get(classes, 8.0))
-    return torch.empty(BATCH, classes, SIDE, SIDE).normal_(std=2).scatter_add_(1, masks[:, None], lead), masks
+    logits = torch.empty(BATCH, classes, SIDE, SIDE).normal_(std=2).scatter_add_(1, masks[:, None], lead)
+    return logits.to(DEVICE), masks.to(DEVICE)
 
 
 def ours(batches, metrics=METRICS):
@@ -41,8 +42,8 @@ def with_torchmetrics_tuned(batches):
     from torchmetrics import classification as tm
 
     binary = {"ece": tm.BinaryCalibrationError, "auroc": tm.BinaryAUROC, "aupr": tm.BinaryAveragePrecision}
-    binary = {name: kind(validate_args=False) for name, kind in binary.items()}
-    iou, brier, nll = tm.MulticlassJaccardIndex(batches[0][0].shape[1], validate_args=False), [], []
+    binary = {name: kind(validate_args=False).to(DEVICE) for name, kind in binary.items()}
+    iou, brier, nll = tm.MulticlassJaccardIndex(batches[0][0].shape[1], validate_args=False).to(DEVICE), [], []
     for logits, masks in batches:
         probs = logits.softmax(1)
         (confidence, predicted), true = probs.max(1), probs.gather(1, masks[:, None])[:, 0]
@@ -62,6 +63,8 @@ def with_torchmetrics_as_usual(batches):
     classes, brier, nll = batches[0][0].shape[1], [], []
     of_probs = {"ece": tm.MulticlassCalibrationError(classes), "miou": tm.MulticlassJaccardIndex(classes)}
     binary = {"auroc": tm.BinaryAUROC(), "aupr": tm.BinaryAveragePrecision()}
+    for metric in (of_probs | binary).values():
+        metric.to(DEVICE)
     for logits, masks in batches:
         probs = logits.softmax(1)
         for metric in of_probs.values():
@@ -87,6 +90,8 @@ def with_torch_uncertainty(batches):
     }
     binary = {"auroc": BinaryAUROC(validate_args=False), "aupr": BinaryAveragePrecision(validate_args=False)}
     iou = tu.MeanIntersectionOverUnion(num_classes=classes, validate_args=False)
+    for metric in (*of_probs.values(), *binary.values(), iou):
+        metric.to(DEVICE)
     for logits, masks in batches:
         probs, truth = logits.softmax(1).movedim(1, -1).flatten(0, 2).contiguous(), masks.flatten()
         confidence, predicted = probs.max(1)

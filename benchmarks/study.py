@@ -3,18 +3,19 @@
 Evaluation: its nine methods on the clean set and under two shifts, temperatures included. The script loops a
 DataLoader for each method, with torch-uncertainty's wrappers and torchmetrics; it computes six metrics without
 intervals, and surefoot all thirteen with them. Training: one epoch of the study's recipe against a DataLoader loop.
-Both sides run the same LeNet-5, and the script gets the quicker of 0 and 2 loader workers.
+Both sides run the same LeNet-5, and the script gets the quicker of no loader workers and 2 (8 beside a GPU).
 """
 
 import copy
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from peer_metrics import measure
 from PIL import Image
-from timing import best_seconds, show
+from timing import DEVICE, ON_GPU, best_seconds, show
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torch_uncertainty.methods import deep_ensembles, mc_dropout
@@ -45,6 +46,7 @@ STUDY = read_study(Path(__file__).parents[1] / "studies" / "fashion-mnist.toml",
 IMAGES, VALIDATION = open_images(DATA, "train"), open_images(DATA, "test")
 MODEL = open_classifier(STUDY.model, train_classes=IMAGES.classes)
 NETWORKS = {lineage: [MODEL.fresh().eval() for _ in range(5)] for lineage in ("plain", "dropout", "finetuned")}
+WORKERS = 8 if ON_GPU else 2
 SHIFTS = [replace(find_shift("rotation"), strengths=(30,)), replace(find_shift("noise"), strengths=(0.3,))]
 
 
@@ -53,7 +55,7 @@ def members(recipe):
 
 
 def workbench():
-    return Workbench(Classification(IMAGES.classes), STUDY, torch.device("cpu"))
+    return Workbench(Classification(IMAGES.classes), STUDY, DEVICE)
 
 
 class GivenNetworks(Roster):
@@ -99,7 +101,7 @@ class MeanOfEstimators(nn.Module):
 
 
 def scripted_method(recipe, workers):
-    network, *others = map(copy.deepcopy, members(recipe))
+    network, *others = (copy.deepcopy(each).to(DEVICE) for each in members(recipe))
     if recipe.sampled:
         for name, kind in (("tanh2", nn.Dropout2d), ("tanh3", nn.Dropout2d), ("fc1", nn.Dropout)):
             network.set_submodule(name, nn.Sequential(network.get_submodule(name), kind(STUDY.dropout.p)))
@@ -107,7 +109,7 @@ def scripted_method(recipe, workers):
     elif others:
         network = MeanOfEstimators(deep_ensembles([network, *others], reset_model_parameters=False))
     if recipe.calibrator:
-        network = TemperatureScaler(network.eval())
+        network = TemperatureScaler(network.eval(), device=DEVICE)
         network.fit(DataLoader(Pictures(VALIDATION), 256, num_workers=workers), progress=False)
     return network.eval()
 
@@ -128,19 +130,19 @@ def our_epoch():
 
 
 def scripted_epoch(workers):
-    options, network = STUDY.training, MODEL.fresh().train()
+    options, network = STUDY.training, MODEL.fresh().train().to(DEVICE)
     moves = [transforms.RandomHorizontalFlip(), transforms.RandomAffine(0, (options.augment["translate"],) * 2)]
     optimiser = torch.optim.AdamW(network.parameters(), options.learning_rate, weight_decay=options.weight_decay)
     for images, labels in DataLoader(Pictures(IMAGES, moves), options.batch_size, shuffle=True, num_workers=workers):
         optimiser.zero_grad()
-        nn.functional.cross_entropy(network(images), labels).backward()
+        nn.functional.cross_entropy(network(images.to(DEVICE)), labels.to(DEVICE)).backward()
         optimiser.step()
 
 
 if __name__ == "__main__":
     logging.disable(logging.ERROR)  # untrained networks give torch-uncertainty temperatures that it remarks on
-    ours, *theirs = best_seconds(our_epoch, lambda: scripted_epoch(0), lambda: scripted_epoch(2))
+    ours, *theirs = best_seconds(our_epoch, lambda: scripted_epoch(0), lambda: scripted_epoch(WORKERS))
     show("a training epoch, LeNet-5, 8,000 images", ours, "DataLoader loop", min(theirs))
     (ours,) = best_seconds(our_evaluation, repeats=2, warm_up=False)
-    theirs = best_seconds(lambda: scripted_evaluation(0), lambda: scripted_evaluation(2), repeats=1, warm_up=False)
+    theirs = best_seconds(*(partial(scripted_evaluation, each) for each in (0, WORKERS)), repeats=1, warm_up=False)
     show("nine methods on 3 x 8,000 images", ours, "torch-uncertainty", min(theirs))

@@ -3,14 +3,14 @@
 import torch
 from probmetrics.calibrators import get_calibrator
 from probmetrics.distributions import CategoricalLogits
-from timing import best_seconds, show
+from timing import DEVICE, best_seconds, show
 from torch.nn.functional import cross_entropy
 
 import surefoot
 
 
 def compare(rows, classes):
-    honest = 3 * torch.randn(rows, classes)
+    honest = 3 * torch.randn(rows, classes, device=DEVICE)
     logits, labels = 1.7 * honest, torch.multinomial(honest.softmax(1), 1)[:, 0]
 
     def ours():

@@ -3,6 +3,11 @@
 import time
 from collections.abc import Callable
 
+import torch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+
 
 def best_seconds(*contenders: Callable[[], object], repeats: int = 3, warm_up: bool = True) -> list[float]:
     """The best time of each. They take turns, so that a slow spell of the machine hits all alike."""
@@ -13,9 +18,16 @@ def best_seconds(*contenders: Callable[[], object], repeats: int = 3, warm_up: b
 
 
 def _seconds(contender: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = now()
     contender()
-    return time.perf_counter() - start
+    return now() - start
+
+
+def now() -> float:
+    """Once the GPU has done what it was given."""
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def show(case: str, ours: float, peer: str, theirs: float) -> None:

@@ -1,9 +1,20 @@
+import os
 import tarfile
 from pathlib import Path
 
 import pytest
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="show the tests the GPU; it is for tests/test_cuda.py")
+
+
+def pytest_configure(config):
+    """Many tests expect equal digits from two runs, which a CPU gives."""
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

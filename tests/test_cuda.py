@@ -26,7 +26,9 @@ from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.shifts.augment import AUGMENTATIONS
 from surefoot.shifts.catalogue import SHIFTS, apply_shift
 
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs --gpu and a CUDA GPU")
+)
 pytestmark = pytest.mark.parametrize("gpu", [CUDA, "simulated"])
 DROPOUT = {"dropout": 0.1, "dropout_at": "activations", "passes": 2}
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from surefoot.core.devices import full_precision
 from surefoot.core.errors import InputError
 from surefoot.core.storage import AnyPath, write_whole
 from surefoot.engine.findings import Findings
@@ -188,7 +187,7 @@ def _run(work: Callable[[RunFolder | None, Progress], Run], out: AnyPath | None,
         from surefoot.progress_display import TerminalProgress
     shown = TerminalProgress() if progress else Progress()
     with nullcontext() if out is None else closing(RunFolder(Path(out), shown)) as folder:
-        with torch.inference_mode(False), torch.enable_grad(), full_precision():  # whatever loop the caller is in
+        with torch.inference_mode(False), torch.enable_grad():  # whatever loop the caller is in
             findings, guard = work(folder, shown)
         results = Results(replace(findings, command=COMMAND.get()), made_guard=guard)
         return results if out is None else results.save(out)

@@ -100,3 +100,15 @@ def test_a_callers_reduced_precision_moves_no_figure_and_is_restored(photos):
 def test_training_mixes_precision_on_a_gpu_unless_told(stated, on_cpu, on_gpu):
     options = TrainingOptions(mixed_precision=stated)
     assert [options.mixes_precision(torch.device(name)) for name in ("cpu", "cuda")] == [on_cpu, on_gpu]
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_tf32_convolutions_are_used_only_when_asked_for(photos, tf32):
+    seen = set()
+
+    def look(images, strength):
+        seen.add(torch.backends.cudnn.conv.fp32_precision == "tf32")
+        return images
+
+    audit(colour_net(), photos, shifts={look: 1}, settings={"tf32": tf32})
+    assert seen == {tf32}

@@ -60,20 +60,24 @@ def constant(values: Any, like: Tensor) -> Tensor:
 
 
 @contextmanager
-def full_precision() -> Iterator[None]:
-    """Float32 stays float32. By default CUDA convolves in TF32, with three digits, and a caller may have set more."""
+def full_precision(tf32: bool = False) -> Iterator[None]:
+    """Float32 stays float32. By default CUDA convolves in TF32, with three digits, and a caller may have set more.
+
+    With `tf32`, CUDA's convolutions are left as they are.
+    """
     backends: Any = torch.backends
     with ExitStack() as undo, torch._C._DisableAutocast():
         # torch has two sets of switches. Its exporter reads the older, which raise once the newer have been used.
         with suppress(RuntimeError):
-            if backends.cudnn.allow_tf32:
+            if not tf32 and backends.cudnn.allow_tf32:
                 backends.cudnn.allow_tf32 = False
                 undo.callback(setattr, backends.cudnn, "allow_tf32", True)
         with suppress(RuntimeError):
             if (precision := torch.get_float32_matmul_precision()) != "highest":
                 torch.set_float32_matmul_precision("highest")
                 undo.callback(torch.set_float32_matmul_precision, precision)
-        for operator in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv):
+        operators = [backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv]
+        for operator in operators if tf32 else [*operators, backends.cudnn.conv]:
             if (precision := operator.fp32_precision) in ("tf32", "bf16"):
                 operator.fp32_precision = "ieee"
                 undo.callback(setattr, operator, "fp32_precision", precision)

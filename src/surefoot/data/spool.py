@@ -12,7 +12,9 @@ from typing import IO, Any
 
 from torch import Tensor
 
-_MOST_BYTES, _MOST_DEVICE_BYTES = 8 << 30, 256 << 20
+from surefoot.core.devices import memory_of
+
+_MOST_BYTES, _DEVICE_SHARE = 8 << 30, 1 / 16
 
 
 class Spool:
@@ -65,7 +67,9 @@ class _Writer(pickle.Pickler):
         self._held = held
 
     def persistent_id(self, value: Any) -> int | None:
-        if not isinstance(value, Tensor) or value.is_cpu or self._held.size + value.nbytes > _MOST_DEVICE_BYTES:
+        if not isinstance(value, Tensor) or value.is_cpu:
+            return None
+        if self._held.size + value.nbytes > _DEVICE_SHARE * memory_of(value.device):
             return None
         self._held.append(value.clone())  # a view would hold on to all that it is a view of
         self._held.size += value.nbytes

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from surefoot.core.devices import choose_device
+from surefoot.core.devices import choose_device, full_precision
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, import_extra
 from surefoot.core.images import ImageSet, Lazy, Preprocess
@@ -43,7 +43,7 @@ SavedSource = tuple[Sequence[Any], Any]  # each member's outputs, and the truth
 
 
 def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress) -> Run:
-    with _runner(settings) as runner:
+    with full_precision(settings.tf32), _runner(settings) as runner:
         return _run_model(settings, module, folder, progress, runner)
 
 
@@ -80,6 +80,7 @@ def _run_model(
     return replace(findings, seen=seen, assumed=model.assumed and not from_scratch), deploy(bench, fitted)
 
 
+@full_precision()
 def run_saved(
     settings: Settings,
     test: SavedSource,

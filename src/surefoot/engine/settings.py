@@ -78,6 +78,7 @@ class Settings(Options):
     ood_share: float = Field(Terms.ood_share, gt=0, lt=1)
     max_rer: float = Field(Terms.max_rer, ge=0, le=1)
     device: str = "auto"
+    tf32: bool = False  # lets a CUDA GPU convolve with three digits, which is quicker
     cluster: str = Field("", exclude=True)  # "local", or a Dask scheduler's address. It changes no result.
     methods: tuple[str, ...] | None = Field(None, min_length=1)  # None: those of the usual ones that apply
     members: int = Field(5, ge=2, le=100)  # of an ensemble that is trained here

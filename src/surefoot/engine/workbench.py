@@ -43,7 +43,7 @@ class Workbench:
     @cached_property
     def key(self) -> str:
         """Part of the key of every result. Trained weights do without it, and so outlive a new version."""
-        return digest(__version__, type(self.task).__name__, self.task)
+        return digest(__version__, type(self.task).__name__, self.task, self.settings.tf32)
 
     def feed(self, images: ImageSet, preprocess: Preprocess) -> Feed:
         return Feed(images, preprocess, self.settings.seed, self.device, self.batch_size, self.spool)

@@ -38,19 +38,20 @@ class Custom:
         images = images.clone(memory_format=torch.contiguous_format)  # the function may work in place
         with blaming(f"The shift {self.name} failed at strength {strength:g}"):
             if self.takes_seeds:
-                return self._checked(function(images, strength, seeds=seeds), images), None
-            with _borrowed_generators(images.device) as seed_all:
-                for image, seed in zip(images.split(1), seeds.tolist(), strict=True):
-                    seed_all(seed)
-                    image.copy_(self._checked(function(image, strength), image))
+                images = self._checked(function(images, strength, seeds=seeds), images)
+            else:
+                with _borrowed_generators(images.device) as seed_all:
+                    for image, seed in zip(images.split(1), seeds.tolist(), strict=True):
+                        seed_all(seed)
+                        image.copy_(self._checked(function(image, strength), image))
+        if images.isnan().any():
+            raise InputError(f"The shift {self.name} returned NaN. It should return floats in [0, 1].")
         return images, None
 
     def _checked(self, result: object, images: Tensor) -> Tensor:
         if not isinstance(result, Tensor) or result.shape != images.shape or not result.is_floating_point():
             found = f"{result.dtype} {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
             raise InputError(f"The shift {self.name} returned {found}, not floats in [0, 1] of {list(images.shape)}.")
-        if result.isnan().any():
-            raise InputError(f"The shift {self.name} returned NaN. It should return floats in [0, 1].")
         return result.to(images, copy=True)
 
 

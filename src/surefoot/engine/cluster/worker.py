@@ -70,7 +70,8 @@ def work(packed_site: Parcel, packed_job: bytes, parcels: Mapping[str, Parcel]) 
         if time.monotonic() > deadline:
             raise _TurnIsOver
 
-    with _ONE_AT_A_TIME, chdir(site.folder if Path(site.folder).is_dir() else os.curdir), full_precision():
+    folder = site.folder if Path(site.folder).is_dir() else os.curdir
+    with _ONE_AT_A_TIME, chdir(folder), full_precision(site.settings.tf32):
         bench, deadline = site.bench, time.monotonic() + site.turn_seconds
         if (threads := site.threads if site.is_local else min(site.threads, CPU_COUNT)) != torch.get_num_threads():
             torch.set_num_threads(threads)

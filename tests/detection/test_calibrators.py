@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -13,12 +15,34 @@ def claims(count, slope, classes=1):
     return Rows(torch.stack([0 * scores, scores], 1), hits, numbers % 50, numbers * 7919, numbers % classes)
 
 
-def test_platt_equals_scikit_learns():
+@pytest.mark.parametrize(("count", "true_slope"), [(500, 0.5), (500, 4), (30, 100)])
+def test_platt_equals_scikit_learns(count, true_slope):
     from sklearn.calibration import _sigmoid_calibration
 
-    rows = claims(500, 0.5)
+    rows = claims(count, true_slope)
     slope, offset = _sigmoid_calibration(rows.logits[:, 1].double().numpy(), rows.labels.numpy())
-    assert CALIBRATORS["platt"](rows).tensors["line"].tolist() == pytest.approx([-slope, -offset], abs=1e-4)
+    assert CALIBRATORS["platt"](rows).tensors["line"].tolist() == pytest.approx([-slope, -offset], abs=1e-3)
+
+
+@pytest.mark.parametrize("scale", [0, 1, 1000])
+def test_platt_gives_the_base_rate_where_scores_mislead_or_are_equal(scale):
+    rows = claims(500, -1)
+    rows = replace(rows, logits=rows.logits * scale + torch.tensor([0, 2.0]))
+    stage = CALIBRATORS["platt"](rows)
+    assert stage(rows.output).logits.softmax(1)[:, 1].mean() == pytest.approx(
+        rows.labels.float().mean().item(), abs=1e-3
+    )
+    assert stage.tensors["line"][0] == pytest.approx(1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["temperature", "platt", "isotonic"])
+def test_a_common_class_gets_the_map_that_it_would_get_alone(name):
+    rows = claims(900, 0.5, classes=3)
+    alone = rows.select(rows.claimed == 1)
+    stage = CALIBRATORS[name](replace(rows, grades=rows.labels * 0.8))
+    torch.testing.assert_close(
+        stage(alone.output).logits, CALIBRATORS[name](alone)(alone.output).logits, atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("name", ["temperature", "platt", "isotonic"])

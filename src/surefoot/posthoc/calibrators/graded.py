@@ -1,24 +1,24 @@
 """Calibrating claims that can be right by degrees, such as boxes: any calibrator, class by class, and twice."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import ClassVar, Self
 
 import torch
-from torch import Tensor
 
+from surefoot.core.odds import log_odds_of_pair, pair_of_logits
 from surefoot.core.pipeline import Output, Rows, Stage
+from surefoot.posthoc.calibrators.isotonic import KNOTS, REACH, between_knots
 
 FEWEST_ROWS, FEWEST_OF_EACH = 200, 20  # for a class to get a map of its own: in all, and both right and wrong
 _COPIES = 4
-_SHARED = -1
+_COPY = torch.arange(_COPIES)
 
 
 class Graded(Stage):
     """One map gives the chance that a claim is right; another its expected grade, as `extras["grade"]`.
 
     Each map rises, and a class has only one, so the order within a class stays as it was, and AP with it.
+    Every calibrator's map is linear between isotonic's knots, so all are kept as one table, the shared map first.
     """
 
     base: ClassVar[type[Stage]]
@@ -29,52 +29,38 @@ class Graded(Stage):
 
     @classmethod
     def fit(cls, rows: Rows) -> Self:
+        rows = replace(rows, member_logits=None)
         assert rows.claimed is not None
         counts, hits = rows.claimed.bincount(), rows.claimed.bincount(rows.labels)
         own = ((counts >= FEWEST_ROWS) & (hits.minimum(counts - hits) >= FEWEST_OF_EACH)).nonzero()[:, 0]
         # The shared map serves the rarer classes, so it is fitted on them alone where they are enough.
         rare = ~torch.isin(rows.claimed, own)
-        parts = {_SHARED: rows.select(rare) if rare.sum() >= FEWEST_ROWS else rows}
-        places = _by_class(rows.claimed)
-        parts |= {label: rows.select(places[label]) for label in own.tolist()}
-        stages = {f"right {label}": cls.base.fit(part) for label, part in parts.items()}
-        stages |= {f"grade {label}": cls.base.fit(_by_grade(part)) for label, part in parts.items()}
-        tensors = {f"{key} {name}": tensor for key, stage in stages.items() for name, tensor in stage.tensors.items()}
-        shared = stages[f"right {_SHARED}"]
+        shared = rare.nonzero()[:, 0] if rare.sum() >= FEWEST_ROWS else torch.arange(len(rows))
+        by_class = rows.claimed.argsort(stable=True).split(counts.tolist())
+        parts = [shared, *(by_class[label] for label in own.tolist())]
+        by_grade = _by_grade(rows)
+        right = [cls.base.fit(rows.select(part)) for part in parts]
+        grade = [cls.base.fit(by_grade.select((part[:, None] * _COPIES + _COPY).flatten())) for part in parts]
+        knots = Output(pair_of_logits(torch.linspace(-REACH, REACH, KNOTS)), torch.zeros(KNOTS, dtype=torch.int64))
+        tensors = {
+            purpose: torch.cat([log_odds_of_pair(stage.apply(knots).logits) for stage in stages])
+            for purpose, stages in (("right", right), ("grade", grade))
+        }
+        starts = own.new_zeros(len(counts) + 1).index_put_((own,), (torch.arange(len(own)) + 1) * KNOTS)
         apart = f"; {len(own)} of {len(counts.nonzero())} classes fitted apart" if len(own) else ""
-        return cls(tensors, shared.summary + apart, shared.warning)
+        return cls(tensors | {"starts": starts}, right[0].summary + apart, right[0].warning)
 
     def apply(self, output: Output) -> Output:
         assert output.claimed is not None
-        maps, places = self._maps, _by_class(output.claimed)
-        mapped = {purpose: self.base(maps[purpose][_SHARED]).apply(output).logits for purpose in maps}
-        for label in maps["right"].keys() & places.keys():
-            rows = places[label]
-            part = Output(output.logits.index_select(0, rows), output.claimed.index_select(0, rows))
-            for purpose, logits in mapped.items():
-                logits.index_copy_(0, rows, self.base(maps[purpose][label]).apply(part).logits)
-        grades = mapped["grade"].softmax(1)[:, 1]
-        return replace(output, logits=mapped["right"], extras={**output.extras, "grade": grades})
-
-    @cached_property
-    def _maps(self) -> Mapping[str, Mapping[int, dict[str, Tensor]]]:
-        maps: dict[str, dict[int, dict[str, Tensor]]] = {"right": {}, "grade": {}}
-        for key, tensor in self.tensors.items():
-            purpose, label, name = key.split(" ", 2)
-            maps[purpose].setdefault(int(label), {})[name] = tensor
-        return maps
-
-
-def _by_class(claimed: Tensor) -> dict[int, Tensor]:
-    """The rows of each class that is claimed."""
-    ordered, rows = claimed.sort(stable=True)
-    labels, counts = ordered.unique_consecutive(return_counts=True)
-    return dict(zip(labels.tolist(), rows.split(counts.tolist()), strict=True))
+        starts, raw = self.tensors["starts"], log_odds_of_pair(output.logits).double()  # doubles make no new ties
+        start = starts[output.claimed.clamp(max=len(starts) - 1)]
+        right, grade = (between_knots(self.tensors[name].double(), raw, start).float() for name in ("right", "grade"))
+        return replace(output, logits=pair_of_logits(right), extras={**output.extras, "grade": grade.sigmoid()})
 
 
 def _by_grade(rows: Rows) -> Rows:
     """Copies of each row, right in the proportion of its grade, so that a calibrator of hits can fit grades."""
     assert rows.grades is not None
-    copies = rows.select(torch.arange(len(rows), device=rows.labels.device).repeat_interleave(_COPIES))
-    bars = (torch.arange(_COPIES, device=rows.labels.device) + (rows.seeds % 1024 + 0.5)[:, None] / 1024) / _COPIES
+    copies = rows.select(torch.arange(len(rows)).repeat_interleave(_COPIES))
+    bars = (_COPY + (rows.seeds % 1024 + 0.5)[:, None] / 1024) / _COPIES
     return replace(copies, labels=(rows.grades[:, None] > bars).flatten().long())

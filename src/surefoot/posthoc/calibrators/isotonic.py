@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from surefoot.core.odds import pair_of_logits
+from surefoot.core.odds import log_odds_of_pair, pair_of_logits
 from surefoot.core.pipeline import Output, Rows, Stage
 
-_REACH, _KNOTS = 24.0, 385  # the map is linear between knots that are evenly spaced in log-odds, within this reach
+REACH, KNOTS = 24.0, 385  # the map is linear between knots that are evenly spaced in log-odds, within this reach
 _TILT = 1e-3  # added to the slope, so that flat stretches make no ties
 
 
@@ -20,31 +22,35 @@ class Isotonic(Stage):
     def fit(cls, rows: Rows) -> Self:
         from scipy.optimize import isotonic_regression
 
-        knots = _position(_log_odds(rows.logits)).round_().long().cpu()
-        labels = rows.labels.cpu()
         if rows.claimed is None:
-            trials, successes = knots.flatten(), knots.gather(1, labels[:, None])[:, 0]
+            knots = _position(_log_odds(rows.logits)).round_().long()
+            trials, successes = knots.flatten(), knots.gather(1, rows.labels[:, None])[:, 0]
         else:
-            trials, successes = knots[:, 1], knots[labels == 1, 1]
-        counts, hits = (values.bincount(minlength=_KNOTS).double() for values in (trials, successes))
-        used = counts.nonzero()[:, 0]
-        starts = isotonic_regression((hits / counts)[used].numpy(), weights=counts[used].numpy()).blocks
-        step = torch.bucketize(torch.arange(len(used)), torch.as_tensor(starts[1:].copy()), right=True)
-        sizes, found = (step.bincount(values[used]) for values in (counts, hits))
+            trials = _position(log_odds_of_pair(rows.logits)).round_().long()
+            successes = trials[rows.labels == 1]
+        counts, hits = (np.bincount(values.cpu().numpy(), minlength=KNOTS) for values in (trials, successes))
+        used = np.flatnonzero(counts)
+        starts = isotonic_regression(hits[used] / counts[used], weights=counts[used]).blocks
+        sizes, found = (np.add.reduceat(values[used], starts[:-1]) for values in (counts, hits))
         # Half a hit and half a miss keep each step off 0 and 1, where a single surprise would cost an infinite NLL.
-        rates = isotonic_regression(((found + 0.5) / (sizes + 1)).numpy(), weights=sizes.numpy()).x
-        table = _interpolate(used, torch.as_tensor(rates).logit()[step])
-        return cls({"log_odds": table.float()}, f"{len(sizes)} steps")
+        rates = isotonic_regression((found + 0.5) / (sizes + 1), weights=sizes).x
+        table = np.interp(np.arange(KNOTS), used, np.log(rates / (1 - rates)).repeat(np.diff(starts)))
+        return cls({"log_odds": torch.from_numpy(table).float()}, f"{len(sizes)} steps")
 
     def apply(self, output: Output) -> Output:
-        table = self.tensors["log_odds"]
-        raw = _log_odds(output.logits)
-        position = _position(raw)
-        left = position.long().clamp_(max=_KNOTS - 2)
-        mapped = torch.lerp(table[left], table[left + 1], position - left).add_(raw, alpha=_TILT)
-        if output.claimed is not None:
-            return replace(output, logits=pair_of_logits(mapped[:, 1]))
-        return replace(output, logits=torch.nn.functional.logsigmoid(mapped))
+        raw = _log_odds(output.logits) if output.claimed is None else log_odds_of_pair(output.logits)
+        mapped = between_knots(self.tensors["log_odds"], raw).add_(raw, alpha=_TILT)
+        return replace(
+            output, logits=functional.logsigmoid(mapped) if output.claimed is None else pair_of_logits(mapped)
+        )
+
+
+def between_knots(table: Tensor, log_odds: Tensor, start: Tensor | None = None) -> Tensor:
+    """The table has a value for each knot; with `start`, each row's knots begin there in a longer one."""
+    position = _position(log_odds)
+    left = position.long().clamp_(max=KNOTS - 2)
+    at = left if start is None else left + start
+    return torch.lerp(table[at], table[at + 1], position - left)
 
 
 def _log_odds(logits: Tensor) -> Tensor:
@@ -56,10 +62,4 @@ def _log_odds(logits: Tensor) -> Tensor:
 
 
 def _position(log_odds: Tensor) -> Tensor:
-    return (log_odds.clamp(-_REACH, _REACH) + _REACH) * ((_KNOTS - 1) / (2 * _REACH))
-
-
-def _interpolate(knots: Tensor, values: Tensor) -> Tensor:
-    from numpy import interp
-
-    return torch.as_tensor(interp(range(_KNOTS), knots.numpy(), values.numpy()))
+    return (log_odds.clamp(-REACH, REACH) + REACH) * ((KNOTS - 1) / (2 * REACH))

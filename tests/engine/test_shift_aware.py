@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 import surefoot
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Rows
-from surefoot.engine import shifted_rows
+from surefoot.engine.fitting import shifted_rows
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 from surefoot.posthoc.calibrators.temperature import Temperature
 
@@ -95,7 +95,7 @@ def test_saved_outputs_and_few_images_are_turned_down_with_the_reason(tmp_path):
 
 
 def test_shifted_copies_keep_their_fold_where_only_some_images_are_shifted(monkeypatch):
-    monkeypatch.setattr(shifted_rows, "_MOST_IMAGES", 60)
+    monkeypatch.setattr("surefoot.posthoc.calibrators.shift_aware._MOST_SHIFTED", 60)
     seen, fit = [], ShiftAware.fit_each
     monkeypatch.setattr(ShiftAware, "fit_each", lambda rows, left_out: seen.append(rows) or fit(rows, left_out))
     audit(methods=["shift-aware"], shifts="none")

@@ -32,6 +32,8 @@ SHIFTS = {
         Shift("jpeg", "digital", "100 − quality", (60.0, 80.0, 90.0), digital.jpeg, 99),
     )
 }
+# Numbered as in `Rows.families`, where 0 is a clean image.
+FAMILIES = {name: number for number, name in enumerate(dict.fromkeys(each.family for each in SHIFTS.values()), 1)}
 
 
 def find_shift(name: str) -> Shift:

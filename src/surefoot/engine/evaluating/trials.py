@@ -111,7 +111,8 @@ class Trials:
         if trials[CLEAN] is self.for_advice or self._guard_test is not self.test:
             trial = trials.pop(CLEAN)
             clean = dict(judged) if trial is self.for_advice else evaluate(self.bench, trial, methods)
-            clean |= evaluate(self.bench, replace(trial, feed=self._guard_test), {GUARD: guard})
+            trial = replace(trial, title=f"{trial.title}, through the guard", feed=self._guard_test)
+            clean |= evaluate(self.bench, trial, {GUARD: guard})
             evaluations = {(name, CLEAN): evaluation for name, evaluation in clean.items()}
         found = evaluate_all(self.bench, trials.values(), {**methods, GUARD: guard})
         for condition, by_name in zip(trials, found, strict=True):

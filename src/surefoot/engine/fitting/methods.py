@@ -15,13 +15,14 @@ from surefoot.core.tally import Outcomes, Tally
 from surefoot.core.task import Scope
 from surefoot.data.splits import FOLDS
 from surefoot.engine.fitting.material import Material
+from surefoot.engine.fitting.shifted_rows import with_shifted
 from surefoot.engine.rosters.roster import WHOLE, Entrant
-from surefoot.engine.shifted_rows import FAMILIES, with_shifted
 from surefoot.methods.recipes import Recipe, parse_recipe, with_stages
 from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.posthoc.stages import stages_entry, stages_from
+from surefoot.shifts.catalogue import FAMILIES
 
 
 class Judge(Protocol):

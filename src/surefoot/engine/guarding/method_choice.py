@@ -86,6 +86,7 @@ def _shift_aware_if_harmless(
     candidate = with_stages(recipe, ShiftAware.name, "")
     if not (fitted := fit_methods(material, [replace(recommended.entrant, recipe=candidate)])[0]):
         return recipe
+    trial = replace(trial, title=f"{trial.title}, {candidate.name}")
     new, old = (each.metrics for each in evaluate(bench, trial, fitted | {recipe.name: recommended}).values())
     quality, ece = (
         difference(new[name], old[name], trial.resampling(bench.settings.seed))

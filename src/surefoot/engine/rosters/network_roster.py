@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
@@ -14,14 +14,14 @@ from surefoot.engine.rosters.roster import WHOLE, Entrant, Roster
 from surefoot.engine.rosters.supply import NetworkSupply
 from surefoot.engine.rosters.timing import seconds_per_image
 from surefoot.engine.sets import Sets
-from surefoot.engine.shifted_rows import FAMILIES, part_to_shift
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.dropout import dropout_sites
 from surefoot.methods.heads.catalogue import HEADS
 from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.methods.recipes import Recipe
 from surefoot.methods.sampling.sampler import count_dropouts
-from surefoot.posthoc.calibrators.shift_aware import ShiftAware
+from surefoot.posthoc.calibrators.shift_aware import ShiftAware, images_to_shift
+from surefoot.shifts.catalogue import FAMILIES
 
 _USUAL = (
     "vanilla",
@@ -100,7 +100,8 @@ class NetworkRoster(Roster):
         versions: tuple[tuple[NetworkPredictor, ...], ...]
         if recipe.sampled and recipe.lineage == "plain":
             base = self._supply.network("plain", 0)
-            versions = tuple((self._predictor(replace(base, dropout=choice), passes),) for choice in self._searched)
+            made = {choice: self._predictor(replace(base, dropout=choice), passes) for choice in set(self._searched)}
+            versions = tuple((made[choice],) for choice in self._searched)
         else:
             networks = [self._supply.network(recipe.lineage, number) for number in range(self._supply.size(recipe))]
             versions = (tuple(self._predictor(network, passes) for network in networks),) * (WHOLE + 1)
@@ -112,6 +113,7 @@ class NetworkRoster(Roster):
     def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> float:
         placements = dropout_search.candidates(self.settings.dropout)
 
+        @cache  # each new predictor hashes the weights
         def rate(passes: int = 1, dropout: Placement | None = None) -> float:
             return seconds_per_image(
                 self.bench, self._predictor(replace(start, dropout=dropout), passes), self.held_out
@@ -134,7 +136,8 @@ class NetworkRoster(Roster):
             cheap = rate() + max(0, rate(passes, placements[0]) - rate()) * dropout_search.SEARCH_PASSES / passes
             total += len(self._search_feed) * (2 * cheap + dropout_search.SEARCH_PASSES * rate())
         for recipe in (recipe for recipe in recipes if recipe.calibrator == ShiftAware.name):
-            total += len(part_to_shift(self.held_out)) * len(FAMILIES) * self._supply.size(recipe) * rate()
+            shifted = min(len(self.held_out), images_to_shift(self.held_out.shape))
+            total += shifted * len(FAMILIES) * self._supply.size(recipe) * rate()
         trainings = {training for recipe in recipes for training in self._supply.trainings(recipe)}
         epochs = sum(self._supply.options(lineage).epochs for lineage, _ in trainings)
         return total + epochs * len(self.sets.train or ()) * rate() * _TRAINING_COST

@@ -25,6 +25,12 @@ _FEWEST_IMAGES, _PARTS = 40, 4
 _CLEAN_SHARE, _CLEAN_PENALTY, _DECAY = 0.5, 10.0, 0.3
 _FLOOR = -100.0  # stands in for logits further below the top one, such as those of a probability of 0
 _MOST_LOG_RISE = 6.0  # 400 times the temperature is as good as a guess
+_SHIFTED_VALUES, _FEWEST_SHIFTED, _MOST_SHIFTED = 250 * 224 * 224 * 3, 50, 3000
+
+
+def images_to_shift(shape: Sequence[int]) -> int:
+    """How many of this shape it wants under each family of shift."""
+    return min(_MOST_SHIFTED, max(_FEWEST_SHIFTED, _SHIFTED_VALUES // torch.Size(shape).numel()))
 
 
 class ShiftAware(Stage):

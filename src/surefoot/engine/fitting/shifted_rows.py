@@ -13,22 +13,14 @@ from surefoot.core.shift import Shift
 from surefoot.core.task import Task
 from surefoot.data.stream import Feed
 from surefoot.engine.workbench import Workbench
+from surefoot.posthoc.calibrators.shift_aware import images_to_shift
 from surefoot.shifts.batches import shifted
-from surefoot.shifts.catalogue import SHIFTS
-
-# Numbered as in `Rows.families`, where 0 is a clean image.
-FAMILIES = {name: number for number, name in enumerate(dict.fromkeys(each.family for each in SHIFTS.values()), 1)}
-
-_VALUES, _FEWEST_IMAGES, _MOST_IMAGES = 250 * 224 * 224 * 3, 50, 3000  # for each family
-
-
-def part_to_shift(held_out: Feed) -> Feed:
-    return held_out.random_part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _VALUES // torch.Size(held_out.shape).numel())))
+from surefoot.shifts.catalogue import FAMILIES, SHIFTS
 
 
 def with_shifted(bench: Workbench, held_out: Feed, versions: Sequence[Pipeline], clean: Rows) -> Rows:
     """On the CPU: the clean rows, then those of some of their images under one shift of each family."""
-    feed, pieces = part_to_shift(held_out), [_slim(clean, 0)]
+    feed, pieces = held_out.random_part(images_to_shift(held_out.shape)), [_slim(clean, 0)]
     # A part numbers its blocks anew, but a copy must be left out wherever its image is.
     block_of = dict(zip(held_out.images.ids, held_out.blocks.tolist(), strict=True))
     blocks = torch.tensor([block_of[name] for name in feed.images.ids])

@@ -101,7 +101,10 @@ class ClasswiseCalibration(Tally):
         rows = places.div(width, rounding_mode="trunc")
         cells = rows if by_class else places - rows * width
         cells += firsts if len(blocks) == 1 else firsts[places - rows * width if by_class else rows]
-        self.add("large", shape, bin_of(large, bins).add_(cells, alpha=bins), large)
+        cells = bin_of(large, bins).add_(cells, alpha=bins)
+        if not flat.is_cpu:  # threads that add to one cell take turns, so small ones add 0 all over the table
+            cells, large = cells.where(large > 1 / bins, places % math.prod(shape)), large * (large > 1 / bins)
+        self.add("large", shape, cells, large)
         hits = bin_of(probs.gather(0, truth[None])[0], bins).add_(truth + firsts, alpha=bins)
         self.add("hits", shape, hits, outcomes.weights)
         self.add("count", (self._blocks,), blocks.expand(len(truth)), outcomes.weights)

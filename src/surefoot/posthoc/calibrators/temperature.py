@@ -10,7 +10,7 @@ from torch import Tensor
 from surefoot.core.pipeline import Output, Rows, Stage
 
 COLDEST, HOTTEST = 0.01, 1000.0
-_CHUNK = 1 << 17  # values; keeps the temporaries of a step in the processor's cache
+_CHUNK, _ACCELERATOR_CHUNK = 1 << 17, 1 << 25  # values: what a CPU's cache holds, and what keeps a GPU busy
 _ROUGH = 1 << 18  # values in the subsample that gives the starting point
 
 
@@ -67,7 +67,7 @@ def _solve(logits: Tensor, top: Tensor, shortfall: Tensor, sharpness: float, tol
 
 def _cumulants(logits: Tensor, top: Tensor, sharpness: float) -> list[float]:
     """The logits' first three cumulants under softmax(sharpness × logits), summed over rows: the NLL's derivatives."""
-    step = max(1, _CHUNK // logits.shape[1])
+    step = max(1, (_CHUNK if logits.is_cpu else _ACCELERATOR_CHUNK) // logits.shape[1])
     moments = logits.new_empty(4, len(logits))
     for start in range(0, len(logits), step):
         part = slice(start, start + step)

@@ -131,7 +131,9 @@ def test_a_killed_worker_costs_only_its_job(study, address, tmp_path, watcher):
 
 def test_a_local_cluster_hands_in_checkpoints_and_gives_the_same_figures(study, tmp_path, watcher, monkeypatch):
     monkeypatch.setattr(cluster, "TURN_SECONDS", 0)
+    monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)
     assert main(["study", str(study), "--cluster", "local", "--set", "device=cpu", "--out", str(tmp_path)]) == 0
+    assert "MALLOC_TRIM_THRESHOLD_" not in os.environ  # which Dask sets for its workers
     assert read_metrics(tmp_path) == read_metrics(study.parent / "alone")
     first = [images for title, images in watcher.steps if title.startswith("Training network 1 (plain) and 1 more")]
     assert first == [2 * 2 * 45, 2 * 45]

@@ -156,8 +156,8 @@ def _preprocess(processor: Any) -> Preprocess:
     )
     ramp = Image.linear_gradient("L").rotate(90).resize((600, 300)).convert("RGB")
     theirs = preprocess.unnormalised(processor(ramp, return_tensors="pt", **usual).pixel_values[0])
-    bands = [adaptive_avg_pool2d(each, (1, 4)) for each in (theirs, as_floats(prepare(ramp, preprocess)))]
-    if not torch.allclose(*bands, atol=0.03):
+    theirs, ours = (adaptive_avg_pool2d(each, (1, 4)) for each in (theirs, as_floats(prepare(ramp, preprocess))))
+    if not torch.allclose(theirs, ours, atol=0.03):
         raise InputError(f"{type(processor).__name__} frames the images in a way of its own. {_WRAP}")
     return preprocess
 

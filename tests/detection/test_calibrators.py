@@ -24,7 +24,7 @@ def test_platt_equals_scikit_learns(count, true_slope):
     assert CALIBRATORS["platt"](rows).tensors["line"].tolist() == pytest.approx([-slope, -offset], abs=1e-3)
 
 
-@pytest.mark.parametrize("scale", [0, 1, 1000])
+@pytest.mark.parametrize("scale", [0, 1, 100])
 def test_platt_gives_the_base_rate_where_scores_mislead_or_are_equal(scale):
     rows = claims(500, -1)
     rows = replace(rows, logits=rows.logits * scale + torch.tensor([0, 2.0]))

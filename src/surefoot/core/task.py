@@ -46,6 +46,7 @@ class Task(ABC):
 
     classes: tuple[str, ...]
     small_outputs: ClassVar[bool] = True  # so that every pass of a batch can be kept
+    merges_slowly: ClassVar[bool] = False  # so that even saved outputs are worth merging only once
     takes_heads: ClassVar[bool] = False
     makes_thumbnails: ClassVar[bool] = False  # which +shift-aware reads
     alarm_metric: ClassVar[str] = "false_alarms"  # what the ratio of `false_alarms` is called

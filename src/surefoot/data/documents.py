@@ -1,5 +1,6 @@
 """Text, JSON, YAML, TOML and XML files: each gives its content, within the limits, or an InputError."""
 
+import gc
 import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -33,6 +34,18 @@ def read_lines(file: Path) -> list[str]:
 def read_json(file: Path) -> Any:
     with _parsing(file, "JSON"):
         return from_json(read_text(file))
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For work on a large JSON file, half of which would be Python's searching its objects for cycles."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def read_toml(file: Path) -> dict[str, Any]:

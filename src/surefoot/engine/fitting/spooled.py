@@ -18,7 +18,7 @@ def earlier_work(bench: Workbench, feed: Feed, batch: Batch, pipelines: Sequence
 
 def keep_work(bench: Workbench, feed: Feed, batch: Batch, pipelines: Sequence[Pipeline], done: dict[Any, Any]) -> None:
     """For `earlier_work` to find."""
-    for pipeline in pipelines if batch.images is not None else ():
+    for pipeline in pipelines if batch.images is not None or bench.task.merges_slowly else ():
         bench.spool.put(_spool_key(feed, batch, pipeline), done[pipeline.sampling])
 
 

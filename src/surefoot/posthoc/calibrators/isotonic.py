@@ -1,6 +1,7 @@
 """Isotonic regression: one rising map for the probabilities of all classes (Zhang et al. 2020), keeping their order."""
 
 from dataclasses import replace
+from operator import add
 from typing import Self
 
 import numpy as np
@@ -20,8 +21,6 @@ class Isotonic(Stage):
 
     @classmethod
     def fit(cls, rows: Rows) -> Self:
-        from scipy.optimize import isotonic_regression
-
         if rows.claimed is None:
             knots = _position(_log_odds(rows.logits)).round_().long()
             trials, successes = knots.flatten(), knots.gather(1, rows.labels[:, None])[:, 0]
@@ -30,11 +29,10 @@ class Isotonic(Stage):
             successes = trials[rows.labels == 1]
         counts, hits = (np.bincount(values.cpu().numpy(), minlength=KNOTS) for values in (trials, successes))
         used = np.flatnonzero(counts)
-        starts = isotonic_regression(hits[used] / counts[used], weights=counts[used]).blocks
-        sizes, found = (np.add.reduceat(values[used], starts[:-1]) for values in (counts, hits))
+        found, sizes, widths = _pooled(np.column_stack([hits[used], counts[used], np.ones_like(used)]))
         # Half a hit and half a miss keep each step off 0 and 1, where a single surprise would cost an infinite NLL.
-        rates = isotonic_regression((found + 0.5) / (sizes + 1), weights=sizes).x
-        table = np.interp(np.arange(KNOTS), used, np.log(rates / (1 - rates)).repeat(np.diff(starts)))
+        found, among, widths = _pooled(np.column_stack([sizes * (found + 0.5) / (sizes + 1), sizes, widths]))
+        table = np.interp(np.arange(KNOTS), used, np.log(found / (among - found)).repeat(widths.astype(int)))
         return cls({"log_odds": torch.from_numpy(table).float()}, f"{len(sizes)} steps")
 
     def apply(self, output: Output) -> Output:
@@ -43,6 +41,16 @@ class Isotonic(Stage):
         return replace(
             output, logits=functional.logsigmoid(mapped) if output.claimed is None else pair_of_logits(mapped)
         )
+
+
+def _pooled(steps: np.ndarray) -> np.ndarray:
+    """Rows of hits, trials and knots, added up until their rates rise; as columns. SciPy's is slow to import."""
+    pools: list[list[float]] = []
+    for step in steps.tolist():
+        while pools and pools[-1][0] * step[1] >= step[0] * pools[-1][1]:
+            step = list(map(add, pools.pop(), step))
+        pools.append(step)
+    return np.array(pools).T
 
 
 def between_knots(table: Tensor, log_odds: Tensor, start: Tensor | None = None) -> Tensor:

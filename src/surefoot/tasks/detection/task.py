@@ -44,6 +44,7 @@ class Detection(Task):
     numbers: tuple[int, ...]  # the class of each of the network's labels, or -1; empty for saved boxes
     options: DetectionOptions
     alarm_metric = "false_boxes"
+    merges_slowly = True
 
     @property
     def profile(self) -> Profile:

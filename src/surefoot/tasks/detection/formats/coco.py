@@ -9,6 +9,7 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.user_code import blaming
+from surefoot.data.documents import uncollected
 from surefoot.data.files import Split
 from surefoot.tasks.annotated import coco
 from surefoot.tasks.detection.boxes import CROWD, DIFFICULT, Objects
@@ -17,6 +18,7 @@ from surefoot.tasks.detection.formats.annotations import Annotations, by_image, 
 locate = coco.locate
 
 
+@uncollected()
 def read(path: Path, file: Path, split: Split) -> Annotations:
     content = coco.read(file)
     class_ids = {category: number for number, category in enumerate(content.categories)}

@@ -12,7 +12,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError, some
 from surefoot.core.user_code import blaming
 from surefoot.data.class_lists import read_class_names
-from surefoot.data.documents import read_json, read_lines
+from surefoot.data.documents import read_json, read_lines, uncollected
 from surefoot.data.files import child, files_in, listing
 from surefoot.tasks.annotated.coco import categories_in, image_key
 from surefoot.tasks.detection.boxes import as_table, from_centres
@@ -50,6 +50,7 @@ def _text_files(folder: Path) -> list[Path]:
     return yolo.label_files(child(folder, "labels") or folder)
 
 
+@uncollected()
 def read(path: Path, names_file: str) -> SavedBoxes:
     names = read_class_names(names_file) if names_file else None
     saved = (_read_voc(path) or _read_text(path, names)) if path.is_dir() else _read_results(path, names)

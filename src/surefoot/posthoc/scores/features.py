@@ -1,7 +1,7 @@
 """What the scores of features share: one fit for each network, and the mean over members."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 from weakref import WeakKeyDictionary
 
@@ -14,6 +14,8 @@ from surefoot.posthoc.scores.score import Score
 
 Tensors = Mapping[str, Tensor]
 
+CHUNK = 4096  # rows, whose temporaries stay in the processor's cache
+_STRIP = 128
 _FEWEST_IMAGES = 4
 _FITTED: WeakKeyDictionary[Reference, dict[str, Tensors]] = WeakKeyDictionary()
 
@@ -76,10 +78,20 @@ def unit(features: Tensor) -> Tensor:
     return (features / length.clamp(min=1e-20)).sub_((length == 0) * features.shape[-1] ** -0.5)
 
 
-def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
+def principal_axes(rows: Tensor, origin: Tensor | float = 0) -> tuple[Tensor, Tensor]:
     """The sums of squares along each, falling, and the (width, axes) directions, but for those lost in rounding."""
     few = len(rows) < rows.shape[1]  # then the smaller product has the same spectrum
-    squares, vectors = torch.linalg.eigh((rows @ rows.T if few else rows.T @ rows).cpu().double())
+    chunks = [(rows - origin).T] if few else (chunk - origin for chunk in rows.split(CHUNK))
+    squares, vectors = torch.linalg.eigh(_lower_product(chunks, rows.new_zeros([min(rows.shape)] * 2)).cpu().double())
     kept = squares > 1e-7 * squares[-1]
     squares, vectors = squares[kept].flip(0).to(rows), vectors[:, kept].flip(1).to(rows)
-    return squares, torch.linalg.qr(rows.T @ vectors).Q if few else vectors
+    return squares, torch.linalg.qr((rows - origin).T @ vectors).Q if few else vectors
+
+
+def _lower_product(chunks: Iterable[Tensor], total: Tensor) -> Tensor:
+    """Adds up each chunk.T @ chunk, but for most of the upper triangle, which `eigh` does not read."""
+    for chunk in chunks:
+        for start in range(0, len(total), _STRIP):
+            strip = slice(start, start + _STRIP)
+            total[start:, strip].addmm_(chunk[:, start:].T, chunk[:, strip])
+    return total

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefoot.core.pipeline import Reference
-from surefoot.posthoc.scores.features import FeatureScore, Tensors, principal_axes
+from surefoot.posthoc.scores.features import CHUNK, FeatureScore, Tensors, principal_axes
 
 
 class Vim(FeatureScore):
@@ -19,23 +19,26 @@ class Vim(FeatureScore):
         if len(weight) == 2 and not weight[0].any():  # a lone logit must favour neither class
             weight, bias = weight - weight.mean(0), bias - bias.mean()
         origin = -torch.linalg.pinv(weight) @ bias
-        _, axes = principal_axes(offsets := features - origin)
+        _, axes = principal_axes(features, origin)
         # Few images would lie wholly within their own principal space, and leave nothing to scale the rest by.
-        axes = axes[:, : min(axes.shape[1] // 2, len(features) // 4)].contiguous()
+        count = min(axes.shape[1] // 2, len(features) // 4)
+        rest = axes if axes.shape[1] == len(axes) else torch.linalg.qr(axes[:, :count], "complete").Q
+        fitted = {"weight": weight, "bias": bias, "origin": origin, "rest": rest[:, count:].contiguous()}
         logits = functional.linear(features, weight, bias)
         top = logits.amax(1).mean()
         height = top.maximum((top - logits.mean()) / 2)  # the paper's, unless the logits lie mostly below 0
-        scale = height / _residual(offsets, axes).mean().clamp(min=1e-12)
-        return {"weight": weight, "bias": bias, "origin": origin, "axes": axes, "scale": scale}
+        residuals = torch.cat([_residual(fitted, chunk) for chunk in features.split(CHUNK)])
+        return fitted | {"scale": height / residuals.mean().clamp(min=1e-12)}
 
     @staticmethod
     def measure(fitted: Tensors, features: Tensor) -> Tensor:
         energy = functional.linear(features, fitted["weight"], fitted["bias"]).logsumexp(1)
-        return energy - fitted["scale"] * _residual(features - fitted["origin"], fitted["axes"])
+        return energy - fitted["scale"] * _residual(fitted, features)
 
 
-def _residual(offsets: Tensor, axes: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(offsets.addmm(offsets @ axes, axes.T, alpha=-1), dim=1)
+def _residual(fitted: Tensors, features: Tensor) -> Tensor:
+    """The length along all the axes that are not principal."""
+    return torch.linalg.vector_norm(torch.addmm(-fitted["origin"] @ fitted["rest"], features, fitted["rest"]), dim=1)
 
 
 class Fdbd(FeatureScore):

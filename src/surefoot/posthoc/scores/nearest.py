@@ -1,5 +1,6 @@
 """The gate's measures of familiarity: -log(1 - cosine) to the nearest image of a bounded bank."""
 
+import torch
 from torch import Tensor
 
 from surefoot.core.pipeline import Reference
@@ -41,7 +42,8 @@ class WhitenedNearest(Nearest):
 
 def banked(column: Tensor) -> Tensor:
     """The rows that a bank keeps, evenly spaced."""
-    return column if len(column) <= _BANK else column[[row * len(column) // _BANK for row in range(_BANK)]]
+    places = torch.arange(_BANK, device=column.device) * len(column) // _BANK
+    return column if len(column) <= _BANK else column.index_select(0, places)
 
 
 def _directions(fitted: Tensors, features: Tensor) -> Tensor:

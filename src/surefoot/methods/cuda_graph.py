@@ -89,7 +89,8 @@ class _HostWatch(TorchDispatchMode):
 
 @contextmanager
 def _noted_waits() -> Iterator[list[Any]]:
-    waits, usual = [], torch.cuda.get_sync_debug_mode()
+    waits: list[Any] = []
+    usual = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

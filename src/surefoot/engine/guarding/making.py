@@ -124,11 +124,12 @@ def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, 
         else whole
         for fold in range(WHOLE)
     ]
-    answers = [*(rest.answers.without(fold) for fold in range(WHOLE)), rest.answers]
+    answers, own_folds = rest.answers, feed.folds[rest.answers.positions]
+    confidence, right = answers.reading.confidence, answers.reading.label == answers.truth
     stages = stages_entry(
         [
-            decider.with_pass_mark(each.reading.confidence, each.reading.label == each.truth)
-            for decider, each in zip([*folds, whole], answers, strict=True)
+            decider.with_pass_mark(confidence[own_folds != fold], right[own_folds != fold])
+            for fold, decider in enumerate([*folds, whole])
         ]
     )
     return Entry(stages.tensors, [stages.info, list(map(asdict, promises))])

@@ -11,7 +11,6 @@ from surefoot.posthoc.calibrators.isotonic import KNOTS, REACH, between_knots
 
 FEWEST_ROWS, FEWEST_OF_EACH = 200, 20  # for a class to get a map of its own: in all, and both right and wrong
 _COPIES = 4
-_COPY = torch.arange(_COPIES)
 
 
 class Graded(Stage):
@@ -38,9 +37,9 @@ class Graded(Stage):
         shared = rare.nonzero()[:, 0] if rare.sum() >= FEWEST_ROWS else torch.arange(len(rows))
         by_class = rows.claimed.argsort(stable=True).split(counts.tolist())
         parts = [shared, *(by_class[label] for label in own.tolist())]
-        by_grade = _by_grade(rows)
-        right = [cls.base.fit(rows.select(part)) for part in parts]
-        grade = [cls.base.fit(by_grade.select((part[:, None] * _COPIES + _COPY).flatten())) for part in parts]
+        ordered = rows.select(torch.cat(parts))
+        right = list(map(cls.base.fit, _split(ordered, [len(part) for part in parts])))
+        grade = list(map(cls.base.fit, _split(_by_grade(ordered), [len(part) * _COPIES for part in parts])))
         knots = Output(pair_of_logits(torch.linspace(-REACH, REACH, KNOTS)), torch.zeros(KNOTS, dtype=torch.int64))
         tensors = {
             purpose: torch.cat([log_odds_of_pair(stage.apply(knots).logits) for stage in stages])
@@ -58,9 +57,14 @@ class Graded(Stage):
         return replace(output, logits=pair_of_logits(right), extras={**output.extras, "grade": grade.sigmoid()})
 
 
+def _split(rows: Rows, sizes: list[int]) -> list[Rows]:
+    columns = {name: column.split(sizes) for name, column in vars(rows).items() if column is not None}
+    return [Rows(**dict(zip(columns, part, strict=True))) for part in zip(*columns.values(), strict=True)]
+
+
 def _by_grade(rows: Rows) -> Rows:
     """Copies of each row, right in the proportion of its grade, so that a calibrator of hits can fit grades."""
     assert rows.grades is not None
     copies = rows.select(torch.arange(len(rows)).repeat_interleave(_COPIES))
-    bars = (_COPY + (rows.seeds % 1024 + 0.5)[:, None] / 1024) / _COPIES
+    bars = (torch.arange(_COPIES) + (rows.seeds % 1024 + 0.5)[:, None] / 1024) / _COPIES
     return replace(copies, labels=(rows.grades[:, None] > bars).flatten().long())

@@ -10,6 +10,7 @@ from surefoot.core.pipeline import Output, Rows, Stage
 from surefoot.posthoc.calibrators.affine import Vector
 
 _FLATTEST = 1e-3  # the slope where higher scores are no more often right
+_BEND = np.array([[0, 1], [1, 2]])  # the place of each second derivative among the powers
 _RIDGE = 1e-4 * np.eye(2)  # keeps a step finite where all the scores are equal
 
 
@@ -36,7 +37,8 @@ class Platt(Stage):
 
 def _best_line(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Newton's steps, halved until they help. A detector has a thousand lines to fit, too many for a general solver."""
-    design, line, step, lowest = np.stack([scores, np.ones_like(scores)]), np.array([_FLATTEST, 0]), np.zeros(2), np.inf
+    powers = np.stack([scores * scores, scores, np.ones_like(scores)])
+    design, line, step, lowest = powers[1:], np.array([_FLATTEST, 0]), np.zeros(2), np.inf
     for _ in range(200):
         log_odds = (line - step) @ design
         softplus = np.log1p(np.exp(-np.abs(log_odds))) + np.maximum(log_odds, 0)
@@ -44,7 +46,7 @@ def _best_line(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
             step /= 2
             continue
         line, lowest, chances = line - step, loss, np.exp(log_odds - softplus)
-        gradient, bend = design @ (chances - targets), design * (chances * (1 - chances)) @ design.T + _RIDGE
+        gradient, bend = design @ (chances - targets), (powers @ (chances * (1 - chances)))[_BEND] + _RIDGE
         step = np.linalg.solve(bend, gradient)
         if step[0] > (room := line[0] - _FLATTEST):
             step[:] = room, (gradient[1] - bend[0, 1] * room) / bend[1, 1]

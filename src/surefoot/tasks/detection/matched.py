@@ -24,9 +24,10 @@ class MatchedBoxes:
     matches: Matches
     object_images: Tensor
     objects: Tensor
+    cap: int  # boxes of one class in one image that COCO's AP looks at
 
     @classmethod
-    def of(cls, found: Sequence[Found], truth: tuple[Tensor, Array] | None) -> "MatchedBoxes":
+    def of(cls, found: Sequence[Found], truth: tuple[Tensor, Array] | None, cap: int) -> "MatchedBoxes":
         """`truth` is the objects, `stacked`."""
         boxes, images = stacked(found)
         objects, object_images = truth or (boxes[:0], images[:0])
@@ -36,7 +37,7 @@ class MatchedBoxes:
             _joined([getattr(each, name) for each in found]) for name in ("spread", "probs", "logits")
         )
         matches, tensor = match(boxes.numpy(), images, objects.numpy(), object_images), torch.from_numpy
-        return cls(tensor(images), boxes, spread, probs, logits, matches, tensor(object_images), objects)
+        return cls(tensor(images), boxes, spread, probs, logits, matches, tensor(object_images), objects, cap)
 
     @cached_property
     def labels(self) -> Tensor:
@@ -62,10 +63,20 @@ class MatchedBoxes:
     def reach(self, threshold: float) -> Tensor:
         return self.scores >= with_slack(threshold)
 
-    def fates(self, cap: int) -> Tensor:
-        """(boxes, thresholds): by COCO's rules, which ignore what is over the cap, then by VOC's."""
-        coco = np.where(self.matches.place < cap, self.matches.coco, np.int8(IGNORED))
-        return torch.from_numpy(np.ascontiguousarray(np.concatenate([coco, self.matches.voc]).T))
+    @cached_property
+    def every_box(self) -> dict[str, Tensor]:
+        """What exact AP keeps until the set's end, so it is small, and one copy serves all the calibrators.
+
+        `fates` is (boxes, thresholds): by COCO's rules, which ignore what is over the cap, then by VOC's.
+        """
+        coco = np.where(self.matches.place < self.cap, self.matches.coco, np.int8(IGNORED))
+        fates = torch.from_numpy(np.ascontiguousarray(np.concatenate([coco, self.matches.voc]).T))
+        return {"score": self.scores, "label": self.labels.int(), "fates": fates}
+
+    @cached_property
+    def fits(self) -> dict[str, Tensor]:
+        """Likewise for choosing thresholds."""
+        return {"fate": self.fate.clone(), "iou": self.iou}
 
     def missed(self, threshold: float) -> Tensor:
         """Whether each object is an ordinary one that no counted box found."""

@@ -35,12 +35,12 @@ class Ranks:
     scores: Array
     labels: Array
     positions: Array
+    blocks: Array
     classes: int
 
     @cached_property
     def overall(self) -> Array:
-        by_image = np.argsort(self.positions, kind="stable")
-        return by_image[np.argsort(-self.scores[by_image], kind="stable")]
+        return np.lexsort((self.positions, -self.scores))
 
     @cached_property
     def by_class(self) -> list[Array]:
@@ -63,11 +63,12 @@ class AveragePrecision(Tally):
 
     def compute(self, resampling: Resampling) -> Evaluation:
         """Calibrators leave the raw scores alone, so the methods on top of one detector share one result."""
-        columns = {name: self.column(name) for name in self.kept}
-        key = digest(type(self), columns, self.total("objects"), resampling)
+        key = digest(type(self), [digest(self.column(name)) for name in self.kept], self.total("objects"), resampling)
         if (found := LAST_RESULT.get(key)) is None:
-            scores, labels, positions = (columns[name].numpy() for name in ("score", "label", "position"))
-            found = self.measure(Ranks(scores, labels, positions, self.layout.classes), resampling)
+            sizes, *of_images = self.column("images").int().numpy().T
+            scores, labels = (self.column(name).numpy() for name in ("score", "label"))
+            positions, blocks = (column.repeat(sizes) for column in of_images)
+            found = self.measure(Ranks(scores, labels, positions, blocks, self.layout.classes), resampling)
             LAST_RESULT.clear()
             LAST_RESULT[key] = found
         return found
@@ -75,7 +76,6 @@ class AveragePrecision(Tally):
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
         objects = self.total("objects")
         all_fates = self.column("fates").numpy()
-        all_blocks = self.column("block").numpy()
         weights = resampling.weights.float()
         drawn = weights @ objects.float()
         exact = np.full((self.layout.classes, len(METRICS)), np.nan)
@@ -88,7 +88,7 @@ class AveragePrecision(Tally):
                 sum(_area(curves[row], count, at) for row in rows) / len(rows) for rows, at in METRICS.values()
             ]
             if len(weights) > 1:
-                sums += _resampled(fates, all_blocks[order], weights) / drawn[:, label].clamp(min=1)
+                sums += _resampled(fates, ranks.blocks[order], weights) / drawn[:, label].clamp(min=1)
         coarse, ap = (sums / (drawn > 0).sum(1)).double(), torch.from_numpy(exact)
         # Resampling repeats boxes and drops rare classes, which raises AP; so the draws are centred on their mean.
         coarse[:, 0] = coarse[:, 1:].nanmean(1).nan_to_num()

@@ -38,6 +38,8 @@ from surefoot.tasks.detection.precision import AveragePrecision
 from surefoot.tasks.detection.tallies import BoxDetails, Counts, FalseAlarms, LocalisedCalibration
 from surefoot.tasks.detection.thresholds import Thresholds
 
+_MOST_IMAGES, _MOST_SAVED = 32, 1024  # in a batch
+
 
 @dataclass(frozen=True)
 class Detection(Task):
@@ -75,7 +77,7 @@ class Detection(Task):
             shown = torch.tensor(width_and_height(batch.images) * 2)
             frames = [objects.frame for objects in batch.targets] if batch.targets else [shown] * len(found)
             found = [each.scaled(frame) for each, frame in zip(found, frames, strict=True)]
-        answers = MatchedBoxes.of(found, truth)
+        answers = MatchedBoxes.of(found, truth, self.options.cap)
         log_odds = answers.scores.logit(1e-7).float()
         claims = pair_of_logits(log_odds)
         by_class = None if answers.logits is None else answers.logits[:, None].float()
@@ -96,20 +98,20 @@ class Detection(Task):
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
         answers: MatchedBoxes = output.extras["boxes"]
         positions, blocks, cap = batch.positions, batch.beside(output.logits).blocks, self.options.cap
-        box_positions, box_blocks = positions[answers.images], blocks[answers.images]
         rows = answers.counted(self.options.threshold)
         counted = Output(
             output.logits[rows], answers.labels[rows], score=None if output.score is None else output.score[rows]
         )
-        outcomes = claim_outcomes(counted, answers.fate[rows] == HIT, box_positions[rows], box_blocks[rows])
+        images, sizes = answers.images[rows], answers.images.bincount(minlength=len(batch))
+        outcomes = claim_outcomes(counted, answers.fate[rows] == HIT, positions[images], blocks[images])
         object_cells = blocks[answers.object_images] * len(self.classes) + answers.objects[:, 4].long()
-        every_box = {"score": answers.scores, "label": answers.labels, "position": box_positions, "block": box_blocks}
         extras = {
             "iou": answers.iou[rows],
             "expected_iou": output.extras["grade"][rows] if "grade" in output.extras else outcomes.confidence,
             "image_blocks": blocks,
             "object_cells": object_cells[answers.objects[:, 5] == ORDINARY],
-            "every_box": every_box | {"fates": answers.fates(cap), "fate": answers.fate, "iou": answers.iou},
+            "every_box": answers.every_box | {"images": torch.column_stack([sizes, positions, blocks])},
+            "fits": answers.fits,
             "over_cap": int((answers.matches.coco[0][answers.matches.place >= cap] == HIT).sum()),
             "wanted_precision": self.options.precision,
             "described": partial(answers.described, rows, positions),
@@ -147,6 +149,10 @@ class Detection(Task):
             return [ExactRanking, FalseAlarms, ByImage]
         ranked = [Thresholds, BoxDetails] if scope == "detailed" else [AveragePrecision]
         return [Means, Calibration, ExactRanking, FalseAlarms, Counts, LocalisedCalibration, *ranked]
+
+    def batch_size(self, image_shape: Sequence[int]) -> int:
+        """A detector enlarges small images itself, and has as many anchors for them."""
+        return min(super().batch_size(image_shape), _MOST_IMAGES if image_shape else _MOST_SAVED)
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:
         return [

@@ -50,11 +50,14 @@ class Thresholds(AveragePrecision):
 
     def update(self, outcomes: Outcomes) -> None:
         super().update(outcomes)
-        self.keep(wanted=torch.tensor([outcomes.extras["wanted_precision"] or 0], dtype=torch.float64))
+        self.keep(
+            **outcomes.extras["fits"],
+            wanted=torch.tensor([outcomes.extras["wanted_precision"] or 0], dtype=torch.float64),
+        )
 
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
         fate, wanted = self.column("fate").numpy(), float(self.column("wanted")[0])
-        folds = (self.column("block") % FOLDS).numpy().astype(np.int8)
+        folds = (ranks.blocks % FOLDS).astype(np.int8)
         columns = ranks.scores, fate == HIT, looseness(self.column("iou")).numpy(), folds
 
         def candidates(order: Array) -> Candidates:

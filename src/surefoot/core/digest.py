@@ -3,13 +3,14 @@
 import hashlib
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_CHECKED = 1 << 16
+_CHECKED = 1 << 21
 
 
 def digest(*parts: Any) -> str:
@@ -21,9 +22,11 @@ def digest(*parts: Any) -> str:
 
 
 def checksums(values: Tensor) -> list[Any]:
-    """Stands for a large tensor in a digest, at a third of the cost: a CRC of each 64 kB of it."""
+    """Stands for a large tensor in a digest, at a fraction of the cost: a CRC of each 2 MB of it."""
     data = _bytes(values)
-    return [values.dtype, values.shape, [zlib.crc32(data[at : at + _CHECKED]) for at in range(0, len(data), _CHECKED)]]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        sums = pool.map(zlib.crc32, (data[at : at + _CHECKED] for at in range(0, len(data), _CHECKED)))
+        return [values.dtype, values.shape, list(sums)]
 
 
 def _bytes(values: Tensor) -> memoryview:

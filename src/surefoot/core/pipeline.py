@@ -94,6 +94,11 @@ class Reference:
     weight: Tensor  # (classes, width)
     bias: Tensor
     held_out: bool = False  # with no training images, these are the very rows that the stage is fitted on
+    part_of: "tuple[Reference, Tensor] | None" = None  # a larger one, and these images' places in it
+
+    def select(self, places: Tensor) -> "Reference":
+        features, labels = (each.index_select(0, places) for each in (self.features, self.labels))
+        return replace(self, features=features, labels=labels, part_of=(self, places))
 
 
 class Inapplicable(Exception):

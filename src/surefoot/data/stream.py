@@ -111,11 +111,13 @@ class Feed:
                 given = [fold_of.get(mark, fold) for mark, fold in zip(theirs, given, strict=True)]
         return replace(other, given_folds=torch.tensor(given))
 
-    def batches(self) -> Iterator[tuple[int, Batch]]:
+    def batches(self, only: Tensor | None = None) -> Iterator[tuple[int, Batch]]:
         """(fold, batch), the same each time. A batch lies in one fold, so cross-fitting picks a pipeline for it."""
         cells = self.folds
         if self.second_part:
             cells = cells + FOLDS * torch.tensor([name in self.second_part for name in self.images.ids])
+        if only is not None:  # booleans, one an image
+            cells = cells.where(only, -1)
         chunks = [
             (cell % FOLDS, chunk)
             for cell, positions in enumerate((cells == cell).nonzero()[:, 0] for cell in range(2 * FOLDS))

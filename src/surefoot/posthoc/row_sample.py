@@ -10,6 +10,10 @@ _MOST_ROWS, _MOST_LOGITS, _MOST_MEMBER_VALUES = 1 << 18, 1 << 23, 1 << 25
 _MOST_WITH_FEATURES = 10_000  # scores compare each of these with all the others
 
 
+def most_rows(classes: int) -> int:
+    return min(_MOST_ROWS, _MOST_LOGITS // classes)
+
+
 class RowSample:
     """A uniform sample of bounded size: the rows with the lowest seeds, in whatever order they come."""
 
@@ -35,7 +39,7 @@ class RowSample:
         wide = first.member_logits, first.features, first.spreads
         apart = sum(each.shape[1:].numel() for each in wide if each is not None)
         rows = _MOST_ROWS if first.features is None else _MOST_WITH_FEATURES
-        return min(rows, _MOST_LOGITS // first.logits.shape[1], _MOST_MEMBER_VALUES // max(1, apart))
+        return min(rows, most_rows(first.logits.shape[1]), _MOST_MEMBER_VALUES // max(1, apart))
 
     def _prune(self) -> None:
         if not self._pieces[0].seeds.is_cpu:  # an accelerator would have to be waited for to count those of a piece

@@ -105,7 +105,8 @@ def _summarise(marks: Tensor, logits: Tensor, *summary: Tensor) -> None:
     Leaving the top class out of the sum is what keeps answers in order where their confidence rounds to 1.
     """
     top, mark, total, others, squares = summary
-    odds = logits.clone(memory_format=torch.contiguous_format)  # the one read from main memory
+    # The one read from main memory. Few classes are put outermost, since sums along a short contiguous axis are slow.
+    odds = logits.clone(memory_format=torch.contiguous_format if logits.shape[1] < 256 else torch.preserve_format)
     odds -= torch.amax(odds, 1, keepdim=True, out=top)
     # Several times quicker than argmax: each class adds its own tiny mark, which only the top one's 0 does not absorb.
     torch.add(marks, odds, alpha=_LOG2_E, out=odds)

@@ -14,7 +14,7 @@ from surefoot.data.splits import block_count
 from surefoot.data.stream import Feed
 from surefoot.engine.entries import evaluation_entry, evaluation_from
 from surefoot.engine.fitting.methods import Method
-from surefoot.engine.fitting.spooled import earlier_work, keep_work
+from surefoot.engine.fitting.spooled import clean_output, earlier_work, keep_work
 from surefoot.engine.jobs import Entries, finish
 from surefoot.engine.rosters.roster import WHOLE
 from surefoot.engine.workbench import Workbench
@@ -118,7 +118,8 @@ def _count(
         else:
             batch = shifted(task, batch, trial.shift, trial.strength)
         for pipeline, (name, ledger) in zip(pipelines, ledgers.items(), strict=True):
-            ledger.update(judges[name][version].outcomes(feed.watch.checked(pipeline(batch, shared), batch), batch))
+            output = pipeline(batch, shared) if trial.shift else clean_output(bench, feed, batch, pipeline, shared)
+            ledger.update(judges[name][version].outcomes(feed.watch.checked(output, batch), batch))
         if trial.kept:
             keep_work(bench, feed, batch, pipelines, shared)
         advance(len(batch))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.pipeline import Pipeline, Predictor, Reference, Rows, Stage
@@ -12,7 +13,7 @@ from surefoot.engine.fitting.spooled import earlier_work, keep_work
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.network import Network, NetworkPredictor
 from surefoot.models.features import head_weights
-from surefoot.posthoc.row_sample import RowSample
+from surefoot.posthoc.row_sample import RowSample, most_rows
 
 Samplings = tuple[tuple[str, ...], ...]  # one for each version of a method
 
@@ -43,7 +44,7 @@ class Material:
         # Members take room, and a calibrator's rows must not depend on whether a score wants them.
         samples = {(samplings, apart): RowSample() for samplings in missing for apart in (False, True)}
         with bench.progress.step("Held-out images, to calibrate on", len(feed)) as advance, torch.inference_mode():
-            for fold, batch in feed.batches():
+            for fold, batch in feed.batches(self._worth_reading(next(iter(missing.values()))[0])):
                 shared = earlier_work(bench, feed, batch, [versions[fold] for versions in missing.values()])
                 for samplings, versions in missing.items():
                     output = feed.watch.checked(versions[fold].uncalibrated(batch, shared), batch)
@@ -56,23 +57,32 @@ class Material:
                 advance(len(batch))
         self._rows |= {key: sample.rows() for key, sample in samples.items()}
 
+    def _worth_reading(self, pipeline: Pipeline) -> Tensor | None:
+        """Of saved outputs whose rows are their images, those that can get into a sample. None stands for all."""
+        feed, task = self.held_out, self.bench.task
+        if feed.images.images is not None or not task.row_an_image:
+            return None
+        most = most_rows(pipeline.uncalibrated(feed.first(), {}).logits.shape[1])
+        return feed.seeds <= feed.seeds.kthvalue(min(most, len(feed))).values
+
     def rows(self, versions: Sequence[Pipeline], apart: bool = False) -> Rows:
         self.collect([versions])
         return self._rows[_samplings(versions), apart]
 
-    def references(self, predictors: Sequence[Predictor], rows: Rows) -> list[Reference]:
-        """One for each network: from the training images or, without any, from these rows."""
+    def references(self, predictors: Sequence[Predictor], rows: Rows, places: Tensor | None) -> list[Reference]:
+        """One for each network: from the training images or, without any, from these rows, or those at these places."""
         networks = [each.network for each in predictors if isinstance(each, NetworkPredictor)]
         if rows.features is None:
             return []
         if self.training is not None:
             return [self._on_training_images(network) for network in networks]
         first_passes = rows.features.unflatten(1, (len(networks), -1))[:, :, 0].unbind(1)
-        which = digest(rows.seeds)  # so that all the scores of one fold share one fit
-        return [
+        which = digest(rows.seeds)  # so that all the scores share one fit
+        whole = [
             self._references.setdefault(digest(each.key, which), _reference(network, features, rows, True))
             for each, network, features in zip(predictors, networks, first_passes, strict=True)
         ]
+        return whole if places is None else [each.select(places) for each in whole]
 
     def _on_training_images(self, network: Network) -> Reference:
         network = replace(network, dropout=None)
@@ -92,7 +102,7 @@ class Material:
         return self._references[network.key]
 
 
-def _reference(network: Network, features: torch.Tensor, rows: Rows, held_out: bool) -> Reference:
+def _reference(network: Network, features: Tensor, rows: Rows, held_out: bool) -> Reference:
     weight, bias = head_weights(network.last_layer)
     return Reference(features.contiguous(), rows.labels, weight.to(features.device), bias.to(features.device), held_out)
 

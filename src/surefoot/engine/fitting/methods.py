@@ -1,11 +1,13 @@
 """Fitting calibrators and scores: once on all the held-out images, and once without each fold."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
+from surefoot.core.allocator import in_flat_memory
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Inapplicable, Output, Pipeline, Rows, Stage
@@ -127,7 +129,7 @@ def _fit(material: Material, method: Method) -> Entry:
     try:
         if len((material.rows(method.pipelines).blocks % FOLDS).unique()) < 2:
             raise Inapplicable(f"too few {material.bench.task.profile.units} were found to fit it on")
-        return stages_entry([stage for fold in range(WHOLE + 1) for stage in _stages(material, method, fold)])
+        return stages_entry([stage for fold in _folds() for stage in _stages(material, method, fold)])
     except Inapplicable as reason:
         return Entry({}, str(reason))
 
@@ -143,23 +145,35 @@ def _stages(material: Material, method: Method, fold: int) -> list[Stage]:
     if recipe.score:
         score = SCORES[recipe.score]
         apart = material.bench.task.small_outputs or score.reads_members
-        rows = _without(material.rows(method.pipelines, apart), fold)
-        references = material.references(method.pipelines[fold].predictors, rows) if score.reads_features else []
+        whole, references = material.rows(method.pipelines, apart), []
+        if score.reads_features:
+            references = material.references(method.pipelines[WHOLE].predictors, whole, _others(whole, fold))
+        rows = _without(whole, fold)
         stages.append(score.fit(rows.after(stages[-1]) if stages else rows, references))
     return stages
 
 
 def _calibrators(material: Material, method: Method) -> list[list[Stage]]:
-    name, versions = method.recipe.calibrator, range(WHOLE + 1)
+    name = method.recipe.calibrator
     if name != ShiftAware.name:
-        return [[CALIBRATORS[name](_without(material.rows(method.pipelines), fold))] for fold in versions]
+        return [[CALIBRATORS[name](_without(material.rows(method.pipelines), fold))] for fold in _folds()]
     clean = material.rows(method.pipelines, apart=True)
-    for fold in versions:  # before the long work
+    for fold in _folds():  # before the long work
         ShiftAware.check(_without(clean, fold))
     rows = with_shifted(material.bench, material.held_out, method.pipelines, clean)
     left_out = [*(FAMILIES[family] for family in _unseen_families(material, method)), None]
-    return [list(ShiftAware.fit_each(_without(rows, fold), left_out)) for fold in versions]
+    return [list(ShiftAware.fit_each(_without(rows, fold), left_out)) for fold in _folds()]
+
+
+def _folds() -> Iterator[int]:
+    """Those of each version in turn. Each fit leaves its small result among the holes of its large temporaries."""
+    return in_flat_memory(range(WHOLE + 1))
 
 
 def _without(rows: Rows, fold: int) -> Rows:
-    return rows if fold == WHOLE else rows.select(rows.blocks % FOLDS != fold)
+    return rows if (places := _others(rows, fold)) is None else rows.select(places)
+
+
+def _others(rows: Rows, fold: int) -> Tensor | None:
+    """The places of the other folds' rows. None stands for all."""
+    return None if fold == WHOLE else (rows.blocks % FOLDS != fold).nonzero()[:, 0]

@@ -1,12 +1,14 @@
 """Outputs on clean batches, kept from one step of a run for the next."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Pipeline
+from surefoot.core.pipeline import Output, Pipeline
 from surefoot.data.stream import Feed
 from surefoot.engine.workbench import Workbench
+from surefoot.posthoc.scores.gate import Gate
 
 
 def earlier_work(bench: Workbench, feed: Feed, batch: Batch, pipelines: Sequence[Pipeline]) -> dict[Any, Any]:
@@ -20,6 +22,19 @@ def keep_work(bench: Workbench, feed: Feed, batch: Batch, pipelines: Sequence[Pi
     """For `earlier_work` to find."""
     for pipeline in pipelines if batch.images is not None or bench.task.merges_slowly else ():
         bench.spool.put(_spool_key(feed, batch, pipeline), done[pipeline.sampling])
+
+
+def clean_output(bench: Workbench, feed: Feed, batch: Batch, pipeline: Pipeline, shared: dict[Any, Any]) -> Output:
+    """`pipeline(batch, shared)`. A guard goes over its images three times, but searches the gate's bank only once."""
+    gate = pipeline.stages[-1] if pipeline.stages else None
+    if not isinstance(gate, Gate) or not gate.tensors:
+        return pipeline(batch, shared)
+    key = _spool_key(feed, batch, pipeline), gate.tensors["offset"]  # a tensor is hashed by identity, and so names it
+    if (found := bench.spool.get(key)) is not None:
+        return replace(replace(pipeline, stages=pipeline.stages[:-1])(batch, shared), **found)
+    output = pipeline(batch, shared)
+    bench.spool.put(key, {"score": output.score, "novelty": output.novelty})
+    return output
 
 
 def _spool_key(feed: Feed, batch: Batch, pipeline: Pipeline) -> tuple[Any, ...]:

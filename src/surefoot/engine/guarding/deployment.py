@@ -11,7 +11,7 @@ from surefoot.core.digest import digest
 from surefoot.core.pipeline import Predictor
 from surefoot.core.storage import Entry
 from surefoot.core.version import __version__
-from surefoot.engine.fitting.spooled import earlier_work
+from surefoot.engine.fitting.spooled import clean_output, earlier_work
 from surefoot.engine.guarding.making import FittedGuard
 from surefoot.engine.workbench import Workbench
 from surefoot.guard import drift
@@ -24,7 +24,7 @@ from surefoot.tasks.serving import Serving
 from surefoot.tasks.serving_registry import SERVINGS, stored_name
 
 # Saved outputs have to be read again, so only a part of them is.
-_FEWEST_IMAGES, _MOST_IMAGES, _MOST_LOGITS = 100, 4000, 1 << 24
+_FEWEST_IMAGES, _MOST_IMAGES, _MOST_LOGITS = 100, 5000, 1 << 24
 
 
 def deploy(bench: Workbench, fitted: FittedGuard, reading: Mapping[str, Any] | None = None) -> Guard:
@@ -71,7 +71,7 @@ def _calibration_data(bench: Workbench, fitted: FittedGuard, serving: Serving[An
     for fold, batch in feed.batches():
         pipeline = fitted.method.pipelines[fold]
         shared = earlier_work(bench, feed, batch, [pipeline])
-        output = pipeline(batch, shared)
+        output = clean_output(bench, feed, batch, pipeline, shared)
         signals.add(drift.signals_of(serving, pipeline.uncalibrated(batch, shared), output, len(batch)))
         shapes[tuple((output.logits if batch.images is None else batch.images).shape[1:])] += len(batch)
     return Entry(drift.baseline_of(signals.joined(), feed.groups), [shape for shape, _ in shapes.most_common(2)])

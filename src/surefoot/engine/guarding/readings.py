@@ -14,7 +14,7 @@ from surefoot.core.pipeline import Pipeline
 from surefoot.core.sample import Sample
 from surefoot.data.splits import group_ranks
 from surefoot.data.stream import Feed
-from surefoot.engine.fitting.spooled import earlier_work, keep_work
+from surefoot.engine.fitting.spooled import clean_output, earlier_work, keep_work
 from surefoot.engine.workbench import Workbench
 from surefoot.posthoc.deciding.conformal import CONFORMITIES
 from surefoot.posthoc.deciding.decider import Decider, Reading
@@ -89,7 +89,7 @@ def read_set(
             pipelines = [versions[fold] for versions in methods]
             shared = earlier_work(bench, feed, batch, pipelines)
             for pipeline, own in zip(pipelines, tables, strict=True):
-                output = feed.watch.checked(pipeline(batch, shared), batch)
+                output = feed.watch.checked(clean_output(bench, feed, batch, pipeline, shared), batch)
                 sought = (task.sought(output, batch, most, each) for each in watches)
                 for table, sample in zip(own, [task.sample(output, batch, most), *sought], strict=True):
                     for name, column in _columns(sample, decider, sets).items():

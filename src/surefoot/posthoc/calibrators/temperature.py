@@ -10,7 +10,7 @@ from torch import Tensor
 from surefoot.core.pipeline import Output, Rows, Stage
 
 COLDEST, HOTTEST = 0.01, 1000.0
-_CHUNK, _ACCELERATOR_CHUNK = 1 << 17, 1 << 25  # values: what a CPU's cache holds, and what keeps a GPU busy
+_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 25  # values: what a CPU's cache holds, and what keeps a GPU busy
 _ROUGH = 1 << 18  # values in the subsample that gives the starting point
 
 

@@ -18,11 +18,15 @@ class Knn(FeatureScore):
 
     @staticmethod
     def describe(reference: Reference) -> Tensors:
-        return {"bank": unit(reference.features)}
+        if reference.part_of is None:
+            return {"bank": unit(reference.features)}
+        whole, places = reference.part_of  # so that all folds share one bank
+        return {**Knn.fitted(whole), "places": places}
 
     @staticmethod
     def measure(fitted: Tensors, features: Tensor) -> Tensor:
-        return -kth_distance(fitted["bank"], features, neighbours(len(fitted["bank"])))
+        bank = fitted["bank"].index_select(0, fitted["places"]) if "places" in fitted else fitted["bank"]
+        return -kth_distance(bank, features, neighbours(len(bank)))
 
 
 def neighbours(images: int) -> float:

@@ -12,6 +12,8 @@ from rich.text import Text
 from surefoot.core.errors import printable
 from surefoot.engine.progress import Plan, Progress
 
+_LONG = 600  # seconds
+
 
 class TerminalProgress(Progress):
     def __init__(self) -> None:
@@ -26,7 +28,11 @@ class TerminalProgress(Progress):
             ("Shifts", f"{shifts}; on {plan.shifted_images:,} images" if shifts else "none"),
         ]
         if plan.seconds is not None:
-            rows.append(("Time", f"roughly {_duration(plan.seconds)} on {plan.device}, less whatever is cached"))
+            least, most = plan.seconds
+            dearer = f"; {_duration(most)} if dropout in every block proves best" if most > max(10, 1.5 * least) else ""
+            rows.append(("Time", f"roughly {_duration(least)} on {plan.device}, less whatever is cached{dearer}"))
+            if most > _LONG:
+                rows.append(("", "To shorten it, ask for fewer methods, shifts or images."))
         table = Table.grid(padding=(0, 2))
         for label, text in rows:
             table.add_row(Text(label, "dim"), Text(printable(text)))

@@ -1,5 +1,8 @@
 import torch
+from synthetic import colour_net, write_folders
+from torch import nn
 
+import surefoot
 from surefoot.engine.rosters.dropout_search import candidates, choose, mean_losses
 from surefoot.engine.settings import DropoutOptions
 
@@ -39,3 +42,16 @@ def test_dropout_gains_nothing_by_silencing_a_detector():
     sums, counts = torch.tensor([[0.4, 0.4, 0.0], [0.0, 0.4, 0.0]]), torch.tensor([[2.0, 2.0, 0.0], [0.0, 2.0, 0.0]])
     expected = torch.tensor([[0.2, 0.2, 0.0], [0.693147, 0.2, 0.0]])
     torch.testing.assert_close(mean_losses(sums, counts), expected)
+
+
+def test_a_costly_network_gets_one_strength_and_late_dropout_unless_asked(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("surefoot.core.model.COSTLY", 1)
+    blocks = [nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU()) for _ in range(4)]
+    net, photos = nn.Sequential(*blocks, colour_net()), write_folders(tmp_path / "photos", 1)
+    options = {"mean": 0, "std": 1, "size": 12, "passes": 2}
+    found = surefoot.audit(net, photos, methods="dropout-inference", **options).findings
+    assert [sweep.strengths for sweep in found.sweeps] == [(0.1,), (0.4,), (30,)]
+    said = capsys.readouterr().err
+    assert "after late-blocks" in said and "after blocks" not in said and "every block" not in said
+    asked = surefoot.audit(net, photos, methods="vanilla", shifts="noise", **options).findings
+    assert asked.sweeps[0].strengths == (0.05, 0.1, 0.2)

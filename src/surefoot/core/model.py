@@ -1,11 +1,14 @@
 """A user's model, opened."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
 from surefoot.core.images import Preprocess
+
+COSTLY = 2e13  # weights × an image's values. ViT-B/16 at 224 pixels has 1.3e13, and DETR on COCO's images 3.8e13.
 
 
 @dataclass(frozen=True)
@@ -25,3 +28,8 @@ class Model:
     source_digest: str = ""  # of whatever decides the outputs apart from the modules' tensors: code, an ONNX file
     head: str = ""  # the name of the layer whose input is an image's features, if there is one
     early: tuple[str, ...] = ()  # the names of the layers whose inputs are watched for signs of shift
+
+    def is_costly(self, image_shape: Sequence[int]) -> bool:
+        """Whether an audit's defaults are thinned. It goes by sizes, since no result may depend on a clock."""
+        weights = sum(each.numel() for module in self.trained[:1] for each in module.parameters())
+        return weights * math.prod(image_shape) >= COSTLY

@@ -14,7 +14,7 @@ class Plan:
     shifts: Mapping[str, tuple[float, ...]]
     shifted_images: int
     device: str
-    seconds: float | None  # if nothing is cached
+    seconds: tuple[float, float] | None  # if nothing is cached: with the cheapest dropout, and with the dearest
 
 
 class Progress:

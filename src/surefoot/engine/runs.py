@@ -72,6 +72,9 @@ def _run_model(
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
     bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress, runner)
     sets.reserve(settings.guard.reserved_share, settings.seed)
+    if settings.shifts is None and model.is_costly(bench.feed(sets.test, model.preprocess).shape):
+        shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]
+        sets.notes.append("The network is costly, so each shift was tried at one strength. --shifts gives all three.")
     trials = Trials(bench, sets, model.preprocess, shifts)
     findings, fitted = run_experiment(trials, NetworkRoster(bench, model, sets, trials.held_out, from_scratch))
     pixels = trials.test.first().images

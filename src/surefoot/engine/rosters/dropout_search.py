@@ -30,9 +30,8 @@ def candidates(options: DropoutOptions) -> list[Placement]:
     return [Placement(where, p) for where in places for p in ([options.p] if options.p else RATES)]
 
 
-def search(bench: Workbench, network: Network, feed: Feed) -> list[Placement]:
+def search(bench: Workbench, network: Network, feed: Feed, placements: list[Placement]) -> list[Placement]:
     """A choice for each fold, made without that fold's images; and last, the choice made on all."""
-    placements = candidates(bench.settings.dropout)
     if len(placements) == 1:
         return placements * (FOLDS + 1)
     losses = cache(lambda placement: _losses(bench, replace(network, dropout=placement), feed))

@@ -110,8 +110,8 @@ class NetworkRoster(Roster):
         trainings = len(self._supply.trainings(recipe) - {("plain", 0)})
         return Entrant(recipe, versions, trainings, str(first.network.dropout or ""), seconds)
 
-    def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> float:
-        placements = dropout_search.candidates(self.settings.dropout)
+    def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> tuple[float, float]:
+        placements = self._placements
 
         @cache  # each new predictor hashes the weights
         def rate(passes: int = 1, dropout: Placement | None = None) -> float:
@@ -119,7 +119,7 @@ class NetworkRoster(Roster):
                 self.bench, self._predictor(replace(start, dropout=dropout), passes), self.held_out
             )
 
-        start, total = self._supply.start(0), 0.0
+        start, total, more = self._supply.start(0), 0.0, 0.0
         runs = {
             (recipe.lineage, number, recipe.sampled)
             for recipe in recipes
@@ -134,13 +134,19 @@ class NetworkRoster(Roster):
             # About half the candidates are tried, of which one repeats the whole network in each pass.
             passes = self.settings.dropout.passes
             cheap = rate() + max(0, rate(passes, placements[0]) - rate()) * dropout_search.SEARCH_PASSES / passes
-            total += len(self._search_feed) * (2 * cheap + dropout_search.SEARCH_PASSES * rate())
+            whole = dropout_search.SEARCH_PASSES * rate() if placements[-1].where != placements[0].where else 0
+            total += len(self._search_feed) * (2 * cheap + whole)
+            if whole:  # the search may try them all, and choose one of those
+                more = 2 * whole * len(self._search_feed) + images * max(
+                    0, passes * rate() - rate(passes, placements[0])
+                )
         for recipe in (recipe for recipe in recipes if recipe.calibrator == ShiftAware.name):
             shifted = min(len(self.held_out), images_to_shift(self.held_out.shape))
             total += shifted * len(FAMILIES) * self._supply.size(recipe) * rate()
         trainings = {training for recipe in recipes for training in self._supply.trainings(recipe)}
         epochs = sum(self._supply.options(lineage).epochs for lineage, _ in trainings)
-        return total + epochs * len(self.sets.train or ()) * rate() * _TRAINING_COST
+        total += epochs * len(self.sets.train or ()) * rate() * _TRAINING_COST
+        return total, total + more
 
     def _passes(self, recipe: Recipe) -> int:
         return self.settings.dropout.passes if recipe.sampled else 1
@@ -151,7 +157,13 @@ class NetworkRoster(Roster):
 
     @cached_property
     def _searched(self) -> list[Placement]:
-        return dropout_search.search(self.bench, self._supply.network("plain", 0), self._search_feed)
+        return dropout_search.search(self.bench, self._supply.network("plain", 0), self._search_feed, self._placements)
+
+    @cached_property
+    def _placements(self) -> list[Placement]:
+        """Dropout in a costly network's early blocks would repeat all of it in every pass."""
+        every = dropout_search.candidates(self.settings.dropout)
+        return [each for each in every if each.where == every[0].where or not self.model.is_costly(self.held_out.shape)]
 
     @cached_property
     def _search_feed(self) -> Feed:

@@ -43,7 +43,7 @@ class Roster(ABC):
     def enter(self, recipe: Recipe) -> Entrant:
         """Trains and chooses whatever the method needs."""
 
-    def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> float | None:
+    def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> tuple[float, float] | None:
         """To prepare these methods and run them on so many images."""
         return None
 

@@ -44,6 +44,7 @@ class Output:
     features: Tensor | None = None  # (rows, members, width): what a classifier's head is given
     thumbnails: Tensor | None = None  # (rows, 49): a classifier's input, in grey and at 7×7
     spreads: Tensor | None = None  # (rows, layers, channels): of the first network's early layers, with dropout off
+    full_size: bool = False  # maps that will be judged as they are, and not interpolated first
     decision: Decision | None = None  # from a guard's last stage
 
 

@@ -80,6 +80,10 @@ class Task(ABC):
     def rows(self, output: Output, batch: Batch) -> Rows:
         """What calibrators may be fitted on. The engine keeps a bounded, uniform sample of them."""
 
+    def rows_up_to(self, highest: Tensor | None, output: Output, batch: Batch) -> Rows:
+        """`rows`, less any that are quicker left out and whose seeds are higher than this."""
+        return self.rows(output, batch)
+
     @abstractmethod
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
         """In as many pieces as suits the cache. The batch may be unlabelled."""

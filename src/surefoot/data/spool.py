@@ -1,5 +1,7 @@
 """A scratch file for things that are dear to make, wanted again soon, and too many to hold in memory."""
 
+import io
+import mmap
 import pickle
 import shutil
 import tempfile
@@ -10,11 +12,13 @@ from pathlib import Path
 from threading import Lock
 from typing import IO, Any
 
+import torch
 from torch import Tensor
 
 from surefoot.core.devices import memory_of
 
 _MOST_BYTES, _DEVICE_SHARE = 8 << 30, 1 / 16
+_MAPPED_BYTES = 1 << 18  # a tensor this large is not copied back, but mapped
 
 
 class Spool:
@@ -38,9 +42,11 @@ class Spool:
                 return
             try:
                 self._file.seek(self._end)
-                _Writer(self._file, self._held).dump(value)
+                _Writer(pickled := io.BytesIO(), self._file, self._held).dump(value)
+                start = self._file.tell()
+                self._file.write(pickled.getbuffer())
                 self._file.flush()
-                self._offsets[key], self._end = self._end, self._file.tell()
+                self._offsets[key], self._end = start, self._file.tell()
             except OSError:  # the disk is full, and results need the room more
                 self._offsets, self._budget = {}, 0
                 with suppress(OSError):
@@ -62,24 +68,38 @@ class _Held(list[Tensor]):
 
 
 class _Writer(pickle.Pickler):
-    def __init__(self, file: IO[bytes], held: _Held) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._held = held
+    def __init__(self, pickled: IO[bytes], file: IO[bytes], held: _Held) -> None:
+        super().__init__(pickled, pickle.HIGHEST_PROTOCOL)
+        self._file, self._held = file, held
 
-    def persistent_id(self, value: Any) -> int | None:
-        if not isinstance(value, Tensor) or value.is_cpu:
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
             return None
+        if value.is_cpu:
+            return self._written(value) if value.nbytes >= _MAPPED_BYTES else None
         if self._held.size + value.nbytes > _DEVICE_SHARE * memory_of(value.device):
             return None
         self._held.append(value.clone())  # a view would hold on to all that it is a view of
         self._held.size += value.nbytes
         return len(self._held) - 1
 
+    def _written(self, value: Tensor) -> tuple[Any, ...]:
+        """In the order in which it lies in memory, since that of later sums depends on it."""
+        order = sorted(range(value.dim()), key=value.stride, reverse=True)
+        stored = value.detach().permute(order).contiguous()
+        offset = self._file.seek(-self._file.tell() % mmap.ALLOCATIONGRANULARITY, io.SEEK_CUR)
+        self._file.write(stored.view(-1).view(torch.uint8).numpy().data)
+        return offset, stored.dtype, stored.shape, order
+
 
 class _Reader(pickle.Unpickler):
     def __init__(self, file: IO[bytes], held: _Held) -> None:
         super().__init__(file)
-        self._held = held
+        self._number, self._held = file.fileno(), held
 
-    def persistent_load(self, number: int) -> Tensor:
-        return self._held[number]
+    def persistent_load(self, place: Any) -> Tensor:
+        if isinstance(place, int):
+            return self._held[place]
+        offset, dtype, shape, order = place
+        mapped = mmap.mmap(self._number, shape.numel() * dtype.itemsize, access=mmap.ACCESS_COPY, offset=offset)
+        return torch.frombuffer(mapped, dtype=dtype).view(shape).movedim(list(range(len(order))), order)

@@ -37,7 +37,7 @@ class Signals:
             self._parts[name].append(values.float())
 
     def joined(self) -> dict[str, Tensor]:
-        return {name: torch.cat(parts) for name, parts in self._parts.items()}
+        return {name: torch.cat(parts).cpu() for name, parts in self._parts.items()}
 
 
 def baseline_of(signals: Mapping[str, Tensor], groups: int) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from surefoot.core.devices import choose_device, full_precision
+from surefoot.core.devices import choose_device, fetched, full_precision
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import Batch, Preprocess
 from surefoot.core.pipeline import Pipeline
@@ -132,7 +132,9 @@ class Guard:
             signals = drift.signals_of(self.serving, self._undecided.uncalibrated(batch, shared), output, len(batch))
         shown = () if batch.images is None else batch.images.shape[2:]
         with torch.no_grad():  # tensors from inference mode would refuse the caller's changes
-            return replace(self.serving.answers(output, self.pipeline.stages[-1], shown, origins), signals=signals)
+            return replace(
+                self.serving.answers(output, self.pipeline.stages[-1], shown, origins), signals=fetched(signals)
+            )
 
     @cached_property
     def _undecided(self) -> Pipeline:

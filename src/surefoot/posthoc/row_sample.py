@@ -20,10 +20,10 @@ class RowSample:
     def __init__(self) -> None:
         self._pieces: list[Rows] = []
         self._count = 0
-        self._highest: Tensor | None = None  # once it is full, the highest seed that can still get in
+        self.highest: Tensor | None = None  # once it is full, the highest seed that can still get in
 
     def add(self, rows: Rows) -> None:
-        self._pieces.append(rows if self._highest is None else rows.select(rows.seeds <= self._highest))
+        self._pieces.append(rows if self.highest is None else rows.select(rows.seeds <= self.highest))
         self._count += len(self._pieces[-1])
         if self._count > 1.5 * self._room:
             self._prune()
@@ -47,7 +47,7 @@ class RowSample:
             self._pieces = [rows.select(rows.seeds.argsort()[: self._room].sort().values)]
             self._count = self._room
             return
-        self._highest = torch.cat([piece.seeds for piece in self._pieces]).kthvalue(self._room).values
+        self.highest = torch.cat([piece.seeds for piece in self._pieces]).kthvalue(self._room).values
         for place, piece in enumerate(self._pieces):  # one at a time, so that each frees the room for the next
-            self._pieces[place] = piece.select(piece.seeds <= self._highest)
+            self._pieces[place] = piece.select(piece.seeds <= self.highest)
         self._count = sum(map(len, self._pieces))

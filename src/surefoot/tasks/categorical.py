@@ -1,6 +1,5 @@
 """What tasks share whose answer is a distribution over classes, for an image or for each of its pixels."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,15 +8,14 @@ import torch
 from torch import Tensor
 
 from surefoot.core.columns import join
-from surefoot.core.devices import round_size
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output, Raw
 from surefoot.core.tally import Outcomes
 from surefoot.core.task import Task
+from surefoot.core.tiles import LOG2_E, tiles
 from surefoot.methods.mixture import mix
 
-_TILE = 1 << 18  # logits, at most
-_LOG2_E, _MARK = math.log2(math.e), -(2.0**-80)
+_MARK = -(2.0**-80)
 _LOWEST = -1e30  # stands in for the -inf of a class that is ruled out
 _UNDERFLOW = 1e-30  # odds below this are summed again, as logarithms
 
@@ -35,8 +33,11 @@ class Categorical(Task):
                 scores.extend([parts["score"]] if "score" in parts else [])
                 yield parts["logits"]
 
-        output = mix(logits())
+        output = self.mixed(logits(), batch)
         return replace(output, score=torch.cat(scores).float().mean(0)) if scores else output
+
+    def mixed(self, passes: Iterable[Tensor], batch: Batch) -> Output:
+        return mix(passes, information=False)
 
     def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Output:
         held = list(passes)
@@ -57,9 +58,8 @@ def categorical_outcomes(
     """From (answers, classes) logits, in any memory layout. With `has_void`, a truth of -1 gets no weight."""
     by_class, summary = logits.T, logits.new_empty(5, len(logits))
     marks = torch.arange(len(by_class), dtype=logits.dtype, device=logits.device)[:, None] * _MARK
-    width = round_size(_TILE / len(by_class)) if logits.is_cpu else len(logits) + 1
-    for tiles in zip(*(_tiles(rows, width) for rows in (by_class, *summary[:, None])), strict=True):
-        _summarise(marks, *tiles)
+    for tile in tiles(by_class, *summary[:, None]):
+        _summarise(marks, *tile)
     top, mark, total, others, squares = summary
     ties = total.sub_(others).round_().sub_(1)  # classes as likely as the top one, which were left out with it
     predicted, rank = mark.div_(_MARK).long(), others.add_(ties).log().neg_()
@@ -90,12 +90,10 @@ def categorical_outcomes(
     )
 
 
-def _tiles(rows: Tensor, width: int) -> list[Tensor]:
-    """Views of (tiles, rows, width), and of what is left. Each thread gets a tile, which stays in its core's cache."""
-    count = torch.get_num_threads()
-    steps, left = divmod(rows.shape[1], count * width)
-    whole, rest = rows.split([steps * count * width, left], dim=1)
-    return [*whole.unflatten(1, (steps, count, width)).permute(1, 2, 0, 3), *([rest[None]] if left else [])]
+def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each answer's class and confidence, from (answers, classes) logits. On maps, `max` is far slower."""
+    outcomes = categorical_outcomes(logits, None, logits[:0, 0], logits[:0, 0])
+    return outcomes.predicted, outcomes.confidence
 
 
 def _summarise(marks: Tensor, logits: Tensor, *summary: Tensor) -> None:
@@ -109,7 +107,7 @@ def _summarise(marks: Tensor, logits: Tensor, *summary: Tensor) -> None:
     odds = logits.clone(memory_format=torch.contiguous_format if logits.shape[1] < 256 else torch.preserve_format)
     odds -= torch.amax(odds, 1, keepdim=True, out=top)
     # Several times quicker than argmax: each class adds its own tiny mark, which only the top one's 0 does not absorb.
-    torch.add(marks, odds, alpha=_LOG2_E, out=odds)
+    torch.add(marks, odds, alpha=LOG2_E, out=odds)
     torch.amax(odds, 1, keepdim=True, out=mark)
     torch.sum(odds.exp2_(), 1, keepdim=True, out=total)
     torch.sum(odds.frac_(), 1, keepdim=True, out=others)
@@ -118,4 +116,4 @@ def _summarise(marks: Tensor, logits: Tensor, *summary: Tensor) -> None:
 
 def _exp_(values: Tensor) -> Tensor:
     """In place, and nearly three times as quick as torch's own on a CPU."""
-    return values.mul_(_LOG2_E).exp2_()
+    return values.mul_(LOG2_E).exp2_()

@@ -1,5 +1,6 @@
 """What stages are fitted on: rows of held-out outputs, and each network's features on training images."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -42,17 +43,16 @@ class Material:
             return
         bench, feed = self.bench, self.held_out
         # Members take room, and a calibrator's rows must not depend on whether a score wants them.
-        samples = {(samplings, apart): RowSample() for samplings in missing for apart in (False, True)}
+        samples: dict[tuple[Samplings, bool], RowSample] = defaultdict(RowSample)
         with bench.progress.step("Held-out images, to calibrate on", len(feed)) as advance, torch.inference_mode():
             for fold, batch in feed.batches(self._worth_reading(next(iter(missing.values()))[0])):
                 shared = earlier_work(bench, feed, batch, [versions[fold] for versions in missing.values()])
                 for samplings, versions in missing.items():
                     output = feed.watch.checked(versions[fold].uncalibrated(batch, shared), batch)
-                    rows = bench.task.rows(replace(output, member_logits=None, features=None, spreads=None), batch)
-                    samples[samplings, False].add(rows)
-                    samples[samplings, True].add(
-                        rows if output.member_logits is None else bench.task.rows(output, batch)
-                    )
+                    merged = replace(output, member_logits=None, features=None, spreads=None)
+                    for apart in {False, output.member_logits is not None}:
+                        sample = samples[samplings, apart]
+                        sample.add(bench.task.rows_up_to(sample.highest, output if apart else merged, batch))
                 keep_work(bench, feed, batch, [versions[fold] for versions in missing.values()], shared)
                 advance(len(batch))
         self._rows |= {key: sample.rows() for key, sample in samples.items()}
@@ -67,7 +67,7 @@ class Material:
 
     def rows(self, versions: Sequence[Pipeline], apart: bool = False) -> Rows:
         self.collect([versions])
-        return self._rows[_samplings(versions), apart]
+        return self._rows.get((_samplings(versions), apart), self._rows[_samplings(versions), False])
 
     def references(self, predictors: Sequence[Predictor], rows: Rows, places: Tensor | None) -> list[Reference]:
         """One for each network: from the training images or, without any, from these rows, or those at these places."""

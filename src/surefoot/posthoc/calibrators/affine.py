@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Output, Rows, Stage
+from surefoot.core.tiles import LEAST_POWER, LOG2_E, tiles
 from surefoot.posthoc.calibrators.temperature import best_temperature
 
 _FLOOR = -30.0  # log-probabilities below this carry no information, but would dominate a product
@@ -24,13 +25,12 @@ class Vector(Stage):
     def fit(cls, rows: Rows) -> Self:
         classes = rows.logits.shape[1]
         temperature, warning = best_temperature(rows.logits, rows.labels)
-        features = _features(rows.logits, temperature)
+        features = _features(rows.logits.T.contiguous()[None], temperature)[0]
         # The standard deviation of each parameter's Gaussian prior, around temperature scaling.
         priors = {"sharpness": (1.0, ()), "scale": (0.1, (classes,)), "bias": (0.5, (classes,))}
         if cls.mixes_classes:
             priors["mixing"] = (1 / classes, (classes, classes))
         with torch.inference_mode(False), torch.enable_grad():
-            features, labels = features.clone(), rows.labels.clone()
             free = {name: features.new_zeros(shape, requires_grad=True) for name, (_, shape) in priors.items()}
             optimiser = torch.optim.LBFGS(
                 free.values(), max_iter=60, tolerance_change=1e-6, line_search_fn="strong_wolfe"
@@ -41,10 +41,11 @@ class Vector(Stage):
 
             def objective() -> Tensor:
                 optimiser.zero_grad()
-                penalty = sum(tensor.square().sum() for tensor in free.values()) / (2 * len(labels))
-                loss = functional.cross_entropy(_affine(features, **scaled()), labels) + penalty
-                loss.backward()
-                return loss.detach()
+                penalty = sum(tensor.square().sum() for tensor in free.values()) / (2 * len(rows))
+                line = _line(**scaled())
+                nll, *slopes = _nll(features, rows.labels, *line)
+                torch.autograd.backward([penalty, *line], [None, *slopes])
+                return nll + penalty.detach()
 
             optimiser.step(objective)
         tensors = {name: tensor.detach() for name, tensor in scaled().items()}
@@ -53,7 +54,9 @@ class Vector(Stage):
     def apply(self, output: Output) -> Output:
         tensors = dict(self.tensors)
         features = _features(output.logits, tensors.pop("temperature"))
-        return replace(output, logits=_affine(features.movedim(1, -1), **tensors).movedim(-1, 1))
+        return replace(
+            output, logits=_affine(features.reshape(*features.shape[:2], -1), *_line(**tensors)).view_as(features)
+        )
 
 
 class Matrix(Vector):
@@ -76,6 +79,31 @@ def _features(logits: Tensor, temperature: Tensor | float) -> Tensor:
     return torch.maximum(log_probs, _FLOOR + (log_probs.clamp(min=-1e4) - _FLOOR) / 1000)
 
 
-def _affine(features: Tensor, sharpness: Tensor, scale: Tensor, bias: Tensor, mixing: Tensor | None = None) -> Tensor:
-    logits = torch.addcmul(bias, features, (sharpness + scale).exp())
-    return logits if mixing is None else logits + (features - features.mean(-1, keepdim=True)) @ mixing
+def _line(sharpness: Tensor, scale: Tensor, bias: Tensor, mixing: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The weight, as a vector or a matrix, and the bias. Classes mix by how far they lie from their mean."""
+    weight = (sharpness + scale).exp()
+    return weight if mixing is None else torch.diag(weight) + (mixing - mixing.mean(0)).T, bias
+
+
+def _affine(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Of (any, classes, any)."""
+    if features.shape[2] == 1 and weight.dim() == 2:
+        return functional.linear(features[..., 0], weight, bias)[..., None]
+    return (features * weight[:, None] if weight.dim() == 1 else weight @ features).add_(bias[:, None])
+
+
+@torch.no_grad()
+def _nll(features: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    """The mean over (classes, rows) features, and its slopes in the weight and the bias. Autograd is far slower."""
+    terms = []
+    for part, truth in tiles(features, labels[None]):
+        logits = _affine(part, weight, bias)
+        powers = logits.sub_(logits.amax(1, keepdim=True)).mul_(LOG2_E)
+        shortfall = powers.gather(1, truth)
+        odds = powers.clamp_(min=LEAST_POWER / 2).exp2_()
+        whole = odds.sum(1, keepdim=True)
+        errors = odds.mul_(whole.reciprocal()).scatter_add_(1, truth, whole.new_full((), -1).expand_as(truth))
+        by_bias = errors.sum(2)
+        by_weight = errors.mul_(part).sum(2) if weight.dim() == 1 else errors @ part.mT
+        terms.append([whole.log_().sub_(shortfall, alpha=1 / LOG2_E).sum((1, 2)), by_weight, by_bias])
+    return [torch.cat(column).sum(0) / len(labels) for column in zip(*terms, strict=True)]

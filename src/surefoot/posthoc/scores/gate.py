@@ -59,6 +59,8 @@ class Gate(Score):
         return self._judge(output)[0]
 
     def apply(self, output: Output) -> Output:
+        if output.full_size and not self.tensors:  # the confidence serves, and most pixels' is never asked for
+            return replace(output, score=None, novelty=None)
         score, novelty = self._judge(output)
         return replace(output, score=score, novelty=novelty)
 

@@ -112,7 +112,7 @@ class ClassifierServing(Serving[Classification]):
     def signals(self, output: Output, images: int) -> dict[str, Tensor]:
         probs = output.logits.softmax(1)
         found = {"confidence": probs.amax(1) if output.claimed is None else probs[:, 1], "novelty": output.novelty}
-        return {name: values.cpu() for name, values in found.items() if values is not None}
+        return {name: values for name, values in found.items() if values is not None}
 
     def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Labels:
         decision = decide(decider, output)

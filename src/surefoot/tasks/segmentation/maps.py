@@ -18,6 +18,7 @@ from surefoot.core.pipeline import Output
 from surefoot.core.task import Evidence
 from surefoot.data.files import listing
 from surefoot.methods.mixture import entropy
+from surefoot.tasks.categorical import likeliest
 from surefoot.tasks.segmentation.encoding import voc_colours
 from surefoot.tasks.segmentation.masks import MaskFile
 from surefoot.tasks.segmentation.nifti import write_like
@@ -27,15 +28,14 @@ _MARKER = "surefoot-maps.txt"  # the method, and then each file that was written
 
 
 @torch.inference_mode()
-def maps_of(output: Output, size: Sequence[int]) -> dict[str, Tensor]:
-    """Of the first image. Entropy and mutual information are shares of the most that there can be."""
+def maps_of(output: Output, size: Sequence[int], spread: bool = False) -> dict[str, Tensor]:
+    """Of the first image. `spread` adds entropy. It and mutual information are shares of the most that there can be."""
     classes, parts = output.logits.shape[1], []
     for _, band in bands(output.logits[0], size, max(1, (1 << 22) // classes)):
-        log_probs = band.log_softmax(0)
-        top, prediction = log_probs.max(0)
-        parts.append((prediction.short(), top.exp(), entropy(log_probs, 0) / math.log(classes)))
-    columns = zip(("prediction", "confidence", "entropy"), zip(*parts, strict=True), strict=True)
-    maps = {name: torch.cat(pieces).view(tuple(size)).cpu() for name, pieces in columns}
+        prediction, confidence = likeliest(band.T)
+        parts.append({"prediction": prediction.short(), "confidence": confidence})
+        parts[-1] |= {"entropy": entropy(band.log_softmax(0), 0) / math.log(classes)} if spread else {}
+    maps = {name: torch.cat([part[name] for part in parts]).view(tuple(size)).cpu() for name in parts[0]}
     if output.mutual_information is not None:
         maps["mutual_information"] = resized(output.mutual_information[:1, None], size)[0, 0].cpu() / math.log(classes)
     return maps
@@ -93,7 +93,8 @@ def write_maps(folder: Path, evidence: Evidence) -> None:
     images, maps = evidence.images, MapFolder(folder, evidence.method, "task.maps", afresh=True)
     masks = images.targets.keys if isinstance(images.targets, Lazy) else [None] * len(images)
     for case, mask, (batch, run) in zip(images.ids, masks, evidence.replay(range(len(images))), strict=True):
-        maps.write(case, maps_of(run(), batch.targets[0].shape), mask.path if isinstance(mask, MaskFile) else None)
+        found = maps_of(run(), batch.targets[0].shape, spread=True)
+        maps.write(case, found, mask.path if isinstance(mask, MaskFile) else None)
 
 
 def _remove_earlier(folder: Path) -> None:

@@ -20,6 +20,7 @@ from surefoot.data.classes import numbered
 from surefoot.data.saved.logits import Kind
 from surefoot.methods.mixture import entropy
 from surefoot.tasks.answers import Answers, Row
+from surefoot.tasks.categorical import likeliest
 from surefoot.tasks.segmentation.arrays import SavedArray
 from surefoot.tasks.segmentation.folds import arrays_in
 from surefoot.tasks.segmentation.layouts import stem
@@ -97,10 +98,10 @@ class SegmenterServing(Serving[Segmentation]):
 
     def signals(self, output: Output, images: int) -> dict[str, Tensor]:
         """Background would hide a change, so the least confident hundredth of the pixels is a signal too."""
-        confidence = output.logits.log_softmax(1).amax(1).exp().flatten(1)
+        confidence = likeliest(output.logits.transpose(0, 1).flatten(1).T)[1].view(images, -1)
         lowest = confidence.topk(max(1, confidence.shape[1] // 100), largest=False, sorted=False).values
         found = {"confidence": confidence, "the confidence of the least sure pixels": lowest, "novelty": output.novelty}
-        return {name: values.reshape(images, -1).mean(1).cpu() for name, values in found.items() if values is not None}
+        return {name: values.reshape(images, -1).mean(1) for name, values in found.items() if values is not None}
 
     def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Masks:
         sizes = [origin.size or output.logits.shape[2:] for origin in origins]

@@ -5,6 +5,7 @@ Each piece of outcomes comes from one image, and carries a `Piece` among its ext
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from surefoot.metrics import curves
 from surefoot.metrics.calibration import bin_of
 from surefoot.metrics.intervals import percentile, recentred, summed_gaps
 from surefoot.metrics.ranking import Ranked
+from surefoot.tasks.segmentation.pixels import VOID, stacked_at
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,18 @@ class Cases(Tally):
         if not gaps[0, -1]:
             metrics["foreground_ece"] = percentile(gaps.new_full((1,), math.nan), resampling)
         return Evaluation(metrics, {"cases": cases[cases[:, 0].argsort()], "dice": dice[0]})
+
+
+def agreement(masks: Any, foreground: Tensor, votes: Tensor, passes: int) -> Tensor:
+    """For each image, the Dice between pairs of passes (Roy et al. 2019), from how many name each class at each pixel.
+
+    It is the mean over the foreground classes that any pass names; NaN if there is none.
+    """
+    labelled = sent(stacked_at(masks, votes.shape[2:]), votes.device).clamp(max=0).sub_(VOID).float()
+    votes = votes.mul_(labelled[:, None]).flatten(2)
+    named = votes.sum(2)
+    dice = (votes.square_().sum(2) - named) / (named * (passes - 1))
+    return dice.where(sent(foreground, dice.device), torch.nan).nanmean(1)
 
 
 def ranked_cases(cases: Tensor) -> Ranked:

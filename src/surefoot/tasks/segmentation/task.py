@@ -19,6 +19,7 @@ from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Outcomes, Tally, places_above
 from surefoot.core.task import Criterion, Evidence, Scope
+from surefoot.methods.mixture import mix
 from surefoot.metrics.by_image import SampledByImage
 from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
@@ -29,8 +30,7 @@ from surefoot.posthoc.row_sample import RowSample
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized, stacked_at, warped_masks
 from surefoot.tasks.segmentation.sampling import drawn_pixels
-from surefoot.tasks.segmentation.tallies import Cases, Overlap, Piece
-from surefoot.tasks.segmentation.votes import Votes
+from surefoot.tasks.segmentation.tallies import Cases, Overlap, Piece, agreement
 
 _PIECE_PIXELS, _PIECE_VALUES = 1 << 17, 1 << 22
 _BATCH_VALUES = 1 << 22
@@ -82,33 +82,40 @@ class Segmentation(Categorical):
             return warped_masks(targets, warp, slice(None))
         return join([warped_masks(mask[None], warp, slice(at, at + 1)) for at, mask in enumerate(targets)])
 
-    def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
-        votes = Votes()
-        output = super().merge(votes.counting(passes), batch)
-        if output.mutual_information is None or batch.targets is None:
+    def mixed(self, passes: Iterable[Tensor], batch: Batch) -> Output:
+        singly = (one for chunk in passes for one in chunk.split(1))  # maps are large, and the cache is small
+        output = mix(singly, information=bool(self.maps), votes=batch.targets is not None)
+        if batch.targets is None:
             return output
-        return replace(output, extras={"agreement": votes.agreement(batch.targets, self.foreground)})
+        extras = output.extras and {"agreement": agreement(batch.targets, self.foreground, **output.extras)}
+        return replace(
+            output, extras=extras, full_size=all(each.shape == output.logits.shape[2:] for each in batch.targets)
+        )
 
     def rows(self, output: Output, batch: Batch) -> Rows:
+        return self.rows_up_to(None, output, batch)
+
+    def rows_up_to(self, highest: Tensor | None, output: Output, batch: Batch) -> Rows:
         """Of a large image, only the pixels that could be among those that the engine keeps."""
         if (members := output.member_logits) is not None:  # they ride along as further classes
-            rows = self.rows(Output(torch.cat([output.logits, members.flatten(1, 2)], 1)), batch)
+            rows = self.rows_up_to(highest, Output(torch.cat([output.logits, members.flatten(1, 2)], 1)), batch)
             apart = rows.logits.unflatten(1, (-1, members.shape[2]))
             return replace(rows, logits=apart[:, 0], member_logits=apart[:, 1:])
         sample = RowSample()
         for index in range(len(batch)):
+            mask = batch.targets[index].flatten()  # on the host, since these images were not shifted
             for run, logits in _pieces(output, batch, index):
-                truth = batch.targets[index].flatten()[run]  # on the host, since these images were not shifted
-                pixels = sent(places_above(truth, VOID), logits.device)
-                truth, seeds = (
-                    sent(truth, logits.device)[pixels].long(),
-                    reseed(batch.seeds[index] + run.start + pixels, "pixels"),
-                )
+                pixels = sent(places_above(mask[run], VOID), logits.device)
+                seeds = reseed(pixels + (batch.seeds[index] + run.start), "pixels")
+                if highest is not None:
+                    kept = places_above(highest - seeds, -1)
+                    pixels, seeds = pixels[kept], seeds[kept]
+                truth = sent(mask[run], logits.device)[pixels].long()
                 sample.add(Rows(logits.T[pixels], truth, batch.blocks[index].expand(len(pixels)), seeds))
         return sample.rows()
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
-        foreground, agreement = self.foreground, output.extras.get("agreement")
+        foreground, agreed = self.foreground, output.extras.get("agreement")
         positions, blocks = batch.places
         for index in range(len(batch)):
             position, block = positions[index, None], blocks[index, None]
@@ -120,7 +127,7 @@ class Segmentation(Categorical):
                 has_void = mask is not None and (not mask.is_cpu or int(mask[run].amin()) == VOID)
                 found = categorical_outcomes(logits.T, truth, position.expand(count), block.expand(count), has_void)
                 last = run.stop >= size.numel()
-                piece = Piece(foreground, position, block, last, None if agreement is None else agreement[index])
+                piece = Piece(foreground, position, block, last, None if agreed is None else agreed[index])
                 yield replace(found, extras={"piece": piece}, score=None if scores is None else scores[run])
 
     @property

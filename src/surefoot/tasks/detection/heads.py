@@ -23,14 +23,16 @@ class Anchored(NamedTuple):
 
     logits: Tensor  # (N, anchors, classes)
     offsets: Tensor
-    anchors: Tensor  # (N, anchors, 4) centres and sizes
+    anchors: Tensor  # (N, anchors, 4) centres and sizes, the same for every image
 
     def decoded(self) -> tuple[Tensor, Tensor]:
-        """Each anchor's corners and class probabilities."""
-        centres, sizes = self.anchors.chunk(2, -1)
-        moves, growth = self.offsets.chunk(2, -1)
-        boxes = [centres + moves / _CENTRE_SCALE * sizes, sizes * (growth / _SIZE_SCALE).clamp(max=4.135).exp()]
-        return from_centres(torch.cat(boxes, dim=-1)).clamp(0, 1), self.logits.softmax(-1)
+        """Each anchor's corners and class probabilities. A CPU is many times quicker with the long axis last."""
+        centres, sizes = self.anchors[(0,) * (self.anchors.dim() - 2)].T.contiguous().chunk(2)
+        moves, growth = self.offsets.mT.contiguous().chunk(2, -2)
+        middles = torch.addcmul(centres, moves, sizes / _CENTRE_SCALE)
+        halves = (growth / _SIZE_SCALE).clamp_(max=4.135).exp_().mul_(sizes / 2)
+        probs = self.logits.mT.softmax(-2).mT if self.logits.shape[-1] < 16 else self.logits.softmax(-1)
+        return torch.cat([middles - halves, middles + halves], dim=-2).clamp_(0, 1).mT, probs
 
     def loss(self, targets: Sequence[Objects], labels: Tensor) -> Tensor:
         """The multibox loss. `labels` is the network's number for each class."""

@@ -1,5 +1,7 @@
 """The mistakes that newcomers make, and what they are told."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +27,20 @@ from surefoot.cli import main
 )
 def test_a_slip_gets_one_line_with_its_mend(line, mend, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
     assert main(line.split()) == 2
     (said,) = capsys.readouterr().err.splitlines()
     assert mend in said
+
+
+def test_help_a_wrong_flag_and_a_mistyped_path_do_not_wait_for_torch(tmp_path):
+    lines = ["--help", "score --bad", "score a.npz", "audit timm:x a", "study a.toml", "predict a .", "export a"]
+    script = (
+        f"import sys, surefoot.cli as c; print(*(c.main(line.split()) for line in {lines}), 'torch' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path, check=True)
+    assert done.stdout.splitlines()[-1] == "0 2 2 2 2 2 2 False"
+    assert done.stderr.count("does not exist") == 5
 
 
 def test_a_checkpoint_given_as_the_model_or_a_setting_is_not_printed():

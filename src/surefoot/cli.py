@@ -28,7 +28,7 @@ from surefoot.cli_flags import (
     Several,
     Threshold,
 )
-from surefoot.cli_run import COMMAND_LINE, TurnedDown, import_torch, run_name, run_verb
+from surefoot.cli_run import COMMAND_LINE, TurnedDown, check_exist, run_name, run_verb, starting_up
 from surefoot.core.errors import InputError, printable
 from surefoot.core.version import __version__
 
@@ -86,6 +86,7 @@ def score(
         kind: What the numbers are, where their names do not say.
     """
     options = _flags(locals(), "predictions")
+    check_exist(*predictions)
     run_verb("score", run_name(Path(predictions[0]).stem, *predictions), predictions, **options)
 
 
@@ -158,6 +159,8 @@ def audit(
     options = _flags(locals(), "model", "data")
     options |= {name: _numbers(options[name]) for name in ("size", "mean", "std")}
     name = f"{Path(weights[0]).stem if weights else Path(model).name.rpartition(':')[2]}-{Path(data).resolve().stem}"
+    if ":" in model:  # otherwise the model may be the mistake
+        check_exist(data)
     run_verb("audit", run_name(name, model, data, *weights or ()), model, data, **options)
 
 
@@ -185,6 +188,7 @@ def study(
         reduced: Apply the file's [reduced] table: a smaller recipe, for a CPU.
     """
     options = _flags(locals(), "file")
+    check_exist(file)
     run_verb("study", run_name(file.stem + ("-reduced" if reduced else ""), file, data or ""), file, **options)
 
 
@@ -212,13 +216,14 @@ def predict(
         kind: What saved outputs are, where their names do not say.
         device: auto, cpu, cuda, cuda:1 or mps.
     """
-    import_torch()
-    from rich.console import Console
+    check_exist(run, *images)
+    with starting_up():
+        from rich.console import Console
 
-    from surefoot import Guard, predicting
-    from surefoot.progress_display import TerminalProgress
+        from surefoot import Guard, predicting
+        from surefoot.progress_display import TerminalProgress
 
-    guard = Guard.load(run, model, device)
+        guard = Guard.load(run, model, device)
     Console().print(predicting.predict(guard, images, TerminalProgress(), csv=csv, json=json, maps=maps, kind=kind))
     if written := [str(path) for path in (csv, json, maps) if path]:
         print(printable(f"Wrote {' and '.join(written)}."))
@@ -244,9 +249,11 @@ def export(
         size: The graph's input, where the preprocessing fixes none: a side, or height and width.
         check: Images of yours to compare the graph with the guard on, beside made-up ones.
     """
-    from surefoot import Guard
+    check_exist(run)
+    with starting_up():  # the exporter is mostly imports too
+        from surefoot import Guard
 
-    Guard.load(run, model, "cpu").export(onnx, json=json, size=_numbers(size), check=check)
+        Guard.load(run, model, "cpu").export(onnx, json=json, size=_numbers(size), check=check)
     print(printable(f"Wrote {onnx}. In onnxruntime it agrees with the guard." if onnx else f"Wrote {json}."))
 
 
@@ -258,7 +265,9 @@ def compare(runs: list[Path], /, *, out: Path = Path("comparison.html")) -> None
         runs: The runs' folders.
         out: The HTML file to write.
     """
-    from surefoot import api
+    check_exist(*runs)
+    with starting_up():
+        from surefoot import api
 
     print(f"Report: {api.compare(runs, out)}")
 

@@ -1,14 +1,17 @@
 """A run from the command line: its folder, its summary, and any --fail-if conditions."""
 
+import atexit
 import gc
 import re
 import shlex
 import sys
 import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from surefoot.core.errors import printable
+from surefoot.core.errors import InputError, printable, reading
 
 if TYPE_CHECKING:
     from surefoot.results import Results
@@ -23,13 +26,13 @@ class TurnedDown(Exception):
 def run_verb(
     verb: str, name: str, *inputs: Any, out: Path | None, assignments: list[str] | None = None, **options: Any
 ) -> None:
-    import_torch()
-    from rich.console import Console
+    with starting_up():
+        from rich.console import Console
 
-    from surefoot import api
-    from surefoot.engine.study_file import parse_assignments
-    from surefoot.report.checks import Check
-    from surefoot.report.terminal import summary
+        from surefoot import api
+        from surefoot.engine.study_file import parse_assignments
+        from surefoot.report.checks import Check
+        from surefoot.report.terminal import summary
 
     checks = [Check.parse(condition) for condition in options.pop("fail_if", None) or ()]
     options = {key: value for key, value in options.items() if value is not None}
@@ -50,14 +53,25 @@ def run_verb(
         raise TurnedDown("\n".join(failures))
 
 
-def import_torch() -> None:
-    """Its objects live to the end. Sparing them the garbage collector takes a quarter off the start-up."""
-    if "torch" not in sys.modules:
-        gc.disable()
-        import torch  # noqa: F401
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """What imports make lives to the end. The garbage collector would spend a quarter of a short command on it."""
+    with ExitStack() as afterwards:
+        if "torch" not in sys.modules:  # otherwise the process is someone else's
+            gc.disable()
+            afterwards.callback(gc.enable)
+            afterwards.callback(gc.freeze)
+            atexit.register(gc.freeze)
+        yield
 
-        gc.freeze()
-        gc.enable()
+
+def check_exist(*paths: str | Path) -> None:
+    """A mistyped path need not wait for torch."""
+    for path in paths:
+        with reading(path):
+            found = Path(path).expanduser().exists()
+        if not found:
+            raise InputError(f"{path} does not exist. Check the path.")
 
 
 def run_name(words: str, *inputs: str | Path) -> str:

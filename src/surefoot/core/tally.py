@@ -126,6 +126,12 @@ class Tally(ABC):
             cells, values = cells[:1], total[None]
         table.scatter_add_(0, cells, table.new_ones(1).expand(len(cells)) if values is None else values.double())
 
+    def add_to_block(self, block: Tensor, **tables: Tensor) -> None:
+        """Add each table to that of one block, which is given as one entry."""
+        for name, table in tables.items():
+            cells = torch.arange(table.numel(), device=block.device).add_(block, alpha=table.numel())
+            self.add(name, (self.layout.blocks, *table.shape), cells, table.flatten())
+
     def total(self, name: str) -> Tensor:
         return self.sums[name].cpu()
 

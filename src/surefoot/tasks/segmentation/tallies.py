@@ -1,31 +1,18 @@
-"""What only pixels have: overlap with the truth, over all images and case by case.
-
-Each piece of outcomes comes from one image, and carries a `Piece` among its extras.
-"""
+"""What only pixels have: overlap with the truth, over all images and case by case."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from surefoot.core.devices import sent
-from surefoot.core.tally import Evaluation, Layout, Outcomes, Resampling, Tally, sums_by_cell
+from surefoot.core.tally import Evaluation, Layout, Outcomes, Resampling, Tally
 from surefoot.metrics import curves
-from surefoot.metrics.calibration import bin_of
 from surefoot.metrics.intervals import percentile, recentred, summed_gaps
 from surefoot.metrics.ranking import Ranked
+from surefoot.tasks.segmentation.counts import Piece, counted
 from surefoot.tasks.segmentation.pixels import VOID, stacked_at
-
-
-@dataclass(frozen=True)
-class Piece:
-    foreground: Tensor  # whether each class is
-    position: Tensor  # of its image, as one entry
-    block: Tensor
-    last: bool  # of its image
-    agreement: Tensor | None  # between the passes or members on its image
 
 
 class Overlap(Tally):
@@ -37,9 +24,8 @@ class Overlap(Tally):
     metrics = ("miou", "foreground_iou")
 
     def update(self, outcomes: Outcomes) -> None:
-        piece, classes = outcomes.extras["piece"], self.layout.classes
-        cells = piece.block * 3 * classes + torch.arange(3 * classes, device=piece.block.device)
-        self.add("pixels", (self.layout.blocks, 3, classes), cells, _overlap(outcomes, classes).flatten())
+        piece, counts = counted(outcomes, self.layout)
+        self.add_to_block(piece.block, pixels=torch.stack([counts.found, counts.true, counts.pixels.sum((1, 2))]))
         if not self.kept:
             self.keep(foreground=piece.foreground)
 
@@ -75,8 +61,10 @@ class Cases(Tally):
         self._least_sure: list[Tensor] = []
 
     def update(self, outcomes: Outcomes) -> None:
-        piece = outcomes.extras["piece"]
-        self._open = _by_class(outcomes, self.layout) + self._open
+        piece, counts = counted(outcomes, self.layout)
+        assert outcomes.probs is not None
+        totals = counts.true, outcomes.probs().sum(0).to(counts.true.device), counts.pixels.sum((1, 2))
+        self._open = torch.column_stack([*totals, counts.pixels[..., 1], counts.confidence.sum(2)]) + self._open
         confidence, weights = outcomes.confidence, outcomes.weights
         self._least_sure.append((confidence if weights is None else confidence.maximum(1 - weights)).amin())
         if piece.last:
@@ -84,14 +72,13 @@ class Cases(Tally):
             self._open, self._least_sure = 0, []
 
     def _close(self, table: Tensor, piece: Piece) -> None:
+        """From a row a class: true pixels, summed probability, predicted pixels, then hits and confidence by bin."""
         block, foreground = piece.block.to(table.device), sent(piece.foreground, table.device)
         (true, mass, predicted), (hits, confidence) = table[:, :3].T, table[:, 3:].chunk(2, dim=1)
         dice = (2 * hits.sum(1) / (true + predicted)).masked_fill(~foreground, math.nan)
         gaps = hits - confidence
         foreground_gaps = (torch.column_stack([gaps, predicted]) * foreground[:, None]).sum(0)
-        for name, values in (("dice", dice.nan_to_num()), ("present", ~dice.isnan()), ("gaps", foreground_gaps)):
-            cells = block * len(values) + torch.arange(len(values), device=block.device)
-            self.add(name, (self.layout.blocks, len(values)), cells, values)
+        self.add_to_block(block, dice=dice.nan_to_num(), present=~dice.isnan(), gaps=foreground_gaps)
         expected = (2 * confidence.sum(1) / (mass + predicted)).where(foreground & (predicted > 0), math.nan).nanmean()
         quality = expected if piece.agreement is None else piece.agreement.to(table.device)
         least_sure = torch.stack(self._least_sure).amin().to(table.device)
@@ -144,29 +131,3 @@ def ranked_cases(cases: Tensor) -> Ranked:
     right, wrong = ([quality, torch.full_like(dice, side), share, block] for side, share in ((1, dice), (0, 1 - dice)))
     answers = torch.cat([torch.stack(right), torch.stack(wrong)], dim=1)
     return Ranked(answers, answers)
-
-
-def _by_class(outcomes: Outcomes, layout: Layout) -> Tensor:
-    """A row a class: true pixels, summed probability, predicted pixels, then their hits and confidence by bin."""
-    assert outcomes.truth is not None and outcomes.probs is not None
-    classes, size = layout.classes, layout.classes * layout.bins
-    cells = bin_of(outcomes.confidence, layout.bins).add_(outcomes.predicted, alpha=layout.bins)
-    misses, hits = sums_by_cell(cells.add(outcomes.correct, alpha=size), 2 * size, outcomes.weights).view(
-        2, classes, -1
-    )
-    confidence = sums_by_cell(cells, size, outcomes.weighed(outcomes.confidence)).view(classes, -1)
-    totals = [
-        sums_by_cell(outcomes.truth, classes, outcomes.weights),
-        outcomes.probs().sum(0).to(hits.device),
-        (misses + hits).sum(1),
-    ]
-    return torch.cat([torch.stack([each.double() for each in totals], dim=1), hits, confidence], dim=1)
-
-
-def _overlap(outcomes: Outcomes, classes: int) -> Tensor:
-    """(3, classes) pixels: in both the truth and the prediction, in the truth, and in the prediction."""
-    assert outcomes.truth is not None
-    pairs = sums_by_cell(outcomes.predicted.add(outcomes.truth, alpha=classes), classes**2, outcomes.weights).view(
-        classes, -1
-    )
-    return torch.stack([pairs.diagonal(), pairs.sum(1), pairs.sum(0)])

@@ -21,16 +21,16 @@ from surefoot.core.tally import Outcomes, Tally, places_above
 from surefoot.core.task import Criterion, Evidence, Scope
 from surefoot.methods.mixture import mix
 from surefoot.metrics.by_image import SampledByImage
-from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
+from surefoot.metrics.calibration import ClasswiseCalibration
 from surefoot.metrics.means import Means
-from surefoot.metrics.per_class import PerClass
 from surefoot.metrics.ranking import HistogramRanking
 from surefoot.posthoc.deciding.decider import Decider, GrowingDecider
 from surefoot.posthoc.row_sample import RowSample
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
+from surefoot.tasks.segmentation.counts import Piece, PixelCalibration, PixelsByClass
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized, stacked_at, warped_masks
 from surefoot.tasks.segmentation.sampling import drawn_pixels
-from surefoot.tasks.segmentation.tallies import Cases, Overlap, Piece, agreement
+from surefoot.tasks.segmentation.tallies import Cases, Overlap, agreement
 
 _PIECE_PIXELS, _PIECE_VALUES = 1 << 17, 1 << 22
 _BATCH_VALUES = 1 << 22
@@ -147,8 +147,8 @@ class Segmentation(Categorical):
     def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
         if scope == "unlabelled":
             return [HistogramRanking, SampledByImage]
-        details = [PerClass] if scope == "detailed" else []
-        return [Means, Calibration, ClasswiseCalibration, HistogramRanking, Overlap, Cases, *details]
+        details = [PixelsByClass] if scope == "detailed" else []
+        return [Means, PixelCalibration, ClasswiseCalibration, HistogramRanking, Overlap, Cases, *details]
 
     def batch_size(self, image_shape: Sequence[int]) -> int:
         if not image_shape:  # saved outputs, which may differ in size

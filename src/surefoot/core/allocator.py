@@ -40,8 +40,13 @@ def in_flat_memory(batches: Iterable[Item]) -> Iterator[Item]:
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
         usual = usual or resident
         if resident > usual + _CREEP:
-            glibc.malloc_trim(0)
+            hand_back_holes()
             usual = None
+
+
+def hand_back_holes() -> None:
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
 
 
 @cache

@@ -32,3 +32,12 @@ def test_a_fold_searches_its_part_of_the_one_bank():
     part = Knn.fitted(whole.select(places))
     assert part["bank"] is Knn.fitted(whole)["bank"]
     torch.testing.assert_close(Knn.measure(part, queries), Knn.measure(Knn.fitted(alone), queries))
+
+
+def test_many_classes_give_the_same_figures_in_either_layout():
+    logits, labels = logits_and_labels(300, classes=300, sharpness=2)
+    by_row, by_class = surefoot.Scorer(), surefoot.Scorer()
+    by_row.update(logits=logits, labels=labels)
+    by_class.update(logits=logits.T.contiguous().T, labels=labels)
+    assert by_row.compute() == pytest.approx(by_class.compute(), abs=1e-5)
+    assert by_row.compute()["nll"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item())

@@ -13,7 +13,8 @@ import torch
 Item = TypeVar("Item")
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for the two settings
-_CREEP = 64 << 20
+_CREEP, _LEFT_OVER = 64 << 20, 192 << 20
+_trimmed_to = 0  # bytes
 
 
 @cache
@@ -31,22 +32,28 @@ def reuse_large_blocks() -> None:
 
 def in_flat_memory(batches: Iterable[Item]) -> Iterator[Item]:
     """The few numbers kept of each batch land in the holes that its tensors left, so the next batch's no longer
-    fit and the heap creeps up. Whenever it has, the holes' pages are handed back."""
-    glibc, usual = _glibc(), None
+    fit and the heap creeps up. Whenever it has, or earlier work has left many holes, their pages are handed back."""
+    if _resident() > _trimmed_to + _LEFT_OVER:
+        hand_back_holes()
+    usual = 0
     for batch in batches:
         yield batch
-        if glibc is None:
-            continue
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        resident = _resident()
         usual = usual or resident
         if resident > usual + _CREEP:
             hand_back_holes()
-            usual = None
+            usual = 0
 
 
 def hand_back_holes() -> None:
+    global _trimmed_to
     if glibc := _glibc():
         glibc.malloc_trim(0)
+        _trimmed_to = _resident()
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE if _glibc() else 0
 
 
 @cache

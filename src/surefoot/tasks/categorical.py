@@ -16,6 +16,7 @@ from surefoot.core.tiles import LOG2_E, tiles
 from surefoot.methods.mixture import mix
 
 _MARK = -(2.0**-80)
+_MANY = 256  # classes, from which on it is quicker to leave each answer's together
 _LOWEST = -1e30  # stands in for the -inf of a class that is ruled out
 _UNDERFLOW = 1e-30  # odds below this are summed again, as logarithms
 
@@ -82,6 +83,8 @@ def categorical_outcomes(
 
     @cache
     def probs() -> Tensor:
+        if weights is None and logits.is_contiguous() and len(by_class) >= _MANY:
+            return logits.softmax(1)
         return _exp_(by_class - top).mul_(confidence if weights is None else confidence * weights).T
 
     losses = {"nll": nll, "brier": brier}
@@ -104,7 +107,7 @@ def _summarise(marks: Tensor, logits: Tensor, *summary: Tensor) -> None:
     """
     top, mark, total, others, squares = summary
     # The one read from main memory. Few classes are put outermost, since sums along a short contiguous axis are slow.
-    odds = logits.clone(memory_format=torch.contiguous_format if logits.shape[1] < 256 else torch.preserve_format)
+    odds = logits.clone(memory_format=torch.contiguous_format if logits.shape[1] < _MANY else torch.preserve_format)
     odds -= torch.amax(odds, 1, keepdim=True, out=top)
     # Several times quicker than argmax: each class adds its own tiny mark, which only the top one's 0 does not absorb.
     torch.add(marks, odds, alpha=LOG2_E, out=odds)

@@ -148,6 +148,8 @@ def _stages(material: Material, method: Method, fold: int) -> list[Stage]:
         whole, references = material.rows(method.pipelines, apart), []
         if score.reads_features:
             references = material.references(method.pipelines[WHOLE].predictors, whole, _others(whole, fold))
+            if whole.member_logits is not None:  # they need not be copied: at most it asks whether there are any
+                whole = replace(whole, member_logits=whole.member_logits[:, :0])
         rows = _without(whole, fold)
         stages.append(score.fit(rows.after(stages[-1]) if stages else rows, references))
     return stages

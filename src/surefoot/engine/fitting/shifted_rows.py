@@ -34,6 +34,7 @@ def with_shifted(bench: Workbench, held_out: Feed, versions: Sequence[Pipeline],
                 advance(len(batch))
     names = (name for name, column in vars(pieces[0]).items() if column is not None)
     rows = Rows(**{name: torch.cat([vars(piece)[name] for piece in pieces]).cpu() for name in names})
+    del pieces
     # A model that normalises each image has no answer for a blank one, which is no fault of the user's images.
     return rows.select(rows.logits.amax(1).isfinite())
 

@@ -27,7 +27,9 @@ def test_a_set_is_fetched_once(mirror):
     assert [file.read_bytes() for file in folder.iterdir()] == [content]
 
 
-@pytest.mark.parametrize("content", [gzip.compress(b"other"), gzip.compress(b"pixels")[:-5], b"<html>", None])
+@pytest.mark.parametrize(
+    "content", [gzip.compress(b"other"), gzip.compress(b"pixels")[:-5], b"<html>", None], ids=range(4)
+)
 def test_a_failed_download_leaves_nothing(mirror, content):
     mirror.write_bytes(content) if content else mirror.unlink()
     with pytest.raises(InputError, match="Pass --data"):

@@ -1,11 +1,9 @@
 """From a set of images to batches on the device: decoded in threads, a step ahead, and only once."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import groupby
 from typing import Any, Self
 
@@ -23,7 +21,7 @@ from surefoot.data.formats.dataset import is_dataset
 from surefoot.data.nan_watch import NanWatch
 from surefoot.data.splits import FOLDS, block_count, group_ranks, shuffled_ranks, subset, without_suffix
 from surefoot.data.spool import Spool
-from surefoot.data.threads import ahead
+from surefoot.data.threads import ahead, in_threads
 
 Piece = tuple[Tensor, Tensor | None, Any]  # positions, pixels as stored, and targets, of images of one size
 
@@ -179,7 +177,7 @@ class Feed:
         if images is None or isinstance(images, Tensor):
             pixels = None if images is None else prepare(_gather(images, positions), self.preprocess)
             return [(positions, pixels, _gather(self.images.targets, positions))]
-        decoded = _decoders().map(lambda position: prepare(images[position], self.preprocess), positions.tolist())
+        decoded = in_threads(lambda position: prepare(images[position], self.preprocess), positions.tolist())
         runs = [torch.stack(list(run)) for _, run in groupby(decoded, key=lambda image: (image.shape, image.dtype))]
         parts = positions.split([len(run) for run in runs])
         return [(part, run, _gather(self.images.targets, part)) for part, run in zip(parts, runs, strict=True)]
@@ -201,10 +199,5 @@ class Feed:
 def _gather(column: Column | None, positions: Tensor) -> Any:
     if column is None or isinstance(column, Tensor):
         return None if column is None else column.index_select(0, sent(positions, column.device))
-    items = (_decoders().map if isinstance(column, Lazy) else map)(column.__getitem__, positions.tolist())
+    items = (in_threads if isinstance(column, Lazy) else map)(column.__getitem__, positions.tolist())
     return join([item[None] if isinstance(item, Tensor) else [item] for item in items])
-
-
-@cache
-def _decoders() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(16, os.cpu_count() or 1), thread_name_prefix="decode")

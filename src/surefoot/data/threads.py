@@ -1,6 +1,7 @@
 """Reading in threads."""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -8,13 +9,23 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_CHUNK = 256
+_CHUNK, _TRIED, _QUICK_SECONDS = 256, 3, 3e-4
 
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """In order. Chunks keep the pool's own cost low where each item is quick."""
+    """In order. Quick items are mostly Python, for which threads only queue, so those are all done in this one."""
+    tried: list[Result] = []
+    for item in items[: _TRIED if len(items) > 10 * _TRIED else 0]:
+        start = time.perf_counter()
+        tried.append(work(item))
+        if time.perf_counter() - start < _QUICK_SECONDS:
+            return [*tried, *map(work, items[len(tried) :])]
+    return tried + _pooled(work, items[len(tried) :]) if len(items) > 1 else list(map(work, items))
+
+
+def _pooled(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     threads = min(8, os.cpu_count() or 1)
-    size = min(_CHUNK, 1 + len(items) // threads)
+    size = min(_CHUNK, 1 + len(items) // (4 * threads))
     chunks = [items[start : start + size] for start in range(0, len(items), size)]
     with ThreadPoolExecutor(threads) as pool:
         return [result for done in pool.map(lambda chunk: [work(item) for item in chunk], chunks) for result in done]

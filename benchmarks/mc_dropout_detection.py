@@ -13,6 +13,7 @@ import torch
 from timing import DEVICE, ON_GPU, best_seconds, show
 from torch import nn
 
+from surefoot.core.devices import fetched
 from surefoot.core.images import Preprocess
 from surefoot.methods.dropout import add_dropout
 from surefoot.methods.sampling.sampler import Sampler
@@ -48,7 +49,7 @@ def main(case, size):
         module.training = not isinstance(module, nn.BatchNorm2d)
     merger.shortlists(sampler(image))
     network(image)
-    (ours,) = best_seconds(lambda: merger.boxes(merger.shortlists(sampler(image))), repeats=2, warm_up=False)
+    (ours,) = best_seconds(lambda: merger.boxes(fetched(merger.shortlists(sampler(image)))), repeats=2, warm_up=False)
     (loop,) = best_seconds(lambda: [network(image) for _ in range(PASSES)], repeats=1, warm_up=False)
     show(f"{case}, {PASSES} passes, {image.shape[2]} x {image.shape[3]}", ours, "plain loop", loop)
 

@@ -33,7 +33,7 @@ _USUAL = (
     "ensemble",
 )
 _AMPLE_DROPOUTS = 10  # in one pass: a head has one or two, and a transformer a few in each layer
-_TRAINING_COST = 4  # of an image in training, in forward passes of the folded network
+_TRAINING_COST = 4  # of an image in training, in forward passes of the folded network; bfloat16 on a GPU makes it 1
 _SEARCH_VALUES = 1 << 24  # the dropout search sees about this many pixel values, and at least 20 images
 
 

@@ -3,7 +3,7 @@
 Evaluation: its nine methods on the clean set and under two shifts, temperatures included. The script loops a
 DataLoader for each method, with torch-uncertainty's wrappers and torchmetrics; it computes six metrics without
 intervals, and surefoot all thirteen with them. Training: one epoch of the study's recipe against a DataLoader loop.
-Both sides run the same LeNet-5, and the script gets the quicker of no loader workers and 2 (8 beside a GPU).
+Both sides run the same LeNet-5, and the script gets the quicker of 0 and 2 loader workers, or 8 beside a GPU.
 """
 
 import copy
@@ -46,7 +46,7 @@ STUDY = read_study(Path(__file__).parents[1] / "studies" / "fashion-mnist.toml",
 IMAGES, VALIDATION = open_images(DATA, "train"), open_images(DATA, "test")
 MODEL = open_classifier(STUDY.model, train_classes=IMAGES.classes)
 NETWORKS = {lineage: [MODEL.fresh().eval() for _ in range(5)] for lineage in ("plain", "dropout", "finetuned")}
-WORKERS = 8 if ON_GPU else 2
+WORKERS = (8,) if ON_GPU else (0, 2)
 SHIFTS = [replace(find_shift("rotation"), strengths=(30,)), replace(find_shift("noise"), strengths=(0.3,))]
 
 
@@ -141,8 +141,8 @@ def scripted_epoch(workers):
 
 if __name__ == "__main__":
     logging.disable(logging.ERROR)  # untrained networks give torch-uncertainty temperatures that it remarks on
-    ours, *theirs = best_seconds(our_epoch, lambda: scripted_epoch(0), lambda: scripted_epoch(WORKERS))
+    ours, *theirs = best_seconds(our_epoch, *(partial(scripted_epoch, each) for each in WORKERS))
     show("a training epoch, LeNet-5, 8,000 images", ours, "DataLoader loop", min(theirs))
     (ours,) = best_seconds(our_evaluation, repeats=2, warm_up=False)
-    theirs = best_seconds(*(partial(scripted_evaluation, each) for each in (0, WORKERS)), repeats=1, warm_up=False)
+    theirs = best_seconds(*(partial(scripted_evaluation, each) for each in WORKERS), repeats=1, warm_up=False)
     show("nine methods on 3 x 8,000 images", ours, "torch-uncertainty", min(theirs))

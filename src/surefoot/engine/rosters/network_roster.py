@@ -145,7 +145,8 @@ class NetworkRoster(Roster):
             total += shifted * len(FAMILIES) * self._supply.size(recipe) * rate()
         trainings = {training for recipe in recipes for training in self._supply.trainings(recipe)}
         epochs = sum(self._supply.options(lineage).epochs for lineage, _ in trainings)
-        total += epochs * len(self.sets.train or ()) * rate() * _TRAINING_COST
+        mixed = self.bench.device.type == "cuda" and self.settings.training.mixes_precision(self.bench.device)
+        total += epochs * len(self.sets.train or ()) * rate() * (1 if mixed else _TRAINING_COST)
         return total, total + more
 
     def _passes(self, recipe: Recipe) -> int:

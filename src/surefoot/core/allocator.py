@@ -33,8 +33,7 @@ def reuse_large_blocks() -> None:
 def in_flat_memory(batches: Iterable[Item]) -> Iterator[Item]:
     """The few numbers kept of each batch land in the holes that its tensors left, so the next batch's no longer
     fit and the heap creeps up. Whenever it has, or earlier work has left many holes, their pages are handed back."""
-    if _resident() > _trimmed_to + _LEFT_OVER:
-        hand_back_holes()
+    hand_back_many_holes()
     usual = 0
     for batch in batches:
         yield batch
@@ -43,6 +42,11 @@ def in_flat_memory(batches: Iterable[Item]) -> Iterator[Item]:
         if resident > usual + _CREEP:
             hand_back_holes()
             usual = 0
+
+
+def hand_back_many_holes() -> None:
+    if _resident() > _trimmed_to + _LEFT_OVER:
+        hand_back_holes()
 
 
 def hand_back_holes() -> None:

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.core.allocator import in_flat_memory
+from surefoot.core.allocator import hand_back_many_holes
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Inapplicable, Output, Pipeline, Rows, Stage
@@ -169,7 +169,9 @@ def _calibrators(material: Material, method: Method) -> list[list[Stage]]:
 
 def _folds() -> Iterator[int]:
     """Those of each version in turn. Each fit leaves its small result among the holes of its large temporaries."""
-    return in_flat_memory(range(WHOLE + 1))
+    for fold in range(WHOLE + 1):
+        hand_back_many_holes()
+        yield fold
 
 
 def _without(rows: Rows, fold: int) -> Rows:

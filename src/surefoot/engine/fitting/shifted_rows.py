@@ -34,9 +34,9 @@ def with_shifted(bench: Workbench, held_out: Feed, versions: Sequence[Pipeline],
                 advance(len(batch))
     names = (name for name, column in vars(pieces[0]).items() if column is not None)
     rows = Rows(**{name: torch.cat([vars(piece)[name] for piece in pieces]).cpu() for name in names})
-    del pieces
     # A model that normalises each image has no answer for a blank one, which is no fault of the user's images.
-    return rows.select(rows.logits.amax(1).isfinite())
+    answered = rows.logits.amax(1).isfinite()
+    return rows if answered.all() else rows.select(answered)
 
 
 def _slim(rows: Rows, family: int) -> Rows:

@@ -8,15 +8,17 @@ import torch
 
 from surefoot.core.exhibits import Gallery
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Output
+from surefoot.core.pipeline import Output, Pipeline
 from surefoot.core.tally import Evaluation
 from surefoot.core.task import Evidence
 from surefoot.core.version import __version__
+from surefoot.data.stream import Feed
 from surefoot.engine.collapse import collapse_warnings
 from surefoot.engine.evaluating.abstention import unknown_classes
 from surefoot.engine.evaluating.trials import Evaluations, Trials
 from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, MethodInfo
 from surefoot.engine.fitting.methods import Method
+from surefoot.engine.fitting.spooled import earlier_work
 from surefoot.engine.rosters.roster import WHOLE
 
 
@@ -87,7 +89,11 @@ class _Replay:
         for position in positions:
             (batch,) = trial.feed.load(torch.tensor([position]))
             version = int(trial.feed.folds[position]) if trial.cross_fitted else WHOLE
-            yield batch, partial(self.method.pipelines[version], batch)
+            yield batch, partial(self._output, self.method.pipelines[version], trial.feed, batch)
+
+    def _output(self, pipeline: Pipeline, feed: Feed, batch: Batch) -> Output:
+        """An image that was a batch by itself, as large ones often are, need not be run again."""
+        return pipeline(batch, earlier_work(self.trials.bench, feed, batch, [pipeline]))
 
 
 def _unseen_note(methods: dict[str, Method]) -> list[str]:

@@ -36,7 +36,7 @@ def guards(monkeypatch):
 def decide(guard, logits):
     output = Output(logits)
     for stage in guard.pipeline.stages:
-        output = stage.apply(output)
+        output = stage(output)
     return output.decision
 
 

@@ -10,6 +10,8 @@ from torch.nn import functional
 from surefoot import InputError, Scorer, fit_temperature
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
+from surefoot.engine.rosters.dropout_search import _by_image
+from surefoot.methods.mixture import mix
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized_mask, stretches_to
 from surefoot.tasks.segmentation.task import Segmentation
 
@@ -205,6 +207,44 @@ def test_rows_to_fit_on_are_bounded():
     task, logits = Segmentation(tuple("abcdefgh" * 16)), torch.randn(1, 128, 4, 4)
     rows = task.rows(Output(logits), batch_of(torch.zeros(1, 600, 600, dtype=torch.int16)))
     assert 1 << 16 <= len(rows) <= 1 << 17
+
+
+def test_pixels_above_a_seed_are_left_out_and_no_others():
+    task, output = Segmentation(("a", "b")), Output(torch.randn(2, 2, 6, 7))
+    batch = batch_of(torch.randint(VOID, 2, (2, 6, 7)))
+    whole = task.rows(output, batch)
+    part, expected = (
+        task.rows_up_to(whole.seeds.median(), output, batch),
+        whole.select(whole.seeds <= whole.seeds.median()),
+    )
+    assert part.logits.equal(expected.logits) and part.labels.equal(expected.labels)
+
+
+def test_only_pixels_of_the_sought_classes_count():
+    masks = torch.tensor([[[0, 2, VOID]], [[0, 1, VOID]]])
+    sought = Segmentation(("a", "b", "c")).sought(
+        Output(torch.randn(2, 3, 1, 3)), batch_of(masks), 9, torch.arange(3) > 1
+    )
+    assert sought.by_image(torch.ones(18), 2).tolist() == [9, 0]
+    assert sought.truth[sought.counted].tolist() == [2] * 9
+
+
+def test_void_pixels_do_not_sway_the_choice_of_dropout():
+    logits, masks = torch.randn(1, 3, 6, 7), torch.randint(VOID, 3, (1, 6, 7))
+    (outcomes,) = Segmentation(("a", "b", "c")).outcomes(Output(logits), batch_of(masks))
+    total, count = _by_image(outcomes, "nll", 1)[:, 0]
+    assert total / count == pytest.approx(functional.cross_entropy(logits, masks, ignore_index=VOID).item())
+
+
+def test_the_mean_of_large_maps_is_that_of_their_probabilities():
+    passes = 40 * torch.randn(3, 2, 5, 190, 190, generator=torch.Generator().manual_seed(0))
+    passes[:, :, 0, 0] = -math.inf
+    mixed, probs = mix([passes[:1], passes[1:]]), passes.double().softmax(2)
+    expected = probs.mean(0).clamp(min=2**-126).log()
+    torch.testing.assert_close(mixed.logits[expected > -75].double(), expected[expected > -75], atol=1e-4, rtol=0)
+    assert mixed.logits.min() == pytest.approx(math.log(2**-126))
+    information = torch.special.entr(probs.mean(0)).sum(1) - torch.special.entr(probs).sum(2).mean(0)
+    torch.testing.assert_close(mixed.mutual_information.double(), information, atol=1e-5, rtol=0)
 
 
 def test_agreement_is_the_dice_between_pairs_of_members():

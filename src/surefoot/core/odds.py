@@ -5,25 +5,44 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from surefoot.core.tiles import LOG2_E
+
 RULED_OUT = -1e4  # stands in for the log-odds of a class that has none
 NEGLIGIBLE = -80.0  # as a logarithm. Much below it `exp` underflows, which is many times slower.
+# Several times quicker than argmax: each class adds its own tiny mark, which only the top one's 0 does not absorb.
+MARK = -(2.0**-80)
+
+
+def top_class(logits: Tensor) -> Tensor:
+    """(rows, 1, *spatial): the first of the likeliest."""
+    if logits.dim() == 2:
+        return logits.max(1, keepdim=True).indices
+    marked = (logits - logits.amax(1, keepdim=True)).add_(_classes(logits) * MARK)
+    return (marked.amax(1, keepdim=True) / MARK).long().clamp(0, logits.shape[1] - 1)  # NaN is reported later
+
+
+def _classes(logits: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device).view(-1, *[1] * (logits.dim() - 2))
 
 
 class Odds(NamedTuple):
     others: Tensor  # (rows, classes, *spatial): each class's log-odds against the top one, whose own place is far below
-    is_top: Tensor
+    top: Tensor
 
     @classmethod
     def of(cls, logits: Tensor) -> Self:
-        top, place = logits.max(1, keepdim=True)
-        is_top = torch.arange(logits.shape[1], device=logits.device).view(-1, *[1] * (logits.dim() - 2)) == place
-        return cls((logits - top).clamp_(min=RULED_OUT).masked_fill_(is_top, 10 * RULED_OUT), is_top)
+        top = top_class(logits)
+        return cls((logits - logits.gather(1, top)).clamp_(min=RULED_OUT).scatter_(1, top, 10 * RULED_OUT), top)
+
+    @property
+    def is_top(self) -> Tensor:
+        return _classes(self.others) == self.top
 
     @property
     def against(self) -> Tensor:
         """log((1 - p) / p) of the top class, as (rows, 1, *spatial)."""
         second = self.others.amax(1, keepdim=True)
-        return (self.others - second).clamp_(min=NEGLIGIBLE).exp_().sum(1, keepdim=True).log() + second
+        return (self.others - second).clamp_(min=NEGLIGIBLE).mul_(LOG2_E).exp2_().sum(1, keepdim=True).log() + second
 
 
 def top_log_odds(logits: Tensor) -> Tensor:

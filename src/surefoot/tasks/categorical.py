@@ -9,13 +9,13 @@ from torch import Tensor
 
 from surefoot.core.columns import join
 from surefoot.core.images import Batch
+from surefoot.core.odds import MARK
 from surefoot.core.pipeline import Output, Raw
 from surefoot.core.tally import Outcomes
 from surefoot.core.task import Task
 from surefoot.core.tiles import LOG2_E, tiles
 from surefoot.methods.mixture import mix
 
-_MARK = -(2.0**-80)
 _MANY = 256  # classes, from which on it is quicker to leave each answer's together
 _LOWEST = -1e30  # stands in for the -inf of a class that is ruled out
 _UNDERFLOW = 1e-30  # odds below this are summed again, as logarithms
@@ -58,12 +58,12 @@ def categorical_outcomes(
 ) -> Outcomes:
     """From (answers, classes) logits, in any memory layout. With `has_void`, a truth of -1 gets no weight."""
     by_class, summary = logits.T, logits.new_empty(5, len(logits))
-    marks = torch.arange(len(by_class), dtype=logits.dtype, device=logits.device)[:, None] * _MARK
+    marks = torch.arange(len(by_class), dtype=logits.dtype, device=logits.device)[:, None] * MARK
     for tile in tiles(by_class, *summary[:, None]):
         _summarise(marks, *tile)
     top, mark, total, others, squares = summary
     ties = total.sub_(others).round_().sub_(1)  # classes as likely as the top one, which were left out with it
-    predicted, rank = mark.div_(_MARK).long(), others.add_(ties).log().neg_()
+    predicted, rank = mark.div_(MARK).long(), others.add_(ties).log().neg_()
     if len(rank) and (not rank.is_cpu or others.amin() < _UNDERFLOW):  # an accelerator is not asked, but redoes all
         far = (others < _UNDERFLOW).nonzero()[:, 0] if rank.is_cpu else torch.arange(len(rank), device=rank.device)
         rest = logits[far].scatter_(1, predicted[far, None], _LOWEST)
@@ -109,7 +109,6 @@ def _summarise(marks: Tensor, logits: Tensor, *summary: Tensor) -> None:
     # The one read from main memory. Few classes are put outermost, since sums along a short contiguous axis are slow.
     odds = logits.clone(memory_format=torch.contiguous_format if logits.shape[1] < _MANY else torch.preserve_format)
     odds -= torch.amax(odds, 1, keepdim=True, out=top)
-    # Several times quicker than argmax: each class adds its own tiny mark, which only the top one's 0 does not absorb.
     torch.add(marks, odds, alpha=LOG2_E, out=odds)
     torch.amax(odds, 1, keepdim=True, out=mark)
     torch.sum(odds.exp2_(), 1, keepdim=True, out=total)

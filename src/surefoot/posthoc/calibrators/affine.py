@@ -41,7 +41,7 @@ class Vector(Stage):
 
             def objective() -> Tensor:
                 optimiser.zero_grad()
-                penalty = sum(tensor.square().sum() for tensor in free.values()) / (2 * len(rows))
+                penalty = torch.stack([each.square().sum() for each in free.values()]).sum() / (2 * len(rows))
                 line = _line(**scaled())
                 nll, *slopes = _nll(features, rows.labels, *line)
                 torch.autograd.backward([penalty, *line], [None, *slopes])

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.core.odds import log_odds_of_pair, pair_of_logits
+from surefoot.core.odds import NEGLIGIBLE, Odds, log_odds_of_pair, pair_of_logits
 from surefoot.core.pipeline import Output, Rows, Stage
+from surefoot.core.tiles import LOG2_E
 
 REACH, KNOTS = 24.0, 385  # the map is linear between knots that are evenly spaced in log-odds, within this reach
 _TILT = 1e-3  # added to the slope, so that flat stretches make no ties
@@ -56,17 +57,18 @@ def _pooled(steps: np.ndarray) -> np.ndarray:
 def between_knots(table: Tensor, log_odds: Tensor, start: Tensor | None = None) -> Tensor:
     """The table has a value for each knot; with `start`, each row's knots begin there in a longer one."""
     position = _position(log_odds)
-    left = position.long().clamp_(max=KNOTS - 2)
-    at = left if start is None else left + start
-    return torch.lerp(table[at], table[at + 1], position - left)
+    left = position.floor().clamp_(max=KNOTS - 2)
+    at = left.int() if start is None else left.int() + start
+    ends = (each.index_select(0, at.flatten()).view_as(at) for each in (table, table[1:]))
+    return torch.lerp(next(ends), next(ends), position.sub_(left))
 
 
 def _log_odds(logits: Tensor) -> Tensor:
     """Of each class against all the others, exact also where its probability rounds to 1."""
     log_probs = logits.log_softmax(1).clamp_(min=-1e3)
-    top = log_probs.argmax(1, keepdim=True)
-    others = log_probs.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
-    return log_probs - log_probs.exp().neg_().log1p_().scatter_(1, top, others)
+    odds = Odds.of(log_probs)
+    rest = log_probs.clamp(min=NEGLIGIBLE).mul_(LOG2_E).exp2_().neg_().add_(1).log_()
+    return log_probs.sub_(rest).scatter_(1, odds.top, -odds.against)
 
 
 def _position(log_odds: Tensor) -> Tensor:

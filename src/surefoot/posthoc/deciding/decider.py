@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from surefoot.core.odds import log_odds_of_pair, top_log_odds
+from surefoot.core.odds import log_odds_of_pair, top_class, top_log_odds
 from surefoot.core.pipeline import Decision, Output, Rows, Stage
 from surefoot.posthoc.deciding.conformal import CONFORMITIES
 
@@ -73,7 +73,7 @@ class Decider(Stage):
 
     def read(self, output: Output) -> Reading:
         logits = output.logits
-        label, probs = logits.max(1).indices, logits.softmax(1)  # quicker than argmax across channels
+        label, probs = top_class(logits)[:, 0], logits.softmax(1)
         confidence = probs.gather(1, label[:, None])[:, 0]
         score = top_log_odds(logits) if output.score is None else output.score
         suspicions = []
@@ -140,7 +140,7 @@ class GrowingDecider(Decider):
         if probs is None or not len(self.tensors["watched"]):
             return decision
         wanted = (self.raised(reading)[:, :, None] & self._spread("watched", probs)).any(1)
-        label = (probs + 2 * wanted).argmax(1)
+        label = top_class(probs + 2 * wanted)[:, 0]
         return replace(decision, label=label, confidence=probs.gather(1, label[:, None])[:, 0])
 
 

@@ -1,0 +1,14 @@
+import torch
+
+from surefoot.data.spool import Spool
+
+
+def test_tensors_come_back_as_they_lay_and_apart_from_the_file(tmp_path):
+    maps, spool = torch.randn(3, 4, 80, 80), Spool(tmp_path)
+    given = [maps, maps.contiguous(memory_format=torch.channels_last), maps.movedim(0, 2), maps[0, 0], maps.double()]
+    for key, tensor in enumerate(given):
+        spool.put(key, {"tensor": tensor, "after": key})
+    for key, tensor in enumerate(given):
+        spool.get(key)["tensor"].zero_()
+        found = spool.get(key)
+        assert found["after"] == key and found["tensor"].equal(tensor) and found["tensor"].stride() == tensor.stride()

@@ -18,8 +18,8 @@ def fit_prototypes(vectors: Tensor, labels: Tensor, classes: int) -> dict[str, T
     """Linear discriminant analysis of (rows, width) vectors at length 1, along their main axes only."""
     vectors = functional.normalize(vectors, eps=_SHORTEST)
     origin = vectors.mean(0)
-    axes = _main_axes(vectors - origin)
-    points = (vectors - origin) @ axes
+    axes = _main_axes(vectors.sub_(origin))
+    points = vectors @ axes
     counts = labels.bincount(minlength=classes)[:, None] + _PRIOR_IMAGES
     centres = points.new_zeros(classes, points.shape[1]).index_add_(0, labels, points) / counts
     variances, turn = torch.linalg.eigh((points - centres[labels]).T.cov(correction=0).reshape(axes.shape[1], -1))

@@ -64,6 +64,7 @@ class ShiftAware(Stage):
             for name, tensor in prefixed(view, fitted).items()
         }
         start = best_temperature(clean.logits, clean.labels).temperature
+        del clean
         signals, (gaps, sizes) = _held_out_signals(rows, families == 0), _rivals(rows.logits)
         right = (rows.logits.argmax(1) == rows.labels).float()
         for family in left_out:
@@ -91,7 +92,9 @@ def _temperature(signals: Tensor, weight: Tensor, bias: Tensor, temperature: Ten
 def _views(output: Output) -> dict[str, Tensor]:
     assert output.thumbnails is not None
     views = {"thumbnail": output.thumbnails - output.thumbnails.mean(1, keepdim=True)}
-    return views if output.features is None else views | {"features": output.features.mean(1)}
+    if (features := output.features) is None:
+        return views
+    return views | {"features": features[:, 0] if features.shape[1] == 1 else features.mean(1)}  # which would copy
 
 
 def _prototypes(clean: Rows) -> Prototypes:

@@ -99,8 +99,8 @@ def masks(folder, images=20):
         pairs = [(np.load(arrays / f"{n}.npz")["logits"], Image.open(truth / f"{n}.png")) for n in range(images)]
         with_torchmetrics_tuned([(torch.from_numpy(z)[None], torch.tensor(np.array(m))[None].long()) for z, m in pairs])
 
-    ours = partial(surefoot.score, arrays, truth, out=folder / "masks-run")
-    ours, theirs = best_seconds(ours, script, repeats=1, warm_up=False)
+    runs = (folder / f"masks-{number}" for number in count())  # a second run into one folder would find its cache
+    ours, theirs = best_seconds(lambda: surefoot.score(arrays, truth, out=next(runs)), script, repeats=2, warm_up=False)
     show(f"{images} saved masks of 21 x 512 x 512", ours, "torchmetrics, tuned", theirs)
 
 

@@ -2,9 +2,11 @@
 
 import copy
 
+import torch
 from torch import Tensor, nn
 
 
+@torch.inference_mode(False)  # weights that are copied in that mode, and then moved to a GPU, refuse to be viewed
 def copy_module(module: nn.Module) -> nn.Module:
     """`deepcopy` alone refuses computed tensors, such as pruned or normalised weights and kept activations."""
     attributes = (value for layer in module.modules() for value in vars(layer).values())

@@ -21,6 +21,8 @@ from surefoot.core.images import Batch
 from surefoot.core.pipeline import Reference, Rows
 from surefoot.engine.progress import Progress
 from surefoot.methods.cuda_graph import GraphedBackward
+from surefoot.methods.sampling.sampler import Sampler, Shortcuts
+from surefoot.models.lenet import LeNet5
 from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.shifts.augment import AUGMENTATIONS
@@ -96,7 +98,9 @@ def test_shift_aware_calibration_under_a_promise(gpu, tmp_path, waited):
     assert waited == {}
 
 
-def test_training(gpu, tmp_path, waited):
+def test_training(gpu, tmp_path, waited, monkeypatch):
+    # Each device has its own generator, from which learned confidence draws the images that get hints.
+    monkeypatch.setattr(torch, "rand_like", lambda like: torch.arange(len(like), device=like.device) % 2.0)
     photos, train = write_folders(tmp_path / "photos", 1), write_folders(tmp_path / "train", 4, seed=1)
     options = {
         "methods": "evidential,learned-confidence",
@@ -132,6 +136,14 @@ def test_detection(gpu, tmp_path, waited):
     once = "core/devices.py:fetched synchronize", 1  # for NMS and matching; never in training
     running = ["Held-out images, to calibrate on", "Shift: elastic 1"] if gpu == "simulated" else []
     assert others == [(step, *once) for step in running]
+
+
+def test_a_sampler_that_is_made_in_inference_mode_keeps_its_shortcuts(gpu):
+    network = surefoot.add_dropout(LeNet5(), 0.2, "activations")
+    with on(gpu) as device, torch.inference_mode():
+        sampler = Sampler(network, 4)
+        list(sampler(torch.rand(2, 1, 28, 28).to(device)))
+    assert sampler.shortcuts == Shortcuts(folded=True, batched=True, replayed=True)
 
 
 def test_shifts(gpu):

@@ -48,7 +48,8 @@ class Merger:
             raise InputError("This detector gives only finished boxes, so it has no heads. Set task.merge = clusters.")
         if merge == "heads" or (merge == "auto" and kind is Anchored):
             return [self._shortlist(kind, *_averaged(chunks))]
-        each = (self._shortlist(kind, *chunk.decoded(), chunk.logits, None) for chunk in chunks)
+        decoded = ((*chunk.decoded(), chunk.logits) for chunk in chunks)
+        each = (self._shortlist(kind, corners, probs, logits, None) for corners, probs, logits in decoded)
         if kind is Anchored:  # the anchors of all the passes are too many to hold
             return [found for shortlist in each for found in self._each_pass(fetched(shortlist))]
         return list(each)

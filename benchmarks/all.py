@@ -21,7 +21,7 @@ ARGUMENTS = {
     "pixel_metrics": ["speed", "memory"],
     "promises": ["{outputs}"],
 }
-FOR_GPUS = ("audit", "guard", "mc_dropout", "ood_scores", "pixel_metrics", "study", "temperature")
+FOR_GPUS = ("audit", "guard", "mc_dropout", "pixel_metrics", "study", "temperature")
 NAMES = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in ("all", "timing", "peer_metrics"))
 
 

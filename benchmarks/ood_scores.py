@@ -5,7 +5,7 @@ Both sides get the whole bank, search it exactly, and must give the same scores.
 
 import torch
 from pytorch_ood.detector import KNN, Mahalanobis, ViM
-from timing import DEVICE, ON_GPU, best_seconds, show
+from timing import best_seconds, show
 from torch.nn.functional import normalize
 
 from surefoot.core.pipeline import Reference
@@ -18,8 +18,7 @@ def compare(classes):
     centres, mixing = torch.randn(classes, WIDTH), torch.randn(WIDTH, WIDTH) * torch.logspace(-1, -2.5, WIDTH)[:, None]
     labels = torch.randint(classes, (IMAGES + QUERIES,))
     features, queries = (centres[labels] + torch.randn(len(labels), WIDTH) @ mixing).relu().split([IMAGES, QUERIES])
-    given, found = (features, queries, labels[:IMAGES], centres / 20, torch.randn(classes) / 10), {}
-    features, queries, labels, weight, bias = (each.to(DEVICE) for each in given)
+    labels, weight, bias, found = labels[:IMAGES], centres / 20, torch.randn(classes) / 10, {}
 
     def ours(name):
         score = SCORES[name]
@@ -35,11 +34,11 @@ def compare(classes):
         else:
             detector = KNN(None, k=50) if name == "knn" else ViM(None, WIDTH // 2, weight, bias)
             scores = detector.fit_features(features, labels).predict_features(queries)
-        found[name, "theirs"] = -scores.float().to(DEVICE)
+        found[name, "theirs"] = -scores.float()
 
     totals = torch.zeros(2)
     for name in ("knn", "mahalanobis", "vim"):
-        seconds = best_seconds(lambda n=name: ours(n), lambda n=name: theirs(n), repeats=1, warm_up=ON_GPU)
+        seconds = best_seconds(lambda n=name: ours(n), lambda n=name: theirs(n), repeats=1, warm_up=False)
         error = (found[name, "ours"] - found[name, "theirs"]).abs().max() / found[name, "theirs"].std()
         assert error < 0.05, (name, error)
         show(f"{name}, {classes} classes (differs by {error:.0e} of the spread)", seconds[0], "pytorch-ood", seconds[1])

@@ -10,6 +10,8 @@ from pixel_toys import blocks, save, scored, write_set
 
 import surefoot
 from surefoot import InputError
+from surefoot.data.archives import read_array
+from surefoot.tasks.segmentation.arrays import SavedArray
 
 AFFINE = np.array([[0, -0.7, 0, 12], [0.9, 0, 0, -4], [0, 0, 2.5, 30], [0, 0, 0, 1]])
 
@@ -208,3 +210,32 @@ def test_only_the_maps_of_an_earlier_run_are_removed(tmp_path, masks):
     assert any("training cases" in note for note in results.findings.notes)
     assert not (maps / "mutual_information").exists()
     assert sorted(file.stem for file in (maps / "entropy").iterdir()) == ["case.2", "case.3", "mine"]
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(
+    ("name", "dtype", "order"), [("logits", "<f4", "C"), ("logit", "<f4", "F"), ("logits", ">f8", "C")]
+)
+def test_arrays_are_read_however_they_lie_and_damage_is_noticed(tmp_path, write, name, dtype, order):
+    logits, path = logits_for(blocks(0, (40, 50)), 0), tmp_path / "case.npz"
+    write(path, other=np.arange(3, dtype=np.uint8), **{name: logits.astype(dtype, order)})
+    array = SavedArray.found_in(path, None)
+    array.logits(2).zero_()
+    assert array.logits(2).equal(torch.from_numpy(logits))
+    content = bytearray(path.read_bytes())
+    content[-2000] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match=r"case\.npz cannot be read"):
+        SavedArray.found_in(path, None).logits(2)
+
+
+def test_compressed_arrays_are_unpacked_once(tmp_path, masks, monkeypatch):
+    (folder := tmp_path / "outputs").mkdir()
+    for case, mask in enumerate(masks):
+        np.savez_compressed(folder / f"case.{case}.npz", logits=logits_for(mask, case))
+    read = []
+    monkeypatch.setattr(
+        f"{SavedArray.__module__}.read_array", lambda path, *more: read.append(path) or read_array(path, *more)
+    )
+    surefoot.score(folder, tmp_path / "masks")
+    assert sorted(read) == sorted(folder.iterdir())

@@ -53,6 +53,7 @@ class Lazy:
 
     read: Callable[[Any], Any]
     keys: Sequence[Any]
+    slow: bool = False  # saved outputs that are worth keeping in the scratch file, by their keys
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -104,7 +105,7 @@ def _take(column: Column | None, positions: Sequence[int]) -> Any:
     if isinstance(column, Tensor):
         return column.index_select(0, torch.as_tensor(positions, dtype=torch.int64, device=column.device))
     if isinstance(column, Lazy):
-        return Lazy(column.read, _take(column.keys, positions))
+        return replace(column, keys=_take(column.keys, positions))
     return [column[position] for position in positions]
 
 

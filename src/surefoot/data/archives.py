@@ -1,12 +1,42 @@
 """Opening an .npz file, which is a zip archive of arrays."""
 
+import math
+import struct
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
 
 from surefoot.core.errors import InputError, reading
 from surefoot.data.limits import MAX_UNPACKED_BYTES
+
+_READ_HEADER = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+
+
+def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """An array's shape, whether it is in Fortran's order, and its type."""
+    return _READ_HEADER[npy.read_magic(file)](file)
+
+
+def read_array(path: Path, entry: str, checked: bool = False) -> NDArray[Any]:
+    """One that is not compressed is mapped rather than copied. Its checksum is tested unless it was `checked`."""
+    with opened_npz(path) as archive, archive.open(entry) as file:
+        info = archive.getinfo(entry)
+        if info.compress_type != zipfile.ZIP_STORED:
+            return npy.read_array(file, allow_pickle=False)
+        shape, fortran, dtype = read_header(file)
+        whole = np.memmap(path, mode="c", offset=info.header_offset)
+        start = 30 + sum(struct.unpack_from("<HH", whole.data, 26))  # after the entry's name and extra field
+        stored = whole[start : start + info.file_size].data
+        if not checked and zlib.crc32(stored) != info.CRC:
+            raise ValueError("its checksum is wrong")
+        return np.frombuffer(stored, dtype, math.prod(shape), file.tell()).reshape(shape, order="F" if fortran else "C")
 
 
 @contextmanager

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.devices import memory_of
+from surefoot.core.images import Column, Lazy
 
 _MOST_BYTES, _DEVICE_SHARE = 8 << 30, 1 / 16
 _MAPPED_BYTES = 1 << 18  # a tensor this large is not copied back, but mapped
@@ -51,6 +52,18 @@ class Spool:
                 self._offsets, self._budget = {}, 0
                 with suppress(OSError):
                     self._file.close()
+
+    def keeping(self, column: Column) -> Column:
+        """The same column. If it is slow to read, each of its items is read once."""
+        if not (isinstance(column, Lazy) and column.slow):
+            return column
+
+        def read(key: Hashable) -> Any:
+            if (value := self.get(key)) is None:
+                self.put(key, value := column.read(key))
+            return value
+
+        return Lazy(read, column.keys)
 
     def get(self, key: Hashable) -> Any:
         """None if it was never taken."""

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from surefoot.core.allocator import reuse_freed_memory
 from surefoot.core.devices import helping
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
-from surefoot.core.images import ImageSet, Preprocess
+from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.core.task import Task
 from surefoot.core.version import __version__
 from surefoot.data.spool import Spool
@@ -46,6 +46,8 @@ class Workbench:
         return digest(__version__, type(self.task).__name__, self.task, self.settings.tf32)
 
     def feed(self, images: ImageSet, preprocess: Preprocess) -> Feed:
+        if any(isinstance(column, Lazy) for column in images.outputs):
+            images = replace(images, outputs=tuple(map(self.spool.keeping, images.outputs)))
         return Feed(images, preprocess, self.settings.seed, self.device, self.batch_size, self.spool)
 
     def batch_size(self, image_shape: Sequence[int]) -> int:

@@ -7,27 +7,27 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.lib import format as npy
 from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
-from surefoot.data.archives import opened_npz
+from surefoot.data.archives import opened_npz, read_array, read_header
 from surefoot.data.saved.logits import Kind
 from surefoot.tasks.tensors import as_logits
 
 _KINDS: dict[str, Kind] = {"logits": "logits", "logit": "logits"}
 _KINDS |= dict.fromkeys(("probabilities", "probability", "probs", "softmax"), "probabilities")
-_READ_HEADER = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class SavedArray:
     path: Path
     entry: str
     kind: Kind
     shape: tuple[int, ...]
     checksum: str
+    slow: bool  # to be unpacked, or turned into logits
+    checked: bool = False  # against that checksum
 
     @classmethod
     def found_in(cls, path: Path, kind: Kind | None) -> Self:
@@ -42,16 +42,17 @@ class SavedArray:
                 )
             entry = (known or list(names))[0]
             with archive.open(entry) as file:
-                shape, _, dtype = _READ_HEADER[npy.read_magic(file)](file)
+                shape, _, dtype = read_header(file)
             if not dtype.hasobject and math.prod(shape) * dtype.itemsize > archive.getinfo(entry).file_size:
                 raise ValueError("it is shorter than its header says")
-            checksum = digest(archive.getinfo(entry).CRC, shape)
+            checksum, packed = digest(archive.getinfo(entry).CRC, shape), bool(archive.getinfo(entry).compress_type)
         if dtype.kind not in "biuf" or not 2 <= len(shape) <= 5 or min(shape) < 1:
             raise InputError(
                 f"{path} holds {dtype} values of shape {list(shape)}. Give numbers, "
                 "as (classes, height, width) or (classes, z, y, x)."
             )
-        return cls(path, entry, kind or _KINDS[names[entry]], shape, checksum)
+        kind = kind or _KINDS[names[entry]]
+        return cls(path, entry, kind, shape, checksum, packed or kind != "logits")
 
     def shaped(self, dimensions: int) -> tuple[int, ...]:
         """As (channels, *spatial), without a batch axis of 1, or the depth of 1 that nnU-Net gives a flat image."""
@@ -64,10 +65,9 @@ class SavedArray:
 
     def logits(self, dimensions: int, axes: str = "zyx") -> Tensor:
         """(classes, *spatial). `axes` is the order in which a volume was saved."""
-        with opened_npz(self.path) as archive, archive.open(self.entry) as file:
-            stored = npy.read_array(file, allow_pickle=False)
+        stored, self.checked = read_array(self.path, self.entry, self.checked), True
         precise = np.float64 if stored.dtype.itemsize > 4 else np.float32
-        values = torch.from_numpy(np.require(stored, precise, "W")).reshape(self.shaped(dimensions))
+        values = torch.from_numpy(np.require(stored, precise, ["W", "A"])).reshape(self.shaped(dimensions))
         if self.kind == "probabilities" and stored.dtype.kind == "f":
             values = _unsaturated(values, np.finfo(stored.dtype))
         if dimensions == 3:

@@ -75,7 +75,7 @@ def open_folders(
             check_size(array, mask, size, axes)
     notes += [note, *([f"The saved volumes were read as (class, {', '.join(axes)})."] if dimensions == 3 else [])]
     read = partial(SavedArray.logits, dimensions=dimensions, axes=axes)
-    outputs = tuple(Lazy(read, member) for member in members)
+    outputs = tuple(Lazy(read, member, member[0].slow) for member in members)
     key = digest(images.target_digest, axes)
     return grouped(replace(images, outputs=outputs, target_digest=key), options.groups), kind, notes
 

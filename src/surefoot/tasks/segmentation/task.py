@@ -85,6 +85,7 @@ class Segmentation(Categorical):
     def mixed(self, passes: Iterable[Tensor], batch: Batch) -> Output:
         singly = (one for chunk in passes for one in chunk.split(1))  # maps are large, and the cache is small
         output = mix(singly, information=bool(self.maps), votes=batch.targets is not None)
+        output = replace(output, logits=output.logits.contiguous())  # channels-last would slow every later step
         if batch.targets is None:
             return output
         extras = output.extras and {"agreement": agreement(batch.targets, self.foreground, **output.extras)}

@@ -239,6 +239,6 @@ def test_a_recorded_step_gives_the_gradients_of_a_plain_one(gpu, scale):
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
         return [step(batch) or network[1].weight.grad.clone() for batch in batches]
 
-    found = gradients(GraphedBackward(backward, list(network.parameters()), labels.device))
+    found = gradients(GraphedBackward(backward, network, labels.device))
     assert len(calls) == (4 if scale == "steady" else 6)
     torch.testing.assert_close(found, gradients(backward), rtol=1e-3, atol=1e-5)

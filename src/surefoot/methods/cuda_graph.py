@@ -2,14 +2,14 @@
 
 import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -22,8 +22,8 @@ Backward = Callable[[Batch], None]  # sets the parameters' gradients anew, from 
 class GraphedBackward:
     """Runs `backward` once to warm up and once under watch. If it is repeatable, the third call is recorded."""
 
-    def __init__(self, backward: Backward, parameters: Sequence[Tensor], device: torch.device) -> None:
-        self._backward, self._parameters, self._device = backward, parameters, device
+    def __init__(self, backward: Backward, network: nn.Module, device: torch.device) -> None:
+        self._backward, self._network, self._device = backward, network, device
         self._stream = torch.cuda.Stream(device)  # the usual one cannot be recorded
         self._calls, self._repeatable = 0, False
         self._recorded: Batch | None = None
@@ -32,7 +32,7 @@ class GraphedBackward:
         self._calls += 1
         with self._on_own_stream():
             if self._calls == 2:
-                self._repeatable = is_repeatable(self._backward, batch) and self._has_room()
+                self._repeatable = is_repeatable(self._backward, self._network, batch) and self._has_room()
             elif self._repeatable and (self._recorded is None or _shapes(batch) == _shapes(self._recorded)):
                 self._replay(batch)
             else:
@@ -45,12 +45,12 @@ class GraphedBackward:
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
                 self._backward(self._recorded)
-            self._gradients = [parameter.grad for parameter in self._parameters]
+            self._gradients = [(parameter, parameter.grad) for parameter in self._network.parameters()]
         assert self._recorded.images is not None
         self._recorded.images.copy_(batch.images)
         self._recorded.targets.copy_(batch.targets)
         self._graph.replay()
-        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
+        for parameter, gradient in self._gradients:
             parameter.grad = gradient
 
     def _has_room(self) -> bool:
@@ -66,12 +66,11 @@ class GraphedBackward:
         usual.wait_stream(self._stream)
 
 
-def is_repeatable(backward: Backward, batch: Batch) -> bool:
-    """Runs it. A graph repeats only the GPU's work, so the host may have read, sent or drawn nothing."""
-    before = _host_generators()
-    with _HostWatch() as watch, _noted_waits() as waits:
+def is_repeatable(backward: Backward, network: nn.Module, batch: Batch) -> bool:
+    """Runs it. A graph repeats only the GPU's work, so the host may have read, sent, drawn or kept nothing."""
+    with host_changes(network) as changes, _HostWatch() as watch, _noted_waits() as waits:
         backward(batch)
-    return isinstance(batch.targets, Tensor) and not (watch.took_part or waits) and _host_generators() == before
+    return isinstance(batch.targets, Tensor) and not (changes or watch.took_part or waits)
 
 
 class _HostWatch(TorchDispatchMode):
@@ -101,8 +100,26 @@ def _noted_waits() -> Iterator[list[Any]]:
     waits += [each for each in caught if "called a synchronizing" in str(each.message)]
 
 
-def _host_generators() -> tuple[object, str]:
-    return random.getstate(), str(np.random.get_state())
+@contextmanager
+def host_changes(network: nn.Module) -> Iterator[list[str]]:
+    """Afterwards, holds the names of the attributes that were set or grew, and "random" for a draw on the host."""
+
+    def state() -> tuple[object, dict[str, tuple[Any, int]]]:
+        attributes = {
+            f"{path}.{name}": (value, len(value) if isinstance(value, list | dict) else 0)
+            for path, module in network.named_modules()
+            for name, value in (vars(module) | module._buffers).items()
+        }
+        return (random.getstate(), str(np.random.get_state())), attributes
+
+    changes: list[str] = []
+    generators, before = state()
+    yield changes
+    later, after = state()
+    changes += ["random"] if later != generators else []
+    for name, (value, length) in after.items():
+        if name not in before or before[name][0] is not value or before[name][1] != length:
+            changes.append(name)
 
 
 def _shapes(batch: Batch) -> list[Any]:

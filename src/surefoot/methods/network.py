@@ -1,11 +1,12 @@
 """A network with its weights and inserted dropout, and the predictor that runs it."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch
@@ -92,9 +93,17 @@ class NetworkPredictor:
         if self.passes == 1:
             yield shared[weights]
 
+    def set_up(self, images: Tensor) -> None:
+        """What the first call would otherwise begin with."""
+        with self._blaming(images):
+            self._sampler.set_up(images)
+
+    def _blaming(self, images: Tensor) -> AbstractContextManager[None]:
+        shape = "×".join(map(str, images.shape[1:]))
+        return blaming(f"{self.network.model.name} fails on images of {shape}. If it takes one size only, state --size")
+
     def _run(self, batch: Batch) -> Iterator[Raw]:
         assert batch.images is not None
-        shape = "×".join(map(str, batch.images.shape[1:]))
-        with blaming(f"{self.network.model.name} fails on images of {shape}. If it takes one size only, state --size"):
+        with self._blaming(batch.images):
             seeds = reseed(batch.seeds, "dropout") if self.passes > 1 else None
             yield from self._sampler(batch.images, seeds, plain_first=self.passes > 1)

@@ -90,7 +90,7 @@ class Trainer:
         done = torch.zeros((), device=self.train.device)  # the share of the training, where a graph can read it
         backward: Backward = Accumulator(partial(self._loss, network, done=done), optimiser)
         if done.is_cuda:
-            backward = GraphedBackward(backward, optimiser.param_groups[0]["params"], done.device)
+            backward = GraphedBackward(backward, network, done.device)
         last_stored = time.monotonic()
         for epoch in range(int(state["epochs"]), self.options.epochs):
             network.train()

@@ -27,6 +27,8 @@ def _time(predictor: NetworkPredictor, feed: Feed) -> float:
     count, last, rates = 1, 0, []
     while True:
         batch = feed.load(torch.arange(count))[0]
+        assert batch.images is not None
+        predictor.set_up(batch.images)
         start = time.perf_counter()
         for _ in predictor(batch, {}):
             pass
@@ -34,7 +36,7 @@ def _time(predictor: NetworkPredictor, feed: Feed) -> float:
             torch.accelerator.synchronize(feed.device)
         seconds = time.perf_counter() - start
         rates.append(seconds / len(batch))
-        # The first call also sets the sampler up, and the first of any size may stall: only a slow one is believed.
-        if len(rates) > 1 and (seconds > 1 or (count == last and (seconds > 0.05 or count == most))):
+        # The first call of any size may stall, on a GPU for seconds: only a CPU's slow one is believed.
+        if (seconds > 1 and batch.images.is_cpu) or (count == last and (seconds > 0.05 or count == most)):
             return min(rates)
         count, last = (max(count, min(2, most)) if seconds > 0.05 else min(most, count * 4)), count

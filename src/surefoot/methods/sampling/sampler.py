@@ -60,14 +60,17 @@ class Sampler:
         """
         if not len(images):
             raise InputError("The batch holds no images.")
-        if images.device != self._device:
-            self._set_up(images)
+        self.set_up(images)
         if seeds is None and self.passes > 1:
             seeds = content_seeds(0, images)
         passes = range(PLAIN if plain_first else 0, self.passes)
         yield from self._sample(images, None if self.passes == 1 else seeds, passes, self.shortcuts)
 
-    def _set_up(self, images: Tensor) -> None:
+    @torch.inference_mode()
+    def set_up(self, images: Tensor) -> None:
+        """Finds the shortcuts, once for each device."""
+        if images.device == self._device:
+            return
         with torch.inference_mode(False):
             self._network.to(images.device)
         reuse_large_blocks()

@@ -12,18 +12,7 @@ import surefoot
 
 ROOT = Path(surefoot.__file__).parent
 PACKAGES = ["core", "data", "shifts", "models", "methods", "metrics", "posthoc", "tasks", "guard", "engine", "report"]
-TOP_LEVEL = [
-    "progress_display",
-    "predicting",
-    "scorer",
-    "results",
-    "api",
-    "__init__",
-    "cli_flags",
-    "cli_run",
-    "cli",
-    "__main__",
-]
+TOP_LEVEL = ["invocation", "progress_display", "predicting", "scorer", "results", "api", "__init__", "cli", "__main__"]
 ORDER = PACKAGES + TOP_LEVEL
 TASKS = [path.parent.name for path in ROOT.glob("tasks/*/task.py")]
 TELLS = {*TASKS, "pixels", "boxes", "top class"}  # a task's name, its stored name, or its units

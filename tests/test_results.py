@@ -1,5 +1,6 @@
 import html
 import re
+import shlex
 
 import numpy as np
 import pytest
@@ -70,3 +71,21 @@ def test_a_notebook_shows_the_report_in_a_frame_of_its_own(results):
     page = html.unescape(re.fullmatch(r'<iframe [^<>]*srcdoc="([^"<>]*)"></iframe>', shown)[1])
     assert "overconfident" in page
     assert '"><script>' not in page
+
+
+def test_a_tilde_is_the_home_folder_for_what_is_written_too(outputs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    surefoot.score(outputs / "test.npz", methods="vanilla", out="~/a")
+    surefoot.Results.load("~/a").save("~/b")
+    surefoot.compare(["~/a", "~/b"], "~/both.html")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert sorted(path.name for path in (tmp_path / "home").iterdir()) == ["a", "b", "both.html"]
+
+
+def test_only_a_run_from_the_command_line_records_one(outputs, tmp_path):
+    words = ["score", str(outputs / "test.npz"), "--methods", "vanilla", "--out", str(tmp_path / "a run")]
+    assert main(words) == 0
+    assert shlex.split(surefoot.Results.load(tmp_path / "a run").findings.command) == ["surefoot", *words]
+    assert not surefoot.score(outputs / "test.npz", methods="vanilla").findings.command

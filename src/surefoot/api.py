@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext
-from contextvars import ContextVar
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -19,11 +18,10 @@ from surefoot.engine.runs import Run, run_model, run_saved
 from surefoot.engine.sets import LABELLED_SETS
 from surefoot.engine.settings import Settings
 from surefoot.engine.study_file import nested, read_study
+from surefoot.invocation import COMMAND
 from surefoot.results import Results
 
 Misses = Mapping[Any, float] | Sequence[str] | float | None  # by class; a number is of all foreground, or all objects
-
-COMMAND: ContextVar[str] = ContextVar("command", default="")  # the command line that asked for the run, if one did
 
 
 def score(
@@ -51,8 +49,12 @@ def score(
     `ood` and `validation` are saved in the same way; `ood` may be a dict of named sets. `kind` says "logits" or
     "probabilities" where the file does not. `settings` takes any key of a study file, as in {"task.kind": "logits"}.
     """
-    terms = {"threshold": threshold, "ood_share": ood_share, **_promised(max_error, max_miss, guard)}
-    chosen = _settings({"methods": methods, "task.kind": kind, **terms, "bins": bins, "seed": seed}, settings)
+    chosen = _settings(
+        _given(methods=methods, threshold=threshold, ood_share=ood_share, bins=bins, seed=seed),
+        _given("task.", kind=kind),
+        _given("guard.", max_error=max_error, max_miss=max_miss, method=guard),
+        settings,
+    )
     held_out = None if validation is None else (_members(validation), validation_truth)
     test = _members(predictions), truth
     if len(test[0]) > 1 and not isinstance(ood, Mapping | None):
@@ -106,18 +108,18 @@ def audit(
     if isinstance(model, Mapping):
         raise InputError("The model is a checkpoint's tensors. Give the network, with weights=FILE or already loaded.")
     module: Any = model if callable(model) else None  # a detector may be a plain function
-    stated = {"weights": weights, "classes": classes, "size": size, "resize": resize, "mean": mean, "std": std}
-    sets = {"test": data, "validation": validation, "train": train, "ood": _named(ood), "shifted": _named(shifted)}
-    arguments = {
-        **{f"model.{key}": value for key, value in stated.items()},
-        **{f"data.{key}": value for key, value in sets.items()},
-        **{"model.name": model if module is None else None, "model.channels": channels},
-        **{"data.limit": limit, "data.shift_limit": shift_limit},
-        **{"dropout.p": dropout, "dropout.where": dropout_at, "dropout.passes": passes, "training.epochs": 0},
-        **{"threshold": threshold, "ood_share": ood_share, **_promised(max_error, max_miss, guard)},
-        **{"methods": methods, "shifts": shifts, "bins": bins, "seed": seed, "device": device, "cluster": cluster},
-    }
-    chosen = _settings(arguments, settings)
+    chosen = _settings(
+        _given("model.", name=model if module is None else None, weights=weights, classes=classes),
+        _given("model.", size=size, resize=resize, channels=channels, mean=mean, std=std),
+        _given("data.", test=data, validation=validation, train=train, ood=_named(ood), shifted=_named(shifted)),
+        _given("data.", limit=limit, shift_limit=shift_limit),
+        _given("dropout.", p=dropout, where=dropout_at, passes=passes),
+        _given("training.", epochs=0),
+        _given("guard.", max_error=max_error, max_miss=max_miss, method=guard),
+        _given(methods=methods, shifts=shifts, threshold=threshold, ood_share=ood_share, bins=bins),
+        _given(seed=seed, device=device, cluster=cluster),
+        settings,
+    )
     return _run(lambda folder, shown: run_model(chosen, module, folder, shown), out, progress)
 
 
@@ -142,15 +144,13 @@ def study(
     """
     overrides = {
         **(settings or {}),
-        **_promised(max_error, max_miss, guard),
-        **({"cluster": cluster} if cluster else {}),
-        **({} if seed is None else {"seed": seed}),
+        **_given("guard.", max_error=max_error, max_miss=max_miss, method=guard),
+        **_given(cluster=cluster or None, seed=seed),
     }
+    path, root = Path(file).expanduser(), None if data is None else Path(data).expanduser()
 
     def run(folder: RunFolder | None, shown: Progress) -> Run:
-        return run_model(
-            read_study(Path(file), None if data is None else Path(data), overrides, reduced), None, folder, shown
-        )
+        return run_model(read_study(path, root, overrides, reduced), None, folder, shown)
 
     return _run(run, out, progress)
 
@@ -171,7 +171,7 @@ def compare(runs: Sequence[AnyPath | Results], out: AnyPath) -> Path:
         labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = results.findings
     if len(labelled) < 2:
         raise InputError("Give at least two runs to compare.")
-    path, marker = Path(out), b"<!-- surefoot comparison -->\n"
+    path, marker = Path(out).expanduser(), b"<!-- surefoot comparison -->\n"
     try:
         if path.exists() and not path.read_bytes().endswith(marker):
             raise InputError(f"{path} exists, and is not a comparison of runs. Give --out a new file.")
@@ -183,24 +183,26 @@ def compare(runs: Sequence[AnyPath | Results], out: AnyPath) -> Path:
 
 
 def _run(work: Callable[[RunFolder | None, Progress], Run], out: AnyPath | None, progress: bool) -> Results:
+    shown = Progress()
     if progress:
         from surefoot.progress_display import TerminalProgress
-    shown = TerminalProgress() if progress else Progress()
-    with nullcontext() if out is None else closing(RunFolder(Path(out), shown)) as folder:
+
+        shown = TerminalProgress()
+    with nullcontext() if out is None else closing(RunFolder(Path(out).expanduser(), shown)) as folder:
         with torch.inference_mode(False), torch.enable_grad():  # whatever loop the caller is in
             findings, guard = work(folder, shown)
         results = Results(replace(findings, command=COMMAND.get()), made_guard=guard)
         return results if out is None else results.save(out)
 
 
-def _settings(arguments: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Settings:
-    given = {key: value for key, value in arguments.items() if value is not None}
-    return Settings.parse(nested({**given, **(overrides or {})}))
+def _given(table: str = "", /, **arguments: Any) -> dict[str, Any]:
+    """Those that are not None, under their keys in a study file."""
+    return {table + key: value for key, value in arguments.items() if value is not None}
 
 
-def _promised(max_error: float | None, max_miss: Misses, method: str | None) -> dict[str, Any]:
-    given = {"guard.max_error": max_error, "guard.max_miss": max_miss, "guard.method": method}
-    return {key: value for key, value in given.items() if value is not None}
+def _settings(*layers: Mapping[str, Any] | None) -> Settings:
+    """A later layer overrides an earlier one."""
+    return Settings.parse(nested({key: value for layer in layers for key, value in (layer or {}).items()}))
 
 
 def _members(outputs: Any) -> list[Any]:
@@ -221,6 +223,6 @@ def _named(sets: Any) -> Mapping[str, Any] | None:
 def _set_name(source: Any) -> str:
     if not isinstance(source, str | PathLike):
         return "other"
-    path = Path(source).resolve()
+    path = Path(source).expanduser().resolve()
     name = path.name if path.is_dir() else path.stem
     return f"{path.parent.name}-{name}" if name in (*LABELLED_SETS, "none") else name

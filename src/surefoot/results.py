@@ -4,11 +4,11 @@ import html
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 from surefoot.core.errors import InputError, import_extra, unknown_name
+from surefoot.core.storage import AnyPath
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.engine.guard_info import GUARD
@@ -28,8 +28,9 @@ class Results:
     made_guard: Guard | None = field(default=None, compare=False)  # by this very run, rather than read from its folder
 
     @classmethod
-    def load(cls, folder: str | PathLike[str]) -> Self:
-        return cls(load_findings(Path(folder)), Path(folder))
+    def load(cls, folder: AnyPath) -> Self:
+        path = Path(folder).expanduser()
+        return cls(load_findings(path), path)
 
     @cached_property
     def guard(self) -> Guard:
@@ -89,7 +90,7 @@ class Results:
         """A line for each figure that meets a condition such as "ece>0.05", as `--fail-if` has them."""
         return [line for condition in conditions for line in Check.parse(condition).failures(self.findings)]
 
-    def save(self, folder: str | PathLike[str]) -> Self:
+    def save(self, folder: AnyPath) -> Self:
         """Write the report, the tables and the guard, as `out=` does."""
         from surefoot.report.html.guard_section import class_tables
         from surefoot.report.html.page import render
@@ -102,7 +103,7 @@ class Results:
                 for table in (*self.findings.tables, *abstention.sheets(self.findings), *class_tables(self.findings))
             },
         }
-        run = RunFolder(Path(folder))
+        run = RunFolder(Path(folder).expanduser())
 
         def commit(_: Path, manifest: bytes) -> None:
             run.write(self.findings, {**pages, f"{IN_A_RUN}/{MANIFEST}": manifest})
@@ -114,7 +115,7 @@ class Results:
                 copy_folder(self.folder / IN_A_RUN, run.path / IN_A_RUN, commit)
             else:
                 run.write(self.findings, pages)
-        return replace(self, folder=Path(folder))
+        return replace(self, folder=run.path)
 
     def __repr__(self) -> str:
         return f"{self.findings.title}\n{self.verdict}"

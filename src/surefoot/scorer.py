@@ -120,8 +120,8 @@ class Scorer:
     def _tallies(self, task: Task) -> list[type[Tally]]:
         tallies = task.tallies("labelled")
         known = [name for tally in tallies for name in tally.metrics]
-        for name in set(self.metrics or ()) - set(known):
-            raise unknown_name("metric", name, known)
+        if unknown := [name for name in self.metrics or () if name not in known]:
+            raise unknown_name("metric", unknown[0], known)
         return [tally for tally in tallies if self.metrics is None or set(tally.metrics) & set(self.metrics)]
 
 

@@ -1,7 +1,8 @@
 """The flags that several verbs share, and the groups in which --help lists them."""
 
+import re
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
@@ -40,3 +41,16 @@ GuardMethod = Annotated[OfGuard[str | None], Parameter(help="The method to deplo
 Cluster = Annotated[OfRun[str | None], Parameter(help="Share the work out: local, or a Dask scheduler's address.")]
 OwnModel = Annotated[str | None, Parameter(help="file.py:factory, if the architecture is your own.")]
 Set = Annotated[OfRun[Several], Parameter(name="--set", help="key=value for any key of a study file.")]
+
+
+def numbers(texts: list[str] | None) -> Any:
+    """From "0.5 0.5", "0.5,0.5" or "224x160"; the settings check that they are numbers."""
+    parts = [part for text in texts or () for part in re.split(r"[,x×\s]+", text) if part]
+    return (parts if len(parts) > 1 else _number(parts[0])) if parts else None
+
+
+def _number(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text

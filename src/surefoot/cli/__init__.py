@@ -1,0 +1,53 @@
+"""The command line and its exit status. Torch is imported only once there is work to do."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
+
+from surefoot.cli.finished_runs import compare, export, predict
+from surefoot.cli.new_runs import audit, demo, score, study
+from surefoot.cli.running import TurnedDown
+from surefoot.core.errors import InputError, printable
+from surefoot.core.version import __version__
+from surefoot.invocation import COMMAND
+
+app = App(
+    name="surefoot",
+    help="Find out whether a vision model's confidence can be trusted, mend it, and deploy the result.",
+    version=__version__,
+    suppress_keyboard_interrupt=False,
+    default_parameter=Parameter(negative=()),
+)
+for place, verb in enumerate((demo, score, audit, study, predict, export, compare)):
+    app.command(verb, sort_key=place)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status: 0; 1 when a --fail-if condition holds; 2 when the input is at fault."""
+    words = sys.argv[1:] if arguments is None else list(arguments)
+    token = COMMAND.set(shlex.join(["surefoot", *words]))
+    try:
+        app(words, print_error=False, exit_on_error=False, result_action="return_value")
+    except CycloptsError as error:
+        print(f"surefoot: {printable(_misuse(error, words))}", file=sys.stderr)
+        return 2
+    except TurnedDown as failures:
+        print(printable(str(failures)), file=sys.stderr)
+        return 1
+    except InputError as error:
+        print(f"surefoot: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("surefoot: interrupted. The same command resumes the run.", file=sys.stderr)
+        return 130
+    finally:
+        COMMAND.reset(token)
+    return 0
+
+
+def _misuse(error: CycloptsError, words: list[str]) -> str:
+    swallowed = type(error) is MissingArgumentError and any(word.startswith("--") for word in words)
+    order = " Put it before the flags, since some of those take several values." if swallowed else ""
+    return f"{error}{order} See {' '.join(['surefoot', *(error.command_chain or ())])} --help."

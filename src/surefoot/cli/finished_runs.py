@@ -1,0 +1,85 @@
+"""The verbs that use a finished run, with their flags and help."""
+
+from pathlib import Path
+from typing import Literal
+
+from surefoot.cli.flags import OwnModel, Several, numbers
+from surefoot.cli.start_up import check_exist, starting_up
+from surefoot.core.errors import printable
+
+
+def predict(
+    run: Path,
+    images: list[str],
+    /,
+    *,
+    csv: Path | None = None,
+    json: Path | None = None,
+    maps: Path | None = None,
+    model: OwnModel = None,
+    kind: Literal["logits", "probabilities"] | None = None,
+    device: str = "auto",
+) -> None:
+    """Answer for new images with a run's guard, or refer them to a person.
+
+    Args:
+        run: The run's folder, or its guard's.
+        images: Files or folders. For a guard from score, saved outputs.
+        csv: A file for all the answers.
+        json: The same, with the estimated accuracy and the drift test.
+        maps: A folder for a segmenter's masks and uncertainty maps.
+        kind: What saved outputs are, where their names do not say.
+        device: auto, cpu, cuda, cuda:1 or mps.
+    """
+    check_exist(run, *images)
+    with starting_up():
+        from rich.console import Console
+
+        from surefoot import Guard, predicting
+        from surefoot.progress_display import TerminalProgress
+
+        guard = Guard.load(run, model, device)
+    Console().print(predicting.predict(guard, images, TerminalProgress(), csv=csv, json=json, maps=maps, kind=kind))
+    if written := [str(path) for path in (csv, json, maps) if path]:
+        print(printable(f"Wrote {' and '.join(written)}."))
+
+
+def export(
+    run: Path,
+    /,
+    *,
+    onnx: Path | None = None,
+    json: Path | None = None,
+    model: OwnModel = None,
+    size: Several = None,
+    check: Several = None,
+) -> None:
+    """Write a run's guard as one ONNX file, or a detector's calibration as JSON.
+
+    Args:
+        run: The run's folder, or its guard's.
+        onnx: For a classifier or segmenter: the file to write.
+        json: For a detector: the file to write.
+        size: The graph's input, where the preprocessing fixes none: a side, or height and width.
+        check: Images of yours to compare the graph with the guard on, beside made-up ones.
+    """
+    check_exist(run)
+    with starting_up():  # the exporter is mostly imports too
+        from surefoot import Guard
+
+        Guard.load(run, model, "cpu").export(onnx, json=json, size=numbers(size), check=check)
+    print(printable(f"Wrote {onnx}. In onnxruntime it agrees with the guard." if onnx else f"Wrote {json}."))
+
+
+def compare(runs: list[Path], /, *, out: Path = Path("comparison.html")) -> None:
+    """Set several runs side by side in one report.
+
+    Args:
+        runs: The runs' folders.
+        out: The HTML file to write.
+    """
+    check_exist(*runs)
+    with starting_up():
+        from surefoot import api
+
+    print(printable(f"Report: {api.compare(runs, out)}"))

@@ -1,0 +1,61 @@
+"""A run from the command line: its folder, its summary, and any --fail-if conditions."""
+
+import re
+import shlex
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from surefoot.cli.start_up import starting_up
+from surefoot.core.errors import printable
+
+if TYPE_CHECKING:
+    from surefoot.results import Results
+
+
+class TurnedDown(Exception):
+    """A --fail-if condition holds."""
+
+
+def run_verb(
+    verb: str,
+    name: str,
+    *inputs: Any,
+    out: Path | None,
+    assignments: list[str] | None = None,
+    fail_if: list[str] | None = None,
+    **options: Any,
+) -> None:
+    """Call the API's verb with the flags that were given. `name` is that of the default folder."""
+    with starting_up():
+        from rich.console import Console
+
+        from surefoot import api
+        from surefoot.engine.study_file import parse_assignments
+        from surefoot.report.checks import Check
+        from surefoot.report.terminal import summary
+
+    checks = [Check.parse(condition) for condition in fail_if or ()]
+    options = {key: value for key, value in options.items() if value is not None}
+    if assignments:
+        options["settings"] = parse_assignments(assignments)
+    out = out or Path("runs", name)
+    results: Results = getattr(api, verb)(*inputs, out=out, **options)
+    Console().print(summary(results.findings))
+    given = _guard_inputs(results, model=shlex.quote(inputs[0]) if verb == "audit" else "FILE.py:FACTORY")
+    print(printable(f"\nReport: {out / 'report.html'}\nGuard:  surefoot predict {shlex.quote(str(out))} {given}"))
+    if failures := [f"surefoot: failed {line}." for check in checks for line in check.failures(results.findings)]:
+        raise TurnedDown("\n".join(failures))
+
+
+def _guard_inputs(results: "Results", model: str) -> str:
+    """What `predict` will need, after the run's folder."""
+    if (architecture := results.guard.manifest.architecture) is None:
+        return "OUTPUTS"
+    return f"IMAGES --model {model}" if architecture.is_users_own else "IMAGES"
+
+
+def run_name(words: str, *inputs: str | Path) -> str:
+    """With a few digits that tell a/test.npz from b/test.npz, so that neither replaces the other's run."""
+    places = "\0".join(str(Path(each).resolve()) for each in inputs)
+    return re.sub(r"[^\w.+-]+", "-", words)[:80] + f"-{zlib.crc32(places.encode(errors='replace')):08x}"

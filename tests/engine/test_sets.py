@@ -65,7 +65,7 @@ def test_a_group_keeps_its_fold_in_another_set():
         return ImageSet(prefix, [f"{prefix}{number}" for number in range(count)], None, None, (), groups=groups)
 
     feed = Feed(images("day", 40), Preprocess(), 0, torch.device("cpu"), lambda shape: 8)
-    assert feed.beside(images("night", 26)).folds.tolist() == feed.folds[:26].tolist()
+    assert feed.with_same_folds(images("night", 26)).folds.tolist() == feed.folds[:26].tolist()
 
 
 def test_saved_rows_that_are_in_both_files_are_left_out(tmp_path):

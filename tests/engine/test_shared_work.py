@@ -21,7 +21,7 @@ def test_reading_only_the_sampled_rows_and_searching_once_change_nothing(monkeyp
         return [row["value"] for row in results.rows()]
 
     quick = figures()
-    monkeypatch.setattr(Classification, "row_an_image", False)
+    monkeypatch.setattr(Classification, "one_row_per_image", False)
     monkeypatch.setattr(Spool, "put", lambda *_: None)
     assert quick == pytest.approx(figures(), abs=1e-6, nan_ok=True)
 

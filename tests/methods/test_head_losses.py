@@ -15,7 +15,7 @@ from surefoot.core.pipeline import Inapplicable
 from surefoot.methods.heads.catalogue import HEADS, head_from
 from surefoot.methods.heads.evidential import DATA_TERMS, kl_to_uniform
 from surefoot.methods.heads.head import head_site
-from surefoot.models.logits import Classifier, Scores
+from surefoot.models.logits import Classifier, ScoreFormat
 from surefoot.tasks.segmentation.segmenter import Presentation, Segmenter
 
 PLAIN = Preprocess(mean=(0.0,), std=(1.0,))
@@ -108,7 +108,7 @@ def test_half_of_the_answers_get_a_hint_and_its_price_follows_the_budget():
 @pytest.mark.parametrize("name", HEADS)
 def test_a_head_is_rebuilt_from_json_and_its_state(name):
     net = nn.Sequential(nn.Flatten(), nn.Linear(4, 3))
-    model, images = model_of(Classifier, Scores("logits", 3, True)), torch.rand(5, 1, 2, 2)
+    model, images = model_of(Classifier, ScoreFormat("logits", 3, True)), torch.rand(5, 1, 2, 2)
     head = make(name, head_site(model, net, images))
     head.weight.data.normal_()
     again = head_from(json.loads(json.dumps(head.description)))
@@ -119,9 +119,9 @@ def test_a_head_is_rebuilt_from_json_and_its_state(name):
 @pytest.mark.parametrize(
     ("ending", "scores"),
     [
-        ([nn.AdaptiveAvgPool2d(1)], Scores("logits", 3, False)),
-        ([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Softmax(1)], Scores("softmax", 3, True)),
-        ([nn.AdaptiveAvgPool2d(1), nn.Flatten(0), nn.Sigmoid()], Scores("sigmoid", 1, False)),
+        ([nn.AdaptiveAvgPool2d(1)], ScoreFormat("logits", 3, False)),
+        ([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Softmax(1)], ScoreFormat("softmax", 3, True)),
+        ([nn.AdaptiveAvgPool2d(1), nn.Flatten(0), nn.Sigmoid()], ScoreFormat("sigmoid", 1, False)),
     ],
 )
 def test_a_classifier_keeps_its_logits_however_it_ends(ending, scores):
@@ -159,7 +159,7 @@ class Cropping(nn.Conv2d):
 )
 def test_a_segmenters_confidence_lines_up_with_its_logits(net, shown, size):
     """A head with the first class's weights must give that class's map."""
-    model, images = model_of(Segmenter, Scores("logits", 2, True), presentation=shown), torch.rand(2, 1, *size)
+    model, images = model_of(Segmenter, ScoreFormat("logits", 2, True), presentation=shown), torch.rand(2, 1, *size)
     head = make("learned-confidence", head_site(model, net, images))
     layer = net.get_submodule(head.layer)
     head.weight.data, head.bias.data = layer.weight.data[:1].flatten(1), layer.bias.data[:1]
@@ -169,4 +169,4 @@ def test_a_segmenters_confidence_lines_up_with_its_logits(net, shown, size):
 
 def test_a_network_without_a_layer_takes_no_head():
     with pytest.raises(Inapplicable, match="no linear or convolutional layer"):
-        head_site(model_of(Classifier, Scores("logits", 4, True)), nn.Flatten(), torch.rand(2, 1, 2, 2))
+        head_site(model_of(Classifier, ScoreFormat("logits", 4, True)), nn.Flatten(), torch.rand(2, 1, 2, 2))

@@ -13,7 +13,7 @@ from surefoot.core.pipeline import Rows
 from surefoot.methods.sampling.sampler import Sampler
 from surefoot.models.features import WithFeatures
 from surefoot.models.lenet import LeNet5
-from surefoot.models.spreads import early_layers, watching
+from surefoot.models.spreads import early_layers, recording_spreads
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 
 
@@ -36,7 +36,7 @@ def test_spreads_are_standard_deviations_and_zero_for_a_layer_that_did_not_run()
         torch.rand(2, 40, 3, 5),
         torch.rand(2, 7, 33),
     )
-    with watching(layers, maps) as spreads:
+    with recording_spreads(layers, maps) as spreads:
         layers[0](maps), layers[1](tokens)
     expected = [maps.numpy().std((2, 3))[:, :32], tokens.numpy().std(1)[:, :32], np.zeros((2, 32))]
     np.testing.assert_allclose(torch.stack(spreads), expected, rtol=1e-5)

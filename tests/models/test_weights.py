@@ -90,7 +90,10 @@ def test_weights_that_do_not_fit_are_an_error(tmp_path, spoil, message):
 
 def test_members_must_differ_in_weights_and_agree_in_classes(tmp_path):
     state = LeNet5().state_dict()
-    for other, message in ((under("module.", state), "same weights"), (LeNet5(4).state_dict(), "counts differ")):
+    for other, message in (
+        (under("module.", state), "members 1 and 2 are identical"),
+        (LeNet5(4).state_dict(), "counts differ"),
+    ):
         files = saved(tmp_path, state, "a.pt"), saved(tmp_path, other, "b.pt")
         with pytest.raises(InputError, match=message):
             open_classifier(ModelOptions(name="lenet5", weights=files))

@@ -13,7 +13,7 @@ from surefoot import InputError
 from surefoot.core.images import Preprocess
 from surefoot.engine.study_file import read_study
 from surefoot.methods.sampling.winograd import tiled_convolution
-from surefoot.models.logits import Scores
+from surefoot.models.logits import ScoreFormat
 from surefoot.models.unet import UNet
 from surefoot.shifts.catalogue import SHIFTS, apply_shift
 from surefoot.tasks.segmentation.segmenter import Presentation, Segmenter
@@ -93,7 +93,7 @@ def test_padding_and_tiles_leave_a_pointwise_network_as_it_is(tmp_path, tile):
 def test_dropout_passes_do_not_depend_on_batch_mates(presentation):
     torch.manual_seed(0)
     bare = surefoot.add_dropout(UNet(3, 1, 4, 2, len(presentation.axes) or 2), 0.3, "activations")
-    sample = surefoot.MCDropout(Segmenter(bare, Preprocess(), Scores("logits", 3, False), presentation), 4)
+    sample = surefoot.MCDropout(Segmenter(bare, Preprocess(), ScoreFormat("logits", 3, False), presentation), 4)
     images = torch.rand(2, 1, *([3, 9, 14] if presentation.axes else [9, 14]))
     together = sample(images)
     assert together.mutual_information.max() > 1e-6

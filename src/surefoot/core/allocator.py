@@ -30,26 +30,26 @@ def reuse_large_blocks() -> None:
     torch.empty(31 << 20, dtype=torch.uint8)
 
 
-def in_flat_memory(batches: Iterable[Item]) -> Iterator[Item]:
+def releasing_memory_between(batches: Iterable[Item]) -> Iterator[Item]:
     """The few numbers kept of each batch land in the holes that its tensors left, so the next batch's no longer
     fit and the heap creeps up. Whenever it has, or earlier work has left many holes, their pages are handed back."""
-    hand_back_many_holes()
+    release_memory_if_grown()
     usual = 0
     for batch in batches:
         yield batch
         resident = _resident()
         usual = usual or resident
         if resident > usual + _CREEP:
-            hand_back_holes()
+            release_memory()
             usual = 0
 
 
-def hand_back_many_holes() -> None:
+def release_memory_if_grown() -> None:
     if _resident() > _trimmed_to + _LEFT_OVER:
-        hand_back_holes()
+        release_memory()
 
 
-def hand_back_holes() -> None:
+def release_memory() -> None:
     global _trimmed_to
     if glibc := _glibc():
         glibc.malloc_trim(0)

@@ -25,8 +25,8 @@ def choose_device(name: str) -> torch.device:
         ) from error
 
 
-def helping(device: torch.device) -> int:
-    """How many times a CPU's helping of work it takes to keep this device busy. A CPU's is what its cache holds."""
+def batch_scale(device: torch.device) -> int:
+    """How many times as much as a CPU this device should be given at once. A CPU is given what its cache holds."""
     return 1 if device.type == "cpu" else 8
 
 

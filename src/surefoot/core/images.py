@@ -132,7 +132,7 @@ class Batch:
         """The positions and the blocks, both on the device, for outcomes."""
         return sent(self.positions, self.blocks.device), self.blocks
 
-    def beside(self, answers: Tensor) -> Self:
+    def on_device_of(self, answers: Tensor) -> Self:
         """With its blocks and seeds where these are. Boxes are on the host, wherever their network is."""
         if self.on_host is None or not answers.is_cpu:
             return self

@@ -26,8 +26,8 @@ class Model:
     assumed: bool = False  # the preprocessing is the base model's, which the user's weights may not share
     opaque: str = ""  # why dropout cannot be inserted and nothing can be trained, if so
     source_digest: str = ""  # of whatever decides the outputs apart from the modules' tensors: code, an ONNX file
-    head: str = ""  # the name of the layer whose input is an image's features, if there is one
-    early: tuple[str, ...] = ()  # the names of the layers whose inputs are watched for signs of shift
+    feature_layer: str = ""  # the name of the layer whose input is an image's features, if there is one
+    early_layers: tuple[str, ...] = ()  # the names of the layers whose inputs are watched for signs of shift
 
     def is_costly(self, image_shape: Sequence[int]) -> bool:
         """Whether an audit's defaults are thinned. It goes by sizes, since no result may depend on a clock."""

@@ -10,15 +10,15 @@ from surefoot.core.tiles import LOG2_E
 RULED_OUT = -1e4  # stands in for the log-odds of a class that has none
 NEGLIGIBLE = -80.0  # as a logarithm. Much below it `exp` underflows, which is many times slower.
 # Several times quicker than argmax: each class adds its own tiny mark, which only the top one's 0 does not absorb.
-MARK = -(2.0**-80)
+CLASS_MARK = -(2.0**-80)
 
 
 def top_class(logits: Tensor) -> Tensor:
     """(rows, 1, *spatial): the first of the likeliest."""
     if logits.dim() == 2:
         return logits.max(1, keepdim=True).indices
-    marked = (logits - logits.amax(1, keepdim=True)).add_(_classes(logits) * MARK)
-    return (marked.amax(1, keepdim=True) / MARK).long().clamp(0, logits.shape[1] - 1)  # NaN is reported later
+    marked = (logits - logits.amax(1, keepdim=True)).add_(_classes(logits) * CLASS_MARK)
+    return (marked.amax(1, keepdim=True) / CLASS_MARK).long().clamp(0, logits.shape[1] - 1)  # NaN is reported later
 
 
 def _classes(logits: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class Task(ABC):
     classes: tuple[str, ...]
     small_outputs: ClassVar[bool] = True  # so that every pass of a batch can be kept
     merges_slowly: ClassVar[bool] = False  # so that even saved outputs are worth merging only once
-    row_an_image: ClassVar[bool] = False  # `rows` gives one for each, with the image's own seed
+    one_row_per_image: ClassVar[bool] = False  # `rows` gives one for each, with the image's own seed
     takes_heads: ClassVar[bool] = False
     makes_thumbnails: ClassVar[bool] = False  # which +shift-aware reads
     alarm_metric: ClassVar[str] = "false_alarms"  # what the ratio of `false_alarms` is called

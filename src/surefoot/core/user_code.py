@@ -1,22 +1,21 @@
-"""The user's own Python, named as file.py:function: loading it, hashing it, and reporting its errors."""
+"""The user's own Python, named as file.py:function: loading it, and hashing it."""
 
 import importlib.util
 import inspect
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Self
 
-import torch
-
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
+from surefoot.core.foreign_errors import as_input_error
 
 FUNCTION_ADDRESS = r".+\.py(?::\w*)?"  # also without the function, so that an error can ask for it
 
@@ -69,7 +68,7 @@ def import_file(path: Path) -> ModuleType:
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         module.__file__ = str(path)
         try:
-            with blaming(f"Cannot import {path}"):
+            with as_input_error(f"Cannot import {path}"):
                 exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
@@ -137,19 +136,3 @@ def _imported_code(module: ModuleType | None) -> list[bytes]:
 def _bytecode(code: CodeType) -> list[Any]:
     constants = [_bytecode(value) if isinstance(value, CodeType) else value for value in code.co_consts]
     return [code.co_code, code.co_names, [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]]
-
-
-def summarise(error: BaseException) -> str:
-    """An error on one line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-
-
-@contextmanager
-def blaming(failure: str) -> Iterator[None]:
-    """Whatever code that is not ours raises becomes an InputError that starts with these words."""
-    try:
-        yield
-    except (InputError, torch.OutOfMemoryError):  # for the latter, the caller tries a smaller batch
-        raise
-    except Exception as error:
-        raise InputError(f"{failure} ({summarise(error)}).") from error

@@ -23,8 +23,8 @@ def numbered(count: int) -> tuple[str, ...]:
     return tuple(str(number) for number in range(count))
 
 
-def plain(name: str) -> str:
-    """A name with its case, underscores, hyphens and spacing set aside."""
+def name_key(name: str) -> str:
+    """What names are compared by: case, underscores, hyphens and spacing are set aside."""
     return re.sub(r"[\s_-]+", "", normalize("NFC", name).casefold()) or name
 
 
@@ -112,7 +112,7 @@ def join_names(
     Only the names at the positions in `used` (by default, all) must match; any other that does not gets -1.
     """
     in_order = list(range(len(names)))
-    if [plain(name) for name in names] == [plain(name) for name in classes]:
+    if [name_key(name) for name in names] == [name_key(name) for name in classes]:
         return in_order, tuple(classes)
     if tuple(classes) == numbered(len(classes)):
         if len(names) == len(classes):
@@ -143,7 +143,7 @@ def _matches(names: Sequence[str], classes: Sequence[str], aliases: Sequence[Seq
     for position, name in enumerate(classes):
         exact[name].add(position)
         for other in (name, *(aliases[position] if position < len(aliases) else ())):
-            respelt[plain(other)].add(position)
+            respelt[name_key(other)].add(position)
             for synonym in _synonyms(other):
                 synonyms[synonym].add(position)
 
@@ -151,9 +151,9 @@ def _matches(names: Sequence[str], classes: Sequence[str], aliases: Sequence[Seq
         found = [synonyms[synonym] for synonym in _synonyms(name) if synonym in synonyms]
         return set.intersection(*found) or set.union(*found) if found else set()
 
-    return [exact.get(name) or respelt.get(plain(name)) or by_synonyms(name) for name in names]
+    return [exact.get(name) or respelt.get(name_key(name)) or by_synonyms(name) for name in names]
 
 
 def _synonyms(name: str) -> list[str]:
     """The parts of a name such as "n01440764 tench, Tinca tinca"."""
-    return [plain(part) for part in re.split(r",|(?<=^n\d{8})", name) if part.strip()]
+    return [name_key(part) for part in re.split(r",|(?<=^n\d{8})", name) if part.strip()]

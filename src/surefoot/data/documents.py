@@ -37,7 +37,7 @@ def read_json(file: Path) -> Any:
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """For work on a large JSON file, half of which would be Python's searching its objects for cycles."""
     was_on = gc.isenabled()
     gc.disable()

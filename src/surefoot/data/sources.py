@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 from surefoot.core.errors import InputError, reading
 from surefoot.core.images import ImageSet
-from surefoot.data.files import Split, existing, is_image, listing, of_split, split_named_in
+from surefoot.data.files import Split, existing_path, is_image, listing, of_split, split_named_in
 from surefoot.data.formats import cifar, dataset, folders, idx, manifest, parquet, signs
 
 
@@ -31,7 +31,7 @@ def open_images(source: str | Path | Dataset[Any], split: Split = "test", labell
     """
     with reading(source):
         if isinstance(source, str | Path):
-            images = _read(existing(source), split, labelled)
+            images = _read(existing_path(source), split, labelled)
         else:
             images = dataset.read(source, labelled)
     if not len(images):

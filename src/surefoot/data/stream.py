@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from surefoot.core.allocator import in_flat_memory
+from surefoot.core.allocator import releasing_memory_between
 from surefoot.core.columns import join
 from surefoot.core.devices import memory_of, sent
 from surefoot.core.digest import digest
@@ -95,7 +95,7 @@ class Feed:
             self, images=images, given_folds=torch.tensor([fold_of[name] for name in images.ids]), whole=self.key
         )
 
-    def beside(self, images: ImageSet) -> Self:
+    def with_same_folds(self, images: ImageSet) -> Self:
         """Another set, in which these groups and copies of these images (by content or id) keep their folds."""
         other = replace(self, images=images, given_folds=None, whole="")
         folds = self.folds.tolist()
@@ -122,7 +122,7 @@ class Feed:
             if len(positions)
             for chunk in positions.tensor_split(math.ceil(len(positions) / self.batch_size(self.shape)))
         ]
-        for fold, pieces in in_flat_memory((ahead if self._is_lazy else map)(self._spooled, chunks)):
+        for fold, pieces in releasing_memory_between((ahead if self._is_lazy else map)(self._spooled, chunks)):
             yield from ((fold, self._batch(piece)) for piece in pieces)
         self.watch.settle()
 

@@ -29,7 +29,7 @@ from surefoot.engine.sets import Sets, open_sets
 from surefoot.engine.settings import Settings
 from surefoot.engine.workbench import Workbench
 from surefoot.guard.guard import Guard
-from surefoot.methods.wrappers import check_distinct
+from surefoot.models.members import check_distinct
 from surefoot.models.sources.catalogue import find_source
 from surefoot.shifts.catalogue import check_strength, find_shift
 from surefoot.shifts.custom import custom_shift

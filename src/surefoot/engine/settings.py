@@ -10,7 +10,7 @@ from surefoot.core.options import Options
 from surefoot.engine.guard_options import GuardOptions
 from surefoot.methods.heads.confidence import ConfidenceOptions
 from surefoot.methods.heads.evidential import EvidentialOptions
-from surefoot.methods.training import TrainingOptions
+from surefoot.methods.training_options import TrainingOptions
 from surefoot.metrics.abstention import Terms
 from surefoot.models.options import ModelOptions
 

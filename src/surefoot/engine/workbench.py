@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from surefoot.core.allocator import reuse_freed_memory
-from surefoot.core.devices import helping
+from surefoot.core.devices import batch_scale
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy, Preprocess
@@ -51,7 +51,9 @@ class Workbench:
         return Feed(images, preprocess, self.settings.seed, self.device, self.batch_size, self.spool)
 
     def batch_size(self, image_shape: Sequence[int]) -> int:
-        size = min(self.task.batch_size(image_shape) * (helping(self.device) if image_shape else 1), self._most_images)
+        size = min(
+            self.task.batch_size(image_shape) * (batch_scale(self.device) if image_shape else 1), self._most_images
+        )
         self._largest_batch = max(self._largest_batch, size)
         return size
 

@@ -20,10 +20,10 @@ from surefoot.core.images import Preprocess
 from surefoot.core.model import Model
 from surefoot.core.user_code import FUNCTION_ADDRESS
 from surefoot.guard.manifest import Architecture
-from surefoot.models.networks import is_plain
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources import huggingface, timm_zoo
 from surefoot.models.sources.onnx_file import OnnxModule
+from surefoot.models.structure import is_plain
 from surefoot.models.surgery import LAYERS, suit_small_images
 from surefoot.tasks.serving import Serving
 
@@ -56,8 +56,8 @@ def describe(options: ModelOptions, model: Model, module: nn.Module) -> Architec
         wrapper_arguments={
             key: TypeAdapter(hints[key]).dump_python(value, mode="json") for key, value in model.wrap.keywords.items()
         },
-        feature_layer=model.head,
-        early_layers=model.early,
+        feature_layer=model.feature_layer,
+        early_layers=model.early_layers,
     )
 
 
@@ -97,7 +97,7 @@ def model_of(architecture: Architecture, serving: Serving[Any], preprocess: Prep
         key: TypeAdapter(hints[key]).validate_python(each) for key, each in architecture.wrapper_arguments.items()
     }
     model = Model(architecture.title, (), None, partial(wrapper, **keywords), preprocess, "", serving.task.classes)
-    return replace(model, head=architecture.feature_layer, early=architecture.early_layers)
+    return replace(model, feature_layer=architecture.feature_layer, early_layers=architecture.early_layers)
 
 
 def _harmless(arguments: Mapping[str, Any]) -> dict[str, Any]:

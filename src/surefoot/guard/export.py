@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError, import_extra
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.storage import check_replaceable, replacing
-from surefoot.core.user_code import blaming
 from surefoot.guard import graph
 from surefoot.guard.weights import probe_for
 from surefoot.methods.network import NetworkPredictor
@@ -50,7 +50,7 @@ def write_onnx(guard: "Guard", path: Path, size: Any, check: Any) -> None:
         "promise": guard.promise,
     }
     content = graph.build(guard.pipeline, guard.serving, shape, notes)
-    with blaming("The exported graph does not run in onnxruntime, so no file was written"):
+    with as_input_error("The exported graph does not run in onnxruntime, so no file was written"):
         session = open_session(content)
         for images in samples:
             _compare(guard, session, images)

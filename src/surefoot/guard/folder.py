@@ -10,8 +10,8 @@ from pathlib import Path
 import pydantic
 
 from surefoot.core.errors import InputError, some
+from surefoot.core.foreign_errors import summarise
 from surefoot.core.storage import is_partial, write_whole
-from surefoot.core.user_code import summarise
 from surefoot.data.files import listing
 from surefoot.guard.manifest import FORMAT, Manifest
 

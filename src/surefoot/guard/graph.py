@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_map
 
 from surefoot.core.copying import copy_module
 from surefoot.core.errors import InputError
+from surefoot.core.foreign_errors import summarise
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline
-from surefoot.core.user_code import summarise
 from surefoot.methods.network import NetworkPredictor
 from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.tasks.serving import Serving

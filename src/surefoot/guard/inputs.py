@@ -14,11 +14,12 @@ from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, reading
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import Batch, Preprocess
 from surefoot.core.seeds import image_seeds
-from surefoot.core.user_code import blaming
 from surefoot.data.decode import as_floats, prepare
-from surefoot.data.files import existing, paths_of
+from surefoot.data.files import existing_path
+from surefoot.data.image_sets import paths_of
 from surefoot.data.threads import ahead, in_threads
 from surefoot.guard.manifest import Manifest
 from surefoot.models.preprocess import input_size
@@ -62,7 +63,7 @@ class Reader:
 
     def _items(self, source: Any, position: int, normalised: bool | None) -> list[_Item]:
         if isinstance(source, str | os.PathLike):
-            path = existing(source)
+            path = existing_path(source)
             with reading(path):
                 found = self.serving.open_images(path)
             assert found.images is not None
@@ -70,7 +71,7 @@ class Reader:
             return [_Item(file, name, partial(found.images.__getitem__, row)) for row, (file, name) in pairs]
         if isinstance(source, Image.Image):
             file = os.fsdecode(getattr(source, "filename", "") or str(position))
-            with blaming(f"The image {file} cannot be read"):
+            with as_input_error(f"The image {file} cannot be read"):
                 source.load()  # here, since two threads cannot load one image
             return [_Item(file, None, partial(_upright, source))]
         if isinstance(source, Tensor | np.ndarray):

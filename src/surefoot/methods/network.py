@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from surefoot.core.digest import digest
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import Batch
 from surefoot.core.model import Model
 from surefoot.core.pipeline import Raw
 from surefoot.core.seeds import reseed
-from surefoot.core.user_code import blaming
 from surefoot.methods.dropout import add_dropout
 from surefoot.methods.heads.head import Head
 from surefoot.methods.sampling.sampler import Sampler
@@ -50,7 +50,7 @@ class Network:
     @property
     def last_layer(self) -> nn.Module:
         """The one that is given the features, if the model has any."""
-        return self.module.get_submodule(self.model.head.strip("."))
+        return self.module.get_submodule(self.model.feature_layer.strip("."))
 
     def assembled(self) -> nn.Module:
         """The module itself, or a copy with the dropout."""
@@ -63,10 +63,10 @@ class Network:
         """From images in [0, 1] to the task's raw output, with features where the model has them."""
         module = self.assembled()
         wrapped = self.wrap(module)
-        if not self.model.head:
+        if not self.model.feature_layer:
             return wrapped
-        head, *early = map(module.get_submodule, (self.model.head.strip("."), *self.model.early))
-        return WithFeatures(wrapped, head, early)
+        last, *early = map(module.get_submodule, (self.model.feature_layer.strip("."), *self.model.early_layers))
+        return WithFeatures(wrapped, last, early)
 
 
 @dataclass(frozen=True)
@@ -88,22 +88,24 @@ class NetworkPredictor:
         if self.passes > 1 or weights not in shared:
             passes = self._run(batch)
             plain = shared.setdefault(weights, next(passes))
-            once = {"spreads": plain["spreads"]} if self.network.model.early else {}
+            once = {"spreads": plain["spreads"]} if self.network.model.early_layers else {}
             yield from (raw | once if once else raw for raw in passes)
         if self.passes == 1:
             yield shared[weights]
 
     def set_up(self, images: Tensor) -> None:
         """What the first call would otherwise begin with."""
-        with self._blaming(images):
+        with self._reporting_failure(images):
             self._sampler.set_up(images)
 
-    def _blaming(self, images: Tensor) -> AbstractContextManager[None]:
+    def _reporting_failure(self, images: Tensor) -> AbstractContextManager[None]:
         shape = "×".join(map(str, images.shape[1:]))
-        return blaming(f"{self.network.model.name} fails on images of {shape}. If it takes one size only, state --size")
+        return as_input_error(
+            f"{self.network.model.name} fails on images of {shape}. If it takes one size only, state --size"
+        )
 
     def _run(self, batch: Batch) -> Iterator[Raw]:
         assert batch.images is not None
-        with self._blaming(batch.images):
+        with self._reporting_failure(batch.images):
             seeds = reseed(batch.seeds, "dropout") if self.passes > 1 else None
             yield from self._sampler(batch.images, seeds, plain_first=self.passes > 1)

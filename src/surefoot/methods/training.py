@@ -7,59 +7,27 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Literal
 
 import torch
-from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from surefoot.core.columns import join_fields
-from surefoot.core.devices import helping
+from surefoot.core.devices import batch_scale
 from surefoot.core.errors import InputError, unknown_name
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import Batch
-from surefoot.core.options import Options
 from surefoot.core.seeds import derive, reseed
 from surefoot.core.task import Task
-from surefoot.core.user_code import blaming
 from surefoot.data.stream import Feed
 from surefoot.methods.accumulation import Accumulator
 from surefoot.methods.cuda_graph import Backward, GraphedBackward
 from surefoot.methods.heads.head import Head
-from surefoot.shifts.augment import AUGMENTATIONS, augment
-
-State = dict[str, Tensor]
+from surefoot.methods.training_options import TrainingOptions
+from surefoot.methods.training_state import State, best_of, first_state, new_best, restore, snapshot, with_head
+from surefoot.shifts.augment import augment
 
 # A large state is stored no more often than this rate allows: on a GPU, storing it can take longer than an epoch.
 _SMALL_STATE_BYTES, _STATE_BYTES_A_SECOND = 16e6, 5e6
-
-
-class TrainingOptions(Options):
-    epochs: int = Field(20, ge=0)  # 0 takes the model's weights as they are
-    finetune_epochs: int = Field(10, ge=1)
-    batch_size: int = Field(128, ge=1)
-    optimizer: Literal["adam", "adamw", "sgd"] = "adamw"
-    learning_rate: float = Field(1e-3, gt=0)
-    finetune_learning_rate: float | None = Field(None, gt=0)  # a tenth of `learning_rate` unless given
-    weight_decay: float = Field(0.0, ge=0)
-    schedule: Literal["cosine", "constant"] = "cosine"
-    augment: dict[str, float] = Field(default_factory=dict)
-    size: tuple[int, int] | None = None  # for sets of mixed sizes
-    freeze: tuple[str, ...] = ()  # module names or patterns
-    mixed_precision: bool | None = None  # bfloat16, where the hardware has it; unless given, on a GPU only
-
-    @field_validator("augment")
-    @classmethod
-    def _known_augmentations(cls, amounts: dict[str, float]) -> dict[str, float]:
-        for name in amounts.keys() - set(AUGMENTATIONS):
-            raise unknown_name("augmentation", name, AUGMENTATIONS)
-        return amounts
-
-    def mixes_precision(self, device: torch.device) -> bool:
-        return device.type == "cuda" if self.mixed_precision is None else self.mixed_precision
-
-    def for_finetuning(self) -> "TrainingOptions":
-        rate = self.finetune_learning_rate or self.learning_rate / 10
-        return self.model_copy(update={"epochs": self.finetune_epochs, "learning_rate": rate})
 
 
 @dataclass(frozen=True)
@@ -72,21 +40,18 @@ class Trainer:
     head: Head | None = None  # which is trained too, and by its loss
 
     def epochs(self, module: nn.Module, network: nn.Module, seed: int, resume: State | None = None) -> Iterator[State]:
-        """Train `module`, which `network` wraps. After an epoch, yields a state that can be passed back as `resume`.
-
-        In it, `best.*` are the weights with the lowest validation loss so far, and `loss` is that loss.
-        """
+        """Train `module`, which `network` wraps. After an epoch, yields a state to pass back as `resume`."""
         frozen = _frozen(module, self.options.freeze)
-        module = _with_head(module, self.head)
+        module = with_head(module, self.head)
         network.to(self.train.device)
         for parameter in network.parameters():
             if parameter.dim() == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         optimiser = self._optimiser([parameter for parameter in network.parameters() if parameter.requires_grad])
-        state = resume or {"epochs": torch.tensor(0), "loss": torch.tensor(math.inf)}
+        state = resume or first_state()
         if resume:
-            _restore(module, optimiser, resume)
-        best = {name: tensor for name, tensor in state.items() if name.startswith(("best.", "loss"))}
+            restore(module, optimiser, resume)
+        best = best_of(state)
         done = torch.zeros((), device=self.train.device)  # the share of the training, where a graph can read it
         backward: Backward = Accumulator(partial(self._loss, network, done=done), optimiser)
         if done.is_cuda:
@@ -101,11 +66,10 @@ class Trainer:
                 self._epoch(backward, optimiser, done, epoch, seed)
             loss = self._validation_loss(network.eval())
             if loss < best["loss"]:
-                best = {"loss": torch.tensor(loss)}
-                best |= {name: each.clone() for name, each in _named("best.", module.state_dict())}
-            elif len(best) == 1:
+                best = new_best(module, loss)
+            elif best["loss"].isinf():
                 raise InputError(f"Training diverged: the validation loss is {loss}. Lower training.learning_rate.")
-            state = {"epochs": torch.tensor(epoch + 1), **best, **_snapshot(module, optimiser)}
+            state = {"epochs": torch.tensor(epoch + 1), **best, **snapshot(module, optimiser)}
             allowed = _SMALL_STATE_BYTES + (time.monotonic() - last_stored) * _STATE_BYTES_A_SECOND
             if epoch + 1 == self.options.epochs or sum(each.nbytes for each in state.values()) <= allowed:
                 yield {name: each.to("cpu", copy=True) for name, each in state.items()}
@@ -138,7 +102,7 @@ class Trainer:
         """Of equal size. Several steps' images are gathered and augmented at once, to spread the overhead."""
         size = min(self.options.batch_size, len(self.train))
         order = reseed(self.train.seeds, seed, epoch, "order").argsort()[: steps * size]
-        values = helping(self.train.device) << 20
+        values = batch_scale(self.train.device) << 20
         for positions in order.split(size * max(1, values // (size * math.prod(self.train.shape)))):
             pieces = [self._augmented(batch, self.options.augment, seed, epoch) for batch in self.train.load(positions)]
             if size == 1:  # the images need not share a size
@@ -161,7 +125,7 @@ class Trainer:
         device = self.train.device
         mixed = self.options.mixes_precision(device) and _has_bfloat16(device)
         with torch.autocast(device.type, torch.bfloat16) if mixed else nullcontext():
-            with blaming(f"The network fails in training on a batch of {len(batch)} image(s)"):
+            with as_input_error(f"The network fails in training on a batch of {len(batch)} image(s)"):
                 raw = network(batch.images)
             if self.head:
                 return self.task.head_loss(raw, batch, partial(self.head.loss, done=done))
@@ -171,19 +135,6 @@ class Trainer:
     def _validation_loss(self, network: nn.Module) -> float:
         batches = (self._augmented(batch, {}) for _, batch in self.validation.batches())
         return float(sum(self._loss(network, batch) * len(batch) for batch in batches)) / len(self.validation)
-
-
-def load_best(module: nn.Module, state: State, head: Head | None = None) -> None:
-    _load(_with_head(module, head), _under("best.", state))
-
-
-def _with_head(module: nn.Module, head: Head | None) -> nn.Module:
-    return nn.ModuleDict({"module": module, "head": head}) if head else module
-
-
-def _load(module: nn.Module, weights: State) -> None:
-    """Extra state that is no tensor is not stored, and stays as it is."""
-    module.load_state_dict({**module.state_dict(), **weights})
 
 
 def _frozen(module: nn.Module, patterns: tuple[str, ...]) -> list[nn.Module]:
@@ -208,29 +159,3 @@ def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-def _snapshot(module: nn.Module, optimiser: torch.optim.Optimizer) -> State:
-    moments = optimiser.state_dict()["state"]
-    flat = {f"{index}.{name}": tensor for index, entry in moments.items() for name, tensor in entry.items()}
-    return dict([*_named("weights.", module.state_dict()), *_named("optimiser.", flat)])
-
-
-def _restore(module: nn.Module, optimiser: torch.optim.Optimizer, state: State) -> None:
-    _load(module, _under("weights.", state))
-    parameters = optimiser.param_groups[0]["params"]
-    moments: dict[int, State] = {}
-    for key, tensor in _under("optimiser.", state).items():
-        index, name = key.split(".")
-        # Fused optimisers walk raw memory, so a moment must be laid out as its parameter is.
-        laid_out = torch.empty_like(parameters[int(index)]).copy_(tensor) if tensor.dim() else tensor
-        moments.setdefault(int(index), {})[name] = laid_out
-    optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
-
-
-def _named(prefix: str, tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
-    return [(prefix + name, each.detach()) for name, each in tensors.items() if torch.is_tensor(each)]
-
-
-def _under(prefix: str, state: State) -> State:
-    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}

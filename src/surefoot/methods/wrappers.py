@@ -12,7 +12,8 @@ from surefoot.core.errors import InputError
 from surefoot.core.seeds import content_seeds
 from surefoot.methods.mixture import entropy, mix
 from surefoot.methods.sampling.sampler import Sampler
-from surefoot.models.logits import Scores, kind_of, unwrap
+from surefoot.models.logits import ScoreFormat, kind_of, unwrap
+from surefoot.models.members import check_distinct
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,6 @@ class Ensemble:
         return _prediction(logits for member in self._members for logits in member(images))
 
 
-def check_distinct(keys: Sequence[str], name: str) -> None:
-    if len(set(keys)) < len(keys):
-        raise InputError(f"{name}: two members are identical, and their agreement would read as certainty. Drop one.")
-
-
 class _Member:
     """A network's passes as (passes, N, classes, *spatial) logits. What it returns is settled on the first batch."""
 
@@ -78,12 +74,12 @@ class _Member:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _settle(self, images: Tensor) -> Scores:
+    def _settle(self, images: Tensor) -> ScoreFormat:
         values = unwrap(self._network.to(images.device)(images.clone()))
         if not isinstance(values, Tensor):
             raise InputError(f"The network returns {type(values).__name__}. It should return class scores.")
         values = _with_classes(values)
-        return Scores(kind_of(self._network, images.clone(), values), values.shape[1], is_matrix=values.dim() == 2)
+        return ScoreFormat(kind_of(self._network, images.clone(), values), values.shape[1], is_matrix=values.dim() == 2)
 
 
 def _with_classes(values: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot.models.spreads import watching
-from surefoot.models.surgery import LAYERS, calls
+from surefoot.models.spreads import recording_spreads
+from surefoot.models.surgery import LAYERS, layer_calls
 
 
 def feature_layer(module: nn.Module, images: Tensor, width: int) -> str:
@@ -17,7 +17,7 @@ def feature_layer(module: nn.Module, images: Tensor, width: int) -> str:
     """
     if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
         return ""
-    ran = calls(module, LAYERS, images)
+    ran = layer_calls(module, LAYERS, images)
     if not ran or [name for name, _, _ in ran].count(ran[-1][0]) > 1:
         return ""
     name, layer, given = ran[-1]
@@ -54,7 +54,7 @@ class WithFeatures(nn.Module):
         self.training = network.training
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        with watching(self.early, images) as spreads:
+        with recording_spreads(self.early, images) as spreads:
             raw, given = with_input(self.network, self.head, images)
         features = given.mean((2, 3)) if _reads_maps(self.head) else given.flatten(1)
         parts = (raw if isinstance(raw, dict) else {"logits": raw}) | {"features": features}

@@ -19,7 +19,7 @@ _TINY = torch.finfo(torch.float32).tiny
 
 
 @dataclass(frozen=True)
-class Scores:
+class ScoreFormat:
     """What a model's output holds. It is settled once, on a probe, and never guessed from a batch."""
 
     kind: Kind
@@ -44,7 +44,7 @@ class Scores:
 class Classifier(nn.Module):
     """Images in [0, 1] -> logits, around a bare module that it shares."""
 
-    def __init__(self, bare: nn.Module, preprocess: Preprocess, scores: Scores) -> None:
+    def __init__(self, bare: nn.Module, preprocess: Preprocess, scores: ScoreFormat) -> None:
         super().__init__()
         self.normalise = normaliser(preprocess)
         self.bare = bare
@@ -58,7 +58,7 @@ class Classifier(nn.Module):
         return self.scores.to_logits(values)
 
 
-def read_scores(name: str, module: nn.Module, images: Tensor, output: Any, *, opaque: bool) -> Scores:
+def find_score_format(name: str, module: nn.Module, images: Tensor, output: Any, *, opaque: bool) -> ScoreFormat:
     """Settle what the module's output on these images holds."""
     values = unwrap(output)
     if not isinstance(values, Tensor) or not values.is_floating_point():
@@ -69,7 +69,7 @@ def read_scores(name: str, module: nn.Module, images: Tensor, output: Any, *, op
     rows = values.reshape(len(images), -1).float()
     if rows.isnan().any() or rows.isposinf().any():
         raise InputError(f"{name} returns NaN or infinite scores. Check its weights and its normalisation.")
-    return Scores(kind_of(module, images, rows, opaque), rows.shape[1], values.ndim == 2)
+    return ScoreFormat(kind_of(module, images, rows, opaque), rows.shape[1], values.ndim == 2)
 
 
 def kind_of(module: nn.Module, images: Tensor, values: Tensor, opaque: bool = False) -> Kind:

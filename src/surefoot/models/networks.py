@@ -1,20 +1,20 @@
 """A source together with the user's weights: the networks to evaluate, or to start training from, for any task."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from torch import Tensor, nn
+from torch import nn
 
 from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
-from surefoot.core.user_code import blaming, code_digest
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.data.classes import numbered
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.catalogue import open_source
 from surefoot.models.sources.source import Card, Source
+from surefoot.models.structure import structure_digest
 from surefoot.models.surgery import suit_small_images
 from surefoot.models.weights import load_members
 
@@ -38,7 +38,7 @@ def open_networks(
     source = opener(name, options, module)
     if source.opaque and (to_train or options.weights or options.small_images):
         raise InputError(f"{name}: {source.opaque}. Give the PyTorch model instead.")
-    with blaming(f"Cannot adapt {name} to small images"):
+    with as_input_error(f"Cannot adapt {name} to small images"):
         base = suit_small_images(source.module) if options.small_images else source.module
     members = tuple(member.eval() for member in load_members(base, options.weights, source.old_keys) or [base])
 
@@ -52,7 +52,9 @@ def open_networks(
         start = partial(_build, source.build, options.small_images)
     # A head that the source drew at random differs at every opening, and is replaced before training.
     begins_with = members[0].state_dict() if to_train and ready else None
-    key = digest(source.digest, _structure(members[0]), learned, begins_with, name if learned and not ready else "")
+    key = digest(
+        source.digest, structure_digest(members[0]), learned, begins_with, name if learned and not ready else ""
+    )
     return Networks(name, source.card, members, learned, ready, start, source.opaque, key)
 
 
@@ -67,31 +69,3 @@ def class_names(name: str, options: ModelOptions, card: Card, count: int) -> tup
 
 def _build(build: Callable[[], nn.Module], small_images: bool) -> nn.Module:
     return suit_small_images(build()) if small_images else build()
-
-
-def _structure(module: nn.Module) -> str:
-    """A hash of what decides a module's output apart from its state_dict: each layer's code, settings and hooks."""
-    layers = dict(module.named_modules())
-    code = {kind: code_digest(kind) for kind in {type(layer) for layer in layers.values()}}
-    graphs = [getattr(layer, "code", None) for layer in layers.values()]  # of TorchScript and torch.fx modules
-    settings = [_settings(layer) for layer in layers.values()]
-    kinds = {name: code[type(layer)] for name, layer in layers.items()}
-    return digest(kinds, settings, [graph for graph in graphs if isinstance(graph, str)])
-
-
-def _settings(layer: nn.Module) -> list[object]:
-    hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
-    attributes = {key: value for key, value in vars(layer).items() if key not in ("_parameters", "_buffers")}
-    return [
-        {key: value for key, value in attributes.items() if is_plain(value, Tensor)},
-        {key: code_digest(value) for key, value in attributes.items() if inspect.isfunction(value)},
-        {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set},
-        [code_digest(hook) for hook in hooks],
-    ]
-
-
-def is_plain(value: object, *also: type) -> bool:
-    """Numbers, text, None and these kinds, in any nesting."""
-    if isinstance(value, tuple | list | dict):
-        return all(is_plain(each, *also) for each in (value.values() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, (int, float, str, *also))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.core.errors import InputError
+from surefoot.core.foreign_errors import summarise
 from surefoot.core.images import Preprocess
-from surefoot.core.user_code import summarise
 from surefoot.models.preprocess import input_size, normaliser
 from surefoot.models.surgery import stem_channels
 

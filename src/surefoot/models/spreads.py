@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot.models.surgery import LAYERS, calls
+from surefoot.models.surgery import LAYERS, layer_calls
 
 _CHANNELS = 32  # read of each layer. Narrower layers, such as LeNet's, made calibration worse
 _FEWEST_POSITIONS, _MOST_LAYERS = 4, 4
@@ -17,7 +17,7 @@ _FEWEST_POSITIONS, _MOST_LAYERS = 4, 4
 
 def early_layers(module: nn.Module, images: Tensor) -> tuple[str, ...]:
     """A few from the first half of the layers that run once, on each image's wide maps or tokens."""
-    ran, wide = calls(module, LAYERS, images), []
+    ran, wide = layer_calls(module, LAYERS, images), []
     runs = Counter(name for name, _, _ in ran)
     for name, layer, given in ran:
         if runs[name] == 1 and len(given) > 2 and given[0] == len(images):
@@ -29,7 +29,7 @@ def early_layers(module: nn.Module, images: Tensor) -> tuple[str, ...]:
 
 
 @contextmanager
-def watching(layers: Sequence[nn.Module], images: Tensor) -> Iterator[list[Tensor]]:
+def recording_spreads(layers: Sequence[nn.Module], images: Tensor) -> Iterator[list[Tensor]]:
     """Each layer's (N, channels) standard deviations, filled in as it runs. One that a branch skips keeps zeros."""
     spreads = [images.new_zeros(images.shape[0], _CHANNELS, dtype=torch.float32) for _ in layers]
 

@@ -40,7 +40,7 @@ class NewHead:
 
 def head_names(module: nn.Module, images: Tensor) -> tuple[str, ...]:
     """The last layer to run, and any twin that runs beside it, as in a distilled transformer."""
-    layers = [(name, layer.weight.shape) for name, layer, _ in reversed(calls(module, LAYERS, images))]
+    layers = [(name, layer.weight.shape) for name, layer, _ in reversed(layer_calls(module, LAYERS, images))]
     if not layers:
         raise InputError(f"{type(module).__name__} has no linear or convolutional layer to serve as its head.")
     last, shape = layers[0]
@@ -54,7 +54,7 @@ def suit_small_images(module: nn.Module) -> nn.Module:
     channels, side = stem_channels(module), 64
     if channels is None:
         raise InputError(f"small_images is for convolutional networks, and {type(module).__name__} is none.")
-    for name, layer, shape in calls(module, (nn.Conv2d, *_POOLS), torch.zeros(2, channels, side, side)):
+    for name, layer, shape in layer_calls(module, (nn.Conv2d, *_POOLS), torch.zeros(2, channels, side, side)):
         if shape[-1] > side // 4 + 1 and layer.stride not in (1, (1, 1)):
             if isinstance(layer, _POOLS):
                 module.set_submodule(name, nn.Identity())
@@ -67,7 +67,7 @@ def stem_channels(module: nn.Module) -> int | None:
     return next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
 
 
-def calls(module: nn.Module, kinds: tuple[type, ...], images: Tensor) -> list[tuple[str, Any, torch.Size]]:
+def layer_calls(module: nn.Module, kinds: tuple[type, ...], images: Tensor) -> list[tuple[str, Any, torch.Size]]:
     """The layers of these kinds in the order in which they run, each with its name and its input's shape."""
     names: dict[Any, str] = {layer: name for name, layer in module.named_modules() if isinstance(layer, kinds)}
     seen: list[tuple[str, Any, torch.Size]] = []

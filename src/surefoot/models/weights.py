@@ -11,6 +11,7 @@ from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.models.checkpoint import State, read_states
+from surefoot.models.members import check_distinct
 from surefoot.models.surgery import LAYERS, resize_layer
 
 _SHELLS = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # DataParallel and torch.compile add these, at any depth
@@ -26,14 +27,8 @@ def load_members(
     `old_keys` maps keys that a file may have to those that the module has now.
     """
     members = tuple(_load(copy_module(module), file, old_keys or {}) for file in files)
-    seen: dict[str, str] = {}
-    for file, member in zip(files, members, strict=True) if len(files) > 1 else ():
-        if (key := digest(member.state_dict())) in seen:
-            raise InputError(
-                f"{seen[key]} and {file} hold the same weights, and copies that agree would pass for certainty. "
-                "List each checkpoint once."
-            )
-        seen[key] = file
+    if len(members) > 1:
+        check_distinct([digest(member.state_dict()) for member in members], ", ".join(files))
     return members
 
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.shift import Shift
-from surefoot.core.user_code import UserFunction, blaming
+from surefoot.core.user_code import UserFunction
 
 _GLOBAL_GENERATORS = threading.Lock()
 
@@ -22,7 +23,7 @@ def custom_shift(function: Callable[..., Tensor]) -> Shift:
     """From `function(images, strength)`, or `function(images, strength, seeds)` to be handed whole batches."""
     loaded = function.load() if isinstance(function, UserFunction) else function
     name = getattr(getattr(loaded, "func", loaded), "__name__", type(loaded).__name__).strip("<>")
-    with blaming(f"The shift {name} should be a function of (images, strength)"):
+    with as_input_error(f"The shift {name} should be a function of (images, strength)"):
         takes_seeds = "seeds" in inspect.signature(getattr(loaded, "forward", loaded)).parameters
     return Shift(name, "custom", "strength", (0.25, 0.5, 1.0), Custom(name, function, takes_seeds))
 
@@ -36,7 +37,7 @@ class Custom:
     def __call__(self, images: Tensor, strength: float, seeds: Tensor) -> tuple[Tensor, None]:
         function = self.function.load() if isinstance(self.function, UserFunction) else self.function
         images = images.clone(memory_format=torch.contiguous_format)  # the function may work in place
-        with blaming(f"The shift {self.name} failed at strength {strength:g}"):
+        with as_input_error(f"The shift {self.name} failed at strength {strength:g}"):
             if self.takes_seeds:
                 images = self._checked(function(images, strength, seeds=seeds), images)
             else:

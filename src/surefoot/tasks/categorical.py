@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surefoot.core.columns import join
 from surefoot.core.images import Batch
-from surefoot.core.odds import MARK
+from surefoot.core.odds import CLASS_MARK
 from surefoot.core.pipeline import Output, Raw
 from surefoot.core.tally import Outcomes
 from surefoot.core.task import Task
@@ -58,12 +58,12 @@ def categorical_outcomes(
 ) -> Outcomes:
     """From (answers, classes) logits, in any memory layout. With `has_void`, a truth of -1 gets no weight."""
     by_class, summary = logits.T, logits.new_empty(5, len(logits))
-    marks = torch.arange(len(by_class), dtype=logits.dtype, device=logits.device)[:, None] * MARK
+    marks = torch.arange(len(by_class), dtype=logits.dtype, device=logits.device)[:, None] * CLASS_MARK
     for tile in tiles(by_class, *summary[:, None]):
         _summarise(marks, *tile)
     top, mark, total, others, squares = summary
     ties = total.sub_(others).round_().sub_(1)  # classes as likely as the top one, which were left out with it
-    predicted, rank = mark.div_(MARK).long(), others.add_(ties).log().neg_()
+    predicted, rank = mark.div_(CLASS_MARK).long(), others.add_(ties).log().neg_()
     if len(rank) and (not rank.is_cpu or others.amin() < _UNDERFLOW):  # an accelerator is not asked, but redoes all
         far = (others < _UNDERFLOW).nonzero()[:, 0] if rank.is_cpu else torch.arange(len(rank), device=rank.device)
         rest = logits[far].scatter_(1, predicted[far, None], _LOWEST)

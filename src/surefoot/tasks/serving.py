@@ -13,7 +13,8 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.core.pipeline import Decision, Output, Stage
 from surefoot.core.task import Task
-from surefoot.data.files import find_images, is_image, listing, set_of_files
+from surefoot.data.files import find_images, is_image, listing
+from surefoot.data.image_sets import set_of_files
 from surefoot.data.saved.logits import Kind
 from surefoot.data.sources import open_images
 from surefoot.models.options import ModelOptions

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from surefoot.data.classes import plain
+from surefoot.data.classes import name_key
 
 BACKGROUND_NAMES = {"background", "bg"}
 _SYNONYMS = (
@@ -15,4 +15,4 @@ _SYNONYMS = (
 
 
 def synonyms(classes: Sequence[str]) -> list[tuple[str, ...]]:
-    return [tuple(other for group in _SYNONYMS if plain(name) in group for other in group) for name in classes]
+    return [tuple(other for group in _SYNONYMS if name_key(name) in group for other in group) for name in classes]

@@ -13,7 +13,8 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.data.class_lists import read_class_names
 from surefoot.data.classes import with_labels
-from surefoot.data.files import Split, listing, set_of_pixels
+from surefoot.data.files import Split, listing
+from surefoot.data.image_sets import set_of_pixels
 
 _BATCHES = {"train": r"(data_batch_\d|train)(\.bin)?", "test": r"(test_batch|test)(\.bin)?"}
 _PIXELS = 3 * 32 * 32

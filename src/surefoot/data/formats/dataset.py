@@ -17,7 +17,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.data.classes import with_labels
 from surefoot.data.decode import prepare
-from surefoot.data.files import content_digest
+from surefoot.data.image_sets import content_digest
 from surefoot.data.tables.table import LABEL, find_column
 from surefoot.data.threads import in_threads
 

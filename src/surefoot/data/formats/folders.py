@@ -5,7 +5,8 @@ from pathlib import Path
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import with_labels
-from surefoot.data.files import Split, composed, find_images, is_image, listing, set_of_files
+from surefoot.data.files import Split, find_images, is_image, listing, name_as_text
+from surefoot.data.image_sets import set_of_files
 
 
 def recognises(path: Path) -> bool:
@@ -29,4 +30,4 @@ def read(path: Path, split: Split, labelled: bool) -> ImageSet:
         return with_labels(images, labels)
     classes = listing(path)[0]  # empty folders too: they keep the others' places in the order
     position = {name: number for number, name in enumerate(classes)}
-    return with_labels(images, [position[label] for label in labels], list(map(composed, classes)))
+    return with_labels(images, [position[label] for label in labels], list(map(name_as_text, classes)))

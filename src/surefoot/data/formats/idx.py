@@ -15,7 +15,8 @@ from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.data.class_lists import read_class_names
 from surefoot.data.classes import with_labels
-from surefoot.data.files import Split, listing, of_split, set_of_pixels
+from surefoot.data.files import Split, listing, of_split
+from surefoot.data.image_sets import set_of_pixels
 from surefoot.data.limits import MAX_UNPACKED_BYTES
 
 _IMAGES = re.compile(r"(.*)images([-._])idx3([-._]ubyte)(\.gz)?", re.IGNORECASE)

@@ -7,7 +7,8 @@ from pathlib import Path
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import with_labels
-from surefoot.data.files import Split, child, is_image, listing, of_split, set_of_files
+from surefoot.data.files import Split, find_entry, is_image, listing, of_split
+from surefoot.data.image_sets import set_of_files
 from surefoot.data.tables.files import read_table
 from surefoot.data.tables.table import GROUP, ID, LABEL, Table
 
@@ -18,11 +19,11 @@ def recognises(path: Path) -> bool:
     if not path.is_dir():
         return path.suffix.lower() in (".csv", ".tsv", ".txt")
     # Several subfolders are classes or splits, whatever lies beside them.
-    return len(listing(path)[0]) <= 1 and child(path, *_USUAL_NAMES) is not None
+    return len(listing(path)[0]) <= 1 and find_entry(path, *_USUAL_NAMES) is not None
 
 
 def read(path: Path, split: Split, labelled: bool) -> ImageSet:
-    path = child(path, *_USUAL_NAMES) or path
+    path = find_entry(path, *_USUAL_NAMES) or path
     table = read_table(path)
     files = _file_column(table)
     paths = [posixpath.normpath(text.replace("\\", "/")) for text in table.texts(files, unique=True)]

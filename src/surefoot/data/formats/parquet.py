@@ -17,7 +17,8 @@ from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.classes import with_labels
 from surefoot.data.decode import open_image
-from surefoot.data.files import Split, checked_digests, listing, of_split
+from surefoot.data.files import Split, listing, of_split
+from surefoot.data.image_sets import checked_digests
 from surefoot.data.tables.table import GROUP, LABEL, Table, find_column
 
 _CACHED_ROW_GROUPS = 8

@@ -7,8 +7,9 @@ from pathlib import Path
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import with_labels
-from surefoot.data.files import Split, find_images, set_of_files
+from surefoot.data.files import Split, find_images
 from surefoot.data.formats import folders
+from surefoot.data.image_sets import set_of_files
 from surefoot.data.tables.files import read_table
 from surefoot.data.tables.table import LABEL
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.core.errors import InputError, some, unknown_name
-from surefoot.data.classes import align_labels, numbered, plain
+from surefoot.data.classes import align_labels, name_key, numbered
 from surefoot.data.saved.columns import CLASS_NAMES, CONFIDENCE, OutputColumns, find_labels, find_scores
 from surefoot.data.saved.logits import COULD_BE_LOGITS, Kind, refloored, to_logits
 from surefoot.data.saved.truth import IDS, Labels, as_labels, read_truth
@@ -44,7 +44,7 @@ class SavedOutputs:
 
     def ordered_as(self, classes: tuple[str, ...]) -> Self:
         """With the columns of another file, if the two differ only in their order or spelling."""
-        own, wanted = ([plain(name) for name in names] for names in (self.classes, classes))
+        own, wanted = ([name_key(name) for name in names] for names in (self.classes, classes))
         places = {name: place for place, name in enumerate(own)}
         alike = len(places) == len(own) and sorted(own) == sorted(wanted)
         if not alike or classes == self.classes or self.claimed is not None:
@@ -156,7 +156,7 @@ def _sigmoid_classes(positive: str, labels: Labels | None) -> tuple[str, ...]:
     """The two classes of a lone column such as prob_malignant."""
     if positive in ("0", "1"):
         return numbered(2)
-    others = [name for name in (labels and labels.names) or () if plain(name) != plain(positive)]
+    others = [name for name in (labels and labels.names) or () if name_key(name) != name_key(positive)]
     return others[0] if others else f"not {positive}", positive
 
 
@@ -196,7 +196,7 @@ def _from_top1(table: Table, labels: Labels | None, own_labels: bool) -> SavedOu
     if claimed.names is None:
         classes = numbered(max(2, *(int(side.numbers.max()) + 1 for side in sides)))
     else:
-        classes = tuple(sorted({plain(name): name for side in sides for name in side.names or ()}.values()))
+        classes = tuple(sorted({name_key(name): name for side in sides for name in side.names or ()}.values()))
     numbers = [align_labels(side.numbers, side.names, classes, (), side.source)[0] for side in sides]
     note = f"{table.name}: the values were read as the probability of the top class only, because of the column names."
     truth = None if labels is None else numbers[1]

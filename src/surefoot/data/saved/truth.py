@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.data.classes import parse_labels
-from surefoot.data.files import composed, is_image
+from surefoot.data.files import is_image, name_as_text
 from surefoot.data.saved.columns import find_labels
 from surefoot.data.tables.files import read_table
 from surefoot.data.tables.table import GROUP, ID
@@ -61,7 +61,7 @@ def read_truth(path: Path, ids: list[str] | None) -> tuple[Labels, list[str] | N
 
 def _stem(name: str) -> str:
     """Ids such as 1.2.840 have dots that start no suffix."""
-    path = PurePosixPath(composed(name).replace("\\", "/"))
+    path = PurePosixPath(name_as_text(name).replace("\\", "/"))
     return path.stem if is_image(name) or path.suffix[1:].isalpha() else path.name
 
 

@@ -17,7 +17,8 @@ from distributed.comm.core import CommClosedError
 from torch.utils.weak import WeakIdKeyDictionary
 
 from surefoot.core.errors import InputError
-from surefoot.core.user_code import blaming, imported_files, summarise
+from surefoot.core.foreign_errors import as_input_error, summarise
+from surefoot.core.user_code import imported_files
 from surefoot.core.version import __version__
 from surefoot.engine.cluster.local import local_cluster
 from surefoot.engine.cluster.shipping import Parcel, pack
@@ -73,7 +74,7 @@ class Cluster(Runner):
             raise InputError(f"The cluster was lost. {_RESUME}") from error
 
     def _submit(self, bench: Workbench, job: Job, resources: dict[str, int] | None) -> "Future[bytes]":
-        with blaming(f"{job.title} cannot be sent to the cluster, since something in it cannot be pickled"):
+        with as_input_error(f"{job.title} cannot be sent to the cluster, since something in it cannot be pickled"):
             self._site = self._site or self._parcel(pack(self._describe(bench), bench, str))
             packed, parcels = self._pack(job, bench)
         return self._client.submit(work, self._site, packed, parcels, key=_name("job"), resources=resources)

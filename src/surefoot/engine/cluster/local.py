@@ -9,7 +9,7 @@ from dask.system import CPU_COUNT
 from distributed import Nanny, Scheduler, SpecCluster, Worker
 
 from surefoot.core.errors import InputError
-from surefoot.core.user_code import summarise
+from surefoot.core.foreign_errors import summarise
 
 # Given no host, Dask would look for its own address by routing towards a public one.
 _LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp"}

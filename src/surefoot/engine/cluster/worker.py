@@ -16,9 +16,10 @@ from dask.system import CPU_COUNT
 
 from surefoot.core.devices import choose_device, full_precision
 from surefoot.core.errors import InputError
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.storage import Entry
 from surefoot.core.task import Task
-from surefoot.core.user_code import blaming, forget_if_edited, import_file
+from surefoot.core.user_code import forget_if_edited, import_file
 from surefoot.core.version import __version__
 from surefoot.engine.cluster.shipping import Parcel, own_parts
 from surefoot.engine.jobs import Entries, Runner
@@ -75,7 +76,7 @@ def work(packed_site: Parcel, packed_job: bytes, parcels: Mapping[str, Parcel]) 
         bench, deadline = site.bench, time.monotonic() + site.turn_seconds
         if (threads := site.threads if site.is_local else min(site.threads, CPU_COUNT)) != torch.get_num_threads():
             torch.set_num_threads(threads)
-        with blaming("A worker cannot load a job: it needs the same packages, and your code at the same paths"):
+        with as_input_error("A worker cannot load a job: it needs the same packages, and your code at the same paths"):
             job = Parcel(packed_job).open(find)
         with suppress(_TurnIsOver):
             Runner().run(bench, [job], keep)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from surefoot.core.allocator import hand_back_holes
+from surefoot.core.allocator import release_memory
 from surefoot.core.images import ImageSet
 from surefoot.core.tally import Evaluation, Resampling
 from surefoot.data.stream import Feed
@@ -35,7 +35,7 @@ def with_abstention(
     for condition, trial in trials.items():
         if trial.scope != "unlabelled":
             continue
-        hand_back_holes()  # the curves of all the draws would fit in none of them
+        release_memory()  # the curves of all the draws would fit in none of them
         own_draws = trial.resampling(settings.seed)
         numbers = unknown_classes(trial.feed.images)[1]
         # Where the model chooses how many answers to give, silence on an unknown image must count in its favour.

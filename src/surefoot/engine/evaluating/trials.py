@@ -86,11 +86,11 @@ class Trials:
         cross_fitted = self.cross_fitted
         trials = {CLEAN: Trial("Clean test images", self.test, "detailed", cross_fitted)}
         for name, images in self.sets.ood.items():
-            feed = self.test.beside(images)
+            feed = self.test.with_same_folds(images)
             trials[Condition(name)] = Trial(f"Out of distribution: {name}", feed, "unlabelled", cross_fitted)
         for name, images in self.sets.shifted.items():
             trials[Condition("test", name, 1)] = Trial(
-                f"Shifted: {name}", self.test.beside(images), "labelled", cross_fitted
+                f"Shifted: {name}", self.test.with_same_folds(images), "labelled", cross_fitted
             )
         for shift in self.shifts:
             for strength in shift.strengths:
@@ -123,7 +123,7 @@ class Trials:
         for name, images in self.sets.shifted.items():
             samples = (
                 picture(_pixels(feed.first()), caption)
-                for feed, caption in ((self.test, "clean"), (self.test.beside(images), name))
+                for feed, caption in ((self.test, "clean"), (self.test.with_same_folds(images), name))
             )
             yield Sweep(name, "your shifted images", (1,), tuple(samples))
         for shift in self.shifts:

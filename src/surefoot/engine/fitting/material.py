@@ -60,7 +60,7 @@ class Material:
     def _worth_reading(self, pipeline: Pipeline) -> Tensor | None:
         """Of saved outputs whose rows are their images, those that can get into a sample. None stands for all."""
         feed, task = self.held_out, self.bench.task
-        if feed.images.images is not None or not task.row_an_image:
+        if feed.images.images is not None or not task.one_row_per_image:
             return None
         most = most_rows(pipeline.uncalibrated(feed.first(), {}).logits.shape[1])
         return feed.seeds <= feed.seeds.kthvalue(min(most, len(feed))).values

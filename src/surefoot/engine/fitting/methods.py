@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.core.allocator import hand_back_holes, hand_back_many_holes
+from surefoot.core.allocator import release_memory, release_memory_if_grown
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Inapplicable, Output, Pipeline, Rows, Stage
@@ -163,7 +163,7 @@ def _calibrators(material: Material, method: Method) -> list[list[Stage]]:
     for fold in _folds():  # before the long work
         ShiftAware.check(_without(clean, fold))
     rows = with_shifted(material.bench, material.held_out, method.pipelines, clean)
-    hand_back_holes()
+    release_memory()
     left_out = [*(FAMILIES[family] for family in _unseen_families(material, method)), None]
     return [list(ShiftAware.fit_each(_without(rows, fold), left_out)) for fold in _folds()]
 
@@ -171,7 +171,7 @@ def _calibrators(material: Material, method: Method) -> list[list[Stage]]:
 def _folds() -> Iterator[int]:
     """Those of each version in turn. Each fit leaves its small result among the holes of its large temporaries."""
     for fold in range(WHOLE + 1):
-        hand_back_many_holes()
+        release_memory_if_grown()
         yield fold
 
 

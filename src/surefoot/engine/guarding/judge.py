@@ -30,7 +30,7 @@ class GuardJudge:
         return [Ratios]
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
-        decider, batch = self.decider.on(output.logits.device), batch.beside(output.logits)
+        decider, batch = self.decider.on(output.logits.device), batch.on_device_of(output.logits)
         sample = self.task.sample(output, batch, DRAWN)
         reading, truth, images = decider.read(sample.output), sample.truth, sample.images
         decision, image_blocks = decider.decide(reading), batch.blocks

@@ -20,7 +20,7 @@ from surefoot.methods.heads.catalogue import HEADS
 from surefoot.methods.heads.head import Head, head_site
 from surefoot.methods.network import Network, Placement
 from surefoot.methods.recipes import Lineage, Recipe
-from surefoot.methods.training import TrainingOptions
+from surefoot.methods.training_options import TrainingOptions
 
 
 class NetworkSupply:

@@ -12,7 +12,9 @@ from surefoot.data.stream import Feed
 from surefoot.engine.jobs import Entries, finish
 from surefoot.engine.workbench import Workbench
 from surefoot.methods.network import Network
-from surefoot.methods.training import State, Trainer, TrainingOptions, load_best
+from surefoot.methods.training import Trainer
+from surefoot.methods.training_options import TrainingOptions
+from surefoot.methods.training_state import State, best_of, load_best
 
 _FINISHED = "finished"
 
@@ -71,8 +73,7 @@ class _TrainingJob:
             if state["epochs"] < spec.options.epochs:
                 yield {self.key: Entry(state)}
         assert state is not None
-        best = {name: tensor for name, tensor in state.items() if name.startswith(("best.", "loss"))}
-        yield {self.key: Entry(best, _FINISHED)}
+        yield {self.key: Entry(best_of(state), _FINISHED)}
 
 
 def _trained(start: Network, state: State) -> tuple[Network, float]:

@@ -12,7 +12,7 @@ from surefoot.core.options import Options
 from surefoot.core.pipeline import Inapplicable
 from surefoot.models.features import with_input
 from surefoot.models.logits import unwrap
-from surefoot.models.surgery import LAYERS, calls
+from surefoot.models.surgery import LAYERS, layer_calls
 
 
 class Head(nn.Module, ABC):
@@ -59,7 +59,7 @@ def of_label(values: Tensor, labels: Tensor) -> Tensor:
 def head_site(model: Model, module: nn.Module, images: Tensor) -> tuple[str, int]:
     """The name of the last layer to run, and the width of its input."""
     wrapped = model.wrap(module)
-    ran = calls(wrapped, LAYERS, images)
+    ran = layer_calls(wrapped, LAYERS, images)
     if not ran:
         raise Inapplicable("the model has no linear or convolutional layer for a head to stand beside")
     _, layer, given = ran[-1]

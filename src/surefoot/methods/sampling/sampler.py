@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from surefoot.core.allocator import reuse_large_blocks
 from surefoot.core.copying import copy_module
-from surefoot.core.devices import helping, round_size
+from surefoot.core.devices import batch_scale, round_size
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Raw
 from surefoot.core.seeds import content_seeds
@@ -119,7 +119,7 @@ class Sampler:
         first = _join(firsts, 1)
         yield first
         size = sum(tensor.numel() for tensor in tree_leaves(first))
-        for chunk in split(passes[1:], _YIELDED_VALUES * helping(images.device) // size):
+        for chunk in split(passes[1:], _YIELDED_VALUES * batch_scale(images.device) // size):
             yield _join([sample(chunk) for sample in samplers], 1)
 
     def _first_pass(

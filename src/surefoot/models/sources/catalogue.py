@@ -7,7 +7,8 @@ from functools import partial
 from torch import nn
 
 from surefoot.core.errors import InputError
-from surefoot.core.user_code import FUNCTION_ADDRESS, blaming
+from surefoot.core.foreign_errors import as_input_error
+from surefoot.core.user_code import FUNCTION_ADDRESS
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources import torchvision_segmenters
 from surefoot.models.sources.builtin import open_lenet5, open_unet
@@ -34,7 +35,7 @@ _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 
 def open_source(name: str, options: ModelOptions, module: nn.Module | None = None) -> Source:
     """The given module, or else the model of that name."""
-    with blaming(f"Cannot open {name}"):
+    with as_input_error(f"Cannot open {name}"):
         return find_source(name)(options) if module is None else open_module(module, options)
 
 

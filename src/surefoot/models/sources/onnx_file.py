@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from surefoot.core.devices import sent
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, import_extra, reading, some
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import Preprocess
-from surefoot.core.user_code import blaming
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import SCORE_NAMES, Card, Source
 
@@ -43,7 +43,7 @@ class OnnxModule(nn.Module):
 
     def self_contained(self) -> bytes:
         """The graph, with any tensors that lie in files beside it."""
-        with reading(self._path), blaming(f"{self._path} cannot be put into one file, which holds at most 2 GB"):
+        with reading(self._path), as_input_error(f"{self._path} cannot be put into one file, which holds at most 2 GB"):
             return import_extra("onnx", "onnx").load(self._path).SerializeToString()
 
     def __getstate__(self) -> dict[str, Any]:

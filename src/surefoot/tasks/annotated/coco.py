@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.core.errors import InputError, some
-from surefoot.core.user_code import blaming
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.data.documents import read_json
-from surefoot.data.files import Split, child, files_in, listing, of_split, split_named_in
+from surefoot.data.files import Split, files_in, find_entry, listing, of_split, split_named_in
 from surefoot.data.limits import MAX_CLASSES
 
 _OTHER_KINDS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
@@ -31,11 +31,11 @@ def locate(path: Path, split: Split) -> Path | None:
     """`path` is the file, a folder that holds it or its splits, or that of its images."""
     if not path.is_dir():
         return path if path.suffix.lower() == ".json" and path.is_file() else None
-    if found := _files_in(child(path, "annotations")) or _files_in(path):
+    if found := _files_in(find_entry(path, "annotations")) or _files_in(path):
         names = of_split(found[0].parent, [file.name for file in found], split)
         return _only([file for file in found if file.name in names])
     # Such as val2017, beside annotations/instances_val2017.json
-    if found := _files_in(child(path.absolute().parent, "annotations"), path.absolute().name):
+    if found := _files_in(find_entry(path.absolute().parent, "annotations"), path.absolute().name):
         return _only(found)
     splits = [name for name in listing(path)[0] if split_named_in(name) and _files_in(path / name)]
     return locate(path / of_split(path, splits, split)[0], split) if splits else None
@@ -43,7 +43,7 @@ def locate(path: Path, split: Split) -> Path | None:
 
 def read(file: Path) -> CocoFile:
     content = read_json(file)
-    with blaming(f"{file} is not COCO ground truth, which has images, categories and annotations"):
+    with as_input_error(f"{file} is not COCO ground truth, which has images, categories and annotations"):
         images = sorted(content["images"], key=lambda image: (isinstance(image["id"], str), image["id"]))
         ids = [image_key(image["id"]) for image in images]
         names = [str(image.get("file_name") or image["id"]).strip().replace("\\", "/") for image in images]

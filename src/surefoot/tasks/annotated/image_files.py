@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from surefoot.core.errors import InputError, some
-from surefoot.data.files import composed, find_images
+from surefoot.data.files import find_images, name_as_text
 
 
 def find_files(names: Sequence[str], folders: Sequence[Path], source: object) -> tuple[Path, list[str]]:
@@ -16,10 +16,10 @@ def find_files(names: Sequence[str], folders: Sequence[Path], source: object) ->
             return folder, list(names)
         known = defaultdict(list)
         for file in find_images(folder):
-            path = PurePosixPath(composed(file))
+            path = PurePosixPath(name_as_text(file))
             for key in {str(path), str(path.with_suffix("")), path.name, path.stem}:
                 known[key].append(file)
-        matches = [known.get(name) or known.get(PurePosixPath(name).name, []) for name in map(composed, names)]
+        matches = [known.get(name) or known.get(PurePosixPath(name).name, []) for name in map(name_as_text, names)]
         if not (missing := [name for name, found in zip(names, matches, strict=True) if len(found) != 1]):
             return folder, [found[0] for found in matches]
         fewest = min(fewest, missing, key=len)

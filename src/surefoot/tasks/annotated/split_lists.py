@@ -5,12 +5,12 @@ from pathlib import Path, PurePosixPath
 
 from surefoot.core.errors import InputError, some
 from surefoot.data.documents import read_lines
-from surefoot.data.files import Split, child, composed, files_in, of_split, split_named_in
+from surefoot.data.files import Split, files_in, find_entry, name_as_text, of_split, split_named_in
 
 
 def find_list(root: Path, kind: str, split: Split, annotated: Collection[str]) -> Path | None:
     """The split's list in ImageSets/KIND. A test list counts only if it is annotated, which VOC's own is not."""
-    if not (sets := child(root, "ImageSets")) or not (folder := child(sets, kind)):
+    if not (sets := find_entry(root, "ImageSets")) or not (folder := find_entry(sets, kind)):
         return None
     files = files_in(folder, ".txt")
     names = [
@@ -36,5 +36,5 @@ def listed_in(file: Path, known: Collection[str], folder: Path) -> list[str]:
 
 def _name(line: str, known: Collection[str]) -> str:
     """A line is a name or a path. A class's flag or a mask's path may follow it."""
-    paths = [PurePosixPath(composed(text).replace("\\", "/")) for text in (line, line.split()[0])]
+    paths = [PurePosixPath(name_as_text(text).replace("\\", "/")) for text in (line, line.split()[0])]
     return next((name for path in paths for name in (str(path), path.name, path.stem) if name in known), "")

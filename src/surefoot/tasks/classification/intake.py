@@ -15,7 +15,7 @@ from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
 from surefoot.core.options import Options
 from surefoot.core.task import Task
-from surefoot.data.classes import align, numbered, plain
+from surefoot.data.classes import align, name_key, numbered
 from surefoot.data.files import Split
 from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
@@ -113,9 +113,9 @@ class ClassificationIntake(Intake):
         assert isinstance(images.targets, Tensor)
         classes = _classes(images)
         for name in unknown if strict else ():
-            if plain(name) not in map(plain, classes):
+            if name_key(name) not in map(name_key, classes):
                 raise unknown_name(f"class of {images.name}", name, classes)
-        stays = torch.tensor([plain(name) not in map(plain, unknown) for name in classes])
+        stays = torch.tensor([name_key(name) not in map(name_key, unknown) for name in classes])
         names = tuple(name for name, kept in zip(classes, stays.tolist(), strict=True) if kept)
         known = replace(images, targets=stays.cumsum(0)[images.targets] - 1, classes=names)
         is_known = stays[images.targets]

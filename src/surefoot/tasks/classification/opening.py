@@ -12,7 +12,7 @@ from surefoot.core.images import Preprocess
 from surefoot.core.model import Model
 from surefoot.data.classes import numbered
 from surefoot.models.features import feature_layer
-from surefoot.models.logits import Classifier, Scores, read_scores
+from surefoot.models.logits import Classifier, ScoreFormat, find_score_format
 from surefoot.models.names import with_aliases
 from surefoot.models.networks import class_names, open_networks
 from surefoot.models.options import ModelOptions
@@ -41,7 +41,7 @@ def open_classifier(
     preprocess, origin = choose_preprocess(name, options, card, data_preprocess, trained=networks.learned)
     probes = [probe(name, member, preprocess, image_size) for member in networks.members]
     scores, *others = (
-        read_scores(name, member, *probed, opaque=bool(networks.opaque))
+        find_score_format(name, member, *probed, opaque=bool(networks.opaque))
         for member, probed in zip(networks.members, probes, strict=True)
     )
     if any(other != scores for other in others):
@@ -54,7 +54,7 @@ def open_classifier(
     classes = class_names(name, options, card, scores.classes) if networks.ready else ()
     retrained = bool(options.weights) or (networks.ready and card.outputs not in (None, scores.width))
 
-    head = feature_layer(networks.members[0], images, scores.width)
+    last_layer = feature_layer(networks.members[0], images, scores.width)
 
     trained, fresh = networks.members if networks.ready else (), None
     if train_classes is not None:
@@ -75,12 +75,12 @@ def open_classifier(
         assumed=retrained and bool(card.preprocess) and not (data_preprocess or states_everything(options)),
         opaque=networks.opaque,
         source_digest=digest(networks.digest, scores),
-        head=head,
-        early=early_layers(networks.members[0], images) if head else (),
+        feature_layer=last_layer,
+        early_layers=early_layers(networks.members[0], images) if last_layer else (),
     )
 
 
-def _with_classes(name: str, scores: Scores, count: int) -> Scores:
+def _with_classes(name: str, scores: ScoreFormat, count: int) -> ScoreFormat:
     if count < 2:
         raise InputError(f"Training {name} needs images of at least two classes.")
     return scores if scores.classes == count else replace(scores, width=count)

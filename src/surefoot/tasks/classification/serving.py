@@ -12,7 +12,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.core.pipeline import Output, Stage
-from surefoot.data.classes import numbered, plain
+from surefoot.data.classes import name_key, numbered
 from surefoot.data.files import is_image
 from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
@@ -84,8 +84,8 @@ class ClassifierServing(Serving[Classification]):
     def _in_order(self, saved: SavedOutputs) -> Tensor:
         """Columns are joined by name, unless a side has only numbers, or is the lone column of a sigmoid."""
         saved = saved.ordered_as(self.task.classes)
-        own = [plain(name) for name in saved.classes]
-        classes = [plain(name) for name in self.task.classes]
+        own = [name_key(name) for name in saved.classes]
+        classes = [name_key(name) for name in self.task.classes]
         if len(own) == len(classes) and saved.classes[0] == f"not {saved.classes[1]}" and own[1] in classes:
             return saved.logits if own[1] == classes[1] else saved.logits.flip(-1)
         if own == classes or (len(own) == len(classes) and numbered(len(own)) in (saved.classes, self.task.classes)):
@@ -100,14 +100,14 @@ class ClassifierServing(Serving[Classification]):
         if saved.claimed is None:
             confidence, claimed = self._in_order(saved)[0].double().softmax(1).max(1)
             return torch.stack([torch.zeros_like(confidence), confidence.logit(1e-7), claimed], 1).float()
-        known = {plain(name): number for number, name in enumerate(self.task.classes)}
+        known = {name_key(name): number for number, name in enumerate(self.task.classes)}
         names = [saved.classes[label] for label in saved.claimed.tolist()]
-        if unknown := sorted({name for name in names if plain(name) not in known}):
+        if unknown := sorted({name for name in names if name_key(name) not in known}):
             raise InputError(
                 f"{saved.name} predicts {some(unknown)}, which the guard never saw: "
                 f"it knows {some(self.task.classes)}. Score outputs that hold every class."
             )
-        return torch.cat([saved.logits[0], torch.tensor([[known[plain(name)]] for name in names])], 1)
+        return torch.cat([saved.logits[0], torch.tensor([[known[name_key(name)]] for name in names])], 1)
 
     def signals(self, output: Output, images: int) -> dict[str, Tensor]:
         probs = output.logits.softmax(1)

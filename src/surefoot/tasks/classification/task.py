@@ -29,7 +29,7 @@ from surefoot.tasks.classification.exhibits import class_table, fooled_gallery, 
 @dataclass(frozen=True)
 class Classification(Categorical):
     makes_thumbnails = True
-    row_an_image = True
+    one_row_per_image = True
 
     @property
     def profile(self) -> Profile:

@@ -7,7 +7,7 @@ import torch
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
-from surefoot.data.classes import join_names, numbered, plain
+from surefoot.data.classes import join_names, name_key, numbered
 from surefoot.tasks.detection.sources import objects_of
 from surefoot.tasks.synonyms import BACKGROUND_NAMES, synonyms
 
@@ -31,7 +31,7 @@ def shared_classes(labels: Sequence[str], data: ImageSet) -> tuple[tuple[str, ..
     """
     known = range(len(labels)) if data.classes is None else positions(data.classes, labels, data.name, _used(data))
     if data.classes is None and (
-        void := [n for n in _used(data) if n < len(labels) and plain(labels[n]) in _NO_OBJECT]
+        void := [n for n in _used(data) if n < len(labels) and name_key(labels[n]) in _NO_OBJECT]
     ):
         raise InputError(
             f"{data.name} only numbers its classes, and its class {void[0]} is the model's '{labels[void[0]]}'. "

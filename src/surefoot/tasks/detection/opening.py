@@ -10,9 +10,9 @@ from torch import nn
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
-from surefoot.core.user_code import blaming
 from surefoot.data.classes import numbered
 from surefoot.models.networks import Networks, open_networks
 from surefoot.models.options import ModelOptions
@@ -56,7 +56,10 @@ def open_detector(
         numbers = (-1, *range(len(classes)))
     else:
         height, width = (preprocess.resize if isinstance(preprocess.resize, tuple) else None) or (256, 256)
-        with blaming(f"{name} fails on an RGB image of {height}×{width}. State its input with --size"), torch.no_grad():
+        with (
+            as_input_error(f"{name} fails on an RGB image of {height}×{width}. State its input with --size"),
+            torch.no_grad(),
+        ):
             wrap(first)(torch.rand(1, 3, height, width))
         classes, numbers = shared_classes(_labels(networks, stated, data), data)
     model = Model(

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from surefoot.core.user_code import UserFunction, blaming
+from surefoot.core.foreign_errors import as_input_error
+from surefoot.core.user_code import UserFunction
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.detection import zoo
 from surefoot.tasks.detection.adapters import read_boxes
@@ -27,7 +28,7 @@ def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
     if not (model is not None or is_factory) or not holds_boxes(data):
         return False
     if model is None:
-        with blaming(f"Cannot open {options.name}"):
+        with as_input_error(f"Cannot open {options.name}"):
             model = UserFunction.named(options.name)(**options.arguments)
     return not isinstance(model, nn.Module) or zoo.is_huggingface(model) or _returns_boxes(model, options)
 

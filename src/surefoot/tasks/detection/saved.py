@@ -15,7 +15,7 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import numbered
-from surefoot.data.files import composed, is_image
+from surefoot.data.files import is_image, name_as_text
 from surefoot.data.limits import MAX_CLASSES
 from surefoot.tasks.annotated.image_files import find_files
 from surefoot.tasks.detection.boxes import Found
@@ -158,5 +158,5 @@ def _placed(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) ->
 
 
 def _stem(name: str) -> str:
-    path = PurePosixPath(composed(name).replace("\\", "/"))
-    return path.stem if is_image(name) or name.lower().endswith(".txt") else composed(name)
+    path = PurePosixPath(name_as_text(name).replace("\\", "/"))
+    return path.stem if is_image(name) or name.lower().endswith(".txt") else name_as_text(name)

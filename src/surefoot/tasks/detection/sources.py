@@ -12,7 +12,8 @@ import torch
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import upright_size
-from surefoot.data.files import Split, existing, listing, of_split, set_of_files, split_named_in
+from surefoot.data.files import Split, existing_path, listing, of_split, split_named_in
+from surefoot.data.image_sets import set_of_files
 from surefoot.data.sources import open_images
 from surefoot.data.threads import in_threads
 from surefoot.tasks.annotated.image_files import find_files
@@ -43,7 +44,7 @@ def holds_boxes(source: Any) -> bool:
 
 
 def read_truth(source: str | PathLike[str], split: Split) -> Annotations:
-    path = existing(source)
+    path = existing_path(source)
     if (located := _locate(path, split)) is None:
         raise InputError(f"{path} holds no boxes. Give a VOC folder, a COCO JSON file, or YOLO's YAML or labels.")
     format, home, annotations = located

@@ -89,7 +89,7 @@ class Detection(Task):
         answers: MatchedBoxes = output.extras["boxes"]
         rows = answers.counted(self.options.threshold)
         images, labels = answers.images[rows], answers.labels[rows]
-        batch = batch.beside(images)
+        batch = batch.on_device_of(images)
         seeds = reseed(batch.seeds[images] + (labels << 24) + torch.from_numpy(answers.matches.place)[rows], "box")
         hits, blocks = (answers.fate[rows] == HIT).long(), batch.blocks[images]
         by_class = None if output.member_logits is None else output.member_logits[rows]
@@ -97,7 +97,7 @@ class Detection(Task):
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
         answers: MatchedBoxes = output.extras["boxes"]
-        positions, blocks, cap = batch.positions, batch.beside(output.logits).blocks, self.options.cap
+        positions, blocks, cap = batch.positions, batch.on_device_of(output.logits).blocks, self.options.cap
         rows = answers.counted(self.options.threshold)
         counted = Output(
             output.logits[rows], answers.labels[rows], score=None if output.score is None else output.score[rows]

@@ -12,8 +12,9 @@ from torch import nn
 from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import Preprocess
-from surefoot.core.user_code import FUNCTION_ADDRESS, UserFunction, blaming, code_digest
+from surefoot.core.user_code import FUNCTION_ADDRESS, UserFunction, code_digest
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.huggingface import huggingface_card, open_huggingface
 from surefoot.models.sources.source import Card, Source
@@ -27,7 +28,7 @@ _WITHOUT_EPSILON = {f"{name}_resnet50_fpn" for name in ("fasterrcnn", "maskrcnn"
 
 def open_detector_source(name: str, options: ModelOptions, model: Any = None) -> Source:
     kind, _, rest = name.partition(":")
-    with blaming(f"Cannot open {name}"):
+    with as_input_error(f"Cannot open {name}"):
         if model is not None:
             return _own(model, options)
         if kind.lower() == "torchvision":

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.core.errors import InputError, some
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet
-from surefoot.core.user_code import blaming
-from surefoot.data.files import set_of_files
+from surefoot.data.image_sets import set_of_files
 from surefoot.data.limits import MAX_PIXELS
 from surefoot.tasks.annotated import coco
 from surefoot.tasks.annotated.image_files import find_files
@@ -40,7 +40,7 @@ class CocoMask:
         from hotcoco import mask as codes
 
         drawn = np.zeros(self.size, np.int16)
-        with blaming(f"{self} has a segmentation that cannot be drawn"):
+        with as_input_error(f"{self} has a segmentation that cannot be drawn"):
             for x, y, width, height in self.boxes:
                 top, bottom, left, right = (max(0, round(edge)) for edge in (y, y + height, x, x + width))
                 drawn[top:bottom, left:right] = VOID
@@ -95,7 +95,7 @@ def _masks(content: coco.CocoFile, file: Path) -> tuple[dict[str, CocoMask], Leg
     if len(numbers) > np.iinfo(np.int16).max:
         raise InputError(f"{file} has {len(numbers):,} categories, more than a mask can hold. List only those used.")
     shapes, boxes = defaultdict(list), defaultdict(list)
-    with blaming(f"{file} has a faulty annotation. Each needs an image_id, a listed category_id, and {_SHAPES}"):
+    with as_input_error(f"{file} has a faulty annotation. Each needs an image_id, a listed category_id, and {_SHAPES}"):
         for entry in content.entries:
             shape, image = entry.get("segmentation") or [], coco.image_key(entry["image_id"])
             if shape := _polygons(shape) if isinstance(shape, list) else shape:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from surefoot.core.errors import InputError, some
-from surefoot.data.files import Split, composed, is_image, listing, of_split, split_named_in
+from surefoot.data.files import Split, is_image, listing, name_as_text, of_split, split_named_in
 from surefoot.tasks.annotated.split_lists import find_list
 from surefoot.tasks.segmentation.nifti import is_nifti
 
@@ -71,12 +71,12 @@ def cases_in(folder: Path, prefix: str = "") -> dict[str, Path]:
         raise InputError(f"{folder / other_volume} is in a format that is not read. Convert the volumes to .nii.gz.")
     for name in folders:
         if (folder / name).resolve() not in (folder.resolve(), *folder.resolve().parents):
-            cases |= cases_in(folder / name, f"{prefix}{composed(name)}/")
+            cases |= cases_in(folder / name, f"{prefix}{name_as_text(name)}/")
     return cases
 
 
 def stem(name: str) -> str:
-    return composed(re.sub(r"(\.nii)?\.[^./]+$", "", name, flags=re.IGNORECASE))
+    return name_as_text(re.sub(r"(\.nii)?\.[^./]+$", "", name, flags=re.IGNORECASE))
 
 
 def with_channels(images: dict[str, Path]) -> dict[str, tuple[Path, ...]]:

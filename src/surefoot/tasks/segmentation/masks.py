@@ -15,7 +15,7 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import open_image
-from surefoot.data.files import content_digest
+from surefoot.data.image_sets import content_digest
 from surefoot.data.limits import MAX_MASK_CLASSES
 from surefoot.data.threads import in_threads
 from surefoot.tasks.segmentation.encoding import colour_codes

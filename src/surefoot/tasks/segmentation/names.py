@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from surefoot.core.errors import InputError
-from surefoot.core.user_code import blaming
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.data.class_lists import listed_names, read_class_names
-from surefoot.data.classes import plain
+from surefoot.data.classes import name_key
 from surefoot.data.documents import read_json
-from surefoot.data.files import child, split_named_in
+from surefoot.data.files import find_entry, split_named_in
 from surefoot.tasks.synonyms import BACKGROUND_NAMES
 
 VOC_CLASSES = (
@@ -27,7 +27,7 @@ class Legend:
 
 def background_of(classes: tuple[str, ...]) -> int:
     """The class that is named so, or else the first."""
-    return next((number for number, name in enumerate(classes) if plain(name) in BACKGROUND_NAMES), 0)
+    return next((number for number, name in enumerate(classes) if name_key(name) in BACKGROUND_NAMES), 0)
 
 
 def find_legend(folder: Path) -> Legend:
@@ -37,7 +37,7 @@ def find_legend(folder: Path) -> Legend:
         if (place / "dataset.json").is_file() and (legend := _from_dataset_json(place / "dataset.json")).classes:
             return legend
         is_near = place != folder.parent.parent or _is_split(folder)
-        if is_near and (file := child(place, "classes.txt", "class_names.txt")):
+        if is_near and (file := find_entry(place, "classes.txt", "class_names.txt")):
             return Legend(read_class_names(file))
     is_voc = folder.name.startswith("SegmentationClass") and folder.parent.name.upper().startswith("VOC20")
     return Legend(VOC_CLASSES if is_voc else None)
@@ -56,7 +56,7 @@ def _from_dataset_json(path: Path) -> Legend:
     if any(isinstance(value, list) and len(value) != 1 for value in labels.values()):
         raise InputError(f"{path} cannot be used: its labels are regions that overlap, and a pixel has one class.")
     labels = {name: value[0] if isinstance(value, list) else value for name, value in labels.items()}
-    with blaming(f"{path} should give its `ignore` label a number"):
+    with as_input_error(f"{path} should give its `ignore` label a number"):
         ignored = int(labels.pop("ignore")) if "ignore" in labels else None
     reoriented = "Reorient" in str(content.get("overwrite_image_reader_writer"))
     return Legend(listed_names(labels, path), ignored, reoriented=reoriented)

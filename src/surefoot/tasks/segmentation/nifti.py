@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.core.errors import InputError, import_extra
-from surefoot.core.user_code import summarise
+from surefoot.core.foreign_errors import summarise
 from surefoot.data.limits import MAX_VOXELS
 
 

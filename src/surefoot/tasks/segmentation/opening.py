@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
-from surefoot.core.user_code import blaming
 from surefoot.data.classes import numbered
 from surefoot.data.decode import prepare
-from surefoot.models.logits import Scores, read_scores, unwrap
+from surefoot.models.logits import ScoreFormat, find_score_format, unwrap
 from surefoot.models.networks import Networks, class_names, open_networks
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import FOR_PIXELS, FOR_VOLUMES, choose_preprocess, input_size, states_everything
@@ -54,7 +54,10 @@ def open_segmenter(
         if len(train_classes) != scores.classes:
             scores = replace(scores, width=len(train_classes))
             fresh = NewHead(networks.start, head_names(networks.members[0], example), scores.width)
-            with blaming(f"{name} cannot be given {scores.width} classes. Build it with so many"), torch.no_grad():
+            with (
+                as_input_error(f"{name} cannot be given {scores.width} classes. Build it with so many"),
+                torch.no_grad(),
+            ):
                 fresh().eval()(example)
         trained = trained if classes in (train_classes, numbered(len(train_classes))) else ()
     # Volumes are adapted by the Segmenter, since decoding knows only flat images.
@@ -148,10 +151,10 @@ def _noise(channels: int, size: tuple[int, ...]) -> Tensor:
     return torch.rand(2, channels, *size, generator=torch.Generator().manual_seed(0))
 
 
-def _scores(networks: Networks, module: nn.Module, example: Tensor) -> Scores:
+def _scores(networks: Networks, module: nn.Module, example: Tensor) -> ScoreFormat:
     name, size = networks.name, "×".join(map(str, example.shape[2:]))
     failure = f"State the input with --size, --channels or task.tile: {name} fails on {example.shape[1]}×{size}"
-    with blaming(failure), torch.no_grad():
+    with as_input_error(failure), torch.no_grad():
         values: Any = unwrap(module(example))
     if not isinstance(values, Tensor) or not values.is_floating_point():
         found = some(values) if isinstance(values, Mapping) else getattr(values, "dtype", type(values).__name__)
@@ -168,7 +171,7 @@ def _scores(networks: Networks, module: nn.Module, example: Tensor) -> Scores:
     # Each class's extremes would not sum to 1, so the pixel that strays furthest from [0, 1] speaks for its image.
     pixels = values.flatten(2)
     furthest = (pixels - 0.5).abs().amax(1).argmax(1)
-    scores = read_scores(name, module, example, pixels[range(2), :, furthest], opaque=bool(networks.opaque))
+    scores = find_score_format(name, module, example, pixels[range(2), :, furthest], opaque=bool(networks.opaque))
     if scores.kind == "sigmoid" and scores.width > 1:
         raise InputError(f"{name} ends in {scores.width} sigmoids, so its classes may overlap. Judge one at a time.")
     return scores

@@ -16,7 +16,7 @@ from surefoot.data.classes import numbered
 from surefoot.data.files import Split
 from surefoot.data.saved.logits import Kind
 from surefoot.data.threads import in_threads
-from surefoot.methods.wrappers import check_distinct
+from surefoot.models.members import check_distinct
 from surefoot.tasks.annotated.coco import locate
 from surefoot.tasks.segmentation import coco
 from surefoot.tasks.segmentation.arrays import SavedArray

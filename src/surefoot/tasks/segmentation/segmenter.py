@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from surefoot.core.images import Preprocess
-from surefoot.models.logits import Scores, unwrap
+from surefoot.models.logits import ScoreFormat, unwrap
 from surefoot.models.preprocess import normaliser
 from surefoot.tasks.segmentation.pixels import resized
 
@@ -35,7 +35,9 @@ class Presentation:
 class Segmenter(nn.Module):
     """Around a bare module that it shares. The logits may be smaller than the images."""
 
-    def __init__(self, bare: nn.Module, preprocess: Preprocess, scores: Scores, presentation: Presentation) -> None:
+    def __init__(
+        self, bare: nn.Module, preprocess: Preprocess, scores: ScoreFormat, presentation: Presentation
+    ) -> None:
         super().__init__()
         self.normalise = normaliser(preprocess)
         self.bare = bare

@@ -11,7 +11,8 @@ from typing import Any
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import upright_size
-from surefoot.data.files import Split, existing, is_image, listing, set_of_files
+from surefoot.data.files import Split, existing_path, is_image, listing
+from surefoot.data.image_sets import set_of_files
 from surefoot.data.threads import in_threads
 from surefoot.tasks.annotated.coco import locate
 from surefoot.tasks.annotated.split_lists import listed_in
@@ -44,7 +45,7 @@ def open_labelled(source: Any, split: Split, masks: str) -> ImageSet:
     if not isinstance(source, str | PathLike):
         images = open_unlabelled(source, split)
         return with_masks(images, [DatasetMask(source, position) for position in range(len(images))], Legend())[0]
-    path = existing(source)
+    path = existing_path(source)
     if folders := find_folders(path, split, masks):
         return _paired(path, folders)
     if not masks and (annotations := locate(path, split)):
@@ -62,7 +63,7 @@ def open_unlabelled(source: Any, split: Split) -> ImageSet:
     from surefoot.data.sources import open_images
 
     if isinstance(source, str | PathLike):
-        path = existing(source)
+        path = existing_path(source)
         if folders := find_folders(path, split):
             return _images(path, folders.images, _cases(folders))
         cases = cases_in(path) if path.is_dir() and any(path.rglob("*.nii*")) else {stem(path.name): path}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError, some
-from surefoot.core.user_code import blaming
-from surefoot.data.documents import uncollected
+from surefoot.core.foreign_errors import as_input_error
+from surefoot.data.documents import gc_paused
 from surefoot.data.files import Split
 from surefoot.tasks.annotated import coco
 from surefoot.tasks.detection.boxes import CROWD, DIFFICULT, Objects
@@ -18,7 +18,7 @@ from surefoot.tasks.detection.formats.annotations import Annotations, by_image, 
 locate = coco.locate
 
 
-@uncollected()
+@gc_paused()
 def read(path: Path, file: Path, split: Split) -> Annotations:
     content = coco.read(file)
     class_ids = {category: number for number, category in enumerate(content.categories)}
@@ -40,7 +40,7 @@ def _is_set(entry: dict[str, Any], flag: str) -> bool:
 def read_entries(file: Path, entries: Any, last: list[Any] | None = None) -> tuple[list[str], Tensor]:
     """Each entry's image id, and its row: corners, category id, and `last` or else its score."""
     needs = "image_id, category_id and bbox (x, y, width, height)" + (", and a score" if last is None else "")
-    with blaming(f"{file} has a box that cannot be read. Each needs {needs}"):
+    with as_input_error(f"{file} has a box that cannot be read. Each needs {needs}"):
         table = np.empty((len(entries), 6))
         table[:, :4] = np.array([entry["bbox"] for entry in entries], dtype=np.float64).reshape(len(entries), 4)
         table[:, 4] = [entry["category_id"] for entry in entries]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from surefoot.core.errors import InputError
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet
-from surefoot.core.user_code import blaming
 from surefoot.data.formats.dataset import is_indexable
 from surefoot.data.limits import MAX_CLASSES
 from surefoot.data.sources import open_images
@@ -33,7 +33,7 @@ def read(source: Any) -> ImageSet:
         from torchvision.ops import box_convert
 
         where = f"{images.name}, item {position}"
-        with blaming(f"{where} should be an image and a dict of boxes and labels"):
+        with as_input_error(f"{where} should be an image and a dict of boxes and labels"):
             image, target = source[position][:2]
             layout = getattr(getattr(target["boxes"], "format", None), "name", "xyxy").lower()
             boxes, labels = (torch.as_tensor(target[key]).as_subclass(torch.Tensor) for key in ("boxes", "labels"))

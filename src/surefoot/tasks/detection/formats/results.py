@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError, some
-from surefoot.core.user_code import blaming
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.data.class_lists import read_class_names
-from surefoot.data.documents import read_json, read_lines, uncollected
-from surefoot.data.files import child, files_in, listing
+from surefoot.data.documents import gc_paused, read_json, read_lines
+from surefoot.data.files import files_in, find_entry, listing
 from surefoot.tasks.annotated.coco import categories_in, image_key
 from surefoot.tasks.detection.boxes import as_table, from_centres
 from surefoot.tasks.detection.formats import coco, yolo
@@ -36,7 +36,7 @@ class SavedBoxes:
 
 def recognises(path: Path) -> bool:
     if path.is_dir():
-        labels = child(path, "labels")
+        labels = find_entry(path, "labels")
         found_nothing = labels is not None and labels.is_dir() and not any(listing(labels))
         return (found_nothing or bool(_text_files(path))) and next(path.rglob("*.npz"), None) is None
     if path.suffix.lower() != ".json" or not path.is_file():
@@ -47,10 +47,10 @@ def recognises(path: Path) -> bool:
 
 
 def _text_files(folder: Path) -> list[Path]:
-    return yolo.label_files(child(folder, "labels") or folder)
+    return yolo.label_files(find_entry(folder, "labels") or folder)
 
 
-@uncollected()
+@gc_paused()
 def read(path: Path, names_file: str) -> SavedBoxes:
     names = read_class_names(names_file) if names_file else None
     saved = (_read_voc(path) or _read_text(path, names)) if path.is_dir() else _read_results(path, names)
@@ -64,7 +64,7 @@ def _read_results(file: Path, names: tuple[str, ...] | None) -> SavedBoxes:
     content = read_json(file)
     whole = content if isinstance(content, dict) else {"annotations": content}
     owners, table = coco.read_entries(file, whole.get("annotations"))
-    with blaming(f"{file} has images or categories that cannot be read"):
+    with as_input_error(f"{file} has images or categories that cannot be read"):
         # A file's name says more than an id, which its writer may have made up.
         files = {
             image_key(each["id"]): image_key(each.get("file_name") or each["id"]) for each in whole.get("images", ())
@@ -88,7 +88,7 @@ def _read_voc(folder: Path) -> SavedBoxes | None:
         raise InputError(f"{folder} holds several sets of results: {some(sorted(runs))}. Keep one in a folder.")
     layout, owners, rows = "'image score x1 y1 x2 y2', in pixels", [], []
     for label, file in enumerate(files):
-        with blaming(f"{folder / file[0]}: a line should be {layout}"):
+        with as_input_error(f"{folder / file[0]}: a line should be {layout}"):
             for image, score, x1, y1, x2, y2 in map(str.split, read_lines(folder / file[0])):
                 owners.append(image)
                 rows.append([*map(float, (x1, y1, x2, y2)), label, float(score)])

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from surefoot.core.errors import InputError
-from surefoot.data.classes import plain
+from surefoot.data.classes import name_key
 from surefoot.data.documents import read_xml
-from surefoot.data.files import Split, child, composed, files_in
+from surefoot.data.files import Split, files_in, find_entry, name_as_text
 from surefoot.tasks.annotated.split_lists import find_list, listed_in
 from surefoot.tasks.detection.boxes import DIFFICULT, Objects, as_table
 from surefoot.tasks.detection.formats.annotations import Annotations, check_boxes
@@ -22,28 +22,28 @@ class _Entry(NamedTuple):
 def locate(path: Path, split: Split) -> Path | None:
     """The folder of XML files."""
     if path.suffix.lower() == ".txt" and path.is_file():
-        homes = [child(home, "Annotations") for home in path.absolute().parents[:3]]
+        homes = [find_entry(home, "Annotations") for home in path.absolute().parents[:3]]
     else:
-        homes = [child(path, "Annotations"), path]
+        homes = [find_entry(path, "Annotations"), path]
     return next((home for home in homes if home and files_in(home, ".xml")), None)
 
 
 def read(path: Path, folder: Path, split: Split) -> Annotations:
     # All the files are read, so that every split has the same classes and counts its pixels alike.
-    parsed = {composed(file.stem): (file, *_parse(file)) for file in files_in(folder, ".xml")}
+    parsed = {name_as_text(file.stem): (file, *_parse(file)) for file in files_in(folder, ".xml")}
     listed = path if path.is_file() else find_list(path, "Main", split, parsed)
     stems = listed_in(listed, parsed, folder) if listed else list(parsed)
     entries = [entry for *_, found in parsed.values() for entry in found]
-    spellings = {plain(entry.name): entry.name for entry in reversed(entries)}
+    spellings = {name_key(entry.name): entry.name for entry in reversed(entries)}
     numbers = {name: number for number, name in enumerate(sorted(spellings))}
     strays = sum(not all(value >= 1 and value.is_integer() for value in entry.corners) for entry in entries)
     first = int(strays <= len(entries) // 1000)  # VOC 2012 itself has two fractional corners
     objects = []
     for file, size, found in map(parsed.__getitem__, stems):
-        table = as_table([[*each.corners, numbers[plain(each.name)], DIFFICULT * each.difficult] for each in found])
+        table = as_table([[*each.corners, numbers[name_key(each.name)], DIFFICULT * each.difficult] for each in found])
         check_boxes(table, file)[:, :2] -= first
         objects.append(Objects(table, size))
-    homes = [child(folder.absolute().parent, "JPEGImages", "images"), folder]
+    homes = [find_entry(folder.absolute().parent, "JPEGImages", "images"), folder]
     classes = tuple(spellings[name] for name in numbers)
     return Annotations(classes, stems, objects, list(filter(None, homes)), first_pixel=first)
 

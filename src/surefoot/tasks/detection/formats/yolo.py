@@ -12,7 +12,16 @@ from torch import Tensor
 from surefoot.core.errors import InputError
 from surefoot.data.class_lists import YAML, read_class_names
 from surefoot.data.documents import read_lines, read_yaml
-from surefoot.data.files import Split, child, composed, files_in, find_images, listing, of_split, split_named_in
+from surefoot.data.files import (
+    Split,
+    files_in,
+    find_entry,
+    find_images,
+    listing,
+    name_as_text,
+    of_split,
+    split_named_in,
+)
 from surefoot.data.limits import MAX_CLASSES
 from surefoot.tasks.detection.boxes import Objects, as_table, from_centres
 from surefoot.tasks.detection.formats.annotations import Annotations, check_boxes
@@ -28,7 +37,7 @@ def locate(path: Path, split: Split) -> Path | None:
         return path if path.suffix.lower() in YAML else None
     if described := _yaml_in(path):
         return described
-    folder = child(path, "labels") or (path if label_files(path) else _twin(path.absolute(), "images", "labels"))
+    folder = find_entry(path, "labels") or (path if label_files(path) else _twin(path.absolute(), "images", "labels"))
     inner = [name for name in listing(folder)[0] if split_named_in(name)] if folder.is_dir() else []
     folder = folder / of_split(folder, inner, split)[0] if inner else folder
     first = _words(next((line for file in label_files(folder)[:20] for line in read_lines(file)), ""))
@@ -80,11 +89,11 @@ def _words(line: str) -> list[str]:
 def _labels_of(images: list[Path]) -> list[Path | None]:
     """An image with no file has no objects, so no spelling of an accent or a suffix may hide one."""
     files = {
-        (folder, composed(file.stem)): file
+        (folder, name_as_text(file.stem)): file
         for folder in {image.parent for image in images}
         for file in files_in(_twin(folder, "images", "labels"), ".txt") or files_in(folder, ".txt")
     }
-    return [files.get((image.parent, composed(image.stem))) for image in images]
+    return [files.get((image.parent, name_as_text(image.stem))) for image in images]
 
 
 def _objects(file: Path, classes: int, posed: bool) -> Tensor:
@@ -109,7 +118,7 @@ def _yaml_in(folder: Path) -> Path | None:
 
 def _names_near(folder: Path) -> Path | None:
     homes = [_twin(folder, "images", "labels"), folder, *folder.parents[:2]]
-    return next(filter(None, (_yaml_in(home) or child(home, *_NAME_LISTS) for home in homes)), None)
+    return next(filter(None, (_yaml_in(home) or find_entry(home, *_NAME_LISTS) for home in homes)), None)
 
 
 def _listed_images(file: Path, config: dict[str, Any], split: Split) -> list[Path]:
@@ -142,4 +151,4 @@ def _twin(path: Path, old: str, new: str) -> Path:
     if at is None:
         return path
     above = Path(*path.parts[:at])
-    return Path(child(above, new) or above / new, *path.parts[at + 1 :])
+    return Path(find_entry(above, new) or above / new, *path.parts[at + 1 :])

@@ -1,0 +1,24 @@
+"""Reporting the errors of code that is not ours: the user's own, or a library's on the user's input."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from surefoot.core.errors import InputError
+
+
+def summarise(error: BaseException) -> str:
+    """An error on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+@contextmanager
+def as_input_error(failure: str) -> Iterator[None]:
+    """Whatever code that is not ours raises becomes an InputError that starts with these words."""
+    try:
+        yield
+    except (InputError, torch.OutOfMemoryError):  # for the latter, the caller tries a smaller batch
+        raise
+    except Exception as error:
+        raise InputError(f"{failure} ({summarise(error)}).") from error

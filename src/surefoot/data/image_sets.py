@@ -1,0 +1,87 @@
+"""Making an ImageSet of files or of pixels, with each image checked and hashed."""
+
+import hashlib
+import unicodedata
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from surefoot.core.errors import InputError
+from surefoot.core.images import ImageSet, Lazy
+from surefoot.data.decode import check_image, open_image
+from surefoot.data.files import name_as_text
+from surefoot.data.threads import in_threads
+
+Item = TypeVar("Item")
+
+
+def content_digest(content: bytes | memoryview) -> bytes:
+    return hashlib.sha256(content).digest()[:16]
+
+
+def checked_digests(load: Callable[[Item], tuple[bytes, str]], items: Sequence[Item]) -> list[bytes]:
+    """The digest of each encoded image, which `load` returns with its name. One error names the unreadable ones."""
+
+    def examine(item: Item) -> bytes | str:
+        try:
+            content, name = load(item)
+            check_image(content, name)
+        except OSError as error:
+            return f"{error.filename} cannot be read ({error.strerror}). Check the path."
+        except InputError as error:
+            return str(error)
+        except ValueError as error:
+            return f"{item!r} is not a path ({error})."
+        return content_digest(content)
+
+    results = in_threads(examine, items)
+    if faults := [result for result in results if isinstance(result, str)]:
+        more = [f"{len(faults) - 5:,} more images cannot be read."] if len(faults) > 5 else []
+        raise InputError("\n".join(faults[:5] + more))
+    return [result for result in results if isinstance(result, bytes)]
+
+
+def set_of_files(name: Path, root: Path, paths: Sequence[str]) -> ImageSet:
+    """The images at these paths under `root`, checked and hashed, with no labels yet."""
+
+    def load(path: str) -> tuple[bytes, str]:
+        file = root / path
+        return file.read_bytes(), str(file)
+
+    ids, paths = list(map(name_as_text, paths)), [_as_stored(root, path) for path in paths]
+    return ImageSet(str(name), ids, Lazy(partial(_read, root.absolute()), paths), None, checked_digests(load, paths))
+
+
+def set_of_pixels(name: Path, pixels: Tensor) -> ImageSet:
+    """The images of one (N, channels, height, width) tensor, with no labels yet."""
+    digests = [content_digest(image.data) for image in np.ascontiguousarray(pixels.numpy())]
+    return ImageSet(str(name), [str(row) for row in range(len(pixels))], pixels, None, digests)
+
+
+def paths_of(images: ImageSet, source: Path) -> list[str]:
+    """Each image's file, spelt from the source as it was given; or its id inside the source, where it has none."""
+    column = images.images
+    if isinstance(column, Lazy) and isinstance(column.read, partial) and column.read.func is _read:
+        files = [column.read.args[0] / key for key in column.keys]
+    elif isinstance(column, Lazy) and isinstance(column.keys[0], tuple) and isinstance(column.keys[0][0], Path):
+        files = [channels[0].absolute() for channels in column.keys]
+    else:
+        return [f"{source}#{name}" for name in images.ids]
+    root = source.absolute()
+    return [str(source / file.relative_to(root) if file.is_relative_to(root) else file) for file in files]
+
+
+def _as_stored(root: Path, path: str) -> str:
+    """A list of files and the disk may spell an accent differently."""
+    forms = () if path.isascii() else (path, name_as_text(path), unicodedata.normalize("NFD", path))
+    return next((form for form in forms if (root / form).exists()), path)
+
+
+def _read(root: Path, path: str) -> Image.Image:
+    file = root / path
+    return open_image(file, str(file))

@@ -23,8 +23,8 @@ from surefoot.data.splits import block_count
 from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.ledger import Ledger
 from surefoot.tasks.detection.boxes import Found, Objects, as_table
+from surefoot.tasks.detection.metrics.precision import LAST_RESULT
 from surefoot.tasks.detection.options import DetectionOptions
-from surefoot.tasks.detection.precision import LAST_RESULT
 from surefoot.tasks.detection.task import Detection
 
 CLASSES, BOXES = 80, 100

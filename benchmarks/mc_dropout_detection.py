@@ -17,8 +17,8 @@ from surefoot.core.devices import fetched
 from surefoot.core.images import Preprocess
 from surefoot.methods.dropout import add_dropout
 from surefoot.methods.sampling.sampler import Sampler
-from surefoot.tasks.detection.adapters import SsdAdapter, TransformerAdapter
-from surefoot.tasks.detection.merging import Merger
+from surefoot.tasks.detection.models.adapters import SsdAdapter, TransformerAdapter
+from surefoot.tasks.detection.models.merging import Merger
 from surefoot.tasks.detection.options import DetectionOptions
 
 PASSES = 20

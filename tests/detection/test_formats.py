@@ -5,7 +5,7 @@ from PIL import ExifTags, Image
 
 import surefoot
 from surefoot.core.errors import InputError
-from surefoot.tasks.detection.sources import open_set, read_truth
+from surefoot.tasks.detection.data.sources import open_set, read_truth
 
 BOX = [10, 10, 20, 20]
 

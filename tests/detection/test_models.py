@@ -12,12 +12,12 @@ from surefoot.core.images import Preprocess
 from surefoot.engine.findings import Condition
 from surefoot.models.options import ModelOptions
 from surefoot.shifts.catalogue import apply_shift, find_shift
-from surefoot.tasks.detection.adapters import SsdAdapter
 from surefoot.tasks.detection.boxes import GONE, Found, Objects, as_table, warped
-from surefoot.tasks.detection.heads import Anchored, Queries
-from surefoot.tasks.detection.merging import Merger, clustered
+from surefoot.tasks.detection.models.adapters import SsdAdapter
+from surefoot.tasks.detection.models.heads import Anchored, Queries
+from surefoot.tasks.detection.models.merging import Merger, clustered
+from surefoot.tasks.detection.models.sources import open_detector_source
 from surefoot.tasks.detection.options import DetectionOptions
-from surefoot.tasks.detection.zoo import open_detector_source
 
 QUIET = {"shifts": "none", "progress": False}
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 import surefoot
 from surefoot.core.errors import InputError
-from surefoot.tasks.detection.sources import read_truth
+from surefoot.tasks.detection.data.sources import read_truth
 
 OBJECTS = [(image, 1 + image % 2, [30 + image, 50, 40, 30]) for image in range(24)]
 TRUTH = truth_of(OBJECTS, 24, [(1, "cat"), (2, "dog")], (100, 100))

@@ -12,8 +12,8 @@ from synthetic import colour_net, logits_and_labels, read_metrics, write_folders
 from torch import nn
 
 import surefoot
-from surefoot.tasks.detection.heads import Queries
-from surefoot.tasks.detection.merging import Merger
+from surefoot.tasks.detection.models.heads import Queries
+from surefoot.tasks.detection.models.merging import Merger
 from surefoot.tasks.detection.options import DetectionOptions
 
 PLAIN = {"mean": 0, "std": 1, "shifts": "none", "progress": False}

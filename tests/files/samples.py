@@ -14,8 +14,8 @@ from surefoot.data.saved.outputs import read_outputs
 from surefoot.data.sources import open_images
 from surefoot.engine.study_file import read_study
 from surefoot.tasks.detection.intake import DetectionIntake
+from surefoot.tasks.segmentation.data.classes import joined, own_classes
 from surefoot.tasks.segmentation.intake import SegmentationIntake
-from surefoot.tasks.segmentation.joining import joined, own_classes
 
 PIXELS = np.arange(48, dtype=np.uint8).reshape(6, 8)
 

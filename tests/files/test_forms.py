@@ -32,9 +32,9 @@ from PIL import ExifTags, Image
 import surefoot
 from surefoot import InputError
 from surefoot.data.class_lists import read_class_names
-from surefoot.tasks.detection.sources import open_set
-from surefoot.tasks.segmentation.nifti import write_like
-from surefoot.tasks.segmentation.sources import open_labelled
+from surefoot.tasks.detection.data.sources import open_set
+from surefoot.tasks.segmentation.data.nifti import write_like
+from surefoot.tasks.segmentation.data.sources import open_labelled
 
 APART = normalize("NFD", "café 1")
 TURNED = Image.Exif()

@@ -16,7 +16,7 @@ from surefoot.methods.heads.catalogue import HEADS, head_from
 from surefoot.methods.heads.evidential import DATA_TERMS, kl_to_uniform
 from surefoot.methods.heads.head import head_site
 from surefoot.models.logits import Classifier, ScoreFormat
-from surefoot.tasks.segmentation.segmenter import Presentation, Segmenter
+from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 
 PLAIN = Preprocess(mean=(0.0,), std=(1.0,))
 EVERY_LOSS = [("learned-confidence", {}), *(("evidential", {"loss": loss}) for loss in DATA_TERMS)]

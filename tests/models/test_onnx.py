@@ -9,7 +9,7 @@ from surefoot.core.images import ImageSet
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.catalogue import open_source
 from surefoot.tasks.classification.opening import open_classifier
-from surefoot.tasks.segmentation.opening import open_segmenter
+from surefoot.tasks.segmentation.models.opening import open_segmenter
 from surefoot.tasks.segmentation.options import SegmentationOptions
 
 onnx = pytest.importorskip("onnx")

@@ -17,7 +17,7 @@ from surefoot.core.pipeline import Output
 from surefoot.engine import runs
 from surefoot.engine.rosters import timing
 from surefoot.posthoc.deciding.decider import ShowingDecider
-from surefoot.tasks.segmentation.sampling import drawn_pixels
+from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.tasks.segmentation.coco import read_masks
+from surefoot.tasks.segmentation.data.coco import read_masks
 
 SIZE = 23, 31
 

@@ -9,10 +9,10 @@ from pixel_toys import Threshold, audit, blocks, photograph, save, write_set
 from surefoot import InputError
 from surefoot.data.classes import numbered
 from surefoot.models.options import ModelOptions
-from surefoot.tasks.segmentation.coco import read_masks
+from surefoot.tasks.segmentation.data.classes import joined, own_classes
+from surefoot.tasks.segmentation.data.coco import read_masks
+from surefoot.tasks.segmentation.data.legend import VOC_CLASSES
 from surefoot.tasks.segmentation.intake import SegmentationIntake
-from surefoot.tasks.segmentation.joining import joined, own_classes
-from surefoot.tasks.segmentation.names import VOC_CLASSES
 
 VOID = -1
 

@@ -11,7 +11,7 @@ from pixel_toys import blocks, save, scored, write_set
 import surefoot
 from surefoot import InputError
 from surefoot.data.archives import read_array
-from surefoot.tasks.segmentation.arrays import SavedArray
+from surefoot.tasks.segmentation.saved.arrays import SavedArray
 
 AFFINE = np.array([[0, -0.7, 0, 12], [0.9, 0, 0, -4], [0, 0, 2.5, 30], [0, 0, 0, 1]])
 

@@ -16,7 +16,7 @@ from surefoot.methods.sampling.winograd import tiled_convolution
 from surefoot.models.logits import ScoreFormat
 from surefoot.models.unet import UNet
 from surefoot.shifts.catalogue import SHIFTS, apply_shift
-from surefoot.tasks.segmentation.segmenter import Presentation, Segmenter
+from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 
 MIXED = [(16, 24), (20, 12), (16, 24), (9, 31), (16, 16), (12, 12)]
 

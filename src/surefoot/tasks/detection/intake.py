@@ -18,7 +18,7 @@ from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.intake import Intake, Saved
 
 if TYPE_CHECKING:
-    from surefoot.tasks.detection.saved import Joined
+    from surefoot.tasks.detection.saved.joining import Joined
 
 _TORCHVISION = re.compile(r"torchvision:(ssd|fcos|retinanet|[a-z]+rcnn).*", re.IGNORECASE)
 
@@ -34,14 +34,14 @@ class DetectionIntake(Intake):
     def recognises_saved(cls, predictions: Any, truth: Any) -> bool:
         if not isinstance(predictions, str | PathLike) or Path(predictions).suffix.lower() in (".csv", ".npz"):
             return False
-        from surefoot.tasks.detection.formats import results
+        from surefoot.tasks.detection.saved import results
 
         with reading(predictions):
             return results.recognises(Path(predictions).expanduser())
 
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
-        from surefoot.tasks.detection import saved
-        from surefoot.tasks.detection.formats import results
+        from surefoot.tasks.detection.saved import joining as saved
+        from surefoot.tasks.detection.saved import results
 
         if self.options.nms:
             raise InputError("Saved boxes are judged as they are, so task.nms does not apply. Leave it out.")
@@ -61,19 +61,19 @@ class DetectionIntake(Intake):
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
         if module is None and model.name.lower().startswith(("torchvision:", "timm:")):
             return bool(_TORCHVISION.fullmatch(model.name))
-        from surefoot.tasks.detection.recognition import is_detector
+        from surefoot.tasks.detection.models.recognition import is_detector
 
         with reading(data):
             return is_detector(model, module, data)
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
-        from surefoot.tasks.detection.sources import open_set
+        from surefoot.tasks.detection.data.sources import open_set
 
         with reading(source):
             return open_set(source, split, labelled)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
-        from surefoot.tasks.detection.opening import open_detector
+        from surefoot.tasks.detection.models.opening import open_detector
 
         detector = open_detector(options, module, self.options, data, to_train)
         self._numbers = detector.numbers
@@ -81,12 +81,12 @@ class DetectionIntake(Intake):
         return detector.model
 
     def align(self, images: ImageSet, model: Model) -> ImageSet:
-        from surefoot.tasks.detection.names import aligned
+        from surefoot.tasks.detection.data.classes import aligned
 
         return aligned(images, model.classes)
 
     def task(self, classes: tuple[str, ...]) -> Task:
-        from surefoot.tasks.detection.export import check_destination
+        from surefoot.tasks.detection.report.export import check_destination
         from surefoot.tasks.detection.task import Detection
 
         if self.options.save:

@@ -18,15 +18,15 @@ from surefoot.data.saved.logits import Kind
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Source
 from surefoot.tasks.answers import Answers, Row
-from surefoot.tasks.detection.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, read_boxes
 from surefoot.tasks.detection.boxes import Found, as_table
-from surefoot.tasks.detection.formats import results
-from surefoot.tasks.detection.formats.annotations import by_image
-from surefoot.tasks.detection.matched import MatchedBoxes
-from surefoot.tasks.detection.names import positions
-from surefoot.tasks.detection.sources import open_set
+from surefoot.tasks.detection.data.annotations import by_image
+from surefoot.tasks.detection.data.classes import positions
+from surefoot.tasks.detection.data.sources import open_set
+from surefoot.tasks.detection.metrics.matched import MatchedBoxes
+from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, read_boxes
+from surefoot.tasks.detection.models.sources import open_detector_source
+from surefoot.tasks.detection.saved import results
 from surefoot.tasks.detection.task import Detection
-from surefoot.tasks.detection.zoo import open_detector_source
 from surefoot.tasks.serving import Origin, Serving, common_fields, decide
 
 _CORNERS = ("x1", "y1", "x2", "y2")

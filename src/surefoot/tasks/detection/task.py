@@ -26,17 +26,17 @@ from surefoot.metrics.means import Means
 from surefoot.metrics.ranking import ExactRanking
 from surefoot.posthoc.deciding.decider import FAR, Decider, ShowingDecider
 from surefoot.tasks.claims import claim_outcomes
-from surefoot.tasks.detection import exhibits, pictures
 from surefoot.tasks.detection.boxes import ORDINARY, warped, width_and_height
-from surefoot.tasks.detection.export import save_boxes
-from surefoot.tasks.detection.heads import Anchored
-from surefoot.tasks.detection.matched import MatchedBoxes, with_slack
-from surefoot.tasks.detection.matching import HIT, IGNORED, stacked
-from surefoot.tasks.detection.merging import Merger
+from surefoot.tasks.detection.metrics.matched import MatchedBoxes, with_slack
+from surefoot.tasks.detection.metrics.matching import HIT, IGNORED, stacked
+from surefoot.tasks.detection.metrics.precision import AveragePrecision
+from surefoot.tasks.detection.metrics.tallies import BoxDetails, Counts, FalseAlarms, LocalisedCalibration
+from surefoot.tasks.detection.metrics.thresholds import Thresholds
+from surefoot.tasks.detection.models.heads import Anchored
+from surefoot.tasks.detection.models.merging import Merger
 from surefoot.tasks.detection.options import DetectionOptions
-from surefoot.tasks.detection.precision import AveragePrecision
-from surefoot.tasks.detection.tallies import BoxDetails, Counts, FalseAlarms, LocalisedCalibration
-from surefoot.tasks.detection.thresholds import Thresholds
+from surefoot.tasks.detection.report import galleries, tables
+from surefoot.tasks.detection.report.export import save_boxes
 
 _MOST_IMAGES, _MOST_SAVED = 32, 1024  # in a batch
 
@@ -156,24 +156,24 @@ class Detection(Task):
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:
         return [
-            exhibits.threshold_table(evidence, self.classes, self.options),
-            exhibits.class_table(evidence, self.classes),
-            exhibits.box_table(exhibits.most_telling(evidence), self.classes),
+            tables.threshold_table(evidence, self.classes, self.options),
+            tables.class_table(evidence, self.classes),
+            tables.box_table(tables.most_telling(evidence), self.classes),
         ]
 
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
-        drawn = pictures.box_gallery(exhibits.most_telling(evidence), self.classes, self.options.threshold)
-        return [drawn, pictures.reliability_gallery(evidence, self.classes)]
+        drawn = galleries.box_gallery(tables.most_telling(evidence), self.classes, self.options.threshold)
+        return [drawn, galleries.reliability_gallery(evidence, self.classes)]
 
     def fooled(self, evidence: Evidence) -> Gallery:
-        return pictures.fooled_gallery(evidence, self.classes, self.options.threshold)
+        return galleries.fooled_gallery(evidence, self.classes, self.options.threshold)
 
     def export(self, evidence: Evidence) -> None:
         if self.options.save:
             save_boxes(Path(self.options.save).expanduser(), evidence, self.classes)
 
     def notes(self, evidence: Evidence) -> Sequence[str]:
-        return exhibits.notes(evidence, self.options)
+        return tables.notes(evidence, self.options)
 
     def warnings(self, evidence: Evidence) -> Sequence[str]:
-        return exhibits.warnings(evidence, self.options)
+        return tables.warnings(evidence, self.options)

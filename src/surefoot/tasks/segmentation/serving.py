@@ -21,14 +21,14 @@ from surefoot.data.saved.logits import Kind
 from surefoot.methods.mixture import entropy
 from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.categorical import likeliest
-from surefoot.tasks.segmentation.arrays import SavedArray
-from surefoot.tasks.segmentation.folds import arrays_in
-from surefoot.tasks.segmentation.layouts import stem
-from surefoot.tasks.segmentation.maps import MapFolder
-from surefoot.tasks.segmentation.nifti import is_nifti
+from surefoot.tasks.segmentation.data.layouts import stem
+from surefoot.tasks.segmentation.data.nifti import is_nifti
+from surefoot.tasks.segmentation.data.sources import open_folder, open_unlabelled
+from surefoot.tasks.segmentation.models.segmenter import Segmenter
 from surefoot.tasks.segmentation.pixels import bands, resized
-from surefoot.tasks.segmentation.segmenter import Segmenter
-from surefoot.tasks.segmentation.sources import open_folder, open_unlabelled
+from surefoot.tasks.segmentation.report.maps import MapFolder
+from surefoot.tasks.segmentation.saved.arrays import SavedArray
+from surefoot.tasks.segmentation.saved.folds import arrays_in
 from surefoot.tasks.segmentation.task import Segmentation
 from surefoot.tasks.serving import MapWriter, Origin, Serving, as_numbers, common_fields, decide
 from surefoot.tasks.tensors import as_logits

@@ -27,10 +27,10 @@ from surefoot.metrics.ranking import HistogramRanking
 from surefoot.posthoc.deciding.decider import Decider, GrowingDecider
 from surefoot.posthoc.row_sample import RowSample
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
-from surefoot.tasks.segmentation.counts import Piece, PixelCalibration, PixelsByClass
+from surefoot.tasks.segmentation.metrics.counts import Piece, PixelCalibration, PixelsByClass
+from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
+from surefoot.tasks.segmentation.metrics.tallies import Cases, Overlap, agreement
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized, stacked_at, warped_masks
-from surefoot.tasks.segmentation.sampling import drawn_pixels
-from surefoot.tasks.segmentation.tallies import Cases, Overlap, agreement
 
 _PIECE_PIXELS, _PIECE_VALUES = 1 << 17, 1 << 22
 _BATCH_VALUES = 1 << 22
@@ -158,23 +158,23 @@ class Segmentation(Categorical):
         return max(1, min(64, _BATCH_VALUES // (torch.Size(size).numel() * max(channels, len(self.classes), 16))))
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:
-        from surefoot.tasks.segmentation.exhibits import case_table, class_table
+        from surefoot.tasks.segmentation.report.galleries import case_table, class_table
 
         return [class_table(evidence, self.classes), case_table(evidence)]
 
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
-        from surefoot.tasks.segmentation.exhibits import case_galleries, risk_gallery
+        from surefoot.tasks.segmentation.report.galleries import case_galleries, risk_gallery
 
         return [*case_galleries(evidence, self.classes, self.background), risk_gallery(evidence)]
 
     def fooled(self, evidence: Evidence) -> Gallery:
-        from surefoot.tasks.segmentation.exhibits import fooled_gallery
+        from surefoot.tasks.segmentation.report.galleries import fooled_gallery
 
         return fooled_gallery(evidence, self.classes, self.background)
 
     def export(self, evidence: Evidence) -> None:
         if self.maps:
-            from surefoot.tasks.segmentation.maps import write_maps
+            from surefoot.tasks.segmentation.report.maps import write_maps
 
             write_maps(Path(self.maps).expanduser(), evidence)
 

@@ -1,0 +1,154 @@
+"""YOLO's text: a file an image beside it or under labels/, with a YAML file for the names and the splits."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import InputError
+from surefoot.data.class_lists import YAML, read_class_names
+from surefoot.data.documents import read_lines, read_yaml
+from surefoot.data.files import (
+    Split,
+    files_in,
+    find_entry,
+    find_images,
+    listing,
+    name_as_text,
+    of_split,
+    split_named_in,
+)
+from surefoot.data.limits import MAX_CLASSES
+from surefoot.tasks.detection.boxes import Objects, as_table, from_centres
+from surefoot.tasks.detection.data.annotations import Annotations, check_boxes
+
+_NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
+_SPLIT_KEYS = {"train": ("train",), "val": ("val", "validation", "test"), "test": ("test", "val", "validation")}
+_SLACK = 0.05  # by which a share of the image may stray from [0, 1]
+
+
+def locate(path: Path, split: Split) -> Path | None:
+    """The YAML file, or else a folder of images or of labels."""
+    if path.is_file() or not path.is_dir():
+        return path if path.suffix.lower() in YAML else None
+    if described := _yaml_in(path):
+        return described
+    folder = find_entry(path, "labels") or (path if label_files(path) else _twin(path.absolute(), "images", "labels"))
+    inner = [name for name in listing(folder)[0] if split_named_in(name)] if folder.is_dir() else []
+    folder = folder / of_split(folder, inner, split)[0] if inner else folder
+    first = _words(next((line for file in label_files(folder)[:20] for line in read_lines(file)), ""))
+    is_row = len(first) >= 5 and first[0].replace(".", "").isdecimal()
+    return _twin(folder.absolute(), "labels", "images") if is_row else None
+
+
+def read(path: Path, located: Path, split: Split) -> Annotations:
+    images = _listed_images(located, read_yaml(located), split) if located.is_file() else _images_in(located)
+    described = located if located.is_file() else _names_near(located)
+    config = read_yaml(described) if described and described.suffix.lower() in YAML else {}
+    classes = read_class_names(described) if described and ("names" in config or "nc" not in config) else None
+    labels: Sequence[Path | None]
+    if images:
+        if not any(labels := _labels_of(images)):
+            expected = _twin(images[0].parent, "images", "labels") / f"{images[0].stem}.txt"
+            raise InputError(f"{path}: no image has a file of labels, such as {expected}. Put them there.")
+    else:  # labels alone are enough to judge saved boxes
+        images = labels = label_files(_twin(located, "images", "labels"))
+    root = Path(os.path.commonpath([image.parent for image in images] or [located]))
+    count = len(classes or ()) or MAX_CLASSES
+    objects = [Objects(_objects(file, count, "kpt_shape" in config) if file else as_table([])) for file in labels]
+    numbers = {number: number for number in range(len(classes or ()))}
+    return Annotations(classes, [image.relative_to(root).as_posix() for image in images], objects, [root], (), numbers)
+
+
+def label_files(folder: Path) -> list[Path]:
+    return [file for file in files_in(folder, ".txt") if file.name.lower() not in _NAME_LISTS]
+
+
+def rows_of(file: Path) -> list[tuple[float, ...]]:
+    lines = read_lines(file)
+    try:
+        return [tuple(map(float, _words(line))) for line in lines]
+    except ValueError as error:
+        raise InputError(f"{file} should hold only numbers, a box a line ({error}). Mend or remove it.") from error
+
+
+def are_shares(values: Tensor) -> bool:
+    return bool(((values >= -_SLACK) & (values <= 1 + _SLACK)).all())
+
+
+def _words(line: str) -> list[str]:
+    """Where something else separates the numbers, a comma is a decimal one."""
+    words = re.split(r",?[\s;]+", line.strip(",;"))
+    return [word.replace(",", ".") for word in words] if len(words) > 1 else words[0].split(",")
+
+
+def _labels_of(images: list[Path]) -> list[Path | None]:
+    """An image with no file has no objects, so no spelling of an accent or a suffix may hide one."""
+    files = {
+        (folder, name_as_text(file.stem)): file
+        for folder in {image.parent for image in images}
+        for file in files_in(_twin(folder, "images", "labels"), ".txt") or files_in(folder, ".txt")
+    }
+    return [files.get((image.parent, name_as_text(image.stem))) for image in images]
+
+
+def _objects(file: Path, classes: int, posed: bool) -> Tensor:
+    """If `posed`, keypoints follow each box, and could pass for an outline."""
+    rows = []
+    for label, *values in dict.fromkeys(rows_of(file)):  # Ultralytics drops a repeated line too
+        values = values[:4] if posed else values
+        is_outline = len(values) >= 6 and len(values) % 2 == 0
+        if not (len(values) == 4 or is_outline) or not are_shares(numbers := torch.tensor(values, dtype=torch.float64)):
+            raise InputError(f"{file}: a line should be a class, then x, y, width and height as shares of the image.")
+        if not (label.is_integer() and 0 <= label < classes):
+            raise InputError(f"{file} has the class {label:g}, but the classes run from 0 to {classes - 1}. Mend it.")
+        corners = torch.cat(numbers.view(-1, 2).aminmax(dim=0)) if is_outline else from_centres(numbers)
+        rows.append([*corners.tolist(), label, 0])
+    return check_boxes(as_table(rows), file)
+
+
+def _yaml_in(folder: Path) -> Path | None:
+    files = (file for suffix in YAML for file in files_in(folder, suffix) if b"names" in file.read_bytes())
+    return next((file for file in files if {"names"} < read_yaml(file).keys() & {"names", *_SPLIT_KEYS}), None)
+
+
+def _names_near(folder: Path) -> Path | None:
+    homes = [_twin(folder, "images", "labels"), folder, *folder.parents[:2]]
+    return next(filter(None, (_yaml_in(home) or find_entry(home, *_NAME_LISTS) for home in homes)), None)
+
+
+def _listed_images(file: Path, config: dict[str, Any], split: Split) -> list[Path]:
+    given = next((config[key] for key in _SPLIT_KEYS[split] if config.get(key) not in (None, "", "null")), None)
+    if given is None:
+        raise InputError(f"{file} names no {split} images. Add that key.")
+    home, images = file.absolute().parent, []
+    for entry in map(_as_posix, given if isinstance(given, list) else [given]):
+        # `path` is often that of another machine, and Roboflow writes ../ where it means beside the file.
+        places = [home / _as_posix(config.get("path", "")) / entry, home / entry, home / entry.removeprefix("../")]
+        if (place := next(filter(Path.exists, places), None)) is None:
+            raise InputError(f"{file} names {entry}, which is not in {home}. Mend its path.")
+        lines = read_lines(place) if place.is_file() else find_images(place)
+        folder = place.parent if place.is_file() else place
+        images += [Path(os.path.normpath(folder / _as_posix(line))) for line in lines]
+    return list(dict.fromkeys(images))
+
+
+def _as_posix(path: Any) -> str:
+    return str(path).replace("\\", "/")
+
+
+def _images_in(folder: Path) -> list[Path]:
+    return [folder / name for name in find_images(folder)] if folder.is_dir() else []
+
+
+def _twin(path: Path, old: str, new: str) -> Path:
+    """The path with its last folder called `old` renamed, if there is one. Either may be in any letter case."""
+    at = max((index for index, part in enumerate(path.parts) if part.lower() == old), default=None)
+    if at is None:
+        return path
+    above = Path(*path.parts[:at])
+    return Path(find_entry(above, new) or above / new, *path.parts[at + 1 :])

@@ -1,1 +1,0 @@
-"""Files of boxes: one module a format."""

@@ -1,0 +1,1 @@
+"""Boxes matched to objects, and the tallies that only boxes have."""

@@ -1,0 +1,104 @@
+"""A batch's boxes with what became of each: found once, and shared by all the calibrators on top."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.tasks.detection.boxes import GONE, ORDINARY, Array, Found
+from surefoot.tasks.detection.metrics.matching import HIT, IGNORED, Matches, match, stacked
+
+
+@dataclass(frozen=True)
+class MatchedBoxes:
+    """A row a box. Corners and their spread are in the pixels of the annotated image."""
+
+    images: Tensor  # of each box, within the batch
+    table: Tensor  # corners, class and raw score
+    spread: Tensor | None
+    probs: Tensor | None
+    logits: Tensor | None
+    matches: Matches
+    object_images: Tensor
+    objects: Tensor
+    cap: int  # boxes of one class in one image that COCO's AP looks at
+
+    @classmethod
+    def of(cls, found: Sequence[Found], truth: tuple[Tensor, Array] | None, cap: int) -> "MatchedBoxes":
+        """`truth` is the objects, `stacked`."""
+        boxes, images = stacked(found)
+        objects, object_images = truth or (boxes[:0], images[:0])
+        present = objects[:, 5] != GONE
+        objects, object_images = objects[present].double(), object_images[present.numpy()]
+        spread, probs, logits = (
+            _joined([getattr(each, name) for each in found]) for name in ("spread", "probs", "logits")
+        )
+        matches, tensor = match(boxes.numpy(), images, objects.numpy(), object_images), torch.from_numpy
+        return cls(tensor(images), boxes, spread, probs, logits, matches, tensor(object_images), objects, cap)
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return self.table[:, 4].long()
+
+    @cached_property
+    def scores(self) -> Tensor:
+        return self.table[:, 5].contiguous()
+
+    @property
+    def fate(self) -> Tensor:
+        """At IoU 0.5."""
+        return torch.from_numpy(self.matches.coco[0])
+
+    @property
+    def iou(self) -> Tensor:
+        return torch.from_numpy(self.matches.iou)
+
+    def counted(self, threshold: float) -> Tensor:
+        """The rows that are judged."""
+        return (self.reach(threshold) & (self.fate != IGNORED)).nonzero()[:, 0]
+
+    def reach(self, threshold: float) -> Tensor:
+        return self.scores >= with_slack(threshold)
+
+    @cached_property
+    def every_box(self) -> dict[str, Tensor]:
+        """What exact AP keeps until the set's end, so it is small, and one copy serves all the calibrators.
+
+        `fates` is (boxes, thresholds): by COCO's rules, which ignore what is over the cap, then by VOC's.
+        """
+        coco = np.where(self.matches.place < self.cap, self.matches.coco, np.int8(IGNORED))
+        fates = torch.from_numpy(np.ascontiguousarray(np.concatenate([coco, self.matches.voc]).T))
+        return {"score": self.scores, "label": self.labels.int(), "fates": fates}
+
+    @cached_property
+    def fits(self) -> dict[str, Tensor]:
+        """Likewise for choosing thresholds."""
+        return {"fate": self.fate.clone(), "iou": self.iou}
+
+    def missed(self, threshold: float) -> Tensor:
+        """Whether each object is an ordinary one that no counted box found."""
+        partners = torch.from_numpy(self.matches.partner)[self.counted(threshold)]
+        return (self.objects[:, 5] == ORDINARY) & ~torch.isin(torch.arange(len(self.objects)), partners)
+
+    def described(self, rows: Tensor, positions: Tensor) -> Tensor:
+        """Score, image, class, hit, IoU, corners, their spread, and the likeliest other class with its probability."""
+        unknown = self.table.new_full((len(rows), 4), torch.nan)
+        rival = unknown[:, :2]
+        if self.probs is not None and self.probs.shape[1] > 1:
+            rival = torch.column_stack(self.probs[rows].scatter(1, self.labels[rows, None], -1).max(1)[::-1])
+        known = [self.scores[rows], positions[self.images[rows]], self.labels[rows], self.fate[rows] == HIT]
+        spread = unknown if self.spread is None else self.spread[rows]
+        return torch.column_stack([*known, self.iou[rows], self.table[rows, :4], spread, rival])
+
+
+def with_slack(threshold: float) -> float:
+    """A score that was saved as a float32 is not held to more digits than that."""
+    return threshold * (1 - 1e-7)
+
+
+def _joined(columns: Sequence[Tensor | None]) -> Tensor | None:
+    present = [column for column in columns if column is not None]
+    return torch.cat(present) if present else None

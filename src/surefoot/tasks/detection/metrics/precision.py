@@ -1,0 +1,129 @@
+"""Mean average precision, as COCO (Lin et al. 2014) and VOC (Everingham et al. 2010) define it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.core.digest import digest
+from surefoot.core.tally import Evaluation, Outcomes, Resampling, Tally
+from surefoot.metrics.intervals import recentred
+from surefoot.tasks.detection.boxes import Array
+from surefoot.tasks.detection.metrics.matching import COCO_IOUS, FALSE, HIT
+
+_LEVELS = len(COCO_IOUS)
+_COCO_RECALLS, _VOC_RECALLS = np.linspace(0, 1, 101), np.arange(11) / 10
+# Each metric's rows of the fates (COCO's thresholds, then VOC's), and the recalls at which it reads the precision.
+METRICS: dict[str, tuple[range, Array | None]] = {
+    "map": (range(_LEVELS), _COCO_RECALLS),
+    "map50": (range(1), _COCO_RECALLS),
+    "map75": (range(5, 6), _COCO_RECALLS),
+    "map_voc07": (range(_LEVELS, _LEVELS + 1), _VOC_RECALLS),
+    "map_voc12": (range(_LEVELS, _LEVELS + 1), None),
+    "map75_voc07": (range(_LEVELS + 1, _LEVELS + 2), _VOC_RECALLS),
+}
+_BANDS = 16  # of a class's hits, in which its curve is resampled
+LAST_RESULT: dict[str, Evaluation] = {}
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The order of all the boxes, by raw score. Ties fall in the order of their images."""
+
+    scores: Array
+    labels: Array
+    positions: Array
+    blocks: Array
+    classes: int
+
+    @cached_property
+    def overall(self) -> Array:
+        return np.lexsort((self.positions, -self.scores))
+
+    @cached_property
+    def by_class(self) -> list[Array]:
+        labels = self.labels[self.overall].astype(np.min_scalar_type(self.classes))  # small keys sort by radix
+        order = self.overall[np.argsort(labels, kind="stable")]
+        return np.split(order, np.cumsum(np.bincount(labels, minlength=self.classes))[:-1])
+
+
+class AveragePrecision(Tally):
+    """Every `map`: the mean, over the classes that have objects, of the area under precision against recall.
+
+    Details: `ap`, a row a class and a column a metric.
+    """
+
+    metrics = tuple(METRICS)
+
+    def update(self, outcomes: Outcomes) -> None:
+        self.keep(**outcomes.extras["every_box"])
+        self.add("objects", (self.layout.blocks, self.layout.classes), outcomes.extras["object_cells"])
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        """Calibrators leave the raw scores alone, so the methods on top of one detector share one result."""
+        key = digest(type(self), [digest(self.column(name)) for name in self.kept], self.total("objects"), resampling)
+        if (found := LAST_RESULT.get(key)) is None:
+            sizes, *of_images = self.column("images").int().numpy().T
+            scores, labels = (self.column(name).numpy() for name in ("score", "label"))
+            positions, blocks = (column.repeat(sizes) for column in of_images)
+            found = self.measure(Ranks(scores, labels, positions, blocks, self.layout.classes), resampling)
+            LAST_RESULT.clear()
+            LAST_RESULT[key] = found
+        return found
+
+    def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
+        objects = self.total("objects")
+        all_fates = self.column("fates").numpy()
+        weights = resampling.weights.float()
+        drawn = weights @ objects.float()
+        exact = np.full((self.layout.classes, len(METRICS)), np.nan)
+        sums = torch.zeros(all_fates.shape[1], len(weights))
+        for label in objects.sum(0).nonzero()[:, 0].tolist():
+            order, count = ranks.by_class[label], int(objects[:, label].sum())
+            fates = np.ascontiguousarray(all_fates.take(order, axis=0).T)
+            curves = [_envelope(row) for row in fates]
+            exact[label] = [
+                sum(_area(curves[row], count, at) for row in rows) / len(rows) for rows, at in METRICS.values()
+            ]
+            if len(weights) > 1:
+                sums += _resampled(fates, ranks.blocks[order], weights) / drawn[:, label].clamp(min=1)
+        coarse, ap = (sums / (drawn > 0).sum(1)).double(), torch.from_numpy(exact)
+        # Resampling repeats boxes and drops rare classes, which raises AP; so the draws are centred on their mean.
+        coarse[:, 0] = coarse[:, 1:].nanmean(1).nan_to_num()
+        metrics = {
+            name: recentred(value, coarse[rows.start : rows.stop].mean(0), resampling)
+            for value, (name, (rows, _)) in zip(ap.nanmean(0), METRICS.items(), strict=True)
+        }
+        return Evaluation(metrics, {"ap": ap})
+
+
+def _envelope(fates: Array) -> Array:
+    """At each hit, the best precision from there on; then 0, for the recalls that are never reached."""
+    counted = fates[fates <= HIT]
+    places = np.flatnonzero(counted) + 1
+    return np.maximum.accumulate(np.append(np.arange(1, len(places) + 1) / places, 0)[::-1])[::-1]
+
+
+def _area(envelope: Array, objects: int, recalls: Array | None) -> float:
+    if recalls is None:
+        return envelope.sum() / objects
+    return envelope[np.searchsorted(np.arange(1, len(envelope)) / objects, recalls)].sum() / len(recalls)
+
+
+def _resampled(fates: Array, blocks: Array, weights: Tensor) -> Tensor:
+    """(thresholds, draws) areas in units of hits, under a curve of a few bands, each of which ends at a hit."""
+    hits = fates == HIT
+    total = hits.sum(1, keepdims=True, dtype=np.int32)
+    before = hits.cumsum(1, dtype=np.int32) - hits
+    width, levels, count = max(1, min(_BANDS, int(total.max()))), len(fates), weights.shape[1]
+    band = before * width // np.maximum(total, 1)  # the boxes after the last hit fall beyond the last band
+    cells = ((band * 3 + fates) * levels + np.arange(levels)[:, None]) * count + blocks
+    table = np.bincount(cells.ravel(), minlength=(width + 1) * 3 * levels * count).reshape(-1, 3, levels, count)
+    running = torch.from_numpy(table[:width, [HIT, FALSE]].cumsum(0)).float()
+    found, wrong = (running @ weights.T).unbind(1)
+    precision = found / (found + wrong).clamp_(min=1)
+    for index in reversed(range(width - 1)):
+        torch.maximum(precision[index], precision[index + 1], out=precision[index])
+    return found[0] * precision[0] + (found.diff(dim=0) * precision[1:]).sum(0)

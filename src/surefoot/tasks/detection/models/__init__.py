@@ -1,0 +1,1 @@
+"""A user's detector to its heads, and passes of those to boxes."""

@@ -1,0 +1,1 @@
+"""A detector's tables, pictures and saved boxes."""

@@ -1,0 +1,128 @@
+"""A detector's pictures: its boxes on the images, and a reliability diagram for each class."""
+
+from collections.abc import Sequence
+
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from surefoot.core.exhibits import Gallery, Picture
+from surefoot.core.task import Evidence
+from surefoot.metrics.by_image import KeptAnswers
+from surefoot.tasks.detection.boxes import width_and_height
+from surefoot.tasks.detection.metrics.matched import MatchedBoxes
+from surefoot.tasks.detection.metrics.matching import HIT
+from surefoot.tasks.pictures import FOOLED_TITLE, data_uri, picture, to_pillow
+
+_IMAGES, _DIAGRAMS, _SIDE, _GAP = 6, 12, 560, 8
+_FALSE_SHOWN = 10  # in an image, where more would hide it
+_FEWEST_BOXES = 20  # for a class to get a diagram
+_HIT, _FALSE, _MISS = (0, 114, 255), (255, 40, 40), (255, 200, 0)
+
+
+def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) -> Gallery:
+    boxes = evidence.evaluation.details["boxes"]
+    worst = [*boxes[boxes[:, 3] == 0, 1].long().tolist(), *range(min(len(evidence.images), _IMAGES))]
+    chosen = [] if evidence.images.images is None else list(dict.fromkeys(worst))[:_IMAGES]
+    panels = []
+    for position, (batch, run) in zip(chosen, evidence.replay(chosen), strict=True):
+        assert batch.images is not None
+        answers: MatchedBoxes = run().extras["boxes"]
+        hits = answers.fate[answers.counted(threshold)] == HIT
+        missed = answers.missed(threshold)
+        counts = f"hits {int(hits.sum())}, false alarms {int((~hits).sum())}, misses {int(missed.sum())}"
+        drawn = _drawn(batch.images[0], batch.targets[0].size, answers, classes, threshold)
+        panels.append((drawn, f"{evidence.images.ids[position]}: {counts}."))
+    pictures = [_side_by_side(panels[start : start + 2]) for start in range(0, len(panels), 2)]
+    explanation = (
+        f"The images with the surest false alarms of {evidence.method}. Hits are blue, misses yellow, and false alarms "
+        f"(the {_FALSE_SHOWN} surest) red. "
+        "Where passes or members disagree, a pale band spans two standard deviations either side of an edge."
+    )
+    return Gallery("Hits, false alarms and misses", explanation, tuple(pictures), wide=True)
+
+
+def fooled_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) -> Gallery:
+    answered, pictures = KeptAnswers.of(evidence.evaluation), []
+    positions = answered.surest(_IMAGES)
+    for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
+        assert batch.images is not None
+        size = batch.targets[0].size if batch.targets else width_and_height(batch.images)
+        answers: MatchedBoxes = run().extras["boxes"]
+        drawn = _drawn(batch.images[0], size, answers, classes, threshold)
+        surest = [
+            f"“{classes[answers.labels[at]]}” at {answers.scores[at]:.1%}" for at in answers.scores.argsort()[-1:]
+        ]
+        passed = answered.accepted[answered.positions == position]
+        caption = f"{evidence.images.ids[position]}: false alarms {len(passed)}, accepted {int(passed.sum())}"
+        pictures.append(picture(drawn, "\n".join([*surest, caption]), _SIDE))
+    explanation = f"Those with the surest boxes of {evidence.method}; up to {_FALSE_SHOWN} are drawn in each."
+    return Gallery(FOOLED_TITLE, explanation, tuple(pictures), wide=True)
+
+
+def _side_by_side(panels: list[tuple[Image.Image, str]]) -> Picture:
+    canvas = Image.new("RGB", (2 * _SIDE + _GAP, max(image.height for image, _ in panels)), "white")
+    for at, (image, _) in enumerate(panels):
+        canvas.paste(image, (at * (_SIDE + _GAP), 0))
+    return picture(canvas, " Right: ".join(caption for _, caption in panels), canvas.width)
+
+
+def _drawn(
+    pixels: Tensor, size: Sequence[float], answers: MatchedBoxes, classes: tuple[str, ...], threshold: float
+) -> Image.Image:
+    scale = _SIDE / max(size)
+    image = to_pillow(pixels).resize((max(1, round(size[0] * scale)), max(1, round(size[1] * scale))))
+    pen = ImageDraw.Draw(image, "RGBA")
+
+    def outline(corners: Tensor, colour: tuple[int, int, int], words: str) -> None:
+        pen.rectangle(corners.tolist(), outline=colour, width=2)
+        at = max(0.0, float(corners[0])) + 2, max(0.0, float(corners[1])) + 1
+        pen.rectangle(pen.textbbox(at, words, font_size=13), fill=(0, 0, 0, 170))
+        pen.text(at, words, fill="white", font_size=13)
+
+    for row in answers.objects[answers.missed(threshold)]:
+        outline(row[:4] * scale, _MISS, classes[int(row[4])])
+    rows = answers.counted(threshold)
+    rows = rows[answers.scores[rows].argsort(descending=True)]
+    hits = answers.fate[rows] == HIT
+    for index in rows[hits | ((~hits).cumsum(0) <= _FALSE_SHOWN)].flip(0).tolist():
+        corners = answers.table[index, :4] * scale
+        colour = _HIT if answers.fate[index] == HIT else _FALSE
+        if answers.spread is not None:
+            for edge, reach in enumerate((2 * scale * answers.spread[index].nan_to_num()).tolist()):
+                band = corners.tolist()
+                band[edge % 2], band[edge % 2 + 2] = band[edge] - reach, band[edge] + reach
+                pen.rectangle(band, fill=(*colour, 70))
+        outline(corners, colour, f"{classes[int(answers.labels[index])]} {answers.scores[index]:.2f}")
+    return image
+
+
+def reliability_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
+    counts, hits, scores = evidence.evaluation.details["class_bins"]
+    boxes, pictures = counts.sum(1), []
+    for label in boxes.argsort(descending=True, stable=True)[:_DIAGRAMS].tolist():
+        if boxes[label] >= _FEWEST_BOXES:
+            ece = (hits[label] - scores[label]).abs().sum() / boxes[label]
+            bins = torch.stack(
+                [counts[label] / counts[label].max(), scores[label] / counts[label], hits[label] / counts[label]]
+            )
+            caption = f"{classes[label]}: {int(boxes[label]):,} boxes, ECE {ece:.1%}"
+            pictures.append(Picture(_diagram(bins.T[counts[label] > 0].tolist()), caption))
+    explanation = (
+        f"For {evidence.method}'s commonest classes: precision (up) against score (across), both from 0 to 1. "
+        "Under the diagonal it is overconfident. A dot's area is its share of the boxes."
+    )
+    return Gallery("Reliability by class", explanation, tuple(pictures))
+
+
+def _diagram(bins: list[list[float]]) -> str:
+    dots = "".join(
+        f'<circle cx="{100 * score:.1f}" cy="{100 - 100 * precision:.1f}" r="{5 * share**0.5:.1f}"/>'
+        for share, score, precision in bins
+    )
+    svg = (
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="-6 -6 112 112" width="224" height="224">'
+        '<path d="M0 0H100V100H0ZM0 100L100 0" fill="none" stroke="#999" stroke-width=".6"/>'
+        f'<g fill="#2a78d6" fill-opacity=".8">{dots}</g></svg>'
+    )
+    return data_uri("svg+xml", svg.encode())

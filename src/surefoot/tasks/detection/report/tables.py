@@ -1,0 +1,97 @@
+"""A detector's tables and remarks."""
+
+import math
+from typing import Any
+
+from surefoot.core.exhibits import Table, cell
+from surefoot.core.task import Evidence
+from surefoot.tasks.detection.metrics.precision import METRICS
+from surefoot.tasks.detection.metrics.tallies import BoxDetails
+from surefoot.tasks.detection.metrics.thresholds import FEWEST_OBJECTS, Thresholds
+from surefoot.tasks.detection.options import DetectionOptions
+
+_CUT_OFF = 0.02  # a detector that lists all its boxes goes well below this score
+
+
+def most_telling(evidence: Evidence) -> Evidence:
+    """The first method whose boxes have a spread, or else the baseline."""
+    spread = (each for each in evidence.others if each.evaluation.details["boxes"][:, 9:13].isfinite().any())
+    return next(spread, evidence)
+
+
+def threshold_table(evidence: Evidence, classes: tuple[str, ...], options: DetectionOptions) -> Table:
+    rows = [
+        (name, int(objects), "this class" if objects >= FEWEST_OBJECTS else "all classes", *map(cell, figures))
+        for name, (objects, *figures) in zip(classes, evidence.evaluation.details["thresholds"].tolist(), strict=True)
+        if objects
+    ]
+    aim = f"a precision of {options.precision:g}" if options.precision else "the best LRP (or set task.precision)"
+    explanation = (
+        f"Accept a box of {evidence.method} from this raw score on, for {aim}. A class with under {FEWEST_OBJECTS} "
+        "objects shares the threshold of all classes. Precision, recall and LRP are out of sample: each fifth of the "
+        "images is judged at a threshold chosen on the rest."
+    )
+    columns = ("class", "objects", "chosen_on", *Thresholds.columns[1:])
+    return Table("thresholds", "The thresholds to use", explanation, columns, _commonest_first(rows))
+
+
+def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
+    details = evidence.evaluation.details
+    counts, hits, scores = details["class_bins"]
+    boxes, objects = counts.sum(1), details["thresholds"][:, 0]
+    means = [(table.sum(1) / boxes).tolist() for table in (hits, scores, (hits - scores).abs())]
+    aps = [details["ap"][:, list(METRICS).index(name)].tolist() for name in ("map", "map50")]
+    columns = zip(classes, objects.long().tolist(), boxes.long().tolist(), *means, *aps, strict=True)
+    rows = [(name, true, found, *map(cell, figures)) for name, true, found, *figures in columns if true or found]
+    explanation = f"For {evidence.method}. Where the scores are honest, the mean confidence equals the precision."
+    names = ("class", "objects", "boxes", "precision", "confidence", "ece", "map", "map50")
+    return Table("per_class", "Class by class", explanation, names, _commonest_first(rows))
+
+
+def box_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
+    boxes = evidence.evaluation.details["boxes"]
+    rows = [
+        (evidence.images.ids[int(image)], classes[int(label)], score, "hit" if hit else "false alarm", iou)
+        + tuple(None if math.isnan(value) else round(value, 3) for value in geometry)
+        + ((None, None) if math.isnan(rival) else (classes[int(rival)], chance))
+        for score, image, label, hit, iou, *geometry, rival, chance in boxes[boxes[:, 3].argsort(stable=True)].tolist()
+    ]
+    corners = ("x1", "y1", "x2", "y2")
+    columns = ("id", "class", "score", "outcome", "iou", *corners, *(f"sd_{name}" for name in corners))
+    columns += ("next_class", "its_probability")
+    filled = [at for at in range(len(columns)) if any(row[at] is not None for row in rows)]
+    explanation = (
+        f"Up to {BoxDetails.MOST_BOXES:,} of the surest boxes of {evidence.method}, false alarms first. "
+        "Some of those may be objects that nobody annotated."
+    )
+    kept = tuple(tuple(row[at] for at in filled) for row in rows)
+    return Table("boxes", "Boxes", explanation, tuple(columns[at] for at in filled) or columns, kept)
+
+
+def notes(evidence: Evidence, options: DetectionOptions) -> list[str]:
+    counted = (
+        f"Boxes with a raw score of at least {options.threshold:g} (task.threshold) are counted and calibrated, and "
+        "are right if they match an object at IoU 0.5; accuracy is their precision. mAP ranks all boxes by raw score."
+    )
+    lowest = evidence.evaluation.details["lowest_score"].tolist()
+    return [counted, *(f"The lowest score seen is {score:.3g}." for score in lowest)]
+
+
+def warnings(evidence: Evidence, options: DetectionOptions) -> list[str]:
+    details, said = evidence.evaluation.details, []
+    for lowest in details["lowest_score"].tolist():
+        if lowest > _CUT_OFF:
+            said.append(
+                f"No box scores under {lowest:.3g}, so the outputs seem to have been cut off there. That lowers mAP, "
+                "and no lower threshold can be recommended."
+            )
+    if over := int(details["over_cap"]):
+        said.append(
+            f"COCO's mAP looks at {options.cap} boxes of a class in an image, and that cap left out {over:,} hits. "
+            f"To count them, raise it: --set task.cap={3 * options.cap}."
+        )
+    return said
+
+
+def _commonest_first(rows: list[tuple[Any, ...]]) -> tuple[tuple[Any, ...], ...]:
+    return tuple(sorted(rows, key=lambda row: -row[1]))

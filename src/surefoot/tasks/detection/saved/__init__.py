@@ -1,0 +1,1 @@
+"""Boxes that a detector left behind, for `score`."""

@@ -1,0 +1,1 @@
+"""Files and Datasets to images or volumes with their masks."""

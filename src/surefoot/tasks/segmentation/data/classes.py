@@ -1,0 +1,74 @@
+"""Joining the values in a set's masks to a model's classes."""
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet
+from surefoot.data.classes import join_names, numbered
+from surefoot.tasks.segmentation.data.encoding import choose_encoding, count_classes
+from surefoot.tasks.segmentation.data.masks import MaskReader, decoded, reader_of
+from surefoot.tasks.segmentation.options import SegmentationOptions
+from surefoot.tasks.segmentation.pixels import VOID
+from surefoot.tasks.synonyms import synonyms
+
+_ADE20K_CLASSES = 150
+
+
+def own_classes(images: ImageSet, options: SegmentationOptions) -> tuple[str, ...]:
+    reader = reader_of(images)
+    return reader.legend.classes or numbered(count_classes(reader.found, options))
+
+
+def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOptions) -> tuple[ImageSet, str]:
+    """The set with its masks in these classes' numbers, and a note of how they were read."""
+    reader = reader_of(images)
+    if reader.legend.ids:
+        table, names, note = _categories(reader, classes, images.name)
+        note += " Objects that have only a box are void." if VOID in reader.found else ""
+        return decoded(images, table | {VOID: VOID}, names), note
+    own = reader.legend.classes or classes
+    if options.void is None and reader.legend.ignored is not None:
+        options = options.model_copy(update={"void": (reader.legend.ignored,)})
+    encoding = choose_encoding(reader.found, len(own), options)
+    if set(encoding.classes.values()) == {VOID}:
+        raise InputError(f"{images.name}: every pixel of every mask is void. Check task.void.")
+    _check_unstated(reader, len(own), options)
+    positions, names = join_names(own, classes, synonyms(classes), images.name, set(encoding.classes.values()))
+    table = {value: VOID if number == VOID else positions[number] for value, number in encoding.classes.items()}
+    return decoded(images, table, names), f"The masks were read as {encoding.described}."
+
+
+def _check_unstated(reader: MaskReader, count: int, options: SegmentationOptions) -> None:
+    """Masks that can be read as class numbers, but may well mean something else."""
+    found = reader.found
+    if options.values or options.first:
+        return
+    if count == 2 and options.void is None and {1, 255} <= found.keys() and not reader.has_1_beside_255:
+        raise InputError(
+            f"{found[1]} holds 1 and {found[255]} holds 255, but no mask holds both. "
+            "If both are the foreground, save all the masks alike. If 255 is void, give --set task.void=255."
+        )
+    if count == _ADE20K_CLASSES and 255 not in found and "first" not in options.model_fields_set:
+        raise InputError(
+            f"There are {count} classes, as in ADE20K, whose masks have 0 for void and start the classes at 1. "
+            f"If {found[min(found)]} and the others do so, give --set task.first=1. If not, give task.first=0."
+        )
+
+
+def _categories(
+    reader: MaskReader, classes: tuple[str, ...], source: str
+) -> tuple[dict[int, int], tuple[str, ...], str]:
+    """COCO's. Those that the model lacks are its background, as they were when torchvision's segmenters learned."""
+    own, ids = reader.legend.classes or (), reader.legend.ids
+    note = "The masks were drawn from COCO annotations, with smaller objects on top of larger ones."
+    if classes == numbered(max(ids) + 1) and len(own) != len(classes):
+        named = dict(zip(ids, own, strict=True))
+        return dict(enumerate(ids)), tuple(named.get(number, name) for number, name in enumerate(classes)), note
+    positions, names = join_names(own, classes, synonyms(classes), source, used=())
+    if max(positions[1:]) < 0:
+        raise InputError(
+            f"{source} has the categories {some(own[1:])}, and the model knows none of them: its classes are "
+            f"{some(classes)}. Pass --classes with the model's names."
+        )
+    rest = VOID if positions[0] < 0 else positions[0]
+    if unknown := [name for name, position in zip(own[1:], positions[1:], strict=True) if position < 0]:
+        note += f" The model lacks {some(unknown, 3)}, which count as {'void' if rest == VOID else 'background'}."
+    return {value: rest if position < 0 else position for value, position in enumerate(positions)}, names, note

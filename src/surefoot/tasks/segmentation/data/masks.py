@@ -1,0 +1,133 @@
+"""Reading masks: first a census of the values in all of them, then each as class numbers when it is wanted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError
+from surefoot.core.images import ImageSet, Lazy
+from surefoot.data.decode import open_image
+from surefoot.data.image_sets import content_digest
+from surefoot.data.limits import MAX_MASK_CLASSES
+from surefoot.data.threads import in_threads
+from surefoot.tasks.segmentation.data.encoding import colour_codes
+from surefoot.tasks.segmentation.data.legend import Legend
+from surefoot.tasks.segmentation.data.nifti import is_nifti, read_classes
+
+_LARGEST = 65535
+
+
+class Mask(Protocol):
+    """Wherever it is stored. As text, it is its name in a message."""
+
+    def values(self) -> NDArray[Any]:
+        """Whole numbers: (height, width), or (z, y, x)."""
+
+
+@dataclass(frozen=True)
+class MaskFile:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def values(self) -> NDArray[Any]:
+        if not is_nifti(self.path.name):
+            return picture_values(open_image(self.path, str(self)), str(self))
+        if len(voxels := read_classes(self.path)) > 1:
+            raise InputError(f"{self} has {len(voxels)} channels. A mask has one, with a class number for each voxel.")
+        return whole_numbers(voxels[0], str(self))
+
+
+@dataclass(frozen=True, eq=False)
+class MaskArray:
+    array: NDArray[Any]
+    position: int
+
+    def __str__(self) -> str:
+        return f"Mask {self.position}"
+
+    def values(self) -> NDArray[Any]:
+        return whole_numbers(self.array, str(self))
+
+
+def picture_values(image: Image.Image, name: str) -> NDArray[Any]:
+    """A palette image gives its indices, not its colours. One that is drawn in alpha alone gives its alpha."""
+    if image.format == "JPEG":
+        grey = np.asarray(image.convert("L"))
+        if ((grey > 40) & (grey < 215)).mean() > 0.02 or 0 < grey.max() < 128:
+            raise InputError(f"{name} is a JPEG, which blurs all but black and white masks. Save the masks as PNG.")
+        return (grey > 127) * np.uint8(255)
+    if len(image.getbands()) == 1:
+        return whole_numbers(np.asarray(image), name)
+    colours = colour_codes(np.asarray(image.convert("RGB")))
+    if "A" in image.getbands() and colours.min() == colours.max():
+        alpha = np.asarray(image.getchannel("A"))
+        if alpha.min() < alpha.max() or not alpha.any():
+            return alpha
+    return colours
+
+
+def whole_numbers(values: NDArray[Any], name: str) -> NDArray[Any]:
+    if values.dtype in (np.uint8, np.bool_):
+        return values.astype(np.uint8, copy=False)
+    rounded = values.round()
+    if not (fine := (abs(values - rounded) < 1e-3) & (abs(rounded) <= np.int32(_LARGEST))).all():
+        raise InputError(
+            f"{name} holds the value {values[~fine][0]:g}, which is no class. "
+            "A mask holds whole numbers: resize it by nearest neighbour, and do not scale it."
+        )
+    return rounded.astype(np.int32)
+
+
+@dataclass(frozen=True)
+class MaskReader:
+    found: Mapping[int, str]  # each value in the whole set, with the first mask that holds it
+    legend: Legend
+    has_1_beside_255: bool  # in one mask, which shows that they are not two ways to mark the same class
+    classes: Mapping[int, int] = field(default_factory=dict)  # of those values, once they are settled
+
+    def __call__(self, mask: Mask) -> Tensor:
+        # Negative values index from the end.
+        table = np.zeros(max(0, *self.found) + 1 - min(0, *self.found), np.int16)
+        table[list(self.found)] = [self.classes[value] for value in self.found]
+        return torch.from_numpy(np.ascontiguousarray(table[mask.values()]))
+
+
+def with_masks(images: ImageSet, masks: Sequence[Mask], legend: Legend) -> tuple[ImageSet, list[tuple[int, ...]]]:
+    """The set with these as its targets, whose classes `decoded` has yet to settle; and the size of each."""
+    values, sizes, digests = zip(*in_threads(_census, masks), strict=True)
+    found: dict[int, str] = {}
+    for mask, held in zip(masks, values, strict=True):
+        found = dict.fromkeys(held, str(mask)) | found
+    targets = Lazy(MaskReader(found, legend, any(1 in held and 255 in held for held in values)), masks)
+    return replace(images, targets=targets, target_digest=digest(images.target_digest, digests)), list(sizes)
+
+
+def reader_of(images: ImageSet) -> MaskReader:
+    assert isinstance(images.targets, Lazy) and isinstance(images.targets.read, MaskReader)
+    return images.targets.read
+
+
+def decoded(images: ImageSet, classes: Mapping[int, int], names: tuple[str, ...]) -> ImageSet:
+    """The set with each value in its masks read as that class."""
+    assert isinstance(images.targets, Lazy)
+    targets = replace(images.targets, read=replace(reader_of(images), classes=classes))
+    return replace(images, targets=targets, classes=names, target_digest=digest(images.target_digest, classes))
+
+
+def _census(mask: Mask) -> tuple[list[int], tuple[int, ...], bytes]:
+    values = np.ascontiguousarray(mask.values())
+    flat = values.ravel()
+    held = np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[:1]))  # masks are mostly long runs
+    if len(held) > MAX_MASK_CLASSES:
+        raise InputError(f"{mask} holds {len(held):,} different values. Is it an image, and not a mask?")
+    return held.tolist(), values.shape, content_digest(values.data)

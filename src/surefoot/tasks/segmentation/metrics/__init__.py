@@ -1,0 +1,1 @@
+"""The tallies that only pixels have, and the pixels that a guard is judged by."""

@@ -1,0 +1,133 @@
+"""What only pixels have: overlap with the truth, over all images and case by case."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.core.devices import sent
+from surefoot.core.tally import Evaluation, Layout, Outcomes, Resampling, Tally
+from surefoot.metrics import curves
+from surefoot.metrics.intervals import percentile, recentred, summed_gaps
+from surefoot.metrics.ranking import Ranked
+from surefoot.tasks.segmentation.metrics.counts import Piece, counted
+from surefoot.tasks.segmentation.pixels import VOID, stacked_at
+
+
+class Overlap(Tally):
+    """`miou`: the mean IoU of the classes in the truth or the prediction. `foreground_iou`: their pixels, pooled.
+
+    Detail `iou`: each class's value and interval.
+    """
+
+    metrics = ("miou", "foreground_iou")
+
+    def update(self, outcomes: Outcomes) -> None:
+        piece, counts = counted(outcomes, self.layout)
+        self.add_to_block(piece.block, pixels=torch.stack([counts.found, counts.true, counts.pixels.sum((1, 2))]))
+        if not self.kept:
+            self.keep(foreground=piece.foreground)
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        foreground = self.column("foreground")[: self.layout.classes]
+        shared, true, predicted = resampling.weights @ self.total("pixels").transpose(0, 1)
+        union = true + predicted - shared
+        pooled = shared[:, foreground].sum(1) / union[:, foreground].sum(1)
+        each = shared / union
+        metrics = {"miou": percentile(each.nanmean(1), resampling), "foreground_iou": percentile(pooled, resampling)}
+        by_class = [percentile(column, resampling) for column in each.T]
+        return Evaluation(metrics, {"iou": torch.tensor([[one.value, one.low, one.high] for one in by_class])})
+
+
+class Cases(Tally):
+    """What needs an image's pixels together. It keeps a few numbers for each image.
+
+    `dice`: each foreground class's mean over the cases in whose truth or prediction it is; then the mean of those.
+    `foreground_ece`: the ECE of the pixels that are predicted as foreground.
+    `case_aurc`: the mean of 1 − Dice over the accepted cases, averaged over all coverages, as their quality score
+    accepts them. That score needs no truth: the agreement between members, or else the Dice that the probabilities
+    themselves expect (Borges et al. 2024).
+
+    Details: `cases`, a row for each with the columns below, and `dice`, of each class.
+    """
+
+    metrics = ("dice", "foreground_ece", "case_aurc")
+    columns = ("position", "block", "pixels", "accuracy", "dice", "ece", "foreground_ece", "quality")
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._open: Tensor | int = 0  # the totals so far of the image whose pieces are coming
+        self._least_sure: list[Tensor] = []
+
+    def update(self, outcomes: Outcomes) -> None:
+        piece, counts = counted(outcomes, self.layout)
+        assert outcomes.probs is not None
+        totals = counts.true, outcomes.probs().sum(0).to(counts.true.device), counts.pixels.sum((1, 2))
+        self._open = torch.column_stack([*totals, counts.pixels[..., 1], counts.confidence.sum(2)]) + self._open
+        confidence, weights = outcomes.confidence, outcomes.weights
+        self._least_sure.append((confidence if weights is None else confidence.maximum(1 - weights)).amin())
+        if piece.last:
+            self._close(self._open, piece)
+            self._open, self._least_sure = 0, []
+
+    def _close(self, table: Tensor, piece: Piece) -> None:
+        """From a row a class: true pixels, summed probability, predicted pixels, then hits and confidence by bin."""
+        block, foreground = piece.block.to(table.device), sent(piece.foreground, table.device)
+        (true, mass, predicted), (hits, confidence) = table[:, :3].T, table[:, 3:].chunk(2, dim=1)
+        dice = (2 * hits.sum(1) / (true + predicted)).masked_fill(~foreground, math.nan)
+        gaps = hits - confidence
+        foreground_gaps = (torch.column_stack([gaps, predicted]) * foreground[:, None]).sum(0)
+        self.add_to_block(block, dice=dice.nan_to_num(), present=~dice.isnan(), gaps=foreground_gaps)
+        expected = (2 * confidence.sum(1) / (mass + predicted)).where(foreground & (predicted > 0), math.nan).nanmean()
+        quality = expected if piece.agreement is None else piece.agreement.to(table.device)
+        least_sure = torch.stack(self._least_sure).amin().to(table.device)
+        figures = [
+            true.sum(),
+            hits.sum() / true.sum(),
+            dice.nanmean(),
+            gaps.sum(0).abs().sum() / true.sum(),
+            foreground_gaps[:-1].abs().sum() / foreground_gaps[-1],
+            least_sure.where(quality.isnan(), quality),  # with nothing found, the doubt is whether something was missed
+        ]
+        self.keep(cases=torch.stack([piece.position[0].to(table.device), block[0], *figures])[None])
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        weights, cases = resampling.weights, self.column("cases")
+        cases = cases[cases[:, self.columns.index("pixels")] > 0]
+        if not len(cases):
+            return Evaluation()
+        dice = (weights @ self.total("dice")) / (weights @ self.total("present"))
+        gaps = weights @ self.total("gaps")
+        ranked = ranked_cases(cases)
+        exact = curves.aurc(*ranked.levels[1:])
+        coarse = curves.aurc(*ranked.resampled(weights, 64))
+        metrics = {
+            "dice": percentile(dice.nanmean(1), resampling),
+            "foreground_ece": summed_gaps(gaps[:, :-1] / gaps[:, -1:], resampling),
+            "case_aurc": recentred(exact, coarse, resampling),
+        }
+        if not gaps[0, -1]:
+            metrics["foreground_ece"] = percentile(gaps.new_full((1,), math.nan), resampling)
+        return Evaluation(metrics, {"cases": cases[cases[:, 0].argsort()], "dice": dice[0]})
+
+
+def agreement(masks: Any, foreground: Tensor, votes: Tensor, passes: int) -> Tensor:
+    """For each image, the Dice between pairs of passes (Roy et al. 2019), from how many name each class at each pixel.
+
+    It is the mean over the foreground classes that any pass names; NaN if there is none.
+    """
+    labelled = sent(stacked_at(masks, votes.shape[2:]), votes.device).clamp(max=0).sub_(VOID).float()
+    votes = votes.mul_(labelled[:, None]).flatten(2)
+    named = votes.sum(2)
+    dice = (votes.square_().sum(2) - named) / (named * (passes - 1))
+    return dice.where(sent(foreground, dice.device), torch.nan).nanmean(1)
+
+
+def ranked_cases(cases: Tensor) -> Ranked:
+    """Each case counts as right by its Dice and as wrong by the rest. One with no foreground at all is right."""
+    block, dice, quality = (cases[:, Cases.columns.index(name)] for name in ("block", "dice", "quality"))
+    dice = dice.nan_to_num(1)
+    right, wrong = ([quality, torch.full_like(dice, side), share, block] for side, share in ((1, dice), (0, 1 - dice)))
+    answers = torch.cat([torch.stack(right), torch.stack(wrong)], dim=1)
+    return Ranked(answers, answers)

@@ -1,0 +1,1 @@
+"""A user's segmenter to a module from images or volumes to logits."""

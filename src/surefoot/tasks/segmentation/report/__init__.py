@@ -1,0 +1,1 @@
+"""A segmenter's tables, pictures and saved maps."""

@@ -1,0 +1,1 @@
+"""Outputs that a segmenter left behind, for `score`."""

@@ -1,0 +1,132 @@
+"""Saved outputs, in folders or in memory, joined to their masks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet, Lazy
+from surefoot.data.classes import numbered
+from surefoot.data.files import Split
+from surefoot.data.saved.logits import Kind
+from surefoot.data.threads import in_threads
+from surefoot.models.members import check_distinct
+from surefoot.tasks.annotated.coco import locate
+from surefoot.tasks.segmentation.data import coco
+from surefoot.tasks.segmentation.data.classes import joined
+from surefoot.tasks.segmentation.data.layouts import cases_in, find_folders, masks_for
+from surefoot.tasks.segmentation.data.legend import Legend, find_legend
+from surefoot.tasks.segmentation.data.masks import Mask, MaskArray, MaskFile, with_masks
+from surefoot.tasks.segmentation.data.sources import grouped
+from surefoot.tasks.segmentation.options import SegmentationOptions
+from surefoot.tasks.segmentation.pixels import shaped_for
+from surefoot.tasks.segmentation.saved.arrays import SavedArray
+from surefoot.tasks.segmentation.saved.checks import check_ras, check_size, choose_axes, class_count
+from surefoot.tasks.segmentation.saved.folds import files_by_case, folds_in
+from surefoot.tasks.tensors import as_logits
+
+
+def open_folders(
+    given: Sequence[Any], truth: Any, options: SegmentationOptions, like: ImageSet | None
+) -> tuple[ImageSet, Kind, list[str]]:
+    """The set, what its values are, and notes. `like` is the test set, if this is to validate it or has no `truth`."""
+    folders = [fold for folder in given for fold in folds_in(Path(folder).expanduser())]
+    files = files_by_case(folders)
+    name, cases = str(given[0]), list(files)
+    members = [
+        in_threads(partial(SavedArray.found_in, kind=options.kind), one) for one in zip(*files.values(), strict=True)
+    ]
+    kind = members[0][0].kind
+    checksums = [[array.checksum for array in member] for member in members]
+    check_distinct(list(map(digest, checksums)), some(folders))
+    digests = [bytes.fromhex(digest(*pair)) for pair in zip(cases, checksums[0], strict=True)]
+    images = ImageSet(name, cases, None, None, digests, target_digest=digest(checksums, kind))
+    notes = [f"{name}: the values were read as {kind}."]
+    if len(folders) > len(members):
+        notes.append(f"{len(folders)} folders with different cases were pooled as one set.")
+    if any(folder.parent.name == "fold_all" for folder in folders):
+        notes.append("nnU-Net validates fold_all on its training cases, so these figures flatter it.")
+    if truth is None:
+        assert like is not None and isinstance(like.outputs[0], Lazy)
+        read = like.outputs[0].read
+        class_count(members, read.keywords["dimensions"], like)  # type: ignore[attr-defined]
+        return replace(images, classes=like.classes, outputs=tuple(Lazy(read, each) for each in members)), kind, notes
+
+    masks, legend = _masks(cases, truth, "val" if like else "test", options)
+    if like:
+        images = _marking_test_cases(images, masks, like)
+    if (own := find_legend(folders[0])).reoriented:
+        check_ras(masks)
+    images, sizes = with_masks(images, masks, legend if legend.classes else own)
+    dimensions = len(sizes[0])
+    count = class_count(members, dimensions, like)
+    images, note = joined(
+        images, own.classes if own.classes and len(own.classes) == count else numbered(count), options
+    )
+    axes = choose_axes(members[0], images, sizes, options) if dimensions == 3 else "zyx"
+    for member in members:
+        for array, mask, size in zip(member, masks, sizes, strict=True):
+            check_size(array, mask, size, axes)
+    notes += [note, *([f"The saved volumes were read as (class, {', '.join(axes)})."] if dimensions == 3 else [])]
+    read = partial(SavedArray.logits, dimensions=dimensions, axes=axes)
+    outputs = tuple(Lazy(read, member, member[0].slow) for member in members)
+    key = digest(images.target_digest, axes)
+    return grouped(replace(images, outputs=outputs, target_digest=key), options.groups), kind, notes
+
+
+def open_tensors(values: Any, truth: Any, options: SegmentationOptions) -> tuple[ImageSet, Kind, list[str]]:
+    """(N, classes, *spatial) outputs in memory."""
+    if isinstance(truth, str | PathLike):
+        raise InputError("Outputs in memory need their masks in memory: score(outputs, masks).")
+    values, truth = (each if each is None else torch.as_tensor(each).cpu() for each in (values, truth))
+    kind: Kind = options.kind or ("probabilities" if 0 <= values.min() <= values.max() <= 1 else "logits")
+    logits = as_logits(values, truth, kind == "probabilities")
+    classes, notes = numbered(logits.shape[1]), [f"The outputs were read as {kind}."]
+    images = ImageSet("The outputs", numbered(len(logits)), None, None, (), classes, outputs=(logits,))
+    if truth is None:
+        return images, kind, notes
+    masks = [MaskArray(mask, position) for position, mask in enumerate(shaped_for(truth, logits).numpy(force=True))]
+    images, note = joined(with_masks(images, masks, Legend())[0], classes, options)
+    return images, kind, [*notes, note]
+
+
+def _marking_test_cases(images: ImageSet, masks: Sequence[Mask], test: ImageSet) -> ImageSet:
+    """A case with a test case's mask is that case, whatever its outputs. With its digest, it is never fitted on."""
+
+    def place(mask: Mask) -> Path | str:
+        return mask.path.resolve() if isinstance(mask, MaskFile) else str(mask)
+
+    assert isinstance(test.targets, Lazy)
+    tested = dict(zip(map(place, test.targets.keys), test.digests, strict=False))
+    places = list(map(place, masks))
+    if tested.keys() >= set(places):
+        raise InputError(
+            f"{images.name} joins only to masks of the test set, such as {masks[0]}. "
+            "Give its own with --validation-truth, or leave --validation out, and the test set is cross-fitted."
+        )
+    return replace(images, digests=[tested.get(*pair) for pair in zip(places, images.digests, strict=True)])
+
+
+def _masks(cases: Sequence[str], truth: Any, split: Split, options: SegmentationOptions) -> tuple[list[Mask], Legend]:
+    if not isinstance(truth, str | PathLike) or not (path := Path(truth).expanduser()).exists():
+        raise InputError(f"{truth} does not exist. Give --truth the folder of masks.")
+    found: dict[str, Any]
+    folders = find_folders(path, split, options.masks)
+    if not folders and (annotations := locate(path, split)):
+        found, legend = coco.read_masks(annotations.resolve())
+        found = coco.by_case(found)
+    elif (folder := folders.masks if folders else path).is_dir():
+        found = {case: MaskFile(file) for case, file in masks_for(cases, folder).items()}
+        legend = find_legend(folder)
+    else:
+        raise InputError(f"{path} is a file. Give --truth the folder of masks, or COCO annotations.")
+    if missing := [case for case in cases if case not in found]:
+        held = some(cases_in(path) if path.is_dir() else found, 3) or "none"
+        raise InputError(f"{path} has no mask for {some(missing)}; it holds {held}. Name each mask as its outputs.")
+    return [found[case] for case in cases], legend

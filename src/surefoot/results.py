@@ -1,7 +1,6 @@
 """What `score`, `audit` and `study` return."""
 
 import html
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +16,7 @@ from surefoot.guard.folder import IN_A_RUN, MANIFEST, copy_folder
 from surefoot.guard.guard import Guard
 from surefoot.report import abstention
 from surefoot.report.checks import Check
-from surefoot.report.sheets import metric_rows, metrics_csv, table_csv
+from surefoot.report.sheets import csv_files, metric_rows
 from surefoot.report.words.verdict import verdict
 
 
@@ -92,17 +91,9 @@ class Results:
 
     def save(self, folder: AnyPath) -> Self:
         """Write the report, the tables and the guard, as `out=` does."""
-        from surefoot.report.html.guard_section import class_tables
         from surefoot.report.html.page import render
 
-        pages: Mapping[str, str] = {
-            "report.html": render(self.findings),
-            "metrics.csv": metrics_csv(self.findings),
-            **{
-                f"{table.name}.csv": table_csv(table)
-                for table in (*self.findings.tables, *abstention.sheets(self.findings), *class_tables(self.findings))
-            },
-        }
+        pages = {"report.html": render(self.findings), **csv_files(self.findings)}
         run = RunFolder(Path(folder).expanduser())
 
         def commit(_: Path, manifest: bytes) -> None:

@@ -1,7 +1,7 @@
 """Counts at other thresholds than the run's, and the classes of unknown sets, as rows."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,8 +10,17 @@ from surefoot.engine.findings import CLEAN, Condition, Findings
 from surefoot.metrics.abstention import Thresholds, counts_at
 
 GRID = (*(step / 100 for step in range(100)), 0.995, 0.999, 0.9999)
-COLUMNS = ("method", "dataset", "threshold", "ct", "cf", "ut", "uf", "rar", "rer")
-CLASS_COLUMNS = ("method", "dataset", "class", "images", "accepted", "low", "high", "taken_for")
+_COLUMNS = ("method", "dataset", "threshold", "ct", "cf", "ut", "uf", "rar", "rer")
+_CLASS_COLUMNS = ("method", "dataset", "class", "images", "accepted", "low", "high", "taken_for")
+
+
+class UnknownClass(NamedTuple):
+    name: str
+    images: int
+    accepted: float  # a share, from `low` to `high`
+    low: float
+    high: float
+    taken_for: str | None
 
 
 def counts(findings: Findings, method: str, dataset: str, thresholds: Thresholds) -> dict[str, Tensor]:
@@ -22,19 +31,22 @@ def counts(findings: Findings, method: str, dataset: str, thresholds: Thresholds
     return counts_at(thresholds, pure.details, None if unknown is pure else unknown.details)
 
 
-def class_rows(findings: Findings, method: str, dataset: str) -> list[tuple[Any, ...]]:
-    """The last six of `CLASS_COLUMNS`, the most often accepted class first."""
+def class_rows(findings: Findings, method: str, dataset: str) -> list[UnknownClass]:
+    """The most often accepted class first."""
     found = findings.evaluations.get((method, Condition(dataset)))
     if found is None or "by_class" not in found.details:
         return []
     figures = zip(findings.unknown_classes[dataset], found.details["by_class"].tolist(), strict=True)
     # A top-1 file of unknowns may name classes that the test set's file never does.
     names = dict(enumerate(findings.classes))
-    rows = [(name, int(images), *share, names.get(int(taken))) for name, (images, *share, taken) in figures]
-    return sorted(rows, key=lambda row: -row[2])
+    rows = [
+        UnknownClass(name, int(images), accepted, low, high, names.get(int(taken)))
+        for name, (images, accepted, low, high, taken) in figures
+    ]
+    return sorted(rows, key=lambda row: -row.accepted)
 
 
-def sheets(findings: Findings) -> list[Table]:
+def tables(findings: Findings) -> list[Table]:
     def at_thresholds(method: str, dataset: str) -> Iterator[tuple[Any, ...]]:
         columns = (column.tolist() for column in counts(findings, method, dataset, GRID).values())
         return ((method, dataset, at, *row) for at, row in zip(GRID, zip(*columns, strict=True), strict=False))
@@ -42,5 +54,5 @@ def sheets(findings: Findings) -> list[Table]:
     pairs = [(method.name, dataset) for method in findings.methods for dataset in (CLEAN.dataset, *findings.ood)]
     grid = tuple(row for pair in pairs for row in at_thresholds(*pair))
     classes = tuple((*pair, *row) for pair in pairs for row in class_rows(findings, *pair))
-    tables = Table("abstention", "", "", COLUMNS, grid), Table("unknown_classes", "", "", CLASS_COLUMNS, classes)
-    return [table for table in tables if table.rows]
+    both = Table("abstention", "", "", _COLUMNS, grid), Table("unknown_classes", "", "", _CLASS_COLUMNS, classes)
+    return [table for table in both if table.rows]

@@ -50,6 +50,9 @@ class Metric:
         return f"{value * scale:z,.{decimals + finer}f}".replace("-", "−").replace("inf", "∞")
 
 
+# For figures that are no metric of their own.
+SHARE, NUMBER = Metric("share", "share", form="percent"), Metric("number", "number")
+
 _ROWS = (
     Metric("accuracy", "accuracy", "higher", "percent", "The share of answers that are right."),
     Metric("confidence", "confidence", "", "percent", "How sure the model is, on average. It should match accuracy."),

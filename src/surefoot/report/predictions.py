@@ -82,7 +82,7 @@ def csv_writer(path: Path, summary: Summary) -> Iterator[Callable[[Row], None]]:
         writer = csv.writer(file, lineterminator="\n")
 
         def write(row: Row) -> None:
-            if not summary.rows:
+            if not summary.rows:  # the summary counts a row after it is written
                 writer.writerow(row)
             writer.writerow(map(_cell, row.values()))
 

@@ -9,9 +9,16 @@ from typing import Any
 from surefoot.core.exhibits import Table
 from surefoot.engine.findings import CLEAN, Condition, Findings
 from surefoot.engine.guard_info import GUARD
+from surefoot.report import abstention, guard_classes
 from surefoot.report.glossary import in_order
 
-COLUMNS = ("method", "dataset", "shift", "strength", "metric", "value", "low", "high")
+_COLUMNS = ("method", "dataset", "shift", "strength", "metric", "value", "low", "high")
+
+
+def csv_files(findings: Findings) -> dict[str, str]:
+    """Every table of a run, by its file's name."""
+    tables = (*findings.tables, *abstention.tables(findings), *guard_classes.tables(findings))
+    return {"metrics.csv": metrics_csv(findings)} | {f"{table.name}.csv": table_csv(table) for table in tables}
 
 
 def metric_rows(findings: Findings) -> list[dict[str, Any]]:
@@ -27,12 +34,12 @@ def metric_rows(findings: Findings) -> list[dict[str, Any]]:
             for name in in_order(set(metrics)):
                 estimate = metrics[name]
                 figures = [None if math.isnan(x) else x for x in (estimate.value, estimate.low, estimate.high)]
-                rows.append(dict(zip(COLUMNS, (method, *condition, name, *figures), strict=True)))
+                rows.append(dict(zip(_COLUMNS, (method, *condition, name, *figures), strict=True)))
     return rows
 
 
 def metrics_csv(findings: Findings) -> str:
-    return _csv([COLUMNS, *(list(row.values()) for row in metric_rows(findings))])
+    return _csv([_COLUMNS, *(list(row.values()) for row in metric_rows(findings))])
 
 
 def table_csv(table: Table) -> str:

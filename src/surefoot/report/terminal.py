@@ -8,8 +8,8 @@ from rich.text import Text
 from surefoot.core.errors import printable
 from surefoot.engine.findings import Findings
 from surefoot.report import variants
+from surefoot.report.comparisons import mean_over_unknowns, recommended
 from surefoot.report.glossary import BY_ORDER, metric
-from surefoot.report.words.recommendation import recommended
 from surefoot.report.words.verdict import verdict
 from surefoot.report.words.wording import counted
 
@@ -51,7 +51,7 @@ def _methods(findings: Findings) -> Table:
         marked = method.name in chosen
         own = [row for row in rows if row.name in BY_ORDER or method.name not in rescored]
         figures = [row.show(findings.estimate(row.name, method.name).value) if row in own else "" for row in rows]
-        figures += [row.show(variants.on_unknowns(findings, row.name, method.name).value) for row in unknowns]
+        figures += [row.show(mean_over_unknowns(findings, row.name, method.name).value) for row in unknowns]
         table.add_row(
             plain_text(method.name + (" *" if marked else "")),
             *figures,

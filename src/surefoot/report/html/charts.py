@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from surefoot.report.html.entries import Entry
+from surefoot.report.words import wording
 
 XY = tuple[float, float]
 Span = tuple[float, float, float]  # x, low, high
@@ -32,7 +33,7 @@ class Axis:
         if first == last:
             first, last = (first - 1, last) if first > 0 else (first, last + 1)
         places = [index * step for index in range(first, last + 1)]
-        ticks = tuple((place, f"{place * 100:g}%" if percent else f"{place:,.12g}") for place in places)
+        ticks = tuple((place, wording.percent(place) if percent else f"{place:,.12g}") for place in places)
         return cls(label, places[0], places[-1], ticks)
 
     def share(self, value: float) -> float:

@@ -1,14 +1,14 @@
 """An entry is one method of one run: a row in every table and a line of one colour in every chart."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from surefoot.core.tally import Estimate, Evaluation
 from surefoot.engine.findings import CLEAN, Condition, Findings, MethodInfo
 from surefoot.report import variants
-from surefoot.report.words.recommendation import recommended
+from surefoot.report.comparisons import recommended
 
 # Colour alone keeps about eight lines apart, so the later ones are also dashed.
 COLOURS = (
@@ -60,9 +60,9 @@ def of_run(findings: Findings) -> list[Entry]:
     for index, method in enumerate(findings.methods):
         place = in_view_first.index(method)
         colour, dash = COLOURS[place % len(COLOURS)], DASHES[place // 8 % len(DASHES)]
-        marks = method.name in rescored, method.name in sidelined
         prominent = method.name in leading or len(findings.methods) <= 3
-        entries.append(Entry(f"m{index}", method.name, findings, method, colour, dash, prominent, *marks))
+        entry = Entry(f"m{index}", method.name, findings, method, colour, dash, prominent)
+        entries.append(replace(entry, rescored=method.name in rescored, sidelined=method.name in sidelined))
     return entries
 
 

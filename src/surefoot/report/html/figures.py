@@ -10,7 +10,7 @@ from surefoot.engine.findings import CLEAN, Condition, Sweep
 from surefoot.report.glossary import BY_ORDER, metric
 from surefoot.report.html.charts import Axis, Chart, Series
 from surefoot.report.html.entries import Entry
-from surefoot.report.words.diagnosis import is_graded
+from surefoot.report.words.shifts import is_graded
 
 FEW = 20  # answers in a bin, below which its accuracy is mostly luck
 
@@ -81,29 +81,18 @@ def _along(entry: Entry, name: str, conditions: Sequence[Condition]) -> Series |
 
 def ranking_curves(entries: Sequence[Entry]) -> list[Chart]:
     """ROC, precision-recall and risk-coverage, where they exist: a set may be all right or all wrong."""
-    roc = _curves(entries, CLEAN, _rates)
-    precision = _curves(entries, CLEAN, lambda right, wrong: (right / right[-1], right / (right + wrong)))
-    risk = _curves(
-        entries, CLEAN, lambda right, wrong: ((right + wrong) / (right + wrong)[-1], wrong / (right + wrong))
-    )
+    roc, precision, risk = (_curves(entries, CLEAN, plot) for plot in (_rates, _precision_by_recall, _risk_by_coverage))
 
     def fitted(label: str, series: Sequence[Series], end: float) -> Axis:
         # The first few answers swing widely, and would squeeze the rest of the curve flat.
         return Axis.over(label, [end, *(y for one in series for x, y in one.line if x > 0.05)], percent=True)
 
-    kept = _unit("Right answers accepted")
+    kept, coverage = _unit("Right answers accepted"), _unit("Answers accepted")
+    error, right = fitted("Error among accepted", risk, 0), fitted("Right among accepted", precision, 1)
     charts = (
-        Chart(
-            "Risk and coverage",
-            _unit("Answers accepted"),
-            fitted("Error among accepted", risk, 0),
-            risk,
-            "lower is better",
-        ),
+        Chart("Risk and coverage", coverage, error, risk, "lower is better"),
         Chart("ROC", _unit("Wrong answers accepted"), kept, roc, "higher is better", diagonal=True),
-        Chart(
-            "Precision and recall", kept, fitted("Right among accepted", precision, 1), precision, "higher is better"
-        ),
+        Chart("Precision and recall", kept, right, precision, "higher is better"),
     )
     return [chart for chart in charts if chart.series]
 
@@ -116,6 +105,15 @@ def ood_curves(entries: Sequence[Entry], name: str) -> list[Chart]:
 
 def _rates(positives: Tensor, negatives: Tensor) -> tuple[Tensor, Tensor]:
     return negatives / negatives[-1], positives / positives[-1]
+
+
+def _precision_by_recall(right: Tensor, wrong: Tensor) -> tuple[Tensor, Tensor]:
+    return right / right[-1], right / (right + wrong)
+
+
+def _risk_by_coverage(right: Tensor, wrong: Tensor) -> tuple[Tensor, Tensor]:
+    accepted = right + wrong
+    return accepted / accepted[-1], wrong / accepted
 
 
 def _curves(

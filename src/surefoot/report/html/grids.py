@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import CLEAN, Condition
-from surefoot.report.glossary import GLOSSARY, UNDEFINED, Metric, in_order, metric
+from surefoot.report.comparisons import change
+from surefoot.report.glossary import GLOSSARY, NUMBER, UNDEFINED, Metric, in_order, metric
 from surefoot.report.html.charts import Axis
 from surefoot.report.html.entries import Entry
-from surefoot.report.words.recommendation import change
 
-LARGEST_MATRIX = 20  # classes
+_LARGEST_MATRIX = 20  # classes
 MOST_ROWS = 12
 # At one threshold a method wins any of these by accepting all or nothing.
 _TRADED = ("ct", "cf", "ut", "rar", "rer", "flagged_right", "flagged_wrong", "flagged_ood")
@@ -66,7 +66,7 @@ class Confusion:
     def matrix_classes(self) -> list[int]:
         """Those that occur; none if a matrix of them would be too large to read."""
         present = sorted({index for pair in self.counts for index in pair})
-        return present if len(present) <= LARGEST_MATRIX else []
+        return present if len(present) <= _LARGEST_MATRIX else []
 
     @property
     def has_long_names(self) -> bool:
@@ -99,5 +99,5 @@ def heading(column: str) -> str:
 def cell(value: str | float | None) -> str:
     """One cell of a task's own table."""
     if isinstance(value, float):
-        return metric("").show(value)
+        return NUMBER.show(value)
     return UNDEFINED if value is None else value if isinstance(value, str) else f"{value:,}"

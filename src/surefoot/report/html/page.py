@@ -1,7 +1,7 @@
 """Findings -> one HTML file that opens offline."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -9,14 +9,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from surefoot.engine.findings import Findings, Sweep
 from surefoot.report import variants
-from surefoot.report.glossary import BY_ORDER, UNDEFINED, metric
+from surefoot.report.glossary import BY_ORDER, SHARE, metric
 from surefoot.report.html import entries, figures, grids, unknown_section
 from surefoot.report.html.guard_section import guard_section
 from surefoot.report.words import wording
-from surefoot.report.words.diagnosis import breaking_point
+from surefoot.report.words.shifts import breaking_point
 from surefoot.report.words.verdict import verdict
 
 _ORDERING = ("auroc", "aurc", "flagged_wrong", "rar", "rer", "rar_at_rer")
+_RANGE = re.compile(r"(\([\d.,]+ to [\d.,]+%?\))")  # an interval within a sentence, which is set in grey
 
 
 def render(findings: Findings) -> str:
@@ -72,12 +73,12 @@ def render_comparison(runs: Mapping[str, Findings]) -> str:
         verdicts={label: verdict(findings) for label, findings in runs.items()},
         headline=headline,
         curves=[figures.overlaid_reliability(methods), *figures.ranking_curves(methods)[:2]],
-        sweeps=[(sweep, "", figures.against_strength(methods, sweep, swept)) for sweep in _shared(list(runs.values()))],
+        sweeps=[(sweep, None, figures.against_strength(methods, sweep, swept)) for sweep in _shared(runs.values())],
         glossary=[column.metric for column in headline],
     )  # fmt: skip
 
 
-def _shared(runs: Sequence[Findings]) -> list[Sweep]:
+def _shared(runs: Iterable[Findings]) -> list[Sweep]:
     """The shifts that two runs or more have, at every strength that any of them tried."""
     by_shift: dict[str, list[Sweep]] = {}
     for findings in runs:
@@ -86,7 +87,7 @@ def _shared(runs: Sequence[Findings]) -> list[Sweep]:
     return [
         replace(sweeps[0], strengths=tuple(sorted({x for sweep in sweeps for x in sweep.strengths})), samples=())
         for sweeps in by_shift.values()
-        if len(sweeps) >= min(2, len(runs))
+        if len(sweeps) > 1
     ]
 
 
@@ -96,8 +97,8 @@ def _templates() -> Environment:
     templates = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.globals.update(metric=metric, UNDEFINED=UNDEFINED, MOST_ROWS=grids.MOST_ROWS, FEW=figures.FEW)
-    templates.filters.update(cell=grids.cell, counted=wording.counted, duration=wording.duration)
-    templates.filters.update(heading=grids.heading, split_at_ranges=re.compile(r"(\([\d.,]+ to [\d.,]+%?\))").split)
+    templates.globals.update(metric=metric, SHARE=SHARE, MOST_ROWS=grids.MOST_ROWS, FEW=figures.FEW)
+    templates.filters.update(counted=wording.counted, duration=wording.duration, percent=wording.percent)
+    templates.filters.update(cell=grids.cell, heading=grids.heading, split_at_ranges=_RANGE.split)
     templates.tests.update(measurable=wording.measurable)
     return templates

@@ -12,6 +12,7 @@ from surefoot.report.abstention import GRID
 from surefoot.report.glossary import metric
 from surefoot.report.html.charts import XY, Axis, Chart, Role, Series
 from surefoot.report.html.entries import Entry
+from surefoot.report.words.wording import percent
 
 _ROLES = Role("right", "right"), Role("wrong", "wrong"), Role("unknown", "unknown")
 _BINS, _TAIL = 30, 0.01
@@ -98,5 +99,5 @@ def _odds_axis(low: float, high: float) -> Axis:
     for chance in _TICKS:
         place = math.log(chance / (1 - chance))
         if low <= place <= high and (not ticks or place - ticks[-1][0] > (high - low) / 6):
-            ticks.append((place, f"{chance * 100:g}%"))
+            ticks.append((place, percent(chance)))
     return Axis("Confidence", low, high, tuple(ticks))

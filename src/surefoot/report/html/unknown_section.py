@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from surefoot.core.exhibits import Gallery
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
-from surefoot.report import abstention, variants
+from surefoot.report import variants
+from surefoot.report.abstention import UnknownClass, class_rows
+from surefoot.report.comparisons import by_ood_auroc
 from surefoot.report.html import figures, grids, unknown_charts
 from surefoot.report.html.charts import Chart
 from surefoot.report.html.entries import Entry
@@ -14,6 +16,8 @@ from surefoot.report.words.unknowns import flagging
 
 _HEADLINE = ("ood_auroc", "ood_fpr95", "fp_per_image", "rar", "rer", "rar_at_rer", "corridor")
 _MOST_CLASSES = 10
+
+ClassShares = tuple[UnknownClass, list[Estimate]]  # the first method's row, and the share that each shown one accepts
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Block:
     shown: list[MethodCharts]  # the baseline, the best in one pass, and the best gate
     more: list[MethodCharts]
     roc: list[Chart]
-    classes: list[tuple[str, int, str | None, list[Estimate]]]  # name, images, taken for, accepted by each shown
+    classes: list[ClassShares]
     gallery: Gallery | None
 
 
@@ -45,7 +49,7 @@ def _block(findings: Findings, entries: Sequence[Entry], name: str) -> Block:
     ranked = sorted(
         entries, key=lambda entry: -found.value if (found := entry.estimate("ood_auroc", where)).defined else 0
     )
-    best_first = list(variants.by_ood_auroc(findings))
+    best_first = list(by_ood_auroc(findings))
     gated = [each for each in best_first if variants.is_gated(each)]
     leading = {entries[0].label, *best_first[:1], *gated[:1]}
     charted = [
@@ -67,10 +71,9 @@ def _block(findings: Findings, entries: Sequence[Entry], name: str) -> Block:
     )
 
 
-def _classes(findings: Findings, name: str, methods: list[str]) -> list[tuple[str, int, str | None, list[Estimate]]]:
-    tables = [{row[0]: row for row in abstention.class_rows(findings, method, name)} for method in methods]
-    return [
-        (kind, images, taken_for, [Estimate(*table[kind][2:5]) for table in tables])
-        for first in tables[:1]
-        for kind, images, *_, taken_for in first.values()
-    ]
+def _classes(findings: Findings, name: str, methods: list[str]) -> list[ClassShares]:
+    if not methods:
+        return []
+    by_method = [{row.name: row for row in class_rows(findings, method, name)} for method in methods]
+    side_by_side = ([rows[kind] for rows in by_method] for kind in by_method[0])
+    return [(rows[0], [Estimate(row.accepted, row.low, row.high) for row in rows]) for rows in side_by_side]

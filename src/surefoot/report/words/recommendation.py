@@ -1,28 +1,13 @@
 """The advice in words: which method to use, what it buys and what it costs."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Choice, Findings
-from surefoot.metrics.paired import difference
-from surefoot.posthoc.calibrators.shift_aware import ShiftAware
+from surefoot.report.comparisons import change, recommended
 from surefoot.report.glossary import Metric, metric
-from surefoot.report.variants import mean_over
-from surefoot.report.words.diagnosis import SLIGHT
 from surefoot.report.words.wording import Point, Tone, counted, listed, measurable
-
-
-def recommended(findings: Findings) -> list[str]:
-    """The method for one pass, then the one for any cost if that is another."""
-    choices = (findings.advice.one_pass, findings.advice.any_cost)
-    return list(dict.fromkeys(choice.method for choice in choices if choice))
-
-
-def change(findings: Findings, name: str, method: str, against: str | None = None) -> Estimate:
-    """The paired difference on the clean test set; from the baseline, unless another method is named."""
-    return difference(findings.estimate(name, method), findings.estimate(name, against), findings.resampling)
 
 
 def advice_clause(findings: Findings) -> str:
@@ -48,27 +33,6 @@ def advice_points(findings: Findings) -> list[Point]:
         same = f"No costlier method has a measurably lower {_criterion(findings)}."
         return [replace(point, evidence=(*point.evidence, same))]
     return [_point(findings, "In one pass", one_pass), _point(findings, "At any cost", any_cost, one_pass.method)]
-
-
-def best_under_shift(findings: Findings) -> Point | None:
-    """The method whose confidence stays most honest under shift, if it is measurably and materially so."""
-    conditions = [each for sweep in findings.sweeps for each in sweep.conditions]
-    means = {
-        method.name: mean_over([findings.estimate("ece", method.name, each) for each in conditions])
-        for method in findings.methods
-    }
-    baseline = findings.baseline
-    best = min(means, key=lambda name: means[name].value if means[name].defined else math.inf)
-    gain = difference(means[baseline], means[best], findings.resampling)
-    show = metric("ece").show
-    if not (measurable(gain) and gain.value >= SLIGHT):
-        return None
-    own, usual = (show(means[name].value) for name in (best, baseline))
-    evidence = [f"That is the mean over the shifts and strengths tried, against {baseline}'s."]
-    if ShiftAware.name in best.split("+"):
-        evidence.append("It was measured only on families of shift that it was not fitted on.")
-    text = f"ECE {own}, down from {usual}."
-    return Point("If images drift", text, lead=f"{best} stays the most honest.", evidence=tuple(evidence))
 
 
 def _contradicted(findings: Findings, method: str) -> bool:

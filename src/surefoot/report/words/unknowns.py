@@ -5,8 +5,9 @@ from surefoot.engine.findings import Condition, Findings
 from surefoot.metrics.intervals import combined
 from surefoot.metrics.paired import difference, measurably_higher
 from surefoot.report import variants
-from surefoot.report.glossary import metric
-from surefoot.report.words.wording import Point, Tone, measurable
+from surefoot.report.comparisons import by_ood_auroc, mean_over_unknowns
+from surefoot.report.glossary import SHARE, metric
+from surefoot.report.words.wording import Point, Tone, measurable, percent
 
 _SKILLS: tuple[tuple[float, str, Tone], ...] = (
     (0.95, "well", "good"),
@@ -14,7 +15,7 @@ _SKILLS: tuple[tuple[float, str, Tone], ...] = (
     (0, "poorly", "bad"),
 )
 _ALIKE = 0.1  # two rates are called the same only if the interval of their difference stays within this
-_share, _auroc = metric("flagged_ood"), metric("ood_auroc")
+_auroc = metric("ood_auroc")
 
 
 def on_unknowns(findings: Findings) -> Point | None:
@@ -50,24 +51,24 @@ def flagging(findings: Findings, name: str, method: str | None = None) -> str:
     unknown = findings.estimate("flagged_ood", method, Condition(name))
     if not unknown.defined:
         return ""
-    opening = f"A threshold of {findings.terms.threshold:g} flags {_share.show(unknown.value)} of the unknowns"
+    opening = f"A threshold of {findings.terms.threshold:g} flags {SHARE.show(unknown.value)} of the unknowns"
     if not wrong.defined:
         return f"{opening}."
     gap = combined([(1, unknown), (-1, wrong)])
     if measurable(gap):
-        judged = f"not the same rate, but {'higher' if gap.value > 0 else 'lower'} by {_share.change(gap)}"
+        judged = f"not the same rate, but {'higher' if gap.value > 0 else 'lower'} by {SHARE.change(gap)}"
     elif not gap.low < gap.high:
         judged = "too few to compare the rates"
     else:
         span = f"the gap is between {gap.low * 100:+z.1f} and {gap.high * 100:+z.1f} points".replace("-", "−")
         is_narrow = max(-gap.low, gap.high) <= _ALIKE
         judged = f"about the same rate ({span})" if is_narrow else f"too few to tell the rates apart ({span})"
-    return f"{opening} and {_share.show(wrong.value)} of the mistakes: {judged}."
+    return f"{opening} and {SHARE.show(wrong.value)} of the mistakes: {judged}."
 
 
 def best_for_unknowns(findings: Findings) -> Point | None:
     """Intervals that hold for all pairs at once keep the luck of the best of many from passing for a gain."""
-    ranked, baseline, label = variants.by_ood_auroc(findings), findings.baseline, "For unknowns"
+    ranked, baseline, label = by_ood_auroc(findings), findings.baseline, "For unknowns"
     if len(ranked) < 2 or baseline not in ranked:
         return None
     names, higher = list(ranked), measurably_higher(list(ranked.values()), findings.resampling)
@@ -82,9 +83,9 @@ def best_for_unknowns(findings: Findings) -> Point | None:
     if gate != best:
         close = "" if higher[0, names.index(gate)] else ", not measurably less"
         evidence.append(f"That of {gate}, which also heeds mistakes, is {_auroc.show(ranked[gate].value)}{close}.")
-    kept = {name: variants.on_unknowns(findings, "rar_at_rer", name) for name in dict.fromkeys([best, gate, baseline])}
+    kept = {name: mean_over_unknowns(findings, "rar_at_rer", name) for name in dict.fromkeys([best, gate, baseline])}
     if all(each.defined for each in kept.values()):
-        shares = ", ".join(f"{name} {_share.show(each.value)}" for name, each in kept.items())
-        held = f"with errors held to {findings.terms.max_rer * 100:g}% of the mix"
+        shares = ", ".join(f"{name} {SHARE.show(each.value)}" for name, each in kept.items())
+        held = f"with errors held to {percent(findings.terms.max_rer)} of the mix"
         evidence.append(f"Inputs answered rightly, {held}: {shares}.")
     return Point(label, text, tone="good", lead=f"{best} catches them best.", evidence=tuple(evidence))

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from surefoot.engine.findings import Findings
 from surefoot.report.words import diagnosis
-from surefoot.report.words.promises import guard_points
-from surefoot.report.words.recommendation import advice_clause, advice_points, best_under_shift
+from surefoot.report.words.guard import guard_point
+from surefoot.report.words.promises import promise_point
+from surefoot.report.words.recommendation import advice_clause, advice_points
+from surefoot.report.words.shifts import best_under_shift, under_shift
 from surefoot.report.words.unknowns import best_for_unknowns, on_unknowns
 from surefoot.report.words.wording import Point, counted
 
-ENOUGH_GROUPS = 30
+_ENOUGH_GROUPS = 30
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,12 @@ def verdict(findings: Findings) -> Verdict:
         *(Point("Warning", warning, tone="bad") for warning in findings.warnings),
         calibration.point,
         None if guessing else diagnosis.blind_to_mistakes(findings),
-        diagnosis.under_shift(findings),
+        under_shift(findings),
         on_unknowns(findings),
         *advice_points(findings),
         best_under_shift(findings),
         best_for_unknowns(findings),
-        *guard_points(findings),
+        *_deployment(findings),
         _few_groups(findings),
     )
     baseline = findings.baseline
@@ -53,9 +55,15 @@ def _assumed_preprocessing(findings: Findings) -> Point | None:
     return Point("Assumed", f"{steps}If your weights were trained otherwise, give --size, --mean and --std.")
 
 
+def _deployment(findings: Findings) -> list[Point]:
+    if (guard := findings.guard) is None:
+        return []
+    return [guard_point(findings, guard), *(promise_point(findings, guard, each) for each in guard.promises)]
+
+
 def _few_groups(findings: Findings) -> Point | None:
-    if findings.groups >= ENOUGH_GROUPS:
+    if findings.groups >= _ENOUGH_GROUPS:
         return None
     units = counted(findings.groups, "image" if findings.groups == findings.images.get("test") else "independent group")
     effect = "intervals are rough" if findings.groups > 1 else "there are no intervals, and no difference is measurable"
-    return Point("Little data", f"The test set has only {units}, under {ENOUGH_GROUPS}: {effect}.", tone="bad")
+    return Point("Little data", f"The test set has only {units}, under {_ENOUGH_GROUPS}: {effect}.", tone="bad")

@@ -36,6 +36,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
+def percent(setting: float) -> str:
+    """Unrounded, as a setting or a tick is given: 2%, 0.25%."""
+    return f"{setting * 100:g}%"
+
+
 def duration(seconds: float) -> str:
     scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     return f"{seconds * scale:.{1 if seconds * scale < 10 else 0}f} {unit}"

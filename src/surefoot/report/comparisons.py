@@ -1,0 +1,38 @@
+"""How a run's methods stand against each other, for the words, the page and the terminal alike."""
+
+import math
+
+import torch
+
+from surefoot.core.tally import Estimate
+from surefoot.engine.findings import Condition, Findings
+from surefoot.metrics.paired import difference
+
+
+def recommended(findings: Findings) -> list[str]:
+    """The method for one pass, then the one for any cost if that is another."""
+    choices = (findings.advice.one_pass, findings.advice.any_cost)
+    return list(dict.fromkeys(choice.method for choice in choices if choice))
+
+
+def change(findings: Findings, name: str, method: str, against: str | None = None) -> Estimate:
+    """The paired difference on the clean test set; from the baseline, unless another method is named."""
+    return difference(findings.estimate(name, method), findings.estimate(name, against), findings.resampling)
+
+
+def mean_over(estimates: list[Estimate]) -> Estimate:
+    """Without an interval, but with the draws that a paired difference needs."""
+    draws = [estimate.draws for estimate in estimates if estimate.draws is not None]
+    value = sum(estimate.value for estimate in estimates) / len(estimates) if estimates else math.nan
+    return Estimate(value, draws=torch.stack(draws).mean(0) if estimates and len(draws) == len(estimates) else None)
+
+
+def mean_over_unknowns(findings: Findings, metric: str, method: str) -> Estimate:
+    return mean_over([findings.estimate(metric, method, Condition(name)) for name in findings.ood])
+
+
+def by_ood_auroc(findings: Findings) -> dict[str, Estimate]:
+    """The one-pass methods with their `ood_auroc`, the highest first."""
+    names = [method.name for method in findings.methods if method.passes == 1]
+    found = {name: mean_over_unknowns(findings, "ood_auroc", name) for name in names}
+    return dict(sorted(((name, each) for name, each in found.items() if each.defined), key=lambda pair: -pair[1].value))

@@ -1,0 +1,32 @@
+"""How the guard did on each class, for the page and for guard_classes.csv."""
+
+import torch
+
+from surefoot.core.exhibits import Table, cell
+from surefoot.engine.findings import CLEAN, Findings
+from surefoot.engine.guard_info import GUARD
+
+# Each column is one of the guard's sums over another.
+_SHARES = {
+    "answered": ("answered", "all"),
+    "wrong_of_answered": ("wrong", "answered"),
+    "missed": ("wrong", "all"),
+    "wrong_when_named": ("misnamed", "named"),
+    "set_coverage": ("covered", "all"),
+}
+
+
+def tables(findings: Findings) -> list[Table]:
+    """One, or none where the guard had nothing to answer."""
+    sums = findings.evaluations[GUARD, CLEAN].details if findings.guard else {}
+    if "all" not in sums or not sums["all"].any():
+        return []
+    shares = {name: sums[part] / sums[whole] for name, (part, whole) in _SHARES.items() if part in sums}
+    order = shares["missed"].nan_to_num(-1).argsort(descending=True, stable=True)
+    figures = torch.stack(list(shares.values()), 1).tolist()
+    rows = [(findings.classes[each], *map(cell, figures[each])) for each in order.tolist() if sums["all"][each]]
+    explanation = (
+        "Of each true class: the share answered, the error among those, and the share accepted but wrong (missed). "
+        "Then the error among the accepted answers that name it. A bound on the error holds over all, not by class."
+    )
+    return [Table("guard_classes", "Class by class", explanation, ("class", *shares), tuple(rows))]

@@ -271,3 +271,8 @@ def test_any_mix_of_columns_gives_outputs_or_an_input_error(tmp_path, suffix):
             assert_sound(read_outputs(file, rng.choice([None, None, file])))
             read += 1
     assert read > 10
+
+
+def test_names_stored_as_bytes_are_utf8(tmp_path):
+    np.savez(tmp_path / "outputs.npz", probs=PROBS, labels=[0, 2], classes=[b"bar", "café".encode(), b"pub"])
+    assert read_outputs(tmp_path / "outputs.npz").classes == ("bar", "café", "pub")

@@ -135,7 +135,11 @@ def test_manifests_without_a_header_or_with_splits(tmp_path):
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [("1.png,a\n1.png,b", "row 2: file 1.png comes twice"), ("1.png,", "row 1: label is empty"), ("9.png,a", "9.png")],
+    [
+        ("1.png,a\n./1.png,b", "row 2: file 1.png comes twice"),
+        ("1.png,", "row 1: label is empty"),
+        ("9.png,a", "9.png"),
+    ],
 )
 def test_bad_manifests(tmp_path, rows, message):
     (tree(tmp_path, "1.png") / "list.csv").write_text(f"file,label\n{rows}\n")

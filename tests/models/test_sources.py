@@ -143,3 +143,18 @@ def test_a_processor_that_crops_first_and_a_multi_label_model_are_refused(tmp_pa
     transformers.ViTConfig(problem_type="multi_label_classification", num_labels=3).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="exclude each other"):
         open_classifier(ModelOptions(name=f"hf:{tmp_path}"))
+
+
+def test_copies_of_a_factory_each_load_the_weights_beside_them(tmp_path):
+    code = """import pathlib, torch
+def build():
+    net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 2))
+    net[1].bias.data.fill_(float(pathlib.Path(__file__).with_name("bias.txt").read_text()))
+    return net
+"""
+    for bias in (1, 2):
+        (folder := tmp_path / str(bias)).mkdir()
+        (folder / "net.py").write_text(code)
+        (folder / "bias.txt").write_text(str(bias))
+        model = open_classifier(ModelOptions(name=f"{folder}/net.py:build", size=2, channels=1, mean=0, std=1))
+        assert model.trained[0][1].bias.tolist() == [bias, bias]

@@ -78,3 +78,14 @@ def test_a_function_in_a_file_pickles_and_is_named_by_its_code(tmp_path):
     assert shift_digest(edited) != before
     with pytest.raises(InputError, match=r"dim returned torch.float32 \[1, 1, 3, 4\]"):
         apply_shift(edited, images, 0.5, SEEDS)
+
+
+def test_a_function_is_named_by_the_arrays_and_modules_that_it_uses():
+    field, lens = np.ones((64, 64)), torch.nn.Conv2d(1, 1, 1)
+    shift = custom_shift(lambda images, strength: lens(images) * torch.from_numpy(field))
+    before = shift_digest(shift)
+    assert shift_digest(shift) == before
+    field[32, 32] = 0
+    with_a_spot = shift_digest(shift)
+    lens.bias.data += 1
+    assert len({before, with_a_spot, shift_digest(shift)}) == 3

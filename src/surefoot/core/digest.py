@@ -7,14 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-_CHECKED = 1 << 21
+_CRC_BYTES = 1 << 21
 
 
 def digest(*parts: Any) -> str:
-    """A hash of plain values, bytes, tensors and any nesting of them in sequences, mappings and dataclasses."""
+    """A hash of plain values, bytes, arrays and modules, in any nesting of sequences, mappings and dataclasses."""
     state = hashlib.sha256()
     for piece in _pieces(parts):
         state.update(piece)
@@ -25,7 +26,7 @@ def checksums(values: Tensor) -> list[Any]:
     """Stands for a large tensor in a digest, at a fraction of the cost: a CRC of each 2 MB of it."""
     data = _bytes(values)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        sums = pool.map(zlib.crc32, (data[at : at + _CHECKED] for at in range(0, len(data), _CHECKED)))
+        sums = pool.map(zlib.crc32, (data[at : at + _CRC_BYTES] for at in range(0, len(data), _CRC_BYTES)))
         return [values.dtype, values.shape, list(sums)]
 
 
@@ -37,6 +38,10 @@ def _pieces(value: Any) -> Iterator[bytes | memoryview]:
     if isinstance(value, Tensor):
         yield f"{value.dtype}{tuple(value.shape)}".encode()
         yield _bytes(value)
+    elif isinstance(value, np.ndarray):  # its repr rounds, and leaves out the middle
+        yield from _pieces([value.dtype, value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()])
+    elif isinstance(value, nn.Module):
+        yield from _pieces([repr(value), value.state_dict()])
     elif isinstance(value, bytes):
         yield b"%d:" % len(value)
         yield value

@@ -59,7 +59,7 @@ class UserFunction:
 
 def import_file(path: Path) -> ModuleType:
     source = path.read_bytes()
-    name = f"{_PREFIX}{digest(source)}"  # an edited file is a new module
+    name = f"{_PREFIX}{digest(str(path), source)}"  # an edited file is a new module, and so is a copy elsewhere
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # it may import its neighbours

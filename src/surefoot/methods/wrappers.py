@@ -46,7 +46,7 @@ class Ensemble:
     """The mean of several networks' probabilities. It runs copies of them as they are now, in evaluation mode."""
 
     def __init__(self, networks: Sequence[nn.Module]) -> None:
-        keys = [digest(repr(network), network.state_dict()) for network in networks]
+        keys = [digest(network) for network in networks]
         if len(keys) < 2:
             raise InputError(f"An ensemble needs at least 2 networks, not {len(keys)}.")
         check_distinct(keys, "The ensemble")

@@ -26,7 +26,8 @@ def read(path: Path, split: Split, labelled: bool) -> ImageSet:
     path = find_entry(path, *_USUAL_NAMES) or path
     table = read_table(path)
     files = _file_column(table)
-    paths = [posixpath.normpath(text.replace("\\", "/")) for text in table.texts(files, unique=True)]
+    paths = [posixpath.normpath(text.replace("\\", "/")) for text in table.texts(files)]
+    table.check_unique(files, paths)
     rows = _rows_of_split(table, split)
     labels = table.texts(_label_column(table, files), rows=rows) if labelled else None
     groups = table.texts(group, rows=rows) if (group := table.find(GROUP)) else None

@@ -54,7 +54,7 @@ def _read_array(file: IO[bytes]) -> NDArray[Any]:
         if "pickle" not in str(error):
             raise
         raise ValueError("it is not plain arrays of numbers or text, and pickles are never loaded") from error
-    return array.astype(str) if array.dtype.kind == "S" else array
+    return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
 
 
 def _read_parquet(path: Path) -> Any:

@@ -61,24 +61,30 @@ class Table:
         usual = "label" if "label" in wanted else wanted[0]
         raise InputError(f"{self.name} has no {usual} column among {some(self.columns, 10)}. Name one '{usual}'.")
 
-    def texts(self, column: str, unique: bool = False, rows: Sequence[int] | None = None) -> list[str]:
+    def texts(self, column: str, rows: Sequence[int] | None = None) -> list[str]:
         cells = self.columns[column].tolist()
         texts = ["" if cell is None or cell != cell else str(cell).strip() for cell in cells]
         rows = range(len(texts)) if rows is None else rows
-        seen = set()
         for row in rows:
             if not texts[row]:
                 raise InputError(f"{self.name}, row {row + 1}: {column} is empty. Fill it in or remove the row.")
-            if unique and texts[row] in seen:
-                raise InputError(
-                    f"{self.name}, row {row + 1}: {column} {texts[row]} comes twice. List each image once."
-                )
-            seen.add(texts[row])
         return [texts[row] for row in rows]
+
+    def check_unique(self, column: str, texts: Sequence[str]) -> None:
+        seen = set()
+        for row, text in enumerate(texts):
+            if text in seen:
+                raise InputError(f"{self.name}, row {row + 1}: {column} {text} comes twice. List each image once.")
+            seen.add(text)
 
     def optional_texts(self, wanted: Sequence[str], unique: bool = False) -> list[str] | None:
         column = self.find(wanted)
-        return self.texts(column, unique) if column and self.columns[column].ndim == 1 else None
+        if not column or self.columns[column].ndim != 1:
+            return None
+        texts = self.texts(column)
+        if unique:
+            self.check_unique(column, texts)
+        return texts
 
     def numbers(self, column: str) -> NDArray[Any]:
         values = self.columns[column]

@@ -53,6 +53,12 @@ def test_overlap_is_found_under_any_transform(photos):
     )
 
 
+def test_one_overlapping_image_is_spoken_of_as_one(photos):
+    train = Subset(datasets.ImageFolder(photos, transforms.ToTensor()), [5])
+    warnings = surefoot.audit(colour_net(), photos, train=train, **PLAIN).findings.warnings
+    assert "1 of 60 test images is also in the training set, and was left out." in warnings
+
+
 def test_shifted_sets_hold_no_validation_image(photos, tmp_path):
     validation = write_folders(tmp_path / "validation", seed=1)
     with pytest.raises(surefoot.InputError, match="also in the validation set"):

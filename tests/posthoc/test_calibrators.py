@@ -65,3 +65,11 @@ def test_isotonic_keeps_each_step_at_its_own_rate():
     logits, labels, numbers = torch.stack([1 - scores, scores], 1).log(), (scores > 0.5).long(), torch.arange(120)
     stage = CALIBRATORS["isotonic"](Rows(logits, labels, numbers, numbers, claimed=numbers * 0))
     assert cross_entropy(stage.apply(Output(logits, numbers * 0)).logits, labels) < 0.1
+
+
+@pytest.mark.parametrize("name", ["temperature", "vector", "matrix", "isotonic"])
+def test_a_nan_passes_through_to_be_reported(name):
+    logits, labels = logits_and_labels(200)
+    stage = fitted(name, logits, labels)
+    logits[0, 1] = torch.nan
+    assert stage(Output(logits)).logits.isnan().any(1).nonzero().tolist() == [[0]]

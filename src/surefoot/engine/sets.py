@@ -74,13 +74,12 @@ class Sets:
 
     def _without(self, images: ImageSet, role: str, other: ImageSet, other_role: str) -> ImageSet:
         found = found_in(images, other)
-        overlap = f"are also in the {other_role} set" + (
-            ", or of a group in it" if images.groups and other.groups else ""
-        )
+        overlap = f"also in the {other_role} set" + (", or of a group in it" if images.groups and other.groups else "")
         if found.all():
-            raise InputError(f"{images.name}: all the {role} images {overlap}. Give sets that do not overlap.")
-        if found.any():
-            self.warnings.append(f"{int(found.sum()):,} of {len(images):,} {role} images {overlap}, and were left out.")
+            raise InputError(f"{images.name}: all the {role} images are {overlap}. Give sets that do not overlap.")
+        if count := int(found.sum()):
+            are, were = ("is", "was") if count == 1 else ("are", "were")
+            self.warnings.append(f"{count:,} of {len(images):,} {role} images {are} {overlap}, and {were} left out.")
         return subset(images, ~found)
 
 

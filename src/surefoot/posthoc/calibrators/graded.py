@@ -1,9 +1,12 @@
 """Calibrating claims that can be right by degrees, such as boxes: any calibrator, class by class, and twice."""
 
+from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 from typing import ClassVar, Self
 
 import torch
+from torch import Tensor
 
 from surefoot.core.odds import log_odds_of_pair, pair_of_logits
 from surefoot.core.pipeline import Output, Rows, Stage
@@ -11,13 +14,13 @@ from surefoot.posthoc.calibrators.isotonic import KNOTS, REACH, between_knots
 
 FEWEST_ROWS, FEWEST_OF_EACH = 200, 20  # for a class to get a map of its own: in all, and both right and wrong
 _COPIES = 4
+_SHARED = -1  # stands for the classes without a map of their own
 
 
 class Graded(Stage):
     """One map gives the chance that a claim is right; another its expected grade, as `extras["grade"]`.
 
     Each map rises, and a class has only one, so the order within a class stays as it was, and AP with it.
-    Every calibrator's map is linear between isotonic's knots, so all are kept as one table, the shared map first.
     """
 
     base: ClassVar[type[Stage]]
@@ -38,23 +41,42 @@ class Graded(Stage):
         by_class = rows.claimed.argsort(stable=True).split(counts.tolist())
         parts = [shared, *(by_class[label] for label in own.tolist())]
         ordered = rows.select(torch.cat(parts))
-        right = list(map(cls.base.fit, _split(ordered, [len(part) for part in parts])))
-        grade = list(map(cls.base.fit, _split(_by_grade(ordered), [len(part) * _COPIES for part in parts])))
-        knots = Output(pair_of_logits(torch.linspace(-REACH, REACH, KNOTS)), torch.zeros(KNOTS, dtype=torch.int64))
-        tensors = {
-            purpose: torch.cat([log_odds_of_pair(stage.apply(knots).logits) for stage in stages])
-            for purpose, stages in (("right", right), ("grade", grade))
-        }
-        starts = own.new_zeros(len(counts) + 1).index_put_((own,), (torch.arange(len(own)) + 1) * KNOTS)
+        sizes, tensors = [len(part) for part in parts], {}
+        right = list(map(cls.base.fit, _split(ordered, sizes)))
+        grade = list(map(cls.base.fit, _split(_by_grade(ordered), [size * _COPIES for size in sizes])))
+        for purpose, stages in (("right", right), ("grade", grade)):
+            for label, stage in zip([_SHARED, *own.tolist()], stages, strict=True):
+                tensors |= {f"{purpose} {label} {name}": tensor for name, tensor in stage.tensors.items()}
         apart = f"; {len(own)} of {len(counts.nonzero())} classes fitted apart" if len(own) else ""
-        return cls(tensors | {"starts": starts}, right[0].summary + apart, right[0].warning)
+        return cls(tensors, right[0].summary + apart, right[0].warning)
 
     def apply(self, output: Output) -> Output:
         assert output.claimed is not None
-        starts, raw = self.tensors["starts"], log_odds_of_pair(output.logits).double()  # doubles make no new ties
+        (starts, *tables), raw = self._tables, log_odds_of_pair(output.logits).double()  # doubles make no new ties
         start = starts[output.claimed.clamp(max=len(starts) - 1)]
-        right, grade = (between_knots(self.tensors[name].double(), raw, start).float() for name in ("right", "grade"))
+        right, grade = (between_knots(table, raw, start).float() for table in tables)
         return replace(output, logits=pair_of_logits(right), extras={**output.extras, "grade": grade.sigmoid()})
+
+    @cached_property
+    def _tables(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Where each class's knots start, and both kinds of map at the knots, the shared one first.
+
+        Every calibrator's map is linear between isotonic's knots, so one look-up serves all the classes.
+        """
+        maps: dict[tuple[str, int], dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in self.tensors.items():
+            purpose, label, name = key.split(" ")
+            maps[purpose, int(label)][name] = tensor
+        labels, (device,) = sorted({label for _, label in maps}), self._devices
+        starts = torch.zeros(labels[-1] + 2, dtype=torch.int64, device=device)
+        starts[labels[1:]] = torch.arange(1, len(labels), device=device) * KNOTS
+        log_odds = torch.linspace(-REACH, REACH, KNOTS, device=device)
+        knots = Output(pair_of_logits(log_odds), claimed=torch.zeros_like(log_odds))
+        right, grade = (
+            torch.cat([self.base(maps[purpose, label]).apply(knots).logits for label in labels])
+            for purpose in ("right", "grade")
+        )
+        return starts, log_odds_of_pair(right).double(), log_odds_of_pair(grade).double()
 
 
 def _split(rows: Rows, sizes: list[int]) -> list[Rows]:

@@ -58,7 +58,8 @@ def between_knots(table: Tensor, log_odds: Tensor, start: Tensor | None = None) 
     """The table has a value for each knot; with `start`, each row's knots begin there in a longer one."""
     position = _position(log_odds)
     left = position.floor().clamp_(max=KNOTS - 2)
-    at = left.int() if start is None else left.int() + start
+    at = left.int().clamp_(min=0)  # a NaN must get through, to be reported
+    at = at if start is None else at + start
     ends = (each.index_select(0, at.flatten()).view_as(at) for each in (table, table[1:]))
     return torch.lerp(next(ends), next(ends), position.sub_(left))
 

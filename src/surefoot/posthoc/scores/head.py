@@ -22,23 +22,22 @@ class Vim(FeatureScore):
         _, axes = principal_axes(features, origin)
         # Few images would lie wholly within their own principal space, and leave nothing to scale the rest by.
         count = min(axes.shape[1] // 2, len(features) // 4)
-        rest = axes if axes.shape[1] == len(axes) else torch.linalg.qr(axes[:, :count], "complete").Q
-        fitted = {"weight": weight, "bias": bias, "origin": origin, "rest": rest[:, count:].contiguous()}
+        principal = axes[:, :count].contiguous()
+        # For so many images, projecting on all the other axes halves the work of `measure`'s two products.
+        others = (axes if axes.shape[1] == len(axes) else torch.linalg.qr(principal, "complete").Q)[:, count:]
+        residuals = [torch.addmm(-origin @ others, chunk, others).norm(dim=1) for chunk in features.split(CHUNK)]
         logits = functional.linear(features, weight, bias)
         top = logits.amax(1).mean()
         height = top.maximum((top - logits.mean()) / 2)  # the paper's, unless the logits lie mostly below 0
-        residuals = torch.cat([_residual(fitted, chunk) for chunk in features.split(CHUNK)])
-        return fitted | {"scale": height / residuals.mean().clamp(min=1e-12)}
+        scale = height / torch.cat(residuals).mean().clamp(min=1e-12)
+        return {"weight": weight, "bias": bias, "origin": origin, "axes": principal, "scale": scale}
 
     @staticmethod
     def measure(fitted: Tensors, features: Tensor) -> Tensor:
         energy = functional.linear(features, fitted["weight"], fitted["bias"]).logsumexp(1)
-        return energy - fitted["scale"] * _residual(fitted, features)
-
-
-def _residual(fitted: Tensors, features: Tensor) -> Tensor:
-    """The length along all the axes that are not principal."""
-    return torch.linalg.vector_norm(torch.addmm(-fitted["origin"] @ fitted["rest"], features, fitted["rest"]), dim=1)
+        offsets, axes = features - fitted["origin"], fitted["axes"]
+        residuals = offsets.addmm(offsets @ axes, axes.T, alpha=-1)
+        return energy - fitted["scale"] * torch.linalg.vector_norm(residuals, dim=1)
 
 
 class Fdbd(FeatureScore):

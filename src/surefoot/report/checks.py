@@ -9,11 +9,12 @@ from typing import Self
 
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.engine.findings import CLEAN, Condition, Findings
+from surefoot.engine.guard_info import GUARD
 from surefoot.report.glossary import GLOSSARY
 
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _FORM = re.compile(
-    r"(?:(?P<method>[\w+-]+):)?\s*(?P<metric>\w+)\s*(?:@(?P<place>[^<>]+?))?"
+    r"(?:(?!missed:|false_)(?P<method>[\w+-]+):)?\s*(?P<metric>\w+)(?P<subject>:[^<>@]+?)?\s*(?:@(?P<place>[^<>]+?))?"
     r"\s*(?P<sign>[<>]=?)\s*(?P<bound>-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(?P<percent>%?)"
 )
 
@@ -21,7 +22,7 @@ _FORM = re.compile(
 @dataclass(frozen=True)
 class Check:
     text: str
-    method: str  # empty for the run's first
+    method: str  # empty for the run's first, or for the guard where the metric is its own
     metric: str
     place: str  # a shift or an out-of-distribution set; empty for the clean test set
     sign: str
@@ -29,7 +30,7 @@ class Check:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """`[METHOD:]METRIC[@SHIFT or SET]`, a comparison, and a number."""
+        """`[METHOD:]METRIC[:CLASS][@SHIFT or SET]`, a comparison, and a number."""
         if not (found := _FORM.fullmatch(text.strip())):
             raise InputError(
                 f"--fail-if takes a condition in quotes, such as 'ece>0.05' or 'accuracy@noise<80%', not '{text}'."
@@ -40,11 +41,12 @@ class Check:
             raise unknown_name("metric", metric, GLOSSARY)
         if GLOSSARY[metric].form == "percent" and bound > 1:
             raise InputError(f"--fail-if '{text}': {metric} is a fraction. Write {bound / 100:g} or {bound:g}%.")
+        metric += found["subject"] or ""
         return cls(text, (found["method"] or "").lower(), metric, found["place"] or "", found["sign"], bound)
 
     def failures(self, findings: Findings) -> Iterator[str]:
         """A line for each figure that meets the condition. An undefined one fails too: it shows nothing to be safe."""
-        method = self.method or findings.baseline
+        method = self.method or (GUARD if findings.estimate(self.metric, GUARD).defined else findings.baseline)
         if method not in (known := dict.fromkeys(name for name, _ in findings.evaluations)):
             raise unknown_name("method of this run", method, known)
         for condition in self._conditions(findings):

@@ -23,10 +23,14 @@ def tables(findings: Findings) -> list[Table]:
         return []
     shares = {name: sums[part] / sums[whole] for name, (part, whole) in _SHARES.items() if part in sums}
     order = shares["missed"].nan_to_num(-1).argsort(descending=True, stable=True)
-    figures = torch.stack(list(shares.values()), 1).tolist()
-    rows = [(findings.classes[each], *map(cell, figures[each])) for each in order.tolist() if sums["all"][each]]
     explanation = (
         "Of each true class: the share answered, the error among those, and the share accepted but wrong (missed). "
-        "Then the error among the accepted answers that name it. A bound on the error holds over all, not by class."
+        "Then the error among the accepted answers that name it."
     )
+    if findings.profile.selective:  # a false answer has no true class, and a miss is no answer at all
+        shares = {name: shares[name] for name in ("answered", "wrong_of_answered")}
+        explanation = f"Of the {findings.profile.units} of each class: the share answered, and the error among those."
+    figures = torch.stack(list(shares.values()), 1).tolist()
+    rows = [(findings.classes[each], *map(cell, figures[each])) for each in order.tolist() if sums["all"][each]]
+    explanation += " A bound on the error holds over all, not by class."
     return [Table("guard_classes", "Class by class", explanation, ("class", *shares), tuple(rows))]

@@ -41,7 +41,7 @@ class Summary:
             self.reasons[row["reason"]] += 1
 
     def __rich__(self) -> RenderableType:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         shown = [name for name in self.first[0] if name not in ("label", "accepted", "reason", "score")]
         shown = [name for name in shown if any(row[name] is not None for row in self.first)]
         for name in (*shown, "decision"):
@@ -65,7 +65,7 @@ def _brief(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(value) if len(", ".join(value)) < 30 or len(value) == 1 else f"{len(value)} classes"
     if isinstance(value, float):
-        return f"{value:.0f}" if abs(value) > 1 else f"{value:.3f}"
+        return f"{value:.0f}" if abs(value) >= 2 else f"{value:z.3f}"
     return "" if value is None else value
 
 

@@ -1,0 +1,62 @@
+"""From YOLO's labels and saved boxes to a decision, with the slips that people make on the way."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import surefoot
+
+IMAGES = 40
+
+
+def write(folder, lines):
+    folder.mkdir(parents=True)
+    for image, own in lines.items():
+        (folder / f"im{image}.txt").write_text("\n".join(own))
+    return folder
+
+
+def scored(folder, labelled=IMAGES, detected=IMAGES, scale=1, **options):
+    """Each image has one object, which is found, and one false alarm that tends to score lower."""
+    scores = scale * (0.1 + 0.6 * torch.rand(IMAGES, 2, generator=torch.Generator().manual_seed(0)))
+    boxes = [[f"0 .3 .3 .2 .2 {hit + 0.25 * scale}", f"0 .8 .8 .1 .1 {false}"] for hit, false in scores.tolist()]
+    write(folder / "labels", {image: ["0 .3 .3 .2 .2"] * (image < labelled) for image in range(IMAGES)})
+    (folder / "labels/classes.txt").write_text("traffic light\ncar")
+    found = write(folder / "predict/labels", dict(enumerate(boxes[:detected])))
+    return surefoot.score(found, folder / "labels", methods="vanilla", **options)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("yolo")
+    return scored(folder, max_miss={"traffic light": 0.2}), folder / "predict/labels"
+
+
+@pytest.mark.parametrize(
+    ("condition", "fails"),
+    [("missed:traffic light > 20%", False), ("guard:missed:traffic light<0.2", True), ("answered>1", False)],
+)
+def test_ci_can_check_the_guard(run, condition, fails):
+    assert bool(run[0].failures(condition)) == fails
+
+
+def test_the_guards_table_does_not_call_false_boxes_misses(run, tmp_path):
+    run[0].save(tmp_path / "run")
+    assert (tmp_path / "run/guard_classes.csv").read_text().startswith("class,answered,wrong_of_answered\n")
+
+
+def test_the_manuals_recipe_decides_as_the_guard_does(run, tmp_path):
+    guard, names = run[0].guard, {}
+    manual = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
+    exec(re.search(r"import numpy.*?def decide.*?(?=```)", manual, re.DOTALL)[0], names)
+    guard.export(json=tmp_path / "table.json")
+    exported, scores = json.loads((tmp_path / "table.json").read_text()), torch.linspace(0.99, 0.01, 41)
+    answers = guard([(torch.tensor([[0, 0, 9, 9]] * 41), scores, torch.zeros(41))])
+    confidences, accepted = zip(
+        *filter(None, (names["decide"](exported, 0, each) for each in scores.tolist())), strict=True
+    )
+    assert list(accepted) == answers.accepted[0].tolist() and set(accepted) == {True, False}
+    assert confidences == pytest.approx(answers.confidence[0].tolist(), abs=2e-3)

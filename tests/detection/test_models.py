@@ -14,9 +14,11 @@ from surefoot.models.options import ModelOptions
 from surefoot.shifts.catalogue import apply_shift, find_shift
 from surefoot.tasks.detection.boxes import GONE, Found, Objects, as_table, warped
 from surefoot.tasks.detection.models.adapters import SsdAdapter
+from surefoot.tasks.detection.models.clusters import clustered
 from surefoot.tasks.detection.models.heads import Anchored, Queries
-from surefoot.tasks.detection.models.merging import Merger, clustered
+from surefoot.tasks.detection.models.merging import Merger
 from surefoot.tasks.detection.models.sources import open_detector_source
+from surefoot.tasks.detection.models.ssd_loss import multibox_loss
 from surefoot.tasks.detection.options import DetectionOptions
 
 QUIET = {"shifts": "none", "progress": False}
@@ -120,7 +122,7 @@ def test_ssd_boxes_and_loss_equal_torchvisions():
     objects = as_table([[5, 7, 25, 30, 0, 0], [31, 30, 60, 49, 1, 0]])
     tables = objects, objects[1:]
     losses = ssd.train()(images, [{"boxes": each[:, :4].float(), "labels": each[:, 4].long() + 1} for each in tables])
-    loss = heads.loss([Objects(each, (64, 64)) for each in tables], torch.tensor([1, 2]))
+    loss = multibox_loss(heads, [Objects(each, (64, 64)) for each in tables], torch.tensor([1, 2]))
     torch.testing.assert_close(loss, sum(losses.values()))
 
 

@@ -1,8 +1,8 @@
 """What VOC and COCO call each other's classes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from surefoot.data.classes import name_key
+from surefoot.data.classes import join_names, name_key
 
 BACKGROUND_NAMES = {"background", "bg"}
 _SYNONYMS = (
@@ -14,5 +14,9 @@ _SYNONYMS = (
 )
 
 
-def synonyms(classes: Sequence[str]) -> list[tuple[str, ...]]:
-    return [tuple(other for group in _SYNONYMS if name_key(name) in group for other in group) for name in classes]
+def join_classes(
+    names: Sequence[str], classes: Sequence[str], source: str, used: Collection[int] = ()
+) -> tuple[list[int], tuple[str, ...]]:
+    """`join_names`, knowing these synonyms. Only the names at the positions in `used` must match."""
+    synonyms = [tuple(other for group in _SYNONYMS if name_key(name) in group for other in group) for name in classes]
+    return join_names(names, classes, synonyms, source, used)

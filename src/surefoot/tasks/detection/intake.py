@@ -1,10 +1,10 @@
-"""Where a detector's data, models and saved boxes come in. The readers are imported only when they are used."""
+"""Where a detector's data, models and saved boxes come in."""
 
 import re
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -14,11 +14,16 @@ from surefoot.core.model import Model
 from surefoot.core.task import Task
 from surefoot.data.files import Split
 from surefoot.models.options import ModelOptions
+from surefoot.tasks.detection.data.classes import aligned
+from surefoot.tasks.detection.data.sources import open_set
+from surefoot.tasks.detection.models.opening import open_detector
+from surefoot.tasks.detection.models.recognition import is_detector
 from surefoot.tasks.detection.options import DetectionOptions
+from surefoot.tasks.detection.report.export import check_destination
+from surefoot.tasks.detection.saved import results
+from surefoot.tasks.detection.saved.joining import Joined, join_labelled, join_unlabelled, label_classes
+from surefoot.tasks.detection.task import Detection
 from surefoot.tasks.intake import Intake, Saved
-
-if TYPE_CHECKING:
-    from surefoot.tasks.detection.saved.joining import Joined
 
 _TORCHVISION = re.compile(r"torchvision:(ssd|fcos|retinanet|[a-z]+rcnn).*", re.IGNORECASE)
 
@@ -28,32 +33,27 @@ class DetectionIntake(Intake):
     options_type = DetectionOptions
     options: DetectionOptions
     _numbers: tuple[int, ...] = ()  # known once a model is open
-    _test: "Joined"  # known once saved boxes are
+    _test: Joined  # known once saved boxes are
 
     @classmethod
     def recognises_saved(cls, predictions: Any, truth: Any) -> bool:
         if not isinstance(predictions, str | PathLike) or Path(predictions).suffix.lower() in (".csv", ".npz"):
             return False
-        from surefoot.tasks.detection.saved import results
-
         with reading(predictions):
             return results.recognises(Path(predictions).expanduser())
 
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
-        from surefoot.tasks.detection.saved import joining as saved
-        from surefoot.tasks.detection.saved import results
-
         if self.options.nms:
             raise InputError("Saved boxes are judged as they are, so task.nms does not apply. Leave it out.")
         with reading(members[0]):
             files = [results.read(Path(member).expanduser(), self.options.names) for member in members]
             if like is None:
-                joined = self._test = saved.labelled(files, truth, None)
+                joined = self._test = join_labelled(files, truth, None)
             elif labelled:
-                joined = saved.labelled(files, truth, self._test)
+                joined = join_labelled(files, truth, self._test)
             else:
-                joined = saved.unlabelled(files, self.options.ood_images, self._test)
-        labels = saved.label_classes(files[0], self._test, named=bool(self.options.names))
+                joined = join_unlabelled(files, self.options.ood_images, self._test)
+        labels = label_classes(files[0], self._test, named=bool(self.options.names))
         numbering = {"labels": labels, "by_id": files[0].numbered_as_truth}
         return Saved(self.task(joined.images.classes or ()), joined.images, tuple(joined.notes), numbering)
 
@@ -61,34 +61,23 @@ class DetectionIntake(Intake):
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
         if module is None and model.name.lower().startswith(("torchvision:", "timm:")):
             return bool(_TORCHVISION.fullmatch(model.name))
-        from surefoot.tasks.detection.models.recognition import is_detector
-
         with reading(data):
             return is_detector(model, module, data)
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
-        from surefoot.tasks.detection.data.sources import open_set
-
         with reading(source):
             return open_set(source, split, labelled)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
-        from surefoot.tasks.detection.models.opening import open_detector
-
         detector = open_detector(options, module, self.options, data, to_train)
         self._numbers = detector.numbers
         self.options = self.options.model_copy(update={"nms": detector.nms})
         return detector.model
 
     def align(self, images: ImageSet, model: Model) -> ImageSet:
-        from surefoot.tasks.detection.data.classes import aligned
-
         return aligned(images, model.classes)
 
     def task(self, classes: tuple[str, ...]) -> Task:
-        from surefoot.tasks.detection.report.export import check_destination
-        from surefoot.tasks.detection.task import Detection
-
         if self.options.save:
             check_destination(Path(self.options.save).expanduser())
         return Detection(classes, self._numbers, self.options)

@@ -34,6 +34,7 @@ from surefoot.tasks.detection.metrics.tallies import BoxDetails, Counts, FalseAl
 from surefoot.tasks.detection.metrics.thresholds import Thresholds
 from surefoot.tasks.detection.models.heads import Anchored
 from surefoot.tasks.detection.models.merging import Merger
+from surefoot.tasks.detection.models.ssd_loss import multibox_loss
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.report import galleries, tables
 from surefoot.tasks.detection.report.export import save_boxes
@@ -64,7 +65,8 @@ class Detection(Task):
     def loss(self, raw: Raw, batch: Batch) -> Tensor:
         if not isinstance(raw, Anchored):
             raise InputError("Of all detectors, only torchvision's SSDs can be trained here. Leave --train out.")
-        return raw.loss(batch.targets, torch.tensor([self.numbers.index(each) for each in range(len(self.classes))]))
+        labels = torch.tensor([self.numbers.index(each) for each in range(len(self.classes))])
+        return multibox_loss(raw, batch.targets, labels)
 
     def warp(self, targets: Any, warp: Warp) -> Any:
         return targets and warped(targets, warp)
@@ -77,44 +79,44 @@ class Detection(Task):
             shown = torch.tensor(width_and_height(batch.images) * 2)
             frames = [objects.frame for objects in batch.targets] if batch.targets else [shown] * len(found)
             found = [each.scaled(frame) for each, frame in zip(found, frames, strict=True)]
-        answers = MatchedBoxes.of(found, truth, self.options.cap)
-        log_odds = answers.scores.logit(1e-7).float()
+        matched = MatchedBoxes.of(found, truth, self.options.cap)
+        log_odds = matched.scores.logit(1e-7).float()
         claims = pair_of_logits(log_odds)
-        by_class = None if answers.logits is None else answers.logits[:, None].float()
+        by_class = None if matched.logits is None else matched.logits[:, None].float()
         return Output(
-            claims, answers.labels, extras={"boxes": answers, "raw": answers.scores.float()}, member_logits=by_class
+            claims, matched.labels, extras={"boxes": matched, "raw": matched.scores.float()}, member_logits=by_class
         )
 
     def rows(self, output: Output, batch: Batch) -> Rows:
-        answers: MatchedBoxes = output.extras["boxes"]
-        rows = answers.counted(self.options.threshold)
-        images, labels = answers.images[rows], answers.labels[rows]
+        matched: MatchedBoxes = output.extras["boxes"]
+        rows = matched.counted(self.options.threshold)
+        images, labels = matched.images[rows], matched.labels[rows]
         batch = batch.on_device_of(images)
-        seeds = reseed(batch.seeds[images] + (labels << 24) + torch.from_numpy(answers.matches.place)[rows], "box")
-        hits, blocks = (answers.fate[rows] == HIT).long(), batch.blocks[images]
+        seeds = reseed(batch.seeds[images] + (labels << 24) + torch.from_numpy(matched.matches.place)[rows], "box")
+        hits, blocks = (matched.status[rows] == HIT).long(), batch.blocks[images]
         by_class = None if output.member_logits is None else output.member_logits[rows]
-        return Rows(output.logits[rows], hits, blocks, seeds, labels, answers.iou[rows].float(), by_class)
+        return Rows(output.logits[rows], hits, blocks, seeds, labels, matched.iou[rows].float(), by_class)
 
     def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
-        answers: MatchedBoxes = output.extras["boxes"]
+        matched: MatchedBoxes = output.extras["boxes"]
         positions, blocks, cap = batch.positions, batch.on_device_of(output.logits).blocks, self.options.cap
-        rows = answers.counted(self.options.threshold)
+        rows = matched.counted(self.options.threshold)
         counted = Output(
-            output.logits[rows], answers.labels[rows], score=None if output.score is None else output.score[rows]
+            output.logits[rows], matched.labels[rows], score=None if output.score is None else output.score[rows]
         )
-        images, sizes = answers.images[rows], answers.images.bincount(minlength=len(batch))
-        outcomes = claim_outcomes(counted, answers.fate[rows] == HIT, positions[images], blocks[images])
-        object_cells = blocks[answers.object_images] * len(self.classes) + answers.objects[:, 4].long()
+        images, sizes = matched.images[rows], matched.images.bincount(minlength=len(batch))
+        outcomes = claim_outcomes(counted, matched.status[rows] == HIT, positions[images], blocks[images])
+        object_cells = blocks[matched.object_images] * len(self.classes) + matched.objects[:, 4].long()
         extras = {
-            "iou": answers.iou[rows],
+            "iou": matched.iou[rows],
             "expected_iou": output.extras["grade"][rows] if "grade" in output.extras else outcomes.confidence,
             "image_blocks": blocks,
-            "object_cells": object_cells[answers.objects[:, 5] == ORDINARY],
-            "every_box": answers.every_box | {"images": torch.column_stack([sizes, positions, blocks])},
-            "fits": answers.fits,
-            "over_cap": int((answers.matches.coco[0][answers.matches.place >= cap] == HIT).sum()),
+            "object_cells": object_cells[matched.objects[:, 5] == ORDINARY],
+            "for_ap": matched.for_ap | {"images": torch.column_stack([sizes, positions, blocks])},
+            "for_thresholds": matched.for_thresholds,
+            "over_cap": int((matched.matches.coco[0][matched.matches.place >= cap] == HIT).sum()),
             "wanted_precision": self.options.precision,
-            "described": partial(answers.described, rows, positions),
+            "described": partial(matched.described, rows, positions),
         }
         return [replace(outcomes, extras=extras)]
 
@@ -127,19 +129,19 @@ class Detection(Task):
         return {"objects": range(len(self.classes))}
 
     def sample(self, output: Output, batch: Batch, most: int) -> Sample:
-        answers: MatchedBoxes = output.extras["boxes"]
-        truth = None if batch.targets is None else answers.labels.where(answers.fate == HIT, -1)
-        return Sample(output, truth, answers.images).select(answers.fate != IGNORED)
+        matched: MatchedBoxes = output.extras["boxes"]
+        truth = None if batch.targets is None else matched.labels.where(matched.status == HIT, -1)
+        return Sample(output, truth, matched.images).select(matched.status != IGNORED)
 
     def sought(self, output: Output, batch: Batch, most: int, classes: Tensor) -> Sample:
         """Matching goes by falling score, so the box that finds an object does so at any threshold that shows it."""
-        answers: MatchedBoxes = output.extras["boxes"]
-        labels = answers.objects[:, 4].long()
-        partners = torch.from_numpy(answers.matches.partner)
+        matched: MatchedBoxes = output.extras["boxes"]
+        labels = matched.objects[:, 4].long()
+        partners = torch.from_numpy(matched.matches.partner)
         raw = torch.full((len(labels),), -FAR)
         raw[partners[partners >= 0]] = output.extras["raw"][partners >= 0]
-        objects = Sample(Output(raw.new_zeros(len(raw), 2), labels, extras={"raw": raw}), labels, answers.object_images)
-        return objects.select((answers.objects[:, 5] == ORDINARY) & classes[labels])
+        objects = Sample(Output(raw.new_zeros(len(raw), 2), labels, extras={"raw": raw}), labels, matched.object_images)
+        return objects.select((matched.objects[:, 5] == ORDINARY) & classes[labels])
 
     def false_alarms(self, sample: Sample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
         return sample.by_image(raised & (sample.truth == -1), images), torch.ones(images)
@@ -158,11 +160,11 @@ class Detection(Task):
         return [
             tables.threshold_table(evidence, self.classes, self.options),
             tables.class_table(evidence, self.classes),
-            tables.box_table(tables.most_telling(evidence), self.classes),
+            tables.box_table(tables.with_spread(evidence), self.classes),
         ]
 
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
-        drawn = galleries.box_gallery(tables.most_telling(evidence), self.classes, self.options.threshold)
+        drawn = galleries.box_gallery(tables.with_spread(evidence), self.classes, self.options.threshold)
         return [drawn, galleries.reliability_gallery(evidence, self.classes)]
 
     def fooled(self, evidence: Evidence) -> Gallery:

@@ -10,6 +10,8 @@ from torch import Tensor
 from surefoot.core.errors import InputError, some
 from surefoot.tasks.detection.boxes import Objects
 
+_GIVE_NAMES = "If the model numbers its classes otherwise, give its names, one a line: --set task.names=FILE."
+
 
 @dataclass(frozen=True)
 class Annotations:
@@ -44,3 +46,15 @@ def by_image(
         )
     images = torch.tensor([places[owner] for owner in owners], dtype=torch.int64)
     return table[images.argsort(stable=True)].split(images.bincount(minlength=count).tolist())
+
+
+def class_positions(
+    labels: Tensor, known: Mapping[int, int], file: Path, among: str, mend: str = _GIVE_NAMES
+) -> Tensor:
+    """`known` maps a file's numbers for the classes to their positions."""
+    distinct, inverse = labels.unique(return_inverse=True)
+    if unknown := [f"{label:g}" for label in distinct.tolist() if label not in known]:
+        raise InputError(
+            f"{file} has class numbers that are not among {among}: {some(unknown)}, against {some(known)}. {mend}"
+        )
+    return labels.new_tensor([known[label] for label in distinct.tolist()])[inverse]

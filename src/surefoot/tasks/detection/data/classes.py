@@ -1,15 +1,15 @@
 """Joining a detector's classes to the data's, by name."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
-from surefoot.data.classes import join_names, name_key, numbered
+from surefoot.data.classes import name_key, numbered
 from surefoot.tasks.detection.data.sources import objects_of
-from surefoot.tasks.synonyms import BACKGROUND_NAMES, synonyms
+from surefoot.tasks.synonyms import BACKGROUND_NAMES, join_classes
 
 BACKGROUND = "__background__"
 _NO_OBJECT = {*BACKGROUND_NAMES, "n/a"}
@@ -19,9 +19,9 @@ def classes_of(images: ImageSet) -> tuple[str, ...]:
     return images.classes or numbered(max(_used(images), default=-1) + 1)
 
 
-def positions(names: Sequence[str], classes: Sequence[str], source: str, used: set[int]) -> list[int]:
+def positions(names: Sequence[str], classes: Sequence[str], source: object, used: Collection[int] = ()) -> list[int]:
     """Of each name among the classes. Those at the positions in `used` must be there; any other may get -1."""
-    return join_names(names, classes, synonyms(classes), source, used)[0]
+    return join_classes(names, classes, str(source), used)[0]
 
 
 def shared_classes(labels: Sequence[str], data: ImageSet) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -29,10 +29,10 @@ def shared_classes(labels: Sequence[str], data: ImageSet) -> tuple[tuple[str, ..
 
     Nobody boxed the others, so a box of one is neither right nor wrong.
     """
-    known = range(len(labels)) if data.classes is None else positions(data.classes, labels, data.name, _used(data))
-    if data.classes is None and (
-        void := [n for n in _used(data) if n < len(labels) and name_key(labels[n]) in _NO_OBJECT]
-    ):
+    used = _used(data)
+    known = range(len(labels)) if data.classes is None else positions(data.classes, labels, data.name, used)
+    void = [number for number in used if number < len(labels) and name_key(labels[number]) in _NO_OBJECT]
+    if data.classes is None and void:
         raise InputError(
             f"{data.name} only numbers its classes, and its class {void[0]} is the model's '{labels[void[0]]}'. "
             "Name the data's classes, in a data.yaml beside its labels."

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.core.errors import InputError, some
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.data.documents import gc_paused
 from surefoot.data.files import Split
 from surefoot.tasks.annotated import coco
 from surefoot.tasks.detection.boxes import CROWD, DIFFICULT, Objects
-from surefoot.tasks.detection.data.annotations import Annotations, by_image, check_boxes
+from surefoot.tasks.detection.data.annotations import Annotations, by_image, check_boxes, class_positions
 
 locate = coco.locate
 
@@ -48,14 +47,3 @@ def read_entries(file: Path, entries: Any, last: list[Any] | None = None) -> tup
         owners = [coco.image_key(entry["image_id"]) for entry in entries]
     table[:, 2:4] += table[:, :2]
     return owners, check_boxes(torch.from_numpy(table), file)
-
-
-def class_positions(labels: Tensor, known: Any, file: Path, among: str) -> Tensor:
-    """`known` maps a file's numbers for the classes to their positions."""
-    distinct, inverse = labels.unique(return_inverse=True)
-    if unknown := [f"{label:g}" for label in distinct.tolist() if label not in known]:
-        raise InputError(
-            f"{file} has class numbers that are not among {among}: {some(unknown)}, against {some(known)}. "
-            "If the model numbers its classes otherwise, give its names, one a line: --set task.names=FILE."
-        )
-    return labels.new_tensor([known[label] for label in distinct.tolist()])[inverse]

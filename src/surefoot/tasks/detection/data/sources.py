@@ -79,10 +79,10 @@ def open_set(source: Any, split: Split, labelled: bool) -> ImageSet:
     truth = read_truth(source, split)
     root, files = find_files(truth.names, truth.folders, source)
     images = set_of_files(Path(source), root, files)
-    return replace(images, targets=sized(truth, root, files), classes=truth.classes)
+    return replace(images, targets=in_image_pixels(truth, root, files), classes=truth.classes)
 
 
-def sized(truth: Annotations, root: Path, files: Sequence[str]) -> list[Objects]:
+def in_image_pixels(truth: Annotations, root: Path, files: Sequence[str]) -> list[Objects]:
     """The objects in the pixels of their images, whose sizes must be the annotated ones."""
 
     def fitted(pair: tuple[str, Objects]) -> Objects:

@@ -37,12 +37,14 @@ def locate(path: Path, split: Split) -> Path | None:
         return path if path.suffix.lower() in YAML else None
     if described := _yaml_in(path):
         return described
-    folder = find_entry(path, "labels") or (path if label_files(path) else _twin(path.absolute(), "images", "labels"))
+    folder = find_entry(path, "labels") or (
+        path if label_files(path) else _swap_folder(path.absolute(), "images", "labels")
+    )
     inner = [name for name in listing(folder)[0] if split_named_in(name)] if folder.is_dir() else []
     folder = folder / of_split(folder, inner, split)[0] if inner else folder
     first = _words(next((line for file in label_files(folder)[:20] for line in read_lines(file)), ""))
     is_row = len(first) >= 5 and first[0].replace(".", "").isdecimal()
-    return _twin(folder.absolute(), "labels", "images") if is_row else None
+    return _swap_folder(folder.absolute(), "labels", "images") if is_row else None
 
 
 def read(path: Path, located: Path, split: Split) -> Annotations:
@@ -53,10 +55,10 @@ def read(path: Path, located: Path, split: Split) -> Annotations:
     labels: Sequence[Path | None]
     if images:
         if not any(labels := _labels_of(images)):
-            expected = _twin(images[0].parent, "images", "labels") / f"{images[0].stem}.txt"
+            expected = _swap_folder(images[0].parent, "images", "labels") / f"{images[0].stem}.txt"
             raise InputError(f"{path}: no image has a file of labels, such as {expected}. Put them there.")
     else:  # labels alone are enough to judge saved boxes
-        images = labels = label_files(_twin(located, "images", "labels"))
+        images = labels = label_files(_swap_folder(located, "images", "labels"))
     root = Path(os.path.commonpath([image.parent for image in images] or [located]))
     count = len(classes or ()) or MAX_CLASSES
     objects = [Objects(_objects(file, count, "kpt_shape" in config) if file else as_table([])) for file in labels]
@@ -91,7 +93,7 @@ def _labels_of(images: list[Path]) -> list[Path | None]:
     files = {
         (folder, name_as_text(file.stem)): file
         for folder in {image.parent for image in images}
-        for file in files_in(_twin(folder, "images", "labels"), ".txt") or files_in(folder, ".txt")
+        for file in files_in(_swap_folder(folder, "images", "labels"), ".txt") or files_in(folder, ".txt")
     }
     return [files.get((image.parent, name_as_text(image.stem))) for image in images]
 
@@ -117,7 +119,7 @@ def _yaml_in(folder: Path) -> Path | None:
 
 
 def _names_near(folder: Path) -> Path | None:
-    homes = [_twin(folder, "images", "labels"), folder, *folder.parents[:2]]
+    homes = [_swap_folder(folder, "images", "labels"), folder, *folder.parents[:2]]
     return next(filter(None, (_yaml_in(home) or find_entry(home, *_NAME_LISTS) for home in homes)), None)
 
 
@@ -145,7 +147,7 @@ def _images_in(folder: Path) -> list[Path]:
     return [folder / name for name in find_images(folder)] if folder.is_dir() else []
 
 
-def _twin(path: Path, old: str, new: str) -> Path:
+def _swap_folder(path: Path, old: str, new: str) -> Path:
     """The path with its last folder called `old` renamed, if there is one. Either may be in any letter case."""
     at = max((index for index, part in enumerate(path.parts) if part.lower() == old), default=None)
     if at is None:

@@ -48,7 +48,7 @@ class MatchedBoxes:
         return self.table[:, 5].contiguous()
 
     @property
-    def fate(self) -> Tensor:
+    def status(self) -> Tensor:
         """At IoU 0.5."""
         return torch.from_numpy(self.matches.coco[0])
 
@@ -58,25 +58,25 @@ class MatchedBoxes:
 
     def counted(self, threshold: float) -> Tensor:
         """The rows that are judged."""
-        return (self.reach(threshold) & (self.fate != IGNORED)).nonzero()[:, 0]
+        return (self.at_least(threshold) & (self.status != IGNORED)).nonzero()[:, 0]
 
-    def reach(self, threshold: float) -> Tensor:
+    def at_least(self, threshold: float) -> Tensor:
         return self.scores >= with_slack(threshold)
 
     @cached_property
-    def every_box(self) -> dict[str, Tensor]:
+    def for_ap(self) -> dict[str, Tensor]:
         """What exact AP keeps until the set's end, so it is small, and one copy serves all the calibrators.
 
-        `fates` is (boxes, thresholds): by COCO's rules, which ignore what is over the cap, then by VOC's.
+        `statuses` is (boxes, thresholds): by COCO's rules, which ignore what is over the cap, then by VOC's.
         """
         coco = np.where(self.matches.place < self.cap, self.matches.coco, np.int8(IGNORED))
-        fates = torch.from_numpy(np.ascontiguousarray(np.concatenate([coco, self.matches.voc]).T))
-        return {"score": self.scores, "label": self.labels.int(), "fates": fates}
+        statuses = torch.from_numpy(np.ascontiguousarray(np.concatenate([coco, self.matches.voc]).T))
+        return {"score": self.scores, "label": self.labels.int(), "statuses": statuses}
 
     @cached_property
-    def fits(self) -> dict[str, Tensor]:
-        """Likewise for choosing thresholds."""
-        return {"fate": self.fate.clone(), "iou": self.iou}
+    def for_thresholds(self) -> dict[str, Tensor]:
+        """What choosing thresholds keeps, besides."""
+        return {"status": self.status.clone(), "iou": self.iou}
 
     def missed(self, threshold: float) -> Tensor:
         """Whether each object is an ordinary one that no counted box found."""
@@ -89,7 +89,7 @@ class MatchedBoxes:
         rival = unknown[:, :2]
         if self.probs is not None and self.probs.shape[1] > 1:
             rival = torch.column_stack(self.probs[rows].scatter(1, self.labels[rows, None], -1).max(1)[::-1])
-        known = [self.scores[rows], positions[self.images[rows]], self.labels[rows], self.fate[rows] == HIT]
+        known = [self.scores[rows], positions[self.images[rows]], self.labels[rows], self.status[rows] == HIT]
         spread = unknown if self.spread is None else self.spread[rows]
         return torch.column_stack([*known, self.iou[rows], self.table[rows, :4], spread, rival])
 

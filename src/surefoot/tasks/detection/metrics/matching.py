@@ -11,7 +11,7 @@ from surefoot.tasks.detection.boxes import CROWD, ORDINARY, Array, Found, Object
 
 COCO_IOUS = np.linspace(0.5, 0.95, 10)
 VOC_IOUS = (0.5, 0.75)
-FALSE, HIT, IGNORED = 0, 1, 2  # what becomes of a box
+FALSE, HIT, IGNORED = 0, 1, 2  # a box's status
 _MOST_PAIRS = 1 << 16  # whose overlaps are computed at a time
 
 
@@ -19,7 +19,7 @@ _MOST_PAIRS = 1 << 16  # whose overlaps are computed at a time
 class Matches:
     """A column for each box of the batch, in the order given."""
 
-    coco: Array  # (IoU thresholds, boxes) fates, with no cap on the boxes
+    coco: Array  # (IoU thresholds, boxes) statuses, with no cap on the boxes
     voc: Array
     partner: Array  # the object that a hit at IoU 0.5 found, counted through the batch; else -1
     iou: Array  # with that object; else 0
@@ -91,7 +91,7 @@ def _coco(pairs: _Pairs, groups: Array, place: Array, kinds: Array) -> tuple[Arr
     pairs = pairs.take(
         np.lexsort((-pairs.object, -pairs.iou, kinds[pairs.object] != ORDINARY, pairs.box, turn[pairs.box]))
     )
-    fates = np.zeros((len(COCO_IOUS), len(place)), dtype=np.int8)
+    statuses = np.zeros((len(COCO_IOUS), len(place)), dtype=np.int8)
     taken = np.zeros((len(kinds), len(COCO_IOUS)), dtype=bool)
     partner, iou = np.full(len(place), -1), np.zeros(len(place))
     for indices in np.split(np.arange(len(pairs.box)), _starts(turn[pairs.box]))[1:]:
@@ -102,10 +102,10 @@ def _coco(pairs: _Pairs, groups: Array, place: Array, kinds: Array) -> tuple[Arr
         chosen = now.take(first[contender, level])
         kind = kinds[chosen.object]
         taken[chosen.object, level] = kind != CROWD
-        fates[level, chosen.box] = np.where(kind == ORDINARY, HIT, IGNORED)
+        statuses[level, chosen.box] = np.where(kind == ORDINARY, HIT, IGNORED)
         hits = chosen.take((level == 0) & (kind == ORDINARY))
         partner[hits.box], iou[hits.box] = hits.object, hits.iou
-    return fates, partner, iou
+    return statuses, partner, iou
 
 
 def _voc(pairs: _Pairs, place: Array, kinds: Array) -> Array:
@@ -113,9 +113,9 @@ def _voc(pairs: _Pairs, place: Array, kinds: Array) -> Array:
     pairs = pairs.take(np.lexsort((pairs.object, -pairs.iou, kinds[pairs.object] == CROWD, pairs.box)))
     pairs = pairs.take(_starts(pairs.box))
     pairs = pairs.take(np.lexsort((place[pairs.box], pairs.object)))
-    fates = np.zeros((len(VOC_IOUS), len(place)), dtype=np.int8)
-    for row, least in zip(fates, VOC_IOUS, strict=True):
+    statuses = np.zeros((len(VOC_IOUS), len(place)), dtype=np.int8)
+    for row, least in zip(statuses, VOC_IOUS, strict=True):
         close = pairs.take(pairs.iou >= least)
         row[close.box[_starts(close.object)]] = HIT
         row[close.box[kinds[close.object] != ORDINARY]] = IGNORED
-    return fates
+    return statuses

@@ -15,7 +15,7 @@ from surefoot.tasks.detection.metrics.matching import COCO_IOUS, FALSE, HIT
 
 _LEVELS = len(COCO_IOUS)
 _COCO_RECALLS, _VOC_RECALLS = np.linspace(0, 1, 101), np.arange(11) / 10
-# Each metric's rows of the fates (COCO's thresholds, then VOC's), and the recalls at which it reads the precision.
+# Each metric's rows of the statuses (COCO's thresholds, then VOC's), and the recalls at which it reads the precision.
 METRICS: dict[str, tuple[range, Array | None]] = {
     "map": (range(_LEVELS), _COCO_RECALLS),
     "map50": (range(1), _COCO_RECALLS),
@@ -58,7 +58,7 @@ class AveragePrecision(Tally):
     metrics = tuple(METRICS)
 
     def update(self, outcomes: Outcomes) -> None:
-        self.keep(**outcomes.extras["every_box"])
+        self.keep(**outcomes.extras["for_ap"])
         self.add("objects", (self.layout.blocks, self.layout.classes), outcomes.extras["object_cells"])
 
     def compute(self, resampling: Resampling) -> Evaluation:
@@ -75,20 +75,20 @@ class AveragePrecision(Tally):
 
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
         objects = self.total("objects")
-        all_fates = self.column("fates").numpy()
+        all_statuses = self.column("statuses").numpy()
         weights = resampling.weights.float()
         drawn = weights @ objects.float()
         exact = np.full((self.layout.classes, len(METRICS)), np.nan)
-        sums = torch.zeros(all_fates.shape[1], len(weights))
+        sums = torch.zeros(all_statuses.shape[1], len(weights))
         for label in objects.sum(0).nonzero()[:, 0].tolist():
             order, count = ranks.by_class[label], int(objects[:, label].sum())
-            fates = np.ascontiguousarray(all_fates.take(order, axis=0).T)
-            curves = [_envelope(row) for row in fates]
+            statuses = np.ascontiguousarray(all_statuses.take(order, axis=0).T)
+            curves = [_envelope(row) for row in statuses]
             exact[label] = [
                 sum(_area(curves[row], count, at) for row in rows) / len(rows) for rows, at in METRICS.values()
             ]
             if len(weights) > 1:
-                sums += _resampled(fates, ranks.blocks[order], weights) / drawn[:, label].clamp(min=1)
+                sums += _resampled(statuses, ranks.blocks[order], weights) / drawn[:, label].clamp(min=1)
         coarse, ap = (sums / (drawn > 0).sum(1)).double(), torch.from_numpy(exact)
         # Resampling repeats boxes and drops rare classes, which raises AP; so the draws are centred on their mean.
         coarse[:, 0] = coarse[:, 1:].nanmean(1).nan_to_num()
@@ -99,9 +99,9 @@ class AveragePrecision(Tally):
         return Evaluation(metrics, {"ap": ap})
 
 
-def _envelope(fates: Array) -> Array:
+def _envelope(statuses: Array) -> Array:
     """At each hit, the best precision from there on; then 0, for the recalls that are never reached."""
-    counted = fates[fates <= HIT]
+    counted = statuses[statuses <= HIT]
     places = np.flatnonzero(counted) + 1
     return np.maximum.accumulate(np.append(np.arange(1, len(places) + 1) / places, 0)[::-1])[::-1]
 
@@ -112,14 +112,14 @@ def _area(envelope: Array, objects: int, recalls: Array | None) -> float:
     return envelope[np.searchsorted(np.arange(1, len(envelope)) / objects, recalls)].sum() / len(recalls)
 
 
-def _resampled(fates: Array, blocks: Array, weights: Tensor) -> Tensor:
+def _resampled(statuses: Array, blocks: Array, weights: Tensor) -> Tensor:
     """(thresholds, draws) areas in units of hits, under a curve of a few bands, each of which ends at a hit."""
-    hits = fates == HIT
+    hits = statuses == HIT
     total = hits.sum(1, keepdims=True, dtype=np.int32)
     before = hits.cumsum(1, dtype=np.int32) - hits
-    width, levels, count = max(1, min(_BANDS, int(total.max()))), len(fates), weights.shape[1]
+    width, levels, count = max(1, min(_BANDS, int(total.max()))), len(statuses), weights.shape[1]
     band = before * width // np.maximum(total, 1)  # the boxes after the last hit fall beyond the last band
-    cells = ((band * 3 + fates) * levels + np.arange(levels)[:, None]) * count + blocks
+    cells = ((band * 3 + statuses) * levels + np.arange(levels)[:, None]) * count + blocks
     table = np.bincount(cells.ravel(), minlength=(width + 1) * 3 * levels * count).reshape(-1, 3, levels, count)
     running = torch.from_numpy(table[:width, [HIT, FALSE]].cumsum(0)).float()
     found, wrong = (running @ weights.T).unbind(1)

@@ -85,10 +85,11 @@ class BoxDetails(Binned):
     """Details for the report: `class_bins`, `boxes` (the highest scores), `lowest_score` and `over_cap`."""
 
     MOST_BOXES = 5000
+    IMAGE, HIT, SPREAD = 1, 3, slice(9, 13)  # among the columns of `MatchedBoxes.described`
 
     def update(self, outcomes: Outcomes) -> None:
         self.bin(outcomes.predicted, self.layout.classes, outcomes)
-        scores = outcomes.extras["every_box"]["score"]
+        scores = outcomes.extras["for_ap"]["score"]
         self.keep(
             boxes=self._best(outcomes.extras["described"]()), lowest=scores.amin(0, True) if len(scores) else scores
         )

@@ -51,17 +51,17 @@ class Thresholds(AveragePrecision):
     def update(self, outcomes: Outcomes) -> None:
         super().update(outcomes)
         self.keep(
-            **outcomes.extras["fits"],
+            **outcomes.extras["for_thresholds"],
             wanted=torch.tensor([outcomes.extras["wanted_precision"] or 0], dtype=torch.float64),
         )
 
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
-        fate, wanted = self.column("fate").numpy(), float(self.column("wanted")[0])
+        status, wanted = self.column("status").numpy(), float(self.column("wanted")[0])
         folds = (ranks.blocks % FOLDS).astype(np.int8)
-        columns = ranks.scores, fate == HIT, looseness(self.column("iou")).numpy(), folds
+        columns = ranks.scores, status == HIT, looseness(self.column("iou")).numpy(), folds
 
         def candidates(order: Array) -> Candidates:
-            order = order[fate[order] != IGNORED]
+            order = order[status[order] != IGNORED]
             return Candidates(*(column[order] for column in columns))
 
         counts = self.total("objects").numpy()

@@ -13,8 +13,10 @@ from surefoot.core.devices import constant, fetched, sent
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.models.preprocess import normaliser
-from surefoot.tasks.detection.models.framing import Framing
-from surefoot.tasks.detection.models.heads import Anchored, Listed, Queries, SigmoidQueries
+from surefoot.tasks.detection.models.heads import Anchored, FinishedBoxes, Queries, SigmoidQueries
+from surefoot.tasks.detection.models.huggingface_detectors import (
+    Framing,
+)
 
 _CONTRACT = "A detector returns, for each image, a dict or tuple of boxes (x1, y1, x2, y2 in pixels), scores and labels"
 
@@ -77,14 +79,14 @@ class BlackBoxAdapter(Adapter):
         super().__init__(module, preprocess)
         self.most = most
 
-    def forward(self, images: Tensor) -> Listed:
+    def forward(self, images: Tensor) -> FinishedBoxes:
         tables = read_boxes(self.module(self.normalise(images)), len(images))
         padded = torch.full((len(images), self.most, 6), -1.0)
         for into, table in zip(padded, tables, strict=True):
             best = table[table[:, 5].argsort(descending=True, stable=True)[: self.most]]
             into[: len(best)] = best
         height, width = images.shape[-2:]
-        return Listed(padded[..., :4] / torch.tensor([width, height] * 2), padded[..., 4], padded[..., 5])
+        return FinishedBoxes(padded[..., :4] / torch.tensor([width, height] * 2), padded[..., 4], padded[..., 5])
 
 
 def read_boxes(output: Any, images: int) -> list[Tensor]:
@@ -107,7 +109,7 @@ def read_boxes(output: Any, images: int) -> list[Tensor]:
     return tables
 
 
-class Function(nn.Module):
+class CallableModule(nn.Module):
     """A plain callable in the place of a module. It is never copied, moved or looked into."""
 
     def __init__(self, function: Callable[[Tensor], Any]) -> None:
@@ -120,13 +122,3 @@ class Function(nn.Module):
     def forward(self, images: Tensor) -> Any:
         with _disable_current_modes():
             return self.function(images)
-
-
-def undo_cut_off(module: nn.Module, floor: float, most: int, nms: float | None) -> None:
-    """Make a torchvision detector list its weak boxes too, and leave normalising to the adapter."""
-    settings = {"score_thresh": floor, "detections_per_img": most} | ({"nms_thresh": nms} if nms else {})
-    for name, part in module.named_modules():
-        if hasattr(part, "detections_per_img"):
-            vars(part).update(settings)
-        if name == "transform" and hasattr(part, "image_mean"):
-            vars(part).update(image_mean=[0.0], image_std=[1.0])

@@ -1,19 +1,19 @@
 """From the passes of one or more detectors to one list of boxes an image."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from surefoot.core.devices import constant, fetched
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Raw
-from surefoot.tasks.detection.boxes import Found, overlap
-from surefoot.tasks.detection.models.heads import Anchored, Heads, Listed, Queries
+from surefoot.tasks.detection.boxes import Found
+from surefoot.tasks.detection.models.clusters import clustered
+from surefoot.tasks.detection.models.heads import Anchored, FinishedBoxes, Heads, Queries
 from surefoot.tasks.detection.options import DetectionOptions
 
 _CANDIDATES = (2, 6, 20)  # that go into NMS for each box that may come out: more only while too few do
@@ -55,18 +55,16 @@ class Merger:
         return list(each)
 
     def boxes(self, shortlists: Iterable[Raw]) -> list[Found]:
-        sightings = [found for chunk in shortlists for found in self._each_pass(chunk)]
-        if len(sightings) == 1:
-            return sightings[0]
-        return [
-            clustered(lists, self.options.cluster_iou, self.options.votes) for lists in zip(*sightings, strict=True)
-        ]
+        by_pass = [found for chunk in shortlists for found in self._each_pass(chunk)]
+        if len(by_pass) == 1:
+            return by_pass[0]
+        return [clustered(lists, self.options.cluster_iou, self.options.votes) for lists in zip(*by_pass, strict=True)]
 
     def _shortlist(
         self, kind: type, corners: Tensor, probs: Tensor, logits: Tensor, spread: Tensor | None
     ) -> Shortlist:
         unwanted = constant(self.numbers, probs) < 0
-        if kind is Queries:
+        if kind is Queries:  # a query names only its likeliest class
             unwanted = unwanted | (torch.arange(len(self.numbers), device=probs.device) != probs.argmax(-1, True))
         scores = probs.masked_fill(unwanted, -1).flatten(2)
         most = self.options.most_boxes * (_CANDIDATES[-1] if kind is Anchored else 1)
@@ -75,8 +73,8 @@ class Merger:
     def _each_pass(self, chunk: Raw) -> list[list[Found]]:
         if isinstance(chunk, list):  # finished already, as saved boxes are
             return [chunk]
-        if isinstance(chunk, Listed):
-            return [[self._listed(*image) for image in zip(*one, strict=True)] for one in zip(*chunk, strict=True)]
+        if isinstance(chunk, FinishedBoxes):
+            return [[self._renumbered(*image) for image in zip(*one, strict=True)] for one in zip(*chunk, strict=True)]
         passes, images, _ = chunk.scores.shape
         return [[self._selected(chunk, (one, image)) for image in range(images)] for one in range(passes)]
 
@@ -87,12 +85,12 @@ class Merger:
         numbers, rows, labels = torch.tensor(self.numbers), cells // len(self.numbers), cells % len(self.numbers)
         table = torch.column_stack([corners[rows], numbers[labels], scores[: len(cells)]]).double()
         if shortlist.suppress:
-            kept = self._unsuppressed(table[:, :4] + 2 * labels[:, None], table[:, 5])  # classes are moved apart
+            kept = self._nms(table[:, :4] + 2 * labels[:, None], table[:, 5])  # classes are moved apart
             table, rows = table[kept], rows[kept]
         by_class = (each[rows, : len(numbers)][:, numbers >= 0] for each in (probs, logits))
         return Found(table, None if shortlist.spread is None else shortlist.spread[at][rows].double(), *by_class)
 
-    def _unsuppressed(self, corners: Tensor, scores: Tensor) -> Tensor:
+    def _nms(self, corners: Tensor, scores: Tensor) -> Tensor:
         """No box is suppressed by a weaker one, so NMS on the best few gives the start of its result on all."""
         from torchvision.ops import nms
 
@@ -103,7 +101,7 @@ class Merger:
                 break
         return kept[:most]
 
-    def _listed(self, corners: Tensor, labels: Tensor, scores: Tensor) -> Found:
+    def _renumbered(self, corners: Tensor, labels: Tensor, scores: Tensor) -> Found:
         table = torch.column_stack([corners, labels, scores])[scores >= self.options.floor].double()
         if len(strays := table[(table[:, 4] < 0) | (table[:, 4] >= len(self.numbers)), 4]):
             raise InputError(
@@ -127,37 +125,3 @@ def _averaged(chunks: Iterable[Heads]) -> tuple[Tensor, Tensor, Tensor, Tensor |
     assert origin is not None
     probs, logits, moved, squares = (total / count for total in sums)
     return origin + moved, probs, logits, (squares - moved.square()).clamp_(min=0).sqrt_() if count > 1 else None
-
-
-def clustered(passes: Sequence[Found], least_iou: float, votes: int) -> Found:
-    """Boxes of one class that overlap, at most one from each pass, become one box (Miller et al. 2018).
-
-    Its score is the mean over all the passes, those that missed it counting 0. A box seen once has no spread.
-    """
-    table = torch.cat([found.table for found in passes])
-    voters = np.repeat(np.arange(len(passes)), [len(found.table) for found in passes])
-    corners = table[:, :4].numpy()
-    labels = table[:, 4].numpy()
-    groups = np.full(len(table), -1)
-    for leader in table[:, 5].argsort(descending=True, stable=True).tolist():
-        if groups[leader] < 0:
-            free = np.flatnonzero((groups < 0) & (labels == labels[leader]) & (voters != voters[leader]))
-            ious = overlap(corners[free], corners[leader])
-            near = free[np.argsort(-ious, kind="stable")[: np.count_nonzero(ious >= least_iou)]]
-            groups[leader] = groups[near[np.unique(voters[near], return_index=True)[1]]] = leader
-    leaders, group, sizes = torch.from_numpy(groups).unique(return_inverse=True, return_counts=True)
-
-    def summed(values: Tensor) -> Tensor:
-        return values.new_zeros(len(sizes), values.shape[1]).index_add_(0, group, values)
-
-    means = summed(table[:, :4]) / sizes[:, None]
-    spread = (summed((table[:, :4] - means[group]).square()) / sizes[:, None]).sqrt()
-    spread[sizes == 1] = torch.nan
-    merged = torch.column_stack([means, table[leaders, 4], summed(table[:, 5:]) / len(passes)])
-    kept = sizes >= min(votes, len(passes))
-
-    def averaged(name: str, count: Tensor | int) -> Tensor | None:
-        columns = [getattr(found, name) for found in passes]
-        return None if columns[0] is None else (summed(torch.cat(columns)) / count)[kept]
-
-    return Found(merged[kept], spread[kept], averaged("probs", len(passes)), averaged("logits", sizes[:, None]))

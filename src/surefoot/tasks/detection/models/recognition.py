@@ -12,7 +12,13 @@ from surefoot.core.user_code import UserFunction
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.detection.data.sources import holds_boxes
 from surefoot.tasks.detection.models.adapters import read_boxes
-from surefoot.tasks.detection.models.sources import is_huggingface, is_torchvision, open_detector_source
+from surefoot.tasks.detection.models.huggingface_detectors import (
+    is_huggingface,
+)
+from surefoot.tasks.detection.models.sources import open_detector_source
+from surefoot.tasks.detection.models.torchvision_detectors import (
+    is_torchvision,
+)
 
 
 def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:

@@ -35,16 +35,16 @@ def save_boxes(path: Path, evidence: Evidence, classes: tuple[str, ...]) -> None
 
 
 def _boxes(output: Output, classes: tuple[str, ...]) -> Iterator[dict[str, Any]]:
-    answers: MatchedBoxes = output.extras["boxes"]
+    matched: MatchedBoxes = output.extras["boxes"]
     confidences = output.logits.softmax(1)[:, 1].tolist()
-    for row, (x1, y1, x2, y2, label, score) in enumerate(answers.table.tolist()):
+    for row, (x1, y1, x2, y2, label, score) in enumerate(matched.table.tolist()):
         box = {"category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
         box["confidence"] = confidences[row]
         if "grade" in output.extras:
             box["expected_iou"] = float(output.extras["grade"][row])
-        if answers.spread is not None and answers.spread[row].isfinite().all():
-            box["corner_spread"] = answers.spread[row].tolist()
-        if answers.probs is not None:
-            probs = zip(classes, answers.probs[row].tolist(), strict=True)
+        if matched.spread is not None and matched.spread[row].isfinite().all():
+            box["corner_spread"] = matched.spread[row].tolist()
+        if matched.probs is not None:
+            probs = zip(classes, matched.probs[row].tolist(), strict=True)
             box["probabilities"] = {name: chance for name, chance in probs if chance >= _NEGLIGIBLE}
         yield box

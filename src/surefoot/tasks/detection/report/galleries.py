@@ -12,6 +12,7 @@ from surefoot.metrics.by_image import KeptAnswers
 from surefoot.tasks.detection.boxes import width_and_height
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
 from surefoot.tasks.detection.metrics.matching import HIT
+from surefoot.tasks.detection.metrics.tallies import BoxDetails
 from surefoot.tasks.pictures import FOOLED_TITLE, data_uri, picture, to_pillow
 
 _IMAGES, _DIAGRAMS, _SIDE, _GAP = 6, 12, 560, 8
@@ -22,16 +23,17 @@ _HIT, _FALSE, _MISS = (0, 114, 255), (255, 40, 40), (255, 200, 0)
 
 def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) -> Gallery:
     boxes = evidence.evaluation.details["boxes"]
-    worst = [*boxes[boxes[:, 3] == 0, 1].long().tolist(), *range(min(len(evidence.images), _IMAGES))]
+    false_alarms = boxes[boxes[:, BoxDetails.HIT] == 0]
+    worst = [*false_alarms[:, BoxDetails.IMAGE].long().tolist(), *range(min(len(evidence.images), _IMAGES))]
     chosen = [] if evidence.images.images is None else list(dict.fromkeys(worst))[:_IMAGES]
     panels = []
     for position, (batch, run) in zip(chosen, evidence.replay(chosen), strict=True):
         assert batch.images is not None
-        answers: MatchedBoxes = run().extras["boxes"]
-        hits = answers.fate[answers.counted(threshold)] == HIT
-        missed = answers.missed(threshold)
+        matched: MatchedBoxes = run().extras["boxes"]
+        hits = matched.status[matched.counted(threshold)] == HIT
+        missed = matched.missed(threshold)
         counts = f"hits {int(hits.sum())}, false alarms {int((~hits).sum())}, misses {int(missed.sum())}"
-        drawn = _drawn(batch.images[0], batch.targets[0].size, answers, classes, threshold)
+        drawn = _drawn(batch.images[0], batch.targets[0].size, matched, classes, threshold)
         panels.append((drawn, f"{evidence.images.ids[position]}: {counts}."))
     pictures = [_side_by_side(panels[start : start + 2]) for start in range(0, len(panels), 2)]
     explanation = (
@@ -48,10 +50,10 @@ def fooled_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: floa
     for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
         assert batch.images is not None
         size = batch.targets[0].size if batch.targets else width_and_height(batch.images)
-        answers: MatchedBoxes = run().extras["boxes"]
-        drawn = _drawn(batch.images[0], size, answers, classes, threshold)
+        matched: MatchedBoxes = run().extras["boxes"]
+        drawn = _drawn(batch.images[0], size, matched, classes, threshold)
         surest = [
-            f"“{classes[answers.labels[at]]}” at {answers.scores[at]:.1%}" for at in answers.scores.argsort()[-1:]
+            f"“{classes[matched.labels[at]]}” at {matched.scores[at]:.1%}" for at in matched.scores.argsort()[-1:]
         ]
         passed = answered.accepted[answered.positions == position]
         caption = f"{evidence.images.ids[position]}: false alarms {len(passed)}, accepted {int(passed.sum())}"
@@ -68,7 +70,7 @@ def _side_by_side(panels: list[tuple[Image.Image, str]]) -> Picture:
 
 
 def _drawn(
-    pixels: Tensor, size: Sequence[float], answers: MatchedBoxes, classes: tuple[str, ...], threshold: float
+    pixels: Tensor, size: Sequence[float], matched: MatchedBoxes, classes: tuple[str, ...], threshold: float
 ) -> Image.Image:
     scale = _SIDE / max(size)
     image = to_pillow(pixels).resize((max(1, round(size[0] * scale)), max(1, round(size[1] * scale))))
@@ -80,20 +82,20 @@ def _drawn(
         pen.rectangle(pen.textbbox(at, words, font_size=13), fill=(0, 0, 0, 170))
         pen.text(at, words, fill="white", font_size=13)
 
-    for row in answers.objects[answers.missed(threshold)]:
+    for row in matched.objects[matched.missed(threshold)]:
         outline(row[:4] * scale, _MISS, classes[int(row[4])])
-    rows = answers.counted(threshold)
-    rows = rows[answers.scores[rows].argsort(descending=True)]
-    hits = answers.fate[rows] == HIT
+    rows = matched.counted(threshold)
+    rows = rows[matched.scores[rows].argsort(descending=True)]
+    hits = matched.status[rows] == HIT
     for index in rows[hits | ((~hits).cumsum(0) <= _FALSE_SHOWN)].flip(0).tolist():
-        corners = answers.table[index, :4] * scale
-        colour = _HIT if answers.fate[index] == HIT else _FALSE
-        if answers.spread is not None:
-            for edge, reach in enumerate((2 * scale * answers.spread[index].nan_to_num()).tolist()):
+        corners = matched.table[index, :4] * scale
+        colour = _HIT if matched.status[index] == HIT else _FALSE
+        if matched.spread is not None:
+            for edge, reach in enumerate((2 * scale * matched.spread[index].nan_to_num()).tolist()):
                 band = corners.tolist()
                 band[edge % 2], band[edge % 2 + 2] = band[edge] - reach, band[edge] + reach
                 pen.rectangle(band, fill=(*colour, 70))
-        outline(corners, colour, f"{classes[int(answers.labels[index])]} {answers.scores[index]:.2f}")
+        outline(corners, colour, f"{classes[int(matched.labels[index])]} {matched.scores[index]:.2f}")
     return image
 
 

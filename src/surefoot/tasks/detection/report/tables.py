@@ -13,10 +13,12 @@ from surefoot.tasks.detection.options import DetectionOptions
 _CUT_OFF = 0.02  # a detector that lists all its boxes goes well below this score
 
 
-def most_telling(evidence: Evidence) -> Evidence:
+def with_spread(evidence: Evidence) -> Evidence:
     """The first method whose boxes have a spread, or else the baseline."""
-    spread = (each for each in evidence.others if each.evaluation.details["boxes"][:, 9:13].isfinite().any())
-    return next(spread, evidence)
+    for each in evidence.others:
+        if each.evaluation.details["boxes"][:, BoxDetails.SPREAD].isfinite().any():
+            return each
+    return evidence
 
 
 def threshold_table(evidence: Evidence, classes: tuple[str, ...], options: DetectionOptions) -> Table:
@@ -50,11 +52,12 @@ def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
 
 def box_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
     boxes = evidence.evaluation.details["boxes"]
+    boxes = boxes[boxes[:, BoxDetails.HIT].argsort(stable=True)]
     rows = [
         (evidence.images.ids[int(image)], classes[int(label)], score, "hit" if hit else "false alarm", iou)
         + tuple(None if math.isnan(value) else round(value, 3) for value in geometry)
         + ((None, None) if math.isnan(rival) else (classes[int(rival)], chance))
-        for score, image, label, hit, iou, *geometry, rival, chance in boxes[boxes[:, 3].argsort(stable=True)].tolist()
+        for score, image, label, hit, iou, *geometry, rival, chance in boxes.tolist()
     ]
     corners = ("x1", "y1", "x2", "y2")
     columns = ("id", "class", "score", "outcome", "iou", *corners, *(f"sd_{name}" for name in corners))

@@ -19,10 +19,9 @@ from surefoot.data.files import is_image, name_as_text
 from surefoot.data.limits import MAX_CLASSES
 from surefoot.tasks.annotated.image_files import find_files
 from surefoot.tasks.detection.boxes import Found
-from surefoot.tasks.detection.data import coco
-from surefoot.tasks.detection.data.annotations import Annotations, by_image
+from surefoot.tasks.detection.data.annotations import Annotations, by_image, class_positions
 from surefoot.tasks.detection.data.classes import aligned, classes_of, positions
-from surefoot.tasks.detection.data.sources import objects_of, read_truth, sized
+from surefoot.tasks.detection.data.sources import in_image_pixels, objects_of, read_truth
 from surefoot.tasks.detection.saved.checks import check_reading
 from surefoot.tasks.detection.saved.results import SavedBoxes
 
@@ -34,24 +33,19 @@ class Joined:
     notes: list[str]
 
 
-def labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> Joined:
+def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> Joined:
     """`like` is the test set, where these are validation boxes."""
     name = str(files[0].path)
     if not isinstance(source, str | PathLike):
         flag = "--truth" if like is None else "--validation-truth"
         raise InputError(f"{name} holds boxes. Give their ground truth with {flag}: COCO JSON, VOC or YOLO.")
     notes = [f"{file.path} was read as {file.layout}." for file in files]
-    truth = read_truth(source, "test" if like is None else "val")
-    if like is None and files[0].images and _places(files[0], truth).keys().isdisjoint(files[0].images):
-        with suppress(InputError):  # Ultralytics' val, for one, takes that split even where there is a test split
-            truth = read_truth(source, "val")
-            notes.append(f"{name} names no image of the test split, so it was joined to the val split of {source}.")
-    sizes = {objects.size for objects in truth.objects}
-    if any(((0, 0) if file.in_shares else (1, 1)) in sizes for file in files):  # only the images can convert the units
-        truth = replace(truth, objects=sized(truth, *find_files(truth.names, truth.folders, source)))
+    truth = _truth_for(files, source, like is None, notes)
     # With no pixels to tell by, an image is known again by its name and its objects.
-    marks = [digest(image, each.table[:, :4]).encode() for image, each in zip(truth.names, truth.objects, strict=True)]
-    images = ImageSet(name, truth.names, None, list(truth.objects), marks, truth.classes)
+    digests = [
+        digest(image, each.table[:, :4]).encode() for image, each in zip(truth.names, truth.objects, strict=True)
+    ]
+    images = ImageSet(name, truth.names, None, list(truth.objects), digests, truth.classes)
     highest = max((int(file.table[:, 4].max()) for file in files if len(file.table)), default=0)
     classes = truth.classes or files[0].names or numbered(max(len(classes_of(images)), min(highest + 1, MAX_CLASSES)))
     images = aligned(images, classes if like is None else like.images.classes or ())
@@ -60,19 +54,19 @@ def labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> J
         truth = replace(truth, class_ids={first + number: number for number in truth.class_ids})
         if first:
             notes.append(f"{name} numbers its categories from 1, as Ultralytics does.")
-    numbers = torch.tensor([*positions(classes, images.classes or (), name, set()), -1], dtype=torch.float64)
+    numbers = torch.tensor([*positions(classes, images.classes or (), name), -1], dtype=torch.float64)
     outputs = []
     for file in files:
-        table = _classified(file, truth, classes, notes)
+        table = _with_class_positions(file, truth, classes, notes)
         table[:, 4] = numbers[table[:, 4].long()]
-        outputs.append(found := _placed(file, table, truth, source))
+        outputs.append(found := _by_image(file, table, truth, source))
         check_reading(file, found, objects_of(images), images.classes or ())
         if bare := sum(not len(each.table) for each in found):
             notes.append(f"{file.path} has no box in {bare:,} of the {len(found):,} images; their objects are misses.")
     return Joined(replace(images, outputs=tuple(outputs)), truth, notes)
 
 
-def unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined) -> Joined:
+def join_unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined) -> Joined:
     """Boxes found in `count` out-of-distribution images, by default in as many as the files name."""
     path, named = files[0].path, list(dict.fromkeys(image for file in files for image in file.images))
     if (count or len(named)) < max(len(named), 1):
@@ -82,7 +76,7 @@ def unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined) -> 
     classes = like.images.classes or ()
     unsure = f"{path} is taken to cover only the {len(ids):,} images that it names; task.ood_images says otherwise."
     notes = [] if count else [unsure]
-    outputs = tuple(_placed(file, _classified(file, truth, classes, notes), truth, path) for file in files)
+    outputs = tuple(_by_image(file, _with_class_positions(file, truth, classes, notes), truth, path) for file in files)
     return Joined(ImageSet(str(path), ids, None, None, (), classes, outputs=outputs), truth, notes)
 
 
@@ -90,11 +84,27 @@ def label_classes(file: SavedBoxes, joined: Joined, named: bool) -> dict[str, in
     """The class, or -1, of each of the detector's own numbers. `named`: the user gave a file of their names."""
     classes, truth = joined.images.classes or (), joined.truth
     if file.names is not None and (named or not file.numbered_as_truth):
-        return {str(at): number for at, number in enumerate(positions(file.names, classes, str(file.path), set()))}
+        return {str(at): number for at, number in enumerate(positions(file.names, classes, file.path))}
     own = truth.classes or classes
-    numbers = positions(own, classes, str(file.path), set())
+    numbers = positions(own, classes, file.path)
     places = truth.class_ids.items() if file.numbered_as_truth and truth.class_ids else enumerate(range(len(own)))
     return {str(label): numbers[place] for label, place in places}
+
+
+def _truth_for(
+    files: Sequence[SavedBoxes], source: str | PathLike[str], is_test: bool, notes: list[str]
+) -> Annotations:
+    first, truth = files[0], read_truth(source, "test" if is_test else "val")
+    if is_test and first.images and _image_positions(first, truth).keys().isdisjoint(first.images):
+        with suppress(InputError):  # Ultralytics' val, for one, takes that split even where there is a test split
+            truth = read_truth(source, "val")
+            notes.append(
+                f"{first.path} names no image of the test split, so it was joined to the val split of {source}."
+            )
+    sizes = {objects.size for objects in truth.objects}
+    if any(((0, 0) if file.in_shares else (1, 1)) in sizes for file in files):  # only the images can convert the units
+        return replace(truth, objects=in_image_pixels(truth, *find_files(truth.names, truth.folders, source)))
+    return truth
 
 
 def _first_category(files: Sequence[SavedBoxes], classes: int) -> int:
@@ -108,13 +118,13 @@ def _first_category(files: Sequence[SavedBoxes], classes: int) -> int:
     return int(classes in used and 0 not in used)
 
 
-def _classified(file: SavedBoxes, truth: Annotations, classes: tuple[str, ...], notes: list[str]) -> Tensor:
+def _with_class_positions(file: SavedBoxes, truth: Annotations, classes: tuple[str, ...], notes: list[str]) -> Tensor:
     """The table with positions in `classes`, or -1 for a class that the truth does not annotate."""
     table = file.table.clone()
     known = {number: number for number in range(len(classes))}
     among = "the truth's"
     if file.names is not None:
-        known, among = dict(enumerate(positions(file.names, classes, str(file.path), set()))), "its names"
+        known, among = dict(enumerate(positions(file.names, classes, file.path))), "its names"
         left_out = [file.names[label] for label, number in known.items() if number < 0 and (table[:, 4] == label).any()]
         if max(known.values()) < 0:
             raise InputError(
@@ -130,11 +140,11 @@ def _classified(file: SavedBoxes, truth: Annotations, classes: tuple[str, ...], 
             f"{file.path} numbers its classes, but the truth only names them. "
             "Give the model's names in its order, one a line: --set task.names=FILE."
         )
-    table[:, 4] = coco.class_positions(table[:, 4], known, file.path, among)
+    table[:, 4] = class_positions(table[:, 4], known, file.path, among)
     return table
 
 
-def _places(file: SavedBoxes, truth: Annotations) -> dict[str, int]:
+def _image_positions(file: SavedBoxes, truth: Annotations) -> dict[str, int]:
     """The position of each image, by all that the file may call it."""
     stems = [_stem(name) for name in truth.names]
     uses = Counter(stems)
@@ -146,12 +156,15 @@ def _places(file: SavedBoxes, truth: Annotations) -> dict[str, int]:
     return places | {name: at for at, name in enumerate(truth.image_ids) if file.numbered_as_truth}
 
 
-def _placed(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) -> list[Found]:
+def _by_image(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) -> list[Found]:
     """Each image's boxes, in the units of its objects."""
     if not (file.in_shares or file.numbered_as_truth):
         table[:, :2] -= truth.first_pixel
-    parts = by_image(table, file.owners, _places(file, truth), len(truth.names), file.path, f"those of {source}")
-    found = [Found(part) for part in parts] if (table[:, 4] >= 0).all() else [Found(p[p[:, 4] >= 0]) for p in parts]
+    parts = by_image(
+        table, file.owners, _image_positions(file, truth), len(truth.names), file.path, f"those of {source}"
+    )
+    all_known = bool((table[:, 4] >= 0).all())
+    found = [Found(part if all_known else part[part[:, 4] >= 0]) for part in parts]
     if file.in_shares and truth.objects:
         return [each.scaled(objects.frame) for each, objects in zip(found, truth.objects, strict=True)]
     return found

@@ -17,7 +17,7 @@ from surefoot.data.files import files_in, find_entry, listing
 from surefoot.tasks.annotated.coco import categories_in, image_key
 from surefoot.tasks.detection.boxes import as_table, from_centres
 from surefoot.tasks.detection.data import coco, yolo
-from surefoot.tasks.detection.data.annotations import check_boxes
+from surefoot.tasks.detection.data.annotations import check_boxes, class_positions
 
 _VOC_FILE = re.compile(r"(comp\d.*?_det_[a-z]+)_(.+)\.txt")  # the run, and the class
 
@@ -76,7 +76,7 @@ def _read_results(file: Path, names: tuple[str, ...] | None) -> SavedBoxes:
         categories = categories_in(whole.get("categories", ()), file)
     if names is None and categories:
         names = tuple(categories.values())
-        table[:, 4] = coco.class_positions(table[:, 4], dict(zip(categories, count())), file, "its categories")
+        table[:, 4] = class_positions(table[:, 4], dict(zip(categories, count())), file, "its categories")
     images = list(dict.fromkeys([*files.values(), *owners]))
     return SavedBoxes(file, owners, table, images, names, "COCO results (x, y, width, height, in pixels)", True)
 

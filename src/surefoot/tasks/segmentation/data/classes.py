@@ -2,12 +2,12 @@
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
-from surefoot.data.classes import join_names, numbered
+from surefoot.data.classes import numbered
 from surefoot.tasks.segmentation.data.encoding import choose_encoding, count_classes
 from surefoot.tasks.segmentation.data.masks import MaskReader, decoded, reader_of
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID
-from surefoot.tasks.synonyms import synonyms
+from surefoot.tasks.synonyms import join_classes
 
 _ADE20K_CLASSES = 150
 
@@ -31,7 +31,7 @@ def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOpti
     if set(encoding.classes.values()) == {VOID}:
         raise InputError(f"{images.name}: every pixel of every mask is void. Check task.void.")
     _check_unstated(reader, len(own), options)
-    positions, names = join_names(own, classes, synonyms(classes), images.name, set(encoding.classes.values()))
+    positions, names = join_classes(own, classes, images.name, set(encoding.classes.values()))
     table = {value: VOID if number == VOID else positions[number] for value, number in encoding.classes.items()}
     return decoded(images, table, names), f"The masks were read as {encoding.described}."
 
@@ -62,7 +62,7 @@ def _categories(
     if classes == numbered(max(ids) + 1) and len(own) != len(classes):
         named = dict(zip(ids, own, strict=True))
         return dict(enumerate(ids)), tuple(named.get(number, name) for number, name in enumerate(classes)), note
-    positions, names = join_names(own, classes, synonyms(classes), source, used=())
+    positions, names = join_classes(own, classes, source)
     if max(positions[1:]) < 0:
         raise InputError(
             f"{source} has the categories {some(own[1:])}, and the model knows none of them: its classes are "

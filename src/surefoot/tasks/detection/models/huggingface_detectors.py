@@ -1,15 +1,18 @@
-"""How a Hugging Face detector's processor resizes and pads an image, where that depends on the image's shape."""
+"""Hugging Face's detectors, and how their processors prepare an image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import Tensor
 
-from surefoot.models.sources.huggingface import find_processor
+from surefoot.models.sources.huggingface import find_processor, huggingface_card
+from surefoot.models.sources.source import Card
 
 
 @dataclass(frozen=True)
 class Framing:
+    """A resize and a padding that depend on the image's shape."""
+
     rule: Literal["edges", "within", "exactly"]
     sides: tuple[int, int]  # the shorter side and the longest, for edges; otherwise a height and a width
     step: int = 1  # each side is cut down to a multiple of this
@@ -52,3 +55,15 @@ def framing_of(config: Any) -> Framing | None:
         return Framing("within", (size["max_height"], size["max_width"]), canvas=canvas)
     sides = size["height"], size["width"]
     return None if canvas in (None, sides) else Framing("exactly", sides, canvas=canvas)
+
+
+def is_huggingface(module: Any) -> bool:
+    return any(kind.__name__.endswith("ForObjectDetection") for kind in type(module).__mro__)
+
+
+def huggingface_detector_card(config: Any) -> Card:
+    card, framing = huggingface_card(config), framing_of(config)
+    if card.preprocess is None or framing is None:
+        return card
+    origin = f"{card.origin}, then {framing.describe()}"
+    return replace(card, origin=origin, preprocess=replace(card.preprocess, resize=None, crop=None))

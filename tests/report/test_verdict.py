@@ -3,10 +3,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from report.runs import calibrated, full_run, noisy, picture, run
+from report.runs import calibrated, evaluate, full_run, noisy, picture, resampling, run
 
-from surefoot.core.tally import Evaluation
-from surefoot.engine.findings import CLEAN
+import surefoot
+from surefoot.core.tally import Estimate, Evaluation
+from surefoot.engine.evaluating.advice import advise
+from surefoot.engine.findings import CLEAN, Condition
+from surefoot.metrics.ood import separation
 from surefoot.report.words.verdict import verdict
 
 LOGITS, TRUTH = calibrated(5000)
@@ -108,6 +111,60 @@ def test_the_baseline_is_kept_when_nothing_beats_it():
     findings = run({"vanilla": LOGITS, "ensemble": noisy(LOGITS, 1)}, TRUTH, passes={"ensemble": 5})
     assert "Keep vanilla" in point(findings, "Remedy")
     assert "No costlier method" in point(findings, "Remedy")
+
+
+@pytest.mark.parametrize(
+    ("basis", "headline", "reason"),
+    [
+        ("validation", "measurably better on the 10 validation images", "which the advice leaves aside, ensemble cuts"),
+        ("test", "no method tried is clearly better", "Taken alone on all test images, ensemble cuts NLL"),
+    ],
+)
+def test_a_gain_that_the_advice_passes_over_is_explained(basis, headline, reason):
+    findings = run({"vanilla": noisy(LOGITS, 1), "ensemble": LOGITS}, TRUTH, passes={"ensemble": 5}, choose="vanilla")
+    findings = replace(findings, advice=replace(findings.advice, basis=basis), images={"validation": 10, "test": 5000})
+    assert headline in verdict(findings).headline
+    assert reason in point(findings, "Remedy")
+
+
+def test_any_cost_never_buys_less_than_one_pass():
+    findings = run(dict.fromkeys(("vanilla", "cooled", "ensemble"), LOGITS[:200]), TRUTH[:200], passes={"ensemble": 5})
+    luck = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    losses = {"vanilla": (1.0, 0), "cooled": (0.95, 0.001), "ensemble": (0.9, 0.2)}  # each with its paired error
+    judged = {name: Evaluation({"nll": Estimate(x, draws=x + error * luck)}) for name, (x, error) in losses.items()}
+    advice = advise(findings.methods, judged, findings.profile, findings.resampling, "test")
+    assert advice.any_cost.best == "ensemble"  # but by too unsteady a margin to beat even vanilla
+    assert advice.one_pass.method == advice.any_cost.method == "cooled"
+
+
+@pytest.mark.parametrize(("spread", "named"), [(0.2, True), (3, False)])
+def test_the_best_catcher_of_unknowns_in_one_pass_is_set_beside_a_costlier_one(spread, named):
+    spreads = {"vanilla": 2.5, "other": 1, "ensemble": spread}
+    findings = run(dict.fromkeys(spreads, LOGITS[:500]), TRUTH[:500], passes={"ensemble": 5})
+    evaluations, labels = dict(findings.evaluations), torch.zeros(500, dtype=torch.int64)
+    for name, each in spreads.items():
+        odd = evaluate(calibrated(500, seed=7, spread=each)[0], labels)
+        evaluations[name, Condition("odd")] = separation(
+            evaluations[name, CLEAN], resampling(500), odd, resampling(500)
+        )
+    text = point(replace(findings, evaluations=evaluations, ood=("odd",)), "For unknowns")
+    assert "other catches them best" in text
+    figure = evaluations["ensemble", Condition("odd")].metrics["ood_auroc"].value
+    assert ("In one pass, other" in text) == (f"At any cost, ensemble reaches {figure:.3f}." in text) == named
+
+
+def test_the_guard_says_how_it_differs_from_the_advice():
+    logits, truth = calibrated(400, classes=10)
+    findings = surefoot.score(logits * 3, truth, methods="vanilla,temperature", kind="logits").findings
+
+    def said(**changes):
+        return point(replace(findings, guard=replace(findings.guard, **changes)), "Guard")
+
+    assert "It starts from vanilla+temperature and ends in a gate to refer unfamiliar inputs." in said()
+    assert "swaps temperature for shift-aware in case images drift" in said(method="vanilla+shift-aware+gate")
+    assert "starts from" not in said(method="vanilla+temperature")
+    asked = surefoot.score(logits, truth, methods="vanilla", guard="Temperature", kind="logits").findings
+    assert "It starts from your vanilla+temperature and" in point(asked, "Guard")
 
 
 def test_confidence_that_says_nothing_of_mistakes_is_named():

@@ -9,6 +9,11 @@ from surefoot.engine.findings import Condition, Findings
 from surefoot.metrics.paired import difference
 
 
+def measurable(difference: Estimate) -> bool:
+    """Whether its interval leaves out 0. Differences that small are float32's rounding, however steady they are."""
+    return (difference.low > 0 or difference.high < 0) and abs(difference.value) > 1e-6
+
+
 def recommended(findings: Findings) -> list[str]:
     """The method for one pass, then the one for any cost if that is another."""
     choices = (findings.advice.one_pass, findings.advice.any_cost)
@@ -18,6 +23,17 @@ def recommended(findings: Findings) -> list[str]:
 def change(findings: Findings, name: str, method: str, against: str | None = None) -> Estimate:
     """The paired difference on the clean test set; from the baseline, unless another method is named."""
     return difference(findings.estimate(name, method), findings.estimate(name, against), findings.resampling)
+
+
+def best_on_test(findings: Findings, any_cost: bool) -> str | None:
+    """Of the methods that measurably beat the baseline when each is taken alone, as the paired column has them."""
+    profile, losses = findings.profile, {}
+    for method in (each for each in findings.methods if any_cost or each.passes == 1):
+        loss, quality = (change(findings, name, method.name) for name in (profile.ranked_by, profile.quality))
+        gives_up_quality = profile.selective and quality.high < 0
+        if measurable(loss) and loss.value < 0 and not gives_up_quality:
+            losses[method.name] = loss.value
+    return min(losses, key=losses.__getitem__, default=None)
 
 
 def mean_over(estimates: list[Estimate]) -> Estimate:
@@ -31,8 +47,8 @@ def mean_over_unknowns(findings: Findings, metric: str, method: str) -> Estimate
     return mean_over([findings.estimate(metric, method, Condition(name)) for name in findings.ood])
 
 
-def by_ood_auroc(findings: Findings) -> dict[str, Estimate]:
-    """The one-pass methods with their `ood_auroc`, the highest first."""
-    names = [method.name for method in findings.methods if method.passes == 1]
+def by_ood_auroc(findings: Findings, any_cost: bool = False) -> dict[str, Estimate]:
+    """The one-pass methods, or all, with their `ood_auroc`: the highest first."""
+    names = [method.name for method in findings.methods if any_cost or method.passes == 1]
     found = {name: mean_over_unknowns(findings, "ood_auroc", name) for name in names}
     return dict(sorted(((name, each) for name, each in found.items() if each.defined), key=lambda pair: -pair[1].value))

@@ -37,7 +37,10 @@ def advise(
         return Choice(tied[0], by_cost[best].name, tied)
 
     single = [index for index, method in enumerate(by_cost) if method.passes == 1]
-    one_pass, any_cost = choose(single) if single else None, choose(list(range(len(by_cost))))
+    one_pass = choose(single) if single else None
+    # A method that one pass measurably beats is out, even where the best of all is too noisy to be told from it.
+    beaten = {index for index in single if one_pass and by_cost[index].name not in one_pass.tied}
+    any_cost = choose([index for index in range(len(by_cost)) if index not in beaten])
     if one_pass and any_cost.method in one_pass.tied:  # one pass is enough to keep up with the best of all
         one_pass = replace(one_pass, method=any_cost.method)
     return Advice(one_pass, any_cost, basis)

@@ -67,6 +67,7 @@ def _describe(trials: Trials, recipe: Recipe, decider: Decider, promises: tuple[
     return GuardInfo(
         method=recipe.name,
         description=recipe.description,
+        named=options.method,
         units=trials.bench.task.profile.units,
         promises=promises,
         held_out=len(trials.held_out),

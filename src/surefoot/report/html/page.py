@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from surefoot.engine.findings import Findings, Sweep
 from surefoot.report import variants
+from surefoot.report.comparisons import measurable
 from surefoot.report.glossary import BY_ORDER, SHARE, metric
 from surefoot.report.html import entries, figures, grids, unknown_section
 from surefoot.report.html.guard_section import guard_section
@@ -100,5 +101,5 @@ def _templates() -> Environment:
     templates.globals.update(metric=metric, SHARE=SHARE, MOST_ROWS=grids.MOST_ROWS, FEW=figures.FEW)
     templates.filters.update(counted=wording.counted, duration=wording.duration, percent=wording.percent)
     templates.filters.update(cell=grids.cell, heading=grids.heading, split_at_ranges=_RANGE.split)
-    templates.tests.update(measurable=wording.measurable)
+    templates.tests.update(measurable=measurable)
     return templates

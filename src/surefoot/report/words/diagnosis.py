@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.metrics.paired import difference
+from surefoot.report.comparisons import measurable
 from surefoot.report.glossary import SHARE, metric
-from surefoot.report.words.wording import Point, Tone, measurable
+from surefoot.report.words.wording import Point, Tone
 
 SLIGHT, MATERIAL, SEVERE = 0.02, 0.05, 0.10  # sizes of a calibration error, or of a loss of quality
 _GOOD_ECE, _WEAK_AUROC = 0.03, 0.65

@@ -5,6 +5,11 @@ from collections.abc import Iterator
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import CLEAN, Condition, Findings
 from surefoot.engine.guard_info import GUARD, GuardInfo
+from surefoot.methods.recipes import parse_recipe
+from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
+from surefoot.posthoc.calibrators.shift_aware import ShiftAware
+from surefoot.posthoc.scores.catalogue import SCORES
+from surefoot.posthoc.scores.gate import Gate
 from surefoot.report.glossary import SHARE, metric
 from surefoot.report.words.wording import Point, counted, listed, percent
 
@@ -26,7 +31,23 @@ def guard_point(findings: Findings, guard: GuardInfo) -> Point:
     elif not guard.promises:
         text += " For a guarantee, give --max-error or --max-miss."
     evidence = ("This is what predict and export run. --guard METHOD deploys another.",)
+    text = f"{_origin(findings, guard)} {text}".lstrip()
     return Point("Guard", text, (), "bad" if is_mute else "plain", f"{guard.method}.", evidence)
+
+
+def _origin(findings: Findings, guard: GuardInfo) -> str:
+    """Why it is not just the method that was recommended, or named. Empty where it is."""
+    names = guard.named or findings.advice.any_cost.method, guard.method
+    start, end = (parse_recipe(name, CALIBRATORS, SCORES) for name in names)
+    steps = [f"starts from your {start.name}" if guard.named else f"starts from {start.name}"]
+    if end.calibrator != start.calibrator:
+        step = f"swaps {start.calibrator} for {end.calibrator}" if start.calibrator else f"adds {end.calibrator}"
+        purpose = "in case images drift" if end.calibrator == ShiftAware.name else "to calibrate its confidence"
+        steps.append(f"{step} {purpose}")
+    if end.score == Gate.name != start.score:
+        purpose = "to refer unfamiliar inputs" if guard.unfamiliar else "that here refers nothing as unfamiliar"
+        steps.append(f"ends in a gate {purpose}")
+    return f"It {listed(steps)}." if len(steps) > 1 else ""
 
 
 def rules(guard: GuardInfo) -> Iterator[str]:
@@ -52,7 +73,7 @@ def rules(guard: GuardInfo) -> Iterator[str]:
     if guard.sets:
         often = f"at least {percent(guard.coverage)} of the time" + (", for each class" if guard.per_class else "")
         rough = " With no reserved images they rest on out-of-fold scores, so that level is approximate."
-        yield f"Prediction sets ({guard.sets.upper()}) hold the true class {often}." + rough * (not guard.reserved)
+        yield f"Prediction sets ({guard.sets.upper()}) hold the true class {often}." + ("" if guard.reserved else rough)
     if guard.always_in_sets:
         yield f"There were too few images to rule {counted(guard.always_in_sets, 'class')} out of any set."
     if guard.reserved:

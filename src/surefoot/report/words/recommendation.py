@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Choice, Findings
-from surefoot.report.comparisons import change, recommended
+from surefoot.report.comparisons import best_on_test, change, measurable, recommended
 from surefoot.report.glossary import Metric, metric
-from surefoot.report.words.wording import Point, Tone, counted, listed, measurable
+from surefoot.report.words.wording import Point, Tone, counted, listed
 
 
 def advice_clause(findings: Findings) -> str:
@@ -19,7 +19,11 @@ def advice_clause(findings: Findings) -> str:
         return f"use {first}" + (f", or {dearer[0]} if cost is no object" if dearer else "")
     if dearer:
         return f"keep it as it is, or use {dearer[0]} if cost is no object"
-    return "no method tried is measurably better" if len(findings.methods) > 1 else ""
+    if len(findings.methods) == 1:
+        return ""
+    if findings.advice.basis == "validation":
+        return f"no method tried is measurably better on {_basis(findings)}"
+    return f"no method tried is {'clearly' if best_on_test(findings, any_cost=True) else 'measurably'} better"
 
 
 def advice_points(findings: Findings) -> list[Point]:
@@ -32,7 +36,10 @@ def advice_points(findings: Findings) -> list[Point]:
         point = _point(findings, "Remedy", one_pass)
         same = f"No costlier method has a measurably lower {_criterion(findings)}."
         return [replace(point, evidence=(*point.evidence, same))]
-    return [_point(findings, "In one pass", one_pass), _point(findings, "At any cost", any_cost, one_pass.method)]
+    return [
+        _point(findings, "In one pass", one_pass, any_cost=False),
+        _point(findings, "At any cost", any_cost, cheaper=one_pass.method),
+    ]
 
 
 def _contradicted(findings: Findings, method: str) -> bool:
@@ -40,19 +47,27 @@ def _contradicted(findings: Findings, method: str) -> bool:
     return findings.advice.basis == "validation" and measurable(loss) and loss.value > 0
 
 
+def _basis(findings: Findings) -> str:
+    """The images that the advice rests on. The test images' number stands at the top of the report."""
+    if findings.advice.basis == "validation":
+        return f"the {counted(findings.images['validation'], 'validation image')}"
+    return "the unreserved test images" if findings.guard and findings.guard.reserved else "the test images"
+
+
 def _criterion(findings: Findings) -> str:
     profile = findings.profile
     proviso = f", short of giving up {metric(profile.quality).phrase}" if profile.selective else ""
-    return f"{metric(profile.ranked_by).phrase} on the {findings.advice.basis} images{proviso}"
+    return f"{metric(profile.ranked_by).phrase} on {_basis(findings)}{proviso}"
 
 
-def _point(findings: Findings, label: str, choice: Choice, cheaper: str | None = None) -> Point:
+def _point(findings: Findings, label: str, choice: Choice, any_cost: bool = True, cheaper: str | None = None) -> Point:
     baseline, profile = findings.baseline, findings.profile
     tie = f"There is no measurable difference from the best, {choice.best}, in {_criterion(findings)}."
     tie = "" if choice.best == choice.method else tie
     if choice.method == baseline:
         unbeaten = f"No method within this budget has a lower {_criterion(findings)}."
-        return Point(label, tie or unbeaten, lead=f"Keep {baseline}.")
+        text = f"{tie or unbeaten} {_gain_on_test(findings, any_cost)}".rstrip()
+        return Point(label, text, lead=f"Keep {baseline}.")
     comparisons = [_against(findings, choice.method, baseline, (profile.ranked_by, "ece", profile.quality, "auroc"))]
     if cheaper and cheaper != baseline:
         comparisons.append(_against(findings, choice.method, cheaper, (profile.ranked_by,)))
@@ -67,11 +82,23 @@ def _point(findings: Findings, label: str, choice: Choice, cheaper: str | None =
     return Point(label, text, (), tone, f"Use {choice.method}.", tuple(filter(None, (*comparisons, tie))))
 
 
+def _gain_on_test(findings: Findings, any_cost: bool) -> str:
+    """Why the advice is to keep the baseline, where the paired column shows a gain."""
+    if (method := best_on_test(findings, any_cost)) is None:
+        return ""
+    row = metric(findings.profile.ranked_by)
+    gain = f"{method} {_effect(row, change(findings, row.name, method))}"
+    if findings.advice.basis == "validation":
+        return f"On the test images, which the advice leaves aside, {gain}: more validation images may bear that out."
+    return f"Taken alone on all test images, {gain}. The advice is more cautious: it compares all pairs at once."
+
+
 def _buys(findings: Findings, method: str) -> str:
     """Its measurable effects, good and bad, in the metrics that are easiest to picture."""
     profile = findings.profile
     names = [name for name in (profile.quality, "ece") if measurable(change(findings, name, method))]
-    names = names or [profile.ranked_by] * measurable(change(findings, profile.ranked_by, method))
+    if not names and measurable(change(findings, profile.ranked_by, method)):
+        names = [profile.ranked_by]
     moves = [
         f"{row.phrase} from {row.show(findings.estimate(row.name).value)} "
         f"to {row.show(findings.estimate(row.name, method).value)}"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from surefoot.engine.findings import Condition, Findings, Sweep
 from surefoot.metrics.paired import difference
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
-from surefoot.report.comparisons import mean_over
+from surefoot.report.comparisons import mean_over, measurable
 from surefoot.report.glossary import Metric, metric
 from surefoot.report.words.diagnosis import MATERIAL, SLIGHT
-from surefoot.report.words.wording import Point, listed, measurable
+from surefoot.report.words.wording import Point, listed
 
 
 @dataclass(frozen=True)

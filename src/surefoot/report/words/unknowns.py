@@ -5,9 +5,9 @@ from surefoot.engine.findings import Condition, Findings
 from surefoot.metrics.intervals import combined
 from surefoot.metrics.paired import difference, measurably_higher
 from surefoot.report import variants
-from surefoot.report.comparisons import by_ood_auroc, mean_over_unknowns
+from surefoot.report.comparisons import by_ood_auroc, mean_over_unknowns, measurable
 from surefoot.report.glossary import SHARE, metric
-from surefoot.report.words.wording import Point, Tone, measurable, percent
+from surefoot.report.words.wording import Point, Tone, percent
 
 _SKILLS: tuple[tuple[float, str, Tone], ...] = (
     (0.95, "well", "good"),
@@ -73,19 +73,34 @@ def best_for_unknowns(findings: Findings) -> Point | None:
         return None
     names, higher = list(ranked), measurably_higher(list(ranked.values()), findings.resampling)
     best, mean = names[0], "mean " if len(findings.ood) > 1 else ""
+    costlier = _costlier_catcher(findings, best)
     if not higher[0, names.index(baseline)]:
-        top = f"The highest {mean}OoD AUROC is {_auroc.show(ranked[best].value)}, of {best}."
-        return Point(label, f"No one-pass method catches them measurably better than {baseline}.", evidence=(top,))
+        top = f"The highest {mean}OoD AUROC in one pass is {_auroc.show(ranked[best].value)}, of {best}."
+        text = f"No one-pass method catches them measurably better than {baseline}"
+        text += f", whose {mean}OoD AUROC is {_auroc.show(ranked[baseline].value)}. {costlier}".rstrip()
+        return Point(label, text, evidence=(top,))
     gain = _auroc.change(difference(ranked[best], ranked[baseline], findings.resampling))
-    text = f"Its {mean}OoD AUROC is {_auroc.show(ranked[best].value)}."
-    evidence = [f"That is above {baseline}'s by {gain}, in one pass."]
+    text = f"Its {mean}OoD AUROC is {_auroc.show(ranked[best].value)}. {costlier}".rstrip()
+    evidence = [f"{best} is above {baseline} by {gain}."]
     gate = next((name for name in names if variants.is_gated(name)), best)
     if gate != best:
         close = "" if higher[0, names.index(gate)] else ", not measurably less"
-        evidence.append(f"That of {gate}, which also heeds mistakes, is {_auroc.show(ranked[gate].value)}{close}.")
+        evidence.append(f"{gate}, which also heeds mistakes, reaches {_auroc.show(ranked[gate].value)}{close}.")
     kept = {name: mean_over_unknowns(findings, "rar_at_rer", name) for name in dict.fromkeys([best, gate, baseline])}
     if all(each.defined for each in kept.values()):
         shares = ", ".join(f"{name} {SHARE.show(each.value)}" for name, each in kept.items())
         held = f"with errors held to {percent(findings.terms.max_rer)} of the mix"
         evidence.append(f"Inputs answered rightly, {held}: {shares}.")
-    return Point(label, text, tone="good", lead=f"{best} catches them best.", evidence=tuple(evidence))
+    lead = f"In one pass, {best} catches them best." if costlier else f"{best} catches them best."
+    return Point(label, text, tone="good", lead=lead, evidence=tuple(evidence))
+
+
+def _costlier_catcher(findings: Findings, one_pass: str) -> str:
+    """Empty unless a method of several passes has a higher figure than the best of one pass."""
+    ranked = by_ood_auroc(findings, any_cost=True)
+    names = list(ranked)
+    if not ranked[names[0]].value > ranked[one_pass].value:
+        return ""
+    higher = measurably_higher(list(ranked.values()), findings.resampling)
+    close = "" if higher[0, names.index(one_pass)] else ", not measurably more"
+    return f"At any cost, {names[0]} reaches {_auroc.show(ranked[names[0]].value)}{close}."

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from surefoot.core.tally import Estimate
-
 Tone = Literal["good", "bad", "plain"]
 
 
@@ -21,11 +19,6 @@ class Point:
     def __str__(self) -> str:
         opening = " ".join(filter(None, (f"{self.label}:", self.lead, self.text)))
         return "\n".join([opening, *(f"  - {item}" for item in (*self.items, *self.evidence))])
-
-
-def measurable(difference: Estimate) -> bool:
-    """Whether its interval leaves out 0. Differences that small are float32's rounding, however steady they are."""
-    return (difference.low > 0 or difference.high < 0) and abs(difference.value) > 1e-6
 
 
 def listed(words: Sequence[str], joint: str = "and") -> str:

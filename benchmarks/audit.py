@@ -34,7 +34,7 @@ WEIGHTS = "resnet18.a1_in1k"
 # Time goes to the innermost of these that is running. Whatever the main thread waits for counts; the rest overlaps.
 PARTS = {
     "network": ["methods.sampling.sampler:Sampler._sample"],
-    "setting up and timing networks": ["methods.sampling.sampler:Sampler.set_up", "engine.rosters.timing:_time"],
+    "setting up and timing networks": ["methods.sampling.sampler:Sampler.set_up", "engine.building.timing:_time"],
     "opening the model and the data": ["engine.runs:_run_model"],
     "decoding": ["data.stream:Feed.batches"],
     "shifts": ["engine.evaluating.evaluation:shifted"],

@@ -24,12 +24,12 @@ from torchvision import transforms
 
 import surefoot
 from surefoot.data.sources import open_images
+from surefoot.engine.building.builder import BuiltMethod, MethodBuilder
+from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.trials import Trials
 from surefoot.engine.experiment import run_experiment
-from surefoot.engine.rosters.roster import Entrant, Roster
 from surefoot.engine.sets import Sets
 from surefoot.engine.study_file import read_study
-from surefoot.engine.workbench import Workbench
 from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.methods.recipes import parse_recipe
 from surefoot.methods.training import Trainer
@@ -54,27 +54,27 @@ def members(recipe):
     return NETWORKS[recipe.lineage][: 5 if recipe.ensemble else 1]
 
 
-def workbench():
-    return Workbench(Classification(IMAGES.classes), STUDY, DEVICE)
+def run_context():
+    return RunContext(Classification(IMAGES.classes), STUDY, DEVICE)
 
 
-class GivenNetworks(Roster):
+class GivenNetworks(MethodBuilder):
     usual_methods = STUDY.methods
 
     def __init__(self):
         self.predictors = {}
 
-    def obstacle(self, recipe):
+    def why_unavailable(self, recipe):
         return ""
 
-    def enter(self, recipe):
+    def build(self, recipe):
         dropout, passes = (Placement(STUDY.dropout.where, STUDY.dropout.p), 20) if recipe.sampled else (None, 1)
         made = [NetworkPredictor(Network(MODEL, module, dropout), passes) for module in members(recipe)]
-        return Entrant.alike(recipe, [self.predictors.setdefault(each.key, each) for each in made])
+        return BuiltMethod.for_every_fold(recipe, [self.predictors.setdefault(each.key, each) for each in made])
 
 
 def our_evaluation():
-    run_experiment(Trials(workbench(), Sets(IMAGES, VALIDATION), MODEL.preprocess, SHIFTS), GivenNetworks())
+    run_experiment(Trials(run_context(), Sets(IMAGES, VALIDATION), MODEL.preprocess, SHIFTS), GivenNetworks())
 
 
 class Pictures(Dataset):
@@ -124,9 +124,11 @@ def scripted_evaluation(workers):
 
 
 def our_epoch():
-    bench, module = workbench(), MODEL.fresh()
-    feed = bench.feed(IMAGES, MODEL.preprocess)
-    next(Trainer(bench.task, STUDY.training, feed.resident, feed.random_part(1)).epochs(module, MODEL.wrap(module), 0))
+    context, module = run_context(), MODEL.fresh()
+    feed = context.feed(IMAGES, MODEL.preprocess)
+    next(
+        Trainer(context.task, STUDY.training, feed.resident, feed.random_part(1)).epochs(module, MODEL.wrap(module), 0)
+    )
 
 
 def scripted_epoch(workers):

@@ -16,8 +16,8 @@ from surefoot.core.task import Task
 from surefoot.data.splits import MOST_BLOCKS
 from surefoot.metrics.abstention import Terms, counts_at
 from surefoot.metrics.intervals import DRAWS, resample
-from surefoot.metrics.ledger import Ledger
 from surefoot.metrics.ranking import Ranking
+from surefoot.metrics.tally_set import TallySet
 from surefoot.posthoc.calibrators.temperature import best_temperature
 from surefoot.tasks.in_memory import as_labels, binary_marks, check_marks, labelled_rows, task_for
 from surefoot.tasks.tensors import as_logits
@@ -49,7 +49,7 @@ class Scorer:
 
     def reset(self) -> None:
         self._task: Task | None = None
-        self._ledger: Ledger | None = None
+        self._tally_set: TallySet | None = None
         self._images = 0
         self._marks: set[int] = set()
         self._filled = 0  # blocks are filled in turn, from the first; a merge adds block to block
@@ -61,12 +61,12 @@ class Scorer:
             raise InputError("Give labels= and either logits= or probs=.")
         labels = torch.as_tensor(labels)
         values = as_logits(probs if logits is None else logits, labels, are_probabilities=logits is None)
-        task, ledger = self._prepared(task_for(values, self.background))
+        task, tally_set = self._prepared(task_for(values, self.background))
         positions = torch.arange(self._images, self._images + len(values), device=values.device)
         blocks = (positions + (self._filled - self._images)) % MOST_BLOCKS
         batch = Batch(None, as_labels(labels, values, self.void), positions, blocks, positions)
         if len(batch):
-            ledger.update(task.outcomes(Output(values), batch))
+            tally_set.update(task.outcomes(Output(values), batch))
         if 1 not in self._marks:
             self._marks |= binary_marks(labels, values, self.void)
         self._images += len(batch)
@@ -76,8 +76,8 @@ class Scorer:
         """Add what another Scorer has seen, such as another worker's."""
         if (other.bins, other.metrics, other.background) != (self.bins, self.metrics, self.background):
             raise InputError("Only Scorers with the same bins, metrics and background can be merged.")
-        if other._task is not None and other._ledger is not None:
-            self._prepared(other._task)[1].merge(other._ledger)
+        if other._task is not None and other._tally_set is not None:
+            self._prepared(other._task)[1].merge(other._tally_set)
             self._images += other._images
             self._marks |= other._marks
             self._filled = max(self._filled, other._filled)
@@ -98,24 +98,24 @@ class Scorer:
         counts = counts_at(threshold, {"levels": torch.stack(rankings[0].ranked().levels)})
         return {name: value.item() for name, value in counts.items()}
 
-    def _seen(self) -> Ledger:
-        if self._ledger is None or not self._images:
+    def _seen(self) -> TallySet:
+        if self._tally_set is None or not self._images:
             raise InputError("The Scorer has seen nothing. Call update first.")
         check_marks(self._marks)
-        return self._ledger
+        return self._tally_set
 
     def _estimates(self, draws: int) -> dict[str, Estimate]:
         found = self._seen().compute(resample(MOST_BLOCKS, self._filled, draws=draws)).metrics
         return found if self.metrics is None else {name: found.get(name, Estimate(math.nan)) for name in self.metrics}
 
-    def _prepared(self, task: Task) -> tuple[Task, Ledger]:
-        if self._task is None or self._ledger is None:
+    def _prepared(self, task: Task) -> tuple[Task, TallySet]:
+        if self._task is None or self._tally_set is None:
             self._task = task
-            self._ledger = Ledger(self._tallies(task), Layout(len(task.classes), MOST_BLOCKS, self.bins))
+            self._tally_set = TallySet(self._tallies(task), Layout(len(task.classes), MOST_BLOCKS, self.bins))
         if task != self._task:
             earlier, now = (f"{len(each.classes)} classes of {each.profile.units}" for each in (self._task, task))
             raise InputError(f"This Scorer counts {earlier}, but these outputs are for {now}. Use another Scorer.")
-        return self._task, self._ledger
+        return self._task, self._tally_set
 
     def _tallies(self, task: Task) -> list[type[Tally]]:
         tallies = task.tallies("labelled")

@@ -8,7 +8,7 @@ from synthetic import CLASSES, colour_net, write_folders
 from torchvision import datasets, transforms
 
 import surefoot
-from surefoot.engine.rosters import timing
+from surefoot.engine.building import timing
 
 PLAIN = {"mean": 0, "std": 1, "shifts": "none", "progress": False}
 

@@ -3,7 +3,7 @@ from synthetic import colour_net, write_folders
 from torch import nn
 
 import surefoot
-from surefoot.engine.rosters.dropout_search import candidates, choose, mean_losses
+from surefoot.engine.building.dropout_search import candidates, choose, mean_losses
 from surefoot.engine.settings import DropoutOptions
 
 PLACEMENTS = candidates(DropoutOptions())

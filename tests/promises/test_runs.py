@@ -15,7 +15,7 @@ from surefoot.cli import main
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
 from surefoot.engine import runs
-from surefoot.engine.rosters import timing
+from surefoot.engine.building import timing
 from surefoot.posthoc.deciding.decider import ShowingDecider
 from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from surefoot import InputError, Scorer, fit_temperature
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
-from surefoot.engine.rosters.dropout_search import _by_image
+from surefoot.engine.building.dropout_search import _by_image
 from surefoot.methods.mixture import mix
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized_mask, stretches_to
 from surefoot.tasks.segmentation.task import Segmentation

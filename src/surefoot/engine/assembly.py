@@ -13,19 +13,19 @@ from surefoot.core.tally import Evaluation
 from surefoot.core.task import Evidence
 from surefoot.core.version import __version__
 from surefoot.data.stream import Feed
+from surefoot.engine.building.builder import WHOLE
 from surefoot.engine.collapse import collapse_warnings
 from surefoot.engine.evaluating.abstention import unknown_classes
 from surefoot.engine.evaluating.trials import Evaluations, Trials
 from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, MethodInfo
 from surefoot.engine.fitting.methods import Method
-from surefoot.engine.fitting.spooled import earlier_work
-from surefoot.engine.rosters.roster import WHOLE
+from surefoot.engine.fitting.spooled import spooled_outputs
 
 
 def assemble(
     trials: Trials, methods: dict[str, Method], evaluations: Evaluations, advice: Advice, skipped: dict[str, str]
 ) -> Findings:
-    bench, sets = trials.bench, trials.sets
+    context, sets = trials.context, trials.sets
     each = {
         name: Evidence(name, evaluations[name, CLEAN], sets.test, _Replay(trials, method))
         for name, method in methods.items()
@@ -33,24 +33,24 @@ def assemble(
     baseline, *others = each.values()
     evidence = replace(baseline, others=tuple(others), recommended=advice.any_cost.method)
     stages = [(name, stage) for name, method in methods.items() for stage in method.pipelines[WHOLE].stages]
-    task = bench.task
+    task = context.task
     task.export(each[evidence.recommended])
     return Findings(
-        title=bench.settings.title,
+        title=context.settings.title,
         profile=task.profile,
         classes=task.classes,
         methods=tuple(map(method_info, methods.values())),
         advice=advice,
         tables=tuple(task.tables(evidence)),
         galleries=tuple(gallery for gallery in task.galleries(evidence) if gallery.pictures),
-        evaluations={key: _for_the_record(evaluation) for key, evaluation in evaluations.items()},
+        evaluations={key: _without_ranks(evaluation) for key, evaluation in evaluations.items()},
         images=sets.counts(),
         groups=trials.test.groups,
         sweeps=tuple(trials.sweeps()),
         ood=tuple(sets.ood),
         unknown_classes={name: unknown_classes(images)[0] for name, images in sets.ood.items()},
         fooled=dict(_fooled(trials, methods[baseline.method], evaluations)),
-        terms=bench.settings.terms,
+        terms=context.settings.terms,
         skipped=skipped,
         warnings=(
             *sets.warnings,
@@ -64,8 +64,8 @@ def assemble(
             *trials.notes(fitted=bool(stages)),
             *_unseen_note(methods),
         ),
-        settings=bench.settings.as_json(),
-        versions={"surefoot": __version__, "torch": str(torch.__version__), "device": str(bench.device)},
+        settings=context.settings.as_json(),
+        versions={"surefoot": __version__, "torch": str(torch.__version__), "device": str(context.device)},
     )
 
 
@@ -75,7 +75,7 @@ def _fooled(trials: Trials, method: Method, evaluations: Evaluations) -> Iterato
         evaluation = evaluations[own, Condition(name)]
         replay = _Replay(trials, method, Condition(name))
         if images.images is not None and "cut" in evaluation.details:
-            yield name, trials.bench.task.fooled(Evidence(own, evaluation, images, replay))
+            yield name, trials.context.task.fooled(Evidence(own, evaluation, images, replay))
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class _Replay:
 
     def _output(self, pipeline: Pipeline, feed: Feed, batch: Batch) -> Output:
         """An image that was a batch by itself, as large ones often are, need not be run again."""
-        return pipeline(batch, earlier_work(self.trials.bench, feed, batch, [pipeline]))
+        return pipeline(batch, spooled_outputs(self.trials.context, feed, batch, [pipeline]))
 
 
 def _unseen_note(methods: dict[str, Method]) -> list[str]:
@@ -105,16 +105,16 @@ def _unseen_note(methods: dict[str, Method]) -> list[str]:
 
 
 def method_info(method: Method) -> MethodInfo:
-    entrant, pipeline = method.entrant, method.pipelines[WHOLE]
-    fitted = "; ".join(filter(None, [entrant.chosen, *(stage.summary for stage in pipeline.stages)]))
+    built, pipeline = method.built, method.pipelines[WHOLE]
+    fitted = "; ".join(filter(None, [built.chosen, *(stage.summary for stage in pipeline.stages)]))
     passes = sum(predictor.passes for predictor in pipeline.predictors)
-    recipe = entrant.recipe
+    recipe = built.recipe
     return MethodInfo(
-        recipe.name, recipe.description, len(pipeline.predictors), passes, entrant.trainings, entrant.seconds, fitted
+        recipe.name, recipe.description, len(pipeline.predictors), passes, built.trainings, built.seconds, fitted
     )
 
 
-def _for_the_record(evaluation: Evaluation) -> Evaluation:
+def _without_ranks(evaluation: Evaluation) -> Evaluation:
     """Without each answer's rank, which only the out-of-distribution metrics needed."""
     return replace(
         evaluation, details={name: each for name, each in evaluation.details.items() if not name.startswith("ranks")}

@@ -9,7 +9,7 @@ from surefoot.core.storage import Entry, read_entry, write_entry
 
 
 @contextmanager
-def keeping(folder: Path) -> Iterator[None]:
+def writing_to(folder: Path) -> Iterator[None]:
     """Around writing to a run that is under way, when the disk may fill."""
     try:
         yield
@@ -35,7 +35,7 @@ class Cache:
 
     def put(self, key: str, entry: Entry) -> None:
         if self.folder:
-            with keeping(self.folder):
+            with writing_to(self.folder):
                 write_entry(self._path(key), entry)
 
     def get_or_make(self, key: str, make: Callable[[], Entry]) -> Entry:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 from surefoot.core.storage import Entry
 
 if TYPE_CHECKING:
-    from surefoot.engine.workbench import Workbench
+    from surefoot.engine.context import RunContext
 
 Entries = Mapping[str, Entry]  # by cache key
 Keep = Callable[[Entries], None]
@@ -30,34 +30,34 @@ class Job(Protocol):
     def left(self, found: Entries) -> Self | None:
         """What remains to be done, given the results so far."""
 
-    def results(self, bench: "Workbench", advance: Callable[[int], None]) -> Iterator[Entries]:
+    def results(self, context: "RunContext", advance: Callable[[int], None]) -> Iterator[Entries]:
         """Yields at each point from which it could be resumed."""
 
 
 class Runner:
     """Runs jobs here, one after another."""
 
-    def run(self, bench: "Workbench", jobs: Sequence[Job], keep: Keep) -> None:
+    def run(self, context: "RunContext", jobs: Sequence[Job], keep: Keep) -> None:
         """Takes each job at least one point further."""
         for job in jobs:
-            bench.within_memory(partial(_work, bench, job, keep))
+            context.within_memory(partial(_work, context, job, keep))
 
 
-def _work(bench: "Workbench", job: Job, keep: Keep) -> None:
-    with bench.progress.step(job.title, job.images) as advance:
-        for entries in job.results(bench, advance):
+def _work(context: "RunContext", job: Job, keep: Keep) -> None:
+    with context.progress.step(job.title, job.images) as advance:
+        for entries in job.results(context, advance):
             keep(entries)
 
 
-def finish(bench: "Workbench", jobs: Sequence[Job]) -> Entries:
+def finish(context: "RunContext", jobs: Sequence[Job]) -> Entries:
     """The results of all these jobs. Only missing work is done, and each result is stored as soon as it exists."""
-    found = {key: entry for job in jobs for key in job.keys if (entry := bench.cache.get(key))}
+    found = {key: entry for job in jobs for key in job.keys if (entry := context.cache.get(key))}
 
     def keep(entries: Entries) -> None:
         for key, entry in entries.items():
-            bench.cache.put(key, entry)
+            context.cache.put(key, entry)
         found.update(entries)
 
     while left := [rest for job in jobs if (rest := job.left(found))]:
-        bench.runner.run(bench, left, keep)
+        context.runner.run(context, left, keep)
     return found

@@ -16,7 +16,7 @@ from surefoot.core.storage import (
     write_together,
     write_whole,
 )
-from surefoot.engine.cache import Cache, keeping
+from surefoot.engine.cache import Cache, writing_to
 from surefoot.engine.entries import findings_entry, findings_from
 from surefoot.engine.findings import Findings
 from surefoot.engine.progress import Progress
@@ -43,7 +43,7 @@ class RunFolder:
 
     def open_cache(self) -> Cache:
         self._held.enter_context(self.claimed())
-        with keeping(self.path):
+        with writing_to(self.path):
             (self.path / "cache").mkdir(exist_ok=True)
         return Cache(self.path / "cache")
 
@@ -58,7 +58,7 @@ class RunFolder:
             **{name: page.encode(errors="replace") if isinstance(page, str) else page for name, page in pages.items()},
             _FINDINGS: entry_bytes(findings_entry(findings)),  # the last to come and first to go: the rest is there
         }
-        with self.claimed(), keeping(self.path):
+        with self.claimed(), writing_to(self.path):
             earlier = {*(_marker(self.path) or {}).get("files", []), *pages}
             held = (*self.path.glob("*"), *self.path.glob("*/*.json"))
             outdated = [

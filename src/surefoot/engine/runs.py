@@ -15,19 +15,19 @@ from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.core.shift import Shift
 from surefoot.core.task import Task
 from surefoot.data.formats.dataset import is_dataset, prepared_like
+from surefoot.engine.building.builder import SavedOutputsBuilder
+from surefoot.engine.building.network_builder import NetworkBuilder
 from surefoot.engine.cache import Cache
+from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.trials import Trials
 from surefoot.engine.experiment import run_experiment
 from surefoot.engine.findings import Findings
 from surefoot.engine.guarding.deployment import deploy
 from surefoot.engine.jobs import Runner
 from surefoot.engine.progress import Progress
-from surefoot.engine.rosters.network_roster import NetworkRoster
-from surefoot.engine.rosters.roster import SavedRoster
 from surefoot.engine.run_folder import RunFolder
 from surefoot.engine.sets import Sets, open_sets
 from surefoot.engine.settings import Settings
-from surefoot.engine.workbench import Workbench
 from surefoot.guard.guard import Guard
 from surefoot.models.members import check_distinct
 from surefoot.models.sources.catalogue import find_source
@@ -70,17 +70,17 @@ def _run_model(
     sets.change_labelled(lambda images: intake.align(images, named))
     sets.notes += intake.notes
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
-    bench = _workbench(intake.task(sets.test.classes or model.classes), settings, folder, progress, runner)
+    context = _run_context(intake.task(sets.test.classes or model.classes), settings, folder, progress, runner)
     sets.reserve(settings.guard.reserved_share, settings.seed)
-    if settings.shifts is None and model.is_costly(bench.feed(sets.test, model.preprocess).shape):
+    if settings.shifts is None and model.is_costly(context.feed(sets.test, model.preprocess).shape):
         shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]
         sets.notes.append("The network is costly, so each shift was tried at one strength. --shifts gives all three.")
-    trials = Trials(bench, sets, model.preprocess, shifts)
-    findings, fitted = run_experiment(trials, NetworkRoster(bench, model, sets, trials.held_out, from_scratch))
+    trials = Trials(context, sets, model.preprocess, shifts)
+    findings, fitted = run_experiment(trials, NetworkBuilder(context, model, sets, trials.held_out, from_scratch))
     pixels = trials.test.first().images
     assert pixels is not None
     seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")
-    return replace(findings, seen=seen, assumed=model.assumed and not from_scratch), deploy(bench, fitted)
+    return replace(findings, seen=seen, assumed=model.assumed and not from_scratch), deploy(context, fitted)
 
 
 @full_precision()
@@ -118,16 +118,16 @@ def run_saved(
     sets.keep_apart()
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
     sets.reserve(settings.guard.reserved_share, settings.seed)
-    trials = Trials(_workbench(saved.task, settings, folder, progress, Runner()), sets, Preprocess())
-    findings, fitted = run_experiment(trials, SavedRoster(len(members)))
-    return findings, deploy(trials.bench, fitted, saved.reading)
+    trials = Trials(_run_context(saved.task, settings, folder, progress, Runner()), sets, Preprocess())
+    findings, fitted = run_experiment(trials, SavedOutputsBuilder(len(members)))
+    return findings, deploy(trials.context, fitted, saved.reading)
 
 
-def _workbench(
+def _run_context(
     task: Task, settings: Settings, folder: RunFolder | None, progress: Progress, runner: Runner
-) -> Workbench:
+) -> RunContext:
     device = choose_device(settings.device)
-    return Workbench(task, settings, device, folder.open_cache() if folder else Cache(None), progress, runner)
+    return RunContext(task, settings, device, folder.open_cache() if folder else Cache(None), progress, runner)
 
 
 def _runner(settings: Settings) -> AbstractContextManager[Runner]:

@@ -22,10 +22,10 @@ from surefoot.core.user_code import imported_files
 from surefoot.core.version import __version__
 from surefoot.engine.cluster.local import local_cluster
 from surefoot.engine.cluster.shipping import Parcel, pack
-from surefoot.engine.cluster.worker import Site, work
+from surefoot.engine.cluster.worker import WorkerSetup, work
+from surefoot.engine.context import RunContext
 from surefoot.engine.jobs import Job, Keep, Runner
 from surefoot.engine.settings import DataOptions
-from surefoot.engine.workbench import Workbench
 
 TURN_SECONDS = 300.0
 
@@ -52,17 +52,17 @@ class Cluster(Runner):
 
     def __init__(self, client: Client, is_local: bool) -> None:
         self._client, self._is_local = client, is_local
-        self._site: Future[Parcel] | None = None
+        self._setup: Future[Parcel] | None = None
         self._sent = WeakIdKeyDictionary()  # an object's name, and its parcels: they go when the object does
 
-    def run(self, bench: Workbench, jobs: Sequence[Job], keep: Keep) -> None:
+    def run(self, context: RunContext, jobs: Sequence[Job], keep: Keep) -> None:
         try:
             workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
             needs = {"GPU": 1} if any("GPU" in worker["resources"] for worker in workers) else None
             title = jobs[0].title + (f" and {len(jobs) - 1} more" if len(jobs) > 1 else "")
             title += f", on {len(workers)} worker{'s' * (len(workers) != 1)}"
-            with bench.progress.step(title, sum(job.images for job in jobs)) as advance:
-                running = {self._submit(bench, job, needs): job for job in jobs}
+            with context.progress.step(title, sum(job.images for job in jobs)) as advance:
+                running = {self._submit(context, job, needs): job for job in jobs}
                 for future in as_completed(running, loop=self._client.loop):
                     job = running.pop(future)
                     keep(pickle.loads(_outcome(future, job)))
@@ -73,31 +73,31 @@ class Cluster(Runner):
                 raise
             raise InputError(f"The cluster was lost. {_RESUME}") from error
 
-    def _submit(self, bench: Workbench, job: Job, resources: dict[str, int] | None) -> "Future[bytes]":
+    def _submit(self, context: RunContext, job: Job, resources: dict[str, int] | None) -> "Future[bytes]":
         with as_input_error(f"{job.title} cannot be sent to the cluster, since something in it cannot be pickled"):
-            self._site = self._site or self._parcel(pack(self._describe(bench), bench, str))
-            packed, parcels = self._pack(job, bench)
-        return self._client.submit(work, self._site, packed, parcels, key=_name("job"), resources=resources)
+            self._setup = self._setup or self._parcel(pack(self._describe(context), context, str))
+            packed, parcels = self._pack(job, context)
+        return self._client.submit(work, self._setup, packed, parcels, key=_name("job"), resources=resources)
 
-    def _describe(self, bench: Workbench) -> Site:
-        settings = bench.settings.model_copy(update={"data": DataOptions(), "shifts": None})  # jobs bring their own
+    def _describe(self, context: RunContext) -> WorkerSetup:
+        settings = context.settings.model_copy(update={"data": DataOptions(), "shifts": None})  # jobs bring their own
         here = torch.get_num_threads(), self._is_local, str(Path.cwd()), imported_files()
-        return Site(bench.task, settings, *here, TURN_SECONDS, __version__)
+        return WorkerSetup(context.task, settings, *here, TURN_SECONDS, __version__)
 
-    def _pack(self, value: Any, bench: Workbench) -> tuple[bytes, dict[str, "Future[Parcel]"]]:
+    def _pack(self, value: Any, context: RunContext) -> tuple[bytes, dict[str, "Future[Parcel]"]]:
         """With all the parcels that it takes to open."""
         parcels: dict[str, Future[Parcel]] = {}
 
         def send(part: Any) -> str:
             if part not in self._sent:
-                packed, inner = self._pack(part, bench)
+                packed, inner = self._pack(part, context)
                 future = self._parcel(packed)
                 self._sent[part] = future.key, inner | {future.key: future}
             name, needed = self._sent[part]
             parcels.update(needed)
             return name
 
-        return pack(value, bench, send), parcels
+        return pack(value, context, send), parcels
 
     def _parcel(self, packed: bytes) -> "Future[Parcel]":
         return self._client.submit(Parcel, packed, key=_name("parcel"))

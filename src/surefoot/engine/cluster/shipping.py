@@ -14,7 +14,7 @@ from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
 from surefoot.core.pipeline import Stage
 from surefoot.data.stream import Feed
-from surefoot.engine.workbench import Workbench
+from surefoot.engine.context import RunContext
 from surefoot.methods.network import NetworkPredictor
 
 _WHOLE = (ImageSet, nn.Module, Tensor)  # nothing inside these is sent apart
@@ -36,23 +36,23 @@ class Parcel:
         return self._opened[0]
 
 
-def pack(value: Any, bench: Workbench, send: Callable[[Any], str]) -> bytes:
-    """`send` is handed each shared part of the value, and names it. The bench's own parts go by their names."""
+def pack(value: Any, context: RunContext, send: Callable[[Any], str]) -> bytes:
+    """`send` is handed each shared part of the value, and names it. The context's own parts go by their names."""
     with io.BytesIO() as file:
-        _Packer(file, value, bench, send).dump(value)
+        _Packer(file, value, context, send).dump(value)
         return file.getvalue()
 
 
-def own_parts(bench: Workbench) -> dict[str, Any]:
+def own_parts(context: RunContext) -> dict[str, Any]:
     """Every worker has its own, which take the place of the client's."""
-    return {"bench": bench, "device": bench.device, "spool": bench.spool}
+    return {"context": context, "device": context.device, "spool": context.spool}
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, root: Any, bench: Workbench, send: Callable[[Any], str]) -> None:
+    def __init__(self, file: io.BytesIO, root: Any, context: RunContext, send: Callable[[Any], str]) -> None:
         super().__init__(file)
         self._root, self._send = root, send
-        self._own = {id(part): name for name, part in own_parts(bench).items()}
+        self._own = {id(part): name for name, part in own_parts(context).items()}
 
     def persistent_id(self, value: Any) -> str | None:
         if value is self._root or isinstance(self._root, _WHOLE):

@@ -22,16 +22,16 @@ from surefoot.core.task import Task
 from surefoot.core.user_code import forget_if_edited, import_file
 from surefoot.core.version import __version__
 from surefoot.engine.cluster.shipping import Parcel, own_parts
+from surefoot.engine.context import RunContext
 from surefoot.engine.jobs import Entries, Runner
 from surefoot.engine.settings import Settings
-from surefoot.engine.workbench import Workbench
 
 _STARTED = time.time()
 _ONE_AT_A_TIME = threading.Lock()  # training seeds torch's global generator
 
 
 @dataclass(frozen=True)
-class Site:
+class WorkerSetup:
     """What a worker needs to work as the client would. Each keeps one for a run."""
 
     task: Task
@@ -44,40 +44,40 @@ class Site:
     version: str
 
     @cached_property
-    def bench(self) -> Workbench:
+    def context(self) -> RunContext:
         if self.version != __version__:
             raise InputError(f"A worker has surefoot {__version__}, not {self.version}. Install the same everywhere.")
         forget_if_edited(_STARTED)
         for path in self.code:
             with suppress(OSError, InputError):  # if this run needs it, opening the job will say so
                 import_file(path)
-        return Workbench(self.task, self.settings, choose_device(self.settings.device))
+        return RunContext(self.task, self.settings, choose_device(self.settings.device))
 
 
 class _TurnIsOver(Exception):
     pass
 
 
-def work(packed_site: Parcel, packed_job: bytes, parcels: Mapping[str, Parcel]) -> bytes:
+def work(packed_setup: Parcel, packed_job: bytes, parcels: Mapping[str, Parcel]) -> bytes:
     """The job's results, or its latest checkpoint, pickled."""
-    site: Site = packed_site.open(parcels.__getitem__)
+    setup: WorkerSetup = packed_setup.open(parcels.__getitem__)
     results: dict[str, Entry] = {}
 
     def find(name: str) -> Any:
-        return parcels[name].open(find) if name in parcels else own_parts(site.bench)[name]
+        return parcels[name].open(find) if name in parcels else own_parts(setup.context)[name]
 
     def keep(entries: Entries) -> None:
         results.update(entries)
         if time.monotonic() > deadline:
             raise _TurnIsOver
 
-    folder = site.folder if Path(site.folder).is_dir() else os.curdir
-    with _ONE_AT_A_TIME, chdir(folder), full_precision(site.settings.tf32):
-        bench, deadline = site.bench, time.monotonic() + site.turn_seconds
-        if (threads := site.threads if site.is_local else min(site.threads, CPU_COUNT)) != torch.get_num_threads():
+    folder = setup.folder if Path(setup.folder).is_dir() else os.curdir
+    with _ONE_AT_A_TIME, chdir(folder), full_precision(setup.settings.tf32):
+        context, deadline = setup.context, time.monotonic() + setup.turn_seconds
+        if (threads := setup.threads if setup.is_local else min(setup.threads, CPU_COUNT)) != torch.get_num_threads():
             torch.set_num_threads(threads)
         with as_input_error("A worker cannot load a job: it needs the same packages, and your code at the same paths"):
             job = Parcel(packed_job).open(find)
         with suppress(_TurnIsOver):
-            Runner().run(bench, [job], keep)
+            Runner().run(context, [job], keep)
     return pickle.dumps(results)

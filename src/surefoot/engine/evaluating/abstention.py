@@ -9,10 +9,10 @@ from surefoot.core.allocator import release_memory
 from surefoot.core.images import ImageSet
 from surefoot.core.tally import Evaluation, Resampling
 from surefoot.data.stream import Feed
+from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.evaluation import Trial
 from surefoot.engine.findings import CLEAN, Condition
 from surefoot.engine.fitting.methods import Method
-from surefoot.engine.workbench import Workbench
 from surefoot.metrics.abstention import on_mix, on_pure_set
 from surefoot.metrics.by_image import KeptAnswers
 from surefoot.metrics.intervals import proportion
@@ -25,9 +25,9 @@ def with_abstention(
     evaluations: Mapping[tuple[str, Condition], Evaluation],
     methods: Mapping[str, Method],
     trials: Mapping[Condition, Trial],
-    bench: Workbench,
+    context: RunContext,
 ) -> dict[tuple[str, Condition], Evaluation]:
-    settings, test, found = bench.settings, trials[CLEAN], dict(evaluations)
+    settings, test, found = context.settings, trials[CLEAN], dict(evaluations)
     terms = settings.terms
     draws = test.resampling(settings.seed)
     for name, method in methods.items():
@@ -39,7 +39,7 @@ def with_abstention(
         own_draws = trial.resampling(settings.seed)
         numbers = unknown_classes(trial.feed.images)[1]
         # Where the model chooses how many answers to give, silence on an unknown image must count in its favour.
-        images = (len(test.feed), len(trial.feed)) if bench.task.profile.selective else None
+        images = (len(test.feed), len(trial.feed)) if context.task.profile.selective else None
         for name in methods:
             sets = found[name, CLEAN], draws, found[name, condition], own_draws
             judged = Evaluation(details=found[name, condition].details) | on_mix(*sets, terms, images)

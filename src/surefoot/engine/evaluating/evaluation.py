@@ -12,14 +12,14 @@ from surefoot.core.tally import Evaluation, Layout, Resampling
 from surefoot.core.task import Scope, Task
 from surefoot.data.splits import block_count
 from surefoot.data.stream import Feed
+from surefoot.engine.building.builder import WHOLE
+from surefoot.engine.context import RunContext
 from surefoot.engine.entries import evaluation_entry, evaluation_from
 from surefoot.engine.fitting.methods import Method
-from surefoot.engine.fitting.spooled import clean_output, earlier_work, keep_work
+from surefoot.engine.fitting.spooled import run_with_spooled_gate, spool_outputs, spooled_outputs
 from surefoot.engine.jobs import Entries, finish
-from surefoot.engine.rosters.roster import WHOLE
-from surefoot.engine.workbench import Workbench
 from surefoot.metrics.intervals import resample
-from surefoot.metrics.ledger import Ledger
+from surefoot.metrics.tally_set import TallySet
 from surefoot.shifts.batches import shifted
 from surefoot.shifts.catalogue import shift_digest
 
@@ -32,7 +32,7 @@ class Trial:
     cross_fitted: bool  # each fold is judged by the versions that never saw it
     shift: Shift | None = None
     strength: float = 0
-    kept: bool = False  # the guard will want these outputs again
+    spooled: bool = False  # the guard will want these outputs again
 
     @property
     def key(self) -> str:
@@ -44,22 +44,22 @@ class Trial:
         return resample(block_count(self.feed.groups), self.feed.groups, seed + (self.scope == "unlabelled"))
 
 
-def evaluate(bench: Workbench, trial: Trial, methods: Mapping[str, Method]) -> dict[str, Evaluation]:
-    return evaluate_all(bench, [trial], methods)[0]
+def evaluate(context: RunContext, trial: Trial, methods: Mapping[str, Method]) -> dict[str, Evaluation]:
+    return evaluate_all(context, [trial], methods)[0]
 
 
 def evaluate_all(
-    bench: Workbench, trials: Iterable[Trial], methods: Mapping[str, Method]
+    context: RunContext, trials: Iterable[Trial], methods: Mapping[str, Method]
 ) -> list[dict[str, Evaluation]]:
     """Side by side, where there is a cluster."""
 
     def keyed(trial: Trial) -> dict[str, str]:
-        shared = trial.key, bench.settings.bins
+        shared = trial.key, context.settings.bins
         return {name: digest("evaluate", method.key, *shared) for name, method in methods.items()}
 
     planned = [(trial, keyed(trial)) for trial in trials]
     jobs = [_EvaluationJob(trial, {keys[name]: methods[name] for name in keys}) for trial, keys in planned]
-    found = finish(bench, jobs)
+    found = finish(context, jobs)
     return [{name: evaluation_from(found[key]) for name, key in keys.items()} for _, keys in planned]
 
 
@@ -84,11 +84,11 @@ class _EvaluationJob:
         missing = {key: method for key, method in self.methods.items() if key not in found}
         return replace(self, methods=missing) if missing else None
 
-    def results(self, bench: Workbench, advance: Callable[[int], None]) -> Iterator[Entries]:
+    def results(self, context: RunContext, advance: Callable[[int], None]) -> Iterator[Entries]:
         trial, entries = self.trial, {}
-        for key, ledger in _count(bench, trial, self.methods, advance).items():
-            evaluation = ledger.compute(trial.resampling(bench.settings.seed))
-            entries[key] = evaluation_entry(evaluation if trial.shift is None else _slimmed(evaluation, bench.task))
+        for key, tally_set in _tally(context, trial, self.methods, advance).items():
+            evaluation = tally_set.compute(trial.resampling(context.settings.seed))
+            entries[key] = evaluation_entry(evaluation if trial.shift is None else _slimmed(evaluation, context.task))
         yield entries
 
 
@@ -100,27 +100,31 @@ def _slimmed(evaluation: Evaluation, task: Task) -> Evaluation:
 
 
 @torch.inference_mode()
-def _count(
-    bench: Workbench, trial: Trial, methods: Mapping[str, Method], advance: Callable[[int], None]
-) -> dict[str, Ledger]:
-    task, feed = bench.task, trial.feed
+def _tally(
+    context: RunContext, trial: Trial, methods: Mapping[str, Method], advance: Callable[[int], None]
+) -> dict[str, TallySet]:
+    task, feed = context.task, trial.feed
     # Sampling leaves a plain pass behind for the other methods.
     methods = dict(sorted(methods.items(), key=lambda item: not item[1].recipe.sampled))
-    layout = Layout(len(task.classes), block_count(feed.groups), bench.settings.bins)
+    layout = Layout(len(task.classes), block_count(feed.groups), context.settings.bins)
     judges = {name: method.judges or (task,) * (WHOLE + 1) for name, method in methods.items()}
-    ledgers = {name: Ledger(judges[name][WHOLE].tallies(trial.scope), layout) for name in methods}
+    tally_sets = {name: TallySet(judges[name][WHOLE].tallies(trial.scope), layout) for name in methods}
     for fold, batch in feed.batches():
         version = fold if trial.cross_fitted else WHOLE
         pipelines = [method.pipeline(version, trial.shift) for method in methods.values()]
         shared: dict[Any, Any] = {}
         if trial.shift is None:
-            shared = earlier_work(bench, feed, batch, pipelines)
+            shared = spooled_outputs(context, feed, batch, pipelines)
         else:
             batch = shifted(task, batch, trial.shift, trial.strength)
-        for pipeline, (name, ledger) in zip(pipelines, ledgers.items(), strict=True):
-            output = pipeline(batch, shared) if trial.shift else clean_output(bench, feed, batch, pipeline, shared)
-            ledger.update(judges[name][version].outcomes(feed.watch.checked(output, batch), batch))
-        if trial.kept:
-            keep_work(bench, feed, batch, pipelines, shared)
+        for pipeline, (name, tally_set) in zip(pipelines, tally_sets.items(), strict=True):
+            output = (
+                pipeline(batch, shared)
+                if trial.shift
+                else run_with_spooled_gate(context, feed, batch, pipeline, shared)
+            )
+            tally_set.update(judges[name][version].outcomes(feed.watch.checked(output, batch), batch))
+        if trial.spooled:
+            spool_outputs(context, feed, batch, pipelines, shared)
         advance(len(batch))
-    return ledgers
+    return tally_sets

@@ -10,13 +10,13 @@ from surefoot.core.images import Batch, ImageSet, Preprocess
 from surefoot.core.shift import Shift
 from surefoot.core.tally import Evaluation
 from surefoot.data.stream import Feed
+from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.abstention import with_abstention
 from surefoot.engine.evaluating.evaluation import Trial, evaluate, evaluate_all
 from surefoot.engine.findings import CLEAN, Condition, Sweep
 from surefoot.engine.fitting.methods import Method
 from surefoot.engine.guard_info import GUARD
 from surefoot.engine.sets import Sets
-from surefoot.engine.workbench import Workbench
 from surefoot.shifts.batches import shifted
 from surefoot.tasks.pictures import picture
 
@@ -28,7 +28,7 @@ _GUARD_LOGITS, _GUARD_MAP_VALUES = 1 << 22, 1 << 28
 
 @dataclass(frozen=True)
 class Trials:
-    bench: Workbench
+    context: RunContext
     sets: Sets
     preprocess: Preprocess
     shifts: Sequence[Shift] = ()  # each with the strengths to try
@@ -36,7 +36,7 @@ class Trials:
     @cached_property
     def test(self) -> Feed:
         reserved = self.sets.reserved.ids if self.sets.reserved and self.cross_fitted else ()
-        return replace(self.bench.feed(self.sets.test, self.preprocess), second_part=frozenset(reserved))
+        return replace(self.context.feed(self.sets.test, self.preprocess), second_part=frozenset(reserved))
 
     @cached_property
     def held_out(self) -> Feed:
@@ -49,7 +49,7 @@ class Trials:
         return None if self.sets.reserved is None else self._held_out_feed(self.sets.reserved)
 
     def _held_out_feed(self, images: ImageSet) -> Feed:
-        return self.test.own_part(images) if self.cross_fitted else self.bench.feed(images, self.preprocess)
+        return self.test.own_part(images) if self.cross_fitted else self.context.feed(images, self.preprocess)
 
     @cached_property
     def for_guard(self) -> Feed:
@@ -58,12 +58,12 @@ class Trials:
 
     def _bounded_for_guard(self, feed: Feed) -> Feed:
         """Of very many saved logits, a guard that was asked for nothing takes a part, and so costs `score` little."""
-        asked = self.bench.settings.guard.reserved_share or self.bench.settings.guard.per_class
+        asked = self.context.settings.guard.reserved_share or self.context.settings.guard.per_class
         if asked or feed.images.images is not None:
             return feed
         first = feed.images.outputs[0][0]
         values = first.numel() if isinstance(first, torch.Tensor) else 1
-        images = max(4000, _GUARD_LOGITS // len(self.bench.task.classes))
+        images = max(4000, _GUARD_LOGITS // len(self.context.task.classes))
         return feed.random_part(min(images, max(200, _GUARD_MAP_VALUES // values)))
 
     @cached_property
@@ -103,21 +103,21 @@ class Trials:
     @cached_property
     def under_shift(self) -> Feed:
         usual = max(50, _SHIFTED_VALUES // torch.Size(self.test.shape).numel())
-        return self.test.random_part(self.bench.settings.data.shift_limit or usual)
+        return self.test.random_part(self.context.settings.data.shift_limit or usual)
 
     def evaluate(self, methods: dict[str, Method], guard: Method, judged: Mapping[str, Evaluation]) -> Evaluations:
         """The guard rides along. `judged` is what `for_advice` gave, which may be the clean test set already."""
         trials, evaluations = dict(self.by_condition), {}
         if trials[CLEAN] is self.for_advice or self._guard_test is not self.test:
             trial = trials.pop(CLEAN)
-            clean = dict(judged) if trial is self.for_advice else evaluate(self.bench, trial, methods)
+            clean = dict(judged) if trial is self.for_advice else evaluate(self.context, trial, methods)
             trial = replace(trial, title=f"{trial.title}, through the guard", feed=self._guard_test)
-            clean |= evaluate(self.bench, trial, {GUARD: guard})
+            clean |= evaluate(self.context, trial, {GUARD: guard})
             evaluations = {(name, CLEAN): evaluation for name, evaluation in clean.items()}
-        found = evaluate_all(self.bench, trials.values(), {**methods, GUARD: guard})
+        found = evaluate_all(self.context, trials.values(), {**methods, GUARD: guard})
         for condition, by_name in zip(trials, found, strict=True):
             evaluations |= {(name, condition): evaluation for name, evaluation in by_name.items()}
-        return with_abstention(evaluations, methods, self.by_condition, self.bench)
+        return with_abstention(evaluations, methods, self.by_condition, self.context)
 
     def sweeps(self) -> Iterator[Sweep]:
         for name, images in self.sets.shifted.items():
@@ -128,7 +128,7 @@ class Trials:
             yield Sweep(name, "your shifted images", (1,), tuple(samples))
         for shift in self.shifts:
             shown = (0, *reversed(shift.strengths[:: -max(1, len(shift.strengths) // 4)]))
-            batches = (shifted(self.bench.task, self.test.first(), shift, strength) for strength in shown)
+            batches = (shifted(self.context.task, self.test.first(), shift, strength) for strength in shown)
             samples = (picture(_pixels(batch), f"{strength:g}") for batch, strength in zip(batches, shown, strict=True))
             yield Sweep(shift.name, shift.unit, shift.strengths, tuple(samples))
 
@@ -137,7 +137,7 @@ class Trials:
             yield "With no validation set, each fifth of the test images was calibrated on the other four fifths."
         elif fitted:
             yield "Calibrators were fitted, and methods chosen, on the validation images alone."
-        if self.cross_fitted and self.test.groups == 1 and self.bench.settings.guard.reserved_share:
+        if self.cross_fitted and self.test.groups == 1 and self.context.settings.guard.reserved_share:
             yield "With one group, the guard was measured on the images that set its thresholds, which flatters it."
         if self._guard_test is not self.test:
             yield f"With no promise asked, the guard was measured on a random {len(self._guard_test):,} test images."

@@ -16,9 +16,9 @@ from surefoot.core.storage import Entry
 from surefoot.core.tally import Outcomes, Tally
 from surefoot.core.task import Scope
 from surefoot.data.splits import FOLDS
-from surefoot.engine.fitting.material import Material
+from surefoot.engine.building.builder import WHOLE, BuiltMethod
+from surefoot.engine.fitting.fit_data import FitData
 from surefoot.engine.fitting.shifted_rows import with_shifted
-from surefoot.engine.rosters.roster import WHOLE, Entrant
 from surefoot.methods.recipes import Recipe, parse_recipe, with_stages
 from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
@@ -37,8 +37,8 @@ class Judge(Protocol):
 class Method:
     """A method that is ready to be evaluated."""
 
-    entrant: Entrant
-    pipelines: tuple[Pipeline, ...]  # one for each of the entrant's versions
+    built: BuiltMethod
+    pipelines: tuple[Pipeline, ...]  # one for each of the built method's versions
     key: str
     judges: tuple[Judge, ...] = ()  # for each version, where it is not judged as the task judges
     # By family of shift, where the calibrator is fitted on shifts: each version's, fitted without that family.
@@ -46,7 +46,7 @@ class Method:
 
     @property
     def recipe(self) -> Recipe:
-        return self.entrant.recipe
+        return self.built.recipe
 
     def pipeline(self, version: int, shift: Shift | None) -> Pipeline:
         """The one to measure under this shift."""
@@ -56,22 +56,22 @@ class Method:
         return replace(pipeline, stages=(self.unseen[shift.family][version], *pipeline.stages[1:]))
 
 
-def fit_methods(material: Material, entrants: Sequence[Entrant]) -> tuple[dict[str, Method], dict[str, str]]:
+def fit_methods(fit_data: FitData, built_methods: Sequence[BuiltMethod]) -> tuple[dict[str, Method], dict[str, str]]:
     """The methods by name, and the reason for each of those whose stages cannot be fitted."""
-    bench, methods = material.bench, unfitted_methods(material, entrants)
+    context, methods = fit_data.context, unfitted_methods(fit_data, built_methods)
     staged = {name: method for name, method in methods.items() if method.recipe.has_stages}
-    keys = {name: digest(method.key, _unseen_families(material, method)) for name, method in staged.items()}
-    entries = {name: bench.cache.get(key) for name, key in keys.items()}
-    material.collect([method.pipelines for name, method in staged.items() if entries[name] is None])
+    keys = {name: digest(method.key, _unseen_families(fit_data, method)) for name, method in staged.items()}
+    entries = {name: context.cache.get(key) for name, key in keys.items()}
+    fit_data.collect([method.pipelines for name, method in staged.items() if entries[name] is None])
     unfit = {}
     for name, method in staged.items():
         if (entry := entries[name]) is None:
-            bench.cache.put(keys[name], entry := _fit(material, method))
+            context.cache.put(keys[name], entry := _fit(fit_data, method))
         if isinstance(entry.info, str):
             unfit[name] = entry.info
             del methods[name]
         else:
-            methods[name] = _with_fitted(method, stages_from(entry, bench.device), _unseen_families(material, method))
+            methods[name] = _with_fitted(method, stages_from(entry, context.device), _unseen_families(fit_data, method))
     return methods, unfit
 
 
@@ -87,24 +87,24 @@ def _with_fitted(method: Method, stages: Sequence[Stage], families: Sequence[str
     return replace(method, pipelines=pipelines, unseen=unseen)
 
 
-def unfitted_methods(material: Material, entrants: Sequence[Entrant]) -> dict[str, Method]:
+def unfitted_methods(fit_data: FitData, built_methods: Sequence[BuiltMethod]) -> dict[str, Method]:
     """Methods of the same networks share their outputs with each other and with the guard, so all must merge alike."""
-    bench = material.bench
-    guard = parse_recipe(bench.settings.guard.method or "vanilla", CALIBRATORS, SCORES)
-    for each in entrants:
+    context = fit_data.context
+    guard = parse_recipe(context.settings.guard.method or "vanilla", CALIBRATORS, SCORES)
+    for each in built_methods:
         serves_guard = with_stages(each.recipe, guard.calibrator, guard.score) == guard
-        if bench.task.small_outputs or _needs_members(each.recipe) or (serves_guard and _needs_members(guard)):
-            material.apart.add(_networks(each))
-    return {each.recipe.name: _unfitted(material, each, _networks(each) in material.apart) for each in entrants}
+        if context.task.small_outputs or _needs_members(each.recipe) or (serves_guard and _needs_members(guard)):
+            fit_data.apart.add(_networks(each))
+    return {each.recipe.name: _unfitted(fit_data, each, _networks(each) in fit_data.apart) for each in built_methods}
 
 
-def _unseen_families(material: Material, method: Method) -> list[str]:
+def _unseen_families(fit_data: FitData, method: Method) -> list[str]:
     fitted_on = FAMILIES if method.recipe.calibrator == ShiftAware.name else ()
-    return [family for family in fitted_on if family in material.families]
+    return [family for family in fitted_on if family in fit_data.families]
 
 
-def _networks(entrant: Entrant) -> tuple[str, ...]:
-    return tuple(predictor.key for predictor in entrant.versions[WHOLE])
+def _networks(built: BuiltMethod) -> tuple[str, ...]:
+    return tuple(predictor.key for predictor in built.versions[WHOLE])
 
 
 def _needs_members(recipe: Recipe) -> bool:
@@ -113,41 +113,41 @@ def _needs_members(recipe: Recipe) -> bool:
     return merged and bool(recipe.score) and SCORES[recipe.score].reads_members
 
 
-def _unfitted(material: Material, entrant: Entrant, apart: bool) -> Method:
-    bench, recipe = material.bench, entrant.recipe
-    merge = bench.task.merge_apart if apart else bench.task.merge
-    pipelines = tuple(Pipeline(predictors, merge) for predictors in entrant.versions)
-    fitted_on = [material.held_out if recipe.has_stages else None, material.training if recipe.score else None]
+def _unfitted(fit_data: FitData, built: BuiltMethod, apart: bool) -> Method:
+    context, recipe = fit_data.context, built.recipe
+    merge = context.task.merge_apart if apart else context.task.merge
+    pipelines = tuple(Pipeline(predictors, merge) for predictors in built.versions)
+    fitted_on = [fit_data.held_out if recipe.has_stages else None, fit_data.training if recipe.score else None]
     sampling = [each.sampling for each in pipelines]
-    key = digest(bench.key, sampling, recipe.calibrator, recipe.score, [feed and feed.key for feed in fitted_on])
-    return Method(entrant, pipelines, key)
+    key = digest(context.key, sampling, recipe.calibrator, recipe.score, [feed and feed.key for feed in fitted_on])
+    return Method(built, pipelines, key)
 
 
 @torch.inference_mode(False)
-def _fit(material: Material, method: Method) -> Entry:
+def _fit(fit_data: FitData, method: Method) -> Entry:
     """The stages of every version in turn, or else the reason why there are none."""
     try:
-        if len((material.rows(method.pipelines).blocks % FOLDS).unique()) < 2:
-            raise Inapplicable(f"too few {material.bench.task.profile.units} were found to fit it on")
-        return stages_entry([stage for fold in _folds() for stage in _stages(material, method, fold)])
+        if len((fit_data.rows(method.pipelines).blocks % FOLDS).unique()) < 2:
+            raise Inapplicable(f"too few {fit_data.context.task.profile.units} were found to fit it on")
+        return stages_entry([stage for fold in _folds() for stage in _stages(fit_data, method, fold)])
     except Inapplicable as reason:
         return Entry({}, str(reason))
 
 
-def _stages(material: Material, method: Method, fold: int) -> list[Stage]:
+def _stages(fit_data: FitData, method: Method, fold: int) -> list[Stage]:
     """A calibrator without each unseen family, then the pipeline's own stages."""
     recipe, stages = method.recipe, []
     if recipe.calibrator:
         key = tuple(each.sampling for each in method.pipelines), recipe.calibrator
-        if key not in material.calibrators:
-            material.calibrators[key] = _calibrators(material, method)
-        stages += material.calibrators[key][fold]
+        if key not in fit_data.calibrators:
+            fit_data.calibrators[key] = _calibrators(fit_data, method)
+        stages += fit_data.calibrators[key][fold]
     if recipe.score:
         score = SCORES[recipe.score]
-        apart = material.bench.task.small_outputs or score.reads_members
-        whole, references = material.rows(method.pipelines, apart), []
+        apart = fit_data.context.task.small_outputs or score.reads_members
+        whole, references = fit_data.rows(method.pipelines, apart), []
         if score.reads_features:
-            references = material.references(method.pipelines[WHOLE].predictors, whole, _others(whole, fold))
+            references = fit_data.references(method.pipelines[WHOLE].predictors, whole, _others(whole, fold))
             if whole.member_logits is not None:  # they need not be copied: at most it asks whether there are any
                 whole = replace(whole, member_logits=whole.member_logits[:, :0])
         rows = _without(whole, fold)
@@ -155,16 +155,16 @@ def _stages(material: Material, method: Method, fold: int) -> list[Stage]:
     return stages
 
 
-def _calibrators(material: Material, method: Method) -> list[list[Stage]]:
+def _calibrators(fit_data: FitData, method: Method) -> list[list[Stage]]:
     name = method.recipe.calibrator
     if name != ShiftAware.name:
-        return [[CALIBRATORS[name](_without(material.rows(method.pipelines), fold))] for fold in _folds()]
-    clean = material.rows(method.pipelines, apart=True)
+        return [[CALIBRATORS[name](_without(fit_data.rows(method.pipelines), fold))] for fold in _folds()]
+    clean = fit_data.rows(method.pipelines, apart=True)
     for fold in _folds():  # before the long work
         ShiftAware.check(_without(clean, fold))
-    rows = with_shifted(material.bench, material.held_out, method.pipelines, clean)
+    rows = with_shifted(fit_data.context, fit_data.held_out, method.pipelines, clean)
     release_memory()
-    left_out = [*(FAMILIES[family] for family in _unseen_families(material, method)), None]
+    left_out = [*(FAMILIES[family] for family in _unseen_families(fit_data, method)), None]
     return [list(ShiftAware.fit_each(_without(rows, fold), left_out)) for fold in _folds()]
 
 

@@ -12,25 +12,25 @@ from surefoot.core.seeds import reseed
 from surefoot.core.shift import Shift
 from surefoot.core.task import Task
 from surefoot.data.stream import Feed
-from surefoot.engine.workbench import Workbench
+from surefoot.engine.context import RunContext
 from surefoot.posthoc.calibrators.shift_aware import images_to_shift
 from surefoot.shifts.batches import shifted
 from surefoot.shifts.catalogue import FAMILIES, SHIFTS
 
 
-def with_shifted(bench: Workbench, held_out: Feed, versions: Sequence[Pipeline], clean: Rows) -> Rows:
+def with_shifted(context: RunContext, held_out: Feed, versions: Sequence[Pipeline], clean: Rows) -> Rows:
     """On the CPU: the clean rows, then those of some of their images under one shift of each family."""
     feed, pieces = held_out.random_part(images_to_shift(held_out.shape)), [_slim(clean, 0)]
     # A part numbers its blocks anew, but a copy must be left out wherever its image is.
     block_of = dict(zip(held_out.images.ids, held_out.blocks.tolist(), strict=True))
     blocks = torch.tensor([block_of[name] for name in feed.images.ids])
     title = "Shifted held-out images, to calibrate on"
-    with bench.progress.step(title, len(feed) * len(FAMILIES)) as advance, torch.inference_mode():
+    with context.progress.step(title, len(feed) * len(FAMILIES)) as advance, torch.inference_mode():
         for fold, batch in feed.batches():
             copies = replace(batch, blocks=sent(blocks[batch.positions], batch.blocks.device))
             for family, number in FAMILIES.items():
-                mixed = _under_family(bench.task, copies, family, feed.seeds[batch.positions])
-                pieces.append(_slim(bench.task.rows(versions[fold](mixed), mixed), number))
+                mixed = _under_family(context.task, copies, family, feed.seeds[batch.positions])
+                pieces.append(_slim(context.task.rows(versions[fold](mixed), mixed), number))
                 advance(len(batch))
     names = (name for name, column in vars(pieces[0]).items() if column is not None)
     rows = Rows(**{name: torch.cat([vars(piece)[name] for piece in pieces]).cpu() for name in names})

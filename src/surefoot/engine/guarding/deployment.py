@@ -11,9 +11,9 @@ from surefoot.core.digest import digest
 from surefoot.core.pipeline import Predictor
 from surefoot.core.storage import Entry
 from surefoot.core.version import __version__
-from surefoot.engine.fitting.spooled import clean_output, earlier_work
+from surefoot.engine.context import RunContext
+from surefoot.engine.fitting.spooled import run_with_spooled_gate, spooled_outputs
 from surefoot.engine.guarding.making import FittedGuard
-from surefoot.engine.workbench import Workbench
 from surefoot.guard import drift
 from surefoot.guard.architecture import describe
 from surefoot.guard.guard import Guard
@@ -27,12 +27,12 @@ from surefoot.tasks.serving_registry import SERVINGS, stored_name
 _FEWEST_IMAGES, _MOST_IMAGES, _MOST_LOGITS = 100, 5000, 1 << 24
 
 
-def deploy(bench: Workbench, fitted: FittedGuard, reading: Mapping[str, Any] | None = None) -> Guard:
+def deploy(context: RunContext, fitted: FittedGuard, reading: Mapping[str, Any] | None = None) -> Guard:
     """`reading` is what was settled about saved outputs."""
-    name, pipeline, feed = stored_name(bench.task), fitted.pipeline, fitted.held_out
-    serving = SERVINGS[name][1](bench.task, reading or {})
+    name, pipeline, feed = stored_name(context.task), fitted.pipeline, fitted.held_out
+    serving = SERVINGS[name][1](context.task, reading or {})
     key = digest("drift baseline", fitted.method.key)
-    entry = bench.cache.get_or_make(key, lambda: _calibration_data(bench, fitted, serving))
+    entry = context.cache.get_or_make(key, lambda: _calibration_data(context, fitted, serving))
     first, own = pipeline.predictors[0], feed.images.preprocess  # a Dataset's, if it prepared its images itself
     network = first.network if isinstance(first, NetworkPredictor) else None
     inputs = Inputs(
@@ -47,14 +47,14 @@ def deploy(bench: Workbench, fitted: FittedGuard, reading: Mapping[str, Any] | N
         method=fitted.info.method,
         promise=fitted.info.promise,
         task=name,
-        task_settings=TypeAdapter(type(bench.task)).dump_python(serving.portable_task, mode="json"),
-        seed=bench.settings.seed,
+        task_settings=TypeAdapter(type(context.task)).dump_python(serving.portable_task, mode="json"),
+        seed=context.settings.seed,
         inputs=inputs,
-        architecture=network and describe(bench.settings.model, network.model, network.module),
-        apart=pipeline.merge == bench.task.merge_apart,
+        architecture=network and describe(context.settings.model, network.model, network.module),
+        apart=pipeline.merge == context.task.merge_apart,
         members=tuple(map(_member, pipeline.predictors)),
     )
-    return Guard(manifest, serving, pipeline, entry.tensors, bench.device)
+    return Guard(manifest, serving, pipeline, entry.tensors, context.device)
 
 
 def _member(predictor: Predictor) -> Member:
@@ -62,7 +62,7 @@ def _member(predictor: Predictor) -> Member:
 
 
 @torch.inference_mode()
-def _calibration_data(bench: Workbench, fitted: FittedGuard, serving: Serving[Any]) -> Entry:
+def _calibration_data(context: RunContext, fitted: FittedGuard, serving: Serving[Any]) -> Entry:
     """The drift test's baseline, from each image's out-of-fold output; and the two commonest shapes."""
     feed, signals, shapes = fitted.held_out, drift.Signals(), Counter[tuple[int, ...]]()
     if feed.images.images is None:
@@ -70,8 +70,8 @@ def _calibration_data(bench: Workbench, fitted: FittedGuard, serving: Serving[An
         feed = feed.random_part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_LOGITS // max(1, values))))
     for fold, batch in feed.batches():
         pipeline = fitted.method.pipelines[fold]
-        shared = earlier_work(bench, feed, batch, [pipeline])
-        output = clean_output(bench, feed, batch, pipeline, shared)
+        shared = spooled_outputs(context, feed, batch, [pipeline])
+        output = run_with_spooled_gate(context, feed, batch, pipeline, shared)
         signals.add(drift.signals_of(serving, pipeline.uncalibrated(batch, shared), output, len(batch)))
         shapes[tuple((output.logits if batch.images is None else batch.images).shape[1:])] += len(batch)
     return Entry(drift.baseline_of(signals.joined(), feed.groups), [shape for shape, _ in shapes.most_common(2)])

@@ -10,17 +10,17 @@ from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.storage import Entry
 from surefoot.data.stream import Feed
+from surefoot.engine.building.builder import WHOLE, MethodBuilder
+from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.trials import Trials
 from surefoot.engine.findings import Choice
-from surefoot.engine.fitting.material import Material
+from surefoot.engine.fitting.fit_data import FitData
 from surefoot.engine.fitting.methods import Method
 from surefoot.engine.guard_info import GuardInfo, Promise
 from surefoot.engine.guarding.certifying import Certifier
 from surefoot.engine.guarding.judge import GuardJudge
 from surefoot.engine.guarding.method_choice import guard_method, named_recipe
 from surefoot.engine.guarding.readings import SetReadings, read_set
-from surefoot.engine.rosters.roster import WHOLE, Roster
-from surefoot.engine.workbench import Workbench
 from surefoot.methods.recipes import Recipe
 from surefoot.posthoc.deciding.decider import NEVER, Decider
 from surefoot.posthoc.stages import stages_entry, stages_from
@@ -36,25 +36,25 @@ class FittedGuard:
     held_out: Feed
 
 
-def check_guard_settings(bench: Workbench, roster: Roster) -> None:
+def check_guard_settings(context: RunContext, builder: MethodBuilder) -> None:
     """Before any long work."""
-    _watches(bench)
-    named_recipe(bench, roster)
+    _watches(context)
+    named_recipe(context, builder)
 
 
 def make_guard(
-    trials: Trials, material: Material, roster: Roster, methods: Mapping[str, Method], choice: Choice
+    trials: Trials, fit_data: FitData, builder: MethodBuilder, methods: Mapping[str, Method], choice: Choice
 ) -> FittedGuard:
-    bench, options = trials.bench, trials.bench.settings.guard
-    method = guard_method(trials, material, roster, methods, choice)
-    watches = _watches(bench)
+    context, options = trials.context, trials.context.settings.guard
+    method = guard_method(trials, fit_data, builder, methods, choice)
+    watches = _watches(context)
     sets = trials.held_out.key, trials.reserved and trials.reserved.key, trials.cross_fitted
     key = digest("guard", method.key, sets, repr(options))
-    entry = bench.cache.get_or_make(key, lambda: _certify(trials, method, watches))
-    stages = stages_from(Entry(entry.tensors, entry.info[0]), bench.device)
+    entry = context.cache.get_or_make(key, lambda: _certify(trials, method, watches))
+    stages = stages_from(Entry(entry.tensors, entry.info[0]), context.device)
     deciders = [stage for stage in stages if isinstance(stage, Decider)]
     left_out = trials.reserved.seeds if trials.reserved and trials.cross_fitted else torch.zeros(0, dtype=torch.int64)
-    judges = tuple(GuardJudge(bench.task, decider, tuple(watches), left_out) for decider in deciders)
+    judges = tuple(GuardJudge(context.task, decider, tuple(watches), left_out) for decider in deciders)
     info = _describe(trials, method.recipe, deciders[WHOLE], tuple(Promise(**each) for each in entry.info[1]))
     whole = method.pipelines[WHOLE]
     pipeline = replace(whole, stages=(*whole.stages, deciders[WHOLE]))
@@ -63,12 +63,12 @@ def make_guard(
 
 
 def _describe(trials: Trials, recipe: Recipe, decider: Decider, promises: tuple[Promise, ...]) -> GuardInfo:
-    options, limits = trials.bench.settings.guard, decider.tensors
+    options, limits = trials.context.settings.guard, decider.tensors
     return GuardInfo(
         method=recipe.name,
         description=recipe.description,
         named=options.method,
-        units=trials.bench.task.profile.units,
+        units=trials.context.task.profile.units,
         promises=promises,
         held_out=len(trials.held_out),
         reserved=len(trials.reserved or ()),
@@ -84,12 +84,12 @@ def _describe(trials: Trials, recipe: Recipe, decider: Decider, promises: tuple[
     )
 
 
-def _watches(bench: Workbench) -> dict[str, tuple[float, Sequence[int]]]:
+def _watches(context: RunContext) -> dict[str, tuple[float, Sequence[int]]]:
     """By name: the most that may be missed, and the classes that it is of."""
-    task, watches = bench.task, {}
+    task, watches = context.task, {}
     choices = {**task.class_groups, **{name: (number,) for number, name in enumerate(task.classes)}}
     numbered = {str(number): name for number, name in enumerate(task.classes)}
-    for name, level in bench.settings.guard.max_miss.items():
+    for name, level in context.settings.guard.max_miss.items():
         if not (name or task.class_groups):
             raise InputError(f"--max-miss needs a class, such as {task.classes[-1]}={level:g}.")
         if name not in choices:
@@ -103,19 +103,19 @@ def _watches(bench: Workbench) -> dict[str, tuple[float, Sequence[int]]]:
 @torch.inference_mode()
 def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, Sequence[int]]]) -> Entry:
     """A decider for each fold and one for all; and the promises."""
-    bench, options, feed = trials.bench, trials.bench.settings.guard, trials.for_guard
-    watched = torch.zeros(len(watches), len(bench.task.classes), dtype=torch.bool)
+    context, options, feed = trials.context, trials.context.settings.guard, trials.for_guard
+    watched = torch.zeros(len(watches), len(context.task.classes), dtype=torch.bool)
     for row, (_, classes) in zip(watched, watches.values(), strict=True):
         row[list(classes)] = True
-    blank = bench.task.decider
+    blank = context.task.decider
     assert isinstance(blank, Decider)
     blank = blank.accepting_all(watched)
-    (rest,) = read_set(bench, feed, [method.pipelines], blank, "Held-out images, for the guard")
+    (rest,) = read_set(context, feed, [method.pipelines], blank, "Held-out images, for the guard")
     reserved: dict[int, SetReadings] = {}  # by version
     if trials.reserved:
         versions = range(0 if trials.cross_fitted else WHOLE, WHOLE + 1)
         frozen = [[method.pipelines[version]] * WHOLE for version in versions]
-        found = read_set(bench, trials.reserved, frozen, blank, "Reserved images, for the promise")
+        found = read_set(context, trials.reserved, frozen, blank, "Reserved images, for the promise")
         reserved = dict(zip(versions, found, strict=True))
     certifier = Certifier(options, {name: level for name, (level, _) in watches.items()}, blank, reserved.get(WHOLE))
     whole, promises = certifier.for_all(rest)

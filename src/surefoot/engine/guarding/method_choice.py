@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from surefoot.core.errors import InputError
+from surefoot.engine.building.builder import MethodBuilder
+from surefoot.engine.building.selection import FEWEST_GROUPS
+from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.evaluation import evaluate
 from surefoot.engine.evaluating.trials import Trials
 from surefoot.engine.findings import Choice
-from surefoot.engine.fitting.material import Material
+from surefoot.engine.fitting.fit_data import FitData
 from surefoot.engine.fitting.methods import Method, fit_methods
-from surefoot.engine.rosters.lineup import FEWEST_GROUPS
-from surefoot.engine.rosters.roster import Roster
-from surefoot.engine.workbench import Workbench
 from surefoot.methods.recipes import Recipe, parse_recipe, with_stages
 from surefoot.metrics.paired import difference
 from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
@@ -19,37 +19,37 @@ from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.posthoc.scores.gate import Gate
 
-_SLACK = 0.01  # of ECE on clean images, which is a fair price
+_TOLERABLE_ECE_RISE = 0.01  # of ECE on clean images, which is a fair price
 
 
-def named_recipe(bench: Workbench, roster: Roster) -> Recipe | None:
-    if not (name := bench.settings.guard.method):
+def named_recipe(context: RunContext, builder: MethodBuilder) -> Recipe | None:
+    if not (name := context.settings.guard.method):
         return None
     recipe = parse_recipe(name, CALIBRATORS, SCORES)
-    if reason := roster.obstacle(recipe):
+    if reason := builder.why_unavailable(recipe):
         raise _unusable(recipe, reason)
     return recipe
 
 
 def guard_method(
-    trials: Trials, material: Material, roster: Roster, methods: Mapping[str, Method], choice: Choice
+    trials: Trials, fit_data: FitData, builder: MethodBuilder, methods: Mapping[str, Method], choice: Choice
 ) -> Method:
     """Fitted here, unless the run has it already."""
-    if recipe := named_recipe(trials.bench, roster):
+    if recipe := named_recipe(trials.context, builder):
         calibrator, scores = recipe.calibrator, [recipe.score] if recipe.score else [Gate.name, ""]
     else:
-        recipe = _shift_aware_if_harmless(trials, material, methods, methods[choice.method])
-        calibrator = recipe.calibrator or _plainest_calibrator(trials.bench, recipe, methods, choice)
+        recipe = _shift_aware_if_harmless(trials, fit_data, methods, methods[choice.method])
+        calibrator = recipe.calibrator or _default_calibrator(trials.context, recipe, methods, choice)
         scores = [Gate.name, ""]
-    siblings = [each.entrant for each in methods.values() if each.recipe.base == recipe.base]
-    entrant = siblings[0] if siblings else roster.enter(recipe)
+    siblings = [each.built for each in methods.values() if each.recipe.base == recipe.base]
+    built = siblings[0] if siblings else builder.build(recipe)
 
     reason = "there are too few images to fit it on"
-    if material.held_out.groups >= FEWEST_GROUPS:
+    if fit_data.held_out.groups >= FEWEST_GROUPS:
         for wanted in (with_stages(recipe, calibrator, score) for score in scores):
             if wanted.name in methods:
                 return methods[wanted.name]
-            fitted, unfit = fit_methods(material, [replace(entrant, recipe=wanted)])
+            fitted, unfit = fit_methods(fit_data, [replace(built, recipe=wanted)])
             if fitted:
                 return fitted[wanted.name]
             reason = unfit[wanted.name]
@@ -58,38 +58,38 @@ def guard_method(
         return methods[recipe.name]
     if recipe.has_stages:
         raise _unusable(recipe, reason)
-    return fit_methods(material, [replace(entrant, recipe=recipe)])[0][recipe.name]
+    return fit_methods(fit_data, [replace(built, recipe=recipe)])[0][recipe.name]
 
 
 def _unusable(recipe: Recipe, reason: str) -> InputError:
     return InputError(f"The guard's method {recipe.name} cannot be used: {reason.rstrip('.')}.")
 
 
-def _plainest_calibrator(bench: Workbench, recipe: Recipe, methods: Mapping[str, Method], choice: Choice) -> str:
+def _default_calibrator(context: RunContext, recipe: Recipe, methods: Mapping[str, Method], choice: Choice) -> str:
     """Few images may not show that a calibrator helps. It is free, so only measurable harm keeps it out."""
-    calibrator = next(iter(bench.task.profile.calibrators), "temperature")
+    calibrator = next(iter(context.task.profile.calibrators), "temperature")
     name = with_stages(recipe, calibrator, "").name
     return calibrator if name in choice.tied or name not in methods else ""
 
 
 def _shift_aware_if_harmless(
-    trials: Trials, material: Material, methods: Mapping[str, Method], recommended: Method
+    trials: Trials, fit_data: FitData, methods: Mapping[str, Method], recommended: Method
 ) -> Recipe:
     """The recommended networks with `+shift-aware`, if the run has it and it does no measurable harm.
 
     Clean images, by which methods are recommended, cannot show its worth.
     """
-    bench, trial, recipe = trials.bench, trials.for_advice, recommended.recipe
+    context, trial, recipe = trials.context, trials.for_advice, recommended.recipe
     calibrators = {method.recipe.calibrator for method in methods.values()}
     if ShiftAware.name not in calibrators or recipe.calibrator == ShiftAware.name:
         return recipe
     candidate = with_stages(recipe, ShiftAware.name, "")
-    if not (fitted := fit_methods(material, [replace(recommended.entrant, recipe=candidate)])[0]):
+    if not (fitted := fit_methods(fit_data, [replace(recommended.built, recipe=candidate)])[0]):
         return recipe
     trial = replace(trial, title=f"{trial.title}, {candidate.name}")
-    new, old = (each.metrics for each in evaluate(bench, trial, fitted | {recipe.name: recommended}).values())
+    new, old = (each.metrics for each in evaluate(context, trial, fitted | {recipe.name: recommended}).values())
     quality, ece = (
-        difference(new[name], old[name], trial.resampling(bench.settings.seed))
-        for name in (bench.task.profile.quality, "ece")
+        difference(new[name], old[name], trial.resampling(context.settings.seed))
+        for name in (context.task.profile.quality, "ece")
     )
-    return recipe if quality.high < 0 or (ece.low > 0 and ece.value > _SLACK) else candidate
+    return recipe if quality.high < 0 or (ece.low > 0 and ece.value > _TOLERABLE_ECE_RISE) else candidate

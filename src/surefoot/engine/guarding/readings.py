@@ -14,8 +14,8 @@ from surefoot.core.pipeline import Pipeline
 from surefoot.core.sample import Sample
 from surefoot.data.splits import group_ranks
 from surefoot.data.stream import Feed
-from surefoot.engine.fitting.spooled import clean_output, earlier_work, keep_work
-from surefoot.engine.workbench import Workbench
+from surefoot.engine.context import RunContext
+from surefoot.engine.fitting.spooled import run_with_spooled_gate, spool_outputs, spooled_outputs
 from surefoot.posthoc.deciding.conformal import CONFORMITIES
 from surefoot.posthoc.deciding.decider import Decider, Reading
 from surefoot.posthoc.deciding.promises import Answered, Sought
@@ -76,27 +76,27 @@ class SetReadings:
 
 @torch.inference_mode()
 def read_set(
-    bench: Workbench, feed: Feed, methods: Sequence[Sequence[Pipeline]], decider: Decider, title: str
+    context: RunContext, feed: Feed, methods: Sequence[Sequence[Pipeline]], decider: Decider, title: str
 ) -> list[SetReadings]:
     """One for each of the methods, which have a pipeline for each fold, from one pass."""
-    task, watches = bench.task, decider.tensors["watched"]
-    most, sets = min(DRAWN, max(16, _MOST_DRAWN // len(feed))), bench.settings.guard.sets
+    task, watches = context.task, decider.tensors["watched"]
+    most, sets = min(DRAWN, max(16, _MOST_DRAWN // len(feed))), context.settings.guard.sets
     tables: list[list[dict[str, list[Tensor]]]] = [
         [defaultdict(list) for _ in range(1 + len(watches))] for _ in methods
     ]
-    with bench.progress.step(title, len(feed)) as advance:
+    with context.progress.step(title, len(feed)) as advance:
         for fold, batch in feed.batches():
             pipelines = [versions[fold] for versions in methods]
-            shared = earlier_work(bench, feed, batch, pipelines)
+            shared = spooled_outputs(context, feed, batch, pipelines)
             for pipeline, own in zip(pipelines, tables, strict=True):
-                output = feed.watch.checked(clean_output(bench, feed, batch, pipeline, shared), batch)
+                output = feed.watch.checked(run_with_spooled_gate(context, feed, batch, pipeline, shared), batch)
                 sought = (task.sought(output, batch, most, each) for each in watches)
                 for table, sample in zip(own, [task.sample(output, batch, most), *sought], strict=True):
                     for name, column in _columns(sample, decider, sets).items():
                         table[name].append(column)
                     table["positions"].append(sent(batch.positions, sample.images.device)[sample.images])
             if feed.whole:  # the test set, of which this is a part, is yet to come
-                keep_work(bench, feed, batch, list({each.sampling: each for each in pipelines}.values()), shared)
+                spool_outputs(context, feed, batch, list({each.sampling: each for each in pipelines}.values()), shared)
             advance(len(batch))
     return [SetReadings(_joined(own[0], feed), tuple(_joined(table, feed) for table in own[1:])) for own in tables]
 

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class Workbench:
+class RunContext:
     task: Task
     settings: Settings
     device: torch.device

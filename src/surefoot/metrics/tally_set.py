@@ -8,7 +8,7 @@ import torch
 from surefoot.core.tally import Evaluation, Layout, Outcomes, Resampling, Tally
 
 
-class Ledger:
+class TallySet:
     def __init__(self, kinds: Iterable[type[Tally]], layout: Layout) -> None:
         self.layout = layout
         self.tallies = [kind(layout) for kind in kinds]

@@ -8,18 +8,18 @@ import torch
 from surefoot.core.digest import digest
 from surefoot.core.storage import Entry
 from surefoot.data.stream import Feed
-from surefoot.engine.workbench import Workbench
+from surefoot.engine.context import RunContext
 from surefoot.methods.network import NetworkPredictor
 
 
-def seconds_per_image(bench: Workbench, predictor: NetworkPredictor, feed: Feed) -> float:
+def seconds_per_image(context: RunContext, predictor: NetworkPredictor, feed: Feed) -> float:
     """Timed on ever more images, until a call is long enough to tell. Networks of one design share the figure."""
     dropout = predictor.network.dropout if predictor.passes > 1 else None
     design = replace(predictor.network, dropout=dropout and dropout._replace(p=0.1)).design
-    key = digest("timing", design, predictor.passes, feed.shape, str(bench.device))
-    if key not in bench.timings:
-        bench.timings[key] = bench.cache.get_or_make(key, lambda: Entry({}, _time(predictor, feed))).info
-    return bench.timings[key]
+    key = digest("timing", design, predictor.passes, feed.shape, str(context.device))
+    if key not in context.timings:
+        context.timings[key] = context.cache.get_or_make(key, lambda: Entry({}, _time(predictor, feed))).info
+    return context.timings[key]
 
 
 def _time(predictor: NetworkPredictor, feed: Feed) -> float:

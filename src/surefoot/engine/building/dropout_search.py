@@ -16,8 +16,8 @@ from surefoot.core.storage import Entry
 from surefoot.core.tally import Outcomes, sums_by_cell
 from surefoot.data.splits import FOLDS
 from surefoot.data.stream import Feed
+from surefoot.engine.context import RunContext
 from surefoot.engine.settings import DropoutOptions
-from surefoot.engine.workbench import Workbench
 from surefoot.methods.network import Network, NetworkPredictor, Placement
 
 RATES = (0.02, 0.1, 0.3)
@@ -30,11 +30,11 @@ def candidates(options: DropoutOptions) -> list[Placement]:
     return [Placement(where, p) for where in places for p in ([options.p] if options.p else RATES)]
 
 
-def search(bench: Workbench, network: Network, feed: Feed, placements: list[Placement]) -> list[Placement]:
+def search(context: RunContext, network: Network, feed: Feed, placements: list[Placement]) -> list[Placement]:
     """A choice for each fold, made without that fold's images; and last, the choice made on all."""
     if len(placements) == 1:
         return placements * (FOLDS + 1)
-    losses = cache(lambda placement: _losses(bench, replace(network, dropout=placement), feed))
+    losses = cache(lambda placement: _losses(context, replace(network, dropout=placement), feed))
     return [choose(placements, losses, feed.folds != fold) for fold in range(FOLDS + 1)]
 
 
@@ -62,20 +62,20 @@ def _clearly_lower(losses: Tensor, others: Tensor) -> bool:
     return len(gains) > 1 and bool(gains.mean() > 2 * gains.std() / len(gains) ** 0.5)
 
 
-def _losses(bench: Workbench, network: Network, feed: Feed) -> Tensor:
+def _losses(context: RunContext, network: Network, feed: Feed) -> Tensor:
     """The mean loss on each image: a row with the dropout off, and one with it on."""
-    off, on = (Pipeline((NetworkPredictor(network, passes),), bench.task.merge) for passes in (1, SEARCH_PASSES))
-    key = digest("dropout search", bench.key, on.sampling, feed.key)
-    if (entry := bench.cache.get(key)) is None:
+    off, on = (Pipeline((NetworkPredictor(network, passes),), context.task.merge) for passes in (1, SEARCH_PASSES))
+    key = digest("dropout search", context.key, on.sampling, feed.key)
+    if (entry := context.cache.get(key)) is None:
         totals: list[Any] = [0, 0]
-        with bench.progress.step(f"Trying dropout of {network.dropout}", len(feed)) as advance:
+        with context.progress.step(f"Trying dropout of {network.dropout}", len(feed)) as advance:
             for _, batch in feed.batches():
                 shared: dict[Any, Any] = {}
                 for row, pipeline in ((1, on), (0, off)):
-                    for outcomes in bench.task.outcomes(feed.watch.checked(pipeline(batch, shared), batch), batch):
-                        totals[row] += _by_image(outcomes, bench.task.profile.ranked_by, len(feed))
+                    for outcomes in context.task.outcomes(feed.watch.checked(pipeline(batch, shared), batch), batch):
+                        totals[row] += _by_image(outcomes, context.task.profile.ranked_by, len(feed))
                 advance(len(batch))
-        bench.cache.put(key, entry := Entry({"losses": mean_losses(*torch.stack(totals, 1).cpu())}))
+        context.cache.put(key, entry := Entry({"losses": mean_losses(*torch.stack(totals, 1).cpu())}))
     return entry.tensors["losses"]
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from surefoot.core.digest import digest
 from surefoot.core.pipeline import Pipeline, Predictor, Reference, Rows, Stage
 from surefoot.data.stream import Feed
-from surefoot.engine.fitting.spooled import earlier_work, keep_work
-from surefoot.engine.workbench import Workbench
+from surefoot.engine.context import RunContext
+from surefoot.engine.fitting.spooled import spool_outputs, spooled_outputs
 from surefoot.methods.network import Network, NetworkPredictor
 from surefoot.models.features import head_weights
 from surefoot.posthoc.row_sample import RowSample, most_rows
@@ -22,10 +22,10 @@ _REFERENCE_IMAGES = 10_000
 
 
 @dataclass
-class Material:
+class FitData:
     """Each part is made once, for all the methods that want it."""
 
-    bench: Workbench
+    context: RunContext
     held_out: Feed
     training: Feed | None = None
     families: Sequence[str] = ()  # of the shifts that methods will be measured under
@@ -41,25 +41,25 @@ class Material:
         }
         if not missing:
             return
-        bench, feed = self.bench, self.held_out
+        context, feed = self.context, self.held_out
         # Members take room, and a calibrator's rows must not depend on whether a score wants them.
         samples: dict[tuple[Samplings, bool], RowSample] = defaultdict(RowSample)
-        with bench.progress.step("Held-out images, to calibrate on", len(feed)) as advance, torch.inference_mode():
+        with context.progress.step("Held-out images, to calibrate on", len(feed)) as advance, torch.inference_mode():
             for fold, batch in feed.batches(self._worth_reading(next(iter(missing.values()))[0])):
-                shared = earlier_work(bench, feed, batch, [versions[fold] for versions in missing.values()])
+                shared = spooled_outputs(context, feed, batch, [versions[fold] for versions in missing.values()])
                 for samplings, versions in missing.items():
                     output = feed.watch.checked(versions[fold].uncalibrated(batch, shared), batch)
                     merged = replace(output, member_logits=None, features=None, spreads=None)
                     for apart in {False, output.member_logits is not None}:
                         sample = samples[samplings, apart]
-                        sample.add(bench.task.rows_up_to(sample.highest, output if apart else merged, batch))
-                keep_work(bench, feed, batch, [versions[fold] for versions in missing.values()], shared)
+                        sample.add(context.task.rows_up_to(sample.highest, output if apart else merged, batch))
+                spool_outputs(context, feed, batch, [versions[fold] for versions in missing.values()], shared)
                 advance(len(batch))
         self._rows |= {key: sample.rows() for key, sample in samples.items()}
 
     def _worth_reading(self, pipeline: Pipeline) -> Tensor | None:
         """Of saved outputs whose rows are their images, those that can get into a sample. None stands for all."""
-        feed, task = self.held_out, self.bench.task
+        feed, task = self.held_out, self.context.task
         if feed.images.images is not None or not task.one_row_per_image:
             return None
         most = most_rows(pipeline.uncalibrated(feed.first(), {}).logits.shape[1])
@@ -88,11 +88,11 @@ class Material:
         network = replace(network, dropout=None)
         if network.key not in self._references:
             assert self.training is not None
-            task = self.bench.task
+            task = self.context.task
             feed = self.training.random_part(_REFERENCE_IMAGES)
             sample = RowSample()
             pipeline = Pipeline((NetworkPredictor(network),), task.merge_apart)
-            with self.bench.progress.step("Training images, for their features", len(feed)) as advance:
+            with self.context.progress.step("Training images, for their features", len(feed)) as advance:
                 for _, batch in feed.batches():
                     sample.add(task.rows(pipeline(batch), batch))
                     advance(len(batch))

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from surefoot.core.errors import InputError
-from surefoot.engine.rosters.roster import Roster
-from surefoot.engine.workbench import Workbench
+from surefoot.engine.building.builder import MethodBuilder
+from surefoot.engine.context import RunContext
 from surefoot.methods.recipes import Recipe, parse_recipe
 from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 from surefoot.posthoc.scores.catalogue import SCORES
@@ -13,33 +13,35 @@ FEWEST_GROUPS = 5  # to calibrate on unasked
 _FOR_UNKNOWNS = ("vanilla+energy", "vanilla+knn", "vanilla+gate")
 
 
-def line_up(bench: Workbench, roster: Roster, groups: int, unknowns: bool) -> tuple[list[Recipe], dict[str, str]]:
+def select_recipes(
+    context: RunContext, builder: MethodBuilder, groups: int, unknowns: bool
+) -> tuple[list[Recipe], dict[str, str]]:
     """The recipes, the baseline first, and why others are left out. There are so many held-out groups to fit on."""
-    asked = bench.settings.methods
-    names = asked or [*_usual_methods(bench, roster), *(_FOR_UNKNOWNS if unknowns else ())]
+    asked = context.settings.methods
+    names = asked or [*_usual_methods(context, builder), *(_FOR_UNKNOWNS if unknowns else ())]
     parsed = [parse_recipe(name, CALIBRATORS, SCORES) for name in names]
     recipes: list[Recipe] = []
     skipped: dict[str, str] = {}
     for recipe in sorted(dict.fromkeys(parsed), key=lambda recipe: recipe.name != "vanilla"):
-        reason = roster.obstacle(recipe)
+        reason = builder.why_unavailable(recipe)
         if recipe.has_stages and groups < (2 if asked else FEWEST_GROUPS):
             reason = reason or "there are too few images, or groups of them, to fit on some and judge on others"
         if reason:
-            check_may_skip(bench, recipe.name, reason)
+            check_may_skip(context, recipe.name, reason)
             skipped[recipe.name] = reason
         else:
             recipes.append(recipe)
     return recipes, skipped
 
 
-def check_may_skip(bench: Workbench, name: str, reason: str) -> None:
+def check_may_skip(context: RunContext, name: str, reason: str) -> None:
     """A usual method that cannot be had is left out with the reason; one asked for by name is an error."""
-    if bench.settings.methods:
+    if context.settings.methods:
         raise InputError(f"The method {name} cannot be used: {reason.rstrip('.')}.")
 
 
-def _usual_methods(bench: Workbench, roster: Roster) -> Sequence[str]:
-    if not (own := bench.task.profile.calibrators):
-        return roster.usual_methods
-    usual = [name for name in roster.usual_methods if name != "vanilla+auto"]
+def _usual_methods(context: RunContext, builder: MethodBuilder) -> Sequence[str]:
+    if not (own := context.task.profile.calibrators):
+        return builder.usual_methods
+    usual = [name for name in builder.usual_methods if name != "vanilla+auto"]
     return [*usual[:2], *own, *(name.replace("+temperature", f"+{own[0]}") for name in usual[2:])]

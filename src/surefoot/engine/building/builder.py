@@ -12,7 +12,7 @@ WHOLE = FOLDS  # after a version for each fold, which never saw that fold, comes
 
 
 @dataclass(frozen=True)
-class Entrant:
+class BuiltMethod:
     """A method, ready to be calibrated."""
 
     recipe: Recipe
@@ -22,25 +22,25 @@ class Entrant:
     seconds: float | None = None  # an image
 
     @classmethod
-    def alike(cls, recipe: Recipe, predictors: Iterable[Predictor]) -> "Entrant":
+    def for_every_fold(cls, recipe: Recipe, predictors: Iterable[Predictor]) -> "BuiltMethod":
         """For predictors that owe nothing to the held-out images."""
         return cls(recipe, (tuple(predictors),) * (WHOLE + 1))
 
 
-class Roster(ABC):
+class MethodBuilder(ABC):
     @property
     @abstractmethod
     def usual_methods(self) -> tuple[str, ...]: ...
 
     @abstractmethod
-    def obstacle(self, recipe: Recipe) -> str:
+    def why_unavailable(self, recipe: Recipe) -> str:
         """Why the method cannot be had; empty if it can."""
 
     def prepare(self, recipes: Sequence[Recipe]) -> None:  # noqa: B027
         """Trains for all these methods at once, so that a cluster has many jobs to share out."""
 
     @abstractmethod
-    def enter(self, recipe: Recipe) -> Entrant:
+    def build(self, recipe: Recipe) -> BuiltMethod:
         """Trains and chooses whatever the method needs."""
 
     def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> tuple[float, float] | None:
@@ -49,17 +49,17 @@ class Roster(ABC):
 
 
 @dataclass(frozen=True)
-class SavedRoster(Roster):
+class SavedOutputsBuilder(MethodBuilder):
     members: int
 
     @property
     def usual_methods(self) -> tuple[str, ...]:
         return ("vanilla", "vanilla+temperature", *(("ensemble", "ensemble+temperature") if self.members > 1 else ()))
 
-    def obstacle(self, recipe: Recipe) -> str:
+    def why_unavailable(self, recipe: Recipe) -> str:
         if recipe.sampled or recipe.lineage != "plain":
             return "it needs the model itself; use surefoot audit"
         return "it needs the outputs of several models" if recipe.ensemble and self.members == 1 else ""
 
-    def enter(self, recipe: Recipe) -> Entrant:
-        return Entrant.alike(recipe, map(SavedMember, range(self.members if recipe.ensemble else 1)))
+    def build(self, recipe: Recipe) -> BuiltMethod:
+        return BuiltMethod.for_every_fold(recipe, map(SavedMember, range(self.members if recipe.ensemble else 1)))

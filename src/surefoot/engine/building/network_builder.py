@@ -9,12 +9,12 @@ import torch
 from surefoot.core.errors import InputError
 from surefoot.core.model import Model
 from surefoot.data.stream import Feed
-from surefoot.engine.rosters import dropout_search
-from surefoot.engine.rosters.roster import WHOLE, Entrant, Roster
-from surefoot.engine.rosters.supply import NetworkSupply
-from surefoot.engine.rosters.timing import seconds_per_image
+from surefoot.engine.building import dropout_search
+from surefoot.engine.building.builder import WHOLE, BuiltMethod, MethodBuilder
+from surefoot.engine.building.supply import NetworkSupply
+from surefoot.engine.building.timing import seconds_per_image
+from surefoot.engine.context import RunContext
 from surefoot.engine.sets import Sets
-from surefoot.engine.workbench import Workbench
 from surefoot.methods.dropout import dropout_sites
 from surefoot.methods.heads.catalogue import HEADS
 from surefoot.methods.network import Network, NetworkPredictor, Placement
@@ -37,23 +37,29 @@ _TRAINING_COST = 4  # of an image in training, in forward passes of the folded n
 _SEARCH_VALUES = 1 << 24  # the dropout search sees about this many pixel values, and at least 20 images
 
 
-class NetworkRoster(Roster):
-    def __init__(self, bench: Workbench, model: Model, sets: Sets, held_out: Feed, from_scratch: bool) -> None:
-        self.bench, self.model, self.sets, self.held_out, self.from_scratch = bench, model, sets, held_out, from_scratch
-        self.settings = bench.settings
-        self._supply = NetworkSupply(bench, model, sets, held_out, from_scratch)
+class NetworkBuilder(MethodBuilder):
+    def __init__(self, context: RunContext, model: Model, sets: Sets, held_out: Feed, from_scratch: bool) -> None:
+        self.context, self.model, self.sets, self.held_out, self.from_scratch = (
+            context,
+            model,
+            sets,
+            held_out,
+            from_scratch,
+        )
+        self.settings = context.settings
+        self._supply = NetworkSupply(context, model, sets, held_out, from_scratch)
         self._predictors: dict[str, NetworkPredictor] = {}
 
     @property
     def usual_methods(self) -> tuple[str, ...]:
         several = ("ensemble+temperature",) if self._supply.members > 1 else ()
         finetuned = ("finetuned", "finetuned-mcd") if self.sets.train is not None else ()
-        usual = (name for name in _USUAL if self.bench.task.makes_thumbnails or ShiftAware.name not in name)
+        usual = (name for name in _USUAL if self.context.task.makes_thumbnails or ShiftAware.name not in name)
         return (*usual, *several, *finetuned)
 
-    def obstacle(self, recipe: Recipe) -> str:
-        if recipe.lineage in HEADS and not self.bench.task.takes_heads:
-            return f"it is for classifiers and segmenters, not for {self.bench.task.profile.task}"
+    def why_unavailable(self, recipe: Recipe) -> str:
+        if recipe.lineage in HEADS and not self.context.task.takes_heads:
+            return f"it is for classifiers and segmenters, not for {self.context.task.profile.task}"
         if self.model.opaque and (recipe.sampled or recipe.lineage != "plain"):
             return self.model.opaque
         if recipe.ensemble and self._supply.members == 1:
@@ -65,7 +71,7 @@ class NetworkRoster(Roster):
         if recipe.sampled and recipe.lineage == "plain" and self._unasked and self._own_dropouts >= _AMPLE_DROPOUTS:
             return "the model has dropout throughout, which mc-dropout samples. To add more, name it in --methods"
         if recipe.lineage != "dropout" or self.from_scratch:
-            return self._dropout_obstacle if recipe.sampled or recipe.lineage != "plain" else ""
+            return self._why_no_dropout if recipe.sampled or recipe.lineage != "plain" else ""
         if not recipe.sampled:
             return "it needs networks trained from the start: run a study"
         return "" if self._own_dropouts else "the model has no dropout of its own"
@@ -83,7 +89,7 @@ class NetworkRoster(Roster):
         return count_dropouts(self.model.wrap(self.model.trained[0]), example)
 
     @cached_property
-    def _dropout_obstacle(self) -> str:
+    def _why_no_dropout(self) -> str:
         try:
             dropout_sites(self._supply.start(0).module, dropout_search.candidates(self.settings.dropout)[0].where)
         except InputError as error:
@@ -95,7 +101,7 @@ class NetworkRoster(Roster):
     def prepare(self, recipes: Sequence[Recipe]) -> None:
         self._supply.prepare(recipes)
 
-    def enter(self, recipe: Recipe) -> Entrant:
+    def build(self, recipe: Recipe) -> BuiltMethod:
         passes = self._passes(recipe)
         versions: tuple[tuple[NetworkPredictor, ...], ...]
         if recipe.sampled and recipe.lineage == "plain":
@@ -106,9 +112,9 @@ class NetworkRoster(Roster):
             networks = [self._supply.network(recipe.lineage, number) for number in range(self._supply.size(recipe))]
             versions = (tuple(self._predictor(network, passes) for network in networks),) * (WHOLE + 1)
         first = versions[WHOLE][0]
-        seconds = seconds_per_image(self.bench, first, self.held_out) * self._supply.size(recipe)
+        seconds = seconds_per_image(self.context, first, self.held_out) * self._supply.size(recipe)
         trainings = len(self._supply.trainings(recipe) - {("plain", 0)})
-        return Entrant(recipe, versions, trainings, str(first.network.dropout or ""), seconds)
+        return BuiltMethod(recipe, versions, trainings, str(first.network.dropout or ""), seconds)
 
     def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> tuple[float, float]:
         placements = self._placements
@@ -116,7 +122,7 @@ class NetworkRoster(Roster):
         @cache  # each new predictor hashes the weights
         def rate(passes: int = 1, dropout: Placement | None = None) -> float:
             return seconds_per_image(
-                self.bench, self._predictor(replace(start, dropout=dropout), passes), self.held_out
+                self.context, self._predictor(replace(start, dropout=dropout), passes), self.held_out
             )
 
         start, total, more = self._supply.start(0), 0.0, 0.0
@@ -145,7 +151,7 @@ class NetworkRoster(Roster):
             total += shifted * len(FAMILIES) * self._supply.size(recipe) * rate()
         trainings = {training for recipe in recipes for training in self._supply.trainings(recipe)}
         epochs = sum(self._supply.options(lineage).epochs for lineage, _ in trainings)
-        mixed = self.bench.device.type == "cuda" and self.settings.training.mixes_precision(self.bench.device)
+        mixed = self.context.device.type == "cuda" and self.settings.training.mixes_precision(self.context.device)
         total += epochs * len(self.sets.train or ()) * rate() * (1 if mixed else _TRAINING_COST)
         return total, total + more
 
@@ -158,7 +164,9 @@ class NetworkRoster(Roster):
 
     @cached_property
     def _searched(self) -> list[Placement]:
-        return dropout_search.search(self.bench, self._supply.network("plain", 0), self._search_feed, self._placements)
+        return dropout_search.search(
+            self.context, self._supply.network("plain", 0), self._search_feed, self._placements
+        )
 
     @cached_property
     def _placements(self) -> list[Placement]:

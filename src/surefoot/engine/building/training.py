@@ -9,8 +9,8 @@ from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.storage import Entry
 from surefoot.data.stream import Feed
+from surefoot.engine.context import RunContext
 from surefoot.engine.jobs import Entries, finish
-from surefoot.engine.workbench import Workbench
 from surefoot.methods.network import Network
 from surefoot.methods.training import Trainer
 from surefoot.methods.training_options import TrainingOptions
@@ -28,17 +28,17 @@ class Training:
     validation: Feed
     seed: int
 
-    def key(self, bench: Workbench) -> str:
+    def key(self, context: RunContext) -> str:
         recipe = self.options.model_dump(exclude={"finetune_epochs", "finetune_learning_rate"})  # applied already
-        recipe["mixed_precision"] = self.options.mixes_precision(bench.device)
-        task = type(bench.task).__name__, bench.task.training_settings
+        recipe["mixed_precision"] = self.options.mixes_precision(context.device)
+        task = type(context.task).__name__, context.task.training_settings
         return digest("train", self.start.key, recipe, digest([self.feed.key, self.validation.key]), self.seed, *task)
 
 
-def train(bench: Workbench, trainings: Sequence[Training]) -> list[tuple[Network, float]]:
+def train(context: RunContext, trainings: Sequence[Training]) -> list[tuple[Network, float]]:
     """Each trained network, with its validation loss."""
-    jobs = [_TrainingJob(training, training.key(bench)) for training in trainings]
-    found = finish(bench, jobs)
+    jobs = [_TrainingJob(training, training.key(context)) for training in trainings]
+    found = finish(context, jobs)
     return [_trained(job.training.start, found[job.key].tensors) for job in jobs]
 
 
@@ -65,10 +65,10 @@ class _TrainingJob:
         entry = found.get(self.key)
         return None if entry and entry.info == _FINISHED else replace(self, checkpoint=entry)
 
-    def results(self, bench: Workbench, advance: Callable[[int], None]) -> Iterator[Entries]:
+    def results(self, context: RunContext, advance: Callable[[int], None]) -> Iterator[Entries]:
         spec, state = self.training, self.checkpoint.tensors if self.checkpoint else None
         own = replace(spec.start, module=copy_module(spec.start.assembled()), head=deepcopy(spec.start.head))
-        trainer = Trainer(bench.task, spec.options, spec.feed.resident, spec.validation, advance, own.head)
+        trainer = Trainer(context.task, spec.options, spec.feed.resident, spec.validation, advance, own.head)
         for state in trainer.epochs(own.module, own.wrap(own.module), spec.seed, state):  # noqa: B020
             if state["epochs"] < spec.options.epochs:
                 yield {self.key: Entry(state)}

@@ -12,10 +12,10 @@ from surefoot.core.pipeline import Inapplicable
 from surefoot.core.seeds import derive
 from surefoot.data.splits import hold_out
 from surefoot.data.stream import Feed
-from surefoot.engine.rosters import dropout_search
-from surefoot.engine.rosters.training import Training, train
+from surefoot.engine.building import dropout_search
+from surefoot.engine.building.training import Training, train
+from surefoot.engine.context import RunContext
 from surefoot.engine.sets import Sets
-from surefoot.engine.workbench import Workbench
 from surefoot.methods.heads.catalogue import HEADS
 from surefoot.methods.heads.head import Head, head_site
 from surefoot.methods.network import Network, Placement
@@ -24,9 +24,15 @@ from surefoot.methods.training_options import TrainingOptions
 
 
 class NetworkSupply:
-    def __init__(self, bench: Workbench, model: Model, sets: Sets, held_out: Feed, from_scratch: bool) -> None:
-        self.bench, self.model, self.sets, self.held_out, self.from_scratch = bench, model, sets, held_out, from_scratch
-        self.settings = bench.settings
+    def __init__(self, context: RunContext, model: Model, sets: Sets, held_out: Feed, from_scratch: bool) -> None:
+        self.context, self.model, self.sets, self.held_out, self.from_scratch = (
+            context,
+            model,
+            sets,
+            held_out,
+            from_scratch,
+        )
+        self.settings = context.settings
         self._networks: dict[tuple[Lineage, int], Network] = {}
 
     @property
@@ -102,7 +108,7 @@ class NetworkSupply:
             )
             for lineage, number in missing
         ]
-        self._networks |= zip(missing, (network for network, _ in train(self.bench, trainings)), strict=True)
+        self._networks |= zip(missing, (network for network, _ in train(self.context, trainings)), strict=True)
 
     def _equipped(self, network: Network, lineage: Lineage) -> Network:
         if lineage in HEADS:
@@ -119,7 +125,7 @@ class NetworkSupply:
         options = self.options("finetuned").model_copy(update={"epochs": 1})
         shared = options, *self._training_feeds, self.settings.seed
         tries = [Training(f"Trying dropout of {each}", replace(plain, dropout=each), *shared) for each in placements]
-        losses = [loss for _, loss in train(self.bench, tries)]
+        losses = [loss for _, loss in train(self.context, tries)]
         return placements[losses.index(min(losses))]
 
     @cached_property
@@ -131,4 +137,4 @@ class NetworkSupply:
             images, checks = hold_out(images, 0.1, self.settings.seed)
         if not len(checks):
             raise InputError(f"{images.name} is too small to set images aside for checkpoints. Give --validation.")
-        return self.bench.feed(images, self.model.preprocess), self.bench.feed(checks, self.model.preprocess)
+        return self.context.feed(images, self.model.preprocess), self.context.feed(checks, self.model.preprocess)

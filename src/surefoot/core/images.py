@@ -29,6 +29,10 @@ class Preprocess:
     def normalises(self) -> bool:
         return set(self.mean) != {0} or set(self.std) != {1}
 
+    @property
+    def changes_size(self) -> bool:
+        return bool(self.resize or self.crop)
+
     def unnormalised(self, images: Tensor) -> Tensor:
         mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return torch.addcmul(mean, images, std)
@@ -139,4 +143,5 @@ class Batch:
         return replace(self, blocks=self.on_host[:, 0], seeds=self.on_host[:, 1])
 
     def __getitem__(self, part: slice) -> Self:
+        assert self.outputs is None  # only training cuts batches
         return replace(self, **{name: value[part] for name, value in vars(self).items() if value is not None})

@@ -7,6 +7,8 @@ import pydantic
 
 from surefoot.core.errors import InputError, unknown_name
 
+_UNION_MEMBERS = {"int", "float", "str", "bool"}  # which pydantic puts in a fault's path, among the user's keys
+
 
 class Options(pydantic.BaseModel):
     """Frozen and validated; an unknown key gets a message naming the nearest right one."""
@@ -28,12 +30,8 @@ class Options(pydantic.BaseModel):
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
-            # Pydantic puts the members of a union in the path; those are not the user's keys.
-            path = [key for key in fault["loc"] if isinstance(key, str) and key.isidentifier() and key not in _TYPES]
+            path = [key for key in map(str, fault["loc"]) if key.isidentifier() and key not in _UNION_MEMBERS]
             cause = fault["msg"].removeprefix("Value error, ")
             if fault["type"] not in ("value_error", "missing"):
                 cause += f", not {reprlib.repr(fault['input'])}."
             raise InputError(": ".join(filter(None, [source, ".".join(path), cause]))) from None
-
-
-_TYPES = {"int", "float", "str", "bool"}

@@ -62,12 +62,12 @@ def with_labels(images: ImageSet, labels: Any, classes: Sequence[str] | None = N
     if len(targets) != len(images):
         raise InputError(f"{images.name} has {len(images):,} images but {len(targets):,} labels. Give one each.")
     if classes and names is None:
-        check_range(targets, len(classes), images.name)
+        _check_range(targets, len(classes), images.name)
         names = tuple(classes)
     return replace(images, targets=targets, classes=names)
 
 
-def check_range(labels: Tensor, count: int, source: str) -> None:
+def _check_range(labels: Tensor, count: int, source: str) -> None:
     beyond = (labels >= count).nonzero()
     if len(beyond):
         row = int(beyond[0])
@@ -91,7 +91,7 @@ def align_labels(
     """Labels, which index `names` or are bare numbers, as positions in `classes`; and what to call those."""
     if names is None:
         if tuple(classes) == numbered(len(classes)) or not all(name.isdecimal() for name in classes):
-            check_range(labels, len(classes), source)
+            _check_range(labels, len(classes), source)
             return labels, tuple(classes)
         # The classes are named by numbers in an order of their own, such as ImageFolder's 0, 1, 10, 2.
         names = numbered(int(labels.max()) + 1)

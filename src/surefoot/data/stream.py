@@ -139,7 +139,7 @@ class Feed:
         feed = self._decoded()
         columns = {name: getattr(feed.images, name) for name in ("images", "targets")}
         tensors = {name: column for name, column in columns.items() if isinstance(column, Tensor)}
-        if "images" not in tensors or feed.preprocess.resize or feed.preprocess.crop:
+        if "images" not in tensors or feed.preprocess.changes_size:
             return feed
         if sum(each.nbytes for each in tensors.values()) > memory_of(self.device) / 8:
             return feed
@@ -147,10 +147,10 @@ class Feed:
         return replace(feed, images=replace(feed.images, **moved))
 
     def _decoded(self) -> Self:
-        ready = isinstance(self.images.images, Tensor) and not (self.preprocess.resize or self.preprocess.crop)
+        ready = isinstance(self.images.images, Tensor) and not self.preprocess.changes_size
         if ready or is_dataset(self.images):
             return self
-        pieces, size = [], 0
+        pieces = []
         for positions in torch.arange(len(self)).split(self.batch_size(self.shape)):
             pieces += self._pieces(positions)
             size = sum(pixels.nbytes for _, pixels, _ in pieces if pixels is not None)

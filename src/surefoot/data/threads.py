@@ -9,23 +9,26 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_CHUNK, _TRIED, _QUICK_SECONDS = 256, 3, 3e-4
+_LARGEST_CHUNK = 256
+_TIMED_ITEMS, _FEWEST_TO_TIME, _QUICK_SECONDS = 3, 31, 3e-4
 
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """In order. Quick items are mostly Python, for which threads only queue, so those are all done in this one."""
-    tried: list[Result] = []
-    for item in items[: _TRIED if len(items) > 10 * _TRIED else 0]:
+    if len(items) < _FEWEST_TO_TIME:
+        return _pooled(work, items) if len(items) > 1 else list(map(work, items))
+    timed = []
+    for item in items[:_TIMED_ITEMS]:
         start = time.perf_counter()
-        tried.append(work(item))
+        timed.append(work(item))
         if time.perf_counter() - start < _QUICK_SECONDS:
-            return [*tried, *map(work, items[len(tried) :])]
-    return tried + _pooled(work, items[len(tried) :]) if len(items) > 1 else list(map(work, items))
+            return [*timed, *map(work, items[len(timed) :])]
+    return timed + _pooled(work, items[_TIMED_ITEMS:])
 
 
 def _pooled(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     threads = min(8, os.cpu_count() or 1)
-    size = min(_CHUNK, 1 + len(items) // (4 * threads))
+    size = min(_LARGEST_CHUNK, 1 + len(items) // (4 * threads))
     chunks = [items[start : start + size] for start in range(0, len(items), size)]
     with ThreadPoolExecutor(threads) as pool:
         return [result for done in pool.map(lambda chunk: [work(item) for item in chunk], chunks) for result in done]

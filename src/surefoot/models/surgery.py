@@ -1,7 +1,9 @@
 """Small changes to any network: a new head, and fewer early strides."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -69,14 +71,14 @@ def stem_channels(module: nn.Module) -> int | None:
 
 def layer_calls(module: nn.Module, kinds: tuple[type, ...], images: Tensor) -> list[tuple[str, Any, torch.Size]]:
     """The layers of these kinds in the order in which they run, each with its name and its input's shape."""
-    names: dict[Any, str] = {layer: name for name, layer in module.named_modules() if isinstance(layer, kinds)}
     seen: list[tuple[str, Any, torch.Size]] = []
-    hooks = [
-        layer.register_forward_pre_hook(lambda layer, inputs: seen.append((names[layer], layer, inputs[0].shape)))
-        for layer in names
-    ]
-    with torch.no_grad():
+
+    def note(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        seen.append((name, layer, inputs[0].shape))
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, layer in module.named_modules():
+            if isinstance(layer, kinds):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
         module.eval()(images)
-    for hook in hooks:
-        hook.remove()
     return seen

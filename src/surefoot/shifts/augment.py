@@ -8,47 +8,48 @@ from torch import Tensor
 
 from surefoot.core.seeds import reseed, uniform
 from surefoot.core.shift import Warp
+from surefoot.shifts.scales import intensity_range
 
-# (N, 3) values in [-1, 1), the amount, and the image's (height, width) -> the six entries of each affine map
-Move = Callable[[Tensor, float, tuple[int, int]], tuple[Tensor | float, ...]]
+Affine = tuple[Tensor | float, ...]  # the six entries of each image's map, row by row
+# From (N, 3) values in [-1, 1), the amount, and the images' (height, width).
+Move = Callable[[Tensor, float, tuple[int, int]], Affine]
 
 
-def _flip(draws: Tensor, chance: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+def _flip(draws: Tensor, chance: float, size: tuple[int, int]) -> Affine:
     return torch.where(draws[:, 0] < 2 * chance - 1, -1.0, 1.0), 0, 0, 0, 1, 0
 
 
-def _flip_vertical(draws: Tensor, chance: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+def _flip_vertical(draws: Tensor, chance: float, size: tuple[int, int]) -> Affine:
     return 1, 0, 0, 0, _flip(draws, chance, size)[0], 0
 
 
-def _translate(draws: Tensor, share: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+def _translate(draws: Tensor, share: float, size: tuple[int, int]) -> Affine:
     # By whole pixels, so that training images are no blurrier than test images.
     down, across = ((draws[:, axis] * share * side).round() * 2 / side for axis, side in enumerate(size))
     return 1, 0, across, 0, 1, down
 
 
-def _rotate(draws: Tensor, degrees: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+def _rotate(draws: Tensor, degrees: float, size: tuple[int, int]) -> Affine:
     angle, aspect = draws[:, 0] * math.radians(degrees), size[0] / size[1]
     return angle.cos(), -angle.sin() * aspect, 0, angle.sin() / aspect, angle.cos(), 0
 
 
-def _window(scale: Tensor, draws: Tensor) -> tuple[Tensor | float, ...]:
+def _window(scale: Tensor, draws: Tensor) -> Affine:
     return scale, 0, (1 - scale) * draws[:, 1], 0, scale, (1 - scale) * draws[:, 2]
 
 
-def _crop(draws: Tensor, smallest: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+def _crop(draws: Tensor, smallest: float, size: tuple[int, int]) -> Affine:
     return _window(1 + (smallest - 1) * draws[:, 0].abs(), draws)
 
 
-def _zoom_out(draws: Tensor, largest: float, size: tuple[int, int]) -> tuple[Tensor | float, ...]:
+def _zoom_out(draws: Tensor, largest: float, size: tuple[int, int]) -> Affine:
     return _window(1 + (largest - 1) * draws[:, 0].clamp(min=0), draws)
 
 
 def _jitter(images: Tensor, draws: Tensor, amount: float) -> Tensor:
+    """Brightness, contrast and saturation change by up to this share."""
     brightness, contrast, saturation = (1 + amount * draws).T[..., None, None, None]
-    # An image in its own intensities keeps their range.
-    low = images.amin((1, 2, 3), keepdim=True).clamp(max=0)
-    high = images.amax((1, 2, 3), keepdim=True).clamp(min=1)
+    low, high = intensity_range(images)
     images = torch.lerp(images.mean(1, keepdim=True), images, saturation)
     return (torch.lerp(images.mean((1, 2, 3), keepdim=True), images, contrast) * brightness).clamp_(low, high)
 
@@ -61,8 +62,7 @@ MOVES: dict[str, Move] = {
     "flip": _flip,  # with this chance
     "flip-vertical": _flip_vertical,
 }
-TINTS = {"jitter": _jitter}  # brightness, contrast and saturation change by up to this share
-AUGMENTATIONS = (*MOVES, *TINTS)
+AUGMENTATIONS = (*MOVES, "jitter")
 
 
 def augment(
@@ -71,8 +71,8 @@ def augment(
     """The images, changed and resized to `size` if it is given; and the warp, if they moved."""
     own_size = images.shape[-2], images.shape[-1]
     draws = {name: uniform(reseed(seeds, name), (3,)) * 2 - 1 for name in amounts}
-    for name in filter(amounts.__contains__, TINTS):
-        images = TINTS[name](images.flatten(2, -2), draws[name], amounts[name]).reshape(images.shape)
+    if "jitter" in amounts:
+        images = _jitter(images.flatten(2, -2), draws["jitter"], amounts["jitter"]).reshape(images.shape)
     moves = [name for name in MOVES if name in amounts]
     if not moves and size in (None, own_size):
         return images, None

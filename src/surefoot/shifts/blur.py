@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefoot.core.seeds import uniform
-from surefoot.shifts.lengths import in_pixels
+from surefoot.shifts.scales import in_pixels
 
 
 def gaussian_blur(images: Tensor, sigma: float, seeds: Tensor) -> tuple[Tensor, None]:

@@ -11,7 +11,7 @@ from surefoot.core.shift import Shift, Warp
 from surefoot.core.user_code import UserFunction, code_digest
 from surefoot.shifts import blur, digital, geometric, noise, photometric
 from surefoot.shifts.custom import Custom, custom_shift
-from surefoot.shifts.lengths import UNIT
+from surefoot.shifts.scales import LENGTH_UNIT
 
 SHIFTS = {
     shift.name: shift
@@ -19,16 +19,16 @@ SHIFTS = {
         Shift("noise", "noise", "standard deviation", (0.05, 0.1, 0.2), noise.gaussian_noise),
         Shift("shot-noise", "noise", "standard deviation at white", (0.08, 0.16, 0.32), noise.shot_noise, 10),
         Shift("impulse-noise", "noise", "share of values hit", (0.01, 0.04, 0.12), noise.impulse_noise, 1),
-        Shift("blur", "blur", f"sigma, in {UNIT}", (0.2, 0.4, 0.8), blur.gaussian_blur, 8),
-        Shift("defocus", "blur", f"radius, in {UNIT}", (0.6, 1.0, 1.6), blur.defocus, 16),
-        Shift("motion-blur", "blur", f"length, in {UNIT}", (1.5, 3.0, 5.0), blur.motion_blur, 32),
+        Shift("blur", "blur", f"sigma, in {LENGTH_UNIT}", (0.2, 0.4, 0.8), blur.gaussian_blur, 8),
+        Shift("defocus", "blur", f"radius, in {LENGTH_UNIT}", (0.6, 1.0, 1.6), blur.defocus, 16),
+        Shift("motion-blur", "blur", f"length, in {LENGTH_UNIT}", (1.5, 3.0, 5.0), blur.motion_blur, 32),
         Shift("jitter", "photometric", "spread of the factors", (0.3, 0.6, 1.0), photometric.jitter, 1),
         Shift("brightness", "photometric", "value added", (0.15, 0.3, 0.5), photometric.brightness, 1),
         Shift("contrast", "photometric", "share removed", (0.5, 0.75, 0.9), photometric.contrast, 1),
         Shift("fog", "photometric", "parts of fog to one of image", (0.5, 1.5, 3.0), photometric.fog),
         Shift("rotation", "geometric", "degrees", (15.0, 30.0, 60.0), geometric.rotation, 360),
-        Shift("elastic", "geometric", f"distance, in {UNIT}", (0.25, 0.5, 0.8), geometric.elastic, 8),
-        Shift("pixelate", "digital", f"growth of a pixel, in {UNIT}", (0.25, 0.5, 1.0), digital.pixelate, 32),
+        Shift("elastic", "geometric", f"distance, in {LENGTH_UNIT}", (0.25, 0.5, 0.8), geometric.elastic, 8),
+        Shift("pixelate", "digital", f"growth of a pixel, in {LENGTH_UNIT}", (0.25, 0.5, 1.0), digital.pixelate, 32),
         Shift("jpeg", "digital", "100 − quality", (60.0, 80.0, 90.0), digital.jpeg, 99),
     )
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefoot.core.devices import constant
-from surefoot.shifts.lengths import in_pixels
+from surefoot.shifts.scales import in_pixels
 
 # The quantisation tables of ITU-T T.81, Annex K.
 _LUMA_STEPS = (

@@ -9,7 +9,7 @@ from torch.nn import functional
 from surefoot.core.devices import constant
 from surefoot.core.seeds import normal
 from surefoot.core.shift import Warp
-from surefoot.shifts.lengths import in_pixels
+from surefoot.shifts.scales import in_pixels
 
 
 def rotation(images: Tensor, degrees: float, seeds: Tensor) -> tuple[Tensor, Warp]:

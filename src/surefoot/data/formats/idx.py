@@ -32,7 +32,7 @@ def read(path: Path, split: Split, labelled: bool) -> ImageSet:
         if len({name.removesuffix(".gz") for name in names}) > 1:
             raise InputError(f"{path} holds several sets of images: {some(names)}. Give the path of one.")
         path /= names[0]
-    images = set_of_pixels(path, read_idx(path, dimensions=3)[:, None])
+    images = set_of_pixels(path, _read_array(path, dimensions=3)[:, None])
     if not labelled:
         return images
     expected = _IMAGES.sub(r"\1labels\2idx1\3", path.name)
@@ -41,10 +41,10 @@ def read(path: Path, split: Split, labelled: bool) -> ImageSet:
         raise InputError(f"{path} has no labels. Put {expected} or {expected}.gz beside it.")
     names_file = path.with_name("classes.txt")
     classes = read_class_names(names_file) if names_file.exists() else None
-    return with_labels(images, read_idx(path.with_name(beside[0]), dimensions=1).numpy(), classes)
+    return with_labels(images, _read_array(path.with_name(beside[0]), dimensions=1).numpy(), classes)
 
 
-def read_idx(path: Path, dimensions: int) -> Tensor:
+def _read_array(path: Path, dimensions: int) -> Tensor:
     """The array of bytes in an IDX file, compressed or not."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:

@@ -10,7 +10,7 @@ from surefoot.data.classes import with_labels
 from surefoot.data.files import Split, find_entry, is_image, listing, of_split
 from surefoot.data.image_sets import set_of_files
 from surefoot.data.tables.files import read_table
-from surefoot.data.tables.table import GROUP, ID, LABEL, Table
+from surefoot.data.tables.table import GROUP, ID, LABEL, Table, require_column
 
 _USUAL_NAMES = ("manifest.csv", "metadata.csv", "labels.csv")
 
@@ -38,9 +38,7 @@ def read(path: Path, split: Split, labelled: bool) -> ImageSet:
 def _file_column(table: Table) -> str:
     """Told by what it holds where that is possible, since an `id` column may be a path or not."""
     holding = [name for name, column in table.columns.items() if is_image(str(column[0]).strip())]
-    if len(holding) == 1:
-        return holding[0]
-    return table.only(holding).require(ID) if holding else table.require(ID)
+    return holding[0] if len(holding) == 1 else require_column(holding or table.columns, ID, table.name)
 
 
 def _label_column(table: Table, files: str) -> str:

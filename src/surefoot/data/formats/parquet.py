@@ -4,7 +4,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -19,7 +19,7 @@ from surefoot.data.classes import with_labels
 from surefoot.data.decode import open_image
 from surefoot.data.files import Split, listing, of_split
 from surefoot.data.image_sets import checked_digests
-from surefoot.data.tables.table import GROUP, LABEL, Table, find_column
+from surefoot.data.tables.table import GROUP, LABEL, find_column, require_column
 
 _CACHED_ROW_GROUPS = 8
 _reading = threading.Lock()  # so that threads that want the same row group wait for one read of it
@@ -35,12 +35,12 @@ class _RowGroup:
 
 @dataclass(frozen=True)
 class _Reader:
-    groups: tuple[_RowGroup, ...]
+    row_groups: tuple[_RowGroup, ...]
     starts: tuple[int, ...]
 
     def encoded(self, position: int) -> tuple[bytes, str]:
         index = bisect_right(self.starts, position) - 1
-        group = self.groups[index]
+        group = self.row_groups[index]
         with _reading:
             contents = _contents(group)
         return contents[position - self.starts[index]] or b"", f"{group.file}, image {position + 1}"
@@ -59,31 +59,28 @@ def read(path: Path, split: Split, labelled: bool) -> ImageSet:
     if path.is_dir():
         shards = [name for name in listing(path)[1] if name.lower().endswith(".parquet")]
         files = [path / name for name in of_split(path, shards, split)]
-    groups, starts, names = [], [0], set()
-    columns: dict[str, list[Any]] = {"labels": [], "groups": []}
+    row_groups, starts, class_lists, labels, groups = [], [0], set(), [], []
     for file in files:
         with _opened(file) as shard:
             schema = shard.schema_arrow
             images_in = _image_column(schema, file)
-            label = None
-            group = find_column(schema.names, GROUP)
             if labelled:
-                label = Table(str(file), dict.fromkeys(schema.names)).require(LABEL)
-                names.add(_class_names(schema, label))
-            for role, column in (("labels", label), ("groups", group)):
-                columns[role] += shard.read([column])[0].to_pylist() if column else []
+                label = require_column(schema.names, LABEL, file)
+                class_lists.add(_class_names(schema, label))
+                labels += shard.read([label])[0].to_pylist()
+            if group := find_column(schema.names, GROUP):
+                groups += [str(each) for each in shard.read([group])[0].to_pylist()]
             for number in range(shard.num_row_groups):
-                groups.append(_RowGroup(file.absolute(), file.stat().st_mtime_ns, number, images_in))
+                row_groups.append(_RowGroup(file.absolute(), file.stat().st_mtime_ns, number, images_in))
                 starts.append(starts[-1] + shard.metadata.row_group(number).num_rows)
     rows = range(starts[-1])
-    if len(names) > 1 or len(columns["groups"]) not in (0, len(rows)):
+    if len(class_lists) > 1 or len(groups) not in (0, len(rows)):
         raise InputError(f"The files in {path} differ in their classes or columns. Give one set's files only.")
-    reader = _Reader(tuple(groups), tuple(starts))
+    reader = _Reader(tuple(row_groups), tuple(starts))
     # A row group at a time, so that the threads do not push each other's out of the cache.
     digests = [one for start, end in pairwise(starts) for one in checked_digests(reader.encoded, rows[start:end])]
-    images = ImageSet(str(path), [str(row) for row in rows], Lazy(reader, rows), None, digests)
-    images = replace(images, groups=[str(group) for group in columns["groups"]] or None)
-    return with_labels(images, columns["labels"], names.pop()) if labelled else images
+    images = ImageSet(str(path), [str(row) for row in rows], Lazy(reader, rows), None, digests, groups=groups or None)
+    return with_labels(images, labels, class_lists.pop()) if labelled else images
 
 
 @contextmanager

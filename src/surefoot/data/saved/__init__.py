@@ -1,1 +1,1 @@
-"""Saved outputs and their labels, from such columns."""
+"""A classifier's saved outputs and their labels, from the columns of a table."""

@@ -36,27 +36,31 @@ class OutputColumns:
 
 def find_scores(table: Table) -> OutputColumns | None:
     """One array, one column a class, or a lone sigmoid; None if there is at most a prediction and its confidence."""
-    named = [(table.only(name for name in table.columns if _named(stem, name)), kind) for stem, kind in _STEMS.items()]
-    for (whole, kind), stem in zip(named, _STEMS, strict=True):
-        if arrays := [name for name, values in whole.columns.items() if values.ndim > 1 and values.shape[-1] > 1]:
+    for stem, kind in _STEMS.items():
+        whole = [name for name in _named(table, stem) if table.columns[name].ndim > 1]
+        if arrays := [name for name in whole if table.columns[name].shape[-1] > 1]:
             return OutputColumns(table.numbers(arrays[0]), arrays[:1], kind)
         if len(family := _family(table, stem)) > 1:
             return _side_by_side(table, family, kind)
-    others = [name for name in table.columns if column_key(name) not in _NOT_CLASSES and name not in _one_hot(table)]
+    taken = _one_hot(table)
+    others = [name for name in table.columns if column_key(name) not in _NOT_CLASSES and name not in taken]
     if len(arrays := [name for name in others if table.columns[name].ndim > 1]) == 1:
-        return OutputColumns(
-            table.numbers(arrays[0]), arrays, next((k for w, k in named if arrays[0] in w.columns), None)
-        )
-    if len(plain := _class_columns(table, others)) > 1 and not _is_top1(table, plain):
-        return _side_by_side(table, {name: name for name in plain}, None)
+        kind = next((kind for stem, kind in _STEMS.items() if arrays[0] in _named(table, stem)), None)
+        return OutputColumns(table.numbers(arrays[0]), arrays, kind)
+    if len(by_class := _class_columns(table, others)) > 1 and not _is_top1(table, by_class):
+        return _side_by_side(table, {name: name for name in by_class}, None)
     if table.find(PREDICTED) and table.find(CONFIDENCE):
         return None
-    for (whole, kind), stem in zip(named, _STEMS, strict=True):
-        lone = {**_family(table, stem), **{name: "" for name in whole.columns if column_key(name) not in LABEL}}
+    return _lone_sigmoid(table, by_class)
+
+
+def _lone_sigmoid(table: Table, by_class: list[str]) -> OutputColumns | None:
+    for stem, kind in _STEMS.items():
+        lone = _family(table, stem) | {name: "" for name in _named(table, stem) if column_key(name) not in LABEL}
         for name, positive in lone.items():
             if kind or (table.columns[name].dtype.kind == "f" and not column_key(name).startswith("conf")):
                 return OutputColumns(table.numbers(name), [name], kind, [positive] if positive else None)
-    return OutputColumns(table.numbers(plain[0]), plain) if plain and not table.find(CONFIDENCE) else None
+    return OutputColumns(table.numbers(by_class[0]), by_class) if by_class and not table.find(CONFIDENCE) else None
 
 
 def find_labels(table: Table) -> tuple[NDArray[Any], list[str] | None] | None:
@@ -68,8 +72,8 @@ def find_labels(table: Table) -> tuple[NDArray[Any], list[str] | None] | None:
     return (table.columns[column], None) if column else None
 
 
-def _named(stem: str, name: str) -> bool:
-    return re.fullmatch(stem, column_key(name)) is not None
+def _named(table: Table, stem: str) -> list[str]:
+    return [name for name in table.columns if re.fullmatch(stem, column_key(name))]
 
 
 def _family(table: Table, stem: str) -> dict[str, str]:

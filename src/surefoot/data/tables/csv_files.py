@@ -18,26 +18,23 @@ def read_csv(path: Path) -> Any:
     import pyarrow
     from pyarrow import csv as arrow_csv
 
-    with path.open(encoding="utf-8", newline="") as text:
+    with path.open(encoding="utf-8-sig") as text:
         lines = list(islice(text, _LINES_TO_HEADER))
-    separator, names, skipped = _layout([line.removeprefix("\ufeff") for line in lines])
-    start = len("".join(lines[:skipped]).encode())
-    if not names or start == path.stat().st_size:
+    separator, names, skipped = _layout(lines)
+    if not names or skipped == len(lines) < _LINES_TO_HEADER:
         return pyarrow.table({})
-    with pyarrow.OSFile(str(path)) as file:
-        file.seek(start)
-        return arrow_csv.read_csv(
-            file,
-            arrow_csv.ReadOptions(column_names=names, block_size=16 << 20),
-            arrow_csv.ParseOptions(
-                delimiter=separator, invalid_row_handler=lambda row: "error" if row.text.strip(" \t;,") else "skip"
-            ),
-            arrow_csv.ConvertOptions(
-                column_types={name: pyarrow.string() for name in names if column_key(name) in TEXT_COLUMNS},
-                null_values=[""],
-                strings_can_be_null=True,
-            ),
-        )
+    return arrow_csv.read_csv(
+        path,
+        arrow_csv.ReadOptions(column_names=names, skip_rows=skipped, block_size=16 << 20),
+        arrow_csv.ParseOptions(
+            delimiter=separator, invalid_row_handler=lambda row: "error" if row.text.strip(" \t;,") else "skip"
+        ),
+        arrow_csv.ConvertOptions(
+            column_types={name: pyarrow.string() for name in names if column_key(name) in TEXT_COLUMNS},
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
 
 
 def _layout(lines: list[str]) -> tuple[str, list[str], int]:

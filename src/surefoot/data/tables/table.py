@@ -1,7 +1,7 @@
 """Named columns, and what people call the ones that are looked for."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,13 @@ def find_column(names: Iterable[str], wanted: Sequence[str]) -> str | None:
     return next((keyed[key] for key in wanted if key in keyed), None)
 
 
+def require_column(names: Collection[str], wanted: Sequence[str], source: object) -> str:
+    if found := find_column(names, wanted):
+        return found
+    usual = "label" if "label" in wanted else wanted[0]
+    raise InputError(f"{source} has no {usual} column among {some(names, 10)}. Name one '{usual}'.")
+
+
 @dataclass(frozen=True)
 class Table:
     """Each column is an array of numbers or of text; one of lists has more dimensions. Messages count rows from 1."""
@@ -49,17 +56,11 @@ class Table:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def only(self, names: Iterable[str]) -> "Table":
-        return Table(self.name, {name: self.columns[name] for name in names})
-
     def find(self, wanted: Sequence[str]) -> str | None:
         return find_column(self.columns, wanted)
 
     def require(self, wanted: Sequence[str]) -> str:
-        if found := self.find(wanted):
-            return found
-        usual = "label" if "label" in wanted else wanted[0]
-        raise InputError(f"{self.name} has no {usual} column among {some(self.columns, 10)}. Name one '{usual}'.")
+        return require_column(self.columns, wanted, self.name)
 
     def texts(self, column: str, rows: Sequence[int] | None = None) -> list[str]:
         cells = self.columns[column].tolist()

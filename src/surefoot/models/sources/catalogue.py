@@ -10,20 +10,19 @@ from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.user_code import FUNCTION_ADDRESS
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources import torchvision_segmenters
 from surefoot.models.sources.builtin import open_lenet5, open_unet
 from surefoot.models.sources.huggingface import open_huggingface
 from surefoot.models.sources.onnx_file import open_onnx
 from surefoot.models.sources.python import open_factory, open_module
 from surefoot.models.sources.source import Source
 from surefoot.models.sources.timm_zoo import open_timm
-from surefoot.models.sources.torchvision_zoo import open_torchvision
+from surefoot.models.sources.torchvision_zoo import open_torchvision, open_torchvision_segmenter
 
 # The form shown to users -> (a pattern whose group is handed to the opener, the opener)
 SOURCES: dict[str, tuple[str, Callable[[str, ModelOptions], Source]]] = {
     "timm:NAME": (r"timm:(.+)", open_timm),
     "hf:NAME": (r"hf:(.+)", open_huggingface),
-    "torchvision:SEGMENTER": (torchvision_segmenters.PATTERN, torchvision_segmenters.open_torchvision_segmenter),
+    "torchvision:SEGMENTER": (r"torchvision:((?:deeplab|fcn|lraspp).*)", open_torchvision_segmenter),
     "torchvision:NAME": (r"torchvision:(.+)", open_torchvision),
     "file.py:factory": (f"({FUNCTION_ADDRESS})", open_factory),
     "file.onnx": (r"(.+\.onnx)", open_onnx),

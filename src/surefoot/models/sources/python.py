@@ -19,7 +19,7 @@ from surefoot.models.sources.timm_zoo import timm_card
 def open_module(module: nn.Module, options: ModelOptions) -> Source:
     if not isinstance(module, nn.Module):
         raise InputError(f"A model is a name or a torch.nn.Module, not a {type(module).__name__}.")
-    module = copy_module(_unwrap(module)).cpu().float()
+    module = _private_copy(module)
     return Source(module, _card(module), options.pretrained, partial(_redraw, module), opaque=_opaque(module))
 
 
@@ -38,14 +38,16 @@ def _call(factory: UserFunction, arguments: dict[str, Any]) -> nn.Module:
     module = factory(**arguments)
     if not isinstance(module, nn.Module):
         raise InputError(f"{factory} returned a {type(module).__name__}. It should return a torch.nn.Module.")
-    return copy_module(_unwrap(module)).cpu().float()  # it may hand out the same object every time
+    return _private_copy(module)  # it may hand out the same object every time
 
 
-def _unwrap(module: nn.Module) -> nn.Module:
+def _private_copy(module: nn.Module) -> nn.Module:
     """Without the shells that DataParallel and torch.compile add."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrap(module.module)
-    return _unwrap(module.get_submodule("_orig_mod")) if hasattr(module, "_orig_mod") else module
+        return _private_copy(module.module)
+    if hasattr(module, "_orig_mod"):
+        return _private_copy(module.get_submodule("_orig_mod"))
+    return copy_module(module).cpu().float()
 
 
 def _redraw(module: nn.Module) -> nn.Module:

@@ -1,10 +1,13 @@
 """torchvision:NAME, or torchvision:NAME.WEIGHTS for other weights than the default ones."""
 
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from surefoot.core.errors import unknown_name
+from torch import Tensor, nn
+
+from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Preprocess
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Card, Source
@@ -37,16 +40,46 @@ def open_torchvision(name: str, options: ModelOptions) -> Source:
     build = partial(
         models.get_model, architecture, **arguments | _AS_PRETRAINED.get(architecture, {}) | options.arguments
     )
-
-    preprocess = Preprocess(
-        resize=transform.resize_size[0],
-        crop=(transform.crop_size[0], transform.crop_size[-1]),
-        interpolation=transform.interpolation.value,
-        channels=3,
-        mean=tuple(transform.mean),
-        std=tuple(transform.std),
-    )
-    origin = f"from torchvision's {weights.name} weights of {architecture}"
-    card = Card(origin, preprocess, knows_normalisation=True, classes=tuple(weights.meta["categories"]))
+    crop = transform.crop_size[0], transform.crop_size[-1]
+    card = _card(architecture, weights, Preprocess(transform.resize_size[0], crop, transform.interpolation.value))
     module = build(weights=weights if options.wants_own_weights else None)
     return Source(module, card, options.wants_own_weights, build)
+
+
+def open_torchvision_segmenter(name: str, options: ModelOptions) -> Source:
+    """The argument `backbone` names timm weights to start a ResNet from."""
+    from torchvision import models
+
+    architecture, weights = find_weights(name, models.segmentation, "segmenter")
+    arguments = dict(options.arguments)
+    backbone = arguments.pop("backbone", "")
+    build = partial(_create_segmenter, architecture, _timm_state(backbone) if backbone else {}, **arguments)
+    pretrained = options.wants_own_weights and not backbone
+    # The user's own weights were not trained at torchvision's size, so their images are left as they are.
+    card = _card(architecture, weights, Preprocess(weights.transforms().resize_size[0] if pretrained else None))
+    return Source(build(weights=weights if pretrained else None), card, pretrained, build, digest=backbone)
+
+
+def _create_segmenter(architecture: str, backbone: dict[str, Tensor], **arguments: Any) -> nn.Module:
+    from torchvision import models
+
+    module: Any = models.get_model(architecture, weights_backbone=None, **arguments)
+    module.aux_classifier = None  # it only helps a backbone to train
+    if backbone:
+        if missing := module.backbone.state_dict().keys() - backbone.keys():
+            raise InputError(f"That backbone lacks {min(missing)} of {architecture}. Name a ResNet of its depth.")
+        module.backbone.load_state_dict(backbone, strict=False)
+    return module
+
+
+def _timm_state(name: str) -> dict[str, Tensor]:
+    import timm
+
+    return timm.create_model(name.removeprefix("timm:"), pretrained=True).state_dict()
+
+
+def _card(architecture: str, weights: Any, preprocess: Preprocess) -> Card:
+    transform = weights.transforms()
+    preprocess = replace(preprocess, channels=3, mean=tuple(transform.mean), std=tuple(transform.std))
+    origin = f"from torchvision's {weights.name} weights of {architecture}"
+    return Card(origin, preprocess, knows_normalisation=True, classes=tuple(weights.meta["categories"]))

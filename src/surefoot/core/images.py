@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
@@ -58,6 +59,7 @@ class Lazy:
     read: Callable[[Any], Any]
     keys: Sequence[Any]
     slow: bool = False  # saved outputs that are worth keeping in the scratch file, by their keys
+    file_of: Callable[[Any], Path] | None = None  # from a key, where each item has a file of its own
 
     def __len__(self) -> int:
         return len(self.keys)

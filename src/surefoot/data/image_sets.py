@@ -54,7 +54,8 @@ def set_of_files(name: Path, root: Path, paths: Sequence[str]) -> ImageSet:
         return file.read_bytes(), str(file)
 
     ids, paths = list(map(name_as_text, paths)), [_as_stored(root, path) for path in paths]
-    return ImageSet(str(name), ids, Lazy(partial(_read, root.absolute()), paths), None, checked_digests(load, paths))
+    images = Lazy(partial(_read, root.absolute()), paths, file_of=root.absolute().joinpath)
+    return ImageSet(str(name), ids, images, None, checked_digests(load, paths))
 
 
 def set_of_pixels(name: Path, pixels: Tensor) -> ImageSet:
@@ -66,13 +67,9 @@ def set_of_pixels(name: Path, pixels: Tensor) -> ImageSet:
 def paths_of(images: ImageSet, source: Path) -> list[str]:
     """Each image's file, spelt from the source as it was given; or its id inside the source, where it has none."""
     column = images.images
-    if isinstance(column, Lazy) and isinstance(column.read, partial) and column.read.func is _read:
-        files = [column.read.args[0] / key for key in column.keys]
-    elif isinstance(column, Lazy) and isinstance(column.keys[0], tuple) and isinstance(column.keys[0][0], Path):
-        files = [channels[0].absolute() for channels in column.keys]
-    else:
+    if not isinstance(column, Lazy) or column.file_of is None:
         return [f"{source}#{name}" for name in images.ids]
-    root = source.absolute()
+    root, files = source.absolute(), (column.file_of(key).absolute() for key in column.keys)
     return [str(source / file.relative_to(root) if file.is_relative_to(root) else file) for file in files]
 
 

@@ -10,19 +10,21 @@ from surefoot.core.images import Preprocess
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Card
 
-FOR_PIXELS = (
+ADVICE_FOR_PIXELS = (
     "State it for pixels in [0, 1], with the input size: for example --mean 0.485,0.456,0.406 "
     "--std 0.229,0.224,0.225 --size 224 (in Python or a study file: mean=, std= and size=). "
     "For no normalisation, give --mean 0 --std 1."
 )
-FOR_VOLUMES = (
-    "If each volume was scaled to its own mean 0 and std 1, as is usual for MRI, give --set task.standardise=true. "
-    "Otherwise give --mean and --std in the files' intensities; --mean 0 --std 1 leaves those as they are."
-)
 
 
 def choose_preprocess(
-    name: str, options: ModelOptions, card: Card, from_data: Preprocess | None, *, trained: bool, how: str = FOR_PIXELS
+    name: str,
+    options: ModelOptions,
+    card: Card,
+    from_data: Preprocess | None,
+    *,
+    trained: bool,
+    advice: str = ADVICE_FOR_PIXELS,
 ) -> tuple[Preprocess, str]:
     """The preprocessing, and where it comes from. Trained weights never get a normalisation by default."""
     base = card.preprocess or Preprocess()
@@ -38,7 +40,7 @@ def choose_preprocess(
     elif trained and not card.knows_normalisation and not (options.mean and options.std):
         raise InputError(
             f"{name} does not say how its images were normalised in training, and a guess would give wrong figures. "
-            + how
+            + advice
         )
     elif options.small_images:
         base = replace(base, resize=None, crop=None)

@@ -17,8 +17,9 @@ from surefoot.core.options import Options
 from surefoot.core.task import Task
 from surefoot.data.classes import align, name_key, numbered
 from surefoot.data.files import Split
+from surefoot.data.saved.files import read_outputs
 from surefoot.data.saved.logits import Kind
-from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
+from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays
 from surefoot.data.splits import subset
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.classification.task import Classification, TopClassOnly

@@ -14,8 +14,9 @@ from surefoot.core.images import ImageSet
 from surefoot.core.pipeline import Output, Stage
 from surefoot.data.classes import name_key, numbered
 from surefoot.data.files import is_image
+from surefoot.data.saved.files import read_outputs
 from surefoot.data.saved.logits import Kind
-from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
+from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays
 from surefoot.models.logits import Classifier
 from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.classification.task import Classification, TopClassOnly

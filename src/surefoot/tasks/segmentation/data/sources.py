@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -122,7 +123,8 @@ def _paired(name: Path, folders: Folders) -> ImageSet:
 def _images(name: Path, root: Path, cases: Cases) -> ImageSet:
     files = list(cases.values())
     if all(is_nifti(path.name) for paths in files for path in paths):
-        return ImageSet(str(name), list(cases), Lazy(read_volume, files), None, in_threads(_checked_digest, files))
+        volumes = Lazy(read_volume, files, file_of=itemgetter(0))  # the first channel's
+        return ImageSet(str(name), list(cases), volumes, None, in_threads(_checked_digest, files))
     for first, *others in files:
         if others or is_nifti(first.name):
             raise InputError(f"{first}: a set is either all NIfTI, or all pictures with one file for each image.")

@@ -19,12 +19,17 @@ from surefoot.data.decode import prepare
 from surefoot.models.logits import ScoreFormat, find_score_format, unwrap
 from surefoot.models.networks import Networks, class_names, open_networks
 from surefoot.models.options import ModelOptions
-from surefoot.models.preprocess import FOR_PIXELS, FOR_VOLUMES, choose_preprocess, input_size, states_everything
+from surefoot.models.preprocess import ADVICE_FOR_PIXELS, choose_preprocess, input_size, states_everything
 from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.models.surgery import NewHead, head_names
 from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter, classes_first
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import stretches_to
+
+_ADVICE_FOR_VOLUMES = (
+    "If each volume was scaled to its own mean 0 and std 1, as is usual for MRI, give --set task.standardise=true. "
+    "Otherwise give --mean and --std in the files' intensities; --mean 0 --std 1 leaves those as they are."
+)
 
 
 @torch.random.fork_rng(devices=[])
@@ -89,7 +94,7 @@ def _preprocess(
         networks.card,
         from_data,
         trained=needs_normalisation,
-        how=FOR_VOLUMES if is_volume else FOR_PIXELS,
+        advice=_ADVICE_FOR_VOLUMES if is_volume else ADVICE_FOR_PIXELS,
     )
     if options.resize and options.size:
         raise InputError("A segmenter's images are never cropped. Give --size, or --resize for the shorter side.")

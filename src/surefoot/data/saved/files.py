@@ -1,0 +1,103 @@
+"""Reading a file of a classifier's outputs: a score for every class, or the top class and its confidence."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from surefoot.core.errors import InputError, some
+from surefoot.data.classes import align_labels, name_key, numbered
+from surefoot.data.saved.columns import CLASS_NAMES, CONFIDENCE, OutputColumns, find_labels, find_scores
+from surefoot.data.saved.logits import Kind, to_logits
+from surefoot.data.saved.outputs import SavedOutputs, outputs_from_scores
+from surefoot.data.saved.truth import IDS, Labels, as_labels, read_truth
+from surefoot.data.tables.files import read_table
+from surefoot.data.tables.table import GROUP, PREDICTED, Table
+
+
+def read_outputs(
+    path: str | Path,
+    truth: str | Path | None = None,
+    kind: Kind | None = None,
+    labelled: bool = True,
+    top1: bool = False,
+) -> SavedOutputs:
+    """From .npz, .npy, CSV or Parquet. `truth` is a file of labels, which outrank any in the outputs' own file.
+
+    `top1` says that a score beside a prediction is known to be its confidence.
+    """
+    if Path(path).is_dir() and not Path(path).suffix:  # NAME.parquet may be a folder of shards
+        raise InputError(
+            f"{path} holds no saved outputs: an .npz of logits or probabilities for each image, or a text file of "
+            "boxes. Predicted masks alone have no confidence to judge; for images, use audit."
+        )
+    table = read_table(Path(path))
+    ids, groups = table.optional_texts(IDS, unique=True), table.optional_texts(GROUP)
+    labels = None
+    if labelled and truth is not None:
+        labels, truth_groups = read_truth(Path(truth), ids)
+        groups = groups or truth_groups
+    elif labelled:
+        if not (found := find_labels(table)):
+            raise InputError(
+                f"{path} has no labels among {some(table.columns, 10)}. Name them 'label', or pass them with --truth."
+            )
+        labels = as_labels(*found, table.name)
+    scores = find_scores(table) or (None if top1 else _sigmoid_beside_prediction(table))
+    if scores is None:
+        outputs = _from_top1(table, labels, own_labels=labelled and truth is None)
+    else:
+        outputs = outputs_from_scores(
+            replace(scores, classes=scores.classes or table.optional_texts(CLASS_NAMES)), labels, kind, path
+        )
+    for column, what in ((ids, "ids"), (groups, "groups")):
+        outputs.check_length(column, what, table.name)
+    return replace(outputs, ids=ids or outputs.ids, groups=groups)
+
+
+def _sigmoid_beside_prediction(table: Table) -> OutputColumns | None:
+    """With two classes, a score that is low whenever one is predicted is the other's probability, not a confidence."""
+    predicted, column = table.find(PREDICTED), table.find(CONFIDENCE)
+    if not predicted or not column or table.columns[column].shape != (len(table.columns[predicted]),):
+        return None
+    claimed = as_labels(table.columns[predicted], None, table.name)
+    values = table.numbers(column).astype(float)
+    if claimed.numbers.max() > 1 or values.min() >= 0.5:
+        return None
+    names = claimed.names or numbered(2)
+    for positive, name in reversed(list(enumerate(names))):
+        chosen = claimed.numbers.numpy() == positive
+        if not chosen.all() and values[~chosen].max() <= values[chosen].min(initial=np.inf):
+            return OutputColumns(values, [column], classes=[name])
+    return None
+
+
+def _from_top1(table: Table, labels: Labels | None, own_labels: bool) -> SavedOutputs:
+    # Where the truth is elsewhere, a column named `label` beside a confidence is the prediction.
+    predicted = table.find(PREDICTED if own_labels else (*PREDICTED, "label", "class"))
+    confidence = table.find(CONFIDENCE)
+    if not predicted or not confidence or table.columns[confidence].size != len(table.columns[confidence]):
+        raise InputError(
+            f"{table.name} has no outputs among {some(table.columns, 10)}. Name them logit_0, logit_1, ... or "
+            "prob_cat, prob_dog, ...; or give the top class only, as pred_label and confidence."
+        )
+    logits, floor, *_ = to_logits(table.numbers(confidence), "probabilities", f"of the name {confidence}", table.name)
+    claimed = as_labels(table.columns[predicted], None, table.name)
+    sides = [claimed] if labels is None else [claimed, labels]
+    if len({side.names is None for side in sides}) > 1:
+        raise InputError(
+            f"{table.name}: of labels and predictions, one is names and one numbers. Use the same for both."
+        )
+    if claimed.names is None:
+        classes = numbered(max(2, *(int(side.numbers.max()) + 1 for side in sides)))
+    else:
+        classes = tuple(sorted({name_key(name): name for side in sides for name in side.names or ()}.values()))
+    numbers = [align_labels(side.numbers, side.names, classes, (), side.source)[0] for side in sides]
+    note = f"{table.name}: the values were read as the probability of the top class only, because of the column names."
+    truth = None if labels is None else numbers[1]
+    outputs = SavedOutputs(
+        table.name, logits, numbers[0], truth, classes, numbered(logits.shape[1]), notes=(note,), floor=floor
+    )
+    for side, what in zip(sides, ("predictions", "labels"), strict=False):
+        outputs.check_length(side.numbers, what, side.source)
+    return outputs

@@ -47,6 +47,21 @@ def test_boxes_may_leave_the_image_where_the_objects_do(tmp_path):
     assert score_json(tmp_path, RESULTS, truth_of(OBJECTS, 24, [(1, "cat"), (2, "dog")], (60, 60)))["map"] == 1
 
 
+def test_boxes_that_find_their_objects_need_not_be_cut_to_the_image(tmp_path):
+    objects = [(image, 1, [60, 50, 40, 30]) for image in range(24)]
+    boxes = results_of((image, 1, [60, 50, 50, 30], 0.9) for image in range(24))
+    assert score_json(tmp_path, boxes, truth_of(objects, 24, size=(100, 100)))["map50"] == 1
+    with pytest.raises(InputError, match="outside their images"):
+        score_json(tmp_path, [*boxes, boxes[0] | {"bbox": [110, 50, 20, 20]}], truth_of(objects, 24, size=(100, 100)))
+
+
+def test_guessing_classes_where_one_is_common_is_no_other_numbering(tmp_path):
+    objects = [(image, 1, [10, 10, 40, 30]) for image in range(40)]
+    boxes = results_of((image, 1 + image % 8, box, 0.9) for image, _, box in objects)
+    truth = truth_of(objects, 40, [(number, f"class {number}") for number in range(1, 9)])
+    assert score_json(tmp_path, boxes, truth)["tp"] == 5
+
+
 def test_mmdetections_truth_has_empty_file_names(tmp_path):
     truth = TRUTH | {"images": [each | {"file_name": ""} for each in TRUTH["images"]]}
     assert score_json(tmp_path, RESULTS, truth)["map"] == 1

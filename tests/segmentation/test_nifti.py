@@ -75,6 +75,15 @@ def test_misfits_are_named(tmp_path, image, mask, suffix, message):
         opened(tmp_path, image, mask, suffix)
 
 
+@pytest.mark.parametrize(
+    ("size", "sides", "in_mask"),
+    [((512, 4, 4), [0.703125, 0.703125, 1], [0.7, 0.7, 1]), ((8, 8, 1), [0.5, 0.5, 0.5], [0.5, 0.5, 5])],
+)
+def test_a_rounded_affine_or_a_lone_slices_thickness_is_no_misfit(tmp_path, size, sides, in_mask):
+    image, mask = (Volume(np.zeros(size, np.uint8), np.diag([*each, 1])) for each in (sides, in_mask))
+    assert len(opened(tmp_path, image, mask)) == 1
+
+
 def test_channels_must_point_the_same_way_even_without_a_mask(tmp_path):
     for channel, affine in enumerate((PLACED, abs(PLACED))):
         Volume(IMAGE, affine).to_filename(tmp_path / f"a_{channel:04}.nii")

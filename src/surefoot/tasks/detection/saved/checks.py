@@ -21,11 +21,22 @@ def check_reading(file: SavedBoxes, found: Sequence[Found], truth: Sequence[Obje
     scenes = [(boxes[np.argsort(-boxes[:, 5])[:_BOXES]], objects) for boxes, objects in islice(pairs, _IMAGES)]
     _check_places(file, [scene for scene in scenes if 0 not in scene[1].size])
     if file.names is None:
-        _check_classes(file, [scene for scene in scenes if len(scene[1].table)], classes)
+        _check_classes(file, _confusions(scenes), classes)
+
+
+def _confusions(scenes: Scenes) -> Counter[tuple[int, int]]:
+    """The claimed and the true class of each box that lies on an object."""
+    confusions = Counter[tuple[int, int]]()
+    for boxes, objects in scenes:
+        if len(table := objects.table.numpy()):
+            overlaps = overlap(boxes[:, None], table)
+            pairs = np.column_stack([boxes[:, 4], table[overlaps.argmax(1), 4]])[overlaps.max(1) >= 0.5]
+            confusions.update(map(tuple, pairs.astype(int).tolist()))
+    return confusions
 
 
 def _check_places(file: SavedBoxes, scenes: Scenes) -> None:
-    """Some sets box the hidden parts of an object too, so the boxes may leave the image as often as the objects do."""
+    """Boxes may leave the image as often as the objects do; and more often, if they find objects all the same."""
 
     def outside(shares: Array) -> float:
         return (abs(shares - 0.5) > 0.55).any(1).sum() / max(1, len(shares))
@@ -34,26 +45,28 @@ def _check_places(file: SavedBoxes, scenes: Scenes) -> None:
         return
     found = np.concatenate([boxes[:, :4] / np.tile(objects.size, 2) for boxes, objects in scenes])
     true = np.concatenate([objects.table[:, :4].numpy() / np.tile(objects.size, 2) for _, objects in scenes])
+    # These two slips still find large objects.
+    sizes_are_corners = (found[:, 2:] >= 2 * found[:, :2]).all()
+    from_a_larger_image = (found[:, :2] > 1).any()
+    doubtful = sizes_are_corners or from_a_larger_image or _confusions(scenes).total() < len(found) / 10
     if not file.in_shares and all(boxes[:, :4].max() <= 2 for boxes, _ in scenes):
         fault = "all its boxes lie in the first two pixels"
-    elif outside(found) > outside(true) + 0.25:
+    elif doubtful and outside(found) > outside(true) + 0.25:
         fault = f"{outside(found):.0%} of its best boxes reach well outside their images"
     else:
         return
     raise InputError(f"{file.path} was read as {file.layout}, but then {fault}. Save them so, cut to the image.")
 
 
-def _check_classes(file: SavedBoxes, scenes: Scenes, classes: Sequence[str]) -> None:
-    """A poor detector errs in many ways. One that counts its classes otherwise errs in one way for each class."""
-    confusions = Counter[tuple[int, int]]()
-    for boxes, objects in scenes:
-        table = objects.table.numpy()
-        overlaps = overlap(boxes[:, None], table)
-        meetings = np.column_stack([boxes[:, 4], table[overlaps.argmax(1), 4]])[overlaps.max(1) >= 0.5]
-        confusions.update(map(tuple, meetings.astype(int).tolist()))
+def _check_classes(file: SavedBoxes, confusions: Counter[tuple[int, int]], classes: Sequence[str]) -> None:
+    """A poor detector errs in many ways. One that counts its classes otherwise takes each for just one other."""
+    meant: dict[int, int] = {}
+    for (claimed, true), _ in confusions.most_common():
+        if claimed not in meant and true not in meant.values():
+            meant[claimed] = true
     right = sum(count for (claimed, true), count in confusions.items() if claimed == true)
-    repeats = {claimed: count - 1 for (claimed, _), count in reversed(confusions.most_common())}
-    if (total := confusions.total()) >= _FEWEST and right < total / 4 and sum(repeats.values()) > total / 2:
+    explained = sum(confusions[pair] - 1 for pair in meant.items())  # each pair's first box fits by construction
+    if (total := confusions.total()) >= _FEWEST and right < total / 4 and explained > total / 2:
         claimed, true = next(pair for pair, _ in confusions.most_common() if pair[0] != pair[1])
         raise InputError(
             f"{file.path} seems to number its classes otherwise than the truth: its boxes of {classes[claimed]} lie on "

@@ -16,6 +16,8 @@ from surefoot.core.errors import InputError, import_extra
 from surefoot.core.foreign_errors import summarise
 from surefoot.data.limits import MAX_VOXELS
 
+_ROUNDING = 0.01  # of a distance from the first voxel, since a voxel's sides may have been saved to two digits
+
 
 def is_nifti(name: str) -> bool:
     return name.lower().endswith((".nii", ".nii.gz"))
@@ -71,12 +73,13 @@ def directions(affine: NDArray[Any]) -> str:
 def check_same_grid(image: Path, other: Path) -> None:
     """A program that draws over an image may have kept either of its forms."""
     own, theirs = Grid.of(image), Grid.of(other)
-    corners = np.array(list(product(*((0, side) for side in own.size), [1]))).T
+    corners = np.array(list(product(*((0, side - 1) for side in own.size), [1]))).T
 
     def agree(first: NDArray[Any], second: NDArray[Any]) -> bool:
         if any(np.array_equal(abs(each), np.eye(4)) for each in (first, second)):  # saved with no thought of its place
             return directions(first) == directions(second)
-        return bool(abs((first - second) @ corners).max() <= _sides(first).max())
+        rounding = _ROUNDING * np.linalg.norm(first[:3, :3] @ corners[:3], axis=0)
+        return bool((abs((first - second) @ corners) <= _sides(first).max() + rounding).all())
 
     agreements = [agree(first, second) for first in own.affines for second in theirs.affines[:1]]
     if own.size != theirs.size or (agreements and not any(agreements)):

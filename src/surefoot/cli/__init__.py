@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
 
@@ -20,7 +20,8 @@ app = App(
     suppress_keyboard_interrupt=False,
     default_parameter=Parameter(negative=()),
 )
-for place, verb in enumerate((demo, score, audit, study, predict, export, compare)):
+_VERBS: tuple[Callable[..., None], ...] = (demo, score, audit, study, predict, export, compare)  # as --help lists them
+for place, verb in enumerate(_VERBS):
     app.command(verb, sort_key=place)
 
 

@@ -79,6 +79,7 @@ def audit(
     classes: AnyPath | Sequence[str] | None = None,
     size: int | tuple[int, int] | None = None,
     resize: int | None = None,
+    interpolation: str | None = None,
     channels: int | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
@@ -110,7 +111,7 @@ def audit(
     module: Any = model if callable(model) else None  # a detector may be a plain function
     chosen = _settings(
         _given("model.", name=model if module is None else None, weights=weights, classes=classes),
-        _given("model.", size=size, resize=resize, channels=channels, mean=mean, std=std),
+        _given("model.", size=size, resize=resize, interpolation=interpolation, channels=channels, mean=mean, std=std),
         _given("data.", test=data, validation=validation, train=train, ood=_named(ood), shifted=_named(shifted)),
         _given("data.", limit=limit, shift_limit=shift_limit),
         _given("dropout.", p=dropout, where=dropout_at, passes=passes),

@@ -23,6 +23,7 @@ class TerminalProgress(Progress):
         shifts = "; ".join(f"{name} {_strengths(strengths)}" for name, strengths in plan.shifts.items())
         rows = [
             ("Images", ", ".join(f"{count:,} {name}" for name, count in plan.images.items())),
+            *([("Input", plan.preprocess)] if plan.preprocess else []),
             ("Methods", ", ".join(plan.methods)),
             *(("Left out", f"{name}: {reason}") for name, reason in plan.skipped.items()),
             ("Shifts", f"{shifts}; on {plan.shifted_images:,} images" if shifts else "none"),

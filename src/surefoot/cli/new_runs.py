@@ -91,6 +91,7 @@ def audit(
     classes: OfModel[str | None] = None,
     size: OfModel[Several] = None,
     resize: OfModel[int | None] = None,
+    interpolation: OfModel[str | None] = None,
     channels: OfModel[int | None] = None,
     mean: OfModel[Several] = None,
     std: OfModel[Several] = None,
@@ -131,6 +132,7 @@ def audit(
         classes: A file of the model's class names, in order.
         size: The network's input: a side, or height and width. Alone, it means no crop.
         resize: The shorter side, before a centre crop to --size.
+        interpolation: nearest, bilinear (as in torchvision's Resize), bicubic or lanczos.
         channels: 1 for grey, 3 for colour; by default what the model takes.
         mean: Subtracted from pixels in [0, 1], or from a volume's intensities; one value, or one a channel.
         std: Then divides them.

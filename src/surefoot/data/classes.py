@@ -127,7 +127,8 @@ def join_names(
     if unknown := [name for name, found in needed if not found]:
         raise InputError(
             f"{source} has classes that the model does not know: {some(unknown)}. The model's are {some(classes)}. "
-            "Rename them, pass --classes with the model's names, or give images of unknown classes as --ood."
+            "For a fine-tuned model, give its --weights. Otherwise rename them, pass --classes with the model's names, "
+            "or give images of unknown classes as --ood."
         )
     if ambiguous := [f"{name} (class {some(sorted(found))})" for name, found in needed if len(found) > 1]:
         raise InputError(

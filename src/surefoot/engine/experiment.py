@@ -64,11 +64,12 @@ def _fit_and_judge(
 
 
 def _announce(trials: Trials, builder: MethodBuilder, recipes: Sequence[Recipe], skipped: dict[str, str]) -> None:
-    context, sets = trials.context, trials.sets
+    context, sets, preprocess = trials.context, trials.sets, trials.preprocess
     images = sum(len(trial.feed) for trial in trials.by_condition.values()) + len(sets.validation or ())
     plan = Plan(
         title=context.settings.title,
         images=sets.counts(),
+        preprocess=preprocess.describe() if preprocess.resize or preprocess.normalises else "",
         methods=tuple(recipe.name for recipe in recipes),
         skipped=skipped,
         shifts={shift.name: shift.strengths for shift in trials.shifts},

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 class Plan:
     title: str
     images: Mapping[str, int]
+    preprocess: str  # empty where the images go in as they are
     methods: tuple[str, ...]
     skipped: Mapping[str, str]
     shifts: Mapping[str, tuple[float, ...]]

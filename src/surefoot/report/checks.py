@@ -13,6 +13,7 @@ from surefoot.engine.guard_info import GUARD
 from surefoot.report.glossary import GLOSSARY
 
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+_NOT_PROMISED = "not-promised"
 _FORM = re.compile(
     r"(?:(?!missed:|false_)(?P<method>[\w+-]+):)?\s*(?P<metric>\w+)(?P<subject>:[^<>@]+?)?\s*(?:@(?P<place>[^<>]+?))?"
     r"\s*(?P<sign>[<>]=?)\s*(?P<bound>-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(?P<percent>%?)"
@@ -30,7 +31,9 @@ class Check:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """`[METHOD:]METRIC[:CLASS][@SHIFT or SET]`, a comparison, and a number."""
+        """`[METHOD:]METRIC[:CLASS][@SHIFT or SET]`, a comparison, and a number; or `not-promised`."""
+        if text.strip() == _NOT_PROMISED:
+            return cls(text, GUARD, _NOT_PROMISED, "", "", 0)
         if not (found := _FORM.fullmatch(text.strip())):
             raise InputError(
                 f"--fail-if takes a condition in quotes, such as 'ece>0.05' or 'accuracy@noise<80%', not '{text}'."
@@ -46,6 +49,12 @@ class Check:
 
     def failures(self, findings: Findings) -> Iterator[str]:
         """A line for each figure that meets the condition. An undefined one fails too: it shows nothing to be safe."""
+        if self.metric == _NOT_PROMISED:
+            if not (promises := findings.guard.promises if findings.guard else ()):
+                yield f"{self.text}: no promise was asked for. Give --max-error or --max-miss"
+            unkept = (each.at_most(each.asked) for each in promises if not each.kept)
+            yield from (f"{self.text}: it cannot be promised that {claim}" for claim in unkept)
+            return
         method = self.method or (GUARD if findings.estimate(self.metric, GUARD).defined else findings.baseline)
         if method not in (known := dict.fromkeys(name for name, _ in findings.evaluations)):
             raise unknown_name("method of this run", method, known)

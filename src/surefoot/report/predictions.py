@@ -52,9 +52,12 @@ class Summary:
             decision = {True: "accept", False: f"refer: {row['reason']}", None: "nothing found"}[row["accepted"]]
             table.add_row(*(plain_text(_brief(row[name])) for name in shown), decision)
         accepted, unsure, unfamiliar = self.reasons.values()
+        sure = [row["confidence"] for row in self.first if row["accepted"]]
+        is_odd = sure and any(row["confidence"] > min(sure) for row in self.first if row["reason"] == "unsure")
         lines = [
             f"{self.rows - _SHOWN:,} more rows are not shown; --csv FILE holds them all." if self.rows > _SHOWN else "",
             f"Accepted {accepted:,}. Referred {unsure:,} as unsure and {unfamiliar:,} as unfamiliar.",
+            "Decisions rest on more than the confidence shown, such as novelty or a watched class." if is_odd else "",
             f"Guard: {self.guard.method}. {self.guard.promise}",
             str(self.survey) if self.survey and self.survey.images > 1 else "",
         ]

@@ -1,8 +1,10 @@
 """What is right and wrong with the model as it is, on clean images."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
+from surefoot.core.errors import some
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.metrics.paired import difference
 from surefoot.report.comparisons import measurable
@@ -17,6 +19,29 @@ _GOOD_ECE, _WEAK_AUROC = 0.03, 0.65
 class Diagnosis:
     clause: str  # follows "The model"
     point: Point
+
+
+def mislabelled(findings: Findings) -> Diagnosis | None:
+    """Classes in the wrong order, which can leave the accuracy far above chance."""
+    if (confusion := findings.evaluations[findings.baseline, CLEAN].details.get("confusion")) is None:
+        return None
+    cells = {(truth, answer): count for truth, answer, count in confusion.tolist()}
+    members, answers = Counter[int](), Counter[int]()
+    for (truth, answer), count in cells.items():
+        members[truth] += count
+        answers[answer] += count
+    swaps = [
+        f"“{findings.classes[truth]}” as “{findings.classes[answer]}”"
+        for (truth, answer), count in cells.items()
+        # Most of the class, by two standard errors; and most of that answer, unlike a class that takes all comers.
+        if count > members[truth] / 2 + math.sqrt(members[truth]) and count > answers[answer] / 2
+        if cells.get((answer, answer), 0) < members[answer] / 2
+    ]
+    if len(swaps) < 2:
+        return None
+    mend = "Put the model's class names in the order of its training (an audit's --classes), or correct the labels."
+    point = Point("Check first", f"It mostly answers {some(swaps, 3)}. {mend}", tone="bad")
+    return Diagnosis("seems to have its classes in another order than the labels", point)
 
 
 def near_chance(findings: Findings) -> Diagnosis | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from surefoot.core.errors import some
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import CLEAN, Condition, Findings
 from surefoot.engine.guard_info import GUARD, GuardInfo
@@ -13,6 +14,8 @@ from surefoot.posthoc.scores.gate import Gate
 from surefoot.report.glossary import SHARE, metric
 from surefoot.report.words.wording import Point, counted, listed, percent
 
+_EXPECTED = 5  # answers that a class was due, from which having none is no chance
+
 
 def of_guard(findings: Findings, name: str, condition: Condition = CLEAN) -> Estimate:
     return findings.estimate(name, GUARD, condition)
@@ -23,6 +26,8 @@ def guard_point(findings: Findings, guard: GuardInfo) -> Point:
     share = f"{SHARE.show(answered.value)} of {guard.units}"
     text = f"It answers {share}" if answered.defined else "It had nothing to answer"
     text += f", and {metric('answered_error').quote(error)} of those are wrong." if error.defined else "."
+    if shunned := _never_answered(findings, answered.value):
+        text += f" It refers all of {some(shunned)}."
     for name in findings.ood:
         if (passed := of_guard(findings, "answered", Condition(name))).defined:
             text += f" It lets {SHARE.show(passed.value)} of “{name}” through."
@@ -33,6 +38,14 @@ def guard_point(findings: Findings, guard: GuardInfo) -> Point:
     evidence = ("This is what predict and export run. --guard METHOD deploys another.",)
     text = f"{_origin(findings, guard)} {text}".lstrip()
     return Point("Guard", text, (), "bad" if is_mute else "plain", f"{guard.method}.", evidence)
+
+
+def _never_answered(findings: Findings, share: float) -> list[str]:
+    sums = findings.evaluations[GUARD, CLEAN].details
+    if "all" not in sums:
+        return []
+    shunned = (sums["answered"] == 0) & (sums["all"] * share >= _EXPECTED)
+    return [f"“{findings.classes[number]}”" for number in shunned.nonzero()[:, 0].tolist()]
 
 
 def _origin(findings: Findings, guard: GuardInfo) -> str:
@@ -55,7 +68,8 @@ def rules(guard: GuardInfo) -> Iterator[str]:
     reasons = [f"its calibrated confidence is under {guard.confidence:.0%}"] if guard.confidence else []
     for promise in guard.promises:
         if not promise.subject:
-            reasons.append("its score is under the threshold for the error")
+            score = "score (its confidence, lowered for any novelty)" if guard.unfamiliar else "score"
+            reasons.append(f"its {score} is under the threshold for the error")
         elif not guard.dense:
             reasons.append(f"it could be “{promise.subject}” but is labelled otherwise")
     if reasons:

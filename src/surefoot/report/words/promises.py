@@ -24,6 +24,8 @@ def promise_point(findings: Findings, guard: GuardInfo, promise: Promise) -> Poi
     if _is_broken(findings, promise, CLEAN):
         cause = "the reserved images were unusually easy, or differ from them"
         doubts = (f"The clean test images contradict it, at {_figure(findings, promise, CLEAN)}: {cause}.",)
+    elif promise.bound is not None and (seen := of_guard(findings, promise.metric).value) > promise.bound:
+        text += f" The {SHARE.show(seen)} on clean test images is over the bound by no more than chance."
     tone: Tone = "good" if promise.kept and not doubts else "bad"
     return Point(label, text, doubts, tone, lead, (_basis(guard, promise), *figures))
 

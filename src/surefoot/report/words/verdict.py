@@ -24,17 +24,18 @@ class Verdict:
 
 
 def verdict(findings: Findings) -> Verdict:
-    guessing, calibration = diagnosis.near_chance(findings), diagnosis.calibration(findings)
-    if guessing:
-        clauses = [guessing.clause, "check how it was loaded before anything else"]
+    fault = diagnosis.mislabelled(findings) or diagnosis.near_chance(findings)
+    calibration = diagnosis.calibration(findings)
+    if fault:
+        clauses = [fault.clause, "check how it was loaded before anything else"]
     else:
         clauses = [calibration.clause, advice_clause(findings)]
     points = (
-        guessing.point if guessing else None,
+        fault.point if fault else None,
         _assumed_preprocessing(findings),
         *(Point("Warning", warning, tone="bad") for warning in findings.warnings),
         calibration.point,
-        None if guessing else diagnosis.blind_to_mistakes(findings),
+        None if fault else diagnosis.blind_to_mistakes(findings),
         under_shift(findings),
         on_unknowns(findings),
         *advice_points(findings),
@@ -52,7 +53,9 @@ def _assumed_preprocessing(findings: Findings) -> Point | None:
     if not findings.assumed:
         return None
     steps = f"{findings.seen.caption.partition(': ')[0].rstrip('.')}. " if findings.seen else ""
-    return Point("Assumed", f"{steps}If your weights were trained otherwise, give --size, --mean and --std.")
+    return Point(
+        "Assumed", f"{steps}If your weights were trained otherwise, give --size, --mean, --std and --interpolation."
+    )
 
 
 def _deployment(findings: Findings) -> list[Point]:

@@ -1,0 +1,52 @@
+"""What a new user gets wrong, or would be puzzled by."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from report.runs import calibrated, noisy, run
+from synthetic import colour_net, write_folders
+
+import surefoot
+from surefoot.report.words.verdict import verdict
+
+LOGITS, TRUTH = calibrated(1000, classes=10, spread=6)
+
+
+def test_two_swapped_classes_are_named_though_accuracy_is_far_above_chance():
+    said = verdict(run({"vanilla": LOGITS[:, [1, 0, *range(2, 10)]]}, TRUTH))
+    assert "another order" in said.headline
+    assert "“class 0” as “class 1”, “class 1” as “class 0”." in said.points[0].text
+
+
+@pytest.mark.parametrize(
+    "logits", [LOGITS, noisy(LOGITS, 20), LOGITS + 30 * (torch.arange(10) < 2)], ids=["good", "weak", "collapsed"]
+)
+def test_classes_in_order_are_not_accused(logits):
+    assert "another order" not in verdict(run({"vanilla": logits}, TRUTH)).headline
+
+
+def test_a_class_that_the_guard_never_answers_is_named():
+    logits = torch.where((TRUTH == 3)[:, None], LOGITS / 100, LOGITS)
+    assert "It refers all of “3”." in surefoot.score(logits, TRUTH, methods="vanilla", kind="logits").verdict
+
+
+def test_ci_can_insist_on_a_promise():
+    kept, unkept, unasked = (
+        surefoot.score(LOGITS, TRUTH, methods="vanilla", kind="logits", max_error=level) for level in (0.2, 0.001, None)
+    )
+    assert not kept.failures("not-promised")
+    assert "at most 0.1% of accepted" in unkept.failures("not-promised")[0]
+    assert "no promise was asked" in unasked.failures("not-promised")[0]
+
+    guard, seen = kept.findings.guard, kept.estimate("answered_error", "guard")
+    close = replace(guard, promises=(replace(guard.promises[0], bound=(seen.low + seen.value) / 2),))
+    assert "by no more than chance" in str(verdict(replace(kept.findings, guard=close)))
+    assert "by no more than chance" not in kept.verdict
+
+
+def test_the_plan_shows_the_preprocessing(tmp_path, capsys):
+    write_folders(tmp_path / "test")
+    options = {"size": 8, "interpolation": "nearest", "mean": 0, "std": 1, "methods": "vanilla", "shifts": "none"}
+    surefoot.audit(colour_net(), tmp_path / "test", **options)
+    assert "resized to 8×8 (nearest)" in capsys.readouterr().err

@@ -69,7 +69,9 @@ def stem_channels(module: nn.Module) -> int | None:
     return next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
 
 
-def layer_calls(module: nn.Module, kinds: tuple[type, ...], images: Tensor) -> list[tuple[str, Any, torch.Size]]:
+def layer_calls(
+    module: nn.Module, kinds: tuple[type[nn.Module], ...], images: Tensor
+) -> list[tuple[str, Any, torch.Size]]:
     """The layers of these kinds in the order in which they run, each with its name and its input's shape."""
     seen: list[tuple[str, Any, torch.Size]] = []
 

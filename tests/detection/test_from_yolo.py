@@ -60,3 +60,26 @@ def test_the_manuals_recipe_decides_as_the_guard_does(run, tmp_path):
     )
     assert list(accepted) == answers.accepted[0].tolist() and set(accepted) == {True, False}
     assert confidences == pytest.approx(answers.confidence[0].tolist(), abs=2e-3)
+
+
+def test_a_guard_takes_one_images_file(run):
+    whole = [row for row in run[0].guard(run[1]).rows() if row["file"] == "im7"]
+    assert whole and list(run[0].guard(run[1] / "im7.txt").rows()) == whole
+
+
+def test_recall_is_the_share_of_objects_found(tmp_path):
+    results = scored(tmp_path, detected=30)
+    assert results["recall"] == 0.75
+    assert "10 images with objects have no saved box at all" in results.verdict
+
+
+@pytest.mark.parametrize(
+    ("slip", "warning"),
+    [({"labelled": 30}, "10 of the 40 images have no labelled object"), ({"scale": 0.25}, "task.threshold=0.1")],
+)
+def test_a_slip_does_not_pass_for_a_poor_detector(tmp_path, slip, warning):
+    assert warning in scored(tmp_path, **slip).verdict
+
+
+def test_true_backgrounds_draw_no_warning(tmp_path):
+    assert all("cut off" in each for each in scored(tmp_path, labelled=30, detected=30).findings.warnings)

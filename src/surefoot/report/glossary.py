@@ -102,6 +102,7 @@ _ROWS = (
     Metric("tp", "hits", "higher", "count", "Detections that match an object at IoU 0.5 (true positives)."),
     Metric("fp", "false alarms", "lower", "count", "Detections that match no object (false positives)."),
     Metric("fn", "misses", "lower", "count", "Objects that no detection matches (false negatives)."),
+    Metric("recall", "recall", "higher", "percent", "The share of objects that a detection matches."),
     Metric("tp_per_image", "hits an image", "higher", "decimal", "Hits, divided by the number of images."),
     Metric("fn_per_image", "misses an image", "lower", "decimal", "Misses, divided by the number of images."),
     Metric("fp_per_image", "false alarms an image", "lower", "decimal", "On unfamiliar images every detection is one."),

@@ -75,8 +75,10 @@ class DetectorServing(Serving[Detection]):
             return _boxes_set(Path("The detector's output"), numbered(len(tables)), tables, known)
         path = Path(source).expanduser()
         with reading(path):
-            if not results.recognises(path):
-                raise InputError(f"{path} holds no saved boxes. This guard has no model, so it takes what score does.")
+            if not (results.recognises(path) or results.is_of_one_image(path)):
+                raise InputError(
+                    f"{path} holds no saved boxes. This guard has no model: run the detector, and give what it saves."
+                )
             file = results.read(path, "")
         if file.names is not None:
             known = dict(enumerate(positions(file.names, self.task.classes, path)))

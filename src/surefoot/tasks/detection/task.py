@@ -36,7 +36,7 @@ from surefoot.tasks.detection.models.heads import Anchored
 from surefoot.tasks.detection.models.merging import Merger
 from surefoot.tasks.detection.models.ssd_loss import multibox_loss
 from surefoot.tasks.detection.options import DetectionOptions
-from surefoot.tasks.detection.report import galleries, tables
+from surefoot.tasks.detection.report import galleries, tables, warnings
 from surefoot.tasks.detection.report.export import save_boxes
 
 _MOST_IMAGES, _MOST_SAVED = 32, 1024  # in a batch
@@ -178,4 +178,4 @@ class Detection(Task):
         return tables.notes(evidence, self.options)
 
     def warnings(self, evidence: Evidence) -> Sequence[str]:
-        return tables.warnings(evidence, self.options)
+        return [*warnings.about_gaps(evidence), *warnings.about_settings(evidence, self.options)]

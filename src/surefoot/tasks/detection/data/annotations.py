@@ -40,8 +40,9 @@ def by_image(
 ) -> Sequence[Tensor]:
     """The rows of each of `count` images, in their order. `places` gives the position of each row's owner."""
     if unknown := [owner for owner in dict.fromkeys(owners) if owner not in places]:
+        names = {place: name for name, place in places.items()}.values()  # an image may go by several
         raise InputError(
-            f"{source} has boxes in images that are not among {among}: {some(unknown)}, against {some(places, 3)}. "
+            f"{source} has boxes in images that are not among {among}: {some(unknown)}, against {some(names, 3)}. "
             "Give files that belong together."
         )
     images = torch.tensor([places[owner] for owner in owners], dtype=torch.int64)

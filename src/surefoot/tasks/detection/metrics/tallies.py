@@ -34,9 +34,9 @@ class FalseAlarms(Tally):
 
 
 class Counts(Tally):
-    """`tp`, `fp`, `fn`; and `lrp` (Oksuz et al. 2021), the mean over the classes that have objects."""
+    """`tp`, `fp`, `fn` and `recall`; and `lrp` (Oksuz et al. 2021), the mean over the classes that have objects."""
 
-    metrics = ("tp", "fp", "fn", "tp_per_image", "fn_per_image", "lrp")
+    metrics = ("tp", "fp", "fn", "tp_per_image", "fn_per_image", "recall", "lrp")
 
     def update(self, outcomes: Outcomes) -> None:
         shape = (self.layout.blocks, self.layout.classes)
@@ -54,6 +54,7 @@ class Counts(Tally):
             "tp": hits.sum(1),
             "fp": false.sum(1),
             "fn": (objects - hits).sum(1),
+            "recall": hits.sum(1) / objects.sum(1),
             "lrp": lrp(loose, hits, false, objects).masked_fill(objects == 0, torch.nan).nanmean(1),
         }
         values |= {f"{name}_per_image": values[name] / images for name in ("tp", "fn")}

@@ -10,8 +10,6 @@ from surefoot.tasks.detection.metrics.tallies import BoxDetails
 from surefoot.tasks.detection.metrics.thresholds import FEWEST_OBJECTS, Thresholds
 from surefoot.tasks.detection.options import DetectionOptions
 
-_CUT_OFF = 0.02  # a detector that lists all its boxes goes well below this score
-
 
 def with_spread(evidence: Evidence) -> Evidence:
     """The first method whose boxes have a spread, or else the baseline."""
@@ -31,10 +29,11 @@ def threshold_table(evidence: Evidence, classes: tuple[str, ...], options: Detec
     explanation = (
         f"Accept a box of {evidence.method} from this raw score on, for {aim}. A class with under {FEWEST_OBJECTS} "
         "objects shares the threshold of all classes. Precision, recall and LRP are out of sample: each fifth of the "
-        "images is judged at a threshold chosen on the rest."
+        "images is judged at a threshold chosen on the rest. The guard has thresholds of its own, which export --json "
+        "writes; a promise holds only for those."
     )
     columns = ("class", "objects", "chosen_on", *Thresholds.columns[1:])
-    return Table("thresholds", "The thresholds to use", explanation, columns, _commonest_first(rows))
+    return Table("thresholds", "Thresholds for use without the guard", explanation, columns, _commonest_first(rows))
 
 
 def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
@@ -78,22 +77,6 @@ def notes(evidence: Evidence, options: DetectionOptions) -> list[str]:
     )
     lowest = evidence.evaluation.details["lowest_score"].tolist()
     return [counted, *(f"The lowest score seen is {score:.3g}." for score in lowest)]
-
-
-def warnings(evidence: Evidence, options: DetectionOptions) -> list[str]:
-    details, said = evidence.evaluation.details, []
-    for lowest in details["lowest_score"].tolist():
-        if lowest > _CUT_OFF:
-            said.append(
-                f"No box scores under {lowest:.3g}, so the outputs seem to have been cut off there. That lowers mAP, "
-                "and no lower threshold can be recommended."
-            )
-    if over := int(details["over_cap"]):
-        said.append(
-            f"COCO's mAP looks at {options.cap} boxes of a class in an image, and that cap left out {over:,} hits. "
-            f"To count them, raise it: --set task.cap={3 * options.cap}."
-        )
-    return said
 
 
 def _commonest_first(rows: list[tuple[Any, ...]]) -> tuple[tuple[Any, ...], ...]:

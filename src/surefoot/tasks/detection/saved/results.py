@@ -46,14 +46,20 @@ def recognises(path: Path) -> bool:
     return b'"bbox"' in start or b'"segmentation"' in start or b"".join(start.split()).removeprefix(BOM_UTF8) == b"[]"
 
 
-def _text_files(folder: Path) -> list[Path]:
-    return yolo.label_files(find_entry(folder, "labels") or folder)
+def is_of_one_image(path: Path) -> bool:
+    """Only a guard can take a lone text file for boxes: to `score`, it may be a table of logits."""
+    return path.suffix.lower() == ".txt" and path.is_file() and not _VOC_FILE.fullmatch(path.name)
+
+
+def _text_files(path: Path) -> list[Path]:
+    return [path] if path.is_file() else yolo.label_files(find_entry(path, "labels") or path)
 
 
 @gc_paused()
 def read(path: Path, names_file: str) -> SavedBoxes:
     names = read_class_names(names_file) if names_file else None
-    saved = (_read_voc(path) or _read_text(path, names)) if path.is_dir() else _read_results(path, names)
+    is_text = path.is_dir() or is_of_one_image(path)
+    saved = (_read_voc(path) or _read_text(path, names)) if is_text else _read_results(path, names)
     scores = saved.table[:, 5]
     if len(wrong := scores[(scores < 0) | (scores > 1)]):
         raise InputError(f"{path} has a score of {wrong[0]:g}. Save the scores as probabilities, from 0 to 1.")

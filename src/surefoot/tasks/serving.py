@@ -1,10 +1,10 @@
 """All that differs between tasks once a guard is deployed: what it is given, and what it answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from surefoot.models.sources.source import Source
 from surefoot.tasks.answers import Answers
 
 OwnTask = TypeVar("OwnTask", bound=Task)
+MapWriter = Callable[[Answers], None]
 
 
 class Origin(NamedTuple):
@@ -30,10 +31,6 @@ class Origin(NamedTuple):
 
     file: str
     size: tuple[int, ...] | None = None  # before any resizing; None beside saved outputs
-
-
-class MapWriter(Protocol):
-    def __call__(self, answers: Answers) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,15 @@ from surefoot.core.model import Model
 from surefoot.core.options import Options
 from surefoot.core.task import Task
 from surefoot.data.classes import align, name_key, numbered
+from surefoot.data.decode import prepare
 from surefoot.data.files import Split
 from surefoot.data.saved.files import read_outputs
 from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays
+from surefoot.data.sources import open_images
 from surefoot.data.splits import subset
 from surefoot.models.options import ModelOptions
+from surefoot.tasks.classification.opening import open_classifier
 from surefoot.tasks.classification.task import Classification, TopClassOnly
 from surefoot.tasks.intake import Intake, Saved
 
@@ -47,8 +50,7 @@ class ClassificationIntake(Intake):
         for other in others:
             _check_members(first, other)
         task = Classification(first.classes) if first.claimed is None else TopClassOnly(first.classes)
-        labels = first.labels
-        claimed = first.claimed
+        labels, claimed = first.labels, first.claimed
         logits = [one for file in (first, *others) for one in file.logits]
         if like is not None and (type(task) is not type(like.task) or (claimed is None and task != like.task)):
             raise InputError(
@@ -57,7 +59,7 @@ class ClassificationIntake(Intake):
             )
         if claimed is not None:
             if like is not None:
-                labels, claimed = (_as_in(like.task.classes, first.classes, side) for side in (labels, claimed))
+                labels, claimed = (_renumbered(like.task.classes, first.classes, side) for side in (labels, claimed))
             logits = [torch.cat([logits[0], claimed[:, None].float()], dim=1)]
         digests = _row_digests(first.ids, logits[0])
         images = ImageSet(
@@ -80,8 +82,6 @@ class ClassificationIntake(Intake):
         return True
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
-        from surefoot.data.sources import open_images
-
         try:
             images = open_images(source, split, labelled=True)
         except InputError:
@@ -91,15 +91,9 @@ class ClassificationIntake(Intake):
         return images if labelled else _unlabelled(images)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
-        from surefoot.data.decode import prepare
-        from surefoot.tasks.classification.opening import open_classifier
-
         assert data.images is not None
         height, width = prepare(data.images[0], Preprocess()).shape[-2:]
-        stated = options.class_names()
-        classes = (stated or _classes(data)) if to_train else None
-        if to_train:
-            options = options.model_copy(update={"classes": None})
+        classes = (options.class_names() or _classes(data)) if to_train else None
         return open_classifier(
             options, module, train_classes=classes, data_preprocess=data.preprocess, image_size=(height, width)
         )
@@ -146,7 +140,7 @@ def _contents(task: Task) -> str:
     return "the top class only" if isinstance(task, TopClassOnly) else f"the classes {some(task.classes)}"
 
 
-def _as_in(classes: tuple[str, ...], own: tuple[str, ...], numbers: Tensor | None) -> Any:
+def _renumbered(classes: tuple[str, ...], own: tuple[str, ...], numbers: Tensor | None) -> Any:
     """A top-1 file knows only the classes that occur in it. Those that the test set lacks come after its own."""
     joined = {name: number for number, name in enumerate(dict.fromkeys((*classes, *own)))}
     return None if numbers is None else torch.tensor([joined[name] for name in own])[numbers]

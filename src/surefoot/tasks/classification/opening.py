@@ -10,16 +10,16 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.core.model import Model
-from surefoot.data.classes import numbered
 from surefoot.models.features import feature_layer
 from surefoot.models.logits import Classifier, ScoreFormat, find_score_format
 from surefoot.models.names import with_aliases
-from surefoot.models.networks import class_names, open_networks
+from surefoot.models.networks import open_networks
 from surefoot.models.options import ModelOptions
-from surefoot.models.preprocess import choose_preprocess, states_everything
+from surefoot.models.preprocess import choose_preprocess
 from surefoot.models.probe import probe
 from surefoot.models.spreads import early_layers
 from surefoot.models.surgery import NewHead, head_names
+from surefoot.tasks.opening import classes_and_trained, preprocess_is_the_sources, shared_format
 
 
 @torch.random.fork_rng(devices=[])
@@ -40,29 +40,19 @@ def open_classifier(
     name, card = networks.name, networks.card
     preprocess, origin = choose_preprocess(name, options, card, data_preprocess, trained=networks.learned)
     probes = [probe(name, member, preprocess, image_size) for member in networks.members]
-    scores, *others = (
+    formats = [
         find_score_format(name, member, *probed, opaque=bool(networks.opaque))
         for member, probed in zip(networks.members, probes, strict=True)
-    )
-    if any(other != scores for other in others):
-        counts = ", ".join(
-            f"{file} {each.width}" for file, each in zip(options.weights, [scores, *others], strict=True)
-        )
-        raise InputError(f"An ensemble's members must share their classes, but their counts differ: {counts}.")
-    images = probes[0][0]
+    ]
+    scores, images = shared_format(options, formats), probes[0][0]
     preprocess = replace(preprocess, channels=images.shape[1])
-    classes = class_names(name, options, card, scores.classes) if networks.ready else ()
+    classes, trained = classes_and_trained(networks, options, scores.classes, train_classes)
     retrained = bool(options.weights) or (networks.ready and card.outputs not in (None, scores.width))
-
-    last_layer = feature_layer(networks.members[0], images, scores.width)
-
-    trained, fresh = networks.members if networks.ready else (), None
+    last_layer, fresh = feature_layer(networks.members[0], images, scores.width), None
     if train_classes is not None:
-        if classes not in (train_classes, numbered(len(train_classes))):
-            trained = ()
         scores = _with_classes(name, scores, len(train_classes))
         fresh = NewHead(networks.start, head_names(networks.members[0], images), scores.width)
-    classes, aliases = with_aliases(train_classes or classes)
+    classes, aliases = with_aliases(classes)
     return Model(
         name=name,
         trained=trained,
@@ -72,7 +62,7 @@ def open_classifier(
         preprocess_origin=origin,
         classes=train_classes or classes,
         aliases=aliases,
-        assumed=retrained and bool(card.preprocess) and not (data_preprocess or states_everything(options)),
+        assumed=retrained and preprocess_is_the_sources(networks, options, data_preprocess),
         opaque=networks.opaque,
         source_digest=digest(networks.digest, scores),
         feature_layer=last_layer,

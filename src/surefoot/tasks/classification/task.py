@@ -23,7 +23,7 @@ from surefoot.metrics.ranking import ExactRanking
 from surefoot.posthoc.deciding.decider import ClaimDecider, Decider
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
 from surefoot.tasks.claims import claim_outcomes
-from surefoot.tasks.classification.exhibits import class_table, fooled_gallery, mistakes_gallery, mistakes_table
+from surefoot.tasks.classification.report import class_table, fooled_gallery, mistakes_gallery, mistakes_table
 
 
 @dataclass(frozen=True)

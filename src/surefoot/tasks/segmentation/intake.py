@@ -1,4 +1,4 @@
-"""Where a segmenter's data, models and saved outputs come in. The readers are imported only when they are used."""
+"""Where a segmenter's data, models and saved outputs come in."""
 
 import re
 from collections.abc import Sequence
@@ -15,8 +15,13 @@ from surefoot.core.task import Task
 from surefoot.data.files import Split
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.intake import Intake, Saved
+from surefoot.tasks.segmentation.data.classes import joined, own_classes
 from surefoot.tasks.segmentation.data.legend import background_of
+from surefoot.tasks.segmentation.data.sources import grouped, holds_masks, open_labelled, open_unlabelled
+from surefoot.tasks.segmentation.models.opening import open_segmenter
 from surefoot.tasks.segmentation.options import SegmentationOptions
+from surefoot.tasks.segmentation.report.maps import check_folder
+from surefoot.tasks.segmentation.saved.joining import open_folders, open_tensors
 from surefoot.tasks.segmentation.task import Segmentation
 
 _SEGMENTERS = re.compile(r"unet(3d)?|torchvision:(deeplab|fcn|lraspp).*", re.IGNORECASE)
@@ -27,6 +32,7 @@ class SegmentationIntake(Intake):
     name = "segmentation"
     options_type = SegmentationOptions
     options: SegmentationOptions
+    _truth: Any  # the test set's, once saved outputs are open
 
     @classmethod
     def recognises_saved(cls, predictions: Any, truth: Any) -> bool:
@@ -36,8 +42,6 @@ class SegmentationIntake(Intake):
         return folder.is_dir() and next(folder.rglob("*.[nN][pP][zZ]"), None) is not None
 
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
-        from surefoot.tasks.segmentation.saved.joining import open_folders, open_tensors
-
         in_folders = isinstance(members[0], str | PathLike)
         if like is None:
             self._truth = truth
@@ -59,14 +63,10 @@ class SegmentationIntake(Intake):
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
         if _SEGMENTERS.fullmatch(model.name) or _CLASSIFIERS.fullmatch(model.name):
             return bool(_SEGMENTERS.fullmatch(model.name))
-        from surefoot.tasks.segmentation.data.sources import holds_masks
-
         with reading(data):
             return holds_masks(data)
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
-        from surefoot.tasks.segmentation.data.sources import grouped, open_labelled, open_unlabelled
-
         with reading(source):
             if not labelled:
                 return open_unlabelled(source, split)
@@ -79,18 +79,10 @@ class SegmentationIntake(Intake):
             return grouped(images, self.options.groups)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
-        from surefoot.tasks.segmentation.data.classes import own_classes
-        from surefoot.tasks.segmentation.models.opening import open_segmenter
-
-        if not to_train:
-            return open_segmenter(options, module, self.options, data, None)
-        stated = options.class_names()
-        classes = stated or own_classes(data, self.options)
-        return open_segmenter(options.model_copy(update={"classes": None}), module, self.options, data, classes)
+        classes = (options.class_names() or own_classes(data, self.options)) if to_train else None
+        return open_segmenter(options, module, self.options, data, classes)
 
     def align(self, images: ImageSet, model: Model) -> ImageSet:
-        from surefoot.tasks.segmentation.data.classes import joined
-
         images, note = joined(images, model.classes, self.options)
         self.notes.append(note)
         return images
@@ -101,7 +93,5 @@ class SegmentationIntake(Intake):
         if background is not None and background >= len(classes):
             raise InputError(f"task.background is {background}, but the classes run from 0 to {len(classes) - 1}.")
         if self.options.maps:
-            from surefoot.tasks.segmentation.report.maps import check_folder
-
             check_folder(Path(self.options.maps).expanduser())
         return Segmentation(classes, background, self.options.dice_loss, self.options.maps)

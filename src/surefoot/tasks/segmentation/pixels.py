@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,12 @@ from torch.nn import functional
 from surefoot.core.devices import sent
 from surefoot.core.errors import InputError
 from surefoot.core.shift import Warp
+from surefoot.methods.mixture import entropy
 
 VOID = -1
+_BAND_VALUES = 1 << 22
+
+Maps = dict[str, Tensor]  # by kind, each with a value for every pixel
 
 
 def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
@@ -22,6 +26,11 @@ def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
     if maps.shape[2:] == tuple(size):
         return maps
     return functional.interpolate(maps, tuple(size), mode="bilinear" if len(size) == 2 else "trilinear")
+
+
+def finite(logits: Tensor) -> Tensor:
+    """Fit to be interpolated, which would turn the -inf of a class that is ruled out into NaN."""
+    return logits.clamp(min=-1e4)
 
 
 def stretches_to(shape: Sequence[int], size: Sequence[int]) -> bool:
@@ -74,11 +83,22 @@ def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[sl
     for start in range(0, size[0], step):
         part = centres[start : start + step]
         first, last = int(part[0]), math.ceil(part[-1])
-        source = logits[None, :, first : last + 1].clamp(min=-1e4).contiguous()  # -inf would interpolate to NaN
+        source = finite(logits[None, :, first : last + 1]).contiguous()
         rows = resized(source, (last + 1 - first, *size[1:]))[0].flatten(2)
         above, below = (rows[:, sent(edge.long() - first, rows.device)] for edge in (part.floor(), part.ceil()))
         shares = sent(part.frac().to(rows.dtype), rows.device)[:, None]
         yield slice(start * row, (start + step) * row), above.lerp_(below, shares).flatten(1)
+
+
+def maps_by_band(logits: Tensor, size: Sequence[int], of_band: Callable[[slice, Tensor], Maps]) -> Maps:
+    """One image's maps at this size, on the host, from a function of what `bands` yields."""
+    parts = [of_band(run, band) for run, band in bands(logits, size, max(1, _BAND_VALUES // len(logits)))]
+    return {kind: torch.cat([part[kind].flatten() for part in parts]).view(tuple(size)).cpu() for kind in parts[0]}
+
+
+def entropy_share(logits: Tensor) -> Tensor:
+    """The entropy of (N, classes, *spatial) logits, as a share of the most that there can be."""
+    return entropy(logits.log_softmax(1)) / math.log(logits.shape[1])
 
 
 def warped_masks(masks: Tensor, warp: Warp, among: slice) -> Tensor:

@@ -1,6 +1,5 @@
 """A deployed segmenter: a mask for each image, on the image's own grid, with its maps."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from surefoot.core.columns import join
@@ -18,22 +16,19 @@ from surefoot.core.images import ImageSet, Lazy
 from surefoot.core.pipeline import Output, Stage
 from surefoot.data.classes import numbered
 from surefoot.data.saved.logits import Kind
-from surefoot.methods.mixture import entropy
 from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.categorical import likeliest
 from surefoot.tasks.segmentation.data.layouts import stem
 from surefoot.tasks.segmentation.data.nifti import is_nifti
 from surefoot.tasks.segmentation.data.sources import open_folder, open_unlabelled
 from surefoot.tasks.segmentation.models.segmenter import Segmenter
-from surefoot.tasks.segmentation.pixels import bands, resized
+from surefoot.tasks.segmentation.pixels import Maps, entropy_share, finite, maps_by_band, resized
 from surefoot.tasks.segmentation.report.maps import MapFolder
 from surefoot.tasks.segmentation.saved.arrays import SavedArray
 from surefoot.tasks.segmentation.saved.folds import arrays_in
 from surefoot.tasks.segmentation.task import Segmentation
 from surefoot.tasks.serving import MapWriter, Origin, Serving, as_numbers, common_fields, decide
 from surefoot.tasks.tensors import as_logits
-
-_BAND_VALUES = 1 << 22
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,7 +71,7 @@ class SegmenterServing(Serving[Segmentation]):
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
         if not isinstance(source, str | PathLike):
             values = as_numbers(source)
-            self._check(values.shape[1:], dimensions, "The outputs")
+            self._check_shape(values.shape[1:], dimensions, "The outputs")
             logits = as_logits(values, None, self.kind_of(values, kind) == "probabilities")
             return ImageSet("The outputs", numbered(len(logits)), None, None, (), outputs=(logits,))
         path = Path(source).expanduser()
@@ -85,11 +80,11 @@ class SegmenterServing(Serving[Segmentation]):
             raise InputError(f"{path} holds no .npz files. This guard has no model, so it takes saved outputs.")
         arrays = [SavedArray.found_in(file, kind or self.reading.get("stated")) for file in files.values()]
         for array in arrays:
-            self._check(array.shaped(dimensions), dimensions, str(array.path))
+            self._check_shape(array.shaped(dimensions), dimensions, str(array.path))
         column = Lazy(partial(SavedArray.logits, dimensions=dimensions), arrays)
         return ImageSet(str(path), list(files), None, None, (), outputs=(column,))
 
-    def _check(self, shape: Sequence[int], dimensions: int, name: str) -> None:
+    def _check_shape(self, shape: Sequence[int], dimensions: int, name: str) -> None:
         if len(shape) != dimensions + 1 or max(2, shape[0]) != len(self.task.classes):
             raise InputError(
                 f"{name}: an image's outputs have the shape {list(shape)}, but the guard takes "
@@ -113,24 +108,20 @@ class SegmenterServing(Serving[Segmentation]):
     def _maps(self, output: Output, index: int, size: Sequence[int], decider: Stage) -> dict[str, Tensor]:
         """Logits are brought to the image's grid a band at a time, and decided there, as they are when judged."""
         ranks = {name: maps.flatten() for name, maps in _ranks_at(output, size, slice(index, index + 1)).items()}
-        parts = []
-        for run, band in bands(output.logits[index], size, max(1, _BAND_VALUES // output.logits.shape[1])):
-            within: dict[str, Any] = {name: values[None, run] for name, values in ranks.items()}
-            parts.append(self._decided(Output(band[None], **within), decider))
-        maps = {name: torch.cat([part[name][0] for part in parts]).view(tuple(size)).cpu() for name in parts[0]}
-        return maps | {"foreground": self.task.foreground[maps["label"]]}
 
-    def _decided(self, output: Output, decider: Stage) -> dict[str, Tensor]:
-        decision = decide(decider, output)
-        uncertainty = entropy(output.logits.log_softmax(1)) / math.log(len(self.task.classes))
-        return common_fields(decision) | {"uncertainty": uncertainty}
+        def of_band(run: slice, band: Tensor) -> Maps:
+            within: dict[str, Any] = {name: values[None, run] for name, values in ranks.items()}
+            return _decided(Output(band[None], **within), decider)
+
+        maps = maps_by_band(output.logits[index], size, of_band)
+        return maps | {"foreground": self.task.foreground[maps["label"]]}
 
     def graph_outputs(self, output: Output, decider: Stage, shown: Sequence[int]) -> dict[str, Tensor]:
         ranks: dict[str, Any] = _ranks_at(output, shown, slice(None))
-        return self._decided(Output(resized(output.logits.clamp(min=-1e4), shown), **ranks), decider)
+        return _decided(Output(resized(finite(output.logits), shown), **ranks), decider)
 
     def map_writer(self, folder: Path, files: Sequence[str], method: str) -> MapWriter:
-        cases = dict(zip(files, _cases(files), strict=True))
+        cases = dict(zip(files, _case_names(files), strict=True))
         maps = MapFolder(folder, method, "--maps")
 
         def write(answers: Answers) -> None:
@@ -141,6 +132,10 @@ class SegmenterServing(Serving[Segmentation]):
                 maps.write(cases[file], found, Path(file) if is_nifti(file) else None)
 
         return write
+
+
+def _decided(output: Output, decider: Stage) -> Maps:
+    return common_fields(decide(decider, output)) | {"uncertainty": entropy_share(output.logits)}
 
 
 def _ranks_at(output: Output, size: Sequence[int], rows: slice) -> dict[str, Tensor]:
@@ -155,7 +150,7 @@ def _ranks_at(output: Output, size: Sequence[int], rows: slice) -> dict[str, Ten
     return {name: fitted(values[rows]) for name, values in found.items() if values is not None}
 
 
-def _cases(files: Sequence[str]) -> list[str]:
+def _case_names(files: Sequence[str]) -> list[str]:
     """Each file's path below the folder that they share; with its suffix, if two differ in nothing else."""
     paths = [Path(os.path.abspath(file)) for file in files]  # noqa: PTH100
     shared = os.path.commonpath([path.parent for path in paths])

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from surefoot.core.columns import join
 from surefoot.core.devices import sent
@@ -30,7 +29,11 @@ from surefoot.tasks.categorical import Categorical, categorical_outcomes
 from surefoot.tasks.segmentation.metrics.counts import Piece, PixelCalibration, PixelsByClass
 from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
 from surefoot.tasks.segmentation.metrics.tallies import Cases, Overlap, agreement
-from surefoot.tasks.segmentation.pixels import VOID, bands, resized, stacked_at, warped_masks
+from surefoot.tasks.segmentation.models.loss import cross_entropy, on_one_grid, soft_dice
+from surefoot.tasks.segmentation.pixels import VOID, bands, resized, warped_masks
+from surefoot.tasks.segmentation.report.galleries import case_galleries, fooled_gallery, risk_gallery
+from surefoot.tasks.segmentation.report.maps import write_maps
+from surefoot.tasks.segmentation.report.tables import case_table, class_table
 
 _PIECE_PIXELS, _PIECE_VALUES = 1 << 17, 1 << 22
 _BATCH_VALUES = 1 << 22
@@ -56,24 +59,17 @@ class Segmentation(Categorical):
         return torch.arange(len(self.classes)) != (VOID if self.background is None else self.background)
 
     def loss(self, raw: Raw, batch: Batch) -> Tensor:
-        masks, logits = _on_one_grid(batch, raw)
-        log_probs, labelled = logits.log_softmax(1), (masks != VOID).sum().clamp(min=1)
-        loss = functional.nll_loss(log_probs, masks, ignore_index=VOID, reduction="sum") / labelled
-        return loss + self._dice_term(log_probs, masks) if self.dice_loss else loss
+        masks, logits = on_one_grid(batch, raw)
+        log_probs = logits.log_softmax(1)
+        loss = cross_entropy(log_probs, masks)
+        return loss + self.dice_loss * soft_dice(log_probs, masks, self.background) if self.dice_loss else loss
 
     def head_loss(self, raw: Raw, batch: Batch, criterion: Criterion) -> Tensor:
-        masks, logits, score = _on_one_grid(batch, raw["logits"], raw["score"][:, None])
+        masks, logits, score = on_one_grid(batch, raw["logits"], raw["score"][:, None])
         loss = criterion(logits, score[:, 0], masks)
-        return loss + self._dice_term(logits.log_softmax(1), masks) if self.dice_loss else loss
-
-    def _dice_term(self, log_probs: Tensor, masks: Tensor) -> Tensor:
-        probs = (log_probs.exp() * (masks != VOID)[:, None]).transpose(0, 1).flatten(1)
-        classes = torch.arange(len(probs), device=masks.device)
-        truth = masks.flatten() == classes[:, None]
-        dice = (2 * (probs * truth).sum(1) + 1) / (probs.sum(1) + truth.sum(1) + 1)
-        # For a class that the batch lacks, Dice would push its probability to 0, from where a rare one never returns.
-        present = truth.any(1) & (classes != (VOID if self.background is None else self.background))
-        return self.dice_loss * ((1 - dice) * present).sum() / present.sum().clamp(min=1)
+        if self.dice_loss:
+            loss = loss + self.dice_loss * soft_dice(logits.log_softmax(1), masks, self.background)
+        return loss
 
     def warp(self, targets: Any, warp: Warp) -> Any:
         if targets is None:
@@ -158,33 +154,17 @@ class Segmentation(Categorical):
         return max(1, min(64, _BATCH_VALUES // (torch.Size(size).numel() * max(channels, len(self.classes), 16))))
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:
-        from surefoot.tasks.segmentation.report.galleries import case_table, class_table
-
         return [class_table(evidence, self.classes), case_table(evidence)]
 
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
-        from surefoot.tasks.segmentation.report.galleries import case_galleries, risk_gallery
-
         return [*case_galleries(evidence, self.classes, self.background), risk_gallery(evidence)]
 
     def fooled(self, evidence: Evidence) -> Gallery:
-        from surefoot.tasks.segmentation.report.galleries import fooled_gallery
-
         return fooled_gallery(evidence, self.classes, self.background)
 
     def export(self, evidence: Evidence) -> None:
         if self.maps:
-            from surefoot.tasks.segmentation.report.maps import write_maps
-
             write_maps(Path(self.maps).expanduser(), evidence)
-
-
-def _on_one_grid(batch: Batch, *maps: Tensor) -> tuple[Tensor, ...]:
-    """The batch's masks, and these maps, at the size of its images."""
-    assert batch.images is not None
-    size = batch.images.shape[2:]
-    masks = sent(stacked_at(batch.targets, size), maps[0].device).long()
-    return masks, *(resized(each.float(), size).contiguous() for each in maps)
 
 
 def _pieces(output: Output, batch: Batch, index: int) -> Iterator[tuple[slice, Tensor]]:

@@ -60,12 +60,8 @@ class CocoMask:
         return codes.frPyObjects([shape], *self.size)[0] if isinstance(shape["counts"], list) else shape
 
 
-def has_segmentations(path: Path) -> bool:
+def has_segmentations(file: Path | None) -> bool:
     """Without parsing what may be a large file."""
-    try:
-        file = coco.locate(path, "test")
-    except InputError:  # about which of several to take
-        return True
     return file is not None and re.search(rb'"segmentation"\s*:', file.read_bytes()) is not None
 
 

@@ -13,7 +13,9 @@ from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID
 
 _WHITE, _COLOURED = 255, 1 << 24
-_STATE = "State what stands for each class, in order, as in --set 'task.values=[0,128,255]', and any void as task.void."
+_STATE_VALUES = (
+    "State what stands for each class, in order, as in --set 'task.values=[0,128,255]', and any void as task.void."
+)
 
 
 def colour_codes(rgb: NDArray[Any]) -> NDArray[Any]:
@@ -44,15 +46,17 @@ def choose_encoding(found: Mapping[int, str], count: int, options: SegmentationO
     readings = [(table | stated, words) for table, words in _readings(set(found) - set(stated), count, options)]
     for table, words in readings:
         if found.keys() <= table.keys():
-            void = [_spelt(value) for value in found if table[value] == VOID]
+            void = [_as_text(value) for value in found if table[value] == VOID]
             return Encoding(
                 {value: table[value] for value in found}, words + (f", with {some(void)} void" if void else "")
             )
     stray = min(found.keys() - readings[0][0].keys())
-    mend = "If the classes start at 1, give --set task.first=1." if stray == count and not options.first else _STATE
+    mend = (
+        "If the classes start at 1, give --set task.first=1." if stray == count and not options.first else _STATE_VALUES
+    )
     raise InputError(
-        f"{found[stray]} holds the value {_spelt(stray)}, which is none of the {count} classes. "
-        f"The masks hold {some(map(_spelt, sorted(found)), 12)}. {mend}"
+        f"{found[stray]} holds the value {_as_text(stray)}, which is none of the {count} classes. "
+        f"The masks hold {some(map(_as_text, sorted(found)), 12)}. {mend}"
     )
 
 
@@ -71,8 +75,8 @@ def count_classes(found: Mapping[int, str], options: SegmentationOptions) -> int
     values -= {_WHITE} if options.void is None else set()
     count = max(values, default=0) + 1 - options.first
     if count > min(MAX_MASK_CLASSES, 2 * len(values) + 20):
-        held = some(map(_spelt, sorted(found)), 12)
-        raise InputError(f"The masks, such as {found[max(found)]}, hold {held}: not class numbers. {_STATE}")
+        held = some(map(_as_text, sorted(found)), 12)
+        raise InputError(f"The masks, such as {found[max(found)]}, hold {held}: not class numbers. {_STATE_VALUES}")
     return max(2, count)
 
 
@@ -85,7 +89,7 @@ def _readings(values: set[int], count: int, options: SegmentationOptions) -> lis
     if options.first:
         return [(numbers, f"class numbers from {options.first}")]
     if count == 2 and len(marks := values - {0}) == 1 and max(marks) >= _WHITE:
-        return [({0: 0, max(marks): 1}, f"binary, with {_spelt(max(marks))} the foreground")]
+        return [({0: 0, max(marks): 1}, f"binary, with {_as_text(max(marks))} the foreground")]
     if max(values, default=0) >= _COLOURED:
         return [(_voc_table(count), "PASCAL VOC's colours")]
     if values == {0, _WHITE} and usual and count <= _WHITE:
@@ -113,5 +117,5 @@ def _code(value: int | str) -> int:
     return value if isinstance(value, int) else int(colour_codes(np.frombuffer(bytes.fromhex(value[1:]), np.uint8)))
 
 
-def _spelt(code: int) -> str:
+def _as_text(code: int) -> str:
     return f"#{code - _COLOURED:06x}" if code >= _COLOURED else str(code)

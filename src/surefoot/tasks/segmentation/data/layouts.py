@@ -31,13 +31,13 @@ def find_folders(path: Path, split: Split, masks: str = "") -> Folders | None:
     if path.is_file():
         root = path.absolute().parent.parent.parent
         is_list = path.suffix.lower() == ".txt"
-        found = _beside(root / "JPEGImages", masks or _voc_masks(path.parent.name)) if is_list else None
+        found = _masks_beside(root / "JPEGImages", masks or _voc_masks(path.parent.name)) if is_list else None
         return found and Folders(found.images, found.masks, path)
     if not path.is_dir():
         return None
     # A folder with its own images and masks is a whole set, even if it is called scans and lies beside other masks.
-    found = None if _below(path, masks, 0) else _beside(path.absolute(), masks)
-    candidates = [found] if found else _below(path, masks, _DEEPEST)
+    found = None if _sets_below(path, masks, 0) else _masks_beside(path.absolute(), masks)
+    candidates = [found] if found else _sets_below(path, masks, _DEEPEST)
     if not candidates and masks and (path.absolute().parent / masks).is_dir():
         candidates = [Folders(path, path.absolute().parent / masks)]
     candidates = [inner for each in candidates for inner in _by_split(each)]
@@ -49,13 +49,6 @@ def find_folders(path: Path, split: Split, masks: str = "") -> Folders | None:
             raise InputError(f"{path} holds several sets of images with masks: {sets}. Give one of them.")
         candidates = [candidates[names.index(chosen[0])]]
     return _with_list(candidates[0], split) if candidates else None
-
-
-def has_masks(path: Path) -> bool:
-    try:
-        return find_folders(path, "test") is not None
-    except InputError:  # about which of several to take
-        return True
 
 
 def cases_in(folder: Path, prefix: str = "") -> dict[str, Path]:
@@ -124,7 +117,7 @@ def _holds_cases(folder: Path, depth: int = _DEEPEST) -> bool:
     return holds or (depth > 0 and any(_holds_cases(folder / name, depth - 1) for name in folders))
 
 
-def _beside(images: Path, masks: str) -> Folders | None:
+def _masks_beside(images: Path, masks: str) -> Folders | None:
     """The masks of a folder of images, or of a split inside one: images/val goes with masks/val."""
     for folder, inner in ((images, ""), (images.parent, images.name)):
         if not (word := _IMAGES.search(folder.name)) or not images.is_dir():
@@ -140,13 +133,13 @@ def _beside(images: Path, masks: str) -> Folders | None:
     return None
 
 
-def _below(folder: Path, masks: str, depth: int) -> list[Folders]:
+def _sets_below(folder: Path, masks: str, depth: int) -> list[Folders]:
     names = listing(folder)[0]
-    found = [each for name in names if _IMAGES.search(name) and (each := _beside(folder / name, masks))]
+    found = [each for name in names if _IMAGES.search(name) and (each := _masks_beside(folder / name, masks))]
     if found or not depth:
         return found
     inner = names if len(names) <= 2 else [name for name in names if split_named_in(name) or name == "VOC2012"]
-    return [each for name in inner for each in _below(folder / name, masks, depth - 1)]
+    return [each for name in inner for each in _sets_below(folder / name, masks, depth - 1)]
 
 
 def _by_split(found: Folders) -> list[Folders]:

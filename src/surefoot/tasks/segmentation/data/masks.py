@@ -1,4 +1,4 @@
-"""Reading masks: first a census of the values in all of them, then each as class numbers when it is wanted."""
+"""Reading masks: first a survey of the values in all of them, then each as class numbers when it is wanted."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -104,7 +104,7 @@ class MaskReader:
 
 def with_masks(images: ImageSet, masks: Sequence[Mask], legend: Legend) -> tuple[ImageSet, list[tuple[int, ...]]]:
     """The set with these as its targets, whose classes `decoded` has yet to settle; and the size of each."""
-    values, sizes, digests = zip(*in_threads(_census, masks), strict=True)
+    values, sizes, digests = zip(*in_threads(_survey, masks), strict=True)
     found: dict[int, str] = {}
     for mask, held in zip(masks, values, strict=True):
         found = dict.fromkeys(held, str(mask)) | found
@@ -124,7 +124,7 @@ def decoded(images: ImageSet, classes: Mapping[int, int], names: tuple[str, ...]
     return replace(images, targets=targets, classes=names, target_digest=digest(images.target_digest, classes))
 
 
-def _census(mask: Mask) -> tuple[list[int], tuple[int, ...], bytes]:
+def _survey(mask: Mask) -> tuple[list[int], tuple[int, ...], bytes]:
     values = np.ascontiguousarray(mask.values())
     flat = values.ravel()
     held = np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[:1]))  # masks are mostly long runs

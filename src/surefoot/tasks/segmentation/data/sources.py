@@ -14,20 +14,13 @@ from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import upright_size
 from surefoot.data.files import Split, existing_path, is_image, listing
 from surefoot.data.image_sets import set_of_files
+from surefoot.data.sources import open_images
 from surefoot.data.threads import in_threads
 from surefoot.tasks.annotated.coco import locate
 from surefoot.tasks.annotated.split_lists import listed_in
 from surefoot.tasks.segmentation.data import coco
 from surefoot.tasks.segmentation.data.dataset import DatasetMask, yields_masks
-from surefoot.tasks.segmentation.data.layouts import (
-    Folders,
-    cases_in,
-    find_folders,
-    has_masks,
-    masks_for,
-    stem,
-    with_channels,
-)
+from surefoot.tasks.segmentation.data.layouts import Folders, cases_in, find_folders, masks_for, stem, with_channels
 from surefoot.tasks.segmentation.data.legend import Legend, find_legend
 from surefoot.tasks.segmentation.data.masks import MaskFile, with_masks
 from surefoot.tasks.segmentation.data.nifti import check_same_grid, is_nifti, read_volume
@@ -36,10 +29,13 @@ Cases = Mapping[str, tuple[Path, ...]]  # each case's file, or its files if ther
 
 
 def holds_masks(source: Any) -> bool:
-    if isinstance(source, str | PathLike):
-        path = Path(source).expanduser()
-        return has_masks(path) or coco.has_segmentations(path)
-    return yields_masks(source)
+    if not isinstance(source, str | PathLike):
+        return yields_masks(source)
+    path = Path(source).expanduser()
+    try:
+        return find_folders(path, "test") is not None or coco.has_segmentations(locate(path, "test"))
+    except InputError:  # about which of several sets to take
+        return True
 
 
 def open_labelled(source: Any, split: Split, masks: str) -> ImageSet:
@@ -61,8 +57,6 @@ def open_labelled(source: Any, split: Split, masks: str) -> ImageSet:
 
 def open_unlabelled(source: Any, split: Split) -> ImageSet:
     """Where there are masks too, they must not be taken for images."""
-    from surefoot.data.sources import open_images
-
     if isinstance(source, str | PathLike):
         path = existing_path(source)
         if folders := find_folders(path, split):

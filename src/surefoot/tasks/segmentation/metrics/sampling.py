@@ -11,7 +11,7 @@ from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
 from surefoot.core.sample import Sample
 from surefoot.core.seeds import reseed
-from surefoot.tasks.segmentation.pixels import VOID
+from surefoot.tasks.segmentation.pixels import VOID, finite
 
 
 def drawn_pixels(output: Output, batch: Batch, most: int, classes: Tensor | None = None) -> Sample:
@@ -35,13 +35,13 @@ def drawn_pixels(output: Output, batch: Batch, most: int, classes: Tensor | None
             columns["counted"].append((seen[-1] > 0).expand(most))
         columns["images"].append(torch.full_like(pixels, index))
         for name, each in present.items():
-            columns[name].append(_at(each[index], size, pixels).squeeze(1 if name != "logits" else ()))
+            columns[name].append(_interpolated_at(each[index], size, pixels).squeeze(1 if name != "logits" else ()))
     joined = {name: torch.cat(pieces) for name, pieces in columns.items() if pieces}
     flat_output = Output(joined["logits"], score=joined.get("score"), novelty=joined.get("novelty"))
     return Sample(flat_output, joined.get("truth"), joined["images"], joined.get("counted", True))
 
 
-def _at(maps: Tensor, size: Sequence[int], pixels: Tensor) -> Tensor:
+def _interpolated_at(maps: Tensor, size: Sequence[int], pixels: Tensor) -> Tensor:
     """(pixels, channels) of (channels, *spatial) maps, as linear interpolation to this size would give them."""
     if maps.shape[1:] == tuple(size):
         return maps.flatten(1)[:, pixels].T
@@ -50,5 +50,5 @@ def _at(maps: Tensor, size: Sequence[int], pixels: Tensor) -> Tensor:
         centres.append((2 * (pixels % side) + 1) / side - 1)
         pixels = pixels // side
     grid = torch.stack(centres, 1).view(1, len(pixels), *[1] * (len(size) - 1), len(size))
-    sampled = functional.grid_sample(maps[None].clamp(min=-1e4), grid, padding_mode="border", align_corners=False)
+    sampled = functional.grid_sample(finite(maps[None]), grid, padding_mode="border", align_corners=False)
     return sampled[0].flatten(1).T

@@ -57,21 +57,21 @@ class Cases(Tally):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
-        self._open: Tensor | int = 0  # the totals so far of the image whose pieces are coming
+        self._totals: Tensor | int = 0  # the totals so far of the image whose pieces are coming
         self._least_sure: list[Tensor] = []
 
     def update(self, outcomes: Outcomes) -> None:
         piece, counts = counted(outcomes, self.layout)
         assert outcomes.probs is not None
         totals = counts.true, outcomes.probs().sum(0).to(counts.true.device), counts.pixels.sum((1, 2))
-        self._open = torch.column_stack([*totals, counts.pixels[..., 1], counts.confidence.sum(2)]) + self._open
+        self._totals = torch.column_stack([*totals, counts.pixels[..., 1], counts.confidence.sum(2)]) + self._totals
         confidence, weights = outcomes.confidence, outcomes.weights
         self._least_sure.append((confidence if weights is None else confidence.maximum(1 - weights)).amin())
         if piece.last:
-            self._close(self._open, piece)
-            self._open, self._least_sure = 0, []
+            self._finish_image(self._totals, piece)
+            self._totals, self._least_sure = 0, []
 
-    def _close(self, table: Tensor, piece: Piece) -> None:
+    def _finish_image(self, table: Tensor, piece: Piece) -> None:
         """From a row a class: true pixels, summed probability, predicted pixels, then hits and confidence by bin."""
         block, foreground = piece.block.to(table.device), sent(piece.foreground, table.device)
         (true, mass, predicted), (hits, confidence) = table[:, :3].T, table[:, 3:].chunk(2, dim=1)
@@ -99,7 +99,7 @@ class Cases(Tally):
             return Evaluation()
         dice = (weights @ self.total("dice")) / (weights @ self.total("present"))
         gaps = weights @ self.total("gaps")
-        ranked = ranked_cases(cases)
+        ranked = _ranked_cases(cases)
         exact = curves.aurc(*ranked.levels[1:])
         coarse = curves.aurc(*ranked.resampled(weights, 64))
         metrics = {
@@ -107,8 +107,6 @@ class Cases(Tally):
             "foreground_ece": summed_gaps(gaps[:, :-1] / gaps[:, -1:], resampling),
             "case_aurc": recentred(exact, coarse, resampling),
         }
-        if not gaps[0, -1]:
-            metrics["foreground_ece"] = percentile(gaps.new_full((1,), math.nan), resampling)
         return Evaluation(metrics, {"cases": cases[cases[:, 0].argsort()], "dice": dice[0]})
 
 
@@ -124,7 +122,7 @@ def agreement(masks: Any, foreground: Tensor, votes: Tensor, passes: int) -> Ten
     return dice.where(sent(foreground, dice.device), torch.nan).nanmean(1)
 
 
-def ranked_cases(cases: Tensor) -> Ranked:
+def _ranked_cases(cases: Tensor) -> Ranked:
     """Each case counts as right by its Dice and as wrong by the rest. One with no foreground at all is right."""
     block, dice, quality = (cases[:, Cases.columns.index(name)] for name in ("block", "dice", "quality"))
     dice = dice.nan_to_num(1)

@@ -45,16 +45,16 @@ class Segmenter(nn.Module):
         self.training = bare.training
 
     def forward(self, images: Tensor) -> Tensor:
-        shown = self.presentation
-        if shown.standardise:
+        wanted = self.presentation
+        if wanted.standardise:
             std, mean = torch.std_mean(images, tuple(range(2, images.dim())), correction=0, keepdim=True)
             images = (images - mean) / std.clamp(min=1e-8)
-        if not shown.axes:
+        if not wanted.axes:
             return self._tiled(self.normalise(images))
-        order = [0, 1, *(2 + "zyx".index(axis) for axis in [*set("xyz") - set(shown.axes), *shown.axes])]
-        volumes = images.permute(order).expand(-1, shown.channels, -1, -1, -1)
+        order = [0, 1, *(2 + "zyx".index(axis) for axis in [*set("xyz") - set(wanted.axes), *wanted.axes])]
+        volumes = images.permute(order).expand(-1, wanted.channels, -1, -1, -1)
         slices = self.normalise(volumes.transpose(1, 2))
-        logits = self._tiled(slices.transpose(1, 2).contiguous()) if len(shown.axes) == 3 else self._sliced(slices)
+        logits = self._tiled(slices.transpose(1, 2).contiguous()) if len(wanted.axes) == 3 else self._sliced(slices)
         return logits.permute([order.index(axis) for axis in range(5)])
 
     def _sliced(self, slices: Tensor) -> Tensor:

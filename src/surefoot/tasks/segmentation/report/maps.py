@@ -17,25 +17,25 @@ from surefoot.core.images import Lazy
 from surefoot.core.pipeline import Output
 from surefoot.core.task import Evidence
 from surefoot.data.files import listing
-from surefoot.methods.mixture import entropy
 from surefoot.tasks.categorical import likeliest
 from surefoot.tasks.segmentation.data.encoding import voc_colours
 from surefoot.tasks.segmentation.data.masks import MaskFile
 from surefoot.tasks.segmentation.data.nifti import write_like
-from surefoot.tasks.segmentation.pixels import bands, resized
+from surefoot.tasks.segmentation.pixels import Maps, entropy_share, maps_by_band, resized
 
 _MARKER = "surefoot-maps.txt"  # the method, and then each file that was written, a line each
 
 
 @torch.inference_mode()
-def maps_of(output: Output, size: Sequence[int], spread: bool = False) -> dict[str, Tensor]:
-    """Of the first image. `spread` adds entropy. It and mutual information are shares of the most that there can be."""
-    classes, parts = output.logits.shape[1], []
-    for _, band in bands(output.logits[0], size, max(1, (1 << 22) // classes)):
+def maps_of(output: Output, size: Sequence[int], with_entropy: bool = False) -> Maps:
+    """Of the first image. Entropy and mutual information are shares of the most that there can be."""
+
+    def of_band(run: slice, band: Tensor) -> Maps:
         prediction, confidence = likeliest(band.T)
-        parts.append({"prediction": prediction.short(), "confidence": confidence})
-        parts[-1] |= {"entropy": entropy(band.log_softmax(0), 0) / math.log(classes)} if spread else {}
-    maps = {name: torch.cat([part[name] for part in parts]).view(tuple(size)).cpu() for name in parts[0]}
+        maps = {"prediction": prediction.short(), "confidence": confidence}
+        return maps | {"entropy": entropy_share(band[None])} if with_entropy else maps
+
+    classes, maps = output.logits.shape[1], maps_by_band(output.logits[0], size, of_band)
     if output.mutual_information is not None:
         maps["mutual_information"] = resized(output.mutual_information[:1, None], size)[0, 0].cpu() / math.log(classes)
     return maps
@@ -93,7 +93,7 @@ def write_maps(folder: Path, evidence: Evidence) -> None:
     images, maps = evidence.images, MapFolder(folder, evidence.method, "task.maps", afresh=True)
     masks = images.targets.keys if isinstance(images.targets, Lazy) else [None] * len(images)
     for case, mask, (batch, run) in zip(images.ids, masks, evidence.replay(range(len(images))), strict=True):
-        found = maps_of(run(), batch.targets[0].shape, spread=True)
+        found = maps_of(run(), batch.targets[0].shape, with_entropy=True)
         maps.write(case, found, mask.path if isinstance(mask, MaskFile) else None)
 
 

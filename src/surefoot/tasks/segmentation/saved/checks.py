@@ -14,7 +14,7 @@ from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID, stretches_to
 from surefoot.tasks.segmentation.saved.arrays import SavedArray
 
-_TELLING_CASES = 8  # are compared with their masks, where only that can tell the order of the axes
+_COMPARED_CASES = 8  # are compared with their masks, where only that can tell the order of the axes
 
 
 def class_count(members: Sequence[Sequence[SavedArray]], dimensions: int, like: ImageSet | None) -> int:
@@ -62,7 +62,7 @@ def choose_axes(
         return "xyz"
     assert images.targets is not None
     errors = torch.zeros(2)
-    for position, array in enumerate(arrays[:_TELLING_CASES]):
+    for position, array in enumerate(arrays[:_COMPARED_CASES]):
         mask, predicted = images.targets[position], array.logits(3).argmax(0)
         errors += torch.stack(
             [((each != mask) & (mask != VOID)).sum() for each in (predicted, predicted.permute(2, 1, 0))]

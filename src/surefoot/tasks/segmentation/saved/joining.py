@@ -52,23 +52,33 @@ def open_folders(
         notes.append(f"{len(folders)} folders with different cases were pooled as one set.")
     if any(folder.parent.name == "fold_all" for folder in folders):
         notes.append("nnU-Net validates fold_all on its training cases, so these figures flatter it.")
-    if truth is None:
-        assert like is not None and isinstance(like.outputs[0], Lazy)
-        read = like.outputs[0].read
-        class_count(members, read.keywords["dimensions"], like)  # type: ignore[attr-defined]
-        return replace(images, classes=like.classes, outputs=tuple(Lazy(read, each) for each in members)), kind, notes
+    if truth is not None:
+        return _with_truth(images, members, folders[0], truth, options, like, notes), kind, notes
+    assert like is not None and like.targets is not None and isinstance(like.outputs[0], Lazy)
+    class_count(members, like.targets[0].dim(), like)
+    outputs = tuple(Lazy(like.outputs[0].read, member) for member in members)
+    return replace(images, classes=like.classes, outputs=outputs), kind, notes
 
-    masks, legend = _masks(cases, truth, "val" if like else "test", options)
+
+def _with_truth(
+    images: ImageSet,
+    members: Sequence[Sequence[SavedArray]],
+    folder: Path,
+    truth: Any,
+    options: SegmentationOptions,
+    like: ImageSet | None,
+    notes: list[str],
+) -> ImageSet:
+    masks, legend = _masks(images.ids, truth, "val" if like else "test", options)
     if like:
-        images = _marking_test_cases(images, masks, like)
-    if (own := find_legend(folders[0])).reoriented:
+        images = _with_test_digests(images, masks, like)
+    if (own := find_legend(folder)).reoriented:
         check_ras(masks)
     images, sizes = with_masks(images, masks, legend if legend.classes else own)
     dimensions = len(sizes[0])
     count = class_count(members, dimensions, like)
-    images, note = joined(
-        images, own.classes if own.classes and len(own.classes) == count else numbered(count), options
-    )
+    classes = own.classes if own.classes and len(own.classes) == count else numbered(count)
+    images, note = joined(images, classes, options)
     axes = choose_axes(members[0], images, sizes, options) if dimensions == 3 else "zyx"
     for member in members:
         for array, mask, size in zip(member, masks, sizes, strict=True):
@@ -77,7 +87,7 @@ def open_folders(
     read = partial(SavedArray.logits, dimensions=dimensions, axes=axes)
     outputs = tuple(Lazy(read, member, member[0].slow) for member in members)
     key = digest(images.target_digest, axes)
-    return grouped(replace(images, outputs=outputs, target_digest=key), options.groups), kind, notes
+    return grouped(replace(images, outputs=outputs, target_digest=key), options.groups)
 
 
 def open_tensors(values: Any, truth: Any, options: SegmentationOptions) -> tuple[ImageSet, Kind, list[str]]:
@@ -96,7 +106,7 @@ def open_tensors(values: Any, truth: Any, options: SegmentationOptions) -> tuple
     return images, kind, [*notes, note]
 
 
-def _marking_test_cases(images: ImageSet, masks: Sequence[Mask], test: ImageSet) -> ImageSet:
+def _with_test_digests(images: ImageSet, masks: Sequence[Mask], test: ImageSet) -> ImageSet:
     """A case with a test case's mask is that case, whatever its outputs. With its digest, it is never fitted on."""
 
     def place(mask: Mask) -> Path | str:

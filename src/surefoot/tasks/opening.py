@@ -1,0 +1,37 @@
+"""What opening a classifier and opening a segmenter have in common."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from surefoot.core.errors import InputError
+from surefoot.core.images import Preprocess
+from surefoot.data.classes import numbered
+from surefoot.models.logits import ScoreFormat
+from surefoot.models.networks import Networks, class_names
+from surefoot.models.options import ModelOptions
+from surefoot.models.preprocess import states_everything
+
+
+def shared_format(options: ModelOptions, formats: Sequence[ScoreFormat]) -> ScoreFormat:
+    """From that of each member."""
+    if any(each != formats[0] for each in formats):
+        counts = ", ".join(f"{file} {each.width}" for file, each in zip(options.weights, formats, strict=True))
+        raise InputError(f"An ensemble's members must share their classes, but their counts differ: {counts}.")
+    return formats[0]
+
+
+def classes_and_trained(
+    networks: Networks, options: ModelOptions, count: int, train_classes: tuple[str, ...] | None
+) -> tuple[tuple[str, ...], tuple[nn.Module, ...]]:
+    """The model's classes, and its networks if they have learned those. They have `count` classes now."""
+    if train_classes is None:
+        return class_names(networks.name, options, networks.card, count), networks.members
+    # Any stated names are those to train, so only the source can tell what was learned.
+    learned = class_names(networks.name, options.model_copy(update={"classes": None}), networks.card, count)
+    usable = networks.ready and learned in (train_classes, numbered(len(train_classes)))
+    return train_classes, networks.members if usable else ()
+
+
+def preprocess_is_the_sources(networks: Networks, options: ModelOptions, from_data: Preprocess | None) -> bool:
+    return bool(networks.card.preprocess) and not (from_data or states_everything(options))

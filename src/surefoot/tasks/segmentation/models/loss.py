@@ -1,0 +1,34 @@
+"""The losses with which a segmenter is trained. Void pixels add nothing to them."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.core.devices import sent
+from surefoot.core.images import Batch
+from surefoot.tasks.segmentation.pixels import VOID, resized, stacked_at
+
+
+def on_one_grid(batch: Batch, *maps: Tensor) -> tuple[Tensor, ...]:
+    """The batch's masks, and these maps, at the size of its images."""
+    assert batch.images is not None
+    size = batch.images.shape[2:]
+    masks = sent(stacked_at(batch.targets, size), maps[0].device).long()
+    return masks, *(resized(each.float(), size).contiguous() for each in maps)
+
+
+def cross_entropy(log_probs: Tensor, masks: Tensor) -> Tensor:
+    """0 where all is void, for which torch's own mean is NaN."""
+    labelled = (masks != VOID).sum().clamp(min=1)
+    return functional.nll_loss(log_probs, masks, ignore_index=VOID, reduction="sum") / labelled
+
+
+def soft_dice(log_probs: Tensor, masks: Tensor, background: int | None) -> Tensor:
+    """1 − Dice over the whole batch, averaged over its foreground classes."""
+    probs = (log_probs.exp() * (masks != VOID)[:, None]).transpose(0, 1).flatten(1)
+    classes = torch.arange(len(probs), device=masks.device)
+    truth = masks.flatten() == classes[:, None]
+    dice = (2 * (probs * truth).sum(1) + 1) / (probs.sum(1) + truth.sum(1) + 1)
+    # For a class that the batch lacks, Dice would push its probability to 0, from where a rare one never returns.
+    present = truth.any(1) & (classes != (VOID if background is None else background))
+    return ((1 - dice) * present).sum() / present.sum().clamp(min=1)

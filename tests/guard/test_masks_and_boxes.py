@@ -66,6 +66,24 @@ def test_a_volumes_maps_keep_its_place_in_space(tmp_path):
     assert np.array_equal(found.affine, affine) and np.array_equal(found.dataobj, mask)
 
 
+def test_a_volumes_tensor_needs_its_axes_and_keeps_them(tmp_path):
+    nibabel = pytest.importorskip("nibabel")
+    for case in range(2):
+        for folder in ("images", "masks"):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            nibabel.Nifti1Image(blocks(case, (8, 12, 4)), np.eye(4)).to_filename(tmp_path / folder / f"{case}.nii")
+    torch.manual_seed(0)
+    network = torch.nn.Conv3d(1, 3, 3, padding=1)
+    guard = audit(network, tmp_path, guard="vanilla").guard
+    voxels = torch.from_numpy(blocks(1, (8, 12, 4))).float()[None, None]
+    expected = network(voxels).argmax(1)
+    assert torch.equal(guard(voxels, axes="xyz").mask, expected)
+    assert torch.equal(guard(tmp_path / "images/1.nii", axes="xyz").mask, expected)
+    assert torch.equal(guard(voxels.transpose(2, 4), axes="zyx").mask, expected.transpose(1, 3))
+    with pytest.raises(InputError, match="nibabel"):
+        guard(voxels)
+
+
 def test_a_guard_of_probability_maps_takes_new_ones(tmp_path):
     masks = torch.from_numpy(np.stack([blocks(seed, (8, 8)) for seed in range(10)]))
     probs = Threshold()(torch.from_numpy(photograph(masks.numpy())).float()[:, None]).softmax(1).detach()

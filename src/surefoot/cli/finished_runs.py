@@ -60,15 +60,15 @@ def export(
         run: The run's folder, or its guard's.
         onnx: For a classifier or segmenter: the file to write.
         json: For a detector: the file to write.
-        size: The graph's input, where the preprocessing fixes none: a side, or height and width.
+        size: The graph's input, where the preprocessing fixes none: a side, height and width, or z, y and x.
         check: Images of yours to compare the graph with the guard on, beside made-up ones.
     """
     check_exist(run)
     with starting_up():  # the exporter is mostly imports too
         from surefoot import Guard
 
-        Guard.load(run, model, "cpu").export(onnx, json=json, size=numbers(size), check=check)
-    print(printable(f"Wrote {onnx}. In onnxruntime it agrees with the guard." if onnx else f"Wrote {json}."))
+        written = Guard.load(run, model, "cpu").export(onnx, json=json, size=numbers(size), check=check)
+    print(printable(written))
 
 
 def compare(runs: list[Path], /, *, out: Path = Path("comparison.html")) -> None:

@@ -34,15 +34,21 @@ def write_json(guard: "Guard", path: Path) -> None:
         partial.write_text(json.dumps(content), encoding="utf-8")
 
 
-def write_onnx(guard: "Guard", path: Path, size: Any, check: Any) -> None:
+def write_onnx(guard: "Guard", path: Path, size: Any, check: Any) -> str:
+    """Returns what the graph takes, in words."""
     _check_exportable(guard)
     check_replaceable(path, graph.MARK, "--onnx")
     shape = _input_shape(guard, size)
     samples = list(_samples(guard, shape, check))
     steps = asdict(guard.preprocess)
     inside = {name: steps.pop(name) for name in ("mean", "std")}
+    values = (
+        "a volume's own intensities as (z, y, x), the reverse of nibabel's order"
+        if len(shape) == 4
+        else "RGB in [0, 1]"
+    )
     notes = {
-        "input": "floats, not normalised: " + ("a volume's own intensities" if len(shape) == 4 else "RGB in [0, 1]"),
+        "input": f"floats, not normalised: {values}",
         "preprocess": json.dumps(steps),
         "normalised_inside": json.dumps(inside),
         "classes": json.dumps(guard.classes),
@@ -56,6 +62,7 @@ def write_onnx(guard: "Guard", path: Path, size: Any, check: Any) -> None:
             _compare(guard, session, images)
     with replacing(path, "--onnx") as partial:
         partial.write_bytes(content)
+    return f"exactly {'×'.join(map(str, ('N', *shape)))} {notes['input']}"
 
 
 def _check_exportable(guard: "Guard") -> None:
@@ -95,7 +102,7 @@ def _samples(guard: "Guard", shape: tuple[int, ...], check: Any) -> Iterator[Ten
     assert pattern is not None
     yield pattern[0] * torch.tensor([1, 0.2, 0.6]).view(-1, *[1] * len(shape))
     yield torch.rand(1, *shape, generator=torch.Generator().manual_seed(0))
-    for batch, origins in () if check is None else guard.open(check).batches:
+    for batch, origins in () if check is None else guard.open(check, axes="zyx").batches:
         assert batch.images is not None
         if batch.images.shape[1:] != shape:
             found = list(batch.images.shape[1:])

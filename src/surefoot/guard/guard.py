@@ -20,7 +20,7 @@ from surefoot.core.storage import AnyPath, write_whole
 from surefoot.data.saved.logits import Kind
 from surefoot.guard import contents, drift
 from surefoot.guard.folder import Commit
-from surefoot.guard.inputs import Opened, Reader
+from surefoot.guard.inputs import Axes, Opened, Reader
 from surefoot.guard.manifest import Manifest
 from surefoot.guard.saved_inputs import SavedReader
 from surefoot.posthoc.deciding.decider import Decider
@@ -80,18 +80,27 @@ class Guard:
         architecture = self.manifest.architecture
         return f"<Guard of {architecture.title if architecture else 'saved outputs'}: {self.method}>"
 
-    def __call__(self, images: Any, *, normalised: bool | None = None, kind: Kind | None = None) -> Answers:
+    def __call__(
+        self, images: Any, *, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
+    ) -> Answers:
         """Answer for a tensor, a PIL image, a file, a folder, or a list of them.
 
         A tensor is (N, channels, height, width) in RGB: uint8, or floats in [0, 1]. For one that you normalised, say
         `normalised=True`. A guard from `score` takes the model's outputs instead, and `kind` says what they are.
+        `axes` orders a volume's tensor and its maps: "xyz" as nibabel does, or "zyx", which is the default for files.
         """
-        parts = list(self.stream(images, normalised=normalised, kind=kind))
+        parts = list(self.stream(images, normalised=normalised, kind=kind, axes=axes))
         return type(parts[0]).joined(parts)
 
-    def stream(self, images: Any, *, normalised: bool | None = None, kind: Kind | None = None) -> Iterator[Answers]:
+    def stream(
+        self, images: Any, *, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
+    ) -> Iterator[Answers]:
         """The same answers in order, a batch at a time, so that memory stays flat."""
-        return starmap(self.answer, self.open(images, normalised, kind).batches)
+        takes_volumes = self.manifest.architecture and len(self.manifest.inputs.shape) == 4
+        if axes is not None and not (takes_volumes and axes in ("xyz", "zyx")):
+            raise InputError('axes is "xyz" or "zyx", and only for a guard whose model takes volumes.')
+        answers = starmap(self.answer, self.open(images, normalised, kind, axes).batches)
+        return map(Answers.transposed, answers) if axes == "xyz" else answers
 
     def survey(self, answers: Answers | Iterable[Answers]) -> drift.Survey:
         """Estimate the accuracy of these answers without labels, and test their images for drift."""
@@ -101,27 +110,32 @@ class Guard:
 
     def export(
         self, onnx: AnyPath | None = None, *, json: AnyPath | None = None, size: Any = None, check: Any = None
-    ) -> None:
+    ) -> str:
         """Write a classifier or segmenter as one ONNX file, or a detector's calibration and thresholds as JSON.
 
         `size` is the graph's input, where the preprocessing fixes none. `check` is images to compare it on.
+        It returns what was written, in words.
         """
         from surefoot.guard import export
 
         if (onnx is None) == (json is None):
             raise InputError("Name one file to write: --onnx FILE, or for a detector, --json FILE.")
         if onnx is not None:
-            export.write_onnx(self, Path(onnx).expanduser(), size, check)
-        elif json is not None:
-            export.write_json(self, Path(json).expanduser())
+            takes = export.write_onnx(self, Path(onnx).expanduser(), size, check)
+            return f"Wrote {onnx}. In onnxruntime it agrees with the guard.\nIt takes {takes}."
+        assert json is not None
+        export.write_json(self, Path(json).expanduser())
+        return f"Wrote {json}."
 
-    def open(self, images: Any, normalised: bool | None = None, kind: Kind | None = None) -> Opened:
+    def open(
+        self, images: Any, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
+    ) -> Opened:
         """Find and check the inputs, before any is answered."""
         if self.manifest.architecture is None:
             return SavedReader(self.manifest, self.serving, self.device).outputs(images, kind)
         if kind is not None:
             raise InputError("This guard has a model, so it takes images. Leave kind out: it is for saved outputs.")
-        return self.reader.images(images, normalised)
+        return replace(self.reader, axes=axes).images(images, normalised)
 
     def answer(self, batch: Batch, origins: Sequence[Origin]) -> Answers:
         shared: dict[Any, Any] = {}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from surefoot.guard.manifest import Manifest
 from surefoot.models.preprocess import input_size
 from surefoot.tasks.serving import Origin, Serving
 
+Axes = Literal["xyz", "zyx"]
 Part = tuple[Batch, list[Origin]]
 
 _ROUNDING = 0.01  # resizing may overshoot [0, 1] by a little
@@ -46,6 +47,7 @@ class Reader:
     manifest: Manifest
     serving: Serving[Any]
     device: torch.device
+    axes: Axes | None = None  # of volumes that come as tensors
 
     def images(self, given: Any, normalised: bool | None) -> Opened:
         if isinstance(given, Tensor | np.ndarray):
@@ -131,10 +133,12 @@ class Reader:
         wanted = self.manifest.inputs.shape
         pixels = pixels.detach()[None] if pixels.dim() == len(wanted) else pixels.detach()
         if pixels.dim() != len(wanted) + 1 or not pixels.numel() or pixels.shape[1] > max(4, wanted[0]):
-            axes = "depth, height, width" if len(wanted) == 4 else "height, width"
-            raise InputError(f"The tensor has the shape {list(shape)}. Give (N, channels, {axes}), colours as RGB.")
+            axes = f"{', '.join(self.axes or 'xyz')})" if len(wanted) == 4 else "height, width), colours as RGB"
+            raise InputError(f"The tensor has the shape {list(shape)}. Give (N, channels, {axes}.")
         if len(wanted) == 4:  # a volume has its own intensities
-            return pixels.float()
+            if self.axes is None:  # either order would run, and the wrong one gives a wrong mask
+                raise InputError('Say how this volume lies: axes="xyz" if it is from nibabel, or "zyx" from SimpleITK.')
+            return pixels.float().transpose(2, 4) if self.axes == "xyz" else pixels.float()
         if pixels.dtype == torch.uint8:
             return pixels
         if not pixels.is_floating_point():

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -54,12 +54,20 @@ class Answers(ABC):
         values = file, label, self.classes[label], confidence, accepted, reason
         return dict(zip(Answers.columns, values, strict=True))
 
+    @property
+    def _per_image(self) -> list[str]:
+        return [each.name for each in fields(self) if each.name not in ("classes", "signals")]
+
+    def transposed(self) -> Self:
+        """With the axes of volumes' maps in reverse order."""
+        maps = {name: getattr(self, name) for name in self._per_image if name != "file"}
+        return replace(self, **{name: join([one.transpose(0, 2)[None] for one in each]) for name, each in maps.items()})
+
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         first = parts[0]
         if len(parts) == 1:
             return first
         signals = {name: torch.cat([part.signals[name] for part in parts]) for name in first.signals}
-        names = [each.name for each in fields(first) if each.name not in ("classes", "signals")]
-        columns = {name: join([getattr(part, name) for part in parts]) for name in names}
+        columns = {name: join([getattr(part, name) for part in parts]) for name in first._per_image}
         return type(first)(classes=first.classes, signals=signals, **columns)

@@ -1,10 +1,12 @@
 """What may make a detector's figures wrong, though its files could be read."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 
 from surefoot.core.task import Evidence
+from surefoot.tasks.detection.boxes import Found, Objects
 from surefoot.tasks.detection.metrics.tallies import BoxDetails
 from surefoot.tasks.detection.options import DetectionOptions
 
@@ -37,7 +39,7 @@ def about_settings(evidence: Evidence, options: DetectionOptions) -> Iterator[st
 def about_gaps(evidence: Evidence) -> Iterator[str]:
     """A missing file of labels or boxes reads as an empty one, and would pass for a poor detector."""
     images = evidence.images
-    empty = torch.tensor([not len(objects.table) for objects in images.targets or ()])
+    empty = torch.tensor([not len(objects.table) for objects in cast(list[Objects], images.targets)])
     owners = evidence.evaluation.details["boxes"][:, BoxDetails.IMAGE].long()
     boxes = owners.bincount(minlength=len(images)).float()
     # In a true background, a detector finds far less than where there are objects.
@@ -47,7 +49,7 @@ def about_gaps(evidence: Evidence) -> Iterator[str]:
             f"{images.ids[int((boxes * empty).argmax())]}, yet the detector finds {boxes[empty].mean():.1f} boxes in "
             "each, and all count as false. If nobody labelled them, leave them out."
         )
-    for saved in images.outputs[:1]:
+    for saved in cast(tuple[list[Found], ...], images.outputs[:1]):
         skipped = [images.ids[at] for at in range(len(images)) if not empty[at] and not len(saved[at].table)]
         if len(skipped) >= max(_FEWEST, int((~empty).sum()) / 4):
             yield (

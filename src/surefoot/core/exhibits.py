@@ -19,6 +19,9 @@ class Profile:
     calibrators: tuple[str, ...] = ()  # that are tried unasked on the baseline, in place of +auto
     selective: bool = False  # `ranked_by` covers only the answers given, so giving fewer can improve it
     telltale: str = ""  # the metric that `chance` is of, where guessing scores well on the quality
+    brief: tuple[str, ...] = ()  # further metrics that even a summary must show
+    background: int | None = None  # an easy class, which flatters every figure that is over all units
+    pitfalls: tuple[str, ...] = ()  # further ways in which a good model comes to look as if it guessed
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,11 @@ def summary(findings: Findings) -> RenderableType:
 
 def _methods(findings: Findings) -> Table:
     profile, chosen = findings.profile, recommended(findings) if len(findings.methods) > 1 else []
-    names = dict.fromkeys((profile.quality, "ece", profile.ranked_by, "auroc"))
+    names = dict.fromkeys((profile.quality, *profile.brief, "ece", profile.ranked_by, "auroc"))
     rows = [metric(name) for name in names if any(findings.estimate(name, m.name).defined for m in findings.methods)]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption_justify="left")
+    table = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption_justify="left", collapse_padding=len(rows) > 4
+    )
     table.title, table.title_justify = plain_text(findings.title, "bold"), "left"
     rescored, sidelined = variants.rescored(findings), variants.sidelined(findings)
     unknowns = [metric("ood_auroc")] if findings.ood else []

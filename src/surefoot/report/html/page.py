@@ -30,7 +30,8 @@ def render(findings: Findings) -> str:
     ordering = grids.columns(methods, _ORDERING)
     more_ordering = grids.columns(methods, (name for name in BY_ORDER if name not in _ORDERING))
     ood = unknown_section.blocks(findings, methods)
-    key_figures = grids.columns(methods[:1], (profile.quality, "confidence", "ece", "auroc", *profile.headline))[:4]
+    leading = (profile.quality, *(profile.brief or ["confidence"]), "ece", "auroc", *profile.headline)
+    key_figures = grids.columns(methods[:1], leading)[:4]
     every_column = (
         *headline,
         *others,

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from surefoot.core.errors import some
+from surefoot.core.tally import Estimate
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.metrics.paired import difference
 from surefoot.report.comparisons import measurable
@@ -60,6 +61,7 @@ def near_chance(findings: Findings) -> Diagnosis | None:
         "The images are normalised differently than in training.",
         "The weights are the wrong ones, or untrained.",
         "The resize or crop cuts off what matters.",
+        *findings.profile.pitfalls,
     )
     point = Point("Check first", "Until this is explained, the rest says little. Likely causes:", causes, "bad")
     return Diagnosis(f"does {than} guessing ({figures})", point)
@@ -78,6 +80,12 @@ def calibration(findings: Findings) -> Diagnosis:
     text = f"Its confidence is off by {metric('ece').quote(ece)} on average (ECE)."
     if_perfect = f"{SHARE.show(floor)} on this many {findings.profile.units}"
     evidence = (f"A perfectly calibrated model would score about {if_perfect}.",)
+    own = findings.estimate("foreground_ece")
+    if "foreground_gap" in details and own.low > max(SLIGHT, ece.value):  # an easy background hides the fault
+        text += f" Where it finds foreground, it is off by {metric('foreground_ece').quote(own)}."
+        figures = f"off by {SHARE.show(own.value)}, against {SHARE.show(ece.value)} over all pixels"
+        clause = f"{_miscalibrated(own, float(details['foreground_gap']))} where it finds foreground: {figures}"
+        return Diagnosis(clause, Point("Calibration", text, tone="bad", evidence=evidence))
     if tone == "plain" and ece.high > MATERIAL:
         text += " More test images would narrow this down."
     if findings.sweeps and tone != "bad":
@@ -107,7 +115,11 @@ def _calibration_state(findings: Findings, gap: float, floor: float) -> tuple[st
         return "is well calibrated", "good"
     if not is_off:
         return "shows no measurable miscalibration", "plain"
+    return _miscalibrated(ece, gap), "plain" if ece.value < SLIGHT else "bad"
+
+
+def _miscalibrated(ece: Estimate, gap: float) -> str:
     degree = "slightly " if ece.value < SLIGHT else "badly " if ece.low >= SEVERE else ""
     lean = "overconfident" if gap > 0 else "underconfident"
     kind = "miscalibrated in both directions" if abs(gap) < ece.value / 2 else lean
-    return f"is {degree}{kind}", "plain" if ece.value < SLIGHT else "bad"
+    return f"is {degree}{kind}"

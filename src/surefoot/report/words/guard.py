@@ -28,6 +28,7 @@ def guard_point(findings: Findings, guard: GuardInfo) -> Point:
     text += f", and {metric('answered_error').quote(error)} of those are wrong." if error.defined else "."
     if shunned := _never_answered(findings, answered.value):
         text += f" It refers all of {some(shunned)}."
+    text += _on_foreground(findings) if error.defined else ""
     for name in findings.ood:
         if (passed := of_guard(findings, "answered", Condition(name))).defined:
             text += f" It lets {SHARE.show(passed.value)} of “{name}” through."
@@ -46,6 +47,17 @@ def _never_answered(findings: Findings, share: float) -> list[str]:
         return []
     shunned = (sums["answered"] == 0) & (sums["all"] * share >= _EXPECTED)
     return [f"“{findings.classes[number]}”" for number in shunned.nonzero()[:, 0].tolist()]
+
+
+def _on_foreground(findings: Findings) -> str:
+    sums, background = findings.evaluations[GUARD, CLEAN].details, findings.profile.background
+    if background is None:
+        return ""
+    whole, answered, wrong = (float(sums[name].sum() - sums[name][background]) for name in ("all", "answered", "wrong"))
+    if answered <= 0:
+        return " It answers none of the true foreground." if whole > 0 else ""
+    share, error = SHARE.show(answered / whole), SHARE.show(wrong / answered)
+    return f" Of the true foreground it answers {share}, and gets {error} of that wrong."
 
 
 def _origin(findings: Findings, guard: GuardInfo) -> str:

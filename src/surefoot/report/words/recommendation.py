@@ -96,7 +96,7 @@ def _gain_on_test(findings: Findings, any_cost: bool) -> str:
 def _buys(findings: Findings, method: str) -> str:
     """Its measurable effects, good and bad, in the metrics that are easiest to picture."""
     profile = findings.profile
-    names = [name for name in (profile.quality, "ece") if measurable(change(findings, name, method))]
+    names = [name for name in (profile.quality, "ece", *profile.brief) if measurable(change(findings, name, method))]
     if not names and measurable(change(findings, profile.ranked_by, method)):
         names = [profile.ranked_by]
     moves = [

@@ -52,7 +52,10 @@ class Segmentation(Categorical):
     def profile(self) -> Profile:
         headline = ("miou", "dice", "nll", "ece", "foreground_ece", "auroc")
         swept = ("miou", "foreground_iou", "accuracy", "ece", "nll", "auroc")
-        return Profile("segmentation", "pixels", "miou", "nll", headline, swept, 0, telltale="foreground_iou")
+        profile = Profile("segmentation", "pixels", "miou", "nll", headline, swept, 0, telltale="foreground_iou")
+        brief = ("dice",) if self.background is None else ("dice", "foreground_ece")
+        axes = "A volume's axes were in another order in training: task.axes is xyz for nibabel, zyx for SimpleITK."
+        return replace(profile, brief=brief, background=self.background, pitfalls=(axes,))
 
     @property
     def foreground(self) -> Tensor:

@@ -49,7 +49,8 @@ class Cases(Tally):
     accepts them. That score needs no truth: the agreement between members, or else the Dice that the probabilities
     themselves expect (Borges et al. 2024).
 
-    Details: `cases`, a row for each with the columns below, and `dice`, of each class.
+    Details: `cases`, a row for each with the columns below; `dice`, of each class; and `foreground_gap`, confidence
+    less accuracy over the predicted foreground.
     """
 
     metrics = ("dice", "foreground_ece", "case_aurc")
@@ -107,7 +108,8 @@ class Cases(Tally):
             "foreground_ece": summed_gaps(gaps[:, :-1] / gaps[:, -1:], resampling),
             "case_aurc": recentred(exact, coarse, resampling),
         }
-        return Evaluation(metrics, {"cases": cases[cases[:, 0].argsort()], "dice": dice[0]})
+        gap = -gaps[0, :-1].sum() / gaps[0, -1]
+        return Evaluation(metrics, {"cases": cases[cases[:, 0].argsort()], "dice": dice[0], "foreground_gap": gap})
 
 
 def agreement(masks: Any, foreground: Tensor, votes: Tensor, passes: int) -> Tensor:

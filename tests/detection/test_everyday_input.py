@@ -81,3 +81,9 @@ def test_unnamed_yolo_classes_never_join_the_background(tmp_path):
     (tmp_path / "labels/a.txt").write_text("0 0.5 0.5 0.2 0.2")
     with pytest.raises(surefoot.InputError, match="only numbers its classes"):
         surefoot.audit(detector, tmp_path, classes=["__background__", "cell"], **QUICK)
+
+
+def test_unknown_boxes_must_be_saved_too(saved):
+    save, truth = saved
+    with pytest.raises(surefoot.InputError, match="in memory"):
+        surefoot.score(save("found", entries(15, 4, 0.9)), truth, ood=detector([None]))

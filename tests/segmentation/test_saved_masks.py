@@ -239,3 +239,14 @@ def test_compressed_arrays_are_unpacked_once(tmp_path, masks, monkeypatch):
     )
     surefoot.score(folder, tmp_path / "masks")
     assert sorted(read) == sorted(folder.iterdir())
+
+
+def test_outputs_in_memory_beside_outputs_in_a_folder(tmp_path):
+    logits, masks = torch.randn(4, 3, 8, 8), torch.arange(256).view(4, 8, 8) % 3
+    for number, each in enumerate(logits):
+        np.savez(tmp_path / f"{number}.npz", logits=each.numpy())
+    results = surefoot.score(logits, masks, ood={"same": tmp_path}, methods="vanilla")
+    assert results.estimate("ood_auroc", dataset="same").value == pytest.approx(0.5)
+    for given, message in ((tmp_path, "masks in files"), (list(logits), "one array"), ([tmp_path, logits], "same way")):
+        with pytest.raises(surefoot.InputError, match=message):
+            surefoot.score(given, masks)

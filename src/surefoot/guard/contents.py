@@ -17,8 +17,8 @@ from surefoot.guard.manifest import Manifest
 from surefoot.methods.network import NetworkPredictor
 from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.posthoc.stages import STAGES, stages_entry, stages_from
+from surefoot.tasks.registry import SERVINGS
 from surefoot.tasks.serving import Serving
-from surefoot.tasks.serving_registry import SERVINGS
 
 _STAGES, _BASELINE, _GRAPH, _NETWORK = "stages.safetensors", "drift.safetensors", "model.onnx", "network-{}.safetensors"
 

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import nn
@@ -67,3 +69,9 @@ class Intake(ABC):
         If `strict`, each of them must be a class of this set.
         """
         raise InputError(f"data.unknown holds whole images out by their class, which {self.name} does not allow.")
+
+
+def saved_paths(members: Sequence[Any]) -> list[Path]:
+    if not all(isinstance(member, str | PathLike) for member in members):
+        raise InputError("These outputs are in memory, and the others are in files. Save them all in the same way.")
+    return [Path(member).expanduser() for member in members]

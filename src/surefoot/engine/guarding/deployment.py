@@ -20,8 +20,8 @@ from surefoot.guard.guard import Guard
 from surefoot.guard.manifest import Inputs, Manifest, Member
 from surefoot.guard.weights import member_of
 from surefoot.methods.network import NetworkPredictor
+from surefoot.tasks.registry import SERVINGS, stored_name
 from surefoot.tasks.serving import Serving
-from surefoot.tasks.serving_registry import SERVINGS, stored_name
 
 # Saved outputs have to be read again, so only a part of them is.
 _FEWEST_IMAGES, _MOST_IMAGES, _MOST_LOGITS = 100, 5000, 1 << 24

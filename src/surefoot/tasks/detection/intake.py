@@ -23,7 +23,7 @@ from surefoot.tasks.detection.report.export import check_destination
 from surefoot.tasks.detection.saved import results
 from surefoot.tasks.detection.saved.joining import Joined, join_labelled, join_unlabelled, label_classes
 from surefoot.tasks.detection.task import Detection
-from surefoot.tasks.intake import Intake, Saved
+from surefoot.tasks.intake import Intake, Saved, saved_paths
 
 _TORCHVISION = re.compile(r"torchvision:(ssd|fcos|retinanet|[a-z]+rcnn).*", re.IGNORECASE)
 
@@ -46,7 +46,7 @@ class DetectionIntake(Intake):
         if self.options.nms:
             raise InputError("Saved boxes are judged as they are, so task.nms does not apply. Leave it out.")
         with reading(members[0]):
-            files = [results.read(Path(member).expanduser(), self.options.names) for member in members]
+            files = [results.read(path, self.options.names) for path in saved_paths(members)]
             if like is None:
                 joined = self._test = join_labelled(files, truth, None)
             elif labelled:

@@ -11,6 +11,7 @@ import torch
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.classes import numbered
 from surefoot.data.files import Split
@@ -18,6 +19,7 @@ from surefoot.data.saved.logits import Kind
 from surefoot.data.threads import in_threads
 from surefoot.models.members import check_distinct
 from surefoot.tasks.annotated.coco import locate
+from surefoot.tasks.intake import saved_paths
 from surefoot.tasks.segmentation.data import coco
 from surefoot.tasks.segmentation.data.classes import joined
 from surefoot.tasks.segmentation.data.layouts import cases_in, find_folders, masks_for
@@ -36,7 +38,7 @@ def open_folders(
     given: Sequence[Any], truth: Any, options: SegmentationOptions, like: ImageSet | None
 ) -> tuple[ImageSet, Kind, list[str]]:
     """The set, what its values are, and notes. `like` is the test set, if this is to validate it or has no `truth`."""
-    folders = [fold for folder in given for fold in folds_in(Path(folder).expanduser())]
+    folders = [fold for folder in saved_paths(given) for fold in folds_in(folder)]
     files = files_by_case(folders)
     name, cases = str(given[0]), list(files)
     members = [
@@ -54,9 +56,11 @@ def open_folders(
         notes.append("nnU-Net validates fold_all on its training cases, so these figures flatter it.")
     if truth is not None:
         return _with_truth(images, members, folders[0], truth, options, like, notes), kind, notes
-    assert like is not None and like.targets is not None and isinstance(like.outputs[0], Lazy)
-    class_count(members, like.targets[0].dim(), like)
-    outputs = tuple(Lazy(like.outputs[0].read, member) for member in members)
+    assert like is not None and like.targets is not None
+    dimensions, tested = like.targets[0].dim(), like.outputs[0]
+    class_count(members, dimensions, like)
+    read = tested.read if isinstance(tested, Lazy) else partial(SavedArray.logits, dimensions=dimensions)
+    outputs = tuple(Lazy(read, member) for member in members)
     return replace(images, classes=like.classes, outputs=outputs), kind, notes
 
 
@@ -94,7 +98,8 @@ def open_tensors(values: Any, truth: Any, options: SegmentationOptions) -> tuple
     """(N, classes, *spatial) outputs in memory."""
     if isinstance(truth, str | PathLike):
         raise InputError("Outputs in memory need their masks in memory: score(outputs, masks).")
-    values, truth = (each if each is None else torch.as_tensor(each).cpu() for each in (values, truth))
+    with as_input_error("Outputs and masks in memory should each be one array, with the images along its first axis"):
+        values, truth = (each if each is None else torch.as_tensor(each).cpu() for each in (values, truth))
     kind: Kind = options.kind or ("probabilities" if 0 <= values.min() <= values.max() <= 1 else "logits")
     logits = as_logits(values, truth, kind == "probabilities")
     classes, notes = numbered(logits.shape[1]), [f"The outputs were read as {kind}."]
@@ -124,7 +129,9 @@ def _with_test_digests(images: ImageSet, masks: Sequence[Mask], test: ImageSet) 
 
 
 def _masks(cases: Sequence[str], truth: Any, split: Split, options: SegmentationOptions) -> tuple[list[Mask], Legend]:
-    if not isinstance(truth, str | PathLike) or not (path := Path(truth).expanduser()).exists():
+    if not isinstance(truth, str | PathLike):
+        raise InputError("Outputs in a folder need their masks in files. Give the folder of masks as their truth.")
+    if not (path := Path(truth).expanduser()).exists():
         raise InputError(f"{truth} does not exist. Give --truth the folder of masks.")
     found: dict[str, Any]
     folders = find_folders(path, split, options.masks)

@@ -51,7 +51,7 @@ def test_the_guards_table_does_not_call_false_boxes_misses(run, tmp_path):
 def test_the_manuals_recipe_decides_as_the_guard_does(run, tmp_path):
     guard, names = run[0].guard, {}
     manual = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
-    exec(re.search(r"import numpy.*?def decide.*?(?=```)", manual, re.DOTALL)[0], names)
+    exec(re.search(r"import numpy[^`]*def decide.*?(?=```)", manual, re.DOTALL)[0], names)
     guard.export(json=tmp_path / "table.json")
     exported, scores = json.loads((tmp_path / "table.json").read_text()), torch.linspace(0.99, 0.01, 41)
     answers = guard([(torch.tensor([[0, 0, 9, 9]] * 41), scores, torch.zeros(41))])

@@ -24,7 +24,8 @@ class Diagnosis:
 
 def mislabelled(findings: Findings) -> Diagnosis | None:
     """Classes in the wrong order, which can leave the accuracy far above chance."""
-    if (confusion := findings.evaluations[findings.baseline, CLEAN].details.get("confusion")) is None:
+    clean = findings.evaluations.get((findings.baseline, CLEAN))
+    if clean is None or (confusion := clean.details.get("confusion")) is None:
         return None
     cells = {(truth, answer): count for truth, answer, count in confusion.tolist()}
     members, answers = Counter[int](), Counter[int]()

@@ -33,6 +33,12 @@ def test_a_renamed_copy_never_meets_itself_in_the_bank(photos, tmp_path):
     assert exact == pytest.approx([0.5] * 4, abs=0.002) and sampled == pytest.approx(0.5, abs=0.05)
 
 
+def test_no_fold_finds_itself_in_the_bank_that_all_folds_share(photos, tmp_path):
+    alike = write_folders(tmp_path / "alike", seed=1)
+    surefoot.audit(colour_net(), photos, ood=alike, methods="knn", out=tmp_path / "run", **PLAIN)
+    assert ood_aurocs(tmp_path / "run")["vanilla+knn"] == pytest.approx(0.5, abs=0.15)  # at distance 0, it would be 1
+
+
 def test_an_ensemble_is_measured_against_its_training_images(photos, tmp_path):
     train, grey = write_folders(tmp_path / "train", seed=1), write_folders(tmp_path / "grey", classes=["grey"])
     nets, weights = [colour_net(seed) for seed in (0, 1)], [tmp_path / "0.pt", tmp_path / "1.pt"]

@@ -1,6 +1,6 @@
 """Joining the pieces of a column, which has an entry for each image or row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -22,3 +22,9 @@ def join(columns: Sequence[Any]) -> Any:
 def join_fields(pieces: Sequence[Columns]) -> Columns:
     """Dataclasses whose fields are all columns, as one."""
     return type(pieces[0])(**{name: join([vars(piece)[name] for piece in pieces]) for name in vars(pieces[0])})
+
+
+def join_on_host(pieces: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    """Tables of tensors by name, as one on the CPU. A column that is None is left out."""
+    names = (name for name, column in pieces[0].items() if column is not None)
+    return {name: torch.cat([piece[name] for piece in pieces]).cpu() for name in names}

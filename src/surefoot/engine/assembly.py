@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from surefoot.core.exhibits import Gallery
+from surefoot.core.exhibits import Gallery, Picture
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output, Pipeline
 from surefoot.core.tally import Evaluation
@@ -17,9 +17,11 @@ from surefoot.engine.building.builder import WHOLE
 from surefoot.engine.collapse import collapse_warnings
 from surefoot.engine.evaluating.abstention import unknown_classes
 from surefoot.engine.evaluating.trials import Evaluations, Trials
-from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, MethodInfo
+from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, MethodInfo, Sweep
+from surefoot.engine.fitting.batch_outputs import BatchOutputs
 from surefoot.engine.fitting.methods import Method
-from surefoot.engine.fitting.spooled import spooled_outputs
+from surefoot.shifts.batches import shifted
+from surefoot.tasks.pictures import picture
 
 
 def assemble(
@@ -46,7 +48,7 @@ def assemble(
         evaluations={key: _without_ranks(evaluation) for key, evaluation in evaluations.items()},
         images=sets.counts(),
         groups=trials.test.groups,
-        sweeps=tuple(trials.sweeps()),
+        sweeps=tuple(_sweeps(trials)),
         ood=tuple(sets.ood),
         unknown_classes={name: unknown_classes(images)[0] for name, images in sets.ood.items()},
         fooled=dict(_fooled(trials, methods[baseline.method], evaluations)),
@@ -58,12 +60,7 @@ def assemble(
             *(text for name in methods for text in collapse_warnings(methods[name].recipe, each[name].evaluation)),
             *(f"{name}: {stage.warning}" for name, stage in stages if stage.warning),
         ),
-        notes=(
-            *dict.fromkeys(sets.notes),
-            *task.notes(evidence),
-            *trials.notes(fitted=bool(stages)),
-            *_unseen_note(methods),
-        ),
+        notes=(*dict.fromkeys(sets.notes), *task.notes(evidence), *_notes(trials, methods)),
         settings=context.settings.as_json(),
         versions={"surefoot": __version__, "torch": str(torch.__version__), "device": str(context.device)},
     )
@@ -93,15 +90,42 @@ class _Replay:
 
     def _output(self, pipeline: Pipeline, feed: Feed, batch: Batch) -> Output:
         """An image that was a batch by itself, as large ones often are, need not be run again."""
-        return pipeline(batch, spooled_outputs(self.trials.context, feed, batch, [pipeline]))
+        return BatchOutputs(self.trials.context, feed, batch).calibrated(pipeline)
 
 
-def _unseen_note(methods: dict[str, Method]) -> list[str]:
-    note = (
-        "Under each built-in shift, +shift-aware was fitted without that shift's whole family, and on other images. "
-        "Elsewhere, and in a guard, it is the one fitted on all families."
-    )
-    return [note] if any(method.unseen for method in methods.values()) else []
+def _sweeps(trials: Trials) -> Iterator[Sweep]:
+    def pictured(batch: Batch, caption: str) -> Picture:
+        assert batch.images is not None
+        return picture(batch.images[0], caption)
+
+    for name in trials.sets.shifted:
+        own = trials.by_condition[Condition("test", name, 1)].feed
+        samples = pictured(trials.test.first(), "clean"), pictured(own.first(), name)
+        yield Sweep(name, "your shifted images", (1,), samples)
+    for shift in trials.shifts:
+        shown = (0, *reversed(shift.strengths[:: -max(1, len(shift.strengths) // 4)]))
+        batches = {f"{each:g}": shifted(trials.context.task, trials.test.first(), shift, each) for each in shown}
+        yield Sweep(shift.name, shift.unit, shift.strengths, tuple(map(pictured, batches.values(), batches)))
+
+
+def _notes(trials: Trials, methods: dict[str, Method]) -> Iterator[str]:
+    """How the figures were kept out of sample, and which rest on only some of the images."""
+    fitted = any(method.recipe.has_stages for method in methods.values())
+    if fitted and trials.cross_fitted:
+        yield "With no validation set, each fifth of the test images was calibrated on the other four fifths."
+    elif fitted:
+        yield "Calibrators were fitted, and methods chosen, on the validation images alone."
+    if trials.cross_fitted and trials.test.groups == 1 and trials.context.settings.guard.reserved_share:
+        yield "With one group, the guard was measured on the images that set its thresholds, which flatters it."
+    if trials.guard_test is not trials.test:
+        yield f"With no promise asked, the guard was measured on a random {len(trials.guard_test):,} test images."
+    if trials.shifts and len(trials.under_shift) < len(trials.test):
+        yield f"Shifts were applied to a random {len(trials.under_shift):,} of the test images (--shift-limit)."
+    if any(method.unseen for method in methods.values()):
+        yield (
+            "Under each built-in shift, +shift-aware was fitted without that shift's whole family, and on other "
+            "images. Elsewhere, and in a guard, it is the one fitted on all families."
+        )
 
 
 def method_info(method: Method) -> MethodInfo:

@@ -50,9 +50,8 @@ def _fit_and_judge(
     """The methods, their evaluations on the images that the advice rests on, and why any could not be fitted."""
     context, trial = trials.context, replace(trials.for_advice, spooled=True)
     judged: dict[str, Evaluation] = {}
-    if any(
-        each.recipe.sampled for each in built_methods
-    ):  # sampling comes first: it leaves the passes that fitting needs
+    # Sampling comes first: it leaves the passes that fitting needs.
+    if any(each.recipe.sampled for each in built_methods):
         unfitted = unfitted_methods(fit_data, built_methods)
         judged = evaluate(context, trial, {name: each for name, each in unfitted.items() if not each.recipe.has_stages})
         trial = replace(trial, title=f"{trial.title}, calibrated")

@@ -17,6 +17,7 @@ from surefoot.core.task import Task
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.engine.building.builder import SavedOutputsBuilder
 from surefoot.engine.building.network_builder import NetworkBuilder
+from surefoot.engine.building.supply import NetworkSupply
 from surefoot.engine.cache import Cache
 from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.trials import Trials
@@ -76,7 +77,8 @@ def _run_model(
         shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]
         sets.notes.append("The network is costly, so each shift was tried at one strength. --shifts gives all three.")
     trials = Trials(context, sets, model.preprocess, shifts)
-    findings, fitted = run_experiment(trials, NetworkBuilder(context, model, sets, trials.held_out, from_scratch))
+    supply = NetworkSupply(context, model, sets, trials.held_out, from_scratch)
+    findings, fitted = run_experiment(trials, NetworkBuilder(supply))
     pixels = trials.test.first().images
     assert pixels is not None
     seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")

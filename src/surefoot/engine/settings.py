@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from surefoot.core.options import Options
 from surefoot.engine.guard_options import GuardOptions
@@ -15,6 +15,10 @@ from surefoot.metrics.abstention import Terms
 from surefoot.models.options import ModelOptions
 
 MOST_STRENGTHS = 1000
+
+
+def _listed(value: Any) -> Any:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
 
 
 class OodSet(Options):
@@ -50,13 +54,8 @@ class DropoutOptions(Options):
     """What is left out is chosen by held-out NLL."""
 
     p: float | None = Field(None, gt=0, lt=1)
-    where: tuple[str, ...] | None = None
+    where: Annotated[tuple[str, ...], BeforeValidator(_listed)] | None = None
     passes: int = Field(20, ge=2, le=1000)
-
-    @field_validator("where", mode="before")
-    @classmethod
-    def _names(cls, value: Any) -> Any:
-        return _listed(value)
 
 
 class Steps(Options):
@@ -80,7 +79,8 @@ class Settings(Options):
     device: str = "auto"
     tf32: bool = False  # lets a CUDA GPU convolve with three digits, which is quicker
     cluster: str = Field("", exclude=True)  # "local", or a Dask scheduler's address. It changes no result.
-    methods: tuple[str, ...] | None = Field(None, min_length=1)  # None: those of the usual ones that apply
+    # None stands for those of the usual ones that apply.
+    methods: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_listed)] | None = None
     members: int = Field(5, ge=2, le=100)  # of an ensemble that is trained here
     shifts: tuple[tuple[Any, tuple[float, ...]], ...] | None = None  # (name or function, strengths or none for its own)
     task: dict[str, Any] = Field(default_factory=dict)
@@ -91,11 +91,6 @@ class Settings(Options):
     dropout: DropoutOptions = Field(default_factory=DropoutOptions)
     evidential: EvidentialOptions = Field(default_factory=EvidentialOptions)
     learned_confidence: ConfidenceOptions = Field(default_factory=ConfidenceOptions)
-
-    @field_validator("methods", mode="before")
-    @classmethod
-    def _names(cls, value: Any) -> Any:
-        return _listed(value)
 
     @field_validator("shifts", mode="before")
     @classmethod
@@ -114,10 +109,6 @@ class Settings(Options):
 
     def as_json(self) -> str:
         return json.dumps(self.model_dump(), indent=1, ensure_ascii=False, default=_described)
-
-
-def _listed(value: Any) -> Any:
-    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
 
 
 def _strengths(value: Any) -> Any:

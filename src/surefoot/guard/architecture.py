@@ -44,7 +44,7 @@ def describe(options: ModelOptions, model: Model, module: nn.Module) -> Architec
     elif name.lower().startswith("unet"):  # it took them from the data
         channels = next(layer.weight.shape[1] for layer in module.modules() if isinstance(layer, LAYERS))
     if listed := _LISTED.fullmatch(name):
-        arguments = _harmless(arguments)
+        arguments = _without_downloads(arguments)
     kept = options.model_dump(include={"size", "small_images"})
     hints = get_type_hints(model.wrap.func.__init__)
     return Architecture(
@@ -80,7 +80,7 @@ def build(architecture: Architecture, serving: Serving[Any], given: Any, graph: 
         module = huggingface.from_portable_config(architecture.config)
     elif _LISTED.fullmatch(options.name):
         module = serving.open_source(
-            options.model_copy(update={"arguments": _harmless(options.arguments)}), None
+            options.model_copy(update={"arguments": _without_downloads(options.arguments)}), None
         ).module
     else:
         raise InputError(
@@ -100,7 +100,7 @@ def model_of(architecture: Architecture, serving: Serving[Any], preprocess: Prep
     return replace(model, feature_layer=architecture.feature_layer, early_layers=architecture.early_layers)
 
 
-def _harmless(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _without_downloads(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if not _FETCHES.search(key)}
 
 

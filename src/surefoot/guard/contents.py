@@ -12,7 +12,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Pipeline, Predictor, SavedMember
 from surefoot.core.storage import Entry, entry_bytes, read_entry
 from surefoot.guard import architecture, weights
-from surefoot.guard.folder import Commit, damaged, read_folder, write_folder
+from surefoot.guard.folder import Commit, errors_as_damage, read_folder, write_folder
 from surefoot.guard.manifest import Manifest
 from surefoot.methods.network import NetworkPredictor
 from surefoot.models.sources.onnx_file import OnnxModule
@@ -46,7 +46,7 @@ def write(
 
 def read(path: Path, given: Any, device: torch.device) -> tuple[Manifest, Serving[Any], Pipeline, dict[str, Tensor]]:
     folder, manifest, files = read_folder(path)
-    with damaged(folder):
+    with errors_as_damage(folder):
         task_type, serving_type = SERVINGS[manifest.task]
         task = TypeAdapter(task_type).validate_python(manifest.task_settings)
         serving = serving_type(task, manifest.inputs.reading)

@@ -1,7 +1,6 @@
 """Whether new images still look like those that the guard was calibrated on, and how well it will do on them."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot.core.columns import join_on_host
 from surefoot.core.pipeline import Output
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.serving import Serving
@@ -23,21 +23,8 @@ _QUANTILES = 1000
 
 def signals_of(serving: Serving[Any], uncalibrated: Output, output: Output, images: int) -> dict[str, Tensor]:
     """Confidence is taken before calibration: each fold's calibrator differs a little, which would read as drift."""
-    return serving.signals(replace(uncalibrated, novelty=output.novelty), images)
-
-
-class Signals:
-    """Gathers a few numbers for each image, a batch at a time."""
-
-    def __init__(self) -> None:
-        self._parts: dict[str, list[Tensor]] = defaultdict(list)
-
-    def add(self, signals: Mapping[str, Tensor]) -> None:
-        for name, values in signals.items():
-            self._parts[name].append(values.float())
-
-    def joined(self) -> dict[str, Tensor]:
-        return {name: torch.cat(parts).cpu() for name, parts in self._parts.items()}
+    signals = serving.signals(replace(uncalibrated, novelty=output.novelty), images)
+    return {name: values.float() for name, values in signals.items()}
 
 
 def baseline_of(signals: Mapping[str, Tensor], groups: int) -> dict[str, Tensor]:
@@ -75,9 +62,9 @@ def survey(
     answers: Iterable[Answers], baseline: Mapping[str, Tensor], quality: str, credit: Callable[[Tensor], Tensor]
 ) -> Survey:
     """The estimate is the answers' mean `credit` or, as that is coarse for a few, their mean confidence."""
-    signals, images, total, credited, count = Signals(), 0, 0.0, 0.0, 0
+    signals, images, total, credited, count = [], 0, 0.0, 0.0, 0
     for part in answers:
-        signals.add(part.signals)
+        signals.append(part.signals)
         images += len(part)
         for confidence in [part.confidence] if isinstance(part.confidence, Tensor) else part.confidence:
             total, count = total + float(confidence.sum()), count + confidence.numel()
@@ -85,7 +72,7 @@ def survey(
     estimate = (total if images < _FEWEST_TO_CREDIT else credited) / count if count else None
     if images < FEWEST_IMAGES:
         return Survey(images, quality, estimate, None)
-    found = changes(signals.joined(), baseline)
+    found = changes(join_on_host(signals), baseline)
     return Survey(images, quality, estimate, bool(found), found)
 
 

@@ -67,7 +67,7 @@ def read_folder(path: Path) -> tuple[Path, Manifest, dict[str, Path]]:
             raise InputError(f"{path} holds no guard. Repeat the run's command, which resumes it.")
         fault = "is neither a surefoot run nor its guard" if path.exists() else "does not exist"
         raise InputError(f"{path} {fault}. Give the folder that --out named.")
-    with damaged(folder / MANIFEST):
+    with errors_as_damage(folder / MANIFEST):
         content = json.loads((folder / MANIFEST).read_bytes())
         if content["surefoot_guard"] > FORMAT:
             raise InputError(
@@ -92,7 +92,7 @@ def _checked(folder: Path, name: str) -> Path:
 
 
 @contextmanager
-def damaged(path: Path) -> Iterator[None]:
+def errors_as_damage(path: Path) -> Iterator[None]:
     """Whatever goes wrong while a guard's content is made sense of is that content's fault."""
     try:
         yield

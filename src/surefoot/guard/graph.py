@@ -28,7 +28,7 @@ _OPSET = 18
 _DOMAIN = "surefoot"
 
 
-class _Whole(nn.Module):
+class _GuardModule(nn.Module):
     def __init__(self, pipeline: Pipeline, serving: Serving[Any]) -> None:
         super().__init__()
         self.networks, self.graphs = nn.ModuleList(), []
@@ -98,7 +98,7 @@ def build(pipeline: Pipeline, serving: Serving[Any], shape: tuple[int, ...], not
     import onnx
 
     with torch.inference_mode(False), torch.no_grad():
-        whole = _Whole(pipeline, serving).eval()
+        whole = _GuardModule(pipeline, serving).eval()
         example = torch.rand(2, *shape, generator=torch.Generator())
         opset = max([_OPSET, *(_opset(onnx.load_from_string(each.module.self_contained())) for each in whole.graphs)])
         with _exporting():

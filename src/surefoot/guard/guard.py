@@ -28,7 +28,7 @@ from surefoot.tasks.answers import Answers
 from surefoot.tasks.serving import Origin, Serving
 
 # A network's features are caught by a hook, so the threads that share a guard take turns.
-_TURNS: "WeakKeyDictionary[Guard, Lock]" = WeakKeyDictionary()
+_LOCKS: "WeakKeyDictionary[Guard, Lock]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -139,16 +139,15 @@ class Guard:
 
     def answer(self, batch: Batch, origins: Sequence[Origin]) -> Answers:
         shared: dict[Any, Any] = {}
-        with _TURNS.setdefault(self, Lock()), full_precision(), torch.inference_mode():
+        with _LOCKS.setdefault(self, Lock()), full_precision(), torch.inference_mode():
             output = self._undecided(batch, shared)
             if output.logits.numel() and not output.logits.amax() < torch.inf:
                 raise InputError(f"The model gives NaN or infinity on one of {some(each.file for each in origins)}.")
             signals = drift.signals_of(self.serving, self._undecided.uncalibrated(batch, shared), output, len(batch))
         shown = () if batch.images is None else batch.images.shape[2:]
         with torch.no_grad():  # tensors from inference mode would refuse the caller's changes
-            return replace(
-                self.serving.answers(output, self.pipeline.stages[-1], shown, origins), signals=fetched(signals)
-            )
+            answers = self.serving.answers(output, self.pipeline.stages[-1], shown, origins)
+            return replace(answers, signals=fetched(signals))
 
     @cached_property
     def _undecided(self) -> Pipeline:

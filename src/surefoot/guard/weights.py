@@ -29,7 +29,9 @@ def network_entry(predictor: NetworkPredictor, probe: Batch) -> Entry:
     tensors = prefixed("network", _state(network.module)) | {"check/outputs": _fingerprint(predictor, probe)}
     if network.head is not None:
         tensors |= prefixed("head", network.head.state_dict())
-    return Entry(tensors, {name: found for name, layer in network.module.named_modules() if (found := _numbers(layer))})
+    return Entry(
+        tensors, {name: found for name, layer in network.module.named_modules() if (found := _numeric_settings(layer))}
+    )
 
 
 def predictor_from(entry: Entry, member: Member, model: Model, bare: nn.Module, probe: Batch) -> NetworkPredictor:
@@ -43,7 +45,7 @@ def predictor_from(entry: Entry, member: Member, model: Model, bare: nn.Module, 
     load_state(module, {key: tensor for key, tensor in state.items() if key in own}, "The guard")
     for name, layer in module.named_modules():
         kept = entry.info.get(name, {})
-        for key in kept.keys() & _numbers(layer).keys():
+        for key in kept.keys() & _numeric_settings(layer).keys():
             setattr(layer, key, tuple(kept[key]) if isinstance(getattr(layer, key), tuple) else kept[key])
     head = member.head and head_from(member.head)
     if head:
@@ -81,7 +83,7 @@ def _state(module: nn.Module) -> dict[str, Tensor]:
     return {key: value for key, value in tensors if value.layout == torch.strided and not value.is_quantized}
 
 
-def _numbers(layer: nn.Module) -> dict[str, Any]:
+def _numeric_settings(layer: nn.Module) -> dict[str, Any]:
     """A layer's numeric settings, such as an epsilon or a score cut-off, which loading weights may have changed."""
 
     def is_numeric(value: Any) -> bool:

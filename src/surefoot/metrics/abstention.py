@@ -15,7 +15,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.tally import Estimate, Evaluation, Resampling
 from surefoot.metrics import curves
 from surefoot.metrics.intervals import combined, proportion, recentred
-from surefoot.metrics.ranking import Ranked
+from surefoot.metrics.ranking import Ranked, weighted_alike
 
 COUNTS = ("ct", "cf", "ut", "uf")
 _BANDS = 256
@@ -136,9 +136,7 @@ def _mixed(
         torch.zeros_like(right).index_copy_(0, torch.searchsorted(-ranks, -each.levels[0]), each.levels[2])
         for each in (inside, outside)
     )
-    bands = pooled.bands(
-        _BANDS, sum((each / each.sum().clamp(min=1) for each in (wrong, foreign)), right / right.sum().clamp(min=1))
-    )
+    bands = pooled.bands(_BANDS, weighted_alike(right, wrong, foreign))
 
     def resampled(side: Ranked, correct: int, weights: Tensor) -> Tensor:
         answers = side.blocked[2] * (side.blocked[1] == correct)
@@ -172,9 +170,8 @@ class _Cells:
         value = (self.exact[part].sum() / self.exact[whole].sum()).item()
         if math.isnan(value) or self.draws.groups < 2:
             return Estimate(value)
-        coarse, low, high = proportion(
-            self.by_block[:, part].sum(1), self.by_block[:, whole].sum(1), self.draws
-        ).tolist()
+        hits, totals = self.by_block[:, part].sum(1), self.by_block[:, whole].sum(1)
+        coarse, low, high = proportion(hits, totals, self.draws).tolist()
         return Estimate(value, max(0.0, value - (coarse - low)), min(1.0, value + (high - coarse)))
 
 

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -13,6 +13,11 @@ from surefoot.metrics import curves
 from surefoot.metrics.intervals import recentred, summed_gaps
 
 AREAS = {"auroc": curves.auroc, "aupr": curves.average_precision, "aurc": curves.aurc, "augrc": curves.augrc}
+
+
+def weighted_alike(*sides: Tensor) -> Tensor:
+    """Each level's mass when all the sides weigh the same, so that a rare one gets its share of the bands."""
+    return reduce(torch.add, (side / side.sum().clamp(min=1) for side in sides))
 
 
 @dataclass(frozen=True)
@@ -70,9 +75,9 @@ class Ranked:
         return torch.searchsorted(-distinct, -ranks).clamp_(max=len(distinct) - 1), answers[3].long()
 
     def resampled(self, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """(1 + draws, bands) positives and negatives. Each side gets half of the bands, however rare it is."""
+        """(1 + draws, bands) positives and negatives."""
         _, positives, negatives = self.levels
-        bands = self.bands(count, positives / positives.sum().clamp(min=1) + negatives / negatives.sum().clamp(min=1))
+        bands = self.bands(count, weighted_alike(positives, negatives))
         _, positive, counts, _ = self.blocked
         hits, misses = (self.by_block(bands, counts * side, weights.shape[1]) for side in (positive, 1 - positive))
         return weights @ hits, weights @ misses

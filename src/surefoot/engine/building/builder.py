@@ -8,12 +8,13 @@ from surefoot.core.pipeline import Predictor, SavedMember
 from surefoot.data.splits import FOLDS
 from surefoot.methods.recipes import Recipe
 
-WHOLE = FOLDS  # after a version for each fold, which never saw that fold, comes the one that saw them all
+# A method has several versions: one for each fold, which never saw that fold, and then this one, which saw them all.
+WHOLE = FOLDS
 
 
 @dataclass(frozen=True)
 class BuiltMethod:
-    """A method, ready to be calibrated."""
+    """A method's predictors, before any stage is fitted."""
 
     recipe: Recipe
     versions: tuple[tuple[Predictor, ...], ...]

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.digest import digest
+from surefoot.core.model import Model
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.storage import Entry
 from surefoot.core.tally import Outcomes, sums_by_cell
@@ -23,6 +24,7 @@ from surefoot.methods.network import Network, NetworkPredictor, Placement
 RATES = (0.02, 0.1, 0.3)
 PLACES = (("late-blocks",), ("blocks",))  # the cheaper to sample comes first
 SEARCH_PASSES = 8
+_PIXEL_VALUES, _FEWEST_IMAGES = 1 << 24, 20  # that the search looks at
 
 
 def candidates(options: DropoutOptions) -> list[Placement]:
@@ -30,12 +32,28 @@ def candidates(options: DropoutOptions) -> list[Placement]:
     return [Placement(where, p) for where in places for p in ([options.p] if options.p else RATES)]
 
 
-def search(context: RunContext, network: Network, feed: Feed, placements: list[Placement]) -> list[Placement]:
-    """A choice for each fold, made without that fold's images; and last, the choice made on all."""
-    if len(placements) == 1:
-        return placements * (FOLDS + 1)
-    losses = cache(lambda placement: _losses(context, replace(network, dropout=placement), feed))
-    return [choose(placements, losses, feed.folds != fold) for fold in range(FOLDS + 1)]
+@dataclass(frozen=True)
+class DropoutSearch:
+    context: RunContext
+    model: Model
+    held_out: Feed
+
+    @cached_property
+    def placements(self) -> list[Placement]:
+        """Dropout in a costly network's early blocks would repeat all of it in every pass."""
+        every = candidates(self.context.settings.dropout)
+        return [each for each in every if each.where == every[0].where or not self.model.is_costly(self.held_out.shape)]
+
+    @cached_property
+    def feed(self) -> Feed:
+        return self.held_out.random_part(max(_FEWEST_IMAGES, _PIXEL_VALUES // math.prod(self.held_out.shape)))
+
+    def choices(self, network: Network) -> list[Placement]:
+        """One for each fold, made without that fold's images; and last, the one made on all."""
+        if len(self.placements) == 1:
+            return self.placements * (FOLDS + 1)
+        losses = cache(lambda placement: _losses(self.context, replace(network, dropout=placement), self.feed))
+        return [choose(self.placements, losses, self.feed.folds != fold) for fold in range(FOLDS + 1)]
 
 
 def choose(placements: Sequence[Placement], losses: Callable[[Placement], Tensor], seen: Tensor) -> Placement:

@@ -1,10 +1,11 @@
 """The networks behind a run's methods: the model's own, or ones that are trained here, each once for all methods."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from surefoot.core.errors import InputError
 from surefoot.core.model import Model
@@ -18,22 +19,23 @@ from surefoot.engine.context import RunContext
 from surefoot.engine.sets import Sets
 from surefoot.methods.heads.catalogue import HEADS
 from surefoot.methods.heads.head import Head, head_site
-from surefoot.methods.network import Network, Placement
+from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.methods.recipes import Lineage, Recipe
 from surefoot.methods.training_options import TrainingOptions
 
 
+@dataclass
 class NetworkSupply:
-    def __init__(self, context: RunContext, model: Model, sets: Sets, held_out: Feed, from_scratch: bool) -> None:
-        self.context, self.model, self.sets, self.held_out, self.from_scratch = (
-            context,
-            model,
-            sets,
-            held_out,
-            from_scratch,
-        )
-        self.settings = context.settings
+    context: RunContext
+    model: Model
+    sets: Sets
+    held_out: Feed
+    from_scratch: bool
+
+    def __post_init__(self) -> None:
+        self.settings = self.context.settings
         self._networks: dict[tuple[Lineage, int], Network] = {}
+        self._predictors: dict[str, NetworkPredictor] = {}
 
     @property
     def members(self) -> int:
@@ -75,13 +77,23 @@ class NetworkSupply:
             self._networks[lineage, number] = self.start(number)
         return self._networks[lineage, number]
 
+    def predictor(self, network: Network, passes: int) -> NetworkPredictor:
+        """Equal ones are one object, which is then set up only once."""
+        predictor = NetworkPredictor(network, passes)
+        return self._predictors.setdefault(predictor.key, predictor)
+
+    @property
+    def example(self) -> Tensor:
+        """A batch of one image."""
+        images = self.held_out.first().images
+        assert images is not None
+        return images
+
     @cached_property
     def site_for_head(self) -> tuple[str, int] | str:
         """The layer and its width, or else why there is none."""
-        example = self.held_out.first().images
-        assert example is not None
         try:
-            return head_site(self.model, self.start(0).module, example[:1].cpu())
+            return head_site(self.model, self.start(0).module, self.example.cpu())
         except Inapplicable as reason:
             return str(reason)
 
@@ -96,24 +108,17 @@ class NetworkSupply:
             for lineage, number in wanted
             if (lineage, number) not in self._networks and (self.from_scratch or self.finetunes(lineage))
         ]
-        trainings = [
-            Training(
-                f"Training network {number + 1} ({lineage})",
-                self._equipped(
-                    self.network("plain", number) if lineage == "finetuned" else self.start(number), lineage
-                ),
-                self.options(lineage),
-                *self._training_feeds,
-                derive(self.settings.seed, number),
-            )
-            for lineage, number in missing
-        ]
-        self._networks |= zip(missing, (network for network, _ in train(self.context, trainings)), strict=True)
+        trained = train(self.context, [self._training(*each) for each in missing])
+        self._networks |= zip(missing, (network for network, _ in trained), strict=True)
 
-    def _equipped(self, network: Network, lineage: Lineage) -> Network:
+    def _training(self, lineage: Lineage, number: int) -> Training:
+        network = self.network("plain", number) if lineage == "finetuned" else self.start(number)
         if lineage in HEADS:
-            return replace(network, head=self._head(lineage))
-        return network if lineage == "plain" else replace(network, dropout=self._training_dropout)
+            network = replace(network, head=self._head(lineage))
+        elif lineage != "plain":
+            network = replace(network, dropout=self._training_dropout)
+        title, seed = f"Training network {number + 1} ({lineage})", derive(self.settings.seed, number)
+        return Training(title, network, self.options(lineage), *self._training_feeds, seed)
 
     @cached_property
     def _training_dropout(self) -> Placement:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -15,8 +15,8 @@ from surefoot.data.stream import Feed
 from surefoot.engine.building.builder import WHOLE
 from surefoot.engine.context import RunContext
 from surefoot.engine.entries import evaluation_entry, evaluation_from
+from surefoot.engine.fitting.batch_outputs import BatchOutputs
 from surefoot.engine.fitting.methods import Method
-from surefoot.engine.fitting.spooled import run_with_spooled_gate, spool_outputs, spooled_outputs
 from surefoot.engine.jobs import Entries, finish
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.tally_set import TallySet
@@ -111,20 +111,13 @@ def _tally(
     tally_sets = {name: TallySet(judges[name][WHOLE].tallies(trial.scope), layout) for name in methods}
     for fold, batch in feed.batches():
         version = fold if trial.cross_fitted else WHOLE
-        pipelines = [method.pipeline(version, trial.shift) for method in methods.values()]
-        shared: dict[Any, Any] = {}
-        if trial.shift is None:
-            shared = spooled_outputs(context, feed, batch, pipelines)
-        else:
+        if trial.shift:
             batch = shifted(task, batch, trial.shift, trial.strength)
-        for pipeline, (name, tally_set) in zip(pipelines, tally_sets.items(), strict=True):
-            output = (
-                pipeline(batch, shared)
-                if trial.shift
-                else run_with_spooled_gate(context, feed, batch, pipeline, shared)
-            )
-            tally_set.update(judges[name][version].outcomes(feed.watch.checked(output, batch), batch))
+        outputs = BatchOutputs(context, feed, batch, shifted=bool(trial.shift))
+        for name, method in methods.items():
+            output = feed.watch.checked(outputs.calibrated(method.pipeline(version, trial.shift)), batch)
+            tally_sets[name].update(judges[name][version].outcomes(output, batch))
         if trial.spooled:
-            spool_outputs(context, feed, batch, pipelines, shared)
+            outputs.spool()
         advance(len(batch))
     return tally_sets

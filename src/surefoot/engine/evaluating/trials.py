@@ -1,24 +1,22 @@
 """The sets and shifts that a run evaluates its methods on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
-from surefoot.core.images import Batch, ImageSet, Preprocess
+from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.shift import Shift
 from surefoot.core.tally import Evaluation
 from surefoot.data.stream import Feed
 from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.abstention import with_abstention
 from surefoot.engine.evaluating.evaluation import Trial, evaluate, evaluate_all
-from surefoot.engine.findings import CLEAN, Condition, Sweep
+from surefoot.engine.findings import CLEAN, Condition
 from surefoot.engine.fitting.methods import Method
 from surefoot.engine.guard_info import GUARD
 from surefoot.engine.sets import Sets
-from surefoot.shifts.batches import shifted
-from surefoot.tasks.pictures import picture
 
 Evaluations = dict[tuple[str, Condition], Evaluation]
 
@@ -67,7 +65,8 @@ class Trials:
         return feed.random_part(min(images, max(200, _GUARD_MAP_VALUES // values)))
 
     @cached_property
-    def _guard_test(self) -> Feed:
+    def guard_test(self) -> Feed:
+        """What the guard is measured on."""
         return self.for_guard if self.held_out is self.test else self._bounded_for_guard(self.test)
 
     @property
@@ -89,15 +88,12 @@ class Trials:
             feed = self.test.with_same_folds(images)
             trials[Condition(name)] = Trial(f"Out of distribution: {name}", feed, "unlabelled", cross_fitted)
         for name, images in self.sets.shifted.items():
-            trials[Condition("test", name, 1)] = Trial(
-                f"Shifted: {name}", self.test.with_same_folds(images), "labelled", cross_fitted
-            )
+            feed = self.test.with_same_folds(images)
+            trials[Condition("test", name, 1)] = Trial(f"Shifted: {name}", feed, "labelled", cross_fitted)
         for shift in self.shifts:
             for strength in shift.strengths:
-                trial = Trial(
-                    f"Shift: {shift.name} {strength:g}", self.under_shift, "labelled", cross_fitted, shift, strength
-                )
-                trials[Condition("test", shift.name, strength)] = trial
+                title, condition = f"Shift: {shift.name} {strength:g}", Condition("test", shift.name, strength)
+                trials[condition] = Trial(title, self.under_shift, "labelled", cross_fitted, shift, strength)
         return trials
 
     @cached_property
@@ -108,43 +104,13 @@ class Trials:
     def evaluate(self, methods: dict[str, Method], guard: Method, judged: Mapping[str, Evaluation]) -> Evaluations:
         """The guard rides along. `judged` is what `for_advice` gave, which may be the clean test set already."""
         trials, evaluations = dict(self.by_condition), {}
-        if trials[CLEAN] is self.for_advice or self._guard_test is not self.test:
+        if trials[CLEAN] is self.for_advice or self.guard_test is not self.test:
             trial = trials.pop(CLEAN)
             clean = dict(judged) if trial is self.for_advice else evaluate(self.context, trial, methods)
-            trial = replace(trial, title=f"{trial.title}, through the guard", feed=self._guard_test)
+            trial = replace(trial, title=f"{trial.title}, through the guard", feed=self.guard_test)
             clean |= evaluate(self.context, trial, {GUARD: guard})
             evaluations = {(name, CLEAN): evaluation for name, evaluation in clean.items()}
         found = evaluate_all(self.context, trials.values(), {**methods, GUARD: guard})
         for condition, by_name in zip(trials, found, strict=True):
             evaluations |= {(name, condition): evaluation for name, evaluation in by_name.items()}
         return with_abstention(evaluations, methods, self.by_condition, self.context)
-
-    def sweeps(self) -> Iterator[Sweep]:
-        for name, images in self.sets.shifted.items():
-            samples = (
-                picture(_pixels(feed.first()), caption)
-                for feed, caption in ((self.test, "clean"), (self.test.with_same_folds(images), name))
-            )
-            yield Sweep(name, "your shifted images", (1,), tuple(samples))
-        for shift in self.shifts:
-            shown = (0, *reversed(shift.strengths[:: -max(1, len(shift.strengths) // 4)]))
-            batches = (shifted(self.context.task, self.test.first(), shift, strength) for strength in shown)
-            samples = (picture(_pixels(batch), f"{strength:g}") for batch, strength in zip(batches, shown, strict=True))
-            yield Sweep(shift.name, shift.unit, shift.strengths, tuple(samples))
-
-    def notes(self, fitted: bool) -> Iterator[str]:
-        if fitted and self.cross_fitted:
-            yield "With no validation set, each fifth of the test images was calibrated on the other four fifths."
-        elif fitted:
-            yield "Calibrators were fitted, and methods chosen, on the validation images alone."
-        if self.cross_fitted and self.test.groups == 1 and self.context.settings.guard.reserved_share:
-            yield "With one group, the guard was measured on the images that set its thresholds, which flatters it."
-        if self._guard_test is not self.test:
-            yield f"With no promise asked, the guard was measured on a random {len(self._guard_test):,} test images."
-        if self.shifts and len(self.under_shift) < len(self.test):
-            yield f"Shifts were applied to a random {len(self.under_shift):,} of the test images (--shift-limit)."
-
-
-def _pixels(batch: Batch) -> torch.Tensor:
-    assert batch.images is not None
-    return batch.images[0]

@@ -11,10 +11,13 @@ from surefoot.core.digest import digest
 from surefoot.core.pipeline import Pipeline, Predictor, Reference, Rows, Stage
 from surefoot.data.stream import Feed
 from surefoot.engine.context import RunContext
-from surefoot.engine.fitting.spooled import spool_outputs, spooled_outputs
+from surefoot.engine.fitting.batch_outputs import BatchOutputs
 from surefoot.methods.network import Network, NetworkPredictor
+from surefoot.methods.recipes import Recipe
 from surefoot.models.features import head_weights
+from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 from surefoot.posthoc.row_sample import RowSample, most_rows
+from surefoot.shifts.catalogue import FAMILIES
 
 Samplings = tuple[tuple[str, ...], ...]  # one for each version of a method
 
@@ -34,6 +37,10 @@ class FitData:
     calibrators: dict[object, list[list[Stage]]] = field(default_factory=dict)  # by version; shared between scores
     _references: dict[str, Reference] = field(default_factory=dict)
 
+    def unseen_families(self, recipe: Recipe) -> list[str]:
+        """Of shift: the method is measured under each with a calibrator that was fitted without it."""
+        return [family for family in FAMILIES if family in self.families and recipe.calibrator == ShiftAware.name]
+
     def collect(self, wanted: Sequence[Sequence[Pipeline]]) -> None:
         """One pass over the held-out images, for methods with these versions."""
         missing = {
@@ -46,14 +53,14 @@ class FitData:
         samples: dict[tuple[Samplings, bool], RowSample] = defaultdict(RowSample)
         with context.progress.step("Held-out images, to calibrate on", len(feed)) as advance, torch.inference_mode():
             for fold, batch in feed.batches(self._worth_reading(next(iter(missing.values()))[0])):
-                shared = spooled_outputs(context, feed, batch, [versions[fold] for versions in missing.values()])
+                outputs = BatchOutputs(context, feed, batch)
                 for samplings, versions in missing.items():
-                    output = feed.watch.checked(versions[fold].uncalibrated(batch, shared), batch)
+                    output = feed.watch.checked(outputs.uncalibrated(versions[fold]), batch)
                     merged = replace(output, member_logits=None, features=None, spreads=None)
                     for apart in {False, output.member_logits is not None}:
                         sample = samples[samplings, apart]
                         sample.add(context.task.rows_up_to(sample.highest, output if apart else merged, batch))
-                spool_outputs(context, feed, batch, [versions[fold] for versions in missing.values()], shared)
+                outputs.spool()
                 advance(len(batch))
         self._rows |= {key: sample.rows() for key, sample in samples.items()}
 
@@ -77,7 +84,7 @@ class FitData:
         if self.training is not None:
             return [self._on_training_images(network) for network in networks]
         first_passes = rows.features.unflatten(1, (len(networks), -1))[:, :, 0].unbind(1)
-        which = digest(rows.seeds)  # so that all the scores share one fit
+        which = digest(rows.seeds)  # an ensemble's sample of rows may be smaller than its first member's
         whole = [
             self._references.setdefault(digest(each.key, which), _reference(network, features, rows, True))
             for each, network, features in zip(predictors, networks, first_passes, strict=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from surefoot.core.columns import join_on_host
 from surefoot.core.devices import sent
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline, Rows
@@ -20,7 +21,7 @@ from surefoot.shifts.catalogue import FAMILIES, SHIFTS
 
 def with_shifted(context: RunContext, held_out: Feed, versions: Sequence[Pipeline], clean: Rows) -> Rows:
     """On the CPU: the clean rows, then those of some of their images under one shift of each family."""
-    feed, pieces = held_out.random_part(images_to_shift(held_out.shape)), [_slim(clean, 0)]
+    feed, pieces = held_out.random_part(images_to_shift(held_out.shape)), [_of_family(clean, 0)]
     # A part numbers its blocks anew, but a copy must be left out wherever its image is.
     block_of = dict(zip(held_out.images.ids, held_out.blocks.tolist(), strict=True))
     blocks = torch.tensor([block_of[name] for name in feed.images.ids])
@@ -30,16 +31,15 @@ def with_shifted(context: RunContext, held_out: Feed, versions: Sequence[Pipelin
             copies = replace(batch, blocks=sent(blocks[batch.positions], batch.blocks.device))
             for family, number in FAMILIES.items():
                 mixed = _under_family(context.task, copies, family, feed.seeds[batch.positions])
-                pieces.append(_slim(context.task.rows(versions[fold](mixed), mixed), number))
+                pieces.append(_of_family(context.task.rows(versions[fold](mixed), mixed), number))
                 advance(len(batch))
-    names = (name for name, column in vars(pieces[0]).items() if column is not None)
-    rows = Rows(**{name: torch.cat([vars(piece)[name] for piece in pieces]).cpu() for name in names})
+    rows = Rows(**join_on_host([vars(piece) for piece in pieces]))
     # A model that normalises each image has no answer for a blank one, which is no fault of the user's images.
     answered = rows.logits.amax(1).isfinite()
     return rows if answered.all() else rows.select(answered)
 
 
-def _slim(rows: Rows, family: int) -> Rows:
+def _of_family(rows: Rows, family: int) -> Rows:
     features = None if rows.features is None else rows.features.mean(1, keepdim=True)
     return replace(rows, member_logits=None, features=features, families=torch.full((len(rows),), family))
 

@@ -14,42 +14,32 @@ from surefoot.engine.guarding.readings import Readings, SetReadings
 from surefoot.posthoc.deciding.bounds import RISK, fewest_flawless
 from surefoot.posthoc.deciding.conformal import conformal_threshold, fewest_groups
 from surefoot.posthoc.deciding.decider import FAR, NEVER, Decider
-from surefoot.posthoc.deciding.promises import ErrorPlan, Setting, bound_misses, control_misses
+from surefoot.posthoc.deciding.promises import ErrorPlan, bound_misses, control_misses
 
 _GRID_SHARES = np.linspace(0, 1, 30) ** 2  # shares of answers, at the thresholds that a watch may take beside max_error
 
 
 @dataclass(frozen=True)
 class Certifier:
+    """`rest` always stands for the held-out images that are not reserved."""
+
     options: GuardOptions
     levels: Mapping[str, float]  # of each watch, in the decider's order
     blank: Decider  # accepts everything
     reserved: SetReadings | None
 
     def for_all(self, rest: SetReadings) -> tuple[Decider, tuple[Promise, ...]]:
-        decider, risk, promises = self._unpromised(rest), RISK, []
-        limits = []
+        decider, risk, limits, promises = self._unpromised(rest), RISK, [], []
         for watch, name in enumerate(self.levels):
             limit, choices, promise = self._misses(rest, decider, watch, name)
             risk /= choices
             limits.append(limit)
             promises.append(promise)
         decider = decider.at(suspicion=limits)
-        if level := self.options.max_error:
-            plan = ErrorPlan(rest.answers.answered(decider), level, risk)
-            setting, groups = Setting(float(plan.sequence(plan.rest.count)[0])), 0
-            if self.reserved:
-                answered = self.reserved.answers.answered(decider)
-                setting, groups = plan.certify(answered), answered.count
-            decider = decider.at(score=setting.threshold)
-            needed = self._images_needed(max(plan.groups_needed, 1.5 * groups), plan.rest.count, rest)
-            promises.insert(
-                0,
-                Promise(
-                    "", level, _unless_vacuous(setting.bound), False, groups, None if setting.bound == level else needed
-                ),
-            )
-        return decider, tuple(promises)
+        if not self.options.max_error:
+            return decider, tuple(promises)
+        limit, promise = self._errors(rest, decider, self.options.max_error, risk)
+        return decider.at(score=limit), (promise, *promises)
 
     def for_fold(
         self, rest: SetReadings, reserved: SetReadings | None, whole: Decider, promises: tuple[Promise, ...]
@@ -94,6 +84,16 @@ class Certifier:
         ]
         # A little lower, so that rounding never breaks a tie with the threshold the wrong way.
         return decider.at(**{options.sets: [max(each, 0) * (1 - 1e-5) for each in least] * (classes // len(least))})
+
+    def _errors(self, rest: SetReadings, decider: Decider, level: float, risk: float) -> tuple[float, Promise]:
+        """The threshold on the score, and the promise."""
+        plan = ErrorPlan(rest.answers.answered(decider), level, risk)
+        limit, bound, groups = float(plan.sequence(plan.rest.count)[0]), None, 0
+        if self.reserved:
+            answered = self.reserved.answers.answered(decider)
+            (limit, bound), groups = plan.certify(answered), answered.count
+        needed = self._images_needed(max(plan.groups_needed, 1.5 * groups), plan.rest.count, rest)
+        return limit, Promise("", level, _unless_vacuous(bound), False, groups, None if bound == level else needed)
 
     def _misses(self, rest: SetReadings, decider: Decider, watch: int, name: str) -> tuple[float, int, Promise]:
         """The threshold; among how many the reserved images chose it, as far as the error goes; and the promise."""

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
+from surefoot.core.columns import join_on_host
 from surefoot.core.digest import digest
 from surefoot.core.pipeline import Predictor
 from surefoot.core.storage import Entry
 from surefoot.core.version import __version__
 from surefoot.engine.context import RunContext
-from surefoot.engine.fitting.spooled import run_with_spooled_gate, spooled_outputs
+from surefoot.engine.fitting.batch_outputs import BatchOutputs
 from surefoot.engine.guarding.making import FittedGuard
 from surefoot.guard import drift
 from surefoot.guard.architecture import describe
@@ -32,7 +33,7 @@ def deploy(context: RunContext, fitted: FittedGuard, reading: Mapping[str, Any] 
     name, pipeline, feed = stored_name(context.task), fitted.pipeline, fitted.held_out
     serving = SERVINGS[name][1](context.task, reading or {})
     key = digest("drift baseline", fitted.method.key)
-    entry = context.cache.get_or_make(key, lambda: _calibration_data(context, fitted, serving))
+    entry = context.cache.get_or_make(key, lambda: _drift_baseline(context, fitted, serving))
     first, own = pipeline.predictors[0], feed.images.preprocess  # a Dataset's, if it prepared its images itself
     network = first.network if isinstance(first, NetworkPredictor) else None
     inputs = Inputs(
@@ -62,16 +63,15 @@ def _member(predictor: Predictor) -> Member:
 
 
 @torch.inference_mode()
-def _calibration_data(context: RunContext, fitted: FittedGuard, serving: Serving[Any]) -> Entry:
+def _drift_baseline(context: RunContext, fitted: FittedGuard, serving: Serving[Any]) -> Entry:
     """The drift test's baseline, from each image's out-of-fold output; and the two commonest shapes."""
-    feed, signals, shapes = fitted.held_out, drift.Signals(), Counter[tuple[int, ...]]()
+    feed, signals, shapes = fitted.held_out, [], Counter[tuple[int, ...]]()
     if feed.images.images is None:
         values = fitted.pipeline.uncalibrated(feed.first(), {}).logits.numel()
         feed = feed.random_part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_LOGITS // max(1, values))))
     for fold, batch in feed.batches():
-        pipeline = fitted.method.pipelines[fold]
-        shared = spooled_outputs(context, feed, batch, [pipeline])
-        output = run_with_spooled_gate(context, feed, batch, pipeline, shared)
-        signals.add(drift.signals_of(serving, pipeline.uncalibrated(batch, shared), output, len(batch)))
+        pipeline, outputs = fitted.method.pipelines[fold], BatchOutputs(context, feed, batch)
+        output = outputs.calibrated(pipeline)
+        signals.append(drift.signals_of(serving, outputs.uncalibrated(pipeline), output, len(batch)))
         shapes[tuple((output.logits if batch.images is None else batch.images).shape[1:])] += len(batch)
-    return Entry(drift.baseline_of(signals.joined(), feed.groups), [shape for shape, _ in shapes.most_common(2)])
+    return Entry(drift.baseline_of(join_on_host(signals), feed.groups), [shape for shape, _ in shapes.most_common(2)])

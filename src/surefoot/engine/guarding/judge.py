@@ -14,7 +14,9 @@ from surefoot.core.tally import Outcomes, Tally
 from surefoot.core.task import Scope, Task
 from surefoot.engine.guarding.readings import DRAWN
 from surefoot.metrics.ratios import Ratios
-from surefoot.posthoc.deciding.decider import FAR, Decider
+from surefoot.posthoc.deciding.decider import FAR, Decider, Reading
+
+Ratio = tuple[Tensor, Tensor, Tensor]  # parts, wholes and their blocks, as `Ratios` reads them
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,12 @@ class GuardJudge:
         decider, batch = self.decider.on(output.logits.device), batch.on_device_of(output.logits)
         sample = self.task.sample(output, batch, DRAWN)
         reading, truth, images = decider.read(sample.output), sample.truth, sample.images
-        decision, image_blocks = decider.decide(reading), batch.blocks
+        decision = decider.decide(reading)
         reserved = sent(self.reserved, batch.seeds.device)
         is_reserved = torch.isin(batch.seeds, reserved, assume_unique=True)  # `unique` would wait
         included = ~is_reserved | (truth is None)
         weights = self._weights(sample, len(batch), reading.shown & included[images])
-        blocks = image_blocks[images]
+        blocks = batch.blocks[images]
         answered = weights * decision.accepted
         shares = {"answered": (answered, weights, blocks)}
         if sample.output.novelty is not None:
@@ -56,25 +58,33 @@ class GuardJudge:
                 "all": (filed_under, weights),
                 "answered": (filed_under, answered),
                 "wrong": (filed_under, wrong),
+                "named": (reading.label, answered),
+                "misnamed": (reading.label, wrong),
             }
-            by_class |= {"named": (reading.label, answered), "misnamed": (reading.label, wrong)}
             if decision.prediction_set is not None:
                 covered = weights * decision.prediction_set.gather(1, truth[:, None])[:, 0]
                 shares["set_coverage"] = covered, weights, blocks
                 by_class["covered"] = filed_under, covered
             for watch, name in enumerate(self.watches):
                 shares[f"missed:{name}"] = self._missed(decider, watch, output, batch, included)
-                alarms = {"": decider.raised(reading)[:, watch], "_unguarded": reading.suspicion[:, watch] >= FAR}
-                for suffix, raised in alarms.items():
-                    false, among = self.task.false_alarms(sample, raised, decider.tensors["watched"][watch], len(batch))
-                    means[f"{self.task.alarm_metric}{suffix}:{name}"] = false * included, among * included, image_blocks
+                means |= self._false_alarms(decider, watch, sample, reading, batch, included)
         extras = {"shares": shares, "means": means, "by_class": by_class}
         positions = sent(batch.positions, images.device)[images]
         return [Outcomes(reading.confidence, reading.score, correct, reading.label, positions, blocks, extras=extras)]
 
-    def _missed(
-        self, decider: Decider, watch: int, output: Output, batch: Batch, included: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _false_alarms(
+        self, decider: Decider, watch: int, sample: Sample, reading: Reading, batch: Batch, included: Tensor
+    ) -> dict[str, Ratio]:
+        """By the name of the metric: with the watch's threshold, and by the model's own labels alone."""
+        alarms = {"": decider.raised(reading)[:, watch], "_unguarded": reading.suspicion[:, watch] >= FAR}
+        ratios = {}
+        for suffix, raised in alarms.items():
+            false, among = self.task.false_alarms(sample, raised, decider.tensors["watched"][watch], len(batch))
+            name = f"{self.task.alarm_metric}{suffix}:{self.watches[watch]}"
+            ratios[name] = false * included, among * included, batch.blocks
+        return ratios
+
+    def _missed(self, decider: Decider, watch: int, output: Output, batch: Batch, included: Tensor) -> Ratio:
         """For each thing of the watched classes: its weight if it is missed, its weight, and its block."""
         sought = self.task.sought(output, batch, DRAWN, decider.tensors["watched"][watch])
         missed = decider.notice(decider.read(sought.output))[:, watch] <= decider.tensors["suspicion"][watch]

@@ -19,7 +19,7 @@ from surefoot.engine.fitting.methods import Method
 from surefoot.engine.guard_info import GuardInfo, Promise
 from surefoot.engine.guarding.certifying import Certifier
 from surefoot.engine.guarding.judge import GuardJudge
-from surefoot.engine.guarding.method_choice import guard_method, named_recipe
+from surefoot.engine.guarding.method_choice import guard_method, requested_recipe
 from surefoot.engine.guarding.readings import SetReadings, read_set
 from surefoot.methods.recipes import Recipe
 from surefoot.posthoc.deciding.decider import NEVER, Decider
@@ -39,7 +39,7 @@ class FittedGuard:
 def check_guard_settings(context: RunContext, builder: MethodBuilder) -> None:
     """Before any long work."""
     _watches(context)
-    named_recipe(context, builder)
+    requested_recipe(context, builder)
 
 
 def make_guard(
@@ -85,7 +85,7 @@ def _describe(trials: Trials, recipe: Recipe, decider: Decider, promises: tuple[
 
 
 def _watches(context: RunContext) -> dict[str, tuple[float, Sequence[int]]]:
-    """By name: the most that may be missed, and the classes that it is of."""
+    """A watch is one --max-miss. By its name: the most that may be missed, and the classes that it is of."""
     task, watches = context.task, {}
     choices = {**task.class_groups, **{name: (number,) for number, name in enumerate(task.classes)}}
     numbered = {str(number): name for number, name in enumerate(task.classes)}

@@ -5,27 +5,25 @@ from dataclasses import replace
 
 from surefoot.core.errors import InputError
 from surefoot.engine.building.builder import MethodBuilder
-from surefoot.engine.building.selection import FEWEST_GROUPS
+from surefoot.engine.building.selection import FEWEST_GROUPS, recipe_named
 from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.evaluation import evaluate
 from surefoot.engine.evaluating.trials import Trials
 from surefoot.engine.findings import Choice
 from surefoot.engine.fitting.fit_data import FitData
 from surefoot.engine.fitting.methods import Method, fit_methods
-from surefoot.methods.recipes import Recipe, parse_recipe, with_stages
+from surefoot.methods.recipes import Recipe, with_stages
 from surefoot.metrics.paired import difference
-from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
-from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.posthoc.scores.gate import Gate
 
-_TOLERABLE_ECE_RISE = 0.01  # of ECE on clean images, which is a fair price
+_TOLERABLE_ECE_RISE = 0.01  # on clean images: a fair price for calibration under shift
 
 
-def named_recipe(context: RunContext, builder: MethodBuilder) -> Recipe | None:
+def requested_recipe(context: RunContext, builder: MethodBuilder) -> Recipe | None:
     if not (name := context.settings.guard.method):
         return None
-    recipe = parse_recipe(name, CALIBRATORS, SCORES)
+    recipe = recipe_named(name)
     if reason := builder.why_unavailable(recipe):
         raise _unusable(recipe, reason)
     return recipe
@@ -35,7 +33,7 @@ def guard_method(
     trials: Trials, fit_data: FitData, builder: MethodBuilder, methods: Mapping[str, Method], choice: Choice
 ) -> Method:
     """Fitted here, unless the run has it already."""
-    if recipe := named_recipe(trials.context, builder):
+    if recipe := requested_recipe(trials.context, builder):
         calibrator, scores = recipe.calibrator, [recipe.score] if recipe.score else [Gate.name, ""]
     else:
         recipe = _shift_aware_if_harmless(trials, fit_data, methods, methods[choice.method])

@@ -1,6 +1,5 @@
 """What a guard's pipeline makes of a set of images, in a few numbers an answer."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.core.columns import join_on_host
 from surefoot.core.devices import sent
+from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.sample import Sample
 from surefoot.data.splits import group_ranks
 from surefoot.data.stream import Feed
 from surefoot.engine.context import RunContext
-from surefoot.engine.fitting.spooled import run_with_spooled_gate, spool_outputs, spooled_outputs
+from surefoot.engine.fitting.batch_outputs import BatchOutputs
 from surefoot.posthoc.deciding.conformal import CONFORMITIES
 from surefoot.posthoc.deciding.decider import Decider, Reading
 from surefoot.posthoc.deciding.promises import Answered, Sought
@@ -81,27 +82,23 @@ def read_set(
     """One for each of the methods, which have a pipeline for each fold, from one pass."""
     task, watches = context.task, decider.tensors["watched"]
     most, sets = min(DRAWN, max(16, _MOST_DRAWN // len(feed))), context.settings.guard.sets
-    tables: list[list[dict[str, list[Tensor]]]] = [
-        [defaultdict(list) for _ in range(1 + len(watches))] for _ in methods
-    ]
+    # By method, then for the answers and for each watch, then by batch.
+    pieces: list[list[list[dict[str, Tensor]]]] = [[[] for _ in range(1 + len(watches))] for _ in methods]
     with context.progress.step(title, len(feed)) as advance:
         for fold, batch in feed.batches():
-            pipelines = [versions[fold] for versions in methods]
-            shared = spooled_outputs(context, feed, batch, pipelines)
-            for pipeline, own in zip(pipelines, tables, strict=True):
-                output = feed.watch.checked(run_with_spooled_gate(context, feed, batch, pipeline, shared), batch)
+            outputs = BatchOutputs(context, feed, batch)
+            for versions, own in zip(methods, pieces, strict=True):
+                output = feed.watch.checked(outputs.calibrated(versions[fold]), batch)
                 sought = (task.sought(output, batch, most, each) for each in watches)
                 for table, sample in zip(own, [task.sample(output, batch, most), *sought], strict=True):
-                    for name, column in _columns(sample, decider, sets).items():
-                        table[name].append(column)
-                    table["positions"].append(sent(batch.positions, sample.images.device)[sample.images])
+                    table.append(_columns(sample, batch, decider, sets))
             if feed.whole:  # the test set, of which this is a part, is yet to come
-                spool_outputs(context, feed, batch, list({each.sampling: each for each in pipelines}.values()), shared)
+                outputs.spool()
             advance(len(batch))
-    return [SetReadings(_joined(own[0], feed), tuple(_joined(table, feed) for table in own[1:])) for own in tables]
+    return [SetReadings(_joined(own[0], feed), tuple(_joined(table, feed) for table in own[1:])) for own in pieces]
 
 
-def _columns(sample: Sample, decider: Decider, sets: str) -> dict[str, Tensor]:
+def _columns(sample: Sample, batch: Batch, decider: Decider, sets: str) -> dict[str, Tensor]:
     assert sample.truth is not None
     reading = decider.on(sample.output.logits.device).read(sample.output)
     conformity = reading.confidence
@@ -111,12 +108,13 @@ def _columns(sample: Sample, decider: Decider, sets: str) -> dict[str, Tensor]:
     return columns | {
         "truth": sample.truth,
         "conformity": conformity,
+        "positions": sent(batch.positions, sample.images.device)[sample.images],
         "counted": torch.ones_like(reading.shown) & sample.counted,
     }
 
 
-def _joined(table: dict[str, list[Tensor]], feed: Feed) -> Readings:
-    columns = {name: torch.cat(pieces).cpu() for name, pieces in table.items()}
+def _joined(pieces: list[dict[str, Tensor]], feed: Feed) -> Readings:
+    columns = join_on_host(pieces)
     truth, conformity, positions, counted = map(columns.pop, ("truth", "conformity", "positions", "counted"))
     groups = group_ranks(feed.images, feed.seed, "blocks")
     readings = Readings(Reading(**columns), truth, conformity, positions, feed, groups)

@@ -54,9 +54,8 @@ class Vector(Stage):
     def apply(self, output: Output) -> Output:
         tensors = dict(self.tensors)
         features = _features(output.logits, tensors.pop("temperature"))
-        return replace(
-            output, logits=_affine(features.reshape(*features.shape[:2], -1), *_line(**tensors)).view_as(features)
-        )
+        logits = _affine(features.reshape(*features.shape[:2], -1), *_line(**tensors))
+        return replace(output, logits=logits.view_as(features))
 
 
 class Matrix(Vector):
@@ -86,7 +85,7 @@ def _line(sharpness: Tensor, scale: Tensor, bias: Tensor, mixing: Tensor | None 
 
 
 def _affine(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Of (any, classes, any)."""
+    """Of (rows or tiles, classes, positions). For whole images, one product serves all the rows."""
     if features.shape[2] == 1 and weight.dim() == 2:
         return functional.linear(features[..., 0], weight, bias)[..., None]
     return (features * weight[:, None] if weight.dim() == 1 else weight @ features).add_(bias[:, None])

@@ -41,9 +41,10 @@ class Graded(Stage):
         by_class = rows.claimed.argsort(stable=True).split(counts.tolist())
         parts = [shared, *(by_class[label] for label in own.tolist())]
         ordered = rows.select(torch.cat(parts))
-        sizes, tensors = [len(part) for part in parts], {}
+        sizes = [len(part) for part in parts]
         right = list(map(cls.base.fit, _split(ordered, sizes)))
         grade = list(map(cls.base.fit, _split(_by_grade(ordered), [size * _COPIES for size in sizes])))
+        tensors: dict[str, Tensor] = {}
         for purpose, stages in (("right", right), ("grade", grade)):
             for label, stage in zip([_SHARED, *own.tolist()], stages, strict=True):
                 tensors |= {f"{purpose} {label} {name}": tensor for name, tensor in stage.tensors.items()}

@@ -39,9 +39,8 @@ class Isotonic(Stage):
     def apply(self, output: Output) -> Output:
         raw = _log_odds(output.logits) if output.claimed is None else log_odds_of_pair(output.logits)
         mapped = between_knots(self.tensors["log_odds"], raw).add_(raw, alpha=_TILT)
-        return replace(
-            output, logits=functional.logsigmoid(mapped) if output.claimed is None else pair_of_logits(mapped)
-        )
+        logits = functional.logsigmoid(mapped) if output.claimed is None else pair_of_logits(mapped)
+        return replace(output, logits=logits)
 
 
 def _pooled(steps: np.ndarray) -> np.ndarray:
@@ -60,8 +59,8 @@ def between_knots(table: Tensor, log_odds: Tensor, start: Tensor | None = None) 
     left = position.floor().clamp_(max=KNOTS - 2)
     at = left.int().clamp_(min=0)  # a NaN must get through, to be reported
     at = at if start is None else at + start
-    ends = (each.index_select(0, at.flatten()).view_as(at) for each in (table, table[1:]))
-    return torch.lerp(next(ends), next(ends), position.sub_(left))
+    below, above = (each.index_select(0, at.flatten()).view_as(at) for each in (table, table[1:]))
+    return torch.lerp(below, above, position.sub_(left))
 
 
 def _log_odds(logits: Tensor) -> Tensor:

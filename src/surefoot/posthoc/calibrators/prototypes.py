@@ -34,7 +34,7 @@ def fit_prototypes(vectors: Tensor, labels: Tensor, classes: int) -> dict[str, T
     }
 
 
-def misfit(fitted: Mapping[str, Tensor], vectors: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
+def prototype_distances(fitted: Mapping[str, Tensor], vectors: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
     """The squared Mahalanobis distance to the answer's centre, and by how much it exceeds that to the nearest other.
 
     `answers` and both results are (rows, 1), and the results are on logarithmic scales.

@@ -15,9 +15,9 @@ from torch.nn import functional
 
 from surefoot.core.pipeline import Inapplicable, Output, Rows, Stage
 from surefoot.core.storage import grouped, prefixed
-from surefoot.posthoc.calibrators.prototypes import fit_prototypes, misfit
+from surefoot.posthoc.calibrators.prototypes import fit_prototypes, prototype_distances
 from surefoot.posthoc.calibrators.temperature import best_temperature
-from surefoot.posthoc.calibrators.texture import fit_texture, strangeness
+from surefoot.posthoc.calibrators.texture import fit_texture, texture_distance
 
 Prototypes = Mapping[str, Mapping[str, Tensor]]  # for each view of an image
 
@@ -58,14 +58,12 @@ class ShiftAware(Stage):
             raise Inapplicable("it needs shifted images to fit on")
         clean = rows.select(families == 0)
         cls.check(clean)
-        shared = {
-            name: tensor
-            for view, fitted in _prototypes(clean).items()
-            for name, tensor in prefixed(view, fitted).items()
-        }
+        shared: dict[str, Tensor] = {}
+        for view, fitted in _prototypes(clean).items():
+            shared |= prefixed(view, fitted)
         start = best_temperature(clean.logits, clean.labels).temperature
         del clean
-        signals, (gaps, sizes) = _held_out_signals(rows, families == 0), _rivals(rows.logits)
+        signals, (gaps, sizes) = _held_out_signals(rows, families == 0), _pooled_gaps(rows.logits)
         right = (rows.logits.argmax(1) == rows.labels).float()
         for family in left_out:
             kept = families != (-1 if family is None else family)
@@ -94,7 +92,7 @@ def _views(output: Output) -> dict[str, Tensor]:
     views = {"thumbnail": output.thumbnails - output.thumbnails.mean(1, keepdim=True)}
     if (features := output.features) is None:
         return views
-    return views | {"features": features[:, 0] if features.shape[1] == 1 else features.mean(1)}  # which would copy
+    return views | {"features": features[:, 0] if features.shape[1] == 1 else features.mean(1)}  # a mean copies
 
 
 def _prototypes(clean: Rows) -> Prototypes:
@@ -110,13 +108,13 @@ def _signals(output: Output, prototypes: Prototypes) -> Tensor:
     answers = places[:, :1]
     views = _views(output)
     margins = torch.cat([gaps.gather(1, places[:, 1:]), gaps.mean(1, keepdim=True)], 1)
-    signals = [(1 - margins).log(), misfit(prototypes["thumbnail"], views["thumbnail"], answers)[1]]
+    signals = [(1 - margins).log(), prototype_distances(prototypes["thumbnail"], views["thumbnail"], answers)[1]]
     lengths = [gaps.std(1, keepdim=True)]
     if "features" in views:
-        signals += misfit(prototypes["features"], views["features"], answers)
+        signals += prototype_distances(prototypes["features"], views["features"], answers)
         lengths.append(torch.linalg.vector_norm(views["features"], dim=1, keepdim=True))
     if output.spreads is not None:
-        signals.append(strangeness(prototypes["texture"], output.spreads))
+        signals.append(texture_distance(prototypes["texture"], output.spreads))
     return torch.cat([*signals, (torch.cat(lengths, 1) + 1e-6).log()], 1)
 
 
@@ -129,16 +127,15 @@ def _held_out_signals(rows: Rows, clean: Tensor) -> Tensor:
     return torch.cat(signals)[parts.argsort(stable=True).argsort()]
 
 
-def _rivals(logits: Tensor) -> tuple[Tensor, Tensor]:
+def _pooled_gaps(logits: Tensor) -> tuple[Tensor, Tensor]:
     """How far the other classes' logits lie below the top one, (groups, rows), and the log of each group's size.
 
     Classes of like rank are pooled, so that a step of the fit costs little more for 1,000 classes than for 10.
     """
     ranked = logits.sort(1, descending=True).values
     gaps = (ranked[:, 1:] - ranked[:, :1]).clamp(min=_FLOOR).T
-    _, groups, sizes = (
-        (torch.arange(1, len(gaps) + 1).log2() * 4).long().unique(return_inverse=True, return_counts=True)
-    )
+    quarter_octaves = (torch.arange(1, len(gaps) + 1).log2() * 4).long()
+    _, groups, sizes = quarter_octaves.unique(return_inverse=True, return_counts=True)
     pooled = gaps.new_zeros(len(sizes), gaps.shape[1]).index_add_(0, groups, gaps)
     return pooled / sizes[:, None], sizes[:, None].log()
 
@@ -151,14 +148,13 @@ def _solve(signals: Tensor, gaps: Tensor, sizes: Tensor, right: Tensor, clean: T
     standard, images = (signals - centre) / spread, clean.sum()
     among_clean = clean / images
     shares = _CLEAN_SHARE * among_clean + (1 - _CLEAN_SHARE) * ~clean / (~clean).sum().clamp(min=1)
-    free = signals.new_zeros(signals.shape[1] + 2, requires_grad=True)
+    free = signals.new_zeros(signals.shape[1] + 2, requires_grad=True)  # the log of the factor, the bias, the weights
     optimiser = torch.optim.LBFGS([free], max_iter=30, tolerance_change=1e-6, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
         optimiser.zero_grad()
-        log_temperature = functional.softplus((standard @ free[2:] + free[1] - 1).clamp(max=_MOST_LOG_RISE)) + free[
-            0
-        ].clamp(-5, 5)
+        log_rise = (standard @ free[2:] + free[1] - 1).clamp(max=_MOST_LOG_RISE)
+        log_temperature = functional.softplus(log_rise) + free[0].clamp(-5, 5)
         odds = -torch.addcmul(sizes, gaps, (-log_temperature).exp()).logsumexp(0)
         loss = functional.binary_cross_entropy_with_logits(odds, right, shares, reduction="sum")
         loss = loss + _CLEAN_PENALTY * ((odds.sigmoid() - right) @ among_clean).square()

@@ -21,7 +21,7 @@ def fit_texture(spreads: Tensor) -> dict[str, Tensor]:
     return {"floor": floor, "centre": centre, "whitening": whitening.T.contiguous()}
 
 
-def strangeness(fitted: Mapping[str, Tensor], spreads: Tensor) -> Tensor:
+def texture_distance(fitted: Mapping[str, Tensor], spreads: Tensor) -> Tensor:
     """(rows, 1): the logarithm of the squared Mahalanobis distance, for each channel."""
     points = functional.linear((spreads + fitted["floor"]).log().flatten(1) - fitted["centre"], fitted["whitening"])
     return points.square().mean(1, keepdim=True).clamp(min=1e-3).log()

@@ -31,6 +31,8 @@ class Reading:
 class Decider(Stage):
     """For a distribution over classes. It acts on each position alone, so it serves at any resolution.
 
+    A watch is a set of classes of which only so much may be missed.
+
     Tensors: `score` and `confidence`, the least that are accepted; `novelty`, the most; `watched`, (watches, classes)
     booleans; `suspicion`, the most for each watch; and `lac` or `aps`, the least conformity of each class in a set.
     `pass_mark` decides nothing: the share of answers whose confidence reaches it estimates their accuracy.
@@ -77,7 +79,7 @@ class Decider(Stage):
         confidence = probs.gather(1, label[:, None])[:, 0]
         score = top_log_odds(logits) if output.score is None else output.score
         suspicions = []
-        for members in self._spread("watched", logits, 1).unbind(0):
+        for members in self._broadcast("watched", logits, 1).unbind(0):
             inside, outside = (torch.where(side, logits.clamp(min=-1e4), -FAR) for side in (members, ~members))
             odds = inside.logsumexp(1) - outside.logsumexp(1)
             suspicions.append(torch.where(members.flatten()[label], FAR, odds.clamp(max=1e4)))
@@ -96,14 +98,14 @@ class Decider(Stage):
         suspicion = torch.stack(suspicions, 1) if suspicions else confidence[:, None][:, :0]
         return Reading(label, confidence, score, novelty, torch.ones_like(label, dtype=torch.bool), suspicion, probs)
 
-    def _spread(self, name: str, like: Tensor, axis: int = 0) -> Tensor:
+    def _broadcast(self, name: str, like: Tensor, axis: int = 0) -> Tensor:
         """With an axis of 1 before this one, and one for each of the spatial axes of (rows, columns, *spatial)."""
         tensor = self.tensors[name].unsqueeze(axis)
         return tensor.view(*tensor.shape, *[1] * (like.dim() - 2))
 
     def raised(self, reading: Reading) -> Tensor:
         """(rows, watches, *spatial): the answer is of the watched classes, or too likely to be."""
-        return reading.suspicion > self._spread("suspicion", reading.suspicion)
+        return reading.suspicion > self._broadcast("suspicion", reading.suspicion)
 
     def accepts(self, reading: Reading) -> Tensor:
         limits = self.tensors
@@ -139,7 +141,7 @@ class GrowingDecider(Decider):
         decision, probs = super().decide(reading), reading.probs
         if probs is None or not len(self.tensors["watched"]):
             return decision
-        wanted = (self.raised(reading)[:, :, None] & self._spread("watched", probs)).any(1)
+        wanted = (self.raised(reading)[:, :, None] & self._broadcast("watched", probs)).any(1)
         label = top_class(probs + 2 * wanted)[:, 0]
         return replace(decision, label=label, confidence=probs.gather(1, label[:, None])[:, 0])
 

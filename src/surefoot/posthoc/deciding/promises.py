@@ -16,7 +16,7 @@ from surefoot.posthoc.deciding.decider import FAR, NEVER
 _SHARES = np.concatenate([np.arange(1, 49) / 50, [0.97, 0.98, 0.99, 0.995, 1]])  # answered, at the thresholds tried
 
 
-class Setting(NamedTuple):
+class Certified(NamedTuple):
     threshold: float
     bound: float | None = None  # what is certified there: the level asked for, or else a higher one
 
@@ -79,16 +79,16 @@ class ErrorPlan:
         best = self._evidence.max()
         return -math.log(self.risk / (1 if self.rest.single else 2)) / best if best > 1e-9 else math.inf
 
-    def certify(self, reserved: Answered) -> Setting:
+    def certify(self, reserved: Answered) -> Certified:
         """A fixed sequence stops at its first failure, so it needs no correction for the number of thresholds.
 
         If the very first fails, its own bound still holds, and is what can be promised.
         """
         thresholds = self.sequence(reserved.count)
-        tables = (reserved.sums(each, thresholds, not reserved.single) for each in (reserved.wrong, np.ones(1)))
-        bounds = upper_bound(next(tables), next(tables), reserved.single, self.risk)
-        passed = int(np.cumprod(bounds <= self.level).sum())
-        return Setting(float(thresholds[max(passed - 1, 0)]), max(self.level, float(bounds[max(passed - 1, 0)])))
+        wrong, total = (reserved.sums(each, thresholds, not reserved.single) for each in (reserved.wrong, np.ones(1)))
+        bounds = upper_bound(wrong, total, reserved.single, self.risk)
+        last_passed = max(int(np.cumprod(bounds <= self.level).sum()) - 1, 0)
+        return Certified(float(thresholds[last_passed]), max(self.level, float(bounds[last_passed])))
 
 
 @dataclass(frozen=True)
@@ -124,22 +124,22 @@ class Sought:
         return _just_under(lowest) if lowest > -NEVER else None
 
 
-def bound_misses(reserved: Sought, level: float, aimed: float) -> Setting:
+def bound_misses(reserved: Sought, level: float, aimed: float) -> Certified:
     """Misses only grow with the threshold, so testing all thresholds in rising order costs no confidence."""
     if reserved.count < fewest_flawless(level, reserved.single):
-        return Setting(aimed, max(level, reserved.bound(aimed)) if reserved.count else None)
+        return Certified(aimed, max(level, reserved.bound(aimed)) if reserved.count else None)
     thresholds = [_just_under(notice) for notice in np.unique(reserved.notice)]
-    return Setting(thresholds[max(bisect_right(thresholds, level, key=reserved.bound) - 1, 0)], level)
+    return Certified(thresholds[max(bisect_right(thresholds, level, key=reserved.bound) - 1, 0)], level)
 
 
-def control_misses(reserved: Sought, level: float, aimed: float, lost: float = 0) -> Setting:
+def control_misses(reserved: Sought, level: float, aimed: float, lost: float = 0) -> Certified:
     """Out of reach, the level rises: by what one more group could add, and by what the rest showed to be lost."""
     if reserved.count < fewest_groups(level):
         level += 1 / (reserved.count + 1)
     for each in (level, level + lost):
         if each < 1 and (threshold := reserved.control(each)) is not None:
-            return Setting(threshold, each)
-    return Setting(aimed)
+            return Certified(threshold, each)
+    return Certified(aimed)
 
 
 def _just_under(notice: float) -> float:

@@ -14,7 +14,7 @@ from surefoot.core.pipeline import Output, Reference, Rows
 from surefoot.core.storage import grouped, prefixed
 from surefoot.posthoc.calibrators.temperature import best_temperature
 from surefoot.posthoc.scores.features import Tensors, unit
-from surefoot.posthoc.scores.nearest import Nearest, WhitenedNearest, banked
+from surefoot.posthoc.scores.nearest import Nearest, WhitenedNearest, bank_rows
 from surefoot.posthoc.scores.probabilities import MaxSoftmax
 from surefoot.posthoc.scores.score import Score
 
@@ -41,10 +41,10 @@ class Gate(Score):
         if len(rows) < _FEWEST_ROWS or len(rows.blocks.unique()) < 2:
             return alone
         tensors = _banks(rows, references)
-        labels = banked((references[0] if references else rows).labels)
+        labels = bank_rows((references[0] if references else rows).labels)
         held_out = not references or references[0].held_out
         judged = rows.sample(min(_MOST_ROWS, max(_ENOUGH_ROWS, _MOST_LOGITS // rows.logits.shape[1])))
-        barred = judged.blocks[:, None] == banked(rows.blocks) if held_out else None
+        barred = judged.blocks[:, None] == bank_rows(rows.blocks) if held_out else None
         familiarities, neighbours = _measure(tensors, judged.output, barred)
         trust = _trust(labels, neighbours, judged)
         if (line := _novelty_line(familiarities, RISE * trust)) is None:
@@ -56,15 +56,15 @@ class Gate(Score):
         return cls({**tensors, **line, "temperature": temperature}, summary)
 
     def score(self, output: Output) -> Tensor:
-        return self._judge(output)[0]
+        return self._score_and_novelty(output)[0]
 
     def apply(self, output: Output) -> Output:
         if output.full_size and not self.tensors:  # the confidence serves, and most pixels' is never asked for
             return replace(output, score=None, novelty=None)
-        score, novelty = self._judge(output)
+        score, novelty = self._score_and_novelty(output)
         return replace(output, score=score, novelty=novelty)
 
-    def _judge(self, output: Output) -> tuple[Tensor, Tensor | None]:
+    def _score_and_novelty(self, output: Output) -> tuple[Tensor, Tensor | None]:
         if not self.tensors:
             return MaxSoftmax({}).score(output), None
         right = MaxSoftmax({}).score(Output(output.logits / self.tensors["temperature"]))
@@ -75,7 +75,7 @@ class Gate(Score):
 
 def _banks(rows: Rows, references: Sequence[Reference]) -> dict[str, Tensor]:
     if not references:
-        return prefixed("profiles", {"bank": unit(_profiles(banked(rows.logits)))})
+        return prefixed("profiles", {"bank": unit(_profiles(bank_rows(rows.logits)))})
     tensors: dict[str, Tensor] = {}
     for number, reference in enumerate(references):
         # Whitening that is fitted on the held-out rows would make them look more familiar than new ones.

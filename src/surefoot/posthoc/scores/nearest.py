@@ -11,15 +11,13 @@ _BANK = 2048
 
 
 class Nearest(FeatureScore):
+    """No score by itself: the gate fits it as one, and then searches it."""
+
     name = "nearest"
 
     @staticmethod
     def describe(reference: Reference) -> Tensors:
-        return {"bank": unit(banked(reference.features))}
-
-    @staticmethod
-    def measure(fitted: Tensors, features: Tensor) -> Tensor:
-        return Nearest.search(fitted, features)[0]
+        return {"bank": unit(bank_rows(reference.features))}
 
     @staticmethod
     def search(fitted: Tensors, features: Tensor, barred: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -37,10 +35,10 @@ class WhitenedNearest(Nearest):
     @staticmethod
     def describe(reference: Reference) -> Tensors:
         fitted = {name: Mahalanobis.fitted(reference)[name] for name in ("origin", "whitening")}
-        return fitted | {"bank": _directions(fitted, banked(reference.features))}
+        return fitted | {"bank": _directions(fitted, bank_rows(reference.features))}
 
 
-def banked(column: Tensor) -> Tensor:
+def bank_rows(column: Tensor) -> Tensor:
     """The rows that a bank keeps, evenly spaced."""
     places = torch.arange(_BANK, device=column.device) * len(column) // _BANK
     return column if len(column) <= _BANK else column.index_select(0, places)

@@ -33,7 +33,7 @@ class SavedReader:
             sets = [_as_members(sets, members, self.serving.blank)]
         if not sum(map(len, sets)):
             raise InputError("The guard was given no outputs.")
-        files = [[f"{each.name}/{name}" if len(sets) > 1 else name for name in each.ids] for each in sets]
+        files = [self.serving.files_of(each, among_others=len(sets) > 1) for each in sets]
         batches = (part for pair in zip(sets, files, strict=True) for part in self._saved(*pair))
         return Opened([file for names in files for file in names], batches)
 

@@ -65,6 +65,10 @@ class Serving(ABC, Generic[OwnTask]):
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
         """Saved outputs, in a file or in memory, in the guard's class numbers. A mask has so many `dimensions`."""
 
+    def files_of(self, saved: ImageSet, among_others: bool) -> list[str]:
+        """What the answers call each image of these outputs."""
+        return [f"{saved.name}/{name}" if among_others else name for name in saved.ids]
+
     @abstractmethod
     def signals(self, output: Output, images: int) -> dict[str, Tensor]:
         """One number an image each, for the drift test."""

@@ -28,8 +28,8 @@ def read_outputs(
     """
     if Path(path).is_dir() and not Path(path).suffix:  # NAME.parquet may be a folder of shards
         raise InputError(
-            f"{path} holds no saved outputs: an .npz of logits or probabilities for each image, or a text file of "
-            "boxes. Predicted masks alone have no confidence to judge; for images, use audit."
+            f"{path} holds no saved outputs: for each image, an .npz, .npy or NIfTI file of probabilities, or a text "
+            "file of boxes. Predicted masks alone have no confidence to judge; for images, use audit."
         )
     table = read_table(Path(path))
     ids, groups = table.optional_texts(IDS, unique=True), table.optional_texts(GROUP)

@@ -25,6 +25,7 @@ from surefoot.tasks.segmentation.saved.joining import open_folders, open_tensors
 from surefoot.tasks.segmentation.task import Segmentation
 
 _SEGMENTERS = re.compile(r"unet(3d)?|torchvision:(deeplab|fcn|lraspp).*", re.IGNORECASE)
+_ARRAYS = re.compile(r"\.(np[yz]|nii(\.gz)?)$", re.IGNORECASE)
 _CLASSIFIERS = re.compile(r"lenet-?5|(timm|torchvision):.*", re.IGNORECASE)
 
 
@@ -39,7 +40,7 @@ class SegmentationIntake(Intake):
         if not isinstance(predictions, str | PathLike):
             return getattr(predictions, "ndim", 0) > 3 or getattr(truth, "ndim", 0) > 2
         folder = Path(predictions).expanduser()
-        return folder.is_dir() and next(folder.rglob("*.[nN][pP][zZ]"), None) is not None
+        return folder.is_dir() and any(_ARRAYS.search(file.name) for file in folder.rglob("*.[nN]*"))
 
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
         in_folders = isinstance(members[0], str | PathLike)

@@ -77,7 +77,9 @@ class SegmenterServing(Serving[Segmentation]):
         path = Path(source).expanduser()
         files = arrays_in(path) if path.is_dir() else {stem(path.name): path}
         if not files:
-            raise InputError(f"{path} holds no .npz files. This guard has no model, so it takes saved outputs.")
+            raise InputError(
+                f"{path} holds no .npz, .npy or NIfTI files. This guard has no model, so it takes saved outputs."
+            )
         arrays = [SavedArray.found_in(file, kind or self.reading.get("stated")) for file in files.values()]
         for array in arrays:
             self._check_shape(array.shaped(dimensions), dimensions, str(array.path))
@@ -90,6 +92,15 @@ class SegmenterServing(Serving[Segmentation]):
                 f"{name}: an image's outputs have the shape {list(shape)}, but the guard takes "
                 f"{len(self.task.classes)} classes and then {dimensions} axes. Give a batch of the same model's."
             )
+
+    def files_of(self, saved: ImageSet, among_others: bool) -> list[str]:
+        """Their paths, since maps take their place in space from a NIfTI file."""
+        column = saved.outputs[0]
+        return (
+            [str(array.path) for array in column.keys]
+            if isinstance(column, Lazy)
+            else super().files_of(saved, among_others)
+        )
 
     def signals(self, output: Output, images: int) -> dict[str, Tensor]:
         """Background would hide a change, so the least confident hundredth of the pixels is a signal too."""

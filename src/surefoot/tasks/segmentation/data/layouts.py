@@ -14,6 +14,7 @@ from surefoot.tasks.segmentation.data.nifti import is_nifti
 _IMAGES = re.compile(r"(?:jpeg|png)?(?:images?|imgs?)|volumes|scans", re.IGNORECASE)
 _MASK_WORDS = ("masks?", "labels?", "segmentationclass", "segmentations?", "segs?", "ann(?:otations?)?", "gt", "truth")
 _MASK_TAG = re.compile(rf"[_.-](?:{'|'.join(_MASK_WORDS)})$|^(?:{'|'.join(_MASK_WORDS)})[_-]", re.IGNORECASE)
+_OUTPUT_TAG = re.compile(r"[_.-](?:probs?|probabilities|logits|softmax|pred)$", re.IGNORECASE)
 _CHANNEL = re.compile(r"_00\d\d$")  # nnU-Net keeps a file for each
 _OTHER_VOLUMES = (".hdr", ".img", ".img.gz", ".nrrd", ".mha", ".mhd", ".mgz")
 _DEEPEST = 3
@@ -91,7 +92,9 @@ def masks_for(cases: Iterable[str], folder: Path) -> dict[str, Path]:
     loose = defaultdict(list)
     for name, path in masks.items():
         loose[_untagged(name)].append(path)
-    found = {case: [masks[case]] if case in masks else loose.get(_untagged(case), []) for case in cases}
+    found = {
+        case: [masks[case]] if case in masks else loose.get(_untagged(_OUTPUT_TAG.sub("", case)), []) for case in cases
+    }
     for case, paths in found.items():
         if len(paths) > 1:
             raise InputError(f"{some(paths)} could each be the mask of {case}. Keep one, or give it the image's name.")

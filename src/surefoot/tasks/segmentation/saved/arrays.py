@@ -1,4 +1,4 @@
-"""One image's saved outputs: an .npz file with `logits` or `probabilities`, class axis first."""
+"""One image's saved outputs: an .npz file with `logits` or `probabilities`, class axis first; or .npy, or NIfTI."""
 
 import math
 from dataclasses import dataclass
@@ -7,12 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.data.archives import opened_npz, read_array, read_header
 from surefoot.data.saved.logits import Kind
+from surefoot.tasks.segmentation.data.nifti import is_nifti, read_voxels
 from surefoot.tasks.tensors import as_logits
 
 _KINDS: dict[str, Kind] = {"logits": "logits", "logit": "logits"}
@@ -22,7 +25,7 @@ _KINDS |= dict.fromkeys(("probabilities", "probability", "probs", "softmax"), "p
 @dataclass(eq=False)
 class SavedArray:
     path: Path
-    entry: str
+    entry: str  # of an .npz; empty for a file that is one array
     kind: Kind
     shape: tuple[int, ...]
     checksum: str
@@ -31,6 +34,26 @@ class SavedArray:
 
     @classmethod
     def found_in(cls, path: Path, kind: Kind | None) -> Self:
+        found = cls._in_archive(path, kind) if path.suffix.lower() == ".npz" else cls._alone(path, kind)
+        if not 2 <= len(found.shape) <= 5 or min(found.shape) < 1:
+            raise InputError(
+                f"{path} has the shape {list(found.shape)}. Give (classes, height, width) or (classes, z, y, x)."
+            )
+        return found
+
+    @classmethod
+    def _alone(cls, path: Path, kind: Kind | None) -> Self:
+        """It has no name to say what it is, so it holds probabilities unless `kind` says otherwise."""
+        values = _read_alone(path)
+        if values.dtype.kind not in "biuf" or (values.any() and np.array_equal(values, np.round(values * 1.0))):
+            raise InputError(
+                f"{path} holds only whole numbers, and a predicted mask has no confidence to judge. "
+                "Save the probabilities or logits; nnU-Net needs --npz."
+            )
+        return cls(path, "", kind or "probabilities", values.shape, digest(values), slow=True)
+
+    @classmethod
+    def _in_archive(cls, path: Path, kind: Kind | None) -> Self:
         """From the header alone."""
         with opened_npz(path) as archive:
             names = {name: name.removesuffix(".npy").lower() for name in archive.namelist()}
@@ -46,11 +69,8 @@ class SavedArray:
             if not dtype.hasobject and math.prod(shape) * dtype.itemsize > archive.getinfo(entry).file_size:
                 raise ValueError("it is shorter than its header says")
             checksum, packed = digest(archive.getinfo(entry).CRC, shape), bool(archive.getinfo(entry).compress_type)
-        if dtype.kind not in "biuf" or not 2 <= len(shape) <= 5 or min(shape) < 1:
-            raise InputError(
-                f"{path} holds {dtype} values of shape {list(shape)}. Give numbers, "
-                "as (classes, height, width) or (classes, z, y, x)."
-            )
+        if dtype.kind not in "biuf":
+            raise InputError(f"{path} holds {dtype} values. Give numbers.")
         kind = kind or _KINDS[names[entry]]
         return cls(path, entry, kind, shape, checksum, packed or kind != "logits")
 
@@ -65,7 +85,8 @@ class SavedArray:
 
     def logits(self, dimensions: int, axes: str = "zyx") -> Tensor:
         """(classes, *spatial). `axes` is the order in which a volume was saved."""
-        stored, self.checked = read_array(self.path, self.entry, self.checked), True
+        stored = read_array(self.path, self.entry, self.checked) if self.entry else _read_alone(self.path)
+        self.checked = True
         precise = np.float64 if stored.dtype.itemsize > 4 else np.float32
         values = torch.from_numpy(np.require(stored, precise, ["W", "A"])).reshape(self.shaped(dimensions))
         if self.kind == "probabilities" and stored.dtype.kind == "f":
@@ -76,6 +97,15 @@ class SavedArray:
             return as_logits(values[None].contiguous(), None, self.kind == "probabilities")[0]
         except InputError as error:
             raise InputError(f"{self.path}: {str(error).replace('pass logits=', 'give --kind logits')}") from None
+
+
+def _read_alone(path: Path) -> NDArray[Any]:
+    if not is_nifti(path.name):
+        with as_input_error(f"{path} cannot be read as .npy"):
+            return np.asarray(np.lib.format.open_memmap(path, "c"))
+    voxels = read_voxels(path)
+    clipped = voxels.clip(0, 1)  # probabilities that were saved as scaled integers overshoot a little
+    return clipped if np.allclose(voxels, clipped, atol=1e-5) else voxels
 
 
 def _unsaturated(probs: Tensor, precision: np.finfo[Any]) -> Tensor:

@@ -9,7 +9,7 @@ from surefoot.core.images import ImageSet
 from surefoot.data.limits import MAX_MASK_CLASSES
 from surefoot.tasks.segmentation.data.legend import find_legend
 from surefoot.tasks.segmentation.data.masks import Mask, MaskFile
-from surefoot.tasks.segmentation.data.nifti import Grid, directions
+from surefoot.tasks.segmentation.data.nifti import Grid, check_same_grid, directions, is_nifti
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID, stretches_to
 from surefoot.tasks.segmentation.saved.arrays import SavedArray
@@ -31,6 +31,8 @@ def class_count(members: Sequence[Sequence[SavedArray]], dimensions: int, like: 
 
 def check_size(array: SavedArray, mask: Mask, size: tuple[int, ...], axes: str) -> None:
     """A flat image's logits may be smaller than its mask. A volume's may have been cropped, so they must match."""
+    if isinstance(mask, MaskFile) and is_nifti(mask.path.name) and is_nifti(array.path.name):
+        check_same_grid(array.path, mask.path)
     shape = array.shaped(len(size))
     fits = stretches_to(shape, size) if len(size) == 2 else tuple(shape[1 + axes.index(axis)] for axis in "zyx") == size
     if not fits:
@@ -53,6 +55,8 @@ def choose_axes(
     arrays: Sequence[SavedArray], images: ImageSet, sizes: Sequence[tuple[int, ...]], options: SegmentationOptions
 ) -> str:
     """nnU-Net and SimpleITK have (z, y, x), and nibabel (x, y, z). Where both fit, the one that matches the masks."""
+    if is_nifti(arrays[0].path.name):
+        return "zyx"
     if len(options.axes) == 3:
         return options.axes
     shapes = [array.shaped(3)[1:] for array in arrays]

@@ -21,12 +21,17 @@ def folds_in(folder: Path) -> list[Path]:
     places = ("fold_[0-9]*/validation", "fold_all/validation", "validation")
     folds: list[Path] = next(filter(None, (sorted(folder.glob(place)) for place in places)), [])
     if not folds or not all(map(arrays_in, folds)):
-        raise InputError(f"{folder} holds no .npz files itself. Give the folder that does; nnU-Net needs --npz.")
+        raise InputError(
+            f"{folder} holds no .npz, .npy or NIfTI files itself. Give the folder that does; nnU-Net needs --npz."
+        )
     return folds
 
 
 def arrays_in(folder: Path) -> dict[str, Path]:
-    return {stem(name): folder / name for name in listing(folder)[1] if name.lower().endswith(".npz")}
+    """Files of the first kind that it has, since nnU-Net keeps its masks beside the .npz files."""
+    names = listing(folder)[1]
+    kinds = ([name for name in names if name.lower().endswith(end)] for end in (".npz", ".npy", (".nii", ".nii.gz")))
+    return {stem(name): folder / name for name in next(filter(None, kinds), list[str]())}
 
 
 def files_by_case(folders: Sequence[Path]) -> dict[str, list[Path]]:

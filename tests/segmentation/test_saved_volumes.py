@@ -38,7 +38,7 @@ def test_probability_volumes_are_scored_in_each_form(tmp_path, cases, form):
         for mask, probs in zip(*cases, strict=True)
     ]
     results = surefoot.score(
-        tmp_path / "out", tmp_path / "masks", methods="vanilla", guard="vanilla", out=tmp_path / "run"
+        tmp_path / "out", tmp_path / "masks", methods="vanilla,+temperature", guard="vanilla", out=tmp_path / "run"
     )
     assert results["dice"] == pytest.approx(np.mean(dice), abs=1e-3)
     if form == "softmax":

@@ -1,5 +1,6 @@
 """The command line and its exit status. Torch is imported only once there is work to do."""
 
+import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -43,6 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("surefoot: interrupted. The same command resumes the run.", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # as with `| head`; Python's last flush would fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     finally:
         COMMAND.reset(token)
     return 0

@@ -50,7 +50,7 @@ RECIPES = {
 
 def parse_recipe(name: str, calibrators: Collection[str], scores: Collection[str] = ()) -> Recipe:
     """`METHOD[+CALIBRATOR][+SCORE]`. Suffixes alone are vanilla's."""
-    base, *suffixes = (part.strip() for part in name.lower().split("+"))
+    base, *suffixes = (part.strip() for part in name.lower().strip().removeprefix("+").split("+"))
     if base in (*calibrators, *scores):
         base, suffixes = "vanilla", [base, *suffixes]
     if base not in RECIPES:

@@ -12,6 +12,7 @@ from surefoot.core.devices import choose_device, full_precision
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, import_extra
 from surefoot.core.images import ImageSet, Lazy, Preprocess
+from surefoot.core.model import Model
 from surefoot.core.shift import Shift
 from surefoot.core.task import Task
 from surefoot.data.formats.dataset import is_dataset, prepared_like
@@ -51,7 +52,26 @@ def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | 
 def _run_model(
     settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress, runner: Runner
 ) -> Run:
-    shifts, data = _shifts(settings), settings.data
+    shifts = _shifts(settings)
+    task, model, sets, from_scratch = _open(settings, module)
+    settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
+    context = _run_context(task, settings, folder, progress, runner)
+    sets.reserve(settings.guard.reserved_share, settings.seed)
+    if settings.shifts is None and model.is_costly(context.feed(sets.test, model.preprocess).shape):
+        shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]
+        sets.notes.append("The network is costly, so each shift was tried at one strength. --shifts gives all three.")
+    trials = Trials(context, sets, model.preprocess, shifts)
+    supply = NetworkSupply(context, model, sets, trials.held_out, from_scratch)
+    findings, fitted = run_experiment(trials, NetworkBuilder(supply))
+    pixels = trials.test.first().images
+    assert pixels is not None
+    seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")
+    return replace(findings, seen=seen, assumed=model.assumed and not from_scratch), deploy(context, fitted)
+
+
+def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Sets, bool]:
+    """With the sets' classes numbered as the model's; and whether its networks are to be trained from scratch."""
+    data = settings.data
     if module is None:
         find_source(settings.model.name)  # a wrong name would otherwise show as data of the wrong task
     source = data.train if isinstance(data.test, int | float | None) else data.test
@@ -70,19 +90,7 @@ def _run_model(
     named = replace(model, classes=intake.align(sets.train or sets.test, model).classes or model.classes)
     sets.change_labelled(lambda images: intake.align(images, named))
     sets.notes += intake.notes
-    settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
-    context = _run_context(intake.task(sets.test.classes or model.classes), settings, folder, progress, runner)
-    sets.reserve(settings.guard.reserved_share, settings.seed)
-    if settings.shifts is None and model.is_costly(context.feed(sets.test, model.preprocess).shape):
-        shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]
-        sets.notes.append("The network is costly, so each shift was tried at one strength. --shifts gives all three.")
-    trials = Trials(context, sets, model.preprocess, shifts)
-    supply = NetworkSupply(context, model, sets, trials.held_out, from_scratch)
-    findings, fitted = run_experiment(trials, NetworkBuilder(supply))
-    pixels = trials.test.first().images
-    assert pixels is not None
-    seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")
-    return replace(findings, seen=seen, assumed=model.assumed and not from_scratch), deploy(context, fitted)
+    return intake.task(sets.test.classes or model.classes), model, sets, from_scratch
 
 
 @full_precision()

@@ -23,9 +23,7 @@ _PART = re.compile(r"[a-z]+(-\d+)?-(?P<digest>[0-9a-f]{16})\.(safetensors|onnx)"
 _MEND = "Copy it again, or repeat the run that made it."
 
 
-def write_folder(
-    folder: Path, manifest: Manifest, parts: Iterable[tuple[str, bytes]], commit: Commit = write_whole
-) -> None:
+def write_folder(folder: Path, manifest: Manifest, parts: Iterable[tuple[str, bytes]], commit: Commit) -> None:
     """`parts` are named as in stages.safetensors."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

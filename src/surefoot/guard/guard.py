@@ -20,9 +20,10 @@ from surefoot.core.storage import AnyPath, write_whole
 from surefoot.data.saved.logits import Kind
 from surefoot.guard import contents, drift
 from surefoot.guard.folder import Commit
-from surefoot.guard.inputs import Axes, Opened, Reader
+from surefoot.guard.inputs import Opened, Reader
 from surefoot.guard.manifest import Manifest
 from surefoot.guard.saved_inputs import SavedReader
+from surefoot.guard.tensor_inputs import Axes
 from surefoot.posthoc.deciding.decider import Decider
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.serving import Origin, Serving

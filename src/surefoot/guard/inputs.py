@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,13 +22,11 @@ from surefoot.data.files import existing_path
 from surefoot.data.image_sets import paths_of
 from surefoot.data.threads import ahead, in_threads
 from surefoot.guard.manifest import Manifest
+from surefoot.guard.tensor_inputs import Axes, checked_pixels
 from surefoot.models.preprocess import input_size
 from surefoot.tasks.serving import Origin, Serving
 
-Axes = Literal["xyz", "zyx"]
 Part = tuple[Batch, list[Origin]]
-
-_ROUNDING = 0.01  # resizing may overshoot [0, 1] by a little
 
 
 class Opened(NamedTuple):
@@ -51,7 +49,7 @@ class Reader:
 
     def images(self, given: Any, normalised: bool | None) -> Opened:
         if isinstance(given, Tensor | np.ndarray):
-            pixels = self._checked(given, normalised)
+            pixels = checked_pixels(given, self.manifest.inputs, normalised, self.axes)
             files = list(map(str, range(len(pixels))))
             return Opened(files, self._slices(pixels, files))
         sources = given if isinstance(given, list | tuple) else [given]
@@ -77,7 +75,8 @@ class Reader:
                 source.load()  # here, since two threads cannot load one image
             return [_Item(file, None, partial(_upright, source))]
         if isinstance(source, Tensor | np.ndarray):
-            return [_Item(str(position), None, each.cpu) for each in self._checked(source, normalised)]
+            pixels = checked_pixels(source, self.manifest.inputs, normalised, self.axes)
+            return [_Item(str(position), None, each.cpu) for each in pixels]
         raise InputError(f"A guard takes tensors, PIL images or paths, or a list of them, not {type(source).__name__}.")
 
     def _decoded(self, items: Sequence[_Item]) -> list[Part]:
@@ -125,45 +124,6 @@ class Reader:
             names = [digest(image) if name is None else name for name, image in zip(ids, images, strict=True)]
             seeds = image_seeds(self.manifest.seed, names).to(self.device)
         return Batch(images, None, positions, positions, seeds)
-
-    def _checked(self, given: Any, normalised: bool | None) -> Tensor:
-        """(N, channels, *spatial), not normalised."""
-        pixels = torch.from_numpy(np.array(given)) if isinstance(given, np.ndarray) else given
-        shape = given.shape
-        wanted = self.manifest.inputs.shape
-        pixels = pixels.detach()[None] if pixels.dim() == len(wanted) else pixels.detach()
-        if pixels.dim() != len(wanted) + 1 or not pixels.numel() or pixels.shape[1] > max(4, wanted[0]):
-            axes = f"{', '.join(self.axes or 'xyz')})" if len(wanted) == 4 else "height, width), colours as RGB"
-            raise InputError(f"The tensor has the shape {list(shape)}. Give (N, channels, {axes}.")
-        if len(wanted) == 4:  # a volume has its own intensities
-            if self.axes is None:  # either order would run, and the wrong one gives a wrong mask
-                raise InputError('Say how this volume lies: axes="xyz" if it is from nibabel, or "zyx" from SimpleITK.')
-            return pixels.float().transpose(2, 4) if self.axes == "xyz" else pixels.float()
-        if pixels.dtype == torch.uint8:
-            return pixels
-        if not pixels.is_floating_point():
-            raise InputError(f"The tensor holds {pixels.dtype}. Give uint8, or floats in [0, 1].")
-        return self._in_unit_range(pixels, normalised)
-
-    def _in_unit_range(self, pixels: Tensor, normalised: bool | None) -> Tensor:
-        inputs = self.manifest.inputs
-        low, high = map(float, pixels.aminmax())
-        within = low >= -_ROUNDING and high <= 1 + _ROUNDING
-        if not high - low < torch.inf:
-            raise InputError("The tensor holds NaN or infinity. Mend or remove those images.")
-        if normalised is None and inputs.normalised and within:
-            raise InputError(
-                "The tensor lies in [0, 1], but the run's Dataset yielded normalised ones. "
-                "Say which this is: normalised=False for plain pixels, or normalised=True."
-            )
-        if inputs.normalised if normalised is None else normalised:
-            return inputs.preprocess.unnormalised(pixels)
-        if not within:
-            raise InputError(
-                f"The tensor runs from {low:.3g} to {high:.3g}. Give uint8 or floats in [0, 1], which the guard "
-                "normalises itself; if yours is normalised already, say normalised=True."
-            )
-        return pixels
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -59,10 +59,11 @@ class Calibration(Binned):
 
     def _largest_gap(self, resampling: Resampling) -> Estimate:
         # The largest gap usually lies in a bin of a few answers, where resampling shows no spread at all.
-        used = self.binned()[0].sum(0) > 0
+        tables = self.binned()
+        used = tables[0].sum(0) > 0
         if not used.any():
             return Estimate(math.nan)
-        counts, hits, confidences = (table[:, used] for table in self.binned())
+        counts, hits, confidences = (table[:, used] for table in tables)
         simultaneous = NormalDist().inv_cdf(1 - 0.025 / counts.shape[1])
         gap, low, high = proportion(hits, counts, resampling, simultaneous) - confidences.sum(0) / counts.sum(0)
         nearest, farthest = low.maximum(-high).clamp(min=0), high.maximum(-low)
@@ -79,35 +80,43 @@ class ClasswiseCalibration(Tally):
         # Blocks are joined when classes are many, to bound the table.
         return min(self.layout.blocks, max(20, (1 << 15) // (self.layout.classes * self.layout.bins)))
 
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return self._blocks, self.layout.classes, self.layout.bins
+
     def update(self, outcomes: Outcomes) -> None:
         assert outcomes.probs is not None and outcomes.truth is not None
-        probs = outcomes.probs().T
-        truth = outcomes.truth
+        probs, truth, bins = outcomes.probs(), outcomes.truth, self.layout.bins
         blocks = condensed(outcomes.blocks) % self._blocks
-        classes, bins = self.layout.classes, self.layout.bins
-        shape, firsts = (self._blocks, classes, bins), blocks * classes
-        # Nearly all probabilities lie in the first bin. It gets what the few others leave of their total.
-        if len(blocks) == 1:
-            self.add("mass", shape[:2], firsts + torch.arange(classes, device=blocks.device), probs.sum(1))
-        else:
-            mass = probs.new_zeros(shape[:2]).index_add_(0, blocks, probs.T).flatten()
-            self.add("mass", shape[:2], torch.arange(len(mass), device=mass.device), mass)
-        by_class = probs.is_contiguous()  # as pixels are; an image's classes lie together, and are not copied apart
-        flat = (probs if by_class else probs.T).flatten()
+        # Nearly all probabilities lie in the first bin. It gets what the few large ones leave of their total.
+        self._add_mass(probs, blocks)
+        self._add_large(probs, blocks)
+        rows = truth + blocks * self.layout.classes
+        hits = bin_of(probs.T.gather(0, truth[None])[0], bins).add_(rows, alpha=bins)
+        self.add("hits", self._shape, hits, outcomes.weights)
+        self.add("count", (self._blocks,), blocks.expand(len(truth)), outcomes.weights)
+
+    def _add_mass(self, probs: Tensor, blocks: Tensor) -> None:
+        added = probs.T.sum(1)[None] if len(blocks) == 1 else probs
+        mass = probs.new_zeros(self._shape[:2]).index_add_(0, blocks, added).flatten()
+        self.add("mass", self._shape[:2], torch.arange(len(mass), device=mass.device), mass)
+
+    def _add_large(self, probs: Tensor, blocks: Tensor) -> None:
+        _, classes, bins = self._shape
+        by_class = probs.T.is_contiguous()  # as pixels are. Either way they are read as they lie, without a copy.
+        table = probs.T if by_class else probs
+        flat, width = table.flatten(), max(1, table.shape[1])
         # An accelerator bins them all, since it would have to be waited for to learn how many are large.
         places = places_above(flat, 1 / bins) if flat.is_cpu else torch.arange(len(flat), device=flat.device)
         large = flat.index_select(0, places)
-        width = max(1, len(truth)) if by_class else classes
         rows = places.div(width, rounding_mode="trunc")
-        cells = rows if by_class else places - rows * width
-        cells += firsts if len(blocks) == 1 else firsts[places - rows * width if by_class else rows]
-        cells = bin_of(large, bins).add_(cells, alpha=bins)
+        if len(blocks) > 1:
+            blocks = blocks[places % width if by_class else rows]
+        labels = rows if by_class else places.sub(rows, alpha=width)
+        cells = bin_of(large, bins).add_(labels.add_(blocks, alpha=classes), alpha=bins)
         if not flat.is_cpu:  # threads that add to one cell take turns, so small ones add 0 all over the table
-            cells, large = cells.where(large > 1 / bins, places % math.prod(shape)), large * (large > 1 / bins)
-        self.add("large", shape, cells, large)
-        hits = bin_of(probs.gather(0, truth[None])[0], bins).add_(truth + firsts, alpha=bins)
-        self.add("hits", shape, hits, outcomes.weights)
-        self.add("count", (self._blocks,), blocks.expand(len(truth)), outcomes.weights)
+            cells, large = cells.where(large > 1 / bins, places % math.prod(self._shape)), large * (large > 1 / bins)
+        self.add("large", self._shape, cells, large)
 
     def compute(self, resampling: Resampling) -> Evaluation:
         if not self.total("count").any():

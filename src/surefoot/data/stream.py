@@ -175,18 +175,18 @@ class Feed:
     def _pieces(self, positions: Tensor) -> list[Piece]:
         images = self.images.images
         if images is None or isinstance(images, Tensor):
-            pixels = None if images is None else prepare(_gather(images, positions), self.preprocess)
-            return [(positions, pixels, _gather(self.images.targets, positions))]
+            pixels = None if images is None else prepare(gather(images, positions), self.preprocess)
+            return [(positions, pixels, gather(self.images.targets, positions))]
         decoded = in_threads(lambda position: prepare(images[position], self.preprocess), positions.tolist())
         runs = [torch.stack(list(run)) for _, run in groupby(decoded, key=lambda image: (image.shape, image.dtype))]
         parts = positions.split([len(run) for run in runs])
-        return [(part, run, _gather(self.images.targets, part)) for part, run in zip(parts, runs, strict=True)]
+        return [(part, run, gather(self.images.targets, part)) for part, run in zip(parts, runs, strict=True)]
 
     def _batch(self, piece: Piece) -> Batch:
         positions, pixels, targets = piece
         if pixels is not None:
             pixels = as_floats(sent(pixels, self.device))
-        outputs = tuple(self._moved(_gather(column, positions)) for column in self.images.outputs)
+        outputs = tuple(self._moved(gather(column, positions)) for column in self.images.outputs)
         targets = self._moved(targets) if isinstance(targets, Tensor) and targets.dim() == 1 else targets
         blocks, seeds = self.blocks[positions], self.seeds[positions]
         on_host = torch.column_stack([blocks, seeds])
@@ -196,7 +196,8 @@ class Feed:
         return sent(column, self.device) if isinstance(column, Tensor) else column
 
 
-def _gather(column: Column | None, positions: Tensor) -> Any:
+def gather(column: Column | None, positions: Tensor) -> Any:
+    """These entries: stacked where they are tensors of one shape, else as a list."""
     if column is None or isinstance(column, Tensor):
         return None if column is None else column.index_select(0, sent(positions, column.device))
     items = (in_threads if isinstance(column, Lazy) else map)(column.__getitem__, positions.tolist())

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.core.columns import join
 from surefoot.core.errors import InputError
 from surefoot.core.images import Batch, Column, ImageSet
 from surefoot.data.saved.logits import Kind
+from surefoot.data.stream import gather
 from surefoot.guard.inputs import Opened, Part
 from surefoot.guard.manifest import Manifest
 from surefoot.tasks.serving import Origin, Serving
@@ -38,19 +38,12 @@ class SavedReader:
         return Opened([file for names in files for file in names], batches)
 
     def _saved(self, saved: ImageSet, files: list[str]) -> Iterator[Part]:
-        step = self.serving.task.batch_size(())
-        for start in range(0, len(saved), step):
-            rows = range(start, min(start + step, len(saved)))
-            columns = (_rows(column, rows) for column in saved.outputs[: len(self.manifest.members)])
+        for rows in torch.arange(len(saved)).split(self.serving.task.batch_size(())) if len(saved) else ():
+            columns = (gather(column, rows) for column in saved.outputs[: len(self.manifest.members)])
             outputs = tuple(each.to(self.device) if isinstance(each, Tensor) else each for each in columns)
             positions = torch.arange(len(rows), device=self.device)
-            yield Batch(None, None, positions, positions, positions, outputs), [Origin(files[row]) for row in rows]
-
-
-def _rows(column: Any, rows: range) -> Any:
-    if isinstance(column, Tensor):
-        return column[rows.start : rows.stop]
-    return join([item[None] if isinstance(item := column[row], Tensor) else [item] for row in rows])
+            origins = [Origin(files[row]) for row in rows.tolist()]
+            yield Batch(None, None, positions, positions, positions, outputs), origins
 
 
 def _as_members(sets: Sequence[ImageSet], members: int, blank: Any) -> ImageSet:

@@ -10,7 +10,6 @@ from surefoot.core.tally import Evaluation, Layout, Outcomes, Resampling, Tally
 
 class TallySet:
     def __init__(self, kinds: Iterable[type[Tally]], layout: Layout) -> None:
-        self.layout = layout
         self.tallies = [kind(layout) for kind in kinds]
 
     @torch.inference_mode()

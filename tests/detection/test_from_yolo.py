@@ -83,3 +83,11 @@ def test_a_slip_does_not_pass_for_a_poor_detector(tmp_path, slip, warning):
 
 def test_true_backgrounds_draw_no_warning(tmp_path):
     assert all("cut off" in each for each in scored(tmp_path, labelled=30, detected=30).findings.warnings)
+
+
+def test_yolos_own_table_of_boxes_is_decided_on(run):
+    guard, table = run[0].guard, torch.tensor([[0, 0, 9, 9, 0.9, 0], [5, 5, 20, 9, 0.55, 0]])
+    expected = guard([(table[:, :4], table[:, 4], table[:, 5])]).confidence[0]
+    assert len(expected) == 2
+    for given in (table, [table.numpy(), table[:0]]):
+        assert guard(given).confidence[0].equal(expected)

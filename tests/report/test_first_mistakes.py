@@ -50,3 +50,26 @@ def test_the_plan_shows_the_preprocessing(tmp_path, capsys):
     options = {"size": 8, "interpolation": "nearest", "mean": 0, "std": 1, "methods": "vanilla", "shifts": "none"}
     surefoot.audit(colour_net(), tmp_path / "test", **options)
     assert "resized to 8×8 (nearest)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"class_to_idx": {"blue": 2, "green": 1, "red": 0}},
+        {"id2label": {0: "red", 1: "green", 2: "blue"}},
+        {"classes": 3, "class_names": ("red", "green", "blue")},
+    ],
+)
+def test_a_checkpoints_own_class_order_is_used(tmp_path, names):
+    photos, reordered = write_folders(tmp_path / "test", 5), colour_net()
+    reordered[8].weight.data = reordered[8].weight.data.flip(0)
+    torch.save({"model": reordered.state_dict(), **names}, tmp_path / "best.pt")
+    options = {"mean": 0, "std": 1, "methods": "vanilla", "shifts": "none", "progress": False}
+    found = surefoot.audit(colour_net(), photos, weights=[tmp_path / "best.pt"], **options)
+    assert found.guard.classes == ("red", "green", "blue")
+    expected = surefoot.audit(colour_net(), photos, **options)
+    assert found.estimate("nll", "vanilla").value == pytest.approx(expected.estimate("nll", "vanilla").value)
+
+    torch.save({"model": colour_net(1).state_dict(), "classes": ["blue", "green", "red"]}, tmp_path / "other.pt")
+    with pytest.raises(surefoot.InputError, match="in another order"):
+        surefoot.audit(colour_net(), photos, weights=[tmp_path / "best.pt", tmp_path / "other.pt"], **options)

@@ -1,8 +1,9 @@
-"""Read the tensors of a file of weights, running none of the code that a pickle may hold."""
+"""Read the tensors and class names of a file of weights, running none of the code that a pickle may hold."""
 
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,41 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from surefoot.core.errors import InputError
+from surefoot.data.class_lists import listed_names
 
 State = dict[str, Tensor]
 
 _DEEPEST = 4  # state dicts sit a level or two down, and a pickle may hold a dict that contains itself
+_CLASS_KEYS = ("class_to_idx", "idx_to_class", "id2label", "class_names", "classes")
 _MEND = "Save the tensors alone, with torch.save(model.state_dict(), FILE)."
 
 
 def read_states(path: Path) -> dict[str, State]:
     """Every dict of tensors in the file, by where it is: '' for the top, or a prefix such as 'state_dict.'."""
+    if not (states := dict(_states(_read(path)))):
+        raise InputError(f"{path} holds no state dict; a whole pickled model is code, which is never run. {_MEND}")
+    return states
+
+
+def read_classes(path: Path) -> tuple[str, ...]:
+    """The class names that were saved beside the tensors, if any, in the model's order."""
+    content = _read(path)
+    for key in _CLASS_KEYS:
+        listed = content.get(key)
+        if isinstance(listed, Mapping):
+            listed = {str(name): each for name, each in listed.items()}
+        with suppress(InputError):  # under such a key there may as well be a count
+            return listed_names(list(listed) if isinstance(listed, tuple) else listed, path)
+    return ()
+
+
+def _read(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"{path}: no such file of weights.")
     try:
-        content = load_file(path) if path.suffix.lower() == ".safetensors" else _unpickle(path)
+        return load_file(path) if path.suffix.lower() == ".safetensors" else _unpickle(path)
     except Exception as error:  # a damaged file can make either reader raise nearly anything
         raise InputError(f"{path} is damaged, or is no checkpoint that can be read safely. {_MEND}") from error
-    if not (states := dict(_states(content))):
-        raise InputError(f"{path} holds no state dict; a whole pickled model is code, which is never run. {_MEND}")
-    return states
 
 
 def _unpickle(path: Path) -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
-from surefoot.models.checkpoint import State, read_states
+from surefoot.models.checkpoint import State, read_classes, read_states
 from surefoot.models.members import check_distinct
 from surefoot.models.surgery import LAYERS, resize_layer
 
@@ -30,6 +30,18 @@ def load_members(
     if len(members) > 1:
         check_distinct([digest(member.state_dict()) for member in members], ", ".join(files))
     return members
+
+
+def saved_classes(files: Sequence[str]) -> tuple[str, ...]:
+    """The class names in those of the files that hold any."""
+    lists = {names: file for file in files if (names := read_classes(Path(_path_and_choice(file)[0]).expanduser()))}
+    if len(lists) > 1:
+        raise InputError(f"{some(lists.values())} list different classes, or in another order. Members must agree.")
+    return next(iter(lists), ())
+
+
+def _path_and_choice(file: str) -> tuple[str, str]:
+    return (file, "") if Path(file).is_file() else file.partition("#")[::2]
 
 
 def _load(module: nn.Module, file: str, old_keys: Mapping[str, str]) -> nn.Module:
@@ -54,7 +66,7 @@ def load_state(module: nn.Module, state: State, file: str) -> nn.Module:
 
 def _find_network(file: str, own: State, old_keys: Mapping[str, str]) -> State:
     """The file's tensors under the module's own keys. FILE#PREFIX picks one of several networks in a file."""
-    path, _, choice = (file, "", "") if Path(file).is_file() else file.partition("#")
+    path, choice = _path_and_choice(file)
     states = {where: _plain(state, old_keys) for where, state in read_states(Path(path).expanduser()).items()}
     keys = _short_keys(own)
     required = {key for key in keys if not key.endswith(_OPTIONAL)}

@@ -19,6 +19,7 @@ from surefoot.models.preprocess import choose_preprocess
 from surefoot.models.probe import probe
 from surefoot.models.spreads import early_layers
 from surefoot.models.surgery import NewHead, head_names
+from surefoot.models.weights import saved_classes
 from surefoot.tasks.opening import classes_and_trained, preprocess_is_the_sources, shared_format
 
 
@@ -46,6 +47,8 @@ def open_classifier(
     ]
     scores, images = shared_format(options, formats), probes[0][0]
     preprocess = replace(preprocess, channels=images.shape[1])
+    if options.classes is None and len(saved := saved_classes(options.weights)) == scores.classes:
+        networks = replace(networks, card=replace(card, classes=saved))
     classes, trained = classes_and_trained(networks, options, scores.classes, train_classes)
     retrained = bool(options.weights) or (networks.ready and card.outputs not in (None, scores.width))
     last_layer, fresh = feature_layer(networks.members[0], images, scores.width), None

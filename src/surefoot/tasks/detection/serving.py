@@ -70,7 +70,9 @@ class DetectorServing(Serving[Detection]):
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
         known = {int(label): number for label, number in self.reading["labels"].items()}
         if not isinstance(source, str | PathLike):
-            listed = [source] if isinstance(source, Mapping) else source
+            listed = [source] if isinstance(source, Mapping) or _is_table(source) else source
+            if isinstance(listed, list):
+                listed = [(each[:, :4], each[:, 4], each[:, 5]) if _is_table(each) else each for each in listed]
             tables = [table.double() for table in read_boxes(listed, len(listed) if isinstance(listed, list) else 1)]
             return _boxes_set(Path("The detector's output"), numbered(len(tables)), tables, known)
         path = Path(source).expanduser()
@@ -112,6 +114,11 @@ class DetectorServing(Serving[Detection]):
 
     def calibration_table(self, stages: Sequence[Stage]) -> dict[str, Any]:
         return calibration_table(self.task, stages, self.reading.get("labels") or dict(enumerate(self.task.numbers)))
+
+
+def _is_table(boxes: Any) -> bool:
+    """An array with a row of corners, score and label for each box, as YOLO gives."""
+    return tuple(getattr(boxes, "shape", ())[1:]) == (6,)
 
 
 def _boxes_set(path: Path, ids: Sequence[str], tables: Sequence[Tensor], known: Mapping[int, int]) -> ImageSet:

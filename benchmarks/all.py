@@ -22,7 +22,8 @@ ARGUMENTS = {
     "promises": ["{outputs}"],
 }
 FOR_GPUS = ("audit", "guard", "mc_dropout", "pixel_metrics", "study", "temperature")
-NAMES = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in ("all", "timing", "peer_metrics"))
+SHARED = ("all", "generated", "peer_metrics", "stopwatch", "timing")
+NAMES = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in SHARED)
 
 
 def run(names, folders):

@@ -20,18 +20,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
-from timing import DEVICE, ON_GPU, now, show
+from stopwatch import Stopwatch
+from timing import DEVICE, ON_GPU, show
 
 METHODS = ("vanilla", "vanilla+temperature", "dropout-inference")
 PASSES, RATE, PLACES = 20, 0.1, ("layer4.0", "layer4.1")
 SHIFTS = {"noise": (0.05, 0.1, 0.2), "blur": (0.2, 0.4, 0.8), "rotation": (15, 30, 60)}
 WEIGHTS = "resnet18.a1_in1k"
-# Time goes to the innermost of these that is running. Whatever the main thread waits for counts; the rest overlaps.
 PARTS = {
     "network": ["methods.sampling.sampler:Sampler._sample"],
     "setting up and timing networks": ["methods.sampling.sampler:Sampler.set_up", "engine.building.timing:_time"],
@@ -44,41 +42,6 @@ PARTS = {
 }
 
 
-class Stopwatch:
-    def __init__(self):
-        self.seconds, self.running, self.last = Counter(), ["start-up"], time.perf_counter()
-
-    def call(self, part, function, *args, **kwargs):
-        self._lap()
-        outer = self.running[-1]
-        self.running.append(outer if outer.startswith("setting up") else part)  # trial passes are not useful work
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self._lap()
-            self.running.pop()
-
-    def _lap(self):
-        self.last, before = now(), self.last
-        self.seconds[self.running[-1]] += self.last - before
-
-    def watch(self, part, name):
-        import inspect
-        import pkgutil
-
-        function = pkgutil.resolve_name(f"surefoot.{name}")
-
-        def whole(*args, **kwargs):
-            return self.call(part, function, *args, **kwargs)
-
-        def stepwise(*args, **kwargs):
-            return iter(partial(self.call, part, next, function(*args, **kwargs), None), None)
-
-        patch(
-            f"surefoot.{name.replace(':', '.')}", stepwise if inspect.isgeneratorfunction(function) else whole
-        ).start()
-
-
 def network(pretrained):
     import timm
 
@@ -88,10 +51,7 @@ def network(pretrained):
 def ours(photos, pretrained, out):
     import surefoot
 
-    stopwatch = Stopwatch()
-    for part, names in PARTS.items():
-        for name in names:
-            stopwatch.watch(part, name)
+    stopwatch = Stopwatch(PARTS)
     options = {"methods": METHODS, "shifts": SHIFTS, "dropout": RATE, "dropout_at": PLACES, "passes": PASSES}
     surefoot.audit(network(pretrained), photos, **options, shift_limit=sys.maxsize, out=out, progress=False)
     print(json.dumps(stopwatch.seconds))

@@ -8,7 +8,6 @@ Batches and the samples that stages are fitted on have upper bounds, which a sma
 """
 
 import argparse
-import json
 import multiprocessing
 import resource
 import sys
@@ -18,42 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
-
-CLASSES, BOXES = 100, 100
-SEGMENTED = 5  # classes
-
-
-def save(path, pixels, side):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels.astype(np.uint8)).resize((side, side), Image.Resampling.NEAREST).save(path)
-
-
-def classification(folder, count, random):
-    for number in range(count):
-        save(folder / str(number % CLASSES) / f"{number}.jpg", random.integers(256, size=(8, 8, 3)), 64)
-    return folder
-
-
-def segmentation(folder, count, random):
-    for number in range(count):
-        save(folder / "images" / f"{number}.jpg", random.integers(256, size=(8, 8, 3)), 96)
-        save(folder / "masks" / f"{number}.png", random.integers(SEGMENTED, size=(4, 4)), 96)
-    return folder
-
-
-def detection(folder, count, random):
-    images, objects = [], []
-    for number in range(count):
-        save(folder / "images" / f"{number}.jpg", random.integers(256, size=(8, 8, 3)), 80)
-        images.append({"id": number, "file_name": f"{number}.jpg", "width": 80, "height": 80})
-        for cell in random.choice(BOXES, 7, replace=False).tolist():
-            box = [cell % 10 * 8, cell // 10 * 8, 8, 8]
-            objects.append({"id": len(objects), "image_id": number, "category_id": cell % 20, "bbox": box})
-    categories = [{"id": number, "name": f"class {number}"} for number in range(20)]
-    (folder / "truth.json").write_text(json.dumps({"images": images, "annotations": objects, "categories": categories}))
-    return folder / "truth.json"
-
+from generated import BOXES, CLASSES, SEGMENTED, classification, detection, segmentation
 
 TASKS = {"classification": (classification, 5000), "segmentation": (segmentation, 100), "detection": (detection, 500)}
 

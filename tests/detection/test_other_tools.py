@@ -159,3 +159,12 @@ def test_vocs_files_of_results_score_as_in_its_devkit(tmp_path):
         expected.append(devkit_ap(objects, boxes))
     written(tmp_path / "results/comp4_det_test_dog.txt", "")
     assert score(tmp_path / "results", tmp_path)["map_voc12"] == pytest.approx(np.mean(expected))
+
+
+def test_ids_join_results_whose_images_share_a_file_name(tmp_path):
+    truth = truth_of([(n, 1, [50 * n, 1, 20, 20]) for n in range(4)], 4)
+    results = results_of([(n, 1, [50 * n, 1, 20, 20], 0.5) for n in range(4)])
+    for n, (image, result) in enumerate(zip(truth["images"], results, strict=True)):
+        image["file_name"], result["file_name"] = f"camera{n % 2}/{n // 2}.png", f"{n // 2}.png"
+    files = written(tmp_path / "results.json", results), written(tmp_path / "truth.json", truth)
+    assert surefoot.score(*files, methods="vanilla")["map"] == pytest.approx(1)

@@ -48,3 +48,11 @@ def test_usual_networks_keep_no_such_state(make):
     with host_changes(network) as changes:
         network(torch.rand(2, 3, 32, 32)).sum().backward()
     assert changes == []
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_layer_can_be_watched():
+    network = nn.Sequential(torch.jit.script(nn.BatchNorm1d(2)))
+    with host_changes(network) as changes:
+        network(torch.rand(3, 2))
+    assert changes == []

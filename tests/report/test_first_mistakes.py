@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from report.runs import calibrated, noisy, run
@@ -58,6 +59,7 @@ def test_the_plan_shows_the_preprocessing(tmp_path, capsys):
         {"class_to_idx": {"blue": 2, "green": 1, "red": 0}},
         {"id2label": {0: "red", 1: "green", 2: "blue"}},
         {"classes": 3, "class_names": ("red", "green", "blue")},
+        {"class_names": list(np.array(["r", "g", "b"])), "classes": ["red", "green", "blue"]},
     ],
 )
 def test_a_checkpoints_own_class_order_is_used(tmp_path, names):

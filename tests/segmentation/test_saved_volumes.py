@@ -53,3 +53,14 @@ def test_masks_and_misplaced_volumes_are_refused(tmp_path, cases):
     for folder, cause in (("hard", "no confidence"), ("flipped", "same grid")):
         with pytest.raises(InputError, match=cause):
             surefoot.score(tmp_path / folder, tmp_path / "masks")
+
+
+def test_a_list_of_names_is_not_taken_for_boxes_and_no_case_counts_twice(tmp_path, cases):
+    for case, probs in enumerate(cases[1]):
+        write(tmp_path / f"out/{case}.nii.gz", probs)
+    (tmp_path / "out/class_names.txt").write_text("background\nlesion\n")
+    results = surefoot.score(tmp_path / "out", tmp_path / "masks", methods="vanilla", guard="vanilla")
+    assert results.findings.classes == ("background", "lesion")
+    write(tmp_path / "out/3_prob.nii.gz", cases[1][3])
+    with pytest.raises(InputError, match="3, 3_prob are both outputs for"):
+        surefoot.score(tmp_path / "out", tmp_path / "masks")

@@ -19,7 +19,8 @@ from surefoot.core.devices import memory_of
 from surefoot.core.images import Column, Lazy
 
 _MOST_BYTES, _DEVICE_SHARE = 8 << 30, 1 / 16
-_MAPPED_BYTES = 1 << 18  # a tensor this large is not copied back, but mapped
+_RAW_BYTES = 1 << 18  # a tensor this large is not pickled
+_MAPPED_BYTES = 1 << 22  # nor one this large copied back. A mapping holds a file open, so they must be few.
 
 
 class Spool:
@@ -89,7 +90,7 @@ class _Writer(pickle.Pickler):
         if not isinstance(value, Tensor):
             return None
         if value.is_cpu:
-            return self._written(value) if value.nbytes >= _MAPPED_BYTES else None
+            return self._written(value) if value.nbytes >= _RAW_BYTES else None
         if self._held.size + value.nbytes > _DEVICE_SHARE * memory_of(value.device):
             return None
         self._held.append(value.clone())  # a view would hold on to all that it is a view of
@@ -115,4 +116,5 @@ class _Reader(pickle.Unpickler):
             return self._held[place]
         offset, dtype, shape, order = place
         mapped = mmap.mmap(self._number, shape.numel() * dtype.itemsize, access=mmap.ACCESS_COPY, offset=offset)
-        return torch.frombuffer(mapped, dtype=dtype).view(shape).movedim(list(range(len(order))), order)
+        stored = torch.frombuffer(mapped, dtype=dtype).view(shape)
+        return (stored if stored.nbytes >= _MAPPED_BYTES else stored.clone()).movedim(list(range(len(order))), order)

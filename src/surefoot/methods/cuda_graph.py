@@ -108,7 +108,7 @@ def host_changes(network: nn.Module) -> Iterator[list[str]]:
         attributes = {
             f"{path}.{name}": (value, len(value) if isinstance(value, list | dict) else 0)
             for path, module in network.named_modules()
-            for name, value in (vars(module) | module._buffers).items()
+            for name, value in (*vars(module).items(), *module._buffers.items())
         }
         return (random.getstate(), str(np.random.get_state())), attributes
 

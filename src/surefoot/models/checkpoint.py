@@ -13,6 +13,7 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError
 from surefoot.data.class_lists import listed_names
+from surefoot.models.structure import is_plain
 
 State = dict[str, Tensor]
 
@@ -33,6 +34,8 @@ def read_classes(path: Path) -> tuple[str, ...]:
     content = _read(path)
     for key in _CLASS_KEYS:
         listed = content.get(key)
+        if not is_plain([*listed.items()] if isinstance(listed, Mapping) else listed):
+            continue  # NumPy's strings, for one, were not unpickled
         if isinstance(listed, Mapping):
             listed = {str(name): each for name, each in listed.items()}
         with suppress(InputError):  # under such a key there may as well be a count

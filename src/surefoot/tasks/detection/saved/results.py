@@ -38,7 +38,8 @@ def recognises(path: Path) -> bool:
     if path.is_dir():
         labels = find_entry(path, "labels")
         found_nothing = labels is not None and labels.is_dir() and not any(listing(labels))
-        return (found_nothing or bool(_text_files(path))) and next(path.rglob("*.npz"), None) is None
+        of_pixels = (file for pattern in ("*.np[yz]", "*.nii*") for file in path.rglob(pattern))
+        return (found_nothing or bool(_text_files(path))) and not any(of_pixels)
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     with path.open("rb") as file:
@@ -75,10 +76,13 @@ def _read_results(file: Path, names: tuple[str, ...] | None) -> SavedBoxes:
         files = {
             image_key(each["id"]): image_key(each.get("file_name") or each["id"]) for each in whole.get("images", ())
         }
-        owners = [
+        named = [
             str(entry.get("file_name") or files.get(owner, owner))
             for entry, owner in zip(whole["annotations"], owners, strict=True)
         ]
+        if len(set(named)) < len(set(owners)):  # unless images share one, as those of several folders may
+            files, named = {each: each for each in files}, owners
+        owners = named
         categories = categories_in(whole.get("categories", ()), file)
     if names is None and categories:
         names = tuple(categories.values())

@@ -146,4 +146,7 @@ def _masks(cases: Sequence[str], truth: Any, split: Split, options: Segmentation
     if missing := [case for case in cases if case not in found]:
         held = some(cases_in(path) if path.is_dir() else found, 3) or "none"
         raise InputError(f"{path} has no mask for {some(missing)}; it holds {held}. Name each mask as its outputs.")
+    case_of = {str(found[case]): case for case in cases}
+    if twins := next(((case, other) for case in cases if (other := case_of[str(found[case])]) != case), None):
+        raise InputError(f"{some(twins)} are both outputs for {found[twins[0]]}. Keep one for each image in a folder.")
     return [found[case] for case in cases], legend

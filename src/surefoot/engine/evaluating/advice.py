@@ -25,16 +25,18 @@ def advise(
     if profile.selective:
         below_baseline = measurably_higher(estimates(profile.quality, methods), resampling)[0].tolist()
         methods = [method for method, barred in zip(methods, below_baseline, strict=True) if not barred]
-    by_cost = sorted(
-        methods, key=lambda method: (method.networks, method.passes, method.trainings, method.name.count("+"))
-    )
+    by_cost = sorted(methods, key=lambda method: (_cost(method), method.name.count("+")))
     losses = estimates(profile.ranked_by, by_cost)
     worse = measurably_higher(losses, resampling)
 
     def choose(among: list[int]) -> Choice:
         best = min(among, key=lambda index: losses[index].value if losses[index].defined else math.inf)
-        tied = tuple(by_cost[index].name for index in among if not worse[index, best])
-        return Choice(tied[0], by_cost[best].name, tied)
+        tied, cheapest = [index for index in among if not worse[index, best]], among[0]
+        # A method can tie with the best merely by being noisy, so a dearer one must also beat the cheapest.
+        chosen = next(
+            each for each in tied if _cost(by_cost[each]) == _cost(by_cost[cheapest]) or worse[cheapest, each]
+        )
+        return Choice(by_cost[chosen].name, by_cost[best].name, tuple(by_cost[index].name for index in tied))
 
     single = [index for index, method in enumerate(by_cost) if method.passes == 1]
     one_pass = choose(single) if single else None
@@ -44,3 +46,7 @@ def advise(
     if one_pass and any_cost.method in one_pass.tied:  # one pass is enough to keep up with the best of all
         one_pass = replace(one_pass, method=any_cost.method)
     return Advice(one_pass, any_cost, basis)
+
+
+def _cost(method: MethodInfo) -> tuple[int, int, int]:
+    return method.networks, method.passes, method.trainings

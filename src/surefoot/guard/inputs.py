@@ -85,7 +85,7 @@ class Reader:
             size = tuple(image.shape[1:]) if isinstance(image, Tensor) else (image.height, image.width)
             return self._prepared(image, item.file, given=item.id is None), Origin(item.file, size), item.id
 
-        decoded = in_threads(decode, items) if len(items) > 1 else [decode(items[0])]
+        decoded = in_threads(decode, items)
         parts = []
         for _, run in groupby(decoded, key=lambda each: (each[0].shape, each[0].dtype)):
             pixels, origins, ids = zip(*run, strict=True)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from surefoot.core.devices import memory_of
 from surefoot.core.images import Batch
+from surefoot.methods.dispatch import DispatchMode
 
 Backward = Callable[[Batch], None]  # sets the parameters' gradients anew, from a batch's images and targets
 
@@ -73,12 +73,8 @@ def is_repeatable(backward: Backward, network: nn.Module, batch: Batch) -> bool:
     return isinstance(batch.targets, Tensor) and not (changes or watch.took_part or waits)
 
 
-class _HostWatch(TorchDispatchMode):
+class _HostWatch(DispatchMode):
     took_part = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # otherwise torch spends seconds importing its compiler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))

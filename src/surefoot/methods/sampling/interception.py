@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from surefoot.methods.dispatch import DispatchMode
 from surefoot.methods.sampling.folding import Folding
 from surefoot.methods.sampling.kernels import Operator, quicker
 from surefoot.methods.sampling.masks import Mask
@@ -21,7 +21,7 @@ _UNIT_DROPOUTS = {aten.dropout.default, aten.dropout_.default}
 _DROPOUTS = {*_UNIT_DROPOUTS, aten.feature_dropout.default, aten.feature_dropout_.default}
 
 
-class Interception(TorchDispatchMode):
+class Interception(DispatchMode):
     """While active, in inference mode, dropout takes the masks of pass `index`, or is off if there are no seeds.
 
     In the pass `PLAIN` it drops nothing, but a tape still learns where the masks go.
@@ -39,10 +39,6 @@ class Interception(TorchDispatchMode):
         self.seeds, self.index, self.passes, self.folding, self.tape = seeds, index, passes, folding, tape
         self.sites = 0  # the dropout calls with p > 0 so far
         self.owed_norms: list[Tensor] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # otherwise torch spends seconds importing its compiler
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op in _DROPOUTS:

@@ -7,6 +7,7 @@ from synthetic import read_metrics, write_folders
 
 import surefoot
 from surefoot.engine.study_file import read_study
+from surefoot.methods import training
 from surefoot.methods.recipes import parse_recipe
 from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 from surefoot.posthoc.scores.catalogue import SCORES
@@ -54,6 +55,20 @@ def test_an_interrupted_study_resumes_to_the_same_figures(study_file, tmp_path, 
     surefoot.study(study_file, out=tmp_path / "broken")
     assert watcher.steps[0][1] < 4 * 90  # the epochs that had ended are kept
     assert read_metrics(tmp_path / "broken") == read_metrics(tmp_path / "unbroken")
+
+
+def test_a_network_too_large_to_store_each_epoch_gives_the_same_figures(study_file, tmp_path, watcher, monkeypatch):
+    surefoot.study(study_file, out=tmp_path / "each epoch")
+    watcher.take()
+    monkeypatch.setattr(training, "_SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr(training, "_STATE_BYTES_A_SECOND", 0)
+    watcher.patience = 12
+    with pytest.raises(KeyboardInterrupt):
+        surefoot.study(study_file, out=tmp_path / "spaced")
+    watcher.take()
+    surefoot.study(study_file, out=tmp_path / "spaced")
+    assert watcher.steps[0][1] == 4 * 90  # no epoch of the training in flight was stored
+    assert read_metrics(tmp_path / "spaced") == read_metrics(tmp_path / "each epoch")
 
 
 def test_a_truncated_cache_is_redone(study_file, tmp_path, watcher):

@@ -43,7 +43,8 @@ def findings_from(entry: Entry) -> Findings:
         (method, Condition(*condition)): evaluation_from(Entry(parts.get(str(number), {}), metrics))
         for number, (method, condition, metrics) in enumerate(info["evaluations"])
     }
-    plain = {name: adapter.validate_python(info[name]) for name, adapter in _adapters().items()}
+    # A run of an earlier version lacks the newer fields, which then take their defaults.
+    plain = {name: adapter.validate_python(info[name]) for name, adapter in _adapters().items() if name in info}
     return Findings(evaluations=evaluations, **plain)
 
 

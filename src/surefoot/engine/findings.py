@@ -88,6 +88,7 @@ class Findings:
     command: str = ""  # repeats the run
     settings: str = field(default="", repr=False)  # all of them, as JSON
     versions: Mapping[str, str] = field(default_factory=dict)
+    guard_needs_model: bool = False  # the architecture is the user's own code, which `predict` must be given again
 
     @property
     def baseline(self) -> str:

@@ -1,5 +1,7 @@
 """A run in a few lines of a terminal."""
 
+from pathlib import Path
+
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -16,8 +18,8 @@ from surefoot.report.words.wording import counted
 _TONES = {"good": "bold green", "bad": "bold yellow", "plain": "bold"}
 
 
-def summary(findings: Findings) -> RenderableType:
-    said = verdict(findings)
+def summary(findings: Findings, folder: Path | None = None) -> RenderableType:
+    said = verdict(findings, folder)
     points = Table.grid(padding=(0, 2))
     points.add_column(no_wrap=True)
     points.add_column(overflow="fold")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -21,7 +22,7 @@ _ORDERING = ("auroc", "aurc", "flagged_wrong", "rar", "rer", "rar_at_rer")
 _RANGE = re.compile(r"(\([\d.,]+ to [\d.,]+%?\))")  # an interval within a sentence, which is set in grey
 
 
-def render(findings: Findings) -> str:
+def render(findings: Findings, folder: Path | None = None) -> str:
     methods, profile = entries.of_run(findings), findings.profile
     distinct = [entry for entry in methods if not entry.rescored]
     headline = grids.columns(distinct, (*profile.headline, profile.ranked_by))
@@ -44,7 +45,7 @@ def render(findings: Findings) -> str:
         entries=methods,
         distinct=distinct,
         rescored=variants.rescored(findings),
-        verdict=verdict(findings),
+        verdict=verdict(findings, folder),
         key_figures=key_figures,
         headline=headline,
         others=others,

@@ -1,6 +1,7 @@
 """What a run comes to, in plain words."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from surefoot.engine.findings import Findings
 from surefoot.report.words import diagnosis
@@ -23,7 +24,7 @@ class Verdict:
         return "\n".join([self.headline, *map(str, self.points)])
 
 
-def verdict(findings: Findings) -> Verdict:
+def verdict(findings: Findings, folder: Path | None = None) -> Verdict:
     fault = diagnosis.mislabelled(findings) or diagnosis.near_chance(findings)
     calibration = diagnosis.calibration(findings)
     if fault:

@@ -153,7 +153,9 @@ def test_masks_grow_until_little_is_missed_at_a_cost_in_false_alarms(guards):
     def missed(labels):
         return ((masks > labels).sum((1, 2)) / masks.sum((1, 2))).nanmean()
 
-    grown = decide(guards[0], logits).label
+    decision = decide(guards[0], logits)
+    assert torch.equal(decision.label, logits.argmax(1))
+    grown = decision.label | decision.suspected[:, 0]
     assert missed(logits.argmax(1)) > 0.2
     assert 0.03 < missed(grown) < 0.14
     alarms = results.estimate("false_alarms:foreground", "guard").value

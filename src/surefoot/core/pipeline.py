@@ -25,6 +25,9 @@ class Decision:
     unfamiliar: Tensor  # referred because the input is new to the model, rather than because it is unsure
     prediction_set: Tensor | None = None  # (rows, classes) booleans
     shown: Tensor | None = None  # for boxes: the others are too weak to be either accepted or referred
+    # For pixels, as (rows, constraints, *spatial) with one map for each --max-miss: the pixel has another label, but is
+    # too likely to be of that constraint's classes. It is referred.
+    suspected: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,18 @@ class Sample:
     images: Tensor  # each row's place in the batch
     # False for a row that only fills a place: leaving it out would mean waiting for the device to count them.
     counted: Tensor | bool = True
+    stands_for: Tensor | float = 1.0  # how many of its image's answers each row represents, where rows were drawn
+
+    @property
+    def weights(self) -> Tensor:
+        """With these, a sum over the rows estimates the sum over all the answers."""
+        return self.output.logits.new_ones(len(self.images)) * self.counted * self.stands_for
 
     def by_image(self, values: Tensor, images: int) -> Tensor:
         return self.output.logits.new_zeros(images).index_add_(0, self.images, values.float() * self.counted)
 
     def select(self, rows: Tensor) -> "Sample":
-        """Of a sample in which all rows count."""
+        """Of a sample in which every row counts, and counts once."""
         output = self.output
         claimed, score, novelty, truth = (
             None if each is None else each[rows] for each in (output.claimed, output.score, output.novelty, self.truth)

@@ -107,6 +107,14 @@ class Task(ABC):
         assert sample.truth is not None
         return replace(sample, counted=sent(classes, sample.truth.device)[sample.truth])
 
+    def image_decisions(self, output: Output, batch: Batch, decider: Stage) -> Mapping[str, tuple[Tensor, Tensor]]:
+        """The figures of a guard that decides on whole images as well as on the answers within them.
+
+        Each has the name of its metric, and is a part and a whole between 0 and 1 for each image of the batch. The
+        metric is the sum of the parts over the sum of the wholes. The batch may be unlabelled.
+        """
+        return {}
+
     def false_alarms(self, sample: Sample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
         """For each image: the rows raised for these classes without cause, and what that is out of."""
         assert sample.truth is not None

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 GUARD = "guard"  # the method name that its own metrics go by
+# The guard's evaluation also has `answered:0.9` and `answered_error:0.9` for each of these least confidences.
+OTHER_THRESHOLDS = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 @dataclass(frozen=True)

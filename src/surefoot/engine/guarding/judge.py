@@ -12,6 +12,7 @@ from surefoot.core.pipeline import Output
 from surefoot.core.sample import Sample
 from surefoot.core.tally import Outcomes, Tally
 from surefoot.core.task import Scope, Task
+from surefoot.engine.guard_info import OTHER_THRESHOLDS
 from surefoot.engine.guarding.readings import DRAWN
 from surefoot.metrics.ratios import Ratios
 from surefoot.posthoc.deciding.decider import FAR, Decider, Reading
@@ -21,7 +22,7 @@ Ratio = tuple[Tensor, Tensor, Tensor]  # parts, wholes and their blocks, as `Rat
 
 @dataclass(frozen=True)
 class GuardJudge:
-    """Stands in for the task in an evaluation. Each image counts equally, as it does in a promise."""
+    """Stands in for the task in an evaluation. Answers are pooled, so an image with many counts for more."""
 
     task: Task
     decider: Decider
@@ -39,12 +40,14 @@ class GuardJudge:
         reserved = sent(self.reserved, batch.seeds.device)
         is_reserved = torch.isin(batch.seeds, reserved, assume_unique=True)  # `unique` would wait
         included = ~is_reserved | (truth is None)
-        weights = self._weights(sample, len(batch), reading.shown & included[images])
+        weights = sample.weights * (reading.shown & included[images])
         blocks = batch.blocks[images]
         answered = weights * decision.accepted
         shares = {"answered": (answered, weights, blocks)}
         if sample.output.novelty is not None:
             shares["unfamiliar"] = weights * decision.unfamiliar, weights, blocks
+        for name, (parts, wholes) in self.task.image_decisions(output, batch, decider).items():
+            shares[name] = parts * included, wholes * included, batch.blocks
         means, by_class = {}, {}
         if decision.prediction_set is not None:
             means["set_size"] = weights * decision.prediction_set.count_nonzero(1), weights, blocks
@@ -52,6 +55,11 @@ class GuardJudge:
         if truth is not None:
             wrong, filed_under = answered * ~correct, truth.where(truth >= 0, reading.label)
             shares["answered_error"] = wrong, answered, blocks
+            offered = weights * decider.accepts_if_sure(reading)
+            for least in OTHER_THRESHOLDS:
+                given = offered * (reading.confidence >= least)
+                shares[f"answered:{least:g}"] = given, weights, blocks
+                shares[f"answered_error:{least:g}"] = given * ~correct, given, blocks
             if not decider.dense:
                 shares["estimated_accuracy"] = weights * decider.credit(reading.confidence), weights, blocks
             by_class = {
@@ -88,12 +96,7 @@ class GuardJudge:
         """For each thing of the watched classes: its weight if it is missed, its weight, and its block."""
         sought = self.task.sought(output, batch, DRAWN, decider.tensors["watched"][watch])
         missed = decider.notice(decider.read(sought.output))[:, watch] <= decider.tensors["suspicion"][watch]
-        weights = self._weights(sought, len(batch), included[sought.images])
+        weights = sought.weights * included[sought.images]
+        if decider.dense:  # the promise is about the share that is missed in an image, so each image counts equally
+            weights = weights * DRAWN / sought.by_image(weights, len(batch)).clamp(min=1e-9)[sought.images]
         return weights * missed, weights, batch.blocks[sought.images]
-
-    def _weights(self, sample: Sample, images: int, counted: Tensor) -> Tensor:
-        """Intervals take a weight of 1 for at most one trial, and an image of many answers may be worth more."""
-        weights = (counted & sample.counted).float()
-        if not self.decider.dense:
-            return weights
-        return weights * DRAWN / sample.by_image(weights, images).clamp(min=1)[sample.images]

@@ -107,13 +107,19 @@ class Decider(Stage):
         """(rows, watches, *spatial): the answer is of the watched classes, or too likely to be."""
         return reading.suspicion > self._broadcast("suspicion", reading.suspicion)
 
+    def suspected(self, reading: Reading) -> Tensor:
+        """(rows, watches, *spatial): the answer is not of the watched classes, but is too likely to be."""
+        return self.raised(reading) & (reading.suspicion < FAR)
+
     def accepts(self, reading: Reading) -> Tensor:
         limits = self.tensors
         sure = (reading.score >= limits["score"]) & (reading.confidence >= limits["confidence"])
-        accepted = sure & reading.shown & (reading.novelty <= limits["novelty"])
-        if len(limits["watched"]):
-            accepted = accepted & ~(self.raised(reading) & (reading.suspicion < FAR)).any(1)
-        return accepted
+        return sure & self.accepts_if_sure(reading)
+
+    def accepts_if_sure(self, reading: Reading) -> Tensor:
+        """The answers that only too low a score or confidence could refer."""
+        accepted = reading.shown & (reading.novelty <= self.tensors["novelty"])
+        return accepted & ~self.suspected(reading).any(1) if len(self.tensors["watched"]) else accepted
 
     def notice(self, reading: Reading) -> Tensor:
         """(rows, watches), for things of the watched classes: each is missed unless this exceeds the threshold."""
@@ -132,18 +138,18 @@ class Decider(Stage):
         return replace(output, decision=self.decide(self.read(output)))
 
 
-class GrowingDecider(Decider):
-    """For many positions an image: one that is suspected of a watched class takes that label, and is referred."""
+class PixelDecider(Decider):
+    """For many positions an image. One that is suspected of a watched class keeps its label, and is marked."""
 
     name, dense, gives_sets = "decide and grow", True, False
 
     def decide(self, reading: Reading) -> Decision:
-        decision, probs = super().decide(reading), reading.probs
-        if probs is None or not len(self.tensors["watched"]):
-            return decision
-        wanted = (self.raised(reading)[:, :, None] & self._broadcast("watched", probs)).any(1)
-        label = top_class(probs + 2 * wanted)[:, 0]
-        return replace(decision, label=label, confidence=probs.gather(1, label[:, None])[:, 0])
+        decision = super().decide(reading)
+        return replace(decision, suspected=self.suspected(reading)) if len(self.tensors["watched"]) else decision
+
+
+# The name that the segmentation task imports.
+GrowingDecider = PixelDecider
 
 
 class ClaimDecider(Decider):
@@ -180,4 +186,4 @@ class ShowingDecider(ClaimDecider):
         return replace(super().decide(reading), shown=reading.shown | self.raised(reading).any(1))
 
 
-DECIDERS = {stage.name: stage for stage in (Decider, GrowingDecider, ClaimDecider, ShowingDecider)}
+DECIDERS = {stage.name: stage for stage in (Decider, PixelDecider, ClaimDecider, ShowingDecider)}

@@ -19,11 +19,12 @@ def drawn_pixels(output: Output, batch: Batch, most: int, classes: Tensor | None
     device, maps = output.logits.device, {"logits": output.logits, "score": output.score, "novelty": output.novelty}
     present = {name: each if name == "logits" else each[:, None] for name, each in maps.items() if each is not None}
     draws = reseed(batch.seeds[:, None] + torch.arange(most, device=device), "guard")
-    columns: dict[str, list[Tensor]] = {name: [] for name in (*present, "truth", "counted", "images")}
+    columns: dict[str, list[Tensor]] = {name: [] for name in (*present, "truth", "pixels", "images")}
     for index, draw in enumerate(draws):
         if batch.targets is None:
             size = output.logits.shape[2:]
             pixels = draw % size.numel()
+            columns["pixels"].append(torch.full_like(pixels, size.numel()))
         else:
             size, flat = batch.targets[index].shape, sent(batch.targets[index], device).flatten()
             wanted = (flat - VOID).clamp_(max=1)
@@ -32,13 +33,13 @@ def drawn_pixels(output: Output, batch: Batch, most: int, classes: Tensor | None
             seen = wanted.cumsum(0, dtype=torch.int32)
             pixels = torch.searchsorted(seen, (draw % seen[-1].clamp(min=1)).int() + 1) % len(seen)
             columns["truth"].append(flat[pixels].clamp_(min=0).long())
-            columns["counted"].append((seen[-1] > 0).expand(most))
+            columns["pixels"].append(seen[-1].expand(most))
         columns["images"].append(torch.full_like(pixels, index))
         for name, each in present.items():
             columns[name].append(_interpolated_at(each[index], size, pixels).squeeze(1 if name != "logits" else ()))
     joined = {name: torch.cat(pieces) for name, pieces in columns.items() if pieces}
     flat_output = Output(joined["logits"], score=joined.get("score"), novelty=joined.get("novelty"))
-    return Sample(flat_output, joined.get("truth"), joined["images"], joined.get("counted", True))
+    return Sample(flat_output, joined.get("truth"), joined["images"], joined["pixels"] > 0, joined["pixels"] / most)
 
 
 def _interpolated_at(maps: Tensor, size: Sequence[int], pixels: Tensor) -> Tensor:

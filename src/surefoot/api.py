@@ -192,7 +192,9 @@ def _run(work: Callable[[RunFolder | None, Progress], Run], out: AnyPath | None,
     with nullcontext() if out is None else closing(RunFolder(Path(out).expanduser(), shown)) as folder:
         with torch.inference_mode(False), torch.enable_grad():  # whatever loop the caller is in
             findings, guard = work(folder, shown)
-        results = Results(replace(findings, command=COMMAND.get()), made_guard=guard)
+        architecture = guard.manifest.architecture
+        needs_model = architecture is not None and architecture.is_users_own
+        results = Results(replace(findings, command=COMMAND.get(), guard_needs_model=needs_model), made_guard=guard)
         return results if out is None else results.save(out)
 
 

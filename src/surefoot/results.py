@@ -16,7 +16,7 @@ from surefoot.guard.folder import IN_A_RUN, MANIFEST, copy_folder
 from surefoot.guard.guard import Guard
 from surefoot.report import abstention
 from surefoot.report.checks import Check
-from surefoot.report.sheets import csv_files, metric_rows
+from surefoot.report.sheets import metric_rows
 from surefoot.report.words.verdict import verdict
 
 
@@ -42,7 +42,7 @@ class Results:
 
     @property
     def verdict(self) -> str:
-        return str(verdict(self.findings))
+        return str(verdict(self.findings, self.folder))
 
     @property
     def methods(self) -> list[str]:
@@ -89,12 +89,12 @@ class Results:
         """A line for each figure that meets a condition such as "ece>0.05", as `--fail-if` has them."""
         return [line for condition in conditions for line in Check.parse(condition).failures(self.findings)]
 
-    def save(self, folder: AnyPath) -> Self:
+    def save(self, folder: AnyPath, *, embed_examples: bool | None = None) -> Self:
         """Write the report, the tables and the guard, as `out=` does."""
-        from surefoot.report.html.page import render
+        from surefoot.report.files import report_files
 
-        pages = {"report.html": render(self.findings), **csv_files(self.findings)}
         run = RunFolder(Path(folder).expanduser())
+        pages = report_files(self.findings, run.path, embed_examples)
 
         def commit(_: Path, manifest: bytes) -> None:
             run.write(self.findings, {**pages, f"{IN_A_RUN}/{MANIFEST}": manifest})
@@ -115,7 +115,8 @@ class Results:
         from surefoot.report.html.page import render
 
         # In a frame, the report's styles and the notebook's leave each other alone.
-        return f'<iframe sandbox width="100%" height="720" srcdoc="{html.escape(render(self.findings))}"></iframe>'
+        page = html.escape(render(self.findings, self.folder))
+        return f'<iframe sandbox width="100%" height="720" srcdoc="{page}"></iframe>'
 
 
 def _spelt(condition: Condition) -> str:

@@ -1,7 +1,6 @@
 """A run from the command line: its folder, its summary, and any --fail-if conditions."""
 
 import re
-import shlex
 import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,18 +40,10 @@ def run_verb(
         options["settings"] = parse_assignments(assignments)
     out = out or Path("runs", name)
     results: Results = getattr(api, verb)(*inputs, out=out, **options)
-    Console().print(summary(results.findings))
-    given = _guard_inputs(results, model=shlex.quote(inputs[0]) if verb == "audit" else "FILE.py:FACTORY")
-    print(printable(f"\nReport: {out / 'report.html'}\nGuard:  surefoot predict {shlex.quote(str(out))} {given}"))
+    Console().print(summary(results.findings, out))
+    print(printable(f"\nReport: {out / 'report.html'}"))
     if failures := [f"surefoot: failed {line}." for check in checks for line in check.failures(results.findings)]:
         raise TurnedDown("\n".join(failures))
-
-
-def _guard_inputs(results: "Results", model: str) -> str:
-    """What `predict` will need, after the run's folder."""
-    if (architecture := results.guard.manifest.architecture) is None:
-        return "OUTPUTS"
-    return f"IMAGES --model {model}" if architecture.is_users_own else "IMAGES"
 
 
 def run_name(words: str, *inputs: str | Path) -> str:

@@ -78,6 +78,7 @@ class Settings(Options):
     max_rer: float = Field(Terms.max_rer, ge=0, le=1)
     device: str = "auto"
     tf32: bool = False  # lets a CUDA GPU convolve with three digits, which is quicker
+    embed_examples: bool = False  # report.html itself holds test images and their names, so take care who gets it
     cluster: str = Field("", exclude=True)  # "local", or a Dask scheduler's address. It changes no result.
     # None stands for those of the usual ones that apply.
     methods: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_listed)] | None = None

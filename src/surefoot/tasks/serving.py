@@ -87,7 +87,7 @@ class Serving(ABC, Generic[OwnTask]):
         """All that the stages do, as JSON."""
         raise InputError(f"--json is for detectors, and this guard is for {self.task.profile.task}. Use --onnx FILE.")
 
-    def map_writer(self, folder: Path, files: Sequence[str], method: str) -> MapWriter:
+    def map_writer(self, folder: Path, files: Sequence[str], method: str, overwrite: bool = False) -> MapWriter:
         raise InputError(f"--maps is for segmenters, and this guard is for {self.task.profile.task}. Leave it out.")
 
     def kind_of(self, values: Any, stated: Kind | None) -> Kind:

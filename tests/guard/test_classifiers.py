@@ -172,7 +172,7 @@ def test_damage_and_newer_formats_are_named(results, tmp_path):
             Guard.load(folder, model=colour_net())
         return str(error.value)
 
-    assert "Upgrade" in load(lambda text: text.replace(b'"surefoot_guard": 1', b'"surefoot_guard": 99'))
+    assert "Upgrade" in load(lambda text: text.replace(b'"surefoot_guard": 2', b'"surefoot_guard": 99'))
     assert "guard.json is damaged" in load(lambda text: text[:50])
     assert "seed" in load(lambda text: text.replace(b'"seed": 0', b'"seed": "x"'))
     assert "damaged" in load(lambda text: text.replace(b'"Classifier"', b'"os.system"'))

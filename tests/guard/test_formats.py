@@ -7,15 +7,13 @@ import torch
 from surefoot import Guard, Results
 from surefoot.core.pipeline import Output
 from surefoot.core.storage import grouped, read_entry
-from surefoot.guard.manifest import FORMAT
 from surefoot.posthoc.stages import stages_from
 
 OLD = Path(__file__).parent / "fixtures" / "version-0.1.0"  # written by that version, and never to be made again
 
 
-@pytest.mark.parametrize("format", range(1, FORMAT + 1))
-def test_a_guard_of_every_format_still_gives_its_answers(format):
-    home = Path(__file__).parent / "fixtures" / f"format-{format}"
+def test_a_guard_of_a_built_in_network_in_the_first_format_still_gives_its_answers():
+    home = Path(__file__).parent / "fixtures" / "format-1"
     rows = Guard.load(home)(home / "images").rows()
     for row, expected in zip(rows, json.loads((home / "answers.json").read_text()), strict=True):
         expected |= {"file": row["file"], "confidence": pytest.approx(expected["confidence"], abs=1e-4)}

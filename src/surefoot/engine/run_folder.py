@@ -21,7 +21,7 @@ from surefoot.engine.entries import findings_entry, findings_from
 from surefoot.engine.findings import Findings
 from surefoot.engine.progress import Progress
 
-FORMAT = 1
+FORMAT = 2
 _MARKER, _FINDINGS, _LOCK = "run.json", "findings.safetensors", ".surefoot.lock"
 _CLUTTER = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore"}
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from surefoot.core.images import Preprocess
 from surefoot.models.options import ModelOptions
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Record(BaseModel):

@@ -11,7 +11,7 @@ from torch import Tensor
 from surefoot.core.devices import sent
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch, ImageSet
-from surefoot.core.pipeline import Output, Raw, Rows, Stage
+from surefoot.core.pipeline import Output, Pipeline, Raw, Rows, Stage
 from surefoot.core.sample import Sample
 from surefoot.core.shift import Warp
 from surefoot.core.tally import Evaluation, Outcomes, Tally
@@ -51,6 +51,8 @@ class Task(ABC):
     takes_heads: ClassVar[bool] = False
     makes_thumbnails: ClassVar[bool] = False  # which +shift-aware reads
     alarm_metric: ClassVar[str] = "false_alarms"  # what the ratio of `false_alarms` is called
+    default_shifts: ClassVar[tuple[str, ...]] = ("noise", "blur", "rotation")
+    shift_notes: ClassVar[Mapping[str, str]] = {}  # by a shift's name: what the report must say if it is run
 
     @property
     @abstractmethod
@@ -106,6 +108,21 @@ class Task(ABC):
         sample = self.sample(output, batch, most)
         assert sample.truth is not None
         return replace(sample, counted=sent(classes, sample.truth.device)[sample.truth])
+
+    def image_statistics(self, output: Output, batch: Batch) -> Tensor | None:
+        """A row for each labelled image, for `fitted_decider`. None where the task learns nothing from whole images."""
+        return None
+
+    def fitted_decider(self, decider: Stage, statistics: Tensor) -> Stage:
+        """The decider, with what it learned from the `image_statistics` of held-out images. There may be no rows."""
+        return decider
+
+    def input_requirements(self, held_out: ImageSet, pipeline: Pipeline) -> tuple[str, Mapping[str, Any]]:
+        """What a guard's new inputs must be like for its thresholds to apply.
+
+        It returns a sentence for the guard's promise, and JSON that the task's Serving finds in its `reading`.
+        """
+        return "", {}
 
     def image_decisions(self, output: Output, batch: Batch, decider: Stage) -> Mapping[str, tuple[Tensor, Tensor]]:
         """The figures of a guard that decides on whole images as well as on the answers within them.

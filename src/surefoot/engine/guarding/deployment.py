@@ -31,7 +31,8 @@ _FEWEST_IMAGES, _MOST_IMAGES, _MOST_LOGITS = 100, 5000, 1 << 24
 def deploy(context: RunContext, fitted: FittedGuard, reading: Mapping[str, Any] | None = None) -> Guard:
     """`reading` is what was settled about saved outputs."""
     name, pipeline, feed = stored_name(context.task), fitted.pipeline, fitted.held_out
-    serving = SERVINGS[name][1](context.task, reading or {})
+    requirement, checks = context.task.input_requirements(feed.images, pipeline)
+    serving = SERVINGS[name][1](context.task, {**(reading or {}), **checks})
     key = digest("drift baseline", fitted.method.key)
     entry = context.cache.get_or_make(key, lambda: _drift_baseline(context, fitted, serving))
     first, own = pipeline.predictors[0], feed.images.preprocess  # a Dataset's, if it prepared its images itself
@@ -46,7 +47,7 @@ def deploy(context: RunContext, fitted: FittedGuard, reading: Mapping[str, Any] 
     manifest = Manifest(
         written_by=__version__,
         method=fitted.info.method,
-        promise=fitted.info.promise,
+        promise=f"{fitted.info.promise} {requirement}".strip(),
         task=name,
         task_settings=TypeAdapter(type(context.task)).dump_python(serving.portable_task, mode="json"),
         seed=context.settings.seed,

@@ -7,8 +7,9 @@ import torch
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
-from surefoot.core.pipeline import Pipeline
+from surefoot.core.pipeline import Pipeline, Stage
 from surefoot.core.storage import Entry
+from surefoot.core.task import Task
 from surefoot.data.stream import Feed
 from surefoot.engine.building.builder import WHOLE, MethodBuilder
 from surefoot.engine.context import RunContext
@@ -49,7 +50,7 @@ def make_guard(
     method = guard_method(trials, fit_data, builder, methods, choice)
     watches = _watches(context)
     sets = trials.held_out.key, trials.reserved and trials.reserved.key, trials.cross_fitted
-    key = digest("guard", method.key, sets, repr(options))
+    key = digest("guard", method.key, sets, repr(options), dict(context.task.decider.tensors))
     entry = context.cache.get_or_make(key, lambda: _certify(trials, method, watches))
     stages = stages_from(Entry(entry.tensors, entry.info[0]), context.device)
     deciders = [stage for stage in stages if isinstance(stage, Decider)]
@@ -79,7 +80,6 @@ def _describe(trials: Trials, recipe: Recipe, decider: Decider, promises: tuple[
         sets=options.sets if options.sets in limits else "",
         coverage=options.coverage,
         per_class=options.per_class,
-        relabels=decider.dense and decider.refers_suspects,
         always_in_sets=int((limits[options.sets] == 0).sum()) if options.sets in limits else 0,
     )
 
@@ -125,12 +125,13 @@ def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, 
         else whole
         for fold in range(WHOLE)
     ]
-    answers, own_folds = rest.answers, feed.folds[rest.answers.positions]
-    confidence, right = answers.reading.confidence, answers.reading.label == answers.truth
-    stages = stages_entry(
-        [
-            decider.with_pass_mark(confidence[own_folds != fold], right[own_folds != fold])
-            for fold, decider in enumerate([*folds, whole])
-        ]
-    )
+    fitted = [_with_estimates(context.task, each, rest.without(fold)) for fold, each in enumerate([*folds, whole])]
+    stages = stages_entry(fitted)
     return Entry(stages.tensors, [stages.info, list(map(asdict, promises))])
+
+
+def _with_estimates(task: Task, decider: Decider, held_out: SetReadings) -> Stage:
+    """Add what the decider needs to estimate the quality of new answers without their labels."""
+    answers = held_out.answers
+    decider = decider.with_pass_mark(answers.reading.confidence, answers.reading.label == answers.truth)
+    return task.fitted_decider(decider, held_out.images["statistics"]) if held_out.images else decider

@@ -1,6 +1,6 @@
 """What a guard's pipeline makes of a set of images, in a few numbers an answer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -70,9 +70,11 @@ class Readings:
 class SetReadings:
     answers: Readings
     watched: tuple[Readings, ...]  # for each watch, the things of its classes
+    images: Mapping[str, Tensor]  # each image's `fold` and the task's `statistics` of it; empty if the task has none
 
     def without(self, fold: int) -> "SetReadings":
-        return SetReadings(self.answers.without(fold), tuple(each.without(fold) for each in self.watched))
+        images = {name: column[self.images["fold"] != fold] for name, column in self.images.items()}
+        return SetReadings(self.answers.without(fold), tuple(each.without(fold) for each in self.watched), images)
 
 
 @torch.inference_mode()
@@ -84,18 +86,26 @@ def read_set(
     most, sets = min(DRAWN, max(16, _MOST_DRAWN // len(feed))), context.settings.guard.sets
     # By method, then for the answers and for each watch, then by batch.
     pieces: list[list[list[dict[str, Tensor]]]] = [[[] for _ in range(1 + len(watches))] for _ in methods]
+    images: list[list[dict[str, Tensor]]] = [[] for _ in methods]
     with context.progress.step(title, len(feed)) as advance:
         for fold, batch in feed.batches():
             outputs = BatchOutputs(context, feed, batch)
-            for versions, own in zip(methods, pieces, strict=True):
+            for versions, own, own_images in zip(methods, pieces, images, strict=True):
                 output = feed.watch.checked(outputs.calibrated(versions[fold]), batch)
                 sought = (task.sought(output, batch, most, each) for each in watches)
                 for table, sample in zip(own, [task.sample(output, batch, most), *sought], strict=True):
                     table.append(_columns(sample, batch, decider, sets))
+                if (statistics := task.image_statistics(output, batch)) is not None:
+                    own_images.append({"statistics": statistics, "fold": torch.full((len(batch),), fold)})
             if feed.whole:  # the test set, of which this is a part, is yet to come
                 outputs.spool()
             advance(len(batch))
-    return [SetReadings(_joined(own[0], feed), tuple(_joined(table, feed) for table in own[1:])) for own in pieces]
+    return [
+        SetReadings(
+            _joined(answers, feed), tuple(_joined(table, feed) for table in watched), join_on_host(rows) if rows else {}
+        )
+        for (answers, *watched), rows in zip(pieces, images, strict=True)
+    ]
 
 
 def _columns(sample: Sample, batch: Batch, decider: Decider, sets: str) -> dict[str, Tensor]:

@@ -90,8 +90,43 @@ def test_risk_control_meets_its_level_where_images_differ(images, level):
 def test_objects_that_no_box_finds_raise_what_can_be_promised():
     notice = np.append(np.arange(80.0), np.full(20, -FAR))
     reserved = Sought(notice, np.arange(100), np.ones(100), single=False)
-    assert control_misses(reserved, 0.05, aimed=0).bound is None
-    assert control_misses(reserved, 0.05, aimed=0, lost=reserved.lost) == pytest.approx((4, 0.25), abs=1e-3)
+    assert control_misses(reserved, 0.05, aimed=0, floor=0.2) == pytest.approx((4, 0.25), abs=1e-3)
+    assert control_misses(reserved, 0.25, aimed=0, floor=0.2) == pytest.approx((4, 0.25), abs=1e-3)
+
+
+@pytest.mark.parametrize("lost", [0.03, 0.08, 0.1, 0.13])
+def test_a_miss_level_near_the_floor_is_kept_or_not_promised(lost):
+    rng, level, groups = np.random.default_rng(0), 0.1, np.arange(100).repeat(3)
+
+    def held_out():
+        notice = np.where(rng.random(len(groups)) < lost, -FAR, rng.random(len(groups)))
+        return Sought(notice, groups, np.full(len(groups), 1 / 3), single=False)
+
+    reserves = ((held_out(), held_out()) for _ in range(200))
+    found = [control_misses(each, level, 0, floor=each.joined(rest).bound(-FAR / 2)) for each, rest in reserves]
+    thresholds, bounds = np.array(found).T
+    misses = lost + (1 - lost) * thresholds
+    assert (misses - bounds).mean() <= 0
+    assert (bounds == level).mean() > 0.9 if lost == 0.03 else (bounds == level).mean() < 0.05
+    assert misses[bounds == level].sum() <= level * (bounds == level).sum()
+
+
+def test_the_error_promise_holds_for_pooled_answers_where_a_few_large_groups_are_hard():
+    rng = np.random.default_rng(0)
+
+    def patients(count=800):
+        sizes = np.where(rng.random(count) < 0.1, 30, 2)
+        groups = np.arange(count).repeat(sizes)
+        scores, size = rng.random(len(groups)), sizes[groups]
+        wrong = rng.random(len(groups)) < (size == 30) * 0.3 * (1 - scores)
+        return Answered(scores, wrong, (1 - scores) / 10, groups, 1 / size, count, False, np.ones(len(groups)))
+
+    plan = ErrorPlan(patients(), 0.08)
+    thresholds, bounds = np.array([plan.certify(patients()) for _ in range(40)]).T
+    # When all are accepted, 9.4% of the answers are wrong, and 1.5% of the mean patient's.
+    pooled_errors = 3 / 4.8 * 0.3 * (1 - thresholds.clip(0)) / 2
+    assert (pooled_errors > bounds).sum() <= 2
+    assert (bounds == 0.08).mean() > 0.5
 
 
 @pytest.mark.parametrize("kind", CONFORMITIES)

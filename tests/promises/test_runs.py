@@ -187,12 +187,13 @@ def test_weak_boxes_are_shown_until_few_objects_are_missed(tmp_path, guards):
         (tmp_path / name).write_text(json.dumps(content))
     results = surefoot.score(tmp_path / "found.json", tmp_path / "truth.json", max_miss="cell=0.1")
     rest = [int(name) - 1 for name in guards[0].held_out.images.ids]
-    tenth = np.sort(np.delete(scores, rest))[9]  # with 9 of the 100 missed, (9 + 1) / 101 is within 0.1
+    # 200 objects, all found, leave room for 1.7% that no box finds. With 7 of 100 missed, 8 / 101 is within the rest.
+    cut_off = np.sort(np.delete(scores, rest))[7]
     decider = guards[0].pipeline.stages[-1]
     assert isinstance(decider, ShowingDecider)
-    assert decider.tensors["suspicion"].item() == pytest.approx(tenth, abs=1e-4)
-    assert results.estimate("missed:cell", "guard").value == pytest.approx((scores[rest] < tenth).mean())
-    assert results.estimate("false_boxes:cell", "guard").value == pytest.approx((scores[rest] / 2 > tenth).mean())
+    assert decider.tensors["suspicion"].item() == pytest.approx(cut_off, abs=1e-4)
+    assert results.estimate("missed:cell", "guard").value == pytest.approx((scores[rest] < cut_off).mean())
+    assert results.estimate("false_boxes:cell", "guard").value == pytest.approx((scores[rest] / 2 > cut_off).mean())
 
 
 def test_an_audit_passes_each_image_once_and_says_where_the_promise_breaks(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from surefoot.engine.guarding.readings import Readings, SetReadings
 from surefoot.posthoc.deciding.bounds import RISK, fewest_flawless
 from surefoot.posthoc.deciding.conformal import conformal_threshold, fewest_groups
 from surefoot.posthoc.deciding.decider import FAR, NEVER, Decider
-from surefoot.posthoc.deciding.promises import ErrorPlan, bound_misses, control_misses
+from surefoot.posthoc.deciding.promises import ErrorPlan, bound_misses, control_misses, groups_to_clear_floor
 
 _GRID_SHARES = np.linspace(0, 1, 30) ** 2  # shares of answers, at the thresholds that a watch may take beside max_error
 
@@ -98,26 +98,30 @@ class Certifier:
     def _misses(self, rest: SetReadings, decider: Decider, watch: int, name: str) -> tuple[float, int, Promise]:
         """The threshold; among how many the reserved images chose it, as far as the error goes; and the promise."""
         level, seen = self.levels[name], rest.watched[watch].sought(decider, watch)
-        fewest = fewest_groups(level) if decider.dense else fewest_flawless(level, seen.single)
-        limit, bound, choices, groups = seen.aim(level), None, 1, 0
+        fewest: float = fewest_groups(level) if decider.dense else fewest_flawless(level, seen.single)
+        if not decider.can_find_all:
+            fewest = groups_to_clear_floor(level, seen.lost)
+        limit, bound, choices, groups, worth = seen.aim(level), None, 1, 0, 0.0
         if self.reserved:
-            sought = self.reserved.watched[watch].sought(decider, watch)
-            groups = sought.count
-            foreseen = seen.count * len(self.reserved.answers.feed) / len(rest.answers.feed)
+            sought = replace(self.reserved.watched[watch].sought(decider, watch), largest_elsewhere=seen.largest)
+            groups, worth = sought.count, sought.worth
+            foreseen = seen.worth * len(self.reserved.answers.feed) / len(rest.answers.feed)
             if self.options.max_error and not decider.dense and foreseen < fewest / 2:
                 bound = max(level, sought.bound(limit))  # out of reach, so it had better cost the error nothing
             else:
-                test = partial(control_misses, lost=seen.lost) if decider.dense else bound_misses
+                floor = 0 if decider.can_find_all else seen.joined(sought).bound(-NEVER)
+                test = partial(control_misses, floor=floor) if decider.dense else bound_misses
                 limit, bound = test(sought, level, limit)
                 if self.options.max_error and decider.refers_suspects:
                     limit, choices = _lowered_to_grid(rest.answers, watch, limit)
         # Half as many again as the fewest, since the number that falls into the reserve varies.
-        needed = (
-            self._images_needed(1.5 * fewest, seen.count + groups, rest, self.reserved) if groups < fewest else None
+        needed = self._images_needed(1.5 * max(fewest, worth), seen.worth + worth, rest, self.reserved)
+        promise = Promise(
+            name, level, _unless_vacuous(bound), decider.dense, groups, None if bound == level else needed
         )
-        return limit, choices, Promise(name, level, _unless_vacuous(bound), decider.dense, groups, needed)
+        return limit, choices, promise
 
-    def _images_needed(self, wanted: float, found: int, *among: SetReadings | None) -> int | None:
+    def _images_needed(self, wanted: float, found: float, *among: SetReadings | None) -> int | None:
         """The held-out images in all that would put so many such groups into the reserve."""
         if not found or math.isinf(wanted):
             return None

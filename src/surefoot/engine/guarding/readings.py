@@ -33,6 +33,7 @@ class Readings:
     truth: Tensor
     conformity: Tensor  # of the true class
     positions: Tensor  # of each row's image
+    stands_for: Tensor  # how many of its image's answers each row represents
     feed: Feed
     groups: Tensor  # of each of the feed's images
 
@@ -41,7 +42,7 @@ class Readings:
 
     def select(self, keep: Tensor) -> Self:
         reading = Reading(**{name: each[keep] for name, each in vars(self.reading).items() if each is not None})
-        columns = {name: getattr(self, name)[keep] for name in ("truth", "conformity", "positions")}
+        columns = {name: getattr(self, name)[keep] for name in ("truth", "conformity", "positions", "stands_for")}
         return replace(self, reading=reading, **columns)
 
     def weighed(self) -> tuple[np.ndarray, np.ndarray]:
@@ -59,11 +60,15 @@ class Readings:
         kept = decider.accepts(reading).numpy()
         columns = reading.score, reading.label != shown.truth, 1 - reading.confidence
         scores, wrong, doubt = (column.double().numpy()[kept] for column in columns)
-        return Answered(scores, wrong, doubt, groups[kept], weights[kept], round(weights.sum()), self.single(decider))
+        single = self.single(decider)
+        pooled = None if single else shown.stands_for.double().numpy()[kept]
+        return Answered(scores, wrong, doubt, groups[kept], weights[kept], round(weights.sum()), single, pooled)
 
     def sought(self, decider: Decider, watch: int) -> Sought:
         notice = decider.notice(self.reading)[:, watch].double().numpy()
-        return Sought(notice, *self.weighed(), self.single(decider))
+        _, image, rows = np.unique(self.positions.numpy(), return_inverse=True, return_counts=True)
+        pooled = None if self.feed.groups == len(self.feed) else 1 / rows[image]
+        return Sought(notice, *self.weighed(), self.single(decider), pooled)
 
 
 @dataclass(frozen=True)
@@ -119,13 +124,13 @@ def _columns(sample: Sample, batch: Batch, decider: Decider, sets: str) -> dict[
         "truth": sample.truth,
         "conformity": conformity,
         "positions": sent(batch.positions, sample.images.device)[sample.images],
-        "counted": torch.ones_like(reading.shown) & sample.counted,
+        "stands_for": sample.weights,
     }
 
 
 def _joined(pieces: list[dict[str, Tensor]], feed: Feed) -> Readings:
     columns = join_on_host(pieces)
-    truth, conformity, positions, counted = map(columns.pop, ("truth", "conformity", "positions", "counted"))
+    truth, conformity, positions, stands_for = map(columns.pop, ("truth", "conformity", "positions", "stands_for"))
     groups = group_ranks(feed.images, feed.seed, "blocks")
-    readings = Readings(Reading(**columns), truth, conformity, positions, feed, groups)
-    return readings if counted.all() else readings.select(counted)
+    readings = Readings(Reading(**columns), truth, conformity, positions, stands_for, feed, groups)
+    return readings if stands_for.all() else readings.select(stands_for > 0)

@@ -11,13 +11,13 @@ from torch import Tensor
 def conformal_threshold(scores: ArrayLike, level: float, weights: ArrayLike | None = None) -> float:
     """A new score exceeds this with a chance of at most `level`. Infinite where the scores are too few to tell.
 
-    Of n scores it is the one of rank ceil((n + 1)(1 - level)). With `weights`, which sum to 1 within each independent
-    group, it is conformal risk control (Angelopoulos et al. 2024) of the share of a new group's scores that exceed it.
+    Of n scores it is the one of rank ceil((n + 1)(1 - level)). With `weights`, which sum to at most 1 within each
+    independent group, it is conformal risk control (Angelopoulos et al. 2024) of the share of new scores above it.
     """
     values = np.asarray(scores, dtype=np.float64)
     order = np.argsort(values)
     mass = np.cumsum(np.ones(len(values)) if weights is None else np.asarray(weights, dtype=np.float64)[order])
-    place = np.searchsorted(mass, (round(mass[-1]) + 1) * (1 - level) - 1e-7) if len(values) else 0
+    place = np.searchsorted(mass, (round(mass[-1], 6) + 1) * (1 - level) - 1e-7) if len(values) else 0
     return float(values[order[place]]) if place < len(values) else math.inf
 
 

@@ -35,6 +35,7 @@ class Decider(Stage):
 
     Tensors: `score` and `confidence`, the least that are accepted; `novelty`, the most; `watched`, (watches, classes)
     booleans; `suspicion`, the most for each watch; and `lac` or `aps`, the least conformity of each class in a set.
+    With `by_confidence`, the score is the confidence's log-odds, whatever score an earlier stage has set.
     `pass_mark` decides nothing: the share of answers whose confidence reaches it estimates their accuracy.
     """
 
@@ -43,6 +44,7 @@ class Decider(Stage):
     dense: ClassVar[bool] = False
     gives_sets: ClassVar[bool] = True
     refers_suspects: ClassVar[bool] = True  # so that a watch's threshold changes what is accepted
+    can_find_all: ClassVar[bool] = True  # at a low enough threshold, nothing of a watched class is missed
 
     @classmethod
     def fit(cls, rows: Rows) -> Self:
@@ -77,7 +79,7 @@ class Decider(Stage):
         logits = output.logits
         label, probs = top_class(logits)[:, 0], logits.softmax(1)
         confidence = probs.gather(1, label[:, None])[:, 0]
-        score = top_log_odds(logits) if output.score is None else output.score
+        score = top_log_odds(logits) if output.score is None or "by_confidence" in self.tensors else output.score
         suspicions = []
         for members in self._broadcast("watched", logits, 1).unbind(0):
             inside, outside = (torch.where(side, logits.clamp(min=-1e4), -FAR) for side in (members, ~members))
@@ -160,7 +162,7 @@ class ClaimDecider(Decider):
     def read(self, output: Output) -> Reading:
         assert output.claimed is not None
         odds = log_odds_of_pair(output.logits)
-        score = odds if output.score is None else output.score
+        score = odds if output.score is None or "by_confidence" in self.tensors else output.score
         suspicions = [torch.where(members[output.claimed], FAR, -score) for members in self.tensors["watched"]]
         return self._reading(output, output.claimed, odds.sigmoid(), score, suspicions)
 
@@ -171,7 +173,7 @@ class ShowingDecider(ClaimDecider):
     A weaker claim of a watched class is shown too, and referred, where its raw score exceeds the watch's threshold.
     """
 
-    name, dense, refers_suspects = "decide and show", True, False
+    name, dense, refers_suspects, can_find_all = "decide and show", True, False, False
 
     def read(self, output: Output) -> Reading:
         reading, raw = super().read(output), output.extras["raw"]

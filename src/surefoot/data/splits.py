@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surefoot.core.images import ImageSet
 from surefoot.core.seeds import image_seeds
+from surefoot.data.copies import groups_of, linked_groups
 
 MOST_BLOCKS = 200  # resampling this many blocks estimates a standard error to within 5%
 FOLDS = 5
@@ -23,7 +24,8 @@ def shuffled_ranks(names: Sequence[str], seed: int, purpose: str) -> Tensor:
 
 
 def group_ranks(images: ImageSet, seed: int, purpose: str) -> Tensor:
-    return shuffled_ranks(images.groups or images.ids, seed, purpose)
+    """The place of each image's group in a random order of the groups. Identical images are in one group."""
+    return shuffled_ranks(groups_of(images), seed, purpose)
 
 
 def hold_out(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, ImageSet]:
@@ -48,12 +50,17 @@ def without_suffix(name: str) -> str:
 
 
 def found_in(images: ImageSet, other: ImageSet) -> Tensor:
-    """Which images are also in the other set, or are of a group that is."""
+    """Which images are also in the other set, or are of a group that is, or that has an image there."""
     digests, groups = set(other.digests), set(other.groups or ())
     found = torch.zeros(len(images), dtype=torch.bool)
     for column, seen in ((images.digests, digests), (images.groups, groups)):
         if column:
             found |= torch.tensor([item in seen for item in column])
+    if images.groups and images.digests and other.digests and found.any():
+        names = [*images.groups, *(other.groups or [f"\0{name}" for name in other.ids])]
+        linked = linked_groups(names, [*images.digests, *other.digests], ignore_filler=True)
+        theirs = set(linked[len(images) :])
+        found |= torch.tensor([name in theirs for name in linked[: len(images)]])
     return found
 
 

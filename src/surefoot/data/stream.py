@@ -16,6 +16,7 @@ from surefoot.core.devices import memory_of, sent
 from surefoot.core.digest import digest
 from surefoot.core.images import Batch, Column, ImageSet, Lazy, Preprocess
 from surefoot.core.seeds import image_seeds
+from surefoot.data.copies import copies_among
 from surefoot.data.decode import as_floats, prepare
 from surefoot.data.formats.dataset import is_dataset
 from surefoot.data.nan_watch import NanWatch
@@ -107,6 +108,10 @@ class Feed:
             if ours and theirs:
                 fold_of: dict[object, int] = dict(zip(ours, folds, strict=True))
                 given = [fold_of.get(mark, fold) for mark, fold in zip(theirs, given, strict=True)]
+        if not images.groups:  # copies that differ in name must still share a fold
+            for first, *later in copies_among(images.digests):
+                for position in later:
+                    given[position] = given[first]
         return replace(other, given_folds=torch.tensor(given))
 
     def batches(self, only: Tensor | None = None) -> Iterator[tuple[int, Batch]]:

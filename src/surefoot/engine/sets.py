@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
+from surefoot.data.copies import copies_among, filler_among, groups_of, labels_at
 from surefoot.data.files import Split
+from surefoot.data.identical_outputs import with_copies_marked
 from surefoot.data.splits import FOLDS, found_in, group_ranks, hold_out, sample, subset
 from surefoot.engine.settings import DataOptions, OodSet
 from surefoot.tasks.intake import Intake
@@ -47,7 +49,9 @@ class Sets:
         return {name: len(images) for name, images in named.items() if images is not None}
 
     def keep_apart(self) -> None:
-        """No figure may come from an image that was trained or fitted on."""
+        """No figure may come from an image that was trained or fitted on, and no image counts twice."""
+        if self.test.outputs:
+            self._find_copies_by_outputs()
         if self.train is not None:
             self.test = self._without(self.test, "test", self.train, "training")
         for other, role in ((self.train, "training"), (self.test, "test")):
@@ -56,6 +60,49 @@ class Sets:
         for other, role in ((self.train, "training"), (self.validation, "validation")):
             if other is not None:
                 self.shifted = {name: self._without(each, name, other, role) for name, each in self.shifted.items()}
+        named = [(name, getattr(self, name)) for name in LABELLED_SETS]
+        for name, images in (*named, *self.shifted.items(), *self.ood.items()):
+            if images is not None:
+                self._report_copies(name, images)
+
+    def _find_copies_by_outputs(self) -> None:
+        named = {"test": self.test} | ({"validation": self.validation} if self.validation else {}) | self.ood
+        marked, tied = with_copies_marked(list(named.values()))
+        named = dict(zip(named, marked, strict=True))
+        self.test, self.validation = named["test"], named.get("validation")
+        self.ood = {name: named[name] for name in self.ood}
+        for name, count in zip(named, tied, strict=True):
+            if count:
+                self.notes.append(
+                    f"In the set '{name}', the outputs of {count:,} of {len(named[name]):,} images equal another "
+                    "image's. They count as different images, since rounding, saturation or chance can explain that."
+                )
+
+    def _report_copies(self, name: str, images: ImageSet) -> None:
+        if not (copies := copies_among(images.digests)):
+            return
+        extra = sum(len(positions) - 1 for positions in copies)
+        evidence = ", judging by outputs that agree too precisely for chance" if images.outputs else ""
+        self.notes.append(
+            f"In the set '{name}', {extra:,} of {len(images):,} images {'repeats' if extra == 1 else 'repeat'} "
+            f"another image{evidence}. Identical images count as one group in splits, intervals and promises, "
+            f"which leaves {len(set(groups_of(images))):,} independent groups."
+        )
+        if images.groups and (filler := filler_among(images.groups, images.digests)):
+            self.notes.append(
+                f"Many groups of the set '{name}' hold a copy of {some(images.ids[each[0]] for each in filler)}. "
+                "Such an image is taken for filler, like a blank slice, and does not make those groups one."
+            )
+        conflicts = []
+        for positions in copies:
+            one_for_each_label = dict(zip(labels_at(images, positions), positions, strict=False))
+            if len(one_for_each_label) > 1:
+                conflicts.append(" = ".join(images.ids[position] for position in sorted(one_for_each_label.values())))
+        if conflicts:
+            self.warnings.append(
+                f"In the set '{name}', copies of the same image have different labels: {some(conflicts)}. "
+                "Check these labels, since no model can be right on every copy."
+            )
 
     def reserve(self, share: float, seed: int) -> None:
         """Before anything is trained, fitted or chosen. Taking the last groups leaves every other in its fold."""

@@ -8,7 +8,11 @@ from surefoot.metrics.intervals import proportion
 
 
 class PerClass(Binned):
-    """Detail `per_class`: a row a class, with the columns below. Calibration is over the answers naming that class."""
+    """Each class's recall, and the calibration of the answers that name it.
+
+    Details: `per_class`, a row a class with the columns below; and `recall_by_block`, how many of each class were
+    found in each block, and how many there were.
+    """
 
     columns = ("support", "recall", "recall_low", "recall_high", "predicted", "precision", "confidence", "ece")
 
@@ -25,7 +29,11 @@ class PerClass(Binned):
         support, predicted = self.total("support"), counts.sum(1)
         recall = proportion(self.total("found"), support, resampling)
         means = [table.sum(1) / predicted for table in (hits, confidences, (hits - confidences).abs())]
-        return Evaluation(details={"per_class": torch.stack([support.sum(0), *recall, predicted, *means], dim=1)})
+        details = {
+            "per_class": torch.stack([support.sum(0), *recall, predicted, *means], dim=1),
+            "recall_by_block": torch.stack([self.total("found"), support]).float(),
+        }
+        return Evaluation(details=details)
 
 
 class Confusion(Tally):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surefoot.core.tally import Evaluation, Outcomes, Resampling, Tally
 from surefoot.metrics.calibration import Binned, bin_of
-from surefoot.metrics.intervals import percentile, summed_gaps
+from surefoot.metrics.intervals import percentile, proportion, summed_gaps
 
 
 def looseness(iou: Tensor) -> Tensor:
@@ -34,7 +34,11 @@ class FalseAlarms(Tally):
 
 
 class Counts(Tally):
-    """`tp`, `fp`, `fn` and `recall`; and `lrp` (Oksuz et al. 2021), the mean over the classes that have objects."""
+    """`tp`, `fp`, `fn` and `recall`; and `lrp` (Oksuz et al. 2021), the mean over the classes that have objects.
+
+    Details: `class_recall`, each class's value and interval; `class_blocks`, the number of blocks that hold each
+    class; and `recall_by_block`, the hits and the objects of each class in each block.
+    """
 
     metrics = ("tp", "fp", "fn", "tp_per_image", "fn_per_image", "recall", "lrp")
 
@@ -58,7 +62,13 @@ class Counts(Tally):
             "lrp": lrp(loose, hits, false, objects).masked_fill(objects == 0, torch.nan).nanmean(1),
         }
         values |= {f"{name}_per_image": values[name] / images for name in ("tp", "fn")}
-        return Evaluation({name: percentile(value, resampling) for name, value in values.items()})
+        found, true = self.total("hits"), self.total("objects")
+        details = {
+            "class_recall": proportion(found, true, resampling).T,
+            "class_blocks": (true > 0).sum(0),
+            "recall_by_block": torch.stack([found, true]).float(),
+        }
+        return Evaluation({name: percentile(value, resampling) for name, value in values.items()}, details)
 
 
 class LocalisedCalibration(Tally):

@@ -18,7 +18,8 @@ from surefoot.tasks.segmentation.pixels import VOID, stacked_at
 class Overlap(Tally):
     """`miou`: the mean IoU of the classes in the truth or the prediction. `foreground_iou`: their pixels, pooled.
 
-    Detail `iou`: each class's value and interval.
+    Details: `iou`, each class's value and interval; `class_blocks`, the number of blocks whose truth holds each class;
+    and `iou_by_block`, the intersection and the union of each class in each block.
     """
 
     metrics = ("miou", "foreground_iou")
@@ -37,7 +38,13 @@ class Overlap(Tally):
         each = shared / union
         metrics = {"miou": percentile(each.nanmean(1), resampling), "foreground_iou": percentile(pooled, resampling)}
         by_class = [percentile(column, resampling) for column in each.T]
-        return Evaluation(metrics, {"iou": torch.tensor([[one.value, one.low, one.high] for one in by_class])})
+        hits, truth, given = self.total("pixels").unbind(1)
+        details = {
+            "iou": torch.tensor([[one.value, one.low, one.high] for one in by_class]),
+            "class_blocks": (truth > 0).sum(0),
+            "iou_by_block": torch.stack([hits, truth + given - hits]),
+        }
+        return Evaluation(metrics, details)
 
 
 class Cases(Tally):

@@ -11,6 +11,7 @@ from surefoot.core.allocator import reuse_freed_memory
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output
+from surefoot.core.probabilities import ProbabilityCheck
 from surefoot.core.tally import Estimate, Layout, Tally
 from surefoot.core.task import Task
 from surefoot.data.splits import MOST_BLOCKS
@@ -20,7 +21,7 @@ from surefoot.metrics.ranking import Ranking
 from surefoot.metrics.tally_set import TallySet
 from surefoot.posthoc.calibrators.temperature import best_temperature
 from surefoot.tasks.in_memory import as_labels, binary_marks, check_marks, labelled_rows, task_for
-from surefoot.tasks.tensors import as_logits
+from surefoot.tasks.tensors import as_logits, check_not_probabilities, with_class_axis
 
 
 class Scorer:
@@ -51,6 +52,7 @@ class Scorer:
         self._task: Task | None = None
         self._tally_set: TallySet | None = None
         self._images = 0
+        self._check = ProbabilityCheck()
         self._marks: set[int] = set()
         self._filled = 0  # blocks are filled in turn, from the first; a merge adds block to block
 
@@ -60,6 +62,9 @@ class Scorer:
         if (logits is None) == (probs is None) or labels is None:
             raise InputError("Give labels= and either logits= or probs=.")
         labels = torch.as_tensor(labels)
+        if logits is not None:
+            logits = with_class_axis(logits, labels)
+            check_not_probabilities(logits, self._check, "Pass them as probs=, as in update(probs=p, labels=y).")
         values = as_logits(probs if logits is None else logits, labels, are_probabilities=logits is None)
         task, tally_set = self._prepared(task_for(values, self.background))
         positions = torch.arange(self._images, self._images + len(values), device=values.device)
@@ -132,6 +137,9 @@ def fit_temperature(logits: Any, labels: Any, *, void: int | Sequence[int] | Non
     sample of the pixels that holds about so many.
     """
     labels = torch.as_tensor(labels)
+    logits = with_class_axis(logits, labels)
+    mend = f"Pass the model's logits, or {'probs.log()' if logits.shape[1] > 1 else 'probs.logit()'}."
+    check_not_probabilities(logits, ProbabilityCheck(), mend)
     values = as_logits(logits, labels, are_probabilities=False)
     values, labels = labelled_rows(values, labels, void)
     if not len(values):

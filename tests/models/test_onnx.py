@@ -53,8 +53,9 @@ def test_any_layout_and_type_of_input_and_outputs_beside_the_scores(tmp_path, sh
 
 def test_unclear_graphs_are_refused(tmp_path):
     nodes = [*CLASSIFY, node("Identity", ["logits"], ["a"])]
-    with pytest.raises(InputError, match="outputs a, pixels"):
-        open_source(str(graph(tmp_path / "a.onnx", [1, 3, 8, 8], nodes, ("a", "pixels"))), ModelOptions())
+    nodes += [node("Neg", ["logits"], ["b"])]
+    with pytest.raises(InputError, match=r"several outputs.*a \(shape.*b \(shape"):
+        open_classifier(ModelOptions(name=graph(tmp_path / "a.onnx", [1, 3, 8, 8], nodes, ("a", "b")), mean=0, std=1))
     with pytest.raises(InputError, match="Leave out --mean"):
         open_source(str(graph(tmp_path / "b.onnx", [1, 3, 8, 8], kind=KINDS.UINT8)), ModelOptions(mean=0.5, std=0.2))
     model = onnx.load(tmp_path / "b.onnx")

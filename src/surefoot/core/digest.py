@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+# Marks a dataclass field that counts only where it is set, so that adding one costs nobody their trained weights.
+OPTIONAL = {"digest": "only where set"}
+
 _CRC_BYTES = 1 << 21
 
 
@@ -46,7 +49,11 @@ def _pieces(value: Any) -> Iterator[bytes | memoryview]:
         yield b"%d:" % len(value)
         yield value
     elif is_dataclass(value):
-        yield from _pieces({field.name: getattr(value, field.name) for field in fields(value) if field.compare})
+        counted = [field for field in fields(value) if field.compare]
+        unset = [
+            field for field in counted if field.metadata == OPTIONAL and getattr(value, field.name) == field.default
+        ]
+        yield from _pieces({field.name: getattr(value, field.name) for field in counted if field not in unset})
     elif isinstance(value, Mapping):
         yield from _pieces(sorted(value.items(), key=lambda item: str(item[0])))
     elif isinstance(value, list | tuple):

@@ -1,7 +1,7 @@
 """A set of images, how they are prepared for a network, and a batch of them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.devices import sent
-from surefoot.core.digest import checksums, digest
+from surefoot.core.digest import OPTIONAL, checksums, digest
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 
@@ -25,6 +25,7 @@ class Preprocess:
     channels: int | None = None  # None keeps each image's own
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    bgr: bool = field(default=False, metadata=OPTIONAL)  # red and blue are swapped last, so `mean` and `std` are RGB
 
     @property
     def normalises(self) -> bool:
@@ -46,10 +47,9 @@ class Preprocess:
             steps.append(f"resized to {self.resize[0]}×{self.resize[1]} ({self.interpolation})")
         if self.crop:
             steps.append(f"centre crop of {self.crop[0]}×{self.crop[1]}")
-        if not self.normalises:
-            return ", ".join([*steps, "no normalisation"])
         mean, std = ("/".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))
-        return ", ".join([*steps, f"mean {mean}, std {std}"])
+        steps.append(f"mean {mean}, std {std}" if self.normalises else "no normalisation")
+        return ", ".join([*steps, "then from RGB to BGR"] if self.bgr else steps)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """A user's model, opened."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -28,6 +29,9 @@ class Model:
     source_digest: str = ""  # of whatever decides the outputs apart from the modules' tensors: code, an ONNX file
     feature_layer: str = ""  # the name of the layer whose input is an image's features, if there is one
     early_layers: tuple[str, ...] = ()  # the names of the layers whose inputs are watched for signs of shift
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # of its constructor, that were decided by evidence
+    notes: tuple[str, ...] = ()  # what was decided about it, for the report
+    warnings: tuple[str, ...] = ()  # the same, where it belongs in the verdict
 
     def is_costly(self, image_shape: Sequence[int]) -> bool:
         """Whether an audit's defaults are thinned. It goes by sizes, since no result may depend on a clock."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,9 @@ from surefoot.core.errors import InputError
 from surefoot.core.seeds import content_seeds
 from surefoot.methods.mixture import entropy, mix
 from surefoot.methods.sampling.sampler import Sampler
-from surefoot.models.logits import ScoreFormat, kind_of, unwrap
+from surefoot.models.logits import OutputPath, ScoreFormat, output_tensors, unwrap
 from surefoot.models.members import check_distinct
+from surefoot.models.output_kind import decide_kind, extreme_rows, traced_kinds
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class MCDropout:
     def __init__(self, network: nn.Module, passes: int = 20, seed: int = 0) -> None:
         if passes < 2:
             raise InputError(f"MC dropout needs at least 2 passes, not {passes}.")
+        if any(isinstance(layer, torch.jit.ScriptModule) for layer in network.modules()):
+            raise InputError(
+                "MC dropout cannot switch on the dropout of a TorchScript module, which was fixed when it was traced "
+                "or scripted. Give the PyTorch model that it was made from."
+            )
         self._member, self._seed = _Member(network, passes), seed
 
     def __call__(self, images: Tensor) -> Prediction:
@@ -65,7 +72,7 @@ class _Member:
 
     def __call__(self, images: Tensor, seeds: Tensor | None = None) -> Iterator[Tensor]:
         if self._sampler is None:
-            self._scores = self._settle(images[:2])
+            self._scores = self._settle(images[:8])
             self._sampler = Sampler(self._network, self._passes)
             del self._network
         for raw in self._sampler(images, seeds):
@@ -75,11 +82,38 @@ class _Member:
     @torch.inference_mode(False)
     @torch.no_grad()
     def _settle(self, images: Tensor) -> ScoreFormat:
-        values = unwrap(self._network.to(images.device)(images.clone()))
+        network, images = self._network.to(images.device), images.clone()
+        raw = network(images.clone())
+        values = unwrap(raw)
         if not isinstance(values, Tensor):
             raise InputError(f"The network returns {type(values).__name__}. It should return class scores.")
+        outputs = dict(output_tensors(raw))
+        path = next(path for path, each in outputs.items() if each is values)
         values = _with_classes(values)
-        return ScoreFormat(kind_of(self._network, images.clone(), values), values.shape[1], is_matrix=values.dim() == 2)
+        _check_is_the_scores(path, values, outputs)
+        rows = values.movedim(1, -1).flatten(0, -2).float()
+        extremes = partial(extreme_rows, lambda given: _with_classes(unwrap(network(given))), images[:2], rows.shape[1])
+        kind = decide_kind(rows, traced_kinds(network, images[:2]).get(path), extremes)
+        if kind is None:
+            raise InputError("It is unclear whether the network returns logits or probabilities. Return its logits.")
+        if kind == "sigmoid" and values.shape[1] > 1:
+            raise InputError(
+                f"The network ends in {values.shape[1]} sigmoids, so it is a multi-label model, whose classes may "
+                "overlap. Wrap it in a module that returns one label's output."
+            )
+        return ScoreFormat(kind, values.shape[1], is_matrix=values.dim() == 2)
+
+
+def _check_is_the_scores(path: OutputPath, values: Tensor, outputs: dict[OutputPath, Tensor]) -> None:
+    """There are no labels here to choose by. The first of a tuple is taken, unless it looks more like features."""
+    if not path or isinstance(path[-1], str):
+        return
+    narrower = [each for each in outputs.values() if each.dim() == values.dim() and each.shape[1] < values.shape[1]]
+    if narrower:
+        raise InputError(
+            f"The network returns outputs with {values.shape[1]} and {narrower[0].shape[1]} channels, and either may "
+            "be its class scores. Return the scores alone, or in a dict under the key 'logits'."
+        )
 
 
 def _with_classes(values: Tensor) -> Tensor:

@@ -6,23 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surefoot.models.logits import ScoreFormat
 from surefoot.models.spreads import recording_spreads
-from surefoot.models.surgery import LAYERS, layer_calls
+from surefoot.models.surgery import calls_behind
 
 
-def feature_layer(module: nn.Module, images: Tensor, width: int) -> str:
+def feature_layer(module: nn.Module, images: Tensor, scores: ScoreFormat) -> str:
     """The name of the last layer to run, if it runs once and turns one vector an image into the scores.
 
     A 1×1 convolution may be given a whole map. A model that is itself that layer is named ".".
     """
     if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
         return ""
-    ran = layer_calls(module, LAYERS, images)
+    ran = calls_behind(module, images, scores.select)
     if not ran or [name for name, _, _ in ran].count(ran[-1][0]) > 1:
         return ""
     name, layer, given = ran[-1]
     values = given[1] if _reads_maps(layer) else given.numel() // len(images)
-    return (name or ".") if layer.weight.flatten(1).shape == (width, values) else ""
+    return (name or ".") if layer.weight.flatten(1).shape == (scores.width, values) else ""
 
 
 def _reads_maps(layer: nn.Module) -> bool:

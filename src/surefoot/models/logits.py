@@ -1,34 +1,43 @@
-"""From whatever a classifier returns to (N, classes) logits."""
+"""From whatever a network returns to (N, classes, *spatial) logits."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from surefoot.core.errors import InputError, some
+from surefoot.core.digest import OPTIONAL
 from surefoot.core.images import Preprocess
 from surefoot.models.preprocess import normaliser
 from surefoot.models.sources.source import SCORE_NAMES
 
 Kind = Literal["logits", "softmax", "sigmoid"]
+OutputPath = tuple[int | str, ...]  # the positions and keys that lead to one tensor among a network's outputs
 
 _TINY = torch.finfo(torch.float32).tiny
 
 
 @dataclass(frozen=True)
 class ScoreFormat:
-    """What a model's output holds. It is settled once, on a probe, and never guessed from a batch."""
+    """Which output of a model holds its class scores, and what they are. It is decided once, and stored in a guard."""
 
     kind: Kind
     width: int
     is_matrix: bool  # as against (N,) or (N, width, 1, 1)
+    output: OutputPath = field(default=(), metadata=OPTIONAL)  # empty for the one that `unwrap` finds
 
     @property
     def classes(self) -> int:
         return max(self.width, 2)
+
+    def select(self, raw: Any) -> Tensor:
+        """The class scores among all that the network returned."""
+        for step in self.output:
+            if isinstance(raw, Tensor):
+                break
+            raw = getattr(raw, step) if isinstance(step, str) and not isinstance(raw, Mapping) else raw[step]
+        return unwrap(raw)
 
     def to_logits(self, values: Tensor) -> Tensor:
         """From (N, width, *spatial). Further channels are a head's own, and pass as they are."""
@@ -52,36 +61,14 @@ class Classifier(nn.Module):
         self.training = bare.training
 
     def forward(self, images: Tensor) -> Tensor:
-        values = unwrap(self.bare(self.normalise(images)))
+        values = self.scores.select(self.bare(self.normalise(images)))
         if not self.scores.is_matrix:
             values = values.reshape(images.shape[0], -1)
         return self.scores.to_logits(values)
 
 
-def find_score_format(name: str, module: nn.Module, images: Tensor, output: Any, *, opaque: bool) -> ScoreFormat:
-    """Settle what the module's output on these images holds."""
-    values = unwrap(output)
-    if not isinstance(values, Tensor) or not values.is_floating_point():
-        found = some(values) if isinstance(values, Mapping) else getattr(values, "dtype", type(values).__name__)
-        raise InputError(f"{name} returns {found}. A classifier returns class scores, alone or named 'logits'.")
-    if values.shape[:1] != images.shape[:1] or sum(side > 1 for side in values.shape[1:]) > 1:
-        raise InputError(f"{name} returns {list(values.shape)} for {len(images)} images, not a row of scores for each.")
-    rows = values.reshape(len(images), -1).float()
-    if rows.isnan().any() or rows.isposinf().any():
-        raise InputError(f"{name} returns NaN or infinite scores. Check its weights and its normalisation.")
-    return ScoreFormat(kind_of(module, images, rows, opaque), rows.shape[1], values.ndim == 2)
-
-
-def kind_of(module: nn.Module, images: Tensor, values: Tensor, opaque: bool = False) -> Kind:
-    """What the (N, classes, ...) values are that the module gave for these images."""
-    if not _within_unit(values):
-        return "logits"
-    if values.shape[1] > 1 and ((values.sum(1) - 1).abs() < 2e-3).all():
-        return "softmax"
-    return "sigmoid" if _ends_in_sigmoid(module, images, opaque) else "logits"
-
-
 def unwrap(output: Any) -> Any:
+    """The class scores by convention: the only output, the one with a usual name, or the first of a tuple."""
     if isinstance(output, Tensor):
         return output
     if isinstance(output, Mapping):
@@ -92,25 +79,34 @@ def unwrap(output: Any) -> Any:
     return unwrap(output[0]) if isinstance(output, tuple | list) and output else output
 
 
-def _within_unit(values: Tensor) -> bool:
-    return bool(((values >= 0) & (values <= 1)).all())
+def output_tensors(output: Any, path: OutputPath = ()) -> Iterator[tuple[OutputPath, Tensor]]:
+    """Every tensor that a network returned, in any nesting of tuples, dicts and dataclasses, with the way to it."""
+    if isinstance(output, Tensor):
+        yield path, output
+        return
+    parts: Any = ()
+    if isinstance(output, Mapping):
+        parts = output.items()
+    elif is_dataclass(output):
+        parts = [(each.name, getattr(output, each.name)) for each in fields(output)]
+    elif isinstance(output, tuple | list):
+        parts = zip(getattr(output, "_fields", range(len(output))), output, strict=True)
+    elif hasattr(output, "logits"):
+        parts = [("logits", output.logits)]
+    for step, part in parts:
+        yield from output_tensors(part, (*path, step))
 
 
-@torch.no_grad()
-def _ends_in_sigmoid(module: nn.Module, images: Tensor, opaque: bool) -> bool:
-    """Logits can lie in [0, 1] by chance: watch the operations, or where they are hidden, try to drive it outside."""
-    if opaque:
-        return all(_within_unit(unwrap(module(images * gain))) for gain in (-100, -3, 0, 3, 100))
-    with _LastSigmoid() as watch:
-        values = unwrap(module(images))
-    return watch.result is not None and torch.equal(watch.result.flatten(), values.flatten())
+def as_rows(values: Tensor, images: Tensor) -> Tensor | None:
+    """A classifier's output as (N, width), or None if it is not one row of scores for each image."""
+    if values.shape[:1] != images.shape[:1] or sum(side > 1 for side in values.shape[1:]) > 1:
+        return None
+    return values.reshape(len(images), -1)
 
 
-class _LastSigmoid(TorchFunctionMode):
-    result: Tensor | None = None
+def find_score_format(name: str, module: nn.Module, images: Tensor, output: Tensor, *, opaque: bool) -> ScoreFormat:
+    """The format of (N, width) values that a segmenter gave for made-up images."""
+    from surefoot.models.output_kind import decide_kind, traced_kinds
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.__name__ in ("sigmoid", "sigmoid_", "special_expit"):
-            self.result = result
-        return result
+    traced = next(iter(traced_kinds(module, images).values()))
+    return ScoreFormat(decide_kind(output, traced, lambda: output) or "logits", output.shape[1], True)

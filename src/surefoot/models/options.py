@@ -1,7 +1,7 @@
 """What a user can state about a model: the [model] table of a study file, and the audit's flags."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
@@ -23,6 +23,9 @@ class ModelOptions(Options):
     channels: PositiveInt | None = None
     mean: tuple[float, ...] | None = Field(None, min_length=1)  # of pixels in [0, 1]; one value, or one a channel
     std: tuple[PositiveFloat, ...] | None = Field(None, min_length=1)
+    bgr: bool | None = None  # the network takes blue first, as OpenCV gives it. `mean` and `std` are then in that order
+    output: str | int | None = None  # the position or key of the class scores among several outputs, such as 1 or "out"
+    kind: Literal["logits", "probabilities"] | None = None  # what those scores are
     arguments: dict[str, Any] = Field(default_factory=dict)  # for the constructor or factory
     small_images: bool = False  # remove the first two halvings of the image, as is usual for CIFAR
 

@@ -45,7 +45,9 @@ def choose_preprocess(
     elif options.small_images:
         base = replace(base, resize=None, crop=None)
 
-    stated = options.model_dump(include={"interpolation", "channels", "mean", "std"}, exclude_none=True)
+    stated = options.model_dump(include={"interpolation", "channels", "mean", "std", "bgr"}, exclude_none=True)
+    if stated.get("bgr", base.bgr):  # the user states these in the network's order, and a Preprocess holds them as RGB
+        stated |= {key: (*stated[key][2::-1], *stated[key][3:]) for key in ("mean", "std") if key in stated}
     if options.resize:
         crop = options.shape or input_size(base)
         if crop is None or options.resize < min(crop):
@@ -76,6 +78,8 @@ def _checked(name: str, preprocess: Preprocess) -> Preprocess:
             f"{name}: images have {channels} channel(s), but the mean has {len(preprocess.mean)} value(s) and the std "
             f"{len(preprocess.std)}. Give --mean and --std one value each, or one for each channel."
         )
+    if preprocess.bgr and (channels or 3) < 3:
+        raise InputError(f"{name} takes {channels} channel(s), so it has no colours to reorder. Leave --bgr out.")
     if min(preprocess.mean) > 1 and min(preprocess.std) > 1:
         raise InputError(f"{name}: the mean and std look meant for pixels in [0, 255]. Divide both by 255.")
     return replace(preprocess, channels=channels)
@@ -90,11 +94,17 @@ class Normalise(nn.Module):
         mean, std = (torch.tensor(values).float().view(-1, 1, 1) for values in (preprocess.mean, preprocess.std))
         self.register_buffer("scale", 1 / std, persistent=False)
         self.register_buffer("offset", -mean / std, persistent=False)
+        self.bgr = preprocess.bgr
 
     def forward(self, images: Tensor) -> Tensor:
-        return images * self.scale + self.offset
+        return in_network_order(images * self.scale + self.offset, self.bgr)
+
+
+def in_network_order(images: Tensor, bgr: bool) -> Tensor:
+    """With red and blue swapped if `bgr`, and any further bands left in place. Applied twice, it changes nothing."""
+    return torch.cat([images[..., :3, :, :].flip(-3), images[..., 3:, :, :]], -3) if bgr else images
 
 
 def normaliser(preprocess: Preprocess) -> nn.Module:
     """The last step of the preprocessing, which comes after any shift and so belongs to the network."""
-    return Normalise(preprocess) if preprocess.normalises else nn.Identity()
+    return Normalise(preprocess) if preprocess.normalises or preprocess.bgr else nn.Identity()

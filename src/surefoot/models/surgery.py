@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.core.errors import InputError
+from surefoot.models.logits import output_tensors, unwrap
 
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d)
@@ -40,9 +41,12 @@ class NewHead:
         return module
 
 
-def head_names(module: nn.Module, images: Tensor) -> tuple[str, ...]:
-    """The last layer to run, and any twin that runs beside it, as in a distilled transformer."""
-    layers = [(name, layer.weight.shape) for name, layer, _ in reversed(layer_calls(module, LAYERS, images))]
+def head_names(module: nn.Module, images: Tensor, select: Callable[[Any], Tensor] = unwrap) -> tuple[str, ...]:
+    """The last layer to run, and any twin that runs beside it, as in a distilled transformer.
+
+    `select` picks the class scores from what the module returns.
+    """
+    layers = [(name, layer.weight.shape) for name, layer, _ in reversed(calls_behind(module, images, select))]
     if not layers:
         raise InputError(f"{type(module).__name__} has no linear or convolutional layer to serve as its head.")
     last, shape = layers[0]
@@ -67,6 +71,22 @@ def suit_small_images(module: nn.Module) -> nn.Module:
 
 def stem_channels(module: nn.Module) -> int | None:
     return next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+
+
+@torch.no_grad()
+def calls_behind(
+    module: nn.Module, images: Tensor, select: Callable[[Any], Tensor]
+) -> list[tuple[str, Any, torch.Size]]:
+    """`layer_calls` of the linear and convolutional layers, less the last ones that only make other outputs."""
+    ran = layer_calls(module, LAYERS, images)
+    if len(list(output_tensors(module(images)))) < 2:
+        return ran
+    while ran:  # a layer lies behind the scores if a NaN that is put into its result comes out in them
+        with ran[-1][1].register_forward_hook(lambda layer, given, result: torch.full_like(result, torch.nan)):
+            if select(module(images)).isnan().any():
+                break
+        ran.pop()
+    return ran
 
 
 def layer_calls(

@@ -15,8 +15,10 @@ from surefoot.models.members import check_distinct
 from surefoot.models.surgery import LAYERS, resize_layer
 
 _SHELLS = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # DataParallel and torch.compile add these, at any depth
-_TRAINING_AIDS = re.compile(r"loss|criterion|metric|n_averaged|aux_classifier", re.IGNORECASE)
-_OPTIONAL = ("num_batches_tracked",)  # changes no output, and old checkpoints lack it
+_TRAINING_AIDS = re.compile(r"loss|criterion|metric|n_averaged|aux_classifier|(?<![^.])aux[12]\.", re.IGNORECASE)
+# These change no output, so a file may have or lack them: BatchNorm's step count, Inception's auxiliary head, and the
+# counters that profilers such as thop and ptflops leave in each layer.
+_OPTIONAL = re.compile(r"(?<![^.])(AuxLogits\.|(num_batches_tracked|total_(ops|params|macs|flops)|__\w+__)$)")
 
 
 def load_members(
@@ -69,7 +71,7 @@ def _find_network(file: str, own: State, old_keys: Mapping[str, str]) -> State:
     path, choice = _path_and_choice(file)
     states = {where: _plain(state, old_keys) for where, state in read_states(Path(path).expanduser()).items()}
     keys = _short_keys(own)
-    required = {key for key in keys if not key.endswith(_OPTIONAL)}
+    required = {key for key in keys if not _OPTIONAL.search(key)}
     found = Counter(
         (where, prefix)
         for where, state in states.items()
@@ -91,7 +93,7 @@ def _find_network(file: str, own: State, old_keys: Mapping[str, str]) -> State:
         raise InputError(f"{file} holds several networks. Choose one: {some(names)}.")
     # Beside a chosen network lie the others; otherwise, whatever lies beside it may be a part of it.
     spare = [key for key in state if key.removeprefix(prefix) not in keys and (key.startswith(prefix) or not choice)]
-    if spare := [key for key in spare if not _TRAINING_AIDS.search(key) and not key.endswith(_OPTIONAL)]:
+    if spare := [key for key in spare if not _TRAINING_AIDS.search(key) and not _OPTIONAL.search(key)]:
         raise InputError(
             f"{file} has tensors that the model has no place for: {some(spare, 3)}. "
             "Name the architecture that it was trained as, or build it with file.py:factory."

@@ -1,6 +1,7 @@
 """From saved numbers of either kind to finite logits."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,14 +10,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.core.errors import InputError
+from surefoot.core.probabilities import (
+    ProbabilityCheck,
+    in_unit_range,
+    misses_sum_of_one,
+    outside_unit_range,
+    rounding_step,
+)
 from surefoot.data.limits import MAX_CLASSES
 
 Kind = Literal["logits", "probabilities"]
 
+STATED = "that was stated"
 COULD_BE_LOGITS = "they lie in [0, 1]"  # all that speaks for a lone column's being probabilities
 
-_ONE = 1 + 1e-6
-_SLACK = 0.01  # half-precision softmax sums to 1 about this well
 _ROWS_TO_SHOW_ROUNDING = 100
 
 
@@ -34,22 +41,19 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
     if math.isnan(lowest) or highest == math.inf:
         _refuse(~(scores < math.inf).all(-1), source, "a value is missing, NaN or infinite. Mend or remove the row")
     if kind != "logits":
-        if lowest >= 0 and highest > 1 and scores.shape[-1] > 1 and not _off_one(scores / 100).any():
-            scores, kind, why = scores / 100, "probabilities", "every row sums to 100 per cent"
-        elif kind is None and (lowest < 0 or highest > _ONE):
-            kind, why = "logits", "they are not all in [0, 1]"
-        else:
-            _check_probabilities(scores, why, source)
-            if kind is None:
-                kind = "probabilities"
-                why = COULD_BE_LOGITS if scores.shape[-1] == 1 else "every row sums to 1"
+        scores, kind, why = _decided(scores, kind, why, source)
+    elif why != STATED and (check := ProbabilityCheck()).update(scores):
+        raise InputError(
+            f"{source}: the values are taken for logits because {why}, but they {check.evidence}, as probabilities "
+            "do. Say which they are: --kind probabilities or --kind logits (in Python, kind=)."
+        )
     if kind == "logits":
         if scores.shape[-1] == 1:
             scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
         all_finite = max(-lowest, highest) < torch.finfo(torch.float32).max
         logits, floor = (scores.float(), None) if all_finite else _floored(scores.float(), 1e-7, source)
     else:
-        rounded = _rounding_step(scores) > 0 and scores.shape[1] >= _ROWS_TO_SHOW_ROUNDING
+        rounded = rounding_step(scores) > 0 and scores.shape[1] >= _ROWS_TO_SHOW_ROUNDING
         if scores.shape[-1] == 1:
             scores = torch.cat([1 - scores.double(), scores.double()], dim=-1).clamp_min(0)
         logits, floor = _floored(scores.log().float(), 1e-3 if rounded else 1e-7, source)
@@ -75,27 +79,44 @@ def _refuse(faulty: Tensor, source: str, cause: str) -> None:
         raise InputError(f"{source}, row {int(faulty.any(0).nonzero()[0]) + 1}: {cause}.")
 
 
-def _check_probabilities(scores: Tensor, why: str, source: str) -> None:
-    outside = (scores.amin(-1) < 0) | (scores.amax(-1) > _ONE)
+def _decided(scores: Tensor, kind: Kind | None, why: str, source: str) -> tuple[Tensor, Kind, str]:
+    """The scores, scaled into [0, 1] if they are probabilities; their kind; and the reason for it."""
+    several, outside = scores.shape[-1] > 1, outside_unit_range(scores)
+    if several and outside.any():
+        for fractions, reason in _rescalings(scores):
+            if in_unit_range(fractions) and not misses_sum_of_one(fractions).any():
+                return fractions.clamp(0, 1), "probabilities", reason
+    if kind is None and (outside.any() or (scores.min() < 0 and scores.max() < 0.5 and not _mostly_fit(scores))):
+        if not _mostly_fit(scores):
+            return scores, "logits", "they are not all in [0, 1]"
+        why = "nearly every row sums to 1"
     cause = f"a value is outside [0, 1], though taken for a probability because {why}. Give fractions, not per cent"
     _refuse(outside, source, cause)
-    if scores.shape[-1] > 1:
-        cause = "the values lie in [0, 1] but do not sum to 1. Give every class's probability, or name them as logits"
-        _refuse(_off_one(scores), source, cause)
+    if several:
+        cause = (
+            "the values lie in [0, 1] but do not sum to 1. Give every class's probability, or say --kind logits. "
+            "If they are a multi-label model's independent sigmoids, score one label's column at a time"
+        )
+        _refuse(misses_sum_of_one(scores), source, cause)
+    if kind is None:
+        why = "every row sums to 1" if several else COULD_BE_LOGITS
+    return scores.clamp(0, 1), "probabilities", why
 
 
-def _off_one(scores: Tensor) -> Tensor:
-    """Rounding can lose half a step in every class, but gain only in those that are not 0."""
-    excess, half_step = scores.sum(-1) - 1, _rounding_step(scores) / 2
-    gained = half_step * (scores > 0).sum(-1) if half_step else 0
-    return (excess < -_SLACK - half_step * scores.shape[-1]) | (excess > _SLACK + gained)
+def _mostly_fit(scores: Tensor) -> bool:
+    """Whether nearly all rows are probabilities, in which case the others are damaged and are no sign of logits."""
+    if scores.shape[-1] == 1:
+        return False
+    return bool((~outside_unit_range(scores) & ~misses_sum_of_one(scores)).float().mean() > 0.9)
 
 
-def _rounding_step(scores: Tensor) -> float:
-    """0.01 for values with two decimals or fewer, and so on; 0 for values that were not rounded."""
-    sample = scores.flatten()[:: 1 + scores.numel() // 100_000].double()
-    sample = torch.cat([sample, scores[0, :1000].amax(-1).double()])
-    return next((10.0**-n for n in range(2, 7) if (sample - sample.round(decimals=n)).abs().max() < 6e-8), 0.0)
+def _rescalings(scores: Tensor) -> Iterator[tuple[Tensor, str]]:
+    """The other scales on which probabilities are saved, each with what would speak for it."""
+    if scores.min() >= 0:
+        yield scores / 100, "every row sums to 100 per cent"
+    if scores.min() >= -128 and torch.equal(scores, scores.round()):
+        unsigned = scores + 128 if scores.min() < 0 else scores
+        yield unsigned / 256, "they are bytes, and every row sums to 1 on that scale"
 
 
 def _floored(logits: Tensor, at_most: float, source: str) -> tuple[Tensor, float | None]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError, some, unknown_name
 from surefoot.data.classes import align_labels, name_key, numbered
 from surefoot.data.saved.columns import OutputColumns
-from surefoot.data.saved.logits import COULD_BE_LOGITS, Kind, refloored, to_logits
+from surefoot.data.saved.logits import COULD_BE_LOGITS, STATED, Kind, refloored, to_logits
 from surefoot.data.saved.truth import Labels, as_labels
 
 
@@ -83,7 +83,7 @@ def outputs_from_scores(
 ) -> SavedOutputs:
     if kind not in (None, "logits", "probabilities"):
         raise unknown_name("kind", str(kind), ["logits", "probabilities"])
-    why = "that was stated" if kind else f"of the name {some(scores.columns[:1])}"
+    why = STATED if kind else f"of the name {some(scores.columns[:1])}"
     logits, floor, kind, why = to_logits(scores.values, kind or scores.kind, why, str(name))
     note = f"{name}: the values were read as {kind}, because {why}."
     _, count, width = logits.shape

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from surefoot.core.errors import InputError
 from surefoot.data.files import is_image
 from surefoot.data.tables.table import ID, LABEL, NUMBER, TEXT_COLUMNS, column_key, find_column
 
@@ -20,7 +21,14 @@ def read_csv(path: Path) -> Any:
 
     with path.open(encoding="utf-8-sig") as text:
         lines = list(islice(text, _LINES_TO_HEADER))
-    separator, names, skipped = _layout(lines)
+    try:
+        separator, names, skipped = _layout(lines)
+    except csv.Error as error:
+        raise InputError(
+            f"{path} has a cell of over {csv.field_size_limit():,} characters. If it holds run-length (RLE) instance "
+            "masks, surefoot cannot judge those: give a detector's boxes as COCO results, or a segmenter's scores as "
+            "arrays."
+        ) from error
     if not names or skipped == len(lines) < _LINES_TO_HEADER:
         return pyarrow.table({})
     return arrow_csv.read_csv(
@@ -42,13 +50,17 @@ def _layout(lines: list[str]) -> tuple[str, list[str], int]:
     # numpy.savetxt and ImageNet's lists separate by spaces, but in a list of class names they are part of the text.
     last = next((line.split() for line in reversed(lines) if line.strip()), [])
     spaced = len(last) > 1 and all(NUMBER.fullmatch(cell) or is_image(cell) for cell in last)
-    for separator in _SEPARATORS + (" " if spaced else ""):
+    separators = _SEPARATORS + (" " if spaced else "")
+    # One that does not occur is not tried, since a long line would then be one cell, too long for the csv module.
+    for separator in [each for each in separators if any(each in line for line in lines)] or separators[-1]:
         rows = {number: next(csv.reader([line], delimiter=separator), []) for number, line in enumerate(lines)}
         rows = {number: [cell.strip() for cell in row] for number, row in rows.items() if "".join(row).strip()}
         widths = Counter(len(row) for row in reversed(rows.values()))
         width = max(widths, key=widths.__getitem__, default=0)
         if width > 1:
             break
+    else:
+        separator = separators[-1]
     known = (number for number, row in rows.items() if len(row) >= width and find_column(row, [*ID, *LABEL]))
     # A title fills one cell. So does the header of an index and one column, but that cell is the last.
     filled = (number for number, row in rows.items() if len(row) == width and (row[-1] or sum(map(bool, row)) > 1))

@@ -11,7 +11,7 @@ from surefoot.core.model import Model
 from surefoot.core.options import Options
 from surefoot.core.pipeline import Inapplicable
 from surefoot.models.features import with_input
-from surefoot.models.logits import unwrap
+from surefoot.models.logits import ScoreFormat
 from surefoot.models.surgery import LAYERS, layer_calls
 
 
@@ -43,7 +43,8 @@ class Head(nn.Module, ABC):
 
     def wrap(self, model: Model, module: nn.Module) -> nn.Module:
         """From images in [0, 1] to the answer. It shares the module and the head."""
-        return _Answering(model.wrap(_Widened(module, self)), self)
+        plain: Any = model.wrap(module)
+        return _Answering(model.wrap(_Widened(module, self, plain.scores)), self)
 
 
 def labelled_mean(values: Tensor, labels: Tensor) -> Tensor:
@@ -73,9 +74,9 @@ def head_site(model: Model, module: nn.Module, images: Tensor) -> tuple[str, int
 class _Widened(nn.Module):
     """The head's output as one more channel, so that it is tiled, sliced and resized with the class scores."""
 
-    def __init__(self, bare: nn.Module, head: Head) -> None:
+    def __init__(self, bare: nn.Module, head: Head, scores: ScoreFormat) -> None:
         super().__init__()
-        self.bare, self.head = bare, head
+        self.bare, self.head, self.scores = bare, head, scores
         self.training = bare.training
 
     def forward(self, images: Tensor) -> Tensor:
@@ -83,7 +84,7 @@ class _Widened(nn.Module):
         raw, given = with_input(self.bare, layer, images)
         features = given if isinstance(layer, nn.Linear) else given.movedim(1, -1)
         own = functional.linear(features, self.head.weight, self.head.bias).movedim(-1, 1)
-        values = unwrap(raw)
+        values = self.scores.select(raw)
         if values.dim() < 3 or sum(side > 1 for side in values.shape[1:]) < 2:  # a classifier's
             values = values.reshape(images.shape[0], -1)
             return torch.cat([values, own.reshape(images.shape[0], -1).mean(1, keepdim=True)], 1)

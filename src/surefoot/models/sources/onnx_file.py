@@ -15,6 +15,7 @@ from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import SCORE_NAMES, Card, Source
 
 _TYPES = {"float": torch.float32, "float16": torch.float16, "double": torch.float64, "uint8": torch.uint8}
+_FLOAT_OUTPUTS = ("tensor(float)", "tensor(float16)", "tensor(double)")
 _CPU, _CUDA = torch.device("cpu"), "CUDAExecutionProvider"
 
 
@@ -36,15 +37,24 @@ class OnnxModule(nn.Module):
         self.batch_size, *sides = (side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape)
         self.channels_last = sides[-1] in (1, 3) and sides[0] not in (1, 3)
         self.channels, *self.size = sides[-1:] + sides[:-1] if self.channels_last else sides
-        outputs = [output.name for output in session.get_outputs()]
-        if not (scores := outputs if len(outputs) == 1 else [name for name in SCORE_NAMES if name in outputs]):
-            raise InputError(f"{path} has the outputs {some(outputs)}. Export its scores alone, or named 'logits'.")
-        self.output_name = scores[0]
+        outputs = session.get_outputs()
+        self.all_outputs = [each.name for each in outputs if each.type in _FLOAT_OUTPUTS] or [outputs[0].name]
+        # Those that are computed. With several, the module returns a dict.
+        self.output_names = [name for name in SCORE_NAMES if name in self.all_outputs][:1] or self.all_outputs
+
+    @property
+    def output_name(self) -> str:
+        """The output that holds the class scores, once that has been decided."""
+        (name,) = self.output_names
+        return name
 
     def self_contained(self) -> bytes:
-        """The graph, with any tensors that lie in files beside it."""
+        """The graph, with any tensors that lie in files beside it, and with the class scores as its only output."""
         with reading(self._path), as_input_error(f"{self._path} cannot be put into one file, which holds at most 2 GB"):
-            return import_extra("onnx", "onnx").load(self._path).SerializeToString()
+            model = import_extra("onnx", "onnx").load(self._path)
+            for other in [each for each in model.graph.output if each.name != self.output_name]:
+                model.graph.output.remove(other)
+            return model.SerializeToString()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_sessions": {}}
@@ -54,7 +64,7 @@ class OnnxModule(nn.Module):
             images = (images * 255).round().clamp(0, 255)
         return (images.movedim(1, -1) if self.channels_last else images).to(self.input_type)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Any:
         device = images.device if images.is_cuda else _CPU
         if device not in self._sessions:
             self._sessions[device] = open_session(self._path, device)
@@ -64,17 +74,22 @@ class OnnxModule(nn.Module):
         filled = torch.cat([batch, batch.new_zeros(-len(batch) % size, *batch.shape[1:])]).contiguous()
         if filled.is_cuda:  # onnxruntime works on a stream of its own, which knows nothing of torch's
             torch.cuda.current_stream(device).synchronize()
-        scores = torch.cat([self._run(session, part) for part in filled.split(size)])[: len(images)]
-        return sent(scores.float() if scores.is_floating_point() else scores, images.device)
+        results = [self._run(session, part) for part in filled.split(size)]
+        outputs = {}
+        for name, parts in zip(self.output_names, zip(*results, strict=True), strict=True):
+            values = torch.cat(parts)[: len(images)] if parts[0].dim() else parts[0]
+            outputs[name] = sent(values.float() if values.is_floating_point() else values, images.device)
+        return outputs if len(outputs) > 1 else outputs[self.output_name]
 
-    def _run(self, session: Any, batch: Tensor) -> Tensor:
+    def _run(self, session: Any, batch: Tensor) -> list[Tensor]:
         """The batch is read where it lies, so one on a GPU is not copied to the host and back."""
         binding, kind = session.io_binding(), torch.empty(0, dtype=batch.dtype).numpy().dtype.type
         place = batch.device.type, batch.device.index or 0
         binding.bind_input(self.input_name, *place, kind, tuple(batch.shape), batch.data_ptr())
-        binding.bind_output(self.output_name)
+        for name in self.output_names:
+            binding.bind_output(name)
         session.run_with_iobinding(binding)
-        return torch.from_numpy(binding.copy_outputs_to_cpu()[0])
+        return list(map(torch.from_numpy, binding.copy_outputs_to_cpu()))
 
 
 def open_session(graph: Path | bytes, device: torch.device = _CPU) -> Any:
@@ -100,6 +115,7 @@ def open_onnx(name: str, options: ModelOptions) -> Source:
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
     module = OnnxModule(path)
+    module.output_names = module.all_outputs  # until the labels have shown which holds the class scores
     takes_bytes = module.input_type == torch.uint8
     if takes_bytes and Preprocess(mean=options.mean or (0,), std=options.std or (1,)).normalises:
         raise InputError(f"{path} takes pixels as bytes, so it normalises them itself. Leave out --mean and --std.")

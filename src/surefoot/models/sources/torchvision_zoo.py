@@ -12,7 +12,7 @@ from surefoot.core.images import Preprocess
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Card, Source
 
-# What torchvision sets only as it downloads the weights, but any that were finetuned from them need too.
+# What torchvision sets only as it downloads the weights. For a user's own, `choose_input_transform` decides.
 _RESCALING = {"transform_input": True, "init_weights": False}
 _AS_PRETRAINED = {"googlenet": _RESCALING | {"aux_logits": False}, "inception_v3": _RESCALING}
 

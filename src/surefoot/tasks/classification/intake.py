@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some, unknown_name
-from surefoot.core.images import ImageSet, Preprocess
+from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
 from surefoot.core.options import Options
 from surefoot.core.task import Task
 from surefoot.data.classes import align, name_key, numbered
-from surefoot.data.decode import prepare
 from surefoot.data.files import Split
 from surefoot.data.saved.files import read_outputs
 from surefoot.data.saved.logits import Kind
@@ -91,12 +90,8 @@ class ClassificationIntake(Intake):
         return images if labelled else _unlabelled(images)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
-        assert data.images is not None
-        height, width = prepare(data.images[0], Preprocess()).shape[-2:]
         classes = (options.class_names() or _classes(data)) if to_train else None
-        return open_classifier(
-            options, module, train_classes=classes, data_preprocess=data.preprocess, image_size=(height, width)
-        )
+        return open_classifier(options, module, train_classes=classes, data_preprocess=data.preprocess, data=data)
 
     def align(self, images: ImageSet, model: Model) -> ImageSet:
         return align(images, model.classes, model.aliases)

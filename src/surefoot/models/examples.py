@@ -1,0 +1,81 @@
+"""A few real images with their labels, on which a model is tried out as it is opened."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.core.images import Lazy
+from surefoot.models.logits import ScoreFormat
+
+_GRID = {1: 4096, 2: 64, 3: 16}  # by the number of spatial axes: how many points are kept along each
+
+
+@dataclass(frozen=True)
+class Examples:
+    """What a task supplies, so that the choices about a model's outputs need not know the task."""
+
+    # Each is (N, channels, *spatial), exactly as the bare network takes it. They are read in order, and only as far as
+    # is needed, so this may be a `Lazy` sequence.
+    batches: Sequence[Tensor] | Lazy
+    # From an output and its batch to (N, width, *spatial), or None if that output cannot be the task's class scores.
+    arrange: Callable[[Tensor, Tensor], Tensor | None]
+    # For a model with so many classes, each image's label or mask in the model's numbering, with void pixels negative.
+    # None if the data's classes cannot be joined to so many.
+    labels: Callable[[int], Sequence[Tensor] | None] = lambda classes: None
+    # Completes "It should hold ...".
+    expected: str = "a row of class scores for each image"
+
+
+def on_grid(values: Tensor, leading: int) -> Tensor:
+    """With all axes after the `leading` ones picked at fixed relative positions, and flattened into one.
+
+    Outputs and masks of any size then line up, and take little memory. A value for a whole image gets an axis of 1.
+    """
+    sides = values.shape[leading:]
+    for axis, side in enumerate(sides, leading):
+        points = _GRID[len(sides)]
+        values = values.index_select(axis, (torch.arange(points, device=values.device) * 2 + 1) * side // (2 * points))
+    return values.reshape(*values.shape[:leading], -1)
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Balanced accuracy on the examples: the mean over the classes present, so that a rare class counts in full."""
+
+    by_image: Tensor  # each image's share of it
+    chance: float
+
+    @classmethod
+    def of(cls, predicted: Tensor, labels: Sequence[Tensor]) -> "Accuracy":
+        """From (images, points) classes as `on_grid` gives them, and the labels or masks of at least those images."""
+        truth = torch.stack([on_grid(label, 0) for label in labels[: len(predicted)]]).long()
+        counts = truth[truth >= 0].bincount(minlength=1)
+        present = max(1, int((counts > 0).sum()))
+        weights = 1 / (counts.clamp(min=1) * present)
+        return cls(((predicted == truth) * weights[truth.clamp(min=0)]).sum(1), 1 / present)
+
+    @property
+    def value(self) -> float:
+        return float(self.by_image.sum())
+
+    def beats(self, other: "Accuracy", standard_errors: float) -> bool:
+        """Whether it is higher than another on the same images, by so many standard errors of the difference."""
+        gains = self.by_image - other.by_image
+        spread = float(gains.std(correction=0)) * math.sqrt(len(gains))
+        return float(gains.sum()) > standard_errors * spread + 1e-6
+
+
+@torch.no_grad()
+def accuracy_of(
+    module: nn.Module, scores: ScoreFormat, examples: Examples, inputs: Iterable[Tensor], labels: Sequence[Tensor]
+) -> Accuracy:
+    """Of a bare network on `inputs`, which are the examples' first batches or stand in for them."""
+    predicted = []
+    for images in inputs:
+        values = examples.arrange(scores.select(module(images.clone())), images)
+        assert values is not None
+        predicted.append(scores.to_logits(on_grid(values, 2)).argmax(1))
+    return Accuracy.of(torch.cat(predicted), labels)

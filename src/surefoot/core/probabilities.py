@@ -58,8 +58,11 @@ class ProbabilityCheck:
         self._rows = self._classes = 0
         self._lowest, self._highest, self._worst_sum = 1.0, 0.0, 0.0
 
-    def update(self, values: Tensor) -> bool:
-        """Add a batch, and say whether all that was seen so far is evidently probabilities."""
+    def update(self, values: Tensor, alone: bool = False) -> bool:
+        """Add a batch, and say whether all that was seen so far is evidently probabilities.
+
+        `alone` says that no more will follow, so that a single row has to decide.
+        """
         if self._ruled_out or not values.numel():
             return False
         self._classes = values.shape[-1]
@@ -70,7 +73,7 @@ class ProbabilityCheck:
         self._lowest, self._highest = min(self._lowest, float(values.min())), max(self._highest, float(values.max()))
         self._worst_sum = max(self._worst_sum, float((values.sum(-1) - 1).abs().max()))
         if self._classes > 1:
-            return self._rows >= _ENOUGH_ROWS or (self._rows > 1 and self._worst_sum < 1e-5)
+            return self._rows >= _ENOUGH_ROWS or ((alone or self._rows > 1) and self._worst_sum < 1e-5)
         # An untrained network's single logit may lie in [0, 1] too, but in a narrow band that does not end at 0.
         ends_at_zero = 0 <= self._lowest < 0.02 * self._highest
         return self._rows >= _ENOUGH_VALUES and (ends_at_zero or self._highest - self._lowest > 0.5)

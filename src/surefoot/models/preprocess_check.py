@@ -11,6 +11,8 @@ from surefoot.models.examples import Accuracy, Examples, accuracy_of
 from surefoot.models.logits import ScoreFormat
 from surefoot.models.preprocess import in_network_order, normaliser
 
+WRONG_PREPROCESSING = "The preprocessing seems to be wrong."  # how the warning begins
+
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _GOOD_ENOUGH = 0.9  # a balanced accuracy that raises no suspicion
 _MUCH_BETTER, _STANDARD_ERRORS = 0.1, 3
@@ -54,7 +56,7 @@ def check_preprocessing(
     if best.value < own.value + _MUCH_BETTER or not best.beats(own, _STANDARD_ERRORS):
         return ()
     return (
-        f"The preprocessing seems to be wrong. With {words}, the model's balanced accuracy on {len(own.by_image)} "
+        f"{WRONG_PREPROCESSING} With {words}, the model's balanced accuracy on {len(own.by_image)} "
         f"images is {best.value:.0%}, against {own.value:.0%} in this run. "
         f"If it was trained that way, repeat the run with {_flags(alternatives[words], preprocess)}.",
     )

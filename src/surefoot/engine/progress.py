@@ -16,6 +16,8 @@ class Plan:
     shifted_images: int
     device: str
     seconds: tuple[float, float] | None  # if nothing is cached: with the cheapest dropout, and with the dearest
+    other_sets: tuple[str, ...] = ()  # the names of the out-of-distribution sets and of the really shifted ones
+    watched: tuple[str, ...] = ()  # the class, or group of classes, of each --max-miss
 
 
 class Progress:

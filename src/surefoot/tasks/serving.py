@@ -13,7 +13,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.core.pipeline import Decision, Output, Stage
 from surefoot.core.task import Task
-from surefoot.data.files import find_images, is_image, listing
+from surefoot.data.files import find_images
 from surefoot.data.image_sets import set_of_files
 from surefoot.data.saved.logits import Kind
 from surefoot.data.sources import open_images
@@ -53,9 +53,9 @@ class Serving(ABC, Generic[OwnTask]):
         return open_source(options.name, options, given)
 
     def open_images(self, path: Path) -> ImageSet:
-        """A folder with images of its own is read whole. Any other path is read as an audit would read it."""
-        if path.is_dir() and any(map(is_image, listing(path)[1])):
-            return set_of_files(path, path, find_images(path))
+        """Every image below a folder, at any depth. Any other path is read as an audit would read it."""
+        if path.is_dir() and (images := find_images(path)):
+            return set_of_files(path, path, images)
         return self.open_set(path)
 
     def open_set(self, path: Path) -> ImageSet:
@@ -64,6 +64,10 @@ class Serving(ABC, Generic[OwnTask]):
     @abstractmethod
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
         """Saved outputs, in a file or in memory, in the guard's class numbers. A mask has so many `dimensions`."""
+
+    def output_files(self, folder: Path) -> list[Path]:
+        """The files of saved outputs that lie directly in a folder, where the task has a file for each image."""
+        return []
 
     def files_of(self, saved: ImageSet, among_others: bool) -> list[str]:
         """What the answers call each image of these outputs."""

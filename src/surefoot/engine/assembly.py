@@ -139,7 +139,6 @@ def method_info(method: Method) -> MethodInfo:
 
 
 def _without_ranks(evaluation: Evaluation) -> Evaluation:
-    """Without each answer's rank, which only the out-of-distribution metrics needed."""
-    return replace(
-        evaluation, details={name: each for name, each in evaluation.details.items() if not name.startswith("ranks")}
-    )
+    """Without the ranks, which only the out-of-distribution metrics need, or the advice's counts by block."""
+    kept = (name for name in evaluation.details if not (name.startswith("ranks") or name.endswith("_by_block")))
+    return replace(evaluation, details={name: evaluation.details[name] for name in kept})

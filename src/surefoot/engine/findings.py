@@ -56,10 +56,23 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class PassedOver:
+    """A method that was not advised, because it does measurably worse than the baseline on a class."""
+
+    method: str
+    label: int  # the number of the class that loses most
+    metric: str  # "recall", or "iou" for pixels
+    before: float  # the baseline's, on the images that the advice rests on
+    after: float
+    tempting: bool  # its NLL is lower than the advised method's, so the verdict should say why it is not advised
+
+
+@dataclass(frozen=True)
 class Advice:
     one_pass: Choice | None  # None where no method needs only one pass
     any_cost: Choice
     basis: str  # the images that the choice was made on: "validation" or "test"
+    passed_over: tuple[PassedOver, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ def audit(**options):
 
 def test_a_shift_is_measured_without_its_family_and_the_guard_is_fitted_on_all(monkeypatch):
     options = {"methods": ["vanilla", "vanilla+shift-aware"], "shifts": {"noise": [0.3], "blur": [2.0]}}
+    options["guard"] = "vanilla+shift-aware"
     (first, images), choices = audit(**options), shifted_rows._choices
     monkeypatch.setattr(shifted_rows, "_choices", lambda family: choices("geometric" if family == "noise" else family))
     second, _ = audit(**options)

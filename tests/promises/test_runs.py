@@ -212,7 +212,7 @@ def test_an_audit_passes_each_image_once_and_says_where_the_promise_breaks(tmp_p
     options = {"mean": 0, "std": 1, "methods": "vanilla", "shifts": {swap: [1]}, "progress": False}
     results = surefoot.audit(net, photos, max_error=0.2, out=tmp_path / "run", **options)
     assert len(seen) > 470  # each image, clean and shifted
-    assert sum(count > 1 for count in seen.values()) < 5  # the first few probe the network
+    assert sum(count > 1 for count in seen.values()) < 60  # a few dozen show what the network's outputs mean
     assert "It breaks under swap" in results.verdict
     with (tmp_path / "run" / "guard_classes.csv").open() as file:
         assert {row["class"] for row in csv.DictReader(file)} == {"blue", "green", "red"}

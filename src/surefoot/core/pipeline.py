@@ -14,6 +14,10 @@ from surefoot.core.images import Batch
 # What a network returns, before the task makes sense of it: a tensor, or a tuple, list or dict of tensors.
 Raw = Any
 
+# Groups of images. With fewer, leaving one out changes too much of what is known about its class: a fit could learn
+# from that change, which no new image shares.
+FEWEST_OF_A_CLASS = 8
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -66,9 +70,25 @@ class Rows:
     thumbnails: Tensor | None = None
     spreads: Tensor | None = None
     families: Tensor | None = None  # where some images were shifted: 0 for a clean one, else the number of its family
+    # For each row, the `blocks_by_class` of its class in the whole held-out set, so that all folds treat a class alike.
+    class_blocks: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def blocks_by_class(self) -> Tensor:
+        """For each class, how many blocks have a row of it. Up to a few dozen, that is about its number of groups."""
+        classes = self.logits.shape[1]
+        return ((self.blocks * classes + self.labels).unique() % classes).bincount(minlength=classes)
+
+    @property
+    def well_covered(self) -> Tensor:
+        """For each class, whether there is enough of it to fit anything on that class alone."""
+        if self.class_blocks is None:
+            return self.blocks_by_class >= FEWEST_OF_A_CLASS
+        enough = self.labels[self.class_blocks >= FEWEST_OF_A_CLASS]
+        return enough.bincount(minlength=self.logits.shape[1]) > 0
 
     def select(self, keep: Tensor) -> Self:
         """By a mask or by places. `index_select` copies whole rows, several times as quickly as indexing does."""
@@ -98,6 +118,7 @@ class Reference:
     weight: Tensor  # (classes, width)
     bias: Tensor
     held_out: bool = False  # with no training images, these are the very rows that the stage is fitted on
+    reveals_images: bool = False  # an image could be read back from its features
     part_of: "tuple[Reference, Tensor] | None" = None  # a larger one, and these images' places in it
 
     def select(self, places: Tensor) -> "Reference":

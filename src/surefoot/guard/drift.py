@@ -10,13 +10,14 @@ from torch import Tensor
 
 from surefoot.core.columns import join_on_host
 from surefoot.core.pipeline import Output
+from surefoot.posthoc.scores.gate import IN_BANK
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.serving import Serving
 
 FEWEST_IMAGES = 10
 _FEWEST_TO_CREDIT = 50  # images; of fewer, all may reach the pass mark by luck
 _LEVEL = 0.01  # of a false alarm, for all signals together
-# The calibration images' novelty comes from the gate's cross-fitted twins, so a small gap is no sign of drift.
+# A small gap is no sign of drift: the baseline holds only some quantiles, of a fit that each image was left out of.
 _ALLOWANCE = 0.05
 _QUANTILES = 1000
 
@@ -24,6 +25,7 @@ _QUANTILES = 1000
 def signals_of(serving: Serving[Any], uncalibrated: Output, output: Output, images: int) -> dict[str, Tensor]:
     """Confidence is taken before calibration: each fold's calibrator differs a little, which would read as drift."""
     signals = serving.signals(replace(uncalibrated, novelty=output.novelty), images)
+    signals |= {IN_BANK: output.extras[IN_BANK]} if IN_BANK in output.extras else {}
     return {name: values.float() for name, values in signals.items()}
 
 
@@ -45,9 +47,15 @@ class Survey:
     estimate: float | None  # None where there are no answers
     drifted: bool | None  # None where the images are too few to tell
     changes: tuple[str, ...] = ()  # as in "confidence is lower"
+    fitted_on: int = 0  # images that are recognised as ones that the guard was fitted on
 
     def __str__(self) -> str:
         estimate = "" if self.estimate is None else f"Estimated {self.quality}: {self.estimate:.1%}. "
+        if self.fitted_on:
+            estimate = (
+                f"{self.fitted_on:,} of these {self.images:,} images are the guard's own calibration images, so they "
+                f"are no test of it. None of them was taken for its own neighbour. {estimate}"
+            )
         if self.drifted is None:
             return f"{estimate}Drift cannot be judged on fewer than {FEWEST_IMAGES} images."
         if not self.drifted:
@@ -70,10 +78,11 @@ def survey(
             total, count = total + float(confidence.sum()), count + confidence.numel()
             credited += float(credit(confidence).sum())
     estimate = (total if images < _FEWEST_TO_CREDIT else credited) / count if count else None
+    fitted_on = sum(int(each[IN_BANK].sum()) for each in signals if IN_BANK in each)
     if images < FEWEST_IMAGES:
-        return Survey(images, quality, estimate, None)
+        return Survey(images, quality, estimate, None, fitted_on=fitted_on)
     found = changes(join_on_host(signals), baseline)
-    return Survey(images, quality, estimate, bool(found), found)
+    return Survey(images, quality, estimate, bool(found), found, fitted_on)
 
 
 def changes(signals: Mapping[str, Tensor], baseline: Mapping[str, Tensor]) -> tuple[str, ...]:

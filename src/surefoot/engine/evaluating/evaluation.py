@@ -33,11 +33,12 @@ class Trial:
     shift: Shift | None = None
     strength: float = 0
     spooled: bool = False  # the guard will want these outputs again
+    outside: bool = False  # it shares no image with the test set, so the guard that is saved can itself be measured
 
     @property
     def key(self) -> str:
         shift = self.shift and shift_digest(self.shift)
-        return digest(self.feed.key, self.scope, self.cross_fitted, shift, self.strength)
+        return digest(self.feed.key, self.scope, self.cross_fitted, self.outside, shift, self.strength)
 
     def resampling(self, seed: int) -> Resampling:
         # An out-of-distribution set is resampled independently of the test set that it is compared with.
@@ -110,11 +111,12 @@ def _tally(
     judges = {name: method.judges or (task,) * (WHOLE + 1) for name, method in methods.items()}
     tally_sets = {name: TallySet(judges[name][WHOLE].tallies(trial.scope), layout) for name in methods}
     for fold, batch in feed.batches():
-        version = fold if trial.cross_fitted else WHOLE
         if trial.shift:
             batch = shifted(task, batch, trial.shift, trial.strength)
         outputs = BatchOutputs(context, feed, batch, shifted=bool(trial.shift))
         for name, method in methods.items():
+            # A method is compared with itself on the test set, so it keeps its folds everywhere. The guard is not.
+            version = fold if trial.cross_fitted and not (trial.outside and method.judges) else WHOLE
             output = feed.watch.checked(outputs.calibrated(method.pipeline(version, trial.shift)), batch)
             tally_sets[name].update(judges[name][version].outcomes(output, batch))
         if trial.spooled:

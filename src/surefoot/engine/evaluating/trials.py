@@ -9,6 +9,7 @@ import torch
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.shift import Shift
 from surefoot.core.tally import Evaluation
+from surefoot.data.splits import found_in, without_suffix
 from surefoot.data.stream import Feed
 from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.abstention import with_abstention
@@ -78,18 +79,22 @@ class Trials:
         if self.held_out is self.test:
             return self.by_condition[CLEAN]
         title = "Test images that are not reserved" if self.cross_fitted else "Validation images"
-        return Trial(title, self.held_out, "labelled", cross_fitted=True)
+        return Trial(title, self.held_out, "detailed", cross_fitted=True)
 
     @cached_property
     def by_condition(self) -> dict[Condition, Trial]:
         cross_fitted = self.cross_fitted
         trials = {CLEAN: Trial("Clean test images", self.test, "detailed", cross_fitted)}
         for name, images in self.sets.ood.items():
-            feed = self.test.with_same_folds(images)
-            trials[Condition(name)] = Trial(f"Out of distribution: {name}", feed, "unlabelled", cross_fitted)
+            trial = Trial(f"Out of distribution: {name}", self.test.with_same_folds(images), "unlabelled", cross_fitted)
+            trials[Condition(name)] = replace(trial, outside=not found_in(images, self.sets.test).any())
+        test_names = set(map(without_suffix, self.sets.test.ids))
         for name, images in self.sets.shifted.items():
-            feed = self.test.with_same_folds(images)
-            trials[Condition("test", name, 1)] = Trial(f"Shifted: {name}", feed, "labelled", cross_fitted)
+            trial = Trial(f"Shifted: {name}", self.test.with_same_folds(images), "labelled", cross_fitted)
+            outside = (
+                test_names.isdisjoint(map(without_suffix, images.ids)) and not found_in(images, self.sets.test).any()
+            )
+            trials[Condition("test", name, 1)] = replace(trial, outside=outside)
         for shift in self.shifts:
             for strength in shift.strengths:
                 title, condition = f"Shift: {shift.name} {strength:g}", Condition("test", shift.name, strength)
@@ -102,7 +107,10 @@ class Trials:
         return self.test.random_part(self.context.settings.data.shift_limit or usual)
 
     def evaluate(self, methods: dict[str, Method], guard: Method, judged: Mapping[str, Evaluation]) -> Evaluations:
-        """The guard rides along. `judged` is what `for_advice` gave, which may be the clean test set already."""
+        """Evaluate the guard in the same forward passes as the methods.
+
+        `judged` is what `for_advice` gave, which may be the clean test set already.
+        """
         trials, evaluations = dict(self.by_condition), {}
         if trials[CLEAN] is self.for_advice or self.guard_test is not self.test:
             trial = trials.pop(CLEAN)

@@ -1,5 +1,6 @@
 """What stages are fitted on: rows of held-out outputs, and each network's features on training images."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from surefoot.methods.recipes import Recipe
 from surefoot.models.features import head_weights
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 from surefoot.posthoc.row_sample import RowSample, most_rows
+from surefoot.posthoc.scores.privacy import reveals_images
 from surefoot.shifts.catalogue import FAMILIES
 
 Samplings = tuple[tuple[str, ...], ...]  # one for each version of a method
@@ -62,7 +64,10 @@ class FitData:
                         sample.add(context.task.rows_up_to(sample.highest, output if apart else merged, batch))
                 outputs.spool()
                 advance(len(batch))
-        self._rows |= {key: sample.rows() for key, sample in samples.items()}
+        for key, sample in samples.items():
+            rows = sample.rows()
+            by_image = context.task.one_row_per_image
+            self._rows[key] = replace(rows, class_blocks=rows.blocks_by_class[rows.labels]) if by_image else rows
 
     def _worth_reading(self, pipeline: Pipeline) -> Tensor | None:
         """Of saved outputs whose rows are their images, those that can get into a sample. None stands for all."""
@@ -83,12 +88,12 @@ class FitData:
             return []
         if self.training is not None:
             return [self._on_training_images(network) for network in networks]
-        first_passes = rows.features.unflatten(1, (len(networks), -1))[:, :, 0].unbind(1)
         which = digest(rows.seeds)  # an ensemble's sample of rows may be smaller than its first member's
-        whole = [
-            self._references.setdefault(digest(each.key, which), _reference(network, features, rows, True))
-            for each, network, features in zip(predictors, networks, first_passes, strict=True)
-        ]
+        keys = [digest(each.key, which) for each in predictors]
+        for key, network, passes in zip(keys, networks, rows.features.chunk(len(networks), 1), strict=True):
+            if key not in self._references:
+                self._references[key] = self._reference(network, passes.mean(1), rows, held_out=True)
+        whole = [self._references[key] for key in keys]
         return whole if places is None else [each.select(places) for each in whole]
 
     def _on_training_images(self, network: Network) -> Reference:
@@ -105,13 +110,13 @@ class FitData:
                     advance(len(batch))
             rows = sample.rows()
             assert rows.features is not None
-            self._references[network.key] = _reference(network, rows.features[:, 0], rows, False)
+            self._references[network.key] = self._reference(network, rows.features[:, 0], rows, held_out=False)
         return self._references[network.key]
 
-
-def _reference(network: Network, features: Tensor, rows: Rows, held_out: bool) -> Reference:
-    weight, bias = head_weights(network.last_layer)
-    return Reference(features.contiguous(), rows.labels, weight.to(features.device), bias.to(features.device), held_out)
+    def _reference(self, network: Network, features: Tensor, rows: Rows, held_out: bool) -> Reference:
+        weight, bias = (each.to(features.device) for each in head_weights(network.last_layer))
+        revealing = reveals_images(features, rows.thumbnails, math.prod(self.held_out.shape))
+        return Reference(features.contiguous(), rows.labels, weight, bias, held_out, revealing)
 
 
 def _samplings(versions: Sequence[Pipeline]) -> Samplings:

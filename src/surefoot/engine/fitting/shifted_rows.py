@@ -41,11 +41,13 @@ def with_shifted(context: RunContext, held_out: Feed, versions: Sequence[Pipelin
 
 def _of_family(rows: Rows, family: int) -> Rows:
     features = None if rows.features is None else rows.features.mean(1, keepdim=True)
-    return replace(rows, member_logits=None, features=features, families=torch.full((len(rows),), family))
+    class_blocks = torch.zeros_like(rows.labels) if family else rows.class_blocks  # only clean rows are counted
+    families = torch.full((len(rows),), family)
+    return replace(rows, member_logits=None, features=features, families=families, class_blocks=class_blocks)
 
 
 def _under_family(task: Task, batch: Batch, family: str, seeds: torch.Tensor) -> Batch:
-    """Each image under one of the family's shifts and strengths, drawn by its seed. A class outlives any warp."""
+    """Each image under one of the family's shifts and strengths, drawn by its seed. No shift changes a label."""
     assert batch.images is not None
     choices, images = list(_choices(family)), torch.empty_like(batch.images)
     drawn = reseed(seeds, "fitting", family) % len(choices)

@@ -14,7 +14,7 @@ from surefoot.engine.building.builder import WHOLE
 from surefoot.engine.fitting.fit_data import FitData
 from surefoot.engine.fitting.shifted_rows import with_shifted
 from surefoot.methods.recipes import Recipe
-from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
+from surefoot.posthoc.calibrators.catalogue import CALIBRATORS, fit_auto, fit_auto_on_all
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.posthoc.stages import stages_entry
@@ -47,7 +47,9 @@ def fit_stages(fit_data: FitData, recipe: Recipe, pipelines: Sequence[Pipeline])
 def _calibrators(fit_data: FitData, recipe: Recipe, pipelines: Sequence[Pipeline]) -> list[list[Stage]]:
     if recipe.calibrator != ShiftAware.name:
         rows = fit_data.rows(pipelines)
-        return [[CALIBRATORS[recipe.calibrator](_seen_by(version, rows))] for version in _versions()]
+        fit = CALIBRATORS[recipe.calibrator]
+        by_fold = [fit(_seen_by(version, rows)) for version in _versions() if version != WHOLE]
+        return [[each] for each in (*by_fold, fit_auto_on_all(rows, by_fold) if fit is fit_auto else fit(rows))]
     clean = fit_data.rows(pipelines, apart=True)
     for version in _versions():  # before the long work
         ShiftAware.check(_seen_by(version, clean))

@@ -25,7 +25,7 @@ class Certifier:
 
     options: GuardOptions
     levels: Mapping[str, float]  # of each watch, in the decider's order
-    blank: Decider  # accepts everything
+    blank: Decider  # accepts everything that is familiar
     reserved: SetReadings | None
 
     def for_all(self, rest: SetReadings) -> tuple[Decider, tuple[Promise, ...]]:
@@ -71,10 +71,8 @@ class Certifier:
         return decider.at(score=float(plan.sequence(error.groups or plan.rest.count)[0]))
 
     def _unpromised(self, rest: SetReadings) -> Decider:
-        options, answers = self.options, rest.answers
-        shown = answers.select(answers.reading.shown)
-        novelty = conformal_threshold(shown.reading.novelty.numpy(), options.unfamiliar)
-        decider = self.blank.at(confidence=options.least_confidence, novelty=FAR if novelty < -NEVER else novelty)
+        options = self.options
+        decider = self.blank.at(confidence=options.least_confidence)
         if not decider.gives_sets or options.sets == "none":
             return decider
         answers, classes = (self.reserved or rest).answers, decider.tensors["watched"].shape[1]

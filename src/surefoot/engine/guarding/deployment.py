@@ -21,6 +21,7 @@ from surefoot.guard.guard import Guard
 from surefoot.guard.manifest import Inputs, Manifest, Member
 from surefoot.guard.weights import member_of
 from surefoot.methods.network import NetworkPredictor
+from surefoot.posthoc.scores.gate import IN_BANK, familiar_novelty
 from surefoot.tasks.registry import SERVINGS, stored_name
 from surefoot.tasks.serving import Serving
 
@@ -75,4 +76,7 @@ def _drift_baseline(context: RunContext, fitted: FittedGuard, serving: Serving[A
         output = outputs.calibrated(pipeline)
         signals.append(drift.signals_of(serving, outputs.uncalibrated(pipeline), output, len(batch)))
         shapes[tuple((output.logits if batch.images is None else batch.images).shape[1:])] += len(batch)
-    return Entry(drift.baseline_of(join_on_host(signals), feed.groups), [shape for shape, _ in shapes.most_common(2)])
+    columns = {name: column for name, column in join_on_host(signals).items() if name != IN_BANK}
+    if len(novelty := familiar_novelty(fitted.pipeline)):  # each fold's gate has a scale of its own
+        columns["novelty"] = novelty
+    return Entry(drift.baseline_of(columns, feed.groups), [shape for shape, _ in shapes.most_common(2)])

@@ -1,5 +1,6 @@
 """How a run arrives at its guard: the recommended method, the gate, and thresholds."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
@@ -12,6 +13,7 @@ from surefoot.core.storage import Entry
 from surefoot.core.task import Task
 from surefoot.data.stream import Feed
 from surefoot.engine.building.builder import WHOLE, MethodBuilder
+from surefoot.engine.building.selection import recipe_named
 from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.trials import Trials
 from surefoot.engine.findings import Choice
@@ -23,8 +25,12 @@ from surefoot.engine.guarding.judge import GuardJudge
 from surefoot.engine.guarding.method_choice import guard_method, requested_recipe
 from surefoot.engine.guarding.readings import SetReadings, read_set
 from surefoot.methods.recipes import Recipe
-from surefoot.posthoc.deciding.decider import NEVER, Decider
+from surefoot.posthoc.deciding.conformal import conformal_threshold
+from surefoot.posthoc.deciding.decider import FAR, NEVER, Decider
+from surefoot.posthoc.scores.gate import familiar_novelty
 from surefoot.posthoc.stages import stages_entry, stages_from
+
+_ROUNDING = 1e-3  # keeps the image that set a limit on the same side of it on every device
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,7 @@ def _describe(trials: Trials, recipe: Recipe, decider: Decider, promises: tuple[
         dense=decider.dense,
         confidence=options.least_confidence,
         unfamiliar=options.unfamiliar if limits["novelty"] < NEVER else 0,
+        by_score="by_confidence" not in limits,
         sets=options.sets if options.sets in limits else "",
         coverage=options.coverage,
         per_class=options.per_class,
@@ -110,6 +117,9 @@ def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, 
     blank = context.task.decider
     assert isinstance(blank, Decider)
     blank = blank.accepting_all(watched)
+    # The gate's score trades some of the order among familiar answers for catching unknowns, so it must be asked for.
+    if not (options.method and recipe_named(options.method).score):
+        blank = blank.at(by_confidence=1)
     (rest,) = read_set(context, feed, [method.pipelines], blank, "Held-out images, for the guard")
     reserved: dict[int, SetReadings] = {}  # by version
     if trials.reserved:
@@ -117,10 +127,12 @@ def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, 
         frozen = [[method.pipelines[version]] * WHOLE for version in versions]
         found = read_set(context, trials.reserved, frozen, blank, "Reserved images, for the promise")
         reserved = dict(zip(versions, found, strict=True))
-    certifier = Certifier(options, {name: level for name, (level, _) in watches.items()}, blank, reserved.get(WHOLE))
+    blanks = [blank.at(novelty=each) for each in _novelty_limits(method, options.unfamiliar)]
+    levels = {name: level for name, (level, _) in watches.items()}
+    certifier = Certifier(options, levels, blanks[WHOLE], reserved.get(WHOLE))
     whole, promises = certifier.for_all(rest)
     folds = [
-        certifier.for_fold(rest.without(fold), reserved.get(fold), whole, promises)
+        replace(certifier, blank=blanks[fold]).for_fold(rest.without(fold), reserved.get(fold), whole, promises)
         if trials.cross_fitted and feed.groups > 1
         else whole
         for fold in range(WHOLE)
@@ -128,6 +140,20 @@ def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, 
     fitted = [_with_estimates(context.task, each, rest.without(fold)) for fold, each in enumerate([*folds, whole])]
     stages = stages_entry(fitted)
     return Entry(stages.tensors, [stages.info, list(map(asdict, promises))])
+
+
+def _novelty_limits(method: Method, share: float) -> list[float]:
+    """For each fold and for the full fit, the novelty that only this share of familiar images exceeds.
+
+    Each gate has a scale of its own, so each limit comes from that gate's own held-out novelties. A fold that has
+    just too few of those takes the highest, so that it refers inputs as unfamiliar exactly where the full fit does.
+    """
+    familiar = [familiar_novelty(pipeline) for pipeline in method.pipelines]
+    limits = [conformal_threshold(each, share) for each in familiar]
+    if math.isinf(limits[WHOLE]):
+        return [FAR] * len(limits)
+    highest = [float(each.max()) if len(each) else FAR for each in familiar]
+    return [min(pair) + _ROUNDING for pair in zip(limits, highest, strict=True)]
 
 
 def _with_estimates(task: Task, decider: Decider, held_out: SetReadings) -> Stage:

@@ -4,20 +4,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from surefoot.core.errors import InputError
-from surefoot.engine.building.builder import MethodBuilder
+from surefoot.engine.building.builder import WHOLE, BuiltMethod, MethodBuilder
 from surefoot.engine.building.selection import FEWEST_GROUPS, recipe_named
 from surefoot.engine.context import RunContext
 from surefoot.engine.evaluating.evaluation import evaluate
 from surefoot.engine.evaluating.trials import Trials
 from surefoot.engine.findings import Choice
 from surefoot.engine.fitting.fit_data import FitData
-from surefoot.engine.fitting.methods import Method, fit_methods
+from surefoot.engine.fitting.methods import Method, fit_methods, unfitted_methods
 from surefoot.methods.recipes import Recipe, with_stages
 from surefoot.metrics.paired import difference
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
+from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.posthoc.scores.gate import Gate
 
 _TOLERABLE_ECE_RISE = 0.01  # on clean images: a fair price for calibration under shift
+_TOLERABLE_AUROC_FALL = 0.01  # on clean images, at the low end of its interval
 
 
 def requested_recipe(context: RunContext, builder: MethodBuilder) -> Recipe | None:
@@ -44,6 +46,7 @@ def guard_method(
 
     reason = "there are too few images to fit it on"
     if fit_data.held_out.groups >= FEWEST_GROUPS:
+        _check_keeps_no_image(fit_data, replace(built, recipe=with_stages(recipe, calibrator, scores[0])))
         for wanted in (with_stages(recipe, calibrator, score) for score in scores):
             if wanted.name in methods:
                 return methods[wanted.name]
@@ -57,6 +60,16 @@ def guard_method(
     if recipe.has_stages:
         raise _unusable(recipe, reason)
     return fit_methods(fit_data, [replace(built, recipe=recipe)])[0][recipe.name]
+
+
+def _check_keeps_no_image(fit_data: FitData, built: BuiltMethod) -> None:
+    if not SCORES[built.recipe.score].keeps_features:
+        return
+    (method,) = unfitted_methods(fit_data, [built]).values()
+    rows = fit_data.rows(method.pipelines, apart=True)
+    if any(each.reveals_images for each in fit_data.references(method.pipelines[WHOLE].predictors, rows, None)):
+        reason = "it would store this network's features, from which the images can be read back. Use +gate"
+        raise _unusable(built.recipe, reason)
 
 
 def _unusable(recipe: Recipe, reason: str) -> InputError:
@@ -75,19 +88,24 @@ def _shift_aware_if_harmless(
 ) -> Recipe:
     """The recommended networks with `+shift-aware`, if the run has it and it does no measurable harm.
 
-    Clean images, by which methods are recommended, cannot show its worth.
+    Clean images, by which methods are recommended, cannot show its worth. But it reorders the answers, so they must
+    show that it tells right from wrong as well as the plain confidence does. Too few images cannot, and it is left out.
     """
     context, trial, recipe = trials.context, trials.for_advice, recommended.recipe
     calibrators = {method.recipe.calibrator for method in methods.values()}
-    if ShiftAware.name not in calibrators or recipe.calibrator == ShiftAware.name:
+    if ShiftAware.name not in calibrators:
         return recipe
+    if recipe.calibrator == ShiftAware.name:
+        recipe = with_stages(recipe, "temperature", "")
     candidate = with_stages(recipe, ShiftAware.name, "")
-    if not (fitted := fit_methods(fit_data, [replace(recommended.built, recipe=candidate)])[0]):
+    pair = [replace(recommended.built, recipe=each) for each in (candidate, recipe)]
+    if len(fitted := fit_methods(fit_data, pair)[0]) < 2:
         return recipe
     trial = replace(trial, title=f"{trial.title}, {candidate.name}")
-    new, old = (each.metrics for each in evaluate(context, trial, fitted | {recipe.name: recommended}).values())
-    quality, ece = (
+    new, old = (each.metrics for each in evaluate(context, trial, fitted).values())
+    quality, ece, auroc = (
         difference(new[name], old[name], trial.resampling(context.settings.seed))
-        for name in (context.task.profile.quality, "ece")
+        for name in (context.task.profile.quality, "ece", "auroc")
     )
-    return recipe if quality.high < 0 or (ece.low > 0 and ece.value > _TOLERABLE_ECE_RISE) else candidate
+    harms = quality.high < 0 or (ece.low > 0 and ece.value > _TOLERABLE_ECE_RISE)
+    return candidate if auroc.low > -_TOLERABLE_AUROC_FALL and not harms else recipe

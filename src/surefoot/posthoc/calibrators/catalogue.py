@@ -1,6 +1,7 @@
 """The calibrators by name, and `auto`, which picks one."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -26,23 +27,46 @@ def fit(stage: type[Stage], rows: Rows) -> Stage:
 
 
 def fit_auto(rows: Rows) -> Stage:
-    """The calibrator with the lowest NLL on rows that it was not fitted on, each half of the blocks judging the other.
+    chosen = _best_calibrator(rows)
+    return _labelled(fit(chosen, rows), chosen.name)
 
-    Temperature scaling, the hardest to overfit, gives way only to one that beats it by a standard error.
+
+def fit_auto_on_all(rows: Rows, by_fold: Sequence[Stage]) -> Stage:
+    """Fit the calibrator that most folds chose. Theirs are the figures that are reported, so it must be like them."""
+    votes = Counter(getattr(each, "base", type(each)) for each in by_fold).most_common()
+    others = ", ".join(f"{stage.name} in {count}" for stage, count in votes[1:])
+    chosen, count = votes[0]
+    return _labelled(
+        fit(chosen, rows), f"{chosen.name} (in {count} of {len(by_fold)} folds; {others})" if others else chosen.name
+    )
+
+
+def _labelled(stage: Stage, choice: str) -> Stage:
+    return replace(stage, summary=f"chose {choice}: {stage.summary}")
+
+
+def _best_calibrator(rows: Rows) -> type[Stage]:
+    """The one with the lowest NLL on rows that it was not fitted on, each half of the blocks judging the other.
+
+    Temperature scaling, the hardest to overfit, gives way only to one that beats it by a standard error. A calibrator
+    with parameters for each class is tried only if no class is rare or missing, since it would learn to avoid those.
     """
     half = rows.blocks.unique(return_inverse=True)[1] % 2 == 0
     chosen: type[Stage] = Temperature
-    if not half.all():
-        halves = rows.select(half), rows.select(~half)
-        others: list[type[Stage]] = [Platt] if rows.grades is not None else [Vector]
-        others += [Matrix, Isotonic] if rows.grades is None and rows.logits.shape[1] <= 30 else [Isotonic]
-        baseline, best = _held_out_losses(Temperature, *halves), 0.0
-        for stage in others:
-            gains = baseline - _held_out_losses(stage, *halves)
-            if gains.mean() > max(best, gains.std().item() / len(gains) ** 0.5):
-                chosen, best = stage, gains.mean().item()
-    fitted = fit(chosen, rows)
-    return replace(fitted, summary=f"chose {chosen.name}: {fitted.summary}")
+    if half.all():
+        return chosen
+    others: list[type[Stage]] = [Isotonic]
+    if rows.grades is not None:
+        others = [Platt, Isotonic]
+    elif rows.well_covered.all():
+        others = [Vector, Matrix, Isotonic] if rows.logits.shape[1] <= 30 else [Vector, Isotonic]
+    halves = rows.select(half), rows.select(~half)
+    baseline, best = _held_out_losses(Temperature, *halves), 0.0
+    for stage in others:
+        gains = baseline - _held_out_losses(stage, *halves)
+        if gains.mean() > max(best, gains.std().item() / len(gains) ** 0.5):
+            chosen, best = stage, gains.mean().item()
+    return chosen
 
 
 def _held_out_losses(stage: type[Stage], first: Rows, second: Rows) -> Tensor:

@@ -11,17 +11,25 @@ from surefoot.core.seeds import normal
 _RANK = 64
 _SHORTEST = 0.01  # a flat image has no direction, and its rounding errors must not be blown up into one
 _SHRINKAGE = 0.02  # of the covariance, towards a sphere
-_PRIOR_IMAGES = 2  # each class's centre is drawn towards that of all, as if by so many images
+_NO_CENTRE = -1e30  # the nearness of a class that has none
 
 
 def fit_prototypes(vectors: Tensor, labels: Tensor, classes: int) -> dict[str, Tensor]:
-    """Linear discriminant analysis of (rows, width) vectors at length 1, along their main axes only."""
+    """Linear discriminant analysis of (rows, width) vectors at length 1, along their main axes only.
+
+    A class without rows gets no centre.
+    """
+    if not len(labels):
+        shapes = {"projection": (1, vectors.shape[1]), "offset": (1,), "centres": (classes, 1)}
+        return {name: torch.zeros(shape) for name, shape in shapes.items()} | {
+            "lengths": torch.full((classes,), _NO_CENTRE)
+        }
     vectors = functional.normalize(vectors, eps=_SHORTEST)
     origin = vectors.mean(0)
     axes = _main_axes(vectors.sub_(origin))
     points = vectors @ axes
-    counts = labels.bincount(minlength=classes)[:, None] + _PRIOR_IMAGES
-    centres = points.new_zeros(classes, points.shape[1]).index_add_(0, labels, points) / counts
+    counts = labels.bincount(minlength=classes)
+    centres = points.new_zeros(classes, points.shape[1]).index_add_(0, labels, points) / counts.clamp(min=1)[:, None]
     variances, turn = torch.linalg.eigh((points - centres[labels]).T.cov(correction=0).reshape(axes.shape[1], -1))
     whitening = turn * (variances.clamp(min=0) + _SHRINKAGE * variances.mean() + 1e-10).rsqrt()
     centres = centres @ whitening
@@ -30,21 +38,23 @@ def fit_prototypes(vectors: Tensor, labels: Tensor, classes: int) -> dict[str, T
         "projection": projection.T.contiguous(),
         "offset": -origin @ projection,
         "centres": 2 * centres,
-        "lengths": -centres.square().sum(1),
+        "lengths": torch.where(counts > 0, -centres.square().sum(1), _NO_CENTRE),
     }
 
 
 def prototype_distances(fitted: Mapping[str, Tensor], vectors: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
     """The squared Mahalanobis distance to the answer's centre, and by how much it exceeds that to the nearest other.
 
-    `answers` and both results are (rows, 1), and the results are on logarithmic scales.
+    `answers` and both results are (rows, 1), and the results are on logarithmic scales. They are NaN where the
+    answer's class has no centre, or no other class has one.
     """
     points = functional.linear(functional.normalize(vectors, eps=_SHORTEST), fitted["projection"], fitted["offset"])
     nearness = functional.linear(points, fitted["centres"], fitted["lengths"])
     own = nearness.gather(1, answers)
-    other = nearness.scatter(1, answers, -1e30).amax(1, keepdim=True)
+    other = nearness.scatter(1, answers, _NO_CENTRE).amax(1, keepdim=True)
+    own = torch.where(torch.minimum(own, other) > _NO_CENTRE / 2, own, torch.nan)
     distance = (points.square().sum(1, keepdim=True) - own).clamp(min=1e-3)
-    return distance.log(), ((other - own) / 4).asinh()
+    return torch.where(own.isnan(), own, distance.log()), ((other - own) / 4).asinh()
 
 
 def _main_axes(centred: Tensor) -> Tensor:

@@ -2,6 +2,9 @@
 
 T(x) = T × (1 + exp(w · signals(x) + b)), fitted on clean and shifted images so that the confidence is the chance of
 being right. A penalty holds it to that on the clean images alone, where the mix would leave it too low.
+
+Some signals compare an image with the mean image of the class that it was given. A class with few held-out images has
+no such mean, and an answer that names it gets those signals' usual values, which say nothing either way.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -58,12 +61,15 @@ class ShiftAware(Stage):
             raise Inapplicable("it needs shifted images to fit on")
         clean = rows.select(families == 0)
         cls.check(clean)
+        covered = clean.well_covered
         shared: dict[str, Tensor] = {}
-        for view, fitted in _prototypes(clean).items():
+        for view, fitted in _prototypes(clean, covered).items():
             shared |= prefixed(view, fitted)
         start = best_temperature(clean.logits, clean.labels).temperature
         del clean
-        signals, (gaps, sizes) = _held_out_signals(rows, families == 0), _pooled_gaps(rows.logits)
+        signals, (gaps, sizes) = _held_out_signals(rows, families == 0, covered), _pooled_gaps(rows.logits)
+        shared["missing/usual"] = signals[families == 0].nanmean(0).nan_to_num()
+        signals = _filled(signals, shared["missing/usual"])
         right = (rows.logits.argmax(1) == rows.labels).float()
         for family in left_out:
             kept = families != (-1 if family is None else family)
@@ -79,8 +85,14 @@ class ShiftAware(Stage):
         return grouped(self.tensors)
 
     def apply(self, output: Output) -> Output:
-        temperature = _temperature(_signals(output, self._parts), **self._parts["scale"])
-        return replace(output, logits=output.logits / temperature)
+        signals = _signals(output, self._parts)
+        if "missing" in self._parts:
+            signals = _filled(signals, self._parts["missing"]["usual"])
+        return replace(output, logits=output.logits / _temperature(signals, **self._parts["scale"]))
+
+
+def _filled(signals: Tensor, usual: Tensor) -> Tensor:
+    return torch.where(signals.isnan(), usual, signals)
 
 
 def _temperature(signals: Tensor, weight: Tensor, bias: Tensor, temperature: Tensor) -> Tensor:
@@ -95,9 +107,11 @@ def _views(output: Output) -> dict[str, Tensor]:
     return views | {"features": features[:, 0] if features.shape[1] == 1 else features.mean(1)}  # a mean copies
 
 
-def _prototypes(clean: Rows) -> Prototypes:
+def _prototypes(clean: Rows, covered: Tensor) -> Prototypes:
+    """With a centre for each of the `covered` classes."""
+    kept = covered[clean.labels]
     views = _views(clean.output).items()
-    fitted = {name: fit_prototypes(vectors, clean.labels, clean.logits.shape[1]) for name, vectors in views}
+    fitted = {name: fit_prototypes(vectors[kept], clean.labels[kept], len(covered)) for name, vectors in views}
     return fitted if clean.spreads is None else fitted | {"texture": fit_texture(clean.spreads)}
 
 
@@ -118,12 +132,12 @@ def _signals(output: Output, prototypes: Prototypes) -> Tensor:
     return torch.cat([*signals, (torch.cat(lengths, 1) + 1e-6).log()], 1)
 
 
-def _held_out_signals(rows: Rows, clean: Tensor) -> Tensor:
+def _held_out_signals(rows: Rows, clean: Tensor, covered: Tensor) -> Tensor:
     """Each row's, against prototypes that its image had no part in, as a new image's will be."""
     blocks = rows.blocks[clean].unique()
     parts = torch.searchsorted(blocks, rows.blocks) % _PARTS
     members = [parts == part for part in parts.unique()]
-    signals = [_signals(rows.select(each).output, _prototypes(rows.select(clean & ~each))) for each in members]
+    signals = [_signals(rows.select(each).output, _prototypes(rows.select(clean & ~each), covered)) for each in members]
     return torch.cat(signals)[parts.argsort(stable=True).argsort()]
 
 

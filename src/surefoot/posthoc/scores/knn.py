@@ -15,6 +15,7 @@ _GROUP = 16
 class Knn(FeatureScore):
     name = "knn"
     needs_every_class = True
+    keeps_features = True
 
     @staticmethod
     def describe(reference: Reference) -> Tensors:

@@ -15,6 +15,7 @@ _PLENTY = 10  # images for each feature, from which on the covariance is taken a
 class Mahalanobis(FeatureScore):
     name = "mahalanobis"
     needs_every_class = True
+    keeps_features = True  # the mean of a class that has one image
 
     @staticmethod
     def describe(reference: Reference) -> Tensors:

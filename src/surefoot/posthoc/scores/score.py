@@ -15,6 +15,7 @@ class Score(Stage):
 
     reads_features = False
     reads_members = False  # each pass's own logits
+    keeps_features = False  # of single images, among its tensors
 
     @classmethod
     def fit(cls, rows: Rows, references: Sequence[Reference] = ()) -> Self:

@@ -12,7 +12,7 @@ from surefoot.core.images import Preprocess
 from surefoot.engine.findings import Condition
 from surefoot.models.options import ModelOptions
 from surefoot.shifts.catalogue import apply_shift, find_shift
-from surefoot.tasks.detection.boxes import GONE, Found, Objects, as_table, warped
+from surefoot.tasks.detection.boxes import GONE, Found, Objects, as_table
 from surefoot.tasks.detection.models.adapters import SsdAdapter
 from surefoot.tasks.detection.models.clusters import clustered
 from surefoot.tasks.detection.models.heads import Anchored, Queries
@@ -20,6 +20,7 @@ from surefoot.tasks.detection.models.merging import Merger
 from surefoot.tasks.detection.models.sources import open_detector_source
 from surefoot.tasks.detection.models.ssd_loss import multibox_loss
 from surefoot.tasks.detection.options import DetectionOptions
+from surefoot.tasks.detection.warping import warped
 
 QUIET = {"shifts": "none", "progress": False}
 

@@ -1,6 +1,6 @@
 """The two ways into an experiment: a model with images, or saved outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -38,8 +38,6 @@ from surefoot.shifts.custom import custom_shift
 from surefoot.tasks.pictures import picture
 from surefoot.tasks.registry import choose_intake
 
-USUAL_SHIFTS = ("noise", "blur", "rotation")
-
 Run = tuple[Findings, Guard]
 SavedSource = tuple[Sequence[Any], Any]  # each member's outputs, and the truth
 
@@ -52,8 +50,11 @@ def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | 
 def _run_model(
     settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress, runner: Runner
 ) -> Run:
-    shifts = _shifts(settings)
+    named = _shifts(settings, settings.shifts or ())  # a wrong name is found before anything is opened
     task, model, sets, from_scratch = _open(settings, module)
+    usual = [(name, ()) for name in task.default_shifts if name not in settings.data.shifted]
+    shifts = _shifts(settings, usual) if settings.shifts is None else named
+    sets.notes += dict.fromkeys(task.shift_notes[each.name] for each in shifts if each.name in task.shift_notes)
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
     context = _run_context(task, settings, folder, progress, runner)
     sets.reserve(settings.guard.reserved_share, settings.seed)
@@ -149,10 +150,10 @@ def _runner(settings: Settings) -> AbstractContextManager[Runner]:
     return connect(settings.cluster, settings.device)
 
 
-def _shifts(settings: Settings) -> list[Shift]:
+def _shifts(settings: Settings, wanted: Iterable[tuple[Any, Sequence[float]]]) -> list[Shift]:
+    """`wanted` has each shift's name or function, and its strengths, if not its default ones."""
     shifts = {}
-    usual = [(name, ()) for name in USUAL_SHIFTS if name not in settings.data.shifted]
-    for source, strengths in usual if settings.shifts is None else settings.shifts:
+    for source, strengths in wanted:
         shift = custom_shift(source) if callable(source) else find_shift(str(source))
         for strength in strengths:
             check_strength(shift, strength)

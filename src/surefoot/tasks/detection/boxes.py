@@ -1,25 +1,22 @@
 """An image's objects and found boxes, and their geometry. Corners are (x1, y1, x2, y2), in doubles, on the host."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from surefoot.core.devices import constant, sent
-from surefoot.core.shift import Warp
 
 Array = NDArray[Any]
 
 # Finding a difficult object or a crowd earns nothing, and missing one costs nothing.
 ORDINARY, DIFFICULT, CROWD = 0, 1, 2
 GONE = 3  # out of the frame, or padding: dropping such a row on a GPU would mean waiting for it
-_LEAST_VISIBLE = 0.4  # an object with less of its box left in the frame becomes difficult
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,11 @@ class Objects:
 
     table: Tensor  # a row an object: its corners, its class and its kind. Once warped, floats beside the images.
     size: tuple[float, float] = (1, 1)  # the image's (width, height), in the units of the corners
+    # (objects, points, 2) as shares of each box; NaN for an object with no outline. The set's digest covers them.
+    outlines: Tensor | None = field(default=None, compare=False)
+    # Once warped: (objects, 4, points, 3). Each side that the object touches, as points of x, y, and 1 for a point
+    # that left the frame and was put back on its edge.
+    sides: Tensor | None = field(default=None, compare=False)
 
     @property
     def frame(self) -> Tensor:
@@ -86,25 +88,3 @@ def padded(targets: Sequence[Objects], device: torch.device) -> tuple[Tensor, Te
     tables = [sent(table.float(), device) for table in (*(each.table for each in targets), torch.zeros(1, 6))]
     table = pad_sequence(tables, batch_first=True, padding_value=GONE)[:-1]
     return table, constant([[each.size * 2] for each in targets], table)
-
-
-def warped(targets: Sequence[Objects], warp: Warp) -> list[Objects]:
-    """Each box becomes the one that encloses its moved outline, cut to the frame."""
-    table, frames = padded(targets, warp.affine.device)
-    near, far = (table[..., :4] / frames * 2 - 1)[:, :, None].chunk(2, -1)
-    steps = torch.linspace(0, 1, 2 if warp.displacement is None else 13, device=table.device)
-    source = near.lerp(far, torch.cartesian_prod(steps, steps)) - warp.affine[:, None, None, :, 2]
-    a, b, c, d = warp.affine[..., :2].flatten(1).T
-    back = (torch.stack([d, -c, -b, a], 1) / (a * d - b * c)[:, None]).view(-1, 1, 2, 2)  # `inverse` would wait
-    points = source @ back
-    if warp.displacement is not None:
-        field = warp.displacement.permute(0, 3, 1, 2)
-        for _ in range(8):  # a warp says where a pixel comes from; where one goes is a fixed point of this
-            moved = functional.grid_sample(field, points, padding_mode="border", align_corners=False)
-            points = (source - moved.permute(0, 2, 3, 1)) @ back
-    whole = (torch.cat(points.aminmax(dim=2), dim=-1) + 1) / 2
-    inside = whole.clamp(0, 1)
-    visible = area(inside) / area(whole).clamp(min=1e-30)
-    kinds = table[..., 5].maximum((visible < _LEAST_VISIBLE) * DIFFICULT).masked_fill(visible <= 0, GONE)
-    table = torch.cat([inside * frames, table[..., 4:5], kinds[..., None]], dim=-1)
-    return [replace(each, table=rows[: len(each.table)]) for each, rows in zip(targets, table, strict=True)]

@@ -21,8 +21,10 @@ from surefoot.tasks.detection.models.recognition import is_detector
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.report.export import check_destination
 from surefoot.tasks.detection.saved import results
-from surefoot.tasks.detection.saved.joining import Joined, join_labelled, join_unlabelled, label_classes
+from surefoot.tasks.detection.saved.joining import Joined, join_labelled, join_unlabelled
+from surefoot.tasks.detection.saved.numbering import guard_numbering
 from surefoot.tasks.detection.task import Detection
+from surefoot.tasks.detection.unsupported import masks_error
 from surefoot.tasks.intake import Intake, Saved, saved_paths
 
 _TORCHVISION = re.compile(r"torchvision:(ssd|fcos|retinanet|[a-z]+rcnn).*", re.IGNORECASE)
@@ -45,17 +47,26 @@ class DetectionIntake(Intake):
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
         if self.options.nms:
             raise InputError("Saved boxes are judged as they are, so task.nms does not apply. Leave it out.")
+        boxes_only = self.options.boxes_only
         with reading(members[0]):
             files = [results.read(path, self.options.names) for path in saved_paths(members)]
+            for file in files:
+                if file.has_masks and not boxes_only:
+                    raise masks_error(f"{file.path} holds")
             if like is None:
-                joined = self._test = join_labelled(files, truth, None)
+                joined = self._test = join_labelled(files, truth, None, boxes_only)
             elif labelled:
-                joined = join_labelled(files, truth, self._test)
+                joined = join_labelled(files, truth, self._test, boxes_only)
             else:
                 joined = join_unlabelled(files, self.options.ood_images, self._test)
-        labels = label_classes(files[0], self._test, named=bool(self.options.names))
-        numbering = {"labels": labels, "by_id": files[0].numbered_as_truth}
-        return Saved(self.task(joined.images.classes or ()), joined.images, tuple(joined.notes), numbering)
+        classes, notes = joined.images.classes or (), joined.notes
+        numbering = guard_numbering(files[0], self._test.truth, classes, self._test.first)
+        if like is None and "category_ids" in numbering:
+            notes.append(
+                f"The guard reads further COCO results as it did {files[0].path}. For boxes in memory or in text "
+                "files, and in its JSON export, it uses the model's own class numbers, which start at 0."
+            )
+        return Saved(self.task(classes), joined.images, tuple(notes), numbering)
 
     @classmethod
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
@@ -66,7 +77,7 @@ class DetectionIntake(Intake):
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
         with reading(source):
-            return open_set(source, split, labelled)
+            return open_set(source, split, labelled, self.options.boxes_only)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
         detector = open_detector(options, module, self.options, data, to_train)

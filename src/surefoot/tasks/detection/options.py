@@ -17,6 +17,7 @@ class DetectionOptions(Options):
     votes: int = Field(1, ge=1)  # the fewest passes that a cluster needs
     precision: float | None = Field(None, gt=0, le=1)  # that recommended thresholds aim at; None: the best LRP
     names: str = ""  # a file of the class names behind the numbers in saved boxes
+    boxes_only: bool = False  # judge by upright boxes a model that gives masks, or labels that are oriented boxes
     ood_images: int | None = Field(None, ge=1)  # behind saved boxes, which name no image where nothing was found
     # A file for the recommended method's boxes. It changes no result, so it stays out of the cache's keys.
     save: str = Field("", repr=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from surefoot.models.sources.source import Source
 from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.detection.boxes import Found, as_table
 from surefoot.tasks.detection.calibration_table import calibration_table
+from surefoot.tasks.detection.cut_off import CutOff, CutOffCheck, needed_cut_off
 from surefoot.tasks.detection.data.annotations import by_image, class_positions
 from surefoot.tasks.detection.data.classes import positions
 from surefoot.tasks.detection.data.sources import open_set
@@ -68,13 +70,13 @@ class DetectorServing(Serving[Detection]):
         return open_set(path, "test", labelled=False)
 
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
-        known = {int(label): number for label, number in self.reading["labels"].items()}
+        known = self._classes_by("labels")
         if not isinstance(source, str | PathLike):
             listed = [source] if isinstance(source, Mapping) or _is_table(source) else source
             if isinstance(listed, list):
                 listed = [(each[:, :4], each[:, 4], each[:, 5]) if _is_table(each) else each for each in listed]
             tables = [table.double() for table in read_boxes(listed, len(listed) if isinstance(listed, list) else 1)]
-            return _boxes_set(Path("The detector's output"), numbered(len(tables)), tables, known)
+            return self._boxes_set(Path("The detector's output"), numbered(len(tables)), tables, known)
         path = Path(source).expanduser()
         with reading(path):
             if not (results.recognises(path) or results.is_of_one_image(path)):
@@ -84,13 +86,36 @@ class DetectorServing(Serving[Detection]):
             file = results.read(path, "")
         if file.names is not None:
             known = dict(enumerate(positions(file.names, self.task.classes, path)))
+        elif "category_ids" in self.reading:
+            known = self._classes_by("category_ids") if file.numbered_as_truth else known
         elif file.numbered_as_truth != self.reading["by_id"]:
             raise InputError(
                 f"{path} and the run's boxes are in formats that number classes differently. "
                 "Save these as those were, or with their class names."
             )
         places = {name: position for position, name in enumerate(file.images)}
-        return _boxes_set(path, file.images, by_image(file.table, file.owners, places, len(places), path, ""), known)
+        tables = by_image(file.table, file.owners, places, len(places), path, "")
+        return self._boxes_set(path, file.images, tables, known)
+
+    def _classes_by(self, numbering: str) -> dict[int, int]:
+        return {int(label): number for label, number in self.reading[numbering].items()}
+
+    def _boxes_set(
+        self, path: Path, ids: Sequence[str], tables: Sequence[Tensor], known: Mapping[int, int]
+    ) -> ImageSet:
+        """Boxes of classes that the run did not judge are left out."""
+        for table in tables:
+            table[:, 4] = class_positions(
+                table[:, 4], known, path, "the run's", "Give boxes of the detector that it scored."
+            )
+        found = [Found(table[table[:, 4] >= 0]) for table in tables]
+        self._check_cut_off([each.table for each in found], str(path))
+        return ImageSet(str(path), ids, None, None, (), outputs=(found,))
+
+    @cached_property
+    def _check_cut_off(self) -> CutOffCheck:
+        """A guard of version 0.2.0 kept no scores to compare with, so it refuses nothing."""
+        return CutOffCheck(CutOff(**self.reading.get("cut_off", {"needed": 0, "weakest": ()})))
 
     def signals(self, output: Output, images: int) -> dict[str, Tensor]:
         """Of the boxes that the run would count, whether or not the images are labelled."""
@@ -113,21 +138,17 @@ class DetectorServing(Serving[Detection]):
         return Boxes(self.task.classes, files, boxes=boxes, **columns)
 
     def calibration_table(self, stages: Sequence[Stage]) -> dict[str, Any]:
-        return calibration_table(self.task, stages, self.reading.get("labels") or dict(enumerate(self.task.numbers)))
+        options, labels = self.task.options, self.reading.get("labels") or dict(enumerate(self.task.numbers))
+        if "cut_off" in self.reading:
+            needed = self.reading["cut_off"]["needed"]
+        else:
+            needed = needed_cut_off(stages[-1], options.threshold, options.floor)
+        return {"cut_off": needed, **calibration_table(self.task, stages, labels)}
 
 
 def _is_table(boxes: Any) -> bool:
     """An array with a row of corners, score and label for each box, as YOLO gives."""
     return tuple(getattr(boxes, "shape", ())[1:]) == (6,)
-
-
-def _boxes_set(path: Path, ids: Sequence[str], tables: Sequence[Tensor], known: Mapping[int, int]) -> ImageSet:
-    """Boxes of classes that the run did not judge are left out."""
-    for table in tables:
-        table[:, 4] = class_positions(
-            table[:, 4], known, path, "the run's", "Give boxes of the detector that it scored."
-        )
-    return ImageSet(str(path), ids, None, None, (), outputs=([Found(table[table[:, 4] >= 0]) for table in tables],))
 
 
 def _stretch(shown: Sequence[int], origin: Origin) -> Tensor:

@@ -1,10 +1,11 @@
 """Detection: each box at or above the score threshold is one outcome."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,9 +13,9 @@ from torch import Tensor
 from surefoot.core.devices import fetched
 from surefoot.core.errors import InputError
 from surefoot.core.exhibits import Gallery, Profile, Table
-from surefoot.core.images import Batch
+from surefoot.core.images import Batch, ImageSet
 from surefoot.core.odds import pair_of_logits
-from surefoot.core.pipeline import Output, Raw, Rows
+from surefoot.core.pipeline import Output, Pipeline, Raw, Rows
 from surefoot.core.sample import Sample
 from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
@@ -26,7 +27,8 @@ from surefoot.metrics.means import Means
 from surefoot.metrics.ranking import ExactRanking
 from surefoot.posthoc.deciding.decider import FAR, Decider, ShowingDecider
 from surefoot.tasks.claims import claim_outcomes
-from surefoot.tasks.detection.boxes import ORDINARY, warped, width_and_height
+from surefoot.tasks.detection.boxes import ORDINARY, Found, width_and_height
+from surefoot.tasks.detection.cut_off import CutOff
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes, with_slack
 from surefoot.tasks.detection.metrics.matching import HIT, IGNORED, stacked
 from surefoot.tasks.detection.metrics.precision import AveragePrecision
@@ -38,6 +40,7 @@ from surefoot.tasks.detection.models.ssd_loss import multibox_loss
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.report import galleries, tables, warnings
 from surefoot.tasks.detection.report.export import save_boxes
+from surefoot.tasks.detection.warping import warped
 
 _MOST_IMAGES, _MOST_SAVED = 32, 1024  # in a batch
 
@@ -48,6 +51,15 @@ class Detection(Task):
     options: DetectionOptions
     alarm_metric = "false_boxes"
     merges_slowly = True
+    default_shifts = ("noise", "blur")  # without outlines, rotated boxes can only be judged generously
+    shift_notes = MappingProxyType(
+        dict.fromkeys(
+            ("rotation", "elastic"),
+            "Under rotation and elastic shifts, a detection is compared with the nearest box that its object could "
+            "have, since a box does not give the object's shape. Those figures are generous: a fall in mAP is real, "
+            "but a small one may be hidden.",
+        )
+    )
 
     @property
     def profile(self) -> Profile:
@@ -73,13 +85,16 @@ class Detection(Task):
 
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
         merger = Merger(self.numbers, self.options)
-        shortlists, truth = fetched((merger.shortlists(passes), batch.targets and stacked(batch.targets)))
+        moved = [each.sides for each in batch.targets or () if each.sides is not None]
+        shortlists, truth, sides = fetched(
+            (merger.shortlists(passes), batch.targets and stacked(batch.targets), torch.cat(moved) if moved else None)
+        )
         found = merger.boxes(shortlists)
         if batch.images is not None:
             shown = torch.tensor(width_and_height(batch.images) * 2)
             frames = [objects.frame for objects in batch.targets] if batch.targets else [shown] * len(found)
             found = [each.scaled(frame) for each, frame in zip(found, frames, strict=True)]
-        matched = MatchedBoxes.of(found, truth, self.options.cap)
+        matched = MatchedBoxes.of(found, truth, self.options.cap, sides)
         log_odds = matched.scores.logit(1e-7).float()
         claims = pair_of_logits(log_odds)
         by_class = None if matched.logits is None else matched.logits[:, None].float()
@@ -123,6 +138,14 @@ class Detection(Task):
     @property
     def decider(self) -> Decider:
         return ShowingDecider({"shown": torch.tensor(with_slack(self.options.threshold))})
+
+    def input_requirements(self, held_out: ImageSet, pipeline: Pipeline) -> tuple[str, Mapping[str, Any]]:
+        """A guard with a model runs it as the audit did, so only saved boxes can come cut off."""
+        if not held_out.outputs:
+            return "", {}
+        members = cast(Sequence[list[Found]], held_out.outputs[: len(pipeline.predictors)])
+        cut_off = CutOff.fit(members, pipeline.stages[-1], self.options.threshold)
+        return cut_off.requirement, {"cut_off": asdict(cut_off)}
 
     @property
     def class_groups(self) -> Mapping[str, Sequence[int]]:

@@ -1,14 +1,17 @@
 """What every format of ground truth is read into."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError, some
-from surefoot.tasks.detection.boxes import Objects
+from surefoot.tasks.detection.boxes import Array, Objects
 
 _GIVE_NAMES = "If the model numbers its classes otherwise, give its names, one a line: --set task.names=FILE."
 
@@ -22,6 +25,17 @@ class Annotations:
     image_ids: Sequence[str] = ()  # by which saved boxes may name the images
     class_ids: Mapping[int, int] = field(default_factory=dict)  # a file's own number for a class -> its position
     first_pixel: int = 0  # 1 where the files count whole pixels from 1, as VOC does
+    polygons: Sequence[Sequence[Any]] = ()  # by image and object: its outline as COCO's [[x, y, ...], ...], or None
+    oriented: bool = False  # the objects are rotated boxes, and `objects` has the upright ones around them
+    is_yolo: bool = False  # so its classes are numbered as the model's are, from 0
+
+
+def vertices(polygons: Any) -> Array:
+    """The (x, y) rows of all of an object's polygons. There are none for a run-length code, or a damaged outline."""
+    if isinstance(polygons, list):
+        with suppress(TypeError, ValueError):
+            return np.concatenate(polygons, dtype=np.float64).reshape(-1, 2)
+    return np.zeros((0, 2))
 
 
 def check_boxes(table: Tensor, source: Path) -> Tensor:

@@ -30,6 +30,11 @@ def shared_classes(labels: Sequence[str], data: ImageSet) -> tuple[tuple[str, ..
     Nobody boxed the others, so a box of one is neither right nor wrong.
     """
     used = _used(data)
+    # A model that was trained on a Roboflow export may list a class twice, as the export does.
+    distinct = tuple(dict.fromkeys(labels))
+    if data.classes and len(distinct) < len(labels) and len(set(data.classes)) == len(data.classes):
+        classes, numbers = shared_classes(distinct, data)
+        return classes, tuple(numbers[distinct.index(label)] for label in labels)
     known = range(len(labels)) if data.classes is None else positions(data.classes, labels, data.name, used)
     void = [number for number in used if number < len(labels) and name_key(labels[number]) in _NO_OBJECT]
     if data.classes is None and void:

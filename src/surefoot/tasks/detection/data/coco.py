@@ -1,5 +1,6 @@
 """The boxes in COCO's JSON: those of its annotations, and those of its results, which have scores."""
 
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from surefoot.core.foreign_errors import as_input_error
+from surefoot.data.classes import name_key
 from surefoot.data.documents import gc_paused
 from surefoot.data.files import Split
 from surefoot.tasks.annotated import coco
 from surefoot.tasks.detection.boxes import CROWD, DIFFICULT, Objects
 from surefoot.tasks.detection.data.annotations import Annotations, by_image, check_boxes, class_positions
+from surefoot.tasks.detection.unsupported import is_oriented, oriented_error
 
 locate = coco.locate
 
@@ -20,15 +23,32 @@ locate = coco.locate
 @gc_paused()
 def read(path: Path, file: Path, split: Split) -> Annotations:
     content = coco.read(file)
-    class_ids = {category: number for number, category in enumerate(content.categories)}
+    if any(map(is_oriented, content.entries)):
+        raise oriented_error(f"{file} holds")
     kinds = [CROWD if _is_set(entry, "iscrowd") else DIFFICULT * _is_set(entry, "ignore") for entry in content.entries]
     owners, table = read_entries(file, content.entries, kinds)
+    classes, class_ids = _classes(content.categories, set(table[:, 4].tolist()))
     table[:, 4] = class_positions(table[:, 4], class_ids, file, "its categories")
     places = {name: number for number, name in enumerate(content.ids)}
     tables = by_image(table, owners, places, len(places), file, "its images")
     objects = [Objects(part, size) for part, size in zip(tables, content.sizes, strict=True)]
-    classes = tuple(content.categories.values())
-    return Annotations(classes, content.names, objects, content.folders, content.ids, class_ids)
+    polygons: list[list[Any]] = [[] for _ in objects]
+    for owner, entry in zip(owners, content.entries, strict=True):
+        polygons[places[owner]].append(entry.get("segmentation"))
+    return Annotations(classes, content.names, objects, content.folders, content.ids, class_ids, polygons=polygons)
+
+
+def _classes(categories: Mapping[int, str], used: Set[float]) -> tuple[tuple[str, ...], dict[int, int]]:
+    """The classes' names, and the position among them of each category id.
+
+    A category with no objects is the same class as another of its name. Roboflow starts every export with an empty
+    heading, which for a set of one class has that class's name.
+    """
+    meant = {name_key(name): number for number, name in categories.items()}
+    meant |= {name_key(name): number for number, name in categories.items() if number in used}
+    same_as = {number: number if number in used else meant[name_key(name)] for number, name in categories.items()}
+    kept = {number: position for position, number in enumerate(sorted(set(same_as.values())))}
+    return tuple(categories[number] for number in kept), {number: kept[each] for number, each in same_as.items()}
 
 
 def _is_set(entry: dict[str, Any], flag: str) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
+from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import upright_size
@@ -18,8 +19,10 @@ from surefoot.data.sources import open_images
 from surefoot.data.threads import in_threads
 from surefoot.tasks.annotated.image_files import find_files
 from surefoot.tasks.detection.boxes import Objects
-from surefoot.tasks.detection.data import coco, dataset, voc, yolo
-from surefoot.tasks.detection.data.annotations import Annotations
+from surefoot.tasks.detection.data import coco, dataset, dota, voc, yolo
+from surefoot.tasks.detection.data.annotations import Annotations, vertices
+from surefoot.tasks.detection.unsupported import BOXES_ONLY, oriented_error
+from surefoot.tasks.detection.warping import outlines_of
 
 
 class Format(Protocol):
@@ -29,7 +32,7 @@ class Format(Protocol):
     def read(self, path: Path, located: Path, split: Split, /) -> Annotations: ...
 
 
-FORMATS: tuple[Format, ...] = (voc, coco, yolo)
+FORMATS: tuple[Format, ...] = (voc, coco, dota, yolo)
 
 
 def holds_boxes(source: Any) -> bool:
@@ -43,7 +46,8 @@ def holds_boxes(source: Any) -> bool:
         return True
 
 
-def read_truth(source: str | PathLike[str], split: Split) -> Annotations:
+def read_truth(source: str | PathLike[str], split: Split, boxes_only: bool = False) -> Annotations:
+    """With `boxes_only`, oriented boxes are read as the upright ones around them."""
     path = existing_path(source)
     if (located := _locate(path, split)) is None:
         raise InputError(f"{path} holds no boxes. Give a VOC folder, a COCO JSON file, or YOLO's YAML or labels.")
@@ -51,6 +55,9 @@ def read_truth(source: str | PathLike[str], split: Split) -> Annotations:
     truth = format.read(home, annotations, split)
     if not truth.names:
         raise InputError(f"{path} lists no images. Give a set that has some.")
+    if truth.oriented and not boxes_only:
+        mend = f"To judge a detector of upright boxes against the upright boxes around them, add {BOXES_ONLY}."
+        raise oriented_error(f"The labels of {path} are", mend)
     return truth
 
 
@@ -64,22 +71,29 @@ def _locate(path: Path, split: Split, depth: int = 0) -> tuple[Format, Path, Pat
     return _locate(path / inner[0], split, depth + 1) if len(inner) == 1 else None  # a split, or a wrapping: VOCdevkit
 
 
-def open_set(source: Any, split: Split, labelled: bool) -> ImageSet:
+def open_set(source: Any, split: Split, labelled: bool, boxes_only: bool = False) -> ImageSet:
     if isinstance(source, Mapping):
-        return _joined({name: open_set(part, split, labelled) for name, part in source.items()})
+        return _joined({name: open_set(part, split, labelled, boxes_only) for name, part in source.items()})
     if not labelled:
         listed = None
         with suppress(InputError):  # annotations, if there are any, say which images make up the split
             if isinstance(source, str | PathLike):
-                truth = read_truth(source, split)
+                truth = read_truth(source, split, boxes_only=True)
                 listed = find_files(truth.names, truth.folders, source)
         return set_of_files(Path(source), *listed) if listed else open_images(source, split, labelled=False)
     if not isinstance(source, str | PathLike):
         return dataset.read(source)
-    truth = read_truth(source, split)
+    truth = read_truth(source, split, boxes_only)
     root, files = find_files(truth.names, truth.folders, source)
     images = set_of_files(Path(source), root, files)
-    return replace(images, targets=in_image_pixels(truth, root, files), classes=truth.classes)
+    targets = in_image_pixels(truth, root, files)
+    if split != "train" and any(map(any, truth.polygons)):
+        targets = [
+            replace(objects, outlines=outlines_of([vertices(each) for each in polygons]))
+            for objects, polygons in zip(targets, truth.polygons, strict=True)
+        ]
+        images = replace(images, target_digest=digest([objects.outlines for objects in targets]))
+    return replace(images, targets=targets, classes=truth.classes)
 
 
 def in_image_pixels(truth: Annotations, root: Path, files: Sequence[str]) -> list[Objects]:
@@ -122,6 +136,7 @@ def _joined(parts: Mapping[str, ImageSet]) -> ImageSet:
         targets=targets or None,
         digests=[each for part in sets for each in part.digests],
         classes=classes or None,
+        target_digest="".join(part.target_digest for part in sets),
     )
 
 

@@ -11,6 +11,7 @@ from surefoot.data.files import Split, files_in, find_entry, name_as_text
 from surefoot.tasks.annotated.split_lists import find_list, listed_in
 from surefoot.tasks.detection.boxes import DIFFICULT, Objects, as_table
 from surefoot.tasks.detection.data.annotations import Annotations, check_boxes
+from surefoot.tasks.detection.unsupported import is_tilt, oriented_error
 
 
 class _Entry(NamedTuple):
@@ -51,6 +52,10 @@ def read(path: Path, folder: Path, split: Split) -> Annotations:
 def _parse(file: Path) -> tuple[tuple[float, float], list[_Entry]]:
     """The size, (0, 0) if it is not given, and the objects. The parts nested in an object are none."""
     root = read_xml(file)
+    # roLabelImg writes a tag of its own, and CVAT an attribute beside the unrotated box.
+    angles = (node.text for node in root.iterfind("object/attributes/attribute[name='rotation']/value"))
+    if root.find("object/robndbox") is not None or any(map(is_tilt, angles)):
+        raise oriented_error(f"{file} holds")
     try:
         if root.tag != "annotation" and root.find("object") is None:
             raise ValueError(f"it starts with <{root.tag}>, not <annotation>")

@@ -24,7 +24,8 @@ from surefoot.data.files import (
 )
 from surefoot.data.limits import MAX_CLASSES
 from surefoot.tasks.detection.boxes import Objects, as_table, from_centres
-from surefoot.tasks.detection.data.annotations import Annotations, check_boxes
+from surefoot.tasks.detection.data.annotations import Annotations, check_boxes, vertices
+from surefoot.tasks.detection.unsupported import are_oriented
 
 _NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
 _SPLIT_KEYS = {"train": ("train",), "val": ("val", "validation", "test"), "test": ("test", "val", "validation")}
@@ -42,7 +43,7 @@ def locate(path: Path, split: Split) -> Path | None:
     )
     inner = [name for name in listing(folder)[0] if split_named_in(name)] if folder.is_dir() else []
     folder = folder / of_split(folder, inner, split)[0] if inner else folder
-    first = _words(next((line for file in label_files(folder)[:20] for line in read_lines(file)), ""))
+    first = words_of(next((line for file in label_files(folder)[:20] for line in read_lines(file)), ""))
     is_row = len(first) >= 5 and first[0].replace(".", "").isdecimal()
     return _swap_folder(folder.absolute(), "labels", "images") if is_row else None
 
@@ -61,19 +62,28 @@ def read(path: Path, located: Path, split: Split) -> Annotations:
         images = labels = label_files(_swap_folder(located, "images", "labels"))
     root = Path(os.path.commonpath([image.parent for image in images] or [located]))
     count = len(classes or ()) or MAX_CLASSES
-    objects = [Objects(_objects(file, count, "kpt_shape" in config) if file else as_table([])) for file in labels]
-    numbers = {number: number for number in range(len(classes or ()))}
-    return Annotations(classes, [image.relative_to(root).as_posix() for image in images], objects, [root], (), numbers)
+    parsed = [_objects(file, count, "kpt_shape" in config) if file else (as_table([]), []) for file in labels]
+    polygons = [outlines for _, outlines in parsed]
+    return Annotations(
+        classes,
+        [image.relative_to(root).as_posix() for image in images],
+        [Objects(table) for table, _ in parsed],
+        [root],
+        class_ids={number: number for number in range(len(classes or ()))},
+        polygons=polygons,
+        oriented=are_oriented([vertices(each) for outlines in polygons for each in outlines]),
+        is_yolo=True,
+    )
 
 
 def label_files(folder: Path) -> list[Path]:
     return [file for file in files_in(folder, ".txt") if file.name.lower() not in _NAME_LISTS]
 
 
-def rows_of(file: Path) -> list[tuple[float, ...]]:
+def _rows_of(file: Path) -> list[tuple[float, ...]]:
     lines = read_lines(file)
     try:
-        return [tuple(map(float, _words(line))) for line in lines]
+        return [tuple(map(float, words_of(line))) for line in lines]
     except ValueError as error:
         raise InputError(f"{file} should hold only numbers, a box a line ({error}). Mend or remove it.") from error
 
@@ -82,7 +92,7 @@ def are_shares(values: Tensor) -> bool:
     return bool(((values >= -_SLACK) & (values <= 1 + _SLACK)).all())
 
 
-def _words(line: str) -> list[str]:
+def words_of(line: str) -> list[str]:
     """Where something else separates the numbers, a comma is a decimal one."""
     words = re.split(r",?[\s;]+", line.strip(",;"))
     return [word.replace(",", ".") for word in words] if len(words) > 1 else words[0].split(",")
@@ -98,10 +108,10 @@ def _labels_of(images: list[Path]) -> list[Path | None]:
     return [files.get((image.parent, name_as_text(image.stem))) for image in images]
 
 
-def _objects(file: Path, classes: int, posed: bool) -> Tensor:
-    """If `posed`, keypoints follow each box, and could pass for an outline."""
-    rows = []
-    for label, *values in dict.fromkeys(rows_of(file)):  # Ultralytics drops a repeated line too
+def _objects(file: Path, classes: int, posed: bool) -> tuple[Tensor, list[Any]]:
+    """The table, and each object's outline. If `posed`, keypoints follow each box, and could pass for an outline."""
+    rows, outlines = [], []
+    for label, *values in dict.fromkeys(_rows_of(file)):  # Ultralytics drops a repeated line too
         values = values[:4] if posed else values
         is_outline = len(values) >= 6 and len(values) % 2 == 0
         if not (len(values) == 4 or is_outline) or not are_shares(numbers := torch.tensor(values, dtype=torch.float64)):
@@ -110,7 +120,8 @@ def _objects(file: Path, classes: int, posed: bool) -> Tensor:
             raise InputError(f"{file} has the class {label:g}, but the classes run from 0 to {classes - 1}. Mend it.")
         corners = torch.cat(numbers.view(-1, 2).aminmax(dim=0)) if is_outline else from_centres(numbers)
         rows.append([*corners.tolist(), label, 0])
-    return check_boxes(as_table(rows), file)
+        outlines.append([values] if is_outline else None)
+    return check_boxes(as_table(rows), file), outlines
 
 
 def _yaml_in(folder: Path) -> Path | None:

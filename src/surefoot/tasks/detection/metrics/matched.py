@@ -27,8 +27,10 @@ class MatchedBoxes:
     cap: int  # boxes of one class in one image that COCO's AP looks at
 
     @classmethod
-    def of(cls, found: Sequence[Found], truth: tuple[Tensor, Array] | None, cap: int) -> "MatchedBoxes":
-        """`truth` is the objects, `stacked`."""
+    def of(
+        cls, found: Sequence[Found], truth: tuple[Tensor, Array] | None, cap: int, sides: Tensor | None = None
+    ) -> "MatchedBoxes":
+        """`truth` is the objects, `stacked`; `sides` are theirs, if they were warped."""
         boxes, images = stacked(found)
         objects, object_images = truth or (boxes[:0], images[:0])
         present = objects[:, 5] != GONE
@@ -36,7 +38,8 @@ class MatchedBoxes:
         spread, probs, logits = (
             _joined([getattr(each, name) for each in found]) for name in ("spread", "probs", "logits")
         )
-        matches, tensor = match(boxes.numpy(), images, objects.numpy(), object_images), torch.from_numpy
+        moved = None if sides is None else sides[present].numpy()
+        matches, tensor = match(boxes.numpy(), images, objects.numpy(), object_images, moved), torch.from_numpy
         return cls(tensor(images), boxes, spread, probs, logits, matches, tensor(object_images), objects, cap)
 
     @cached_property

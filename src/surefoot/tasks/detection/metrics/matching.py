@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from surefoot.tasks.detection.boxes import CROWD, ORDINARY, Array, Found, Objects, overlap
+from surefoot.tasks.detection.warping import nearest_possible
 
 COCO_IOUS = np.linspace(0.5, 0.95, 10)
 VOC_IOUS = (0.5, 0.75)
@@ -41,7 +42,8 @@ def stacked(images: Sequence[Found] | Sequence[Objects]) -> tuple[torch.Tensor, 
     return torch.cat([image.table for image in images]), owners
 
 
-def match(boxes: Array, box_images: Array, objects: Array, object_images: Array) -> Matches:
+def match(boxes: Array, box_images: Array, objects: Array, object_images: Array, sides: Array | None = None) -> Matches:
+    """`sides` are those of objects that were warped: see `Objects.sides`."""
     # Only boxes and objects of one group, a class in an image, can meet.
     span = int(max(boxes[:, 4].max(initial=0), objects[:, 4].max(initial=0))) + 1
     groups = box_images * span + boxes[:, 4].astype(int)
@@ -50,7 +52,7 @@ def match(boxes: Array, box_images: Array, objects: Array, object_images: Array)
     order = np.argsort(groups - 1j * boxes[:, 5], kind="stable")
     place = np.empty(len(boxes), dtype=int)
     place[order] = _places(groups[order])
-    pairs = _overlapping(boxes, groups, objects, object_groups)
+    pairs = _overlapping(boxes, groups, objects, object_groups, sides)
     kinds = objects[:, 5].astype(int)
     coco, partner, iou = _coco(pairs, groups, place, kinds)
     return Matches(coco, _voc(pairs, place, kinds), partner, iou, place)
@@ -67,7 +69,7 @@ def _places(keys: Array) -> Array:
     return np.arange(len(keys)) - np.repeat(starts, np.diff(starts, append=len(keys)))
 
 
-def _overlapping(boxes: Array, groups: Array, objects: Array, object_groups: Array) -> _Pairs:
+def _overlapping(boxes: Array, groups: Array, objects: Array, object_groups: Array, sides: Array | None) -> _Pairs:
     """The pairs with an IoU of at least 0.5."""
     order = np.argsort(object_groups, kind="stable")
     first, last = (np.searchsorted(object_groups[order], groups, side) for side in ("left", "right"))
@@ -76,8 +78,12 @@ def _overlapping(boxes: Array, groups: Array, objects: Array, object_groups: Arr
     for some in np.split(active, _starts(np.cumsum((last - first)[active]) // _MOST_PAIRS)[1:]):
         box = np.repeat(some, last[some] - first[some])
         other = order[first[box] + _places(box)]
-        rows = objects.take(other, axis=0)
-        pairs = _Pairs(box, other, overlap(boxes.take(box, axis=0), rows, rows[:, 5] == CROWD))
+        own, rows = boxes.take(box, axis=0), objects.take(other, axis=0)
+        if sides is not None:
+            close = overlap(own, rows, crowd=True) > 0.25  # no other pair can reach 0.5, so they are spared the work
+            fitted = np.flatnonzero(close & (rows[:, 5] != CROWD))
+            rows[fitted, :4] = nearest_possible(own[fitted, :4], rows[fitted, :4], sides[other[fitted]])
+        pairs = _Pairs(box, other, overlap(own, rows, rows[:, 5] == CROWD))
         parts.append(pairs.take(pairs.iou >= 0.5))
     return _Pairs(*map(np.concatenate, zip(*parts, strict=True)))
 

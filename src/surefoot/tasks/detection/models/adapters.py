@@ -17,6 +17,7 @@ from surefoot.tasks.detection.models.heads import Anchored, FinishedBoxes, Queri
 from surefoot.tasks.detection.models.huggingface_detectors import (
     Framing,
 )
+from surefoot.tasks.detection.unsupported import oriented_error
 
 _CONTRACT = "A detector returns, for each image, a dict or tuple of boxes (x1, y1, x2, y2 in pixels), scores and labels"
 
@@ -98,7 +99,11 @@ def read_boxes(output: Any, images: int) -> list[Tensor]:
         try:
             parts = [found[key] for key in ("boxes", "scores", "labels")] if isinstance(found, Mapping) else found
             boxes, scores, labels = (torch.as_tensor(part).detach().cpu().float() for part in parts)
+            if boxes.shape[1:] in ((5,), (8,), (4, 2)):
+                raise oriented_error(f"The detector gave {boxes.shape[1:].numel()} numbers a box, so it seems to give")
             table = torch.cat([boxes.reshape(len(scores), 4), labels[:, None], scores[:, None]], dim=1)
+        except InputError:
+            raise
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"{_CONTRACT}, but this one's cannot be read so ({error}).") from error
         if not (table.isfinite().all() and ((scores >= 0) & (scores <= 1)).all()):

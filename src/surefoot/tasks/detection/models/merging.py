@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -37,6 +38,12 @@ class Merger:
 
     numbers: tuple[int, ...]  # the class of each of the network's labels, or -1
     options: DetectionOptions
+
+    @cached_property
+    def _labels(self) -> list[int]:
+        """The network's label for each class. Of two labels for one class, the first is an unused heading."""
+        last = {number: label for label, number in enumerate(self.numbers) if number >= 0}
+        return [last[number] for number in sorted(last)]
 
     def shortlists(self, passes: Iterable[Raw]) -> list[Raw]:
         rest = iter(passes)
@@ -87,7 +94,7 @@ class Merger:
         if shortlist.suppress:
             kept = self._nms(table[:, :4] + 2 * labels[:, None], table[:, 5])  # classes are moved apart
             table, rows = table[kept], rows[kept]
-        by_class = (each[rows, : len(numbers)][:, numbers >= 0] for each in (probs, logits))
+        by_class = (each[rows][:, self._labels] for each in (probs, logits))
         return Found(table, None if shortlist.spread is None else shortlist.spread[at][rows].double(), *by_class)
 
     def _nms(self, corners: Tensor, scores: Tensor) -> Tensor:

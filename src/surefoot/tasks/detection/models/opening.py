@@ -33,6 +33,7 @@ from surefoot.tasks.detection.models.torchvision_detectors import (
     update_label_count,
 )
 from surefoot.tasks.detection.options import DetectionOptions
+from surefoot.tasks.detection.unsupported import masks_error, returns_masks
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Detector:
 def open_detector(
     options: ModelOptions, given: Any, task: DetectionOptions, data: ImageSet, to_train: bool
 ) -> Detector:
+    if options.name.lower().startswith("torchvision:maskrcnn") and not task.boxes_only:  # before any download
+        raise masks_error(f"{options.name} predicts")
     networks = open_networks(options, given, to_train=to_train, opener=open_detector_source)
     name, first = networks.name, networks.members[0]
     if options.resize:
@@ -65,7 +68,7 @@ def open_detector(
         classes = tuple(label for label in stated or classes_of(data) if label != BACKGROUND)
         numbers = (-1, *range(len(classes)))
     else:
-        _try_out(name, wrap(first), preprocess)
+        _try_out(name, wrap(first), preprocess, task.boxes_only)
         classes, numbers = shared_classes(_label_names(networks, stated, data), data)
     model = Model(
         name=name,
@@ -119,8 +122,13 @@ def _label_count(module: Any) -> int | None:
     return label_count(module) if is_torchvision(module) else None
 
 
-def _try_out(name: str, network: nn.Module, preprocess: Preprocess) -> None:
+def _try_out(name: str, adapter: Any, preprocess: Preprocess, boxes_only: bool) -> None:
     height, width = preprocess.resize if isinstance(preprocess.resize, tuple) else (256, 256)
     failure = f"{name} fails on an RGB image of {height}×{width}. State its input with --size"
-    with as_input_error(failure), torch.no_grad():
-        network(torch.rand(1, 3, height, width))
+
+    def refuse_masks(module: nn.Module, inputs: Any, output: Any) -> None:
+        if not boxes_only and returns_masks(output):
+            raise masks_error(f"{name} predicts")
+
+    with as_input_error(failure), torch.no_grad(), adapter.module.register_forward_hook(refuse_masks):
+        adapter(torch.rand(1, 3, height, width))

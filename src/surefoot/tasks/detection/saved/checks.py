@@ -17,11 +17,20 @@ Scenes = list[tuple[Array, Objects]]
 
 
 def check_reading(file: SavedBoxes, found: Sequence[Found], truth: Sequence[Objects], classes: Sequence[str]) -> None:
-    pairs = ((boxes.table.numpy(), objects) for boxes, objects in zip(found, truth, strict=True) if len(boxes.table))
-    scenes = [(boxes[np.argsort(-boxes[:, 5])[:_BOXES]], objects) for boxes, objects in islice(pairs, _IMAGES)]
+    scenes = _scenes(found, truth)
     _check_places(file, [scene for scene in scenes if 0 not in scene[1].size])
     if file.names is None:
         _check_classes(file, _confusions(scenes), classes)
+
+
+def count_confusions(found: Sequence[Found], truth: Sequence[Objects]) -> Counter[tuple[int, int]]:
+    """How many of the best boxes lie on an object, by their class and the object's."""
+    return _confusions(_scenes(found, truth))
+
+
+def _scenes(found: Sequence[Found], truth: Sequence[Objects]) -> Scenes:
+    pairs = ((boxes.table.numpy(), objects) for boxes, objects in zip(found, truth, strict=True) if len(boxes.table))
+    return [(boxes[np.argsort(-boxes[:, 5])[:_BOXES]], objects) for boxes, objects in islice(pairs, _IMAGES)]
 
 
 def _confusions(scenes: Scenes) -> Counter[tuple[int, int]]:

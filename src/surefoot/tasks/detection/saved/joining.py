@@ -22,7 +22,8 @@ from surefoot.tasks.detection.boxes import Found
 from surefoot.tasks.detection.data.annotations import Annotations, by_image, class_positions
 from surefoot.tasks.detection.data.classes import aligned, classes_of, positions
 from surefoot.tasks.detection.data.sources import in_image_pixels, objects_of, read_truth
-from surefoot.tasks.detection.saved.checks import check_reading
+from surefoot.tasks.detection.saved.checks import check_reading, count_confusions
+from surefoot.tasks.detection.saved.numbering import first_category, indexes_a_list
 from surefoot.tasks.detection.saved.results import SavedBoxes
 
 
@@ -31,16 +32,24 @@ class Joined:
     images: ImageSet
     truth: Annotations
     notes: list[str]
+    first: int = 0  # the category id of the first class, where the ids are positions in a list of names
 
 
-def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None) -> Joined:
-    """`like` is the test set, where these are validation boxes."""
+def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None, boxes_only: bool) -> Joined:
+    """`like` is the test set, where these are validation boxes. `boxes_only` is the setting of that name."""
     name = str(files[0].path)
     if not isinstance(source, str | PathLike):
         flag = "--truth" if like is None else "--validation-truth"
         raise InputError(f"{name} holds boxes. Give their ground truth with {flag}: COCO JSON, VOC or YOLO.")
     notes = [f"{file.path} was read as {file.layout}." for file in files]
-    truth = _truth_for(files, source, like is None, notes)
+    truth = _truth_for(files, source, like is None, boxes_only, notes)
+    first = like.first if like else 0
+    if like is None and (listing := [file for file in files if indexes_a_list(file, truth)]):
+        as_written = _by_image(listing[0], listing[0].table.clone(), truth, source)
+        first = first_category(listing, truth, count_confusions(as_written, truth.objects))
+        if first:
+            notes.append(f"{name} numbers its categories from 1, as Ultralytics does.")
+    files = [_counted_from(first, file, truth) for file in files]
     # With no pixels to tell by, an image is known again by its name and its objects.
     digests = [
         digest(image, each.table[:, :4]).encode() for image, each in zip(truth.names, truth.objects, strict=True)
@@ -49,11 +58,6 @@ def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None)
     highest = max((int(file.table[:, 4].max()) for file in files if len(file.table)), default=0)
     classes = truth.classes or files[0].names or numbered(max(len(classes_of(images)), min(highest + 1, MAX_CLASSES)))
     images = aligned(images, classes if like is None else like.images.classes or ())
-    if truth.class_ids and not truth.image_ids and files[0].numbered_as_truth and files[0].names is None:  # YOLO's
-        first = min(like.truth.class_ids, default=0) if like else _first_category(files, len(truth.class_ids))
-        truth = replace(truth, class_ids={first + number: number for number in truth.class_ids})
-        if first:
-            notes.append(f"{name} numbers its categories from 1, as Ultralytics does.")
     numbers = torch.tensor([*positions(classes, images.classes or (), name), -1], dtype=torch.float64)
     outputs = []
     for file in files:
@@ -63,7 +67,7 @@ def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None)
         check_reading(file, found, objects_of(images), images.classes or ())
         if bare := sum(not len(each.table) for each in found):
             notes.append(f"{file.path} has no box in {bare:,} of the {len(found):,} images; their objects are misses.")
-    return Joined(replace(images, outputs=tuple(outputs)), truth, notes)
+    return Joined(replace(images, outputs=tuple(outputs)), truth, notes, first)
 
 
 def join_unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined) -> Joined:
@@ -73,6 +77,7 @@ def join_unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined
         raise InputError(f"{path} names {len(named):,} images. Say how many there were: --set task.ood_images=N.")
     ids = [*named, *(f"(nothing found {at})" for at in range(len(named), count or 0))]
     truth = replace(like.truth, names=ids, objects=[], image_ids=ids)
+    files = [_counted_from(like.first, file, truth) for file in files]
     classes = like.images.classes or ()
     unsure = f"{path} is taken to cover only the {len(ids):,} images that it names; task.ood_images says otherwise."
     notes = [] if count else [unsure]
@@ -80,24 +85,13 @@ def join_unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined
     return Joined(ImageSet(str(path), ids, None, None, (), classes, outputs=outputs), truth, notes)
 
 
-def label_classes(file: SavedBoxes, joined: Joined, named: bool) -> dict[str, int]:
-    """The class, or -1, of each of the detector's own numbers. `named`: the user gave a file of their names."""
-    classes, truth = joined.images.classes or (), joined.truth
-    if file.names is not None and (named or not file.numbered_as_truth):
-        return {str(at): number for at, number in enumerate(positions(file.names, classes, file.path))}
-    own = truth.classes or classes
-    numbers = positions(own, classes, file.path)
-    places = truth.class_ids.items() if file.numbered_as_truth and truth.class_ids else enumerate(range(len(own)))
-    return {str(label): numbers[place] for label, place in places}
-
-
 def _truth_for(
-    files: Sequence[SavedBoxes], source: str | PathLike[str], is_test: bool, notes: list[str]
+    files: Sequence[SavedBoxes], source: str | PathLike[str], is_test: bool, boxes_only: bool, notes: list[str]
 ) -> Annotations:
-    first, truth = files[0], read_truth(source, "test" if is_test else "val")
+    first, truth = files[0], read_truth(source, "test" if is_test else "val", boxes_only)
     if is_test and first.images and _image_positions(first, truth).keys().isdisjoint(first.images):
         with suppress(InputError):  # Ultralytics' val, for one, takes that split even where there is a test split
-            truth = read_truth(source, "val")
+            truth = read_truth(source, "val", boxes_only)
             notes.append(
                 f"{first.path} names no image of the test split, so it was joined to the val split of {source}."
             )
@@ -107,15 +101,13 @@ def _truth_for(
     return truth
 
 
-def _first_category(files: Sequence[SavedBoxes], classes: int) -> int:
-    """YOLO's labels count classes from 0, but the COCO results that Ultralytics writes for them count from 1."""
-    used = set(torch.cat([file.table[:, 4] for file in files]).tolist())
-    if used and not used & {0, classes} and max(used) < classes:
-        raise InputError(
-            f"{files[0].path} has no box of category 0 or {classes}, so it is unclear whether it counts from 0 or 1. "
-            "Give a name for each number from 0 on, one a line (any will do for an unused 0): --set task.names=FILE."
-        )
-    return int(classes in used and 0 not in used)
+def _counted_from(first: int, file: SavedBoxes, truth: Annotations) -> SavedBoxes:
+    """With `first` taken off its category ids, so that they count from 0."""
+    if not (first and indexes_a_list(file, truth)):
+        return file
+    if (file.table[:, 4] == 0).any():
+        raise InputError(f"{file.path} has category 0, but the test boxes count from 1. Save both in the same way.")
+    return replace(file, table=file.table - torch.tensor([0, 0, 0, 0, first, 0]))
 
 
 def _with_class_positions(file: SavedBoxes, truth: Annotations, classes: tuple[str, ...], notes: list[str]) -> Tensor:
@@ -133,9 +125,9 @@ def _with_class_positions(file: SavedBoxes, truth: Annotations, classes: tuple[s
             )
         if left_out:
             notes.append(f"Boxes of classes that the truth does not annotate were left out: {some(left_out)}.")
-    elif file.numbered_as_truth and truth.class_ids:
-        known = dict(truth.class_ids)
-    elif truth.classes and not truth.class_ids and len(classes) > 1:
+    elif truth.class_ids:
+        known = dict(truth.class_ids if file.numbered_as_truth else enumerate(truth.class_ids.values()))
+    elif truth.classes and len(classes) > 1:
         raise InputError(
             f"{file.path} numbers its classes, but the truth only names them. "
             "Give the model's names in its order, one a line: --set task.names=FILE."

@@ -5,6 +5,7 @@ from codecs import BOM_UTF8
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,8 +17,10 @@ from surefoot.data.documents import gc_paused, read_json, read_lines
 from surefoot.data.files import files_in, find_entry, listing
 from surefoot.tasks.annotated.coco import categories_in, image_key
 from surefoot.tasks.detection.boxes import as_table, from_centres
-from surefoot.tasks.detection.data import coco, yolo
+from surefoot.tasks.detection.data import coco, dota, yolo
 from surefoot.tasks.detection.data.annotations import check_boxes, class_positions
+from surefoot.tasks.detection.saved.text import is_number, read_box_lines
+from surefoot.tasks.detection.unsupported import BOXES_ONLY, has_mask, is_oriented, masks_error, oriented_error
 
 _VOC_FILE = re.compile(r"(comp\d.*?_det_[a-z]+)_(.+)\.txt")  # the run, and the class
 
@@ -32,6 +35,10 @@ class SavedBoxes:
     layout: str
     numbered_as_truth: bool = False  # by the truth's own ids, rather than by position
     in_shares: bool = False
+    lists_categories: bool = False  # `names` are the file's own categories, and the table has positions among them
+    has_own_numbers: bool = True  # False where `names` are in an order that says nothing about the model's
+    has_masks: bool = False
+    writer: Literal["Ultralytics", "MMDetection", ""] = ""  # where the file shows which tool wrote it
 
 
 def recognises(path: Path) -> bool:
@@ -44,7 +51,8 @@ def recognises(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(1 << 24)
-    return b'"bbox"' in start or b'"segmentation"' in start or b"".join(start.split()).removeprefix(BOM_UTF8) == b"[]"
+    has_shapes = any(key in start for key in (b'"bbox"', b'"segmentation"', b'"rbox"'))
+    return has_shapes or b"".join(start.split()).removeprefix(BOM_UTF8) == b"[]"
 
 
 def is_of_one_image(path: Path) -> bool:
@@ -70,6 +78,7 @@ def read(path: Path, names_file: str) -> SavedBoxes:
 def _read_results(file: Path, names: tuple[str, ...] | None) -> SavedBoxes:
     content = read_json(file)
     whole = content if isinstance(content, dict) else {"annotations": content}
+    has_masks = _check_shapes(file, whole.get("annotations"))
     owners, table = coco.read_entries(file, whole.get("annotations"))
     with as_input_error(f"{file} has images or categories that cannot be read"):
         # A file's name says more than an id, which its writer may have made up.
@@ -84,11 +93,43 @@ def _read_results(file: Path, names: tuple[str, ...] | None) -> SavedBoxes:
             files, named = {each: each for each in files}, owners
         owners = named
         categories = categories_in(whole.get("categories", ()), file)
-    if names is None and categories:
+    if lists_categories := names is None and bool(categories):
         names = tuple(categories.values())
         table[:, 4] = class_positions(table[:, 4], dict(zip(categories, count())), file, "its categories")
     images = list(dict.fromkeys([*files.values(), *owners]))
-    return SavedBoxes(file, owners, table, images, names, "COCO results (x, y, width, height, in pixels)", True)
+    return SavedBoxes(
+        file,
+        owners,
+        table,
+        images,
+        names,
+        "COCO results (x, y, width, height, in pixels)",
+        numbered_as_truth=True,
+        lists_categories=lists_categories,
+        has_own_numbers=not lists_categories,
+        has_masks=has_masks,
+        writer=_writer(file, content),
+    )
+
+
+def _check_shapes(file: Path, entries: Any) -> bool:
+    """Refuse entries that have no upright box, and say whether there are masks beside the boxes."""
+    with as_input_error(f"{file} should be a list of boxes, each with image_id, category_id, bbox and score"):
+        if any(map(is_oriented, entries)):
+            raise oriented_error(f"{file} holds")
+        has_masks = any(map(has_mask, entries))
+    if has_masks and not all("bbox" in entry for entry in entries):
+        mend = f"To judge the boxes alone, each entry needs its bbox too; then add {BOXES_ONLY}."
+        raise masks_error(f"{file} holds", mend)
+    return has_masks
+
+
+def _writer(file: Path, content: Any) -> Literal["Ultralytics", "MMDetection", ""]:
+    if not (isinstance(content, list) and content):
+        return ""
+    if file.name.endswith(".bbox.json"):
+        return "MMDetection"
+    return "Ultralytics" if file.name == "predictions.json" and "file_name" in content[0] else ""
 
 
 def _read_voc(folder: Path) -> SavedBoxes | None:
@@ -108,22 +149,21 @@ def _read_voc(folder: Path) -> SavedBoxes | None:
 
 def _read_text(folder: Path, names: tuple[str, ...] | None) -> SavedBoxes:
     """The layout is settled once, for the whole folder."""
-    files, owners, rows = _text_files(folder), [], []
-    for file in files:
-        lines = yolo.rows_of(file)
-        # Ultralytics appends to an earlier run's file. Only whole pixels could be the same by chance.
-        lines = lines if any(max(line[1:], default=0) > 2 for line in lines) else list(dict.fromkeys(lines))
-        if any(len(line) != 6 for line in lines):
-            raise InputError(
-                f"{file}: a line should be six numbers, as in 'class x y width height score'. "
-                "Save them with scores (in Ultralytics, save_conf=True; for masks or poses, save_json=True)."
-            )
-        rows += lines
-        owners += [file.stem] * len(lines)
+    if dota.locate(folder, "test"):
+        dota.read(folder, folder, "test")
+    by_file = {file: read_box_lines(file) for file in _text_files(folder)}
+    owners = [file.stem for file, lines in by_file.items() for _ in lines]
+    lines = [line for own in by_file.values() for line in own]
     beside = files_in(folder, ".names") or files_in(folder.absolute().parent, ".names")
     if names is None and len(beside) == 1:
         names = read_class_names(beside[0])
-    values = as_table(rows)
+    written, has_own_numbers = sorted({label for label, _ in lines}), names is not None
+    if all(map(is_number, written)):
+        labels = {label: float(label) for label in written}
+    else:
+        names = (*(names or ()), *(label for label in written if label not in (names or ())))
+        labels = {label: names.index(label) for label in written}
+    values = as_table([(labels[label], *numbers) for label, numbers in lines])
     if in_shares := yolo.are_shares(values[:, 1:]):
         table = torch.cat([from_centres(values[:, 1:5]), values[:, [0, 5]]], dim=1)
     else:
@@ -134,5 +174,5 @@ def _read_text(folder: Path, names: tuple[str, ...] | None) -> SavedBoxes:
             f"{folder}: a line should be 'class x y width height score' in shares of the image, "
             "or 'class score x1 y1 x2 y2' in pixels."
         )
-    stems = [file.stem for file in files]
-    return SavedBoxes(folder, owners, check_boxes(table, folder), stems, names, layout, in_shares=in_shares)
+    stems, table = [file.stem for file in by_file], check_boxes(table, folder)
+    return SavedBoxes(folder, owners, table, stems, names, layout, in_shares=in_shares, has_own_numbers=has_own_numbers)

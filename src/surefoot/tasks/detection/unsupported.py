@@ -1,0 +1,72 @@
+"""Instance masks and oriented boxes, which are refused by name.
+
+Judged by upright boxes, either would get figures that say little about what the model is used for.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from surefoot.core.errors import InputError
+from surefoot.tasks.detection.boxes import Array
+
+BOXES_ONLY = "--set task.boxes_only=true"
+
+
+def masks_error(subject: str, mend: str = f"To judge its boxes alone, add {BOXES_ONLY}.") -> InputError:
+    """`subject` is the start of a sentence, such as "results.json holds"."""
+    return InputError(
+        f"{subject} instance masks, which surefoot cannot judge, and good boxes do not imply good masks. {mend}"
+    )
+
+
+def oriented_error(subject: str, mend: str = "Convert them to the upright boxes around them first.") -> InputError:
+    """`subject` is the start of a sentence, such as "results.json holds"."""
+    return InputError(f"{subject} oriented (rotated) boxes, and surefoot judges only upright ones. {mend}")
+
+
+def are_oriented(polygons: Sequence[Array]) -> bool:
+    """Whether all have four vertices, some are tilted, and most are parallelograms.
+
+    A rotated rectangle is a parallelogram once its vertices are given as shares of the image.
+    """
+    if not polygons or any(len(each) != 4 for each in polygons):
+        return False
+    corners = np.stack(polygons)
+    skew = abs(corners[:, 0] + corners[:, 2] - corners[:, 1] - corners[:, 3])
+    is_parallelogram = (skew <= np.ptp(corners, axis=1) / 5).all(1)
+    return bool(is_parallelogram.mean() > 0.5 and not all(map(_is_upright_box, polygons)))
+
+
+def has_mask(entry: Mapping[str, Any]) -> bool:
+    """Of an entry of COCO's results. Some box detectors write an empty segmentation, or the box as a polygon."""
+    shape = entry.get("segmentation")
+    if isinstance(shape, list) and len(shape) == 1 and isinstance(shape[0], list) and len(shape[0]) in (8, 10):
+        return not _is_upright_box(np.array(shape[0], dtype=np.float64).reshape(-1, 2))
+    return any(shape) if isinstance(shape, list) else shape is not None
+
+
+def returns_masks(output: Any) -> bool:
+    """Of a detector's output for a batch, which has an item for each image."""
+    items = output if isinstance(output, list | tuple) else ()
+    return any(isinstance(each, Mapping) and each.get("masks") is not None for each in items)
+
+
+def is_oriented(entry: Mapping[str, Any]) -> bool:
+    """Of an entry of a COCO file, as Ultralytics, Detectron2, MMRotate or CVAT writes a rotated box."""
+    attributes = entry.get("attributes")
+    is_turned = isinstance(attributes, dict) and is_tilt(attributes.get("rotation"))
+    return is_turned or "rbox" in entry or (isinstance(entry.get("bbox"), list) and len(entry["bbox"]) in (5, 8))
+
+
+def is_tilt(degrees: Any) -> bool:
+    """Whether a box that is rotated by this angle, which may be text or missing, differs from the unrotated one."""
+    try:
+        return float(degrees) % 180 != 0
+    except (TypeError, ValueError):
+        return False
+
+
+def _is_upright_box(polygon: Array) -> bool:
+    return len(set(polygon[:, 0])) <= 2 and len(set(polygon[:, 1])) <= 2

@@ -90,7 +90,8 @@ def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Se
     # An unnamed model takes its class names from one set, so that a name means the same class in all.
     named = replace(model, classes=intake.align(sets.train or sets.test, model).classes or model.classes)
     sets.change_labelled(lambda images: intake.align(images, named))
-    sets.notes += intake.notes
+    sets.notes += [*intake.notes, *model.notes]
+    sets.warnings += model.warnings
     return intake.task(sets.test.classes or model.classes), model, sets, from_scratch
 
 

@@ -43,7 +43,7 @@ class Boxes(Answers):
 
     columns = (*Answers.columns, *_CORNERS, "score")
 
-    def rows(self) -> Iterator[Row]:
+    def answered_rows(self) -> Iterator[Row]:
         """One a box. An image with none has a row that holds only its file."""
         lists = self.label, self.confidence, self.accepted, self.unfamiliar, self.boxes, self.score
         for file, *columns in zip(self.file, *lists, strict=True):

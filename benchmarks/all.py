@@ -22,7 +22,7 @@ ARGUMENTS = {
     "promises": ["{outputs}"],
 }
 FOR_GPUS = ("audit", "guard", "mc_dropout", "pixel_metrics", "study", "temperature")
-SHARED = ("all", "generated", "peer_metrics", "stopwatch", "timing")
+SHARED = ("all", "generated", "peer_metrics", "stopwatch", "timing", "worlds")
 NAMES = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in SHARED)
 
 

@@ -25,8 +25,7 @@ def run_experiment(trials: Trials, builder: MethodBuilder) -> tuple[Findings, Fi
 def _compare(trials: Trials, builder: MethodBuilder) -> tuple[Findings, FittedGuard]:
     context, train = trials.context, trials.sets.train
     recipes, skipped = select_recipes(context, builder, trials.held_out.groups, unknowns=bool(trials.sets.ood))
-    check_guard_settings(context, builder)
-    _announce(trials, builder, recipes, skipped)
+    _announce(trials, builder, recipes, skipped, check_guard_settings(context, builder))
     builder.prepare(recipes)
     training = None if train is None else context.feed(train, trials.preprocess)
     fit_data = FitData(context, trials.held_out, training, [shift.family for shift in trials.shifts])
@@ -62,7 +61,9 @@ def _fit_and_judge(
     return methods, {name: judged[name] for name in methods}, unfit
 
 
-def _announce(trials: Trials, builder: MethodBuilder, recipes: Sequence[Recipe], skipped: dict[str, str]) -> None:
+def _announce(
+    trials: Trials, builder: MethodBuilder, recipes: Sequence[Recipe], skipped: dict[str, str], watched: tuple[str, ...]
+) -> None:
     context, sets, preprocess = trials.context, trials.sets, trials.preprocess
     images = sum(len(trial.feed) for trial in trials.by_condition.values()) + len(sets.validation or ())
     plan = Plan(
@@ -75,5 +76,7 @@ def _announce(trials: Trials, builder: MethodBuilder, recipes: Sequence[Recipe],
         shifted_images=len(trials.under_shift),
         device=str(context.device),
         seconds=builder.estimate_seconds(recipes, images),
+        other_sets=(*sets.ood, *sets.shifted),
+        watched=watched,
     )
     context.progress.plan(plan)

@@ -43,10 +43,10 @@ class FittedGuard:
     held_out: Feed
 
 
-def check_guard_settings(context: RunContext, builder: MethodBuilder) -> None:
-    """Before any long work."""
-    _watches(context)
+def check_guard_settings(context: RunContext, builder: MethodBuilder) -> tuple[str, ...]:
+    """Check them before any long work, and return the name of each --max-miss."""
     requested_recipe(context, builder)
+    return tuple(_watches(context))
 
 
 def make_guard(

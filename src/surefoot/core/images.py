@@ -25,6 +25,8 @@ class Preprocess:
     channels: int | None = None  # None keeps each image's own
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    bands: tuple[int, ...] | None = field(default=None, metadata=OPTIONAL)  # of a file, to take in this order, from 1
+    any_range: bool = field(default=False, metadata=OPTIONAL)  # files of floats may hold values outside [0, 1]
     bgr: bool = field(default=False, metadata=OPTIONAL)  # red and blue are swapped last, so `mean` and `std` are RGB
 
     @property
@@ -40,7 +42,7 @@ class Preprocess:
         return torch.addcmul(mean, images, std)
 
     def describe(self) -> str:
-        steps = []
+        steps = [f"bands {', '.join(map(str, self.bands))}"] if self.bands else []
         if isinstance(self.resize, int):
             steps.append(f"shorter side resized to {self.resize} ({self.interpolation})")
         elif self.resize:
@@ -77,7 +79,7 @@ class ImageSet:
 
     name: str  # how messages refer to it: usually its path
     ids: Sequence[str]  # unique, and the same wherever the set is stored
-    images: Column | None  # PIL images, or (channels, *spatial) tensors in uint8 or float; None beside saved outputs
+    images: Column | None  # PIL images, Bands, or (channels, *spatial) tensors; None beside saved outputs
     targets: Column | None  # only the task knows what these are; None when unlabelled
     digests: Sequence[bytes]  # equal for copies of an image; empty where that cannot be known
     classes: tuple[str, ...] | None = None  # what the targets' class numbers mean; None if they are bare numbers

@@ -12,16 +12,24 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, reading
 from surefoot.core.images import Interpolation, Preprocess
+from surefoot.data.bands import Bands, read_bands
 from surefoot.data.limits import MAX_ASPECT, MAX_PIXELS
 
 _WHITE = {"I": 65535, "F": 1}  # of Pillow's modes with more than 8 bits, by their first letter
 _LUMA = (19595, 38470, 7471)  # ITU-R 601 weights in 16-bit fixed point, as Pillow has them
 
 
+def read_image(source: Path | bytes, name: str) -> Image.Image | Bands:
+    """Decoded and upright, with every band and bit that the file holds."""
+    with reading(name):
+        content = source if isinstance(source, bytes) else source.read_bytes()
+    return read_bands(content, name) or open_image(content, name)
+
+
 def open_image(source: Path | bytes, name: str) -> Image.Image:
-    """Decoded and upright, in the mode that it was stored in: a palette image keeps its indices."""
+    """Decoded by Pillow and upright, in the mode that it was stored in: a palette image keeps its indices."""
     with _opened(source, name) as image:
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
@@ -33,7 +41,9 @@ def open_image(source: Path | bytes, name: str) -> Image.Image:
 
 
 def check_image(content: bytes, name: str) -> None:
-    """Raise what `open_image` would, without decoding where the format can show that it is whole."""
+    """Raise what `read_image` would, without decoding where the format can show that it is whole."""
+    if read_bands(content, name):
+        return
     with _opened(content, name) as image:
         if image.format == "PNG":
             image.verify()
@@ -44,7 +54,11 @@ def check_image(content: bytes, name: str) -> None:
 
 
 def upright_size(file: Path) -> tuple[int, int, bool]:
-    """The width and height that `open_image` gives, and whether the EXIF orientation swapped them."""
+    """The width and height that `read_image` gives, and whether the EXIF orientation swapped them."""
+    if file.suffix.lower() in (".tif", ".tiff", ".jp2", ".j2k") and isinstance(
+        bands := read_image(file, str(file)), Bands
+    ):
+        return bands.width, bands.height, False
     with _opened(file, str(file)) as image:
         turned, size = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8), image.size
     # For some formats Pillow has swapped the sides already, so only decoding tells.
@@ -84,12 +98,16 @@ def _is_stack(image: Any) -> bool:
     return alike
 
 
-def prepare(image: Image.Image | Tensor, preprocess: Preprocess) -> Tensor:
+def prepare(image: Image.Image | Bands | Tensor, preprocess: Preprocess) -> Tensor:
     """(channels, height, width) in uint8, or floats in [0, 1]. A tensor may have a leading batch dimension.
 
     The pixels are those of torchvision's and timm's evaluation transforms on a PIL image.
     """
     channels = preprocess.channels
+    if preprocess.bands or isinstance(image, Bands):
+        image = _chosen_bands(image, preprocess)
+    elif channels == 4 and not isinstance(image, Tensor) and image.mode[0] not in _WHITE:
+        image = _with_fourth_band(image)
     pixels = image if isinstance(image, Tensor) else _pixels(image, preprocess)
     if channels and pixels.shape[-3] > channels:
         pixels = _fewer_channels(pixels, channels)
@@ -110,12 +128,72 @@ def as_floats(pixels: Tensor) -> Tensor:
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
 
 
+def native_shape(image: Image.Image | Bands | Tensor) -> torch.Size:
+    """(channels, *spatial) of an image before any preprocessing."""
+    return prepare(image, Preprocess(any_range=True)).shape
+
+
+def is_unbounded(image: object) -> bool:
+    """Whether it is from a file of floats or signed integers, whose values may lie outside [0, 1]."""
+    return isinstance(image, Bands) and image.is_unbounded
+
+
+def unused_bands(image: Image.Image | Bands | Tensor, preprocess: Preprocess) -> list[str]:
+    """A warning, if the network is shown only the red, green and blue of a file that has more bands."""
+    if not isinstance(image, Bands) or preprocess.bands or not preprocess.channels:
+        return []
+    if (count := len(image.pixels) - image.has_alpha) <= max(3, preprocess.channels):
+        return []
+    return [
+        f"The images have {count} bands, but the model takes {preprocess.channels}, so it was shown only those that "
+        "the files call red, green and blue. To choose others, give --set model.bands=[4,1,2] or the like."
+    ]
+
+
+def _chosen_bands(image: Image.Image | Bands | Tensor, preprocess: Preprocess) -> Tensor:
+    """Bands are left out only where the user or the file itself says what they are."""
+    wanted = preprocess.channels
+    if isinstance(image, Bands):
+        pixels = image.pixels
+        if image.is_unbounded and not preprocess.any_range and not 0 <= pixels.min() <= pixels.max() <= 1:
+            raise InputError(
+                f"An image holds values from {pixels.min():.4g} to {pixels.max():.4g}, where 0 to 1 is expected. "
+                "Scale the images, or audit with the --mean and --std that were applied to such values in training."
+            )
+    elif isinstance(image, Tensor):
+        return image  # the user's own code has chosen its bands
+    else:
+        pixels = prepare(image, Preprocess(channels=4 if image.mode == "RGBA" else None))
+    if preprocess.bands:
+        if max(preprocess.bands) > len(pixels):
+            raise InputError(f"model.bands names band {max(preprocess.bands)}, but an image has {len(pixels)}.")
+        pixels = pixels[[band - 1 for band in preprocess.bands]]
+    elif isinstance(image, Bands):
+        if image.has_alpha and wanted != len(pixels):
+            pixels = pixels[:-1]
+        if image.is_rgb and wanted in (1, 3):
+            return pixels[:3]
+    if wanted and len(pixels) > wanted:
+        raise InputError(
+            f"The images have {len(pixels)} bands, but the model takes {wanted}. Say which, counting from 1, as in "
+            f"--set model.bands=[{','.join(map(str, range(1, wanted + 1)))}]; or state --channels {len(pixels)}."
+        )
+    return pixels
+
+
+def _with_fourth_band(image: Image.Image) -> Tensor:
+    """As a tensor, since Pillow would multiply the colours by the fourth band as it resizes them."""
+    if image.format in ("JPEG", "TIFF") and image.mode == "RGB":  # a PNG may have lost an alpha that was all opaque
+        raise InputError("The images have 3 channels, but the model takes 4.")
+    return torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1)
+
+
 def _pixels(image: Image.Image, preprocess: Preprocess) -> Tensor:
     """An 8-bit image is also resized here, since Pillow is quickest on all its channels together."""
     if white := _WHITE.get(image.mode[0]):
         return torch.from_numpy(np.asarray(image).astype(np.float32) / white)[None]
     grey = preprocess.channels == 1 or image.mode in ("1", "L", "LA")
-    mode = "RGBA" if preprocess.channels == 4 else "L" if grey else "RGB"
+    mode = "L" if grey else "RGB"
     if image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")
     if image.mode != mode:
@@ -153,7 +231,7 @@ def _resize(pixels: Tensor, size: tuple[int, int], interpolation: Interpolation)
     for source, target in zip(planes.numpy(), resized.numpy(), strict=True):
         target[:] = Image.fromarray(source).resize((width, height), method)
     if floating and interpolation in ("bicubic", "lanczos"):  # these overshoot at edges
-        resized.clamp_(0, 1)
+        resized.clamp_(min(0, float(planes.min())), max(1, float(planes.max())))
     return resized.view(*pixels.shape[:-2], height, width).to(pixels.device)
 
 

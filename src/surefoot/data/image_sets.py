@@ -13,7 +13,9 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
-from surefoot.data.decode import check_image, open_image
+from surefoot.data.bands import Bands
+from surefoot.data.checking import checks_are_deferred
+from surefoot.data.decode import check_image, read_image
 from surefoot.data.files import name_as_text
 from surefoot.data.threads import in_threads
 
@@ -26,6 +28,8 @@ def content_digest(content: bytes | memoryview) -> bytes:
 
 def checked_digests(load: Callable[[Item], tuple[bytes, str]], items: Sequence[Item]) -> list[bytes]:
     """The digest of each encoded image, which `load` returns with its name. One error names the unreadable ones."""
+    if checks_are_deferred():
+        return []
 
     def examine(item: Item) -> bytes | str:
         try:
@@ -79,6 +83,6 @@ def _as_stored(root: Path, path: str) -> str:
     return next((form for form in forms if (root / form).exists()), path)
 
 
-def _read(root: Path, path: str) -> Image.Image:
+def _read(root: Path, path: str) -> Image.Image | Bands:
     file = root / path
-    return open_image(file, str(file))
+    return read_image(file, str(file))

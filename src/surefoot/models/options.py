@@ -21,6 +21,7 @@ class ModelOptions(Options):
     resize: PositiveInt | None = None  # the shorter side, before a centre crop to `size`
     interpolation: Interpolation | None = None
     channels: PositiveInt | None = None
+    bands: tuple[PositiveInt, ...] | None = Field(None, min_length=1)  # of each file, counted from 1 as GDAL does
     mean: tuple[float, ...] | None = Field(None, min_length=1)  # of pixels in [0, 1]; one value, or one a channel
     std: tuple[PositiveFloat, ...] | None = Field(None, min_length=1)
     bgr: bool | None = None  # the network takes blue first, as OpenCV gives it. `mean` and `std` are then in that order
@@ -34,7 +35,7 @@ class ModelOptions(Options):
     def _path_as_text(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    @field_validator("weights", "mean", "std", mode="before")
+    @field_validator("weights", "bands", "mean", "std", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         if isinstance(value, str | os.PathLike | int | float):

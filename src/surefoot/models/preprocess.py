@@ -25,8 +25,13 @@ def choose_preprocess(
     *,
     trained: bool,
     advice: str = ADVICE_FOR_PIXELS,
+    unbounded_files: bool = False,
 ) -> tuple[Preprocess, str]:
-    """The preprocessing, and where it comes from. Trained weights never get a normalisation by default."""
+    """The preprocessing, and where it comes from. Trained weights never get a normalisation by default.
+
+    `unbounded_files` says that the images are files of floats or signed integers. Their values are taken as they are
+    wherever the user has stated what to do with them, or the network is yet to learn them.
+    """
     base = card.preprocess or Preprocess()
     origin = card.origin or "none, since the network is trained here"
     if from_data and not from_data.normalises and base.normalises and trained and not (options.mean and options.std):
@@ -45,7 +50,7 @@ def choose_preprocess(
     elif options.small_images:
         base = replace(base, resize=None, crop=None)
 
-    stated = options.model_dump(include={"interpolation", "channels", "mean", "std", "bgr"}, exclude_none=True)
+    stated = options.model_dump(include={"interpolation", "channels", "mean", "std", "bgr", "bands"}, exclude_none=True)
     if stated.get("bgr", base.bgr):  # the user states these in the network's order, and a Preprocess holds them as RGB
         stated |= {key: (*stated[key][2::-1], *stated[key][3:]) for key in ("mean", "std") if key in stated}
     if options.resize:
@@ -58,7 +63,8 @@ def choose_preprocess(
     if stated:
         complete = states_everything(options) or not (from_data or card.origin)
         origin = "as you stated" if complete else f"as you stated, and otherwise {origin}"
-    return _checked(name, replace(base, **stated)), origin
+    any_range = unbounded_files and (bool(options.mean and options.std) or not trained)
+    return _checked(name, replace(base, any_range=any_range, **stated)), origin
 
 
 def states_everything(options: ModelOptions) -> bool:
@@ -80,8 +86,11 @@ def _checked(name: str, preprocess: Preprocess) -> Preprocess:
         )
     if preprocess.bgr and (channels or 3) < 3:
         raise InputError(f"{name} takes {channels} channel(s), so it has no colours to reorder. Leave --bgr out.")
-    if min(preprocess.mean) > 1 and min(preprocess.std) > 1:
-        raise InputError(f"{name}: the mean and std look meant for pixels in [0, 255]. Divide both by 255.")
+    if min(preprocess.mean) > 1 and min(preprocess.std) > 1 and not preprocess.any_range:
+        raise InputError(
+            f"{name}: the mean and std look meant for pixels in [0, 255]. Divide both by 255, "
+            "or by 65,535 for images of 16 bits."
+        )
     return replace(preprocess, channels=channels)
 
 

@@ -1,5 +1,6 @@
 """Try a network on made-up images, before any real ones are read."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,16 +17,18 @@ _MOST_PIXELS = 4096 * 4096
 
 
 def probe(
-    name: str, module: nn.Module, preprocess: Preprocess, image_size: tuple[int, int] | None = None
+    name: str, module: nn.Module, preprocess: Preprocess, image_shape: Sequence[int] | None = None
 ) -> tuple[Tensor, Any]:
     """Two normalised images that the module accepts, and its output. What is not known about them is tried out."""
-    size = input_size(preprocess) or image_size
+    size = input_size(preprocess) or (image_shape and (image_shape[-2], image_shape[-1]))
     if size and size[0] * size[1] > _MOST_PIXELS:
         raise InputError(f"{name}: an input of {size[0]}×{size[1]} is past the limit of 4096×4096. Lower --size.")
     sizes = [size] if size else [(side, side) for side in _USUAL_SIDES]
     channels = preprocess.channels or stem_channels(module)
+    own = len(preprocess.bands) if preprocess.bands else image_shape[0] if image_shape else 3
+    counts = [channels] if channels else list(dict.fromkeys([own, 3, 1] if own not in (1, 3) else [3, 1]))
     failures = []
-    for shape in [(count, *size) for size in sizes for count in ([channels] if channels else [3, 1])]:
+    for shape in [(count, *size) for size in sizes for count in counts]:
         images = normaliser(preprocess)(torch.rand(2, *shape, generator=torch.Generator().manual_seed(0)))
         try:
             with torch.no_grad():

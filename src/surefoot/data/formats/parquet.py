@@ -15,8 +15,9 @@ from pydantic_core import from_json
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
+from surefoot.data.bands import Bands
 from surefoot.data.classes import with_labels
-from surefoot.data.decode import open_image
+from surefoot.data.decode import read_image
 from surefoot.data.files import Split, listing, of_split
 from surefoot.data.image_sets import checked_digests
 from surefoot.data.tables.table import GROUP, LABEL, find_column, require_column
@@ -45,8 +46,8 @@ class _Reader:
             contents = _contents(group)
         return contents[position - self.starts[index]] or b"", f"{group.file}, image {position + 1}"
 
-    def __call__(self, position: int) -> Image.Image:
-        return open_image(*self.encoded(position))
+    def __call__(self, position: int) -> Image.Image | Bands:
+        return read_image(*self.encoded(position))
 
 
 def recognises(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """file.onnx, run by onnxruntime."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,8 @@ class OnnxModule(nn.Module):
             raise InputError(f"{path} takes {found}. Export it with one input: a batch of images, as floats or bytes.")
         self.input_name, self.input_type = inputs[0].name, _TYPES[kind]
         self.batch_size, *sides = (side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape)
-        self.channels_last = sides[-1] in (1, 3) and sides[0] not in (1, 3)
+        many_last = sides[-1] is not None and sides[-1] < min(side or math.inf for side in sides[:-1])
+        self.channels_last = sides[0] not in (1, 3) and (sides[-1] in (1, 3) or (many_last and len(sides) == 3))
         self.channels, *self.size = sides[-1:] + sides[:-1] if self.channels_last else sides
         outputs = session.get_outputs()
         self.all_outputs = [each.name for each in outputs if each.type in _FLOAT_OUTPUTS] or [outputs[0].name]

@@ -10,7 +10,7 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
-from surefoot.data.decode import prepare
+from surefoot.data.decode import is_unbounded, native_shape
 from surefoot.models.examples import Examples
 from surefoot.models.features import feature_layer
 from surefoot.models.input_transform import choose_input_transform
@@ -48,8 +48,11 @@ def open_classifier(
     """
     networks = open_networks(options, module, to_train=train_classes is not None)
     name, card = networks.name, networks.card
-    preprocess, origin = choose_preprocess(name, options, card, data_preprocess, trained=networks.learned)
-    images, _ = probe(name, networks.members[0], preprocess, _image_size(data))
+    first = None if data is None or data.images is None else data.images[0]
+    preprocess, origin = choose_preprocess(
+        name, options, card, data_preprocess, trained=networks.learned, unbounded_files=is_unbounded(first)
+    )
+    images, _ = probe(name, networks.members[0], preprocess, None if first is None else native_shape(first))
     preprocess = replace(preprocess, channels=images.shape[1])
     saved = saved_classes(options.weights) if options.classes is None else ()
 
@@ -92,14 +95,6 @@ def open_classifier(
         arguments=arguments,
     )
     return with_preprocessing_checked(model, networks, scores, examples) if train_classes is None else model
-
-
-def _image_size(data: ImageSet | None) -> tuple[int, int] | None:
-    """The size to try the model on, where the preprocessing fixes none."""
-    if data is None or data.images is None:
-        return None
-    height, width = prepare(data.images[0], Preprocess()).shape[-2:]
-    return height, width
 
 
 def _input_transform_is_unknown(options: ModelOptions, networks: Networks) -> bool:

@@ -31,7 +31,7 @@ class Labels(Answers):
 
     columns = (*Answers.columns, "prediction_set")
 
-    def rows(self) -> Iterator[Row]:
+    def answered_rows(self) -> Iterator[Row]:
         columns = (each.tolist() for each in (self.label, self.confidence, self.accepted, self.unfamiliar))
         for index, values in enumerate(zip(self.file, *columns, strict=True)):
             yield self.row(*values) | {"prediction_set": self._set(index)}

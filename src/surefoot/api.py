@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
-from surefoot.core.storage import AnyPath, write_whole
+from surefoot.core.output_file import OutputFile
+from surefoot.core.storage import AnyPath
 from surefoot.engine.findings import Findings
 from surefoot.engine.progress import Progress
 from surefoot.engine.run_folder import RunFolder
@@ -83,6 +85,7 @@ def audit(
     channels: int | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
+    bgr: bool | None = None,
     dropout: float | None = None,
     dropout_at: str | Sequence[str] | None = None,
     passes: int | None = None,
@@ -110,7 +113,7 @@ def audit(
         raise InputError("The model is a checkpoint's tensors. Give the network, with weights=FILE or already loaded.")
     module: Any = model if callable(model) else None  # a detector may be a plain function
     chosen = _settings(
-        _given("model.", name=model if module is None else None, weights=weights, classes=classes),
+        _given("model.", name=model if module is None else None, weights=weights, classes=classes, bgr=bgr),
         _given("model.", size=size, resize=resize, interpolation=interpolation, channels=channels, mean=mean, std=std),
         _given("data.", test=data, validation=validation, train=train, ood=_named(ood), shifted=_named(shifted)),
         _given("data.", limit=limit, shift_limit=shift_limit),
@@ -156,31 +159,45 @@ def study(
     return _run(run, out, progress)
 
 
-def demo(*, seed: int | None = None, out: AnyPath | None = None, progress: bool = True) -> Results:
-    """A small real study, on the part of Fashion-MNIST that ships with the package."""
-    return study(Path(__file__).parent / "demo_data" / "study.toml", seed=seed, out=out, progress=progress)
+def demo(
+    *,
+    max_error: float | None = None,
+    max_miss: Misses = None,
+    guard: str | None = None,
+    seed: int | None = None,
+    out: AnyPath | None = None,
+    settings: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Results:
+    """A small real study, on the part of Fashion-MNIST that ships with the package. The arguments are `study`'s."""
+    file = Path(__file__).parent / "demo_data" / "study.toml"
+    promises: dict[str, Any] = {"max_error": max_error, "max_miss": max_miss, "guard": guard}
+    return study(file, **promises, seed=seed, out=out, settings=settings, progress=progress)
 
 
-def compare(runs: Sequence[AnyPath | Results], out: AnyPath) -> Path:
-    """Write one HTML report of several runs, to a file that is new or an earlier such report."""
+def compare(runs: Sequence[AnyPath | Results], out: AnyPath, *, overwrite: bool = False) -> Path:
+    """Write one HTML report of several runs, and return its path.
+
+    Args:
+        runs: Two or more runs, as folders or results.
+        out: The HTML file to write. An unchanged comparison of the same runs is replaced.
+        overwrite: Replace the file whatever it holds.
+    """
     from surefoot.report.html.page import render_comparison
 
     labelled: dict[str, Findings] = {}
+    names = []
     for run in runs:
         results = run if isinstance(run, Results) else Results.load(run)
         label = results.folder.resolve().name if results.folder else results.findings.title
         labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = results.findings
+        names.append(str(results.folder.resolve()) if results.folder else results.rows())
     if len(labelled) < 2:
         raise InputError("Give at least two runs to compare.")
-    path, marker = Path(out).expanduser(), b"<!-- surefoot comparison -->\n"
-    try:
-        if path.exists() and not path.read_bytes().endswith(marker):
-            raise InputError(f"{path} exists, and is not a comparison of runs. Give --out a new file.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, render_comparison(labelled).encode(errors="replace") + marker)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written ({error.strerror}). Give --out a new HTML file.") from error
-    return path
+    file = OutputFile(Path(out).expanduser(), "--out", digest(names), overwrite)
+    with file.writing() as partial:
+        partial.write_bytes(render_comparison(labelled).encode(errors="replace"))
+    return file.path
 
 
 def _run(work: Callable[[RunFolder | None, Progress], Run], out: AnyPath | None, progress: bool) -> Results:

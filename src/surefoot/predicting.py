@@ -1,13 +1,16 @@
 """The verb `predict`: a guard's answers for many files, written as they come."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
+from surefoot.core.output_file import OutputFile
 from surefoot.data.saved.logits import Kind
 from surefoot.engine.progress import Progress
 from surefoot.guard.guard import Guard
+from surefoot.guard.inputs import Opened
 from surefoot.report.predictions import Summary, csv_writer, json_writer
 from surefoot.tasks.answers import Answers
 
@@ -21,27 +24,52 @@ def predict(
     json: Path | None = None,
     maps: Path | None = None,
     kind: Kind | None = None,
+    overwrite: bool = False,
 ) -> Summary:
-    """The CSV and JSON files appear only once they are whole."""
+    """Answer for files and folders. Whether the results may be written is settled before any image is answered.
+
+    Args:
+        guard: The guard that answers.
+        inputs: Files and folders of images or, for a guard from `score`, of saved outputs.
+        progress: Where to show the progress.
+        csv: A file for all the rows. It appears only once it is whole.
+        json: A file for the same rows and the survey. It too appears only once it is whole.
+        maps: A folder for a segmenter's maps.
+        kind: What saved outputs are, where they do not say.
+        overwrite: Replace files that were edited, or that hold the results for other inputs.
+    """
     if csv and json and csv.resolve() == json.resolve():
         raise InputError(f"--csv and --json both name {csv}. Give each its own file.")
-    summary = Summary(guard)
+    summary, opened = Summary(guard), guard.open(list(inputs), kind=kind)
+    wanted = ((csv_writer, csv, "--csv"), (json_writer, json, "--json"))
+    files = {writer: _output_file(path.expanduser(), flag, opened, overwrite) for writer, path, flag in wanted if path}
+    write_maps = maps and guard.serving.map_writer(maps.expanduser(), opened.files, guard.method, overwrite)
     with ExitStack() as stack:
-        wanted = ((csv_writer, csv), (json_writer, json))
-        writers = [stack.enter_context(writer(path.expanduser(), summary)) for writer, path in wanted if path]
-        opened = guard.open(list(inputs), kind=kind)
-        write_maps = maps and guard.serving.map_writer(maps.expanduser(), opened.files, guard.method)
+        writers = [stack.enter_context(writer(file, summary)) for writer, file in files.items()]
         advance = stack.enter_context(progress.step("Answering", len(opened.files)))
 
         def written() -> Iterator[Answers]:
-            for answers in (guard.answer(*part) for part in opened.batches):
+            for answers in guard.answer_all(opened):
                 for row in answers.rows():
                     for write in (*writers, summary.add):
                         write(row)
-                if write_maps:
+                summary.errors += answers.errors.values()
+                if write_maps and not answers.errors:  # an unreadable image comes in a part of its own
                     write_maps(answers)
                 advance(len(answers))
                 yield answers
 
         summary.survey = guard.survey(written())
     return summary
+
+
+def _output_file(path: Path, flag: str, opened: Opened, overwrite: bool) -> OutputFile:
+    """Inputs are the same if they have the same names, sizes and times of modification."""
+    stamps, own = [], path.stat() if path.is_file() else None
+    for source in opened.sources:
+        with suppress(OSError):  # such a file is referred as unreadable
+            status = source.stat()
+            stamps.append(f"{source.absolute()} {status.st_size} {status.st_mtime_ns}")
+            if own and (own.st_size, own.st_ino) == (status.st_size, status.st_ino) and path.samefile(source):
+                raise InputError(f"{path} is one of the inputs. Give {flag} another file.")
+    return OutputFile(path, flag, digest("\0".join(stamps).encode(errors="replace")), overwrite)

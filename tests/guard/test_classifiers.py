@@ -196,7 +196,7 @@ def test_saving_replaces_a_guard_and_nothing_else(results, guard, tmp_path):
 def test_predict_writes_csv_and_json(home, guard, predict, tmp_path):
     files = "--csv", tmp_path / "a.csv", "--json", tmp_path / "a.json"
     assert predict(home / "test" / "red", *files)[0] == 0
-    status, said = predict(home / "test", *files)
+    status, said = predict(home / "test", *files, "--overwrite")
     answers, rows = guard(home / "test"), list(csv.DictReader((tmp_path / "a.csv").open()))
     assert status == 0 and "Estimated accuracy" in said and "No drift" in said
     assert list(rows[0])[:6] == ["file", "label", "name", "confidence", "accepted", "reason"]
@@ -215,7 +215,7 @@ def test_predict_loses_nothing(home, predict, tmp_path):
     predict(home / "test", "--csv", tmp_path / "a.csv")
     before = (tmp_path / "a.csv").read_text()
     (tmp_path / "broken.png").write_text("no image")
-    status, said = predict(home / "test", tmp_path / "broken.png", "--csv", tmp_path / "a.csv")
+    status, said = predict(tmp_path / "broken.png", "--csv", tmp_path / "a.csv", "--overwrite")
     assert status == 2 and "broken.png" in said and (tmp_path / "a.csv").read_text() == before
     assert len(list(tmp_path.iterdir())) == 3
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from surefoot.cli.flags import OwnModel, Several, numbers
+from surefoot.cli.flags import Overwrite, OwnModel, Several, numbers
 from surefoot.cli.start_up import check_exist, starting_up
 from surefoot.core.errors import printable
 
@@ -19,12 +19,13 @@ def predict(
     model: OwnModel = None,
     kind: Literal["logits", "probabilities"] | None = None,
     device: str = "auto",
+    overwrite: Overwrite = False,
 ) -> None:
     """Answer for new images with a run's guard, or refer them to a person.
 
     Args:
         run: The run's folder, or its guard's.
-        images: Files or folders. For a guard from score, saved outputs.
+        images: Files, or folders of them at any depth. For a guard from score, saved outputs.
         csv: A file for all the answers.
         json: The same, with the estimated accuracy and the drift test.
         maps: A folder for a segmenter's masks and uncertainty maps.
@@ -39,8 +40,9 @@ def predict(
         from surefoot.progress_display import TerminalProgress
 
         guard = Guard.load(run, model, device)
-    Console().print(predicting.predict(guard, images, TerminalProgress(), csv=csv, json=json, maps=maps, kind=kind))
-    if written := [str(path) for path in (csv, json, maps) if path]:
+    files = {"csv": csv, "json": json, "maps": maps}
+    Console().print(predicting.predict(guard, images, TerminalProgress(), kind=kind, overwrite=overwrite, **files))
+    if written := [str(path) for path in files.values() if path]:
         print(printable(f"Wrote {' and '.join(written)}."))
 
 
@@ -53,6 +55,7 @@ def export(
     model: OwnModel = None,
     size: Several = None,
     check: Several = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a run's guard as one ONNX file, or a detector's calibration as JSON.
 
@@ -67,11 +70,12 @@ def export(
     with starting_up():  # the exporter is mostly imports too
         from surefoot import Guard
 
-        written = Guard.load(run, model, "cpu").export(onnx, json=json, size=numbers(size), check=check)
+        guard = Guard.load(run, model, "cpu")
+        written = guard.export(onnx, json=json, size=numbers(size), check=check, overwrite=overwrite)
     print(printable(written))
 
 
-def compare(runs: list[Path], /, *, out: Path = Path("comparison.html")) -> None:
+def compare(runs: list[Path], /, *, out: Path = Path("comparison.html"), overwrite: Overwrite = False) -> None:
     """Set several runs side by side in one report.
 
     Args:
@@ -82,4 +86,4 @@ def compare(runs: list[Path], /, *, out: Path = Path("comparison.html")) -> None
     with starting_up():
         from surefoot import api
 
-    print(printable(f"Report: {api.compare(runs, out)}"))
+    print(printable(f"Report: {api.compare(runs, out, overwrite=overwrite)}"))

@@ -39,6 +39,7 @@ MaxMiss = Annotated[
 ]
 GuardMethod = Annotated[OfGuard[str | None], Parameter(help="The method to deploy; by default the recommended one.")]
 Cluster = Annotated[OfRun[str | None], Parameter(help="Share the work out: local, or a Dask scheduler's address.")]
+Overwrite = Annotated[bool, Parameter(help="Replace a file that was edited, or that was made from other inputs.")]
 OwnModel = Annotated[str | None, Parameter(help="file.py:factory, if the architecture is your own.")]
 Set = Annotated[OfRun[Several], Parameter(name="--set", help="key=value for any key of a study file.")]
 

@@ -1,7 +1,9 @@
 """The verbs that make a run, with their flags and help."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
 
 from surefoot.cli.flags import (
     Bins,
@@ -27,9 +29,17 @@ from surefoot.cli.running import run_name, run_verb
 from surefoot.cli.start_up import check_exist
 
 
-def demo(*, out: Out = None, seed: Seed = None) -> None:
+def demo(
+    *,
+    max_error: MaxError = None,
+    max_miss: MaxMiss = None,
+    guard: GuardMethod = None,
+    assignments: Set = None,
+    out: Out = None,
+    seed: Seed = None,
+) -> None:
     """Run a small real study, offline, in about a minute."""
-    run_verb("demo", "demo", out=out, seed=seed)
+    run_verb("demo", "demo", **_flags(locals()))
 
 
 def score(
@@ -95,6 +105,7 @@ def audit(
     channels: OfModel[int | None] = None,
     mean: OfModel[Several] = None,
     std: OfModel[Several] = None,
+    bgr: Annotated[OfModel[bool | None], Parameter(negative="--no-bgr")] = None,
     dropout: Compared[float | None] = None,
     dropout_at: Compared[str | None] = None,
     passes: Compared[int | None] = None,
@@ -136,6 +147,7 @@ def audit(
         channels: 1 for grey, 3 for colour; by default what the model takes.
         mean: Subtracted from pixels in [0, 1], or from a volume's intensities; one value, or one a channel.
         std: Then divides them.
+        bgr: The network takes blue first, as OpenCV gives it. --mean and --std are then in that order.
         dropout: The rate of inserted dropout; by default chosen on held-out images.
         dropout_at: blocks, late-blocks, activations or module names; by default chosen too.
         passes: With dropout on; by default 20.

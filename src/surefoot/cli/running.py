@@ -40,7 +40,7 @@ def run_verb(
         options["settings"] = parse_assignments(assignments)
     out = out or Path("runs", name)
     results: Results = getattr(api, verb)(*inputs, out=out, **options)
-    Console().print(summary(results.findings, out))
+    Console().print(summary(results.findings, out), crop=False)
     print(printable(f"\nReport: {out / 'report.html'}"))
     if failures := [f"surefoot: failed {line}." for check in checks for line in check.failures(results.findings)]:
         raise TurnedDown("\n".join(failures))

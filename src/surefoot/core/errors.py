@@ -1,7 +1,9 @@
 """The one error that means "the input is at fault", and help with wording it."""
 
 import difflib
+import errno
 import importlib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -41,6 +43,18 @@ def reading(source: object) -> Iterator[None]:
     except OSError as error:
         name = error.filename or source
         raise InputError(f"{name} cannot be read ({error.strerror or error}).") from error
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error, or one that led to it, is a failure to allocate memory on the host or on a device."""
+    if error is None:
+        return False
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        return True
+    # On the host, torch raises a plain RuntimeError.
+    said = f"{type(error).__name__} {error}" if isinstance(error, RuntimeError) else ""
+    signs = "OutOfMemory|out of memory|can't allocate memory|not enough memory|bad_alloc"
+    return bool(re.search(signs, said)) or is_out_of_memory(error.__cause__ or error.__context__)
 
 
 def printable(text: str) -> str:

@@ -34,7 +34,7 @@ _FETCHES = re.compile(r"pretrained|weights|checkpoint|cache_dir|^backbone$")
 
 def describe(options: ModelOptions, model: Model, module: nn.Module) -> Architecture:
     assert isinstance(model.wrap, partial)
-    name, arguments, config = options.name, options.arguments, None
+    name, arguments, config = options.name, {**model.arguments, **options.arguments}, None
     channels = options.channels
     if name.lower().startswith("hf:"):
         name, arguments, config = "", {}, huggingface.portable_config(module)
@@ -62,7 +62,9 @@ def describe(options: ModelOptions, model: Model, module: nn.Module) -> Architec
 
 
 @torch.random.fork_rng(devices=[])
-def build(architecture: Architecture, serving: Serving[Any], given: Any, graph: Path | None, guard: Path) -> nn.Module:
+def build(
+    architecture: Architecture, serving: Serving[Any], given: Any, graph: Path | None, guard: Path | str
+) -> nn.Module:
     """A private module, not yet with the guard's weights. `given` is the user's own: code, or file.py:factory."""
     options = architecture.options.model_copy(update={"pretrained": False, "weights": ()})
     if given is not None and architecture.graph:

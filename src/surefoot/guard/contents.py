@@ -1,19 +1,21 @@
 """A guard's pipeline as the files of its folder, and back."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import TypeAdapter
-from torch import Tensor
+from torch import Tensor, nn
 
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Pipeline, Predictor, SavedMember
 from surefoot.core.storage import Entry, entry_bytes, read_entry
 from surefoot.guard import architecture, weights
 from surefoot.guard.folder import Commit, errors_as_damage, read_folder, write_folder
-from surefoot.guard.manifest import Manifest
+from surefoot.guard.manifest import Architecture, Manifest
 from surefoot.methods.network import NetworkPredictor
 from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.posthoc.stages import STAGES, stages_entry, stages_from
@@ -23,6 +25,9 @@ from surefoot.tasks.serving import Serving
 _STAGES, _BASELINE, _GRAPH, _NETWORK = "stages.safetensors", "drift.safetensors", "model.onnx", "network-{}.safetensors"
 
 
+Contents = tuple[Manifest, Serving[Any], Pipeline, dict[str, Tensor]]
+
+
 def write(
     folder: Path,
     manifest: Manifest,
@@ -30,45 +35,89 @@ def write(
     baseline: Mapping[str, Tensor],
     device: torch.device,
     commit: Commit,
+    spare: Sequence[Path] = (),
 ) -> None:
     def parts() -> Iterator[tuple[str, bytes]]:
-        yield _STAGES, entry_bytes(stages_entry(pipeline.stages))
-        yield _BASELINE, entry_bytes(Entry(dict(baseline)))
-        for number, predictor in enumerate(pipeline.predictors):
-            if isinstance(predictor, NetworkPredictor):
-                probe = weights.probe_for(manifest.inputs.shape, device)
-                yield _NETWORK.format(number), entry_bytes(weights.network_entry(predictor, probe))
-                if isinstance(predictor.network.module, OnnxModule):
-                    yield _GRAPH, predictor.network.module.self_contained()
+        for part, make in _entries(manifest, pipeline, baseline, device).items():
+            yield part, entry_bytes(make())
+        if isinstance(module := _module_of(pipeline), OnnxModule):
+            yield _GRAPH, module.self_contained()
 
-    write_folder(folder, manifest, parts(), commit)
+    write_folder(folder, manifest, parts(), commit, spare)
 
 
-def read(path: Path, given: Any, device: torch.device) -> tuple[Manifest, Serving[Any], Pipeline, dict[str, Tensor]]:
+def read(path: Path, given: Any, device: torch.device) -> Contents:
+    """`given` is the user's own architecture, if the guard needs one."""
     folder, manifest, files = read_folder(path)
-    with errors_as_damage(folder):
+
+    def build(stored: Architecture, serving: Serving[Any]) -> nn.Module:
+        return architecture.build(stored, serving, given, files.get(_GRAPH), folder)
+
+    if manifest.architecture is None and given is not None:
+        raise InputError(f"{folder} was made by score, so it takes saved outputs. Leave the model out.")
+    return _assemble(str(folder), manifest, lambda part: read_entry(files[part]), build, device)
+
+
+def reload(
+    manifest: Manifest, pipeline: Pipeline, baseline: Mapping[str, Tensor], device: torch.device, factory: str | None
+) -> Contents:
+    """What `read` would give after `write`, without any file.
+
+    The user's own architecture is built by its `factory`, if it has one, and otherwise taken from the pipeline.
+    """
+    entries = _entries(manifest, pipeline, baseline, device)
+
+    def stored_entry(part: str) -> Entry:
+        tensors, info = entries[part]()
+        return Entry(tensors, json.loads(json.dumps(info)))
+
+    def build(stored: Architecture, serving: Serving[Any]) -> nn.Module:
+        if stored.graph or (stored.is_users_own and factory is None):
+            return _module_of(pipeline)
+        return architecture.build(stored, serving, factory if stored.is_users_own else None, None, "The guard")
+
+    return _assemble("The guard", Manifest.model_validate_json(manifest.model_dump_json()), stored_entry, build, device)
+
+
+def _entries(
+    manifest: Manifest, pipeline: Pipeline, baseline: Mapping[str, Tensor], device: torch.device
+) -> dict[str, Callable[[], Entry]]:
+    """Each is made when it is asked for, so that an ensemble's weights are not all copied at once."""
+    networks = {
+        _NETWORK.format(number): partial(weights.network_entry, predictor, manifest.inputs.shape, device)
+        for number, predictor in enumerate(pipeline.predictors)
+        if isinstance(predictor, NetworkPredictor)
+    }
+    return {_STAGES: partial(stages_entry, pipeline.stages), _BASELINE: partial(Entry, dict(baseline)), **networks}
+
+
+def _module_of(pipeline: Pipeline) -> Any:
+    first = pipeline.predictors[0]
+    return first.network.module if isinstance(first, NetworkPredictor) else None
+
+
+def _assemble(
+    name: str,
+    manifest: Manifest,
+    entry_of: Callable[[str], Entry],
+    build: Callable[[Architecture, Serving[Any]], nn.Module],
+    device: torch.device,
+) -> Contents:
+    with errors_as_damage(name):
         task_type, serving_type = SERVINGS[manifest.task]
         task = TypeAdapter(task_type).validate_python(manifest.task_settings)
         serving = serving_type(task, manifest.inputs.reading)
-        entry = read_entry(files[_STAGES])
+        entry = entry_of(_STAGES)
         if unknown := [each["name"] for each in entry.info if each["name"] not in STAGES]:
-            raise InputError(f"{folder} uses '{unknown[0]}', from surefoot {manifest.written_by}. Upgrade to open it.")
+            raise InputError(f"{name} uses '{unknown[0]}', from surefoot {manifest.written_by}. Upgrade to open it.")
         stages = stages_from(entry, device)
-        predictors = tuple(_predictors(folder, manifest, files, serving, given, device))
-        pipeline = Pipeline(predictors, task.merge_apart if manifest.apart else task.merge, tuple(stages))
-        return manifest, serving, pipeline, read_entry(files[_BASELINE]).tensors
-
-
-def _predictors(
-    folder: Path, manifest: Manifest, files: Mapping[str, Path], serving: Serving[Any], given: Any, device: torch.device
-) -> Iterator[Predictor]:
-    if manifest.architecture is None:
-        if given is not None:
-            raise InputError(f"{folder} was made by score, so it takes saved outputs. Leave the model out.")
-        yield from map(SavedMember, range(len(manifest.members)))
-        return
-    bare = architecture.build(manifest.architecture, serving, given, files.get(_GRAPH), folder)
-    model = architecture.model_of(manifest.architecture, serving, manifest.inputs.preprocess)
-    probe = weights.probe_for(manifest.inputs.shape, device)
-    for number, member in enumerate(manifest.members):
-        yield weights.predictor_from(read_entry(files[_NETWORK.format(number)]), member, model, bare, probe)
+        predictors: list[Predictor] = list(map(SavedMember, range(len(manifest.members))))
+        if manifest.architecture is not None:
+            bare = build(manifest.architecture, serving)
+            model = architecture.model_of(manifest.architecture, serving, manifest.inputs.preprocess)
+            for number, member in enumerate(manifest.members):
+                entry = entry_of(_NETWORK.format(number))
+                predictors[number] = predictor = weights.predictor_from(entry, member, model, bare)
+                weights.check_outputs(predictor, entry, manifest.inputs.shape, device)
+        pipeline = Pipeline(tuple(predictors), task.merge_apart if manifest.apart else task.merge, tuple(stages))
+        return manifest, serving, pipeline, entry_of(_BASELINE).tensors

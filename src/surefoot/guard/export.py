@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, import_extra
 from surefoot.core.foreign_errors import as_input_error
-from surefoot.core.storage import check_replaceable, replacing
+from surefoot.core.output_file import OutputFile
 from surefoot.guard import graph
+from surefoot.guard.unreadable import Unreadable
 from surefoot.guard.weights import probe_for
 from surefoot.methods.network import NetworkPredictor
 from surefoot.models.preprocess import input_size
@@ -26,22 +28,22 @@ _TOLERANCE = 2e-3
 _BORDERLINE = 0.005  # the share of decisions that rounding may tip
 
 
-def write_json(guard: "Guard", path: Path) -> None:
-    check_replaceable(path, graph.MARK, "--json")
+def write_json(guard: "Guard", path: Path, overwrite: bool) -> None:
+    file = OutputFile(path, "--json", _identity(guard), overwrite)
     table = guard.serving.calibration_table(guard.pipeline.stages)
     content = {graph.MARK: 1, "method": guard.method, "promise": guard.promise, **table}
-    with replacing(path, "--json") as partial:
+    with file.writing() as partial:
         partial.write_text(json.dumps(content), encoding="utf-8")
 
 
-def write_onnx(guard: "Guard", path: Path, size: Any, check: Any) -> str:
+def write_onnx(guard: "Guard", path: Path, size: Any, check: Any, overwrite: bool) -> str:
     """Returns what the graph takes, in words."""
     _check_exportable(guard)
-    check_replaceable(path, graph.MARK, "--onnx")
+    file = OutputFile(path, "--onnx", _identity(guard), overwrite)
     shape = _input_shape(guard, size)
     samples = list(_samples(guard, shape, check))
     steps = asdict(guard.preprocess)
-    inside = {name: steps.pop(name) for name in ("mean", "std")}
+    inside = {name: steps.pop(name) for name in ("mean", "std", "bgr")}
     values = (
         "a volume's own intensities as (z, y, x), the reverse of nibabel's order"
         if len(shape) == 4
@@ -60,9 +62,16 @@ def write_onnx(guard: "Guard", path: Path, size: Any, check: Any) -> str:
         session = open_session(content)
         for images in samples:
             _compare(guard, session, images)
-    with replacing(path, "--onnx") as partial:
+    with file.writing() as partial:
         partial.write_bytes(content)
     return f"exactly {'×'.join(map(str, ('N', *shape)))} {notes['input']}"
+
+
+def _identity(guard: "Guard") -> str:
+    """A digest that tells one guard from another, whether it was loaded or comes straight from its run."""
+    networks = [each.network.module for each in guard.pipeline.predictors if isinstance(each, NetworkPredictor)]
+    tensors = [*(each.tensors for each in guard.pipeline.stages), *(each.state_dict() for each in networks)]
+    return digest(guard.method, guard.classes, tensors)
 
 
 def _check_exportable(guard: "Guard") -> None:
@@ -102,7 +111,10 @@ def _samples(guard: "Guard", shape: tuple[int, ...], check: Any) -> Iterator[Ten
     assert pattern is not None
     yield pattern[0] * torch.tensor([1, 0.2, 0.6]).view(-1, *[1] * len(shape))
     yield torch.rand(1, *shape, generator=torch.Generator().manual_seed(0))
-    for batch, origins in () if check is None else guard.open(check, axes="zyx").batches:
+    for part in () if check is None else guard.open(check, axes="zyx").batches:
+        if isinstance(part, Unreadable):
+            raise part.error
+        batch, origins = part
         assert batch.images is not None
         if batch.images.shape[1:] != shape:
             found = list(batch.images.shape[1:])
@@ -119,8 +131,11 @@ def _compare(guard: "Guard", session: Any, images: Tensor) -> None:
         expected = getattr(answers, name)
         if values.shape != expected.shape:
             raise InputError(f"The graph's '{name}' has a fixed batch size, so no file was written. {graph.MEND}")
+        if values.dim() == 1 < found["label"].dim():  # a mask's own figures jump if rounding tips one of its pixels
+            same = (found["label"] == answers.label).flatten(1).all(1)
+            values, expected = values[same], expected[same]
         differs = values != expected
         if values.is_floating_point():
             differs = ~torch.isclose(values, expected, _TOLERANCE, _TOLERANCE)
-        if differs.float().mean() > (0 if values.is_floating_point() else _BORDERLINE):
+        if differs.float().mean().nan_to_num() > (0 if values.is_floating_point() else _BORDERLINE):
             raise InputError(f"The graph's '{name}' differs from the guard's, so no file was written. {graph.MEND}")

@@ -3,19 +3,20 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pydantic
 
-from surefoot.core.errors import InputError, some
+from surefoot.core.errors import InputError, is_out_of_memory, some
 from surefoot.core.foreign_errors import summarise
 from surefoot.core.storage import is_partial, write_whole
 from surefoot.data.files import listing
 from surefoot.guard.manifest import FORMAT, Manifest
 
 IN_A_RUN, MANIFEST = "guard", "guard.json"
+REPLACED = "replaced"  # the folder in which a run keeps the reports and guards that it has replaced
 
 Commit = Callable[[Path, bytes], None]  # writes guard.json; a run does so together with its report
 
@@ -23,8 +24,14 @@ _PART = re.compile(r"[a-z]+(-\d+)?-(?P<digest>[0-9a-f]{16})\.(safetensors|onnx)"
 _MEND = "Copy it again, or repeat the run that made it."
 
 
-def write_folder(folder: Path, manifest: Manifest, parts: Iterable[tuple[str, bytes]], commit: Commit) -> None:
-    """`parts` are named as in stages.safetensors."""
+class DamagedGuard(InputError):
+    """The guard itself is at fault, and not the input that it was given."""
+
+
+def write_folder(
+    folder: Path, manifest: Manifest, parts: Iterable[tuple[str, bytes]], commit: Commit, spare: Sequence[Path] = ()
+) -> None:
+    """`parts` are named as in stages.safetensors. One that a `spare` guard's folder holds is linked, not copied."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         others = [
@@ -35,7 +42,7 @@ def write_folder(folder: Path, manifest: Manifest, parts: Iterable[tuple[str, by
         files = {}
         for part, content in parts:
             files[part] = part.replace(".", f"-{hashlib.sha256(content).hexdigest()[:16]}.")
-            write_whole(folder / files[part], content)
+            _write_part(folder / files[part], content, spare)
         commit(folder / MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json(indent=1).encode())
         for file in folder.iterdir():
             if is_partial(file.name) or (_PART.fullmatch(file.name) and file.name not in files.values()):
@@ -44,10 +51,24 @@ def write_folder(folder: Path, manifest: Manifest, parts: Iterable[tuple[str, by
         raise InputError(f"{folder} cannot be written ({error.strerror}). Give another folder.") from error
 
 
-def copy_folder(source: Path, folder: Path, commit: Commit) -> None:
+def _write_part(path: Path, content: bytes, spare: Sequence[Path]) -> None:
+    for folder in (path.parent, *spare):
+        with suppress(InputError, OSError):  # it lacks the file, or the file system has no hard links
+            if (whole := _checked(folder, path.name)) != path:
+                path.hardlink_to(whole)
+            return
+    write_whole(path, content)
+
+
+def is_part(name: str) -> bool:
+    """Whether a file is one of those that guard.json may list."""
+    return _PART.fullmatch(name) is not None
+
+
+def copy_folder(source: Path, folder: Path, commit: Commit, spare: Sequence[Path] = ()) -> None:
     """Without building its networks, for which the user's architecture might be needed."""
     _, manifest, files = read_folder(source)
-    write_folder(folder, manifest, ((part, file.read_bytes()) for part, file in files.items()), commit)
+    write_folder(folder, manifest, ((part, file.read_bytes()) for part, file in files.items()), commit, spare)
 
 
 def _holds_guard(folder: Path) -> bool:
@@ -62,7 +83,8 @@ def read_folder(path: Path) -> tuple[Path, Manifest, dict[str, Path]]:
     folder = next((each for each in (path / IN_A_RUN, path) if (each / MANIFEST).is_file()), None)
     if folder is None:
         if (path / "run.json").is_file():
-            raise InputError(f"{path} holds no guard. Repeat the run's command, which resumes it.")
+            kept = f" The guards that it held before are in {path / REPLACED}." if (path / REPLACED).is_dir() else ""
+            raise InputError(f"{path} holds no guard. Repeat the run's command, which resumes it.{kept}")
         fault = "is neither a surefoot run nor its guard" if path.exists() else "does not exist"
         raise InputError(f"{path} {fault}. Give the folder that --out named.")
     with errors_as_damage(folder / MANIFEST):
@@ -90,7 +112,7 @@ def _checked(folder: Path, name: str) -> Path:
 
 
 @contextmanager
-def errors_as_damage(path: Path) -> Iterator[None]:
+def errors_as_damage(path: Path | str) -> Iterator[None]:
     """Whatever goes wrong while a guard's content is made sense of is that content's fault."""
     try:
         yield
@@ -98,6 +120,9 @@ def errors_as_damage(path: Path) -> Iterator[None]:
         raise
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
-        raise InputError(f"{path} is damaged ({'.'.join(map(str, fault['loc']))}: {fault['msg']}). {_MEND}") from None
+        place = ".".join(map(str, fault["loc"]))
+        raise DamagedGuard(f"{path} is damaged ({place}: {fault['msg']}). {_MEND}") from None
     except Exception as error:
-        raise InputError(f"{path} is damaged ({summarise(error)}). {_MEND}") from error
+        if is_out_of_memory(error):
+            raise
+        raise DamagedGuard(f"{path} is damaged ({summarise(error)}). {_MEND}") from error

@@ -2,34 +2,30 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import starmap
+from functools import partial
 from pathlib import Path
-from threading import Lock
 from typing import Any, Self
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from surefoot.core.devices import choose_device, fetched, full_precision
+from surefoot.core.devices import choose_device, full_precision
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import Batch, Preprocess
-from surefoot.core.pipeline import Pipeline
+from surefoot.core.pipeline import Output, Pipeline
 from surefoot.core.storage import AnyPath, write_whole
 from surefoot.data.saved.logits import Kind
-from surefoot.guard import contents, drift
-from surefoot.guard.folder import Commit
+from surefoot.guard import contents, drift, weights
+from surefoot.guard.folder import Commit, DamagedGuard, errors_as_damage
 from surefoot.guard.inputs import Opened, Reader
+from surefoot.guard.locks import lock_of
 from surefoot.guard.manifest import Manifest
 from surefoot.guard.saved_inputs import SavedReader
 from surefoot.guard.tensor_inputs import Axes
+from surefoot.guard.unreadable import Unreadable, answer_each, with_placeholders
 from surefoot.posthoc.deciding.decider import Decider
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.serving import Origin, Serving
-
-# A network's features are caught by a hook, so the threads that share a guard take turns.
-_LOCKS: "WeakKeyDictionary[Guard, Lock]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,23 +38,54 @@ class Guard:
     baseline: Mapping[str, Tensor]  # what the calibration images looked like, for the drift test
     device: torch.device
 
+    def __post_init__(self) -> None:
+        lock_of(self)  # from here on, a fork takes care of this guard
+
     @classmethod
     def load(cls, folder: AnyPath, model: Callable[..., Any] | AnyPath | None = None, device: str = "auto") -> Self:
         """From a run, or its guard folder. No code in it is run, and nothing is downloaded.
 
-        `model` is your own architecture again, as a module or "file.py:factory". The guard's weights go into a copy.
+        Args:
+            folder: The run's folder, or its guard's.
+            model: Your own architecture again, as a module or "file.py:factory". The guard's weights go into a copy.
+            device: "auto", "cpu", "cuda", "cuda:1" or "mps".
         """
         chosen = choose_device(device)
         with torch.inference_mode(False), full_precision():  # the caller may be inside an evaluation loop
-            return cls(*contents.read(Path(folder).expanduser(), model, chosen), chosen)
+            return cls(*contents.read(Path(folder).expanduser(), model, chosen), chosen)._tried()
+
+    def check_loads(self, factory: str | None = None) -> None:
+        """Build the guard again from what `save` stores, and raise the InputError that `load` would.
+
+        Args:
+            factory: The "file.py:factory" of your own architecture. Without one, the guard's own module is used.
+        """
+        with torch.inference_mode(False), full_precision():
+            stored = contents.reload(self.manifest, self.pipeline, self.baseline, self.device, factory)
+            type(self)(*stored, self.device)._tried()
+
+    def _tried(self) -> Self:
+        """Answer for a made-up input, so that stored tensors that do not fit their stage are found at once."""
+        shape = weights.small_shape(self.manifest.inputs.shape)
+        try:
+            if self.manifest.architecture is None:
+                self.answer(*SavedReader(self.manifest, self.serving, self.device).made_up(shape[1:]))
+            else:
+                self.answer(weights.probe_for(shape, self.device), [Origin("a made-up image", shape[1:])])
+        except DamagedGuard:
+            raise
+        except InputError:  # the model or the task does not take that input, which says nothing about the stages
+            pass
+        return self
 
     def save(self, folder: AnyPath) -> None:
         """To a folder that is new, empty or a guard's."""
         self.write(Path(folder).expanduser(), write_whole)
 
-    def write(self, folder: Path, commit: Commit) -> None:
-        with full_precision():
-            contents.write(folder, self.manifest, self.pipeline, self.baseline, self.device, commit)
+    def write(self, folder: Path, commit: Commit, spare: Sequence[Path] = ()) -> None:
+        """`commit` writes guard.json. Files that one of the `spare` guards holds already are linked, not copied."""
+        with lock_of(self), full_precision():
+            contents.write(folder, self.manifest, self.pipeline, self.baseline, self.device, commit, spare)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -89,6 +116,9 @@ class Guard:
         A tensor is (N, channels, height, width) in RGB: uint8, or floats in [0, 1]. For one that you normalised, say
         `normalised=True`. A guard from `score` takes the model's outputs instead, and `kind` says what they are.
         `axes` orders a volume's tensor and its maps: "xyz" as nibabel does, or "zyx", which is the default for files.
+
+        An input that cannot be read, or on which the model gives NaN, is referred with the reason "unreadable". If that
+        goes for every input, it raises an InputError.
         """
         parts = list(self.stream(images, normalised=normalised, kind=kind, axes=axes))
         return type(parts[0]).joined(parts)
@@ -100,60 +130,87 @@ class Guard:
         takes_volumes = self.manifest.architecture and len(self.manifest.inputs.shape) == 4
         if axes is not None and not (takes_volumes and axes in ("xyz", "zyx")):
             raise InputError('axes is "xyz" or "zyx", and only for a guard whose model takes volumes.')
-        answers = starmap(self.answer, self.open(images, normalised, kind, axes).batches)
-        return map(Answers.transposed, answers) if axes == "xyz" else answers
+        return self.answer_all(self.open(images, normalised, kind, axes), transposed=axes == "xyz")
 
     def survey(self, answers: Answers | Iterable[Answers]) -> drift.Survey:
         """Estimate the accuracy of these answers without labels, and test their images for drift."""
         parts, decider = [answers] if isinstance(answers, Answers) else answers, self.pipeline.stages[-1]
         assert isinstance(decider, Decider)
-        return drift.survey(parts, self.baseline, self.serving.quality, decider.on(torch.device("cpu")).credit)
+        answered = (part.readable() for part in parts if len(part.errors) < len(part))
+        return drift.survey(answered, self.baseline, self.serving.quality, decider.on(torch.device("cpu")).credit)
 
     def export(
-        self, onnx: AnyPath | None = None, *, json: AnyPath | None = None, size: Any = None, check: Any = None
+        self,
+        onnx: AnyPath | None = None,
+        *,
+        json: AnyPath | None = None,
+        size: Any = None,
+        check: Any = None,
+        overwrite: bool = False,
     ) -> str:
-        """Write a classifier or segmenter as one ONNX file, or a detector's calibration and thresholds as JSON.
+        """Write the guard for another runtime, and return what was written, in words.
 
-        `size` is the graph's input, where the preprocessing fixes none. `check` is images to compare it on.
-        It returns what was written, in words.
+        Args:
+            onnx: For a classifier or segmenter, the ONNX file to write.
+            json: For a detector, the file to write its calibration and thresholds to.
+            size: The graph's input, where the preprocessing fixes none.
+            check: Images to compare the graph with the guard on.
+            overwrite: Replace a file that was edited, or that holds another guard.
         """
         from surefoot.guard import export
 
         if (onnx is None) == (json is None):
             raise InputError("Name one file to write: --onnx FILE, or for a detector, --json FILE.")
         if onnx is not None:
-            takes = export.write_onnx(self, Path(onnx).expanduser(), size, check)
+            takes = export.write_onnx(self, Path(onnx).expanduser(), size, check, overwrite)
             return f"Wrote {onnx}. In onnxruntime it agrees with the guard.\nIt takes {takes}."
         assert json is not None
-        export.write_json(self, Path(json).expanduser())
+        export.write_json(self, Path(json).expanduser(), overwrite)
         return f"Wrote {json}."
 
     def open(
         self, images: Any, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
     ) -> Opened:
-        """Find and check the inputs, before any is answered."""
+        """Find the inputs. Each image is read only when its turn comes."""
         if self.manifest.architecture is None:
-            return SavedReader(self.manifest, self.serving, self.device).outputs(images, kind)
+            return SavedReader(self.manifest, self.serving, self.device, kind).outputs(images)
         if kind is not None:
             raise InputError("This guard has a model, so it takes images. Leave kind out: it is for saved outputs.")
         return replace(self.reader, axes=axes).images(images, normalised)
 
+    def answer_all(self, opened: Opened, transposed: bool = False) -> Iterator[Answers]:
+        """A batch at a time, with a part of its own for each input that cannot be answered."""
+
+        def answer(batch: Batch, origins: Sequence[Origin]) -> Answers:
+            answers = self.answer(batch, origins)
+            return answers.transposed() if transposed else answers
+
+        batches = ([part] if isinstance(part, Unreadable) else answer_each(answer, *part) for part in opened.batches)
+        return with_placeholders(part for parts in batches for part in parts)
+
     def answer(self, batch: Batch, origins: Sequence[Origin]) -> Answers:
-        shared: dict[Any, Any] = {}
-        with _LOCKS.setdefault(self, Lock()), full_precision(), torch.inference_mode():
-            output = self._undecided(batch, shared)
-            if output.logits.numel() and not output.logits.amax() < torch.inf:
-                raise InputError(f"The model gives NaN or infinity on one of {some(each.file for each in origins)}.")
-            signals = drift.signals_of(self.serving, self._undecided.uncalibrated(batch, shared), output, len(batch))
-        shown = () if batch.images is None else batch.images.shape[2:]
-        with torch.no_grad():  # tensors from inference mode would refuse the caller's changes
-            answers = self.serving.answers(output, self.pipeline.stages[-1], shown, origins)
-            return replace(answers, signals=fetched(signals))
+        decider, architecture = self.pipeline.stages[-1], self.manifest.architecture
+        run, arguments = partial(self._run, origins=origins), architecture.wrapper_arguments if architecture else {}
+        # Tensors from inference mode would refuse the caller's changes, so the answers are made outside it.
+        with lock_of(self), full_precision(), torch.no_grad(), errors_as_damage(f"The guard's stage '{decider.name}'"):
+            return self.serving.answer(run, batch, decider, origins, arguments)
 
-    @cached_property
-    def _undecided(self) -> Pipeline:
-        return replace(self.pipeline, stages=self.pipeline.stages[:-1])
+    @torch.inference_mode()
+    def _run(self, batch: Batch, origins: Sequence[Origin]) -> tuple[Output, dict[str, Tensor]]:
+        """The output of all stages but the last, and the signals of the drift test."""
+        output = uncalibrated = self.pipeline.uncalibrated(batch, {})
+        for stage in self.pipeline.stages[:-1]:
+            with errors_as_damage(f"The guard's stage '{stage.name}'"):
+                output = stage(output)
+        if not (_holds_numbers(uncalibrated.logits) and _holds_numbers(output.logits)):
+            raise InputError(f"The model gives NaN or infinity on {some(each.file for each in origins)}.")
+        return output, drift.signals_of(self.serving, uncalibrated, output, len(batch))
 
-    @cached_property
+    @property
     def reader(self) -> Reader:
         return Reader(self.manifest, self.serving, self.device)
+
+
+def _holds_numbers(logits: Tensor) -> bool:
+    """A logit of minus infinity is a probability of 0, so only the highest of each answer must be finite."""
+    return not logits.numel() or bool(logits.amax(1).isfinite().all())

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -17,12 +18,14 @@ from surefoot.core.errors import InputError, reading
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import Batch, Preprocess
 from surefoot.core.seeds import image_seeds
+from surefoot.data.checking import deferring_checks
 from surefoot.data.decode import as_floats, prepare
 from surefoot.data.files import existing_path
 from surefoot.data.image_sets import paths_of
 from surefoot.data.threads import ahead, in_threads
 from surefoot.guard.manifest import Manifest
-from surefoot.guard.tensor_inputs import Axes, checked_pixels
+from surefoot.guard.tensor_inputs import Axes, checked_pixels, is_finite
+from surefoot.guard.unreadable import Unreadable
 from surefoot.models.preprocess import input_size
 from surefoot.tasks.serving import Origin, Serving
 
@@ -30,14 +33,16 @@ Part = tuple[Batch, list[Origin]]
 
 
 class Opened(NamedTuple):
-    files: list[str]
-    batches: Iterator[Part]
+    files: list[str]  # what the answers call each image
+    batches: Iterator[Part | Unreadable]
+    sources: Sequence[Path] = ()  # the files that are read
 
 
 class _Item(NamedTuple):
     file: str
     id: str | None  # its dropout masks derive from this, as in the run; failing that, from its pixels
     read: Callable[[], Any]
+    source: Path | None = None  # the file that it is read from
 
 
 @dataclass(frozen=True)
@@ -59,45 +64,65 @@ class Reader:
         step = self.serving.task.batch_size(self.manifest.inputs.shape)
         chunks = [items[start : start + step] for start in range(0, len(items), step)]
         decoded = (ahead if len(chunks) > 1 else map)(self._decoded, chunks)
-        return Opened([item.file for item in items], (part for parts in decoded for part in parts))
+        read = list(dict.fromkeys(item.source for item in items if item.source))
+        return Opened([item.file for item in items], (part for parts in decoded for part in parts), read)
 
     def _items(self, source: Any, position: int, normalised: bool | None) -> list[_Item]:
         if isinstance(source, str | os.PathLike):
             path = existing_path(source)
-            with reading(path):
+            with reading(path), deferring_checks():
                 found = self.serving.open_images(path)
             assert found.images is not None
             pairs = enumerate(zip(paths_of(found, path), found.ids, strict=True))
-            return [_Item(file, name, partial(found.images.__getitem__, row)) for row, (file, name) in pairs]
+            read, packed = found.images.__getitem__, getattr(found.images, "file_of", None) is None
+            return [
+                _Item(file, name, partial(read, row), path if packed else Path(file)) for row, (file, name) in pairs
+            ]
         if isinstance(source, Image.Image):
             file = os.fsdecode(getattr(source, "filename", "") or str(position))
-            with as_input_error(f"The image {file} cannot be read"):
-                source.load()  # here, since two threads cannot load one image
+            try:
+                with as_input_error(f"The image {file} cannot be read"):
+                    source.load()  # here, since two threads cannot load one image
+            except InputError as error:
+                return [_Item(file, None, partial(_raise, error))]
             return [_Item(file, None, partial(_upright, source))]
         if isinstance(source, Tensor | np.ndarray):
             pixels = checked_pixels(source, self.manifest.inputs, normalised, self.axes)
             return [_Item(str(position), None, each.cpu) for each in pixels]
         raise InputError(f"A guard takes tensors, PIL images or paths, or a list of them, not {type(source).__name__}.")
 
-    def _decoded(self, items: Sequence[_Item]) -> list[Part]:
-        def decode(item: _Item) -> tuple[Tensor, Origin, str | None]:
-            image = item.read()
-            size = tuple(image.shape[1:]) if isinstance(image, Tensor) else (image.height, image.width)
-            return self._prepared(image, item.file, given=item.id is None), Origin(item.file, size), item.id
-
-        decoded = in_threads(decode, items)
-        parts = []
-        for _, run in groupby(decoded, key=lambda each: (each[0].shape, each[0].dtype)):
-            pixels, origins, ids = zip(*run, strict=True)
+    def _decoded(self, items: Sequence[_Item]) -> list[Part | Unreadable]:
+        parts: list[Part | Unreadable] = []
+        for layout, run in groupby(in_threads(self._decode, items), key=_layout):
+            decoded: list[Any] = list(run)
+            if layout is None:
+                parts += decoded
+                continue
+            pixels, origins, ids = zip(*decoded, strict=True)
             parts.append((self.batch(torch.stack(pixels), ids), list(origins)))
         return parts
 
-    def _slices(self, pixels: Tensor, files: list[str]) -> Iterator[Part]:
+    def _decode(self, item: _Item) -> tuple[Tensor, Origin, str | None] | Unreadable:
+        try:
+            with reading(item.file):
+                image = item.read()
+            if isinstance(image, Tensor) and not is_finite(image):
+                raise InputError(f"The image {item.file} holds NaN or infinity. Mend or remove it.")
+            size = tuple(image.shape[1:]) if isinstance(image, Tensor) else (image.height, image.width)
+            return self._prepared(image, item.file, given=item.id is None), Origin(item.file, size), item.id
+        except InputError as error:
+            return Unreadable(item.file, error)
+
+    def _slices(self, pixels: Tensor, files: list[str]) -> Iterator[Part | Unreadable]:
         size = tuple(pixels.shape[2:])
         step = max(64, self.serving.task.batch_size(self.manifest.inputs.shape))
         for start in range(0, len(files), step):
-            part = self._prepared(pixels[start : start + step], "The tensor", given=True)
-            yield self.batch(part, [None] * len(part)), [Origin(file, size) for file in files[start : start + step]]
+            part, names = pixels[start : start + step], files[start : start + step]
+            if not is_finite(part):
+                yield from self._decoded([_Item(name, None, each.cpu) for name, each in zip(names, part, strict=True)])
+                continue
+            part = self._prepared(part, "The tensor", given=True)
+            yield self.batch(part, [None] * len(part)), [Origin(name, size) for name in names]
 
     def _prepared(self, image: Any, name: str, given: bool) -> Tensor:
         """Floats that are handed over at the network's size have been through a transform already."""
@@ -124,6 +149,15 @@ class Reader:
             names = [digest(image) if name is None else name for name, image in zip(ids, images, strict=True)]
             seeds = image_seeds(self.manifest.seed, names).to(self.device)
         return Batch(images, None, positions, positions, seeds)
+
+
+def _layout(decoded: tuple[Tensor, Origin, str | None] | Unreadable) -> tuple[torch.Size, torch.dtype] | None:
+    """Neighbours with the same layout share a batch."""
+    return None if isinstance(decoded, Unreadable) else (decoded[0].shape, decoded[0].dtype)
+
+
+def _raise(error: InputError) -> NoReturn:
+    raise error
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -3,18 +3,29 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from surefoot.core.errors import InputError
-from surefoot.core.images import Batch, Column, ImageSet
+from surefoot.core.errors import InputError, reading
+from surefoot.core.images import Batch, Column, ImageSet, Lazy
+from surefoot.data.files import listing
 from surefoot.data.saved.logits import Kind
 from surefoot.data.stream import gather
 from surefoot.guard.inputs import Opened, Part
 from surefoot.guard.manifest import Manifest
+from surefoot.guard.unreadable import Unreadable
 from surefoot.tasks.serving import Origin, Serving
+
+
+class _Entry(NamedTuple):
+    """One image of a folder of outputs."""
+
+    id: str
+    file: str
+    source: tuple[Column, int] | InputError  # where its output is, or why it cannot be read
 
 
 @dataclass(frozen=True)
@@ -22,28 +33,114 @@ class SavedReader:
     manifest: Manifest
     serving: Serving[Any]
     device: torch.device
+    kind: Kind | None = None
 
-    def outputs(self, given: Any, kind: Kind | None) -> Opened:
+    def outputs(self, given: Any) -> Opened:
         """Several files are an ensemble's members if the guard has several, and otherwise more images."""
-        members, dimensions = len(self.manifest.members), len(self.manifest.inputs.shape) - 1
+        members = len(self.manifest.members)
         listed = isinstance(given, list | tuple) and given
         several = listed and (isinstance(given[0], str | os.PathLike) or (members > 1 and len(given) == members))
-        sets = [self.serving.open_outputs(each, kind, dimensions) for each in (given if several else [given])]
+        sources = list(given) if several else [given]
+        opened = [self._open(each, among_others=members == 1 and len(sources) > 1) for each in sources]
         if members > 1:
-            sets = [_as_members(sets, members, self.serving.blank)]
-        if not sum(map(len, sets)):
+            joined = _as_members([saved for saved, _ in opened], members, self.serving.blank)
+            names = {name: file for saved, files in opened[::-1] for name, file in zip(saved.ids, files, strict=True)}
+            opened = [(joined, [names[name] for name in joined.ids])]
+        if not (files := [file for _, names in opened for file in names]):
             raise InputError("The guard was given no outputs.")
-        files = [self.serving.files_of(each, among_others=len(sets) > 1) for each in sets]
-        batches = (part for pair in zip(sets, files, strict=True) for part in self._saved(*pair))
-        return Opened([file for names in files for file in names], batches)
+        paths = (Path(each).expanduser() for each in sources if isinstance(each, str | os.PathLike))
+        read = [file for path in paths for file in self._files_at(path)]
+        return Opened(files, (part for pair in opened for part in self._batches(*pair)), read)
 
-    def _saved(self, saved: ImageSet, files: list[str]) -> Iterator[Part]:
+    def _open(self, source: Any, among_others: bool) -> tuple[ImageSet, list[str]]:
+        """The outputs, and what the answers call each of their images."""
+        path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+        if path is not None and (folders := self._folders_in(path)):
+            named = among_others or len(folders) > 1
+            return _as_set(path, [entry for folder in folders for entry in self._entries(folder, path, named)])
+        try:
+            saved = self._read(source)
+        except InputError as error:
+            if path is None or not (among_others and path.is_file()):
+                raise
+            return _as_set(path, [_Entry(path.name, str(path), error)])
+        return saved, self.serving.files_of(saved, among_others)
+
+    def _read(self, source: Any) -> ImageSet:
+        return self.serving.open_outputs(source, self.kind, len(self.manifest.inputs.shape) - 1)
+
+    def _folders_in(self, path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+        """Those that hold outputs, at any depth. Links are followed, except back up."""
+        if not path.is_dir() or path.resolve() in above:
+            return []
+        with reading(path):
+            own, inner = [path] if self.serving.output_files(path) else [], listing(path)[0]
+        return own + [found for name in inner for found in self._folders_in(path / name, (*above, path.resolve()))]
+
+    def _files_at(self, path: Path) -> list[Path]:
+        return [file for folder in self._folders_in(path) for file in self.serving.output_files(folder)] or [path]
+
+    def _entries(self, folder: Path, root: Path, among_others: bool) -> list[_Entry]:
+        """A folder that cannot be read as a whole is read a file at a time, to find the files that are at fault."""
+        prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
+
+        def entries_of(source: Path) -> list[_Entry]:
+            saved = replace(self._read(source), name=str(folder))
+            named = enumerate(zip(saved.ids, self.serving.files_of(saved, among_others), strict=True))
+            return [_Entry(prefix + name, file, (saved.outputs[0], row)) for row, (name, file) in named]
+
+        try:
+            return entries_of(folder)
+        except InputError:
+            entries = []
+            for file in self.serving.output_files(folder):
+                try:
+                    entries += entries_of(file)
+                except InputError as error:
+                    entries.append(_Entry(prefix + Path(file.name.removesuffix(".gz")).stem, str(file), error))
+            faulty = [isinstance(entry.source, InputError) for entry in entries]
+            if not any(faulty) or (all(faulty) and not among_others):
+                raise
+            return entries
+
+    def _batches(self, saved: ImageSet, files: list[str]) -> Iterator[Part | Unreadable]:
         for rows in torch.arange(len(saved)).split(self.serving.task.batch_size(())) if len(saved) else ():
-            columns = (gather(column, rows) for column in saved.outputs[: len(self.manifest.members)])
-            outputs = tuple(each.to(self.device) if isinstance(each, Tensor) else each for each in columns)
-            positions = torch.arange(len(rows), device=self.device)
-            origins = [Origin(files[row]) for row in rows.tolist()]
-            yield Batch(None, None, positions, positions, positions, outputs), origins
+            yield from self._gathered(saved, files, rows)
+
+    def _gathered(self, saved: ImageSet, files: list[str], rows: Tensor) -> list[Part | Unreadable]:
+        try:
+            columns = [gather(column, rows) for column in saved.outputs[: len(self.manifest.members)]]
+        except InputError as error:
+            if len(rows) == 1:
+                return [Unreadable(files[int(rows)], error)]
+            return [part for row in rows.split(1) for part in self._gathered(saved, files, row)]
+        outputs = tuple(each.to(self.device) if isinstance(each, Tensor) else each for each in columns)
+        positions = torch.arange(len(rows), device=self.device)
+        origins = [Origin(files[row]) for row in rows.tolist()]
+        return [(Batch(None, None, positions, positions, positions, outputs), origins)]
+
+    def made_up(self, spatial: Sequence[int]) -> Part:
+        """One image's outputs from each member, to try the guard's stages on."""
+        column: Column = [self.serving.blank]
+        if self.serving.blank is None:
+            logits = torch.linspace(-2, 2, len(self.serving.task.classes)).view(1, -1, *[1] * len(spatial))
+            column = replace(self, kind="logits")._read(logits.repeat(1, 1, *spatial)).outputs[0]
+        saved = ImageSet("Made-up outputs", ["0"], None, None, (), outputs=(column,) * len(self.manifest.members))
+        (part,) = self._batches(saved, [saved.name])
+        assert not isinstance(part, Unreadable)
+        return part
+
+
+def _as_set(path: Path, entries: Sequence[_Entry]) -> tuple[ImageSet, list[str]]:
+    ids, column = [entry.id for entry in entries], Lazy(_output_of, [entry.source for entry in entries])
+    return ImageSet(str(path), ids, None, None, (), outputs=(column,)), [entry.file for entry in entries]
+
+
+def _output_of(source: tuple[Column, int] | InputError) -> Any:
+    if isinstance(source, InputError):
+        raise source
+    column, row = source
+    return column[row]
 
 
 def _as_members(sets: Sequence[ImageSet], members: int, blank: Any) -> ImageSet:
@@ -56,8 +153,8 @@ def _as_members(sets: Sequence[ImageSet], members: int, blank: Any) -> ImageSet:
         if list(each.ids) == ids:
             columns += each.outputs
         elif blank is not None:
-            own = {name: each.outputs[0][row] for row, name in enumerate(each.ids)}
-            columns.append([own.get(name, blank) for name in ids])
+            own = {name: (each.outputs[0], row) for row, name in enumerate(each.ids)}
+            columns.append(Lazy(_output_of, [own.get(name, ([blank], 0)) for name in ids]))
         else:
             raise InputError(f"{names} differ in their images. An ensemble's members score the same images in order.")
     return replace(first, ids=ids, outputs=tuple(columns))

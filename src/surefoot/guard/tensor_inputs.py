@@ -33,11 +33,17 @@ def checked_pixels(given: Any, inputs: Inputs, normalised: bool | None, axes: Ax
     return _in_unit_range(pixels, inputs, normalised)
 
 
+def is_finite(pixels: Tensor) -> bool:
+    return not pixels.is_floating_point() or bool(torch.stack(pixels.aminmax()).isfinite().all())
+
+
 def _in_unit_range(pixels: Tensor, inputs: Inputs, normalised: bool | None) -> Tensor:
     low, high = map(float, pixels.aminmax())
+    if not high - low < torch.inf:  # the images that hold NaN or infinity will be referred, and say nothing of the rest
+        if not len(others := pixels[pixels.isfinite().flatten(1).all(1)]):
+            return pixels
+        low, high = map(float, others.aminmax())
     within = low >= -_ROUNDING and high <= 1 + _ROUNDING
-    if not high - low < torch.inf:
-        raise InputError("The tensor holds NaN or infinity. Mend or remove those images.")
     if normalised is None and inputs.normalised and within:
         raise InputError(
             "The tensor lies in [0, 1], but the run's Dataset yielded normalised ones. "

@@ -1,5 +1,6 @@
 """One network's tensors, and the proof that a rebuilt network is the one that was calibrated."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.models.weights import load_state
 
 _TOLERANCE = 0.01  # of the outputs' size: wide enough for a weak box to come or go
+_LARGEST_PROBE = 1 << 18  # pixels or voxels. Of a larger shape, only so much of each side is tried:
+_PROBE_SIDES = {2: 256, 3: 64}
 
 
 def member_of(predictor: NetworkPredictor) -> Member:
@@ -24,9 +27,16 @@ def member_of(predictor: NetworkPredictor) -> Member:
     return Member(passes=predictor.passes, dropout=network.dropout, head=network.head and network.head.description)
 
 
-def network_entry(predictor: NetworkPredictor, probe: Batch) -> Entry:
+def network_entry(predictor: NetworkPredictor, shape: tuple[int, ...], device: torch.device) -> Entry:
+    """With its outputs on a made-up image, which is smaller than large images of this `shape` if the network allows."""
     network = predictor.network
-    tensors = prefixed("network", _state(network.module)) | {"check/outputs": _fingerprint(predictor, probe)}
+    try:
+        outputs = _fingerprint(predictor, probe_for(small_shape(shape), device))
+        shape = small_shape(shape)
+    except InputError:
+        outputs = _fingerprint(predictor, probe_for(shape, device))
+    tensors = prefixed("network", _state(network.module))
+    tensors |= {"check/outputs": outputs, "check/shape": torch.tensor(shape)}
     if network.head is not None:
         tensors |= prefixed("head", network.head.state_dict())
     return Entry(
@@ -34,7 +44,7 @@ def network_entry(predictor: NetworkPredictor, probe: Batch) -> Entry:
     )
 
 
-def predictor_from(entry: Entry, member: Member, model: Model, bare: nn.Module, probe: Batch) -> NetworkPredictor:
+def predictor_from(entry: Entry, member: Member, model: Model, bare: nn.Module) -> NetworkPredictor:
     parts, module = grouped(entry.tensors), copy_module(bare).eval()
     state, own = parts.get("network", {}), _state(module)
     if odd := sorted(key for key in state.keys() ^ own.keys() if not key.endswith("num_batches_tracked")):
@@ -51,20 +61,47 @@ def predictor_from(entry: Entry, member: Member, model: Model, bare: nn.Module, 
     if head:
         head.load_state_dict(parts["head"])
     dropout = member.dropout and Placement(*member.dropout)
-    predictor = NetworkPredictor(Network(model, module, dropout, head or None), member.passes)
-    found, expected = _fingerprint(predictor, probe), parts["check"]["outputs"]
-    if found.shape != expected.shape or ((found - expected).abs() > _TOLERANCE * expected[:, :1] + 1e-5).any():
+    return NetworkPredictor(Network(model, module, dropout, head or None), member.passes)
+
+
+def check_outputs(predictor: NetworkPredictor, entry: Entry, shape: tuple[int, ...], device: torch.device) -> None:
+    """Refuse a rebuilt network that does not give the stored outputs. `shape` is that of the calibration images."""
+    expected = entry.tensors["check/outputs"]
+
+    def agrees(probe: Batch) -> bool:
+        found = _fingerprint(predictor, probe)
+        return found.shape == expected.shape and not ((found - expected).abs() > allowed).any()
+
+    allowed = _TOLERANCE * expected[:, :1] + 1e-5
+    if "check/shape" in entry.tensors:
+        shape = tuple(entry.tensors["check/shape"].tolist())
+    elif (corner := small_shape(shape)) != shape:
+        # Format 1 stored the outputs at full size. The pattern repeats, so a corner of it usually gives the same.
+        with suppress(InputError):
+            if agrees(probe_for(shape, device, corner)):
+                return
+    if not agrees(probe_for(shape, device)):
         raise InputError(
-            f"With the guard's weights, {model.name} gives other outputs than when it was calibrated, so the guard's "
-            "thresholds would not hold. Use the same architecture, and the same version of its library."
+            f"With the guard's weights, {predictor.network.model.name} gives other outputs than when it was "
+            "calibrated, so the guard's thresholds would not hold. Use the same architecture, and the same version of "
+            "its library."
         )
-    return predictor
 
 
-def probe_for(shape: tuple[int, ...], device: torch.device) -> Batch:
-    """A made-up image that is the same on every machine and in every version of torch."""
-    steps = torch.arange(torch.Size(shape).numel(), dtype=torch.float64)
-    images = ((steps * 0.037).sin() * 0.3 + (steps * 0.618).frac() * 0.4 + 0.3).float().view(1, *shape)
+def small_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """(channels, *spatial) as it is, or cut down if it is large."""
+    channels, *sides = shape
+    if torch.Size(sides).numel() <= _LARGEST_PROBE:
+        return shape
+    return channels, *(min(side, _PROBE_SIDES[len(sides)]) for side in sides)
+
+
+def probe_for(shape: tuple[int, ...], device: torch.device, corner: tuple[int, ...] | None = None) -> Batch:
+    """A made-up image that is the same on every machine and in every version of torch, or its first `corner`."""
+    steps = torch.zeros((), dtype=torch.float64)
+    for side, kept in zip(shape, corner or shape, strict=True):
+        steps = steps[..., None] * side + torch.arange(kept)  # each value's position in the whole image
+    images = ((steps * 0.037).sin() * 0.3 + (steps * 0.618).frac() * 0.4 + 0.3).float()[None]
     zero = torch.zeros(1, dtype=torch.int64, device=device)
     return Batch(images.to(device), None, zero, zero, zero)
 

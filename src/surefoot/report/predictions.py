@@ -5,22 +5,22 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, TextIO
 
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from surefoot.core.storage import check_replaceable, replacing
+from surefoot.core.output_file import OutputFile
 from surefoot.guard.drift import Survey
 from surefoot.guard.guard import Guard
 from surefoot.report.sheets import csv_cell
 from surefoot.report.terminal import plain_text
-from surefoot.tasks.answers import Answers, Row
+from surefoot.tasks.answers import Row
 
-_SHOWN = 40  # rows
-_CSV_MARK, _JSON_MARK = ",".join(Answers.columns) + ",", '{"surefoot_predictions": 1'
+_SHOWN, _ERRORS_SHOWN = 40, 5
+_REASONS = "", "unsure", "unfamiliar", "unreadable"
 
 
 @dataclass
@@ -30,7 +30,8 @@ class Summary:
     guard: Guard
     first: list[Row] = field(default_factory=list)
     rows: int = 0
-    reasons: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("", "unsure", "unfamiliar"), 0))
+    reasons: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_REASONS, 0))
+    errors: list[str] = field(default_factory=list)  # one for each unreadable input
     survey: Survey | None = None
 
     def add(self, row: Row) -> None:
@@ -51,12 +52,15 @@ class Summary:
         for row in (each | {"file": each["file"].removeprefix(folder)} for each in self.first):
             decision = {True: "accept", False: f"refer: {row['reason']}", None: "nothing found"}[row["accepted"]]
             table.add_row(*(plain_text(_brief(row[name])) for name in shown), decision)
-        accepted, unsure, unfamiliar = self.reasons.values()
+        accepted, unsure, unfamiliar, unreadable = self.reasons.values()
         sure = [row["confidence"] for row in self.first if row["accepted"]]
         is_odd = sure and any(row["confidence"] > min(sure) for row in self.first if row["reason"] == "unsure")
         lines = [
             f"{self.rows - _SHOWN:,} more rows are not shown; --csv FILE holds them all." if self.rows > _SHOWN else "",
             f"Accepted {accepted:,}. Referred {unsure:,} as unsure and {unfamiliar:,} as unfamiliar.",
+            f"Referred {unreadable:,} as unreadable:" if unreadable else "",
+            *(f"- {error}" for error in self.errors[:_ERRORS_SHOWN]),
+            f"- and {unreadable - _ERRORS_SHOWN:,} more." if unreadable > _ERRORS_SHOWN else "",
             "Decisions rest on more than the confidence shown, such as novelty or a watched class." if is_odd else "",
             f"Guard: {self.guard.method}. {self.guard.promise}",
             str(self.survey) if self.survey and self.survey.images > 1 else "",
@@ -73,15 +77,14 @@ def _brief(value: Any) -> str:
 
 
 @contextmanager
-def _text_file(path: Path, mark: str, flag: str) -> Iterator[TextIO]:
-    check_replaceable(path, mark, flag)
-    with replacing(path, flag) as partial, partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+def _text_file(output: OutputFile) -> Iterator[TextIO]:
+    with output.writing() as partial, partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
         yield file
 
 
 @contextmanager
-def csv_writer(path: Path, summary: Summary) -> Iterator[Callable[[Row], None]]:
-    with _text_file(path, _CSV_MARK, "--csv") as file:
+def csv_writer(output: OutputFile, summary: Summary) -> Iterator[Callable[[Row], None]]:
+    with _text_file(output) as file:
         writer = csv.writer(file, lineterminator="\n")
 
         def write(row: Row) -> None:
@@ -101,10 +104,10 @@ def _cell(value: Any) -> Any:
 
 
 @contextmanager
-def json_writer(path: Path, summary: Summary) -> Iterator[Callable[[Row], None]]:
-    with _text_file(path, _JSON_MARK, "--json") as file:
+def json_writer(output: OutputFile, summary: Summary) -> Iterator[Callable[[Row], None]]:
+    with _text_file(output) as file:
         about = {"method": summary.guard.method, "promise": summary.guard.promise}
-        file.write(f'{_JSON_MARK}, {json.dumps(about)[1:-1]}, "answers": [')
+        file.write(f'{{"surefoot_predictions": 1, {json.dumps(about)[1:-1]}, "answers": [')
 
         def write(row: Row) -> None:
             file.write((",\n" if summary.rows else "\n") + json.dumps(row))

@@ -100,9 +100,8 @@ class Answers:
         return replace(self, file=[file], signals=signals, errors={0: error}, **columns)
 
     def transposed(self) -> Self:
-        """With the axes of volumes' maps in reverse order."""
-        maps = {name: getattr(self, name) for name in self._per_image if name != "file"}
-        return replace(self, **{name: join([one.transpose(0, 2)[None] for one in each]) for name, each in maps.items()})
+        """With the axes of volumes' maps in reverse order. Only a segmenter has any."""
+        return self
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:

@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from surefoot.core.devices import fetched
 from surefoot.core.errors import InputError
-from surefoot.core.images import ImageSet
+from surefoot.core.images import Batch, ImageSet
 from surefoot.core.pipeline import Decision, Output, Stage
+from surefoot.core.probabilities import ProbabilityCheck
 from surefoot.core.task import Task
 from surefoot.data.files import find_images
 from surefoot.data.image_sets import set_of_files
@@ -24,6 +26,8 @@ from surefoot.tasks.answers import Answers
 
 OwnTask = TypeVar("OwnTask", bound=Task)
 MapWriter = Callable[[Answers], None]
+# Runs all stages but the last on a batch. It returns their output, and the signals of the drift test.
+Run = Callable[[Batch], tuple[Output, dict[str, Tensor]]]
 
 
 class Origin(NamedTuple):
@@ -81,6 +85,14 @@ class Serving(ABC, Generic[OwnTask]):
     def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Answers:
         """From the output of all stages but the last, on images that the network was `shown` at this size."""
 
+    def answer(
+        self, run: Run, batch: Batch, decider: Stage, origins: Sequence[Origin], wrapper_arguments: Mapping[str, Any]
+    ) -> Answers:
+        """A batch's answers. `wrapper_arguments` are those that the guard stores for its network's wrapper."""
+        output, signals = run(batch)
+        shown = () if batch.images is None else batch.images.shape[2:]
+        return replace(self.answers(output, decider, shown, origins), signals=fetched(signals))
+
     def graph_outputs(self, output: Output, decider: Stage, shown: Sequence[int]) -> dict[str, Tensor]:
         """What an exported graph gives, named as the fields of the answers."""
         decision = decide(decider, output)
@@ -97,9 +109,10 @@ class Serving(ABC, Generic[OwnTask]):
     def kind_of(self, values: Any, stated: Kind | None) -> Kind:
         """An array is what the run's outputs were, unless the caller says otherwise. It is never guessed."""
         kind = stated or self.reading.get("kind", "logits")
-        if stated is None and kind == "logits" and _sums_to_one(values):
+        rows = values[:, None] if values.dim() < 2 else values.movedim(1, -1)
+        if stated is None and kind == "logits" and (check := ProbabilityCheck()).update(rows, alone=True):
             raise InputError(
-                "These values sum to 1 as probabilities do, but the guard was made from logits. "
+                f"These values {check.evidence}, as probabilities do, but the guard was made from logits. "
                 'Say which they are: kind="probabilities" or kind="logits".'
             )
         return kind
@@ -114,13 +127,6 @@ def decide(decider: Stage, output: Output) -> Decision:
 def common_fields(decision: Decision) -> dict[str, Tensor]:
     """The part that the answers of every task have."""
     return {name: getattr(decision, name) for name in ("label", "confidence", "accepted", "unfamiliar")}
-
-
-def _sums_to_one(values: Tensor) -> bool:
-    """Along the classes, which are the second axis."""
-    if values.dim() < 2 or values.shape[1] < 2 or not values.numel() or values.min() < 0:
-        return False
-    return bool(((values.sum(1) - 1).abs() < 1e-5).all())
 
 
 def as_numbers(values: Any) -> Tensor:

@@ -4,7 +4,7 @@ import nibabel
 import numpy as np
 import pytest
 import torch
-from pixel_toys import Threshold, audit, blocks, photograph, scored, write_set
+from pixel_toys import Threshold, audit, blocks, photograph, write_set
 from torch import nn
 from torch.nn import functional
 
@@ -21,8 +21,11 @@ from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 MIXED = [(16, 24), (20, 12), (16, 24), (9, 31), (16, 16), (12, 12)]
 
 
-def assert_agrees(results, pairs):
-    expected = {name: value for name, value in scored(pairs).items() if name in ("miou", "nll", "ece", "dice")}
+def assert_agrees(results, pairs, background=0):
+    scorer = surefoot.Scorer(background=background)
+    for logits, mask in pairs:
+        scorer.update(logits[None], mask[None])
+    expected = {name: value for name, value in scorer.compute().items() if name in ("miou", "nll", "ece", "dice")}
     assert {name: results[name] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
@@ -180,8 +183,9 @@ def test_a_hugging_face_segmenter(tmp_path):
     pairs = write_set(tmp_path / "data", [(32, 32)] * 2)
     results = audit(f"hf:{tmp_path / 'model'}", tmp_path / "data", mean=None, std=None)
     inputs = [processor((image * 255).round().byte().expand(3, -1, -1), return_tensors="pt") for image, _ in pairs]
-    assert_agrees(results, [(model(**each).logits[0], mask) for each, (_, mask) in zip(inputs, pairs, strict=True)])
-    assert results.findings.classes == ("a", "b", "c")
+    judged = [(model(**each).logits[0], mask) for each, (_, mask) in zip(inputs, pairs, strict=True)]
+    assert_agrees(results, judged, background=None)
+    assert results.findings.classes == ("a", "b", "c") and results.findings.profile.background is None
 
 
 def test_a_torchvision_segmenter_loads_weights_with_an_auxiliary_head(tmp_path):

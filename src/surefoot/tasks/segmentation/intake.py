@@ -15,12 +15,12 @@ from surefoot.core.task import Task
 from surefoot.data.files import Split
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.intake import Intake, Saved
+from surefoot.tasks.segmentation.data.background import background_of, class_number
 from surefoot.tasks.segmentation.data.classes import joined, own_classes
-from surefoot.tasks.segmentation.data.legend import background_of
 from surefoot.tasks.segmentation.data.sources import grouped, holds_masks, open_labelled, open_unlabelled
 from surefoot.tasks.segmentation.models.opening import open_segmenter
 from surefoot.tasks.segmentation.options import SegmentationOptions
-from surefoot.tasks.segmentation.report.maps import check_folder
+from surefoot.tasks.segmentation.report.map_folder import MapFolder
 from surefoot.tasks.segmentation.saved.joining import open_folders, open_tensors
 from surefoot.tasks.segmentation.task import Segmentation
 
@@ -90,9 +90,9 @@ class SegmentationIntake(Intake):
 
     def task(self, classes: tuple[str, ...]) -> Task:
         stated = "background" in self.options.model_fields_set
-        background = self.options.background if stated else background_of(classes)
-        if background is not None and background >= len(classes):
-            raise InputError(f"task.background is {background}, but the classes run from 0 to {len(classes) - 1}.")
+        background = class_number(self.options.background, classes) if stated else background_of(classes)
         if self.options.maps:
-            check_folder(Path(self.options.maps).expanduser())
-        return Segmentation(classes, background, self.options.dice_loss, self.options.maps)
+            MapFolder(Path(self.options.maps).expanduser(), "task.maps").check_for_run()
+        return Segmentation(
+            classes, background, self.options.dice_loss, self.options.maps, self.options.min_expected_dice
+        )

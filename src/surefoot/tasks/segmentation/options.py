@@ -2,10 +2,12 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from surefoot.core.options import Options
 from surefoot.data.saved.logits import Kind
+
+MIN_EXPECTED_DICE = 0.7  # the usual bar for good overlap
 
 Colour = Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
 
@@ -15,7 +17,8 @@ class SegmentationOptions(Options):
     values: tuple[int | Colour, ...] | None = Field(None, min_length=2)  # what stands for each class in a mask
     first: int = Field(0, ge=0)  # the value of the first class; lower ones are void
     void: tuple[int | Colour, ...] | None = None  # values that mark unlabelled pixels; 255 unless stated
-    background: int | None = Field(0, ge=0)  # the class that the foreground metrics leave out; if unstated, by name
+    background: NonNegativeInt | str | None = 0  # the class that the foreground metrics leave out; if unstated, by name
+    min_expected_dice: float = Field(MIN_EXPECTED_DICE, ge=0, le=1)  # the guard refers an image that expects less
     groups: str = ""  # a pattern that finds the patient, say, in a file's name
     axes: str = ""  # of a volume, in the order in which the network or the saved array has them
     standardise: bool | None = None  # each image to mean 0 and std 1; by default, for volumes that are trained on here

@@ -16,7 +16,7 @@ from surefoot.core.shift import Warp
 from surefoot.methods.mixture import entropy
 
 VOID = -1
-_BAND_VALUES = 1 << 22
+BAND_VALUES = 1 << 22  # of an image's logits are worked on at a time
 
 Maps = dict[str, Tensor]  # by kind, each with a value for every pixel
 
@@ -91,9 +91,17 @@ def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[sl
 
 
 def maps_by_band(logits: Tensor, size: Sequence[int], of_band: Callable[[slice, Tensor], Maps]) -> Maps:
-    """One image's maps at this size, on the host, from a function of what `bands` yields."""
-    parts = [of_band(run, band) for run, band in bands(logits, size, max(1, _BAND_VALUES // len(logits)))]
-    return {kind: torch.cat([part[kind].flatten() for part in parts]).view(tuple(size)).cpu() for kind in parts[0]}
+    """One image's maps at this size, on the host, from a function of what `bands` yields.
+
+    The last axis of what that function returns is the band's pixels. Any axes before it are kept.
+    """
+    maps: Maps = {}
+    for run, band in bands(logits, size, max(1, BAND_VALUES // len(logits))):
+        for kind, values in of_band(run, band).items():
+            if kind not in maps:
+                maps[kind] = torch.empty(*values.shape[:-1], math.prod(size), dtype=values.dtype)
+            maps[kind][..., run] = values
+    return {kind: values.unflatten(-1, tuple(size)) for kind, values in maps.items()}
 
 
 def entropy_share(logits: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """A deployed segmenter: a mask for each image, on the image's own grid, with its maps."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -11,50 +12,28 @@ from typing import Any
 from torch import Tensor
 
 from surefoot.core.columns import join
+from surefoot.core.devices import fetched
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.core.pipeline import Output, Stage
 from surefoot.data.classes import numbered
 from surefoot.data.saved.logits import Kind
-from surefoot.tasks.answers import Answers, Row
+from surefoot.tasks.answers import Answers
 from surefoot.tasks.categorical import likeliest
+from surefoot.tasks.segmentation.answers import Masks
 from surefoot.tasks.segmentation.data.layouts import stem
 from surefoot.tasks.segmentation.data.nifti import is_nifti
 from surefoot.tasks.segmentation.data.sources import open_folder, open_unlabelled
+from surefoot.tasks.segmentation.image_decision import THRESHOLD, decide_images, unfamiliar_share
+from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals
 from surefoot.tasks.segmentation.models.segmenter import Segmenter
 from surefoot.tasks.segmentation.pixels import Maps, entropy_share, finite, maps_by_band, resized
-from surefoot.tasks.segmentation.report.maps import MapFolder
+from surefoot.tasks.segmentation.report.map_folder import MapFolder
 from surefoot.tasks.segmentation.saved.arrays import SavedArray
 from surefoot.tasks.segmentation.saved.folds import arrays_in
 from surefoot.tasks.segmentation.task import Segmentation
 from surefoot.tasks.serving import MapWriter, Origin, Serving, as_numbers, common_fields, decide
 from surefoot.tasks.tensors import as_logits
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Masks(Answers):
-    """`label`, `confidence`, `accepted` and `unfamiliar` are maps too."""
-
-    uncertainty: Any  # the entropy, as a share of the most that there can be
-    foreground: Any  # booleans
-
-    columns = (*Answers.columns, "foreground_share", "referred_share")
-
-    @property
-    def mask(self) -> Any:
-        return self.label
-
-    def rows(self) -> Iterator[Row]:
-        """An image's row speaks for its foreground, or for all of it if it has none; a majority of pixels decides."""
-        for index, file in enumerate(self.file):
-            foreground = self.foreground[index]
-            among = foreground if foreground.any() else ~foreground
-            confidence, accepted, unfamiliar = (
-                float(maps[index][among].float().mean()) for maps in (self.confidence, self.accepted, self.unfamiliar)
-            )
-            label = int(self.label[index][among].bincount().argmax())
-            shares = {"foreground_share": float(foreground.float().mean()), "referred_share": 1 - accepted}
-            yield self.row(file, label, confidence, accepted > 0.5, 2 * unfamiliar > 1 - accepted) | shares
 
 
 class SegmenterServing(Serving[Segmentation]):
@@ -86,6 +65,9 @@ class SegmenterServing(Serving[Segmentation]):
         column = Lazy(partial(SavedArray.logits, dimensions=dimensions), arrays)
         return ImageSet(str(path), list(files), None, None, (), outputs=(column,))
 
+    def output_files(self, folder: Path) -> list[Path]:
+        return list(arrays_in(folder).values())
+
     def _check_shape(self, shape: Sequence[int], dimensions: int, name: str) -> None:
         if len(shape) != dimensions + 1 or max(2, shape[0]) != len(self.task.classes):
             raise InputError(
@@ -113,40 +95,68 @@ class SegmenterServing(Serving[Segmentation]):
         sizes = [origin.size or output.logits.shape[2:] for origin in origins]
         each = [self._maps(output, index, size, decider) for index, size in enumerate(sizes)]
         maps = {name: join([one[name][None] for one in each]) for name in each[0]}
-        files = [origin.file for origin in origins]
-        return Masks(self.task.classes, files, **maps)
+        decisions = fetched(self._decisions(ClassTotals.of(output.logits), unfamiliar_share(output, decider), decider))
+        return self._masks(origins, maps | decisions, decider)
 
-    def _maps(self, output: Output, index: int, size: Sequence[int], decider: Stage) -> dict[str, Tensor]:
+    def _masks(self, origins: Sequence[Origin], fields: Mapping[str, Any], decider: Stage) -> Masks:
+        files = [origin.file for origin in origins]
+        return Masks(self.task.classes, files, **fields, suspected_classes=self._watched_names(decider))
+
+    def _watched_names(self, decider: Stage) -> tuple[str, ...]:
+        """What each --max-miss is about: one class, or the whole foreground."""
+        watched = [row.nonzero()[:, 0].tolist() for row in decider.tensors["watched"].cpu()]
+        return tuple(self.task.classes[numbers[0]] if len(numbers) == 1 else "foreground" for numbers in watched)
+
+    def _decisions(self, totals: ClassTotals, unfamiliar: Tensor, decider: Stage) -> dict[str, Tensor]:
+        decision = decide_images(totals, unfamiliar, self.task.foreground, decider)
+        return decision._asdict() if THRESHOLD in decider.tensors else {"expected_dice": decision.expected_dice}
+
+    def _maps(self, output: Output, index: int, size: Sequence[int], decider: Stage) -> Maps:
         """Logits are brought to the image's grid a band at a time, and decided there, as they are when judged."""
         ranks = {name: maps.flatten() for name, maps in _ranks_at(output, size, slice(index, index + 1)).items()}
 
         def of_band(run: slice, band: Tensor) -> Maps:
             within: dict[str, Any] = {name: values[None, run] for name, values in ranks.items()}
-            return _decided(Output(band[None], **within), decider)
+            return {name: each[0] for name, each in _decided(Output(band[None], **within), decider).items()}
 
         maps = maps_by_band(output.logits[index], size, of_band)
         return maps | {"foreground": self.task.foreground[maps["label"]]}
 
     def graph_outputs(self, output: Output, decider: Stage, shown: Sequence[int]) -> dict[str, Tensor]:
         ranks: dict[str, Any] = _ranks_at(output, shown, slice(None))
-        return _decided(Output(resized(finite(output.logits), shown), **ranks), decider)
+        maps = _decided(Output(resized(finite(output.logits), shown), **ranks), decider)
+        return maps | self._decisions(ClassTotals.of(output.logits), unfamiliar_share(output, decider), decider)
 
-    def map_writer(self, folder: Path, files: Sequence[str], method: str) -> MapWriter:
+    def map_writer(self, folder: Path, files: Sequence[str], method: str, overwrite: bool = False) -> MapWriter:
         cases = dict(zip(files, _case_names(files), strict=True))
-        maps = MapFolder(folder, method, "--maps")
+        maps = MapFolder(folder, "--maps", overwrite)
+        maps.check_for_images({case: Path(file) for file, case in cases.items()})
+        maps.start(method)
 
         def write(answers: Answers) -> None:
             assert isinstance(answers, Masks)
             for index, file in enumerate(answers.file):
                 found = {"prediction": answers.label[index].short(), "accepted": answers.accepted[index].short()}
                 found |= {"confidence": answers.confidence[index], "entropy": answers.uncertainty[index]}
-                maps.write(cases[file], found, Path(file) if is_nifti(file) else None)
+                for number, kind in enumerate(_suspected_folders(answers.suspected_classes)):
+                    found[kind] = answers.suspected[index][number].short()
+                maps.write(cases[file], found, Path(file) if is_nifti(file) else None, Path(file))
 
         return write
 
 
+def _suspected_folders(classes: Sequence[str]) -> list[str]:
+    """One --max-miss has the folder `suspected`. Several are told apart by their classes, or else by their order."""
+    names = [re.sub(r"[^\w-]+", "_", name) for name in classes]
+    if len({name.casefold() for name in names}) < len(names):
+        names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
+    return ["suspected"] if len(names) == 1 else [f"suspected-{name}" for name in names]
+
+
 def _decided(output: Output, decider: Stage) -> Maps:
-    return common_fields(decide(decider, output)) | {"uncertainty": entropy_share(output.logits)}
+    decision = decide(decider, output)
+    maps = common_fields(decision) | {"uncertainty": entropy_share(output.logits)}
+    return maps if decision.suspected is None else maps | {"suspected": decision.suspected}
 
 
 def _ranks_at(output: Output, size: Sequence[int], rows: slice) -> dict[str, Tensor]:

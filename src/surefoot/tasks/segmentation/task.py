@@ -12,24 +12,34 @@ from surefoot.core.columns import join
 from surefoot.core.devices import sent
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Output, Raw, Rows
+from surefoot.core.odds import top_class
+from surefoot.core.pipeline import Output, Raw, Rows, Stage
 from surefoot.core.sample import Sample
 from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
-from surefoot.core.tally import Outcomes, Tally, places_above
+from surefoot.core.tally import Outcomes, Tally, places_above, sums_by_cell
 from surefoot.core.task import Criterion, Evidence, Scope
 from surefoot.methods.mixture import mix
 from surefoot.metrics.by_image import SampledByImage
 from surefoot.metrics.calibration import ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.ranking import HistogramRanking
-from surefoot.posthoc.deciding.decider import Decider, GrowingDecider
+from surefoot.posthoc.deciding.decider import Decider, PixelDecider
 from surefoot.posthoc.row_sample import RowSample
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
+from surefoot.tasks.segmentation.image_decision import (
+    THRESHOLD,
+    decide_images,
+    image_ratios,
+    unfamiliar_share,
+    with_presence,
+)
 from surefoot.tasks.segmentation.metrics.counts import Piece, PixelCalibration, PixelsByClass
+from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, Presence, dice_by_class
 from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
 from surefoot.tasks.segmentation.metrics.tallies import Cases, Overlap, agreement
 from surefoot.tasks.segmentation.models.loss import cross_entropy, on_one_grid, soft_dice
+from surefoot.tasks.segmentation.options import MIN_EXPECTED_DICE
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized, warped_masks
 from surefoot.tasks.segmentation.report.galleries import case_galleries, fooled_gallery, risk_gallery
 from surefoot.tasks.segmentation.report.maps import write_maps
@@ -46,6 +56,7 @@ class Segmentation(Categorical):
     background: int | None = 0
     dice_loss: float = 0.0
     maps: str = field(default="", compare=False)  # where they go changes no result
+    min_expected_dice: float = field(default=MIN_EXPECTED_DICE, compare=False)  # it changes only the guard's decider
     small_outputs = False
 
     @property
@@ -132,7 +143,35 @@ class Segmentation(Categorical):
 
     @property
     def decider(self) -> Decider:
-        return GrowingDecider({})
+        return PixelDecider({THRESHOLD: torch.tensor(self.min_expected_dice)})
+
+    def image_statistics(self, output: Output, batch: Batch) -> Tensor:
+        """(images, 5, classes): the fields of `ClassTotals`, and then each class's true pixels."""
+        device, classes = output.logits.device, len(self.classes)
+        true = [sums_by_cell(sent(mask, device).flatten().long() - VOID, classes + 1)[1:] for mask in batch.targets]
+        return torch.stack([*ClassTotals.of(output.logits), sent(torch.stack(true).float(), device)], dim=1)
+
+    def fitted_decider(self, decider: Stage, statistics: Tensor) -> Stage:
+        *totals, true = statistics[statistics[:, -1].sum(1) > 0].unbind(1)
+        return with_presence(decider, Presence.fit(ClassTotals(*totals), true > 0, self.foreground))
+
+    def image_decisions(self, output: Output, batch: Batch, decider: Stage) -> Mapping[str, tuple[Tensor, Tensor]]:
+        totals, unfamiliar = ClassTotals.of(output.logits), unfamiliar_share(output, decider)
+        dice = None
+        if batch.targets is not None:
+            dice = sent(torch.stack([self._dice(output, batch, at) for at in range(len(batch))]), unfamiliar.device)
+        return image_ratios(decide_images(totals, unfamiliar, self.foreground, decider), dice, decider)
+
+    def _dice(self, output: Output, batch: Batch, index: int) -> Tensor:
+        """One image's, as in the table of cases: 1 if neither mask has foreground, and NaN if all is void."""
+        mask, counts = sent(batch.targets[index], output.logits.device).flatten(), []
+        for run, logits in _pieces(output, batch, index):
+            truth, label = mask[run].long(), top_class(logits[None])[0, 0]
+            columns = truth.where(truth == label, VOID), truth, label.where(truth != VOID, VOID)
+            counts.append(torch.stack([sums_by_cell(each - VOID, len(self.classes) + 1)[1:] for each in columns]))
+        hits, true, predicted = torch.stack(counts).sum(0).float()
+        dice = dice_by_class(hits, true, predicted, sent(self.foreground, true.device))
+        return dice.nanmean().nan_to_num(1).where(true.sum() > 0, torch.nan)
 
     @property
     def class_groups(self) -> Mapping[str, Sequence[int]]:
@@ -158,6 +197,18 @@ class Segmentation(Categorical):
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:
         return [class_table(evidence, self.classes), case_table(evidence)]
+
+    def notes(self, evidence: Evidence) -> Sequence[str]:
+        if self.background is None:
+            first = self.classes[0]
+            return [
+                "No class was taken as the background, so Dice and the foreground figures are over every class. "
+                f"To leave one out, such as “{first}”, name it in task.background."
+            ]
+        return [
+            f"The class “{self.classes[self.background]}” was taken as the background, so Dice and the foreground "
+            "figures leave it out. To count it, give --set task.background=none."
+        ]
 
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         return [*case_galleries(evidence, self.classes, self.background), risk_gallery(evidence)]

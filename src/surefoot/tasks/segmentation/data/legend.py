@@ -6,10 +6,8 @@ from pathlib import Path
 from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.data.class_lists import listed_names, read_class_names
-from surefoot.data.classes import name_key
 from surefoot.data.documents import read_json
 from surefoot.data.files import find_entry, split_named_in
-from surefoot.tasks.synonyms import BACKGROUND_NAMES
 
 VOC_CLASSES = (
     *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
@@ -23,11 +21,6 @@ class Legend:
     ignored: int | None = None  # the value that nnU-Net's `ignore` label has
     ids: tuple[int, ...] = ()  # of each class, where the masks were drawn from COCO's annotations
     reoriented: bool = False  # nnU-Net turned the volumes to RAS, and turns its masks back but not its probabilities
-
-
-def background_of(classes: tuple[str, ...]) -> int:
-    """The class that is named so, or else the first."""
-    return next((number for number, name in enumerate(classes) if name_key(name) in BACKGROUND_NAMES), 0)
 
 
 def find_legend(folder: Path) -> Legend:

@@ -11,6 +11,7 @@ from typing import Any
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
+from surefoot.data.checking import checks_are_deferred
 from surefoot.data.decode import upright_size
 from surefoot.data.files import Split, existing_path, is_image, listing
 from surefoot.data.image_sets import set_of_files
@@ -118,7 +119,8 @@ def _images(name: Path, root: Path, cases: Cases) -> ImageSet:
     files = list(cases.values())
     if all(is_nifti(path.name) for paths in files for path in paths):
         volumes = Lazy(read_volume, files, file_of=itemgetter(0))  # the first channel's
-        return ImageSet(str(name), list(cases), volumes, None, in_threads(_checked_digest, files))
+        digests = [] if checks_are_deferred() else in_threads(_checked_digest, files)
+        return ImageSet(str(name), list(cases), volumes, None, digests)
     for first, *others in files:
         if others or is_nifti(first.name):
             raise InputError(f"{first}: a set is either all NIfTI, or all pictures with one file for each image.")

@@ -1,6 +1,5 @@
 """What only pixels have: overlap with the truth, over all images and case by case."""
 
-import math
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from surefoot.metrics import curves
 from surefoot.metrics.intervals import percentile, recentred, summed_gaps
 from surefoot.metrics.ranking import Ranked
 from surefoot.tasks.segmentation.metrics.counts import Piece, counted
+from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, cross_fitted_expected_dice, dice_by_class
 from surefoot.tasks.segmentation.pixels import VOID, stacked_at
 
 
@@ -53,56 +53,67 @@ class Cases(Tally):
     `dice`: each foreground class's mean over the cases in whose truth or prediction it is; then the mean of those.
     `foreground_ece`: the ECE of the pixels that are predicted as foreground.
     `case_aurc`: the mean of 1 − Dice over the accepted cases, averaged over all coverages, as their quality score
-    accepts them. That score needs no truth: the agreement between members, or else the Dice that the probabilities
-    themselves expect (Borges et al. 2024).
+    accepts them. That score is the expected Dice, which needs none of the case's own truth.
 
     Details: `cases`, a row for each with the columns below; `dice`, of each class; and `foreground_gap`, confidence
     less accuracy over the predicted foreground.
     """
 
     metrics = ("dice", "foreground_ece", "case_aurc")
-    columns = ("position", "block", "pixels", "accuracy", "dice", "ece", "foreground_ece", "quality")
+    columns = ("position", "block", "pixels", "accuracy", "dice", "ece", "foreground_ece", "agreement", "quality")
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self._totals: Tensor | int = 0  # the totals so far of the image whose pieces are coming
-        self._least_sure: list[Tensor] = []
+        self._peaks: list[Tensor] = []
 
     def update(self, outcomes: Outcomes) -> None:
         piece, counts = counted(outcomes, self.layout)
         assert outcomes.probs is not None
-        totals = counts.true, outcomes.probs().sum(0).to(counts.true.device), counts.pixels.sum((1, 2))
+        probs = outcomes.probs()
+        totals = counts.true, probs.sum(0).to(counts.true.device), counts.pixels.sum((1, 2))
         self._totals = torch.column_stack([*totals, counts.pixels[..., 1], counts.confidence.sum(2)]) + self._totals
-        confidence, weights = outcomes.confidence, outcomes.weights
-        self._least_sure.append((confidence if weights is None else confidence.maximum(1 - weights)).amin())
+        self._peaks.append(probs.amax(0))
         if piece.last:
             self._finish_image(self._totals, piece)
-            self._totals, self._least_sure = 0, []
+            self._totals, self._peaks = 0, []
 
     def _finish_image(self, table: Tensor, piece: Piece) -> None:
         """From a row a class: true pixels, summed probability, predicted pixels, then hits and confidence by bin."""
         block, foreground = piece.block.to(table.device), sent(piece.foreground, table.device)
         (true, mass, predicted), (hits, confidence) = table[:, :3].T, table[:, 3:].chunk(2, dim=1)
-        dice = (2 * hits.sum(1) / (true + predicted)).masked_fill(~foreground, math.nan)
+        dice = dice_by_class(hits.sum(1), true, predicted, foreground)
         gaps = hits - confidence
         foreground_gaps = (torch.column_stack([gaps, predicted]) * foreground[:, None]).sum(0)
         self.add_to_block(block, dice=dice.nan_to_num(), present=~dice.isnan(), gaps=foreground_gaps)
-        expected = (2 * confidence.sum(1) / (mass + predicted)).where(foreground & (predicted > 0), math.nan).nanmean()
-        quality = expected if piece.agreement is None else piece.agreement.to(table.device)
-        least_sure = torch.stack(self._least_sure).amin().to(table.device)
         figures = [
             true.sum(),
             hits.sum() / true.sum(),
             dice.nanmean(),
             gaps.sum(0).abs().sum() / true.sum(),
             foreground_gaps[:-1].abs().sum() / foreground_gaps[-1],
-            least_sure.where(quality.isnan(), quality),  # with nothing found, the doubt is whether something was missed
+            table.new_full((), torch.nan) if piece.agreement is None else piece.agreement.to(table.device),
         ]
-        self.keep(cases=torch.stack([piece.position[0].to(table.device), block[0], *figures])[None])
+        if not self.kept:
+            self.keep(foreground=piece.foreground)
+        totals = ClassTotals(predicted, confidence.sum(1), mass, torch.stack(self._peaks).amax(0).to(table.device))
+        self.keep(
+            cases=torch.stack([piece.position[0].to(table.device), block[0], *figures])[None],
+            totals=torch.stack(totals).float()[None],
+            present=(true > 0)[None],
+        )
+
+    def _with_quality(self) -> Tensor:
+        """The cases that have a labelled pixel, with their expected Dice as a last column."""
+        cases, foreground = self.column("cases"), self.column("foreground")[: self.layout.classes]
+        labelled = cases[:, self.columns.index("pixels")] > 0
+        cases, totals = cases[labelled], ClassTotals(*self.column("totals")[labelled].unbind(1))
+        blocks = cases[:, self.columns.index("block")].long()
+        quality = cross_fitted_expected_dice(totals, self.column("present")[labelled], foreground, blocks)
+        return torch.column_stack([cases, quality])
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        weights, cases = resampling.weights, self.column("cases")
-        cases = cases[cases[:, self.columns.index("pixels")] > 0]
+        weights, cases = resampling.weights, self._with_quality()
         if not len(cases):
             return Evaluation()
         dice = (weights @ self.total("dice")) / (weights @ self.total("present"))

@@ -1,0 +1,62 @@
+"""A guard's decision on a whole image. The report measures it, and `predict` makes it, through `decide_images`."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from surefoot.core.devices import sent
+from surefoot.core.pipeline import Output, Stage
+from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, Presence, expected_dice
+
+THRESHOLD = "least_expected_dice"  # the name of the decider's tensor
+_PRESENCE = ("presence_offsets", "presence_slope")
+_OTHER_THRESHOLDS = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9)  # the report shows what each of these would accept
+
+
+class ImageDecision(NamedTuple):
+    """Each field has one entry for each image."""
+
+    expected_dice: Tensor
+    image_accepted: Tensor
+    image_unfamiliar: Tensor
+
+
+def unfamiliar_share(output: Output, decider: Stage) -> Tensor:
+    """The share of each image's pixels that are more novel than the decider accepts."""
+    if output.novelty is None:
+        return torch.zeros_like(output.logits.flatten(1)[:, 0])
+    too_novel = (output.novelty > decider.on(output.logits.device).tensors["novelty"]).float()
+    return too_novel.flatten(1).mean(1) if too_novel.dim() > 1 else too_novel
+
+
+def decide_images(totals: ClassTotals, unfamiliar: Tensor, foreground: Tensor, decider: Stage) -> ImageDecision:
+    """Accept the images whose expected Dice reaches the threshold, unless most of their pixels are unfamiliar."""
+    tensors = decider.on(unfamiliar.device).tensors
+    presence = Presence(*(tensors[name] for name in _PRESENCE)) if _PRESENCE[0] in tensors else None
+    expected, is_unfamiliar = expected_dice(totals, sent(foreground, unfamiliar.device), presence), unfamiliar > 0.5
+    return ImageDecision(expected, (expected >= tensors.get(THRESHOLD, 0)) & ~is_unfamiliar, is_unfamiliar)
+
+
+def with_presence(decider: Stage, presence: Presence) -> Stage:
+    return replace(decider, tensors={**decider.tensors, **dict(zip(_PRESENCE, presence, strict=True))})
+
+
+def image_ratios(decision: ImageDecision, dice: Tensor | None, decider: Stage) -> dict[str, tuple[Tensor, Tensor]]:
+    """The guard's metrics of whole images, as a part and a whole for each. `dice` is NaN where all is void."""
+    accepted = decision.image_accepted.float()
+    every = torch.ones_like(accepted)
+    ratios = {"images_answered": (accepted, every), "min_expected_dice": (every * decider.tensors[THRESHOLD], every)}
+    if dice is None:
+        return ratios
+    labelled, known_dice = ~dice.isnan(), dice.nan_to_num()
+
+    def mean_dice(among: Tensor) -> tuple[Tensor, Tensor]:
+        return known_dice * among, among * labelled
+
+    ratios |= {"answered_dice": mean_dice(accepted), "referred_dice": mean_dice(1 - accepted)}
+    for least in _OTHER_THRESHOLDS:
+        passes = ((decision.expected_dice >= least) & ~decision.image_unfamiliar).float()
+        ratios |= {f"images_answered:{least:g}": (passes, every), f"answered_dice:{least:g}": mean_dice(passes)}
+    return ratios

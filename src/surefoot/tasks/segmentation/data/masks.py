@@ -96,6 +96,8 @@ class MaskReader:
     classes: Mapping[int, int] = field(default_factory=dict)  # of those values, once they are settled
 
     def __call__(self, mask: Mask) -> Tensor:
+        if not self.classes:  # they are not settled yet, and the mask's own values serve to compare copies
+            return torch.from_numpy(mask.values().astype(np.int32))
         # Negative values index from the end.
         table = np.zeros(max(0, *self.found) + 1 - min(0, *self.found), np.int16)
         table[list(self.found)] = [self.classes[value] for value in self.found]

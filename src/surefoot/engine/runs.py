@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from surefoot.models.members import check_distinct
 from surefoot.models.sources.catalogue import find_source
 from surefoot.shifts.catalogue import check_strength, find_shift
 from surefoot.shifts.custom import custom_shift
+from surefoot.tasks.mismatch import check_model_suits_data
 from surefoot.tasks.pictures import picture
 from surefoot.tasks.registry import choose_intake
 
@@ -78,7 +80,14 @@ def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Se
     source = data.train if isinstance(data.test, int | float | None) else data.test
     intake = choose_intake(settings.task, lambda each: each.recognises(settings.model, module, source))
     from_scratch = data.train is not None and settings.training.epochs > 0
-    sets = open_sets(intake, data, settings.seed, from_scratch)
+    name = settings.model.name or getattr(module, "__name__", type(module).__name__)
+    check_model = partial(check_model_suits_data, intake, name, source, "train" if source is data.train else "test")
+    try:
+        sets = open_sets(intake, data, settings.seed, from_scratch)
+    except InputError:
+        check_model(None)
+        raise
+    check_model(sets.test)
     reference = sets.train if sets.train and from_scratch else sets.test
     model = intake.open_model(settings.model, module, reference, from_scratch)
     if from_scratch and model.opaque:

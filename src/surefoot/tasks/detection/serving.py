@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from surefoot.core.errors import InputError, reading
+from surefoot.core.errors import InputError, reading, some
 from surefoot.core.images import ImageSet
 from surefoot.core.pipeline import Output, Stage
 from surefoot.data.classes import numbered
@@ -21,6 +21,7 @@ from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.detection.boxes import Found, as_table
 from surefoot.tasks.detection.calibration_table import calibration_table
 from surefoot.tasks.detection.cut_off import CutOff, CutOffCheck, needed_cut_off
+from surefoot.tasks.detection.data import yolo
 from surefoot.tasks.detection.data.annotations import by_image, class_positions
 from surefoot.tasks.detection.data.classes import positions
 from surefoot.tasks.detection.data.sources import open_set
@@ -68,6 +69,12 @@ class DetectorServing(Serving[Detection]):
 
     def open_set(self, path: Path) -> ImageSet:
         return open_set(path, "test", labelled=False)
+
+    def output_files(self, folder: Path) -> list[Path]:
+        return yolo.label_files(folder)
+
+    def check_outputs(self, saved: ImageSet) -> None:
+        self._check_cut_off([found.table for found in cast(list[Found], saved.outputs[0])], saved.name)
 
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
         known = self._classes_by("labels")
@@ -128,6 +135,8 @@ class DetectorServing(Serving[Detection]):
     def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Boxes:
         found, decision = output.extras["boxes"], decide(decider, output)
         assert decision.shown is not None
+        if not found.table.isfinite().all():
+            raise InputError(f"The model gives NaN or infinity on one of {some(each.file for each in origins)}.")
         rows = decision.shown.nonzero()[:, 0]
         rows = rows[decision.confidence[rows].argsort(descending=True, stable=True)]
         each = [rows[found.images[rows] == index] for index in range(len(origins))]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from surefoot.core.errors import import_extra
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.user_code import UserFunction
 from surefoot.models.options import ModelOptions
@@ -19,6 +20,7 @@ from surefoot.tasks.detection.models.sources import open_detector_source
 from surefoot.tasks.detection.models.torchvision_detectors import (
     is_torchvision,
 )
+from surefoot.tasks.detection.unsupported import BOXES_ONLY, masks_error
 
 
 def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
@@ -26,11 +28,17 @@ def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
         return True
     is_hub, is_factory = options.name.lower().startswith("hf:"), ".py:" in options.name.lower()
     if model is None and is_hub:
-        with suppress(Exception):  # whichever task takes it will say what is wrong
-            import transformers
-
-            config = transformers.AutoConfig.from_pretrained(options.name[3:], trust_remote_code=False)
-            return any(name.endswith("ForObjectDetection") for name in config.architectures)
+        with as_input_error(f"Cannot open {options.name}"):
+            config = import_extra("transformers", "hf").AutoConfig.from_pretrained(
+                options.name[3:], trust_remote_code=False
+            )
+        architectures = config.architectures or ()
+        if any(name.endswith(("ForSegmentation", "ForInstanceSegmentation")) for name in architectures) and holds_boxes(
+            data
+        ):
+            mend = f"To judge its boxes alone, save them as COCO results for surefoot score, and add {BOXES_ONLY}."
+            raise masks_error(f"{options.name} predicts", mend)
+        return any(name.endswith("ForObjectDetection") for name in architectures)
     if not (model is not None or is_factory) or not holds_boxes(data):
         return False
     if model is None:

@@ -1,0 +1,66 @@
+"""Sound data beside a model of another task, or of none that surefoot knows.
+
+The model decides the task, so such data would otherwise be blamed for being in the wrong format.
+"""
+
+from typing import Any
+
+from surefoot.core.errors import InputError
+from surefoot.core.images import ImageSet
+from surefoot.data.files import Split
+from surefoot.tasks.classification.intake import ClassificationIntake
+from surefoot.tasks.detection.data.sources import holds_boxes
+from surefoot.tasks.detection.intake import DetectionIntake
+from surefoot.tasks.intake import Intake
+from surefoot.tasks.segmentation.data.sources import holds_masks
+from surefoot.tasks.segmentation.intake import SegmentationIntake
+
+_FOLDERS_OF_IMAGES = {"image", "images", "img", "imgs", "jpegimages", "pngimages"}
+_NO_DETECTOR = (
+    "{model} is not a detector that surefoot can run, and {data} holds boxes. Give one of torchvision's or Hugging "
+    "Face's detectors, or a file.py:factory whose model returns boxes, scores and labels for each image "
+    "(--set task.name=detection shows why yours does not). For any other, such as an ONNX or Ultralytics detector, "
+    "save its boxes and run: surefoot score BOXES --truth {data}"
+)
+_NO_SEGMENTER = (
+    "{model} is not a segmenter that surefoot can run, and {data} holds masks. Give a model that returns a score for "
+    "each class at each pixel."
+)
+
+
+def check_model_suits_data(intake: Intake, model: str, data: Any, split: Split, opened: ImageSet | None) -> None:
+    """Blame the model if its task cannot make sense of the data, and another task can.
+
+    Args:
+        intake: That of the task which was chosen for the model.
+        model: The model's name.
+        data: The path or Dataset from which the task was chosen.
+        split: The part of it that the run uses.
+        opened: What the intake made of it, or None if opening the run's sets failed.
+    """
+    if data is None or _makes_sense(intake, data, split, opened):
+        return
+    others = (
+        (DetectionIntake({"boxes_only": True}), holds_boxes, _NO_DETECTOR),
+        (SegmentationIntake({}), holds_masks, _NO_SEGMENTER),
+    )
+    if any(other.name == intake.name and holds(data) for other, holds, _ in others):
+        return  # it is this task's data, with a fault of its own
+    for other, holds, message in others:
+        if holds(data) and (images := _opened(other, data, split)):
+            raise InputError(message.format(model=model, data=images.name))
+
+
+def _makes_sense(intake: Intake, data: Any, split: Split, opened: ImageSet | None) -> bool:
+    """To a classifier, a set of boxes or masks may pass for class folders, with a class called "images"."""
+    if (images := opened or _opened(intake, data, split)) is None:
+        return False
+    classes = {name.lower() for name in images.classes or ()}
+    return not isinstance(intake, ClassificationIntake) or not (len(classes) == 1 or classes & _FOLDERS_OF_IMAGES)
+
+
+def _opened(intake: Intake, data: Any, split: Split) -> ImageSet | None:
+    try:
+        return intake.open_data(data, split, True)
+    except InputError:
+        return None

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.core.model import Model
 from surefoot.core.shift import Shift
 from surefoot.core.task import Task
+from surefoot.data.decode import unused_bands
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.engine.building.builder import SavedOutputsBuilder
 from surefoot.engine.building.network_builder import NetworkBuilder
@@ -36,6 +36,7 @@ from surefoot.models.members import check_distinct
 from surefoot.models.sources.catalogue import find_source
 from surefoot.shifts.catalogue import check_strength, find_shift
 from surefoot.shifts.custom import custom_shift
+from surefoot.tasks.intake import Intake
 from surefoot.tasks.mismatch import check_model_suits_data
 from surefoot.tasks.pictures import picture
 from surefoot.tasks.registry import choose_intake
@@ -80,14 +81,7 @@ def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Se
     source = data.train if isinstance(data.test, int | float | None) else data.test
     intake = choose_intake(settings.task, lambda each: each.recognises(settings.model, module, source))
     from_scratch = data.train is not None and settings.training.epochs > 0
-    name = settings.model.name or getattr(module, "__name__", type(module).__name__)
-    check_model = partial(check_model_suits_data, intake, name, source, "train" if source is data.train else "test")
-    try:
-        sets = open_sets(intake, data, settings.seed, from_scratch)
-    except InputError:
-        check_model(None)
-        raise
-    check_model(sets.test)
+    sets = _open_sets(intake, settings, module, source, from_scratch)
     reference = sets.train if sets.train and from_scratch else sets.test
     model = intake.open_model(settings.model, module, reference, from_scratch)
     if from_scratch and model.opaque:
@@ -100,8 +94,26 @@ def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Se
     named = replace(model, classes=intake.align(sets.train or sets.test, model).classes or model.classes)
     sets.change_labelled(lambda images: intake.align(images, named))
     sets.notes += [*intake.notes, *model.notes]
-    sets.warnings += model.warnings
+    assert sets.test.images is not None
+    sets.warnings += [*model.warnings, *unused_bands(sets.test.images[0], model.preprocess)]
     return intake.task(sets.test.classes or model.classes), model, sets, from_scratch
+
+
+def _open_sets(intake: Intake, settings: Settings, module: nn.Module | None, source: Any, from_scratch: bool) -> Sets:
+    """`source` is the data from which the task was chosen, unless the user named the task."""
+
+    def check_model(opened: ImageSet | None) -> None:
+        if "name" not in settings.task:
+            name = settings.model.name or getattr(module, "__name__", type(module).__name__)
+            check_model_suits_data(intake, name, source, "train" if source is settings.data.train else "test", opened)
+
+    try:
+        sets = open_sets(intake, settings.data, settings.seed, from_scratch)
+    except InputError:
+        check_model(None)
+        raise
+    check_model(sets.test)
+    return sets
 
 
 @full_precision()

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from synthetic import colour_net, write_folders
 from torch.utils.data import TensorDataset
 
@@ -143,3 +144,14 @@ def test_a_validation_set_cut_from_training_shares_no_image_with_it():
     rest, held = hold_out(named([str(number % 20) for number in range(200)], None), 0.25, seed=0)
     assert len(held) == 50
     assert not set(rest.digests) & set(held.digests)
+
+
+def test_copies_with_different_masks_are_named(tmp_path):
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+    for number, (shade, marked) in enumerate([(0, 4), (0, 8), (90, 4), (90, 4), (200, 4)]):
+        Image.new("L", (16, 16), shade).save(tmp_path / f"images/{number}.png")
+        Image.fromarray(np.tri(16, k=-marked, dtype=np.uint8)).save(tmp_path / f"masks/{number}.png")
+    findings = surefoot.audit(torch.nn.Conv2d(1, 2, 1), tmp_path, **PLAIN).findings
+    assert findings.groups == 3
+    assert any("different labels: 0.png = 1.png." in text for text in findings.warnings)

@@ -6,27 +6,26 @@ import torch
 
 import surefoot
 
-WITH_AUTO = "vanilla,vanilla+temperature,vanilla+auto"
-
 
 def defects(count, seed, share=0.015):
-    """A model trained on balanced classes. It finds two defects in three, at the price of many false alarms."""
+    """An overconfident model, trained on balanced classes. It finds two defects in three, with many false alarms."""
     rng = np.random.default_rng(seed)
     labels = (np.arange(count) < share * count).astype(int)
     evidence = rng.normal(labels - 0.5)
-    return np.stack([-evidence, evidence], 1) / 2, labels
+    return np.stack([-evidence, evidence], 1), labels
 
 
-@pytest.mark.parametrize("validation", [0, 300, 2000])
-def test_no_calibrator_is_advised_that_stops_finding_defects(validation):
+@pytest.mark.parametrize(("validation", "calibrator"), [(0, "auto"), (2000, "auto"), (300, "vector")])
+def test_no_calibrator_is_advised_that_stops_finding_defects(validation, calibrator):
+    method = f"vanilla+{calibrator}"
     held_out = dict(zip(("validation", "validation_truth"), defects(validation, 1), strict=True)) if validation else {}
-    results = surefoot.score(*defects(2000, 0), methods=WITH_AUTO, **held_out)
-    assert results.estimate("accuracy", "vanilla+auto").value > 0.97 > results.estimate("accuracy", "vanilla").value
+    results = surefoot.score(*defects(2000, 0), methods=f"vanilla,vanilla+temperature,{method}", **held_out)
+    assert results.estimate("accuracy", method).value > 0.97 > results.estimate("accuracy", "vanilla").value
     advice = results.findings.advice
     assert advice.any_cost.method == "vanilla+temperature"
-    assert "auto" not in results.findings.guard.method
+    assert calibrator not in results.findings.guard.method
     (barred,) = advice.passed_over
-    assert (barred.method, barred.label, barred.metric, barred.tempting) == ("vanilla+auto", 1, "recall", True)
+    assert (barred.method, barred.label, barred.metric, barred.tempting) == (method, 1, "recall", True)
     assert barred.after < 0.1
 
 
@@ -41,8 +40,8 @@ def test_many_rare_classes_are_not_given_up_either():
 
 def test_no_calibrator_is_advised_that_erases_a_small_structure():
     generator = torch.Generator().manual_seed(0)
-    masks = (torch.rand(30, 16, 16, generator=generator) < 0.02).long()
-    evidence = torch.randn(masks.shape, generator=generator) + 1.5 * masks - 1.4
+    masks = (torch.rand(30, 32, 32, generator=generator) < 0.02).long()
+    evidence = torch.randn(masks.shape, generator=generator) + 1.2 * masks - 1.6
     results = surefoot.score(torch.stack([-evidence, evidence], 1), masks, methods="vanilla,vanilla+vector")
     (barred,) = results.findings.advice.passed_over
     assert (barred.method, barred.label, barred.metric) == ("vanilla+vector", 1, "iou")
@@ -64,6 +63,6 @@ def test_an_ensemble_that_helps_is_still_advised():
 
 def test_temperature_is_advised_where_too_few_images_show_its_gain():
     logits, labels = calibrated(150)
-    advice = surefoot.score(logits * 1.2, labels, methods=WITH_AUTO).findings.advice
+    advice = surefoot.score(logits * 1.2, labels, methods="vanilla,vanilla+temperature,vanilla+auto").findings.advice
     assert "vanilla" in advice.any_cost.tied
     assert advice.one_pass.method == advice.any_cost.method == "vanilla+temperature"

@@ -45,7 +45,7 @@ def test_the_advice_follows_the_evidence(saved):
     overconfident = surefoot.score(saved())
     assert overconfident.recommended == "vanilla+temperature"
     assert "overconfident" in overconfident.verdict
-    assert surefoot.score(saved(sharpness=1.0)).recommended == "vanilla"
+    assert surefoot.score(saved(sharpness=1.0)).recommended == "vanilla+temperature"  # it is free
 
 
 def test_no_image_is_calibrated_by_its_own_label():

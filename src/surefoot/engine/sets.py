@@ -60,10 +60,13 @@ class Sets:
         for other, role in ((self.train, "training"), (self.validation, "validation")):
             if other is not None:
                 self.shifted = {name: self._without(each, name, other, role) for name, each in self.shifted.items()}
+
+    def report_copies(self) -> None:
+        """This reads the labels of the copies, so it must wait until their classes are settled."""
         named = [(name, getattr(self, name)) for name in LABELLED_SETS]
         for name, images in (*named, *self.shifted.items(), *self.ood.items()):
             if images is not None:
-                self._report_copies(name, images)
+                self._report_copies_in(name, images)
 
     def _find_copies_by_outputs(self) -> None:
         named = {"test": self.test} | ({"validation": self.validation} if self.validation else {}) | self.ood
@@ -78,7 +81,7 @@ class Sets:
                     "image's. They count as different images, since rounding, saturation or chance can explain that."
                 )
 
-    def _report_copies(self, name: str, images: ImageSet) -> None:
+    def _report_copies_in(self, name: str, images: ImageSet) -> None:
         if not (copies := copies_among(images.digests)):
             return
         extra = sum(len(positions) - 1 for positions in copies)
@@ -106,6 +109,7 @@ class Sets:
 
     def reserve(self, share: float, seed: int) -> None:
         """Before anything is trained, fitted or chosen. Taking the last groups leaves every other in its fold."""
+        self.report_copies()
         source = self.validation or self.test
         ranks = group_ranks(source, seed, "blocks") if share else torch.zeros(1)
         left = max(FOLDS, round((1 - share) * (int(ranks.max()) + 1)))

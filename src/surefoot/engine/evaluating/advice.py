@@ -67,7 +67,9 @@ def advise(
         one_pass = replace(one_pass, method=any_cost.method)
     advised = losses[places[any_cost.method]].value
     passed_over = (
-        PassedOver(name, *loss, tempting=judged[name].metrics.get(profile.ranked_by, Estimate(math.nan)).value < advised)
+        PassedOver(
+            name, *loss, tempting=judged[name].metrics.get(profile.ranked_by, Estimate(math.nan)).value < advised
+        )
         for name, loss in harmful.items()
     )
     return Advice(one_pass, any_cost, basis, tuple(passed_over))

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+import shlex
 from dataclasses import replace
 
 import torch
@@ -113,8 +115,8 @@ def full_run(text="plain"):
         assumed=True,
         warnings=(text,),
         notes=(text,),
-        command=text,
-        settings=text,
+        command=shlex.join(["surefoot", "score", text]),
+        settings=json.dumps({"title": text}),
         versions={text: text},
     )
     return replace(

@@ -17,7 +17,7 @@ LOGITS, TRUTH = calibrated(1000, classes=10, spread=6)
 def test_two_swapped_classes_are_named_though_accuracy_is_far_above_chance():
     said = verdict(run({"vanilla": LOGITS[:, [1, 0, *range(2, 10)]]}, TRUTH))
     assert "another order" in said.headline
-    assert "“class 0” as “class 1”, “class 1” as “class 0”." in said.points[0].text
+    assert "“class 0” as “class 1”, “class 1” as “class 0”." in said.step.point.text
 
 
 @pytest.mark.parametrize(

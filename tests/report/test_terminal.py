@@ -29,5 +29,5 @@ def test_users_text_is_neither_markup_nor_escape_codes():
 
 def test_the_terminal_leaves_the_evidence_to_the_report():
     findings = full_run()
-    assert f"Against {findings.methods[0].name} it cuts NLL" in render(findings)
+    assert "Against your model it cuts log loss" in render(findings)
     assert "Against" not in printed(findings)

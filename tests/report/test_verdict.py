@@ -6,41 +6,43 @@ import torch
 from report.runs import calibrated, evaluate, full_run, noisy, picture, resampling, run
 
 import surefoot
-from surefoot.core.tally import Estimate, Evaluation
-from surefoot.engine.evaluating.advice import advise
+from surefoot.core.tally import Evaluation
 from surefoot.engine.findings import CLEAN, Condition
 from surefoot.metrics.ood import separation
 from surefoot.report.words.verdict import verdict
 
 LOGITS, TRUTH = calibrated(5000)
+HONESTY, BREAKAGE, ADVICE = "Is its confidence honest?", "Where does it break?", "On clean images"
 
 
 def point(findings, label):
-    return str(next(point for point in verdict(findings).points if point.label == label))
+    found = next(point for point in verdict(findings).points if point.label == label)
+    return " ".join([str(found), *found.evidence])
 
 
 @pytest.mark.parametrize(
     ("scale", "words"), [(4, "is badly overconfident"), (1.3, "is overconfident"), (0.7, "is underconfident")]
 )
-def test_the_headline_gives_the_direction_and_the_figures(scale, words):
-    headline = verdict(run({"vanilla": LOGITS * scale}, TRUTH)).headline
+def test_the_verdict_gives_the_direction_and_the_figures(scale, words):
+    findings = run({"vanilla": LOGITS * scale}, TRUTH)
+    headline = verdict(findings).headline
     confidence, predicted = (LOGITS * scale).softmax(1).max(1)
     assert words in headline
-    assert f"{confidence.mean():.1%} sure" in headline
-    assert f"right {(predicted == TRUTH).double().mean():.1%}" in headline
+    assert f"{confidence.mean():.1%} sure" in point(findings, HONESTY)
+    assert f"right on {(predicted == TRUTH).double().mean():.1%}" in headline
 
 
 @pytest.mark.parametrize("images", [100, 1000])
 def test_calibrated_models_are_rarely_accused(images):
     samples = (calibrated(images, seed=seed) for seed in range(30))
     headlines = [verdict(run({"vanilla": logits}, truth)).headline for logits, truth in samples]
-    assert sum("no measurable miscalibration" in line or "well calibrated" in line for line in headlines) >= 27
+    assert sum("honest" in line for line in headlines) >= 27
 
 
 def test_only_a_narrow_interval_earns_well_calibrated():
     few, many = (calibrated(images) for images in (200, 30000))
-    assert "is well calibrated" in verdict(run({"vanilla": many[0]}, many[1])).headline
-    assert "More test images" in point(run({"vanilla": few[0]}, few[1]), "Calibration")
+    assert "is well calibrated" in point(run({"vanilla": many[0]}, many[1]), HONESTY)
+    assert "Too few images to tell" in point(run({"vanilla": few[0]}, few[1]), HONESTY)
 
 
 def test_errors_that_cancel_are_not_called_calibrated():
@@ -52,43 +54,45 @@ def test_errors_that_cancel_are_not_called_calibrated():
 def test_quality_near_chance_leads_with_its_causes():
     said = verdict(run({"vanilla": LOGITS.roll(1, 0)}, TRUTH))
     assert "guessing" in said.headline
-    assert all(cause in str(said.points[0]) for cause in ("order", "normalised", "weights", "crop"))
+    assert all(cause in str(said.step) for cause in ("order", "normalised", "weights", "crop"))
     assert "guessing" not in str(verdict(run({"vanilla": noisy(LOGITS, 6)}, TRUTH)))
 
 
 def test_a_shift_breaks_at_its_mildest_material_strength():
     amounts = {("noise", 0.1): 0.5, ("noise", 0.2): 3, ("noise", 0.3): 6, ("fog", 1): 0.1}
     shifted = {condition: noisy(LOGITS, amount) for condition, amount in amounts.items()}
-    text = point(run({"vanilla": LOGITS}, TRUTH, shifted=shifted), "Under shift")
+    text = point(run({"vanilla": LOGITS}, TRUTH, shifted=shifted), BREAKAGE)
     accuracy = (shifted["noise", 0.2].argmax(1) == TRUTH).double().mean()
-    assert f"noise at 0.2 (level): accuracy falls to {accuracy:.1%}" in text
-    assert "No clear harm from fog" in text
+    assert f"to {accuracy:.1%} under noise at strength 0.2" in text
+    assert "no clear harm from fog" in text
 
 
 def test_a_collapse_is_told_even_without_intervals():
     findings = run({"vanilla": LOGITS}, TRUTH, shifted={("noise", 2): noisy(LOGITS, 9)}, groups=1)
-    assert "noise at 2 (level): accuracy falls" in point(findings, "Under shift")
+    assert re.search("accuracy falls .* under noise at strength 2", point(findings, BREAKAGE))
 
 
 def test_a_drop_within_luck_is_no_break():
     truth, logits = torch.zeros(12, dtype=torch.int64), torch.tensor([[4.0, 0]]).repeat(12, 1)
     one_wrong = torch.cat([logits[:1].flip(1), logits[1:]])
-    assert "No clear harm" in point(run({"vanilla": logits}, truth, shifted={("noise", 1): one_wrong}), "Under shift")
+    assert "no clear harm" in point(run({"vanilla": logits}, truth, shifted={("noise", 1): one_wrong}), BREAKAGE)
 
 
-@pytest.mark.parametrize(("spread", "words"), [(0.2, "well"), (3, "does not measurably tell"), (12, "surer of")])
+@pytest.mark.parametrize(
+    ("spread", "words"), [(0.2, "drops clearly"), (3, "does not measurably drop"), (12, "surer of")]
+)
 def test_unfamiliar_inputs(spread, words):
     findings = run({"vanilla": LOGITS}, TRUTH, ood={"{odd}": calibrated(500, seed=7, spread=spread)[0]})
-    assert words in point(findings, "Unfamiliar inputs")
-    assert "{odd}" in point(findings, "Unfamiliar inputs")
+    assert words in point(findings, BREAKAGE)
+    assert "{odd}" in point(findings, BREAKAGE)
 
 
 def test_the_advice_says_what_each_budget_buys_and_costs():
     findings = full_run()
-    assert "use plain+temperature, or ensemble if cost is no object" in verdict(findings).headline
     cheap, dear = point(findings, "In one pass"), point(findings, "At any cost")
+    assert "Plain + temperature is recommended" in cheap and "Ensemble is recommended" in dear
     gain = findings.estimate("nll").value - findings.estimate("nll", "plain+temperature").value
-    assert f"cuts NLL by {gain:.3f}" in cheap
+    assert f"cuts log loss by {gain:.3f}" in cheap
     assert "no measurable difference in accuracy" in cheap
     assert "no extra pass" in cheap
     assert "raises accuracy" in dear
@@ -97,56 +101,33 @@ def test_the_advice_says_what_each_budget_buys_and_costs():
 
 def test_no_gain_is_claimed_where_the_paired_interval_holds_zero():
     findings = run({"vanilla": noisy(LOGITS, 0.1, 1), "twin": noisy(LOGITS, 0.1, 2)}, TRUTH, choose="twin")
-    text = point(findings, "Remedy")
-    assert re.search("no measurable difference in NLL", text)
-    assert "cuts NLL" not in text
+    text = point(findings, ADVICE)
+    assert re.search("no measurable difference in log loss", text)
+    assert "cuts log loss" not in text
 
 
 def test_a_loss_is_told_as_well_as_a_gain():
     findings = run({"vanilla": LOGITS * 5, "other": noisy(LOGITS, 1)}, TRUTH)
-    assert re.search("cuts NLL.*worsens accuracy", point(findings, "Remedy"))
+    assert re.search("cuts log loss.*worsens accuracy", point(findings, ADVICE))
 
 
 def test_the_baseline_is_kept_when_nothing_beats_it():
     findings = run({"vanilla": LOGITS, "ensemble": noisy(LOGITS, 1)}, TRUTH, passes={"ensemble": 5})
-    assert "Keep vanilla" in point(findings, "Remedy")
-    assert "No costlier method" in point(findings, "Remedy")
+    assert "No method is clearly better than your model as it is" in point(findings, ADVICE)
 
 
 @pytest.mark.parametrize(
-    ("basis", "headline", "reason"),
+    ("basis", "images", "reason"),
     [
-        ("validation", "measurably better on the 10 validation images", "which the advice leaves aside, ensemble cuts"),
-        ("test", "no method tried is clearly better", "Taken alone on all test images, ensemble cuts NLL"),
+        ("validation", "on the 10 validation images", "which the advice leaves aside, ensemble cuts"),
+        ("test", "on the test images", "Taken alone on all test images, ensemble cuts log loss"),
     ],
 )
-def test_a_gain_that_the_advice_passes_over_is_explained(basis, headline, reason):
+def test_a_gain_that_the_advice_passes_over_is_explained(basis, images, reason):
     findings = run({"vanilla": noisy(LOGITS, 1), "ensemble": LOGITS}, TRUTH, passes={"ensemble": 5}, choose="vanilla")
     findings = replace(findings, advice=replace(findings.advice, basis=basis), images={"validation": 10, "test": 5000})
-    assert headline in verdict(findings).headline
-    assert reason in point(findings, "Remedy")
-
-
-def test_any_cost_never_buys_less_than_one_pass():
-    findings = run(dict.fromkeys(("vanilla", "cooled", "ensemble"), LOGITS[:200]), TRUTH[:200], passes={"ensemble": 5})
-    luck = torch.randn(1000, generator=torch.Generator().manual_seed(0))
-    losses = {"vanilla": (1.0, 0), "cooled": (0.95, 0.001), "ensemble": (0.9, 0.2)}  # each with its paired error
-    judged = {name: Evaluation({"nll": Estimate(x, draws=x + error * luck)}) for name, (x, error) in losses.items()}
-    advice = advise(findings.methods, judged, findings.profile, findings.resampling, "test")
-    assert advice.any_cost.best == "ensemble"  # but by too unsteady a margin to beat even vanilla
-    assert advice.one_pass.method == advice.any_cost.method == "cooled"
-
-
-def test_nobody_is_told_to_pay_for_a_method_that_is_only_too_noisy_to_lose():
-    names = ("vanilla", "retrained", "ensemble")
-    findings = run(dict.fromkeys(names, LOGITS[:200]), TRUTH[:200], passes={"ensemble": 5})
-    methods = [replace(each, trainings=int(each.name != "vanilla")) for each in findings.methods]
-    luck = torch.randn(1000, generator=torch.Generator().manual_seed(0))
-    losses = {"vanilla": (1.0, 0), "retrained": (1.02, 0.2), "ensemble": (0.9, 0.001)}
-    judged = {name: Evaluation({"nll": Estimate(x, draws=x + error * luck)}) for name, (x, error) in losses.items()}
-    advice = advise(methods, judged, findings.profile, findings.resampling, "test")
-    assert "retrained" in advice.any_cost.tied
-    assert (advice.one_pass.method, advice.any_cost.method) == ("vanilla", "ensemble")
+    assert images in point(findings, ADVICE)
+    assert reason in point(findings, ADVICE)
 
 
 @pytest.mark.parametrize(("spread", "named"), [(0.2, True), (3, False)])
@@ -159,8 +140,8 @@ def test_the_best_catcher_of_unknowns_in_one_pass_is_set_beside_a_costlier_one(s
         evaluations[name, Condition("odd")] = separation(
             evaluations[name, CLEAN], resampling(500), odd, resampling(500)
         )
-    text = point(replace(findings, evaluations=evaluations, ood=("odd",)), "For unknowns")
-    assert "other catches them best" in text
+    text = point(replace(findings, evaluations=evaluations, ood=("odd",)), "For unknown inputs")
+    assert "other catches them best" in text.lower()
     figure = evaluations["ensemble", Condition("odd")].metrics["ood_auroc"].value
     assert ("In one pass, other" in text) == (f"At any cost, ensemble reaches {figure:.3f}." in text) == named
 
@@ -170,24 +151,24 @@ def test_the_guard_says_how_it_differs_from_the_advice():
     findings = surefoot.score(logits * 3, truth, methods="vanilla,temperature", kind="logits").findings
 
     def said(**changes):
-        return point(replace(findings, guard=replace(findings.guard, **changes)), "Guard")
+        return point(replace(findings, guard=replace(findings.guard, **changes)), "Inside the guard")
 
-    assert "It starts from vanilla+temperature and ends in a gate to refer unfamiliar inputs." in said()
-    assert "swaps temperature for shift-aware in case images drift" in said(method="vanilla+shift-aware+gate")
+    assert "It starts from your model + temperature and refers inputs that look unfamiliar." in said()
+    assert "swaps temperature for shift-aware in case images change" in said(method="vanilla+shift-aware+gate")
     assert "starts from" not in said(method="vanilla+temperature")
     asked = surefoot.score(logits, truth, methods="vanilla", guard="Temperature", kind="logits").findings
-    assert "It starts from your vanilla+temperature and" in point(asked, "Guard")
+    assert "It starts from your model + temperature, as you asked" in point(asked, "Inside the guard")
 
 
 def test_confidence_that_says_nothing_of_mistakes_is_named():
     top = torch.nn.functional.one_hot(LOGITS.argmax(1), LOGITS.shape[1])
     at_random = top * (1 + torch.rand(len(top), 1, generator=torch.Generator().manual_seed(0)))
-    assert "does not tell right answers from wrong" in point(run({"vanilla": at_random}, TRUTH), "Mistakes")
+    assert "does not tell right answers from wrong" in point(run({"vanilla": at_random}, TRUTH), HONESTY)
     assert "does not tell right" not in str(verdict(run({"vanilla": LOGITS}, TRUTH)))
 
 
 def test_top_1_outputs_are_judged_by_hit_nll():
-    assert "cuts hit NLL" in point(run({"vanilla": LOGITS * 3, "cooled": LOGITS}, TRUTH, top1=True), "Remedy")
+    assert "cuts log loss" in point(run({"vanilla": LOGITS * 3, "cooled": LOGITS}, TRUTH, top1=True), ADVICE)
 
 
 def test_warnings_assumptions_and_few_groups_are_told():

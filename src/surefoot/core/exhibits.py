@@ -2,7 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
+
+# The name of the table of figures by class, from which the verdict learns which classes are missed. Its first two
+# columns are the class and how many images, pixels or objects it has. Among the others are `precision`, `recall`,
+# `recall_low` and `recall_high`, and for masks `iou`, `iou_low` and `iou_high`.
+CLASS_TABLE = "per_class"
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Profile:
 
 @dataclass(frozen=True)
 class Picture:
-    uri: str  # a data: URI
+    uri: str  # a data: URI; empty where the image is withheld and only the caption is shown
     caption: str
 
 
@@ -36,6 +41,7 @@ class Gallery:
     explanation: str
     pictures: tuple[Picture, ...]
     wide: bool = False  # a row for each picture, rather than thumbnails
+    shareable: bool = False  # its pictures are charts, which neither show nor name a test image
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,16 @@ class Table:
     explanation: str
     columns: tuple[str, ...]
     rows: tuple[tuple[str | int | float | None, ...], ...]  # None is undefined
+    shareable: bool = False  # it names no test image
+
+    def records(self) -> list[dict[str, Any]]:
+        """Each row, with its cells under the names of their columns."""
+        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
+
+
+def plain_name(method: str) -> str:
+    """A method's name as a sentence gives it: "your model + temperature" for `vanilla+temperature`."""
+    return " + ".join("your model" if part == "vanilla" else part for part in method.split("+"))
 
 
 def cell(value: SupportsFloat) -> float | None:

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from surefoot.core.exhibits import Gallery, Picture
+from surefoot.core.exhibits import Gallery, Picture, plain_name
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Output, Pipeline
 from surefoot.core.tally import Evaluation
@@ -20,6 +20,7 @@ from surefoot.engine.evaluating.trials import Evaluations, Trials
 from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, MethodInfo, Sweep
 from surefoot.engine.fitting.batch_outputs import BatchOutputs
 from surefoot.engine.fitting.methods import Method
+from surefoot.engine.named_images import named_images
 from surefoot.shifts.batches import shifted
 from surefoot.tasks.pictures import picture
 
@@ -37,6 +38,16 @@ def assemble(
     stages = [(name, stage) for name, method in methods.items() for stage in method.pipelines[WHOLE].stages]
     task = context.task
     task.export(each[evidence.recommended])
+    warnings = (
+        *sets.warnings,
+        *task.warnings(evidence),
+        *(text for name in methods for text in collapse_warnings(methods[name].recipe, each[name].evaluation)),
+        *(f"With {plain_name(name)}: {stage.warning}" for name, stage in stages if stage.warning),
+    )
+    input_notes = tuple(dict.fromkeys(sets.notes))
+    notes = (*input_notes, *task.notes(evidence), *_notes(trials, methods))
+    labelled = (images for images in (sets.test, sets.validation, sets.reserved, sets.train) if images is not None)
+    every_set = (*labelled, *sets.ood.values(), *sets.shifted.values())
     return Findings(
         title=context.settings.title,
         profile=task.profile,
@@ -54,13 +65,11 @@ def assemble(
         fooled=dict(_fooled(trials, methods[baseline.method], evaluations)),
         terms=context.settings.terms,
         skipped=skipped,
-        warnings=(
-            *sets.warnings,
-            *task.warnings(evidence),
-            *(text for name in methods for text in collapse_warnings(methods[name].recipe, each[name].evaluation)),
-            *(f"{name}: {stage.warning}" for name, stage in stages if stage.warning),
-        ),
-        notes=(*dict.fromkeys(sets.notes), *task.notes(evidence), *_notes(trials, methods)),
+        warnings=warnings,
+        notes=notes,
+        input_notes=input_notes,
+        named_images=named_images((*warnings, *notes), every_set),
+        paths=tuple(images.name for images in every_set),
         settings=context.settings.as_json(),
         versions={"surefoot": __version__, "torch": str(torch.__version__), "device": str(context.device)},
     )

@@ -101,6 +101,9 @@ class Findings:
     command: str = ""  # repeats the run
     settings: str = field(default="", repr=False)  # all of them, as JSON
     versions: Mapping[str, str] = field(default_factory=dict)
+    input_notes: tuple[str, ...] = ()  # those of the notes that say how the input was read
+    named_images: tuple[str, ...] = field(default=(), repr=False)  # the images and groups that warnings or notes name
+    paths: tuple[str, ...] = field(default=(), repr=False)  # of its sets of images, as messages spell them
     guard_needs_model: bool = False  # the architecture is the user's own code, which `predict` must be given again
 
     @property

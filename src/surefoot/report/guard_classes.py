@@ -5,6 +5,7 @@ import torch
 from surefoot.core.exhibits import Table, cell
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.engine.guard_info import GUARD
+from surefoot.report.assessment.classes import class_results, never_found
 
 # Each column is one of the guard's sums over another.
 _SHARES = {
@@ -17,10 +18,12 @@ _SHARES = {
 
 
 def tables(findings: Findings) -> list[Table]:
-    """One, or none where the guard had nothing to answer."""
+    """One, or none where the guard was measured on no labelled image."""
     sums = findings.evaluations[GUARD, CLEAN].details if findings.guard else {}
-    if "all" not in sums or not sums["all"].any():
+    if "all" not in sums:
         return []
+    results = class_results(findings)
+    present, unfound = ({result.name for result in group} for group in (results, never_found(results)))
     shares = {name: sums[part] / sums[whole] for name, (part, whole) in _SHARES.items() if part in sums}
     order = shares["missed"].nan_to_num(-1).argsort(descending=True, stable=True)
     explanation = (
@@ -31,6 +34,9 @@ def tables(findings: Findings) -> list[Table]:
         shares = {name: shares[name] for name in ("answered", "wrong_of_answered")}
         explanation = f"Of the {findings.profile.units} of each class: the share answered, and the error among those."
     figures = torch.stack(list(shares.values()), 1).tolist()
-    rows = [(findings.classes[each], *map(cell, figures[each])) for each in order.tolist() if sums["all"][each]]
+    # A class that the model never answers with gives the guard nothing to count, and must not vanish for that.
+    shown = [each for each in order.tolist() if sums["all"][each] or findings.classes[each] in present]
+    shown.sort(key=lambda each: findings.classes[each] not in unfound)
+    rows = [(findings.classes[each], *map(cell, figures[each])) for each in shown]
     explanation += " A bound on the error holds over all, not by class."
-    return [Table("guard_classes", "Class by class", explanation, ("class", *shares), tuple(rows))]
+    return [Table("guard_classes", "Class by class", explanation, ("class", *shares), tuple(rows))] if rows else []

@@ -1,36 +1,103 @@
-"""A run in a few lines of a terminal."""
+"""A run's verdict, and a table of its methods, in a terminal."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from rich import box
 from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
 from surefoot.core.errors import printable
+from surefoot.core.exhibits import plain_name
 from surefoot.engine.findings import Findings
 from surefoot.report import variants
 from surefoot.report.comparisons import mean_over_unknowns, recommended
 from surefoot.report.glossary import BY_ORDER, metric
-from surefoot.report.words.verdict import verdict
-from surefoot.report.words.wording import counted
+from surefoot.report.words.thresholds import ThresholdTable
+from surefoot.report.words.verdict import ALTERNATIVES_HEADING, INPUT_HEADING, verdict
+from surefoot.report.words.wording import Point, counted
 
 _TONES = {"good": "bold green", "bad": "bold yellow", "plain": "bold"}
+_COLUMNS = {
+    "ece": "Calib.\nerror",
+    "foreground_ece": "Fg. calib.\nerror",
+    "nll": "Log\nloss",
+    "hit_nll": "Log\nloss",
+    "auroc": "Spots\nmistakes",
+    "ood_auroc": "Spots\nunknowns",
+}
+
+
+@dataclass(frozen=True)
+class _Command:
+    """A line that is never wrapped or cut, so that it can be copied whole."""
+
+    text: str
+
+    def __rich_console__(self, *_: object) -> Iterator[Segment]:
+        yield Segment(f"    {plain_text(self.text)}\n")
 
 
 def summary(findings: Findings, folder: Path | None = None) -> RenderableType:
+    """Print it with `crop=False`, or a command that is wider than the terminal is cut short."""
     said = verdict(findings, folder)
-    points = Table.grid(padding=(0, 2))
-    points.add_column(no_wrap=True)
-    points.add_column(overflow="fold")
-    for point in said.points:
-        points.add_row(
-            plain_text(point.label, _TONES[point.tone]),
-            Text(" ").join(filter(None, (plain_text(point.lead, "bold"), plain_text(point.text)))),
-        )
-        for item in point.items:
-            points.add_row("", plain_text(f"- {item}"))
-    return Group("", _methods(findings), "", plain_text(said.headline, "bold"), "", points)
+    parts: list[RenderableType] = ["", plain_text(findings.title, "dim"), plain_text(said.headline, "bold"), ""]
+    for point in (*said.warnings, *said.answers):
+        parts += _point(point)
+    if step := said.step:
+        parts += ["", *_point(step.point), _indented(_labelled(step.facts)), _indented(plain_text(step.prompt))]
+        parts += ["", _Command(step.command)] if step.command else []
+    if said.thresholds:
+        parts += ["", Text("Other thresholds", "bold"), _indented(_thresholds(said.thresholds))]
+        parts += [_indented(plain_text(said.thresholds.note)), _Command(said.thresholds.option)]
+    if said.input_notes:
+        parts += ["", Text(INPUT_HEADING, "bold"), *(_indented(plain_text(note)) for note in said.input_notes)]
+    if len(findings.methods) > 1:
+        parts += [
+            "",
+            Text(ALTERNATIVES_HEADING, "bold"),
+            _indented(_labelled(said.alternatives)),
+            "",
+            _methods(findings),
+        ]
+    return Group(*parts)
+
+
+def _indented(content: RenderableType) -> RenderableType:
+    return Padding(content, (0, 0, 0, 2), expand=False)
+
+
+def _words(point: Point) -> Group:
+    opening = Text(" ").join(filter(None, (plain_text(point.lead, "bold"), plain_text(point.text))))
+    return Group(opening, *(plain_text(f"- {item}") for item in point.items))
+
+
+def _point(point: Point) -> list[RenderableType]:
+    return [plain_text(point.label, _TONES[point.tone]), _indented(_words(point))]
+
+
+def _labelled(points: Sequence[Point]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for point in points:
+        table.add_row(plain_text(point.label, _TONES[point.tone]), _words(point))
+    return table
+
+
+def _thresholds(thresholds: ThresholdTable) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="")
+    for title in thresholds.columns:
+        table.add_column(title, justify="right")
+    table.add_column()
+    for number, row in enumerate(thresholds.rows):
+        is_current = number == thresholds.current
+        table.add_row(*row, "<- this guard" if is_current else "", style="bold" if is_current else "")
+    return table
 
 
 def _methods(findings: Findings) -> Table:
@@ -40,24 +107,23 @@ def _methods(findings: Findings) -> Table:
     table = Table(
         box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption_justify="left", collapse_padding=len(rows) > 4
     )
-    table.title, table.title_justify = plain_text(findings.title, "bold"), "left"
     rescored, sidelined = variants.rescored(findings), variants.sidelined(findings)
     unknowns = [metric("ood_auroc")] if findings.ood else []
     remarks = [
-        "* recommended" if chosen else "",
+        "* recommended on clean images" if chosen else "",
         f"the report has {counted(len(sidelined), 'more score')}" if sidelined else "",
     ]
     table.caption = "; ".join(filter(None, remarks)) or None
     table.add_column("Method", overflow="fold")
-    for title in (*(row.title for row in rows + unknowns), "Passes"):
-        table.add_column(plain_text(title), justify="right", no_wrap=True)
+    for title in (*(_COLUMNS.get(row.name, row.title) for row in rows + unknowns), "Passes"):
+        table.add_column(Text(title), justify="right", no_wrap=True)
     for method in (each for each in findings.methods if each.name not in sidelined):
         marked = method.name in chosen
         own = [row for row in rows if row.name in BY_ORDER or method.name not in rescored]
         figures = [row.show(findings.estimate(row.name, method.name).value) if row in own else "" for row in rows]
         figures += [row.show(mean_over_unknowns(findings, row.name, method.name).value) for row in unknowns]
         table.add_row(
-            plain_text(method.name + (" *" if marked else "")),
+            plain_text((method.name.removeprefix("vanilla") or plain_name(method.name)) + (" *" if marked else "")),
             *figures,
             str(method.passes),
             style="bold" if marked else "",

@@ -1,5 +1,7 @@
-"""Findings -> one HTML file that opens offline."""
+"""Findings -> an HTML page that opens offline."""
 
+import hashlib
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -8,21 +10,54 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from surefoot.core.exhibits import plain_name
 from surefoot.engine.findings import Findings, Sweep
 from surefoot.report import variants
+from surefoot.report.assessment.shifts import breaking_point
 from surefoot.report.comparisons import measurable
-from surefoot.report.glossary import BY_ORDER, SHARE, metric
+from surefoot.report.glossary import BY_ORDER, NUMBER, SHARE, metric
 from surefoot.report.html import entries, figures, grids, unknown_section
+from surefoot.report.html.class_section import class_section
 from surefoot.report.html.guard_section import guard_section
+from surefoot.report.sharing import shareable, shareable_folder, shareable_label
 from surefoot.report.words import wording
-from surefoot.report.words.shifts import breaking_point
-from surefoot.report.words.verdict import verdict
+from surefoot.report.words.shifts import break_sentence
+from surefoot.report.words.verdict import ALTERNATIVES_HEADING, INPUT_HEADING, verdict
+
+EXAMPLES_FILE = "report-examples.js"
 
 _ORDERING = ("auroc", "aurc", "flagged_wrong", "rar", "rer", "rar_at_rer")
 _RANGE = re.compile(r"(\([\d.,]+ to [\d.,]+%?\))")  # an interval within a sentence, which is set in grey
 
 
 def render(findings: Findings, folder: Path | None = None) -> str:
+    """The report with its examples embedded. `folder` is where the run is saved, if it is."""
+    return _page(findings, folder)
+
+
+def render_apart(findings: Findings, folder: Path) -> tuple[str, str]:
+    """The report without test images, their names and absolute paths; and the script that puts those back.
+
+    A page that is opened from a disk may not fetch a file, but it may load a script. This one replaces the page's
+    content with the complete version, which the same template has escaped. It leaves another run's page alone.
+    """
+    complete = _page(findings, folder, beside=True)
+    content = complete[complete.index("<main>") + len("<main>") : complete.rindex("</main>")]
+    page_id = hashlib.sha256(content.encode(errors="replace")).hexdigest()[:32]
+    script = (
+        "// The test images, file names and full paths of report.html. Take care who gets this file.\n"
+        f'if (document.getElementById("page-{page_id}"))\n'
+        f'  document.querySelector("main").innerHTML = {json.dumps(content)};\n'
+    )
+    has_images = findings.seen is not None or any(not gallery.shareable for gallery in findings.galleries)
+    return _page(shareable(findings), shareable_folder(folder), page_id=page_id, withheld=has_images), script
+
+
+def _page(
+    findings: Findings, folder: Path | None, *, beside: bool = False, page_id: str = "", withheld: bool = False
+) -> str:
+    """`beside` marks the content of the examples' file, and `page_id` the page that loads it."""
+    said = verdict(findings, folder)
     methods, profile = entries.of_run(findings), findings.profile
     distinct = [entry for entry in methods if not entry.rescored]
     headline = grids.columns(distinct, (*profile.headline, profile.ranked_by))
@@ -31,8 +66,6 @@ def render(findings: Findings, folder: Path | None = None) -> str:
     ordering = grids.columns(methods, _ORDERING)
     more_ordering = grids.columns(methods, (name for name in BY_ORDER if name not in _ORDERING))
     ood = unknown_section.blocks(findings, methods)
-    leading = (profile.quality, *(profile.brief or ["confidence"]), "ece", "auroc", *profile.headline)
-    key_figures = grids.columns(methods[:1], leading)[:4]
     every_column = (
         *headline,
         *others,
@@ -45,8 +78,11 @@ def render(findings: Findings, folder: Path | None = None) -> str:
         entries=methods,
         distinct=distinct,
         rescored=variants.rescored(findings),
-        verdict=verdict(findings, folder),
-        key_figures=key_figures,
+        verdict=said,
+        classes=class_section(findings, said.assessment.fitness),
+        beside=beside,
+        page_id=page_id,
+        withheld=withheld,
         headline=headline,
         others=others,
         forest=grids.forest(distinct, profile.ranked_by),
@@ -66,12 +102,14 @@ def render(findings: Findings, folder: Path | None = None) -> str:
 
 
 def render_comparison(runs: Mapping[str, Findings]) -> str:
-    """Several runs side by side, each under its label."""
+    """Several runs side by side, each under its label. It holds no test image, name of one or absolute path."""
+    runs = {shareable_label(label): shareable(findings) for label, findings in runs.items()}
     methods, profiles = entries.of_runs(runs), [findings.profile for findings in runs.values()]
     headline = grids.columns(methods, (name for profile in profiles for name in (*profile.headline, profile.ranked_by)))
     swept = dict.fromkeys(name for profile in profiles for name in profile.swept)
     return _templates().get_template("comparison.html").render(
         runs=runs,
+        page_id="",
         entries=methods,
         verdicts={label: verdict(findings) for label, findings in runs.items()},
         headline=headline,
@@ -100,7 +138,11 @@ def _templates() -> Environment:
     templates = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.globals.update(metric=metric, SHARE=SHARE, MOST_ROWS=grids.MOST_ROWS, FEW=figures.FEW)
+    templates.globals.update(metric=metric, SHARE=SHARE, NUMBER=NUMBER, MOST_ROWS=grids.MOST_ROWS, FEW=figures.FEW)
+    templates.globals.update(
+        EXAMPLES_FILE=EXAMPLES_FILE, ALTERNATIVES_HEADING=ALTERNATIVES_HEADING, INPUT_HEADING=INPUT_HEADING
+    )
+    templates.filters.update(plain_name=plain_name, break_sentence=break_sentence)
     templates.filters.update(counted=wording.counted, duration=wording.duration, percent=wording.percent)
     templates.filters.update(cell=grids.cell, heading=grids.heading, split_at_ranges=_RANGE.split)
     templates.tests.update(measurable=measurable)

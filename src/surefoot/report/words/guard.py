@@ -1,8 +1,9 @@
 """What the guard is, how it did, and how it decides, in words."""
 
+import math
 from collections.abc import Iterator
 
-from surefoot.core.errors import some
+from surefoot.core.exhibits import plain_name
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import CLEAN, Condition, Findings
 from surefoot.engine.guard_info import GUARD, GuardInfo
@@ -11,8 +12,11 @@ from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 from surefoot.posthoc.scores.catalogue import SCORES
 from surefoot.posthoc.scores.gate import Gate
-from surefoot.report.glossary import SHARE, metric
-from surefoot.report.words.wording import Point, counted, listed, percent
+from surefoot.report.assessment.classes import ClassResult, member_units
+from surefoot.report.assessment.thresholds import Thresholds
+from surefoot.report.comparisons import change, measurable
+from surefoot.report.glossary import NUMBER, SHARE
+from surefoot.report.words.wording import Point, counted, listed, percent, points, quoted, sentences
 
 _EXPECTED = 5  # answers that a class was due, from which having none is no chance
 
@@ -21,24 +25,57 @@ def of_guard(findings: Findings, name: str, condition: Condition = CLEAN) -> Est
     return findings.estimate(name, GUARD, condition)
 
 
-def guard_point(findings: Findings, guard: GuardInfo) -> Point:
-    answered, error = (of_guard(findings, name) for name in ("answered", "answered_error"))
-    share = f"{SHARE.show(answered.value)} of {guard.units}"
-    text = f"It answers {share}" if answered.defined else "It had nothing to answer"
-    text += f", and {metric('answered_error').quote(error)} of those are wrong." if error.defined else "."
-    if shunned := _never_answered(findings, answered.value):
-        text += f" It refers all of {some(shunned)}."
-    text += _on_foreground(findings) if error.defined else ""
+def buys(findings: Findings, guard: GuardInfo, thresholds: Thresholds) -> str:
+    """How much better the guard's answers are than the model's."""
+    own = thresholds.current
+    if not own.outcome.defined:
+        return f"Nothing: it accepts none of the {'images' if thresholds.whole_images else guard.units}."
+    if thresholds.whole_images:
+        referred = of_guard(findings, "referred_dice")
+        against = f", against {NUMBER.show(referred.value)} for those that it refers" if referred.defined else ""
+        masks = f"The masks that it accepts have a mean Dice of {NUMBER.quote(own.outcome)}{against}."
+        return sentences(masks, _honesty(findings, guard))
+    without = 1 - findings.estimate("accuracy").value
+    errors = f"{SHARE.quote(own.outcome)} of the {guard.units if guard.dense else 'answers'} that it accepts are wrong"
+    if own.outcome.high >= without:
+        said = [f"{errors}, which is not measurably fewer than the {SHARE.show(without)} without it."]
+    else:
+        said = [f"Fewer mistakes: {errors}, against {SHARE.show(without)} without it."]
+    said += [_on_foreground(findings), _honesty(findings, guard)]
     for name in findings.ood:
         if (passed := of_guard(findings, "answered", Condition(name))).defined:
-            text += f" It lets {SHARE.show(passed.value)} of “{name}” through."
-    if (is_mute := answered.value == 0) and guard.confidence:
-        text += f" An answer needs {guard.confidence:.0%} calibrated confidence: lower guard.confidence with --set."
-    elif not guard.promises:
-        text += " For a guarantee, give --max-error or --max-miss."
-    evidence = ("This is what predict and export run. --guard METHOD deploys another.",)
-    text = f"{_origin(findings, guard)} {text}".lstrip()
-    return Point("Guard", text, (), "bad" if is_mute else "plain", f"{guard.method}.", evidence)
+            said.append(f"It stops {SHARE.show(1 - passed.value)} of the set “{name}”, and lets the rest through.")
+    return sentences(*said)
+
+
+def _honesty(findings: Findings, guard: GuardInfo) -> str:
+    """What its calibrator gains, where the run measured that and the gain shows."""
+    calibrated = guard.method.removesuffix(f"+{Gate.name}")
+    gain = change(findings, "ece", calibrated)
+    before, after = (points(findings.estimate("ece", method).value) for method in (findings.baseline, calibrated))
+    if not (measurable(gain) and gain.value < 0 and before != after):
+        return ""
+    return f"It also corrects the confidence, which is then off by {after} rather than {before}."
+
+
+def costs(findings: Findings, guard: GuardInfo, thresholds: Thresholds) -> str:
+    """What the guard leaves to a person, and what it takes to run."""
+    answered = thresholds.current.answered.value
+    if math.isnan(answered):
+        return f"There were no {guard.units} to measure that on."
+    units = "images" if thresholds.whole_images else guard.units
+    said = [
+        f"It accepts {SHARE.show(answered)} of {units}, so a person has to check the other {SHARE.show(1 - answered)}."
+    ]
+    if answered == 1:
+        said = [f"It accepts all the {units}, and refers none to a person."]
+    if not thresholds.whole_images and (shunned := _never_answered(findings, answered)):
+        said.append(f"It refers all of {quoted(shunned)}.")
+    base = guard.method.partition("+")[0]
+    passes = max((method.passes for method in findings.methods if method.name.partition("+")[0] == base), default=1)
+    if passes > 1:
+        said.append(f"It runs a network {passes} times for each image.")
+    return sentences(*said)
 
 
 def _never_answered(findings: Findings, share: float) -> list[str]:
@@ -46,7 +83,16 @@ def _never_answered(findings: Findings, share: float) -> list[str]:
     if "all" not in sums:
         return []
     shunned = (sums["answered"] == 0) & (sums["all"] * share >= _EXPECTED)
-    return [f"“{findings.classes[number]}”" for number in shunned.nonzero()[:, 0].tolist()]
+    return [findings.classes[number] for number in shunned.nonzero()[:, 0].tolist()]
+
+
+def by_pixel(findings: Findings, guard: GuardInfo) -> str:
+    """For a guard that decides on whole images, what its map of the accepted pixels comes to."""
+    answered, error = (of_guard(findings, name) for name in ("answered", "answered_error"))
+    if not error.defined:
+        return ""
+    marked = f"It also marks the {guard.units} that it is sure of, in every image: {SHARE.show(answered.value)} of them"
+    return sentences(f"{marked}, of which {SHARE.quote(error)} are wrong.", _on_foreground(findings))
 
 
 def _on_foreground(findings: Findings) -> str:
@@ -55,24 +101,35 @@ def _on_foreground(findings: Findings) -> str:
         return ""
     whole, answered, wrong = (float(sums[name].sum() - sums[name][background]) for name in ("all", "answered", "wrong"))
     if answered <= 0:
-        return " It answers none of the true foreground." if whole > 0 else ""
+        return "It answers none of the true foreground." if whole > 0 else ""
     share, error = SHARE.show(answered / whole), SHARE.show(wrong / answered)
-    return f" Of the true foreground it answers {share}, and gets {error} of that wrong."
+    return f"Of the true foreground it answers {share}, and gets {error} of that wrong."
 
 
-def _origin(findings: Findings, guard: GuardInfo) -> str:
-    """Why it is not just the method that was recommended, or named. Empty where it is."""
+def misses(findings: Findings, result: ClassResult) -> str:
+    """How much of one class is missed with the guard in place."""
+    share = "all" if result.missed == 1 else SHARE.show(result.missed)
+    members = f"{share} of the “{result.name}” {member_units(findings)}"
+    if findings.profile.selective:
+        return f"{members} get no box, so nobody is asked to check them"
+    return f"{members} are accepted under a wrong label"
+
+
+def guard_recipe(findings: Findings, guard: GuardInfo) -> Point:
+    """What the guard is made of, and how it differs from the method that was recommended or named."""
     names = guard.named or findings.advice.any_cost.method, guard.method
     start, end = (parse_recipe(name, CALIBRATORS, SCORES) for name in names)
-    steps = [f"starts from your {start.name}" if guard.named else f"starts from {start.name}"]
+    steps = [f"starts from {plain_name(start.name)}" + (", as you asked" if guard.named else "")]
     if end.calibrator != start.calibrator:
         step = f"swaps {start.calibrator} for {end.calibrator}" if start.calibrator else f"adds {end.calibrator}"
-        purpose = "in case images drift" if end.calibrator == ShiftAware.name else "to calibrate its confidence"
-        steps.append(f"{step} {purpose}")
-    if end.score == Gate.name != start.score:
-        purpose = "to refer unfamiliar inputs" if guard.unfamiliar else "that here refers nothing as unfamiliar"
-        steps.append(f"ends in a gate {purpose}")
-    return f"It {listed(steps)}." if len(steps) > 1 else ""
+        purpose = "in case images change" if end.calibrator == ShiftAware.name else "to correct its confidence"
+        steps.append(f"{step} {purpose}" if end.calibrator else f"leaves out {start.calibrator}")
+    if end.score == Gate.name != start.score and guard.unfamiliar:
+        steps.append("refers inputs that look unfamiliar")
+    text = f"It {listed(steps)}." if len(steps) > 1 else f"It is {plain_name(start.name)}, with a threshold."
+    if not guard.unfamiliar:
+        text += " It has no test for unfamiliar inputs."
+    return Point("Inside the guard", f"{text} The option --guard METHOD builds it from another method.")
 
 
 def rules(guard: GuardInfo) -> Iterator[str]:
@@ -91,8 +148,6 @@ def rules(guard: GuardInfo) -> Iterator[str]:
             f"To miss less, it marks more {guard.units} than the model would, and refers those. That bound comes from "
             "conformal risk control, and is on an expectation: one image, or one guard, may miss more."
         )
-    if guard.relabels and sum(bool(promise.subject) for promise in guard.promises) > 1:
-        yield "A pixel claimed by two watched classes takes the likelier, and counts as referred rather than missed."
     if guard.unfamiliar:
         rare = percent(guard.unfamiliar)
         yield f"An input is referred as unfamiliar where it is stranger than all but {rare} of familiar ones."
@@ -107,4 +162,4 @@ def rules(guard: GuardInfo) -> Iterator[str]:
         yield f"It was fitted on {counted(guard.held_out, 'image')}, and frozen. {tested}."
     if guard.promises and (guard.grouped or guard.dense):
         unit, parts = ("group", "images") if guard.grouped else ("image", guard.units)
-        yield f"The {parts} of one {unit} are not independent, so each {unit} counts once, however many it has."
+        yield f"The {parts} of one {unit} are not independent, so a promise is tested on whole {unit}s."

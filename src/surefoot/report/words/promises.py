@@ -2,6 +2,7 @@
 
 from surefoot.engine.findings import CLEAN, Condition, Findings, Sweep
 from surefoot.engine.guard_info import GuardInfo, Promise
+from surefoot.report.assessment.shifts import is_broken, promise_breaks_at
 from surefoot.report.glossary import SHARE, metric
 from surefoot.report.words.guard import of_guard
 from surefoot.report.words.shifts import at_strength
@@ -12,17 +13,17 @@ _ALARMS = ("false_alarms", "false_boxes")
 
 def promise_point(findings: Findings, guard: GuardInfo, promise: Promise) -> Point:
     if promise.kept:
-        label, lead, opening = "Promise", str(promise), "That holds on data like the calibration data."
+        label, lead, opening = "Promise", str(promise), "That holds for images like those that it was tested on."
     else:
         label, lead = "Not promised", f"It cannot be promised that {promise.at_most(promise.asked)}."
         opening = _shortfall(guard, promise)
-    breaks = {sweep: where for sweep in findings.sweeps if (where := _breaking(findings, sweep, promise))}
-    places = listed([at_strength(sweep, where.strength, unit=False) for sweep, where in breaks.items()])
+    breaks = {sweep: where for sweep in findings.sweeps if (where := promise_breaks_at(findings, sweep, promise))}
+    places = listed([at_strength(sweep, where.strength) for sweep, where in breaks.items()])
     text = " ".join(filter(None, (opening, _cost(findings, promise), places and f"It breaks under {places}.")))
     figures = (f"{at_strength(sweep, at.strength)}: {_figure(findings, promise, at)}" for sweep, at in breaks.items())
     doubts: tuple[str, ...] = ()
-    if _is_broken(findings, promise, CLEAN):
-        cause = "the reserved images were unusually easy, or differ from them"
+    if is_broken(findings, promise, CLEAN):
+        cause = "the images that it was certified on were unusually easy, or differ from them"
         doubts = (f"The clean test images contradict it, at {_figure(findings, promise, CLEAN)}: {cause}.",)
     elif promise.bound is not None and (seen := of_guard(findings, promise.metric).value) > promise.bound:
         text += f" The {SHARE.show(seen)} on clean test images is over the bound by no more than chance."
@@ -41,7 +42,7 @@ def _basis(guard: GuardInfo, promise: Promise) -> str:
 def _shortfall(guard: GuardInfo, promise: Promise) -> str:
     """What the level would take, and what can be promised."""
     if promise.needed:
-        images = f"{promise.needed:,} held-out images" + (" in groups of this size" if guard.grouped else "")
+        images = f"{promise.needed:,} labelled images" + (" in groups of this size" if guard.grouped else "")
         lack = f"That needs about {images}, and there are {guard.images:,}."
     elif not promise.groups:
         lack = f"Add labelled images that {'have it' if promise.subject else 'the model answers'}."
@@ -70,7 +71,7 @@ def bound_under_shift(findings: Findings, sweep: Sweep, promise: Promise) -> str
     """What becomes of a certified promise, in a sentence."""
     assert promise.bound is not None
     over = [each for each in sweep.conditions if of_guard(findings, promise.metric, each).value > promise.bound]
-    broken, fates = _breaking(findings, sweep, promise), []
+    broken, fates = promise_breaks_at(findings, sweep, promise), []
     if over and over[0] != broken:
         place = at_strength(sweep, over[0].strength)
         fates.append(f"is in doubt from {place}, at {_figure(findings, promise, over[0])}")
@@ -78,16 +79,6 @@ def bound_under_shift(findings: Findings, sweep: Sweep, promise: Promise) -> str
         fates.append(f"breaks under {at_strength(sweep, broken.strength)}: {_figure(findings, promise, broken)}")
     fate = ", and ".join(fates) or "is not exceeded at the strengths tried"
     return f"The bound on the {metric(promise.metric).phrase} {fate}."
-
-
-def _breaking(findings: Findings, sweep: Sweep, promise: Promise) -> Condition | None:
-    """The mildest that breaks it."""
-    return next((each for each in sweep.conditions if _is_broken(findings, promise, each)), None)
-
-
-def _is_broken(findings: Findings, promise: Promise, condition: Condition) -> bool:
-    """Whether the measured figure is measurably over the bound."""
-    return promise.bound is not None and of_guard(findings, promise.metric, condition).low > promise.bound
 
 
 def _figure(findings: Findings, promise: Promise, condition: Condition) -> str:

@@ -1,45 +1,49 @@
-"""The advice in words: which method to use, what it buys and what it costs."""
+"""The comparison of methods in words: which does best on clean images, what it buys and what it costs."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
+from surefoot.core.exhibits import plain_name
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Choice, Findings
 from surefoot.report.comparisons import best_on_test, change, measurable, recommended
-from surefoot.report.glossary import Metric, metric
-from surefoot.report.words.wording import Point, Tone, counted, listed
+from surefoot.report.glossary import SHARE, Metric
+from surefoot.report.words.wording import Point, capital, counted, listed, plain, sentences
 
 
-def advice_clause(findings: Findings) -> str:
-    """For the headline; empty where there was nothing to choose from."""
-    first, *dearer = recommended(findings)
-    if any(_contradicted(findings, method) for method in (first, *dearer)):
-        return "the validation and test images disagree on a remedy"
-    if first != findings.baseline:
-        return f"use {first}" + (f", or {dearer[0]} if cost is no object" if dearer else "")
-    if dearer:
-        return f"keep it as it is, or use {dearer[0]} if cost is no object"
-    if len(findings.methods) == 1:
-        return ""
-    if findings.advice.basis == "validation":
-        return f"no method tried is measurably better on {_basis(findings)}"
-    return f"no method tried is {'clearly' if best_on_test(findings, any_cost=True) else 'measurably'} better"
+def disagreement(findings: Findings) -> Point | None:
+    """A warning, where the method that the validation images favour is measurably worse on the test images."""
+    for method in recommended(findings):
+        if _contradicted(findings, method):
+            text = (
+                f"The validation images favour {plain_name(method)}, but on the test images it makes things worse. "
+                "Check that there are enough validation images, and that they are like the test images."
+            )
+            return Point("Warning", text, tone="bad", lead="The validation and test images disagree.")
+    return None
 
 
 def advice_points(findings: Findings) -> list[Point]:
     one_pass, any_cost = findings.advice.one_pass, findings.advice.any_cost
     if len(findings.methods) == 1:
-        return [Point("Remedy", f"Only {any_cost.method} was evaluated, so there is nothing to compare it with.")]
-    if one_pass is None or all(method.passes == 1 for method in findings.methods):
-        return [_point(findings, "Remedy", any_cost)]
-    if one_pass.method == any_cost.method:
-        point = _point(findings, "Remedy", one_pass)
-        same = f"No costlier method has a measurably lower {_criterion(findings)}."
-        return [replace(point, evidence=(*point.evidence, same))]
+        return []
+    if one_pass is None or one_pass.method == any_cost.method or all(each.passes == 1 for each in findings.methods):
+        return [_point(findings, "On clean images", any_cost)]
     return [
         _point(findings, "In one pass", one_pass, any_cost=False),
         _point(findings, "At any cost", any_cost, cheaper=one_pass.method),
     ]
+
+
+def passed_over(findings: Findings) -> Point | None:
+    """Why a method whose overall figures look better is not recommended."""
+    reasons = [
+        f"{capital(plain_name(each.method))} looks better overall, but on “{findings.classes[each.label]}” it lowers "
+        f"the {'share found' if each.metric == 'recall' else 'overlap with the truth'} "
+        f"from {SHARE.show(each.before)} to {SHARE.show(each.after)}."
+        for each in findings.advice.passed_over
+        if each.tempting
+    ]
+    return Point("Not recommended", sentences(*reasons)) if reasons else None
 
 
 def _contradicted(findings: Findings, method: str) -> bool:
@@ -48,73 +52,67 @@ def _contradicted(findings: Findings, method: str) -> bool:
 
 
 def _basis(findings: Findings) -> str:
-    """The images that the advice rests on. The test images' number stands at the top of the report."""
+    """The images that the advice rests on."""
     if findings.advice.basis == "validation":
         return f"the {counted(findings.images['validation'], 'validation image')}"
-    return "the unreserved test images" if findings.guard and findings.guard.reserved else "the test images"
-
-
-def _criterion(findings: Findings) -> str:
-    profile = findings.profile
-    proviso = f", short of giving up {metric(profile.quality).phrase}" if profile.selective else ""
-    return f"{metric(profile.ranked_by).phrase} on {_basis(findings)}{proviso}"
+    return "the test images" + (
+        " that were not set aside for the promise" if findings.guard and findings.guard.reserved else ""
+    )
 
 
 def _point(findings: Findings, label: str, choice: Choice, any_cost: bool = True, cheaper: str | None = None) -> Point:
-    baseline, profile = findings.baseline, findings.profile
-    tie = f"There is no measurable difference from the best, {choice.best}, in {_criterion(findings)}."
-    tie = "" if choice.best == choice.method else tie
+    baseline, profile, name = findings.baseline, findings.profile, plain_name(choice.method)
+    evidence = [f"The methods were compared by their {plain(profile.ranked_by).phrase} on {_basis(findings)}."]
+    if choice.best != choice.method:
+        evidence.append(f"There is no measurable difference from the best, {plain_name(choice.best)}.")
     if choice.method == baseline:
-        unbeaten = f"No method within this budget has a lower {_criterion(findings)}."
-        text = f"{tie or unbeaten} {_gain_on_test(findings, any_cost)}".rstrip()
-        return Point(label, text, lead=f"Keep {baseline}.")
-    comparisons = [_against(findings, choice.method, baseline, (profile.ranked_by, "ece", profile.quality, "auroc"))]
+        text = f"No method{'' if any_cost else ' of one pass'} is clearly better than {name} as it is."
+        return Point(label, sentences(text, _gain_on_test(findings, any_cost)), evidence=tuple(evidence))
+    evidence.append(_against(findings, choice.method, baseline, (profile.ranked_by, "ece", profile.quality, "auroc")))
     if cheaper and cheaper != baseline:
-        comparisons.append(_against(findings, choice.method, cheaper, (profile.ranked_by,)))
+        evidence.append(_against(findings, choice.method, cheaper, (profile.ranked_by,)))
     if _contradicted(findings, choice.method):
-        text = (
-            f"The validation images favour {choice.method}, but the test images do not. Are they too few, or unalike?"
-        )
-        return Point(label, text, tuple(filter(None, comparisons)), "bad", lead="No safe advice.")
-    ranked = change(findings, profile.ranked_by, choice.method)
-    tone: Tone = "good" if measurable(ranked) and ranked.value < 0 else "plain"
-    text = f"{_buys(findings, choice.method)} {_costs(findings, choice.method)}".lstrip()
-    return Point(label, text, (), tone, f"Use {choice.method}.", tuple(filter(None, (*comparisons, tie))))
+        text = f"No method can safely be recommended: the validation images favour {name}, but the test images do not."
+    else:
+        opening = f"{capital(name)} is recommended."
+        text = sentences(opening, _buys(findings, choice.method), _costs(findings, choice.method))
+    return Point(label, text, evidence=tuple(filter(None, evidence)))
 
 
 def _gain_on_test(findings: Findings, any_cost: bool) -> str:
     """Why the advice is to keep the baseline, where the paired column shows a gain."""
     if (method := best_on_test(findings, any_cost)) is None:
         return ""
-    row = metric(findings.profile.ranked_by)
-    gain = f"{method} {_effect(row, change(findings, row.name, method))}"
+    row = plain(findings.profile.ranked_by)
+    gain = f"{plain_name(method)} {_effect(row, change(findings, row.name, method))}"
     if findings.advice.basis == "validation":
         return f"On the test images, which the advice leaves aside, {gain}: more validation images may bear that out."
     return f"Taken alone on all test images, {gain}. The advice is more cautious: it compares all pairs at once."
 
 
 def _buys(findings: Findings, method: str) -> str:
-    """Its measurable effects, good and bad, in the metrics that are easiest to picture."""
-    profile = findings.profile
-    names = [name for name in (profile.quality, "ece", *profile.brief) if measurable(change(findings, name, method))]
-    if not names and measurable(change(findings, profile.ranked_by, method)):
-        names = [profile.ranked_by]
-    moves = [
-        f"{row.phrase} from {row.show(findings.estimate(row.name).value)} "
-        f"to {row.show(findings.estimate(row.name, method).value)}"
-        for row in map(metric, names)
-    ]
-    return f"It takes {listed(moves)}." if moves else ""
+    """Its measurable effects, good and bad, each in a figure that shows it."""
+    profile, moves = findings.profile, []
+    for row in map(plain, dict.fromkeys((profile.quality, "ece", *profile.brief))):
+        before, after = (row.show(findings.estimate(row.name, each).value) for each in (findings.baseline, method))
+        if before != after and measurable(change(findings, row.name, method)):
+            moves.append(f"{row.phrase} from {before} to {after}")
+    if moves:
+        return f"It takes {listed(moves)}."
+    if measurable(loss := change(findings, profile.ranked_by, method)):
+        return f"It {_effect(plain(profile.ranked_by), loss)}."
+    return "It makes no measurable difference on the test images, for better or worse."
 
 
 def _against(findings: Findings, method: str, other: str, names: Iterable[str]) -> str:
     """What the method buys, and loses, in those of the metrics that both have."""
-    changes = {metric(name): found for name in names if (found := change(findings, name, method, other)).defined}
+    changes = {plain(name): found for name in names if (found := change(findings, name, method, other)).defined}
     effects = listed([_effect(row, found) for row, found in changes.items() if measurable(found)])
     level = listed([row.phrase for row, found in changes.items() if not measurable(found)], "or")
+    opening = f"Against {plain_name(other)} it"
     if effects:
-        return f"Against {other} it {effects}" + (f", with no measurable difference in {level}." if level else ".")
-    return level and f"Against {other} it shows no measurable difference in {level} on the test images."
+        return f"{opening} {effects}" + (f", with no measurable difference in {level}." if level else ".")
+    return level and f"{opening} shows no measurable difference in {level} on the test images."
 
 
 def _effect(row: Metric, difference: Estimate) -> str:

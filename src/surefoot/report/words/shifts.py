@@ -1,54 +1,16 @@
 """What the verdict says of shifted images: where the model breaks, and which method stays honest."""
 
 import math
-from dataclasses import dataclass
 
-from surefoot.engine.findings import Condition, Findings, Sweep
+from surefoot.core.exhibits import plain_name
+from surefoot.engine.findings import Findings, Sweep
 from surefoot.metrics.paired import difference
 from surefoot.posthoc.calibrators.shift_aware import ShiftAware
+from surefoot.report.assessment.calibration import SLIGHT
+from surefoot.report.assessment.shifts import Break, breaking_point
 from surefoot.report.comparisons import mean_over, measurable
-from surefoot.report.glossary import Metric, metric
-from surefoot.report.words.diagnosis import MATERIAL, SLIGHT
-from surefoot.report.words.wording import Point, listed
-
-
-@dataclass(frozen=True)
-class Break:
-    sweep: Sweep
-    strength: float
-    harmed: dict[Metric, float]
-
-    @property
-    def brief(self) -> str:
-        row, value = next(iter(self.harmed.items()))
-        return f"{at_strength(self.sweep, self.strength, unit=False)} ({row.phrase} {row.show(value)})"
-
-    def __str__(self) -> str:
-        harms = [
-            f"{row.phrase} {'falls' if row.better == 'higher' else 'rises'} to {row.show(value)}"
-            for row, value in self.harmed.items()
-        ]
-        return f"{at_strength(self.sweep, self.strength)}: {listed(harms)}"
-
-
-def breaking_point(findings: Findings, sweep: Sweep) -> Break | None:
-    """The mildest strength at which quality or calibration is measurably and materially worse."""
-    for shifted in sweep.conditions:
-        if names := [name for name in (findings.profile.quality, "ece") if _is_harmed(findings, name, shifted)]:
-            values = {metric(name): findings.estimate(name, condition=shifted).value for name in names}
-            return Break(sweep, shifted.strength, values)
-    return None
-
-
-def _is_harmed(findings: Findings, name: str, condition: Condition) -> bool:
-    row = metric(name)
-    clean = findings.estimate(name)
-    shifted = findings.estimate(name, condition=condition)
-    change = difference(shifted, clean, findings.resampling)
-    # Five points would be most of a quality that is low to begin with.
-    material = min(MATERIAL, clean.value / 10) if row.better == "higher" else MATERIAL
-    # Without an interval the size alone decides: a collapse must never pass for no harm.
-    return (measurable(change) or math.isnan(change.low)) and -row.gain(change.value) >= material
+from surefoot.report.glossary import SHARE
+from surefoot.report.words.wording import Point, capital, listed, plain
 
 
 def is_graded(sweep: Sweep) -> bool:
@@ -56,22 +18,47 @@ def is_graded(sweep: Sweep) -> bool:
     return sweep.strengths != (1,)
 
 
-def at_strength(sweep: Sweep, strength: float, unit: bool = True) -> str:
-    return f"{sweep.shift} at {strength:g}" + (f" ({sweep.unit})" if unit else "") if is_graded(sweep) else sweep.shift
+def at_strength(sweep: Sweep, strength: float) -> str:
+    """Such as: rotation of 15 degrees, or noise at strength 0.1."""
+    if not is_graded(sweep):
+        return sweep.shift
+    return (
+        f"{sweep.shift} of {strength:g} degrees"
+        if sweep.unit == "degrees"
+        else f"{sweep.shift} at strength {strength:g}"
+    )
 
 
-def under_shift(findings: Findings) -> Point | None:
-    if not findings.sweeps:
-        return None
+def break_sentence(found: Break) -> str:
+    """All the harm that one shift does."""
+    harms = [
+        f"{row.phrase} {'falls' if after < before else 'rises'} from {row.show(before)} to {row.show(after)}"
+        for row, (before, after) in zip(map(plain, found.harmed), found.harmed.values(), strict=True)
+    ]
+    return f"Under {at_strength(found.sweep, found.strength)}, its {listed(harms)}."
+
+
+def break_summary(breaks: list[Break]) -> str:
+    """The first harm that each shift does, in a sentence for each metric."""
+    by_metric: dict[str, list[Break]] = {}
+    for found in breaks:
+        by_metric.setdefault(next(iter(found.harmed)), []).append(found)
+    said = []
+    for name, group in by_metric.items():
+        row, (before, after) = plain(name), group[0].harmed[name]
+        ends = [f"to {row.show(each.harmed[name][1])} under {at_strength(each.sweep, each.strength)}" for each in group]
+        said.append(
+            f"Its {row.phrase} {'falls' if after < before else 'rises'} from {row.show(before)} {listed(ends)}."
+        )
+    return " ".join(said)
+
+
+def under_shift(findings: Findings) -> tuple[list[Break], str]:
+    """Where the model breaks, and a sentence about the shifts that it withstands."""
     breaks = [breaking_point(findings, sweep) for sweep in findings.sweeps]
     held = [sweep.shift for sweep, found in zip(findings.sweeps, breaks, strict=True) if not found]
-    holds = f"No clear harm from {listed(held, 'or')} at the strengths tried." if held else ""
-    if not any(breaks):
-        return Point("Under shift", holds)
-    quality = metric(findings.profile.quality)
-    clean = listed([f"{row.phrase} {row.show(findings.estimate(row.name).value)}" for row in (quality, metric("ece"))])
-    text = f"It breaks under {listed([each.brief for each in breaks if each])}. {holds}".rstrip()
-    return Point("Under shift", text, tone="bad", evidence=(f"clean images: {clean}", *map(str, filter(None, breaks))))
+    holds = f"There was no clear harm from {listed(held, 'or')} at the strengths tried." if held else ""
+    return [found for found in breaks if found], holds
 
 
 def best_under_shift(findings: Findings) -> Point | None:
@@ -86,9 +73,12 @@ def best_under_shift(findings: Findings) -> Point | None:
     gain = difference(means[baseline], means[best], findings.resampling)
     if not (measurable(gain) and gain.value >= SLIGHT):
         return None
-    own, usual = (metric("ece").show(means[name].value) for name in (best, baseline))
-    evidence = [f"That is the mean over the shifts and strengths tried, against {baseline}'s."]
+    own, usual = (SHARE.show(means[name].value) for name in (best, baseline))
+    evidence = ["That is the mean over the shifts and strengths tried."]
     if ShiftAware.name in best.split("+"):
         evidence.append("It was measured only on families of shift that it was not fitted on.")
-    text = f"ECE {own}, down from {usual}."
-    return Point("If images drift", text, lead=f"{best} stays the most honest.", evidence=tuple(evidence))
+    text = (
+        f"{capital(plain_name(best))} stays the most honest: its calibration error on shifted images is {own}, "
+        f"against {usual} for {plain_name(baseline)}."
+    )
+    return Point("If images change", text, evidence=tuple(evidence))

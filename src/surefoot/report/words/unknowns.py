@@ -1,48 +1,49 @@
 """What the verdict says of inputs that the model never learned."""
 
+from surefoot.core.exhibits import plain_name
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.metrics.intervals import combined
 from surefoot.metrics.paired import difference, measurably_higher
 from surefoot.report import variants
 from surefoot.report.comparisons import by_ood_auroc, mean_over_unknowns, measurable
-from surefoot.report.glossary import SHARE, metric
-from surefoot.report.words.wording import Point, Tone, percent
+from surefoot.report.glossary import SHARE
+from surefoot.report.words.wording import Point, Tone, capital, percent, plain, sentences
 
 _SKILLS: tuple[tuple[float, str, Tone], ...] = (
-    (0.95, "well", "good"),
-    (0.8, "only in part", "plain"),
-    (0, "poorly", "bad"),
+    (0.95, "drops clearly", "good"),
+    (0.8, "drops only in part", "plain"),
+    (0, "drops too little", "bad"),
 )
 _ALIKE = 0.1  # two rates are called the same only if the interval of their difference stays within this
-_auroc = metric("ood_auroc")
+_auroc = plain("ood_auroc")
 
 
-def on_unknowns(findings: Findings) -> Point | None:
-    lines, rates, tones = [], [], set()
+def on_unknowns(findings: Findings) -> list[Point]:
+    """For each unknown set, whether the model's confidence falls on it."""
+    found = []
     for name in findings.ood:
-        if (auroc := findings.estimate("ood_auroc", condition=Condition(name))).defined:
-            skill, tone = _skill(auroc)
-            tones.add(tone)
-            lines.append(f"{skill.format(name)} (AUROC {_auroc.show(auroc.value)}).")
-            if rate := flagging(findings, name):
-                rates.append(f"“{name}”: {rate}" if len(findings.ood) > 1 else rate)
-    if not lines:
-        return None
-    overall: Tone = "bad" if "bad" in tones else "plain" if "plain" in tones else "good"
-    if len(lines) == 1:
-        return Point("Unfamiliar inputs", lines[0], tone=overall, evidence=tuple(rates))
-    text = f"Tried on {len(lines)} sets that it never learned:"
-    return Point("Unfamiliar inputs", text, tuple(lines), overall, evidence=tuple(rates))
+        if not (auroc := findings.estimate("ood_auroc", condition=Condition(name))).defined:
+            continue
+        skill, tone = _skill(auroc)
+        text = skill.format(f"the set “{name}”")
+        if (flagged := findings.estimate("flagged_ood", condition=Condition(name))).defined:
+            sure = f"at least {percent(findings.terms.threshold)} sure"
+            text += f": it is {sure} of {SHARE.show(1 - flagged.value)} of those {findings.profile.units}"
+        score = f"On “{name}”, its {_auroc.phrase} is {_auroc.quote(auroc)}, where 0.5 is chance and 1 is perfect."
+        found.append(
+            Point(name, f"{text}.", tone=tone, evidence=tuple(filter(None, (score, flagging(findings, name)))))
+        )
+    return found
 
 
 def _skill(auroc: Estimate) -> tuple[str, Tone]:
     if auroc.high < 0.5:
-        return "It is surer of “{}” than of familiar inputs", "bad"
+        return "It is surer of {} than of familiar images", "bad"
     if not auroc.low > 0.5:
-        return "Its confidence does not measurably tell “{}” from familiar inputs", "bad"
+        return "Its confidence does not measurably drop on {}", "bad"
     how, tone = next((how, tone) for least, how, tone in _SKILLS if auroc.value >= least)
-    return f"Its confidence tells “{{}}” from familiar inputs {how}", tone
+    return f"Its confidence {how} on {{}}", tone
 
 
 def flagging(findings: Findings, name: str, method: str | None = None) -> str:
@@ -68,31 +69,35 @@ def flagging(findings: Findings, name: str, method: str | None = None) -> str:
 
 def best_for_unknowns(findings: Findings) -> Point | None:
     """Intervals that hold for all pairs at once keep the luck of the best of many from passing for a gain."""
-    ranked, baseline, label = by_ood_auroc(findings), findings.baseline, "For unknowns"
+    ranked, baseline, label = by_ood_auroc(findings), findings.baseline, "For unknown inputs"
     if len(ranked) < 2 or baseline not in ranked:
         return None
     names, higher = list(ranked), measurably_higher(list(ranked.values()), findings.resampling)
-    best, mean = names[0], "mean " if len(findings.ood) > 1 else ""
-    costlier = _costlier_catcher(findings, best)
+    best, costlier = names[0], _costlier_catcher(findings, names[0])
+    score = f"{'mean ' if len(findings.ood) > 1 else ''}{_auroc.phrase}"
+    top, usual = (_auroc.show(ranked[name].value) for name in (best, baseline))
     if not higher[0, names.index(baseline)]:
-        top = f"The highest {mean}OoD AUROC in one pass is {_auroc.show(ranked[best].value)}, of {best}."
-        text = f"No one-pass method catches them measurably better than {baseline}"
-        text += f", whose {mean}OoD AUROC is {_auroc.show(ranked[baseline].value)}. {costlier}".rstrip()
-        return Point(label, text, evidence=(top,))
+        text = (
+            f"No one-pass method catches them measurably better than {plain_name(baseline)}, whose {score} is {usual}."
+        )
+        return Point(
+            label, sentences(text, costlier), evidence=(f"The highest in one pass is {top}, of {plain_name(best)}.",)
+        )
     gain = _auroc.change(difference(ranked[best], ranked[baseline], findings.resampling))
-    text = f"Its {mean}OoD AUROC is {_auroc.show(ranked[best].value)}. {costlier}".rstrip()
-    evidence = [f"{best} is above {baseline} by {gain}."]
+    text = f"{'in one pass, ' if costlier else ''}{plain_name(best)} catches them best: its {score} is {top} out of 1"
+    text = sentences(f"{capital(text)}, against {usual} for {plain_name(baseline)}.", costlier)
+    evidence = [f"That is higher by {gain}."]
     gate = next((name for name in names if variants.is_gated(name)), best)
     if gate != best:
         close = "" if higher[0, names.index(gate)] else ", not measurably less"
-        evidence.append(f"{gate}, which also heeds mistakes, reaches {_auroc.show(ranked[gate].value)}{close}.")
+        reached = f"{_auroc.show(ranked[gate].value)}{close}"
+        evidence.append(f"{capital(plain_name(gate))}, which also catches mistakes, reaches {reached}.")
     kept = {name: mean_over_unknowns(findings, "rar_at_rer", name) for name in dict.fromkeys([best, gate, baseline])}
     if all(each.defined for each in kept.values()):
-        shares = ", ".join(f"{name} {SHARE.show(each.value)}" for name, each in kept.items())
-        held = f"with errors held to {percent(findings.terms.max_rer)} of the mix"
-        evidence.append(f"Inputs answered rightly, {held}: {shares}.")
-    lead = f"In one pass, {best} catches them best." if costlier else f"{best} catches them best."
-    return Point(label, text, tone="good", lead=lead, evidence=tuple(evidence))
+        shares = ", ".join(f"{SHARE.show(each.value)} for {plain_name(name)}" for name, each in kept.items())
+        held = f"With errors held to {percent(findings.terms.max_rer)} of a mix of familiar and unknown inputs"
+        evidence.append(f"{held}, the share answered rightly is {shares}.")
+    return Point(label, text, evidence=tuple(evidence))
 
 
 def _costlier_catcher(findings: Findings, one_pass: str) -> str:
@@ -103,4 +108,4 @@ def _costlier_catcher(findings: Findings, one_pass: str) -> str:
         return ""
     higher = measurably_higher(list(ranked.values()), findings.resampling)
     close = "" if higher[0, names.index(one_pass)] else ", not measurably more"
-    return f"At any cost, {names[0]} reaches {_auroc.show(ranked[names[0]].value)}{close}."
+    return f"At any cost, {plain_name(names[0])} reaches {_auroc.show(ranked[names[0]].value)}{close}."

@@ -4,70 +4,117 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from surefoot.engine.findings import Findings
-from surefoot.report.words import diagnosis
-from surefoot.report.words.guard import guard_point
-from surefoot.report.words.promises import promise_point
-from surefoot.report.words.recommendation import advice_clause, advice_points
-from surefoot.report.words.shifts import best_under_shift, under_shift
-from surefoot.report.words.unknowns import best_for_unknowns, on_unknowns
-from surefoot.report.words.wording import Point, counted
+from surefoot.report.assessment.fitness import ENOUGH_GROUPS
+from surefoot.report.assessment.summary import Assessment, assess
+from surefoot.report.words.action import Step, next_step
+from surefoot.report.words.breakage import breakage_point
+from surefoot.report.words.calibration import calibration_clause, calibration_point
+from surefoot.report.words.fitness import fault_clause, fitness_point, quality_clause
+from surefoot.report.words.guard import guard_recipe
+from surefoot.report.words.recommendation import advice_points, disagreement, passed_over
+from surefoot.report.words.shifts import best_under_shift
+from surefoot.report.words.thresholds import ThresholdTable, threshold_table
+from surefoot.report.words.unknowns import best_for_unknowns
+from surefoot.report.words.wording import Point, capital, counted, sentences, subject
 
-_ENOUGH_GROUPS = 30
+INPUT_HEADING = "How your input was read"
+ALTERNATIVES_HEADING = "Alternatives, if you want to look further"
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Its parts are in the order in which they are shown."""
+
     headline: str
-    points: tuple[Point, ...]
+    warnings: tuple[Point, ...]  # what may make the figures wrong
+    answers: tuple[Point, ...]  # is it fit for use, is its confidence honest, and where does it break
+    step: Step | None
+    thresholds: ThresholdTable | None
+    input_notes: tuple[str, ...]
+    alternatives: tuple[Point, ...]
+    assessment: Assessment  # the numbers behind the words
+
+    @property
+    def points(self) -> tuple[Point, ...]:
+        action = (self.step.point, *self.step.facts) if self.step else ()
+        return *self.warnings, *self.answers, *action, *self.alternatives
 
     def __str__(self) -> str:
-        return "\n".join([self.headline, *map(str, self.points)])
+        evidence = [f"{point.label.rstrip('?')}: {' '.join(point.evidence)}" for point in self.points if point.evidence]
+        paragraphs = (
+            self.headline,
+            "\n".join(map(str, (*self.warnings, *self.answers))),
+            str(self.step or ""),
+            str(self.thresholds or ""),
+            _section(INPUT_HEADING, self.input_notes),
+            _section(ALTERNATIVES_HEADING, tuple(map(str, self.alternatives))),
+            _section("Details", tuple(evidence)),
+        )
+        return "\n\n".join(filter(None, paragraphs))
+
+
+def _section(heading: str, lines: tuple[str, ...]) -> str:
+    return "\n  - ".join([f"{heading}:", *lines]) if lines else ""
 
 
 def verdict(findings: Findings, folder: Path | None = None) -> Verdict:
-    fault = diagnosis.mislabelled(findings) or diagnosis.near_chance(findings)
-    calibration = diagnosis.calibration(findings)
-    if fault:
-        clauses = [fault.clause, "check how it was loaded before anything else"]
-    else:
-        clauses = [calibration.clause, advice_clause(findings)]
-    points = (
-        fault.point if fault else None,
+    """`folder` is where the run is saved, for the command that applies its guard."""
+    assessment = assess(findings)
+    fitness, action, thresholds = assessment.fitness, assessment.action, assessment.thresholds
+    step = next_step(findings, assessment, action, folder) if action else None
+    warnings = (
         _assumed_preprocessing(findings),
         *(Point("Warning", warning, tone="bad") for warning in findings.warnings),
-        calibration.point,
-        None if fault else diagnosis.blind_to_mistakes(findings),
-        under_shift(findings),
-        on_unknowns(findings),
-        *advice_points(findings),
-        best_under_shift(findings),
-        best_for_unknowns(findings),
-        *_deployment(findings),
+        disagreement(findings),
         _few_groups(findings),
     )
-    baseline = findings.baseline
-    subject = "The model" if baseline == "vanilla" else f"With {baseline}, the model"
-    return Verdict(f"{subject} {'; '.join(filter(None, clauses))}.", tuple(filter(None, points)))
+    answers = (
+        fitness_point(findings, fitness),
+        calibration_point(findings, assessment.calibration, fitness),
+        breakage_point(findings),
+    )
+    alternatives = (
+        guard_recipe(findings, findings.guard) if findings.guard else None,
+        *advice_points(findings),
+        passed_over(findings),
+        best_under_shift(findings),
+        best_for_unknowns(findings),
+    )
+    # The low error of a model that only ever gives the commonest answer would reassure, at any threshold.
+    is_misleading = fitness.is_useless and not (action and action.kind == "use_guard")
+    return Verdict(
+        headline=sentences(_diagnosis(findings, assessment), step.brief if step else ""),
+        warnings=tuple(filter(None, warnings)),
+        answers=answers,
+        step=step,
+        thresholds=threshold_table(findings, thresholds) if thresholds and not is_misleading else None,
+        input_notes=findings.input_notes,
+        alternatives=tuple(filter(None, alternatives)),
+        assessment=assessment,
+    )
+
+
+def _diagnosis(findings: Findings, assessment: Assessment) -> str:
+    """A fault in the answers themselves matters more than one in their confidence."""
+    said = fault_clause(findings, assessment.fitness)
+    said = said or f"{quality_clause(findings)}, {calibration_clause(assessment.calibration)}"
+    return f"{capital(subject(findings))} {said}."
 
 
 def _assumed_preprocessing(findings: Findings) -> Point | None:
     if not findings.assumed:
         return None
-    steps = f"{findings.seen.caption.partition(': ')[0].rstrip('.')}. " if findings.seen else ""
-    return Point(
-        "Assumed", f"{steps}If your weights were trained otherwise, give --size, --mean, --std and --interpolation."
-    )
-
-
-def _deployment(findings: Findings) -> list[Point]:
-    if (guard := findings.guard) is None:
-        return []
-    return [guard_point(findings, guard), *(promise_point(findings, guard, each) for each in guard.promises)]
+    steps = f"{findings.seen.caption.partition(': ')[0].rstrip('.')}." if findings.seen else ""
+    mend = "If your weights were trained otherwise, give --size, --mean, --std and --interpolation."
+    return Point("Assumed", sentences("The images were prepared as is usual for this architecture.", steps, mend))
 
 
 def _few_groups(findings: Findings) -> Point | None:
-    if findings.groups >= _ENOUGH_GROUPS:
+    if findings.groups >= ENOUGH_GROUPS:
         return None
     units = counted(findings.groups, "image" if findings.groups == findings.images.get("test") else "independent group")
-    effect = "intervals are rough" if findings.groups > 1 else "there are no intervals, and no difference is measurable"
-    return Point("Little data", f"The test set has only {units}, under {_ENOUGH_GROUPS}: {effect}.", tone="bad")
+    effect = (
+        "every figure is rough" if findings.groups > 1 else "no figure has a range, and no difference is measurable"
+    )
+    text = f"The test set has only {units}, so {effect}. Test on at least {ENOUGH_GROUPS} before you rely on them."
+    return Point("Little data", text, tone="bad")

@@ -1,10 +1,28 @@
 """The pieces that sentences about a run are made of."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from surefoot.core.errors import some
+from surefoot.core.exhibits import plain_name
+from surefoot.engine.findings import Findings
+from surefoot.report.glossary import Metric, metric
+
 Tone = Literal["good", "bad", "plain"]
+
+# The verdict's words for the metrics whose usual names are abbreviations.
+_PLAIN = {
+    "ece": "calibration error",
+    "foreground_ece": "calibration error on the foreground",
+    "nll": "log loss",
+    "hit_nll": "log loss",
+    "auroc": "separation of right answers from wrong ones",
+    "ood_auroc": "separation of unknown inputs from familiar ones",
+    "miou": "overlap with the truth (mIoU)",
+    "foreground_iou": "overlap with the true foreground",
+    "map": "average precision (mAP)",
+}
 
 
 @dataclass(frozen=True)
@@ -17,8 +35,40 @@ class Point:
     evidence: tuple[str, ...] = ()  # the report folds it away, and the terminal leaves it out
 
     def __str__(self) -> str:
-        opening = " ".join(filter(None, (f"{self.label}:", self.lead, self.text)))
-        return "\n".join([opening, *(f"  - {item}" for item in (*self.items, *self.evidence))])
+        """Without its evidence."""
+        opening = sentences(self.label if self.label.endswith("?") else f"{self.label}:", self.lead, self.text)
+        return "\n".join([opening, *(f"  - {item}" for item in self.items)])
+
+
+def plain(name: str) -> Metric:
+    """A metric under the name that the verdict gives it."""
+    return replace(metric(name), phrase=_PLAIN[name]) if name in _PLAIN else metric(name)
+
+
+def subject(findings: Findings) -> str:
+    """What the run judges: "your model", unless the user left that out of the methods."""
+    name = plain_name(findings.baseline)
+    return name if name.startswith("your") else f"your model with {name}"
+
+
+def sentences(*parts: str) -> str:
+    """Those that are not empty, as one paragraph."""
+    return " ".join(filter(None, parts))
+
+
+def capital(words: str) -> str:
+    return words[:1].upper() + words[1:]
+
+
+def quoted(names: Sequence[str], most: int = 6, joint: str = "and") -> str:
+    """Names of classes or sets, each in quotation marks."""
+    marked = [f"“{name}”" for name in names]
+    return listed(marked, joint) if len(marked) <= most else some(marked, most)
+
+
+def points(share: float) -> str:
+    """A difference between two shares."""
+    return f"{share * 100:.1f} points"
 
 
 def listed(words: Sequence[str], joint: str = "and") -> str:

@@ -1,6 +1,6 @@
 """A classifier's tables and pictures."""
 
-from surefoot.core.exhibits import Gallery, Table, cell
+from surefoot.core.exhibits import CLASS_TABLE, Gallery, Table, cell, plain_name
 from surefoot.core.task import Evidence
 from surefoot.metrics.by_image import KeptAnswers
 from surefoot.metrics.per_class import PerClass
@@ -16,15 +16,18 @@ def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
     present = order[(columns["support"] + columns["predicted"])[order] > 0].tolist()
     rows = [(classes[number], *map(_cell, PerClass.columns, figures[number].tolist())) for number in present]
     explanation = (
-        f"For {evidence.method}, lowest recall first. Support and recall (with its 95% interval) are over the true "
-        "members of a class; precision, confidence and ECE are over the answers that name it."
+        f"For {plain_name(evidence.method)}, lowest recall first. "
+        "Support and recall (with its 95% interval) are over the true members of a class; "
+        "precision, confidence and ECE are over the answers that name it."
     )
-    return Table("per_class", "Class by class", explanation, ("class", *PerClass.columns), tuple(rows))
+    return Table(CLASS_TABLE, "Class by class", explanation, ("class", *PerClass.columns), tuple(rows), shareable=True)
 
 
 def mistakes_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
     rows = tuple((evidence.images.ids[row[0]], *row[1:]) for row in _mistakes(evidence, classes))
-    explanation = f"Up to 1,000 mistakes of {evidence.method}, the most confident first. Some may be wrong labels."
+    explanation = (
+        f"Up to 1,000 mistakes of {plain_name(evidence.method)}, the most confident first. Some may be wrong labels."
+    )
     return Table("mistakes", "Mistakes", explanation, ("id", "label", "predicted", "confidence"), rows)
 
 
@@ -37,7 +40,7 @@ def mistakes_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
         )
         if batch.images is not None
     )
-    explanation = f"Where {evidence.method} was surest and wrong. No threshold on its confidence would catch these."
+    explanation = f"Where {plain_name(evidence.method)} was surest and wrong. Look for labels that are wrong, too."
     return Gallery("The most confident mistakes", explanation, tuple(pictures))
 
 
@@ -50,7 +53,7 @@ def fooled_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
         confidence, predicted = run().logits[0].softmax(0).max(0)
         really = f"really “{kinds[position]}”" if kinds else evidence.images.ids[position]
         pictures.append(picture(batch.images[0], f"“{classes[predicted]}” at {confidence:.1%}\n{really}"))
-    explanation = f"Those on which {evidence.method} was surest, and what it took them for."
+    explanation = f"Those on which {plain_name(evidence.method)} was surest, and what it took them for."
     return Gallery(FOOLED_TITLE, explanation, tuple(pictures))
 
 

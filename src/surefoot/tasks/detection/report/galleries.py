@@ -6,7 +6,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from surefoot.core.exhibits import Gallery, Picture
+from surefoot.core.exhibits import Gallery, Picture, plain_name
 from surefoot.core.task import Evidence
 from surefoot.metrics.by_image import KeptAnswers
 from surefoot.tasks.detection.boxes import width_and_height
@@ -37,8 +37,8 @@ def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) 
         panels.append((drawn, f"{evidence.images.ids[position]}: {counts}."))
     pictures = [_side_by_side(panels[start : start + 2]) for start in range(0, len(panels), 2)]
     explanation = (
-        f"The images with the surest false alarms of {evidence.method}. Hits are blue, misses yellow, and false alarms "
-        f"(the {_FALSE_SHOWN} surest) red. "
+        f"The images with the surest false alarms of {plain_name(evidence.method)}. "
+        f"Hits are blue, misses yellow, and false alarms (the {_FALSE_SHOWN} surest) red. "
         "Where passes or members disagree, a pale band spans two standard deviations either side of an edge."
     )
     return Gallery("Hits, false alarms and misses", explanation, tuple(pictures), wide=True)
@@ -58,7 +58,7 @@ def fooled_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: floa
         passed = answered.accepted[answered.positions == position]
         caption = f"{evidence.images.ids[position]}: false alarms {len(passed)}, accepted {int(passed.sum())}"
         pictures.append(picture(drawn, "\n".join([*surest, caption]), _SIDE))
-    explanation = f"Those with the surest boxes of {evidence.method}; up to {_FALSE_SHOWN} are drawn in each."
+    explanation = f"Those with the surest boxes of {plain_name(evidence.method)}. Up to {_FALSE_SHOWN} are drawn."
     return Gallery(FOOLED_TITLE, explanation, tuple(pictures), wide=True)
 
 
@@ -111,10 +111,10 @@ def reliability_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery
             caption = f"{classes[label]}: {int(boxes[label]):,} boxes, ECE {ece:.1%}"
             pictures.append(Picture(_diagram(bins.T[counts[label] > 0].tolist()), caption))
     explanation = (
-        f"For {evidence.method}'s commonest classes: precision (up) against score (across), both from 0 to 1. "
-        "Under the diagonal it is overconfident. A dot's area is its share of the boxes."
+        f"For the commonest classes of {plain_name(evidence.method)}: precision (up) against score (across), "
+        "both from 0 to 1. Under the diagonal it is overconfident. A dot's area is its share of the boxes."
     )
-    return Gallery("Reliability by class", explanation, tuple(pictures))
+    return Gallery("Reliability by class", explanation, tuple(pictures), shareable=True)
 
 
 def _diagram(bins: list[list[float]]) -> str:

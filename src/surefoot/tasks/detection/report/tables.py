@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from surefoot.core.exhibits import Table, cell
+from surefoot.core.exhibits import CLASS_TABLE, Table, cell, plain_name
 from surefoot.core.task import Evidence
 from surefoot.tasks.detection.metrics.precision import METRICS
 from surefoot.tasks.detection.metrics.tallies import BoxDetails
@@ -27,13 +27,15 @@ def threshold_table(evidence: Evidence, classes: tuple[str, ...], options: Detec
     ]
     aim = f"a precision of {options.precision:g}" if options.precision else "the best LRP (or set task.precision)"
     explanation = (
-        f"Accept a box of {evidence.method} from this raw score on, for {aim}. A class with under {FEWEST_OBJECTS} "
-        "objects shares the threshold of all classes. Precision, recall and LRP are out of sample: each fifth of the "
+        f"Accept a box of {plain_name(evidence.method)} from this raw score on, for {aim}. "
+        f"A class with under {FEWEST_OBJECTS} objects shares the threshold of all classes. "
+        "Precision, recall and LRP are out of sample: each fifth of the "
         "images is judged at a threshold chosen on the rest. The guard has thresholds of its own, which export --json "
         "writes; a promise holds only for those."
     )
     columns = ("class", "objects", "chosen_on", *Thresholds.columns[1:])
-    return Table("thresholds", "Thresholds for use without the guard", explanation, columns, _commonest_first(rows))
+    title = "Thresholds for use without the guard"
+    return Table("thresholds", title, explanation, columns, _commonest_first(rows), shareable=True)
 
 
 def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
@@ -42,11 +44,16 @@ def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
     boxes, objects = counts.sum(1), details["thresholds"][:, 0]
     means = [(table.sum(1) / boxes).tolist() for table in (hits, scores, (hits - scores).abs())]
     aps = [details["ap"][:, list(METRICS).index(name)].tolist() for name in ("map", "map50")]
-    columns = zip(classes, objects.long().tolist(), boxes.long().tolist(), *means, *aps, strict=True)
+    recalls = details["class_recall"].T.tolist()
+    columns = zip(classes, objects.long().tolist(), boxes.long().tolist(), *means, *aps, *recalls, strict=True)
     rows = [(name, true, found, *map(cell, figures)) for name, true, found, *figures in columns if true or found]
-    explanation = f"For {evidence.method}. Where the scores are honest, the mean confidence equals the precision."
-    names = ("class", "objects", "boxes", "precision", "confidence", "ece", "map", "map50")
-    return Table("per_class", "Class by class", explanation, names, _commonest_first(rows))
+    explanation = (
+        f"For {plain_name(evidence.method)}. Where the scores are honest, the mean confidence equals the precision. "
+        "Recall, with its 95% interval, is the share of the objects that a box matches."
+    )
+    names: tuple[str, ...] = ("class", "objects", "boxes", "precision", "confidence", "ece", "map", "map50")
+    names += ("recall", "recall_low", "recall_high")
+    return Table(CLASS_TABLE, "Class by class", explanation, names, _commonest_first(rows), shareable=True)
 
 
 def box_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
@@ -63,7 +70,7 @@ def box_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
     columns += ("next_class", "its_probability")
     filled = [at for at in range(len(columns)) if any(row[at] is not None for row in rows)]
     explanation = (
-        f"Up to {BoxDetails.MOST_BOXES:,} of the surest boxes of {evidence.method}, false alarms first. "
+        f"Up to {BoxDetails.MOST_BOXES:,} of the surest boxes of {plain_name(evidence.method)}, false alarms first. "
         "Some of those may be objects that nobody annotated."
     )
     kept = tuple(tuple(row[at] for at in filled) for row in rows)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from surefoot.core.exhibits import Gallery, Picture
+from surefoot.core.exhibits import Gallery, Picture, plain_name
 from surefoot.core.task import Evidence
 from surefoot.metrics.by_image import KeptAnswers
 from surefoot.tasks.pictures import FOOLED_TITLE
@@ -25,17 +25,17 @@ def risk_gallery(evidence: Evidence) -> Gallery:
         return dice[order].cumsum(0) / torch.arange(1, len(dice) + 1)
 
     others = [each for each in evidence.others if "+" not in each.method or each.method == evidence.recommended]
-    risks = {each.method: running_mean(case_columns(each), "quality") for each in (evidence, *others)}
-    first = risks[evidence.method]
+    risks = {plain_name(each.method): running_mean(case_columns(each), "quality") for each in (evidence, *others)}
+    first = risks[plain_name(evidence.method)]
     half = (len(first) - 1) // 2
     caption = (
-        f"With {evidence.method}, handing the {len(first) - half - 1:,} cases with the lowest scores to a person takes "
-        f"the mean Dice of the rest from {first[-1]:.3f} to {first[half]:.3f}."
+        f"With {plain_name(evidence.method)}, handing the {len(first) - half - 1:,} cases with the lowest scores to a "
+        f"person takes the mean Dice of the rest from {first[-1]:.3f} to {first[half]:.3f}."
     )
-    risks[f"{evidence.method}, sorted by true Dice"] = running_mean(case_columns(evidence), "dice")
+    risks[f"{plain_name(evidence.method)}, sorted by true Dice"] = running_mean(case_columns(evidence), "dice")
     pictures = (risk_picture(risks, caption),) if len(first) > 1 else ()
     explanation = f"{QUALITY_EXPLAINED} Where it works, the curve falls from left to right."
-    return Gallery("Which images should a person check?", explanation, pictures, wide=True)
+    return Gallery("Which images should a person check?", explanation, pictures, wide=True, shareable=True)
 
 
 def case_galleries(evidence: Evidence, classes: Sequence[str], background: int | None) -> list[Gallery]:
@@ -65,8 +65,9 @@ def case_galleries(evidence: Evidence, classes: Sequence[str], background: int |
         "dark are the dangerous ones. A volume shows the slice with the most errors."
     )
     typical = tuple(pictures(order[middle : middle + _TYPICAL]))
+    explanation = f"Where {plain_name(evidence.method)} has the lowest Dice. {how}"
     return [
-        Gallery("The worst cases", f"Where {evidence.method} has the lowest Dice. {how}", tuple(pictures(worst)), True),
+        Gallery("The worst cases", explanation, tuple(pictures(worst)), True),
         Gallery("Typical cases", "Those around the median Dice.", typical, wide=True),
     ]
 
@@ -87,8 +88,8 @@ def fooled_gallery(evidence: Evidence, classes: Sequence[str], background: int |
         caption = f"{name}: about {accepted[position]:.0%} of the pixels pass, {found[position]:.0%} as foreground"
         pictures.append(case_picture(image, None, maps, classes, background, caption))
     explanation = (
-        f"Those in which {evidence.method} finds the most foreground that passes the threshold. Uncertainty runs from "
-        "black, for certain, to pale yellow; on an unknown image it should be bright."
+        f"Those in which {plain_name(evidence.method)} finds the most foreground that passes the threshold. "
+        "Uncertainty runs from black, for certain, to pale yellow; on an unknown image it should be bright."
     )
     return Gallery(FOOLED_TITLE, explanation, tuple(pictures), wide=True)
 

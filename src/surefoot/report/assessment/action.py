@@ -1,0 +1,104 @@
+"""The one thing to do next."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from surefoot.engine.findings import CLEAN, Findings
+from surefoot.engine.guard_info import GUARD, GuardInfo, Promise
+from surefoot.report.assessment.calibration import is_blind_to_mistakes
+from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest
+from surefoot.report.assessment.commands import Change
+from surefoot.report.assessment.fitness import Fitness
+from surefoot.report.assessment.shifts import is_broken
+from surefoot.report.assessment.thresholds import Thresholds
+
+_NEXT_TO_NOTHING, _WORTH_HAVING = 0.05, 0.2  # shares that a guard answers, or average precisions
+_MANY_MISSED = 0.25  # of a class
+
+Kind = Literal[
+    "check_loading",
+    "retrain",
+    "limit_misses",
+    "label_more_images",
+    "ask_weaker_promise",
+    "check_validation_set",
+    "lower_threshold",
+    "improve_model",
+    "use_guard",
+]
+
+
+@dataclass(frozen=True)
+class Action:
+    kind: Kind
+    change: Change | None = None  # to give when the run is repeated
+    classes: tuple[ClassResult, ...] = ()  # that it is about
+    promise: Promise | None = None  # that it is about
+
+
+def choose_action(
+    findings: Findings, fitness: Fitness, thresholds: Thresholds | None, most_missed: Weakest | None
+) -> Action | None:
+    """The gravest fault decides. None where the run has neither a fault nor a guard."""
+    guard = findings.guard
+    if fitness.seems_misloaded:
+        return Action("check_loading")
+    promises = guard.promises if guard else ()
+    watched = {promise.subject: promise.kept for promise in promises if promise.subject}
+    unfound = tuple(result for result in fitness.never_found if not watched.get(result.name))
+    if unfound and not watched and all(result.average_precision >= _WORTH_HAVING for result in unfound):
+        # The boxes are there, with scores too low to count. A limit on the misses lowers that threshold.
+        return Action("limit_misses", limit_on_misses(findings, unfound[0]), unfound[:1])
+    if unfound or (fitness.is_useless and not any(watched.values())):
+        return Action(
+            "retrain", limit_on_misses(findings, unfound[0]) if len(unfound) == 1 and not watched else None, unfound
+        )
+    if guard is None or thresholds is None:
+        return None
+    if most_missed and not watched and _hides_misses(guard, fitness, most_missed):
+        return Action("limit_misses", limit_on_misses(findings, most_missed.result), (most_missed.result,))
+    for promise in promises:
+        if not promise.kept:
+            return _for_unkept(findings, promise)
+        if is_broken(findings, promise, CLEAN):
+            return Action("check_validation_set", promise=promise)
+    if not thresholds.current.answered.value >= _NEXT_TO_NOTHING:
+        lower = [row.threshold for row in thresholds.rows if row.threshold and row.answered.value >= _WORTH_HAVING]
+        return (
+            Action("lower_threshold", Change.setting(thresholds.setting, lower[-1]))
+            if lower
+            else Action("improve_model")
+        )
+    lowers_error = findings.estimate("answered_error", GUARD).high < 1 - findings.estimate("accuracy").value
+    if is_blind_to_mistakes(findings) and not (promises or lowers_error):
+        return Action("improve_model")
+    return Action("use_guard")
+
+
+def limit_on_misses(findings: Findings, result: ClassResult) -> Change:
+    """The strictest round level that half of the class's test images could certify, by the rule of three."""
+    level = next((level for level in (0.05, 0.1, 0.2, 0.3) if result.trials / 2 * level >= 3), 0.5)
+    return Change.max_miss(findings, result.name, level)
+
+
+def _hides_misses(guard: GuardInfo, fitness: Fitness, most_missed: Weakest) -> bool:
+    """Whether the guard's low error conceals that it passes much of one class under a wrong label.
+
+    Among many classes some are always weak, and masks and boxes always miss something. Those get a remark instead.
+    """
+    if not most_missed.stands_out or len(fitness.classes) > FEW_CLASSES:
+        return False
+    asked = [promise.asked for promise in guard.promises]
+    if guard.dense:
+        return bool(asked) and most_missed.result.missed >= _MANY_MISSED
+    return most_missed.result.missed >= min([_MANY_MISSED, *(max(0.1, 3 * level) for level in asked)])
+
+
+def _for_unkept(findings: Findings, promise: Promise) -> Action:
+    if promise.needed or not promise.groups:
+        return Action("label_more_images", promise=promise)
+    if promise.bound is None or (level := math.ceil(promise.bound * 100) / 100) >= 0.5:
+        return Action("improve_model", promise=promise)
+    change = Change.max_miss(findings, promise.subject, level) if promise.subject else Change.max_error(level)
+    return Action("ask_weaker_promise", change, promise=promise)

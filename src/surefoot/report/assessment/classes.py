@@ -1,0 +1,123 @@
+"""How the model and its guard do on each class, and which classes are missed by more than chance."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from surefoot.core.exhibits import CLASS_TABLE, Table
+from surefoot.core.tally import Estimate
+from surefoot.engine.findings import CLEAN, Findings
+from surefoot.engine.guard_info import GUARD
+
+FEW_CLASSES, _ENOUGH_MEMBERS = 30, 20  # with these, a class's recall is worth quoting even if it is like the others'
+ALMOST_NEVER = 0.05  # a recall
+
+
+@dataclass(frozen=True)
+class ClassResult:
+    name: str
+    support: int  # its images, pixels or objects in the test set
+    trials: float  # how many independent observations those are worth
+    recall: Estimate
+    precision: float = math.nan
+    iou: Estimate | None = None  # of its masks
+    average_precision: float = math.nan  # of its boxes, including those whose scores are too low to count
+
+    @property
+    def missed(self) -> float:
+        return 1 - self.recall.value
+
+
+@dataclass(frozen=True)
+class Weakest:
+    result: ClassResult
+    stands_out: bool  # its recall is measurably below that of the other classes
+
+
+def class_table(findings: Findings) -> Table | None:
+    return next((table for table in findings.tables if table.name == CLASS_TABLE), None)
+
+
+def member_units(findings: Findings) -> str:
+    """What the members of a class are: images, pixels or objects."""
+    table = class_table(findings)
+    return findings.profile.units if table is None or table.columns[1] == "support" else table.columns[1]
+
+
+def class_results(findings: Findings) -> list[ClassResult]:
+    """The model's results on each class that the test set holds, the lowest recall first."""
+    if (table := class_table(findings)) is None:
+        return []
+    clean = findings.evaluations.get((findings.baseline, CLEAN))
+    counts = clean.details.get("class_blocks") if clean else None
+    blocks = {} if counts is None else dict(zip(findings.classes, counts.tolist(), strict=True))
+    results = []
+    for row in table.records():
+        name, support = row["class"], int(row[table.columns[1]])
+        if not support:
+            continue
+        if "recall" not in row:  # a detector's run that an earlier version saved
+            row["recall"] = row["boxes"] * (row["precision"] or 0) / support
+        trials = min(support, blocks.get(name, findings.groups))
+        iou = _estimate(row, "iou") if "iou" in row else None
+        precision, average_precision = (_estimate(row, column).value for column in ("precision", "map50"))
+        results.append(ClassResult(name, support, trials, _estimate(row, "recall"), precision, iou, average_precision))
+    return sorted(results, key=lambda result: (result.recall.value, -result.support))
+
+
+def _estimate(row: dict[str, Any], column: str) -> Estimate:
+    cells = (row.get(name) for name in (column, f"{column}_low", f"{column}_high"))
+    return Estimate(*(math.nan if cell is None else cell for cell in cells))
+
+
+def guard_results(findings: Findings) -> list[ClassResult]:
+    """`class_results` with the guard in place: a member counts as found unless the guard lets a mistake on it pass."""
+    results = class_results(findings)
+    evaluation = findings.evaluations.get((GUARD, CLEAN))
+    if findings.profile.selective or evaluation is None or "wrong" not in evaluation.details:
+        return results  # where an object has no box, there is nothing that the guard could refer
+    sums = zip(evaluation.details["all"].tolist(), evaluation.details["wrong"].tolist(), strict=True)
+    by_name = dict(zip(findings.classes, sums, strict=True))
+    guarded = []
+    for result in results:
+        members, wrong = by_name[result.name]
+        if members:
+            support = min(result.support, math.ceil(members))
+            guarded.append(
+                ClassResult(result.name, support, min(result.trials, support), Estimate(1 - wrong / members))
+            )
+    return sorted(guarded, key=lambda result: (result.recall.value, -result.support))
+
+
+def never_found(results: Sequence[ClassResult]) -> list[ClassResult]:
+    """The classes that are never or almost never found, leaving out those where bad luck would explain it."""
+    return [each.result for each in _judged(results) if each.result.recall.value < ALMOST_NEVER]
+
+
+def weakest(results: Sequence[ClassResult]) -> Weakest | None:
+    """The class with the lowest recall. None where the classes have too few members to say which that is."""
+    return next(iter(_judged(results)), None) if len(results) > 1 else None
+
+
+def _judged(results: Sequence[ClassResult]) -> list[Weakest]:
+    """Those classes about whose recall there is evidence, in the order given."""
+    trials = sum(result.trials for result in results)
+    found = sum(result.trials * result.recall.value for result in results)
+    judged = []
+    for result in results:
+        # Laplace's rule keeps the other classes' recall away from 100%, where a single miss would be proof.
+        others = (found - result.trials * result.recall.value + 1) / (trials - result.trials + 2)
+        stands_out = _chance_of_so_few(result, others) * len(results) < 0.05  # Bonferroni's correction
+        if stands_out or (len(results) <= FEW_CLASSES and result.support >= _ENOUGH_MEMBERS):
+            judged.append(Weakest(result, stands_out))
+    return judged
+
+
+def _chance_of_so_few(result: ClassResult, recall: float) -> float:
+    """Chernoff's bound on the chance that a class with this true recall does as badly as this one did."""
+    seen = result.recall.value
+    if seen >= recall:
+        return 1
+    divergence = (1 - seen) * math.log((1 - seen) / (1 - recall)) + (seen * math.log(seen / recall) if seen > 0 else 0)
+    return math.exp(-result.trials * divergence)

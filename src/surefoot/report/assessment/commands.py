@@ -1,0 +1,79 @@
+"""The commands that the verdict tells a user to type."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surefoot.engine.findings import Findings
+
+
+@dataclass(frozen=True)
+class Change:
+    """One option to give when the run is repeated."""
+
+    flag: str
+    value: str
+    keyword: str  # the same, as an argument in Python
+
+    @classmethod
+    def max_error(cls, level: float) -> "Change":
+        return cls("--max-error", f"{level:g}", f"max_error={level:g}")
+
+    @classmethod
+    def max_miss(cls, findings: Findings, name: str, level: float) -> "Change":
+        # A class whose name cannot be typed, or would be read as a flag, goes by its number.
+        can_be_typed = name.isprintable() and name == name.strip() and not name.startswith("-")
+        typed = name if can_be_typed or name not in findings.classes else findings.classes.index(name)
+        return cls("--max-miss", f"{typed}={level:g}", f"max_miss={{{name!r}: {level:g}}}")
+
+    @classmethod
+    def setting(cls, key: str, value: float) -> "Change":
+        return cls("--set", f"{key}={value:g}", f"settings={{{key!r}: {value:g}}}")
+
+    def spelt_for(self, findings: Findings) -> str:
+        """As a flag if the run came from the command line, and otherwise as an argument."""
+        return shlex.join([self.flag, self.value]) if findings.command else self.keyword
+
+
+def stored_settings(findings: Findings) -> dict[str, Any]:
+    return json.loads(findings.settings or "{}")
+
+
+def takes_images(findings: Findings) -> bool:
+    """Whether the guard holds the model. The guard of `score` takes the model's saved outputs instead."""
+    return stored_settings(findings).get("data", {}).get("test") is not None
+
+
+def predict_command(findings: Findings, folder: Path | None) -> str:
+    """Applies the guard. A run that was not saved has only a call in Python."""
+    if folder is None:
+        return f"answers = results.guard({'images' if takes_images(findings) else 'outputs'})"
+    place = f"./{folder}" if str(folder).startswith("-") else str(folder)
+    words = ["surefoot", "predict", place, "IMAGES" if takes_images(findings) else "OUTPUTS"]
+    if findings.guard_needs_model:
+        words += ["--model", stored_settings(findings).get("model", {}).get("name") or "FILE.py:FACTORY"]
+    words += ["--csv", "answers.csv"]
+    if findings.estimate("dice").defined:  # the answers are masks
+        words += ["--maps", "masks"]
+    return shlex.join(words)
+
+
+def repeat_command(findings: Findings, change: Change | None = None) -> str:
+    """The run's own command, with the change. For a run from Python, only the argument to add."""
+    if change is None:
+        return findings.command
+    if not findings.command:
+        return change.keyword
+    key = change.value.rpartition("=")[0]
+    words, flag = [], ""
+    for word in shlex.split(findings.command):
+        for part in word.split("=", 1) if word.startswith(f"{change.flag}=") else [word]:
+            flag = part if part.startswith("--") else flag
+            if part == flag or flag != change.flag or part.rpartition("=")[0] != key:  # the earlier value is dropped
+                words.append(part)
+    if change.flag not in words:
+        words.append(change.flag)
+    words.insert(words.index(change.flag) + 1, change.value)
+    return shlex.join(words)

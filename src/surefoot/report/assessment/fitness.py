@@ -1,0 +1,113 @@
+"""Whether the model is fit for use: against guessing, against the commonest answer, and class by class."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from surefoot.engine.findings import CLEAN, Findings
+from surefoot.models.preprocess_check import WRONG_PREPROCESSING
+from surefoot.report.assessment.classes import ClassResult, Weakest, class_results, never_found, weakest
+
+ENOUGH_GROUPS = 30  # independent images or groups, for sound intervals
+_WEAK_RECALL = 0.5
+
+State = Literal[
+    "wrong_preprocessing",
+    "wrong_class_order",
+    "guessing",
+    "no_better_than_commonest",
+    "never_finds_class",
+    "weak_class",
+    "no_fault_found",
+]
+
+
+@dataclass(frozen=True)
+class Commonest:
+    """The answer that is most often right, and how always giving it would do."""
+
+    name: str
+    accuracy: float
+    beaten: bool  # the model's accuracy is measurably higher
+
+
+@dataclass(frozen=True)
+class Fitness:
+    state: State  # the gravest that applies
+    commonest: Commonest | None
+    classes: list[ClassResult]  # the lowest recall first
+    never_found: list[ClassResult]
+    weakest: Weakest | None
+    swaps: list[tuple[str, str]]  # each is a true class, and the answer that the model mostly gives for it
+
+    @property
+    def seems_misloaded(self) -> bool:
+        return self.state in ("wrong_preprocessing", "wrong_class_order", "guessing")
+
+    @property
+    def is_useless(self) -> bool:
+        return self.seems_misloaded or self.state == "no_better_than_commonest"
+
+
+def assess_fitness(findings: Findings) -> Fitness:
+    classes = class_results(findings)
+    commonest, unfound, worst = _commonest(findings, classes), never_found(classes), weakest(classes)
+    swaps = _swaps(findings)
+    state: State = "no_fault_found"
+    if any(warning.startswith(WRONG_PREPROCESSING) for warning in findings.warnings):
+        state = "wrong_preprocessing"
+    elif len(swaps) >= 2:
+        state = "wrong_class_order"
+    elif _is_near_chance(findings):
+        state = "guessing"
+    elif commonest and not commonest.beaten and _finds_only(commonest, classes):
+        state = "no_better_than_commonest"
+    elif unfound:
+        state = "never_finds_class"
+    elif worst and worst.stands_out and worst.result.recall.value < _WEAK_RECALL:
+        state = "weak_class"
+    return Fitness(state, commonest, classes, unfound, worst, swaps if len(swaps) >= 2 else [])
+
+
+def _commonest(findings: Findings, classes: list[ClassResult]) -> Commonest | None:
+    """None where a model may give no answer, as a detector may, or where the test set has one class."""
+    if findings.profile.selective or len(classes) < 2:
+        return None
+    largest = max(classes, key=lambda result: result.support)
+    share, accuracy = largest.support / sum(result.support for result in classes), findings.estimate("accuracy")
+    return Commonest(largest.name, share, (accuracy.value if math.isnan(accuracy.low) else accuracy.low) > share)
+
+
+def _finds_only(commonest: Commonest, classes: list[ClassResult]) -> bool:
+    """A model that finds a rare class at the price of false alarms is useful, though its accuracy does not show it."""
+    others = [result for result in classes if result.name != commonest.name]
+    found = sum(result.support * result.recall.value for result in others)
+    return found < 0.05 * sum(result.support for result in others)
+
+
+def _is_near_chance(findings: Findings) -> bool:
+    chance = findings.profile.chance
+    if chance is None:
+        return False
+    margin = max(0.02, min(chance / 2, (1 - chance) / 5)) if chance else 0.05
+    return findings.estimate(findings.profile.telltale or findings.profile.quality).value <= chance + margin
+
+
+def _swaps(findings: Findings) -> list[tuple[str, str]]:
+    """Classes in the wrong order, which can leave the accuracy far above chance."""
+    clean = findings.evaluations.get((findings.baseline, CLEAN))
+    if clean is None or (confusion := clean.details.get("confusion")) is None:
+        return []
+    cells = {(truth, answer): count for truth, answer, count in confusion.tolist()}
+    members, answers = Counter[int](), Counter[int]()
+    for (truth, answer), count in cells.items():
+        members[truth] += count
+        answers[answer] += count
+    return [
+        (findings.classes[truth], findings.classes[answer])
+        for (truth, answer), count in cells.items()
+        # Most of the class, by two standard errors; and most of that answer, unlike a class that takes all comers.
+        if count > members[truth] / 2 + math.sqrt(members[truth]) and count > answers[answer] / 2
+        if cells.get((answer, answer), 0) < members[answer] / 2
+    ]

@@ -1,0 +1,142 @@
+"""Whether the model is fit for use, in words."""
+
+from surefoot.core.errors import some
+from surefoot.engine.findings import Findings
+from surefoot.report.assessment.classes import ALMOST_NEVER, ClassResult, member_units
+from surefoot.report.assessment.fitness import Fitness
+from surefoot.report.glossary import NUMBER, SHARE
+from surefoot.report.words.wording import Point, Tone, listed, plain, quoted, sentences
+
+_NO_BETTER = "is no better than always giving the commonest answer"
+
+
+def fault_clause(findings: Findings, fitness: Fitness) -> str:
+    """What is wrong with the model's answers, to follow "Your model" in the headline. Empty where nothing is."""
+    if fitness.state == "wrong_preprocessing":
+        return "does much better when its images are prepared differently"
+    if fitness.state == "wrong_class_order":
+        return "seems to have its classes in another order than the labels"
+    clauses = [_never_finds(fitness.never_found)] if fitness.never_found else []
+    if fitness.state == "guessing":
+        clauses.insert(0, _guesses(findings))
+    elif fitness.state == "weak_class" and fitness.weakest:
+        result = fitness.weakest.result
+        clauses.append(f"misses {result.missed:.0%} of the “{result.name}” {member_units(findings)}")
+    if fitness.state == "no_better_than_commonest":
+        clauses.append(_NO_BETTER)
+    return ", and ".join(clauses)
+
+
+def _never_finds(results: list[ClassResult]) -> str:
+    never = [result.name for result in results if result.recall.value == 0]
+    hardly = [result.name for result in results if result.recall.value > 0]
+    parts = (
+        never and f"never finds {quoted(never, 8, 'or')}",
+        hardly and f"almost never finds {quoted(hardly, 8, 'or')}",
+    )
+    return ", and ".join(part for part in parts if part)
+
+
+def _guesses(findings: Findings) -> str:
+    chance, row = findings.profile.chance or 0, plain(findings.profile.telltale or findings.profile.quality)
+    return f"does {'no' if findings.estimate(row.name).value <= chance else 'little'} better than guessing"
+
+
+def quality_clause(findings: Findings) -> str:
+    """How good the model's answers are, to follow "Your model" in the headline."""
+    dice, recall, accuracy = (findings.estimate(name) for name in ("dice", "recall", "accuracy"))
+    if dice.defined:
+        return f"draws masks that overlap the true ones with a Dice of {dice.value:.2f} out of 1"
+    if findings.profile.selective and recall.defined:
+        return f"finds {SHARE.show(recall.value)} of the {member_units(findings)}"
+    return (
+        f"is right on {SHARE.show(accuracy.value)} of {findings.profile.units}"
+        if accuracy.defined
+        else "gave no answers"
+    )
+
+
+def fitness_point(findings: Findings, fitness: Fitness) -> Point:
+    is_proven = fitness.commonest is None or fitness.commonest.beaten
+    tone: Tone = "bad"
+    if fitness.seems_misloaded:
+        lead = "Not as it was loaded."
+    elif fitness.state == "no_better_than_commonest":
+        lead = "No."
+    elif fitness.never_found:
+        lead = f"Not for {quoted([result.name for result in fitness.never_found], 3, 'or')}."
+        lead = lead if len(fitness.never_found) <= 3 else f"Not for {len(fitness.never_found)} of its classes."
+    elif fitness.state == "weak_class" and fitness.weakest:
+        lead = f"Not for “{fitness.weakest.result.name}”."
+    elif is_proven and findings.estimate(findings.profile.quality).defined:
+        lead, tone = "Yes, if these figures are good enough for your task.", "good"
+    else:
+        lead, tone = "Judge it class by class.", "plain"
+    parts = _quality(findings, fitness), _by_class(findings, fitness)
+    text = sentences(*(reversed(parts) if fitness.never_found else parts))
+    return Point("Is it fit for use?", text, tone=tone, lead=lead)
+
+
+def _quality(findings: Findings, fitness: Fitness) -> str:
+    dice, recall, accuracy = (findings.estimate(name) for name in ("dice", "recall", "accuracy"))
+    units, said = findings.profile.units, []
+    if dice.defined:
+        said.append(f"Its masks overlap the true ones with a Dice of {NUMBER.quote(dice)}, where 1 is perfect.")
+    if findings.profile.selective and recall.defined:
+        right = f", and {SHARE.quote(accuracy)} of its {units} are right" if accuracy.defined else ""
+        said.append(f"It finds {SHARE.quote(recall)} of all {member_units(findings)}{right}.")
+    elif accuracy.defined:
+        said.append(f"It is right on {SHARE.quote(accuracy)} of {units}.")
+    if commonest := fitness.commonest:
+        if commonest.accuracy * len(fitness.classes) < 1.001:
+            always = "Always giving the same answer"  # no class is commoner than another
+        else:
+            always = f"Always giving the commonest answer, “{commonest.name}”,"
+        said.append(f"{always} would be right on {SHARE.show(commonest.accuracy)}" + ("." if commonest.beaten else ","))
+        if not commonest.beaten:
+            said.append("so its accuracy shows nothing.")
+    return sentences(*said)
+
+
+def _by_class(findings: Findings, fitness: Fitness) -> str:
+    units, unfound = member_units(findings), fitness.never_found
+    if len(unfound) > 3:
+        how_many = "none" if unfound[-1].recall.value == 0 else f"under {ALMOST_NEVER:.0%}"
+        return f"It finds {how_many} of the {units} of each of {quoted([result.name for result in unfound], 12)}."
+    if unfound:
+        return f"It finds {listed([_found_of(result, units) for result in unfound])}."
+    if fitness.weakest is None:
+        return "There are too few images of each class to name the weakest." if len(fitness.classes) > 1 else ""
+    result = fitness.weakest.result
+    if result.recall.value == 1:
+        return ""
+    share = f"{SHARE.quote(result.recall)} of its {result.support:,} {units}"
+    luck = "" if fitness.weakest.stands_out else ", which is not measurably worse than the other classes"
+    return f"Its weakest class is “{result.name}”: it finds {share}{luck}."
+
+
+def _found_of(result: ClassResult, units: str) -> str:
+    """Such as: 0 of the 69 “platelet” objects."""
+    return f"{round(result.recall.value * result.support):,} of the {result.support:,} “{result.name}” {units}"
+
+
+def loading_checks(findings: Findings, fitness: Fitness) -> tuple[str, tuple[str, ...]]:
+    """Why the model seems to have been loaded wrongly, and what to check."""
+    if fitness.state == "wrong_preprocessing":
+        return "The warning above names the preprocessing that works better, and the option that gives it.", ()
+    if fitness.swaps:
+        swaps = some([f"“{truth}” as “{answer}”" for truth, answer in fitness.swaps], 3)
+        mend = "Put the model's class names in the order of its training (an audit's --classes), or correct the labels."
+        return f"It mostly answers {swaps}. {mend}", ()
+    chance, row = findings.profile.chance, plain(findings.profile.telltale or findings.profile.quality)
+    figure = row.show(findings.estimate(row.name).value) + (
+        f", and guessing gives {row.show(chance)}" if chance else ""
+    )
+    causes = (
+        "The classes are in another order, or have other names, than in training.",
+        "The images are normalised differently than in training.",
+        "The weights are the wrong ones, or untrained.",
+        "The resize or crop cuts off what matters.",
+        *findings.profile.pitfalls,
+    )
+    return f"Its {row.phrase} is {figure}. Until that is explained, the rest says little. The usual causes are:", causes

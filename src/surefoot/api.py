@@ -1,13 +1,10 @@
 """The verbs. Each turns its arguments into settings, runs the engine, and saves the run if asked to."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, nullcontext
-from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
@@ -20,9 +17,10 @@ from surefoot.engine.runs import Run, run_model, run_saved
 from surefoot.engine.sets import LABELLED_SETS
 from surefoot.engine.settings import Settings
 from surefoot.engine.study_file import nested, read_study
-from surefoot.invocation import COMMAND
 from surefoot.results import Results
+from surefoot.running import carry_out
 
+Conditions = str | Sequence[str] | None
 Misses = Mapping[Any, float] | Sequence[str] | float | None  # by class; a number is of all foreground, or all objects
 
 
@@ -42,6 +40,7 @@ def score(
     guard: str | None = None,
     bins: int = 15,
     seed: int = 0,
+    fail_if: Conditions = None,
     out: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
     progress: bool = False,
@@ -62,7 +61,7 @@ def score(
     if len(test[0]) > 1 and not isinstance(ood, Mapping | None):
         ood = {_set_name(_members(ood)[0]): ood}  # one set, with a file for each member
     members = {name: _members(outputs) for name, outputs in (_named(ood) or {}).items()}
-    return _run(lambda folder, shown: run_saved(chosen, test, held_out, members, folder, shown), out, progress)
+    return carry_out(partial(run_saved, chosen, test, held_out, members), fail_if, out, progress)
 
 
 def audit(
@@ -98,6 +97,7 @@ def audit(
     seed: int = 0,
     device: str = "auto",
     cluster: str | None = None,
+    fail_if: Conditions = None,
     out: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -124,7 +124,7 @@ def audit(
         _given(seed=seed, device=device, cluster=cluster),
         settings,
     )
-    return _run(lambda folder, shown: run_model(chosen, module, folder, shown), out, progress)
+    return carry_out(partial(run_model, chosen, module), fail_if, out, progress)
 
 
 def study(
@@ -137,6 +137,7 @@ def study(
     guard: str | None = None,
     cluster: str | None = None,
     seed: int | None = None,
+    fail_if: Conditions = None,
     out: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -156,7 +157,7 @@ def study(
     def run(folder: RunFolder | None, shown: Progress) -> Run:
         return run_model(read_study(path, root, overrides, reduced), None, folder, shown)
 
-    return _run(run, out, progress)
+    return carry_out(run, fail_if, out, progress)
 
 
 def demo(
@@ -165,6 +166,7 @@ def demo(
     max_miss: Misses = None,
     guard: str | None = None,
     seed: int | None = None,
+    fail_if: Conditions = None,
     out: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -172,7 +174,7 @@ def demo(
     """A small real study, on the part of Fashion-MNIST that ships with the package. The arguments are `study`'s."""
     file = Path(__file__).parent / "demo_data" / "study.toml"
     promises: dict[str, Any] = {"max_error": max_error, "max_miss": max_miss, "guard": guard}
-    return study(file, **promises, seed=seed, out=out, settings=settings, progress=progress)
+    return study(file, **promises, seed=seed, fail_if=fail_if, out=out, settings=settings, progress=progress)
 
 
 def compare(runs: Sequence[AnyPath | Results], out: AnyPath, *, overwrite: bool = False) -> Path:
@@ -195,24 +197,9 @@ def compare(runs: Sequence[AnyPath | Results], out: AnyPath, *, overwrite: bool 
     if len(labelled) < 2:
         raise InputError("Give at least two runs to compare.")
     file = OutputFile(Path(out).expanduser(), "--out", digest(names), overwrite)
-    with file.writing() as partial:
-        partial.write_bytes(render_comparison(labelled).encode(errors="replace"))
+    with file.writing() as page:
+        page.write_bytes(render_comparison(labelled).encode(errors="replace"))
     return file.path
-
-
-def _run(work: Callable[[RunFolder | None, Progress], Run], out: AnyPath | None, progress: bool) -> Results:
-    shown = Progress()
-    if progress:
-        from surefoot.progress_display import TerminalProgress
-
-        shown = TerminalProgress()
-    with nullcontext() if out is None else closing(RunFolder(Path(out).expanduser(), shown)) as folder:
-        with torch.inference_mode(False), torch.enable_grad():  # whatever loop the caller is in
-            findings, guard = work(folder, shown)
-        architecture = guard.manifest.architecture
-        needs_model = architecture is not None and architecture.is_users_own
-        results = Results(replace(findings, command=COMMAND.get(), guard_needs_model=needs_model), made_guard=guard)
-        return results if out is None else results.save(out)
 
 
 def _given(table: str = "", /, **arguments: Any) -> dict[str, Any]:

@@ -6,14 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from surefoot.core.errors import InputError, import_extra, unknown_name
+from surefoot.core.errors import InputError, import_extra, reading, unknown_name
 from surefoot.core.storage import AnyPath
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.engine.guard_info import GUARD
 from surefoot.engine.run_folder import RunFolder, load_findings
+from surefoot.engine.run_history import guard_folders
 from surefoot.guard.folder import IN_A_RUN, MANIFEST, copy_folder
 from surefoot.guard.guard import Guard
+from surefoot.invocation import warn
 from surefoot.report import abstention
 from surefoot.report.checks import Check
 from surefoot.report.sheets import metric_rows
@@ -22,14 +24,29 @@ from surefoot.report.words.verdict import verdict
 
 @dataclass(frozen=True, repr=False)
 class Results:
+    """A run's figures, verdict and guard.
+
+    Attributes:
+        findings: Everything that the run found.
+        folder: Where it is saved, if it is.
+        failed: A sentence for each `fail_if` condition that held, and for each promise that could not be certified.
+        replaced: Where the report and guard are kept that saving this run replaced.
+        not_replaced: The folder that was asked for, if this run failed and so left the guard there in place.
+    """
+
     findings: Findings
     folder: Path | None = None
     made_guard: Guard | None = field(default=None, compare=False)  # by this very run, rather than read from its folder
+    failed: tuple[str, ...] = field(default=(), compare=False)
+    replaced: Path | None = field(default=None, compare=False)
+    not_replaced: Path | None = field(default=None, compare=False)
+    guard_manifest: bytes = field(default=b"", compare=False)  # the folder's guard.json, as it was with these findings
 
     @classmethod
     def load(cls, folder: AnyPath) -> Self:
+        """Open a saved run, from the folder that `out=` or --out named."""
         path = Path(folder).expanduser()
-        return cls(load_findings(path), path)
+        return cls(load_findings(path), path, guard_manifest=_manifest_in(path / IN_A_RUN))
 
     @cached_property
     def guard(self) -> Guard:
@@ -38,7 +55,26 @@ class Results:
             return self.made_guard
         if self.folder is None:
             raise InputError("These results were not made by a run, so they have no guard.")
-        return Guard.load(self.folder)
+        return Guard.load(self._saved_guard() or self.folder)
+
+    def _saved_guard(self) -> Path | None:
+        """The folder of the guard that belongs to these findings, even if a later run has replaced it."""
+        if self.folder is None or not self.guard_manifest:
+            return None
+        for folder in guard_folders(self.folder):
+            if _manifest_in(folder) == self.guard_manifest:
+                return folder
+        raise InputError(f"The guard in {self.folder} has changed since these results were loaded. Load them again.")
+
+    @property
+    def notice(self) -> str:
+        """What became of the run that the folder held before, in words; empty if there was none."""
+        if self.not_replaced:
+            return (
+                f"This run failed, so {self.not_replaced} keeps its earlier report and guard. "
+                f"This run's are in {self.folder}."
+            )
+        return f"The report and guard that this run replaced are kept in {self.replaced}." if self.replaced else ""
 
     @property
     def verdict(self) -> str:
@@ -90,26 +126,39 @@ class Results:
         return [line for condition in conditions for line in Check.parse(condition).failures(self.findings)]
 
     def save(self, folder: AnyPath, *, embed_examples: bool | None = None) -> Self:
-        """Write the report, the tables and the guard, as `out=` does."""
+        """Write the report, the tables and the guard, and return these results with their new folder.
+
+        A run that the folder holds already is kept in its subfolder replaced/N, which `replaced` then names.
+
+        Args:
+            folder: A folder that is new, empty or a run's.
+            embed_examples: Put the test images, their names and full paths into report.html itself, rather than into
+                report-examples.js beside it. By default the run's `embed_examples` setting decides.
+        """
         from surefoot.report.files import report_files
 
-        run = RunFolder(Path(folder).expanduser())
+        run, kept = RunFolder(Path(folder).expanduser()), []
         pages = report_files(self.findings, run.path, embed_examples)
 
         def commit(_: Path, manifest: bytes) -> None:
-            run.write(self.findings, {**pages, f"{IN_A_RUN}/{MANIFEST}": manifest})
+            kept.append(run.write(self.findings, {**pages, f"{IN_A_RUN}/{MANIFEST}": manifest}))
 
         with run.claimed():
+            guard, spare = run.path / IN_A_RUN, guard_folders(run.path)
             if self.made_guard is not None:
-                self.made_guard.write(run.path / IN_A_RUN, commit)
-            elif self.folder is not None and (self.folder / IN_A_RUN / MANIFEST).is_file():
-                copy_folder(self.folder / IN_A_RUN, run.path / IN_A_RUN, commit)
+                self.made_guard.write(guard, commit, spare)
+            elif source := self._saved_guard():
+                copy_folder(source, guard, commit, spare)
             else:
-                run.write(self.findings, pages)
-        return replace(self, folder=run.path)
+                kept.append(run.write(self.findings, pages))
+            saved = replace(
+                self, folder=run.path, replaced=kept[0], not_replaced=None, guard_manifest=_manifest_in(guard)
+            )
+        warn(saved.notice)
+        return saved
 
     def __repr__(self) -> str:
-        return f"{self.findings.title}\n{self.verdict}"
+        return "\n".join(filter(None, (self.findings.title, self.verdict, *self.failed, self.notice)))
 
     def _repr_html_(self) -> str:
         from surefoot.report.html.page import render
@@ -117,6 +166,11 @@ class Results:
         # In a frame, the report's styles and the notebook's leave each other alone.
         page = html.escape(render(self.findings, self.folder))
         return f'<iframe sandbox width="100%" height="720" srcdoc="{page}"></iframe>'
+
+
+def _manifest_in(folder: Path) -> bytes:
+    with reading(folder / MANIFEST):
+        return (folder / MANIFEST).read_bytes() if (folder / MANIFEST).is_file() else b""
 
 
 def _spelt(condition: Condition) -> str:

@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
@@ -10,7 +11,7 @@ from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
 from surefoot.cli.finished_runs import compare, export, predict
 from surefoot.cli.new_runs import audit, demo, score, study
 from surefoot.cli.running import TurnedDown
-from surefoot.core.errors import InputError, printable
+from surefoot.core.errors import InputError, is_out_of_memory, printable
 from surefoot.core.version import __version__
 from surefoot.invocation import COMMAND
 
@@ -27,7 +28,11 @@ for place, verb in enumerate(_VERBS):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 0; 1 when a --fail-if condition holds; 2 when the input is at fault."""
+    """Run a command, by default that of `sys.argv`, and return its exit status.
+
+    That is 0; 1 when a --fail-if condition holds or the guard is not what was asked for; 2 when the input is at fault;
+    3 when memory runs out; and 4 after an unexpected error.
+    """
     words = sys.argv[1:] if arguments is None else list(arguments)
     token = COMMAND.set(shlex.join(["surefoot", *words]))
     try:
@@ -40,16 +45,35 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except InputError as error:
         print(f"surefoot: {printable(str(error))}", file=sys.stderr)
-        return 2
+        return 3 if is_out_of_memory(error) else 2
     except KeyboardInterrupt:
         print("surefoot: interrupted. The same command resumes the run.", file=sys.stderr)
         return 130
     except BrokenPipeError:  # as with `| head`; Python's last flush would fail again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (Exception, SystemExit) as error:  # Python itself would exit with status 1, which means a failed condition
+        return _crashed(error)
     finally:
         COMMAND.reset(token)
     return 0
+
+
+def _crashed(error: BaseException) -> int:
+    if os.environ.get("SUREFOOT_DEBUG"):
+        traceback.print_exception(error)
+    what = printable(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": "))
+    if is_out_of_memory(error):
+        mend = "Use smaller images (--size), fewer of them or fewer --methods, or a machine with more memory."
+        print(f"surefoot: ran out of memory ({what}). {mend} Finished work is kept.", file=sys.stderr)
+        return 3
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    print(
+        f"surefoot: stopped by an unexpected error ({what}) in {printable(place.filename)}, line {place.lineno}. "
+        "Finished work is kept. Set SUREFOOT_DEBUG=1 to see the details.",
+        file=sys.stderr,
+    )
+    return 4
 
 
 def _misuse(error: CycloptsError, words: list[str]) -> str:

@@ -22,7 +22,7 @@ Out = Annotated[OfRun[Path | None], Parameter(help="The run's folder; by default
 Seed = Annotated[OfRun[int | None], Parameter(help="The seed of every random choice.")]
 Bins = Annotated[Compared[int], Parameter(help="The bins of the calibration errors.")]
 Methods = Annotated[Compared[str | None], Parameter(help="Such as vanilla,vanilla+temperature,ensemble+auto.")]
-FailIf = Annotated[OfRun[Several], Parameter(help="Exit with status 1 on a condition: 'ece>0.05', or not-promised.")]
+FailIf = Annotated[OfRun[Several], Parameter(help="Exit with status 1 on a condition, such as 'ece>0.05'.")]
 Threshold = Annotated[
     Compared[float | None],
     Parameter(help="Where the report calls an answer certain; by default 0.9. The guard has its own."),

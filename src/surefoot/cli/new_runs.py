@@ -34,6 +34,7 @@ def demo(
     max_error: MaxError = None,
     max_miss: MaxMiss = None,
     guard: GuardMethod = None,
+    fail_if: FailIf = None,
     assignments: Set = None,
     out: Out = None,
     seed: Seed = None,

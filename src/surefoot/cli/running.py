@@ -1,4 +1,4 @@
-"""A run from the command line: its folder, its summary, and any --fail-if conditions."""
+"""A run from the command line: its folder, its summary, and whether it failed."""
 
 import re
 import zlib
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class TurnedDown(Exception):
-    """A --fail-if condition holds."""
+    """A --fail-if condition holds, or the guard is not what was asked for."""
 
 
 def run_verb(
@@ -22,7 +22,6 @@ def run_verb(
     *inputs: Any,
     out: Path | None,
     assignments: list[str] | None = None,
-    fail_if: list[str] | None = None,
     **options: Any,
 ) -> None:
     """Call the API's verb with the flags that were given. `name` is that of the default folder."""
@@ -31,19 +30,18 @@ def run_verb(
 
         from surefoot import api
         from surefoot.engine.study_file import parse_assignments
-        from surefoot.report.checks import Check
         from surefoot.report.terminal import summary
 
-    checks = [Check.parse(condition) for condition in fail_if or ()]
     options = {key: value for key, value in options.items() if value is not None}
     if assignments:
         options["settings"] = parse_assignments(assignments)
     out = out or Path("runs", name)
     results: Results = getattr(api, verb)(*inputs, out=out, **options)
-    Console().print(summary(results.findings, out), crop=False)
-    print(printable(f"\nReport: {out / 'report.html'}"))
-    if failures := [f"surefoot: failed {line}." for check in checks for line in check.failures(results.findings)]:
-        raise TurnedDown("\n".join(failures))
+    assert results.folder is not None
+    Console().print(summary(results.findings, results.folder), crop=False)
+    print(printable(f"\nReport: {results.folder / 'report.html'}\n{results.notice}".rstrip()))
+    if results.failed:
+        raise TurnedDown("\n".join(f"surefoot: {line}" for line in results.failed))
 
 
 def run_name(words: str, *inputs: str | Path) -> str:

@@ -23,6 +23,7 @@ from surefoot.guard.manifest import Architecture
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources import huggingface, timm_zoo
 from surefoot.models.sources.onnx_file import OnnxModule
+from surefoot.models.sources.stored_settings import is_numeric_setting
 from surefoot.models.structure import is_plain
 from surefoot.models.surgery import LAYERS, suit_small_images
 from surefoot.tasks.serving import Serving
@@ -103,7 +104,7 @@ def model_of(architecture: Architecture, serving: Serving[Any], preprocess: Prep
 
 
 def _without_downloads(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in arguments.items() if not _FETCHES.search(key)}
+    return {key: each for key, each in arguments.items() if is_numeric_setting(key, each) or not _FETCHES.search(key)}
 
 
 def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -42,6 +42,8 @@ class SavedReader:
         several = listed and (isinstance(given[0], str | os.PathLike) or (members > 1 and len(given) == members))
         sources = list(given) if several else [given]
         opened = [self._open(each, among_others=members == 1 and len(sources) > 1) for each in sources]
+        for saved, _ in opened:
+            self.serving.check_outputs(_readable(saved))
         if members > 1:
             joined = _as_members([saved for saved, _ in opened], members, self.serving.blank)
             names = {name: file for saved, files in opened[::-1] for name, file in zip(saved.ids, files, strict=True)}
@@ -134,6 +136,13 @@ class SavedReader:
 def _as_set(path: Path, entries: Sequence[_Entry]) -> tuple[ImageSet, list[str]]:
     ids, column = [entry.id for entry in entries], Lazy(_output_of, [entry.source for entry in entries])
     return ImageSet(str(path), ids, None, None, (), outputs=(column,)), [entry.file for entry in entries]
+
+
+def _readable(saved: ImageSet) -> ImageSet:
+    """Without the files that could not be opened."""
+    if not isinstance(column := saved.outputs[0], Lazy):
+        return saved
+    return saved.select([row for row, source in enumerate(column.keys) if not isinstance(source, InputError)])
 
 
 def _output_of(source: tuple[Column, int] | InputError) -> Any:

@@ -3,17 +3,19 @@
 import math
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.engine.findings import CLEAN, Condition, Findings
-from surefoot.engine.guard_info import GUARD
+from surefoot.engine.guard_info import GUARD, OTHER_THRESHOLDS, Promise
+from surefoot.engine.progress import Plan
 from surefoot.report.glossary import GLOSSARY
 
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _NOT_PROMISED = "not-promised"
+_OF_A_WATCH = ("missed", "false_alarms", "false_boxes")  # metrics that exist only for a class of --max-miss
 _FORM = re.compile(
     r"(?:(?!missed:|false_)(?P<method>[\w+-]+):)?\s*(?P<metric>\w+)(?P<subject>:[^<>@]+?)?\s*(?:@(?P<place>[^<>]+?))?"
     r"\s*(?P<sign>[<>]=?)\s*(?P<bound>-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(?P<percent>%?)"
@@ -47,13 +49,33 @@ class Check:
         metric += found["subject"] or ""
         return cls(text, (found["method"] or "").lower(), metric, found["place"] or "", found["sign"], bound)
 
+    def check_names(self, plan: Plan) -> None:
+        """Before any work, refuse a condition on a method, shift, set or class that the run will not have."""
+        if self.method and self.method not in (*plan.methods, GUARD):
+            if reason := plan.skipped.get(self.method):
+                raise InputError(
+                    f"--fail-if '{self.text}': this run leaves {self.method} out, as {reason.rstrip('.')}."
+                )
+            raise unknown_name("method of this run", self.method, (*plan.methods, GUARD))
+        if self.place and self.place not in (places := [*plan.shifts, *plan.other_sets]):
+            raise unknown_name("shift or set of this run", self.place, places or ["none"])
+        name, _, subject = self.metric.partition(":")
+        if name.startswith("ood_") and not plan.other_sets:
+            raise InputError(f"--fail-if '{self.text}': {name} needs images of unknown classes. Give them with --ood.")
+        if name not in _OF_A_WATCH:
+            if subject and not _is_threshold(subject):
+                raise InputError(f"--fail-if '{self.text}': {name} is not measured by class. Leave ':{subject}' out.")
+        elif not plan.watched:
+            raise InputError(f"--fail-if '{self.text}': {name} is measured only for a class that --max-miss names.")
+        elif subject not in plan.watched:
+            raise unknown_name("--max-miss class in --fail-if", subject, plan.watched)
+
     def failures(self, findings: Findings) -> Iterator[str]:
         """A line for each figure that meets the condition. An undefined one fails too: it shows nothing to be safe."""
         if self.metric == _NOT_PROMISED:
             if not (promises := findings.guard.promises if findings.guard else ()):
                 yield f"{self.text}: no promise was asked for. Give --max-error or --max-miss"
-            unkept = (each.at_most(each.asked) for each in promises if not each.kept)
-            yield from (f"{self.text}: it cannot be promised that {claim}" for claim in unkept)
+            yield from (f"{self.text}: {_unmet(each)}" for each in promises if not each.kept)
             return
         method = self.method or (GUARD if findings.estimate(self.metric, GUARD).defined else findings.baseline)
         if method not in (known := dict.fromkeys(name for name, _ in findings.evaluations)):
@@ -72,6 +94,33 @@ class Check:
         if self.place not in places:
             raise unknown_name("shift or set of this run", self.place, [*places] or ["none"])
         return places[self.place]
+
+
+def failed_conditions(findings: Findings, checks: Sequence[Check]) -> list[str]:
+    """A line for each promise that was asked for and not certified, and for each condition that holds."""
+    lines = []
+    if not any(check.metric == _NOT_PROMISED for check in checks):
+        unkept = (each for each in (findings.guard.promises if findings.guard else ()) if not each.kept)
+        lines += [f"{'--max-miss' if each.subject else '--max-error'}: {_unmet(each)}" for each in unkept]
+    for check in checks:
+        try:
+            lines += check.failures(findings)
+        except InputError as error:  # a method of the plan may turn out not to fit
+            lines.append(f"{check.text}: {str(error).rstrip('.')}")
+    return lines
+
+
+def _unmet(promise: Promise) -> str:
+    """What was asked, what was certified in its place, and what to do."""
+    certified = "Nothing was certified in its place."
+    if promise.bound is not None:
+        certified = f"All that was certified is that {promise.at_most(promise.bound)}."
+    otherwise = f"give about {promise.needed:,} labelled images in all" if promise.needed else "improve the model"
+    return f"it cannot be promised that {promise.at_most(promise.asked)}. {certified} Ask for a higher level, or {otherwise}"
+
+
+def _is_threshold(subject: str) -> bool:
+    return subject in {f"{least:g}" for least in OTHER_THRESHOLDS}
 
 
 def _spelt(condition: Condition) -> str:

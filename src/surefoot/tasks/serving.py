@@ -73,6 +73,9 @@ class Serving(ABC, Generic[OwnTask]):
         """The files of saved outputs that lie directly in a folder, where the task has a file for each image."""
         return []
 
+    def check_outputs(self, saved: ImageSet) -> None:
+        """Refuse saved outputs that could be read, but to which the guard's thresholds do not apply."""
+
     def files_of(self, saved: ImageSet, among_others: bool) -> list[str]:
         """What the answers call each image of these outputs."""
         return [f"{saved.name}/{name}" if among_others else name for name in saved.ids]

@@ -44,8 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(printable(str(failures)), file=sys.stderr)
         return 1
     except InputError as error:
-        print(f"surefoot: {printable(str(error))}", file=sys.stderr)
-        return 3 if is_out_of_memory(error) else 2
+        exhausted = is_out_of_memory(error)
+        print(f"surefoot: {'ran out of memory. ' * exhausted}{printable(str(error))}", file=sys.stderr)
+        return 3 if exhausted else 2
     except KeyboardInterrupt:
         print("surefoot: interrupted. The same command resumes the run.", file=sys.stderr)
         return 130

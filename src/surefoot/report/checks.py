@@ -53,9 +53,7 @@ class Check:
         """Before any work, refuse a condition on a method, shift, set or class that the run will not have."""
         if self.method and self.method not in (*plan.methods, GUARD):
             if reason := plan.skipped.get(self.method):
-                raise InputError(
-                    f"--fail-if '{self.text}': this run leaves {self.method} out, as {reason.rstrip('.')}."
-                )
+                raise InputError(f"--fail-if '{self.text}': the run leaves {self.method} out: {reason.rstrip('.')}.")
             raise unknown_name("method of this run", self.method, (*plan.methods, GUARD))
         if self.place and self.place not in (places := [*plan.shifts, *plan.other_sets]):
             raise unknown_name("shift or set of this run", self.place, places or ["none"])
@@ -116,7 +114,8 @@ def _unmet(promise: Promise) -> str:
     if promise.bound is not None:
         certified = f"All that was certified is that {promise.at_most(promise.bound)}."
     otherwise = f"give about {promise.needed:,} labelled images in all" if promise.needed else "improve the model"
-    return f"it cannot be promised that {promise.at_most(promise.asked)}. {certified} Ask for a higher level, or {otherwise}"
+    asked = promise.at_most(promise.asked)
+    return f"it cannot be promised that {asked}. {certified} Ask for a higher level, or {otherwise}"
 
 
 def _is_threshold(subject: str) -> bool:

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from surefoot.api.running import carry_out
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.output_file import OutputFile
@@ -18,7 +19,6 @@ from surefoot.engine.sets import LABELLED_SETS
 from surefoot.engine.settings import Settings
 from surefoot.engine.study_file import nested, read_study
 from surefoot.results import Results
-from surefoot.running import carry_out
 
 Conditions = str | Sequence[str] | None
 Misses = Mapping[Any, float] | Sequence[str] | float | None  # by class; a number is of all foreground, or all objects
@@ -172,7 +172,7 @@ def demo(
     progress: bool = True,
 ) -> Results:
     """A small real study, on the part of Fashion-MNIST that ships with the package. The arguments are `study`'s."""
-    file = Path(__file__).parent / "demo_data" / "study.toml"
+    file = Path(__file__).parents[1] / "demo_data" / "study.toml"
     promises: dict[str, Any] = {"max_error": max_error, "max_miss": max_miss, "guard": guard}
     return study(file, **promises, seed=seed, fail_if=fail_if, out=out, settings=settings, progress=progress)
 

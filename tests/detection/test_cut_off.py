@@ -52,6 +52,10 @@ def test_the_promise_and_the_export_state_the_lowest_score_that_is_shown(guard, 
     assert f"down to a score of {table['cut_off']:g}." in guard.promise
 
 
+def test_the_report_states_it_too(watching):
+    assert "boxes down to a score of 0." in (watching / "report.html").read_text()
+
+
 def test_boxes_cut_higher_are_refused_from_files_and_from_memory(guard, tmp_path):
     file = written(tmp_path / "new.json", results_of(each for each in detections(30, 1) if each[3] >= 0.25))
     for given in (file, tables(30, 0.25)):

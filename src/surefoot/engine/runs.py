@@ -153,6 +153,8 @@ def run_saved(
     sets.reserve(settings.guard.reserved_share, settings.seed)
     trials = Trials(_run_context(saved.task, settings, folder, progress, Runner()), sets, Preprocess())
     findings, fitted = run_experiment(trials, SavedOutputsBuilder(len(members)))
+    if requirement := saved.task.input_requirements(fitted.held_out.images, fitted.pipeline)[0]:
+        findings = replace(findings, notes=(*findings.notes, requirement))
     return findings, deploy(trials.context, fitted, saved.reading)
 
 

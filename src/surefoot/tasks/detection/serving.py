@@ -101,8 +101,8 @@ class DetectorServing(Serving[Detection]):
                 "Save these as those were, or with their class names."
             )
         places = {name: position for position, name in enumerate(file.images)}
-        tables = by_image(file.table, file.owners, places, len(places), path, "")
-        return self._boxes_set(path, file.images, tables, known)
+        parts = by_image(file.table, file.owners, places, len(places), path, "")
+        return self._boxes_set(path, file.images, parts, known)
 
     def _classes_by(self, numbering: str) -> dict[int, int]:
         return {int(label): number for label, number in self.reading[numbering].items()}

@@ -56,8 +56,8 @@ class Detection(Task):
         dict.fromkeys(
             ("rotation", "elastic"),
             "Under rotation and elastic shifts, a detection is compared with the nearest box that its object could "
-            "have, since a box does not give the object's shape. Those figures are generous: a fall in mAP is real, "
-            "but a small one may be hidden.",
+            "have, since a box does not give the object's shape. Those figures are generous: mAP may even rise, "
+            "and a small fall may be hidden.",
         )
     )
 

@@ -127,7 +127,7 @@ def _with_class_positions(file: SavedBoxes, truth: Annotations, classes: tuple[s
             notes.append(f"Boxes of classes that the truth does not annotate were left out: {some(left_out)}.")
     elif truth.class_ids:
         known = dict(truth.class_ids if file.numbered_as_truth else enumerate(truth.class_ids.values()))
-    elif truth.classes and len(classes) > 1:
+    elif truth.classes and len(classes) > 1 and len(table):
         raise InputError(
             f"{file.path} numbers its classes, but the truth only names them. "
             "Give the model's names in its order, one a line: --set task.names=FILE."

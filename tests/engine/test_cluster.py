@@ -1,3 +1,4 @@
+import asyncio
 import os
 import socket
 import sys
@@ -5,6 +6,7 @@ import threading
 from collections import Counter
 
 import dask
+import distributed
 import psutil
 import pytest
 import torch
@@ -110,8 +112,23 @@ def test_only_the_scheduler_nannies_and_workers_listen_and_only_on_loopback(runn
     listening = {each.laddr for process in processes for each in process.net_connections() if each.status == "LISTEN"}
     nannies = running.workers.values()
     known = {running.scheduler_address, *(each for nanny in nannies for each in (nanny.address, nanny.worker_address))}
-    assert {f"tcp://{host}:{port}" for host, port in listening} == known
+    assert {f"tls://{host}:{port}" for host, port in listening} == known
     assert {host for host, _ in listening} == {"127.0.0.1"} and len(known) == 5
+
+
+def test_no_part_of_the_local_cluster_answers_without_its_key(running):
+    async def identity(address, security):
+        async with distributed.rpc(address, connection_args=security.get_connection_args("client"), timeout=0.2) as end:
+            return await asyncio.wait_for(end.identity(), 2)
+
+    nanny, stranger = running.workers[0], distributed.Security.temporary()
+    # This stranger trusts the cluster's certificate, so only the cluster's own check can turn it away.
+    stranger.tls_ca_file = running.security.tls_ca_file
+    for address in (running.scheduler_address, nanny.address, nanny.worker_address):
+        assert asyncio.run(identity(address, running.security))["id"]
+        for place, security in ((address, stranger), (address.replace("tls:", "tcp:"), distributed.Security())):
+            with pytest.raises(OSError):
+                asyncio.run(identity(place, security))
 
 
 def test_a_killed_worker_costs_only_its_job(study, address, tmp_path, watcher):

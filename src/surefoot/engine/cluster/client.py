@@ -12,8 +12,9 @@ from unittest.mock import patch
 
 import dask
 import torch
-from distributed import Client, Future, KilledWorker, as_completed
+from distributed import Client, Future, KilledWorker, SpecCluster, as_completed
 from distributed.comm.core import CommClosedError
+from distributed.core import Status
 from torch.utils.weak import WeakIdKeyDictionary
 
 from surefoot.core.errors import InputError
@@ -36,7 +37,7 @@ def connect(address: str, device: str) -> Iterator[Runner]:
     with ExitStack() as held:
         held.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}))
         held.enter_context(patch.dict(os.environ))  # Dask leaves its workers' OMP_NUM_THREADS=1 and the like in ours
-        target = held.enter_context(local_cluster(device)) if address == "local" else address
+        target = held.enter_context(local_cluster(device)) if address == "local" else _started_here(address)
         try:
             client = held.enter_context(Client(target, set_as_default=False))
         except (OSError, ValueError, TypeError) as error:
@@ -45,6 +46,12 @@ def connect(address: str, device: str) -> Iterator[Runner]:
                 "Give --cluster the address that `dask scheduler` prints, such as tcp://HOST:8786, or local."
             ) from error
         yield Cluster(client, is_local=address == "local")
+
+
+def _started_here(address: str) -> SpecCluster | str:
+    """The cluster itself if this process started it, since only that object has a temporary TLS key."""
+    running = (each for each in SpecCluster._instances if each.status == Status.running and not each.asynchronous)
+    return next((each for each in running if each.scheduler_address == address), address)
 
 
 class Cluster(Runner):

@@ -1,4 +1,4 @@
-"""A Dask cluster on this machine, which listens on 127.0.0.1 alone and serves no pages."""
+"""A Dask cluster on this machine, which listens on 127.0.0.1 alone, admits only its own key and serves no pages."""
 
 import logging
 import os
@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from dask.system import CPU_COUNT
-from distributed import Nanny, Scheduler, SpecCluster, Worker
+from distributed import Nanny, Scheduler, Security, SpecCluster, Worker
 
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, import_extra
 from surefoot.core.foreign_errors import summarise
 
 # Given no host, Dask would look for its own address by routing towards a public one.
-_LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp"}
+_LOOPBACK = {"host": "127.0.0.1", "protocol": "tls"}
 
 
 class _NoPages:
@@ -32,17 +32,20 @@ class QuietWorker(_NoPages, Worker):
 
 def local_cluster(device: str) -> SpecCluster:
     """A worker for each GPU. With none, as many as fit on the cores with this process's threads, and at least two."""
+    import_extra("cryptography", "cluster")
+    security = Security.temporary()  # Dask runs any code that it is sent, and other users can reach 127.0.0.1 too
     usual = {
         **_LOOPBACK,
+        "security": security,
         "worker_class": QuietWorker,
         "nthreads": 1,
         "memory_limit": 0,
         "silence_logs": logging.CRITICAL,
     }
     workers = {number: {"cls": Nanny, "options": usual | own} for number, own in enumerate(_worker_options(device))}
-    scheduler = {"cls": QuietScheduler, "options": {**_LOOPBACK, "port": 0, "dashboard": False}}
+    scheduler = {"cls": QuietScheduler, "options": {**_LOOPBACK, "security": security, "port": 0, "dashboard": False}}
     try:
-        return SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
+        return SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
     except RuntimeError as error:
         raise InputError(
             f"The local cluster did not start ({summarise(error)}). Its workers import your script, "

@@ -14,7 +14,9 @@ from surefoot.core.pipeline import Output
 from surefoot.core.probabilities import ProbabilityCheck
 from surefoot.core.tally import Estimate, Layout, Tally
 from surefoot.core.task import Task
+from surefoot.data.saved.frames import read_frame
 from surefoot.data.splits import MOST_BLOCKS
+from surefoot.data.tables.files import is_frame
 from surefoot.metrics.abstention import Terms, counts_at
 from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.ranking import Ranking
@@ -52,16 +54,23 @@ class Scorer:
         self._task: Task | None = None
         self._tally_set: TallySet | None = None
         self._images = 0
+        self._classes: tuple[str, ...] | None = None  # as the columns of data frames named them
         self._check = ProbabilityCheck()
         self._marks: set[int] = set()
         self._filled = 0  # blocks are filled in turn, from the first; a merge adds block to block
 
     @torch.inference_mode()
     def update(self, logits: Any = None, labels: Any = None, *, probs: Any = None) -> None:
-        """Give either `logits` or `probs`: (N, classes, *spatial). One sigmoid output needs no class axis."""
+        """Give either `logits` or `probs`: (N, classes, *spatial). One sigmoid output needs no class axis.
+
+        Either may be a data frame, whose columns are matched by name from batch to batch. `labels` may then be names.
+        """
         if (logits is None) == (probs is None) or labels is None:
             raise InputError("Give labels= and either logits= or probs=.")
-        labels = torch.as_tensor(labels)
+        if is_frame(frame := probs if logits is None else logits):
+            given, labels, self._classes = read_frame(frame, labels, self._classes)
+            logits, probs = (None, given) if logits is None else (given, None)
+        labels = _as_tensor(labels)
         if logits is not None:
             logits = with_class_axis(logits, labels)
             check_not_probabilities(logits, self._check, "Pass them as probs=, as in update(probs=p, labels=y).")
@@ -81,6 +90,9 @@ class Scorer:
         """Add what another Scorer has seen, such as another worker's."""
         if (other.bins, other.metrics, other.background) != (self.bins, self.metrics, self.background):
             raise InputError("Only Scorers with the same bins, metrics and background can be merged.")
+        if len({self._classes, other._classes} - {None}) > 1:
+            raise InputError("These Scorers saw their classes in different orders. Give both the same columns.")
+        self._classes = self._classes or other._classes
         if other._task is not None and other._tally_set is not None:
             self._prepared(other._task)[1].merge(other._tally_set)
             self._images += other._images
@@ -136,7 +148,9 @@ def fit_temperature(logits: Any, labels: Any, *, void: int | Sequence[int] | Non
     Where no such T exists, it warns and returns a safe one. Of masks with over 2^24 logits, it uses a uniform
     sample of the pixels that holds about so many.
     """
-    labels = torch.as_tensor(labels)
+    if is_frame(logits):
+        logits, labels, _ = read_frame(logits, labels, None)
+    labels = _as_tensor(labels)
     logits = with_class_axis(logits, labels)
     mend = f"Pass the model's logits, or {'probs.log()' if logits.shape[1] > 1 else 'probs.logit()'}."
     check_not_probabilities(logits, ProbabilityCheck(), mend)
@@ -148,3 +162,12 @@ def fit_temperature(logits: Any, labels: Any, *, void: int | Sequence[int] | Non
     if warning:
         warnings.warn(warning, stacklevel=2)
     return temperature
+
+
+def _as_tensor(labels: Any) -> torch.Tensor:
+    try:
+        return torch.as_tensor(labels.to_numpy(copy=True) if hasattr(labels, "iloc") else labels)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            "The labels should be class numbers. For names, give the outputs as a data frame with those as its columns."
+        ) from error

@@ -14,6 +14,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.data.limits import MAX_CLASSES
+from surefoot.data.multi_label import check_names
 
 _NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d*)?(?:e[+-]?\d+)?|nan", re.ASCII | re.IGNORECASE)
 
@@ -118,6 +119,7 @@ def join_names(
         if len(names) == len(classes):
             return in_order, tuple(names)
         if not all(name.isdecimal() for name in names):
+            check_names(names, source)
             raise InputError(
                 f"{source} has {len(names):,} classes ({some(names)}), but the model has {len(classes):,} and no "
                 "names for them. Pass --classes with a file of the model's class names, one a line, in its order."
@@ -125,6 +127,7 @@ def join_names(
     matches = _matches(names, classes, aliases)
     needed = [(names[position], matches[position]) for position in in_order if used is None or position in used]
     if unknown := [name for name, found in needed if not found]:
+        check_names(names, source, suspects=unknown)
         raise InputError(
             f"{source} has classes that the model does not know: {some(unknown)}. The model's are {some(classes)}. "
             "For a fine-tuned model, give its --weights. Otherwise rename them, pass --classes with the model's names, "

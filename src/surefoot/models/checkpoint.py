@@ -1,18 +1,15 @@
 """Read the tensors and class names of a file of weights, running none of the code that a pickle may hold."""
 
-import zipfile
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from surefoot.core.errors import InputError
 from surefoot.data.class_lists import listed_names
+from surefoot.data.torch_files import read_torch_file
 from surefoot.models.structure import is_plain
 
 State = dict[str, Tensor]
@@ -32,7 +29,7 @@ def read_states(path: Path) -> dict[str, State]:
 def read_classes(path: Path) -> tuple[str, ...]:
     """The class names that were saved beside the tensors, if any, in the model's order."""
     content = _read(path)
-    for key in _CLASS_KEYS:
+    for key in _CLASS_KEYS if isinstance(content, Mapping) else ():
         listed = content.get(key)
         if not is_plain([*listed.items()] if isinstance(listed, Mapping) else listed):
             continue  # NumPy's strings, for one, were not unpickled
@@ -47,34 +44,14 @@ def _read(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"{path}: no such file of weights.")
     try:
-        return load_file(path) if path.suffix.lower() == ".safetensors" else _unpickle(path)
-    except Exception as error:  # a damaged file can make either reader raise nearly anything
+        return read_torch_file(path)
+    except Exception as error:  # a damaged file can make the reader raise nearly anything
         raise InputError(f"{path} is damaged, or is no checkpoint that can be read safely. {_MEND}") from error
 
 
-def _unpickle(path: Path) -> Any:
-    """Classes and functions that the file names, such as Lightning's hyper-parameters, get inert stand-ins."""
-    named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-    # torch fills only genuine dicts with items.
-    stand_ins: list[Any] = [(_PlainDict if name.lower().endswith("dict") else _Inert, name) for name in named]
-    with torch.serialization.safe_globals(stand_ins):
-        return torch.load(path, map_location="cpu", weights_only=True)
-
-
-class _Inert:
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
-
-
-class _PlainDict:
-    def __new__(cls, *_: object) -> Any:
-        return OrderedDict()
-
-
 def _states(content: Any, where: str = "", depth: int = 0) -> Iterator[tuple[str, State]]:
+    if isinstance(content, tuple | list) and not depth:  # as in torch.save((model.state_dict(), epoch), FILE)
+        content = dict(enumerate(content))
     if not isinstance(content, Mapping) or depth > _DEEPEST:
         return
     if tensors := {str(key): value for key, value in content.items() if isinstance(value, Tensor)}:

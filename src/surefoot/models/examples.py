@@ -61,6 +61,11 @@ class Accuracy:
     def value(self) -> float:
         return float(self.by_image.sum())
 
+    @property
+    def clear_of_chance(self) -> float:
+        """The value from which a model evidently knows something: a quarter of the way from guessing to perfect."""
+        return self.chance + (1 - self.chance) / 4
+
     def beats(self, other: "Accuracy", standard_errors: float) -> bool:
         """Whether it is higher than another on the same images, by so many standard errors of the difference."""
         gains = self.by_image - other.by_image

@@ -159,7 +159,7 @@ def _best_fit(name: str, candidates: list[_Candidate]) -> _Candidate:
     if len(fitting) == 1:
         return next(each for each in candidates if each.accuracy)
     best = max(fitting.values(), key=lambda accuracy: accuracy.value, default=None)
-    if best is None or best.value < best.chance + (1 - best.chance) / 4:
+    if best is None or best.value < best.clear_of_chance:
         if named:
             return min(named, key=_convention)
         raise InputError(

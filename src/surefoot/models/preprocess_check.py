@@ -43,7 +43,7 @@ def check_preprocessing(
         return accuracy_of(module, scores, examples, inputs, labels)
 
     first = accuracy(preprocess, _FIRST_BATCHES)
-    if first.value >= (first.chance + (1 - first.chance) / 4 if only_near_chance else _GOOD_ENOUGH):
+    if first.value >= (first.clear_of_chance if only_near_chance else _GOOD_ENOUGH):
         return ()
     alternatives = dict(_alternatives(preprocess, channels=examples.batches[0].shape[1]))
     tried = {words: accuracy(each, _FIRST_BATCHES).value for words, each in alternatives.items()}
@@ -53,7 +53,7 @@ def check_preprocessing(
         return ()
     words, own = max(confirmed, key=lambda words: round(confirmed[words].value, 6)), accuracy(preprocess, count)
     best = confirmed[words]
-    if best.value < own.value + _MUCH_BETTER or not best.beats(own, _STANDARD_ERRORS):
+    if best.value < max(own.value + _MUCH_BETTER, best.clear_of_chance) or not best.beats(own, _STANDARD_ERRORS):
         return ()
     return (
         f"{WRONG_PREPROCESSING} With {words}, the model's balanced accuracy on {len(own.by_image)} "

@@ -9,6 +9,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError
 from surefoot.core.task import Task
 from surefoot.data.classes import numbered
+from surefoot.data.multi_label import multi_label_error
 from surefoot.tasks.classification.task import Classification
 from surefoot.tasks.segmentation.pixels import VOID, bands, shaped_for
 from surefoot.tasks.segmentation.task import Segmentation
@@ -20,6 +21,8 @@ _numbered = lru_cache(maxsize=4)(numbered)  # asked for at every batch
 
 def as_labels(labels: Tensor, logits: Tensor, void: int | Sequence[int] | None = None) -> Tensor:
     """One class number for each answer, on the logits' device. Masks may have void pixels."""
+    if logits.dim() == 2 and labels.shape == logits.shape and ((labels == 1).sum(1) > 1).any():
+        raise multi_label_error("Some images have several labels set")
     labels = shaped_for(labels, logits).to(logits.device)
     void = _void_labels(logits, void)
     classes = logits.shape[1]

@@ -12,6 +12,7 @@ from surefoot.core.probabilities import SLACK, ProbabilityCheck, misses_sum_of_o
 
 def with_class_axis(values: Any, labels: Tensor | None) -> Tensor:
     """(N, width, *spatial). One sigmoid output may come without that axis."""
+    values = values.to_numpy(copy=True) if hasattr(values, "iloc") else values  # torch reads a Series by its index
     values = values.detach() if isinstance(values, Tensor) else torch.as_tensor(values, dtype=torch.float64)
     like_labels = labels is not None and values.shape == labels.shape
     if values.dim() == 1 or (like_labels and values.dim() > 2 and values.shape[1] > 1):
@@ -44,7 +45,9 @@ def _logs(probs: Tensor) -> Tensor:
     if probs.shape[1] == 1:
         probs = torch.cat([1 - probs, probs], dim=1)
     if probs.numel() and (probs.amin() < -SLACK or probs.amax() > 1 + SLACK):
-        raise InputError("These probabilities are negative or above 1. If they are logits, pass logits=.")
+        raise InputError(
+            "These probabilities are negative, above 1, or do not sum to 1. If they are logits, pass logits=."
+        )
     if probs.numel() and (probs.sum(1) - 1).abs().amax() > 2 * SLACK and misses_sum_of_one(probs.movedim(1, -1)).any():
         raise InputError(
             "These probabilities do not sum to 1. If they are logits, pass logits=. If they are a multi-label model's "

@@ -18,6 +18,7 @@ from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.data.classes import with_labels
 from surefoot.data.decode import prepare
 from surefoot.data.image_sets import content_digest
+from surefoot.data.multi_label import multi_label_error
 from surefoot.data.tables.table import LABEL, find_column
 from surefoot.data.threads import in_threads
 
@@ -149,6 +150,8 @@ def _one_label(label: Any, where: str) -> Any:
     values = np.ravel(label.tolist() if isinstance(label, Tensor) else label).tolist()
     if len(values) > 1 and values.count(1) == 1 and values.count(0) == len(values) - 1:
         return values.index(1)
+    if len(values) > 1 and values.count(1) > 1 and values.count(0) + values.count(1) == len(values):
+        raise multi_label_error(f"{where} has {values.count(1)} labels set")
     if len(values) != 1 or not isinstance(values[0], int | float | str):
         raise InputError(f"{where} has no single class as its label. Yield (image, label) pairs.")
     return values[0]

@@ -1,6 +1,7 @@
 """Which of a table's columns hold a classifier's outputs, and which its labels."""
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.core.errors import InputError, some
+from surefoot.data.classes import name_key, numbered
 from surefoot.data.saved.logits import Kind
 from surefoot.data.tables.table import GROUP, ID, LABEL, PREDICTED, Table, column_key, words
 
@@ -32,6 +34,13 @@ class OutputColumns:
     columns: list[str]
     kind: Kind | None = None
     classes: list[str] | None = None
+
+    def sigmoid_classes(self, label_names: Sequence[str] | None) -> tuple[str, ...]:
+        """The two classes of a lone column such as prob_malignant, in a set whose labels have these names."""
+        if not self.classes or (positive := self.classes[0]) in ("0", "1"):
+            return numbered(2)
+        others = [name for name in label_names or () if name_key(name) != name_key(positive)]
+        return others[0] if others else f"not {positive}", positive
 
 
 def find_scores(table: Table) -> OutputColumns | None:
@@ -70,6 +79,20 @@ def find_labels(table: Table) -> tuple[NDArray[Any], list[str] | None] | None:
         return labels.values, labels.classes
     column = table.find([*LABEL, "arr1"])  # the second array that np.savez was given
     return (table.columns[column], None) if column else None
+
+
+def find_class_labels(table: Table, taken: Collection[str | None] = ()) -> tuple[NDArray[Any], list[str]] | None:
+    """Labels as one column a class, each named by nothing but its class and holding only 0 and 1; and those names."""
+    names = [
+        name
+        for name, values in table.columns.items()
+        if name not in taken and column_key(name) not in _NOT_CLASSES
+        if values.ndim == 1 and values.dtype.kind in "biuf" and np.isin(values, (0, 1)).all()
+    ]
+    if len(names) < 2:
+        return None
+    labels = _side_by_side(table, {name: name for name in names}, None)
+    return labels.values, list(labels.classes or ())
 
 
 def _named(table: Table, stem: str) -> list[str]:
@@ -127,6 +150,8 @@ def _is_top1(table: Table, others: list[str]) -> bool:
     predicted = table.find(PREDICTED)
     if not predicted or not table.find(CONFIDENCE):
         return False
+    if len({len(table.columns[name]) for name in (predicted, *others)}) > 1:
+        return True
     best = np.argmax([table.columns[name] for name in others], axis=0)
     agree = [text in (str(at), others[at]) for text, at in zip(table.texts(predicted), best, strict=True)]
     return bool(np.mean(agree) < 0.95)

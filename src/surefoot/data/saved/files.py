@@ -1,58 +1,78 @@
 """Reading a file of a classifier's outputs: a score for every class, or the top class and its confidence."""
 
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from surefoot.core.errors import InputError, some
 from surefoot.data.classes import align_labels, name_key, numbered
-from surefoot.data.saved.columns import CLASS_NAMES, CONFIDENCE, OutputColumns, find_labels, find_scores
+from surefoot.data.saved.columns import (
+    CLASS_NAMES,
+    CONFIDENCE,
+    OutputColumns,
+    find_class_labels,
+    find_labels,
+    find_scores,
+)
 from surefoot.data.saved.logits import Kind, to_logits
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_scores
-from surefoot.data.saved.truth import IDS, Labels, as_labels, read_truth
-from surefoot.data.tables.files import read_table
+from surefoot.data.saved.ranks import without_ranks
+from surefoot.data.saved.truth import IDS, Labels, as_labels, labels_in_memory, read_truth
+from surefoot.data.tables.files import frame_as_table, is_frame, read_table
 from surefoot.data.tables.table import GROUP, PREDICTED, Table
 
 
 def read_outputs(
-    path: str | Path,
-    truth: str | Path | None = None,
-    kind: Kind | None = None,
-    labelled: bool = True,
-    top1: bool = False,
+    source: Any, truth: Any = None, kind: Kind | None = None, labelled: bool = True, top1: bool = False
 ) -> SavedOutputs:
-    """From .npz, .npy, CSV or Parquet. `truth` is a file of labels, which outrank any in the outputs' own file.
+    """A classifier's outputs, with their labels.
 
-    `top1` says that a score beside a prediction is known to be its confidence.
+    Args:
+        source: A file in any format of `read_table`, or a data frame.
+        truth: Labels in a file, in a data frame or as an array. They outrank any that lie beside the outputs.
+        kind: What the numbers are, if the user has said so.
+        labelled: Whether labels are needed.
+        top1: Whether a score beside a prediction is known to be its confidence.
     """
-    if Path(path).is_dir() and not Path(path).suffix:  # NAME.parquet may be a folder of shards
-        raise InputError(
-            f"{path} holds no saved outputs: for each image, an .npz, .npy or NIfTI file of probabilities, or a text "
-            "file of boxes. Predicted masks alone have no confidence to judge; for images, use audit."
-        )
-    table = read_table(Path(path))
+    table = without_ranks(_as_table(source, "The outputs"))
     ids, groups = table.optional_texts(IDS, unique=True), table.optional_texts(GROUP)
+    scores = find_scores(table) or (None if top1 else _sigmoid_beside_prediction(table))
     labels = None
-    if labelled and truth is not None:
-        labels, truth_groups = read_truth(Path(truth), ids)
+    if labelled and (isinstance(truth, str | PathLike) or is_frame(truth)):
+        labels, truth_groups = read_truth(_as_table(truth, "The labels"), ids)
         groups = groups or truth_groups
+    elif labelled and truth is not None:
+        labels = labels_in_memory(truth, "The labels")
     elif labelled:
-        if not (found := find_labels(table)):
+        if not (found := find_labels(table) or find_class_labels(table, scores.columns if scores else ())):
             raise InputError(
-                f"{path} has no labels among {some(table.columns, 10)}. Name them 'label', or pass them with --truth."
+                f"{table.name} has no labels among {some(table.columns, 10)}. "
+                "Name them 'label', or pass them with --truth."
             )
         labels = as_labels(*found, table.name)
-    scores = find_scores(table) or (None if top1 else _sigmoid_beside_prediction(table))
     if scores is None:
         outputs = _from_top1(table, labels, own_labels=labelled and truth is None)
     else:
         outputs = outputs_from_scores(
-            replace(scores, classes=scores.classes or table.optional_texts(CLASS_NAMES)), labels, kind, path
+            replace(scores, classes=scores.classes or table.optional_texts(CLASS_NAMES)), labels, kind, table.name
         )
     for column, what in ((ids, "ids"), (groups, "groups")):
         outputs.check_length(column, what, table.name)
     return replace(outputs, ids=ids or outputs.ids, groups=groups)
+
+
+def _as_table(source: Any, name: str) -> Table:
+    if is_frame(source):
+        return frame_as_table(source, name)
+    if (path := Path(source).expanduser()).is_dir() and not path.suffix:  # NAME.parquet may be a folder of shards
+        raise InputError(
+            f"{path} holds no saved outputs: for each image, an .npz, .npy or NIfTI file of probabilities, or a text "
+            "file of boxes. Predicted masks alone have no confidence to judge; for images, use audit."
+        )
+    return read_table(path)
 
 
 def _sigmoid_beside_prediction(table: Table) -> OutputColumns | None:

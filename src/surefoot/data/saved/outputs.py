@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.core.errors import InputError, some, unknown_name
 from surefoot.data.classes import align_labels, name_key, numbered
+from surefoot.data.multi_label import check_names
 from surefoot.data.saved.columns import OutputColumns
 from surefoot.data.saved.logits import COULD_BE_LOGITS, STATED, Kind, refloored, to_logits
-from surefoot.data.saved.truth import Labels, as_labels
+from surefoot.data.saved.truth import Labels, labels_in_memory
+from surefoot.data.tables.files import as_array
 
 
 @dataclass(frozen=True)
@@ -63,19 +63,12 @@ def outputs_from_arrays(
     values: Any, labels: Any = None, kind: Kind | None = None, name: str = "outputs"
 ) -> SavedOutputs:
     """From arrays, tensors or lists in memory: (N,), (N, classes) or (members, N, classes)."""
-    parsed = None if labels is None else as_labels(_array(labels, name), None, name)
-    return outputs_from_scores(OutputColumns(_array(values, name), []), parsed, kind, name)
-
-
-def _array(values: Any, name: str) -> NDArray[Any]:
-    if isinstance(values, Tensor):
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
-        values = [_array(member, name) for member in values]
     try:
-        return np.asarray(values)
+        array = as_array(values)
     except ValueError as error:
         raise InputError(f"{name} has rows of different lengths. Give every image a value for each class.") from error
+    parsed = None if labels is None else labels_in_memory(labels, name)
+    return outputs_from_scores(OutputColumns(array, []), parsed, kind, name)
 
 
 def outputs_from_scores(
@@ -90,7 +83,7 @@ def outputs_from_scores(
     classes = tuple(scores.classes or numbered(width))
     if len(classes) == 1 and width == 2:
         logits = logits.flip(-1) if classes == ("0",) else logits
-        classes = _sigmoid_classes(classes[0], labels)
+        classes = scores.sigmoid_classes(labels and labels.names)
     if len(classes) != width:
         raise InputError(f"{name} names {len(classes):,} classes but has outputs for {width:,}. Give one name each.")
     outputs = SavedOutputs(str(name), logits, None, None, classes, numbered(count), notes=(note,), floor=floor)
@@ -100,6 +93,7 @@ def outputs_from_scores(
     outputs.check_length(labels.numbers, "labels", labels.source)
     unnamed = labels.names is not None and classes == numbered(width)
     if unnamed and len(labels.names or ()) != width:
+        check_names(labels.names or (), labels.source)
         raise InputError(
             f"{labels.source} has the labels {some(labels.names or ())}, but nothing says which of the {width:,} "
             "outputs is which. Name the columns after the classes, as in prob_cat, or use class numbers as labels."
@@ -109,11 +103,3 @@ def outputs_from_scores(
     by_order = unnamed or (labels.names is None and not all(name.isdecimal() for name in classes))
     order = [f"{name}: classes 0, 1, ... were taken to be {some(classes)}."] if by_order else []
     return replace(outputs, labels=numbers, classes=classes, notes=(note, *order))
-
-
-def _sigmoid_classes(positive: str, labels: Labels | None) -> tuple[str, ...]:
-    """The two classes of a lone column such as prob_malignant."""
-    if positive in ("0", "1"):
-        return numbered(2)
-    others = [name for name in (labels and labels.names) or () if name_key(name) != name_key(positive)]
-    return others[0] if others else f"not {positive}", positive

@@ -1,19 +1,21 @@
 """The labels that go with saved outputs: from a column, or from a file of their own."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.data.classes import parse_labels
 from surefoot.data.files import is_image, name_as_text
-from surefoot.data.saved.columns import find_labels
-from surefoot.data.tables.files import read_table
-from surefoot.data.tables.table import GROUP, ID
+from surefoot.data.multi_label import multi_label_error
+from surefoot.data.saved.columns import find_class_labels, find_labels
+from surefoot.data.tables.files import as_array, frame_as_table, is_frame
+from surefoot.data.tables.table import GROUP, ID, Table
 
 IDS = (*ID, "ids", "files", "filenames", "paths")
 
@@ -27,23 +29,40 @@ class Labels:
 
 def as_labels(labels: NDArray[Any], one_hot_names: list[str] | None, source: str) -> Labels:
     if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf":
-        single = ((labels == 1).sum(1) == 1) & ((labels != 0).sum(1) == 1)
+        ones = (labels == 1).sum(1)
+        if np.isin(labels, (0, 1)).all() and ones.max() > 1:
+            row = int(ones.argmax())
+            listed = some(np.array(one_hot_names or range(labels.shape[1]))[labels[row] == 1])
+            raise multi_label_error(f"{source}, row {row + 1}: the image has the labels {listed}")
+        single = (ones == 1) & ((labels != 0).sum(1) == 1)
         if not single.all():
             raise InputError(
                 f"{source}, row {single.argmin() + 1}: the label is not one-hot. Give each image one class."
             )
-        named = one_hot_names and not all(name.isdecimal() for name in one_hot_names)
-        labels = np.array(one_hot_names)[labels.argmax(1)] if named else labels.argmax(1)
+        if one_hot_names and not all(name.isdecimal() for name in one_hot_names):
+            return Labels(torch.from_numpy(labels.argmax(1)), tuple(one_hot_names), source)
+        labels = labels.argmax(1)
     if labels.ndim == 0 or labels.size != len(labels):
         raise InputError(f"{source} has labels of shape {labels.shape}. Give each image one class.")
     return Labels(*parse_labels(labels.ravel(), source), source)
 
 
-def read_truth(path: Path, ids: list[str] | None) -> tuple[Labels, list[str] | None]:
-    """Labels and groups, in the order of `ids` if both files have them."""
-    table = read_table(path)
+def labels_in_memory(labels: Any, name: str) -> Labels:
+    """From an array, a tensor, a list, a series or a data frame."""
+    if is_frame(labels):
+        return read_truth(frame_as_table(labels, name), None)[0]
+    try:
+        values = as_array(labels)
+    except ValueError as error:
+        raise multi_label_error(f"{name}: the images have lists of labels, of different lengths") from error
+    return as_labels(values, None, name)
+
+
+def read_truth(table: Table, ids: list[str] | None) -> tuple[Labels, list[str] | None]:
+    """Labels and groups, in the order of `ids` if both tables have them."""
+    path = table.name
     others = [name for name in table.columns if name not in (table.find(IDS), table.find(GROUP))]
-    found = find_labels(table)
+    found = find_labels(table) or find_class_labels(table)
     if found is None and len(others) == 1:
         found = table.columns[others[0]], None
     if found is None:
@@ -65,7 +84,7 @@ def _stem(name: str) -> str:
     return path.stem if is_image(name) or path.suffix[1:].isalpha() else path.name
 
 
-def _join(ids: list[str], truth_ids: list[str], path: Path) -> list[int]:
+def _join(ids: list[str], truth_ids: list[str], path: str) -> list[int]:
     """By id as written or, where that is still unique, by file name without its folder and extension."""
     for key in (str, _stem):
         rows = {key(name): row for row, name in enumerate(truth_ids)}

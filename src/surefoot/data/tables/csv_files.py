@@ -1,6 +1,7 @@
 """A CSV file as people save it: finding its separator and its header, and then reading it."""
 
 import csv
+import io
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -11,16 +12,16 @@ from surefoot.data.files import is_image
 from surefoot.data.tables.table import ID, LABEL, NUMBER, TEXT_COLUMNS, column_key, find_column
 
 _SEPARATORS = "\t;|,"  # a comma may be a decimal one, so it is the last resort
-_LINES_TO_HEADER = 50
+LINES_TO_HEADER = 50
 
 
-def read_csv(path: Path) -> Any:
-    """As an Arrow table."""
+def read_csv(path: Path, content: bytes | None = None) -> Any:
+    """As an Arrow table. `content` stands in for the file's own."""
     import pyarrow
     from pyarrow import csv as arrow_csv
 
-    with path.open(encoding="utf-8-sig") as text:
-        lines = list(islice(text, _LINES_TO_HEADER))
+    with path.open(encoding="utf-8-sig") if content is None else io.StringIO(content.decode()) as text:
+        lines = list(islice(text, LINES_TO_HEADER))
     try:
         separator, names, skipped = _layout(lines)
     except csv.Error as error:
@@ -29,10 +30,10 @@ def read_csv(path: Path) -> Any:
             "masks, surefoot cannot judge those: give a detector's boxes as COCO results, or a segmenter's scores as "
             "arrays."
         ) from error
-    if not names or skipped == len(lines) < _LINES_TO_HEADER:
+    if not names or skipped == len(lines) < LINES_TO_HEADER:
         return pyarrow.table({})
     return arrow_csv.read_csv(
-        path,
+        path if content is None else io.BytesIO(content),
         arrow_csv.ReadOptions(column_names=names, skip_rows=skipped, block_size=16 << 20),
         arrow_csv.ParseOptions(
             delimiter=separator, invalid_row_handler=lambda row: "error" if row.text.strip(" \t;,") else "skip"

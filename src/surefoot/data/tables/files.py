@@ -1,18 +1,24 @@
-"""A Table from a CSV, Parquet or NumPy file."""
+"""A Table from a CSV, Excel, Parquet, NumPy or torch file, or from a data frame."""
 
 import re
+import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from surefoot.core.errors import InputError
 from surefoot.data.archives import opened_npz
 from surefoot.data.limits import MAX_CLASSES
 from surefoot.data.tables.csv_files import read_csv
+from surefoot.data.tables.spreadsheets import sheet_as_csv
 from surefoot.data.tables.table import ID, TEXT_COLUMNS, Table, column_key
+from surefoot.data.torch_files import TORCH_SUFFIXES, PickledArray, read_torch_file
 
 _ROW_NUMBERS = re.compile(r"|unnamed0\d?|index|idx|indexlevel0|row|rownumber")
 
@@ -23,6 +29,10 @@ def read_table(path: Path) -> Table:
     try:
         if suffix in (".npz", ".npy"):
             columns = _read_arrays(path)
+        elif suffix in TORCH_SUFFIXES:
+            columns = _read_tensors(path)
+        elif suffix in (".xlsx", ".xlsm"):
+            columns = _to_arrays(read_csv(path, sheet_as_csv(path)))
         else:
             columns = _to_arrays(_read_parquet(path) if suffix in (".parquet", ".pq") else read_csv(path))
     except InputError:
@@ -30,13 +40,64 @@ def read_table(path: Path) -> Table:
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror or error}). Check the path and the file.") from error
     except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8, Parquet or .npz.") from error
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8, .xlsx, Parquet or .npz.") from error
     except Exception as error:  # zipfile, numpy and pyarrow each have many ways to refuse a damaged file
         raise InputError(f"{path} cannot be read: {str(error)[:300]}. Mend it or save it again.") from error
-    columns = {name: values for name, values in columns.items() if values.ndim and values.size}
+    return _table(str(path), columns)
+
+
+def is_frame(source: object) -> bool:
+    """Whether it is a data frame of pandas or Polars, or an Arrow table."""
+    return hasattr(source, "columns") and hasattr(source, "shape")
+
+
+def frame_as_table(frame: Any, name: str) -> Table:
+    """A data frame's columns. An index of text becomes the ids. `name` is how messages refer to it."""
+    import pyarrow
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that column names are turned into text
+            columns = _to_arrays(pyarrow.table(frame))
+    except (ValueError, TypeError, pyarrow.ArrowException) as error:
+        raise InputError(f"{name} cannot be read as a table: {str(error)[:300]}.") from error
+    # Ids, labels and groups are never fractions. In a frame of nothing else, "y" or "track" is the name of a class.
+    fractions = [key for key, values in columns.items() if values.dtype.kind == "f" and (values % 1 > 0).any()]
+    if len(columns) > 1 and len(fractions) == len(columns) and any(column_key(key) in TEXT_COLUMNS for key in columns):
+        columns = {f"class:{key}": values for key, values in columns.items()}
+    return _table(name, columns)
+
+
+def _table(name: str, columns: dict[str, NDArray[Any]]) -> Table:
+    columns = {key: values for key, values in columns.items() if values.ndim and values.size}
     if not columns:
-        raise InputError(f"{path} is empty. It needs a row for each image.")
-    return Table(str(path), columns)
+        raise InputError(f"{name} is empty. It needs a row for each image.")
+    return Table(name, columns)
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """From a tensor, an array, or a list of numbers, text or either of those. Uneven rows raise a ValueError."""
+    if isinstance(values, Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if isinstance(values, PickledArray):
+        return values.array()
+    if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor | PickledArray):
+        values = [as_array(each) for each in values]
+    return np.asarray(values)
+
+
+def _read_tensors(path: Path) -> dict[str, NDArray[Any]]:
+    """One tensor, a dict of them, or a pair of outputs and labels, which are named as np.savez would name them."""
+    content = read_torch_file(path)
+    if isinstance(content, list | tuple) and len(content) == 2 and as_array(content[1]).ndim == 1:
+        content = {"arr_0": content[0], "arr_1": content[1]}
+    elif isinstance(content, Tensor | PickledArray):
+        content = {"values": content}
+    if not isinstance(content, Mapping):
+        raise ValueError("it should hold one tensor, a dict of them, or the pair (outputs, labels)")
+    if any(str(key).endswith((".weight", "state_dict", "optimizer")) for key in content):
+        raise InputError(f"{path} is a model's checkpoint, not its outputs. Use surefoot audit, with --weights {path}.")
+    kinds = Tensor | PickledArray | list | tuple
+    return {str(key): as_array(values) for key, values in content.items() if isinstance(values, kinds)}
 
 
 def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
@@ -78,7 +139,7 @@ def _to_arrays(table: Any) -> dict[str, NDArray[Any]]:
             continue
         values = _to_array(name, column.combine_chunks())
         counts = column_key(name) == "no" and values.dtype.kind in "iu" and (np.diff(values) == 1).all()  # or a class
-        if counts or (_ROW_NUMBERS.fullmatch(column_key(name)) and values.dtype.kind != "f"):
+        if counts or (_ROW_NUMBERS.fullmatch(column_key(name)) and values.dtype.kind != "f" and values.ndim == 1):
             if values.dtype.kind in "iu" or any(column_key(other) in ID for other in table.column_names):
                 continue
             name = "id"
@@ -97,7 +158,7 @@ def _to_array(name: str, column: Any) -> NDArray[Any]:
         with suppress(pyarrow.ArrowInvalid):
             column = _parse_numbers(column)
     # `to_numpy` imports pandas where that is installed, which takes longer than scoring a small file.
-    if str(column.type) == "string":
+    if str(column.type) in ("string", "large_string"):
         return np.array(column.to_pylist(), dtype=object)
     if str(column.type) in ("int64", "double") and not column.null_count:
         return np.from_dlpack(column)

@@ -18,7 +18,8 @@ def words(text: str) -> tuple[str, ...]:
 ID = words("file filename filepath path imagepath imgpath image img imagename imageid imgid sampleid id")
 LABEL = words(
     "truelabel truelabels trueclass groundtruth ytrue gt gtlabel truth actual actuallabel true label labels "
-    "finelabel target targets class classid classindex classidx labelid classname labelname category y ytest yval"
+    "finelabel target targets class classid classindex classidx labelid labelids classname labelname category "
+    "y ytest yval"
 )
 PREDICTED = words(
     "predlabel predlabels predictedlabel predclass predictedclass ypred yhat "

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +16,13 @@ from surefoot.core.options import Options
 from surefoot.core.task import Task
 from surefoot.data.classes import align, name_key, numbered
 from surefoot.data.files import Split
+from surefoot.data.multi_label import check_filed_once
 from surefoot.data.saved.files import read_outputs
 from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays
 from surefoot.data.sources import open_images
 from surefoot.data.splits import subset
+from surefoot.data.tables.files import is_frame
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.classification.opening import open_classifier
 from surefoot.tasks.classification.task import Classification, TopClassOnly
@@ -68,13 +69,11 @@ class ClassificationIntake(Intake):
         return Saved(task, images, notes, {"kind": first.kind, "stated": self.options.kind, "floor": floor})
 
     def _read(self, source: Any, truth: Any, labelled: bool) -> SavedOutputs:
-        if not isinstance(source, str | PathLike):
-            if labelled and (truth is None or isinstance(truth, str | PathLike)):
-                raise InputError("Outputs in memory need their labels in memory: score(outputs, labels).")
-            return outputs_from_arrays(source, truth, self.options.kind)
-        if not isinstance(truth, str | PathLike | None):
-            raise InputError(f"{source} is a file, so its labels should be in it or in another file.")
-        return read_outputs(Path(source), None if truth is None else Path(truth), self.options.kind, labelled)
+        if isinstance(source, str | PathLike) or is_frame(source):
+            return read_outputs(source, truth, self.options.kind, labelled)
+        if labelled and (truth is None or isinstance(truth, str | PathLike)):
+            raise InputError("Outputs in memory need their labels in memory: score(outputs, labels).")
+        return outputs_from_arrays(source, truth, self.options.kind)
 
     @classmethod
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
@@ -90,6 +89,7 @@ class ClassificationIntake(Intake):
         return images if labelled else _unlabelled(images)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
+        check_filed_once(data)
         classes = (options.class_names() or _classes(data)) if to_train else None
         return open_classifier(options, module, train_classes=classes, data_preprocess=data.preprocess, data=data)
 

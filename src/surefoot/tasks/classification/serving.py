@@ -17,6 +17,7 @@ from surefoot.data.files import is_image
 from surefoot.data.saved.files import read_outputs
 from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays
+from surefoot.data.tables.files import is_frame
 from surefoot.models.logits import Classifier
 from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.classification.task import Classification, TopClassOnly
@@ -64,14 +65,17 @@ class ClassifierServing(Serving[Classification]):
         return ImageSet(saved.name, saved.ids, None, None, (), outputs=tuple(members))
 
     def _read(self, source: Any, kind: Kind | None) -> SavedOutputs:
-        if isinstance(source, str | PathLike):
-            if (path := Path(source).expanduser()).is_dir() or is_image(path.name):
-                raise InputError(f"{path}: this guard has no model, so it takes a file of outputs, as score does.")
+        is_path = isinstance(source, str | PathLike)
+        if is_path and ((path := Path(source).expanduser()).is_dir() or is_image(path.name)):
+            raise InputError(f"{path}: this guard has no model, so it takes a file of outputs, as score does.")
+        if _is_row_of_frame(source, self.task.classes):
+            source = source.to_frame("0").T.reset_index(drop=True)
+        if is_path or is_frame(source):
             stated = kind or self.reading.get("stated")
-            saved = read_outputs(path, None, stated, False, isinstance(self.task, TopClassOnly))
+            saved = read_outputs(source, None, stated, False, isinstance(self.task, TopClassOnly))
             if self.reading.get("kind") == "logits" and saved.could_be_logits:
                 raise InputError(
-                    f"{path}: the values lie in [0, 1] as probabilities do, but the guard was made from logits. "
+                    f"{saved.name}: the values lie in [0, 1] as probabilities do, but the guard was made from logits. "
                     "Say which they are: --kind logits or --kind probabilities (in Python, kind=)."
                 )
             return saved
@@ -122,3 +126,13 @@ class ClassifierServing(Serving[Classification]):
         on_cpu: dict[str, Any] = {name: None if each is None else each.cpu() for name, each in found.items()}
         files = [origin.file for origin in origins]
         return Labels(self.task.classes, files, **on_cpu)
+
+
+def _is_row_of_frame(source: Any, classes: Sequence[str]) -> bool:
+    """Whether it is a pandas Series with a value for each class, whose index names them."""
+    if not (hasattr(source, "to_frame") and hasattr(source, "index")) or len(source) != len(classes):
+        return False
+    return (
+        all(any(name_key(name) in name_key(str(key)) for key in source.index) for name in classes)
+        and source.index.dtype.kind not in "iu"
+    )

@@ -1,0 +1,126 @@
+"""Read whatever `torch.save` wrote, in any of its formats and pickle protocols, running none of the code in it.
+
+torch's own safe reader knows only protocol 2, and stops at the first object that is no tensor. Here, the pickle's
+names are never imported. A few stand for functions that build tensors and containers, and all others for inert objects.
+"""
+
+import pickle
+import warnings
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load_file
+
+TORCH_SUFFIXES = (".pt", ".pth", ".safetensors")
+
+
+def read_torch_file(path: Path) -> Any:
+    """Tensors, numbers, text and `PickledArray`s, in the containers that they were saved in.
+
+    A damaged file may raise any exception.
+    """
+    if path.suffix.lower() == ".safetensors":
+        return load_file(path)
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:  # torch.load would hand such a file to torch.jit.load
+            if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
+                raise ValueError("it is a TorchScript program")
+    reader = SimpleNamespace(
+        __name__=__name__, Unpickler=_DataOnly, load=lambda file, **options: _DataOnly(file, **options).load()
+    )
+    with warnings.catch_warnings(action="ignore"):
+        return torch.load(path, "cpu", pickle_module=reader, weights_only=False, encoding="latin1")
+
+
+class _Inert:
+    """Stands for any class, function or object, and forgets all that the pickle tells it."""
+
+    dump_patches = False  # torch asks this of a module's class in the older format
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def _ignore(self, *_: object) -> None:
+        pass
+
+    __setstate__ = __setitem__ = __call__ = append = extend = add = _ignore
+
+
+class _PlainDict:
+    """Stands for a subclass of dict, in which a state dict may be kept."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+class PickledArray(_Inert):
+    """Stands for a NumPy array or dtype. NumPy's own unpickling trusts its input, so this only keeps the parts."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments, self.state = arguments, ()
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def array(self) -> NDArray[Any]:
+        """The array, if it holds numbers or text."""
+        if self.state:
+            _, shape, kind, is_fortran, content = self.state
+        else:  # as protocol 5 has it
+            content, kind, shape, order = self.arguments[:4]
+            is_fortran = order == "F"
+        if isinstance(content, list):
+            return np.array([str(each) for each in content])
+        dtype = np.dtype(str(kind.arguments[0])).newbyteorder(">" if kind.state[1] == ">" else "=")
+        return np.frombuffer(content, dtype).reshape(shape, order="F" if is_fortran else "C")
+
+
+def _tensor(storage: Any, offset: int, size: Any, stride: Any, *_: object) -> torch.Tensor:
+    return torch._utils._rebuild_tensor(storage, offset, size, stride)
+
+
+def _typed_tensor(storage: Any, offset: int, size: Any, stride: Any, _: Any, __: Any, dtype: Any, *___: Any) -> Any:
+    return torch._utils._rebuild_tensor_v3(storage, offset, size, stride, False, OrderedDict(), dtype)
+
+
+def _first(data: Any, *_: object) -> Any:
+    return data
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _typed_tensor,
+    "torch._utils._rebuild_parameter": _first,
+    "torch._utils._rebuild_parameter_with_state": _first,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
+    "torch._utils._rebuild_device_tensor_from_numpy": lambda data, *_: torch.from_numpy(data.array().copy()),
+    "torch._utils._rebuild_sparse_tensor": torch._utils._rebuild_sparse_tensor,
+    "torch.serialization._get_layout": torch.serialization._get_layout,
+    "torch._tensor._rebuild_from_type_v2": lambda build, _, arguments, __: build(*arguments),
+    "torch.nn.parameter.Parameter": _first,
+    "torch.Size": tuple,
+    "collections.OrderedDict": OrderedDict,
+    "_codecs.encode": lambda text, _: text.encode("latin-1"),  # how protocol 2 spells bytes
+}
+
+
+class _DataOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        """Functions and classes are made anew for each use, since a pickle can also set attributes on them."""
+        if builder := _BUILDERS.get(f"{module}.{name}"):
+            return lambda *arguments: builder(*arguments)
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        if name == "UntypedStorage":  # torch itself supplies the typed kinds
+            return torch.serialization.StorageType("ByteStorage")
+        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "dtype"):
+            return type("Array", (PickledArray,), {})
+        return type("Inert", (_PlainDict if name.lower().endswith("dict") else _Inert,), {})

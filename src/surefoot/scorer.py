@@ -25,6 +25,8 @@ from surefoot.posthoc.calibrators.temperature import best_temperature
 from surefoot.tasks.in_memory import as_labels, binary_marks, check_marks, labelled_rows, task_for
 from surefoot.tasks.tensors import as_logits, check_not_probabilities, with_class_axis
 
+_PASS_AS_PROBS = "Pass them as probs=, as in update(probs=p, labels=y)."
+
 
 class Scorer:
     """Streaming metrics. How the data is cut into batches never changes them.
@@ -73,7 +75,9 @@ class Scorer:
         labels = _as_tensor(labels)
         if logits is not None:
             logits = with_class_axis(logits, labels)
-            check_not_probabilities(logits, self._check, "Pass them as probs=, as in update(probs=p, labels=y).")
+            if (check := self._check).update(logits.movedim(1, -1)):
+                self._check = ProbabilityCheck()  # a refused batch counts for nothing
+                raise check.error(_PASS_AS_PROBS)
         values = as_logits(probs if logits is None else logits, labels, are_probabilities=logits is None)
         task, tally_set = self._prepared(task_for(values, self.background))
         positions = torch.arange(self._images, self._images + len(values), device=values.device)
@@ -119,6 +123,8 @@ class Scorer:
         if self._tally_set is None or not self._images:
             raise InputError("The Scorer has seen nothing. Call update first.")
         check_marks(self._marks)
+        if self._check.is_evident:
+            raise self._check.error(_PASS_AS_PROBS)
         return self._tally_set
 
     def _estimates(self, draws: int) -> dict[str, Estimate]:

@@ -7,6 +7,8 @@ The classes are the last axis throughout.
 import torch
 from torch import Tensor
 
+from surefoot.core.errors import InputError
+
 SLACK = 0.01  # half-precision and 8-bit probabilities miss [0, 1], or a sum of 1, by up to this much
 
 # The steps to which probabilities are rounded or quantised, coarsest first.
@@ -51,10 +53,10 @@ def rounding_step(values: Tensor) -> float:
 
 
 class ProbabilityCheck:
-    """Notices that values given as logits are evidently probabilities, however they are cut into batches."""
+    """Notices that values given as logits are evidently probabilities, also where they come a row at a time."""
 
     def __init__(self) -> None:
-        self._ruled_out = False
+        self._ruled_out = self._has_fractions = False
         self._rows = self._classes = 0
         self._lowest, self._highest, self._worst_sum = 1.0, 0.0, 0.0
 
@@ -69,11 +71,24 @@ class ProbabilityCheck:
         if not in_unit_range(values) or (self._classes > 1 and misses_sum_of_one(values).any()):
             self._ruled_out = True
             return False
-        self._rows += values.numel() // self._classes
+        rows = values.numel() // self._classes
+        self._rows += rows
         self._lowest, self._highest = min(self._lowest, float(values.min())), max(self._highest, float(values.max()))
         self._worst_sum = max(self._worst_sum, float((values.sum(-1) - 1).abs().max()))
+        self._has_fractions |= alone or bool(((values > 0) & (values < 1)).any())
+        # Rows that come one by one are given time to show a logit.
+        return (alone or rows > 1 or self._rows >= _ENOUGH_VALUES) and self._is_evident(1 if alone else 2)
+
+    @property
+    def is_evident(self) -> bool:
+        """The answer once all batches are in."""
+        return self._is_evident(2)
+
+    def _is_evident(self, fewest_rows: int) -> bool:
+        if self._ruled_out or not self._has_fractions:  # logits that are typed in by hand are often just 0 and 1
+            return False
         if self._classes > 1:
-            return self._rows >= _ENOUGH_ROWS or ((alone or self._rows > 1) and self._worst_sum < 1e-5)
+            return self._rows >= (fewest_rows if self._worst_sum < 1e-5 else _ENOUGH_ROWS)
         # An untrained network's single logit may lie in [0, 1] too, but in a narrow band that does not end at 0.
         ends_at_zero = 0 <= self._lowest < 0.02 * self._highest
         return self._rows >= _ENOUGH_VALUES and (ends_at_zero or self._highest - self._lowest > 0.5)
@@ -82,3 +97,7 @@ class ProbabilityCheck:
     def evidence(self) -> str:
         """What speaks for probabilities, as a clause."""
         return "all lie in [0, 1]" + (" and sum to 1" if self._classes > 1 else "")
+
+    def error(self, mend: str) -> InputError:
+        """The refusal of such values, ending in the sentence `mend`."""
+        return InputError(f"These values were given as logits, but they {self.evidence}, as probabilities do. {mend}")

@@ -86,7 +86,9 @@ def decide_kind(values: Tensor, traced: Kind | None, extremes: Callable[[], Tens
     # Good independent sigmoids also sum to 1 on images that show one class each, but not on any input.
     if sums_to_one and not misses_sum_of_one(values_and_extremes).any():
         return "softmax"
-    if traced == "sigmoid" or in_unit_range(values_and_extremes, OVERSHOOT):
+    # Upsampling overshoots only at an edge between values near 0 and values near 1.
+    has_edges = values_and_extremes.max() - values_and_extremes.min() > 0.9
+    if traced == "sigmoid" or in_unit_range(values_and_extremes, OVERSHOOT if has_edges else SLACK):
         return "sigmoid"
     # Values that fill [0, 1] and end there look like probabilities. In a narrow band, they lie there by chance.
     fills_range = in_unit_range(values) and values.min() < SLACK and values.max() > 1 - SLACK

@@ -25,7 +25,7 @@ def with_class_axis(values: Any, labels: Tensor | None) -> Tensor:
 def check_not_probabilities(values: Tensor, check: ProbabilityCheck, mend: str) -> None:
     """Refuse (N, width, *spatial) logits that, with all that `check` saw before them, are evidently probabilities."""
     if check.update(values.movedim(1, -1)):
-        raise InputError(f"These values were given as logits, but they {check.evidence}, as probabilities do. {mend}")
+        raise check.error(mend)
 
 
 def as_logits(values: Any, labels: Tensor | None, are_probabilities: bool) -> Tensor:

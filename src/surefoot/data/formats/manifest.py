@@ -71,7 +71,9 @@ def _check_one_label_each(table: Table, names: list[str], rows: list[int], label
     first: dict[str, Any] = {}
     for row, label in zip(rows, labels, strict=True):
         if (earlier := first.setdefault(names[row], label)) != label:
-            raise multi_label_error(f"{table.name}, row {row + 1}: file {names[row]} comes twice, as {earlier} and {label}")
+            raise multi_label_error(
+                f"{table.name}, row {row + 1}: file {names[row]} comes twice, as {earlier} and {label}"
+            )
 
 
 def _rows_of_split(table: Table, split: Split) -> list[int]:

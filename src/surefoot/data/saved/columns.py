@@ -126,7 +126,8 @@ def _class_columns(table: Table, names: list[str]) -> list[str]:
     columns = {name: table.numbers(name) for name in numeric}
     numeric = [name for name, values in columns.items() if len(values) < 5 or not (np.diff(values) == 1).all()]
     unit = [name for name in numeric if columns[name].min() >= 0 and columns[name].max() <= 1]
-    if 1 < len(unit) < len(numeric) and np.allclose(sum(columns[name] for name in unit), 1, atol=0.05):
+    alike = len({len(columns[name]) for name in unit}) == 1
+    if alike and 1 < len(unit) < len(numeric) and np.allclose(sum(columns[name] for name in unit), 1, atol=0.05):
         return unit
     whole = [name for name in numeric if columns[name].dtype.kind in "biu" and columns[name].any()]
     if whole and len(whole) < len(numeric) and len(table) >= 20 and len(unit) < len(numeric):

@@ -19,6 +19,7 @@ from surefoot.core.images import Interpolation, Preprocess
 from surefoot.data.decode import as_floats, prepare
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Card, Source
+from surefoot.models.sources.stored_settings import is_numeric_setting
 from surefoot.models.sources.timm_zoo import timm_preprocess
 
 _RESAMPLING: dict[int, Interpolation] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
@@ -89,7 +90,9 @@ def _inert(settings: Any) -> Any:
     name = _TIMM_NAMES.get(str(settings.get("model_type")))
     listed = re.fullmatch(r"[\w.-]+", str(settings.get(name)))
     return {
-        key: _inert(each) for key, each in settings.items() if (key == name and listed) or not _REACHES_OUT.search(key)
+        key: _inert(each)
+        for key, each in settings.items()
+        if (key == name and listed) or is_numeric_setting(key, each) or not _REACHES_OUT.search(key)
     }
 
 
@@ -110,7 +113,8 @@ def huggingface_card(config: Any) -> Card:
     if (processor := find_processor(config)) is None:  # the user will be asked
         return Card(classes=classes)
     origin = f"from the image processor of {config.name_or_path}"
-    return Card(origin, _preprocess(processor), knows_normalisation=True, classes=classes)
+    reduces = bool(getattr(processor, "do_reduce_labels", False) or getattr(processor, "reduce_labels", None) is True)
+    return Card(origin, _preprocess(processor), knows_normalisation=True, classes=classes, reduces_labels=reduces)
 
 
 def find_processor(config: Any) -> Any:

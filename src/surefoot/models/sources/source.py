@@ -20,6 +20,7 @@ class Card:
     knows_normalisation: bool = False
     classes: tuple[str, ...] = ()
     outputs: int | None = None  # how many it had when this was written; a changed head makes the card doubtful
+    reduces_labels: bool = False  # its processor reads 0 in a mask as void, and the classes from 1
 
 
 @dataclass(frozen=True)

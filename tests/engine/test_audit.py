@@ -167,7 +167,7 @@ def test_the_verdict_names_what_stays_honest_under_shift(tmp_path):
     overconfident[8].weight.data *= 10
     options = PLAIN | {"methods": "vanilla,vanilla+temperature", "shifts": {swap_colours: [1]}}
     verdict = surefoot.audit(overconfident, write_folders(tmp_path / "photos", 60), **options).verdict
-    assert "vanilla+temperature stays the most honest" in verdict
+    assert "Your model + temperature stays the most honest" in verdict
 
 
 def test_whatever_changes_the_outputs_changes_the_cache_key(photos, tmp_path):

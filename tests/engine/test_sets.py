@@ -97,7 +97,7 @@ def test_a_pruned_model_is_finetuned_from_inside_an_evaluation_loop(photos, tmp_
     with torch.inference_mode():
         results = surefoot.audit(model, photos, train=train, **options)
     assert results["accuracy"] > 0.7
-    assert results.verdict.startswith("With finetuned, the model")
+    assert results.verdict.startswith("Your model (finetuned) ")
 
 
 def test_an_image_of_a_size_that_the_model_refuses_is_explained(photos):

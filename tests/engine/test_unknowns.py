@@ -92,7 +92,7 @@ def test_the_verdict_sees_when_unknowns_are_flagged_as_mistakes_are():
     ood = {"twins": logits[logits.argmax(1) != labels]}
     results = surefoot.score(logits, labels, ood=ood, methods="vanilla,max-softmax", kind="logits", threshold=0.6)
     assert "about the same rate" in results.verdict
-    assert "No one-pass method catches them measurably better than vanilla" in results.verdict
+    assert "No one-pass method catches them measurably better than your model" in results.verdict
     assert results.estimate("wrong_ood_auroc", dataset="twins").value == pytest.approx(0.5, abs=1e-4)
 
 

@@ -157,7 +157,7 @@ def test_the_guard_says_how_it_differs_from_the_advice():
     assert "swaps temperature for shift-aware in case images change" in said(method="vanilla+shift-aware+gate")
     assert "starts from" not in said(method="vanilla+temperature")
     asked = surefoot.score(logits, truth, methods="vanilla", guard="Temperature", kind="logits").findings
-    assert "It starts from your model + temperature, as you asked" in point(asked, "Inside the guard")
+    assert "It starts from your model + temperature (your choice)" in point(asked, "Inside the guard")
 
 
 def test_confidence_that_says_nothing_of_mistakes_is_named():

@@ -25,6 +25,12 @@ def change(findings: Findings, name: str, method: str, against: str | None = Non
     return difference(findings.estimate(name, method), findings.estimate(name, against), findings.resampling)
 
 
+def is_contradicted(findings: Findings, method: str) -> bool:
+    """Whether a method that the validation images favour is measurably worse than the baseline on the test images."""
+    loss = change(findings, findings.profile.ranked_by, method)
+    return findings.advice.basis == "validation" and measurable(loss) and loss.value > 0
+
+
 def best_on_test(findings: Findings, any_cost: bool) -> str | None:
     """Of the methods that measurably beat the baseline when each is taken alone, as the paired column has them."""
     profile, losses = findings.profile, {}

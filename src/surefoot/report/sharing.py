@@ -11,7 +11,7 @@ from typing import Any
 from surefoot.core.exhibits import CLASS_TABLE, Picture
 from surefoot.data.files import IMAGE_SUFFIXES
 from surefoot.engine.findings import Findings
-from surefoot.report.assessment.commands import stored_settings
+from surefoot.report.assessment.commands import ANY_RUN, stored_settings
 
 WITHHELD = "[name withheld]"
 
@@ -60,7 +60,7 @@ def _numbered(kinds: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def shareable_folder(folder: Path) -> Path:
-    return Path(_clean_value(str(folder)))
+    return ANY_RUN if folder.is_absolute() else folder
 
 
 def shareable_label(label: str) -> str:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.engine.guard_info import GUARD, GuardInfo, Promise
-from surefoot.report.assessment.calibration import is_blind_to_mistakes
+from surefoot.report.assessment.calibration import harmful_remedy, is_blind_to_mistakes
 from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest
 from surefoot.report.assessment.commands import Change
 from surefoot.report.assessment.fitness import Fitness
@@ -63,6 +63,8 @@ def choose_action(
             return _for_unkept(findings, promise)
         if is_broken(findings, promise, CLEAN):
             return Action("check_validation_set", promise=promise)
+    if harmful_remedy(findings) and not (promises or guard.named):
+        return Action("check_validation_set")
     if not thresholds.current.answered.value >= _NEXT_TO_NOTHING:
         lower = [row.threshold for row in thresholds.rows if row.threshold and row.answered.value >= _WORTH_HAVING]
         return (

@@ -7,7 +7,7 @@ from typing import Literal
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.metrics.paired import difference
-from surefoot.report.comparisons import measurable
+from surefoot.report.comparisons import change, is_contradicted, measurable, recommended
 
 SLIGHT, MATERIAL, SEVERE = 0.02, 0.05, 0.10  # sizes of a calibration error, or of a loss of quality
 _GOOD_ECE, _WEAK_AUROC = 0.03, 0.65
@@ -57,6 +57,12 @@ def assess_calibration(findings: Findings) -> Calibration:
             "well_calibrated" if ece.high <= _GOOD_ECE else "roughly_calibrated", ece, sure, right, floor
         )
     return Calibration("too_few_images", ece, sure, right, floor, images_needed=_images_needed(findings, ece, floor))
+
+
+def harmful_remedy(findings: Findings) -> str | None:
+    """The method that the validation images favour, if it makes the confidence materially worse on the test images."""
+    contradicted = (method for method in recommended(findings) if is_contradicted(findings, method))
+    return next((method for method in contradicted if change(findings, "ece", method).value >= SLIGHT), None)
 
 
 def is_blind_to_mistakes(findings: Findings) -> bool:

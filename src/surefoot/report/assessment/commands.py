@@ -8,6 +8,8 @@ from typing import Any
 
 from surefoot.engine.findings import Findings
 
+ANY_RUN = Path("RUN")  # stands for a folder whose path is not to be shown
+
 
 @dataclass(frozen=True)
 class Change:

@@ -59,7 +59,7 @@ def assess_fitness(findings: Findings) -> Fitness:
         state = "wrong_preprocessing"
     elif len(swaps) >= 2:
         state = "wrong_class_order"
-    elif _is_near_chance(findings):
+    elif is_near_chance(findings):
         state = "guessing"
     elif commonest and not commonest.beaten and _finds_only(commonest, classes):
         state = "no_better_than_commonest"
@@ -86,7 +86,7 @@ def _finds_only(commonest: Commonest, classes: list[ClassResult]) -> bool:
     return found < 0.05 * sum(result.support for result in others)
 
 
-def _is_near_chance(findings: Findings) -> bool:
+def is_near_chance(findings: Findings) -> bool:
     chance = findings.profile.chance
     if chance is None:
         return False

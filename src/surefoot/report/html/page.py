@@ -43,14 +43,15 @@ def render_apart(findings: Findings, folder: Path) -> tuple[str, str]:
     """
     complete = _page(findings, folder, beside=True)
     content = complete[complete.index("<main>") + len("<main>") : complete.rindex("</main>")]
-    page_id = hashlib.sha256(content.encode(errors="replace")).hexdigest()[:32]
+    public, place = shareable(findings), shareable_folder(folder)
+    page_id = hashlib.sha256(str(verdict(public, place)).encode(errors="replace")).hexdigest()[:32]
     script = (
         "// The test images, file names and full paths of report.html. Take care who gets this file.\n"
         f'if (document.getElementById("page-{page_id}"))\n'
         f'  document.querySelector("main").innerHTML = {json.dumps(content)};\n'
     )
     has_images = findings.seen is not None or any(not gallery.shareable for gallery in findings.galleries)
-    return _page(shareable(findings), shareable_folder(folder), page_id=page_id, withheld=has_images), script
+    return _page(public, place, page_id=page_id, withheld=has_images), script
 
 
 def _page(

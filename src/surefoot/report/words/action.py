@@ -6,7 +6,7 @@ from pathlib import Path
 from surefoot.engine.findings import Findings
 from surefoot.engine.guard_info import GuardInfo
 from surefoot.report.assessment.action import Action, limit_on_misses
-from surefoot.report.assessment.commands import predict_command, repeat_command, takes_images
+from surefoot.report.assessment.commands import ANY_RUN, predict_command, repeat_command, takes_images
 from surefoot.report.assessment.summary import Assessment
 from surefoot.report.words import guard as guard_words
 from surefoot.report.words.fitness import loading_checks
@@ -80,8 +80,9 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
             lead = "Ask for a promise that this model can keep, if that is good enough for your task."
             return "It cannot keep the promise that you asked for.", lead, _WHAT_IT_IS, "Repeat this run"
         case "check_validation_set":
-            lead = "Do not count on the promise. Give validation images that are like the test images."
-            return "The test images contradict its promise.", lead, _WHAT_IT_IS, "With them, repeat this run"
+            lead = "Do not use the guard yet. Give it enough validation images, and ones that are like the test images."
+            brief = "The test images contradict " + ("the promise." if action.promise else "the validation images.")
+            return brief, lead, _WHAT_IT_IS, "With them, repeat this run"
         case "lower_threshold":
             lead = "Lower the guard's threshold, since it accepts next to nothing."
             return "Its guard needs a lower threshold.", lead, _WHAT_IT_IS, "Repeat this run"
@@ -142,7 +143,11 @@ def _misses(findings: Findings, assessment: Assessment, guard: GuardInfo) -> str
 
 
 def _predict_prompt(findings: Findings, folder: Path | None) -> str:
-    new = "a folder of new images" if takes_images(findings) else "your model's saved outputs on new images"
     if folder is None:
-        return f"To use it on {'new images' if takes_images(findings) else 'your model’s outputs for new images'}:"
-    return f"Type this, with {new} in place of {'IMAGES' if takes_images(findings) else 'OUTPUTS'}:"
+        given = "new images" if takes_images(findings) else "your model's outputs for new images"
+        return f"Call the guard on {given}, or save the run for the command surefoot predict:"
+    new = "a folder of new images in place of IMAGES"
+    if not takes_images(findings):
+        new = "your model's saved outputs for new images in place of OUTPUTS"
+    run = f"this run's folder in place of {ANY_RUN}, and " if folder == ANY_RUN else ""
+    return f"Type this, with {run}{new}:"

@@ -3,7 +3,7 @@
 from surefoot.core.errors import some
 from surefoot.engine.findings import Findings
 from surefoot.report.assessment.classes import ALMOST_NEVER, ClassResult, member_units
-from surefoot.report.assessment.fitness import Fitness
+from surefoot.report.assessment.fitness import Fitness, is_near_chance
 from surefoot.report.glossary import NUMBER, SHARE
 from surefoot.report.words.wording import Point, Tone, listed, plain, quoted, sentences
 
@@ -13,7 +13,8 @@ _NO_BETTER = "is no better than always giving the commonest answer"
 def fault_clause(findings: Findings, fitness: Fitness) -> str:
     """What is wrong with the model's answers, to follow "Your model" in the headline. Empty where nothing is."""
     if fitness.state == "wrong_preprocessing":
-        return "does much better when its images are prepared differently"
+        better = "does much better when its images are prepared differently"
+        return f"{_guesses(findings)}, but {better}" if is_near_chance(findings) else better
     if fitness.state == "wrong_class_order":
         return "seems to have its classes in another order than the labels"
     clauses = [_never_finds(fitness.never_found)] if fitness.never_found else []

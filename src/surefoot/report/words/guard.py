@@ -119,7 +119,7 @@ def guard_recipe(findings: Findings, guard: GuardInfo) -> Point:
     """What the guard is made of, and how it differs from the method that was recommended or named."""
     names = guard.named or findings.advice.any_cost.method, guard.method
     start, end = (parse_recipe(name, CALIBRATORS, SCORES) for name in names)
-    steps = [f"starts from {plain_name(start.name)}" + (", as you asked" if guard.named else "")]
+    steps = [f"starts from {plain_name(start.name)}" + (" (your choice)" if guard.named else "")]
     if end.calibrator != start.calibrator:
         step = f"swaps {start.calibrator} for {end.calibrator}" if start.calibrator else f"adds {end.calibrator}"
         purpose = "in case images change" if end.calibrator == ShiftAware.name else "to correct its confidence"

@@ -5,21 +5,18 @@ from collections.abc import Iterable
 from surefoot.core.exhibits import plain_name
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Choice, Findings
-from surefoot.report.comparisons import best_on_test, change, measurable, recommended
+from surefoot.report.assessment.calibration import harmful_remedy
+from surefoot.report.comparisons import best_on_test, change, is_contradicted, measurable
 from surefoot.report.glossary import SHARE, Metric
 from surefoot.report.words.wording import Point, capital, counted, listed, plain, sentences
 
 
 def disagreement(findings: Findings) -> Point | None:
     """A warning, where the method that the validation images favour is measurably worse on the test images."""
-    for method in recommended(findings):
-        if _contradicted(findings, method):
-            text = (
-                f"The validation images favour {plain_name(method)}, but on the test images it makes things worse. "
-                "Check that there are enough validation images, and that they are like the test images."
-            )
-            return Point("Warning", text, tone="bad", lead="The validation and test images disagree.")
-    return None
+    if (method := harmful_remedy(findings)) is None:
+        return None
+    text = f"The validation images favour {plain_name(method)}, but on the test images it makes the confidence worse."
+    return Point("Warning", text, tone="bad", lead="The validation and test images disagree.")
 
 
 def advice_points(findings: Findings) -> list[Point]:
@@ -46,11 +43,6 @@ def passed_over(findings: Findings) -> Point | None:
     return Point("Not recommended", sentences(*reasons)) if reasons else None
 
 
-def _contradicted(findings: Findings, method: str) -> bool:
-    loss = change(findings, findings.profile.ranked_by, method)
-    return findings.advice.basis == "validation" and measurable(loss) and loss.value > 0
-
-
 def _basis(findings: Findings) -> str:
     """The images that the advice rests on."""
     if findings.advice.basis == "validation":
@@ -71,7 +63,7 @@ def _point(findings: Findings, label: str, choice: Choice, any_cost: bool = True
     evidence.append(_against(findings, choice.method, baseline, (profile.ranked_by, "ece", profile.quality, "auroc")))
     if cheaper and cheaper != baseline:
         evidence.append(_against(findings, choice.method, cheaper, (profile.ranked_by,)))
-    if _contradicted(findings, choice.method):
+    if is_contradicted(findings, choice.method):
         text = f"No method can safely be recommended: the validation images favour {name}, but the test images do not."
     else:
         opening = f"{capital(name)} is recommended."

@@ -48,7 +48,7 @@ def plain(name: str) -> Metric:
 def subject(findings: Findings) -> str:
     """What the run judges: "your model", unless the user left that out of the methods."""
     name = plain_name(findings.baseline)
-    return name if name.startswith("your") else f"your model with {name}"
+    return name if name.startswith("your") else f"your model ({name})"
 
 
 def sentences(*parts: str) -> str:

@@ -48,7 +48,7 @@ def class_table(evidence: Evidence, classes: Sequence[str]) -> Table:
 
 
 def case_table(evidence: Evidence) -> Table:
-    columns, rows = ("quality", "dice", "accuracy", "ece", "foreground_ece"), []
+    columns, rows = ("quality", "dice", "accuracy", "ece", "foreground_ece", "agreement"), []
     for each in (evidence, *evidence.others):
         cases = case_columns(each)
         for row in cases["quality"].argsort(stable=True).tolist():

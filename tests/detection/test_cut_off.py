@@ -63,6 +63,15 @@ def test_boxes_cut_higher_are_refused_from_files_and_from_memory(guard, tmp_path
             guard(given)
 
 
+def test_a_folder_of_text_that_was_cut_is_refused_whole(guard, tmp_path):
+    written(tmp_path / "new/found.names", "unused\na")
+    for number, table in enumerate(tables(30, 0.25)):
+        lines = [" ".join(map(str, (1, score, *corners))) for *corners, score, _ in table.tolist()]
+        written(tmp_path / f"new/{number}.txt", "\n".join(lines))
+    with pytest.raises(surefoot.InputError, match="cut off: in 30 images"):
+        guard(tmp_path / "new")
+
+
 def test_boxes_cut_where_the_guard_says_get_the_same_answers(guard, tmp_path):
     cut = exported(guard, tmp_path)["cut_off"]
     ours, whole = guard(tables(1000, cut)), guard(tables(1000, 0))

@@ -116,7 +116,6 @@ class DetectorServing(Serving[Detection]):
                 table[:, 4], known, path, "the run's", "Give boxes of the detector that it scored."
             )
         found = [Found(table[table[:, 4] >= 0]) for table in tables]
-        self._check_cut_off([each.table for each in found], str(path))
         return ImageSet(str(path), ids, None, None, (), outputs=(found,))
 
     @cached_property

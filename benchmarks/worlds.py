@@ -175,7 +175,7 @@ class Masks:
     """A segmenter's saved logits. Images differ in how hard they are, and the last class is rare."""
 
     images: int
-    fresh: int = 2000
+    fresh: int = 1000
 
     def draw(self, count, generator):
         def smooth(channels):
@@ -215,7 +215,7 @@ class Boxes:
     images: int
     crowded: float = 0  # the share of images that have 20 harder objects, rather than one to three
     lost: float = 0.01  # the share of objects that get no box at any score
-    fresh: int = 4000
+    fresh: int = 3000
 
     def draw(self, count, rng):
         """For each image, the labels of its objects, and a table of boxes in which object n is at x = 20 n."""
@@ -242,7 +242,9 @@ class Boxes:
             "categories": [{"id": number, "name": name} for number, name in enumerate(("car", "person", "dog"))],
             "annotations": [each | {"id": number} for number, each in enumerate(objects, 1)],
         }
-        found = [box(image, row[0], row[5]) | {"score": row[4]} for image, (_, rows) in numbered for row in rows.tolist()]
+        found = [
+            box(image, row[0], row[5]) | {"score": row[4]} for image, (_, rows) in numbered for row in rows.tolist()
+        ]
         files = folder.with_name(f"{name}-boxes.json"), folder.with_name(f"{name}-truth.json")
         for file, content in zip(files, (found, truth), strict=True):
             file.write_text(json.dumps(content))

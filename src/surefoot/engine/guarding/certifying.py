@@ -41,34 +41,23 @@ class Certifier:
         limit, promise = self._errors(rest, decider, self.options.max_error, risk)
         return decider.at(score=limit), (promise, *promises)
 
-    def for_fold(
-        self, rest: SetReadings, reserved: SetReadings | None, whole: Decider, promises: tuple[Promise, ...]
-    ) -> Decider:
-        """For a fold that `rest` lacks. What the reserved images settled stays; what the rest did is done again.
+    def for_fold(self, rest: SetReadings, reserved: SetReadings | None, whole: Decider) -> Decider:
+        """The thresholds of the copy of the guard that was fitted without one fold, and which judges that fold.
 
-        `reserved` is of those images again, through this fold's pipeline.
+        The copies stand in for the saved guard, so they take its thresholds. Thresholds of their own would vary so much
+        that the figures would describe other guards. `reserved` is those images again, as this copy reads them.
         """
+        decider = replace(self, reserved=reserved)._unpromised(rest)
 
         def carried(name: str, *watch: int) -> float:
-            assert self.reserved and reserved
+            limit = float(whole.tensors[name][watch])
+            if not (self.reserved and reserved):
+                return limit
             theirs, own = (getattr(each.answers.reading, name)[:, *watch] for each in (self.reserved, reserved))
-            return _at_same_rank(float(whole.tensors[name][watch]), theirs, own)
+            return _at_same_rank(limit, theirs, own)
 
-        decider = replace(self, reserved=reserved)._unpromised(rest)
-        settled = {each.subject: each for each in promises}
-        limits = [
-            carried("suspicion", watch)
-            if settled[name].kept or (settled[name].bound and decider.dense)
-            else rest.watched[watch].sought(decider, watch).aim(level)
-            for watch, (name, level) in enumerate(self.levels.items())
-        ]
-        decider = decider.at(suspicion=limits)
-        if (error := settled.get("")) is None:
-            return decider
-        if error.kept:
-            return decider.at(score=carried("score"))
-        plan = ErrorPlan(rest.answers.answered(decider), error.asked)
-        return decider.at(score=float(plan.sequence(error.groups or plan.rest.count)[0]))
+        decider = decider.at(suspicion=[carried("suspicion", watch) for watch in range(len(self.levels))])
+        return decider.at(score=carried("score")) if self.options.max_error else decider
 
     def _unpromised(self, rest: SetReadings) -> Decider:
         options = self.options
@@ -77,11 +66,8 @@ class Certifier:
             return decider
         answers, classes = (self.reserved or rest).answers, decider.tensors["watched"].shape[1]
         parts = [answers.select(answers.truth == each) for each in range(classes)] if options.per_class else [answers]
-        least = [
-            -conformal_threshold(-each.conformity.numpy(), 1 - options.coverage, each.weighed()[1]) for each in parts
-        ]
-        # A little lower, so that rounding never breaks a tie with the threshold the wrong way.
-        return decider.at(**{options.sets: [max(each, 0) * (1 - 1e-5) for each in least] * (classes // len(least))})
+        least = [_least_conformity(each, options.coverage) for each in parts]
+        return decider.at(**{options.sets: least * (classes // len(least))})
 
     def _errors(self, rest: SetReadings, decider: Decider, level: float, risk: float) -> tuple[float, Promise]:
         """The threshold on the score, and the promise."""
@@ -125,6 +111,14 @@ class Certifier:
             return None
         images = sum(len(each.answers.feed) for each in among if each)
         return int(float(f"{wanted * images / found / self.options.reserved_share:.2g}"))
+
+
+def _least_conformity(answers: Readings, coverage: float) -> float:
+    """The threshold for prediction sets that reach this coverage both in the mean group and over all images."""
+    by_group = answers.weighed()[1]
+    pooled = np.full(len(by_group), by_group.sum() / max(1, len(by_group)))
+    least = -max(conformal_threshold(-answers.conformity.numpy(), 1 - coverage, each) for each in (by_group, pooled))
+    return max(least, 0) * (1 - 1e-5)  # a little lower, so that rounding never breaks a tie the wrong way
 
 
 def _at_same_rank(limit: float, theirs: Tensor, own: Tensor) -> float:

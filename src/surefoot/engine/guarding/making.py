@@ -132,8 +132,8 @@ def _certify(trials: Trials, method: Method, watches: Mapping[str, tuple[float, 
     certifier = Certifier(options, levels, blanks[WHOLE], reserved.get(WHOLE))
     whole, promises = certifier.for_all(rest)
     folds = [
-        replace(certifier, blank=blanks[fold]).for_fold(rest.without(fold), reserved.get(fold), whole, promises)
-        if trials.cross_fitted and feed.groups > 1
+        replace(certifier, blank=blanks[fold]).for_fold(rest, reserved.get(fold), whole)
+        if trials.cross_fitted
         else whole
         for fold in range(WHOLE)
     ]
@@ -150,7 +150,8 @@ def _novelty_limits(method: Method, share: float) -> list[float]:
     """
     familiar = [familiar_novelty(pipeline) for pipeline in method.pipelines]
     limits = [conformal_threshold(each, share) for each in familiar]
-    if math.isinf(limits[WHOLE]):
+    distinct = familiar[WHOLE].round(decimals=3).unique()  # copies of an image are no further evidence
+    if math.isinf(conformal_threshold(distinct, share)):
         return [FAR] * len(limits)
     highest = [float(each.max()) if len(each) else FAR for each in familiar]
     return [min(pair) + _ROUNDING for pair in zip(limits, highest, strict=True)]

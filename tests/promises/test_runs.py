@@ -84,7 +84,7 @@ def test_600_images_get_a_guard_and_the_truth_about_the_promise(tmp_path, capsys
     logits, labels = defects(600, 0)
     np.savez(tmp_path / "saved.npz", logits=logits, labels=labels)
     promises = ["--max-error", "0.005", "--max-miss", "1=0.05"]
-    assert main(["score", str(tmp_path / "saved.npz"), *promises, "--out", str(tmp_path / "run")]) == 0
+    assert main(["score", str(tmp_path / "saved.npz"), *promises, "--out", str(tmp_path / "run")]) == 1
     guard = surefoot.Results.load(tmp_path / "run").findings.guard
     assert [promise.kept for promise in guard.promises] == [False, False]
     assert all(promise.needed > 1200 for promise in guard.promises)

@@ -1,0 +1,139 @@
+"""Saved guards on data that their run never saw: a quick part of benchmarks/fresh_data.py, and its worst cases."""
+
+import importlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import TensorDataset
+
+import surefoot
+
+
+@pytest.fixture
+def benchmark_code(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module("fresh_data")
+
+
+def audit(world, count, seed=0, network=None, **options):
+    images, labels = world.labelled(count, world.present or world.classes, torch.Generator().manual_seed(seed))
+    usual = {"mean": 0, "std": 1, "shifts": "none", "progress": False, "methods": "vanilla,vanilla+temperature"}
+    return surefoot.audit(network or world.network, TensorDataset(images, labels), **usual | options), images
+
+
+def test_reported_intervals_hold_what_the_saved_guard_does(benchmark_code):
+    regimes = [
+        "100 classes, 1 each, unknowns",
+        "10 classes, 6 each, unknowns",
+        "20 classes, 8 missing",
+        "10 classes, 3 each in 10 copies, promise",
+        "logits, rare class, promises",
+        "logits, uneven groups, promise",
+        "logits, uneven groups, validation, promise",
+        "masks, 100 images, promises",
+        "boxes, crowded, promise",
+    ]
+    outcomes = [benchmark_code.check(regime, range(2)) for regime in regimes]
+    covered = np.concatenate([each.covered(name) for each in outcomes for name in each.figures])
+    assert len(covered) > 80
+    assert covered.mean() >= 0.9
+    assert min(gain for each in outcomes for gain in each.auroc_gains) > -0.01
+    assert all(real <= bound + 0.03 for each in outcomes for pairs in each.promises.values() for bound, real in pairs)
+
+
+@pytest.mark.parametrize(("classes", "per_class", "present"), [(200, 1, None), (70, 3, None), (40, 12, 24)])
+def test_shift_aware_learns_nothing_from_which_class_was_left_out(benchmark_code, classes, per_class, present):
+    world = benchmark_code.Images(classes, per_class, present, fresh=4000)
+    method = "vanilla+shift-aware"
+    results, _ = audit(world, (present or classes) * per_class, methods=["vanilla", method], guard=method)
+    fresh = world.apply(results.guard)[1]
+    bare = benchmark_code.roc_auc_score(fresh.bare_right, fresh.bare_confidence)
+    assert benchmark_code.roc_auc_score(fresh.right, fresh.confidence) > bare - 0.02
+    assert results.estimate("auroc", method).value < results["auroc"] + 0.03
+    assert fresh.accepted[fresh.right].mean() > 0.6
+
+
+def test_a_class_that_the_run_lacks_is_neither_unfamiliar_nor_avoided(benchmark_code):
+    world = benchmark_code.Images(20, 60, present=12)
+    results, _ = audit(world, 720, methods="vanilla,vanilla+auto")
+    images, labels = world.labelled(4000, 20, torch.Generator().manual_seed(1))
+    answers, lacking = results.guard(images), labels >= 12
+    assert torch.equal(answers.label, world.network(images).argmax(1))
+    assert answers.unfamiliar[lacking].float().mean() < 0.05
+    assert answers.accepted[lacking].float().mean() > answers.accepted[~lacking].float().mean() - 0.1
+
+
+def test_unknown_images_are_measured_with_the_guard_that_is_saved(benchmark_code):
+    world = benchmark_code.Images(10, 6)
+    unknown = world.unknown(121, torch.Generator().manual_seed(1))
+    results, _ = audit(world, 60, ood={"strangers": TensorDataset(unknown)})
+    answers = results.guard(unknown)
+    for name, found in (("unfamiliar", answers.unfamiliar), ("answered", answers.accepted)):
+        assert results.estimate(name, "guard", dataset="strangers").value == pytest.approx(found.double().mean().item())
+    assert answers.unfamiliar.any()
+
+
+def test_the_calibration_images_are_recognised_and_are_not_their_own_neighbours(benchmark_code):
+    world = benchmark_code.Images(10, 40)
+    results, images = audit(
+        world, 400, guard="vanilla+temperature+gate", max_error=0.1, settings={"guard.reserve": 0.3}
+    )
+    fresh = world.labelled(2000, 10, torch.Generator().manual_seed(1))[0]
+    own, new = results.guard(images), results.guard(fresh)
+    assert own.novelty.median() == pytest.approx(new.novelty.median().item(), abs=0.5)
+    assert own.accepted.float().mean() == pytest.approx(new.accepted.float().mean().item(), abs=0.06)
+    assert "280 of these 400 images are the guard's own calibration images" in str(results.guard.survey(own))
+    assert "own calibration images" not in str(results.guard.survey(new))
+
+
+def test_the_error_threshold_is_on_the_confidence_unless_a_score_is_named(benchmark_code):
+    world = benchmark_code.Images(10, 60)
+    fresh = world.labelled(2000, 10, torch.Generator().manual_seed(1))[0]
+
+    def overlap(**options):
+        answers = audit(world, 600, max_error=0.05, **options)[0].guard(fresh)
+        unsure = ~answers.accepted & ~answers.unfamiliar
+        return answers.confidence[unsure].max() - answers.confidence[answers.accepted].min()
+
+    assert overlap() <= 0 < overlap(guard="vanilla+temperature+gate")
+
+
+def smooth_images(count, side):
+    coarse = torch.rand(count, 1, 6, 6, generator=torch.Generator().manual_seed(0))
+    return functional.interpolate(coarse, (side, side), mode="bilinear")
+
+
+@pytest.mark.parametrize("pooling", [1, 4])
+def test_a_guard_keeps_no_image_where_the_features_are_pixels(tmp_path, pooling):
+    torch.manual_seed(0)
+    images = smooth_images(300, 48)
+    network = nn.Sequential(nn.AvgPool2d(pooling), nn.Flatten(), nn.Linear((48 // pooling) ** 2, 3))
+    network[2].weight.data *= 10
+    network[2].bias.data = -network[2].weight.data.sum(1) / 2
+    dataset = TensorDataset(images, torch.multinomial(network(images).softmax(1), 1)[:, 0])
+    options = {"mean": 0, "std": 1, "shifts": "none", "progress": False}
+    results = surefoot.audit(network, dataset, out=tmp_path / "run", methods="vanilla,shift-aware", **options)
+    pixels = network[:2](images)
+    (file,) = (tmp_path / "run" / "guard").glob("stages-*")
+    stored = [each for each in load_file(file).values() if each.shape[1:] == pixels.shape[1:]]
+    likeness = torch.corrcoef(torch.cat([pixels, *stored]))[:300, 300:]
+    assert 0 < likeness.abs().max() < 0.8
+    assert results.guard(torch.eye(48)[None, None]).unfamiliar.all()
+    with pytest.raises(surefoot.InputError, match="images can be read back"):
+        surefoot.audit(network, dataset, methods="vanilla", guard="vanilla+knn", **options)
+
+
+def test_auto_deploys_the_calibrator_that_its_figures_are_of():
+    for seed in range(6):
+        generator = torch.Generator().manual_seed(seed)
+        odds = 2 * torch.randn(300, generator=generator)
+        labels = torch.bernoulli((odds + 0.35).sigmoid(), generator=generator).long()
+        results = surefoot.score(torch.stack([0 * odds, 2 * odds], 1), labels, methods="vanilla,temperature,auto")
+        label = results.findings.methods[2].fitted
+        same = results.estimate("nll", "vanilla+auto").value == results.estimate("nll", "vanilla+temperature").value
+        assert same == label.startswith("chose temperature:")

@@ -110,6 +110,7 @@ def test_an_onnx_export_agrees_whatever_its_batch_size(tmp_path, batch):
         ("PoolFormer", {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}),
         ("MobileNetV2", {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}),
         ("EfficientNet", {"size": {"height": 32, "width": 32}, "resample": 2}),
+        ("MobileViT", {"size": {"shortest_edge": 39}, "crop_size": {"height": 32, "width": 32}}),
         ("ViT", {"do_resize": False}),
     ],
 )
@@ -122,8 +123,8 @@ def test_each_kind_of_processor_is_followed(tmp_path, kind, settings):
     ramp = Image.linear_gradient("L")
     photo = Image.merge("RGB", [ramp, ramp.rotate(90), ramp.rotate(180)]).resize((90, 135))
     ours = normaliser(preprocess)(prepare(photo, preprocess) / 255)
-    one_pixel = 10 / 255 / min(preprocess.std)  # along the ramp: processors round an odd margin of a crop down
-    torch.testing.assert_close(ours, processor(photo, return_tensors="pt").pixel_values[0], atol=one_pixel, rtol=0)
+    rounding = 1.1 / 255 / min(preprocess.std)
+    torch.testing.assert_close(ours, processor(photo, return_tensors="pt").pixel_values[0], atol=rounding, rtol=0)
 
 
 def test_timm_names_given_as_a_map_and_a_padding_that_is_not_followed():

@@ -26,6 +26,7 @@ class Preprocess:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     bands: tuple[int, ...] | None = field(default=None, metadata=OPTIONAL)  # of a file, to take in this order, from 1
+    crop_rounds_down: bool = field(default=False, metadata=OPTIONAL)  # an odd margin; otherwise to even, as torchvision
     any_range: bool = field(default=False, metadata=OPTIONAL)  # files of floats may hold values outside [0, 1]
     bgr: bool = field(default=False, metadata=OPTIONAL)  # red and blue are swapped last, so `mean` and `std` are RGB
 

@@ -116,7 +116,7 @@ def prepare(image: Image.Image | Bands | Tensor, preprocess: Preprocess) -> Tens
         if size != pixels.shape[-2:]:
             pixels = _resize(pixels, size, preprocess.interpolation)
     if preprocess.crop and preprocess.crop != pixels.shape[-2:]:
-        pixels = _centre_crop(pixels, preprocess.crop)
+        pixels = _centre_crop(pixels, preprocess.crop, preprocess.crop_rounds_down)
     if channels and pixels.shape[-3] < channels:
         if pixels.shape[-3] != 1:
             raise InputError(f"The images have {pixels.shape[-3]} channels, but the model takes {channels}.")
@@ -235,10 +235,11 @@ def _resize(pixels: Tensor, size: tuple[int, int], interpolation: Interpolation)
     return resized.view(*pixels.shape[:-2], height, width).to(pixels.device)
 
 
-def _centre_crop(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+def _centre_crop(pixels: Tensor, size: tuple[int, int], rounds_down: bool) -> Tensor:
     """An image that is too small is padded with black."""
     margins = []
     for have, want in ((pixels.shape[-1], size[1]), (pixels.shape[-2], size[0])):
-        before = (want - have) // 2 if want > have else -round((have - want) / 2)
+        cut = (have - want) // 2 if rounds_down else round((have - want) / 2)
+        before = (want - have) // 2 if want > have else -cut
         margins += [before, want - have - before]
     return functional.pad(pixels, margins)

@@ -5,10 +5,12 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import nn
@@ -18,6 +20,7 @@ from surefoot.core.errors import InputError, import_extra
 from surefoot.core.images import Interpolation, Preprocess
 from surefoot.data.decode import as_floats, prepare
 from surefoot.models.options import ModelOptions
+from surefoot.models.preprocess import in_network_order
 from surefoot.models.sources.source import Card, Source
 from surefoot.models.sources.stored_settings import is_numeric_setting
 from surefoot.models.sources.timm_zoo import timm_preprocess
@@ -136,6 +139,8 @@ def _preprocess(processor: Any) -> Preprocess:
         return processor(Image.new("RGB", size, colour), return_tensors="pt", **usual | settings).pixel_values[0]
 
     black, white, red = (process(colour) for colour in ("black", "white", "red"))
+    bgr = len(black) == 3 and torch.allclose(red[0], black[0]) and not torch.allclose(red[2], black[2])
+    black, white, red = (in_network_order(each, bgr) for each in (black, white, red))
     if (pads := bool((white == black).any())) or torch.allclose(red[0], black[0]):
         raise InputError(
             f"{type(processor).__name__} {'pads the images' if pads else 'reorders the colour channels'}. {_WRAP}"
@@ -157,13 +162,33 @@ def _preprocess(processor: Any) -> Preprocess:
         channels=len(black),
         mean=tuple(round(value, 6) for value in mean.tolist()),
         std=tuple(round(value, 6) for value in std.tolist()),
+        bgr=bgr,
     )
+    preprocess = replace(preprocess, crop_rounds_down=crops and _crop_rounds_down(processor, preprocess))
     ramp = Image.linear_gradient("L").rotate(90).resize((600, 300)).convert("RGB")
-    theirs = preprocess.unnormalised(processor(ramp, return_tensors="pt", **usual).pixel_values[0])
+    theirs = _unnormalised_pixels(processor, preprocess, ramp, **usual)
     theirs, ours = (adaptive_avg_pool2d(each, (1, 4)) for each in (theirs, as_floats(prepare(ramp, preprocess))))
     if not torch.allclose(theirs, ours, atol=0.03):
         raise InputError(f"{type(processor).__name__} frames the images in a way of its own. {_WRAP}")
     return preprocess
+
+
+def _unnormalised_pixels(processor: Any, preprocess: Preprocess, image: Image.Image, **settings: bool) -> torch.Tensor:
+    pixels = processor(image, return_tensors="pt", **settings).pixel_values[0]
+    return preprocess.unnormalised(in_network_order(pixels, preprocess.bgr))
+
+
+def _crop_rounds_down(processor: Any, preprocess: Preprocess) -> bool:
+    """Whether its crop is nearer to that than to torchvision's, on stripes of a few widths that leave odd margins."""
+    errors = {False: 0.0, True: 0.0}
+    side = preprocess.resize if isinstance(preprocess.resize, int) else 2 * max(preprocess.crop or (1,))
+    for width in range(side + 1, side + 5):
+        stripes = Image.fromarray(np.tile(np.uint8(255) * (np.arange(width) // 4 % 2 == 0), (side, 1))).convert("RGB")
+        theirs = _unnormalised_pixels(processor, preprocess, stripes)
+        for down in errors:
+            ours = as_floats(prepare(stripes, replace(preprocess, crop_rounds_down=down)))
+            errors[down] += float((ours - theirs).abs().mean()) if ours.shape == theirs.shape else 0
+    return errors[True] < errors[False]
 
 
 @contextmanager

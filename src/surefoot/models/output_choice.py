@@ -1,5 +1,6 @@
 """Decide, once, which of a network's outputs holds its class scores and what they are; or stop and ask."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from surefoot.models.output_kind import OVERSHOOT, decide_kind, extreme_rows, tr
 from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.models.sources.source import SCORE_NAMES
 
+_COARSE_MAPS_EDGE = 0.15  # in balanced accuracy
 _STATE_KIND = "Say which they are: --set model.kind=logits or --set model.kind=probabilities."
 _KINDS_IN_WORDS = {
     "logits": "logits",
@@ -166,15 +168,25 @@ def _best_fit(name: str, candidates: list[_Candidate]) -> _Candidate:
             f"{name} returns several outputs, and none of them clearly fits the labels: {some(candidates)}. Say which "
             f"holds the class scores, as in --set model.output={candidates[-1].name}. Check --mean and --std too."
         )
+    leader = next(each for each in candidates if each.accuracy is best)
+    return min((each for each in candidates if _is_tied(each, leader)), key=_convention)
+
+
+def _is_tied(output: _Candidate, leader: _Candidate) -> bool:
+    if output.accuracy is None or leader.accuracy is None:
+        return False
+    # With deep supervision the finest map is the model's answer, even where a coarser one is a little more accurate.
+    is_finer = output.width == leader.width and math.prod(output.shape) > math.prod(leader.shape)
+    if is_finer and output.accuracy.value > leader.accuracy.value - _COARSE_MAPS_EDGE:
+        return True
     # A usual name is evidence too, so it takes more to overrule one.
-    tied = [each for each in candidates if each.accuracy and not best.beats(each.accuracy, 1 + 2 * each.has_usual_name)]
-    return min(tied, key=_convention)
+    return not leader.accuracy.beats(output.accuracy, standard_errors=3 if output.has_usual_name else 1)
 
 
 def _convention(output: _Candidate) -> tuple[int, int, int]:
     """Lowest for a usual name, then for the fewest classes and the finest map. Among equals, the first is taken."""
     name = SCORE_NAMES.index(str(output.path[-1])) if output.has_usual_name else len(SCORE_NAMES)
-    return name, max(output.width, 2), -torch.Size(output.shape).numel() // output.width
+    return name, max(output.width, 2), -math.prod(output.shape) // output.width
 
 
 def _likeliest(candidates: list[_Candidate], traced: dict[OutputPath, Kind | None]) -> _Candidate:

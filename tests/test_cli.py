@@ -69,4 +69,4 @@ def test_a_segmenter_that_finds_only_background_is_not_praised_for_its_accuracy(
     masks = torch.zeros(6, 16, 16, dtype=torch.int64)
     masks[:, :2, :2] = 1
     logits = torch.tensor([4.0, 0]).view(2, 1, 1).expand(6, 2, 16, 16)
-    assert "guessing (foreground IoU 0.000)" in surefoot.score(logits, masks, kind="logits").verdict
+    assert "no better than guessing, and never finds “1”" in surefoot.score(logits, masks, kind="logits").verdict

@@ -59,7 +59,7 @@ def test_a_released_run_opens_whole_and_can_be_saved_again(release, name, tmp_pa
     results.save(tmp_path)
     assert figures(release / name).items() <= figures(tmp_path).items()
     assert results.findings.title in (tmp_path / "report.html").read_text()
-    assert Results.load(tmp_path).verdict == results.verdict
+    assert Results.load(tmp_path).verdict == results.verdict.replace(str(results.folder), str(tmp_path))
     assert_same_answers(tmp_path, name, release)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from surefoot.core.images import ImageSet
 
 _MOST_WORDS = 8  # in one name
-_PUNCTUATION = "\"'“”()[],.:;"
+_ENCLOSING = "\"'“”()[]"
 _ORDINARY_NUMBER = re.compile(r"[\d,.]{1,4}|\d{1,3}(,\d{3})+|0\.\d+")  # in a sentence, this is a count or a figure
 
 
@@ -16,7 +16,8 @@ def named_images(texts: Iterable[str], sets: Iterable[ImageSet]) -> tuple[str, .
     for words in (text.split(" ") for text in texts):
         for start in range(len(words)):
             for length in range(1, _MOST_WORDS + 1):
-                phrases.add(" ".join(words[start : start + length]).strip(_PUNCTUATION))
+                phrase = " ".join(words[start : start + length]).rstrip(",.:;")
+                phrases |= {phrase, phrase.strip(_ENCLOSING)}
     phrases = {phrase for phrase in phrases if phrase and not _ORDINARY_NUMBER.fullmatch(phrase)}
     found: set[str] = set()
     for images in sets if phrases else ():

@@ -7,7 +7,7 @@ from typing import Literal
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.engine.guard_info import GUARD, GuardInfo, Promise
 from surefoot.report.assessment.calibration import harmful_remedy, is_blind_to_mistakes
-from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest
+from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest, class_results
 from surefoot.report.assessment.commands import Change
 from surefoot.report.assessment.fitness import Fitness
 from surefoot.report.assessment.shifts import is_broken
@@ -73,14 +73,16 @@ def choose_action(
             else Action("improve_model")
         )
     lowers_error = findings.estimate("answered_error", GUARD).high < 1 - findings.estimate("accuracy").value
-    if is_blind_to_mistakes(findings) and not (promises or lowers_error):
+    if is_blind_to_mistakes(findings) and not (promises or lowers_error or thresholds.whole_images):
         return Action("improve_model")
     return Action("use_guard")
 
 
 def limit_on_misses(findings: Findings, result: ClassResult) -> Change:
-    """The strictest round level that half of the class's test images could certify, by the rule of three."""
-    level = next((level for level in (0.05, 0.1, 0.2, 0.3) if result.trials / 2 * level >= 3), 0.5)
+    """The strictest round level that the images reserved for a promise could certify, by the rule of three."""
+    trials = next(each.trials for each in class_results(findings) if each.name == result.name)
+    reserved = trials / 2 * findings.images.get("validation", findings.images["test"]) / findings.images["test"]
+    level = next((level for level in (0.05, 0.1, 0.2, 0.3) if reserved * level >= 3), 0.5)
     return Change.max_miss(findings, result.name, level)
 
 

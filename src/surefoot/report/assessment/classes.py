@@ -95,9 +95,11 @@ def never_found(results: Sequence[ClassResult]) -> list[ClassResult]:
     return [each.result for each in _judged(results) if each.result.recall.value < ALMOST_NEVER]
 
 
-def weakest(results: Sequence[ClassResult]) -> Weakest | None:
-    """The class with the lowest recall. None where the classes have too few members to say which that is."""
-    return next(iter(_judged(results)), None) if len(results) > 1 else None
+def weakest(findings: Findings, results: Sequence[ClassResult]) -> Weakest | None:
+    """The class with the lowest recall, other than a background. None where there are too few images to say."""
+    number = findings.profile.background
+    background = None if number is None else findings.classes[number]
+    return next((each for each in _judged(results) if each.result.name != background), None)
 
 
 def _judged(results: Sequence[ClassResult]) -> list[Weakest]:

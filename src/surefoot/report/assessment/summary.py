@@ -21,6 +21,6 @@ class Assessment:
 
 def assess(findings: Findings) -> Assessment:
     fitness, thresholds = assess_fitness(findings), guard_thresholds(findings)
-    most_missed = weakest(guard_results(findings))
+    most_missed = weakest(findings, guard_results(findings))
     action = choose_action(findings, fitness, thresholds, most_missed)
     return Assessment(fitness, assess_calibration(findings), thresholds, most_missed, action)

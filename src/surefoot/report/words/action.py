@@ -1,6 +1,6 @@
 """The one thing to do next, in words, with the command to type."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from surefoot.engine.findings import Findings
@@ -122,6 +122,8 @@ def _facts(findings: Findings, assessment: Assessment, action: Action, guard: Gu
     ]
     if thresholds.whole_images and (pixels := guard_words.by_pixel(findings, guard)):
         facts.append(Point(f"For single {guard.units}", pixels))
+    if thresholds.whole_images:
+        promises = [replace(point, label=f"{point.label}, for {guard.units}") for point in promises]
     facts += promises
     if action.kind not in ("retrain", "limit_misses") and (missed := _misses(findings, assessment, guard)):
         facts.append(Point("Still missed", missed))

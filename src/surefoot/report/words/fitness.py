@@ -58,7 +58,8 @@ def quality_clause(findings: Findings) -> str:
 
 
 def fitness_point(findings: Findings, fitness: Fitness) -> Point:
-    is_proven = fitness.commonest is None or fitness.commonest.beaten
+    # Masks are judged by their overlap, which the commonest answer cannot reach.
+    is_proven = fitness.commonest is None or fitness.commonest.beaten or findings.estimate("dice").defined
     tone: Tone = "bad"
     if fitness.seems_misloaded:
         lead = "Not as it was loaded."
@@ -95,7 +96,7 @@ def _quality(findings: Findings, fitness: Fitness) -> str:
             always = f"Always giving the commonest answer, “{commonest.name}”,"
         said.append(f"{always} would be right on {SHARE.show(commonest.accuracy)}" + ("." if commonest.beaten else ","))
         if not commonest.beaten:
-            said.append("so its accuracy shows nothing.")
+            said.append("so its accuracy says little.")
     return sentences(*said)
 
 
@@ -106,14 +107,17 @@ def _by_class(findings: Findings, fitness: Fitness) -> str:
         return f"It finds {how_many} of the {units} of each of {quoted([result.name for result in unfound], 12)}."
     if unfound:
         return f"It finds {listed([_found_of(result, units) for result in unfound])}."
+    if len(fitness.classes) < 2:
+        return ""
     if fitness.weakest is None:
-        return "There are too few images of each class to name the weakest." if len(fitness.classes) > 1 else ""
+        return "There are too few images of each class to name the weakest."
     result = fitness.weakest.result
     if result.recall.value == 1:
         return ""
     share = f"{SHARE.quote(result.recall)} of its {result.support:,} {units}"
-    luck = "" if fitness.weakest.stands_out else ", which is not measurably worse than the other classes"
-    return f"Its weakest class is “{result.name}”: it finds {share}{luck}."
+    if fitness.weakest.stands_out:
+        return f"Its weakest class is “{result.name}”: it finds {share}."
+    return f"It does worst on “{result.name}”, though that may be chance: it finds {share}."
 
 
 def _found_of(result: ClassResult, units: str) -> str:

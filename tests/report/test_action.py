@@ -1,0 +1,219 @@
+"""The verdict names a class that is missed, and gives one action whose command works."""
+
+import csv
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+import torch
+from report.runs import calibrated
+
+import surefoot
+from surefoot.cli import main
+
+JARGON = re.compile(r"vanilla|NLL|ECE|AUROC|unreserved|twins|\bgate\b")
+
+
+def rare_defects(path, images, share, gap):
+    """The calibrated outputs of a model that sees each defect `gap` standard deviations away."""
+    labels = (np.arange(images) < images * share).astype(int)
+    seen = np.random.default_rng(0).normal(size=images) + gap * labels
+    chance = 1 / (1 + np.exp(gap**2 / 2 - gap * seen) * (1 - share) / share)
+    rows = (f"{('ok', 'defect')[label]},{1 - each},{each}" for label, each in zip(labels, chance, strict=True))
+    path.write_text("\n".join(["label,ok,defect", *rows]))
+    return path
+
+
+def stored(folder):
+    return json.loads((folder / "verdict.json").read_text(encoding="utf-8"))
+
+
+def follow(folder, **placeholders):
+    """Type the verdict's command."""
+    program, *words = shlex.split(stored(folder)["action"]["command"])
+    assert program == "surefoot"
+    return main([placeholders.get(word, word) for word in words])
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_model_that_never_finds_its_rare_class_is_not_to_be_deployed(tmp_path):
+    results = surefoot.score(rare_defects(tmp_path / "a.csv", 8000, 0.001, 1.5), out=tmp_path / "run")
+    headline, found = results.verdict.splitlines()[0], stored(tmp_path / "run")
+    assert "never finds “defect”, and is no better than always giving the commonest answer. Do not deploy" in headline
+    assert "0 of the 8 “defect” images" in results.verdict
+    assert not re.search("well calibrated|surefoot predict|Other thresholds", results.verdict)
+    assert found["fitness"]["commonest"] == {"name": "ok", "accuracy": 0.999, "beaten": False}
+    assert found["fitness"]["never_found"] == found["action"]["classes"] == ["defect"]
+    assert (found["action"]["kind"], found["action"]["deploy"]) == ("retrain", False)
+
+
+def test_finding_a_rare_class_at_the_price_of_accuracy_is_no_fault():
+    labels = (torch.arange(2000) < 20).long()
+    says_defect = torch.arange(2000) < 80
+    verdict = surefoot.score(torch.eye(2)[says_defect.long()] * 4, labels, kind="logits", methods="vanilla").verdict
+    assert "commonest answer, “0”, would be right on 99.0%" in verdict
+    assert not re.search("no better than|retrain", verdict.splitlines()[0])
+
+
+def test_an_error_promise_that_hides_missed_defects_leads_to_a_limit_on_them(here):
+    rare_defects(here / "a.csv", 8000, 0.015, 2.3)
+    assert main(["score", "a.csv", "--max-error", "0.02", "--out", "run"]) == 0
+    before = stored(here / "run")
+    with (here / "run/guard_classes.csv").open() as file:
+        missed = next(float(row["missed"]) for row in csv.DictReader(file) if row["class"] == "defect")
+    assert before["guard"]["promises"][0]["kept"] and missed > 0.5
+    assert before["guard"]["worst_class"]["missed"] == pytest.approx(missed)
+    assert f"{missed:.1%} of the “defect” images are accepted under a wrong label" in before["action"]["text"]
+    assert before["action"]["command"] == "surefoot score a.csv --max-error 0.02 --out run --max-miss defect=0.05"
+
+    assert follow(here / "run") == 0
+    after = stored(here / "run")
+    assert after["action"]["deploy"] and after["guard"]["worst_class"]["missed"] < 0.1
+
+
+@pytest.mark.parametrize("classes", [3, 200])
+def test_every_error_promise_has_a_word_on_misses_beside_it(classes):
+    logits, labels = calibrated(1000, classes=classes, spread=25)
+    verdict = surefoot.score(logits, labels, kind="logits", methods="vanilla", max_error=0.2).verdict
+    line = next(line for line in verdict.splitlines() if "Still missed" in line)
+    assert re.search("max.miss", line)
+    assert ("too few images of each class" in line) == (classes == 200)
+
+
+@pytest.mark.parametrize(("classes", "each"), [(1000, 1), (100, 3), (10, 1)])
+def test_no_class_is_blamed_for_bad_luck(classes, each, tmp_path):
+    labels = torch.arange(classes).repeat(each)
+    is_right = torch.rand(len(labels), generator=torch.Generator().manual_seed(0)) < 0.6
+    logits = torch.eye(classes)[labels.where(is_right, (labels + 1) % classes)] * 8
+    results = surefoot.score(logits, labels, kind="logits", methods="vanilla", out=tmp_path)
+    fitness = stored(tmp_path)["fitness"]
+    assert fitness["classes"][0]["recall"]["value"] == 0
+    assert not fitness["never_found"] and fitness["worst_class"] is None
+    assert "too few images of each class" in results.verdict
+
+
+def test_one_class_among_many_is_named_where_it_is_no_luck():
+    labels = torch.arange(100).repeat(10)
+    logits = torch.eye(100)[labels.where(labels != 7, 8)] * 8
+    assert "never finds “7”" in surefoot.score(logits, labels, kind="logits", methods="vanilla").verdict.splitlines()[0]
+
+
+def assert_named_everywhere(results, name):
+    assert f"never finds “{name}”" in results.verdict.splitlines()[0]
+    for table in ("per_class.csv", "guard_classes.csv"):
+        assert f"\n{name}," in (results.folder / table).read_text()
+    page = (results.folder / "report.html").read_text(encoding="utf-8")
+    for section in ("classes", "guard"):
+        assert re.search(rf"{name} <span[^>]*>never found", page.split(f'id="{section}"')[1].split("</section>")[0])
+
+
+def score_cells(folder, platelet_score):
+    """Each of 40 images has a red cell, which is found, and a platelet, which gets a box only if given a score."""
+    images, boxes = range(1, 41), {1: [10, 10, 30, 30], 2: [60, 60, 20, 20]}
+    objects = [{"image_id": image, "category_id": kind, "bbox": box} for image in images for kind, box in boxes.items()]
+    truth = {
+        "images": [{"id": image, "file_name": f"{image}.jpg", "width": 100, "height": 100} for image in images],
+        "categories": [{"id": 1, "name": "red"}, {"id": 2, "name": "platelet"}],
+        "annotations": [each | {"id": number} for number, each in enumerate(objects)],
+    }
+    scores = {1: 0.9, 2: platelet_score}
+    found = [each | {"score": score} for each in objects if (score := scores[each["category_id"]])]
+    (folder / "truth.json").write_text(json.dumps(truth))
+    (folder / "boxes.json").write_text(json.dumps(found))
+    return surefoot.score(folder / "boxes.json", folder / "truth.json", methods="vanilla", out=folder / "run")
+
+
+@pytest.mark.parametrize(("platelet_score", "action"), [(None, "retrain"), (0.01, "limit_misses")])
+def test_a_detector_that_never_finds_a_class(tmp_path, platelet_score, action):
+    results = score_cells(tmp_path, platelet_score)
+    assert_named_everywhere(results, "platelet")
+    assert "0 of the 40 “platelet” objects" in results.verdict
+    assert stored(results.folder)["action"]["kind"] == action
+
+
+def test_a_segmenter_that_never_finds_a_class(tmp_path):
+    masks = torch.zeros(8, 20, 20, dtype=torch.long)
+    masks[:, :8], masks[:, -1] = 1, 2
+    logits = torch.eye(3)[masks.where(masks != 2, 0)].permute(0, 3, 1, 2) * 6
+    settings = {"task.min_expected_dice": 0.3}
+    results = surefoot.score(logits, masks, kind="logits", methods="vanilla", settings=settings, out=tmp_path)
+    assert_named_everywhere(results, "2")
+    found = stored(tmp_path)
+    assert found["fitness"]["classes"][0]["iou"]["value"] == 0
+    assert found["guard"]["threshold_setting"] == "task.min_expected_dice"
+    assert "masks that it accepts have a mean Dice" in results.verdict and "For single pixels" in results.verdict
+
+
+def test_too_few_images_are_said_to_be_so_and_the_number_given_is_enough(tmp_path):
+    def judged(images):
+        surefoot.score(*calibrated(images), kind="logits", methods="vanilla", out=tmp_path)
+        return stored(tmp_path)["calibration"]
+
+    few = judged(153)
+    assert few["state"] == "too_few_images"
+    assert "Too few images to tell" in few["text"] and f"About {few['images_needed']:,} images" in few["text"]
+    assert judged(few["images_needed"])["ece"]["high"] == pytest.approx(0.05, abs=0.015)
+
+
+def test_a_sound_model_gets_one_command_that_works_and_no_jargon(here, capsys, monkeypatch):
+    logits, labels = calibrated(1500)
+    np.savez("test.npz", logits=logits.numpy() * 2, labels=labels.numpy())
+    monkeypatch.setenv("COLUMNS", "40")
+    assert main(["score", "test.npz", "--out", "my run"]) == 0
+    printed, verdict = capsys.readouterr().out, surefoot.Results.load("my run").verdict
+    command = "surefoot predict 'my run' OUTPUTS --csv answers.csv"
+    page = (here / "my run/report.html").read_text(encoding="utf-8")
+    for text in (printed, verdict):
+        places = [text.index(part) for part in ("fit for use?", "honest?", "break?", command, "Other thr", "Alternat")]
+        assert places == sorted(places) and text.count("surefoot predict") == 1
+    for text in (printed, verdict, page[page.index("<main>") : page.index('id="alternatives"')]):
+        assert not JARGON.search(text)
+    assert follow(here / "my run", OUTPUTS="test.npz") == 0
+    assert len((here / "answers.csv").read_text().splitlines()) == 1 + 1500
+
+
+def test_a_row_of_the_thresholds_is_what_a_run_with_it_gives(tmp_path):
+    logits, labels = calibrated(600)
+    results = surefoot.score(logits, labels, kind="logits", methods="vanilla", out=tmp_path)
+    rows = {row["threshold"]: row for row in stored(tmp_path)["guard"]["thresholds"]}
+    assert [level for level, row in rows.items() if row["current"]] == [0.8]
+    other = surefoot.score(logits, labels, kind="logits", methods="vanilla", settings={"guard.confidence": 0.95})
+    answered, wrong = (other.estimate(name, "guard").value for name in ("answered", "answered_error"))
+    assert (rows[0.95]["answered"]["value"], rows[0.95]["answered_error"]["value"]) == pytest.approx((answered, wrong))
+    assert re.search(rf" 95% +{answered:.1%} +{wrong:.1%}\n", results.verdict)
+
+
+def test_a_guard_that_accepts_nothing_gets_a_lower_threshold_in_place_of_the_old(here):
+    logits, labels = calibrated(600, spread=1.5)
+    np.savez("test.npz", logits=logits.numpy(), labels=labels.numpy())
+    main(["score", "test.npz", "--set", "bins=10", "guard.confidence=0.999", "--out", "run"])
+    assert re.fullmatch(
+        r"surefoot score test.npz --set guard.confidence=0.\d bins=10 --out run",
+        stored(here / "run")["action"]["command"],
+    )
+    assert follow(here / "run") == 0
+    assert stored(here / "run")["action"]["deploy"]
+
+
+def test_a_promise_that_needs_more_images_is_not_to_be_counted_on(tmp_path):
+    logits, _ = calibrated(100)
+    surefoot.score(logits, logits.argmax(1), kind="logits", methods="vanilla", max_error=0.01, out=tmp_path)
+    found = stored(tmp_path)
+    assert (found["action"]["kind"], found["action"]["deploy"]) == ("label_more_images", False)
+    assert f"about {found['guard']['promises'][0]['images_needed']:,} labelled images" in found["action"]["text"]
+
+
+@pytest.mark.parametrize("scale", [1, 1.02, 3])
+def test_a_gain_is_quoted_in_a_figure_that_shows_it(scale):
+    logits, labels = calibrated(4000, spread=60)
+    verdict = surefoot.score(logits * scale, labels, kind="logits").verdict
+    moves = re.findall(r"from (\S+%) to (\S+%)", verdict)
+    assert all(before != after for before, after in moves)
+    assert moves or scale < 3

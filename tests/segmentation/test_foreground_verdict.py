@@ -11,7 +11,8 @@ def test_an_easy_background_does_not_hide_an_overconfident_foreground(capsys):
     logits = torch.full((12, 1, 40, 40), -9.0)
     logits[:, :, :4, :8] = 9  # sure of 32 pixels, of which 24 are foreground
     results = surefoot.score(logits, masks, guard="vanilla")
-    assert "badly overconfident where it finds foreground: off by 25.0%, against 0.5%" in str(results.verdict)
+    assert "badly overconfident where it finds foreground" in results.verdict.splitlines()[0]
+    assert "off by 25.0 points, against 0.5 points over all pixels" in results.verdict
     assert "Of the true foreground it answers 100" in str(results.verdict)
     Console(width=200).print(summary(results.findings))
     assert f"{2 * 24 / (24 + 32):.3f}" in capsys.readouterr().out  # Dice

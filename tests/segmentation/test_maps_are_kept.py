@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from pixel_toys import Threshold, audit, write_set
 
@@ -13,7 +14,7 @@ from surefoot.cli import main
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("maps")
     for seed, name in enumerate("AB"):
-        write_set(home / name, [(8, 8)] * 6, seed=10 * seed, noise=0)
+        write_set(home / name, [(8, 8)] * 6, seed=10 * seed)
     (home / "net.py").write_text("from pixel_toys import Threshold as build")
     audit(f"{home}/net.py:build", home / "A", guard="vanilla", out=home / "run")
     audit(f"{home}/net.py:build", home / "A", guard="vanilla+temperature", out=home / "other")
@@ -35,7 +36,8 @@ def test_another_image_of_the_same_name_is_refused_before_anything_is_written(ho
     assert predict(home, tmp_path, "B/images") == 2
     assert contents(tmp_path) == before and "--overwrite" in capsys.readouterr().err
     assert predict(home, tmp_path, "B/images", flags=["--overwrite"]) == 0
-    assert np.array_equal(Image.open(tmp_path / "prediction/1.png"), Image.open(home / "B/masks/1.png"))
+    image = torch.from_numpy(np.array(Image.open(home / "B/images/1.png")))[None] / 255
+    assert np.array_equal(Image.open(tmp_path / "prediction/1.png"), Threshold()(image).argmax(0))
 
 
 def test_an_edited_map_and_another_guards_map_are_kept(home, tmp_path):

@@ -102,11 +102,3 @@ def as_rows(values: Tensor, images: Tensor) -> Tensor | None:
     if values.shape[:1] != images.shape[:1] or sum(side > 1 for side in values.shape[1:]) > 1:
         return None
     return values.reshape(len(images), -1)
-
-
-def find_score_format(name: str, module: nn.Module, images: Tensor, output: Tensor, *, opaque: bool) -> ScoreFormat:
-    """The format of (N, width) values that a segmenter gave for made-up images."""
-    from surefoot.models.output_kind import decide_kind, traced_kinds
-
-    traced = next(iter(traced_kinds(module, images).values()))
-    return ScoreFormat(decide_kind(output, traced, lambda: output) or "logits", output.shape[1], True)

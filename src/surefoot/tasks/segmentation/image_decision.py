@@ -1,6 +1,5 @@
 """A guard's decision on a whole image. The report measures it, and `predict` makes it, through `decide_images`."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,10 +7,9 @@ from torch import Tensor
 
 from surefoot.core.devices import sent
 from surefoot.core.pipeline import Output, Stage
-from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, Presence, expected_dice
+from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, DiceCalibration, expected_dice
 
 THRESHOLD = "least_expected_dice"  # the name of the decider's tensor
-_PRESENCE = ("presence_offsets", "presence_slope")
 _OTHER_THRESHOLDS = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9)  # the report shows what each of these would accept
 
 
@@ -34,13 +32,11 @@ def unfamiliar_share(output: Output, decider: Stage) -> Tensor:
 def decide_images(totals: ClassTotals, unfamiliar: Tensor, foreground: Tensor, decider: Stage) -> ImageDecision:
     """Accept the images whose expected Dice reaches the threshold, unless most of their pixels are unfamiliar."""
     tensors = decider.on(unfamiliar.device).tensors
-    presence = Presence(*(tensors[name] for name in _PRESENCE)) if _PRESENCE[0] in tensors else None
-    expected, is_unfamiliar = expected_dice(totals, sent(foreground, unfamiliar.device), presence), unfamiliar > 0.5
+    stored = {name: tensors[name] for name in DiceCalibration._fields if name in tensors}
+    calibration = DiceCalibration(**stored) if stored else None
+    expected = expected_dice(totals, sent(foreground, unfamiliar.device), calibration)
+    is_unfamiliar = unfamiliar > 0.5
     return ImageDecision(expected, (expected >= tensors.get(THRESHOLD, 0)) & ~is_unfamiliar, is_unfamiliar)
-
-
-def with_presence(decider: Stage, presence: Presence) -> Stage:
-    return replace(decider, tensors={**decider.tensors, **dict(zip(_PRESENCE, presence, strict=True))})
 
 
 def image_ratios(decision: ImageDecision, dice: Tensor | None, decider: Stage) -> dict[str, tuple[Tensor, Tensor]]:

@@ -18,7 +18,7 @@ from surefoot.tasks.intake import Intake, Saved
 from surefoot.tasks.segmentation.data.background import background_of, class_number
 from surefoot.tasks.segmentation.data.classes import joined, own_classes
 from surefoot.tasks.segmentation.data.sources import grouped, holds_masks, open_labelled, open_unlabelled
-from surefoot.tasks.segmentation.models.opening import open_segmenter
+from surefoot.tasks.segmentation.models.opening import SegmenterModel, open_segmenter
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.report.map_folder import MapFolder
 from surefoot.tasks.segmentation.saved.joining import open_folders, open_tensors
@@ -72,7 +72,7 @@ class SegmentationIntake(Intake):
             if not labelled:
                 return open_unlabelled(source, split)
             try:
-                images = open_labelled(source, split, self.options.masks)
+                images = open_labelled(source, split, self.options.masks, self.options.mask_tag)
             except InputError as error:
                 if self.options.model_fields_set:  # whoever sets this task's keys means this task
                     raise
@@ -84,7 +84,9 @@ class SegmentationIntake(Intake):
         return open_segmenter(options, module, self.options, data, classes)
 
     def align(self, images: ImageSet, model: Model) -> ImageSet:
-        images, note = joined(images, model.classes, self.options)
+        assert isinstance(model, SegmenterModel)
+        options = self.options if model.first is None else self.options.model_copy(update={"first": model.first})
+        images, note = joined(images, model.classes, options)
         self.notes.append(note)
         return images
 

@@ -14,6 +14,7 @@ Colour = Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
 
 class SegmentationOptions(Options):
     masks: str = ""  # the name of their folder, where it is unusual or there are several
+    mask_tag: str = ""  # a part of the true masks' names, where each image has several kinds in one folder
     values: tuple[int | Colour, ...] | None = Field(None, min_length=2)  # what stands for each class in a mask
     first: int = Field(0, ge=0)  # the value of the first class; lower ones are void
     void: tuple[int | Colour, ...] | None = None  # values that mark unlabelled pixels; 255 unless stated

@@ -1,5 +1,6 @@
 """A deployed segmenter: a mask for each image, on the image's own grid, with its maps."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -11,29 +12,32 @@ from typing import Any
 
 from torch import Tensor
 
-from surefoot.core.columns import join
-from surefoot.core.devices import fetched
+from surefoot.core.columns import join, join_on_host
+from surefoot.core.devices import fetched, sent
 from surefoot.core.errors import InputError
-from surefoot.core.images import ImageSet, Lazy
+from surefoot.core.images import Batch, ImageSet, Lazy
 from surefoot.core.pipeline import Output, Stage
 from surefoot.data.classes import numbered
 from surefoot.data.saved.logits import Kind
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.categorical import likeliest
 from surefoot.tasks.segmentation.answers import Masks
-from surefoot.tasks.segmentation.data.layouts import stem
+from surefoot.tasks.segmentation.data.cases import stem
 from surefoot.tasks.segmentation.data.nifti import is_nifti
 from surefoot.tasks.segmentation.data.sources import open_folder, open_unlabelled
 from surefoot.tasks.segmentation.image_decision import THRESHOLD, decide_images, unfamiliar_share
 from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals
-from surefoot.tasks.segmentation.models.segmenter import Segmenter
+from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 from surefoot.tasks.segmentation.pixels import Maps, entropy_share, finite, maps_by_band, resized
 from surefoot.tasks.segmentation.report.map_folder import MapFolder
 from surefoot.tasks.segmentation.saved.arrays import SavedArray
 from surefoot.tasks.segmentation.saved.folds import arrays_in
 from surefoot.tasks.segmentation.task import Segmentation
-from surefoot.tasks.serving import MapWriter, Origin, Serving, as_numbers, common_fields, decide
+from surefoot.tasks.segmentation.tiling import Tile, tiles_of
+from surefoot.tasks.serving import MapWriter, Origin, Run, Serving, as_numbers, common_fields, decide
 from surefoot.tasks.tensors import as_logits
+
+_MOST_LOGITS = 1 << 26  # of one image that are held at once
 
 
 class SegmenterServing(Serving[Segmentation]):
@@ -90,6 +94,39 @@ class SegmenterServing(Serving[Segmentation]):
         lowest = confidence.topk(max(1, confidence.shape[1] // 100), largest=False, sorted=False).values
         found = {"confidence": confidence, "the confidence of the least sure pixels": lowest, "novelty": output.novelty}
         return {name: values.reshape(images, -1).mean(1) for name, values in found.items() if values is not None}
+
+    def answer(
+        self, run: Run, batch: Batch, decider: Stage, origins: Sequence[Origin], wrapper_arguments: Mapping[str, Any]
+    ) -> Answers:
+        """A flat image whose logits would take too much memory goes through the whole pipeline a tile at a time."""
+        size = () if batch.images is None else tuple(batch.images.shape[2:])
+        is_large = len(size) == 2 and math.prod(size) * len(self.task.classes) > _MOST_LOGITS
+        if is_large and all(origin.size == size for origin in origins):
+            wanted = Presentation(**wrapper_arguments["presentation"])
+            if (tile := wanted.tile_for(size)) and not wanted.standardise:  # that would need the whole image
+                tiles = list(tiles_of(size, tile, wanted.overlap))
+                each = (self._in_tiles(run, batch[at : at + 1], decider, one, tiles) for at, one in enumerate(origins))
+                return Masks.joined(list(each))
+        return super().answer(run, batch, decider, origins, wrapper_arguments)
+
+    def _in_tiles(self, run: Run, batch: Batch, decider: Stage, origin: Origin, tiles: Sequence[Tile]) -> Masks:
+        """One image's answer. Each pixel's is from the tile that it lies furthest inside."""
+        assert batch.images is not None
+        size, totals, signals = batch.images.shape[2:], [], []
+        maps: Maps = {}
+        for tile in tiles:
+            images = batch.images[..., *tile.window].contiguous()
+            output, own_signals = run(replace(batch, images=images))
+            for name, values in self._maps(output, 0, images.shape[2:], decider).items():
+                if name not in maps:
+                    maps[name] = values.new_empty(1, *values.shape[:-2], *size)
+                maps[name][..., *tile.core] = values[..., *tile.core_in_window]
+            totals.append(ClassTotals.of(resized(finite(output.logits), images.shape[2:])[..., *tile.core_in_window]))
+            signals.append(own_signals)
+        unfamiliar = sent(maps["unfamiliar"].count_nonzero()[None] / size.numel(), batch.images.device)
+        decisions = fetched(self._decisions(ClassTotals.joined(totals), unfamiliar, decider))
+        means = {name: values.mean(0, keepdim=True) for name, values in join_on_host(signals).items()}
+        return replace(self._masks([origin], maps | decisions, decider), signals=means)
 
     def answers(self, output: Output, decider: Stage, shown: Sequence[int], origins: Sequence[Origin]) -> Masks:
         sizes = [origin.size or output.logits.shape[2:] for origin in origins]

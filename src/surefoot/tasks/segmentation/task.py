@@ -32,10 +32,9 @@ from surefoot.tasks.segmentation.image_decision import (
     decide_images,
     image_ratios,
     unfamiliar_share,
-    with_presence,
 )
 from surefoot.tasks.segmentation.metrics.counts import Piece, PixelCalibration, PixelsByClass
-from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, Presence, dice_by_class
+from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, DiceCalibration, dice_by_class
 from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
 from surefoot.tasks.segmentation.metrics.tallies import Cases, Overlap, agreement
 from surefoot.tasks.segmentation.models.loss import cross_entropy, on_one_grid, soft_dice
@@ -146,32 +145,34 @@ class Segmentation(Categorical):
         return PixelDecider({THRESHOLD: torch.tensor(self.min_expected_dice)})
 
     def image_statistics(self, output: Output, batch: Batch) -> Tensor:
-        """(images, 5, classes): the fields of `ClassTotals`, and then each class's true pixels."""
-        device, classes = output.logits.device, len(self.classes)
-        true = [sums_by_cell(sent(mask, device).flatten().long() - VOID, classes + 1)[1:] for mask in batch.targets]
-        return torch.stack([*ClassTotals.of(output.logits), sent(torch.stack(true).float(), device)], dim=1)
+        """(images, 6, classes): the fields of `ClassTotals`, each class's true pixels, and its real Dice."""
+        return torch.stack([*ClassTotals.of(output.logits), *self._real_dice(output, batch)], dim=1)
 
     def fitted_decider(self, decider: Stage, statistics: Tensor) -> Stage:
-        *totals, true = statistics[statistics[:, -1].sum(1) > 0].unbind(1)
-        return with_presence(decider, Presence.fit(ClassTotals(*totals), true > 0, self.foreground))
+        *totals, _, dice = statistics[statistics[:, -2].sum(1) > 0].unbind(1)
+        calibration = DiceCalibration.fit(ClassTotals(*totals), dice, self.foreground)
+        return replace(decider, tensors={**decider.tensors, **calibration._asdict()})
 
     def image_decisions(self, output: Output, batch: Batch, decider: Stage) -> Mapping[str, tuple[Tensor, Tensor]]:
         totals, unfamiliar = ClassTotals.of(output.logits), unfamiliar_share(output, decider)
-        dice = None
-        if batch.targets is not None:
-            dice = sent(torch.stack([self._dice(output, batch, at) for at in range(len(batch))]), unfamiliar.device)
-        return image_ratios(decide_images(totals, unfamiliar, self.foreground, decider), dice, decider)
+        decision = decide_images(totals, unfamiliar, self.foreground, decider)
+        if batch.targets is None:
+            return image_ratios(decision, None, decider)
+        true, dice = self._real_dice(output, batch)
+        return image_ratios(decision, dice.nanmean(1).nan_to_num(1).where(true.sum(1) > 0, torch.nan), decider)
 
-    def _dice(self, output: Output, batch: Batch, index: int) -> Tensor:
-        """One image's, as in the table of cases: 1 if neither mask has foreground, and NaN if all is void."""
-        mask, counts = sent(batch.targets[index], output.logits.device).flatten(), []
-        for run, logits in _pieces(output, batch, index):
-            truth, label = mask[run].long(), top_class(logits[None])[0, 0]
-            columns = truth.where(truth == label, VOID), truth, label.where(truth != VOID, VOID)
-            counts.append(torch.stack([sums_by_cell(each - VOID, len(self.classes) + 1)[1:] for each in columns]))
-        hits, true, predicted = torch.stack(counts).sum(0).float()
-        dice = dice_by_class(hits, true, predicted, sent(self.foreground, true.device))
-        return dice.nanmean().nan_to_num(1).where(true.sum() > 0, torch.nan)
+    def _real_dice(self, output: Output, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The true pixels and the Dice of each image and class, as the table of cases counts them."""
+        device, images = output.logits.device, []
+        for index in range(len(batch)):
+            mask, counts = sent(batch.targets[index], device).flatten(), []
+            for run, logits in _pieces(output, batch, index):
+                truth, label = mask[run].long(), top_class(logits[None])[0, 0]
+                columns = truth.where(truth == label, VOID), truth, label.where(truth != VOID, VOID)
+                counts.append(torch.stack([sums_by_cell(each - VOID, len(self.classes) + 1)[1:] for each in columns]))
+            images.append(torch.stack(counts).sum(0).float())
+        hits, true, predicted = sent(torch.stack(images), device).unbind(1)
+        return true, dice_by_class(hits, true, predicted, sent(self.foreground, device))
 
     @property
     def class_groups(self) -> Mapping[str, Sequence[int]]:

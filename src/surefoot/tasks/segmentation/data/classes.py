@@ -1,19 +1,23 @@
 """Joining the values in a set's masks to a model's classes."""
 
+from dataclasses import replace
+
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import numbered
-from surefoot.tasks.segmentation.data.encoding import choose_encoding, count_classes
+from surefoot.tasks.segmentation.data.encoding import ADE20K_CLASSES, choose_encoding, count_classes
+from surefoot.tasks.segmentation.data.known_sets import CAMVID_CLASSES, CITYSCAPES_CLASSES, options_for
 from surefoot.tasks.segmentation.data.masks import MaskReader, decoded, reader_of
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID
 from surefoot.tasks.synonyms import join_classes
 
-_ADE20K_CLASSES = 150
-
 
 def own_classes(images: ImageSet, options: SegmentationOptions) -> tuple[str, ...]:
     reader = reader_of(images)
+    usual = {"cityscapes": tuple(CITYSCAPES_CLASSES), "camvid": numbered(CAMVID_CLASSES)}.get(reader.legend.known, ())
+    if usual and options_for(reader.legend.known, reader.found, len(usual), options) != options:
+        return reader.legend.classes or usual
     return reader.legend.classes or numbered(count_classes(reader.found, options))
 
 
@@ -25,15 +29,22 @@ def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOpti
         note += " Objects that have only a box are void." if VOID in reader.found else ""
         return decoded(images, table | {VOID: VOID}, names), note
     own = reader.legend.classes or classes
+    if options.first and len(own) == len(classes) + options.first:  # the list of names begins with the void values
+        own = own[options.first :]
     if options.void is None and reader.legend.ignored is not None:
         options = options.model_copy(update={"void": (reader.legend.ignored,)})
+    stated, options = options, options_for(reader.legend.known, reader.found, len(own), options)
     encoding = choose_encoding(reader.found, len(own), options)
+    if options.values != stated.values:
+        own = tuple(CITYSCAPES_CLASSES) if own == numbered(len(own)) else own
+        encoding = replace(encoding, described="Cityscapes' label ids, with all but its 19 evaluated classes void")
     if set(encoding.classes.values()) == {VOID}:
         raise InputError(f"{images.name}: every pixel of every mask is void. Check task.void.")
     _check_unstated(reader, len(own), options)
     positions, names = join_classes(own, classes, images.name, set(encoding.classes.values()))
     table = {value: VOID if number == VOID else positions[number] for value, number in encoding.classes.items()}
-    return decoded(images, table, names), f"The masks were read as {encoding.described}."
+    truth = f"The truth is the masks in {reader.legend.source}. " if reader.legend.source else ""
+    return decoded(images, table, names), f"{truth}The masks were read as {encoding.described}."
 
 
 def _check_unstated(reader: MaskReader, count: int, options: SegmentationOptions) -> None:
@@ -46,7 +57,7 @@ def _check_unstated(reader: MaskReader, count: int, options: SegmentationOptions
             f"{found[1]} holds 1 and {found[255]} holds 255, but no mask holds both. "
             "If both are the foreground, save all the masks alike. If 255 is void, give --set task.void=255."
         )
-    if count == _ADE20K_CLASSES and 255 not in found and "first" not in options.model_fields_set:
+    if count == ADE20K_CLASSES and 255 not in found and "first" not in options.model_fields_set:
         raise InputError(
             f"There are {count} classes, as in ADE20K, whose masks have 0 for void and start the classes at 1. "
             f"If {found[min(found)]} and the others do so, give --set task.first=1. If not, give task.first=0."
@@ -58,7 +69,7 @@ def _categories(
 ) -> tuple[dict[int, int], tuple[str, ...], str]:
     """COCO's. Those that the model lacks are its background, as they were when torchvision's segmenters learned."""
     own, ids = reader.legend.classes or (), reader.legend.ids
-    note = "The masks were drawn from COCO annotations, with smaller objects on top of larger ones."
+    note = f"The masks were drawn from the COCO annotations in {reader.legend.source}, with smaller objects on top."
     if classes == numbered(max(ids) + 1) and len(own) != len(classes):
         named = dict(zip(ids, own, strict=True))
         return dict(enumerate(ids)), tuple(named.get(number, name) for number, name in enumerate(classes)), note

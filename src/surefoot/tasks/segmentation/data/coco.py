@@ -16,7 +16,7 @@ from surefoot.data.image_sets import set_of_files
 from surefoot.data.limits import MAX_PIXELS
 from surefoot.tasks.annotated import coco
 from surefoot.tasks.annotated.image_files import find_files
-from surefoot.tasks.segmentation.data.layouts import stem
+from surefoot.tasks.segmentation.data.cases import stem
 from surefoot.tasks.segmentation.data.legend import Legend
 from surefoot.tasks.segmentation.data.masks import with_masks
 from surefoot.tasks.segmentation.pixels import VOID
@@ -108,7 +108,7 @@ def _masks(content: coco.CocoFile, file: Path) -> tuple[dict[str, CocoMask], Leg
             raise InputError(f"{file} has {name} as {width:g}×{height:g}. State from 1 to {MAX_PIXELS:,} pixels.")
         size = int(height), int(width)
         masks[name] = CocoMask(f"{file}, image {name},", size, tuple(shapes[image]), tuple(boxes[image]))
-    return masks, Legend(("background", *content.categories.values()), ids=(0, *content.categories))
+    return masks, Legend(("background", *content.categories.values()), ids=(0, *content.categories), source=file.name)
 
 
 def _polygons(listed: list[Any]) -> list[list[float]]:

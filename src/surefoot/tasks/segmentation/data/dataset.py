@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from surefoot.core.errors import InputError
 from surefoot.data.formats.dataset import is_indexable
-from surefoot.tasks.segmentation.data.encoding import colour_codes
-from surefoot.tasks.segmentation.data.masks import picture_values, whole_numbers
+from surefoot.tasks.segmentation.data.masks import flat_values, picture_values
 
 _MASK_KEYS = ("mask", "masks", "label", "labels", "segmentation", "seg", "annotation", "target")
 
@@ -36,14 +34,7 @@ class DatasetMask:
         mask = _mask_in(self.dataset[self.position])
         if isinstance(mask, Image.Image):
             return picture_values(mask, str(self))
-        values = np.asarray(mask.detach().cpu() if isinstance(mask, Tensor) else mask)
-        if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):
-            values = values[0] if len(values) == 1 else values[..., 0]
-        if values.ndim == 3 and values.shape[2] == 3 and values.dtype == np.uint8:
-            return colour_codes(values)
-        if values.ndim != 2:
-            raise InputError(f"{self} has the shape {list(values.shape)}. Yield (image, mask), a class for each pixel.")
-        return whole_numbers(values, str(self))
+        return flat_values(np.asarray(mask.detach().cpu() if isinstance(mask, Tensor) else mask), str(self))
 
 
 def _mask_in(item: Any) -> Any:

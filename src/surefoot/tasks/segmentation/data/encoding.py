@@ -12,6 +12,8 @@ from surefoot.data.limits import MAX_MASK_CLASSES
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID
 
+ADE20K_CLASSES = 150  # its masks have 0 for void, and start the classes at 1
+
 _WHITE, _COLOURED = 255, 1 << 24
 _STATE_VALUES = (
     "State what stands for each class, in order, as in --set 'task.values=[0,128,255]', and any void as task.void."
@@ -51,13 +53,19 @@ def choose_encoding(found: Mapping[int, str], count: int, options: SegmentationO
                 {value: table[value] for value in found}, words + (f", with {some(void)} void" if void else "")
             )
     stray = min(found.keys() - readings[0][0].keys())
-    mend = (
-        "If the classes start at 1, give --set task.first=1." if stray == count and not options.first else _STATE_VALUES
-    )
+    mend = _advice_on_one_too_many(count, 0 in found) if stray == count and not options.first else _STATE_VALUES
     raise InputError(
         f"{found[stray]} holds the value {_as_text(stray)}, which is none of the {count} classes. "
         f"The masks hold {some(map(_as_text, sorted(found)), 12)}. {mend}"
     )
+
+
+def _advice_on_one_too_many(count: int, holds_zero: bool) -> str:
+    """A value one past the last class is usually void, unless the classes evidently start at 1."""
+    void = f"If {count} marks unlabelled pixels, give --set task.void={count}."
+    if not holds_zero or count == ADE20K_CLASSES:
+        return f"If the classes start at 1, give --set task.first=1. {void}"
+    return f"{void} Only if 0 marks them instead, so that the classes run from 1 to {count}, set task.first to 1."
 
 
 def count_classes(found: Mapping[int, str], options: SegmentationOptions) -> int:

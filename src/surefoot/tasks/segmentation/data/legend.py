@@ -1,13 +1,16 @@
 """Class names that come with a set of masks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.data.class_lists import listed_names, read_class_names
-from surefoot.data.documents import read_json
+from surefoot.data.classes import name_key, numbered
+from surefoot.data.documents import read_json, read_lines
 from surefoot.data.files import find_entry, split_named_in
+from surefoot.tasks.segmentation.data.cases import stem
+from surefoot.tasks.segmentation.data.known_sets import KnownSet, known_set
 
 VOC_CLASSES = (
     *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
@@ -21,6 +24,16 @@ class Legend:
     ignored: int | None = None  # the value that nnU-Net's `ignore` label has
     ids: tuple[int, ...] = ()  # of each class, where the masks were drawn from COCO's annotations
     reoriented: bool = False  # nnU-Net turned the volumes to RAS, and turns its masks back but not its probabilities
+    source: str = ""  # the masks' folder or file, as the report names it
+    known: KnownSet = ""
+
+
+def legend_of_files(folder: Path, case: str, mask: Path) -> Legend:
+    """Of the masks in this folder. `mask` is that of `case`, and stands for them all."""
+    source = "/".join(folder.absolute().parts[-2:]).lstrip("/")
+    if stem(mask.name) != (name := case.rpartition("/")[2]):
+        source += f" ({mask.name} for {name}, and so on)"
+    return replace(find_legend(folder), source=source, known=known_set(folder, mask))
 
 
 def find_legend(folder: Path) -> Legend:
@@ -32,8 +45,19 @@ def find_legend(folder: Path) -> Legend:
         is_near = place != folder.parent.parent or _is_split(folder)
         if is_near and (file := find_entry(place, "classes.txt", "class_names.txt")):
             return Legend(read_class_names(file))
+        if place == folder and (file := find_entry(place, "_classes.csv")) and (names := _roboflow_classes(file)):
+            return Legend(names)
     is_voc = folder.name.startswith("SegmentationClass") and folder.parent.name.upper().startswith("VOC20")
     return Legend(VOC_CLASSES if is_voc else None)
+
+
+def _roboflow_classes(path: Path) -> tuple[str, ...]:
+    """From lines of "Pixel Value, Class", if those values are class numbers or a binary mask's."""
+    rows = [[cell.strip() for cell in line.split(",", 1)] for line in read_lines(path)]
+    if not rows or name_key(rows[0][0]) != "pixelvalue" or any(len(row) != 2 for row in rows):
+        return ()
+    values = tuple(value for value, _ in rows[1:])
+    return tuple(name for _, name in rows[1:]) if values in (numbered(len(values)), ("0", "255")) else ()
 
 
 def _is_split(folder: Path) -> bool:

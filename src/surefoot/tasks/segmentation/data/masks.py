@@ -13,14 +13,17 @@ from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet, Lazy
-from surefoot.data.decode import open_image
+from surefoot.data.bands import Bands
+from surefoot.data.decode import open_image, read_image
 from surefoot.data.image_sets import content_digest
 from surefoot.data.limits import MAX_MASK_CLASSES
 from surefoot.data.threads import in_threads
 from surefoot.tasks.segmentation.data.encoding import colour_codes
 from surefoot.tasks.segmentation.data.legend import Legend
 from surefoot.tasks.segmentation.data.nifti import is_nifti, read_classes
+from surefoot.tasks.segmentation.data.one_hot import class_numbers, flat_class_numbers
 
 _LARGEST = 65535
 
@@ -40,11 +43,21 @@ class MaskFile:
         return str(self.path)
 
     def values(self) -> NDArray[Any]:
+        if self.path.suffix.lower() == ".npy":
+            with as_input_error(f"{self} cannot be read as .npy"):
+                return flat_values(np.load(self.path), str(self))
         if not is_nifti(self.path.name):
-            return picture_values(open_image(self.path, str(self)), str(self))
+            return self._picture()
         if len(voxels := read_classes(self.path)) > 1:
-            raise InputError(f"{self} has {len(voxels)} channels. A mask has one, with a class number for each voxel.")
+            return class_numbers(voxels, str(self))
         return whole_numbers(voxels[0], str(self))
+
+    def _picture(self) -> NDArray[Any]:
+        """Pillow would drop some of a TIFF file's bands, which may be one for each class."""
+        is_tiff = self.path.suffix.lower() in (".tif", ".tiff")
+        if is_tiff and isinstance(bands := read_image(self.path, str(self)), Bands) and len(bands.pixels) > 1:
+            return flat_values(np.asarray(bands.pixels), str(self))
+        return picture_values(open_image(self.path, str(self)), str(self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +81,31 @@ def picture_values(image: Image.Image, name: str) -> NDArray[Any]:
         return (grey > 127) * np.uint8(255)
     if len(image.getbands()) == 1:
         return whole_numbers(np.asarray(image), name)
-    colours = colour_codes(np.asarray(image.convert("RGB")))
+    colours = _colour_values(np.asarray(image.convert("RGB")))
     if "A" in image.getbands() and colours.min() == colours.max():
         alpha = np.asarray(image.getchannel("A"))
         if alpha.min() < alpha.max() or not alpha.any():
             return alpha
     return colours
+
+
+def flat_values(values: NDArray[Any], name: str) -> NDArray[Any]:
+    """From an array of class numbers, colours or one-hot channels, with any channels first or last."""
+    if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):
+        values = values[0] if len(values) == 1 else values[..., 0]
+    if values.ndim == 3 and values.shape[2] == 3 and values.dtype == np.uint8:
+        return _colour_values(values)
+    if values.ndim == 3:
+        return flat_class_numbers(values, name)
+    if values.ndim != 2:
+        raise InputError(f"{name} has the shape {list(values.shape)}. A mask has a class for each pixel.")
+    return whole_numbers(values, name)
+
+
+def _colour_values(rgb: NDArray[Any]) -> NDArray[Any]:
+    """Where each pixel has a 1 in exactly one of its channels, those are three one-hot classes and not colours."""
+    is_one_hot = rgb.max() == 1 and (rgb.sum(2, dtype=np.uint8) == 1).all()
+    return rgb.argmax(2).astype(np.uint8) if is_one_hot else colour_codes(rgb)
 
 
 def whole_numbers(values: NDArray[Any], name: str) -> NDArray[Any]:

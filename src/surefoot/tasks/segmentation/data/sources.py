@@ -1,6 +1,7 @@
 """From whatever a user calls their data to images with masks."""
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,17 +14,19 @@ from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.checking import checks_are_deferred
 from surefoot.data.decode import upright_size
-from surefoot.data.files import Split, existing_path, is_image, listing
+from surefoot.data.files import Split, existing_path, name_as_text
 from surefoot.data.image_sets import set_of_files
 from surefoot.data.sources import open_images
 from surefoot.data.threads import in_threads
 from surefoot.tasks.annotated.coco import locate
 from surefoot.tasks.annotated.split_lists import listed_in
 from surefoot.tasks.segmentation.data import coco
+from surefoot.tasks.segmentation.data.cases import by_case, files_below, stem, with_channels
 from surefoot.tasks.segmentation.data.dataset import DatasetMask, yields_masks
-from surefoot.tasks.segmentation.data.layouts import Folders, cases_in, find_folders, masks_for, stem, with_channels
-from surefoot.tasks.segmentation.data.legend import Legend, find_legend
+from surefoot.tasks.segmentation.data.layouts import Folders, find_folders, images_below, mask_files
+from surefoot.tasks.segmentation.data.legend import Legend, legend_of_files
 from surefoot.tasks.segmentation.data.masks import MaskFile, with_masks
+from surefoot.tasks.segmentation.data.names import affix_joins, masks_for, same_named
 from surefoot.tasks.segmentation.data.nifti import check_same_grid, is_nifti, read_volume
 
 Cases = Mapping[str, tuple[Path, ...]]  # each case's file, or its files if there is one a channel
@@ -39,13 +42,13 @@ def holds_masks(source: Any) -> bool:
         return True
 
 
-def open_labelled(source: Any, split: Split, masks: str) -> ImageSet:
+def open_labelled(source: Any, split: Split, masks: str, tag: str = "") -> ImageSet:
     if not isinstance(source, str | PathLike):
         images = open_unlabelled(source, split)
         return with_masks(images, [DatasetMask(source, position) for position in range(len(images))], Legend())[0]
     path = existing_path(source)
     if folders := find_folders(path, split, masks):
-        return _paired(path, folders)
+        return _paired(path, folders, tag)
     if not masks and (annotations := locate(path, split)):
         images, files, sizes = coco.read(path, annotations)
         in_threads(lambda entry: _check_fit([entry[0]], annotations, entry[1]), list(zip(files, sizes, strict=True)))
@@ -61,20 +64,25 @@ def open_unlabelled(source: Any, split: Split) -> ImageSet:
     if isinstance(source, str | PathLike):
         path = existing_path(source)
         if folders := find_folders(path, split):
-            return _images(path, folders.images, _cases(folders))
-        cases = cases_in(path) if path.is_dir() and any(path.rglob("*.nii*")) else {stem(path.name): path}
+            return _images(path, folders.images, _cases(folders, mask_files(folders.candidates[0], folders.affixes)))
+        cases = (
+            by_case(files_below(path), path) if path.is_dir() and any(path.rglob("*.nii*")) else {stem(path.name): path}
+        )
         if volumes := {name: file for name, file in cases.items() if is_nifti(file.name)}:
             return _images(path, path, with_channels(volumes))
     return open_images(source, split, labelled=False)
 
 
 def open_folder(path: Path) -> ImageSet | None:
-    """All the pictures or volumes under a folder that has some of its own, named as they are beside masks."""
-    if not path.is_dir() or not any(is_image(name) or is_nifti(name) for name in listing(path)[1]):
+    """All the pictures or volumes below a folder, without their masks. They are named as they are beside those."""
+    if not path.is_dir() or not (files := images_below(path)):
         return None
-    cases = cases_in(path)
-    volumes = all(is_nifti(file.name) for file in cases.values())
-    return _images(path, path, with_channels(cases) if volumes else {name: (file,) for name, file in cases.items()})
+    root = Path(os.path.commonpath([each.parent for each in files]))
+    names = [name_as_text(file.relative_to(root).as_posix()) for file in files]
+    stems = list(map(stem, names))
+    cases = dict(zip(stems if len(set(stems)) == len(stems) else names, files, strict=True))
+    volumes = all(is_nifti(file.name) for file in files)
+    return _images(path, root, with_channels(cases) if volumes else {name: (file,) for name, file in cases.items()})
 
 
 def grouped(images: ImageSet, pattern: str) -> ImageSet:
@@ -90,27 +98,30 @@ def grouped(images: ImageSet, pattern: str) -> ImageSet:
     return replace(images, groups=[match[min(1, match.re.groups)] or "" for match in matches if match])
 
 
-def _cases(folders: Folders) -> Cases:
-    files = cases_in(folders.images)
+def _cases(folders: Folders, masks: Mapping[str, Path]) -> Cases:
+    files = folders.image_files()
     if not files:
         raise InputError(f"{folders.images} holds no images. Give a set that has some.")
     if folders.listed:
         files = {name: files[name] for name in listed_in(folders.listed, files, folders.images)}
     # Slices are numbered like channels, but then the masks are numbered too.
-    by_channel = not masks_for(files, folders.masks)
-    return with_channels(files) if by_channel else {name: (path,) for name, path in files.items()}
+    are_slices = same_named(files, masks) or (any("_0001" in name for name in files) and affix_joins(files, masks))
+    return {name: (path,) for name, path in files.items()} if are_slices else with_channels(files)
 
 
-def _paired(name: Path, folders: Folders) -> ImageSet:
-    cases = _cases(folders)
-    masks = masks_for(cases, folders.masks)
+def _paired(name: Path, folders: Folders, tag: str) -> ImageSet:
+    folder = folders.masks()
+    held = mask_files(folder, folders.affixes, tag)
+    cases = _cases(folders, held)
+    masks = masks_for(cases, held)
     if missing := [case for case in cases if case not in masks]:
         raise InputError(
-            f"{folders.masks} has no mask for {some(missing)}; it holds {some(cases_in(folders.masks), 3)}. "
+            f"{folder} has no mask for {some(missing)}; it holds {some(held, 3)}. "
             "Give each image a mask of the same name, or move the images that have none."
         )
     files = [MaskFile(masks[case]) for case in cases]
-    images, sizes = with_masks(_images(name, folders.images, cases), files, find_legend(folders.masks))
+    legend = legend_of_files(folder, *next(iter(masks.items())))
+    images, sizes = with_masks(_images(name, folders.images, cases), files, legend)
     in_threads(lambda entry: _check_fit(*entry), list(zip(cases.values(), masks.values(), sizes, strict=True)))
     return images
 

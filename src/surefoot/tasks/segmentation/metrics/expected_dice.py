@@ -2,8 +2,8 @@
 
 A case's Dice is the mean over the foreground classes that are in its truth or its prediction, and 1 if there is none.
 A predicted class is expected to reach the soft Dice of its own probabilities (Borges et al. 2024). A class that is not
-predicted scores 0 if it is in the image after all. Pixel probabilities cannot say how often that happens, because a
-confident miss looks like a true absence, so `Presence` learns it from held-out images.
+predicted scores 0 if it is in the image after all. Pixel probabilities alone are too hopeful on both counts: errors
+come in patches, and a confident miss looks like a true absence. So `DiceCalibration` corrects both on held-out images.
 """
 
 from typing import NamedTuple, Self
@@ -14,10 +14,11 @@ from torch import Tensor
 from surefoot.core.odds import top_class
 from surefoot.tasks.segmentation.pixels import BAND_VALUES
 
-_LEAST_PEAK = 1e-6
+_LEAST_PEAK, _LEAST_DICE = 1e-6, 1e-4  # they keep log-odds finite
 _FOLDS = 5
-# The normal prior of the logistic fit's offset and slope, which is what remains where few classes go unpredicted.
-_PRIOR_MEAN, _PRIOR_STD = (0.0, 0.5), (3.0, 0.5)
+# The means and standard deviations of the normal priors on an offset and a slope, which decide where cases are few.
+_DICE_PRIOR = (0.0, 1.0), (1.0, 0.25)
+_PRESENCE_PRIOR = (0.0, 0.5), (3.0, 0.5)
 
 
 class ClassTotals(NamedTuple):
@@ -46,64 +47,88 @@ class ClassTotals(NamedTuple):
 
     @property
     def peak_log_odds(self) -> Tensor:
-        peak = self.peak.clamp(_LEAST_PEAK, 0.5)
-        return (peak / (1 - peak)).log()
+        return _log_odds(self.peak.clamp(_LEAST_PEAK, 0.5))
+
+    @property
+    def soft_dice(self) -> Tensor:
+        return 2 * self.overlap / (self.mass + self.predicted).clamp(min=1)
+
+    @property
+    def soft_dice_log_odds(self) -> Tensor:
+        return _log_odds(self.soft_dice.clamp(_LEAST_DICE, 1 - _LEAST_DICE))
 
     def select(self, images: Tensor) -> Self:
         return type(self)(*(column[images] for column in self))
 
 
-class Presence(NamedTuple):
-    """How likely an image is to hold a class that was not predicted in it: a logistic function of the class's peak."""
+class DiceCalibration(NamedTuple):
+    """Two logistic functions, which all classes share. A guard stores the fields under these names."""
 
-    offsets: Tensor  # one for each class
-    slope: Tensor
+    dice_line: Tensor  # offset and slope, from the log-odds of a predicted class's soft Dice to those of its real one
+    # From the log-odds of the peak of a class that is not predicted to those that the image holds it.
+    presence_offsets: Tensor  # one for each class, which follows the share of the images that hold it
+    presence_slope: Tensor
 
     @classmethod
-    def fit(cls, totals: ClassTotals, present: Tensor, foreground: Tensor) -> Self:
-        """Start each class at the share of the images that hold it, and fit one offset and slope for all classes.
-
-        `present` says whether each image's truth holds each class, and `foreground` which classes count.
-        """
-        usual = ((present.sum(0).double() + 0.5) / (len(present) + 1)).logit()
+    def fit(cls, totals: ClassTotals, dice: Tensor, foreground: Tensor) -> Self:
+        """From labelled images. `dice` is their real `dice_by_class`, and `foreground` says which classes count."""
+        found = (totals.predicted > 0) & ~dice.isnan()
+        dice_line = _logistic_fit(totals.soft_dice_log_odds[found], dice[found], _DICE_PRIOR)
+        present = (dice > 0) | ((dice == 0) & ~found)  # a prediction that overlaps nothing counts as a false alarm
+        usual = _log_odds((present.sum(0) + 0.5) / (len(dice) + 1))
         missing = (totals.predicted == 0) & foreground
-        peaks, starts = totals.peak_log_odds[missing].double(), usual.expand_as(missing)[missing]
-        design, held = torch.stack([torch.ones_like(peaks), peaks], 1), present[missing].double()
-        prior, precision = peaks.new_tensor(_PRIOR_MEAN), peaks.new_tensor(_PRIOR_STD) ** -2
-        line = prior
-        for _ in range(50):  # Newton's method, in steps that are too short to overshoot far
-            chances = (starts + design @ line).sigmoid()
-            gradient = design.T @ (chances - held) + precision * (line - prior)
-            hessian = design.T * (chances * (1 - chances)) @ design + precision.diag()
-            step = torch.linalg.solve(hessian, gradient)
-            if not len(design) or (change := (design @ step).abs().max()) < 1e-4:
-                break
-            line = line - step / change.clamp(min=1)
-        return cls((usual + line[0]).float(), line[1].float())
+        starts = usual.expand_as(missing)[missing]
+        offset, slope = _logistic_fit(totals.peak_log_odds[missing], present[missing], _PRESENCE_PRIOR, starts)
+        return cls(dice_line, usual + offset, slope)
 
-    def chance(self, totals: ClassTotals) -> Tensor:
-        return (self.offsets + self.slope * totals.peak_log_odds).sigmoid()
+    def dice(self, totals: ClassTotals) -> Tensor:
+        return (self.dice_line[0] + self.dice_line[1] * totals.soft_dice_log_odds).sigmoid()
+
+    def presence(self, totals: ClassTotals) -> Tensor:
+        return (self.presence_offsets + self.presence_slope * totals.peak_log_odds).sigmoid()
 
 
-def expected_dice(totals: ClassTotals, foreground: Tensor, presence: Presence | None) -> Tensor:
-    """One for each image. Without `presence`, a class that is not predicted is as likely as its likeliest pixel."""
+def expected_dice(totals: ClassTotals, foreground: Tensor, calibration: DiceCalibration | None) -> Tensor:
+    """One for each image. Without a calibration, a class that is not predicted is as likely as its likeliest pixel."""
     found = (totals.predicted > 0) & foreground
-    dice = 2 * totals.overlap / (totals.mass + totals.predicted).clamp(min=1) * found
-    missed = (totals.peak if presence is None else presence.chance(totals)) * (foreground & ~found)
+    dice = (totals.soft_dice if calibration is None else calibration.dice(totals)) * found
+    missed = (totals.peak if calibration is None else calibration.presence(totals)) * (foreground & ~found)
     nothing_missed = (1 - missed).clamp(min=1e-12).log().sum(1).exp()
     return torch.where(found.any(1), dice.sum(1) / (found + missed).sum(1).clamp(min=1), nothing_missed)
 
 
-def cross_fitted_expected_dice(totals: ClassTotals, present: Tensor, foreground: Tensor, blocks: Tensor) -> Tensor:
-    """`expected_dice` of labelled images, each with a `Presence` that was fitted without its block."""
+def cross_fitted_expected_dice(totals: ClassTotals, dice: Tensor, foreground: Tensor, blocks: Tensor) -> Tensor:
+    """`expected_dice` of labelled images, each with a calibration that was fitted without its block."""
     expected = torch.empty(len(blocks), dtype=totals.mass.dtype)
     for fold in (blocks % _FOLDS).unique():
         own = blocks % _FOLDS == fold
-        presence = Presence.fit(totals.select(~own), present[~own], foreground)
-        expected[own] = expected_dice(totals.select(own), foreground, presence)
+        calibration = DiceCalibration.fit(totals.select(~own), dice[~own], foreground)
+        expected[own] = expected_dice(totals.select(own), foreground, calibration)
     return expected
 
 
 def dice_by_class(hits: Tensor, true: Tensor, predicted: Tensor, foreground: Tensor) -> Tensor:
     """The real Dice, from counts of pixels. It is NaN for the background, and for a class that is in neither mask."""
     return (2 * hits / (true + predicted)).masked_fill(~foreground, torch.nan)
+
+
+def _log_odds(chances: Tensor) -> Tensor:
+    return (chances / (1 - chances)).log()
+
+
+def _logistic_fit(
+    values: Tensor, targets: Tensor, prior: tuple[tuple[float, ...], ...], starts: Tensor | float = 0.0
+) -> Tensor:
+    """The likeliest offset and slope for targets in [0, 1] with the log-odds `starts + offset + slope * values`."""
+    design = torch.stack([torch.ones_like(values), values], 1).double()
+    mean, std = design.new_tensor(prior)
+    line, precision = mean, std**-2
+    for _ in range(50 if len(design) else 0):  # Newton's method, in steps that are too short to overshoot far
+        chances = (starts + design @ line).sigmoid()
+        gradient = design.T @ (chances - targets.double()) + precision * (line - mean)
+        hessian = design.T * (chances * (1 - chances)) @ design + precision.diag()
+        step = torch.linalg.solve(hessian, gradient)
+        if (change := (design @ step).abs().max()) < 1e-3:
+            break
+        line = line - step / change.clamp(min=1)
+    return line.float()

@@ -11,7 +11,12 @@ from surefoot.metrics import curves
 from surefoot.metrics.intervals import percentile, recentred, summed_gaps
 from surefoot.metrics.ranking import Ranked
 from surefoot.tasks.segmentation.metrics.counts import Piece, counted
-from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, cross_fitted_expected_dice, dice_by_class
+from surefoot.tasks.segmentation.metrics.expected_dice import (
+    ClassTotals,
+    cross_fitted_expected_dice,
+    dice_by_class,
+    expected_dice,
+)
 from surefoot.tasks.segmentation.pixels import VOID, stacked_at
 
 
@@ -52,11 +57,11 @@ class Cases(Tally):
 
     `dice`: each foreground class's mean over the cases in whose truth or prediction it is; then the mean of those.
     `foreground_ece`: the ECE of the pixels that are predicted as foreground.
-    `case_aurc`: the mean of 1 − Dice over the accepted cases, averaged over all coverages, as their quality score
-    accepts them. That score is the expected Dice, which needs none of the case's own truth.
+    `case_aurc`: the mean of 1 − Dice over the accepted cases, averaged over all coverages, where cases are accepted
+    by the Dice that the method's probabilities expect, with no help from any truth.
 
-    Details: `cases`, a row for each with the columns below; `dice`, of each class; and `foreground_gap`, confidence
-    less accuracy over the predicted foreground.
+    Details: `cases`, a row for each with the columns below, of which `quality` is the calibrated expected Dice;
+    `dice`, of each class; and `foreground_gap`, confidence less accuracy over the predicted foreground.
     """
 
     metrics = ("dice", "foreground_ece", "case_aurc")
@@ -100,25 +105,21 @@ class Cases(Tally):
         self.keep(
             cases=torch.stack([piece.position[0].to(table.device), block[0], *figures])[None],
             totals=torch.stack(totals).float()[None],
-            present=(true > 0)[None],
+            real_dice=dice.float()[None],
         )
 
-    def _with_quality(self) -> Tensor:
-        """The cases that have a labelled pixel, with their expected Dice as a last column."""
-        cases, foreground = self.column("cases"), self.column("foreground")[: self.layout.classes]
-        labelled = cases[:, self.columns.index("pixels")] > 0
-        cases, totals = cases[labelled], ClassTotals(*self.column("totals")[labelled].unbind(1))
-        blocks = cases[:, self.columns.index("block")].long()
-        quality = cross_fitted_expected_dice(totals, self.column("present")[labelled], foreground, blocks)
-        return torch.column_stack([cases, quality])
-
     def compute(self, resampling: Resampling) -> Evaluation:
-        weights, cases = resampling.weights, self._with_quality()
-        if not len(cases):
+        weights, cases = resampling.weights, self.column("cases")
+        labelled = cases[:, self.columns.index("pixels")] > 0
+        if not labelled.any():
             return Evaluation()
+        cases, totals = cases[labelled], ClassTotals(*self.column("totals")[labelled].unbind(1))
+        foreground, blocks = self.column("foreground")[: self.layout.classes], cases[:, self.columns.index("block")]
+        quality = cross_fitted_expected_dice(totals, self.column("real_dice")[labelled], foreground, blocks.long())
+        cases = torch.column_stack([cases, quality])
         dice = (weights @ self.total("dice")) / (weights @ self.total("present"))
         gaps = weights @ self.total("gaps")
-        ranked = _ranked_cases(cases)
+        ranked = _ranked_cases(cases, expected_dice(totals, foreground, None).double())
         exact = curves.aurc(*ranked.levels[1:])
         coarse = curves.aurc(*ranked.resampled(weights, 64))
         metrics = {
@@ -142,9 +143,9 @@ def agreement(masks: Any, foreground: Tensor, votes: Tensor, passes: int) -> Ten
     return dice.where(sent(foreground, dice.device), torch.nan).nanmean(1)
 
 
-def _ranked_cases(cases: Tensor) -> Ranked:
+def _ranked_cases(cases: Tensor, quality: Tensor) -> Ranked:
     """Each case counts as right by its Dice and as wrong by the rest. One with no foreground at all is right."""
-    block, dice, quality = (cases[:, Cases.columns.index(name)] for name in ("block", "dice", "quality"))
+    block, dice = (cases[:, Cases.columns.index(name)] for name in ("block", "dice"))
     dice = dice.nan_to_num(1)
     right, wrong = ([quality, torch.full_like(dice, side), share, block] for side, share in ((1, dice), (0, 1 - dice)))
     answers = torch.cat([torch.stack(right), torch.stack(wrong)], dim=1)

@@ -1,16 +1,14 @@
-"""Trying a segmenter out, to learn what input it takes and what its scores are."""
+"""Trying a segmenter out, to learn what input it takes and whether it gives maps."""
 
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from surefoot.core.errors import InputError, some
+from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import Preprocess
-from surefoot.models.logits import ScoreFormat, find_score_format, unwrap
+from surefoot.models.logits import output_tensors
 from surefoot.models.networks import Networks
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import input_size
@@ -22,8 +20,8 @@ from surefoot.tasks.segmentation.pixels import stretches_to
 
 def find_presentation(
     networks: Networks, options: ModelOptions, task: SegmentationOptions, preprocess: Preprocess, shape: torch.Size
-) -> tuple[Presentation, Tensor]:
-    """With an input that the network accepts."""
+) -> tuple[Presentation, Tensor, bool]:
+    """With an input that the network accepts, and whether it is known to take images of any size."""
     name, module, is_volume = networks.name, networks.members[0], len(shape) == 4
     convolutions = [layer for layer in module.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
     takes_volumes = any(isinstance(layer, nn.Conv3d) for layer in convolutions)
@@ -48,7 +46,8 @@ def find_presentation(
     example = _noise(channels, (side,) * dimensions if side else tile or size or own)
     unstated = is_volume and not (networks.learned or options.mean or options.std)
     standardise = unstated if task.standardise is None else task.standardise
-    return Presentation(channels, axes, size if axes else None, standardise, multiple, tile, task.overlap), example
+    presentation = Presentation(channels, axes, size if axes else None, standardise, multiple, tile, task.overlap)
+    return presentation, example, bool(side)
 
 
 @torch.no_grad()
@@ -58,7 +57,8 @@ def _needed_multiple(module: nn.Module, channels: int, dimensions: int) -> tuple
     def output_side(side: int) -> int:
         with suppress(Exception):  # the user's own code may raise anything
             noise = _noise(channels, (side,) * dimensions)
-            return classes_first(unwrap(module(noise)), noise.shape[2:]).shape[-1]
+            maps = (as_maps(values, noise) for _, values in output_tensors(module(noise)))
+            return max(each.shape[-1] for each in maps if each is not None)
         return 0
 
     base = 64 if dimensions == 2 else 32
@@ -74,27 +74,24 @@ def _noise(channels: int, size: tuple[int, ...]) -> Tensor:
     return torch.rand(2, channels, *size, generator=torch.Generator().manual_seed(0))
 
 
-def find_pixel_format(networks: Networks, module: nn.Module, example: Tensor) -> ScoreFormat:
-    name, size = networks.name, "×".join(map(str, example.shape[2:]))
+def check_gives_maps(name: str, module: nn.Module, example: Tensor) -> None:
+    """Name the mend if the network fails on this input, or if none of its outputs is a map."""
+    size = "×".join(map(str, example.shape[2:]))
     failure = f"State the input with --size, --channels or task.tile: {name} fails on {example.shape[1]}×{size}"
     with as_input_error(failure), torch.no_grad():
-        values: Any = unwrap(module(example))
-    if not isinstance(values, Tensor) or not values.is_floating_point():
-        found = some(values) if isinstance(values, Mapping) else getattr(values, "dtype", type(values).__name__)
-        raise InputError(f"{name} returns {found}. A segmenter returns class scores, alone or named 'logits' or 'out'.")
-    values = classes_first(values, example.shape[2:])
-    if values.dim() != example.dim() or len(values) != len(example) or values.shape[2:].numel() == 1:
-        raise InputError(
-            f"{name} returns {list(values.shape)} for 2 images of {size}, not scores for each pixel. "
-            "If it is a classifier, give --set task.name=classification."
-        )
-    in_proportion = values.shape[1] * example.shape[3] == values.shape[2] * example.shape[2]
-    if in_proportion and not stretches_to(values.shape[1:], example.shape[2:]):
-        raise InputError(f"{name} returns {list(values.shape)} for 2 images of {size}. Put the classes first.")
-    # Each class's extremes would not sum to 1, so the pixel that strays furthest from [0, 1] speaks for its image.
-    pixels = values.flatten(2)
-    furthest = (pixels - 0.5).abs().amax(1).argmax(1)
-    scores = find_score_format(name, module, example, pixels[range(2), :, furthest], opaque=bool(networks.opaque))
-    if scores.kind == "sigmoid" and scores.width > 1:
-        raise InputError(f"{name} ends in {scores.width} sigmoids, so its classes may overlap. Judge one at a time.")
-    return scores
+        outputs = [values for _, values in output_tensors(module(example)) if values.is_floating_point()]
+    if not outputs or any(as_maps(values, example) is not None for values in outputs):
+        return
+    found = f"{name} returns {list(outputs[0].shape)} for 2 images of {size}"
+    if outputs[0].dim() == example.dim() and outputs[0].shape[2:].numel() > 1 and len(outputs[0]) == len(example):
+        raise InputError(f"{found}. Put the classes first.")
+    raise InputError(f"{found}, not scores for each pixel. If it is a classifier, give --set task.name=classification.")
+
+
+def as_maps(values: Tensor, images: Tensor) -> Tensor | None:
+    """An output as (N, width, *spatial), or None if it is not a map of these images with the classes first."""
+    values, size = classes_first(values, images.shape[2:]), images.shape[2:]
+    if values.dim() != images.dim() or len(values) != len(images) or values.shape[2:].numel() == 1 < size.numel():
+        return None
+    may_have_classes_last = values.shape[1] * size[1] == values.shape[2] * size[0]
+    return None if may_have_classes_last and not stretches_to(values.shape[1:], size) else values

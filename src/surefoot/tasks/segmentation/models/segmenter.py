@@ -1,18 +1,19 @@
 """From whatever a segmenter takes and returns to images or volumes in, and (N, classes, *spatial) logits out."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import product
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from surefoot.core.images import Preprocess
-from surefoot.models.logits import ScoreFormat, unwrap
+from surefoot.models.logits import ScoreFormat
 from surefoot.models.preprocess import normaliser
 from surefoot.tasks.segmentation.pixels import resized
+from surefoot.tasks.segmentation.tiling import tiles_of
 
 # By the network's dimensions: the most pixels that go through it whole, and the side of a tile for more.
 _LARGEST_WHOLE, _USUAL_TILE = {2: 1 << 22, 3: 1 << 23}, {2: 1024, 3: 128}
@@ -31,6 +32,22 @@ class Presentation:
     tile: tuple[int, ...] | None = None
     overlap: float = 0.25
 
+    @property
+    def axis_order(self) -> tuple[int, ...]:
+        """An image's spatial axes in the network's order. The axis across which a volume is sliced comes first."""
+        named = [*set("xyz") - set(self.axes), *self.axes]
+        return tuple("zyx".index(axis) for axis in named) if self.axes else (0, 1)
+
+    def tile_for(self, size: Sequence[int]) -> tuple[int, ...] | None:
+        """The tile in which an input of this size goes through the network, or None if it goes whole."""
+        if self.tile is None and math.prod(size) > _LARGEST_WHOLE[len(size)]:
+            return tuple(min(side, _USUAL_TILE[len(size)]) for side in size)
+        return self.tile
+
+    def multiples(self, dimensions: int) -> tuple[int, ...]:
+        """What each side of the network's input must be a multiple of."""
+        return self.tile or (self.multiple,) * dimensions
+
 
 class Segmenter(nn.Module):
     """Around a bare module that it shares. The logits may be smaller than the images."""
@@ -46,12 +63,10 @@ class Segmenter(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         wanted = self.presentation
-        if wanted.standardise:
-            std, mean = torch.std_mean(images, tuple(range(2, images.dim())), correction=0, keepdim=True)
-            images = (images - mean) / std.clamp(min=1e-8)
+        images = standardised(images) if wanted.standardise else images
         if not wanted.axes:
-            return self._tiled(self.normalise(images))
-        order = [0, 1, *(2 + "zyx".index(axis) for axis in [*set("xyz") - set(wanted.axes), *wanted.axes])]
+            return self._tiled(images, self.normalise)
+        order = [0, 1, *(2 + axis for axis in wanted.axis_order)]
         volumes = images.permute(order).expand(-1, wanted.channels, -1, -1, -1)
         slices = self.normalise(volumes.transpose(1, 2))
         logits = self._tiled(slices.transpose(1, 2).contiguous()) if len(wanted.axes) == 3 else self._sliced(slices)
@@ -66,40 +81,46 @@ class Segmenter(nn.Module):
         ]
         return torch.cat(parts, dim=1).transpose(1, 2)
 
-    def _tiled(self, images: Tensor) -> Tensor:
+    def _tiled(self, images: Tensor, normalise: Callable[[Tensor], Tensor] = lambda images: images) -> Tensor:
         """Overlapping tiles are blended, each counting less towards its edges, where it lacks context."""
-        size, tile = images.shape[2:], self.presentation.tile
-        if tile is None and size.numel() > _LARGEST_WHOLE[len(size)]:
-            tile = tuple(min(side, _USUAL_TILE[len(size)]) for side in size)
-        if tile is None:
-            return self._padded(images, (self.presentation.multiple,) * len(size))
+        size = images.shape[2:]
+        if (tile := self.presentation.tile_for(size)) is None:
+            return self._padded(normalise(images), self.presentation.multiples(len(size)))
         window = [min(pair) for pair in zip(size, tile, strict=True)]
         ramps = [torch.arange(1.0, side + 1, device=images.device) for side in window]
         weight = reduce(lambda grid, ramp: grid[..., None] * ramp, (ramp.minimum(ramp.flip(0)) for ramp in ramps))
         total, weights = None, weight.new_zeros(size)
-        for place in product([slice(None)], [slice(None)], *map(self._spans, size, window)):
-            logits = resized(self._padded(images[place].contiguous(), tile), window) * weight
+        for place in (each.window for each in tiles_of(size, tile, self.presentation.overlap)):
+            logits = resized(self._padded(normalise(images[..., *place].contiguous()), tile), window) * weight
             total = logits.new_zeros(*logits.shape[:2], *size) if total is None else total
-            total[place] += logits
-            weights[place[2:]] += weight
+            total[..., *place] += logits
+            weights[place] += weight
         assert total is not None
-        return total / weights
-
-    def _spans(self, side: int, window: int) -> list[slice]:
-        steps = min(side - window, math.ceil((side - window) / (window * (1 - self.presentation.overlap))))
-        starts = [(side - window) * step // max(steps, 1) for step in range(steps + 1)]
-        return [slice(start, start + window) for start in starts]
+        return total.div_(weights)
 
     def _padded(self, images: Tensor, multiples: tuple[int, ...]) -> Tensor:
-        size = images.shape[2:]
-        margins = [-side % multiple for side, multiple in zip(size, multiples, strict=True)]
-        if not any(margins):
+        if (larger := padded(images, multiples)) is images:
             return self._logits(images)
-        padded = functional.pad(images, [each for margin in reversed(margins) for each in (0, margin)])
-        return resized(self._logits(padded), padded.shape[2:])[tuple(map(slice, (None, None, *size)))]
+        return resized(self._logits(larger), larger.shape[2:])[tuple(map(slice, (None, None, *images.shape[2:])))]
 
     def _logits(self, images: Tensor) -> Tensor:
-        return self.scores.to_logits(classes_first(unwrap(self.bare(images)), images.shape[2:]))
+        return self.scores.to_logits(classes_first(self.scores.select(self.bare(images)), images.shape[2:]))
+
+
+def standardised(images: Tensor) -> Tensor:
+    """Each channel of each image with a mean of 0 and a standard deviation of 1."""
+    std, mean = torch.std_mean(images, tuple(range(2, images.dim())), correction=0, keepdim=True)
+    return (images - mean).div_(std.clamp(min=1e-8))
+
+
+def padded(images: Tensor, multiples: Sequence[int]) -> Tensor:
+    """(N, channels, *spatial) images with zeros added at the far end of each side, up to these multiples."""
+    margins = [-side % multiple for side, multiple in zip(images.shape[2:], multiples, strict=True)]
+    return (
+        functional.pad(images, [each for margin in reversed(margins) for each in (0, margin)])
+        if any(margins)
+        else images
+    )
 
 
 def classes_first(values: Tensor, size: torch.Size) -> Tensor:

@@ -16,9 +16,10 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.data.files import listing
 from surefoot.tasks.segmentation.data.encoding import voc_colours
+from surefoot.tasks.segmentation.data.layouts import MAP_LIST
 from surefoot.tasks.segmentation.data.nifti import write_like
 
-_LIST = "surefoot-maps.txt"  # the method, and then a line for each file that was written: its name and its `_Record`
+# The folder's list has the method, and then a line for each file that was written: its name and its `_Record`.
 _LINE = re.compile(r"(.*?)(?:\t(\w+)\t(\w+))?", re.DOTALL)
 _RUN = "run"
 _SUFFIXES = (".png", ".nii.gz", ".npy")
@@ -38,8 +39,8 @@ class MapFolder:
         self._folder, self._flag, self._overwrite = folder, flag, overwrite
         self._listed: dict[Path, _Record] = {}
         with self._writing():
-            if (folder / _LIST).exists():
-                for line in (folder / _LIST).read_bytes().splitlines()[1:]:
+            if (folder / MAP_LIST).exists():
+                for line in (folder / MAP_LIST).read_bytes().splitlines()[1:]:
                     name, source, content = _LINE.fullmatch(os.fsdecode(line)).groups("")  # type: ignore[union-attr]
                     self._listed[Path(name)] = _Record(source, content)
             elif folder.exists():
@@ -75,7 +76,7 @@ class MapFolder:
             for name in list(self._listed) if afresh else ():
                 self._remove(name)
             lines = [method, *(_line(name, record) for name, record in self._listed.items())]
-            (self._folder / _LIST).write_bytes(os.fsencode("\n".join(lines) + "\n"))
+            (self._folder / MAP_LIST).write_bytes(os.fsencode("\n".join(lines) + "\n"))
 
     def write(self, case: str, maps: Mapping[str, Tensor], like: Path | None, image: Path | None = None) -> None:
         """A volume takes its place in space from the NIfTI file `like`. `image` is what `predict` answered."""
@@ -90,7 +91,7 @@ class MapFolder:
                 self._remove(name)
             for name, draft in drafts.items():
                 self._listed[name] = _Record(source, _digest_of(draft))
-                with (self._folder / _LIST).open("ab") as file:
+                with (self._folder / MAP_LIST).open("ab") as file:
                     file.write(os.fsencode(_line(name, self._listed[name]) + "\n"))
                 (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
                 draft.replace(self._folder / name)

@@ -13,10 +13,11 @@ from torch import Tensor
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.foreign_errors import as_input_error
+from surefoot.core.probabilities import ProbabilityCheck, in_unit_range
 from surefoot.data.archives import opened_npz, read_array, read_header
 from surefoot.data.saved.logits import Kind
 from surefoot.tasks.segmentation.data.nifti import is_nifti, read_voxels
-from surefoot.tasks.tensors import as_logits
+from surefoot.tasks.tensors import as_logits, check_not_probabilities
 
 _KINDS: dict[str, Kind] = {"logits": "logits", "logit": "logits"}
 _KINDS |= dict.fromkeys(("probabilities", "probability", "probs", "softmax"), "probabilities")
@@ -30,6 +31,7 @@ class SavedArray:
     shape: tuple[int, ...]
     checksum: str
     slow: bool  # to be unpacked, or turned into logits
+    logits_by_name: bool = False  # only the array's name says that it holds logits
     checked: bool = False  # against that checksum
 
     @classmethod
@@ -71,8 +73,8 @@ class SavedArray:
             checksum, packed = digest(archive.getinfo(entry).CRC, shape), bool(archive.getinfo(entry).compress_type)
         if dtype.kind not in "biuf":
             raise InputError(f"{path} holds {dtype} values. Give numbers.")
-        kind = kind or _KINDS[names[entry]]
-        return cls(path, entry, kind, shape, checksum, packed or kind != "logits")
+        taken = kind or _KINDS[names[entry]]
+        return cls(path, entry, taken, shape, checksum, packed or taken != "logits", not kind and taken == "logits")
 
     def shaped(self, dimensions: int) -> tuple[int, ...]:
         """As (channels, *spatial), without a batch axis of 1, or the depth of 1 that nnU-Net gives a flat image."""
@@ -94,6 +96,8 @@ class SavedArray:
         if dimensions == 3:
             values = values.permute(0, *(1 + axes.index(axis) for axis in "zyx"))
         try:
+            if self.logits_by_name and in_unit_range(values[..., :1]):  # a glance spares real logits the full check
+                check_not_probabilities(values[None], ProbabilityCheck(), "Give --kind probabilities or --kind logits.")
             return as_logits(values[None].contiguous(), None, self.kind == "probabilities")[0]
         except InputError as error:
             raise InputError(f"{self.path}: {str(error).replace('pass logits=', 'give --kind logits')}") from None
@@ -108,7 +112,7 @@ def _read_alone(path: Path) -> NDArray[Any]:
     return clipped if np.allclose(voxels, clipped, atol=1e-5) else voxels
 
 
-def _unsaturated(probs: Tensor, precision: np.finfo[Any]) -> Tensor:
+def _unsaturated(probs: Tensor, precision: "np.finfo[Any]") -> Tensor:
     """A 0, or a sigmoid's 1, only says that the rest was too small for this precision to show."""
     if len(probs) == 1:
         probs = torch.cat([(1 - probs).masked_fill_(probs == 1, float(precision.epsneg) / 2), probs])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from surefoot.core.errors import InputError, some
 from surefoot.data.files import listing
-from surefoot.tasks.segmentation.data.layouts import stem
+from surefoot.tasks.segmentation.data.cases import stem
 
 
 def folds_in(folder: Path) -> list[Path]:

@@ -13,6 +13,7 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet, Lazy
+from surefoot.core.probabilities import in_unit_range
 from surefoot.data.classes import numbered
 from surefoot.data.files import Split
 from surefoot.data.saved.logits import Kind
@@ -22,9 +23,11 @@ from surefoot.tasks.annotated.coco import locate
 from surefoot.tasks.intake import saved_paths
 from surefoot.tasks.segmentation.data import coco
 from surefoot.tasks.segmentation.data.classes import joined
-from surefoot.tasks.segmentation.data.layouts import cases_in, find_folders, masks_for
-from surefoot.tasks.segmentation.data.legend import Legend, find_legend
+from surefoot.tasks.segmentation.data.layouts import find_folders, mask_files
+from surefoot.tasks.segmentation.data.legend import Legend, find_legend, legend_of_files
 from surefoot.tasks.segmentation.data.masks import Mask, MaskArray, MaskFile, with_masks
+from surefoot.tasks.segmentation.data.names import masks_for
+from surefoot.tasks.segmentation.data.one_hot import without_one_hot
 from surefoot.tasks.segmentation.data.sources import grouped
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import shaped_for
@@ -78,7 +81,9 @@ def _with_truth(
         images = _with_test_digests(images, masks, like)
     if (own := find_legend(folder)).reoriented:
         check_ras(masks)
-    images, sizes = with_masks(images, masks, legend if legend.classes else own)
+    images, sizes = with_masks(
+        images, masks, legend if legend.classes else replace(own, source=legend.source, known=legend.known)
+    )
     dimensions = len(sizes[0])
     count = class_count(members, dimensions, like)
     classes = own.classes if own.classes and len(own.classes) == count else numbered(count)
@@ -100,7 +105,8 @@ def open_tensors(values: Any, truth: Any, options: SegmentationOptions) -> tuple
         raise InputError("Outputs in memory need their masks in memory: score(outputs, masks).")
     with as_input_error("Outputs and masks in memory should each be one array, with the images along its first axis"):
         values, truth = (each if each is None else torch.as_tensor(each).cpu() for each in (values, truth))
-    kind: Kind = options.kind or ("probabilities" if 0 <= values.min() <= values.max() <= 1 else "logits")
+    truth = None if truth is None else without_one_hot(truth, values)
+    kind: Kind = options.kind or ("probabilities" if in_unit_range(values) else "logits")
     logits = as_logits(values, truth, kind == "probabilities")
     classes, notes = numbered(logits.shape[1]), [f"The outputs were read as {kind}."]
     images = ImageSet("The outputs", numbered(len(logits)), None, None, (), classes, outputs=(logits,))
@@ -134,18 +140,21 @@ def _masks(cases: Sequence[str], truth: Any, split: Split, options: Segmentation
     if not (path := Path(truth).expanduser()).exists():
         raise InputError(f"{truth} does not exist. Give --truth the folder of masks.")
     found: dict[str, Any]
+    held: dict[str, Any]
     folders = find_folders(path, split, options.masks)
     if not folders and (annotations := locate(path, split)):
         found, legend = coco.read_masks(annotations.resolve())
-        found = coco.by_case(found)
-    elif (folder := folders.masks if folders else path).is_dir():
-        found = {case: MaskFile(file) for case, file in masks_for(cases, folder).items()}
-        legend = find_legend(folder)
+        found = held = coco.by_case(found)
+    elif (folder := folders.masks() if folders else path).is_dir():
+        held = mask_files(folder, folders.affixes if folders else (), options.mask_tag)
+        files = masks_for(cases, held)
+        found = {case: MaskFile(file) for case, file in files.items()}
+        legend = legend_of_files(folder, *next(iter(files.items()))) if files else Legend()
     else:
         raise InputError(f"{path} is a file. Give --truth the folder of masks, or COCO annotations.")
     if missing := [case for case in cases if case not in found]:
-        held = some(cases_in(path) if path.is_dir() else found, 3) or "none"
-        raise InputError(f"{path} has no mask for {some(missing)}; it holds {held}. Name each mask as its outputs.")
+        names = some(held, 3) or "none"
+        raise InputError(f"{path} has no mask for {some(missing)}; it holds {names}. Name each mask as its outputs.")
     case_of = {str(found[case]): case for case in cases}
     if twins := next(((case, other) for case in cases if (other := case_of[str(found[case])]) != case), None):
         raise InputError(f"{some(twins)} are both outputs for {found[twins[0]]}. Keep one for each image in a folder.")

@@ -1,0 +1,150 @@
+"""Joining each image or saved output to its mask, by the files' names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from surefoot.core.errors import InputError, some
+from surefoot.data.files import split_named_in
+
+MASK_WORDS = (
+    *("masks", "mask", "labels", "label", "segmentationclass", "segmentations", "segmentation", "segs", "seg"),
+    *("annotations", "annotation", "annot", "ann", "gt", "truth"),
+)
+MASK_TAG = re.compile(rf"[_.-](?:{'|'.join(MASK_WORDS)})$|^(?:{'|'.join(MASK_WORDS)})[_-]", re.IGNORECASE)
+
+_IMAGE_TAG = re.compile(r"[_.-](image|img)$|^(image|img|volume)[_-]")
+_OUTPUT_TAG = re.compile(r"[_.-](?:probs?|probabilities|logits|softmax|pred)$", re.IGNORECASE)
+_TOKEN = re.compile(r"\d+|[^\W\d_]+|.", re.DOTALL)
+_SAMPLED = 20  # names, on which a prefix and suffix are tried first
+
+Affixes = tuple[str, str]  # a prefix and a suffix
+
+
+def masks_for(cases: Collection[str], masks: Mapping[str, Path]) -> dict[str, Path]:
+    """The mask of each case that has one. Both are named by their relative paths, without their files' suffixes."""
+    found = same_named(cases, masks)
+    joins = [] if len(found) == len(cases) else affix_joins(cases, masks)
+    if not joins or len(joins[0]) <= len(found):
+        return found
+    if len(joins) > 1:
+        case = next(case for case in joins[0] if case in joins[1])
+        raise InputError(
+            f"{some(join[case] for join in joins if case in join)} could each be the mask of {case}. Say which kind is "
+            "the truth, by a part of its name that the others lack: --set task.mask_tag=TEXT."
+        )
+    return joins[0]
+
+
+def same_named(cases: Collection[str], masks: Mapping[str, Path]) -> dict[str, Path]:
+    """The mask of each case that has one of its own name, perhaps with a usual tag such as _mask."""
+    loose = defaultdict(list)
+    for name, path in masks.items():
+        loose[_untagged(name)].append(path)
+    found = {
+        case: [masks[case]] if case in masks else loose.get(_untagged(_OUTPUT_TAG.sub("", case)), []) for case in cases
+    }
+    for case, paths in found.items():
+        if len(paths) > 1:
+            raise InputError(
+                f"{some(paths)} could each be the mask of {case}. Keep one, give it the image's name, or say which "
+                "kind is the truth with --set task.mask_tag=TEXT."
+            )
+    return {case: paths[0] for case, paths in found.items() if paths}
+
+
+def affix_joins(cases: Collection[str], masks: Mapping[str, Path]) -> list[dict[str, Path]]:
+    """The ways to join most cases by exchanging one prefix and suffix that all their names share for another.
+
+    As little of the cases' names as possible is set aside. Only the ways that join the most cases are returned.
+    Subfolders must match too, unless the files' own names tell them all apart.
+    """
+    ours = {case: _folder_and_name(case) for case in cases}
+    theirs = {_folder_and_name(name): path for name, path in masks.items()}
+    if not ours or not theirs:
+        return []
+    if joins := _affix_joins(ours, theirs):
+        return joins
+    flat_ours = {case: ("", name) for case, (_, name) in ours.items()}
+    flat_theirs = {("", name): path for (_, name), path in theirs.items()}
+    are_distinct = len(set(flat_ours.values())) == len(ours) and len(flat_theirs) == len(theirs)
+    return _affix_joins(flat_ours, flat_theirs) if are_distinct and (flat_ours, flat_theirs) != (ours, theirs) else []
+
+
+def token_boundaries(name: str) -> list[int]:
+    """The places in a name that are inside no word and no number, with its start and end."""
+    return [0, *(token.end() for token in _TOKEN.finditer(name))]
+
+
+def _affix_joins(cases: Mapping[str, tuple[str, str]], masks: Mapping[tuple[str, str], Path]) -> list[dict[str, Path]]:
+    names = [name for _, name in cases.values()]
+    sample = list(cases)[:: max(1, len(cases) // _SAMPLED)]
+
+    def joined(among: Collection[str], own: Affixes, other: Affixes) -> dict[str, Path]:
+        keys = {case: (cases[case][0], _exchanged(cases[case][1], own, other)) for case in among}
+        return {case: masks[key] for case, key in keys.items() if key in masks}
+
+    for own in _shared_affixes(names):
+        cores = {_core(name, own) for name in (names[0], names[len(names) // 2], names[-1])}
+        tried = sorted({other for core in cores for _, name in masks for other in _affixes_around(core, name)})
+        likely = [
+            other
+            for other in tried
+            if not _name_other_cases(own, other) and 2 * len(joined(sample, own, other)) > len(sample)
+        ]
+        if joins := [joined(cases, own, other) for other in likely]:
+            most = max(map(len, joins))
+            return [join for join in joins if len(join) == most]
+    return []
+
+
+def _shared_affixes(names: Sequence[str]) -> list[Affixes]:
+    """Those that all the names have and that cut through no number, the shortest first."""
+    first, boundaries = names[0], token_boundaries(names[0])
+    starts = [at for at in boundaries if all(name.startswith(first[:at]) for name in names)]
+    ends = [at for at in boundaries if all(name.endswith(first[at:]) for name in names)]
+    found = [(first[:start], first[end:]) for start in starts for end in ends if start < end]
+    usable = [each for each in found if all(_stands_apart(_core(name, each), each) for name in names)]
+    return sorted(usable, key=lambda each: len("".join(each)))
+
+
+def _core(name: str, affixes: Affixes) -> str:
+    return name[len(affixes[0]) : len(name) - len(affixes[1])]
+
+
+def _exchanged(name: str, own: Affixes, other: Affixes) -> str:
+    core = _core(name, own)
+    return other[0] + core + other[1] if _stands_apart(core, other) else ""
+
+
+def _affixes_around(core: str, name: str) -> Iterator[Affixes]:
+    start = name.find(core)
+    while start >= 0:
+        if _stands_apart(core, affixes := (name[:start], name[start + len(core) :])):
+            yield affixes
+        start = name.find(core, start + 1)
+
+
+def _stands_apart(core: str, affixes: Affixes) -> bool:
+    """Whether the core says anything, and shares no number with the affixes: 1 is not the core of 11."""
+    joints = affixes[0][-1:] + core[:1], core[-1:] + affixes[1][:1]
+    return any(map(str.isalnum, core)) and not any(len(joint) == 2 and joint.isdecimal() for joint in joints)
+
+
+def _name_other_cases(own: Affixes, other: Affixes) -> bool:
+    """Affixes with other numbers, or with another split's name, mark other images and not their masks."""
+    texts = [" ".join(each) for each in (own, other)]
+    ours, theirs = (set(re.findall(r"\d+", text)) for text in texts)
+    splits = set(map(split_named_in, texts)) - {None}
+    return bool(ours - theirs and theirs - ours) or len(splits) > 1
+
+
+def _folder_and_name(case: str) -> tuple[str, str]:
+    folder, _, name = case.casefold().rpartition("/")
+    return folder, name
+
+
+def _untagged(case: str) -> str:
+    folder, name = _folder_and_name(case)
+    return f"{folder}/{_IMAGE_TAG.sub('', MASK_TAG.sub('', name))}"

@@ -11,6 +11,7 @@ from detection.scenes import truth_of
 from files.samples import encoded, write
 from report.test_page import Page
 
+from surefoot import Results
 from surefoot.cli import main
 
 NAMES = ["=1+1 <script>&\"'{{ 7 }}", "@[red]\x1b[2Jcafé,;"]
@@ -57,7 +58,11 @@ def test_names_stay_text(tmp_path, monkeypatch, capsys, task):
     shown = "".join(capsys.readouterr())
     assert "\x1b[2J" not in shown and "[red]" in shown
 
-    page = Page((tmp_path / "run/report.html").read_text(encoding="utf-8"))
+    plain = Page((tmp_path / "run/report.html").read_text(encoding="utf-8"))
+    assert NAMES[0] in plain.texts[None]
+    assert [attributes.get("src") for tag, attributes in plain.elements if tag == "script"] == ["report-examples.js"]
+    whole = Results.load("run").save("whole", embed_examples=True)
+    page = Page((whole.folder / "report.html").read_text(encoding="utf-8"))
     assert NAMES[0] in page.texts[None] and "script" not in {tag for tag, _ in page.elements}
     sources = [attributes.get("src", "") for _, attributes in page.elements]
     drawings = [base64.b64decode(source.partition(",")[2]) for source in sources if source.startswith("data:image/svg")]

@@ -77,9 +77,8 @@ def _read_tiff(content: bytes) -> Bands | None:
         if stored is page and (_suits_pillow(page, has_alpha) or _is_stack(file)):
             return None
         axis = _band_axis(stored.axes, stored.shape)
-        _check_size(
-            *(side for at, side in enumerate(stored.shape) if at != axis), 1 if axis is None else stored.shape[axis]
-        )
+        height, width = (side for at, side in enumerate(stored.shape) if at != axis)
+        _check_size(height, width, 1 if axis is None else stored.shape[axis])
         try:
             values = stored.asarray()
         except (ValueError, NotImplementedError, ImportError) as error:

@@ -60,7 +60,7 @@ class _PlainDict:
         return OrderedDict()
 
 
-class PickledArray(_Inert):
+class PickledArray:
     """Stands for a NumPy array or dtype. NumPy's own unpickling trusts its input, so this only keeps the parts."""
 
     def __init__(self, *arguments: Any) -> None:

@@ -126,8 +126,9 @@ def _channels_first(array: Any) -> Tensor:
     image = array.detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(np.array(array))
     if image.ndim == 2:
         image = image[None]
-    elif image.ndim == 3 and image.shape[0] not in (1, 3) and image.shape[2] in (1, 3, 4):
-        image = image.permute(2, 0, 1)
+    elif image.ndim == 3 and image.shape[0] not in (1, 3):
+        many_bands_last = isinstance(array, np.ndarray) and image.shape[2] < min(image.shape[:2])
+        image = image.permute(2, 0, 1) if image.shape[2] in (1, 3, 4) or many_bands_last else image
     if image.dtype == torch.uint16:
         return image.float() / 65535
     return image.float() if image.is_floating_point() else image

@@ -83,7 +83,7 @@ def outputs_from_scores(
     classes = tuple(scores.classes or numbered(width))
     if len(classes) == 1 and width == 2:
         logits = logits.flip(-1) if classes == ("0",) else logits
-        classes = scores.sigmoid_classes(labels and labels.names)
+        classes = scores.sigmoid_classes(labels.names if labels else None)
     if len(classes) != width:
         raise InputError(f"{name} names {len(classes):,} classes but has outputs for {width:,}. Give one name each.")
     outputs = SavedOutputs(str(name), logits, None, None, classes, numbered(count), notes=(note,), floor=floor)

@@ -96,7 +96,7 @@ def _read_tensors(path: Path) -> dict[str, NDArray[Any]]:
         raise ValueError("it should hold one tensor, a dict of them, or the pair (outputs, labels)")
     if any(str(key).endswith((".weight", "state_dict", "optimizer")) for key in content):
         raise InputError(f"{path} is a model's checkpoint, not its outputs. Use surefoot audit, with --weights {path}.")
-    kinds = Tensor | PickledArray | list | tuple
+    kinds = Tensor, PickledArray, list, tuple
     return {str(key): as_array(values) for key, values in content.items() if isinstance(values, kinds)}
 
 

@@ -22,7 +22,7 @@ from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.ranking import Ranking
 from surefoot.metrics.tally_set import TallySet
 from surefoot.posthoc.calibrators.temperature import best_temperature
-from surefoot.tasks.in_memory import as_labels, binary_marks, check_marks, labelled_rows, task_for
+from surefoot.tasks.in_memory import as_labels, binary_marks, check_marks, given_labels, labelled_rows, task_for
 from surefoot.tasks.tensors import as_logits, check_not_probabilities, with_class_axis
 
 _PASS_AS_PROBS = "Pass them as probs=, as in update(probs=p, labels=y)."
@@ -72,7 +72,7 @@ class Scorer:
         if is_frame(frame := probs if logits is None else logits):
             given, labels, self._classes = read_frame(frame, labels, self._classes)
             logits, probs = (None, given) if logits is None else (given, None)
-        labels = _as_tensor(labels)
+        labels = given_labels(labels, probs if logits is None else logits)
         if logits is not None:
             logits = with_class_axis(logits, labels)
             if (check := self._check).update(logits.movedim(1, -1)):
@@ -156,7 +156,7 @@ def fit_temperature(logits: Any, labels: Any, *, void: int | Sequence[int] | Non
     """
     if is_frame(logits):
         logits, labels, _ = read_frame(logits, labels, None)
-    labels = _as_tensor(labels)
+    labels = given_labels(labels, logits)
     logits = with_class_axis(logits, labels)
     mend = f"Pass the model's logits, or {'probs.log()' if logits.shape[1] > 1 else 'probs.logit()'}."
     check_not_probabilities(logits, ProbabilityCheck(), mend)
@@ -168,12 +168,3 @@ def fit_temperature(logits: Any, labels: Any, *, void: int | Sequence[int] | Non
     if warning:
         warnings.warn(warning, stacklevel=2)
     return temperature
-
-
-def _as_tensor(labels: Any) -> torch.Tensor:
-    try:
-        return torch.as_tensor(labels.to_numpy(copy=True) if hasattr(labels, "iloc") else labels)
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            "The labels should be class numbers. For names, give the outputs as a data frame with those as its columns."
-        ) from error

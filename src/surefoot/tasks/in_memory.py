@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +12,24 @@ from surefoot.core.task import Task
 from surefoot.data.classes import numbered
 from surefoot.data.multi_label import multi_label_error
 from surefoot.tasks.classification.task import Classification
+from surefoot.tasks.segmentation.data.one_hot import without_one_hot
 from surefoot.tasks.segmentation.pixels import VOID, bands, shaped_for
 from surefoot.tasks.segmentation.task import Segmentation
 
 _MOST_FITTED = 1 << 24  # logits
 
 _numbered = lru_cache(maxsize=4)(numbered)  # asked for at every batch
+
+
+def given_labels(labels: Any, outputs: Any) -> Tensor:
+    """The labels of these outputs as a tensor. One-hot masks become class numbers."""
+    try:  # torch would read a pandas Series by its index
+        tensor = torch.as_tensor(labels.to_numpy(copy=True) if hasattr(labels, "iloc") else labels)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            "The labels should be class numbers. For names, give the outputs as a data frame with those as its columns."
+        ) from error
+    return without_one_hot(tensor, outputs)
 
 
 def as_labels(labels: Tensor, logits: Tensor, void: int | Sequence[int] | None = None) -> Tensor:

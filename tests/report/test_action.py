@@ -71,7 +71,7 @@ def test_an_error_promise_that_hides_missed_defects_leads_to_a_limit_on_them(her
     assert before["guard"]["promises"][0]["kept"] and missed > 0.5
     assert before["guard"]["worst_class"]["missed"] == pytest.approx(missed)
     assert f"{missed:.1%} of the “defect” images are accepted under a wrong label" in before["action"]["text"]
-    assert before["action"]["command"] == "surefoot score a.csv --max-error 0.02 --out run --max-miss defect=0.05"
+    assert before["action"]["command"] == "surefoot score a.csv --max-error 0.02 --out run --max-miss defect=0.1"
 
     assert follow(here / "run") == 0
     after = stored(here / "run")
@@ -101,8 +101,9 @@ def test_no_class_is_blamed_for_bad_luck(classes, each, tmp_path):
 
 def test_one_class_among_many_is_named_where_it_is_no_luck():
     labels = torch.arange(100).repeat(10)
-    logits = torch.eye(100)[labels.where(labels != 7, 8)] * 8
-    assert "never finds “7”" in surefoot.score(logits, labels, kind="logits", methods="vanilla").verdict.splitlines()[0]
+    logits = torch.eye(100)[labels.where(labels != 7, 8)] * torch.where(labels == 7, 3, 9)[:, None]
+    results = surefoot.score(logits, labels, kind="logits", methods="vanilla")
+    assert results.verdict.startswith("Your model never finds “7”. For its other classes, use it with the guard")
 
 
 def assert_named_everywhere(results, name):

@@ -42,7 +42,7 @@ def assemble(
         *sets.warnings,
         *task.warnings(evidence),
         *(text for name in methods for text in collapse_warnings(methods[name].recipe, each[name].evaluation)),
-        *(f"With {plain_name(name)}: {stage.warning}" for name, stage in stages if stage.warning),
+        *(f"{plain_name(name).capitalize()}: {stage.warning}" for name, stage in stages if stage.warning),
     )
     input_notes = tuple(dict.fromkeys(sets.notes))
     notes = (*input_notes, *task.notes(evidence), *_notes(trials, methods))

@@ -15,6 +15,7 @@ from surefoot.report.assessment.thresholds import Thresholds
 
 _NEXT_TO_NOTHING, _WORTH_HAVING = 0.05, 0.2  # shares that a guard answers, or average precisions
 _MANY_MISSED = 0.25  # of a class
+_MISSES_ALLOWED = 5  # that a level must allow among the reserved images. Under three, even none would not certify it.
 
 Kind = Literal[
     "check_loading",
@@ -47,6 +48,8 @@ def choose_action(
     promises = guard.promises if guard else ()
     watched = {promise.subject: promise.kept for promise in promises if promise.subject}
     unfound = tuple(result for result in fitness.never_found if not watched.get(result.name))
+    if len(fitness.classes) > FEW_CLASSES and len(unfound) < len(fitness.classes) / 10:
+        unfound = ()  # the model is still of use for nearly all of its many classes
     if unfound and not watched and all(result.average_precision >= _WORTH_HAVING for result in unfound):
         # The boxes are there, with scores too low to count. A limit on the misses lowers that threshold.
         return Action("limit_misses", limit_on_misses(findings, unfound[0]), unfound[:1])
@@ -65,6 +68,9 @@ def choose_action(
             return Action("check_validation_set", promise=promise)
     if harmful_remedy(findings) and not (promises or guard.named):
         return Action("check_validation_set")
+    lowers_error = findings.estimate("answered_error", GUARD).high < 1 - findings.estimate("accuracy").value
+    if is_blind_to_mistakes(findings) and not (promises or lowers_error or thresholds.whole_images):
+        return Action("improve_model")
     if not thresholds.current.answered.value >= _NEXT_TO_NOTHING:
         lower = [row.threshold for row in thresholds.rows if row.threshold and row.answered.value >= _WORTH_HAVING]
         return (
@@ -72,17 +78,15 @@ def choose_action(
             if lower
             else Action("improve_model")
         )
-    lowers_error = findings.estimate("answered_error", GUARD).high < 1 - findings.estimate("accuracy").value
-    if is_blind_to_mistakes(findings) and not (promises or lowers_error or thresholds.whole_images):
-        return Action("improve_model")
     return Action("use_guard")
 
 
 def limit_on_misses(findings: Findings, result: ClassResult) -> Change:
-    """The strictest round level that the images reserved for a promise could certify, by the rule of three."""
+    """The strictest round level that the images reserved for a promise should be enough to certify."""
     trials = next(each.trials for each in class_results(findings) if each.name == result.name)
     reserved = trials / 2 * findings.images.get("validation", findings.images["test"]) / findings.images["test"]
-    level = next((level for level in (0.05, 0.1, 0.2, 0.3) if reserved * level >= 3), 0.5)
+    levels = (0.05, 0.1, 0.2, 0.3) if result.missed >= 0.1 else (0.01, 0.02, 0.05, 0.1, 0.2, 0.3)
+    level = next((level for level in levels if reserved * level >= _MISSES_ALLOWED), 0.5)
     return Change.max_miss(findings, result.name, level)
 
 
@@ -91,6 +95,8 @@ def _hides_misses(guard: GuardInfo, fitness: Fitness, most_missed: Weakest) -> b
 
     Among many classes some are always weak, and masks and boxes always miss something. Those get a remark instead.
     """
+    if guard.dense and fitness.state == "weak_class":
+        return True
     if not most_missed.stands_out or len(fitness.classes) > FEW_CLASSES:
         return False
     asked = [promise.asked for promise in guard.promises]

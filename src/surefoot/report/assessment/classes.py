@@ -1,7 +1,7 @@
 """How the model and its guard do on each class, and which classes are missed by more than chance."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,8 @@ from surefoot.core.tally import Estimate
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.engine.guard_info import GUARD
 
-FEW_CLASSES, _ENOUGH_MEMBERS = 30, 20  # with these, a class's recall is worth quoting even if it is like the others'
+FEW_CLASSES = 30  # up to here, each class is taken to matter by itself
+_ENOUGH_MEMBERS = 20  # with these, a class's recall is worth quoting even if it is like the others'
 ALMOST_NEVER = 0.05  # a recall
 
 
@@ -68,7 +69,8 @@ def class_results(findings: Findings) -> list[ClassResult]:
 
 def _estimate(row: dict[str, Any], column: str) -> Estimate:
     cells = (row.get(name) for name in (column, f"{column}_low", f"{column}_high"))
-    return Estimate(*(math.nan if cell is None else cell for cell in cells))
+    value, low, high = (math.nan if cell is None else cell for cell in cells)
+    return Estimate(value, low, high)
 
 
 def guard_results(findings: Findings) -> list[ClassResult]:
@@ -92,28 +94,33 @@ def guard_results(findings: Findings) -> list[ClassResult]:
 
 def never_found(results: Sequence[ClassResult]) -> list[ClassResult]:
     """The classes that are never or almost never found, leaving out those where bad luck would explain it."""
-    return [each.result for each in _judged(results) if each.result.recall.value < ALMOST_NEVER]
+    return [
+        result
+        for result, stands_out in zip(results, _stand_out(results), strict=True)
+        if result.recall.value < ALMOST_NEVER
+        if stands_out or (len(results) <= FEW_CLASSES and result.support >= _ENOUGH_MEMBERS)
+    ]
 
 
 def weakest(findings: Findings, results: Sequence[ClassResult]) -> Weakest | None:
     """The class with the lowest recall, other than a background. None where there are too few images to say."""
     number = findings.profile.background
     background = None if number is None else findings.classes[number]
-    return next((each for each in _judged(results) if each.result.name != background), None)
+    candidates = [each for each in map(Weakest, results, _stand_out(results)) if each.result.name != background]
+    # A small class may come lowest by luck, and must not hide one that is measurably weak.
+    if measurably_weak := next((each for each in candidates if each.stands_out), None):
+        return measurably_weak
+    return candidates[0] if candidates and candidates[0].result.support >= _ENOUGH_MEMBERS else None
 
 
-def _judged(results: Sequence[ClassResult]) -> list[Weakest]:
-    """Those classes about whose recall there is evidence, in the order given."""
+def _stand_out(results: Sequence[ClassResult]) -> Iterator[bool]:
+    """For each class, whether its recall is measurably below that of all the others."""
     trials = sum(result.trials for result in results)
     found = sum(result.trials * result.recall.value for result in results)
-    judged = []
     for result in results:
         # Laplace's rule keeps the other classes' recall away from 100%, where a single miss would be proof.
         others = (found - result.trials * result.recall.value + 1) / (trials - result.trials + 2)
-        stands_out = _chance_of_so_few(result, others) * len(results) < 0.05  # Bonferroni's correction
-        if stands_out or (len(results) <= FEW_CLASSES and result.support >= _ENOUGH_MEMBERS):
-            judged.append(Weakest(result, stands_out))
-    return judged
+        yield _chance_of_so_few(result, others) * len(results) < 0.05  # Bonferroni's correction
 
 
 def _chance_of_so_few(result: ClassResult, recall: float) -> float:

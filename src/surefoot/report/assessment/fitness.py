@@ -7,7 +7,7 @@ from typing import Literal
 
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.models.preprocess_check import WRONG_PREPROCESSING
-from surefoot.report.assessment.classes import ClassResult, Weakest, class_results, never_found, weakest
+from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest, class_results, never_found, weakest
 
 ENOUGH_GROUPS = 30  # independent images or groups, for sound intervals
 _WEAK_RECALL = 0.5
@@ -65,7 +65,7 @@ def assess_fitness(findings: Findings) -> Fitness:
         state = "no_better_than_commonest"
     elif unfound:
         state = "never_finds_class"
-    elif worst and worst.stands_out and worst.result.recall.value < _WEAK_RECALL:
+    elif worst and worst.stands_out and worst.result.recall.value < _WEAK_RECALL and len(classes) <= FEW_CLASSES:
         state = "weak_class"
     return Fitness(state, commonest, classes, unfound, worst, swaps if len(swaps) >= 2 else [])
 

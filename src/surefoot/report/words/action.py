@@ -11,7 +11,7 @@ from surefoot.report.assessment.summary import Assessment
 from surefoot.report.words import guard as guard_words
 from surefoot.report.words.fitness import loading_checks
 from surefoot.report.words.promises import promise_point
-from surefoot.report.words.wording import Point, capital, quoted, sentences
+from surefoot.report.words.wording import Point, quoted, sentences
 
 _WHAT_IT_IS = "This run has made a guard: a filter that accepts sure answers, and hands the rest to a person to check."
 _NOTABLE_MISS = 0.1  # of a class
@@ -74,7 +74,7 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
                 "The promise that you asked for needs more labelled images.",
                 lead,
                 _WHAT_IT_IS,
-                "With them, repeat this run",
+                "With those images, repeat this run",
             )
         case "ask_weaker_promise":
             lead = "Ask for a promise that this model can keep, if that is good enough for your task."
@@ -82,7 +82,7 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
         case "check_validation_set":
             lead = "Do not use the guard yet. Give it enough validation images, and ones that are like the test images."
             brief = "The test images contradict " + ("the promise." if action.promise else "the validation images.")
-            return brief, lead, _WHAT_IT_IS, "With them, repeat this run"
+            return brief, lead, _WHAT_IT_IS, "With those images, repeat this run"
         case "lower_threshold":
             lead = "Lower the guard's threshold, since it accepts next to nothing."
             return "Its guard needs a lower threshold.", lead, _WHAT_IT_IS, "Repeat this run"
@@ -94,7 +94,10 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
             return "Improve it before you deploy it.", lead, _WHAT_IT_IS, "With a better model, repeat this run"
         case "use_guard":
             brief = "Use it with the guard described below."
-            if assessment.fitness.state != "no_fault_found":
+            limited = [promise.subject for promise in findings.guard.promises] if findings.guard else []
+            if any(result.name not in limited for result in assessment.fitness.never_found):
+                brief = "For its other classes, use it with the guard described below."
+            elif assessment.fitness.state != "no_fault_found":
                 brief = "Use it only with the guard described below."
             return brief, "Use your model with the guard.", _WHAT_IT_IS, ""
 
@@ -136,12 +139,15 @@ def _misses(findings: Findings, assessment: Assessment, guard: GuardInfo) -> str
     if (worst := assessment.most_missed) is None:
         few = "There are too few images of each class to tell which is missed most, and the promise is not by class."
         return f"{few} The option --max-miss limits the misses of a class." if limits_error else ""
-    is_watched = worst.result.name in (promise.subject for promise in guard.promises)
+    subjects = {promise.subject for promise in guard.promises} - {""}
+    is_only_class = len(findings.classes) - (findings.profile.background is not None) == 1  # so any limit is on it
+    is_watched = worst.result.name in subjects or (is_only_class and bool(subjects))
     if is_watched or not (limits_error or (worst.stands_out and worst.result.missed >= _NOTABLE_MISS)):
         return ""
     change = limit_on_misses(findings, worst.result).spelt_for(findings)
-    said = f"in its worst class, {guard_words.misses(findings, worst.result)}"
-    return f"{capital(said)}. If that is too many, repeat this run with {change}."
+    which = "its worst class" if worst.stands_out else "the class that does worst, perhaps by chance"
+    missed = guard_words.misses(findings, worst.result)
+    return f"In {which}, {missed}. If that is too many, repeat this run with {change}."
 
 
 def _predict_prompt(findings: Findings, folder: Path | None) -> str:

@@ -91,7 +91,7 @@ def _quality(findings: Findings, fitness: Fitness) -> str:
         said.append(f"It is right on {SHARE.quote(accuracy)} of {units}.")
     if commonest := fitness.commonest:
         if commonest.accuracy * len(fitness.classes) < 1.001:
-            always = "Always giving the same answer"  # no class is commoner than another
+            always = "Always giving the commonest answer"  # all classes tie for that, so none is named
         else:
             always = f"Always giving the commonest answer, “{commonest.name}”,"
         said.append(f"{always} would be right on {SHARE.show(commonest.accuracy)}" + ("." if commonest.beaten else ","))

@@ -48,7 +48,7 @@ def threshold_table(findings: Findings, thresholds: Thresholds) -> ThresholdTabl
     example = rows[current + 1 if current + 1 < len(rows) and rows[current + 1].answered.value else current - 1]
     change = Change.setting(thresholds.setting, example.threshold).spelt_for(findings)
     note = "To choose another, repeat this run with an option such as"
-    if findings.guard and any(not promise.subject for promise in findings.guard.promises):
+    if not thresholds.whole_images and findings.guard and any(not each.subject for each in findings.guard.promises):
         note = f"Each row also applies the threshold that the promise needs. {note}"
     cells = tuple((level, *figures(row)) for level, row in zip(levels, rows, strict=True))
     return ThresholdTable(columns, cells, current, note, change)

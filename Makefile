@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel bench
+.PHONY: demo test lint wheel lowest bench
 
 demo: .venv/installed
 	$(BIN)/surefoot demo
@@ -17,6 +17,10 @@ lint: .venv/installed-dev
 # Builds the wheel, and runs the demo from it outside the checkout.
 wheel: .venv/installed
 	$(BIN)/python scripts/check_wheel.py
+
+# Runs the demo and an export on the lowest declared versions, in a scratch environment that reuses this one's torch.
+lowest: .venv/installed
+	$(BIN)/python scripts/check_lowest_versions.py
 
 bench: .venv/installed-dev .venv/installed-bench
 	$(BIN)/python benchmarks/all.py $(BENCH)

@@ -77,7 +77,10 @@ def test_commands_run(page, tmp_path, monkeypatch, capsys):
             words += [word for flag, value in QUICK.items() if flag not in words for word in (flag, value)]
         elif words[0] != "score" and "--model" not in words and Path("toy.py").exists():
             words += ["--model", "toy.py:build"]
-        assert main(words) in (0, 1 if "--fail-if" in words else 0), f"{line}\n{capsys.readouterr().err}"
+        status, said = main(words), capsys.readouterr().err
+        # The made-up inputs may meet a condition, or be too few for a promise.
+        may_fail = "--fail-if" in words or "it cannot be promised" in said
+        assert status in (0, 1 if may_fail else 0) and "failed to load" not in said, f"{line}\n{said}"
 
 
 @every_page

@@ -45,10 +45,29 @@ def score(
     settings: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> Results:
-    """Judge saved outputs: a file, several files of an ensemble's members, or an array with `truth`.
+    """Judge a model's saved outputs, without the model.
 
-    `ood` and `validation` are saved in the same way; `ood` may be a dict of named sets. `kind` says "logits" or
-    "probabilities" where the file does not. `settings` takes any key of a study file, as in {"task.kind": "logits"}.
+    Args:
+        predictions: A file or folder of outputs, several for an ensemble's members, or an array.
+        truth: The labels, masks or boxes, unless they are saved with the outputs.
+        ood: The same model's outputs on images of classes that it never learned, or a dict of named sets of them.
+        validation: Outputs to fit calibrators on. Without them, the test set is cross-fitted.
+        validation_truth: The labels of those.
+        methods: The methods to compare, as in "vanilla,vanilla+temperature". By default the usual ones that apply.
+        kind: "logits" or "probabilities", where the file does not say.
+        threshold: The confidence from which the report calls an answer certain; by default 0.9.
+        ood_share: The share of unknown images in the mix with the test set; by default 0.15.
+        max_error: Promise that at most this share of accepted answers is wrong.
+        max_miss: Promise that at most this share of a class is missed, as in {"defect": 0.05}. For masks and boxes,
+            a number alone is of all foreground or all objects.
+        guard: The method to deploy; by default the recommended one.
+        bins: The number of bins of the calibration errors.
+        seed: The seed of every random choice.
+        fail_if: Conditions such as "ece>0.05". Those that hold are listed in the results' `failed`, as are promises
+            that could not be certified. A run that fails leaves an earlier guard in `out` in place.
+        out: The folder to save the run in. Finished work is kept there, and is not done again.
+        settings: Any key of a study file, as in {"training.epochs": 5}.
+        progress: Show the plan and the progress on standard error.
     """
     chosen = _settings(
         _given(methods=methods, threshold=threshold, ood_share=ood_share, bins=bins, seed=seed),
@@ -104,10 +123,32 @@ def audit(
 ) -> Results:
     """Judge a trained model on labelled images. The model is never changed.
 
-    `model` is a module, or a name such as "timm:resnet18.a1_in1k". A set of images is a path or a torch Dataset; `ood`
-    and `shifted` may be several, in a list or a dict of names. `shifts` is "none", names and functions, or a dict of
-    them with strengths. `max_error` and `max_miss`, as in {"defect": 0.05}, are what the run's guard must promise.
-    `settings` takes any key of a study file, as in {"training.finetune_epochs": 3}.
+    A set of images is a path or a torch Dataset. The arguments that are not listed here are as for `score`.
+
+    Args:
+        model: A module, or a name such as "timm:resnet18.a1_in1k" or "net.py:build".
+        data: The labelled test images.
+        weights: A checkpoint to load; several make an ensemble.
+        ood: Images of classes that the model never learned: one set, a list, or a dict of named sets.
+        validation: Images to fit and choose on. Without them, the test set is cross-fitted.
+        train: Training images, for the finetuned methods.
+        shifted: Labelled sets of really shifted images, given as `ood` is.
+        shifts: "none", names and functions, or a dict of them with their strengths.
+        limit: Use a random part of each set, of so many images.
+        shift_limit: The number of test images to shift.
+        classes: The model's class names in order, or a file of them.
+        size: The network's input: a side, or height and width. Alone, it means no crop.
+        resize: The shorter side, before a centre crop to `size`.
+        interpolation: "nearest", "bilinear", "bicubic" or "lanczos".
+        channels: 1 for grey and 3 for colour; by default what the model takes.
+        mean: Subtracted from pixels in [0, 1]; one value, or one for each channel.
+        std: Then divides them.
+        bgr: The network takes blue first, as OpenCV gives it. `mean` and `std` are then in that order.
+        dropout: The rate of inserted dropout; by default chosen on held-out images.
+        dropout_at: "blocks", "late-blocks", "activations" or module names; by default chosen too.
+        passes: The number of passes with dropout on; by default 20.
+        device: "auto", "cpu", "cuda", "cuda:1" or "mps".
+        cluster: "local", or the address of a Dask scheduler, to share the work out.
     """
     if isinstance(model, Mapping):
         raise InputError("The model is a checkpoint's tensors. Give the network, with weights=FILE or already loaded.")
@@ -142,10 +183,14 @@ def study(
     settings: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Results:
-    """Train and compare as a study file says. With `out`, finished work is kept there and never done twice.
+    """Train networks and compare methods, as a study file says. The other arguments are as for `score`.
 
-    `data` is the folder that holds its sets. `settings` overrides its keys, as in {"training.epochs": 5}.
-    `cluster`, here and in `audit`, is "local" or the address of a Dask scheduler.
+    Args:
+        file: The study, in TOML.
+        data: The folder that holds its sets of images.
+        reduced: Apply the file's [reduced] table, which is a smaller recipe for a CPU.
+        cluster: "local", or the address of a Dask scheduler, to share the work out.
+        settings: Keys that override the file's, as in {"training.epochs": 5}.
     """
     overrides = {
         **(settings or {}),

@@ -167,6 +167,8 @@ def test_saved_masks_are_answered_at_any_depth_around_damaged_files(tmp_path):
     answers = guard(tmp_path)
     assert answers.file == list(map(str, files)) and sorted(answers.errors) == [1, 4]
     assert torch.equal(answers.readable().mask, logits[[0, 2, 3, 5]].argmax(1))
+    logits[3, 1, 2, 2] = torch.nan
+    assert sorted(guard(logits).errors) == sorted(guard(logits.numpy()).errors) == [3]
 
 
 def test_saved_boxes_are_answered_around_a_damaged_file(tmp_path):
@@ -179,6 +181,8 @@ def test_saved_boxes_are_answered_around_a_damaged_file(tmp_path):
     answers = guard(tmp_path / "saved")
     assert [answers.file[at] for at in answers.errors] == [str(tmp_path / "saved" / "3.txt")]
     assert answers.readable().file == [name for name in whole.file if name != "3"]
+    tables = [torch.tensor([[0, 0, 10, 10, score, 0]]) for score in (0.9, torch.nan, 0.8)]
+    assert guard(tables).unreadable.tolist() == [False, True, False]
     for day in ("monday", "test"):
         shutil.copytree(tmp_path / "saved", tmp_path / "days" / day / "labels")
     assert len(set(guard(tmp_path / "days").file)) == 24
@@ -191,3 +195,6 @@ def test_a_damaged_file_of_logits_among_several_is_referred(tmp_path):
         np.savez(file, logits=logits[:4])
     truncate(files[0])
     assert guard(files).unreadable.tolist() == [True] + [False] * 4
+    expected, logits[2, 0] = guard(logits[:4]).probs[[0, 1, 3]], torch.nan
+    assert guard(logits[:4]).unreadable.tolist() == [False, False, True, False]
+    torch.testing.assert_close(guard(logits[:4]).readable().probs, expected)

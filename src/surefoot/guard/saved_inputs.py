@@ -1,16 +1,20 @@
 """From the saved outputs that a guard without a model is called with to batches."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from surefoot.core.errors import InputError, reading
 from surefoot.core.images import Batch, Column, ImageSet, Lazy
+from surefoot.data.checking import deferring_checks
 from surefoot.data.files import listing
 from surefoot.data.saved.logits import Kind
 from surefoot.data.stream import gather
@@ -63,13 +67,32 @@ class SavedReader:
         try:
             saved = self._read(source)
         except InputError as error:
+            if path is None and (entries := self._entries_around_nan(source)):
+                return _as_set("The outputs", entries)
             if path is None or not (among_others and path.is_file()):
                 raise
             return _as_set(path, [_Entry(path.name, str(path), error)])
         return saved, self.serving.files_of(saved, among_others)
 
     def _read(self, source: Any) -> ImageSet:
-        return self.serving.open_outputs(source, self.kind, len(self.manifest.inputs.shape) - 1)
+        with deferring_checks():
+            return self.serving.open_outputs(source, self.kind, len(self.manifest.inputs.shape) - 1)
+
+    def _entries_around_nan(self, outputs: Any) -> list[_Entry]:
+        """Of outputs in memory, if those of some images hold NaN and the others can be read; otherwise none."""
+        if not isinstance(outputs, list) and not getattr(outputs, "ndim", 0):
+            return []
+        good = [position for position, each in enumerate(outputs) if not _holds_nan(each)]
+        if not 0 < len(good) < len(outputs):
+            return []
+        saved = self._read([outputs[position] for position in good])
+        if len(saved) != len(good) or len(saved.outputs) != 1:  # the entries were not images after all
+            return []
+        found = {position: (saved.outputs[0], row) for row, position in enumerate(good)}
+        return [
+            _Entry(str(at), str(at), found.get(at) or InputError(f"The outputs for image {at} hold NaN or infinity."))
+            for at in range(len(outputs))
+        ]
 
     def _folders_in(self, path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
         """Those that hold outputs, at any depth. Links are followed, except back up."""
@@ -133,9 +156,15 @@ class SavedReader:
         return part
 
 
-def _as_set(path: Path, entries: Sequence[_Entry]) -> tuple[ImageSet, list[str]]:
+def _as_set(path: Path | str, entries: Sequence[_Entry]) -> tuple[ImageSet, list[str]]:
     ids, column = [entry.id for entry in entries], Lazy(_output_of, [entry.source for entry in entries])
     return ImageSet(str(path), ids, None, None, (), outputs=(column,)), [entry.file for entry in entries]
+
+
+def _holds_nan(outputs: Any) -> bool:
+    """Or plus infinity. A logit of minus infinity is a probability of 0."""
+    numbers = (each for each in tree_leaves(outputs) if isinstance(each, Tensor | np.ndarray | np.floating | float))
+    return not all(torch.as_tensor(each < math.inf).all() for each in numbers)
 
 
 def _readable(saved: ImageSet) -> ImageSet:

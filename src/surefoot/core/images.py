@@ -55,6 +55,11 @@ class Preprocess:
         return ", ".join([*steps, "then from RGB to BGR"] if self.bgr else steps)
 
 
+def in_network_order(images: Tensor, bgr: bool) -> Tensor:
+    """With red and blue swapped if `bgr`, and any further bands left in place. Applied twice, it changes nothing."""
+    return torch.cat([images[..., :3, :, :].flip(-3), images[..., 3:, :, :]], -3) if bgr else images
+
+
 @dataclass(frozen=True)
 class Lazy:
     """A sequence whose items are read when asked for, from any thread. `read` should be picklable."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.core.errors import InputError
-from surefoot.core.images import Preprocess
+from surefoot.core.images import Preprocess, in_network_order
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Card
 
@@ -107,11 +107,6 @@ class Normalise(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return in_network_order(images * self.scale + self.offset, self.bgr)
-
-
-def in_network_order(images: Tensor, bgr: bool) -> Tensor:
-    """With red and blue swapped if `bgr`, and any further bands left in place. Applied twice, it changes nothing."""
-    return torch.cat([images[..., :3, :, :].flip(-3), images[..., 3:, :, :]], -3) if bgr else images
 
 
 def normaliser(preprocess: Preprocess) -> nn.Module:

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from surefoot.core.images import Preprocess
+from surefoot.core.images import Preprocess, in_network_order
 from surefoot.models.examples import Accuracy, Examples, accuracy_of
 from surefoot.models.logits import ScoreFormat
-from surefoot.models.preprocess import in_network_order, normaliser
+from surefoot.models.preprocess import normaliser
 
 WRONG_PREPROCESSING = "The preprocessing seems to be wrong."  # how the warning begins
 

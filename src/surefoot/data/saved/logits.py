@@ -11,12 +11,14 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError
 from surefoot.core.probabilities import (
+    DECIMAL_STEPS,
     ProbabilityCheck,
     in_unit_range,
     misses_sum_of_one,
     outside_unit_range,
     rounding_step,
 )
+from surefoot.data.checking import checks_are_deferred
 from surefoot.data.limits import MAX_CLASSES
 
 Kind = Literal["logits", "probabilities"]
@@ -39,7 +41,13 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
     scores = _shaped(values, source)
     lowest, highest = map(float, scores.aminmax())
     if math.isnan(lowest) or highest == math.inf:
-        _refuse(~(scores < math.inf).all(-1), source, "a value is missing, NaN or infinite. Mend or remove the row")
+        faulty = ~(scores < math.inf).all(-1)
+        if checks_are_deferred() and (good := ~faulty.any(0)).any():  # a guard refers those rows, and answers the rest
+            read = to_logits(scores[:, good].numpy(), kind, why, source)
+            logits = read.values.new_full((len(scores), len(good), read.values.shape[-1]), math.nan)
+            logits[:, good] = read.values
+            return read._replace(values=logits)
+        _refuse(faulty, source, "a value is missing, NaN or infinite. Mend or remove the row")
     if kind != "logits":
         scores, kind, why = _decided(scores, kind, why, source)
     elif why != STATED and (check := ProbabilityCheck()).update(scores):
@@ -53,7 +61,7 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
         all_finite = max(-lowest, highest) < torch.finfo(torch.float32).max
         logits, floor = (scores.float(), None) if all_finite else _floored(scores.float(), 1e-7, source)
     else:
-        rounded = rounding_step(scores) > 0 and scores.shape[1] >= _ROWS_TO_SHOW_ROUNDING
+        rounded = rounding_step(scores) in DECIMAL_STEPS and scores.shape[1] >= _ROWS_TO_SHOW_ROUNDING
         if scores.shape[-1] == 1:
             scores = torch.cat([1 - scores.double(), scores.double()], dim=-1).clamp_min(0)
         logits, floor = _floored(scores.log().float(), 1e-3 if rounded else 1e-7, source)

@@ -17,10 +17,9 @@ from torch import nn
 from torch.nn.functional import adaptive_avg_pool2d
 
 from surefoot.core.errors import InputError, import_extra
-from surefoot.core.images import Interpolation, Preprocess
+from surefoot.core.images import Interpolation, Preprocess, in_network_order
 from surefoot.data.decode import as_floats, prepare
 from surefoot.models.options import ModelOptions
-from surefoot.models.preprocess import in_network_order
 from surefoot.models.sources.source import Card, Source
 from surefoot.models.sources.stored_settings import is_numeric_setting
 from surefoot.models.sources.timm_zoo import timm_preprocess

@@ -154,4 +154,4 @@ def test_copies_with_different_masks_are_named(tmp_path):
         Image.fromarray(np.tri(16, k=-marked, dtype=np.uint8)).save(tmp_path / f"masks/{number}.png")
     findings = surefoot.audit(torch.nn.Conv2d(1, 2, 1), tmp_path, **PLAIN).findings
     assert findings.groups == 3
-    assert any("different labels: 0.png = 1.png." in text for text in findings.warnings)
+    assert any("different labels: 0 = 1." in text for text in findings.warnings)

@@ -66,8 +66,9 @@ def test_a_validation_set_alone_fits_the_temperature(saved):
 
 def test_advice_that_the_test_set_contradicts_is_withheld(saved):
     verdict = surefoot.score(saved(sharpness=1.0), validation=saved("validation", sharpness=6.0, seed=1)).verdict
-    assert "No safe advice" in verdict
-    assert "se vanilla+temperature" not in verdict
+    assert "The test images contradict the validation images" in verdict.splitlines()[0]
+    assert "is recommended" not in verdict
+    assert "results.guard(" not in verdict
 
 
 def test_several_files_are_an_ensemble(saved):
@@ -98,7 +99,7 @@ def test_top_class_files_give_what_they_allow(tmp_path):
 def test_the_command_line(saved, tmp_path, capsys):
     run = tmp_path / "run"
     assert main(["score", saved(), "--ood", saved("odd", sharpness=1.0, seed=1), "--out", str(run)]) == 0
-    assert "vanilla+temperature" in capsys.readouterr().out
+    assert "+temperature *" in capsys.readouterr().out
     metrics = read_metrics(run)
     assert all(low <= value <= high for value, low, high in metrics.values())
     assert metrics["vanilla", "odd", "none", "0", "ood_auroc"][0] > 0.7

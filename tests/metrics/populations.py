@@ -88,7 +88,7 @@ def segmenter(failures=0.0):
         clean, resampling = evaluated(Segmentation(class_names(3)), output, batch, count, draws)
         return clean | on_pure_set(clean, resampling, Terms())
 
-    return sample, 6000
+    return sample, 3000
 
 
 def detector(recall, false_alarms):

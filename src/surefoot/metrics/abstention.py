@@ -7,6 +7,7 @@ All of it is read off the ranks that a Ranking kept, so other terms need no new 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError
 from surefoot.core.tally import Estimate, Evaluation, Resampling
 from surefoot.metrics import curves
-from surefoot.metrics.intervals import combined, proportion, recentred
+from surefoot.metrics.intervals import at_a_quantile, combined, in_unit_range, proportion, recentred
 from surefoot.metrics.ranking import Ranked, weighted_alike
 
 COUNTS = ("ct", "cf", "ut", "uf")
@@ -82,7 +83,9 @@ def on_pure_set(clean: Evaluation, draws: Resampling, terms: Terms, is_log_odds:
     metrics = _counts([(cells, 1.0)])
     resolutions = ranked.levels[1:], ranked.resampled(draws.weights, _BANDS)
     exact, coarse = (curves.rar_at_rer(*each, terms.max_rer) for each in resolutions)
-    metrics["rar_at_rer"] = recentred(exact, coarse, draws)
+    trials = ranked.trials(draws).outcomes
+    best = in_unit_range(recentred(exact, coarse), draws, trials)
+    metrics["rar_at_rer"] = at_a_quantile(partial(curves.rar_at_rer, *ranked.levels[1:]), terms.max_rer, trials, best)
     metrics |= {"flagged_right": cells.share([2], [0, 2]), "flagged_wrong": cells.share([3], [1, 3])}
     return Evaluation(metrics, details)
 
@@ -121,7 +124,13 @@ def on_mix(
         }
 
     spread = figures(*coarse)
-    metrics |= {name: recentred(value, spread[name], both) for name, value in figures(*exact).items()}
+    known, unknowns = inside.trials(draws), outside.trials(unknown_draws).answers
+    mixed = torch.minimum(known.outcomes / (1 - terms.ood_share), unknowns / terms.ood_share)
+    for name, value in figures(*exact).items():
+        trials = known.negatives.minimum(unknowns) if name == "wrong_ood_auroc" else mixed
+        metrics[name] = in_unit_range(recentred(value, spread[name]), both, trials)
+    best = partial(curves.rar_at_rer, exact[0], exact[1] + exact[2])
+    metrics["rar_at_rer"] = at_a_quantile(best, terms.max_rer, mixed, metrics["rar_at_rer"])
     details = {"levels": torch.stack(outside.levels), "weight": torch.tensor(weight, dtype=torch.float64)}
     return Evaluation(metrics, details | {"cut": cut})
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally, condensed, places_above
 from surefoot.metrics.intervals import proportion, resample, summed_gaps
+from surefoot.metrics.unseen import gaps_if_calibrated, independent_trials, unseen_share
 
 # A probability of 0.9 that went through log and exp in float32 must not slip over the edge at 0.9.
 _EDGE_SLACK = 1 - 4e-7
@@ -16,6 +17,26 @@ _EDGE_SLACK = 1 - 4e-7
 def bin_of(confidence: Tensor, bins: int) -> Tensor:
     """Equal bins, closed on the right; 0 joins the first."""
     return (confidence * (bins * _EDGE_SLACK)).long()
+
+
+def calibration_error(
+    gaps: Tensor, counts: Tensor, confidences: Tensor, resampling: Resampling, exact: float | None = None
+) -> Estimate:
+    """An expected calibration error with its interval, from three tables of (blocks, bins).
+
+    Args:
+        gaps: The hits less the summed confidence.
+        counts: The answers.
+        confidences: Their summed confidence.
+        resampling: Of those blocks.
+        exact: The value, if the tables only approximate it.
+    """
+    answers, count, confidence = counts.sum(1), counts.sum(0), confidences.sum(0)
+    trials = independent_trials(answers, resampling, (gaps + confidences).sum(1).round())
+    variances = confidence * (1 - confidence / count) * trials / count.sum()
+    weighted = resampling.weights @ gaps / (resampling.weights @ answers)[:, None]
+    by_chance = gaps_if_calibrated(variances, 1 / trials)
+    return summed_gaps(weighted, resampling, by_chance, unseen_share(trials).item(), exact)
 
 
 class Binned(Tally):
@@ -46,8 +67,7 @@ class Calibration(Binned):
 
     def compute(self, resampling: Resampling) -> Evaluation:
         counts, hits, confidences = self.binned()
-        weights = resampling.weights
-        gaps = weights @ (hits - confidences) / (weights @ counts.sum(1))[:, None]
+        ece = calibration_error(hits - confidences, counts, confidences, resampling)
         count = counts.sum(0)
         confidence = confidences.sum(0) / count
         spread = (count * confidence * (1 - confidence)).clamp(min=0).sqrt().nansum() / count.sum()
@@ -55,7 +75,7 @@ class Calibration(Binned):
             "reliability": torch.cat([torch.stack([count, confidence]), proportion(hits, counts, resampling)]),
             "ece_if_calibrated": spread * math.sqrt(2 / math.pi),
         }
-        return Evaluation({"ece": summed_gaps(gaps, resampling), "mce": self._largest_gap(resampling)}, details)
+        return Evaluation({"ece": ece, "mce": self._largest_gap(resampling)}, details)
 
     def _largest_gap(self, resampling: Resampling) -> Estimate:
         # The largest gap usually lies in a bin of a few answers, where resampling shows no spread at all.
@@ -67,7 +87,10 @@ class Calibration(Binned):
         simultaneous = NormalDist().inv_cdf(1 - 0.025 / counts.shape[1])
         gap, low, high = proportion(hits, counts, resampling, simultaneous) - confidences.sum(0) / counts.sum(0)
         nearest, farthest = low.maximum(-high).clamp(min=0), high.maximum(-low)
-        return Estimate(gap.abs().max().item(), nearest.max().item(), farthest.max().item())
+        # A bin that this sample left empty may have any gap. Even a classifier of two classes reaches those over 0.5.
+        edges = torch.arange(1, len(used) + 1) / len(used)
+        unseen = edges.where(~used & (edges > 0.5), 0).max().item()
+        return Estimate(gap.abs().max().item(), nearest.max().item(), max(farthest.max().item(), unseen))
 
 
 class ClasswiseCalibration(Tally):
@@ -123,7 +146,13 @@ class ClasswiseCalibration(Tally):
             return Evaluation({"classwise_ece": Estimate(math.nan)})
         joined = resample(self._blocks, resampling.groups, draws=min(200, len(resampling.weights) - 1))
         weights = joined.weights / (joined.weights @ self.total("count"))[:, None] / self.layout.classes
-        gaps = self.total("hits") - self.total("large")
-        gaps[..., 0] -= self.total("mass") - self.total("large").sum(2)
-        gaps = gaps.flatten(1)
-        return Evaluation({"classwise_ece": summed_gaps(weights @ gaps[:, gaps.any(0)], joined)})
+        expected = self.total("large").clone()
+        expected[..., 0] += self.total("mass") - expected.sum(2)
+        gaps = (self.total("hits") - expected).flatten(1)
+        _, classes, bins = self._shape
+        count, trials = self.total("count").sum(), independent_trials(self.total("count"), resampling)
+        # Each probability is taken to lie in the middle of its bin, or at 0 in the first.
+        complements = (1 - (torch.arange(bins) + 0.5) / bins).index_fill(0, torch.tensor(0), 1)
+        by_chance = gaps_if_calibrated(expected.sum(0) * complements * trials / count, 1 / (trials * classes))
+        room = 2 * unseen_share(trials).item() / classes  # a mistake opens a gap in two classes
+        return Evaluation({"classwise_ece": summed_gaps(weights @ gaps[:, gaps.any(0)], joined, by_chance, room)})

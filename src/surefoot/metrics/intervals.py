@@ -1,7 +1,8 @@
 """95% intervals from resampled blocks of images."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from statistics import NormalDist
 
@@ -10,9 +11,12 @@ from torch import Tensor
 
 from surefoot.core.seeds import derive
 from surefoot.core.tally import Estimate, Resampling
+from surefoot.metrics.unseen import Room, independent_trials, room_in_unit_range, unseen_share, whole_groups
 
 DRAWS = 1000
 Z95 = NormalDist().inv_cdf(0.975)
+_EXTREME_BLOCKS = 3.5  # a sample may lack so many more blocks like its most extreme one
+_NO_ROOM = Room()
 
 
 @lru_cache(maxsize=16)
@@ -33,8 +37,8 @@ def critical_value(resampling: Resampling, z: float = Z95) -> float:
     return student * math.sqrt(1 + 1 / freedom)
 
 
-def percentile(values: Tensor, resampling: Resampling) -> Estimate:
-    """From a statistic under each row of the resampling's weights."""
+def plain_percentile(values: Tensor, resampling: Resampling) -> Estimate:
+    """The percentile interval of a statistic, from its value under each row of the resampling's weights."""
     value, draws = values[0].item(), values[1:]
     usable = draws[draws.isfinite()]
     if len(usable) == 0 or not math.isfinite(value):
@@ -44,23 +48,97 @@ def percentile(values: Tensor, resampling: Resampling) -> Estimate:
     return Estimate(value, min(low, value), max(high, value), draws.float())
 
 
-def recentred(exact: Tensor, coarse: Tensor, resampling: Resampling) -> Estimate:
-    """For a statistic in [0, 1] whose value is exact, and whose spread is measured on coarser bins."""
-    return percentile((coarse - coarse[0] + exact).clamp(0, 1), resampling)
+def percentile(values: Tensor, resampling: Resampling, room: Room = _NO_ROOM, most: float = math.inf) -> Estimate:
+    """A percentile interval, widened on each side for long tails and for what the sample may have missed.
+
+    Args:
+        values: The statistic under each row of the resampling's weights.
+        resampling: The one that gave those values.
+        room: How far unseen answers could move the statistic.
+        most: The largest value that it can have. One that is never negative here is taken to stop at 0.
+    """
+    plain = plain_percentile(values, resampling)
+    if plain.draws is None:
+        return plain
+    # A block's influence is the covariance of the statistic with how often that block was drawn.
+    deviations = (values[1:] - values[1:].nanmean()).nan_to_num(0, 0, 0).double()
+    influence = deviations @ resampling.weights[1:] / len(deviations)
+    lowest, highest = (_EXTREME_BLOCKS * end.item() for end in influence.aminmax())
+    low = plain.value - math.hypot(plain.value - plain.low, max(-lowest, room.down))
+    high = plain.value + math.hypot(plain.high - plain.value, max(highest, room.up))
+    low = low if plain.low < 0 else max(low, 0.0)
+    return Estimate(plain.value, low, max(plain.value, min(high, most)), plain.draws)
 
 
-def summed_gaps(gaps: Tensor, resampling: Resampling, exact: float | None = None) -> Estimate:
-    """A calibration error, from the (1 + draws, bins) weighted signed gaps whose absolute values it sums.
+def in_unit_range(values: Tensor, resampling: Resampling, trials: Tensor) -> Estimate:
+    """`percentile` for a statistic from 0 to 1 that rests on so many independent trials."""
+    return percentile(values, resampling, room_in_unit_range(values[0], trials), most=1)
+
+
+def mean_over_classes(
+    values: Tensor, resampling: Resampling, by_class: Tensor, trials: Tensor, steps: float = 0.0
+) -> Estimate:
+    """`percentile` for the mean of a figure from 0 to 1 over classes, such as mIoU or mAP.
+
+    Args:
+        values: The mean under each row of the resampling's weights.
+        resampling: The one that gave those values.
+        by_class: Each class's figure; NaN for one that takes no part.
+        trials: The independent trials behind each class.
+        steps: How far the mean can jump either way without the draws showing it.
+    """
+    # An unseen image may be hard for one class, or for all of them at once.
+    rooms = room_in_unit_range(by_class, trials), room_in_unit_range(values[0], trials.max())
+    down, up = (math.hypot(max(side), steps) for side in zip(*rooms, strict=True))
+    return percentile(values, resampling, Room(down, up), most=1)
+
+
+def recentred(exact: Tensor, coarse: Tensor) -> Tensor:
+    """The draws of a statistic from 0 to 1 whose value is exact, and whose spread was measured on coarser bins."""
+    return (coarse - coarse[0] + exact).clamp(0, 1)
+
+
+def at_a_quantile(figure: Callable[[float], Tensor], share: float, trials: Tensor, estimate: Estimate) -> Estimate:
+    """Widens the interval of a figure that is read at the threshold which cuts off a given share of the answers.
+
+    The population may have another share beyond the sample's threshold, so the figure is also read at both ends of
+    that share's interval (Woodruff's method). Where that interval reaches 0, the sample does not bound the threshold.
+
+    Args:
+        figure: It takes the share. For a negative one, it gives the worst that is possible.
+        share: The one that the figure is defined at.
+        trials: The independent trials that the share is of.
+        estimate: The figure with its resampled interval.
+    """
+    if math.isnan(estimate.low):
+        return estimate
+    reach = Z95 * math.sqrt(share * (1 - share) / max(1.0, trials.item()))
+    ends = [figure(each).item() for each in (share - reach, share + reach)]
+    return replace(estimate, low=min(estimate.low, *ends), high=max(estimate.high, *ends))
+
+
+def summed_gaps(
+    gaps: Tensor, resampling: Resampling, by_chance: float, room: float, exact: float | None = None
+) -> Estimate:
+    """A calibration error, which sums the absolute values of weighted gaps.
 
     Such a sum is biased upward, so a percentile interval misses a true value near 0. By the triangle inequality it is
-    off by at most the summed absolute errors of the gaps, and those the bootstrap does estimate.
+    off by at most the summed absolute errors of the gaps, and those the bootstrap estimates where bins are well filled.
+
+    Args:
+        gaps: (1 + draws, bins) weighted signed gaps.
+        resampling: The one that gave them.
+        by_chance: What a calibrated model may score. A bin with no errors has this spread, though no draw shows it.
+        room: How far unseen answers could raise the error.
+        exact: The value, if the gaps only approximate it.
     """
     totals = gaps.abs().sum(1)
     value = totals[0].item() if exact is None else exact
     if len(gaps) == 1 or math.isnan(value):
         return Estimate(value)
     reach = (gaps[1:] - gaps[0]).abs_().sum(1).nanquantile(0.95).item() * critical_value(resampling) / Z95
-    return Estimate(value, max(0.0, value - reach), min(1.0, value + reach), totals[1:].float())
+    low, high = value - max(reach, by_chance), value + math.hypot(reach, room)
+    return Estimate(value, max(0.0, low), min(1.0, high), totals[1:].float())
 
 
 def combined(terms: Sequence[tuple[float, Estimate]]) -> Estimate:
@@ -75,15 +153,22 @@ def proportion(hits: Tensor, totals: Tensor, resampling: Resampling, z: float = 
     """(value, low, high) of a share, from its (blocks, ...) counts.
 
     Wilson's interval at the number of independent trials that the spread between blocks is worth. Unlike a
-    percentile interval, it does not shrink to a point when every trial is a hit.
+    percentile interval, it does not shrink to a point when every trial is a hit. The spread is the jackknife's, with
+    an allowance for the most extreme block, since a few large groups may hold most of the answers.
     """
     count = totals.sum(0)
     share = hits.sum(0) / count
-    variance = (hits - share * totals).square().sum(0) / count.square()
-    trials = torch.where(variance > 1e-24, share * (1 - share) / variance, float(resampling.groups)).minimum(count)
+    influence = (hits - share * totals) / (count - totals).clamp(min=1e-9)
+    extremes = torch.stack([influence.amin(0), influence.amax(0)])
+    variances = influence.square().sum(0) + (_EXTREME_BLOCKS / Z95 * extremes).square()
+    trials = (share * (1 - share) / variances).nan_to_num(math.inf).maximum(whole_groups(totals, resampling))
+    trials = trials.minimum(independent_trials(totals, resampling, hits))
+    # Wilson's limit lies too near a count of one or two, so there is a continuity correction, which fades on
+    # the side that faces away from a rare count.
+    shares = (share + torch.stack([share - 1, share]).clamp(-0.5, 0.5) / trials).clamp(0, 1)
     pull = critical_value(resampling, z) ** 2 / trials
-    centre = (share + pull / 2) / (1 + pull)
-    reach = (pull * share * (1 - share) + pull.square() / 4).sqrt() / (1 + pull)
-    return torch.stack(
-        [share, (centre - reach).clamp(min=0).minimum(share), (centre + reach).clamp(max=1).maximum(share)]
-    )
+    centre = (shares + pull / 2) / (1 + pull)
+    reach = (pull * shares * (1 - shares) + pull.square() / 4).sqrt() / (1 + pull)
+    unseen = unseen_share(trials)  # the exact limit, which is the wider one for a handful of trials
+    low, high = (centre - reach)[0].minimum(1 - unseen[0]), (centre + reach)[1].maximum(unseen[1])
+    return torch.stack([share, low.clamp(min=0).minimum(share), high.clamp(max=1).maximum(share)])

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from surefoot.core.tally import Evaluation, Resampling
 from surefoot.metrics import curves
-from surefoot.metrics.intervals import recentred
+from surefoot.metrics.intervals import at_a_quantile, in_unit_range, recentred
 from surefoot.metrics.ranking import Ranked, Ranking
 
 
@@ -32,13 +32,25 @@ def separation(
     if "ranks" not in inside.details or "ranks" not in outside.details:
         return Evaluation(own)
     offset = inside_draws.weights.shape[1]
-    ranked = _joined(Ranked.of(inside.details), Ranked.of(outside.details), offset)
+    sides = Ranked.of(inside.details), Ranked.of(outside.details)
+    ranked = _joined(*sides, offset)
     rows = min(len(inside_draws.weights), len(outside_draws.weights))
     weights = torch.cat([inside_draws.weights[:rows], outside_draws.weights[:rows]], dim=1)
     both = Resampling(weights, min(inside_draws.groups, outside_draws.groups))
     _, familiar, unfamiliar = ranked.levels
     coarse = ranked.resampled(weights, 1024)
-    metrics = {name: recentred(area(familiar, unfamiliar), area(*coarse), both) for name, area in _AREAS.items()}
+    known, unknown = (
+        each.trials(draws).answers for each, draws in zip(sides, (inside_draws, outside_draws), strict=True)
+    )
+    metrics = {
+        name: in_unit_range(recentred(area(familiar, unfamiliar), area(*coarse)), both, known.minimum(unknown))
+        for name, area in _AREAS.items()
+    }
+
+    def false_positive_rate(lost: float) -> Tensor:
+        return curves.false_positive_rate(familiar, unfamiliar, 1 - lost) if lost >= 0 else torch.ones(())
+
+    metrics["ood_fpr95"] = at_a_quantile(false_positive_rate, 0.05, known, metrics["ood_fpr95"])
     return Evaluation(metrics | own, {"curve": curves.running_totals(familiar, unfamiliar)})
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.tally import Estimate, Resampling
-from surefoot.metrics.intervals import Z95, critical_value, percentile
+from surefoot.metrics.intervals import Z95, critical_value, plain_percentile
 
 
 def difference(first: Estimate, second: Estimate, resampling: Resampling) -> Estimate:
@@ -14,7 +14,8 @@ def difference(first: Estimate, second: Estimate, resampling: Resampling) -> Est
     value = first.value - second.value
     if first.draws is None or second.draws is None:
         return Estimate(value)
-    return percentile(torch.cat([torch.tensor([value], dtype=torch.float64), first.draws - second.draws]), resampling)
+    values = torch.cat([torch.tensor([value], dtype=torch.float64), first.draws - second.draws])
+    return plain_percentile(values, resampling)
 
 
 def measurably_higher(estimates: Sequence[Estimate], resampling: Resampling) -> Tensor:

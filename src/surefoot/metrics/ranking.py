@@ -4,20 +4,33 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally
 from surefoot.metrics import curves
-from surefoot.metrics.intervals import recentred, summed_gaps
+from surefoot.metrics.calibration import calibration_error
+from surefoot.metrics.intervals import in_unit_range, recentred
+from surefoot.metrics.unseen import independent_trials
 
 AREAS = {"auroc": curves.auroc, "aupr": curves.average_precision, "aurc": curves.aurc, "augrc": curves.augrc}
+_TOP_WEIGHT = 1.5  # in `aupr` and `aurc`, an unseen mistake among the most confident answers counts more than once
 
 
 def weighted_alike(*sides: Tensor) -> Tensor:
     """Each level's mass when all the sides weigh the same, so that a rare one gets its share of the bands."""
     return reduce(torch.add, (side / side.sum().clamp(min=1) for side in sides))
+
+
+class EffectiveSizes(NamedTuple):
+    """How many independent trials a set's answers are worth."""
+
+    positives: Tensor
+    negatives: Tensor
+    answers: Tensor
+    outcomes: Tensor  # as evidence of how often an answer is positive, which few negatives show poorly
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,13 @@ class Ranked:
         ranks, distinct = answers[0], self.levels[0]
         return torch.searchsorted(-distinct, -ranks).clamp_(max=len(distinct) - 1), answers[3].long()
 
+    def trials(self, resampling: Resampling) -> EffectiveSizes:
+        _, positive, counts, block = self.blocked
+        blocks = resampling.weights.shape[1]
+        hits, totals = (block.long().bincount(each, blocks).double() for each in (counts * positive, counts))
+        sizes = [independent_trials(each, resampling) for each in (hits, totals - hits, totals)]
+        return EffectiveSizes(sizes[0], sizes[1], sizes[2], independent_trials(totals, resampling, hits))
+
     def resampled(self, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """(1 + draws, bands) positives and negatives."""
         _, positives, negatives = self.levels
@@ -111,7 +131,16 @@ class Ranking(Tally):
             return Evaluation()
         _, right, wrong = ranked.levels
         coarse = ranked.resampled(resampling.weights, 64)
-        metrics = {name: recentred(area(right, wrong), area(*coarse), resampling) for name, area in AREAS.items()}
+        positives, negatives, _, answers = ranked.trials(resampling)
+        trials = {
+            "auroc": positives.minimum(negatives),
+            "aupr": positives.minimum(answers) / _TOP_WEIGHT,
+            "aurc": answers / _TOP_WEIGHT,
+        }
+        metrics = {
+            name: in_unit_range(recentred(area(right, wrong), area(*coarse)), resampling, trials.get(name, answers))
+            for name, area in AREAS.items()
+        }
         metrics["adaptive_ece"] = self._adaptive_ece(by_confidence, resampling)
         details = {"curve": curves.running_totals(right, wrong), **ranked.stored()}
         return Evaluation(metrics, details | (by_confidence.stored("ranks_of_confidence") if is_scored else {}))
@@ -122,11 +151,11 @@ class Ranking(Tally):
         bands = ranked.bands(self.layout.bins, sizes)
         exact = bands.bincount(right - sizes * ranks.sigmoid()).abs().sum() / sizes.sum()
         rank, correct, counts, _ = ranked.blocked
-        gaps, totals = (
-            resampling.weights @ ranked.by_block(bands, values, self.layout.blocks)
-            for values in (counts * (correct - rank.sigmoid()), counts)
+        gaps, totals, confidences = (
+            ranked.by_block(bands, counts * values, self.layout.blocks)
+            for values in (correct - rank.sigmoid(), 1, rank.sigmoid())
         )
-        return summed_gaps(gaps / totals.sum(1, keepdim=True), resampling, exact.item())
+        return calibration_error(gaps, totals, confidences, resampling, exact.item())
 
 
 class ExactRanking(Ranking):

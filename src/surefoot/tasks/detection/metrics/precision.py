@@ -9,7 +9,8 @@ from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.tally import Evaluation, Outcomes, Resampling, Tally
-from surefoot.metrics.intervals import recentred
+from surefoot.metrics.intervals import mean_over_classes, recentred
+from surefoot.metrics.unseen import independent_trials
 from surefoot.tasks.detection.boxes import Array
 from surefoot.tasks.detection.metrics.matching import COCO_IOUS, FALSE, HIT
 
@@ -79,6 +80,7 @@ class AveragePrecision(Tally):
         weights = resampling.weights.float()
         drawn = weights @ objects.float()
         exact = np.full((self.layout.classes, len(METRICS)), np.nan)
+        steps = np.zeros_like(exact)
         sums = torch.zeros(all_statuses.shape[1], len(weights))
         for label in objects.sum(0).nonzero()[:, 0].tolist():
             order, count = ranks.by_class[label], int(objects[:, label].sum())
@@ -87,15 +89,18 @@ class AveragePrecision(Tally):
             exact[label] = [
                 sum(_area(curves[row], count, at) for row in rows) / len(rows) for rows, at in METRICS.values()
             ]
+            steps[label] = [_step(curves[rows[0]], count, at) for rows, at in METRICS.values()]
             if len(weights) > 1:
                 sums += _resampled(statuses, ranks.blocks[order], weights) / drawn[:, label].clamp(min=1)
         coarse, ap = (sums / (drawn > 0).sum(1)).double(), torch.from_numpy(exact)
         # Resampling repeats boxes and drops rare classes, which raises AP; so the draws are centred on their mean.
         coarse[:, 0] = coarse[:, 1:].nanmean(1).nan_to_num()
-        metrics = {
-            name: recentred(value, coarse[rows.start : rows.stop].mean(0), resampling)
-            for value, (name, (rows, _)) in zip(ap.nanmean(0), METRICS.items(), strict=True)
-        }
+        trials, metrics = independent_trials(objects, resampling), {}
+        for by_class, step, (name, (rows, _)) in zip(ap.T, steps.sum(0), METRICS.items(), strict=True):
+            values = recentred(by_class.nanmean(), coarse[rows.start : rows.stop].mean(0))
+            metrics[name] = mean_over_classes(
+                values, resampling, by_class, trials, step / max(1, int(trials.count_nonzero()))
+            )
         return Evaluation(metrics, {"ap": ap})
 
 
@@ -110,6 +115,15 @@ def _area(envelope: Array, objects: int, recalls: Array | None) -> float:
     if recalls is None:
         return envelope.sum() / objects
     return envelope[np.searchsorted(np.arange(1, len(envelope)) / objects, recalls)].sum() / len(recalls)
+
+
+def _step(envelope: Array, objects: int, recalls: Array | None) -> float:
+    """By how much the area jumps if the curve's end passes a recall at which it is read, where one is that near."""
+    hits = len(envelope) - 1
+    if recalls is None or not hits:
+        return 0.0
+    reach = 3 * (np.sqrt(hits * (1 - hits / objects)) + 1) / objects  # about three standard errors of the recall
+    return float(envelope[-2]) / len(recalls) if abs(recalls - hits / objects).min() < reach else 0.0
 
 
 def _resampled(statuses: Array, blocks: Array, weights: Tensor) -> Tensor:

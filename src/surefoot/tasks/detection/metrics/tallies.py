@@ -1,13 +1,15 @@
 """What is counted over the boxes at or above the score threshold, matched at IoU 0.5."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from surefoot.core.tally import Evaluation, Outcomes, Resampling, Tally
+from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally
 from surefoot.metrics.calibration import Binned, bin_of
-from surefoot.metrics.intervals import percentile, proportion, summed_gaps
+from surefoot.metrics.intervals import mean_over_classes, percentile, proportion, summed_gaps
+from surefoot.metrics.unseen import Room, gaps_if_calibrated, independent_trials, unseen_share
 
 
 def looseness(iou: Tensor) -> Tensor:
@@ -17,6 +19,13 @@ def looseness(iou: Tensor) -> Tensor:
 
 def lrp(loose: Any, hits: Any, false: Any, objects: Any) -> Any:
     return (loose + false + objects - hits) / (false + objects)
+
+
+def _boxes_per_image(boxes: Tensor, images: Tensor, resampling: Resampling, at_stake: float = 1.0) -> Estimate:
+    """From the counts in each block. An unseen image may be three times as crowded, and have `at_stake` boxes more."""
+    values = (resampling.weights @ boxes) / (resampling.weights @ images)
+    value, share = values[0].item(), unseen_share(independent_trials(images, resampling)).item()
+    return percentile(values, resampling, Room(share * value, share * (max(1.0, at_stake) + 2 * value)))
 
 
 class FalseAlarms(Tally):
@@ -29,8 +38,7 @@ class FalseAlarms(Tally):
         self.add("images", (self.layout.blocks,), outcomes.extras["image_blocks"])
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        false, images = (resampling.weights @ self.total(name) for name in ("false", "images"))
-        return Evaluation({"fp_per_image": percentile(false / images, resampling)})
+        return Evaluation({"fp_per_image": _boxes_per_image(self.total("false"), self.total("images"), resampling)})
 
 
 class Counts(Tally):
@@ -52,23 +60,31 @@ class Counts(Tally):
         self.add("images", shape[:1], outcomes.extras["image_blocks"])
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        names = ("loose", "hits", "false", "objects", "images")
-        loose, hits, false, objects, images = (resampling.weights @ self.total(name) for name in names)
-        values = {
-            "tp": hits.sum(1),
-            "fp": false.sum(1),
-            "fn": (objects - hits).sum(1),
-            "recall": hits.sum(1) / objects.sum(1),
-            "lrp": lrp(loose, hits, false, objects).masked_fill(objects == 0, torch.nan).nanmean(1),
-        }
-        values |= {f"{name}_per_image": values[name] / images for name in ("tp", "fn")}
-        found, true = self.total("hits"), self.total("objects")
+        found, wrong, true, images = (self.total(name) for name in ("hits", "false", "objects", "images"))
+        loose, hits, false, objects = (resampling.weights @ each for each in (self.total("loose"), found, wrong, true))
+        metrics, count = {}, images.sum().item()
+        for name, table in (("tp", found), ("fp", wrong), ("fn", true - found)):
+            at_stake = 1.0 if name == "fp" else true.sum().item() / count
+            rate = _boxes_per_image(table.sum(1), images, resampling, at_stake)
+            draws = None if rate.draws is None else (resampling.weights[1:] @ table.sum(1)).float()
+            total = table.sum().item()
+            metrics[name] = Estimate(total, min(rate.low * count, total), max(rate.high * count, total), draws)
+            if name != "fp":  # `FalseAlarms` gives that rate
+                metrics[f"{name}_per_image"] = rate
+        metrics["recall"] = percentile(hits.sum(1) / objects.sum(1), resampling)
+        if metrics["recall"].draws is not None:
+            _, low, high = proportion(found.sum(1), true.sum(1), resampling).tolist()
+            metrics["recall"] = replace(metrics["recall"], low=low, high=high)
+        errors = lrp(loose, hits, false, objects).masked_fill(objects == 0, torch.nan)
+        trials = independent_trials(true, resampling)
+        metrics["lrp"] = mean_over_classes(errors.nanmean(1), resampling, errors[0], trials)
+        metrics = {name: metrics[name] for name in self.metrics}
         details = {
             "class_recall": proportion(found, true, resampling).T,
             "class_blocks": (true > 0).sum(0),
             "recall_by_block": torch.stack([found, true]).float(),
         }
-        return Evaluation({name: percentile(value, resampling) for name, value in values.items()}, details)
+        return Evaluation(metrics, details)
 
 
 class LocalisedCalibration(Tally):
@@ -83,13 +99,20 @@ class LocalisedCalibration(Tally):
         self.add("count", (blocks, classes), cells)
         bins = bin_of(expected, self._BINS).add_(cells, alpha=self._BINS)
         self.add("gaps", (blocks, classes * self._BINS), bins, outcomes.extras["iou"] - expected)
+        self.add("variances", (classes, self._BINS), bins % (classes * self._BINS), expected * (1 - expected))
 
     def compute(self, resampling: Resampling) -> Evaluation:
         counts, gaps = resampling.weights @ self.total("count"), self.total("gaps")
         used = gaps.any(0).nonzero()[:, 0]
         sizes = counts.clamp(min=1) * (counts > 0).sum(1, keepdim=True)
         weighted = resampling.weights @ gaps[:, used] / sizes[:, used // self._BINS]
-        return Evaluation({"laece": summed_gaps(weighted, resampling, None if counts[0].any() else torch.nan)})
+        trials = independent_trials(self.total("count"), resampling)[:, None]
+        by_chance = gaps_if_calibrated(
+            self.total("variances") * trials / counts[0, :, None], 1 / (trials * counts[0].count_nonzero())
+        )
+        room = (unseen_share(trials[trials > 0]).norm() / counts[0].count_nonzero()).item()
+        exact = None if counts[0].any() else torch.nan
+        return Evaluation({"laece": summed_gaps(weighted, resampling, by_chance, room, exact)})
 
 
 class BoxDetails(Binned):

@@ -8,8 +8,10 @@ from torch import Tensor
 from surefoot.core.devices import sent
 from surefoot.core.tally import Evaluation, Layout, Outcomes, Resampling, Tally
 from surefoot.metrics import curves
-from surefoot.metrics.intervals import percentile, recentred, summed_gaps
+from surefoot.metrics.calibration import calibration_error
+from surefoot.metrics.intervals import in_unit_range, mean_over_classes, recentred
 from surefoot.metrics.ranking import Ranked
+from surefoot.metrics.unseen import independent_trials
 from surefoot.tasks.segmentation.metrics.counts import Piece, counted
 from surefoot.tasks.segmentation.metrics.expected_dice import (
     ClassTotals,
@@ -41,13 +43,20 @@ class Overlap(Tally):
         union = true + predicted - shared
         pooled = shared[:, foreground].sum(1) / union[:, foreground].sum(1)
         each = shared / union
-        metrics = {"miou": percentile(each.nanmean(1), resampling), "foreground_iou": percentile(pooled, resampling)}
-        by_class = [percentile(column, resampling) for column in each.T]
         hits, truth, given = self.total("pixels").unbind(1)
+        unions = truth + given - hits
+        # Stray pixels of a class turn up in any image, but only the images that hold it show how it can be missed.
+        trials = independent_trials(truth.where(truth.any(0), unions), resampling)
+        pooled_trials = independent_trials(truth[:, foreground].sum(1), resampling)
+        metrics = {
+            "miou": mean_over_classes(each.nanmean(1), resampling, each[0], trials),
+            "foreground_iou": in_unit_range(pooled, resampling, pooled_trials),
+        }
+        by_class = [in_unit_range(column, resampling, own) for column, own in zip(each.T, trials, strict=True)]
         details = {
             "iou": torch.tensor([[one.value, one.low, one.high] for one in by_class]),
             "class_blocks": (truth > 0).sum(0),
-            "iou_by_block": torch.stack([hits, truth + given - hits]),
+            "iou_by_block": torch.stack([hits, unions]),
         }
         return Evaluation(metrics, details)
 
@@ -76,7 +85,7 @@ class Cases(Tally):
         piece, counts = counted(outcomes, self.layout)
         assert outcomes.probs is not None
         probs = outcomes.probs()
-        totals = counts.true, probs.sum(0).to(counts.true.device), counts.pixels.sum((1, 2))
+        totals = counts.true, probs.sum(0).to(counts.true.device), counts.pixels.sum(2)
         self._totals = torch.column_stack([*totals, counts.pixels[..., 1], counts.confidence.sum(2)]) + self._totals
         self._peaks.append(probs.amax(0))
         if piece.last:
@@ -84,19 +93,20 @@ class Cases(Tally):
             self._totals, self._peaks = 0, []
 
     def _finish_image(self, table: Tensor, piece: Piece) -> None:
-        """From a row a class: true pixels, summed probability, predicted pixels, then hits and confidence by bin."""
+        """From a row a class: true pixels, summed probability, then answers, hits and confidence by bin."""
         block, foreground = piece.block.to(table.device), sent(piece.foreground, table.device)
-        (true, mass, predicted), (hits, confidence) = table[:, :3].T, table[:, 3:].chunk(2, dim=1)
+        (true, mass), (counts, hits, confidence) = table[:, :2].T, table[:, 2:].chunk(3, dim=1)
+        predicted = counts.sum(1)
         dice = dice_by_class(hits.sum(1), true, predicted, foreground)
         gaps = hits - confidence
-        foreground_gaps = (torch.column_stack([gaps, predicted]) * foreground[:, None]).sum(0)
-        self.add_to_block(block, dice=dice.nan_to_num(), present=~dice.isnan(), gaps=foreground_gaps)
+        foreground_bins = (torch.stack([gaps, counts, confidence]) * foreground[:, None]).sum(1)
+        self.add_to_block(block, dice=dice.nan_to_num(), present=~dice.isnan(), foreground_bins=foreground_bins)
         figures = [
             true.sum(),
             hits.sum() / true.sum(),
             dice.nanmean(),
             gaps.sum(0).abs().sum() / true.sum(),
-            foreground_gaps[:-1].abs().sum() / foreground_gaps[-1],
+            foreground_bins[0].abs().sum() / foreground_bins[1].sum(),
             table.new_full((), torch.nan) if piece.agreement is None else piece.agreement.to(table.device),
         ]
         if not self.kept:
@@ -118,16 +128,17 @@ class Cases(Tally):
         quality = cross_fitted_expected_dice(totals, self.column("real_dice")[labelled], foreground, blocks.long())
         cases = torch.column_stack([cases, quality])
         dice = (weights @ self.total("dice")) / (weights @ self.total("present"))
-        gaps = weights @ self.total("gaps")
         ranked = _ranked_cases(cases, expected_dice(totals, foreground, None).double())
+        gaps, counts, confidences = self.total("foreground_bins").unbind(1)
         exact = curves.aurc(*ranked.levels[1:])
         coarse = curves.aurc(*ranked.resampled(weights, 64))
+        trials = independent_trials(self.total("present"), resampling)
         metrics = {
-            "dice": percentile(dice.nanmean(1), resampling),
-            "foreground_ece": summed_gaps(gaps[:, :-1] / gaps[:, -1:], resampling),
-            "case_aurc": recentred(exact, coarse, resampling),
+            "dice": mean_over_classes(dice.nanmean(1), resampling, dice[0], trials),
+            "foreground_ece": calibration_error(gaps, counts, confidences, resampling),
+            "case_aurc": in_unit_range(recentred(exact, coarse), resampling, ranked.trials(resampling).answers),
         }
-        gap = -gaps[0, :-1].sum() / gaps[0, -1]
+        gap = -gaps.sum() / counts.sum()
         return Evaluation(metrics, {"cases": cases[cases[:, 0].argsort()], "dice": dice[0], "foreground_gap": gap})
 
 

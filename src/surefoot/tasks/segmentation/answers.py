@@ -1,13 +1,16 @@
 """What a segmenter's guard hands back: maps of each image, and a decision on the image as a whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from surefoot.core.columns import join
 from surefoot.tasks.answers import Answers, Row
+from surefoot.tasks.segmentation.pixels import BAND_VALUES
 
 _MAPS = ("label", "confidence", "accepted", "unfamiliar", "uncertainty", "foreground", "suspected")
 
@@ -43,8 +46,7 @@ class Masks(Answers):
                 decision = confidence, accepted > 0.5, 2 * unfamiliar > 1 - accepted
             else:
                 decision = expected, bool(self.image_accepted[index]), bool(self.image_unfamiliar[index])
-            others = len(self.classes)
-            counts = self.label[index].short().masked_fill_(~among, others).flatten().bincount()[:others]
+            counts = _sum(self.label[index], among, partial(torch.bincount, minlength=len(self.classes)))
             shares = {"foreground_share": _share(foreground), "referred_share": 1 - accepted}
             yield self.row(file, int(counts.argmax()), *decision) | shares | {"expected_dice": expected}
 
@@ -64,6 +66,10 @@ def _share(marked: Tensor) -> float:
 
 
 def _mean(values: Tensor, among: Tensor) -> float:
-    """Without indexing, which would take 16 bytes for each pixel of a large image."""
-    chosen = values * among
-    return float(chosen.sum() if chosen.is_floating_point() else chosen.count_nonzero()) / int(among.count_nonzero())
+    return float(_sum(values, among, partial(torch.sum, dtype=torch.float64))) / int(among.count_nonzero())
+
+
+def _sum(values: Tensor, among: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """The `total` of the chosen pixels' values. It is taken in parts, since a large image's would fill the memory."""
+    parts = zip(values.flatten().split(BAND_VALUES), among.flatten().split(BAND_VALUES), strict=True)
+    return torch.stack([total(part[chosen]) for part, chosen in parts]).sum(0)

@@ -17,6 +17,7 @@ from surefoot.models.options import ModelOptions
 from surefoot.tasks.intake import Intake, Saved
 from surefoot.tasks.segmentation.data.background import background_of, class_number
 from surefoot.tasks.segmentation.data.classes import joined, own_classes
+from surefoot.tasks.segmentation.data.names import SeveralTruths
 from surefoot.tasks.segmentation.data.sources import grouped, holds_masks, open_labelled, open_unlabelled
 from surefoot.tasks.segmentation.models.opening import SegmenterModel, open_segmenter
 from surefoot.tasks.segmentation.options import SegmentationOptions
@@ -74,7 +75,8 @@ class SegmentationIntake(Intake):
             try:
                 images = open_labelled(source, split, self.options.masks, self.options.mask_tag)
             except InputError as error:
-                if self.options.model_fields_set:  # whoever sets this task's keys means this task
+                # Whoever sets this task's keys means this task, and so does a folder with several kinds of mask.
+                if self.options.model_fields_set or isinstance(error, SeveralTruths):
                     raise
                 raise InputError(f"{error} If the task is not segmentation, state it as task.name.") from error
             return grouped(images, self.options.groups)

@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from surefoot.core.columns import join, join_on_host
@@ -110,7 +111,7 @@ class SegmenterServing(Serving[Segmentation]):
         return super().answer(run, batch, decider, origins, wrapper_arguments)
 
     def _in_tiles(self, run: Run, batch: Batch, decider: Stage, origin: Origin, tiles: Sequence[Tile]) -> Masks:
-        """One image's answer. Each pixel's is from the tile that it lies furthest inside."""
+        """One image's answer. Each pixel's is from the tile that it lies furthest inside. Its labels are int16."""
         assert batch.images is not None
         size, totals, signals = batch.images.shape[2:], [], []
         maps: Maps = {}
@@ -119,7 +120,9 @@ class SegmenterServing(Serving[Segmentation]):
             output, own_signals = run(replace(batch, images=images))
             for name, values in self._maps(output, 0, images.shape[2:], decider).items():
                 if name not in maps:
-                    maps[name] = values.new_empty(1, *values.shape[:-2], *size)
+                    maps[name] = values.new_empty(
+                        1, *values.shape[:-2], *size, dtype=torch.int16 if name == "label" else None
+                    )
                 maps[name][..., *tile.core] = values[..., *tile.core_in_window]
             totals.append(ClassTotals.of(resized(finite(output.logits), images.shape[2:])[..., *tile.core_in_window]))
             signals.append(own_signals)
@@ -173,10 +176,10 @@ class SegmenterServing(Serving[Segmentation]):
         def write(answers: Answers) -> None:
             assert isinstance(answers, Masks)
             for index, file in enumerate(answers.file):
-                found = {"prediction": answers.label[index].short(), "accepted": answers.accepted[index].short()}
+                found = {"prediction": answers.label[index].short(), "accepted": answers.accepted[index]}
                 found |= {"confidence": answers.confidence[index], "entropy": answers.uncertainty[index]}
                 for number, kind in enumerate(_suspected_folders(answers.suspected_classes)):
-                    found[kind] = answers.suspected[index][number].short()
+                    found[kind] = answers.suspected[index][number]
                 maps.write(cases[file], found, Path(file) if is_nifti(file) else None, Path(file))
 
         return write

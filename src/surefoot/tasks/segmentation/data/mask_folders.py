@@ -9,7 +9,7 @@ from surefoot.core.errors import InputError, some
 from surefoot.data.files import listing, split_named_in
 from surefoot.tasks.segmentation.data.cases import is_array, is_case, is_other_volume, stem, walk, with_channels
 from surefoot.tasks.segmentation.data.mask_files import are_masks, mark_the_same
-from surefoot.tasks.segmentation.data.names import MASK_WORDS, affix_joins
+from surefoot.tasks.segmentation.data.names import MASK_WORDS, SeveralTruths, affix_joins
 
 IMAGES = re.compile(r"(?:jpeg|png)?(?:images?|imgs?)|volumes|scans", re.IGNORECASE)
 
@@ -59,7 +59,7 @@ def only_truth(images: Path, candidates: Sequence[Path]) -> Path:
         shared = sorted(masks[first].keys() & masks[other].keys())
         if not mark_the_same(*([masks[folder][case] for case in shared] for folder in (first, other))):
             names = sorted(_own_part(folder, images) for folder in masks)
-            raise InputError(
+            raise SeveralTruths(
                 f"{images} has different masks in several folders: {some(names)}. "
                 f"Say which is the truth, as in --set task.masks={names[0]}."
             )

@@ -22,6 +22,10 @@ _SAMPLED = 20  # names, on which a prefix and suffix are tried first
 Affixes = tuple[str, str]  # a prefix and a suffix
 
 
+class SeveralTruths(InputError):
+    """The images have several kinds of mask, and the user has to say which is the truth."""
+
+
 def masks_for(cases: Collection[str], masks: Mapping[str, Path]) -> dict[str, Path]:
     """The mask of each case that has one. Both are named by their relative paths, without their files' suffixes."""
     found = same_named(cases, masks)
@@ -30,7 +34,7 @@ def masks_for(cases: Collection[str], masks: Mapping[str, Path]) -> dict[str, Pa
         return found
     if len(joins) > 1:
         case = next(case for case in joins[0] if case in joins[1])
-        raise InputError(
+        raise SeveralTruths(
             f"{some(join[case] for join in joins if case in join)} could each be the mask of {case}. Say which kind is "
             "the truth, by a part of its name that the others lack: --set task.mask_tag=TEXT."
         )
@@ -47,7 +51,7 @@ def same_named(cases: Collection[str], masks: Mapping[str, Path]) -> dict[str, P
     }
     for case, paths in found.items():
         if len(paths) > 1:
-            raise InputError(
+            raise SeveralTruths(
                 f"{some(paths)} could each be the mask of {case}. Keep one, give it the image's name, or say which "
                 "kind is the truth with --set task.mask_tag=TEXT."
             )

@@ -13,7 +13,7 @@ from typing import Any
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.checking import checks_are_deferred
-from surefoot.data.decode import upright_size
+from surefoot.data.decode import read_image, upright_size
 from surefoot.data.files import Split, existing_path, name_as_text
 from surefoot.data.image_sets import set_of_files
 from surefoot.data.sources import open_images
@@ -74,15 +74,23 @@ def open_unlabelled(source: Any, split: Split) -> ImageSet:
 
 
 def open_folder(path: Path) -> ImageSet | None:
-    """All the pictures or volumes below a folder, without their masks. They are named as they are beside those."""
+    """All the pictures or volumes below a folder, without their masks, for a guard to answer. None is read yet.
+
+    They are named from the deepest folder that holds them all, as a run names the images beside a folder of masks.
+    """
     if not path.is_dir() or not (files := images_below(path)):
         return None
     root = Path(os.path.commonpath([each.parent for each in files]))
     names = [name_as_text(file.relative_to(root).as_posix()) for file in files]
     stems = list(map(stem, names))
     cases = dict(zip(stems if len(set(stems)) == len(stems) else names, files, strict=True))
-    volumes = all(is_nifti(file.name) for file in files)
-    return _images(path, root, with_channels(cases) if volumes else {name: (file,) for name, file in cases.items()})
+    volumes = with_channels({name: file for name, file in cases.items() if is_nifti(file.name)})
+    found = {name: (file,) for name, file in cases.items() if not is_nifti(file.name)} | volumes
+    return ImageSet(str(path), list(found), Lazy(_read_case, list(found.values()), file_of=itemgetter(0)), None, ())
+
+
+def _read_case(files: Sequence[Path]) -> Any:
+    return read_volume(files) if is_nifti(files[0].name) else read_image(files[0], str(files[0]))
 
 
 def grouped(images: ImageSet, pattern: str) -> ImageSet:

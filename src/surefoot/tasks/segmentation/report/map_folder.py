@@ -21,6 +21,7 @@ from surefoot.tasks.segmentation.data.nifti import write_like
 
 # The folder's list has the method, and then a line for each file that was written: its name and its `_Record`.
 _LINE = re.compile(r"(.*?)(?:\t(\w+)\t(\w+))?", re.DOTALL)
+_ROWS = 512  # of a map are converted at a time
 _RUN = "run"
 _SUFFIXES = (".png", ".nii.gz", ".npy")
 
@@ -159,13 +160,19 @@ def _digest_of(file: Path) -> str:
 
 
 def _save(path: Path, values: Tensor, like: Path | None) -> None:
-    if values.dim() == 3 and like:
-        write_like(path, values.numpy(), like)
-    elif values.dim() == 3:
-        np.save(path, values.numpy())
-    elif values.is_floating_point() or values.max() > 255:
-        levels = values.clamp(0, 1).mul_(65535).round_() if values.is_floating_point() else values
-        Image.fromarray(levels.numpy().astype(np.uint16)).save(path)
+    if values.dim() == 3:
+        voxels = (values if values.is_floating_point() else values.short()).numpy()
+        if like:
+            write_like(path, voxels, like)
+        else:
+            np.save(path, voxels)
+    elif values.is_floating_point():
+        levels = np.empty(values.shape, np.uint16)
+        for start in range(0, len(values), _ROWS):
+            levels[start : start + _ROWS] = values[start : start + _ROWS].clamp(0, 1).mul_(65535).round_().numpy()
+        Image.fromarray(levels).save(path)
+    elif int(values.max()) > 255:
+        Image.fromarray(values.numpy().astype(np.uint16)).save(path)
     else:
         image = Image.fromarray(values.byte().numpy())
         image.putpalette(voc_colours().tobytes())

@@ -85,7 +85,7 @@ def test_with_two_kinds_of_mask_in_one_folder_the_user_chooses(tmp_path, folders
 
 def test_class_folders_with_altered_copies_hold_no_masks(tmp_path):
     for name in ("cat/{}.png", "cat/{}_flipped.png", "dog/{}.png", "dog/{}_flipped.png"):
-        write(tmp_path, name, first=10 * len(name) + ord(name[0]))
+        write(tmp_path, name, first=10 * ord(name[0]), count=6)
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(24 * 24, 2))
     assert audit(model, tmp_path, channels=1).findings.profile.task == "classification"
 

@@ -123,6 +123,13 @@ def test_loaded_results_keep_their_own_guard_when_the_folder_moves_on(run, score
     assert "at most 40%" in Guard.load(earlier.save(tmp_path / "copy").folder).promise
 
 
+def test_a_runs_guard_is_not_replaced_behind_its_report(home, run):
+    before = files(run)
+    with pytest.raises(InputError, match="guard of a run"):
+        surefoot.score(home / "worse.npz", methods="vanilla").guard.save(run / "guard")
+    assert files(run) == before
+
+
 def test_the_same_weights_are_stored_once(tmp_path):
     images, run = write_folders(tmp_path / "images", per_class=8), tmp_path / "run"
     usual = {"mean": 0, "std": 1, "methods": "vanilla", "shifts": "none", "progress": False, "out": run}

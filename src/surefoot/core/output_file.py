@@ -57,7 +57,8 @@ class OutputFile:
                 return
             if status.st_mtime_ns // 1000 % _MILLION != self._checksum(self.path):
                 raise InputError(
-                    f"{self.path} exists, and was edited or made from other inputs, so it was left as it is. "
+                    f"{self.path} exists, and was left as it is: it has been edited, it was made from other inputs, or "
+                    "surefoot did not write it. "
                     f"Give {self.flag} a new file, or add --overwrite (in Python, overwrite=True) to replace it."
                 )
 

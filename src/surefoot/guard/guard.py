@@ -16,7 +16,7 @@ from surefoot.core.pipeline import Output, Pipeline
 from surefoot.core.storage import AnyPath, write_whole
 from surefoot.data.saved.logits import Kind
 from surefoot.guard import contents, drift, weights
-from surefoot.guard.folder import Commit, DamagedGuard, errors_as_damage
+from surefoot.guard.folder import IN_A_RUN, MANIFEST, Commit, DamagedGuard, errors_as_damage
 from surefoot.guard.inputs import Opened, Reader
 from surefoot.guard.locks import lock_of
 from surefoot.guard.manifest import Manifest
@@ -79,8 +79,11 @@ class Guard:
         return self
 
     def save(self, folder: AnyPath) -> None:
-        """To a folder that is new, empty or a guard's."""
-        self.write(Path(folder).expanduser(), write_whole)
+        """To a folder that is new, empty or a guard's. A run's own guard is refused, since its report describes it."""
+        path = Path(folder).expanduser()
+        if path.name == IN_A_RUN and (path / MANIFEST).is_file() and (path.parent / "run.json").is_file():
+            raise InputError(f"{path} is the guard of a run. Give another folder, or replace the run by results.save.")
+        self.write(path, write_whole)
 
     def write(self, folder: Path, commit: Commit, spare: Sequence[Path] = ()) -> None:
         """`commit` writes guard.json. Files that one of the `spare` guards holds already are linked, not copied."""

@@ -18,21 +18,22 @@ class Change:
     flag: str
     value: str
     keyword: str  # the same, as an argument in Python
+    level: float  # the number in it
 
     @classmethod
     def max_error(cls, level: float) -> "Change":
-        return cls("--max-error", f"{level:g}", f"max_error={level:g}")
+        return cls("--max-error", f"{level:g}", f"max_error={level:g}", level)
 
     @classmethod
     def max_miss(cls, findings: Findings, name: str, level: float) -> "Change":
         # A class whose name cannot be typed, or would be read as a flag, goes by its number.
         can_be_typed = name.isprintable() and name == name.strip() and not name.startswith("-")
         typed = name if can_be_typed or name not in findings.classes else findings.classes.index(name)
-        return cls("--max-miss", f"{typed}={level:g}", f"max_miss={{{name!r}: {level:g}}}")
+        return cls("--max-miss", f"{typed}={level:g}", f"max_miss={{{name!r}: {level:g}}}", level)
 
     @classmethod
     def setting(cls, key: str, value: float) -> "Change":
-        return cls("--set", f"{key}={value:g}", f"settings={{{key!r}: {value:g}}}")
+        return cls("--set", f"{key}={value:g}", f"settings={{{key!r}: {value:g}}}", value)
 
     def spelt_for(self, findings: Findings) -> str:
         """As a flag if the run came from the command line, and otherwise as an argument."""

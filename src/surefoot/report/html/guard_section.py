@@ -31,7 +31,7 @@ def guard_section(findings: Findings) -> GuardSection | None:
         return None
     entry = Entry("guarded", GUARD, findings, replace(findings.methods[0], name=GUARD), "", "", prominent=True)
     watched = [promise.metric for promise in info.promises if promise.subject]
-    names = ["answered", "answered_error", *watched, "set_coverage", "set_size"]
+    names = ["images_answered", "answered_dice", "answered", "answered_error", *watched, "set_coverage", "set_size"]
     certified = [promise for promise in info.promises if promise.bound is not None]
     levels = {promise.metric: promise.bound for promise in certified} | {"set_coverage": info.coverage}
     sweeps = []
@@ -42,7 +42,11 @@ def guard_section(findings: Findings) -> GuardSection | None:
         sweeps.append((sweep, [bound_under_shift(findings, sweep, promise) for promise in certified], charts))
     unknowns = [(name, grids.columns([entry], ["answered", "unfamiliar"], Condition(name))) for name in findings.ood]
     figures = grids.columns([entry], names)
-    return GuardSection(info, list(rules(info)), figures, unknowns, guard_classes.tables(findings), sweeps)
+    said = list(rules(info))
+    if (least := entry.estimate("min_expected_dice")).defined:
+        whole = f"An image is accepted as a whole where its expected Dice is at least {least.value:.2g}."
+        said.insert(0, f"{whole} Below, and in the share answered and its error, an answer is one of its {info.units}.")
+    return GuardSection(info, said, figures, unknowns, guard_classes.tables(findings), sweeps)
 
 
 def _with_level(chart: Chart, level: float | None) -> Chart:

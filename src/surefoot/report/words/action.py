@@ -11,7 +11,7 @@ from surefoot.report.assessment.summary import Assessment
 from surefoot.report.words import guard as guard_words
 from surefoot.report.words.fitness import loading_checks
 from surefoot.report.words.promises import promise_point
-from surefoot.report.words.wording import Point, quoted, sentences
+from surefoot.report.words.wording import Point, percent, quoted, sentences
 
 _WHAT_IT_IS = "This run has made a guard: a filter that accepts sure answers, and hands the rest to a person to check."
 _NOTABLE_MISS = 0.1  # of a class
@@ -40,7 +40,7 @@ def next_step(findings: Findings, assessment: Assessment, action: Action, folder
     if action.kind == "use_guard":
         return Step(brief, point, facts, _predict_prompt(findings, folder), predict_command(findings, folder))
     if command := repeat_command(findings, action.change):
-        prompt += ":" if findings.command else ", adding this argument:"
+        prompt += ":" if findings.command else ". Add this argument:"
     return Step(brief, point, facts, prompt if command else f"{prompt}.", command)
 
 
@@ -54,16 +54,21 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
         case "retrain":
             which = quoted(names, 3) if 0 < len(names) <= 3 else "the classes that it misses"
             lead = f"Do not deploy this model. Retrain it with more examples of {which}, or more weight on them."
-            prompt = "After retraining, repeat this run" + (" with a limit on the misses" if action.change else "")
+            prompt = "After retraining, repeat this run" + _asking(action)
             return "Do not deploy it: retrain it first.", lead, _no_remedy(findings, assessment, action), prompt
         case "limit_misses":
-            lead = f"Do not deploy it yet. Repeat this run with a limit on how much of {quoted(names)} is missed."
+            lead = f"Do not deploy it yet. Repeat this run with a limit on missing {quoted(names)}."
             text = sentences(
                 _WHAT_IT_IS,
                 f"Even so, {guard_words.misses(findings, action.classes[0])}, which the overall error does not show.",
                 "The option --max-miss makes the guard catch more of them, at the price of more work for that person.",
             )
-            return f"Put a limit on misses of {quoted(names)} before you deploy it.", lead, text, "Repeat this run"
+            return (
+                f"Put a limit on misses of {quoted(names)} before you deploy it.",
+                lead,
+                text,
+                f"Repeat this run{_asking(action)}",
+            )
         case "label_more_images":
             assert action.promise is not None
             about = (
@@ -100,6 +105,14 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
             elif assessment.fitness.state != "no_fault_found":
                 brief = "Use it only with the guard described below."
             return brief, "Use your model with the guard.", _WHAT_IT_IS, ""
+
+
+def _asking(action: Action) -> str:
+    """What the --max-miss in the command means."""
+    if action.change is None:
+        return ""
+    asked = f", asking that at most {percent(action.change.level)} of “{action.classes[0].name}” be missed"
+    return asked + (" (a lower limit would need more test images of it)" if action.change.level > 0.1 else "")
 
 
 def _no_remedy(findings: Findings, assessment: Assessment, action: Action) -> str:

@@ -108,11 +108,10 @@ def _on_foreground(findings: Findings) -> str:
 
 def misses(findings: Findings, result: ClassResult) -> str:
     """How much of one class is missed with the guard in place."""
-    share = "all" if result.missed == 1 else SHARE.show(result.missed)
-    members = f"{share} of the “{result.name}” {member_units(findings)}"
+    members = f"of the “{result.name}” {member_units(findings)}"
     if findings.profile.selective:
-        return f"{members} get no box, so nobody is asked to check them"
-    return f"{members} are accepted under a wrong label"
+        return f"{result.missed:.0%} {members} get no box, so nobody is asked to check them"
+    return f"{'all' if result.missed == 1 else SHARE.show(result.missed)} {members} are accepted under a wrong label"
 
 
 def guard_recipe(findings: Findings, guard: GuardInfo) -> Point:

@@ -5,8 +5,8 @@ names are never imported. A few stand for functions that build tensors and conta
 """
 
 import pickle
+import tarfile
 import warnings
-import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
@@ -28,15 +28,26 @@ def read_torch_file(path: Path) -> Any:
     """
     if path.suffix.lower() == ".safetensors":
         return load_file(path)
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:  # torch.load would hand such a file to torch.jit.load
-            if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
-                raise ValueError("it is a TorchScript program")
+    _check_container(path)
     reader = SimpleNamespace(
         __name__=__name__, Unpickler=_DataOnly, load=lambda file, **options: _DataOnly(file, **options).load()
     )
     with warnings.catch_warnings(action="ignore"):
         return torch.load(path, "cpu", pickle_module=reader, weights_only=False, encoding="latin1")
+
+
+def _check_container(path: Path) -> None:
+    """Refuse what torch.load would not read through the unpickler. It is asked by its own tests, so that both agree."""
+    serialization = torch.serialization
+    with path.open("rb") as file:
+        if serialization._is_zipfile(file):
+            with serialization._open_zipfile_reader(file) as archive:
+                if serialization._is_torchscript_zip(archive):
+                    raise ValueError("it is a TorchScript program")
+        elif tarfile.is_tarfile(file):  # the oldest format, which torch unpacks to disk
+            with tarfile.open(fileobj=file) as members:
+                if not all(member.isfile() for member in members):
+                    raise ValueError("it holds links or devices")
 
 
 class _Inert:

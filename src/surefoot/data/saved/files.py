@@ -37,15 +37,15 @@ def read_outputs(
         labelled: Whether labels are needed.
         top1: Whether a score beside a prediction is known to be its confidence.
     """
-    table = without_ranks(_as_table(source, "The outputs"))
+    table = without_ranks(_as_table(source, "The data frame"))
     ids, groups = table.optional_texts(IDS, unique=True), table.optional_texts(GROUP)
     scores = find_scores(table) or (None if top1 else _sigmoid_beside_prediction(table))
     labels = None
     if labelled and (isinstance(truth, str | PathLike) or is_frame(truth)):
-        labels, truth_groups = read_truth(_as_table(truth, "The labels"), ids)
+        labels, truth_groups = read_truth(_as_table(truth, "The data frame of labels"), ids)
         groups = groups or truth_groups
     elif labelled and truth is not None:
-        labels = labels_in_memory(truth, "The labels")
+        labels = labels_in_memory(truth, "The list of labels")
     elif labelled:
         if not (found := find_labels(table) or find_class_labels(table, scores.columns if scores else ())):
             raise InputError(

@@ -28,14 +28,14 @@ def read_frame(frame: Any, labels: Any, classes: tuple[str, ...] | None) -> Fram
         labels: Class names, numbers that count the classes from 0, or a data frame with a column for each class.
         classes: The order that earlier batches had, if there were any.
     """
-    table = without_ranks(frame_as_table(frame, "The outputs"))
+    table = without_ranks(frame_as_table(frame, "The data frame"))
     scores = find_scores(table)
     if scores is None:
         raise InputError(
             f"The outputs have no column for each class among {some(table.columns, 10)}. "
             "For the top class and its confidence alone, use surefoot.score."
         )
-    values, truth = torch.from_numpy(np.array(scores.values)), labels_in_memory(labels, "The labels")
+    values, truth = torch.from_numpy(np.array(scores.values)), labels_in_memory(labels, "The list of labels")
     if values.dim() == 1:
         own = scores.sigmoid_classes(truth.names) if classes is None else classes
         if scores.classes and name_key(scores.classes[0]) == name_key(own[0]):  # the column is of the first class

@@ -83,7 +83,7 @@ def _quality(findings: Findings, fitness: Fitness) -> str:
     dice, recall, accuracy = (findings.estimate(name) for name in ("dice", "recall", "accuracy"))
     units, said = findings.profile.units, []
     if dice.defined:
-        said.append(f"Its masks overlap the true ones with a Dice of {NUMBER.quote(dice)}, where 1 is perfect.")
+        said.append(f"Its masks overlap the true ones with a Dice score of {NUMBER.quote(dice)}, where 1 is perfect.")
     if findings.profile.selective and recall.defined:
         right = f", and {SHARE.quote(accuracy)} of its {units} are right" if accuracy.defined else ""
         said.append(f"It finds {SHARE.quote(recall)} of all {member_units(findings)}{right}.")

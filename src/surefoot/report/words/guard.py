@@ -29,7 +29,7 @@ def buys(findings: Findings, guard: GuardInfo, thresholds: Thresholds) -> str:
     """How much better the guard's answers are than the model's."""
     own = thresholds.current
     if not own.outcome.defined:
-        return f"Nothing: it accepts none of the {'images' if thresholds.whole_images else guard.units}."
+        return f"Nothing: none of the {'masks' if thresholds.whole_images else guard.units} is sure enough to accept."
     if thresholds.whole_images:
         referred = of_guard(findings, "referred_dice")
         against = f", against {NUMBER.show(referred.value)} for those that it refers" if referred.defined else ""
@@ -69,6 +69,8 @@ def costs(findings: Findings, guard: GuardInfo, thresholds: Thresholds) -> str:
     ]
     if answered == 1:
         said = [f"It accepts all the {units}, and refers none to a person."]
+    elif answered == 0:
+        said = [f"A person has to check all the {units}."]
     if not thresholds.whole_images and (shunned := _never_answered(findings, answered)):
         said.append(f"It refers all of {quoted(shunned)}.")
     base = guard.method.partition("+")[0]
@@ -111,7 +113,9 @@ def misses(findings: Findings, result: ClassResult) -> str:
     members = f"of the “{result.name}” {member_units(findings)}"
     if findings.profile.selective:
         return f"{result.missed:.0%} {members} get no box, so nobody is asked to check them"
-    return f"{'all' if result.missed == 1 else SHARE.show(result.missed)} {members} are accepted under a wrong label"
+    # A guard that accepts whole images only marks the pixels that it is sure of.
+    fate = "marked as sure" if of_guard(findings, "images_answered").defined else "accepted"
+    return f"{'all' if result.missed == 1 else SHARE.show(result.missed)} {members} are {fate} under a wrong label"
 
 
 def guard_recipe(findings: Findings, guard: GuardInfo) -> Point:

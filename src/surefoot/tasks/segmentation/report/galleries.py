@@ -57,7 +57,7 @@ def case_galleries(evidence: Evidence, classes: Sequence[str], background: int |
                 truth = truth[z]
             dice, ece, quality = (float(cases[column][row]) for column in ("dice", "ece", "quality"))
             overlap = "no foreground" if math.isnan(dice) else f"Dice {dice:.3f}"
-            caption = f"{name}: {overlap}, ECE {ece:.1%}, quality score {quality:.3f}"
+            caption = f"{name}: {overlap}, expected Dice {quality:.3f}, calibration error {ece:.1%}"
             yield case_picture(image, truth, maps, classes, background, caption)
 
     how = (

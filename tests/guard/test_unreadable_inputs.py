@@ -198,3 +198,5 @@ def test_a_damaged_file_of_logits_among_several_is_referred(tmp_path):
     expected, logits[2, 0] = guard(logits[:4]).probs[[0, 1, 3]], torch.nan
     assert guard(logits[:4]).unreadable.tolist() == [False, False, True, False]
     torch.testing.assert_close(guard(logits[:4]).readable().probs, expected)
+    np.savez(files[0], logits=logits[:4])
+    torch.testing.assert_close(guard(files[0]).readable().probs, expected)

@@ -18,6 +18,7 @@ from surefoot.data.checking import deferring_checks
 from surefoot.data.files import listing
 from surefoot.data.saved.logits import Kind
 from surefoot.data.stream import gather
+from surefoot.data.tables.files import is_frame
 from surefoot.guard.inputs import Opened, Part
 from surefoot.guard.manifest import Manifest
 from surefoot.guard.unreadable import Unreadable
@@ -80,7 +81,7 @@ class SavedReader:
 
     def _entries_around_nan(self, outputs: Any) -> list[_Entry]:
         """Of outputs in memory, if those of some images hold NaN and the others can be read; otherwise none."""
-        if not isinstance(outputs, list) and not getattr(outputs, "ndim", 0):
+        if is_frame(outputs) or not (isinstance(outputs, list) or getattr(outputs, "ndim", 0)):
             return []
         good = [position for position, each in enumerate(outputs) if not _holds_nan(each)]
         if not 0 < len(good) < len(outputs):

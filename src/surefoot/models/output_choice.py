@@ -104,7 +104,7 @@ def choose_output(
     kind = _checked_kind(name, chosen, trained)
     if isinstance(module, OnnxModule) and chosen.path:
         module.output_names = [str(chosen.path[0])]
-    reason = "as you stated" if options.kind else f"judging by its values on {len(chosen.values)} images"
+    reason = "as you stated" if options.kind else "judging by its values on your images"
     note = f"The model's output was read as {_KINDS_IN_WORDS[kind]}, {reason}."
     return OutputChoice(ScoreFormat(kind, chosen.width, len(chosen.shape) == 2, chosen.path), (note,), tuple(warnings))
 

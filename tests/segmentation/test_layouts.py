@@ -27,7 +27,9 @@ def notes(results):
     [
         ("images/{:02}_test.tif", "masks/{:02}_manual1.png"),
         ("images/ct-{}.png", "labels/lesion{}_L.png"),
-        ("images/{}.png", "ground_truth/{}.png"),
+        ("images/{}.png", "1st_manual/{}.png"),
+        ("Original/{}.png", "Ground Truth/{}.png"),
+        ("ISIC_Input/ISIC_{}.png", "ISIC_GroundTruth/ISIC_{}_segmentation.png"),
         ("images/a/x{}.png", "annotations/trimaps/x{}.png"),
         ("test/{}.png", "testannot/{}.png"),
         ("val/{}.png", "val_labels/{}_L.png"),
@@ -61,11 +63,11 @@ def test_masks_of_other_images_are_not_joined(tmp_path, image, mask):
 
 
 def test_with_two_folders_of_masks_the_user_chooses_and_the_report_names_the_truth(tmp_path):
-    write(tmp_path, "test/images/{}_test.png", "test/1st_manual/{}_manual1.png", "test/mask/{}_test_mask.png")
+    write(tmp_path, "test/images/{}_test.png", "test/1st_manual/{}_manual1.png", "test/mask/{}_test_mask.png", first=2)
     with pytest.raises(InputError, match=r"1st_manual, mask\b.*task.masks=1st_manual"):
         audit(Threshold(), tmp_path)
     results = audit(Threshold(), tmp_path, {"masks": "1st_manual"}, ood={"same": tmp_path})
-    assert results["miou"] == 1 and "The truth is the masks in test/1st_manual" in notes(results)
+    assert results["miou"] == 1 and "The truth is the masks in test/1st_manual (the files *manual1)" in notes(results)
 
 
 def test_copies_predictions_and_another_splits_masks_are_no_second_truth(tmp_path):
@@ -114,7 +116,7 @@ def test_a_value_one_past_the_last_class_advises_void(tmp_path):
 def test_the_camvid_root(real_data):
     model = Threshold(levels=np.linspace(1, 0, 11).tolist(), channels=3)
     results = audit(model, real_data("camvid.tar.xz") / "CamVid", size=32, limit=2)
-    assert "CamVid/testannot" in notes(results) and "with 11 void" in notes(results)
+    assert "masks in testannot" in notes(results) and "with 11 void" in notes(results)
     assert results.findings.classes[0] == "Sky" and results.findings.profile.background is None
 
 

@@ -15,7 +15,7 @@ from surefoot.core.task import Task
 from surefoot.data.files import Split
 from surefoot.models.options import ModelOptions
 from surefoot.tasks.intake import Intake, Saved
-from surefoot.tasks.segmentation.data.background import background_of, class_number
+from surefoot.tasks.segmentation.data.background import background_note, background_of, class_number
 from surefoot.tasks.segmentation.data.classes import joined, own_classes
 from surefoot.tasks.segmentation.data.names import SeveralTruths
 from surefoot.tasks.segmentation.data.sources import grouped, holds_masks, open_labelled, open_unlabelled
@@ -59,6 +59,8 @@ class SegmentationIntake(Intake):
         assert images.classes is not None
         if like and len(images.classes) != len(like.task.classes):
             raise InputError(f"{images.name} and {like.images.name} differ in their classes. Save both from one model.")
+        if like is None:
+            notes.append(background_note(images.classes, self._background(images.classes)))
         return Saved(self.task(images.classes), images, tuple(notes), {"kind": kind, "stated": self.options.kind})
 
     @classmethod
@@ -89,12 +91,16 @@ class SegmentationIntake(Intake):
         assert isinstance(model, SegmenterModel)
         options = self.options if model.first is None else self.options.model_copy(update={"first": model.first})
         images, note = joined(images, model.classes, options)
-        self.notes.append(note)
+        classes = images.classes or model.classes
+        self.notes += [note, background_note(classes, self._background(classes))]
         return images
 
-    def task(self, classes: tuple[str, ...]) -> Task:
+    def _background(self, classes: tuple[str, ...]) -> int | None:
         stated = "background" in self.options.model_fields_set
-        background = class_number(self.options.background, classes) if stated else background_of(classes)
+        return class_number(self.options.background, classes) if stated else background_of(classes)
+
+    def task(self, classes: tuple[str, ...]) -> Task:
+        background = self._background(classes)
         if self.options.maps:
             MapFolder(Path(self.options.maps).expanduser(), "task.maps").check_for_run()
         return Segmentation(

@@ -116,15 +116,15 @@ class SegmenterServing(Serving[Segmentation]):
         size, totals, signals = batch.images.shape[2:], [], []
         maps: Maps = {}
         for tile in tiles:
-            images = batch.images[..., *tile.window].contiguous()
+            images = batch.images[:, :, *tile.window].contiguous()
             output, own_signals = run(replace(batch, images=images))
+            (rows, columns), (own_rows, own_columns) = tile.core, tile.core_in_window
             for name, values in self._maps(output, 0, images.shape[2:], decider).items():
                 if name not in maps:
-                    maps[name] = values.new_empty(
-                        1, *values.shape[:-2], *size, dtype=torch.int16 if name == "label" else None
-                    )
-                maps[name][..., *tile.core] = values[..., *tile.core_in_window]
-            totals.append(ClassTotals.of(resized(finite(output.logits), images.shape[2:])[..., *tile.core_in_window]))
+                    dtype = torch.int16 if name == "label" else values.dtype
+                    maps[name] = values.new_empty(1, *values.shape[:-2], *size, dtype=dtype)
+                maps[name][..., rows, columns] = values[..., own_rows, own_columns]
+            totals.append(ClassTotals.of(resized(finite(output.logits), images.shape[2:])[..., own_rows, own_columns]))
             signals.append(own_signals)
         unfamiliar = sent(maps["unfamiliar"].count_nonzero()[None] / size.numel(), batch.images.device)
         decisions = fetched(self._decisions(ClassTotals.joined(totals), unfamiliar, decider))

@@ -199,18 +199,6 @@ class Segmentation(Categorical):
     def tables(self, evidence: Evidence) -> Sequence[Table]:
         return [class_table(evidence, self.classes), case_table(evidence)]
 
-    def notes(self, evidence: Evidence) -> Sequence[str]:
-        if self.background is None:
-            first = self.classes[0]
-            return [
-                "No class was taken as the background, so Dice and the foreground figures are over every class. "
-                f"To leave one out, such as “{first}”, name it in task.background."
-            ]
-        return [
-            f"The class “{self.classes[self.background]}” was taken as the background, so Dice and the foreground "
-            "figures leave it out. To count it, give --set task.background=none."
-        ]
-
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         return [*case_galleries(evidence, self.classes, self.background), risk_gallery(evidence)]
 

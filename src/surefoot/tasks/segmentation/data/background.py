@@ -32,3 +32,16 @@ def class_number(stated: int | str | None, classes: tuple[str, ...]) -> int | No
     if stated is not None and stated >= len(classes):
         raise InputError(f"task.background is {stated}, but the classes run from 0 to {len(classes) - 1}.")
     return stated
+
+
+def background_note(classes: tuple[str, ...], background: int | None) -> str:
+    """What the report says about it."""
+    if background is None:
+        return (
+            "No class was taken as the background, so Dice and the foreground figures are over every class. "
+            f"To leave one out, such as “{classes[0]}”, name it in task.background."
+        )
+    return (
+        f"The class “{classes[background]}” was taken as the background, so Dice and the foreground figures leave it "
+        "out. To count it, give --set task.background=none."
+    )

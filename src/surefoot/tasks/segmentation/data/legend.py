@@ -1,5 +1,6 @@
 """Class names that come with a set of masks."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from surefoot.data.documents import read_json, read_lines
 from surefoot.data.files import find_entry, split_named_in
 from surefoot.tasks.segmentation.data.cases import stem
 from surefoot.tasks.segmentation.data.known_sets import KnownSet, known_set
+from surefoot.tasks.segmentation.data.names import TOKEN
 
 VOC_CLASSES = (
     *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
@@ -29,10 +31,16 @@ class Legend:
 
 
 def legend_of_files(folder: Path, case: str, mask: Path) -> Legend:
-    """Of the masks in this folder. `mask` is that of `case`, and stands for them all."""
-    source = "/".join(folder.absolute().parts[-2:]).lstrip("/")
-    if stem(mask.name) != (name := case.rpartition("/")[2]):
-        source += f" ({mask.name} for {name}, and so on)"
+    """Of the masks in this folder. `mask` is that of `case`, and stands for them all.
+
+    Its `source` has no case's name and at most two folders' names, since reports are sent to other people.
+    """
+    place = folder.absolute()
+    source = f"{place.parent.name}/{place.name}" if _is_split(place) else place.name
+    own = set(TOKEN.findall(case))
+    pattern = "".join("*" if token in own else token for token in TOKEN.findall(stem(mask.name)))
+    if pattern.strip("*"):
+        source += f" (the files {re.sub(r'[*]+', '*', pattern)})"
     return replace(find_legend(folder), source=source, known=known_set(folder, mask))
 
 

@@ -11,7 +11,7 @@ from surefoot.tasks.segmentation.data.cases import is_array, is_case, is_other_v
 from surefoot.tasks.segmentation.data.mask_files import are_masks, mark_the_same
 from surefoot.tasks.segmentation.data.names import MASK_WORDS, SeveralTruths, affix_joins
 
-IMAGES = re.compile(r"(?:jpeg|png)?(?:images?|imgs?)|volumes|scans", re.IGNORECASE)
+IMAGES = re.compile(r"(?:jpeg|png)?(?:images?|imgs?)|volumes|scans|originals?|inputs?", re.IGNORECASE)
 
 _MASK_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(MASK_WORDS)})(?![a-z])", re.IGNORECASE)
 _SPLIT = "[ _-]?(?:train(?:ing)?|test(?:ing)?|val(?:id|idation)?|tr|ts|dir)[ _-]?"

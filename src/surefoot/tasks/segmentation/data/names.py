@@ -11,12 +11,13 @@ from surefoot.data.files import split_named_in
 MASK_WORDS = (
     *("masks", "mask", "labels", "label", "segmentationclass", "segmentations", "segmentation", "segs", "seg"),
     *("annotations", "annotation", "annot", "ann", "gt", "truth"),
+    *("groundtruth", "ground_truth", "ground-truth", "ground truth"),
 )
 MASK_TAG = re.compile(rf"[_.-](?:{'|'.join(MASK_WORDS)})$|^(?:{'|'.join(MASK_WORDS)})[_-]", re.IGNORECASE)
+TOKEN = re.compile(r"\d+|[^\W\d_]+|.", re.DOTALL)  # a number, a word, or any other character
 
 _IMAGE_TAG = re.compile(r"[_.-](image|img)$|^(image|img|volume)[_-]")
 _OUTPUT_TAG = re.compile(r"[_.-](?:probs?|probabilities|logits|softmax|pred)$", re.IGNORECASE)
-_TOKEN = re.compile(r"\d+|[^\W\d_]+|.", re.DOTALL)
 _SAMPLED = 20  # names, on which a prefix and suffix are tried first
 
 Affixes = tuple[str, str]  # a prefix and a suffix
@@ -78,7 +79,7 @@ def affix_joins(cases: Collection[str], masks: Mapping[str, Path]) -> list[dict[
 
 def token_boundaries(name: str) -> list[int]:
     """The places in a name that are inside no word and no number, with its start and end."""
-    return [0, *(token.end() for token in _TOKEN.finditer(name))]
+    return [0, *(token.end() for token in TOKEN.finditer(name))]
 
 
 def _affix_joins(cases: Mapping[str, tuple[str, str]], masks: Mapping[tuple[str, str], Path]) -> list[dict[str, Path]]:

@@ -91,9 +91,9 @@ class Segmenter(nn.Module):
         weight = reduce(lambda grid, ramp: grid[..., None] * ramp, (ramp.minimum(ramp.flip(0)) for ramp in ramps))
         total, weights = None, weight.new_zeros(size)
         for place in (each.window for each in tiles_of(size, tile, self.presentation.overlap)):
-            logits = resized(self._padded(normalise(images[..., *place].contiguous()), tile), window) * weight
+            logits = resized(self._padded(normalise(images[:, :, *place].contiguous()), tile), window) * weight
             total = logits.new_zeros(*logits.shape[:2], *size) if total is None else total
-            total[..., *place] += logits
+            total[:, :, *place] += logits
             weights[place] += weight
         assert total is not None
         return total.div_(weights)

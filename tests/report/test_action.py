@@ -4,14 +4,17 @@ import csv
 import json
 import re
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from report.runs import calibrated
+from synthetic import write_folders
 
 import surefoot
 from surefoot.cli import main
+from surefoot.engine.findings import PassedOver
 
 JARGON = re.compile(r"vanilla|NLL|ECE|AUROC|unreserved|twins|\bgate\b")
 
@@ -218,3 +221,20 @@ def test_a_gain_is_quoted_in_a_figure_that_shows_it(scale):
     moves = re.findall(r"from (\S+%) to (\S+%)", verdict)
     assert all(before != after for before, after in moves)
     assert moves or scale < 3
+
+
+def test_the_command_passes_on_an_architecture_of_your_own(here):
+    write_folders(here / "photos")
+    (here / "net.py").write_text("from synthetic import colour_net as build\n")
+    options = ["--mean", "0", "--std", "1", "--methods", "vanilla", "--shifts", "none", "--out", "run"]
+    assert main(["audit", "net.py:build", "photos", *options]) == 0
+    command = stored(here / "run")["action"]["command"]
+    assert command == "surefoot predict run IMAGES --model net.py:build --csv answers.csv"
+    assert follow(here / "run", IMAGES="photos") == 0
+
+
+def test_a_method_that_buys_accuracy_with_a_class_is_explained():
+    results = surefoot.score(*calibrated(200), kind="logits", methods="vanilla")
+    advice = replace(results.findings.advice, passed_over=(PassedOver("vanilla+vector", 2, "recall", 0.6, 0.1, True),))
+    verdict = replace(results, findings=replace(results.findings, advice=advice)).verdict
+    assert "vector looks better overall, but on “2” it lowers the share found from 60.0% to 10.0%" in verdict

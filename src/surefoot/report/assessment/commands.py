@@ -59,7 +59,7 @@ def predict_command(findings: Findings, folder: Path | None) -> str:
         words += ["--model", stored_settings(findings).get("model", {}).get("name") or "FILE.py:FACTORY"]
     words += ["--csv", "answers.csv"]
     if findings.estimate("dice").defined:  # the answers are masks
-        words += ["--maps", "masks"]
+        words += ["--maps", "predicted-masks"]
     return shlex.join(words)
 
 

@@ -92,6 +92,7 @@ TIED = {
     "one confidence": (3, lambda logits: softmax(np.eye(3)[logits.argmax(1)] * 4.321)),
     "two decimals": (10, lambda logits: softmax(logits * 3).round(2)),
     "four decimals": (2, lambda logits: softmax(logits)[:, 1].round(4)),
+    "six decimals": (2, lambda logits: softmax(logits.astype(float) + np.array([8, 0])).round(6)),
     "rounded logits": (3, lambda logits: (logits / 3).round(1)),
     "bytes": (2, lambda logits: (softmax(logits)[:, 1] * 255).round() / 255),
     "quantised logits": (2, lambda logits: softmax((logits / 0.1371).round() * 0.1371)),

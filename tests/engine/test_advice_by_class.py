@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import surefoot
+from surefoot.core.tally import Estimate, Evaluation
+from surefoot.engine.evaluating.advice import advise
 
 
 def defects(count, seed, share=0.015):
@@ -66,3 +68,15 @@ def test_temperature_is_advised_where_too_few_images_show_its_gain():
     advice = surefoot.score(logits * 1.2, labels, methods="vanilla,vanilla+temperature,vanilla+auto").findings.advice
     assert "vanilla" in advice.any_cost.tied
     assert advice.one_pass.method == advice.any_cost.method == "vanilla+temperature"
+
+
+def test_temperature_is_advised_where_only_the_bare_model_ties_with_a_dearer_best():
+    logits, labels = calibrated(200)
+    methods = "vanilla,vanilla+temperature,ensemble"
+    findings = surefoot.score(np.stack([logits, logits[::-1]]), labels, methods=methods).findings
+    luck = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    losses = {"vanilla": (1.0, 0.03), "vanilla+temperature": (1.0, 0.01), "ensemble": (0.95, 0)}  # and paired errors
+    judged = {name: Evaluation({"nll": Estimate(x, draws=x + error * luck)}) for name, (x, error) in losses.items()}
+    advice = advise(findings.methods, judged, findings.profile, findings.resampling, "test")
+    assert advice.one_pass.method == "vanilla+temperature"
+    assert advice.any_cost.method != "vanilla"

@@ -151,11 +151,12 @@ def _one_value_agrees(values: Array, sizes: Array, normalised: bool) -> Array:
     at = np.searchsorted(ordered, own)
     below, above = (at - 3).clip(min=0), (at + 3).clip(max=len(values) - 1)
     spacing = (ordered[above] - ordered[below]) / (above - below)
-    step = _FLOAT32_STEP * (np.exp(-own.clip(min=-50)) / 2 if normalised else abs(own))
+    step = _FLOAT32_STEP * (np.exp(-own.clip(min=-50)) / 2 if normalised else abs(own).clip(min=8))  # or six decimals
     chance = (step / spacing.clip(min=1e-30)).clip(max=1)  # that another image lands on this very value
     plausible = (chance < 0.01) & (np.searchsorted(ordered, own, side="right") == at + 1)
     # Of the ties that are called copies, at most one in twenty is expected to be chance.
-    return np.asarray(plausible & (len(values) * chance ** (sizes - 1) < 0.05 * plausible.sum()))
+    copies = plausible & (len(values) * chance ** (sizes - 1) < 0.05 * plausible.sum())
+    return np.asarray(copies if copies.mean() >= 0.5 else copies & (sizes > 2))  # where most ties are chance, pairs are
 
 
 def _is_rounded(top: Array) -> bool:
@@ -174,6 +175,8 @@ def _on_a_grid(values: Array) -> bool:
         np.isclose(values, values.round(5 if abs(values).max() <= 1 else 4), rtol=4e-7, atol=0),
         np.isclose(mantissas, np.round(mantissas * 2048) / 2048, rtol=2e-6, atol=0),
     ]
+    if len(small := values[(values > 0) & (values < 0.05)]) > 3:  # only small values show a sixth decimal in float32
+        fits.append(np.isclose(small, small.round(6), rtol=1e-6, atol=0))
     gaps = np.diff(values)
     if len(gaps := gaps[gaps > 1e-5]) > 3:
         fits.append(abs(gaps / gaps.min() - np.round(gaps / gaps.min())) < 0.03)

@@ -60,6 +60,7 @@ def _run_model(
     sets.notes += dict.fromkeys(task.shift_notes[each.name] for each in shifts if each.name in task.shift_notes)
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
     context = _run_context(task, settings, folder, progress, runner)
+    sets.report_copies()
     sets.reserve(settings.guard.reserved_share, settings.seed)
     if settings.shifts is None and model.is_costly(context.feed(sets.test, model.preprocess).shape):
         shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]
@@ -150,6 +151,7 @@ def run_saved(
         )
     sets.keep_apart()
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
+    sets.report_copies()
     sets.reserve(settings.guard.reserved_share, settings.seed)
     trials = Trials(_run_context(saved.task, settings, folder, progress, Runner()), sets, Preprocess())
     findings, fitted = run_experiment(trials, SavedOutputsBuilder(len(members)))

@@ -109,7 +109,6 @@ class Sets:
 
     def reserve(self, share: float, seed: int) -> None:
         """Before anything is trained, fitted or chosen. Taking the last groups leaves every other in its fold."""
-        self.report_copies()
         source = self.validation or self.test
         ranks = group_ranks(source, seed, "blocks") if share else torch.zeros(1)
         left = max(FOLDS, round((1 - share) * (int(ranks.max()) + 1)))

@@ -56,6 +56,10 @@ def advise(
         chosen = next(
             each for each in tied if _cost(by_cost[each]) == _cost(by_cost[cheapest]) or worse[cheapest, each]
         )
+        # A free calibrator need only keep up with the same method without it, wherever the line to the best falls.
+        calibrated = [places.get(f"{by_cost[chosen].name}+{name}") for name in free]
+        chosen = next((index for index in among if index in calibrated), chosen)
+        tied = sorted({*tied, chosen})
         return Choice(by_cost[chosen].name, by_cost[best].name, tuple(by_cost[index].name for index in tied))
 
     single = [index for index in eligible if by_cost[index].passes == 1]
@@ -64,7 +68,10 @@ def advise(
     beaten = {index for index in single if one_pass and by_cost[index].name not in one_pass.tied}
     any_cost = choose([index for index in eligible if index not in beaten])
     if one_pass and any_cost.method in one_pass.tied:  # one pass is enough to keep up with the best of all
-        one_pass = replace(one_pass, method=any_cost.method)
+        first, other = (by_cost[places[choice.method]] for choice in (one_pass, any_cost))
+        method = first.name if _cost(first) == _cost(other) else other.name
+        one_pass = replace(one_pass, method=method)
+        any_cost = replace(any_cost, method=method, tied=tuple(dict.fromkeys((method, *any_cost.tied))))
     advised = losses[places[any_cost.method]].value
     passed_over = (
         PassedOver(

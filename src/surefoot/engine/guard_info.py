@@ -56,8 +56,7 @@ class GuardInfo:
     coverage: float
     per_class: bool
     always_in_sets: int  # classes that too few images could rule out of any set
-    relabels: bool = False  # an answer that is suspected of a watched class takes that label
-    by_score: bool = False  # a promise's threshold is on the score that the user named, rather than on the confidence
+    by_score: bool = True  # a promise's threshold is on the method's score, rather than on the confidence
     named: str = ""  # the method that the user asked for, in place of the recommended one
 
     @property

@@ -4,6 +4,7 @@ import torch
 
 from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally
 from surefoot.metrics.intervals import percentile, proportion
+from surefoot.metrics.unseen import Room, independent_trials, unseen_share
 
 
 class Ratios(Tally):
@@ -28,7 +29,10 @@ class Ratios(Tally):
             if kind == "by_class":
                 evaluation.details[name] = table
                 continue
-            estimate = percentile(torch.div(*(table @ resampling.weights.T)), resampling)
+            values = torch.div(*(table @ resampling.weights.T))
+            # An unseen answer is taken to lie one unit from the mean: a class more in its set, or a false box more.
+            reach = unseen_share(independent_trials(table[1], resampling)).item()
+            estimate = percentile(values, resampling, Room(reach, reach))
             if kind == "shares" and len(resampling.weights) > 1:
                 estimate = Estimate(*proportion(table[0], table[1], resampling).tolist())
             evaluation.metrics[name] = Estimate(estimate.value, estimate.low, estimate.high)

@@ -150,10 +150,6 @@ class PixelDecider(Decider):
         return replace(decision, suspected=self.suspected(reading)) if len(self.tensors["watched"]) else decision
 
 
-# The name that the segmentation task imports.
-GrowingDecider = PixelDecider
-
-
 class ClaimDecider(Decider):
     """For a class and a score. Not knowing which other class is likely, it suspects whatever is unsure."""
 

@@ -140,7 +140,7 @@ def rules(guard: GuardInfo) -> Iterator[str]:
     reasons = [f"its calibrated confidence is under {guard.confidence:.0%}"] if guard.confidence else []
     for promise in guard.promises:
         if not promise.subject:
-            score = "score (its confidence, lowered for any novelty)" if guard.unfamiliar else "score"
+            score = "score" if guard.by_score else "calibrated confidence"
             reasons.append(f"its {score} is under the threshold for the error")
         elif not guard.dense:
             reasons.append(f"it could be “{promise.subject}” but is labelled otherwise")

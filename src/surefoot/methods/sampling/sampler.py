@@ -27,6 +27,7 @@ from surefoot.methods.sampling.waking import wake_dropout
 _CPU_VALUES = 7 << 20
 _ACCELERATOR_VALUES = 1 << 27
 _YIELDED_VALUES = 1 << 24
+_LARGEST_TRIED = 1 << 25  # values of an image. Trying shortcuts on it takes several times the memory of one pass.
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Sampler:
             self._network.to(images.device)
         reuse_large_blocks()
         thaw_norms(self._network)
+        if self.passes == 1 and images[0].numel() > _LARGEST_TRIED:
+            return  # it runs without shortcuts until a smaller image comes
         pair = torch.stack([images[-1].flip(-1), images[0]])
         if self.passes > 1 and not wake_dropout(self._network, pair[1:]):
             raise InputError(

@@ -29,7 +29,7 @@ from surefoot.tasks.segmentation.data.sources import open_folder, open_unlabelle
 from surefoot.tasks.segmentation.image_decision import THRESHOLD, decide_images, unfamiliar_share
 from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals
 from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
-from surefoot.tasks.segmentation.pixels import Maps, entropy_share, finite, maps_by_band, resized
+from surefoot.tasks.segmentation.pixels import BAND_VALUES, Maps, entropy_share, finite, maps_by_band, resized
 from surefoot.tasks.segmentation.report.map_folder import MapFolder
 from surefoot.tasks.segmentation.saved.arrays import SavedArray
 from surefoot.tasks.segmentation.saved.folds import arrays_in
@@ -91,7 +91,8 @@ class SegmenterServing(Serving[Segmentation]):
 
     def signals(self, output: Output, images: int) -> dict[str, Tensor]:
         """Background would hide a change, so the least confident hundredth of the pixels is a signal too."""
-        confidence = likeliest(output.logits.transpose(0, 1).flatten(1).T)[1].view(images, -1)
+        runs = output.logits.transpose(0, 1).flatten(1).split(max(1, BAND_VALUES // len(self.task.classes)), dim=1)
+        confidence = torch.cat([likeliest(run.T)[1] for run in runs]).view(images, -1)
         lowest = confidence.topk(max(1, confidence.shape[1] // 100), largest=False, sorted=False).values
         found = {"confidence": confidence, "the confidence of the least sure pixels": lowest, "novelty": output.novelty}
         return {name: values.reshape(images, -1).mean(1) for name, values in found.items() if values is not None}

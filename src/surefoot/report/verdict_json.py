@@ -127,7 +127,7 @@ def _guard(findings: Findings, guard: GuardInfo, assessment: Assessment) -> dict
             "metric": promise.metric,
             "asked": promise.asked,
             "bound": promise.bound,
-            "kept": promise.kept,
+            "kept": bool(promise.kept),  # it may be NumPy's, which JSON refuses
             "images_needed": promise.needed,
             "measured": findings.estimate(promise.metric, GUARD),
             "contradicted": is_broken(findings, promise, CLEAN),

@@ -1,4 +1,5 @@
 import random
+import re
 import shutil
 import signal
 import sys
@@ -56,9 +57,10 @@ def metrics(folder):
 
 
 def files(folder):
-    """The report, its tables and the guard's manifest."""
+    """The report, its tables and the guard's manifest, without the run's path, which their commands hold."""
     paths = [path for path in (*folder.glob("[!.]*"), *folder.glob("guard/*.json")) if path.is_file()]
-    return {path.name: path.read_bytes() for path in paths}
+    run = re.compile(re.escape(bytes(folder.parent)) + rb"/\w+")
+    return {path.name: run.sub(b"RUN", path.read_bytes()) for path in paths}
 
 
 def assert_nothing_repeated(endings):

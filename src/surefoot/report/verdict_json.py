@@ -5,6 +5,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from surefoot.core.tally import Estimate
 from surefoot.engine.findings import CLEAN, Condition, Findings
 from surefoot.engine.guard_info import GUARD, GuardInfo
@@ -127,7 +129,7 @@ def _guard(findings: Findings, guard: GuardInfo, assessment: Assessment) -> dict
             "metric": promise.metric,
             "asked": promise.asked,
             "bound": promise.bound,
-            "kept": bool(promise.kept),  # it may be NumPy's, which JSON refuses
+            "kept": promise.kept,
             "images_needed": promise.needed,
             "measured": findings.estimate(promise.metric, GUARD),
             "contradicted": is_broken(findings, promise, CLEAN),
@@ -162,6 +164,8 @@ def _plain(value: Any) -> Any:
     """As JSON can hold it: an estimate is an object, and an undefined number is null."""
     if isinstance(value, Estimate):
         value = {"value": value.value, "low": value.low, "high": value.high}
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -77,7 +77,8 @@ def test_each_network_sees_each_image_once(photos, tmp_path, monkeypatch):
         "weights": sorted(tmp_path.glob("*.pt")),
     }
     surefoot.audit(colour_net(), photos, methods=methods, **options)
-    assert sum(seen) == 3 * 60 * 2
+    made_up = 3  # to load the guard again: its stored outputs, those of the rebuilt network, and a trial answer
+    assert sum(seen) == 3 * 60 * 2 + made_up
 
 
 def test_sampling_leaves_the_plain_network_its_own_figures(photos):

@@ -1,11 +1,14 @@
 """Identical images are one group; saved outputs that merely tie are not."""
 
+import json
 import shutil
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
 from PIL import Image
+from pyarrow import parquet
 from synthetic import colour_net, write_folders
 from torch.utils.data import TensorDataset
 
@@ -156,3 +159,34 @@ def test_copies_with_different_masks_are_named(tmp_path):
     findings = surefoot.audit(torch.nn.Conv2d(1, 2, 1), tmp_path, **PLAIN).findings
     assert findings.groups == 3
     assert any("different labels: 0 = 1." in text for text in findings.warnings)
+
+
+def test_copied_files_of_maps_are_one_group(tmp_path):
+    rng = np.random.default_rng(0)
+    for folder in ("outputs", "masks"):
+        (tmp_path / folder).mkdir()
+    maps = rng.normal(size=(6, 2, 8, 8)).astype(np.float32)
+    for number, logits in enumerate([*maps, *maps[:3]]):
+        np.savez(tmp_path / f"outputs/case{number}.npz", logits=logits)
+        Image.fromarray(logits.argmax(0).astype(np.uint8)).save(tmp_path / f"masks/case{number}.png")
+    assert groups_found(tmp_path / "outputs", tmp_path / "masks") == 6
+
+
+def test_identical_boxes_are_copies_but_images_with_no_box_are_not(tmp_path):
+    corners = np.random.default_rng(0).uniform(10, 40, (4, 4)).round(2).tolist()
+    boxes = [{"image_id": number, "category_id": 1, "bbox": corners[number % 4]} for number in range(8)]
+    truth = {
+        "images": [{"id": number, "file_name": f"{number}.jpg", "width": 99, "height": 99} for number in range(11)],
+        "annotations": [box | {"id": number} for number, box in enumerate(boxes)],
+        "categories": [{"id": 1, "name": "cell"}],
+    }
+    (tmp_path / "truth.json").write_text(json.dumps(truth))
+    (tmp_path / "found.json").write_text(json.dumps([box | {"score": 0.87} for box in boxes]))
+    assert groups_found(tmp_path / "found.json", tmp_path / "truth.json") == 4 + 3
+
+
+def test_copies_in_a_parquet_file_are_one_group(tmp_path):
+    files = sorted(write_folders(tmp_path / "photos").rglob("*.png"))[:12] * 3
+    table = pyarrow.table({"image": [path.read_bytes() for path in files], "label": [0, 1, 2] * 12})
+    parquet.write_table(table, tmp_path / "photos.parquet")
+    assert surefoot.audit(colour_net(), tmp_path / "photos.parquet", **PLAIN).findings.groups == 12

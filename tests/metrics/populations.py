@@ -70,7 +70,7 @@ def classifier(margin, spread=2.0, classes=3, sharpened=1.0, slips=0.0, sizes=(1
         sets = clean, resampling, *evaluated(task, output, batch, count, draws, "unlabelled")
         return separation(*sets) | on_mix(*sets, Terms())
 
-    return sample, 2_000_000 // (classes + 2) // (1 + sizes[1] // 8)
+    return sample, max(200_000, 2_000_000 // (classes + 2)) // (1 + sizes[1] // 8)
 
 
 def segmenter(failures=0.0):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from surefoot.core.tally import Resampling
 
-_FEW_BLOCKS = 15  # with so many, the spread between blocks is half trusted
+_FEW_BLOCKS = 20  # with so many, the spread between blocks is half trusted
 
 
 class Room(NamedTuple):

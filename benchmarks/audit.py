@@ -31,13 +31,13 @@ PASSES, RATE, PLACES = 20, 0.1, ("layer4.0", "layer4.1")
 SHIFTS = {"noise": (0.05, 0.1, 0.2), "blur": (0.2, 0.4, 0.8), "rotation": (15, 30, 60)}
 WEIGHTS = "resnet18.a1_in1k"
 PARTS = {
-    "network": ["methods.sampling.sampler:Sampler._sample"],
-    "setting up and timing networks": ["methods.sampling.sampler:Sampler.set_up", "engine.building.timing:_time"],
+    "network": ["predictors.sampling.sampler:Sampler._sample"],
+    "setting up and timing networks": ["predictors.sampling.sampler:Sampler.set_up", "engine.building.timing:_time"],
     "opening the model and the data": ["engine.runs:_run_model"],
-    "decoding": ["data.stream:Feed.batches"],
-    "shifts": ["engine.evaluating.evaluation:shifted"],
+    "decoding": ["data.loader:Loader.batches"],
+    "shifts": ["engine.evaluate:shifted"],
     "calibrating, metrics, intervals": ["engine.runs:run_experiment"],
-    "guard": ["engine.experiment:make_guard", "engine.runs:deploy"],
+    "guard": ["engine.experiment:guard_method", "engine.experiment:fit_guard", "engine.runs:deploy"],
     "report and files": ["engine.experiment:assemble", "results:Results.save"],
 }
 

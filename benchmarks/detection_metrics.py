@@ -17,11 +17,11 @@ import torch
 from timing import best_seconds, show
 
 from surefoot.core.images import Batch
-from surefoot.core.tally import Layout
+from surefoot.core.metric import Layout
 from surefoot.data.classes import numbered
 from surefoot.data.splits import block_count
 from surefoot.metrics.intervals import DRAWS, resample
-from surefoot.metrics.tally_set import TallySet
+from surefoot.metrics.metric_set import MetricSet
 from surefoot.tasks.detection.boxes import Found, Objects, as_table
 from surefoot.tasks.detection.metrics.precision import LAST_RESULT
 from surefoot.tasks.detection.options import DetectionOptions
@@ -52,9 +52,9 @@ def ours(found, targets, draws):
     task, count = Detection(numbered(CLASSES), (), DetectionOptions()), len(found)
     positions, blocks = torch.arange(count), block_count(count)
     batch = Batch(None, targets, positions, positions % blocks, positions)
-    tally_set = TallySet(task.tallies("labelled"), Layout(CLASSES, blocks))
-    tally_set.update(task.outcomes(task.merge([found], batch), batch))
-    return tally_set.compute(resample(blocks, count, draws=draws)).metrics["map"].value
+    metric_set = MetricSet(task.metric_types("labelled"), Layout(CLASSES, blocks))
+    metric_set.update(task.outcomes(task.merge([found], batch), batch))
+    return metric_set.compute(resample(blocks, count, draws=draws)).metrics["map"].value
 
 
 def as_coco(scenes):

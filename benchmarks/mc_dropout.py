@@ -19,8 +19,8 @@ import torch
 from timing import DEVICE, ON_GPU, best_seconds, show
 from torch import nn
 
-from surefoot.methods.dropout import add_dropout, dropout_sites
-from surefoot.methods.sampling.sampler import Sampler
+from surefoot.predictors.dropout import add_dropout, dropout_sites
+from surefoot.predictors.sampling.sampler import Sampler
 
 PASSES = 20
 RATE = 0.1

@@ -13,10 +13,10 @@ import torch
 from timing import DEVICE, ON_GPU, best_seconds, show
 from torch import nn
 
-from surefoot.core.devices import fetched
+from surefoot.core.devices import to_cpu
 from surefoot.core.images import Preprocess
-from surefoot.methods.dropout import add_dropout
-from surefoot.methods.sampling.sampler import Sampler
+from surefoot.predictors.dropout import add_dropout
+from surefoot.predictors.sampling.sampler import Sampler
 from surefoot.tasks.detection.models.adapters import SsdAdapter, TransformerAdapter
 from surefoot.tasks.detection.models.merging import Merger
 from surefoot.tasks.detection.options import DetectionOptions
@@ -49,7 +49,7 @@ def main(case, size):
         module.training = not isinstance(module, nn.BatchNorm2d)
     merger.shortlists(sampler(image))
     network(image)
-    (ours,) = best_seconds(lambda: merger.boxes(fetched(merger.shortlists(sampler(image)))), repeats=2, warm_up=False)
+    (ours,) = best_seconds(lambda: merger.boxes(to_cpu(merger.shortlists(sampler(image)))), repeats=2, warm_up=False)
     (loop,) = best_seconds(lambda: [network(image) for _ in range(PASSES)], repeats=1, warm_up=False)
     show(f"{case}, {PASSES} passes, {image.shape[2]} x {image.shape[3]}", ours, "plain loop", loop)
 

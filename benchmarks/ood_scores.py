@@ -8,8 +8,8 @@ from pytorch_ood.detector import KNN, Mahalanobis, ViM
 from timing import best_seconds, show
 from torch.nn.functional import normalize
 
-from surefoot.core.pipeline import Reference
-from surefoot.posthoc.scores.catalogue import SCORES
+from surefoot.core.predictions import FeatureSet, LastLayer
+from surefoot.ood.registry import SCORES
 
 IMAGES, QUERIES, WIDTH = 50_000, 10_000, 512
 
@@ -22,7 +22,9 @@ def compare(classes):
 
     def ours(name):
         score = SCORES[name]
-        found[name, "ours"] = score.measure(score.fitted(Reference(features, labels, weight, bias)), queries)
+        found[name, "ours"] = score.score_features(
+            score.fitted(FeatureSet(features, labels, LastLayer(weight, bias))), queries
+        )
 
     def theirs(name):
         if name == "mahalanobis":  # theirs is half the distance, under the scatter in place of the covariance

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from surefoot.core.pipeline import Output
-from surefoot.posthoc.calibrators.temperature import best_temperature
-from surefoot.posthoc.deciding.conformal import CONFORMITIES, conformal_threshold
-from surefoot.posthoc.deciding.decider import Decider
-from surefoot.posthoc.deciding.promises import Answered, ErrorPlan, Sought, bound_misses
+from surefoot.calibration.temperature import best_temperature
+from surefoot.conformal.promises import ErrorPlan, Positives, ScoredAnswers, bound_misses
+from surefoot.conformal.quantiles import CONFORMITIES, conformal_threshold
+from surefoot.core.predictions import Predictions
+from surefoot.tasks.deciders import Decider
 
 TRIALS, ERROR, MISS, COVERAGE, PREVALENCE = 1000, 0.02, 0.05, 0.95, 0.02
 rng = np.random.default_rng(0)
@@ -27,7 +27,9 @@ def errors(scores, wrong, doubt, images):
 
     def drawn(count):
         rows = rng.integers(len(scores), size=count)
-        return Answered(scores[rows], wrong[rows], doubt[rows], np.arange(count), np.ones(count), count, single=True)
+        return ScoredAnswers(
+            scores[rows], wrong[rows], doubt[rows], np.arange(count), np.ones(count), count, single=True
+        )
 
     settings = [ErrorPlan(drawn(images // 2), ERROR).certify(drawn(images // 2)) for _ in range(TRIALS)]
     accepted = [scores >= each.threshold for each in settings]
@@ -35,13 +37,13 @@ def errors(scores, wrong, doubt, images):
     return np.mean([each.bound == ERROR for each in settings]), np.mean(untrue), np.mean(accepted)
 
 
-def misses(notice, images):
+def misses(class_scores, images):
     """The share of trials that certify something untrue of a class that is rare among the reserved images."""
     untrue = []
     for count in rng.binomial(images // 2, PREVALENCE, TRIALS):
-        reserved = Sought(rng.choice(notice, count), np.arange(count), np.ones(count), single=True)
+        reserved = Positives(rng.choice(class_scores, count), np.arange(count), np.ones(count), single=True)
         threshold, bound = bound_misses(reserved, MISS, aimed=0)
-        untrue.append(bound is not None and (notice <= threshold).mean() > bound)
+        untrue.append(bound is not None and (class_scores <= threshold).mean() > bound)
     return np.mean(untrue)
 
 
@@ -61,14 +63,14 @@ def main(folder):
         logits /= best_temperature(logits, truth).temperature
         wrong = logits.argmax(1) != truth
         hardest = truth.bincount(wrong).argmax()
-        reading = Decider({}).accepting_all(torch.arange(logits.shape[1])[None] == hardest).read(Output(logits))
-        columns = [column.double().numpy() for column in (reading.score, wrong, 1 - reading.confidence)]
-        notice = reading.suspicion[truth == hardest, 0].double().numpy()
-        true_class = [each(reading.probs).gather(1, truth[:, None])[:, 0].numpy() for each in CONFORMITIES.values()]
+        inputs = Decider({}).accepting_all(torch.arange(logits.shape[1])[None] == hardest).read(Predictions(logits))
+        columns = [column.double().numpy() for column in (inputs.score, wrong, 1 - inputs.confidence)]
+        class_scores = inputs.class_score[truth == hardest, 0].double().numpy()
+        true_class = [each(inputs.probs).gather(1, truth[:, None])[:, 0].numpy() for each in CONFORMITIES.values()]
         for images in (600, 10_000):
             figures = (
                 *errors(*columns, images),
-                misses(notice, images),
+                misses(class_scores, images),
                 *(coverage(each, images) for each in true_class),
             )
             print(f"| {path.stem} | {images:,} |", " | ".join(f"{figure:.1%}" for figure in figures), "|")

@@ -24,15 +24,17 @@ from torchvision import transforms
 
 import surefoot
 from surefoot.data.sources import open_images
-from surefoot.engine.building.builder import BuiltMethod, MethodBuilder
+from surefoot.engine.building.builder import MethodBuilder
 from surefoot.engine.context import RunContext
-from surefoot.engine.evaluating.trials import Trials
+from surefoot.engine.cross_fit import CrossFitted
+from surefoot.engine.eval_sets import EvalSets
 from surefoot.engine.experiment import run_experiment
-from surefoot.engine.sets import Sets
+from surefoot.engine.method import Method
+from surefoot.engine.splits import Splits
 from surefoot.engine.study_file import read_study
-from surefoot.methods.network import Network, NetworkPredictor, Placement
-from surefoot.methods.recipes import parse_recipe
-from surefoot.methods.training import Trainer
+from surefoot.methods import MethodSpec
+from surefoot.predictors.network import Network, NetworkPredictor, Placement
+from surefoot.predictors.training import Trainer
 from surefoot.shifts.catalogue import find_shift
 from surefoot.tasks.classification.opening import open_classifier
 from surefoot.tasks.classification.task import Classification
@@ -50,8 +52,8 @@ WORKERS = (8,) if ON_GPU else (0, 2)
 SHIFTS = [replace(find_shift("rotation"), strengths=(30,)), replace(find_shift("noise"), strengths=(0.3,))]
 
 
-def members(recipe):
-    return NETWORKS[recipe.lineage][: 5 if recipe.ensemble else 1]
+def members(spec):
+    return NETWORKS[spec.lineage][: 5 if spec.ensemble else 1]
 
 
 def run_context():
@@ -59,22 +61,21 @@ def run_context():
 
 
 class GivenNetworks(MethodBuilder):
-    usual_methods = STUDY.methods
-
     def __init__(self):
         self.predictors = {}
 
-    def why_unavailable(self, recipe):
+    def why_unavailable(self, spec):
         return ""
 
-    def build(self, recipe):
-        dropout, passes = (Placement(STUDY.dropout.where, STUDY.dropout.p), 20) if recipe.sampled else (None, 1)
-        made = [NetworkPredictor(Network(MODEL, module, dropout), passes) for module in members(recipe)]
-        return BuiltMethod.for_every_fold(recipe, [self.predictors.setdefault(each.key, each) for each in made])
+    def build(self, spec):
+        dropout, passes = (Placement(STUDY.dropout.where, STUDY.dropout.p), 20) if spec.sampled else (None, 1)
+        made = [NetworkPredictor(Network(MODEL, module, dropout), passes) for module in members(spec)]
+        predictors = [self.predictors.setdefault(each.key, each) for each in made]
+        return Method.of(spec, Classification(IMAGES.classes), CrossFitted.same(predictors))
 
 
 def our_evaluation():
-    run_experiment(Trials(run_context(), Sets(IMAGES, VALIDATION), MODEL.preprocess, SHIFTS), GivenNetworks())
+    run_experiment(EvalSets(run_context(), Splits(IMAGES, VALIDATION), MODEL.preprocess, SHIFTS), GivenNetworks())
 
 
 class Pictures(Dataset):
@@ -100,15 +101,15 @@ class MeanOfEstimators(nn.Module):
         return self.wrapper(images).softmax(1).view(-1, len(images), 10).mean(0).log()
 
 
-def scripted_method(recipe, workers):
-    network, *others = (copy.deepcopy(each).to(DEVICE) for each in members(recipe))
-    if recipe.sampled:
+def scripted_method(spec, workers):
+    network, *others = (copy.deepcopy(each).to(DEVICE) for each in members(spec))
+    if spec.sampled:
         for name, kind in (("tanh2", nn.Dropout2d), ("tanh3", nn.Dropout2d), ("fc1", nn.Dropout)):
             network.set_submodule(name, nn.Sequential(network.get_submodule(name), kind(STUDY.dropout.p)))
         network = MeanOfEstimators(mc_dropout(network, 20, on_batch=False))
     elif others:
         network = MeanOfEstimators(deep_ensembles([network, *others], reset_model_parameters=False))
-    if recipe.calibrator:
+    if spec.calibrator:
         network = TemperatureScaler(network.eval(), device=DEVICE)
         network.fit(DataLoader(Pictures(VALIDATION), 256, num_workers=workers), progress=False)
     return network.eval()
@@ -118,16 +119,18 @@ def scripted_evaluation(workers):
     rotated = Pictures(IMAGES, before=[transforms.RandomRotation((30, 30), transforms.InterpolationMode.BILINEAR)])
     noisy = Pictures(IMAGES, after=[lambda image: (image + 0.3 * torch.randn_like(image)).clamp(0, 1)])
     for name in STUDY.methods:
-        network = scripted_method(parse_recipe(name, ("temperature",)), workers)
+        network = scripted_method(MethodSpec.parse(name), workers)
         for dataset in (Pictures(IMAGES), rotated, noisy):
             measure(network, DataLoader(dataset, 256, num_workers=workers), 10)
 
 
 def our_epoch():
     context, module = run_context(), MODEL.fresh()
-    feed = context.feed(IMAGES, MODEL.preprocess)
+    loader = context.loader(IMAGES, MODEL.preprocess)
     next(
-        Trainer(context.task, STUDY.training, feed.resident, feed.random_part(1)).epochs(module, MODEL.wrap(module), 0)
+        Trainer(context.task, STUDY.training, loader.resident, loader.random_part(1)).epochs(
+            module, MODEL.wrap(module), 0
+        )
     )
 
 

@@ -270,6 +270,8 @@ class Boxes:
         right, accepted, confidence, score = (
             torch.cat(each).numpy() for each in (hits, answers.accepted, answers.confidence, answers.score)
         )
-        counted = score >= guard.serving.task.options.threshold  # weaker boxes are shown only so that less is missed
+        counted = (
+            score >= guard.postprocessor.task.options.threshold
+        )  # weaker boxes are shown only so that less is missed
         columns = (each[counted] for each in (right, accepted, confidence, right, score))
         return (Fresh(*columns, {"missed:objects": missed}),) * 2

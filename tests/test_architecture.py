@@ -9,9 +9,12 @@ from pathlib import Path
 import pytest
 
 import surefoot
+from surefoot.calibration.registry import CALIBRATORS
+from surefoot.ood.registry import SCORES
 
 ROOT = Path(surefoot.__file__).parent
-PACKAGES = ["core", "data", "shifts", "models", "methods", "metrics", "posthoc", "tasks", "guard", "engine", "report"]
+PACKAGES = ["core", "metrics", "calibration", "ood", "conformal", "data", "shifts", "models", "predictors", "methods"]
+PACKAGES += ["tasks", "guard", "engine", "report"]
 TOP_LEVEL = ["invocation", "progress_display", "predicting", "scorer", "results", "api", "__init__", "cli", "__main__"]
 ORDER = PACKAGES + TOP_LEVEL
 TASKS = [path.parent.name for path in ROOT.glob("tasks/*/task.py")]
@@ -89,3 +92,12 @@ def test_nothing_outside_tasks_branches_on_one(modules):
     tell = re.compile(rf"""(==|!=|\bin) *[(\[]?["']({"|".join(TELLS)})["']""")
     found += [(page.name, hit[0]) for page in ROOT.rglob("*.html") if (hit := tell.search(page.read_text("utf-8")))]
     assert not found
+
+
+def test_the_engine_and_the_core_name_no_estimator(modules):
+    names = {*CALIBRATORS, *SCORES} - {"auto"}  # which is also a device
+    for path, tree in modules.items():
+        if path[0] in ("core", "engine"):
+            texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+            assert not [text for text in texts if isinstance(text, str) and names & set(text.split("+"))], path
+            assert not [other for other in imported(tree) if other[0] in ("calibration", "ood")], path

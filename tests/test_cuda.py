@@ -2,6 +2,7 @@
 
 import random
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,14 +18,14 @@ from torchvision.models.detection.ssd import SSD
 
 import surefoot
 from surefoot import progress_display
+from surefoot.calibration.registry import CALIBRATORS
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Reference, Rows
+from surefoot.core.predictions import LabelledPredictions, LastLayer
 from surefoot.engine.progress import Progress
-from surefoot.methods.cuda_graph import GraphedBackward
-from surefoot.methods.sampling.sampler import Sampler, Shortcuts
 from surefoot.models.lenet import LeNet5
-from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
-from surefoot.posthoc.scores.catalogue import SCORES
+from surefoot.ood.registry import SCORES
+from surefoot.predictors.cuda_graph import GraphedBackward
+from surefoot.predictors.sampling.sampler import Sampler, Shortcuts
 from surefoot.shifts.augment import AUGMENTATIONS
 from surefoot.shifts.catalogue import SHIFTS, apply_shift
 
@@ -111,7 +112,7 @@ def test_training(gpu, tmp_path, waited, monkeypatch):
 
 
 def test_segmentation(gpu, tmp_path, waited, monkeypatch):
-    monkeypatch.setattr("surefoot.posthoc.row_sample._MOST_ROWS", 200)
+    monkeypatch.setattr("surefoot.core.row_sample._MOST_ROWS", 200)
     write_set(tmp_path / "test", [(16, 24)] * 5)
     write_set(tmp_path / "train", [(16, 24)] * 10, seed=50)
     model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU(), Threshold(sharpness=10, stride=2))
@@ -164,12 +165,15 @@ def stage_output(name, device):
     labels = torch.multinomial((features[:, 0] @ weight.T).softmax(1), 1, generator=generator)[:, 0]
     features, weight, labels, numbers = (each.to(device) for each in (features, weight, labels, torch.arange(120)))
     members = features @ weight.T
-    rows = Rows(members.mean(1), labels, numbers, numbers, member_logits=members, features=features)
-    references = [Reference(features[:, 0].contiguous(), labels, weight, weight[:, 0] * 0, True)]
-    stage = SCORES[name].fit(rows, references) if name in SCORES else CALIBRATORS[name](rows)
-    stage(rows.output)
+    rows = LabelledPredictions(
+        members.mean(1), labels=labels, blocks=numbers, seeds=numbers, member_logits=members, features=features
+    )
+    stage = {**SCORES, **CALIBRATORS}[name]().fitted_to(
+        replace(rows, last_layers=(LastLayer(weight, weight[:, 0] * 0),))
+    )
+    stage(rows)
     waits.clear()
-    output = stage(rows.output)
+    output = stage(rows)
     assert not waits
     return (output.logits.softmax(1) if output.score is None else output.score).cpu()
 

@@ -9,8 +9,8 @@ from surefoot.core.version import __version__
 if TYPE_CHECKING:
     from surefoot.api import audit, compare, demo, score, study
     from surefoot.guard.guard import Guard
-    from surefoot.methods.dropout import add_dropout
-    from surefoot.methods.wrappers import Ensemble, MCDropout, Prediction
+    from surefoot.predictors.dropout import add_dropout
+    from surefoot.predictors.wrappers import Ensemble, MCDropout, Prediction
     from surefoot.results import Results
     from surefoot.scorer import Scorer, fit_temperature
 
@@ -36,8 +36,8 @@ __all__ = [
 _HOMES = {
     "api": ("audit", "compare", "demo", "score", "study"),
     "guard.guard": ("Guard",),
-    "methods.dropout": ("add_dropout",),
-    "methods.wrappers": ("Ensemble", "MCDropout", "Prediction"),
+    "predictors.dropout": ("add_dropout",),
+    "predictors.wrappers": ("Ensemble", "MCDropout", "Prediction"),
     "results": ("Results",),
     "scorer": ("Scorer", "fit_temperature"),
 }

@@ -43,7 +43,7 @@ def predict(
     summary, opened = Summary(guard), guard.open(list(inputs), kind=kind)
     wanted = ((csv_writer, csv, "--csv"), (json_writer, json, "--json"))
     files = {writer: _output_file(path.expanduser(), flag, opened, overwrite) for writer, path, flag in wanted if path}
-    write_maps = maps and guard.serving.map_writer(maps.expanduser(), opened.files, guard.method, overwrite)
+    write_maps = maps and guard.postprocessor.map_writer(maps.expanduser(), opened.files, guard.method, overwrite)
     with ExitStack() as stack:
         writers = [stack.enter_context(writer(file, summary)) for writer, file in files.items()]
         advance = stack.enter_context(progress.step("Answering", len(opened.files)))

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from surefoot.core.errors import InputError, import_extra, reading, unknown_name
+from surefoot.core.metric import Estimate
 from surefoot.core.storage import AnyPath
-from surefoot.core.tally import Estimate
 from surefoot.engine.findings import Condition, Findings
-from surefoot.engine.guard_info import GUARD
 from surefoot.engine.run_folder import RunFolder, load_findings
 from surefoot.engine.run_history import guard_folders
 from surefoot.guard.folder import IN_A_RUN, MANIFEST, copy_folder
 from surefoot.guard.guard import Guard
+from surefoot.guard.info import GUARD
 from surefoot.invocation import warn
 from surefoot.report import abstention
 from surefoot.report.checks import Check

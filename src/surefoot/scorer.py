@@ -7,21 +7,21 @@ from typing import Any, Self
 
 import torch
 
+from surefoot.calibration.temperature import best_temperature
 from surefoot.core.allocator import reuse_freed_memory
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Output
+from surefoot.core.metric import Estimate, Layout, Metric
+from surefoot.core.predictions import Predictions
 from surefoot.core.probabilities import ProbabilityCheck
-from surefoot.core.tally import Estimate, Layout, Tally
 from surefoot.core.task import Task
 from surefoot.data.saved.frames import read_frame
 from surefoot.data.splits import MOST_BLOCKS
 from surefoot.data.tables.files import is_frame
 from surefoot.metrics.abstention import Terms, counts_at
 from surefoot.metrics.intervals import DRAWS, resample
+from surefoot.metrics.metric_set import MetricSet
 from surefoot.metrics.ranking import Ranking
-from surefoot.metrics.tally_set import TallySet
-from surefoot.posthoc.calibrators.temperature import best_temperature
 from surefoot.tasks.in_memory import as_labels, binary_marks, check_marks, given_labels, labelled_rows, task_for
 from surefoot.tasks.tensors import as_logits, check_not_probabilities, with_class_axis
 
@@ -54,7 +54,7 @@ class Scorer:
 
     def reset(self) -> None:
         self._task: Task | None = None
-        self._tally_set: TallySet | None = None
+        self._metric_set: MetricSet | None = None
         self._images = 0
         self._classes: tuple[str, ...] | None = None  # as the columns of data frames named them
         self._check = ProbabilityCheck()
@@ -79,12 +79,12 @@ class Scorer:
                 self._check = ProbabilityCheck()  # a refused batch counts for nothing
                 raise check.error(_PASS_AS_PROBS)
         values = as_logits(probs if logits is None else logits, labels, are_probabilities=logits is None)
-        task, tally_set = self._prepared(task_for(values, self.background))
+        task, metric_set = self._prepared(task_for(values, self.background))
         positions = torch.arange(self._images, self._images + len(values), device=values.device)
         blocks = (positions + (self._filled - self._images)) % MOST_BLOCKS
         batch = Batch(None, as_labels(labels, values, self.void), positions, blocks, positions)
         if len(batch):
-            tally_set.update(task.outcomes(Output(values), batch))
+            metric_set.update(task.outcomes(Predictions(values), batch))
         if 1 not in self._marks:
             self._marks |= binary_marks(labels, values, self.void)
         self._images += len(batch)
@@ -97,8 +97,8 @@ class Scorer:
         if len({self._classes, other._classes} - {None}) > 1:
             raise InputError("These Scorers saw their classes in different orders. Give both the same columns.")
         self._classes = self._classes or other._classes
-        if other._task is not None and other._tally_set is not None:
-            self._prepared(other._task)[1].merge(other._tally_set)
+        if other._task is not None and other._metric_set is not None:
+            self._prepared(other._task)[1].merge(other._metric_set)
             self._images += other._images
             self._marks |= other._marks
             self._filled = max(self._filled, other._filled)
@@ -113,39 +113,39 @@ class Scorer:
 
     def abstention(self, threshold: float = Terms.threshold) -> dict[str, float]:
         """`ct`, `cf`, `ut`, `uf`, `rar` and `rer`, when answers below this confidence count as uncertain."""
-        rankings = [tally for tally in self._seen().tallies if isinstance(tally, Ranking)]
+        rankings = [metric for metric in self._seen().metric_types if isinstance(metric, Ranking)]
         if not rankings:
             raise InputError("This Scorer keeps no ranks. Add auroc to its metrics.")
         counts = counts_at(threshold, {"levels": torch.stack(rankings[0].ranked().levels)})
         return {name: value.item() for name, value in counts.items()}
 
-    def _seen(self) -> TallySet:
-        if self._tally_set is None or not self._images:
+    def _seen(self) -> MetricSet:
+        if self._metric_set is None or not self._images:
             raise InputError("The Scorer has seen nothing. Call update first.")
         check_marks(self._marks)
         if self._check.is_evident:
             raise self._check.error(_PASS_AS_PROBS)
-        return self._tally_set
+        return self._metric_set
 
     def _estimates(self, draws: int) -> dict[str, Estimate]:
         found = self._seen().compute(resample(MOST_BLOCKS, self._filled, draws=draws)).metrics
         return found if self.metrics is None else {name: found.get(name, Estimate(math.nan)) for name in self.metrics}
 
-    def _prepared(self, task: Task) -> tuple[Task, TallySet]:
-        if self._task is None or self._tally_set is None:
+    def _prepared(self, task: Task) -> tuple[Task, MetricSet]:
+        if self._task is None or self._metric_set is None:
             self._task = task
-            self._tally_set = TallySet(self._tallies(task), Layout(len(task.classes), MOST_BLOCKS, self.bins))
+            self._metric_set = MetricSet(self._metric_types(task), Layout(len(task.classes), MOST_BLOCKS, self.bins))
         if task != self._task:
             earlier, now = (f"{len(each.classes)} classes of {each.profile.units}" for each in (self._task, task))
             raise InputError(f"This Scorer counts {earlier}, but these outputs are for {now}. Use another Scorer.")
-        return self._task, self._tally_set
+        return self._task, self._metric_set
 
-    def _tallies(self, task: Task) -> list[type[Tally]]:
-        tallies = task.tallies("labelled")
-        known = [name for tally in tallies for name in tally.metrics]
+    def _metric_types(self, task: Task) -> list[type[Metric]]:
+        metric_types = task.metric_types("labelled")
+        known = [name for metric in metric_types for name in metric.metrics]
         if unknown := [name for name in self.metrics or () if name not in known]:
             raise unknown_name("metric", unknown[0], known)
-        return [tally for tally in tallies if self.metrics is None or set(tally.metrics) & set(self.metrics)]
+        return [metric for metric in metric_types if self.metrics is None or set(metric.metrics) & set(self.metrics)]
 
 
 def fit_temperature(logits: Any, labels: Any, *, void: int | Sequence[int] | None = None) -> float:

@@ -47,7 +47,7 @@ def assert_probs(outputs, expected):
 def test_csv_as_people_save_it(save, text):
     outputs = read_outputs(save(text))
     assert_probs(outputs, PROBS)
-    assert (outputs.labels.tolist(), len(outputs.classes), outputs.claimed) == ([1, 2], 3, None)
+    assert (outputs.labels.tolist(), len(outputs.classes), outputs.top_label) == ([1, 2], 3, None)
     assert "as probabilities" in outputs.notes[0]
 
 
@@ -116,14 +116,14 @@ def test_a_truth_file_of_names_needs_no_header(save):
 
 def test_top1_keeps_confidences_near_1_apart(save):
     outputs = read_outputs(save("true_label,pred_label,confidence\n3,4,0.999999999\n0,0,0.9999999999\n1,1,1\n"))
-    assert (outputs.claimed.tolist(), outputs.labels.tolist(), len(outputs.classes)) == ([4, 0, 1], [3, 0, 1], 5)
+    assert (outputs.top_label.tolist(), outputs.labels.tolist(), len(outputs.classes)) == ([4, 0, 1], [3, 0, 1], 5)
     assert outputs.logits[0, :2, 0].tolist() == pytest.approx([math.log(1e-9), math.log(1e-10)], abs=1e-4)
     assert -math.inf < outputs.logits[0, 2, 0] < outputs.logits[0, 1, 0]
 
 
 def test_top1_with_names_per_cent_and_other_columns(save):
     outputs = read_outputs(save("label,prediction,confidence,w,h\ncat,Dog,90%,3.5,1\nemu,emu,60%,2.5,1\n"))
-    assert [outputs.classes[number].lower() for number in (*outputs.labels, *outputs.claimed)] == [
+    assert [outputs.classes[number].lower() for number in (*outputs.labels, *outputs.top_label)] == [
         *("cat", "emu"),
         *("dog", "emu"),
     ]
@@ -144,12 +144,12 @@ def test_top1_with_names_per_cent_and_other_columns(save):
 def test_one_sigmoid_becomes_two_columns(save, text):
     outputs = read_outputs(save(text))
     assert_probs(outputs, [[0.2, 0.8], [0.9, 0.1]])
-    assert (outputs.labels.tolist(), outputs.claimed) == ([1, 0], None)
+    assert (outputs.labels.tolist(), outputs.top_label) == ([1, 0], None)
 
 
 def test_a_probability_that_is_high_whichever_class_is_predicted_is_a_confidence(save):
     outputs = read_outputs(save("label,pred,prob\n1,1,0.8\n0,0,0.7\n"))
-    assert outputs.claimed.tolist() == [1, 0]
+    assert outputs.top_label.tolist() == [1, 0]
 
 
 def test_the_kind_is_settled_for_the_whole_file():
@@ -211,7 +211,7 @@ def test_bad_files_get_a_message(save, text, message):
 )
 def test_real_files(real_data, name, accuracy):
     outputs = read_outputs(real_data("classifier-outputs.tar.xz") / "classifier-outputs" / name)
-    predicted = outputs.logits[0].argmax(-1) if outputs.claimed is None else outputs.claimed
+    predicted = outputs.logits[0].argmax(-1) if outputs.top_label is None else outputs.top_label
     assert (predicted == outputs.labels).double().mean() == pytest.approx(accuracy, abs=5e-5)
 
 

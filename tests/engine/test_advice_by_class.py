@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import surefoot
-from surefoot.core.tally import Estimate, Evaluation
-from surefoot.engine.evaluating.advice import advise
+from surefoot.core.metric import Estimate, Evaluation
+from surefoot.engine.advice import advise
 
 
 def defects(count, seed, share=0.015):

@@ -13,7 +13,7 @@ from torchvision import datasets, transforms
 
 import surefoot
 from surefoot.core.images import ImageSet, Preprocess
-from surefoot.data.stream import Feed
+from surefoot.data.loader import Loader
 
 QUICK = {"methods": "vanilla", "shifts": "none", "progress": False}
 PLAIN = QUICK | {"mean": 0, "std": 1}
@@ -70,8 +70,8 @@ def test_a_group_keeps_its_fold_in_another_set():
         groups = [f"patient {number // 2}" for number in range(count)]
         return ImageSet(prefix, [f"{prefix}{number}" for number in range(count)], None, None, (), groups=groups)
 
-    feed = Feed(images("day", 40), Preprocess(), 0, torch.device("cpu"), lambda shape: 8)
-    assert feed.with_same_folds(images("night", 26)).folds.tolist() == feed.folds[:26].tolist()
+    loader = Loader(images("day", 40), Preprocess(), 0, torch.device("cpu"), lambda shape: 8)
+    assert loader.with_same_folds(images("night", 26)).folds.tolist() == loader.folds[:26].tolist()
 
 
 def test_saved_rows_that_are_in_both_files_are_left_out(tmp_path):

@@ -5,14 +5,12 @@ import torch
 from synthetic import logits_and_labels
 
 import surefoot
-from surefoot.core.pipeline import Reference
 from surefoot.data.spool import Spool
-from surefoot.posthoc.scores.knn import Knn
 from surefoot.tasks.classification.task import Classification
 
 
 def test_reading_only_the_sampled_rows_and_searching_once_change_nothing(monkeypatch):
-    monkeypatch.setattr("surefoot.posthoc.row_sample._MOST_ROWS", 150)
+    monkeypatch.setattr("surefoot.core.row_sample._MOST_ROWS", 150)
     known, unknown = logits_and_labels(400, classes=10), logits_and_labels(400, classes=10, sharpness=0.5, seed=1)
 
     def figures():
@@ -24,14 +22,6 @@ def test_reading_only_the_sampled_rows_and_searching_once_change_nothing(monkeyp
     monkeypatch.setattr(Classification, "one_row_per_image", False)
     monkeypatch.setattr(Spool, "put", lambda *_: None)
     assert quick == pytest.approx(figures(), abs=1e-6, nan_ok=True)
-
-
-def test_a_fold_searches_its_part_of_the_one_bank():
-    features, queries, places = torch.rand(1500, 8), torch.rand(20, 8), torch.arange(300, 1500)
-    whole, alone = (Reference(each, each[:, 0].long(), queries, queries[:, 0]) for each in (features, features[places]))
-    part = Knn.fitted(whole.select(places))
-    assert part["bank"] is Knn.fitted(whole)["bank"]
-    torch.testing.assert_close(Knn.measure(part, queries), Knn.measure(Knn.fitted(alone), queries))
 
 
 def test_many_classes_give_the_same_figures_in_either_layout():

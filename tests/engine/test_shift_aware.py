@@ -8,11 +8,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import surefoot
+from surefoot.calibration.shift_aware import ShiftAware
+from surefoot.calibration.temperature import Temperature
 from surefoot.core.errors import InputError
-from surefoot.core.pipeline import Rows
-from surefoot.engine.fitting import shifted_rows
-from surefoot.posthoc.calibrators.shift_aware import ShiftAware
-from surefoot.posthoc.calibrators.temperature import Temperature
+from surefoot.core.predictions import LabelledPredictions
+from surefoot.engine import held_out
 
 
 def world(count, classes, noises, seed):
@@ -22,13 +22,13 @@ def world(count, classes, noises, seed):
     families = torch.arange(len(noises)).repeat_interleave(count)
     features = torch.randn(len(labels), classes + 60, generator=generator) * torch.tensor(noises)[families, None]
     features += 3 * nn.functional.one_hot(labels, classes + 60)
-    blocks, thumbnails = torch.arange(len(labels)) % count % 50, torch.rand(len(labels), 49, generator=generator)
-    rows = Rows(3 * features[:, :classes], labels, blocks, blocks)
-    return replace(rows, features=features[:, None], thumbnails=thumbnails, families=families)
+    blocks, downsampled = torch.arange(len(labels)) % count % 50, torch.rand(len(labels), 49, generator=generator)
+    rows = LabelledPredictions(3 * features[:, :classes], labels=labels, blocks=blocks, seeds=blocks)
+    return replace(rows, features=features[:, None], downsampled=downsampled, shift_family=families)
 
 
 def overconfidence(stage, rows):
-    confidence, answers = stage.apply(rows.output).logits.softmax(1).max(1)
+    confidence, answers = stage.apply(rows).logits.softmax(1).max(1)
     assert torch.equal(answers, rows.logits.argmax(1))
     return float(confidence.mean() - (answers == rows.labels).float().mean())
 
@@ -36,7 +36,7 @@ def overconfidence(stage, rows):
 @pytest.mark.parametrize("classes", [2, 40])
 def test_it_is_calibrated_on_clean_rows_and_at_a_noise_that_it_never_saw(classes):
     rows = world(1500, classes, [1, 1.5, 3], 0)
-    stage, plain = ShiftAware.fit(rows), Temperature.fit(rows.select(rows.families == 0))
+    stage, plain = ShiftAware().fitted_to(rows), Temperature().fitted_to(rows.select(rows.shift_family == 0))
     clean, noisy = (world(5000, classes, [noise], 1) for noise in (1.0, 2.2))
     assert abs(overconfidence(stage, clean)) < 0.025
     assert abs(overconfidence(stage, noisy)) < 0.05 < 0.1 < overconfidence(plain, noisy)
@@ -44,17 +44,19 @@ def test_it_is_calibrated_on_clean_rows_and_at_a_noise_that_it_never_saw(classes
 
 def test_a_family_that_is_left_out_has_no_say():
     rows = world(200, 3, [1, 2, 3], 0)
-    (without,) = ShiftAware.fit_each(rows, [2])
-    absent = ShiftAware.fit(rows.select(rows.families != 2))
+    _, without = ShiftAware().fitted_without(rows, [2])
+    absent = ShiftAware().fitted_to(rows.select(rows.shift_family != 2))
     torch.testing.assert_close(dict(without.tensors), dict(absent.tensors), rtol=1e-3, atol=1e-3)
-    assert not torch.allclose(without.tensors["scale/weight"], ShiftAware.fit(rows).tensors["scale/weight"], atol=0.01)
+    assert not torch.allclose(
+        without.tensors["scale/weight"], ShiftAware().fitted_to(rows).tensors["scale/weight"], atol=0.01
+    )
 
 
 def test_ruled_out_classes_blank_images_and_no_mistakes_leave_it_finite():
     rows = world(60, 3, [0.01, 0.02], 0)
     logits = rows.logits.masked_fill(rows.logits < 0, -torch.inf)
-    rows = replace(rows, logits=logits, features=None, thumbnails=torch.zeros_like(rows.thumbnails))
-    assert abs(overconfidence(ShiftAware.fit(rows), rows)) < 0.01
+    rows = replace(rows, logits=logits, features=None, downsampled=torch.zeros_like(rows.downsampled))
+    assert abs(overconfidence(ShiftAware().fitted_to(rows), rows)) < 0.01
 
 
 def audit(**options):
@@ -71,8 +73,8 @@ def audit(**options):
 def test_a_shift_is_measured_without_its_family_and_the_guard_is_fitted_on_all(monkeypatch):
     options = {"methods": ["vanilla", "vanilla+shift-aware"], "shifts": {"noise": [0.3], "blur": [2.0]}}
     options["guard"] = "vanilla+shift-aware"
-    (first, images), choices = audit(**options), shifted_rows._choices
-    monkeypatch.setattr(shifted_rows, "_choices", lambda family: choices("geometric" if family == "noise" else family))
+    (first, images), choices = audit(**options), held_out._choices
+    monkeypatch.setattr(held_out, "_choices", lambda family: choices("geometric" if family == "noise" else family))
     second, _ = audit(**options)
 
     def nll(results, shift, strength):
@@ -96,10 +98,12 @@ def test_saved_outputs_and_few_images_are_turned_down_with_the_reason(tmp_path):
 
 
 def test_shifted_copies_keep_their_fold_where_only_some_images_are_shifted(monkeypatch):
-    monkeypatch.setattr("surefoot.posthoc.calibrators.shift_aware._MOST_SHIFTED", 60)
-    seen, fit = [], ShiftAware.fit_each
-    monkeypatch.setattr(ShiftAware, "fit_each", lambda rows, left_out: seen.append(rows) or fit(rows, left_out))
+    monkeypatch.setattr("surefoot.engine.held_out._MOST_SHIFTED", 60)
+    seen, fit = [], ShiftAware.fitted_without
+    monkeypatch.setattr(
+        ShiftAware, "fitted_without", lambda self, rows, left_out: seen.append(rows) or fit(self, rows, left_out)
+    )
     audit(methods=["shift-aware"], shifts="none")
     assert len(seen) == 6
     for rows in seen:
-        assert torch.isin(rows.seeds[rows.families > 0], rows.seeds[rows.families == 0]).all()
+        assert torch.isin(rows.seeds[rows.shift_family > 0], rows.seeds[rows.shift_family == 0]).all()

@@ -7,10 +7,8 @@ from synthetic import read_metrics, write_folders
 
 import surefoot
 from surefoot.engine.study_file import read_study
-from surefoot.methods import training
-from surefoot.methods.recipes import parse_recipe
-from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
-from surefoot.posthoc.scores.catalogue import SCORES
+from surefoot.methods import MethodSpec
+from surefoot.predictors import training
 
 STUDIES = Path(__file__).parents[2] / "studies"
 
@@ -140,7 +138,7 @@ def test_one_step_of_each_full_recipe(name, tmp_path, watcher):
     write_folders(tmp_path / "train", per_class=2, seed=1)
     write_folders(tmp_path / "test", per_class=1)
     full = read_study(STUDIES / f"{name}.toml", tmp_path, {"data": {}})
-    assert all(parse_recipe(method, CALIBRATORS, SCORES) for method in full.methods)
+    assert all(MethodSpec.parse(method) for method in full.methods)
     settings = {
         "data": {"train": "train", "test": "test", "validation": 0.34, "ood": {}, "unknown": []},
         "model": {"size": 28, "classes": None},

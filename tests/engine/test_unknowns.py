@@ -15,7 +15,7 @@ import surefoot
 from surefoot.data.sources import open_images
 from surefoot.report.abstention import class_rows
 from surefoot.report.html.page import render
-from surefoot.tasks.classification.intake import ClassificationIntake
+from surefoot.tasks.classification.loader import ClassificationLoader
 
 QUIET = {"shifts": "none", "methods": "vanilla", "progress": False}
 PLAIN = {"mean": 0, "std": 1}
@@ -43,11 +43,14 @@ def test_classes_are_ranked_by_acceptance_and_the_surest_unknowns_are_shown(phot
 
 
 def test_an_unknown_set_keeps_its_class_names_out_of_its_key_and_needs_none(tmp_path):
-    folders, intake = write_folders(tmp_path / "odd", per_class=2, classes=("x", "y", "z")), ClassificationIntake({})
-    images = intake.open_data(folders, "test", labelled=False)
+    folders, task_loader = (
+        write_folders(tmp_path / "odd", per_class=2, classes=("x", "y", "z")),
+        ClassificationLoader({}),
+    )
+    images = task_loader.open_data(folders, "test", labelled=False)
     assert (images.targets, images.select([5, 0]).kinds) == (None, ["z", "x"])
     assert images.key == open_images(folders, labelled=False).key
-    assert intake.open_data(folders / "x", "test", labelled=False).kinds is None
+    assert task_loader.open_data(folders / "x", "test", labelled=False).kinds is None
 
 
 def test_other_terms_need_no_pass_and_agree_with_every_other_way_to_ask(photos, tmp_path, watcher):

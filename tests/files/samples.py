@@ -13,9 +13,9 @@ from surefoot.data.class_lists import read_class_names
 from surefoot.data.saved.files import read_outputs
 from surefoot.data.sources import open_images
 from surefoot.engine.study_file import read_study
-from surefoot.tasks.detection.intake import DetectionIntake
+from surefoot.tasks.detection.loader import DetectionLoader
 from surefoot.tasks.segmentation.data.classes import joined, own_classes
-from surefoot.tasks.segmentation.intake import SegmentationIntake
+from surefoot.tasks.segmentation.loader import SegmentationLoader
 
 PIXELS = np.arange(48, dtype=np.uint8).reshape(6, 8)
 
@@ -45,25 +45,25 @@ def labels(root):
 
 
 def boxes(root):
-    images = DetectionIntake({}).open_data(root, "test", True)
+    images = DetectionLoader({}).open_data(root, "test", True)
     return images.classes, [each.table.tolist() for each in images.targets], images.images[0].size
 
 
 def masks(root):
-    intake = SegmentationIntake({})
-    images = intake.open_data(root, "test", True)
-    images = joined(images, own_classes(images, intake.options), intake.options)[0]
+    task_loader = SegmentationLoader({})
+    images = task_loader.open_data(root, "test", True)
+    images = joined(images, own_classes(images, task_loader.options), task_loader.options)[0]
     return images.classes, [mask.tolist() for mask in images.targets], np.shape(images.images[0])
 
 
 def saved_boxes(root):
     found, truth = (next(root.glob(f"{name}*")) for name in ("found", "truth"))
-    DetectionIntake.recognises_saved(found, truth)  # it looks into the files too
-    return [each.table.tolist() for each in DetectionIntake({}).open_saved([found], truth, True).images.outputs[0]]
+    DetectionLoader.recognises_saved(found, truth)  # it looks into the files too
+    return [each.table.tolist() for each in DetectionLoader({}).open_saved([found], truth, True).images.outputs[0]]
 
 
 def saved_masks(root):
-    return SegmentationIntake({}).open_saved([root / "found"], root / "masks", True).images.outputs[0][0].shape
+    return SegmentationLoader({}).open_saved([root / "found"], root / "masks", True).images.outputs[0][0].shape
 
 
 def saved_scores(root):

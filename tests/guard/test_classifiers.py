@@ -272,8 +272,8 @@ def test_a_hugging_face_model_needs_neither_its_folder_nor_the_hub(home, tmp_pat
 
 def test_a_rounded_certainty_means_the_same_in_every_file(tmp_path):
     logits, labels = logits_and_labels(400, 2, sharpness=4)
-    confidence, claimed = logits.softmax(1).max(1)
-    rows = [f"{each[0]},{each[1]},{each[2]:.2f}" for each in zip(labels, claimed, confidence, strict=True)]
+    confidence, top_label = logits.softmax(1).max(1)
+    rows = [f"{each[0]},{each[1]},{each[2]:.2f}" for each in zip(labels, top_label, confidence, strict=True)]
     certain = [row.endswith("1.00") for row in rows]
     for name, kept in (("test", rows), ("few", [rows[certain.index(True)]] * 20)):
         (tmp_path / f"{name}.csv").write_text("\n".join(["true_label,pred_label,confidence", *kept]))

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from surefoot import Guard, Results
-from surefoot.core.pipeline import Output
+from surefoot.core.predictions import Predictions
 from surefoot.core.storage import grouped, read_entry
-from surefoot.posthoc.stages import stages_from
+from surefoot.guard.stages import stages_from
 
 OLD = Path(__file__).parent / "fixtures" / "version-0.1.0"  # written by that version, and never to be made again
 
@@ -23,9 +23,13 @@ def test_a_guard_of_a_built_in_network_in_the_first_format_still_gives_its_answe
 @pytest.mark.parametrize("stage", stages_from(read_entry(OLD / "stages.safetensors")), ids=lambda stage: stage.name)
 def test_every_stage_of_an_older_version_still_gives_its_outputs(stage):
     stored = grouped(read_entry(OLD / "outputs.safetensors").tensors)
-    output = stage(Output(**stored["claims" if stage.name.startswith(("graded", "platt")) else "images"]))
+    renamed = {"claimed": "top_label", "spreads": "channel_stds", "thumbnails": "downsampled", "grade": "expected_iou"}
+    given = stored["claims" if stage.name.startswith(("graded", "platt")) else "images"]
+    output = stage(Predictions(**{renamed.get(name, name): each for name, each in given.items()}))
     for name, expected in stored[stage.name].items():
-        torch.testing.assert_close({**vars(output), **output.extras}[name], expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            {**vars(output), **output.extras}[renamed.get(name, name)], expected, atol=1e-4, rtol=1e-4
+        )
 
 
 def test_a_detectors_guard_of_an_older_version_still_gives_its_answers():

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Output
-from surefoot.core.tally import Estimate, Layout
+from surefoot.core.metric import Estimate, Layout
+from surefoot.core.predictions import Predictions
 from surefoot.data.splits import block_count
 from surefoot.metrics.abstention import Terms, on_mix, on_pure_set
 from surefoot.metrics.intervals import resample
+from surefoot.metrics.metric_set import MetricSet
 from surefoot.metrics.ood import separation
-from surefoot.metrics.tally_set import TallySet
 from surefoot.tasks.classification.task import Classification
 from surefoot.tasks.detection.boxes import Found, Objects
 from surefoot.tasks.detection.options import DetectionOptions
@@ -30,10 +30,10 @@ COUNTS = ("ct", "cf", "ut", "uf", "tp", "fp", "fn")  # these grow with the sampl
 
 def evaluated(task, output, batch, groups, draws, scope="detailed"):
     blocks = block_count(groups)
-    tallies = TallySet(task.tallies(scope), Layout(len(task.classes), blocks))
-    tallies.update(task.outcomes(output, batch))
+    metric_types = MetricSet(task.metric_types(scope), Layout(len(task.classes), blocks))
+    metric_types.update(task.outcomes(output, batch))
     resampling = resample(blocks, groups, int(scope == "unlabelled"), draws)
-    return tallies.compute(resampling), resampling
+    return metric_types.compute(resampling), resampling
 
 
 def batch_of(targets, groups):
@@ -59,14 +59,14 @@ def classifier(margin, spread=2.0, classes=3, sharpened=1.0, slips=0.0, sizes=(1
         logits[np.arange(len(groups)), rng.integers(classes, size=len(groups))] += rng.normal(own, spread)
         labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)
         labels = (labels + (rng.random(count) < slips)[groups]) % classes
-        task, output = Classification(class_names(classes)), Output(torch.from_numpy(logits * sharpened).float())
+        task, output = Classification(class_names(classes)), Predictions(torch.from_numpy(logits * sharpened).float())
         clean, resampling = evaluated(task, output, batch_of(torch.from_numpy(labels), groups), count, draws)
         clean |= on_pure_set(clean, resampling, Terms())
         if not unknown:
             return clean
         logits = rng.normal(0, 1.5, (count, classes))
         logits[:, 0] += margin * (rng.random(count) < 0.02)  # a few look as familiar as any
-        output, batch = Output(torch.from_numpy(logits).float()), batch_of(None, np.arange(count))
+        output, batch = Predictions(torch.from_numpy(logits).float()), batch_of(None, np.arange(count))
         sets = clean, resampling, *evaluated(task, output, batch, count, draws, "unlabelled")
         return separation(*sets) | on_mix(*sets, Terms())
 
@@ -83,7 +83,7 @@ def segmenter(failures=0.0):
         margin = rng.normal(5, 0.8, (count, 1, 1))
         seen = masks * (rng.random((count, 1)) >= failures)
         logits = rng.normal(0, 1.5, (count, 3, 256)) + margin * np.eye(3)[seen].transpose(0, 2, 1)
-        output = Output(torch.from_numpy(logits).float().view(count, 3, 16, 16))
+        output = Predictions(torch.from_numpy(logits).float().view(count, 3, 16, 16))
         batch = batch_of(torch.from_numpy(masks).view(count, 16, 16), np.arange(count))
         clean, resampling = evaluated(Segmentation(class_names(3)), output, batch, count, draws)
         return clean | on_pure_set(clean, resampling, Terms())

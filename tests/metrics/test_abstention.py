@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import surefoot
-from surefoot.core.tally import Layout, Outcomes
+from surefoot.core.metric import Layout, Outcomes
 from surefoot.metrics.abstention import Terms, counts_at, on_mix, on_pure_set
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.ranking import ExactRanking, HistogramRanking
@@ -15,12 +15,12 @@ DRAWS, OTHER_DRAWS = resample(BLOCKS, BLOCKS, 0, 200), resample(BLOCKS, BLOCKS, 
 
 
 def ranked(rank, correct, score=None, kind=ExactRanking):
-    tally, rank = kind(Layout(2, BLOCKS)), torch.tensor(rank)
+    metric, rank = kind(Layout(2, BLOCKS)), torch.tensor(rank)
     positions, score = torch.arange(len(rank)), None if score is None else torch.tensor(score)
-    tally.update(
+    metric.update(
         Outcomes(rank.sigmoid(), rank, torch.tensor(correct), positions, positions, positions % BLOCKS, score=score)
     )
-    return tally.compute(DRAWS)
+    return metric.compute(DRAWS)
 
 
 def sample(seed, count=300, strangers=120, decimals=1):

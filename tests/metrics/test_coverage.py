@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from surefoot.core.tally import Layout, Outcomes
+from surefoot.core.metric import Layout, Outcomes
 from surefoot.metrics.calibration import Calibration
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.means import Means
+from surefoot.metrics.metric_set import MetricSet
 from surefoot.metrics.ood import separation
 from surefoot.metrics.paired import measurably_higher
 from surefoot.metrics.ranking import ExactRanking
-from surefoot.metrics.tally_set import TallySet
 
 TRIALS = 200
 LOWEST = 0.91  # 2.6 standard errors below 0.95
@@ -24,12 +24,12 @@ def simulated(seed, count=1000, gap=0.0, copies=1, blocks=100, draws=300, lean=0
     confidence, correct, groups = (each.repeat(copies) for each in (confidence, correct, torch.arange(count)))
     losses = {"brier": (confidence - correct.float()).square()}
     blocks = min(blocks, count)
-    tally_set = TallySet([Means, Calibration, ExactRanking], Layout(classes=2, blocks=blocks))
-    tally_set.update(
+    metric_set = MetricSet([Means, Calibration, ExactRanking], Layout(classes=2, blocks=blocks))
+    metric_set.update(
         [Outcomes(confidence, confidence.logit(), correct, groups, groups, groups % blocks, losses=losses)]
     )
     resampling = resample(blocks, count, draws=draws)
-    return tally_set.compute(resampling), resampling
+    return metric_set.compute(resampling), resampling
 
 
 def coverage(evaluations, truth):

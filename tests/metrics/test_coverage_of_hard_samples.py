@@ -6,7 +6,7 @@ import torch
 from metrics.populations import measure
 
 import surefoot
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 from surefoot.metrics.intervals import proportion, resample
 from surefoot.metrics.paired import difference
 

@@ -7,13 +7,13 @@ import torch
 from synthetic import logits_and_labels
 
 import surefoot
-from surefoot.core.tally import Layout, Outcomes
-from surefoot.methods.mixture import entropy, mix
+from surefoot.core.metric import Layout, Outcomes
 from surefoot.metrics.calibration import Calibration
 from surefoot.metrics.intervals import resample
+from surefoot.metrics.metric_set import MetricSet
 from surefoot.metrics.ood import separation
 from surefoot.metrics.ranking import ExactRanking
-from surefoot.metrics.tally_set import TallySet
+from surefoot.predictors.mixture import entropy, mix
 
 
 def scored(bins=15, **batch):
@@ -58,11 +58,11 @@ def test_half_precision_is_counted_exactly():
 
 
 def test_counts_stay_exact_past_two_to_the_24():
-    tally_set = TallySet([Calibration], Layout(classes=2, blocks=1))
+    metric_set = MetricSet([Calibration], Layout(classes=2, blocks=1))
     for count in [1 << 20] * 16 + [1] * 101:
         ones, zeros = torch.ones(count), torch.zeros(count, dtype=torch.int64)
-        tally_set.update([Outcomes(ones, ones, ones.bool(), zeros, zeros, zeros)])
-    assert tally_set.compute(resample(1, 1)).details["reliability"][0].sum() == 16_777_317
+        metric_set.update([Outcomes(ones, ones, ones.bool(), zeros, zeros, zeros)])
+    assert metric_set.compute(resample(1, 1)).details["reliability"][0].sum() == 16_777_317
 
 
 def test_the_class_count_comes_from_the_outputs():
@@ -90,9 +90,9 @@ def separated(familiar, unfamiliar):
     sides = []
     for novelty in (familiar, unfamiliar):
         rank, blocks = -torch.tensor(novelty, dtype=torch.float32), torch.arange(len(novelty))
-        tally_set = TallySet([ExactRanking], Layout(classes=2, blocks=len(novelty)))
-        tally_set.update([Outcomes(rank.sigmoid(), rank, rank > 0, blocks, blocks, blocks)])
-        sides += [tally_set.compute(resample(len(novelty), len(novelty))), resample(len(novelty), len(novelty))]
+        metric_set = MetricSet([ExactRanking], Layout(classes=2, blocks=len(novelty)))
+        metric_set.update([Outcomes(rank.sigmoid(), rank, rank > 0, blocks, blocks, blocks)])
+        sides += [metric_set.compute(resample(len(novelty), len(novelty))), resample(len(novelty), len(novelty))]
     return {name: estimate.value for name, estimate in separation(*sides).metrics.items()}
 
 

@@ -13,7 +13,7 @@ from surefoot import InputError
 from surefoot.data.torch_files import read_torch_file
 
 
-class Stage(enum.Enum):
+class Estimator(enum.Enum):
     FIT = 1
 
 
@@ -36,7 +36,7 @@ def blank():
 def test_any_format_and_protocol(tmp_path, zipped, protocol):
     company = {
         "arguments": argparse.Namespace(rate=np.float32(0.1), steps=np.arange(3), tags={"a"}, raw=b"\xff"),
-        "history": {Stage.FIT: collections.deque([1.0]), "counts": collections.defaultdict(list, a=[1])},
+        "history": {Estimator.FIT: collections.deque([1.0]), "counts": collections.defaultdict(list, a=[1])},
         "whole": torch.nn.Linear(1, 1),
         "callback": WritesFile(tmp_path / "written"),
     }

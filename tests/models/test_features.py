@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from surefoot.methods.network import Network, Placement
-from surefoot.methods.sampling.sampler import Sampler
 from surefoot.models.features import head_weights
 from surefoot.models.options import ModelOptions
+from surefoot.predictors.network import Network, Placement
+from surefoot.predictors.sampling.sampler import Sampler
 from surefoot.tasks.classification.opening import open_classifier
 
 

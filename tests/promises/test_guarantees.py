@@ -7,10 +7,9 @@ import pytest
 import torch
 from scipy import stats
 
-from surefoot.posthoc.deciding.bounds import betting_bound, binomial_bound, fewest_flawless
-from surefoot.posthoc.deciding.conformal import CONFORMITIES, conformal_threshold
-from surefoot.posthoc.deciding.decider import FAR
-from surefoot.posthoc.deciding.promises import Answered, ErrorPlan, Sought, bound_misses, control_misses
+from surefoot.conformal.bounds import betting_bound, binomial_bound, fewest_flawless
+from surefoot.conformal.promises import ErrorPlan, Positives, ScoredAnswers, bound_misses, control_misses
+from surefoot.conformal.quantiles import CONFORMITIES, FAR, conformal_threshold
 
 TRIALS = 1000
 MOST_FAILURES = stats.binom.ppf(0.99, TRIALS, 0.05)
@@ -39,7 +38,9 @@ def answered(rng, count, floor, slope):
     """Scores are uniform, and an answer is wrong with the chance floor + slope (1 - score)."""
     scores = rng.random(count)
     doubt = floor + slope * (1 - scores)
-    return Answered(scores, rng.random(count) < doubt, doubt / 2, np.arange(count), np.ones(count), count, single=True)
+    return ScoredAnswers(
+        scores, rng.random(count) < doubt, doubt / 2, np.arange(count), np.ones(count), count, single=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,7 @@ def test_groups_that_fail_together_fool_clopper_pearson_but_not_the_betting_boun
 def test_the_miss_promise_holds_at_2_per_cent_prevalence():
     rng = np.random.default_rng(0)
     counts = rng.binomial(3200, 0.02, TRIALS)  # on both sides of the 59 that it takes
-    reserves = (Sought(rng.random(count), np.arange(count), np.ones(count), single=True) for count in counts)
+    reserves = (Positives(rng.random(count), np.arange(count), np.ones(count), single=True) for count in counts)
     misses, bounds = np.array([bound_misses(each, 0.05, aimed=0.05) for each in reserves]).T  # notice is uniform
     assert (misses > bounds).sum() <= MOST_FAILURES
     assert ((bounds == 0.05) | (counts < 59)).all()
@@ -79,7 +80,7 @@ def test_risk_control_meets_its_level_where_images_differ(images, level):
 
     def reserve():
         notice = rng.normal(size=images)[groups] + rng.normal(size=len(groups))
-        return Sought(notice, groups, np.full(len(groups), 1 / 20), single=False)
+        return Positives(notice, groups, np.full(len(groups), 1 / 20), single=False)
 
     thresholds, bounds = np.array([control_misses(reserve(), 0.1, aimed=0) for _ in range(TRIALS)]).T
     misses = stats.norm.cdf(thresholds, scale=math.sqrt(2))
@@ -89,7 +90,7 @@ def test_risk_control_meets_its_level_where_images_differ(images, level):
 
 def test_objects_that_no_box_finds_raise_what_can_be_promised():
     notice = np.append(np.arange(80.0), np.full(20, -FAR))
-    reserved = Sought(notice, np.arange(100), np.ones(100), single=False)
+    reserved = Positives(notice, np.arange(100), np.ones(100), single=False)
     assert control_misses(reserved, 0.05, aimed=0, floor=0.2) == pytest.approx((4, 0.25), abs=1e-3)
     assert control_misses(reserved, 0.25, aimed=0, floor=0.2) == pytest.approx((4, 0.25), abs=1e-3)
 
@@ -100,7 +101,7 @@ def test_a_miss_level_near_the_floor_is_kept_or_not_promised(lost):
 
     def held_out():
         notice = np.where(rng.random(len(groups)) < lost, -FAR, rng.random(len(groups)))
-        return Sought(notice, groups, np.full(len(groups), 1 / 3), single=False)
+        return Positives(notice, groups, np.full(len(groups), 1 / 3), single=False)
 
     reserves = ((held_out(), held_out()) for _ in range(200))
     found = [control_misses(each, level, 0, floor=each.joined(rest).bound(-FAR / 2)) for each, rest in reserves]
@@ -119,7 +120,7 @@ def test_the_error_promise_holds_for_pooled_answers_where_a_few_large_groups_are
         groups = np.arange(count).repeat(sizes)
         scores, size = rng.random(len(groups)), sizes[groups]
         wrong = rng.random(len(groups)) < (size == 30) * 0.3 * (1 - scores)
-        return Answered(scores, wrong, (1 - scores) / 10, groups, 1 / size, count, False, np.ones(len(groups)))
+        return ScoredAnswers(scores, wrong, (1 - scores) / 10, groups, 1 / size, count, False, np.ones(len(groups)))
 
     plan = ErrorPlan(patients(), 0.08)
     thresholds, bounds = np.array([plan.certify(patients()) for _ in range(40)]).T

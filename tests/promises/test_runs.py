@@ -13,10 +13,10 @@ from torch.nn import functional
 import surefoot
 from surefoot.cli import main
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Output
+from surefoot.core.predictions import Predictions
 from surefoot.engine import runs
 from surefoot.engine.building import timing
-from surefoot.posthoc.deciding.decider import ShowingDecider
+from surefoot.tasks.deciders import BoxDecider
 from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
 
 
@@ -34,7 +34,7 @@ def guards(monkeypatch):
 
 
 def decide(guard, logits):
-    output = Output(logits)
+    output = Predictions(logits)
     for stage in guard.pipeline.stages:
         output = stage(output)
     return output.decision
@@ -168,7 +168,9 @@ def test_drawn_pixels_are_those_of_the_interpolated_logits(sizes):
     small, large = sizes
     logits, places = torch.randn(1, 2, *small), torch.arange(np.prod(large)).view(1, *large)
     zero = torch.zeros(1, dtype=torch.int64)
-    sample = drawn_pixels(Output(logits), Batch(None, places - 1, zero, zero, zero), 500)  # the first pixel is void
+    sample = drawn_pixels(
+        Predictions(logits), Batch(None, places - 1, zero, zero, zero), 500
+    )  # the first pixel is void
     whole = functional.interpolate(logits, large, mode="bilinear" if len(large) == 2 else "trilinear")
     assert sample.truth.min() == 0
     torch.testing.assert_close(sample.output.logits, whole[0].flatten(1).T[sample.truth + 1])
@@ -190,8 +192,8 @@ def test_weak_boxes_are_shown_until_few_objects_are_missed(tmp_path, guards):
     # 200 objects, all found, leave room for 1.7% that no box finds. With 7 of 100 missed, 8 / 101 is within the rest.
     cut_off = np.sort(np.delete(scores, rest))[7]
     decider = guards[0].pipeline.stages[-1]
-    assert isinstance(decider, ShowingDecider)
-    assert decider.tensors["suspicion"].item() == pytest.approx(cut_off, abs=1e-4)
+    assert isinstance(decider, BoxDecider)
+    assert decider.tensors["class_score"].item() == pytest.approx(cut_off, abs=1e-4)
     assert results.estimate("missed:cell", "guard").value == pytest.approx((scores[rest] < cut_off).mean())
     assert results.estimate("false_boxes:cell", "guard").value == pytest.approx((scores[rest] / 2 > cut_off).mean())
 

@@ -10,16 +10,16 @@ import torch
 from PIL import Image
 
 from surefoot.core.exhibits import Gallery, Picture, Profile, Table
-from surefoot.core.tally import Layout, Outcomes
+from surefoot.core.metric import Layout, Outcomes
 from surefoot.data.splits import block_count
 from surefoot.engine.findings import CLEAN, Advice, Choice, Condition, Findings, MethodInfo, Sweep
 from surefoot.metrics.calibration import Calibration
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.means import Means
+from surefoot.metrics.metric_set import MetricSet
 from surefoot.metrics.ood import separation
 from surefoot.metrics.per_class import Confusion
 from surefoot.metrics.ranking import ExactRanking
-from surefoot.metrics.tally_set import TallySet
 
 
 def calibrated(images=2000, classes=5, seed=0, spread=3.0):
@@ -45,9 +45,9 @@ def evaluate(logits, truth, groups=None, top1=False):
     if not top1:
         losses["nll"] = -log_probs[positions, truth]
     blocks, rank = positions % block_count(groups), confidence.logit(1e-12)
-    tally_set = TallySet([Means, Calibration, ExactRanking, Confusion], Layout(logits.shape[1], block_count(groups)))
-    tally_set.update([Outcomes(confidence, rank, correct, predicted, positions, blocks, truth, losses)])
-    return tally_set.compute(resampling(groups))
+    metric_set = MetricSet([Means, Calibration, ExactRanking, Confusion], Layout(logits.shape[1], block_count(groups)))
+    metric_set.update([Outcomes(confidence, rank, correct, predicted, positions, blocks, truth, losses)])
+    return metric_set.compute(resampling(groups))
 
 
 def picture(caption):

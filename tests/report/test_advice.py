@@ -3,8 +3,8 @@ from dataclasses import replace
 import torch
 from report.runs import calibrated, run
 
-from surefoot.core.tally import Estimate, Evaluation
-from surefoot.engine.evaluating.advice import advise
+from surefoot.core.metric import Estimate, Evaluation
+from surefoot.engine.advice import advise
 
 LOGITS, TRUTH = calibrated(5000)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from report.runs import calibrated, full_run, noisy, run
 from sklearn.metrics import auc, roc_auc_score
 
-from surefoot.core.tally import Estimate, Evaluation
+from surefoot.core.metric import Estimate, Evaluation
 from surefoot.engine.findings import CLEAN
 from surefoot.report.glossary import metric
 from surefoot.report.html import entries, figures
@@ -28,7 +28,7 @@ class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.open, self.elements, self.texts = [], [], {}
-        self.feed(html)
+        self.loader(html)
         assert not self.open
         assert not re.search(r"\b(nan|inf|None)\b", re.sub(r'src="[^"]*"', "", html))
 

@@ -6,7 +6,7 @@ import torch
 from report.runs import calibrated, evaluate, full_run, noisy, picture, resampling, run
 
 import surefoot
-from surefoot.core.tally import Evaluation
+from surefoot.core.metric import Evaluation
 from surefoot.engine.findings import CLEAN, Condition
 from surefoot.metrics.ood import separation
 from surefoot.report.words.verdict import verdict
@@ -132,10 +132,10 @@ def test_a_gain_that_the_advice_passes_over_is_explained(basis, images, reason):
 
 @pytest.mark.parametrize(("spread", "named"), [(0.2, True), (3, False)])
 def test_the_best_catcher_of_unknowns_in_one_pass_is_set_beside_a_costlier_one(spread, named):
-    spreads = {"vanilla": 2.5, "other": 1, "ensemble": spread}
-    findings = run(dict.fromkeys(spreads, LOGITS[:500]), TRUTH[:500], passes={"ensemble": 5})
+    channel_stds = {"vanilla": 2.5, "other": 1, "ensemble": spread}
+    findings = run(dict.fromkeys(channel_stds, LOGITS[:500]), TRUTH[:500], passes={"ensemble": 5})
     evaluations, labels = dict(findings.evaluations), torch.zeros(500, dtype=torch.int64)
-    for name, each in spreads.items():
+    for name, each in channel_stds.items():
         odd = evaluate(calibrated(500, seed=7, spread=each)[0], labels)
         evaluations[name, Condition("odd")] = separation(
             evaluations[name, CLEAN], resampling(500), odd, resampling(500)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from surefoot.tasks.segmentation import serving
+from surefoot.tasks.segmentation import postprocessor
 
 
 class LargestTensor(TorchDispatchMode):
@@ -23,7 +23,7 @@ def test_no_tensor_holds_every_class_of_every_pixel_and_the_answer_is_the_same(t
     model = nn.Sequential(nn.AvgPool2d(3, 1, 1), Threshold())
     guard = audit(model, tmp_path, {"tile": 32}, guard="vanilla", max_miss=0.2).guard
     images = torch.from_numpy(photograph(blocks(0, (2, 90, 100)))).float()[:, None]
-    monkeypatch.setattr(serving, "_MOST_LOGITS", 1000)
+    monkeypatch.setattr(postprocessor, "_MOST_LOGITS", 1000)
     with LargestTensor() as largest:
         answers = guard(images)
     assert largest.values <= images.numel()

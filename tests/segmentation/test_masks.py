@@ -12,16 +12,16 @@ from surefoot.models.options import ModelOptions
 from surefoot.tasks.segmentation.data.classes import joined, own_classes
 from surefoot.tasks.segmentation.data.coco import read_masks
 from surefoot.tasks.segmentation.data.legend import VOC_CLASSES
-from surefoot.tasks.segmentation.intake import SegmentationIntake
+from surefoot.tasks.segmentation.loader import SegmentationLoader
 
 VOID = -1
 
 
 def opened(source, classes=None, split="test", **options):
-    intake = SegmentationIntake(options)
-    images = intake.open_data(source, split, True)
-    names = numbered(classes) if isinstance(classes, int) else classes or own_classes(images, intake.options)
-    return joined(images, names, intake.options)[0]
+    task_loader = SegmentationLoader(options)
+    images = task_loader.open_data(source, split, True)
+    names = numbered(classes) if isinstance(classes, int) else classes or own_classes(images, task_loader.options)
+    return joined(images, names, task_loader.options)[0]
 
 
 def one_row(root, values, dtype=np.uint8, palette=False):
@@ -134,10 +134,10 @@ def test_class_folders_and_classifiers_are_left_alone(tmp_path):
     write_set(tmp_path / "pairs")
     (tmp_path / "classes/annotations.json").write_text('{"task": "segmentation"}')
     own = ModelOptions(name="net.py:build")
-    assert SegmentationIntake.recognises(own, None, tmp_path / "pairs")
-    assert not SegmentationIntake.recognises(own, None, tmp_path / "classes")
-    assert not SegmentationIntake.recognises(own, None, [(torch.zeros(3, 8, 8), 1)])
-    assert not SegmentationIntake.recognises(ModelOptions(name="timm:resnet18"), None, tmp_path / "pairs")
+    assert SegmentationLoader.recognises(own, None, tmp_path / "pairs")
+    assert not SegmentationLoader.recognises(own, None, tmp_path / "classes")
+    assert not SegmentationLoader.recognises(own, None, [(torch.zeros(3, 8, 8), 1)])
+    assert not SegmentationLoader.recognises(ModelOptions(name="timm:resnet18"), None, tmp_path / "pairs")
 
 
 def test_classes_join_by_name(tmp_path):
@@ -217,7 +217,7 @@ def test_coco_boxes_alone_are_void_and_two_files_of_a_split_are_refused(tmp_path
     (tmp_path / "instances_val2014.json").write_text(json.dumps(content))
     assert opened(tmp_path, 2).targets[0][0].tolist() == [1, 1, VOID, VOID, 0, 0]
     (tmp_path / "instances_val2017.json").write_text(json.dumps(content))
-    assert SegmentationIntake.recognises(ModelOptions(name="net.py:build"), None, tmp_path)
+    assert SegmentationLoader.recognises(ModelOptions(name="net.py:build"), None, tmp_path)
     with pytest.raises(InputError, match=r"val2014\.json, instances_val2017\.json.*task\.name"):
         opened(tmp_path, 2)
 
@@ -231,4 +231,4 @@ def test_numbered_images_are_not_channels_when_a_mask_is_missing(tmp_path):
 
 def test_the_background_is_the_class_of_that_name():
     for options, expected in (({}, 1), ({"background": 0}, 0), ({"background": "none"}, None)):
-        assert SegmentationIntake(options).task(("lesion", "Background")).background == expected
+        assert SegmentationLoader(options).task(("lesion", "Background")).background == expected

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from surefoot import InputError, Scorer, fit_temperature
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Output
+from surefoot.core.predictions import Predictions
 from surefoot.engine.building.dropout_search import _by_image
-from surefoot.methods.mixture import mix
+from surefoot.predictors.mixture import mix
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized_mask, stretches_to
 from surefoot.tasks.segmentation.task import Segmentation
 
@@ -205,12 +205,12 @@ def test_logits_smaller_than_the_masks():
 
 def test_rows_to_fit_on_are_bounded():
     task, logits = Segmentation(tuple("abcdefgh" * 16)), torch.randn(1, 128, 4, 4)
-    rows = task.rows(Output(logits), batch_of(torch.zeros(1, 600, 600, dtype=torch.int16)))
+    rows = task.rows(Predictions(logits), batch_of(torch.zeros(1, 600, 600, dtype=torch.int16)))
     assert 1 << 16 <= len(rows) <= 1 << 17
 
 
 def test_pixels_above_a_seed_are_left_out_and_no_others():
-    task, output = Segmentation(("a", "b")), Output(torch.randn(2, 2, 6, 7))
+    task, output = Segmentation(("a", "b")), Predictions(torch.randn(2, 2, 6, 7))
     batch = batch_of(torch.randint(VOID, 2, (2, 6, 7)))
     whole = task.rows(output, batch)
     part, expected = (
@@ -222,16 +222,16 @@ def test_pixels_above_a_seed_are_left_out_and_no_others():
 
 def test_only_pixels_of_the_sought_classes_count():
     masks = torch.tensor([[[0, 2, VOID]], [[0, 1, VOID]]])
-    sought = Segmentation(("a", "b", "c")).sought(
-        Output(torch.randn(2, 3, 1, 3)), batch_of(masks), 9, torch.arange(3) > 1
+    positives = Segmentation(("a", "b", "c")).positives(
+        Predictions(torch.randn(2, 3, 1, 3)), batch_of(masks), 9, torch.arange(3) > 1
     )
-    assert sought.by_image(torch.ones(18), 2).tolist() == [9, 0]
-    assert sought.truth[sought.counted].tolist() == [2] * 9
+    assert (positives.by_image(torch.ones(18), 2) > 0).tolist() == [True, False]
+    assert positives.truth[positives.weights > 0].tolist() == [2] * 9
 
 
 def test_void_pixels_do_not_sway_the_choice_of_dropout():
     logits, masks = torch.randn(1, 3, 6, 7), torch.randint(VOID, 3, (1, 6, 7))
-    (outcomes,) = Segmentation(("a", "b", "c")).outcomes(Output(logits), batch_of(masks))
+    (outcomes,) = Segmentation(("a", "b", "c")).outcomes(Predictions(logits), batch_of(masks))
     total, count = _by_image(outcomes, "nll", 1)[:, 0]
     assert total / count == pytest.approx(functional.cross_entropy(logits, masks, ignore_index=VOID).item())
 

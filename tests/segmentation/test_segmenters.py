@@ -12,9 +12,9 @@ import surefoot
 from surefoot import InputError
 from surefoot.core.images import Preprocess
 from surefoot.engine.study_file import read_study
-from surefoot.methods.sampling.winograd import tiled_convolution
 from surefoot.models.logits import ScoreFormat
 from surefoot.models.unet import UNet
+from surefoot.predictors.sampling.winograd import tiled_convolution
 from surefoot.shifts.catalogue import SHIFTS, apply_shift
 from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 

@@ -15,8 +15,8 @@ from surefoot.engine.findings import Findings
 from surefoot.engine.progress import Progress
 from surefoot.engine.run_folder import RunFolder
 from surefoot.engine.runs import Run, run_model, run_saved
-from surefoot.engine.sets import LABELLED_SETS
 from surefoot.engine.settings import Settings
+from surefoot.engine.splits import LABELLED_SETS
 from surefoot.engine.study_file import nested, read_study
 from surefoot.results import Results
 

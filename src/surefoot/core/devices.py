@@ -35,14 +35,14 @@ def memory_of(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 4 << 30
 
 
-def sent(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """`to`, except that a copy to a GPU joins its queue: a plain one would wait until the queue is empty."""
     if tensor.is_cpu and device.type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
-def fetched(tree: Tree) -> Tree:
+def to_cpu(tree: Tree) -> Tree:
     """With each of its tensors on the host. The copies are queued, so there is one wait for them all."""
 
     def queued(tensor: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def fetched(tree: Tree) -> Tree:
 
 def constant(values: Any, like: Tensor) -> Tensor:
     """`like.new_tensor`, without the wait."""
-    return sent(torch.tensor(values, dtype=like.dtype), like.device)
+    return to_device(torch.tensor(values, dtype=like.dtype), like.device)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from surefoot.core.devices import sent
+from surefoot.core.devices import to_device
 from surefoot.core.digest import OPTIONAL, checksums, digest
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -144,7 +144,7 @@ class Batch:
     @property
     def places(self) -> tuple[Tensor, Tensor]:
         """The positions and the blocks, both on the device, for outcomes."""
-        return sent(self.positions, self.blocks.device), self.blocks
+        return to_device(self.positions, self.blocks.device), self.blocks
 
     def on_device_of(self, answers: Tensor) -> Self:
         """With its blocks and seeds where these are. Boxes are on the host, wherever their network is."""

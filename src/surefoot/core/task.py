@@ -8,13 +8,14 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from torch import Tensor
 
-from surefoot.core.devices import sent
+from surefoot.core.devices import to_device
+from surefoot.core.estimator import Estimator
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch, ImageSet
-from surefoot.core.pipeline import Output, Pipeline, Raw, Rows, Stage
-from surefoot.core.sample import Sample
+from surefoot.core.metric import Evaluation, Metric, Outcomes
+from surefoot.core.pipeline import Pipeline, Raw
+from surefoot.core.predictions import AnswerSample, LabelledPredictions, Predictions
 from surefoot.core.shift import Warp
-from surefoot.core.tally import Evaluation, Outcomes, Tally
 
 # The clean test set gets every detail, other labelled sets get the metrics, and unlabelled ones only confidences.
 Scope = Literal["detailed", "labelled", "unlabelled"]
@@ -25,7 +26,7 @@ Criterion = Callable[[Tensor, Tensor, Tensor], Tensor]
 class Replay(Protocol):
     """Loads a few test images, a batch each, for pictures; with each, a function that runs the method on it again."""
 
-    def __call__(self, positions: Sequence[int]) -> Iterable[tuple[Batch, Callable[[], Output]]]: ...
+    def __call__(self, positions: Sequence[int]) -> Iterable[tuple[Batch, Callable[[], Predictions]]]: ...
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Task(ABC):
     merges_slowly: ClassVar[bool] = False  # so that even saved outputs are worth merging only once
     one_row_per_image: ClassVar[bool] = False  # `rows` gives one for each, with the image's own seed
     takes_heads: ClassVar[bool] = False
-    makes_thumbnails: ClassVar[bool] = False  # which +shift-aware reads
+    classifies_images: ClassVar[bool] = False  # a model's answer is one class for a whole image
     alarm_metric: ClassVar[str] = "false_alarms"  # what the ratio of `false_alarms` is called
     default_shifts: ClassVar[tuple[str, ...]] = ("noise", "blur", "rotation")
     shift_notes: ClassVar[Mapping[str, str]] = {}  # by a shift's name: what the report must say if it is run
@@ -71,60 +72,62 @@ class Task(ABC):
         """A batch's targets, after its images were moved."""
 
     @abstractmethod
-    def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
+    def merge(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         """One answer from the passes of one or more predictors."""
 
-    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Output:
+    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         """`merge`, with `member_logits` and any features for scores to read."""
         return self.merge(passes, batch)
 
     @abstractmethod
-    def rows(self, output: Output, batch: Batch) -> Rows:
+    def rows(self, output: Predictions, batch: Batch) -> LabelledPredictions:
         """What calibrators may be fitted on. The engine keeps a bounded, uniform sample of them."""
 
-    def rows_up_to(self, highest: Tensor | None, output: Output, batch: Batch) -> Rows:
+    def rows_up_to(self, highest: Tensor | None, output: Predictions, batch: Batch) -> LabelledPredictions:
         """`rows`, less any that are quicker left out and whose seeds are higher than this."""
         return self.rows(output, batch)
 
     @abstractmethod
-    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
+    def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:
         """In as many pieces as suits the cache. The batch may be unlabelled."""
 
     @abstractmethod
-    def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
+    def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
         """What to count. One must be a Ranking, from which the out-of-distribution metrics are made."""
 
     @property
     @abstractmethod
-    def decider(self) -> Stage:
+    def decider(self) -> Estimator:
         """The kind of last stage that a guard has, before its thresholds are set."""
 
     @abstractmethod
-    def sample(self, output: Output, batch: Batch, most: int) -> Sample:
+    def sample(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
         """The answers that a guard is judged by. Where an image has too many, `most` are drawn at random."""
 
-    def sought(self, output: Output, batch: Batch, most: int, classes: Tensor) -> Sample:
+    def positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:
         """A row for each thing of these classes (booleans), with the answer that would find it."""
         sample = self.sample(output, batch, most)
         assert sample.truth is not None
-        return replace(sample, counted=sent(classes, sample.truth.device)[sample.truth])
+        return replace(sample, stands_for=to_device(classes, sample.truth.device)[sample.truth].float())
 
-    def image_statistics(self, output: Output, batch: Batch) -> Tensor | None:
+    def image_statistics(self, output: Predictions, batch: Batch) -> Tensor | None:
         """A row for each labelled image, for `fitted_decider`. None where the task learns nothing from whole images."""
         return None
 
-    def fitted_decider(self, decider: Stage, statistics: Tensor) -> Stage:
+    def fitted_decider(self, decider: Estimator, statistics: Tensor) -> Estimator:
         """The decider, with what it learned from the `image_statistics` of held-out images. There may be no rows."""
         return decider
 
     def input_requirements(self, held_out: ImageSet, pipeline: Pipeline) -> tuple[str, Mapping[str, Any]]:
         """What a guard's new inputs must be like for its thresholds to apply.
 
-        It returns a sentence for the guard's promise, and JSON that the task's Serving finds in its `reading`.
+        It returns a sentence for the guard's promise, and JSON that the task's Postprocessor finds in its `reading`.
         """
         return "", {}
 
-    def image_decisions(self, output: Output, batch: Batch, decider: Stage) -> Mapping[str, tuple[Tensor, Tensor]]:
+    def image_decisions(
+        self, output: Predictions, batch: Batch, decider: Estimator
+    ) -> Mapping[str, tuple[Tensor, Tensor]]:
         """The figures of a guard that decides on whole images as well as on the answers within them.
 
         Each has the name of its metric, and is a part and a whole between 0 and 1 for each image of the batch. The
@@ -132,7 +135,7 @@ class Task(ABC):
         """
         return {}
 
-    def false_alarms(self, sample: Sample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
+    def false_alarms(self, sample: AnswerSample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
         """For each image: the rows raised for these classes without cause, and what that is out of."""
         assert sample.truth is not None
         others = ~classes[sample.truth]

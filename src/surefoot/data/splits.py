@@ -11,7 +11,6 @@ from surefoot.core.seeds import image_seeds
 from surefoot.data.copies import groups_of, linked_groups
 
 MOST_BLOCKS = 200  # resampling this many blocks estimates a standard error to within 5%
-FOLDS = 5
 
 
 def block_count(groups: int) -> int:

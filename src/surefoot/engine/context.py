@@ -15,12 +15,13 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.core.task import Task
 from surefoot.core.version import __version__
+from surefoot.data.loader import Loader
 from surefoot.data.spool import Spool
-from surefoot.data.stream import Feed
 from surefoot.engine.cache import Cache
 from surefoot.engine.jobs import Runner
 from surefoot.engine.progress import Progress
 from surefoot.engine.settings import Settings
+from surefoot.engine.store import PredictionStore
 
 Result = TypeVar("Result")
 
@@ -37,6 +38,7 @@ class RunContext:
     def __post_init__(self) -> None:
         reuse_freed_memory()
         self.spool = Spool(self.cache.folder)
+        self.store = PredictionStore(self.task, self.spool)
         self.timings: dict[str, float] = {}
         self._most_images, self._largest_batch = sys.maxsize, 1
 
@@ -45,10 +47,10 @@ class RunContext:
         """Part of the key of every result. Trained weights do without it, and so outlive a new version."""
         return digest(__version__, type(self.task).__name__, self.task, self.settings.tf32)
 
-    def feed(self, images: ImageSet, preprocess: Preprocess) -> Feed:
+    def loader(self, images: ImageSet, preprocess: Preprocess) -> Loader:
         if any(isinstance(column, Lazy) for column in images.outputs):
             images = replace(images, outputs=tuple(map(self.spool.keeping, images.outputs)))
-        return Feed(images, preprocess, self.settings.seed, self.device, self.batch_size, self.spool)
+        return Loader(images, preprocess, self.settings.seed, self.device, self.batch_size, self.spool)
 
     def batch_size(self, image_shape: Sequence[int]) -> int:
         size = min(

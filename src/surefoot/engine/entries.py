@@ -7,8 +7,8 @@ from typing import Any, get_type_hints
 import pydantic
 import torch
 
+from surefoot.core.metric import Estimate, Evaluation
 from surefoot.core.storage import Entry, grouped, prefixed
-from surefoot.core.tally import Estimate, Evaluation
 from surefoot.engine.findings import Condition, Findings
 
 

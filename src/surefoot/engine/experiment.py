@@ -3,80 +3,86 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from surefoot.core.tally import Evaluation
-from surefoot.engine.assembly import assemble, method_info
-from surefoot.engine.building.builder import BuiltMethod, MethodBuilder
-from surefoot.engine.building.selection import check_may_skip, select_recipes
-from surefoot.engine.evaluating.advice import advise
-from surefoot.engine.evaluating.evaluation import evaluate
-from surefoot.engine.evaluating.trials import Trials
+from surefoot.core.metric import Evaluation
+from surefoot.engine.advice import advise
+from surefoot.engine.assembly import assemble
+from surefoot.engine.building.builder import MethodBuilder
+from surefoot.engine.eval_sets import EvalSets
+from surefoot.engine.evaluate import evaluate
 from surefoot.engine.findings import Findings
-from surefoot.engine.fitting.fit_data import FitData
-from surefoot.engine.fitting.methods import Method, fit_methods, unfitted_methods
-from surefoot.engine.guarding.making import FittedGuard, check_guard_settings, make_guard
+from surefoot.engine.fit import Fitter
+from surefoot.engine.fit_guard import FittedGuard, check_guard_settings, fit_guard
+from surefoot.engine.guard_method import guard_method
+from surefoot.engine.held_out import HeldOut
+from surefoot.engine.method import Method
+from surefoot.engine.plan import check_may_skip, select_methods
 from surefoot.engine.progress import Plan
-from surefoot.methods.recipes import Recipe
+from surefoot.methods import MethodSpec
 
 
-def run_experiment(trials: Trials, builder: MethodBuilder) -> tuple[Findings, FittedGuard]:
-    return trials.context.within_memory(lambda: _compare(trials, builder))
+def run_experiment(eval_sets: EvalSets, builder: MethodBuilder) -> tuple[Findings, FittedGuard]:
+    return eval_sets.context.within_memory(lambda: _compare(eval_sets, builder))
 
 
-def _compare(trials: Trials, builder: MethodBuilder) -> tuple[Findings, FittedGuard]:
-    context, train = trials.context, trials.sets.train
-    recipes, skipped = select_recipes(context, builder, trials.held_out.groups, unknowns=bool(trials.sets.ood))
-    _announce(trials, builder, recipes, skipped, check_guard_settings(context, builder))
-    builder.prepare(recipes)
-    training = None if train is None else context.feed(train, trials.preprocess)
-    fit_data = FitData(context, trials.held_out, training, [shift.family for shift in trials.shifts])
-    methods, judged, unfit = _fit_and_judge(trials, fit_data, [builder.build(recipe) for recipe in recipes])
+def _compare(eval_sets: EvalSets, builder: MethodBuilder) -> tuple[Findings, FittedGuard]:
+    context, train = eval_sets.context, eval_sets.splits.train
+    specs, skipped = select_methods(context, builder, eval_sets.held_out.groups, unknowns=bool(eval_sets.splits.ood))
+    _announce(eval_sets, builder, specs, skipped, check_guard_settings(context, builder))
+    builder.prepare(specs)
+    training = None if train is None else context.loader(train, eval_sets.preprocess)
+    fitter = Fitter(HeldOut(context, eval_sets.held_out, training), [shift.family for shift in eval_sets.shifts])
+    methods, judged, unfit = _fit_and_judge(eval_sets, fitter, [builder.build(spec) for spec in specs])
     advice = advise(
-        [method_info(method) for method in methods.values()],
+        [method.info for method in methods.values()],
         judged,
         context.task.profile,
-        trials.for_advice.resampling(context.settings.seed),
-        basis="test" if trials.cross_fitted else "validation",
+        eval_sets.for_advice.resampling(context.settings.seed),
+        basis="test" if eval_sets.cross_fitted else "validation",
     )
-    guard = make_guard(trials, fit_data, builder, methods, advice.any_cost)
-    del fit_data  # its samples are the largest things held
-    findings = assemble(trials, methods, trials.evaluate(methods, guard.method, judged), advice, skipped | unfit)
+    guard = fit_guard(eval_sets, guard_method(eval_sets, fitter, builder, methods, advice.any_cost))
+    del fitter  # its samples are the largest things held
+    findings = assemble(eval_sets, methods, eval_sets.evaluate(methods, guard.method, judged), advice, skipped | unfit)
     return replace(findings, guard=guard.info), guard
 
 
 def _fit_and_judge(
-    trials: Trials, fit_data: FitData, built_methods: Sequence[BuiltMethod]
+    eval_sets: EvalSets, fitter: Fitter, built: Sequence[Method]
 ) -> tuple[dict[str, Method], dict[str, Evaluation], dict[str, str]]:
     """The methods, their evaluations on the images that the advice rests on, and why any could not be fitted."""
-    context, trial = trials.context, replace(trials.for_advice, spooled=True)
+    context, eval_set = eval_sets.context, replace(eval_sets.for_advice, keep=True)
     judged: dict[str, Evaluation] = {}
-    # Sampling comes first: it leaves the passes that fitting needs.
-    if any(each.recipe.sampled for each in built_methods):
-        unfitted = unfitted_methods(fit_data, built_methods)
-        judged = evaluate(context, trial, {name: each for name, each in unfitted.items() if not each.recipe.has_stages})
-        trial = replace(trial, title=f"{trial.title}, calibrated")
-    methods, unfit = fit_methods(fit_data, built_methods)
+    # Sampled methods are evaluated first, since that leaves in the store the passes that fitting needs.
+    if any(each.spec.sampled for each in built):
+        plain = {name: each for name, each in fitter.prepared(built).items() if not each.spec.has_stages}
+        judged = evaluate(context, eval_set, plain)
+        eval_set = replace(eval_set, title=f"{eval_set.title}, calibrated")
+    methods, unfit = fitter.fit(built)
     for name, reason in unfit.items():
         check_may_skip(context, name, reason)
-    judged |= evaluate(context, trial, {name: each for name, each in methods.items() if name not in judged})
+    judged |= evaluate(context, eval_set, {name: each for name, each in methods.items() if name not in judged})
     return methods, {name: judged[name] for name in methods}, unfit
 
 
 def _announce(
-    trials: Trials, builder: MethodBuilder, recipes: Sequence[Recipe], skipped: dict[str, str], watched: tuple[str, ...]
+    eval_sets: EvalSets,
+    builder: MethodBuilder,
+    specs: Sequence[MethodSpec],
+    skipped: dict[str, str],
+    constraints: tuple[str, ...],
 ) -> None:
-    context, sets, preprocess = trials.context, trials.sets, trials.preprocess
-    images = sum(len(trial.feed) for trial in trials.by_condition.values()) + len(sets.validation or ())
+    context, splits, preprocess = eval_sets.context, eval_sets.splits, eval_sets.preprocess
+    images = sum(len(eval_set.loader) for eval_set in eval_sets.by_condition.values()) + len(splits.validation or ())
     plan = Plan(
         title=context.settings.title,
-        images=sets.counts(),
+        images=splits.counts(),
         preprocess=preprocess.describe() if preprocess.resize or preprocess.normalises else "",
-        methods=tuple(recipe.name for recipe in recipes),
+        methods=tuple(spec.name for spec in specs),
         skipped=skipped,
-        shifts={shift.name: shift.strengths for shift in trials.shifts},
-        shifted_images=len(trials.under_shift),
+        shifts={shift.name: shift.strengths for shift in eval_sets.shifts},
+        shifted_images=len(eval_sets.under_shift),
         device=str(context.device),
-        seconds=builder.estimate_seconds(recipes, images),
-        other_sets=(*sets.ood, *sets.shifted),
-        watched=watched,
+        seconds=builder.estimate_seconds(specs, images),
+        other_sets=(*splits.ood, *splits.shifted),
+        constraints=constraints,
     )
     context.progress.plan(plan)

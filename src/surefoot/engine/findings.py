@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from surefoot.core.exhibits import Gallery, Picture, Profile, Table
-from surefoot.core.tally import Estimate, Evaluation, Resampling
+from surefoot.core.metric import Estimate, Evaluation, Resampling
 from surefoot.data.splits import block_count
-from surefoot.engine.guard_info import GuardInfo
+from surefoot.guard.info import GuardInfo
 from surefoot.metrics.abstention import Terms
 from surefoot.metrics.intervals import resample
 

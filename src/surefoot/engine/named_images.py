@@ -10,7 +10,7 @@ _ENCLOSING = "\"'“”()[]"
 _ORDINARY_NUMBER = re.compile(r"[\d,.]{1,4}|\d{1,3}(,\d{3})+|0\.\d+")  # in a sentence, this is a count or a figure
 
 
-def named_images(texts: Iterable[str], sets: Iterable[ImageSet]) -> tuple[str, ...]:
+def named_images(texts: Iterable[str], splits: Iterable[ImageSet]) -> tuple[str, ...]:
     """The ids, bare file names and group names of these sets that stand in any of the texts."""
     phrases = set()
     for words in (text.split(" ") for text in texts):
@@ -20,7 +20,7 @@ def named_images(texts: Iterable[str], sets: Iterable[ImageSet]) -> tuple[str, .
                 phrases |= {phrase, phrase.strip(_ENCLOSING)}
     phrases = {phrase for phrase in phrases if phrase and not _ORDINARY_NUMBER.fullmatch(phrase)}
     found: set[str] = set()
-    for images in sets if phrases else ():
+    for images in splits if phrases else ():
         found |= phrases.intersection(images.groups or ())
         if len(images) and not (images.ids[0].isdigit() and images.ids[-1] == str(len(images) - 1)):  # not row numbers
             found |= phrases.intersection(name for image in images.ids for name in _spellings(image))

@@ -17,7 +17,7 @@ class Plan:
     device: str
     seconds: tuple[float, float] | None  # if nothing is cached: with the cheapest dropout, and with the dearest
     other_sets: tuple[str, ...] = ()  # the names of the out-of-distribution sets and of the really shifted ones
-    watched: tuple[str, ...] = ()  # the class, or group of classes, of each --max-miss
+    constraints: tuple[str, ...] = ()  # the class, or group of classes, of each --max-miss
 
 
 class Progress:

@@ -22,24 +22,24 @@ from surefoot.engine.building.network_builder import NetworkBuilder
 from surefoot.engine.building.supply import NetworkSupply
 from surefoot.engine.cache import Cache
 from surefoot.engine.context import RunContext
-from surefoot.engine.evaluating.trials import Trials
+from surefoot.engine.deploy import deploy
+from surefoot.engine.eval_sets import EvalSets
 from surefoot.engine.experiment import run_experiment
 from surefoot.engine.findings import Findings
-from surefoot.engine.guarding.deployment import deploy
 from surefoot.engine.jobs import Runner
 from surefoot.engine.progress import Progress
 from surefoot.engine.run_folder import RunFolder
-from surefoot.engine.sets import Sets, open_sets
 from surefoot.engine.settings import Settings
+from surefoot.engine.splits import Splits, open_splits
 from surefoot.guard.guard import Guard
 from surefoot.models.members import check_distinct
 from surefoot.models.sources.catalogue import find_source
 from surefoot.shifts.catalogue import check_strength, find_shift
 from surefoot.shifts.custom import custom_shift
-from surefoot.tasks.intake import Intake
+from surefoot.tasks.loader import TaskLoader
 from surefoot.tasks.mismatch import check_model_suits_data
 from surefoot.tasks.pictures import picture
-from surefoot.tasks.registry import choose_intake
+from surefoot.tasks.registry import choose_task_loader
 
 Run = tuple[Findings, Guard]
 SavedSource = tuple[Sequence[Any], Any]  # each member's outputs, and the truth
@@ -54,67 +54,71 @@ def _run_model(
     settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress, runner: Runner
 ) -> Run:
     named = _shifts(settings, settings.shifts or ())  # a wrong name is found before anything is opened
-    task, model, sets, from_scratch = _open(settings, module)
+    task, model, splits, from_scratch = _open(settings, module)
     usual = [(name, ()) for name in task.default_shifts if name not in settings.data.shifted]
     shifts = _shifts(settings, usual) if settings.shifts is None else named
-    sets.notes += dict.fromkeys(task.shift_notes[each.name] for each in shifts if each.name in task.shift_notes)
-    settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(sets.test.name).name}"})
+    splits.notes += dict.fromkeys(task.shift_notes[each.name] for each in shifts if each.name in task.shift_notes)
+    settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(splits.test.name).name}"})
     context = _run_context(task, settings, folder, progress, runner)
-    sets.report_copies()
-    sets.reserve(settings.guard.reserved_share, settings.seed)
-    if settings.shifts is None and model.is_costly(context.feed(sets.test, model.preprocess).shape):
+    splits.report_copies()
+    splits.reserve(settings.guard.reserved_share, settings.seed)
+    if settings.shifts is None and model.is_costly(context.loader(splits.test, model.preprocess).shape):
         shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]
-        sets.notes.append("The network is costly, so each shift was tried at one strength. --shifts gives all three.")
-    trials = Trials(context, sets, model.preprocess, shifts)
-    supply = NetworkSupply(context, model, sets, trials.held_out, from_scratch)
-    findings, fitted = run_experiment(trials, NetworkBuilder(supply))
-    pixels = trials.test.first().images
+        splits.notes.append("The network is costly, so each shift was tried at one strength. --shifts gives all three.")
+    eval_sets = EvalSets(context, splits, model.preprocess, shifts)
+    supply = NetworkSupply(context, model, splits, eval_sets.held_out, from_scratch)
+    findings, fitted = run_experiment(eval_sets, NetworkBuilder(supply))
+    pixels = eval_sets.test.first().images
     assert pixels is not None
     seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")
     return replace(findings, seen=seen, assumed=model.assumed and not from_scratch), deploy(context, fitted)
 
 
-def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Sets, bool]:
+def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Splits, bool]:
     """With the sets' classes numbered as the model's; and whether its networks are to be trained from scratch."""
     data = settings.data
     if module is None:
         find_source(settings.model.name)  # a wrong name would otherwise show as data of the wrong task
     source = data.train if isinstance(data.test, int | float | None) else data.test
-    intake = choose_intake(settings.task, lambda each: each.recognises(settings.model, module, source))
+    task_loader = choose_task_loader(settings.task, lambda each: each.recognises(settings.model, module, source))
     from_scratch = data.train is not None and settings.training.epochs > 0
-    sets = _open_sets(intake, settings, module, source, from_scratch)
-    reference = sets.train if sets.train and from_scratch else sets.test
-    model = intake.open_model(settings.model, module, reference, from_scratch)
+    splits = _open_splits(task_loader, settings, module, source, from_scratch)
+    reference = splits.train if splits.train and from_scratch else splits.test
+    model = task_loader.open_model(settings.model, module, reference, from_scratch)
     if from_scratch and model.opaque:
         raise InputError(f"{model.name} cannot be trained: {model.opaque.rstrip('.')}. Set training.epochs = 0.")
     if not from_scratch and not model.trained:
         raise InputError(f"{model.name} has no trained weights. Give --weights, or train it in a study.")
     if reference.preprocess is not None and is_dataset(reference):
-        sets.change_all(lambda images: prepared_like(images, reference, model.preprocess))
+        splits.change_all(lambda images: prepared_like(images, reference, model.preprocess))
     # An unnamed model takes its class names from one set, so that a name means the same class in all.
-    named = replace(model, classes=intake.align(sets.train or sets.test, model).classes or model.classes)
-    sets.change_labelled(lambda images: intake.align(images, named))
-    sets.notes += [*intake.notes, *model.notes]
-    assert sets.test.images is not None
-    sets.warnings += [*model.warnings, *unused_bands(sets.test.images[0], model.preprocess)]
-    return intake.task(sets.test.classes or model.classes), model, sets, from_scratch
+    named = replace(model, classes=task_loader.align(splits.train or splits.test, model).classes or model.classes)
+    splits.change_labelled(lambda images: task_loader.align(images, named))
+    splits.notes += [*task_loader.notes, *model.notes]
+    assert splits.test.images is not None
+    splits.warnings += [*model.warnings, *unused_bands(splits.test.images[0], model.preprocess)]
+    return task_loader.task(splits.test.classes or model.classes), model, splits, from_scratch
 
 
-def _open_sets(intake: Intake, settings: Settings, module: nn.Module | None, source: Any, from_scratch: bool) -> Sets:
+def _open_splits(
+    task_loader: TaskLoader, settings: Settings, module: nn.Module | None, source: Any, from_scratch: bool
+) -> Splits:
     """`source` is the data from which the task was chosen, unless the user named the task."""
 
     def check_model(opened: ImageSet | None) -> None:
         if "name" not in settings.task:
             name = settings.model.name or getattr(module, "__name__", type(module).__name__)
-            check_model_suits_data(intake, name, source, "train" if source is settings.data.train else "test", opened)
+            check_model_suits_data(
+                task_loader, name, source, "train" if source is settings.data.train else "test", opened
+            )
 
     try:
-        sets = open_sets(intake, settings.data, settings.seed, from_scratch)
+        splits = open_splits(task_loader, settings.data, settings.seed, from_scratch)
     except InputError:
         check_model(None)
         raise
-    check_model(sets.test)
-    return sets
+    check_model(splits.test)
+    return splits
 
 
 @full_precision()
@@ -129,14 +133,14 @@ def run_saved(
     needing_a_model = {"model", "data", "training", "dropout", "shifts", "members", "cluster"}
     for table in sorted(settings.model_fields_set & needing_a_model):
         raise InputError(f"The setting '{table}' needs a model and images, which score does not have. Use audit.")
-    intake = choose_intake(settings.task, lambda each: each.recognises_saved(test[0][0], test[1]))
-    saved = intake.open_saved(*test, labelled=True)
+    task_loader = choose_task_loader(settings.task, lambda each: each.recognises_saved(test[0][0], test[1]))
+    saved = task_loader.open_saved(*test, labelled=True)
     members, notes = saved.images.outputs, list(saved.notes)
     if len(members) > 1 and not isinstance(members[0], Lazy):
         check_distinct([digest(member) for member in members], saved.images.name)
 
     def beside(outputs: Sequence[Any], truth: Any, labelled: bool) -> ImageSet:
-        other = intake.open_saved(outputs, truth, labelled, like=saved)
+        other = task_loader.open_saved(outputs, truth, labelled, like=saved)
         if len(other.images.outputs) != len(members):
             counts = f"{len(other.images.outputs)} models, but {saved.images.name} those of {len(members)}"
             raise InputError(f"{other.images.name} holds the outputs of {counts}. Give the same members for both.")
@@ -144,20 +148,22 @@ def run_saved(
         return other.images
 
     held = beside(*validation, labelled=True) if validation else None
-    sets = Sets(saved.images, held, ood={name: beside(each, None, False) for name, each in ood.items()}, notes=notes)
+    splits = Splits(
+        saved.images, held, ood={name: beside(each, None, False) for name, each in ood.items()}, notes=notes
+    )
     if held is not None and held.key == saved.images.key:
         raise InputError(
             f"{held.name} is the test set itself. Leave --validation out, and the test set is cross-fitted."
         )
-    sets.keep_apart()
+    splits.keep_apart()
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
-    sets.report_copies()
-    sets.reserve(settings.guard.reserved_share, settings.seed)
-    trials = Trials(_run_context(saved.task, settings, folder, progress, Runner()), sets, Preprocess())
-    findings, fitted = run_experiment(trials, SavedOutputsBuilder(len(members)))
+    splits.report_copies()
+    splits.reserve(settings.guard.reserved_share, settings.seed)
+    eval_sets = EvalSets(_run_context(saved.task, settings, folder, progress, Runner()), splits, Preprocess())
+    findings, fitted = run_experiment(eval_sets, SavedOutputsBuilder(saved.task, len(members)))
     if requirement := saved.task.input_requirements(fitted.held_out.images, fitted.pipeline)[0]:
         findings = replace(findings, notes=(*findings.notes, requirement))
-    return findings, deploy(trials.context, fitted, saved.reading)
+    return findings, deploy(eval_sets.context, fitted, saved.reading)
 
 
 def _run_context(

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, field_validator
 
 from surefoot.core.options import Options
-from surefoot.engine.guard_options import GuardOptions
-from surefoot.methods.heads.confidence import ConfidenceOptions
-from surefoot.methods.heads.evidential import EvidentialOptions
-from surefoot.methods.training_options import TrainingOptions
+from surefoot.guard.options import GuardOptions
 from surefoot.metrics.abstention import Terms
 from surefoot.models.options import ModelOptions
+from surefoot.predictors.heads.confidence import ConfidenceOptions
+from surefoot.predictors.heads.evidential import EvidentialOptions
+from surefoot.predictors.training_options import TrainingOptions
 
 MOST_STRENGTHS = 1000
 

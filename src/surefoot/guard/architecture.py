@@ -26,7 +26,7 @@ from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.models.sources.stored_settings import is_numeric_setting
 from surefoot.models.structure import is_plain
 from surefoot.models.surgery import LAYERS, suit_small_images
-from surefoot.tasks.serving import Serving
+from surefoot.tasks.postprocessor import Postprocessor
 
 _LISTED = re.compile(r"(timm|torchvision):[\w.-]+|lenet-?5|unet(3d)?", re.IGNORECASE)
 _FACTORY = re.compile(FUNCTION_ADDRESS, re.IGNORECASE)
@@ -64,7 +64,7 @@ def describe(options: ModelOptions, model: Model, module: nn.Module) -> Architec
 
 @torch.random.fork_rng(devices=[])
 def build(
-    architecture: Architecture, serving: Serving[Any], given: Any, graph: Path | None, guard: Path | str
+    architecture: Architecture, postprocessor: Postprocessor[Any], given: Any, graph: Path | None, guard: Path | str
 ) -> nn.Module:
     """A private module, not yet with the guard's weights. `given` is the user's own: code, or file.py:factory."""
     options = architecture.options.model_copy(update={"pretrained": False, "weights": ()})
@@ -74,15 +74,15 @@ def build(
         if not _FACTORY.fullmatch(fspath(given)):
             raise InputError(f"'{given}' should be file.py:factory, a function that builds {architecture.title}.")
         arguments = {} if options.name else options.arguments
-        module = serving.open_source(ModelOptions(name=fspath(given), arguments=arguments), None).module
+        module = postprocessor.open_source(ModelOptions(name=fspath(given), arguments=arguments), None).module
     elif given is not None:
-        module = serving.open_source(ModelOptions(name=architecture.title), given).module
+        module = postprocessor.open_source(ModelOptions(name=architecture.title), given).module
     elif graph is not None:
         return OnnxModule(graph)
     elif architecture.config is not None:
         module = huggingface.from_portable_config(architecture.config)
     elif _LISTED.fullmatch(options.name):
-        module = serving.open_source(
+        module = postprocessor.open_source(
             options.model_copy(update={"arguments": _without_downloads(options.arguments)}), None
         ).module
     else:
@@ -93,13 +93,15 @@ def build(
     return suit_small_images(module) if options.small_images else module
 
 
-def model_of(architecture: Architecture, serving: Serving[Any], preprocess: Preprocess) -> Model:
-    wrapper: Callable[..., nn.Module] = {each.__name__: each for each in serving.wrappers}[architecture.wrapper]
+def model_of(architecture: Architecture, postprocessor: Postprocessor[Any], preprocess: Preprocess) -> Model:
+    wrapper: Callable[..., nn.Module] = {each.__name__: each for each in postprocessor.wrappers}[architecture.wrapper]
     hints = get_type_hints(wrapper.__init__)
     keywords = {
         key: TypeAdapter(hints[key]).validate_python(each) for key, each in architecture.wrapper_arguments.items()
     }
-    model = Model(architecture.title, (), None, partial(wrapper, **keywords), preprocess, "", serving.task.classes)
+    model = Model(
+        architecture.title, (), None, partial(wrapper, **keywords), preprocess, "", postprocessor.task.classes
+    )
     return replace(model, feature_layer=architecture.feature_layer, early_layers=architecture.early_layers)
 
 

@@ -16,16 +16,16 @@ from surefoot.core.storage import Entry, entry_bytes, read_entry
 from surefoot.guard import architecture, weights
 from surefoot.guard.folder import Commit, errors_as_damage, read_folder, write_folder
 from surefoot.guard.manifest import Architecture, Manifest
-from surefoot.methods.network import NetworkPredictor
+from surefoot.guard.stages import is_known, stages_entry, stages_from
 from surefoot.models.sources.onnx_file import OnnxModule
-from surefoot.posthoc.stages import STAGES, stages_entry, stages_from
-from surefoot.tasks.registry import SERVINGS
-from surefoot.tasks.serving import Serving
+from surefoot.predictors.network import NetworkPredictor
+from surefoot.tasks.postprocessor import Postprocessor
+from surefoot.tasks.registry import POSTPROCESSORS
 
 _STAGES, _BASELINE, _GRAPH, _NETWORK = "stages.safetensors", "drift.safetensors", "model.onnx", "network-{}.safetensors"
 
 
-Contents = tuple[Manifest, Serving[Any], Pipeline, dict[str, Tensor]]
+Contents = tuple[Manifest, Postprocessor[Any], Pipeline, dict[str, Tensor]]
 
 
 def write(
@@ -50,8 +50,8 @@ def read(path: Path, given: Any, device: torch.device) -> Contents:
     """`given` is the user's own architecture, if the guard needs one."""
     folder, manifest, files = read_folder(path)
 
-    def build(stored: Architecture, serving: Serving[Any]) -> nn.Module:
-        return architecture.build(stored, serving, given, files.get(_GRAPH), folder)
+    def build(stored: Architecture, postprocessor: Postprocessor[Any]) -> nn.Module:
+        return architecture.build(stored, postprocessor, given, files.get(_GRAPH), folder)
 
     if manifest.architecture is None and given is not None:
         raise InputError(f"{folder} was made by score, so it takes saved outputs. Leave the model out.")
@@ -71,10 +71,10 @@ def reload(
         tensors, info = entries[part]()
         return Entry(tensors, json.loads(json.dumps(info)))
 
-    def build(stored: Architecture, serving: Serving[Any]) -> nn.Module:
+    def build(stored: Architecture, postprocessor: Postprocessor[Any]) -> nn.Module:
         if stored.graph or (stored.is_users_own and factory is None):
             return _module_of(pipeline)
-        return architecture.build(stored, serving, factory if stored.is_users_own else None, None, "The guard")
+        return architecture.build(stored, postprocessor, factory if stored.is_users_own else None, None, "The guard")
 
     return _assemble("The guard", Manifest.model_validate_json(manifest.model_dump_json()), stored_entry, build, device)
 
@@ -100,24 +100,24 @@ def _assemble(
     name: str,
     manifest: Manifest,
     entry_of: Callable[[str], Entry],
-    build: Callable[[Architecture, Serving[Any]], nn.Module],
+    build: Callable[[Architecture, Postprocessor[Any]], nn.Module],
     device: torch.device,
 ) -> Contents:
     with errors_as_damage(name):
-        task_type, serving_type = SERVINGS[manifest.task]
+        task_type, postprocessor_type = POSTPROCESSORS[manifest.task]
         task = TypeAdapter(task_type).validate_python(manifest.task_settings)
-        serving = serving_type(task, manifest.inputs.reading)
+        postprocessor = postprocessor_type(task, manifest.inputs.reading)
         entry = entry_of(_STAGES)
-        if unknown := [each["name"] for each in entry.info if each["name"] not in STAGES]:
+        if unknown := [each["name"] for each in entry.info if not is_known(each["name"])]:
             raise InputError(f"{name} uses '{unknown[0]}', from surefoot {manifest.written_by}. Upgrade to open it.")
         stages = stages_from(entry, device)
         predictors: list[Predictor] = list(map(SavedMember, range(len(manifest.members))))
         if manifest.architecture is not None:
-            bare = build(manifest.architecture, serving)
-            model = architecture.model_of(manifest.architecture, serving, manifest.inputs.preprocess)
+            bare = build(manifest.architecture, postprocessor)
+            model = architecture.model_of(manifest.architecture, postprocessor, manifest.inputs.preprocess)
             for number, member in enumerate(manifest.members):
                 entry = entry_of(_NETWORK.format(number))
                 predictors[number] = predictor = weights.predictor_from(entry, member, model, bare)
                 weights.check_outputs(predictor, entry, manifest.inputs.shape, device)
         pipeline = Pipeline(tuple(predictors), task.merge_apart if manifest.apart else task.merge, tuple(stages))
-        return manifest, serving, pipeline, entry_of(_BASELINE).tensors
+        return manifest, postprocessor, pipeline, entry_of(_BASELINE).tensors

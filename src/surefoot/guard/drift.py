@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from surefoot.core.columns import join_on_host
-from surefoot.core.pipeline import Output
-from surefoot.posthoc.scores.gate import IN_BANK
+from surefoot.core.predictions import Predictions
 from surefoot.tasks.answers import Answers
-from surefoot.tasks.serving import Serving
+from surefoot.tasks.postprocessor import Postprocessor
 
 FEWEST_IMAGES = 10
 _FEWEST_TO_CREDIT = 50  # images; of fewer, all may reach the pass mark by luck
@@ -20,12 +19,15 @@ _LEVEL = 0.01  # of a false alarm, for all signals together
 # A small gap is no sign of drift: the baseline holds only some quantiles, of a fit that each image was left out of.
 _ALLOWANCE = 0.05
 _QUANTILES = 1000
+_FITTED_ON = "fitted on"  # among the signals, though it is no sign of drift
 
 
-def signals_of(serving: Serving[Any], uncalibrated: Output, output: Output, images: int) -> dict[str, Tensor]:
+def signals_of(
+    postprocessor: Postprocessor[Any], uncalibrated: Predictions, output: Predictions, images: int
+) -> dict[str, Tensor]:
     """Confidence is taken before calibration: each fold's calibrator differs a little, which would read as drift."""
-    signals = serving.signals(replace(uncalibrated, novelty=output.novelty), images)
-    signals |= {IN_BANK: output.extras[IN_BANK]} if IN_BANK in output.extras else {}
+    signals = postprocessor.signals(replace(uncalibrated, novelty=output.novelty), images)
+    signals |= {} if output.fitted_on is None else {_FITTED_ON: output.fitted_on}
     return {name: values.float() for name, values in signals.items()}
 
 
@@ -33,6 +35,8 @@ def baseline_of(signals: Mapping[str, Tensor], groups: int) -> dict[str, Tensor]
     """Each signal's quantiles, and the number of independent images behind them."""
     baseline = {"groups": torch.tensor(groups)}
     for name, values in signals.items():
+        if name == _FITTED_ON:
+            continue
         kept = min(len(values), _QUANTILES)
         baseline[name] = values.sort().values[(torch.arange(kept) * 2 + 1) * len(values) // (2 * kept)]
     return baseline
@@ -78,7 +82,7 @@ def survey(
             total, count = total + float(confidence.sum()), count + confidence.numel()
             credited += float(credit(confidence).sum())
     estimate = (total if images < _FEWEST_TO_CREDIT else credited) / count if count else None
-    fitted_on = sum(int(each[IN_BANK].sum()) for each in signals if IN_BANK in each)
+    fitted_on = sum(int(each[_FITTED_ON].sum()) for each in signals if _FITTED_ON in each)
     if images < FEWEST_IMAGES:
         return Survey(images, quality, estimate, None, fitted_on=fitted_on)
     found = changes(join_on_host(signals), baseline)

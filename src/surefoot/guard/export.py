@@ -16,10 +16,10 @@ from surefoot.core.output_file import OutputFile
 from surefoot.guard import graph
 from surefoot.guard.unreadable import Unreadable
 from surefoot.guard.weights import probe_for
-from surefoot.methods.network import NetworkPredictor
 from surefoot.models.preprocess import input_size
 from surefoot.models.sources.onnx_file import open_session
-from surefoot.tasks.serving import Origin
+from surefoot.predictors.network import NetworkPredictor
+from surefoot.tasks.postprocessor import Origin
 
 if TYPE_CHECKING:
     from surefoot.guard.guard import Guard
@@ -30,7 +30,7 @@ _BORDERLINE = 0.005  # the share of decisions that rounding may tip
 
 def write_json(guard: "Guard", path: Path, overwrite: bool) -> None:
     file = OutputFile(path, "--json", _identity(guard), overwrite)
-    table = guard.serving.calibration_table(guard.pipeline.stages)
+    table = guard.postprocessor.calibration_table(guard.pipeline.stages)
     content = {graph.MARK: 1, "method": guard.method, "promise": guard.promise, **table}
     with file.writing() as partial:
         partial.write_text(json.dumps(content), encoding="utf-8")
@@ -57,7 +57,7 @@ def write_onnx(guard: "Guard", path: Path, size: Any, check: Any, overwrite: boo
         "method": guard.method,
         "promise": guard.promise,
     }
-    content = graph.build(guard.pipeline, guard.serving, shape, notes)
+    content = graph.build(guard.pipeline, guard.postprocessor, shape, notes)
     with as_input_error("The exported graph does not run in onnxruntime, so no file was written"):
         session = open_session(content)
         for images in samples:
@@ -75,7 +75,7 @@ def _identity(guard: "Guard") -> str:
 
 
 def _check_exportable(guard: "Guard") -> None:
-    if not guard.serving.exports_graph:
+    if not guard.postprocessor.exports_graph:
         raise InputError("A detector has no one graph to export. Export its calibration and thresholds: --json FILE.")
     if guard.manifest.architecture is None:
         raise InputError("This guard was made by score, so it has no model to export. Make one with surefoot audit.")

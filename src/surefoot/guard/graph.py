@@ -17,9 +17,9 @@ from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import summarise
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline
-from surefoot.methods.network import NetworkPredictor
 from surefoot.models.sources.onnx_file import OnnxModule
-from surefoot.tasks.serving import Serving
+from surefoot.predictors.network import NetworkPredictor
+from surefoot.tasks.postprocessor import Postprocessor
 
 MARK = "surefoot_export"
 MEND = "The model's forward should be plain tensor operations, with x.shape[0] for len(x) and no branch on values."
@@ -29,7 +29,7 @@ _DOMAIN = "surefoot"
 
 
 class _GuardModule(nn.Module):
-    def __init__(self, pipeline: Pipeline, serving: Serving[Any]) -> None:
+    def __init__(self, pipeline: Pipeline, postprocessor: Postprocessor[Any]) -> None:
         super().__init__()
         self.networks, self.graphs = nn.ModuleList(), []
         for predictor in pipeline.predictors:
@@ -40,10 +40,10 @@ class _GuardModule(nn.Module):
                 network = replace(network, module=self.graphs[-1])
             self.networks.append(network.runnable() if self.graphs else copy_module(network.runnable()).cpu())
         *self.stages, self.decider = (
-            replace(stage, tensors={name: each.cpu().clone() for name, each in stage.tensors.items()})
+            stage.with_tensors({name: each.cpu().clone() for name, each in stage.tensors.items()})
             for stage in pipeline.stages
         )
-        self.merge, self.serving = pipeline.merge, serving
+        self.merge, self.postprocessor = pipeline.merge, postprocessor
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         passes = [tree_map(lambda tensor: tensor[None], network(images.clone())) for network in self.networks]
@@ -51,7 +51,7 @@ class _GuardModule(nn.Module):
         output = self.merge(passes, Batch(images, None, unused, unused, unused))
         for stage in self.stages:
             output = stage.apply(output)
-        return self.serving.graph_outputs(output, self.decider, images.shape[2:])
+        return self.postprocessor.graph_outputs(output, self.decider, images.shape[2:])
 
 
 class _Placeholder(nn.Module):
@@ -94,11 +94,13 @@ class _Placeholder(nn.Module):
         whole.functions.extend(own.functions)
 
 
-def build(pipeline: Pipeline, serving: Serving[Any], shape: tuple[int, ...], notes: Mapping[str, str]) -> bytes:
+def build(
+    pipeline: Pipeline, postprocessor: Postprocessor[Any], shape: tuple[int, ...], notes: Mapping[str, str]
+) -> bytes:
     import onnx
 
     with torch.inference_mode(False), torch.no_grad():
-        whole = _GuardModule(pipeline, serving).eval()
+        whole = _GuardModule(pipeline, postprocessor).eval()
         example = torch.rand(2, *shape, generator=torch.Generator())
         opset = max([_OPSET, *(_opset(onnx.load_from_string(each.module.self_contained())) for each in whole.graphs)])
         with _exporting():

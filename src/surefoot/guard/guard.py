@@ -12,7 +12,8 @@ from torch import Tensor
 from surefoot.core.devices import choose_device, full_precision
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import Batch, Preprocess
-from surefoot.core.pipeline import Output, Pipeline
+from surefoot.core.pipeline import Pipeline
+from surefoot.core.predictions import Predictions
 from surefoot.core.storage import AnyPath, write_whole
 from surefoot.data.saved.logits import Kind
 from surefoot.guard import contents, drift, weights
@@ -23,9 +24,9 @@ from surefoot.guard.manifest import Manifest
 from surefoot.guard.saved_inputs import SavedReader
 from surefoot.guard.tensor_inputs import Axes
 from surefoot.guard.unreadable import Unreadable, answer_each, with_placeholders
-from surefoot.posthoc.deciding.decider import Decider
 from surefoot.tasks.answers import Answers
-from surefoot.tasks.serving import Origin, Serving
+from surefoot.tasks.deciders import Decider
+from surefoot.tasks.postprocessor import Origin, Postprocessor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +34,7 @@ class Guard:
     """Answers where it is sure, and refers the rest. Every run leaves one: `Guard.load(run)`, or `results.guard`."""
 
     manifest: Manifest
-    serving: Serving[Any]
+    postprocessor: Postprocessor[Any]
     pipeline: Pipeline  # its last stage decides
     baseline: Mapping[str, Tensor]  # what the calibration images looked like, for the drift test
     device: torch.device
@@ -69,7 +70,7 @@ class Guard:
         shape = weights.small_shape(self.manifest.inputs.shape)
         try:
             if self.manifest.architecture is None:
-                self.answer(*SavedReader(self.manifest, self.serving, self.device).made_up(shape[1:]))
+                self.answer(*SavedReader(self.manifest, self.postprocessor, self.device).made_up(shape[1:]))
             else:
                 self.answer(weights.probe_for(shape, self.device), [Origin("a made-up image", shape[1:])])
         except DamagedGuard:
@@ -92,7 +93,7 @@ class Guard:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return self.serving.task.classes
+        return self.postprocessor.task.classes
 
     @property
     def method(self) -> str:
@@ -140,7 +141,9 @@ class Guard:
         parts, decider = [answers] if isinstance(answers, Answers) else answers, self.pipeline.stages[-1]
         assert isinstance(decider, Decider)
         answered = (part.readable() for part in parts if len(part.errors) < len(part))
-        return drift.survey(answered, self.baseline, self.serving.quality, decider.on(torch.device("cpu")).credit)
+        return drift.survey(
+            answered, self.baseline, self.postprocessor.quality, decider.on(torch.device("cpu")).estimated_correctness
+        )
 
     def export(
         self,
@@ -176,7 +179,7 @@ class Guard:
     ) -> Opened:
         """Find the inputs. Each image is read only when its turn comes."""
         if self.manifest.architecture is None:
-            return SavedReader(self.manifest, self.serving, self.device, kind).outputs(images)
+            return SavedReader(self.manifest, self.postprocessor, self.device, kind).outputs(images)
         if kind is not None:
             raise InputError("This guard has a model, so it takes images. Leave kind out: it is for saved outputs.")
         return replace(self.reader, axes=axes).images(images, normalised)
@@ -196,10 +199,10 @@ class Guard:
         run, arguments = partial(self._run, origins=origins), architecture.wrapper_arguments if architecture else {}
         # Tensors from inference mode would refuse the caller's changes, so the answers are made outside it.
         with lock_of(self), full_precision(), torch.no_grad(), errors_as_damage(f"The guard's stage '{decider.name}'"):
-            return self.serving.answer(run, batch, decider, origins, arguments)
+            return self.postprocessor.answer(run, batch, decider, origins, arguments)
 
     @torch.inference_mode()
-    def _run(self, batch: Batch, origins: Sequence[Origin]) -> tuple[Output, dict[str, Tensor]]:
+    def _run(self, batch: Batch, origins: Sequence[Origin]) -> tuple[Predictions, dict[str, Tensor]]:
         """The output of all stages but the last, and the signals of the drift test."""
         output = uncalibrated = self.pipeline.uncalibrated(batch, {})
         for stage in self.pipeline.stages[:-1]:
@@ -207,11 +210,11 @@ class Guard:
                 output = stage(output)
         if not (_holds_numbers(uncalibrated.logits) and _holds_numbers(output.logits)):
             raise InputError(f"The model gives NaN or infinity on {some(each.file for each in origins)}.")
-        return output, drift.signals_of(self.serving, uncalibrated, output, len(batch))
+        return output, drift.signals_of(self.postprocessor, uncalibrated, output, len(batch))
 
     @property
     def reader(self) -> Reader:
-        return Reader(self.manifest, self.serving, self.device)
+        return Reader(self.manifest, self.postprocessor, self.device)
 
 
 def _holds_numbers(logits: Tensor) -> bool:

@@ -27,7 +27,7 @@ from surefoot.guard.manifest import Manifest
 from surefoot.guard.tensor_inputs import Axes, checked_pixels, is_finite
 from surefoot.guard.unreadable import Unreadable
 from surefoot.models.preprocess import input_size
-from surefoot.tasks.serving import Origin, Serving
+from surefoot.tasks.postprocessor import Origin, Postprocessor
 
 Part = tuple[Batch, list[Origin]]
 
@@ -48,7 +48,7 @@ class _Item(NamedTuple):
 @dataclass(frozen=True)
 class Reader:
     manifest: Manifest
-    serving: Serving[Any]
+    postprocessor: Postprocessor[Any]
     device: torch.device
     axes: Axes | None = None  # of volumes that come as tensors
 
@@ -61,7 +61,7 @@ class Reader:
         items = [item for position, each in enumerate(sources) for item in self._items(each, position, normalised)]
         if not items:
             raise InputError("The guard was given no images.")
-        step = self.serving.task.batch_size(self.manifest.inputs.shape)
+        step = self.postprocessor.task.batch_size(self.manifest.inputs.shape)
         chunks = [items[start : start + step] for start in range(0, len(items), step)]
         decoded = (ahead if len(chunks) > 1 else map)(self._decoded, chunks)
         read = list(dict.fromkeys(item.source for item in items if item.source))
@@ -71,7 +71,7 @@ class Reader:
         if isinstance(source, str | os.PathLike):
             path = existing_path(source)
             with reading(path), deferring_checks():
-                found = self.serving.open_images(path)
+                found = self.postprocessor.open_images(path)
             assert found.images is not None
             pairs = enumerate(zip(paths_of(found, path), found.ids, strict=True))
             read, packed = found.images.__getitem__, getattr(found.images, "file_of", None) is None
@@ -115,7 +115,7 @@ class Reader:
 
     def _slices(self, pixels: Tensor, files: list[str]) -> Iterator[Part | Unreadable]:
         size = tuple(pixels.shape[2:])
-        step = max(64, self.serving.task.batch_size(self.manifest.inputs.shape))
+        step = max(64, self.postprocessor.task.batch_size(self.manifest.inputs.shape))
         for start in range(0, len(files), step):
             part, names = pixels[start : start + step], files[start : start + step]
             if not is_finite(part):

@@ -16,13 +16,13 @@ from surefoot.core.errors import InputError, reading
 from surefoot.core.images import Batch, Column, ImageSet, Lazy
 from surefoot.data.checking import deferring_checks
 from surefoot.data.files import listing
+from surefoot.data.loader import gather
 from surefoot.data.saved.logits import Kind
-from surefoot.data.stream import gather
 from surefoot.data.tables.files import is_frame
 from surefoot.guard.inputs import Opened, Part
 from surefoot.guard.manifest import Manifest
 from surefoot.guard.unreadable import Unreadable
-from surefoot.tasks.serving import Origin, Serving
+from surefoot.tasks.postprocessor import Origin, Postprocessor
 
 
 class _Entry(NamedTuple):
@@ -36,7 +36,7 @@ class _Entry(NamedTuple):
 @dataclass(frozen=True)
 class SavedReader:
     manifest: Manifest
-    serving: Serving[Any]
+    postprocessor: Postprocessor[Any]
     device: torch.device
     kind: Kind | None = None
 
@@ -48,9 +48,9 @@ class SavedReader:
         sources = list(given) if several else [given]
         opened = [self._open(each, among_others=members == 1 and len(sources) > 1) for each in sources]
         for saved, _ in opened:
-            self.serving.check_outputs(_readable(saved))
+            self.postprocessor.check_outputs(_readable(saved))
         if members > 1:
-            joined = _as_members([saved for saved, _ in opened], members, self.serving.blank)
+            joined = _as_members([saved for saved, _ in opened], members, self.postprocessor.blank)
             names = {name: file for saved, files in opened[::-1] for name, file in zip(saved.ids, files, strict=True)}
             opened = [(joined, [names[name] for name in joined.ids])]
         if not (files := [file for _, names in opened for file in names]):
@@ -73,15 +73,15 @@ class SavedReader:
             if path is None or not (among_others and path.is_file()):
                 raise
             return _as_set(path, [_Entry(path.name, str(path), error)])
-        return saved, self.serving.files_of(saved, among_others)
+        return saved, self.postprocessor.files_of(saved, among_others)
 
     def _read(self, source: Any) -> ImageSet:
         with deferring_checks():
-            return self.serving.open_outputs(source, self.kind, len(self.manifest.inputs.shape) - 1)
+            return self.postprocessor.open_outputs(source, self.kind, len(self.manifest.inputs.shape) - 1)
 
     def _entries_around_nan(self, outputs: Any) -> list[_Entry]:
         """Of outputs in memory, if those of some images hold NaN and the others can be read; otherwise none."""
-        if is_frame(outputs) or not (isinstance(outputs, list) or getattr(outputs, "ndim", 0)):
+        if is_frame(outputs) or not (isinstance(outputs, list) or getattr(outputs, "ndim", 0) > 0):
             return []
         good = [position for position, each in enumerate(outputs) if not _holds_nan(each)]
         if not 0 < len(good) < len(outputs):
@@ -100,11 +100,11 @@ class SavedReader:
         if not path.is_dir() or path.resolve() in above:
             return []
         with reading(path):
-            own, inner = [path] if self.serving.output_files(path) else [], listing(path)[0]
+            own, inner = [path] if self.postprocessor.output_files(path) else [], listing(path)[0]
         return own + [found for name in inner for found in self._folders_in(path / name, (*above, path.resolve()))]
 
     def _files_at(self, path: Path) -> list[Path]:
-        return [file for folder in self._folders_in(path) for file in self.serving.output_files(folder)] or [path]
+        return [file for folder in self._folders_in(path) for file in self.postprocessor.output_files(folder)] or [path]
 
     def _entries(self, folder: Path, root: Path, among_others: bool) -> list[_Entry]:
         """A folder that cannot be read as a whole is read a file at a time, to find the files that are at fault."""
@@ -112,14 +112,14 @@ class SavedReader:
 
         def entries_of(source: Path) -> list[_Entry]:
             saved = replace(self._read(source), name=str(folder))
-            named = enumerate(zip(saved.ids, self.serving.files_of(saved, among_others), strict=True))
+            named = enumerate(zip(saved.ids, self.postprocessor.files_of(saved, among_others), strict=True))
             return [_Entry(prefix + name, file, (saved.outputs[0], row)) for row, (name, file) in named]
 
         try:
             return entries_of(folder)
         except InputError:
             entries = []
-            for file in self.serving.output_files(folder):
+            for file in self.postprocessor.output_files(folder):
                 try:
                     entries += entries_of(file)
                 except InputError as error:
@@ -130,7 +130,7 @@ class SavedReader:
             return entries
 
     def _batches(self, saved: ImageSet, files: list[str]) -> Iterator[Part | Unreadable]:
-        for rows in torch.arange(len(saved)).split(self.serving.task.batch_size(())) if len(saved) else ():
+        for rows in torch.arange(len(saved)).split(self.postprocessor.task.batch_size(())) if len(saved) else ():
             yield from self._gathered(saved, files, rows)
 
     def _gathered(self, saved: ImageSet, files: list[str], rows: Tensor) -> list[Part | Unreadable]:
@@ -147,9 +147,9 @@ class SavedReader:
 
     def made_up(self, spatial: Sequence[int]) -> Part:
         """One image's outputs from each member, to try the guard's stages on."""
-        column: Column = [self.serving.blank]
-        if self.serving.blank is None:
-            logits = torch.linspace(-2, 2, len(self.serving.task.classes)).view(1, -1, *[1] * len(spatial))
+        column: Column = [self.postprocessor.blank]
+        if self.postprocessor.blank is None:
+            logits = torch.linspace(-2, 2, len(self.postprocessor.task.classes)).view(1, -1, *[1] * len(spatial))
             column = replace(self, kind="logits")._read(logits.repeat(1, 1, *spatial)).outputs[0]
         saved = ImageSet("Made-up outputs", ["0"], None, None, (), outputs=(column,) * len(self.manifest.members))
         (part,) = self._batches(saved, [saved.name])

@@ -7,7 +7,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import Batch
 from surefoot.guard.folder import DamagedGuard
 from surefoot.tasks.answers import Answers
-from surefoot.tasks.serving import Origin
+from surefoot.tasks.postprocessor import Origin
 
 
 class Unreadable(NamedTuple):

@@ -13,9 +13,9 @@ from surefoot.core.images import Batch
 from surefoot.core.model import Model
 from surefoot.core.storage import Entry, grouped, prefixed
 from surefoot.guard.manifest import Member
-from surefoot.methods.heads.catalogue import head_from
-from surefoot.methods.network import Network, NetworkPredictor, Placement
 from surefoot.models.weights import load_state
+from surefoot.predictors.heads.catalogue import head_from
+from surefoot.predictors.network import Network, NetworkPredictor, Placement
 
 _TOLERANCE = 0.01  # of the outputs' size: wide enough for a weak box to come or go
 _LARGEST_PROBE = 1 << 18  # pixels or voxels. Of a larger shape, only so much of each side is tried:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError
-from surefoot.core.tally import Estimate, Evaluation, Resampling
+from surefoot.core.metric import Estimate, Evaluation, Resampling
 from surefoot.metrics import curves
 from surefoot.metrics.intervals import at_a_quantile, combined, in_unit_range, proportion, recentred
 from surefoot.metrics.ranking import Ranked, weighted_alike

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from surefoot.core.tally import Evaluation, Outcomes, Resampling, Tally
+from surefoot.core.metric import Evaluation, Metric, Outcomes, Resampling
 
 _SAMPLED = 128
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and never fall in step with an image's rows
 
 
-class ByImage(Tally):
+class ByImage(Metric):
     """Detail `ranks_by_image`: the rows of `KeptAnswers`."""
 
     def update(self, outcomes: Outcomes) -> None:

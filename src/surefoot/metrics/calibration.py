@@ -6,7 +6,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally, condensed, places_above
+from surefoot.core.metric import Estimate, Evaluation, Metric, Outcomes, Resampling, condensed, places_above
 from surefoot.metrics.intervals import proportion, resample, summed_gaps
 from surefoot.metrics.unseen import gaps_if_calibrated, independent_trials, unseen_share
 
@@ -39,7 +39,7 @@ def calibration_error(
     return summed_gaps(weighted, resampling, by_chance, unseen_share(trials).item(), exact)
 
 
-class Binned(Tally):
+class Binned(Metric):
     """Counts, hits and summed confidence in each bin of each row of a table."""
 
     def bin(self, rows: Tensor, row_count: int, outcomes: Outcomes) -> None:
@@ -93,7 +93,7 @@ class Calibration(Binned):
         return Estimate(gap.abs().max().item(), nearest.max().item(), max(farthest.max().item(), unseen))
 
 
-class ClasswiseCalibration(Tally):
+class ClasswiseCalibration(Metric):
     """`classwise_ece`: the mean over classes of the ECE of that class's probability, over all answers."""
 
     metrics = ("classwise_ece",)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.core.tally import Evaluation
+from surefoot.core.metric import Evaluation
 from surefoot.metrics.per_class import PerClass
 
 _LEVEL = 0.1  # one-sided, over all classes. A false alarm costs little, since another method is advised instead.

@@ -9,8 +9,8 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
+from surefoot.core.metric import Estimate, Resampling
 from surefoot.core.seeds import derive
-from surefoot.core.tally import Estimate, Resampling
 from surefoot.metrics.unseen import Room, independent_trials, room_in_unit_range, unseen_share, whole_groups
 
 DRAWS = 1000

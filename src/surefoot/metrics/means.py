@@ -3,14 +3,14 @@
 import math
 from dataclasses import replace
 
-from surefoot.core.tally import Evaluation, Outcomes, Resampling, Tally
+from surefoot.core.metric import Evaluation, Metric, Outcomes, Resampling
 from surefoot.metrics.intervals import percentile, proportion
 from surefoot.metrics.unseen import Room, independent_trials, unseen_share
 
 _LARGEST_LOG_ODDS = 100.0  # about where float32 probabilities end
 
 
-class Means(Tally):
+class Means(Metric):
     """Accuracy, mean confidence, and the mean of each loss that the task put into the outcomes."""
 
     metrics = ("accuracy", "confidence", "nll", "brier", "brier_per_class")

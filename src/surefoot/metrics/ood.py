@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surefoot.core.tally import Evaluation, Resampling
+from surefoot.core.metric import Evaluation, Resampling
 from surefoot.metrics import curves
 from surefoot.metrics.intervals import at_a_quantile, in_unit_range, recentred
 from surefoot.metrics.ranking import Ranked, Ranking

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from surefoot.core.tally import Estimate, Resampling
+from surefoot.core.metric import Estimate, Resampling
 from surefoot.metrics.intervals import Z95, critical_value, plain_percentile
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from surefoot.core.tally import Evaluation, Outcomes, Resampling, Tally
+from surefoot.core.metric import Evaluation, Metric, Outcomes, Resampling
 from surefoot.metrics.calibration import Binned
 from surefoot.metrics.intervals import proportion
 
@@ -36,7 +36,7 @@ class PerClass(Binned):
         return Evaluation(details=details)
 
 
-class Confusion(Tally):
+class Confusion(Metric):
     """For tasks with one answer an image; it keeps the answers, since a full matrix of many classes would not fit.
 
     Details: `confusion`, rows of (true class, predicted class, count) for the cells that are not empty; and

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally
+from surefoot.core.metric import Estimate, Evaluation, Metric, Outcomes, Resampling
 from surefoot.metrics import curves
 from surefoot.metrics.calibration import calibration_error
 from surefoot.metrics.intervals import in_unit_range, recentred
@@ -103,7 +103,7 @@ class Ranked:
         return weights @ hits, weights @ misses
 
 
-class Ranking(Tally):
+class Ranking(Metric):
     """How well a method's score, or else its confidence, sorts right answers from wrong ones; and `adaptive_ece`.
 
     Details: `curve`, the right and the wrong answers accepted as the threshold falls; the stored `ranks`; and,

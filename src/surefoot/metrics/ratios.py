@@ -2,12 +2,12 @@
 
 import torch
 
-from surefoot.core.tally import Estimate, Evaluation, Outcomes, Resampling, Tally
+from surefoot.core.metric import Estimate, Evaluation, Metric, Outcomes, Resampling
 from surefoot.metrics.intervals import percentile, proportion
 from surefoot.metrics.unseen import Room, independent_trials, unseen_share
 
 
-class Ratios(Tally):
+class Ratios(Metric):
     """Reads three extras, each a table of names.
 
     `shares` and `means` hold (parts, wholes, blocks), and become metrics. `by_class` holds (classes, values), whose

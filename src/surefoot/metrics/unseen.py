@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.core.tally import Resampling
+from surefoot.core.metric import Resampling
 
 _FEW_BLOCKS = 20  # with so many, the spread between blocks is half trusted
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surefoot.models.channel_stds import recording_channel_stds
 from surefoot.models.logits import ScoreFormat
-from surefoot.models.spreads import recording_spreads
 from surefoot.models.surgery import calls_behind
 
 
@@ -47,7 +47,7 @@ def with_input(network: nn.Module, layer: nn.Module, images: Tensor) -> tuple[An
 
 
 class WithFeatures(nn.Module):
-    """Gives a dict of `logits`, `features`, any early layers' `spreads`, and whatever the network's own dict holds."""
+    """Gives a dict of `logits`, `features`, any early layers' `channel_stds`, and the network's own entries."""
 
     def __init__(self, network: nn.Module, head: nn.Module, early: Sequence[nn.Module] = ()) -> None:
         super().__init__()
@@ -55,8 +55,8 @@ class WithFeatures(nn.Module):
         self.training = network.training
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        with recording_spreads(self.early, images) as spreads:
+        with recording_channel_stds(self.early, images) as channel_stds:
             raw, given = with_input(self.network, self.head, images)
         features = given.mean((2, 3)) if _reads_maps(self.head) else given.flatten(1)
         parts = (raw if isinstance(raw, dict) else {"logits": raw}) | {"features": features}
-        return parts | {"spreads": torch.stack(spreads, 1)} if spreads else parts
+        return parts | {"channel_stds": torch.stack(channel_stds, 1)} if channel_stds else parts

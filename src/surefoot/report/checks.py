@@ -9,8 +9,8 @@ from typing import Self
 
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.engine.findings import CLEAN, Condition, Findings
-from surefoot.engine.guard_info import GUARD, OTHER_THRESHOLDS, Promise
 from surefoot.engine.progress import Plan
+from surefoot.guard.info import GUARD, OTHER_THRESHOLDS, Promise
 from surefoot.report.glossary import GLOSSARY
 
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
@@ -63,10 +63,10 @@ class Check:
         if name not in _OF_A_WATCH:
             if subject and not _is_threshold(subject):
                 raise InputError(f"--fail-if '{self.text}': {name} is not measured by class. Leave ':{subject}' out.")
-        elif not plan.watched:
+        elif not plan.constraints:
             raise InputError(f"--fail-if '{self.text}': {name} is measured only for a class that --max-miss names.")
-        elif subject not in plan.watched:
-            raise unknown_name("--max-miss class in --fail-if", subject, plan.watched)
+        elif subject not in plan.constraints:
+            raise unknown_name("--max-miss class in --fail-if", subject, plan.constraints)
 
     def failures(self, findings: Findings) -> Iterator[str]:
         """A line for each figure that meets the condition. An undefined one fails too: it shows nothing to be safe."""

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.metrics.paired import difference
 

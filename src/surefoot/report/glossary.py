@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 
 UNDEFINED = "–"
 

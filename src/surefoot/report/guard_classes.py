@@ -4,7 +4,7 @@ import torch
 
 from surefoot.core.exhibits import Table, cell
 from surefoot.engine.findings import CLEAN, Findings
-from surefoot.engine.guard_info import GUARD
+from surefoot.guard.info import GUARD
 from surefoot.report.assessment.classes import class_results, never_found
 
 # Each column is one of the guard's sums over another.

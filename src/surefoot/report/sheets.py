@@ -8,7 +8,7 @@ from typing import Any
 
 from surefoot.core.exhibits import Table
 from surefoot.engine.findings import CLEAN, Condition, Findings
-from surefoot.engine.guard_info import GUARD
+from surefoot.guard.info import GUARD
 from surefoot.report import abstention, guard_classes
 from surefoot.report.glossary import in_order
 

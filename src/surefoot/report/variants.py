@@ -1,8 +1,8 @@
 """Which of a run's many methods deserve room: most may differ from another only in the score that orders answers."""
 
 from surefoot.engine.findings import Findings
-from surefoot.posthoc.scores.catalogue import SCORES
-from surefoot.posthoc.scores.gate import Gate
+from surefoot.ood.gate import Gate
+from surefoot.ood.registry import SCORES
 from surefoot.report.comparisons import by_ood_auroc, recommended
 
 _FEW = 2  # variants, which are then all shown

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 from surefoot.engine.findings import CLEAN, Condition, Findings
-from surefoot.engine.guard_info import GUARD, GuardInfo
+from surefoot.guard.info import GUARD, GuardInfo
 from surefoot.report.assessment.calibration import is_blind_to_mistakes
 from surefoot.report.assessment.classes import ClassResult, Weakest, member_units
 from surefoot.report.assessment.shifts import breaking_point, is_broken, promise_breaks_at

@@ -32,7 +32,7 @@ SHIFTS = {
         Shift("jpeg", "digital", "100 − quality", (60.0, 80.0, 90.0), digital.jpeg, 99),
     )
 }
-# Numbered as in `Rows.families`, where 0 is a clean image.
+# Numbered as in `LabelledPredictions.families`, where 0 is a clean image.
 FAMILIES = {name: number for number, name in enumerate(dict.fromkeys(each.family for each in SHIFTS.values()), 1)}
 
 

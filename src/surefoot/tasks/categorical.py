@@ -9,12 +9,13 @@ from torch import Tensor
 
 from surefoot.core.columns import join
 from surefoot.core.images import Batch
+from surefoot.core.metric import Outcomes
 from surefoot.core.odds import CLASS_MARK
-from surefoot.core.pipeline import Output, Raw
-from surefoot.core.tally import Outcomes
+from surefoot.core.pipeline import Raw
+from surefoot.core.predictions import Predictions
 from surefoot.core.task import Task
 from surefoot.core.tiles import LOG2_E, tiles
-from surefoot.methods.mixture import mix
+from surefoot.predictors.mixture import mix
 
 _MANY = 256  # classes, from which on it is quicker to leave each answer's together
 _LOWEST = -1e30  # stands in for the -inf of a class that is ruled out
@@ -25,7 +26,7 @@ _UNDERFLOW = 1e-30  # odds below this are summed again, as logarithms
 class Categorical(Task):
     takes_heads = True
 
-    def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
+    def merge(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         """A pass is logits, or a dict of `logits` with any of `features` and the network's own `score`."""
         scores: list[Tensor] = []
 
@@ -37,16 +38,16 @@ class Categorical(Task):
         output = self.mixed(logits(), batch)
         return replace(output, score=torch.cat(scores).float().mean(0)) if scores else output
 
-    def mixed(self, passes: Iterable[Tensor], batch: Batch) -> Output:
+    def mixed(self, passes: Iterable[Tensor], batch: Batch) -> Predictions:
         return mix(passes, information=False)
 
-    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Output:
+    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         held = list(passes)
         parts = [named_parts(raw) for raw in held]
         names = parts[0].keys() & {"logits", "features"}
         apart = {name: join([each[name] for each in parts]).float().movedim(0, 1) for name in sorted(names)}
         output = replace(self.merge(held, batch), member_logits=apart["logits"], features=apart.get("features"))
-        return replace(output, spreads=parts[0]["spreads"][0]) if "spreads" in parts[0] else output
+        return replace(output, channel_stds=parts[0]["channel_stds"][0]) if "channel_stds" in parts[0] else output
 
 
 def named_parts(raw: Raw) -> dict[str, Tensor]:

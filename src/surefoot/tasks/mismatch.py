@@ -8,12 +8,12 @@ from typing import Any
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.data.files import Split
-from surefoot.tasks.classification.intake import ClassificationIntake
+from surefoot.tasks.classification.loader import ClassificationLoader
 from surefoot.tasks.detection.data.sources import holds_boxes
-from surefoot.tasks.detection.intake import DetectionIntake
-from surefoot.tasks.intake import Intake
+from surefoot.tasks.detection.loader import DetectionLoader
+from surefoot.tasks.loader import TaskLoader
 from surefoot.tasks.segmentation.data.sources import holds_masks
-from surefoot.tasks.segmentation.intake import SegmentationIntake
+from surefoot.tasks.segmentation.loader import SegmentationLoader
 
 _FOLDERS_OF_IMAGES = {"image", "images", "img", "imgs", "jpegimages", "pngimages"}
 _NO_DETECTOR = (
@@ -28,7 +28,9 @@ _NO_SEGMENTER = (
 )
 
 
-def check_model_suits_data(intake: Intake, model: str, data: Any, split: Split, opened: ImageSet | None) -> None:
+def check_model_suits_data(
+    task_loader: TaskLoader, model: str, data: Any, split: Split, opened: ImageSet | None
+) -> None:
     """Blame the model if its task cannot make sense of the data, and another task can.
 
     Args:
@@ -38,29 +40,29 @@ def check_model_suits_data(intake: Intake, model: str, data: Any, split: Split, 
         split: The part of it that the run uses.
         opened: What the intake made of it, or None if opening the run's sets failed.
     """
-    if data is None or _makes_sense(intake, data, split, opened):
+    if data is None or _makes_sense(task_loader, data, split, opened):
         return
     others = (
-        (DetectionIntake({"boxes_only": True}), holds_boxes, _NO_DETECTOR),
-        (SegmentationIntake({}), holds_masks, _NO_SEGMENTER),
+        (DetectionLoader({"boxes_only": True}), holds_boxes, _NO_DETECTOR),
+        (SegmentationLoader({}), holds_masks, _NO_SEGMENTER),
     )
-    if any(other.name == intake.name and holds(data) for other, holds, _ in others):
+    if any(other.name == task_loader.name and holds(data) for other, holds, _ in others):
         return  # it is this task's data, with a fault of its own
     for other, holds, message in others:
         if holds(data) and (images := _opened(other, data, split)):
             raise InputError(message.format(model=model, data=images.name))
 
 
-def _makes_sense(intake: Intake, data: Any, split: Split, opened: ImageSet | None) -> bool:
+def _makes_sense(task_loader: TaskLoader, data: Any, split: Split, opened: ImageSet | None) -> bool:
     """To a classifier, a set of boxes or masks may pass for class folders, with a class called "images"."""
-    if (images := opened or _opened(intake, data, split)) is None:
+    if (images := opened or _opened(task_loader, data, split)) is None:
         return False
     classes = {name.lower() for name in images.classes or ()}
-    return not isinstance(intake, ClassificationIntake) or not (len(classes) == 1 or classes & _FOLDERS_OF_IMAGES)
+    return not isinstance(task_loader, ClassificationLoader) or not (len(classes) == 1 or classes & _FOLDERS_OF_IMAGES)
 
 
-def _opened(intake: Intake, data: Any, split: Split) -> ImageSet | None:
+def _opened(task_loader: TaskLoader, data: Any, split: Split) -> ImageSet | None:
     try:
-        return intake.open_data(data, split, True)
+        return task_loader.open_data(data, split, True)
     except InputError:
         return None

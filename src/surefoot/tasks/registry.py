@@ -5,39 +5,43 @@ from typing import Any
 
 from surefoot.core.errors import unknown_name
 from surefoot.core.task import Task
-from surefoot.tasks.classification.intake import ClassificationIntake
-from surefoot.tasks.classification.serving import ClassifierServing
+from surefoot.tasks.classification.loader import ClassificationLoader
+from surefoot.tasks.classification.postprocessor import ClassifierPostprocessor
 from surefoot.tasks.classification.task import Classification, TopClassOnly
-from surefoot.tasks.detection.intake import DetectionIntake
-from surefoot.tasks.detection.serving import DetectorServing
+from surefoot.tasks.detection.loader import DetectionLoader
+from surefoot.tasks.detection.postprocessor import DetectorPostprocessor
 from surefoot.tasks.detection.task import Detection
-from surefoot.tasks.intake import Intake
-from surefoot.tasks.segmentation.intake import SegmentationIntake
-from surefoot.tasks.segmentation.serving import SegmenterServing
+from surefoot.tasks.loader import TaskLoader
+from surefoot.tasks.postprocessor import Postprocessor
+from surefoot.tasks.segmentation.loader import SegmentationLoader
+from surefoot.tasks.segmentation.postprocessor import SegmenterPostprocessor
 from surefoot.tasks.segmentation.task import Segmentation
-from surefoot.tasks.serving import Serving
 
 # The first that recognises an input takes it. Classification takes anything, so it comes last.
-INTAKES: list[type[Intake]] = [DetectionIntake, SegmentationIntake, ClassificationIntake]
-SERVINGS: dict[str, tuple[type[Task], type[Serving[Any]]]] = {
-    "classification": (Classification, ClassifierServing),
-    "top class": (TopClassOnly, ClassifierServing),
-    "segmentation": (Segmentation, SegmenterServing),
-    "detection": (Detection, DetectorServing),
+TASK_LOADERS: list[type[TaskLoader]] = [DetectionLoader, SegmentationLoader, ClassificationLoader]
+POSTPROCESSORS: dict[str, tuple[type[Task], type[Postprocessor[Any]]]] = {
+    "classification": (Classification, ClassifierPostprocessor),
+    "top class": (TopClassOnly, ClassifierPostprocessor),
+    "segmentation": (Segmentation, SegmenterPostprocessor),
+    "detection": (Detection, DetectorPostprocessor),
 }
 
 
-def choose_intake(table: Mapping[str, Any], fits: Callable[[type[Intake]], bool]) -> Intake:
+def choose_task_loader(table: Mapping[str, Any], fits: Callable[[type[TaskLoader]], bool]) -> TaskLoader:
     """The one that the [task] table names or that alone knows its keys, or else the first that fits."""
     options = dict(table)
     if (name := options.pop("name", None)) is None:
-        knowing = [intake for intake in INTAKES if options.keys() <= intake.options_type.model_fields.keys()]
-        return (knowing[0] if len(knowing) == 1 else next(filter(fits, INTAKES)))(options)
-    known = {intake.name: intake for intake in INTAKES}
+        knowing = [
+            task_loader
+            for task_loader in TASK_LOADERS
+            if options.keys() <= task_loader.options_type.model_fields.keys()
+        ]
+        return (knowing[0] if len(knowing) == 1 else next(filter(fits, TASK_LOADERS)))(options)
+    known = {task_loader.name: task_loader for task_loader in TASK_LOADERS}
     if name not in known:
         raise unknown_name("task", str(name), known)
     return known[name](options)
 
 
 def stored_name(task: Task) -> str:
-    return next(name for name, (kind, _) in SERVINGS.items() if type(task) is kind)
+    return next(name for name, (kind, _) in POSTPROCESSORS.items() if type(task) is kind)

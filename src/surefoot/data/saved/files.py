@@ -80,13 +80,13 @@ def _sigmoid_beside_prediction(table: Table) -> OutputColumns | None:
     predicted, column = table.find(PREDICTED), table.find(CONFIDENCE)
     if not predicted or not column or table.columns[column].shape != (len(table.columns[predicted]),):
         return None
-    claimed = as_labels(table.columns[predicted], None, table.name)
+    top_label = as_labels(table.columns[predicted], None, table.name)
     values = table.numbers(column).astype(float)
-    if claimed.numbers.max() > 1 or values.min() >= 0.5:
+    if top_label.numbers.max() > 1 or values.min() >= 0.5:
         return None
-    names = claimed.names or numbered(2)
+    names = top_label.names or numbered(2)
     for positive, name in reversed(list(enumerate(names))):
-        chosen = claimed.numbers.numpy() == positive
+        chosen = top_label.numbers.numpy() == positive
         if not chosen.all() and values[~chosen].max() <= values[chosen].min(initial=np.inf):
             return OutputColumns(values, [column], classes=[name])
     return None
@@ -102,13 +102,13 @@ def _from_top1(table: Table, labels: Labels | None, own_labels: bool) -> SavedOu
             "prob_cat, prob_dog, ...; or give the top class only, as pred_label and confidence."
         )
     logits, floor, *_ = to_logits(table.numbers(confidence), "probabilities", f"of the name {confidence}", table.name)
-    claimed = as_labels(table.columns[predicted], None, table.name)
-    sides = [claimed] if labels is None else [claimed, labels]
+    top_label = as_labels(table.columns[predicted], None, table.name)
+    sides = [top_label] if labels is None else [top_label, labels]
     if len({side.names is None for side in sides}) > 1:
         raise InputError(
             f"{table.name}: of labels and predictions, one is names and one numbers. Use the same for both."
         )
-    if claimed.names is None:
+    if top_label.names is None:
         classes = numbered(max(2, *(int(side.numbers.max()) + 1 for side in sides)))
     else:
         classes = tuple(sorted({name_key(name): name for side in sides for name in side.names or ()}.values()))

@@ -20,8 +20,8 @@ from surefoot.data.tables.files import as_array
 @dataclass(frozen=True)
 class SavedOutputs:
     name: str
-    logits: Tensor  # (members, N, classes) float32, all finite; (1, N, 2) for (wrong, right) where `claimed` is set
-    claimed: Tensor | None  # the predicted class, where that and its confidence are all that was saved
+    logits: Tensor  # (members, N, classes) float32, all finite; (1, N, 2) for (wrong, right) where `top_label` is set
+    top_label: Tensor | None  # the predicted class, where that and its confidence are all that was saved
     labels: Tensor | None
     classes: tuple[str, ...]
     ids: Sequence[str]
@@ -52,7 +52,7 @@ class SavedOutputs:
         own, wanted = ([name_key(name) for name in names] for names in (self.classes, classes))
         places = {name: place for place, name in enumerate(own)}
         alike = len(places) == len(own) and sorted(own) == sorted(wanted)
-        if not alike or classes == self.classes or self.claimed is not None:
+        if not alike or classes == self.classes or self.top_label is not None:
             return self
         order = torch.tensor([places[name] for name in wanted])
         labels = None if self.labels is None else order.argsort()[self.labels]

@@ -46,9 +46,9 @@ def without_ranks(table: Table) -> Table:
             "every class, as in prob_cat; or the top class and its probability, as pred_label and confidence."
         )
     rows, top = np.arange(len(values)), values.argmax(1)
-    claimed = table.columns[str(predicted)] if named is None else named[rows, top]
+    top_label = table.columns[str(predicted)] if named is None else named[rows, top]
     rest = {name: column for name, column in rest.items() if name != predicted}
-    return replace(table, columns=rest | {"pred_label": claimed, "confidence": values[rows, top]})
+    return replace(table, columns=rest | {"pred_label": top_label, "confidence": values[rows, top]})
 
 
 def _family(table: Table, stem: re.Pattern[str]) -> tuple[list[str], bool]:

@@ -5,21 +5,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from surefoot.core.digest import digest
+from surefoot.core.metric import Outcomes, sums_by_cell
 from surefoot.core.model import Model
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.storage import Entry
-from surefoot.core.tally import Outcomes, sums_by_cell
-from surefoot.data.splits import FOLDS
-from surefoot.data.stream import Feed
+from surefoot.data.loader import Loader
 from surefoot.engine.context import RunContext
+from surefoot.engine.cross_fit import CrossFitted, cross_fit
 from surefoot.engine.settings import DropoutOptions
-from surefoot.methods.network import Network, NetworkPredictor, Placement
+from surefoot.predictors.network import Network, NetworkPredictor, Placement
 
 RATES = (0.02, 0.1, 0.3)
 PLACES = (("late-blocks",), ("blocks",))  # the cheaper to sample comes first
@@ -36,7 +36,7 @@ def candidates(options: DropoutOptions) -> list[Placement]:
 class DropoutSearch:
     context: RunContext
     model: Model
-    held_out: Feed
+    held_out: Loader
 
     @cached_property
     def placements(self) -> list[Placement]:
@@ -45,15 +45,26 @@ class DropoutSearch:
         return [each for each in every if each.where == every[0].where or not self.model.is_costly(self.held_out.shape)]
 
     @cached_property
-    def feed(self) -> Feed:
+    def loader(self) -> Loader:
         return self.held_out.random_part(max(_FEWEST_IMAGES, _PIXEL_VALUES // math.prod(self.held_out.shape)))
 
-    def choices(self, network: Network) -> list[Placement]:
-        """One for each fold, made without that fold's images; and last, the one made on all."""
+    def choices(self, network: Network) -> CrossFitted[Placement]:
+        """The dropout to insert into this network, chosen without each fold's images and on them all."""
         if len(self.placements) == 1:
-            return self.placements * (FOLDS + 1)
-        losses = cache(lambda placement: _losses(self.context, replace(network, dropout=placement), self.feed))
-        return [choose(self.placements, losses, self.feed.folds != fold) for fold in range(FOLDS + 1)]
+            return CrossFitted.same(self.placements[0])
+        losses = cache(lambda placement: _losses(self.context, replace(network, dropout=placement), self.loader))
+        images = _Seen(self.loader.folds, torch.ones(len(self.loader), dtype=torch.bool))
+        return cross_fit(lambda seen, _: choose(self.placements, losses, seen.mask), images)
+
+
+class _Seen(NamedTuple):
+    """The images that a choice may look at."""
+
+    folds: Tensor
+    mask: Tensor
+
+    def without(self, fold: int) -> "_Seen":
+        return _Seen(self.folds, self.folds != fold)
 
 
 def choose(placements: Sequence[Placement], losses: Callable[[Placement], Tensor], seen: Tensor) -> Placement:
@@ -80,19 +91,17 @@ def _clearly_lower(losses: Tensor, others: Tensor) -> bool:
     return len(gains) > 1 and bool(gains.mean() > 2 * gains.std() / len(gains) ** 0.5)
 
 
-def _losses(context: RunContext, network: Network, feed: Feed) -> Tensor:
+def _losses(context: RunContext, network: Network, loader: Loader) -> Tensor:
     """The mean loss on each image: a row with the dropout off, and one with it on."""
     off, on = (Pipeline((NetworkPredictor(network, passes),), context.task.merge) for passes in (1, SEARCH_PASSES))
-    key = digest("dropout search", context.key, on.sampling, feed.key)
+    key = digest("dropout search", context.key, on.sampling, loader.key)
     if (entry := context.cache.get(key)) is None:
         totals: list[Any] = [0, 0]
-        with context.progress.step(f"Trying dropout of {network.dropout}", len(feed)) as advance:
-            for _, batch in feed.batches():
-                shared: dict[Any, Any] = {}
+        with context.progress.step(f"Trying dropout of {network.dropout}", len(loader)) as advance:
+            for found in context.store.predict(loader, advance):
                 for row, pipeline in ((1, on), (0, off)):
-                    for outcomes in context.task.outcomes(feed.watch.checked(pipeline(batch, shared), batch), batch):
-                        totals[row] += _by_image(outcomes, context.task.profile.ranked_by, len(feed))
-                advance(len(batch))
+                    for outcomes in context.task.outcomes(found.checked(found.uncalibrated(pipeline)), found.batch):
+                        totals[row] += _by_image(outcomes, context.task.profile.ranked_by, len(loader))
         context.cache.put(key, entry := Entry({"losses": mean_losses(*torch.stack(totals, 1).cpu())}))
     return entry.tensors["losses"]
 

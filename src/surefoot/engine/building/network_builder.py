@@ -5,27 +5,19 @@ from dataclasses import replace
 from functools import cached_property
 
 from surefoot.core.errors import InputError
-from surefoot.engine.building.builder import WHOLE, BuiltMethod, MethodBuilder
+from surefoot.engine.building.builder import MethodBuilder
 from surefoot.engine.building.dropout_search import DropoutSearch, candidates
 from surefoot.engine.building.estimate import estimate_seconds
 from surefoot.engine.building.supply import NetworkSupply
 from surefoot.engine.building.timing import seconds_per_image
-from surefoot.methods.dropout import dropout_sites
-from surefoot.methods.heads.catalogue import HEADS
-from surefoot.methods.network import NetworkPredictor, Placement
-from surefoot.methods.recipes import Recipe
-from surefoot.methods.sampling.sampler import count_dropouts
-from surefoot.posthoc.calibrators.shift_aware import ShiftAware
+from surefoot.engine.cross_fit import CrossFitted
+from surefoot.engine.method import Method
+from surefoot.methods import MethodSpec
+from surefoot.predictors.dropout import dropout_sites
+from surefoot.predictors.heads.catalogue import HEADS
+from surefoot.predictors.network import NetworkPredictor, Placement
+from surefoot.predictors.sampling.sampler import count_dropouts
 
-_USUAL = (
-    "vanilla",
-    "vanilla+temperature",
-    "vanilla+auto",
-    "vanilla+shift-aware",
-    "dropout-inference",
-    "mc-dropout",
-    "ensemble",
-)
 _INSERTED = "dropout-inference"  # the one method whose dropout is chosen after training
 _AMPLE_DROPOUTS = 10  # in one pass: a head has one or two, and a transformer a few in each layer
 
@@ -33,57 +25,53 @@ _AMPLE_DROPOUTS = 10  # in one pass: a head has one or two, and a transformer a 
 class NetworkBuilder(MethodBuilder):
     def __init__(self, supply: NetworkSupply) -> None:
         self._supply, self._search = supply, DropoutSearch(supply.context, supply.model, supply.held_out)
+        self.has_model, self.members, self.has_training = True, supply.members, supply.splits.train is not None
 
-    @property
-    def usual_methods(self) -> tuple[str, ...]:
-        supply = self._supply
-        several = ("ensemble+temperature",) if supply.members > 1 else ()
-        finetuned = ("finetuned", "finetuned-mcd") if supply.sets.train is not None else ()
-        usual = (name for name in _USUAL if supply.context.task.makes_thumbnails or ShiftAware.name not in name)
-        return (*usual, *several, *finetuned)
-
-    def why_unavailable(self, recipe: Recipe) -> str:
+    def why_unavailable(self, spec: MethodSpec) -> str:
         supply, task = self._supply, self._supply.context.task
-        changes_network = recipe.sampled or recipe.lineage != "plain"
-        if recipe.lineage in HEADS and not task.takes_heads:
+        changes_network = spec.sampled or spec.lineage != "plain"
+        if spec.lineage in HEADS and not task.takes_heads:
             return f"it is for classifiers and segmenters, not for {task.profile.task}"
         if supply.model.opaque and changes_network:
             return supply.model.opaque
-        if recipe.ensemble and supply.members == 1:
+        if spec.ensemble and supply.members == 1:
             return "it needs several sets of weights: give --weights more than once"
-        if supply.finetunes(recipe.lineage) and supply.sets.train is None:
+        if supply.finetunes(spec.lineage) and supply.splits.train is None:
             return "it needs training images: give --train"
-        if recipe.lineage in HEADS:
+        if spec.lineage in HEADS:
             return supply.site_for_head if isinstance(supply.site_for_head, str) else ""
-        if recipe.base == _INSERTED and self._is_default_audit and self._own_dropouts >= _AMPLE_DROPOUTS:
+        if spec.base == _INSERTED and self._is_default_audit and self._own_dropouts >= _AMPLE_DROPOUTS:
             return "the model has dropout throughout, which mc-dropout samples. To add more, name it in --methods"
-        if recipe.lineage != "dropout" or supply.from_scratch:
+        if spec.lineage != "dropout" or supply.from_scratch:
             return self._why_no_dropout if changes_network else ""
-        if not recipe.sampled:
+        if not spec.sampled:
             return "it needs networks trained from the start: run a study"
         return "" if self._own_dropouts else "the model has no dropout of its own"
 
-    def prepare(self, recipes: Sequence[Recipe]) -> None:
-        self._supply.prepare(recipes)
+    def prepare(self, specs: Sequence[MethodSpec]) -> None:
+        self._supply.prepare(specs)
 
-    def build(self, recipe: Recipe) -> BuiltMethod:
+    def build(self, spec: MethodSpec) -> Method:
         supply = self._supply
-        passes = supply.settings.dropout.passes if recipe.sampled else 1
-        versions: tuple[tuple[NetworkPredictor, ...], ...]
-        if recipe.base == _INSERTED:
+        passes = supply.settings.dropout.passes if spec.sampled else 1
+        predictors: CrossFitted[list[NetworkPredictor]]
+        if spec.base == _INSERTED:
             plain = supply.network("plain", 0)
             made = {each: supply.predictor(replace(plain, dropout=each), passes) for each in set(self._chosen_dropout)}
-            versions = tuple((made[each],) for each in self._chosen_dropout)
+            predictors = self._chosen_dropout.map(lambda placement: [made[placement]])
         else:
-            networks = [supply.network(recipe.lineage, number) for number in range(supply.size(recipe))]
-            versions = (tuple(supply.predictor(network, passes) for network in networks),) * (WHOLE + 1)
-        first = versions[WHOLE][0]
-        seconds = seconds_per_image(supply.context, first, supply.held_out) * supply.size(recipe)
-        trainings = len(supply.trainings(recipe) - {("plain", 0)})
-        return BuiltMethod(recipe, versions, trainings, str(first.network.dropout or ""), seconds)
+            networks = [supply.network(spec.lineage, number) for number in range(supply.size(spec))]
+            predictors = CrossFitted.same([supply.predictor(network, passes) for network in networks])
+        first = predictors.full[0]
+        return replace(
+            Method.of(spec, supply.context.task, predictors),
+            trainings=len(supply.trainings(spec) - {("plain", 0)}),
+            chosen=str(first.network.dropout or ""),
+            seconds=seconds_per_image(supply.context, first, supply.held_out) * supply.size(spec),
+        )
 
-    def estimate_seconds(self, recipes: Sequence[Recipe], images: int) -> tuple[float, float]:
-        return estimate_seconds(self._supply, self._search, recipes, images)
+    def estimate_seconds(self, specs: Sequence[MethodSpec], images: int) -> tuple[float, float]:
+        return estimate_seconds(self._supply, self._search, specs, images)
 
     @property
     def _is_default_audit(self) -> bool:
@@ -109,5 +97,5 @@ class NetworkBuilder(MethodBuilder):
         return ""
 
     @cached_property
-    def _chosen_dropout(self) -> list[Placement]:
+    def _chosen_dropout(self) -> CrossFitted[Placement]:
         return self._search.choices(self._supply.network("plain", 0))

@@ -8,28 +8,28 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError
+from surefoot.core.estimator import Inapplicable
 from surefoot.core.model import Model
-from surefoot.core.pipeline import Inapplicable
 from surefoot.core.seeds import derive
+from surefoot.data.loader import Loader
 from surefoot.data.splits import hold_out
-from surefoot.data.stream import Feed
 from surefoot.engine.building import dropout_search
 from surefoot.engine.building.training import Training, train
 from surefoot.engine.context import RunContext
-from surefoot.engine.sets import Sets
-from surefoot.methods.heads.catalogue import HEADS
-from surefoot.methods.heads.head import Head, head_site
-from surefoot.methods.network import Network, NetworkPredictor, Placement
-from surefoot.methods.recipes import Lineage, Recipe
-from surefoot.methods.training_options import TrainingOptions
+from surefoot.engine.splits import Splits
+from surefoot.methods import Lineage, MethodSpec
+from surefoot.predictors.heads.catalogue import HEADS
+from surefoot.predictors.heads.head import Head, head_site
+from surefoot.predictors.network import Network, NetworkPredictor, Placement
+from surefoot.predictors.training_options import TrainingOptions
 
 
 @dataclass
 class NetworkSupply:
     context: RunContext
     model: Model
-    sets: Sets
-    held_out: Feed
+    splits: Splits
+    held_out: Loader
     from_scratch: bool
 
     def __post_init__(self) -> None:
@@ -41,8 +41,8 @@ class NetworkSupply:
     def members(self) -> int:
         return self.settings.members if self.from_scratch else len(self.model.trained)
 
-    def size(self, recipe: Recipe) -> int:
-        return self.members if recipe.ensemble else 1
+    def size(self, spec: MethodSpec) -> int:
+        return self.members if spec.ensemble else 1
 
     def finetunes(self, lineage: Lineage) -> bool:
         """Whether it starts from the plain network's weights."""
@@ -51,13 +51,13 @@ class NetworkSupply:
     def options(self, lineage: Lineage) -> TrainingOptions:
         return self.settings.training.for_finetuning() if self.finetunes(lineage) else self.settings.training
 
-    def trainings(self, recipe: Recipe) -> set[tuple[Lineage, int]]:
-        lineages: set[Lineage] = {recipe.lineage, "plain"} if recipe.lineage == "finetuned" else {recipe.lineage}
+    def trainings(self, spec: MethodSpec) -> set[tuple[Lineage, int]]:
+        lineages: set[Lineage] = {spec.lineage, "plain"} if spec.lineage == "finetuned" else {spec.lineage}
         needed = lineages if self.from_scratch else filter(self.finetunes, lineages)
-        return {(lineage, number) for lineage in needed for number in range(self.size(recipe))}
+        return {(lineage, number) for lineage in needed for number in range(self.size(spec))}
 
-    def prepare(self, recipes: Sequence[Recipe]) -> None:
-        wanted = dict.fromkeys(each for recipe in recipes for each in sorted(self.trainings(recipe)))
+    def prepare(self, specs: Sequence[MethodSpec]) -> None:
+        wanted = dict.fromkeys(each for spec in specs for each in sorted(self.trainings(spec)))
         # The others start from the plain networks, or have their dropout chosen on one.
         self._train(each for each in wanted if each[0] == "plain" or each[0] in HEADS)
         self._train(wanted)
@@ -118,7 +118,7 @@ class NetworkSupply:
         elif lineage != "plain":
             network = replace(network, dropout=self._training_dropout)
         title, seed = f"Training network {number + 1} ({lineage})", derive(self.settings.seed, number)
-        return Training(title, network, self.options(lineage), *self._training_feeds, seed)
+        return Training(title, network, self.options(lineage), *self._training_loaders, seed)
 
     @cached_property
     def _training_dropout(self) -> Placement:
@@ -128,18 +128,18 @@ class NetworkSupply:
             return placements[0]
         plain = self.network("plain", 0)
         options = self.options("finetuned").model_copy(update={"epochs": 1})
-        shared = options, *self._training_feeds, self.settings.seed
+        shared = options, *self._training_loaders, self.settings.seed
         tries = [Training(f"Trying dropout of {each}", replace(plain, dropout=each), *shared) for each in placements]
         losses = [loss for _, loss in train(self.context, tries)]
         return placements[losses.index(min(losses))]
 
     @cached_property
-    def _training_feeds(self) -> tuple[Feed, Feed]:
+    def _training_loaders(self) -> tuple[Loader, Loader]:
         """Checkpoints are chosen on validation images or, failing those, on a tenth of the training images."""
-        assert self.sets.train is not None
-        images, checks = self.sets.train, self.sets.validation
+        assert self.splits.train is not None
+        images, checks = self.splits.train, self.splits.validation
         if checks is None:
             images, checks = hold_out(images, 0.1, self.settings.seed)
         if not len(checks):
             raise InputError(f"{images.name} is too small to set images aside for checkpoints. Give --validation.")
-        return self.context.feed(images, self.model.preprocess), self.context.feed(checks, self.model.preprocess)
+        return self.context.loader(images, self.model.preprocess), self.context.loader(checks, self.model.preprocess)

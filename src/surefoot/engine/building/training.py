@@ -8,13 +8,13 @@ from typing import Self
 from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.storage import Entry
-from surefoot.data.stream import Feed
+from surefoot.data.loader import Loader
 from surefoot.engine.context import RunContext
 from surefoot.engine.jobs import Entries, finish
-from surefoot.methods.network import Network
-from surefoot.methods.training import Trainer
-from surefoot.methods.training_options import TrainingOptions
-from surefoot.methods.training_state import State, best_of, load_best
+from surefoot.predictors.network import Network
+from surefoot.predictors.training import Trainer
+from surefoot.predictors.training_options import TrainingOptions
+from surefoot.predictors.training_state import State, best_of, load_best
 
 _FINISHED = "finished"
 
@@ -24,15 +24,15 @@ class Training:
     title: str
     start: Network
     options: TrainingOptions
-    feed: Feed
-    validation: Feed
+    loader: Loader
+    validation: Loader
     seed: int
 
     def key(self, context: RunContext) -> str:
         recipe = self.options.model_dump(exclude={"finetune_epochs", "finetune_learning_rate"})  # applied already
         recipe["mixed_precision"] = self.options.mixes_precision(context.device)
         task = type(context.task).__name__, context.task.training_settings
-        return digest("train", self.start.key, recipe, digest([self.feed.key, self.validation.key]), self.seed, *task)
+        return digest("train", self.start.key, recipe, digest([self.loader.key, self.validation.key]), self.seed, *task)
 
 
 def train(context: RunContext, trainings: Sequence[Training]) -> list[tuple[Network, float]]:
@@ -55,7 +55,7 @@ class _TrainingJob:
     @property
     def images(self) -> int:
         done = int(self.checkpoint.tensors["epochs"]) if self.checkpoint else 0
-        return (self.training.options.epochs - done) * len(self.training.feed)
+        return (self.training.options.epochs - done) * len(self.training.loader)
 
     @property
     def keys(self) -> list[str]:
@@ -68,7 +68,7 @@ class _TrainingJob:
     def results(self, context: RunContext, advance: Callable[[int], None]) -> Iterator[Entries]:
         spec, state = self.training, self.checkpoint.tensors if self.checkpoint else None
         own = replace(spec.start, module=copy_module(spec.start.assembled()), head=deepcopy(spec.start.head))
-        trainer = Trainer(context.task, spec.options, spec.feed.resident, spec.validation, advance, own.head)
+        trainer = Trainer(context.task, spec.options, spec.loader.resident, spec.validation, advance, own.head)
         for state in trainer.epochs(own.module, own.wrap(own.module), spec.seed, state):  # noqa: B020
             if state["epochs"] < spec.options.epochs:
                 yield {self.key: Entry(state)}

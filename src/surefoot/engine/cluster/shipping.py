@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
-from surefoot.core.pipeline import Stage
-from surefoot.data.stream import Feed
+from surefoot.data.loader import Loader
 from surefoot.engine.context import RunContext
-from surefoot.methods.network import NetworkPredictor
+from surefoot.predictors.network import NetworkPredictor
 
 _WHOLE = (ImageSet, nn.Module, Tensor)  # nothing inside these is sent apart
 _LARGE_BYTES = 1 << 20
@@ -59,7 +58,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         if isinstance(value, Tensor):
             return self._send(value) if value.nbytes >= _LARGE_BYTES else None
-        return self._send(value) if isinstance(value, (*_WHOLE, Feed, NetworkPredictor)) else self._own.get(id(value))
+        return self._send(value) if isinstance(value, (*_WHOLE, Loader, NetworkPredictor)) else self._own.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor) and not value.is_cpu:
@@ -68,7 +67,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _script, (value.save_to_buffer(),)
         if isinstance(value, Model):  # a job brings the one network that it needs
             value = replace(value, trained=(), fresh=None)
-        if isinstance(value, Model | Feed | NetworkPredictor | Stage):  # without what they have worked out here
+        if isinstance(value, Model | Loader | NetworkPredictor):  # without what they have worked out here
             return type(value), tuple(_field_values(value))
         return super().reducer_override(value)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot.core.devices import sent
+from surefoot.core.devices import to_device
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, import_extra, reading, some
 from surefoot.core.foreign_errors import as_input_error
@@ -80,7 +80,7 @@ class OnnxModule(nn.Module):
         outputs = {}
         for name, parts in zip(self.output_names, zip(*results, strict=True), strict=True):
             values = torch.cat(parts)[: len(images)] if parts[0].dim() else parts[0]
-            outputs[name] = sent(values.float() if values.is_floating_point() else values, images.device)
+            outputs[name] = to_device(values.float() if values.is_floating_point() else values, images.device)
         return outputs if len(outputs) > 1 else outputs[self.output_name]
 
     def _run(self, session: Any, batch: Tensor) -> list[Tensor]:

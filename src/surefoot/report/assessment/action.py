@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from surefoot.engine.findings import CLEAN, Findings
-from surefoot.engine.guard_info import GUARD, GuardInfo, Promise
+from surefoot.guard.info import GUARD, GuardInfo, Promise
 from surefoot.report.assessment.calibration import harmful_remedy, is_blind_to_mistakes
 from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest, class_results
 from surefoot.report.assessment.commands import Change

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.metrics.paired import difference
 from surefoot.report.comparisons import change, is_contradicted, measurable, recommended

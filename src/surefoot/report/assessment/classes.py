@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from surefoot.core.exhibits import CLASS_TABLE, Table
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 from surefoot.engine.findings import CLEAN, Findings
-from surefoot.engine.guard_info import GUARD
+from surefoot.guard.info import GUARD
 
 FEW_CLASSES = 30  # up to here, each class is taken to matter by itself
 _ENOUGH_MEMBERS = 20  # with these, a class's recall is worth quoting even if it is like the others'

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from surefoot.engine.findings import Condition, Findings, Sweep
-from surefoot.engine.guard_info import GUARD, Promise
+from surefoot.guard.info import GUARD, Promise
 from surefoot.metrics.paired import difference
 from surefoot.report.assessment.calibration import MATERIAL
 from surefoot.report.comparisons import measurable

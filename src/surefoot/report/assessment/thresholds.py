@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 from surefoot.engine.findings import CLEAN, Findings
-from surefoot.engine.guard_info import GUARD
+from surefoot.guard.info import GUARD
 
 
 @dataclass(frozen=True)

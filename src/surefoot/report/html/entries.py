@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from surefoot.core.tally import Estimate, Evaluation
+from surefoot.core.metric import Estimate, Evaluation
 from surefoot.engine.findings import CLEAN, Condition, Findings, MethodInfo
 from surefoot.report import variants
 from surefoot.report.comparisons import recommended

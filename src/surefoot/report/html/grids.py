@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 from surefoot.engine.findings import CLEAN, Condition
 from surefoot.report.comparisons import change
 from surefoot.report.glossary import GLOSSARY, NUMBER, UNDEFINED, Metric, in_order, metric

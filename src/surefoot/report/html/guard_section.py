@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from surefoot.core.exhibits import Table
 from surefoot.engine.findings import Condition, Findings, Sweep
-from surefoot.engine.guard_info import GUARD, GuardInfo
+from surefoot.guard.info import GUARD, GuardInfo
 from surefoot.report import guard_classes
 from surefoot.report.glossary import SHARE
 from surefoot.report.html import grids

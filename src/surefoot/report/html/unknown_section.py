@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from surefoot.core.exhibits import Gallery
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.report import variants
 from surefoot.report.abstention import UnknownClass, class_rows

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from surefoot.engine.findings import Findings
-from surefoot.engine.guard_info import GuardInfo
+from surefoot.guard.info import GuardInfo
 from surefoot.report.assessment.action import Action, limit_on_misses
 from surefoot.report.assessment.commands import ANY_RUN, predict_command, repeat_command, takes_images
 from surefoot.report.assessment.summary import Assessment

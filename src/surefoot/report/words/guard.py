@@ -3,15 +3,13 @@
 import math
 from collections.abc import Iterator
 
+from surefoot.calibration.shift_aware import ShiftAware
 from surefoot.core.exhibits import plain_name
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 from surefoot.engine.findings import CLEAN, Condition, Findings
-from surefoot.engine.guard_info import GUARD, GuardInfo
-from surefoot.methods.recipes import parse_recipe
-from surefoot.posthoc.calibrators.catalogue import CALIBRATORS
-from surefoot.posthoc.calibrators.shift_aware import ShiftAware
-from surefoot.posthoc.scores.catalogue import SCORES
-from surefoot.posthoc.scores.gate import Gate
+from surefoot.guard.info import GUARD, GuardInfo
+from surefoot.methods import MethodSpec
+from surefoot.ood.gate import Gate
 from surefoot.report.assessment.classes import ClassResult, member_units
 from surefoot.report.assessment.thresholds import Thresholds
 from surefoot.report.comparisons import change, measurable
@@ -121,7 +119,7 @@ def misses(findings: Findings, result: ClassResult) -> str:
 def guard_recipe(findings: Findings, guard: GuardInfo) -> Point:
     """What the guard is made of, and how it differs from the method that was recommended or named."""
     names = guard.named or findings.advice.any_cost.method, guard.method
-    start, end = (parse_recipe(name, CALIBRATORS, SCORES) for name in names)
+    start, end = (MethodSpec.parse(name) for name in names)
     steps = [f"starts from {plain_name(start.name)}" + (" (your choice)" if guard.named else "")]
     if end.calibrator != start.calibrator:
         step = f"swaps {start.calibrator} for {end.calibrator}" if start.calibrator else f"adds {end.calibrator}"

@@ -1,7 +1,7 @@
 """What the guard promises, what that costs, and where it stops holding, in words."""
 
 from surefoot.engine.findings import CLEAN, Condition, Findings, Sweep
-from surefoot.engine.guard_info import GuardInfo, Promise
+from surefoot.guard.info import GuardInfo, Promise
 from surefoot.report.assessment.shifts import is_broken, promise_breaks_at
 from surefoot.report.glossary import SHARE, metric
 from surefoot.report.words.guard import of_guard

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from surefoot.core.exhibits import plain_name
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 from surefoot.engine.findings import Choice, Findings
 from surefoot.report.assessment.calibration import harmful_remedy
 from surefoot.report.comparisons import best_on_test, change, is_contradicted, measurable

@@ -2,10 +2,10 @@
 
 import math
 
+from surefoot.calibration.shift_aware import ShiftAware
 from surefoot.core.exhibits import plain_name
 from surefoot.engine.findings import Findings, Sweep
 from surefoot.metrics.paired import difference
-from surefoot.posthoc.calibrators.shift_aware import ShiftAware
 from surefoot.report.assessment.calibration import SLIGHT
 from surefoot.report.assessment.shifts import Break, breaking_point
 from surefoot.report.comparisons import mean_over, measurable

@@ -1,7 +1,7 @@
 """What the verdict says of inputs that the model never learned."""
 
 from surefoot.core.exhibits import plain_name
-from surefoot.core.tally import Estimate
+from surefoot.core.metric import Estimate
 from surefoot.engine.findings import Condition, Findings
 from surefoot.metrics.intervals import combined
 from surefoot.metrics.paired import difference, measurably_higher

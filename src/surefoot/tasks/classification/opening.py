@@ -11,6 +11,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
 from surefoot.data.decode import is_unbounded, native_shape
+from surefoot.models.channel_stds import early_layers
 from surefoot.models.examples import Examples
 from surefoot.models.features import feature_layer
 from surefoot.models.input_transform import choose_input_transform
@@ -20,7 +21,6 @@ from surefoot.models.networks import Networks, class_names, open_networks
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess
 from surefoot.models.probe import probe
-from surefoot.models.spreads import early_layers
 from surefoot.models.surgery import NewHead, head_names
 from surefoot.models.weights import saved_classes
 from surefoot.tasks.classification.examples import SampledImages

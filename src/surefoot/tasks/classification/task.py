@@ -10,25 +10,25 @@ from torch.nn import functional
 
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Output, Raw, Rows
-from surefoot.core.sample import Sample
+from surefoot.core.metric import Metric, Outcomes
+from surefoot.core.pipeline import Raw
+from surefoot.core.predictions import AnswerSample, LabelledPredictions, Predictions
 from surefoot.core.shift import Warp
-from surefoot.core.tally import Outcomes, Tally
 from surefoot.core.task import Criterion, Evidence, Scope
 from surefoot.metrics.by_image import ByImage
 from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import Confusion, PerClass
 from surefoot.metrics.ranking import ExactRanking
-from surefoot.posthoc.deciding.decider import ClaimDecider, Decider
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
-from surefoot.tasks.claims import claim_outcomes
 from surefoot.tasks.classification.report import class_table, fooled_gallery, mistakes_gallery, mistakes_table
+from surefoot.tasks.deciders import Decider, TopLabelDecider
+from surefoot.tasks.top_label import top_label_outcomes
 
 
 @dataclass(frozen=True)
 class Classification(Categorical):
-    makes_thumbnails = True
+    classifies_images = True
     one_row_per_image = True
 
     @property
@@ -46,23 +46,24 @@ class Classification(Categorical):
     def warp(self, targets: Any, warp: Warp) -> Any:
         return targets
 
-    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Output:
+    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         output = super().merge_apart(passes, batch)
         if batch.images is None or batch.images.dim() < 4:
             return output
         # In two steps, which export to ONNX at any size and read only a few pixels of a large image.
         small = functional.interpolate(batch.images.flatten(1, -3), (28, 28), mode="bilinear")
-        return replace(output, thumbnails=functional.avg_pool2d(small, 4).mean(1).flatten(1).float())
+        return replace(output, downsampled=functional.avg_pool2d(small, 4).mean(1).flatten(1).float())
 
-    def rows(self, output: Output, batch: Batch) -> Rows:
-        rows = Rows(output.logits, batch.targets, batch.blocks, batch.seeds, spreads=output.spreads)
-        return replace(rows, member_logits=output.member_logits, features=output.features, thumbnails=output.thumbnails)
+    def rows(self, output: Predictions, batch: Batch) -> LabelledPredictions:
+        names = "logits", "member_logits", "features", "downsampled", "channel_stds"
+        columns: dict[str, Any] = {name: getattr(output, name) for name in names}
+        return LabelledPredictions(**columns, labels=batch.targets, blocks=batch.blocks, seeds=batch.seeds)
 
-    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
+    def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:
         outcomes = categorical_outcomes(output.logits, batch.targets, *batch.places)
         return [replace(outcomes, score=output.score)]
 
-    def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
+    def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
         if scope == "unlabelled":
             return [ExactRanking, ByImage]
         details = [PerClass, Confusion] if scope == "detailed" else []
@@ -70,10 +71,10 @@ class Classification(Categorical):
 
     @property
     def decider(self) -> Decider:
-        return Decider({})
+        return Decider()
 
-    def sample(self, output: Output, batch: Batch, most: int) -> Sample:
-        return Sample(output, batch.targets, torch.arange(len(batch), device=output.logits.device))
+    def sample(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
+        return AnswerSample(output, batch.targets, torch.arange(len(batch), device=output.logits.device))
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:
         return [class_table(evidence, self.classes), mistakes_table(evidence, self.classes)]
@@ -95,22 +96,25 @@ class TopClassOnly(Classification):
 
     @property
     def decider(self) -> Decider:
-        return ClaimDecider({})
+        return TopLabelDecider()
 
-    def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
+    def merge(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         ((saved,),) = passes
-        return Output(saved[:, :2], saved[:, 2].long())
+        return Predictions(saved[:, :2], saved[:, 2].long())
 
-    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Output:
+    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         return self.merge(passes, batch)
 
-    def rows(self, output: Output, batch: Batch) -> Rows:
-        return Rows(output.logits, (output.claimed == batch.targets).long(), batch.blocks, batch.seeds, output.claimed)
+    def rows(self, output: Predictions, batch: Batch) -> LabelledPredictions:
+        right = (output.top_label == batch.targets).long()
+        return LabelledPredictions(
+            output.logits, output.top_label, labels=right, blocks=batch.blocks, seeds=batch.seeds
+        )
 
-    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
+    def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:
         truth = batch.targets
-        correct = torch.zeros_like(batch.blocks, dtype=torch.bool) if truth is None else output.claimed == truth
-        return [replace(claim_outcomes(output, correct, *batch.places), truth=truth)]
+        correct = torch.zeros_like(batch.blocks, dtype=torch.bool) if truth is None else output.top_label == truth
+        return [replace(top_label_outcomes(output, correct, *batch.places), truth=truth)]
 
-    def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
-        return [tally for tally in super().tallies(scope) if tally is not ClasswiseCalibration]
+    def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
+        return [metric for metric in super().metric_types(scope) if metric is not ClasswiseCalibration]

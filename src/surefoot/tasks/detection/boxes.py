@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from surefoot.core.devices import constant, sent
+from surefoot.core.devices import constant, to_device
 
 Array = NDArray[Any]
 
@@ -85,6 +85,6 @@ def from_centres(boxes: Tensor) -> Tensor:
 
 def padded(targets: Sequence[Objects], device: torch.device) -> tuple[Tensor, Tensor]:
     """The (images, objects, 6) table, with at least one row an image; and the frames to divide its corners by."""
-    tables = [sent(table.float(), device) for table in (*(each.table for each in targets), torch.zeros(1, 6))]
+    tables = [to_device(table.float(), device) for table in (*(each.table for each in targets), torch.zeros(1, 6))]
     table = pad_sequence(tables, batch_first=True, padding_value=GONE)[:-1]
     return table, constant([[each.size * 2] for each in targets], table)

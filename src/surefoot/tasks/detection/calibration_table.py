@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError
+from surefoot.core.estimator import Estimator, Inapplicable
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Inapplicable, Output, Stage
+from surefoot.core.predictions import Predictions
 from surefoot.tasks.detection.boxes import Found
 from surefoot.tasks.detection.task import Detection
 
@@ -16,7 +17,7 @@ _KNOTS = torch.arange(-96, 97, dtype=torch.float64) / 8  # in log-odds
 _THRESHOLDS = {"show_from": "shown", "accept_from": "accepted"}
 
 
-def calibration_table(task: Detection, stages: Sequence[Stage], labels: Mapping[Any, int]) -> dict[str, Any]:
+def calibration_table(task: Detection, stages: Sequence[Estimator], labels: Mapping[Any, int]) -> dict[str, Any]:
     """Within a class everything rises with the raw score, so a curve and two thresholds say it all.
 
     `labels` has the class of each of the detector's own numbers.
@@ -28,12 +29,12 @@ def calibration_table(task: Detection, stages: Sequence[Stage], labels: Mapping[
         own = [int(label) for label, each in labels.items() if each == number]
         entry: dict[str, Any] = {"name": name, "labels": own}
         entry |= {key: _lowest_score(task, stages, number, flag) for key, flag in _THRESHOLDS.items()}
-        curves = {"confidence": output.decision.confidence, "expected_iou": output.extras.get("grade")}
+        curves = {"confidence": output.decision.confidence, "expected_iou": output.extras.get("expected_iou")}
         classes.append(entry | {key: each.tolist() for key, each in curves.items() if each is not None})
     return {"scores": scores.tolist(), "classes": classes}
 
 
-def _applied(task: Detection, stages: Sequence[Stage], number: int, scores: Tensor) -> Output:
+def _applied(task: Detection, stages: Sequence[Estimator], number: int, scores: Tensor) -> Predictions:
     """To boxes of one class with these raw scores."""
     table = torch.zeros(len(scores), 6, dtype=torch.float64)
     table[:, 4], table[:, 5] = number, scores
@@ -50,7 +51,7 @@ def _applied(task: Detection, stages: Sequence[Stage], number: int, scores: Tens
     return output
 
 
-def _lowest_score(task: Detection, stages: Sequence[Stage], number: int, flag: str) -> float | None:
+def _lowest_score(task: Detection, stages: Sequence[Estimator], number: int, flag: str) -> float | None:
     """At which the decision has this flag, narrowed down in a few rounds."""
     low, high = 0.0, 1.0
     for _ in range(4):

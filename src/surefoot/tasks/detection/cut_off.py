@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from surefoot.core.errors import InputError
-from surefoot.core.pipeline import Stage
+from surefoot.core.estimator import Estimator
 from surefoot.tasks.detection.boxes import Found
 
 _MOST_KEPT = 1000  # calibration images
@@ -24,7 +24,7 @@ _RECENT_IMAGES = 200  # over which the evidence of small calls adds up
 _LEVEL, _STREAM_LEVEL = 1e-6, 1e-9
 
 
-def needed_cut_off(decider: Stage, threshold: float, floor: float) -> float:
+def needed_cut_off(decider: Estimator, threshold: float, floor: float) -> float:
     """The lowest raw score that the decider shows, rounded down.
 
     Args:
@@ -32,7 +32,7 @@ def needed_cut_off(decider: Stage, threshold: float, floor: float) -> float:
         threshold: The score from which every box is shown.
         floor: The lowest score in the calibration data, under which no promise rests on any box.
     """
-    watched = max(floor, min(decider.tensors["suspicion"].tolist(), default=threshold))
+    watched = max(floor, min(decider.tensors["class_score"].tolist(), default=threshold))
     return threshold if watched >= threshold else _rounded_down(watched)
 
 
@@ -44,7 +44,7 @@ class CutOff:
     weakest: Sequence[float]  # the lowest score from `needed` on in each image that has one, in rising order
 
     @classmethod
-    def fit(cls, members: Sequence[Sequence[Found]], decider: Stage, threshold: float) -> Self:
+    def fit(cls, members: Sequence[Sequence[Found]], decider: Estimator, threshold: float) -> Self:
         """From the saved boxes of the calibration images, for each member of an ensemble."""
         scores = [[found.table[:, 5] for found in member] for member in members]
         floors = [min((float(each.min()) for each in member if len(each)), default=0) for member in scores]

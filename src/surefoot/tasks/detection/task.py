@@ -10,29 +10,29 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from surefoot.core.devices import fetched
+from surefoot.conformal.quantiles import FAR
+from surefoot.core.devices import to_cpu
 from surefoot.core.errors import InputError
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch, ImageSet
+from surefoot.core.metric import Metric, Outcomes
 from surefoot.core.odds import pair_of_logits
-from surefoot.core.pipeline import Output, Pipeline, Raw, Rows
-from surefoot.core.sample import Sample
+from surefoot.core.pipeline import Pipeline, Raw
+from surefoot.core.predictions import AnswerSample, LabelledPredictions, Predictions
 from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
-from surefoot.core.tally import Outcomes, Tally
 from surefoot.core.task import Evidence, Scope, Task
 from surefoot.metrics.by_image import ByImage
 from surefoot.metrics.calibration import Calibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.ranking import ExactRanking
-from surefoot.posthoc.deciding.decider import FAR, Decider, ShowingDecider
-from surefoot.tasks.claims import claim_outcomes
+from surefoot.tasks.deciders import BoxDecider, Decider
 from surefoot.tasks.detection.boxes import ORDINARY, Found, width_and_height
 from surefoot.tasks.detection.cut_off import CutOff
+from surefoot.tasks.detection.metrics.counts import BoxDetails, Counts, FalseAlarms, LocalisedCalibration
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes, with_slack
 from surefoot.tasks.detection.metrics.matching import HIT, IGNORED, stacked
 from surefoot.tasks.detection.metrics.precision import AveragePrecision
-from surefoot.tasks.detection.metrics.tallies import BoxDetails, Counts, FalseAlarms, LocalisedCalibration
 from surefoot.tasks.detection.metrics.thresholds import Thresholds
 from surefoot.tasks.detection.models.heads import Anchored
 from surefoot.tasks.detection.models.merging import Merger
@@ -41,6 +41,7 @@ from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.report import galleries, tables, warnings
 from surefoot.tasks.detection.report.export import save_boxes
 from surefoot.tasks.detection.warping import warped
+from surefoot.tasks.top_label import top_label_outcomes
 
 _MOST_IMAGES, _MOST_SAVED = 32, 1024  # in a batch
 
@@ -83,10 +84,10 @@ class Detection(Task):
     def warp(self, targets: Any, warp: Warp) -> Any:
         return targets and warped(targets, warp)
 
-    def merge(self, passes: Iterable[Raw], batch: Batch) -> Output:
+    def merge(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         merger = Merger(self.numbers, self.options)
         moved = [each.sides for each in batch.targets or () if each.sides is not None]
-        shortlists, truth, sides = fetched(
+        shortlists, truth, sides = to_cpu(
             (merger.shortlists(passes), batch.targets and stacked(batch.targets), torch.cat(moved) if moved else None)
         )
         found = merger.boxes(shortlists)
@@ -98,11 +99,11 @@ class Detection(Task):
         log_odds = matched.scores.logit(1e-7).float()
         claims = pair_of_logits(log_odds)
         by_class = None if matched.logits is None else matched.logits[:, None].float()
-        return Output(
+        return Predictions(
             claims, matched.labels, extras={"boxes": matched, "raw": matched.scores.float()}, member_logits=by_class
         )
 
-    def rows(self, output: Output, batch: Batch) -> Rows:
+    def rows(self, output: Predictions, batch: Batch) -> LabelledPredictions:
         matched: MatchedBoxes = output.extras["boxes"]
         rows = matched.counted(self.options.threshold)
         images, labels = matched.images[rows], matched.labels[rows]
@@ -110,21 +111,31 @@ class Detection(Task):
         seeds = reseed(batch.seeds[images] + (labels << 24) + torch.from_numpy(matched.matches.place)[rows], "box")
         hits, blocks = (matched.status[rows] == HIT).long(), batch.blocks[images]
         by_class = None if output.member_logits is None else output.member_logits[rows]
-        return Rows(output.logits[rows], hits, blocks, seeds, labels, matched.iou[rows].float(), by_class)
+        return LabelledPredictions(
+            output.logits[rows],
+            labels,
+            member_logits=by_class,
+            labels=hits,
+            blocks=blocks,
+            seeds=seeds,
+            iou_targets=matched.iou[rows].float(),
+        )
 
-    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
+    def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:
         matched: MatchedBoxes = output.extras["boxes"]
         positions, blocks, cap = batch.positions, batch.on_device_of(output.logits).blocks, self.options.cap
         rows = matched.counted(self.options.threshold)
-        counted = Output(
+        counted = Predictions(
             output.logits[rows], matched.labels[rows], score=None if output.score is None else output.score[rows]
         )
         images, sizes = matched.images[rows], matched.images.bincount(minlength=len(batch))
-        outcomes = claim_outcomes(counted, matched.status[rows] == HIT, positions[images], blocks[images])
+        outcomes = top_label_outcomes(counted, matched.status[rows] == HIT, positions[images], blocks[images])
         object_cells = blocks[matched.object_images] * len(self.classes) + matched.objects[:, 4].long()
         extras = {
             "iou": matched.iou[rows],
-            "expected_iou": output.extras["grade"][rows] if "grade" in output.extras else outcomes.confidence,
+            "expected_iou": output.extras["expected_iou"][rows]
+            if "expected_iou" in output.extras
+            else outcomes.confidence,
             "image_blocks": blocks,
             "object_cells": object_cells[matched.objects[:, 5] == ORDINARY],
             "for_ap": matched.for_ap | {"images": torch.column_stack([sizes, positions, blocks])},
@@ -137,7 +148,7 @@ class Detection(Task):
 
     @property
     def decider(self) -> Decider:
-        return ShowingDecider({"shown": torch.tensor(with_slack(self.options.threshold))})
+        return BoxDecider().with_state({"shown": torch.tensor(with_slack(self.options.threshold))})
 
     def input_requirements(self, held_out: ImageSet, pipeline: Pipeline) -> tuple[str, Mapping[str, Any]]:
         """A guard with a model runs it as the audit did, so only saved boxes can come cut off."""
@@ -151,25 +162,27 @@ class Detection(Task):
     def class_groups(self) -> Mapping[str, Sequence[int]]:
         return {"objects": range(len(self.classes))}
 
-    def sample(self, output: Output, batch: Batch, most: int) -> Sample:
+    def sample(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
         matched: MatchedBoxes = output.extras["boxes"]
         truth = None if batch.targets is None else matched.labels.where(matched.status == HIT, -1)
-        return Sample(output, truth, matched.images).select(matched.status != IGNORED)
+        return AnswerSample(output, truth, matched.images).select(matched.status != IGNORED)
 
-    def sought(self, output: Output, batch: Batch, most: int, classes: Tensor) -> Sample:
+    def positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:
         """Matching goes by falling score, so the box that finds an object does so at any threshold that shows it."""
         matched: MatchedBoxes = output.extras["boxes"]
         labels = matched.objects[:, 4].long()
         partners = torch.from_numpy(matched.matches.partner)
         raw = torch.full((len(labels),), -FAR)
         raw[partners[partners >= 0]] = output.extras["raw"][partners >= 0]
-        objects = Sample(Output(raw.new_zeros(len(raw), 2), labels, extras={"raw": raw}), labels, matched.object_images)
+        objects = AnswerSample(
+            Predictions(raw.new_zeros(len(raw), 2), labels, extras={"raw": raw}), labels, matched.object_images
+        )
         return objects.select((matched.objects[:, 5] == ORDINARY) & classes[labels])
 
-    def false_alarms(self, sample: Sample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
+    def false_alarms(self, sample: AnswerSample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
         return sample.by_image(raised & (sample.truth == -1), images), torch.ones(images)
 
-    def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
+    def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
         if scope == "unlabelled":
             return [ExactRanking, FalseAlarms, ByImage]
         ranked = [Thresholds, BoxDetails] if scope == "detailed" else [AveragePrecision]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from surefoot.core.devices import constant, sent
+from surefoot.core.devices import constant, to_device
 from surefoot.core.shift import Warp
 from surefoot.tasks.detection.boxes import DIFFICULT, GONE, Array, Objects, area, padded
 
@@ -45,7 +45,7 @@ def warped(targets: Sequence[Objects], warp: Warp) -> list[Objects]:
     whole, sides = _box_around(points), points.unflatten(2, (4, _POINTS))
     # An outline holds only the outermost points, and under an elastic warp others may become the outermost.
     if warp.displacement is None and all(each.outlines is not None for each in targets):
-        outlines = [sent(each.outlines, table.device) for each in targets if each.outlines is not None]
+        outlines = [to_device(each.outlines, table.device) for each in targets if each.outlines is not None]
         shares = pad_sequence([*outlines, table.new_zeros(1, _POINTS, 2)], batch_first=True)[:-1]
         exact = _box_around(_moved(near.lerp(far, shares), warp))
         whole = whole.where(exact.isnan(), exact)

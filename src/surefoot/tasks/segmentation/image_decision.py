@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.core.devices import sent
-from surefoot.core.pipeline import Output, Stage
+from surefoot.core.devices import to_device
+from surefoot.core.estimator import Estimator
+from surefoot.core.predictions import Predictions
 from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, DiceCalibration, expected_dice
 
 THRESHOLD = "least_expected_dice"  # the name of the decider's tensor
@@ -21,7 +22,7 @@ class ImageDecision(NamedTuple):
     image_unfamiliar: Tensor
 
 
-def unfamiliar_share(output: Output, decider: Stage) -> Tensor:
+def unfamiliar_share(output: Predictions, decider: Estimator) -> Tensor:
     """The share of each image's pixels that are more novel than the decider accepts."""
     if output.novelty is None:
         return torch.zeros_like(output.logits.flatten(1)[:, 0])
@@ -29,17 +30,17 @@ def unfamiliar_share(output: Output, decider: Stage) -> Tensor:
     return too_novel.flatten(1).mean(1) if too_novel.dim() > 1 else too_novel
 
 
-def decide_images(totals: ClassTotals, unfamiliar: Tensor, foreground: Tensor, decider: Stage) -> ImageDecision:
+def decide_images(totals: ClassTotals, unfamiliar: Tensor, foreground: Tensor, decider: Estimator) -> ImageDecision:
     """Accept the images whose expected Dice reaches the threshold, unless most of their pixels are unfamiliar."""
     tensors = decider.on(unfamiliar.device).tensors
     stored = {name: tensors[name] for name in DiceCalibration._fields if name in tensors}
     calibration = DiceCalibration(**stored) if stored else None
-    expected = expected_dice(totals, sent(foreground, unfamiliar.device), calibration)
+    expected = expected_dice(totals, to_device(foreground, unfamiliar.device), calibration)
     is_unfamiliar = unfamiliar > 0.5
     return ImageDecision(expected, (expected >= tensors.get(THRESHOLD, 0)) & ~is_unfamiliar, is_unfamiliar)
 
 
-def image_ratios(decision: ImageDecision, dice: Tensor | None, decider: Stage) -> dict[str, tuple[Tensor, Tensor]]:
+def image_ratios(decision: ImageDecision, dice: Tensor | None, decider: Estimator) -> dict[str, tuple[Tensor, Tensor]]:
     """The guard's metrics of whole images, as a part and a whole for each. `dice` is NaN where all is void."""
     accepted = decision.image_accepted.float()
     every = torch.ones_like(accepted)

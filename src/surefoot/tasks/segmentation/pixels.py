@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.core.devices import sent
+from surefoot.core.devices import to_device
 from surefoot.core.errors import InputError
 from surefoot.core.shift import Warp
-from surefoot.methods.mixture import entropy
+from surefoot.predictors.mixture import entropy
 
 VOID = -1
 BAND_VALUES = 1 << 22  # of an image's logits are worked on at a time
@@ -85,8 +85,8 @@ def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[sl
         first, last = int(part[0]), math.ceil(part[-1])
         source = finite(logits[None, :, first : last + 1]).contiguous()
         rows = resized(source, (last + 1 - first, *size[1:]))[0].flatten(2)
-        above, below = (rows[:, sent(edge.long() - first, rows.device)] for edge in (part.floor(), part.ceil()))
-        shares = sent(part.frac().to(rows.dtype), rows.device)[:, None]
+        above, below = (rows[:, to_device(edge.long() - first, rows.device)] for edge in (part.floor(), part.ceil()))
+        shares = to_device(part.frac().to(rows.dtype), rows.device)[:, None]
         yield slice(start * row, (start + step) * row), above.lerp_(below, shares).flatten(1)
 
 
@@ -115,7 +115,7 @@ def warped_masks(masks: Tensor, warp: Warp, among: slice) -> Tensor:
     if field is not None:
         field = resized(field[among].movedim(3, 1), size).movedim(1, 3)
     own = replace(warp, affine=warp.affine[among], size=size, displacement=field)
-    planes = (sent(masks, warp.affine.device) - VOID).float().view(len(masks), -1, *size)
+    planes = (to_device(masks, warp.affine.device) - VOID).float().view(len(masks), -1, *size)
     return own.sample(planes, "nearest").add_(VOID).to(masks.dtype).view(masks.shape)
 
 

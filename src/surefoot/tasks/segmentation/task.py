@@ -9,24 +9,25 @@ import torch
 from torch import Tensor
 
 from surefoot.core.columns import join
-from surefoot.core.devices import sent
+from surefoot.core.devices import to_device
+from surefoot.core.estimator import Estimator
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
+from surefoot.core.metric import Metric, Outcomes, places_above, sums_by_cell
 from surefoot.core.odds import top_class
-from surefoot.core.pipeline import Output, Raw, Rows, Stage
-from surefoot.core.sample import Sample
+from surefoot.core.pipeline import Raw
+from surefoot.core.predictions import AnswerSample, LabelledPredictions, Predictions
+from surefoot.core.row_sample import RowSample
 from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
-from surefoot.core.tally import Outcomes, Tally, places_above, sums_by_cell
 from surefoot.core.task import Criterion, Evidence, Scope
-from surefoot.methods.mixture import mix
 from surefoot.metrics.by_image import SampledByImage
 from surefoot.metrics.calibration import ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.ranking import HistogramRanking
-from surefoot.posthoc.deciding.decider import Decider, PixelDecider
-from surefoot.posthoc.row_sample import RowSample
+from surefoot.predictors.mixture import mix
 from surefoot.tasks.categorical import Categorical, categorical_outcomes
+from surefoot.tasks.deciders import Decider, PixelDecider
 from surefoot.tasks.segmentation.image_decision import (
     THRESHOLD,
     decide_images,
@@ -35,8 +36,8 @@ from surefoot.tasks.segmentation.image_decision import (
 )
 from surefoot.tasks.segmentation.metrics.counts import Piece, PixelCalibration, PixelsByClass
 from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, DiceCalibration, dice_by_class
+from surefoot.tasks.segmentation.metrics.overlap import Cases, Overlap, agreement
 from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
-from surefoot.tasks.segmentation.metrics.tallies import Cases, Overlap, agreement
 from surefoot.tasks.segmentation.models.loss import cross_entropy, on_one_grid, soft_dice
 from surefoot.tasks.segmentation.options import MIN_EXPECTED_DICE
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized, warped_masks
@@ -91,7 +92,7 @@ class Segmentation(Categorical):
             return warped_masks(targets, warp, slice(None))
         return join([warped_masks(mask[None], warp, slice(at, at + 1)) for at, mask in enumerate(targets)])
 
-    def mixed(self, passes: Iterable[Tensor], batch: Batch) -> Output:
+    def mixed(self, passes: Iterable[Tensor], batch: Batch) -> Predictions:
         singly = (one for chunk in passes for one in chunk.split(1))  # maps are large, and the cache is small
         output = mix(singly, information=bool(self.maps), votes=batch.targets is not None)
         output = replace(output, logits=output.logits.contiguous())  # channels-last would slow every later step
@@ -102,36 +103,37 @@ class Segmentation(Categorical):
             output, extras=extras, full_size=all(each.shape == output.logits.shape[2:] for each in batch.targets)
         )
 
-    def rows(self, output: Output, batch: Batch) -> Rows:
+    def rows(self, output: Predictions, batch: Batch) -> LabelledPredictions:
         return self.rows_up_to(None, output, batch)
 
-    def rows_up_to(self, highest: Tensor | None, output: Output, batch: Batch) -> Rows:
+    def rows_up_to(self, highest: Tensor | None, output: Predictions, batch: Batch) -> LabelledPredictions:
         """Of a large image, only the pixels that could be among those that the engine keeps."""
         if (members := output.member_logits) is not None:  # they ride along as further classes
-            rows = self.rows_up_to(highest, Output(torch.cat([output.logits, members.flatten(1, 2)], 1)), batch)
+            rows = self.rows_up_to(highest, Predictions(torch.cat([output.logits, members.flatten(1, 2)], 1)), batch)
             apart = rows.logits.unflatten(1, (-1, members.shape[2]))
             return replace(rows, logits=apart[:, 0], member_logits=apart[:, 1:])
         sample = RowSample()
         for index in range(len(batch)):
             mask = batch.targets[index].flatten()  # on the host, since these images were not shifted
             for run, logits in _pieces(output, batch, index):
-                pixels = sent(places_above(mask[run], VOID), logits.device)
+                pixels = to_device(places_above(mask[run], VOID), logits.device)
                 seeds = reseed(pixels + (batch.seeds[index] + run.start), "pixels")
                 if highest is not None:
                     kept = places_above(highest - seeds, -1)
                     pixels, seeds = pixels[kept], seeds[kept]
-                truth = sent(mask[run], logits.device)[pixels].long()
-                sample.add(Rows(logits.T[pixels], truth, batch.blocks[index].expand(len(pixels)), seeds))
+                truth = to_device(mask[run], logits.device)[pixels].long()
+                blocks = batch.blocks[index].expand(len(pixels))
+                sample.add(LabelledPredictions(logits.T[pixels], labels=truth, blocks=blocks, seeds=seeds))
         return sample.rows()
 
-    def outcomes(self, output: Output, batch: Batch) -> Iterable[Outcomes]:
+    def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:
         foreground, agreed = self.foreground, output.extras.get("agreement")
         positions, blocks = batch.places
         for index in range(len(batch)):
             position, block = positions[index, None], blocks[index, None]
             size = _size(output, batch, index)
             scores = None if output.score is None else resized(output.score[index, None, None], size).flatten()
-            mask = None if batch.targets is None else sent(batch.targets[index], output.logits.device).flatten()
+            mask = None if batch.targets is None else to_device(batch.targets[index], output.logits.device).flatten()
             for run, logits in _pieces(output, batch, index):
                 truth, count = None if mask is None else mask[run].long(), logits.shape[1]
                 has_void = mask is not None and (not mask.is_cpu or int(mask[run].amin()) == VOID)
@@ -142,18 +144,20 @@ class Segmentation(Categorical):
 
     @property
     def decider(self) -> Decider:
-        return PixelDecider({THRESHOLD: torch.tensor(self.min_expected_dice)})
+        return PixelDecider().with_state({THRESHOLD: torch.tensor(self.min_expected_dice)})
 
-    def image_statistics(self, output: Output, batch: Batch) -> Tensor:
+    def image_statistics(self, output: Predictions, batch: Batch) -> Tensor:
         """(images, 6, classes): the fields of `ClassTotals`, each class's true pixels, and its real Dice."""
         return torch.stack([*ClassTotals.of(output.logits), *self._real_dice(output, batch)], dim=1)
 
-    def fitted_decider(self, decider: Stage, statistics: Tensor) -> Stage:
+    def fitted_decider(self, decider: Estimator, statistics: Tensor) -> Estimator:
         *totals, _, dice = statistics[statistics[:, -2].sum(1) > 0].unbind(1)
         calibration = DiceCalibration.fit(ClassTotals(*totals), dice, self.foreground)
-        return replace(decider, tensors={**decider.tensors, **calibration._asdict()})
+        return decider.with_tensors(calibration._asdict())
 
-    def image_decisions(self, output: Output, batch: Batch, decider: Stage) -> Mapping[str, tuple[Tensor, Tensor]]:
+    def image_decisions(
+        self, output: Predictions, batch: Batch, decider: Estimator
+    ) -> Mapping[str, tuple[Tensor, Tensor]]:
         totals, unfamiliar = ClassTotals.of(output.logits), unfamiliar_share(output, decider)
         decision = decide_images(totals, unfamiliar, self.foreground, decider)
         if batch.targets is None:
@@ -161,30 +165,30 @@ class Segmentation(Categorical):
         true, dice = self._real_dice(output, batch)
         return image_ratios(decision, dice.nanmean(1).nan_to_num(1).where(true.sum(1) > 0, torch.nan), decider)
 
-    def _real_dice(self, output: Output, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _real_dice(self, output: Predictions, batch: Batch) -> tuple[Tensor, Tensor]:
         """The true pixels and the Dice of each image and class, as the table of cases counts them."""
         device, images = output.logits.device, []
         for index in range(len(batch)):
-            mask, counts = sent(batch.targets[index], device).flatten(), []
+            mask, counts = to_device(batch.targets[index], device).flatten(), []
             for run, logits in _pieces(output, batch, index):
                 truth, label = mask[run].long(), top_class(logits[None])[0, 0]
                 columns = truth.where(truth == label, VOID), truth, label.where(truth != VOID, VOID)
                 counts.append(torch.stack([sums_by_cell(each - VOID, len(self.classes) + 1)[1:] for each in columns]))
             images.append(torch.stack(counts).sum(0).float())
-        hits, true, predicted = sent(torch.stack(images), device).unbind(1)
-        return true, dice_by_class(hits, true, predicted, sent(self.foreground, device))
+        hits, true, predicted = to_device(torch.stack(images), device).unbind(1)
+        return true, dice_by_class(hits, true, predicted, to_device(self.foreground, device))
 
     @property
     def class_groups(self) -> Mapping[str, Sequence[int]]:
         return {} if self.background is None else {"foreground": self.foreground.nonzero()[:, 0].tolist()}
 
-    def sample(self, output: Output, batch: Batch, most: int) -> Sample:
+    def sample(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
         return drawn_pixels(output, batch, most)
 
-    def sought(self, output: Output, batch: Batch, most: int, classes: Tensor) -> Sample:
+    def positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:
         return drawn_pixels(output, batch, most, classes)
 
-    def tallies(self, scope: Scope) -> Sequence[type[Tally]]:
+    def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
         if scope == "unlabelled":
             return [HistogramRanking, SampledByImage]
         details = [PixelsByClass] if scope == "detailed" else []
@@ -210,7 +214,7 @@ class Segmentation(Categorical):
             write_maps(Path(self.maps).expanduser(), evidence)
 
 
-def _pieces(output: Output, batch: Batch, index: int) -> Iterator[tuple[slice, Tensor]]:
+def _pieces(output: Predictions, batch: Batch, index: int) -> Iterator[tuple[slice, Tensor]]:
     """Runs of an image's pixels, each with its (classes, pixels) logits."""
     logits = output.logits[index]
     pixels = max(1, min(_PIECE_PIXELS, _PIECE_VALUES // len(logits))) << (0 if logits.is_cpu else 5)
@@ -218,7 +222,7 @@ def _pieces(output: Output, batch: Batch, index: int) -> Iterator[tuple[slice, T
         yield run, band.contiguous() if band.stride(1) > 1 else band
 
 
-def _size(output: Output, batch: Batch, index: int) -> torch.Size:
+def _size(output: Predictions, batch: Batch, index: int) -> torch.Size:
     """Of the grid on which an image is judged."""
     if batch.targets is not None:
         return batch.targets[index].shape

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.digest import digest
-from surefoot.core.tally import Evaluation, Outcomes, Resampling, Tally
+from surefoot.core.metric import Evaluation, Metric, Outcomes, Resampling
 from surefoot.metrics.intervals import mean_over_classes, recentred
 from surefoot.metrics.unseen import independent_trials
 from surefoot.tasks.detection.boxes import Array
@@ -50,7 +50,7 @@ class Ranks:
         return np.split(order, np.cumsum(np.bincount(labels, minlength=self.classes))[:-1])
 
 
-class AveragePrecision(Tally):
+class AveragePrecision(Metric):
     """Every `map`: the mean, over the classes that have objects, of the area under precision against recall.
 
     Details: `ap`, a row a class and a column a metric.

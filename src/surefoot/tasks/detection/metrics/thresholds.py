@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from surefoot.core.tally import Evaluation, Outcomes, Resampling
-from surefoot.data.splits import FOLDS
+from surefoot.core.metric import Evaluation, Outcomes, Resampling
+from surefoot.core.predictions import FOLDS
 from surefoot.tasks.detection.boxes import Array
+from surefoot.tasks.detection.metrics.counts import looseness, lrp
 from surefoot.tasks.detection.metrics.matching import HIT, IGNORED
 from surefoot.tasks.detection.metrics.precision import AveragePrecision, Ranks
-from surefoot.tasks.detection.metrics.tallies import looseness, lrp
 
 FEWEST_OBJECTS = 10  # for a class to get a threshold of its own
 

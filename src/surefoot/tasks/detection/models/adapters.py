@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 
-from surefoot.core.devices import constant, fetched, sent
+from surefoot.core.devices import constant, to_cpu, to_device
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.models.preprocess import normaliser
@@ -39,7 +39,7 @@ class SsdAdapter(Adapter):
         maps = list(maps.values()) if isinstance(maps, Mapping) else [maps]
         heads = self.module.head(maps)
         anchors = self.module.anchor_generator._grid_default_boxes([each.shape[-2:] for each in maps], [height, width])
-        anchors = sent(anchors, images.device).expand(len(images), -1, -1)
+        anchors = to_device(anchors, images.device).expand(len(images), -1, -1)
         return Anchored(heads["cls_logits"], heads["bbox_regression"], anchors)
 
 
@@ -95,7 +95,7 @@ def read_boxes(output: Any, images: int) -> list[Tensor]:
     if not isinstance(output, list | tuple) or len(output) != images:
         raise InputError(f"{_CONTRACT}, but this one returned a {type(output).__name__} for {images} image(s).")
     tables = []
-    for found in fetched(output):
+    for found in to_cpu(output):
         try:
             parts = [found[key] for key in ("boxes", "scores", "labels")] if isinstance(found, Mapping) else found
             boxes, scores, labels = (torch.as_tensor(part).detach().cpu().float() for part in parts)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.core.devices import constant, fetched
+from surefoot.core.devices import constant, to_cpu
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Raw
 from surefoot.tasks.detection.boxes import Found
@@ -58,7 +58,7 @@ class Merger:
         decoded = ((*chunk.decoded(), chunk.logits) for chunk in chunks)
         each = (self._shortlist(kind, corners, probs, logits, None) for corners, probs, logits in decoded)
         if kind is Anchored:  # the anchors of all the passes are too many to hold
-            return [found for shortlist in each for found in self._each_pass(fetched(shortlist))]
+            return [found for shortlist in each for found in self._each_pass(to_cpu(shortlist))]
         return list(each)
 
     def boxes(self, shortlists: Iterable[Raw]) -> list[Found]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.core.devices import sent
+from surefoot.core.devices import to_device
 from surefoot.tasks.detection.boxes import ORDINARY, Objects, from_centres, padded
 from surefoot.tasks.detection.models.heads import CENTRE_SCALE, SIZE_SCALE, Anchored
 
@@ -16,7 +16,7 @@ _MOST_PAIRS = 1 << 24  # of objects and anchors, whose overlaps are held at a ti
 
 def multibox_loss(heads: Anchored, targets: Sequence[Objects], labels: Tensor) -> Tensor:
     """`labels` is the network's number for each class."""
-    anchors, labels = heads.anchors[0].float(), sent(labels, heads.logits.device)
+    anchors, labels = heads.anchors[0].float(), to_device(labels, heads.logits.device)
     table, frames = padded(targets, anchors.device)
     table[..., :4] /= frames
     parts = table.split(max(1, _MOST_PAIRS // (table.shape[1] * len(anchors))))
@@ -39,9 +39,9 @@ def _assign(table: Tensor, anchors: Tensor, labels: Tensor) -> tuple[Tensor, Ten
     overlaps = box_iou(table[..., :4], from_centres(anchors)).masked_fill_(~learnable[..., None], -1)
     best, nearest = overlaps.max(1)
     claimants = torch.arange(table.shape[1], device=table.device).where(learnable, -1)
-    claimed = torch.full_like(nearest, -1).scatter_reduce_(1, overlaps.argmax(2), claimants, "amax")
-    own = table.gather(1, claimed.where(claimed >= 0, nearest)[..., None].expand(-1, -1, 6))
-    positive = (claimed >= 0) | (best >= 0.5)
+    top_label = torch.full_like(nearest, -1).scatter_reduce_(1, overlaps.argmax(2), claimants, "amax")
+    own = table.gather(1, top_label.where(top_label >= 0, nearest)[..., None].expand(-1, -1, 6))
+    positive = (top_label >= 0) | (best >= 0.5)
     (near, far), (centres, sizes) = own[..., :4].chunk(2, -1), anchors.chunk(2, 1)
     offsets = [((near + far) / 2 - centres) / sizes * CENTRE_SCALE, ((far - near) / sizes).log() * SIZE_SCALE]
     return labels[own[..., 4].long() * positive] * positive, torch.cat(offsets, dim=-1)

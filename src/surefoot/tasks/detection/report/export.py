@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.core.errors import InputError
-from surefoot.core.pipeline import Output
+from surefoot.core.predictions import Predictions
 from surefoot.core.storage import check_replaceable, replacing
 from surefoot.core.task import Evidence
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
@@ -34,7 +34,7 @@ def save_boxes(path: Path, evidence: Evidence, classes: tuple[str, ...]) -> None
         partial.write_text(json.dumps(content), encoding="utf-8")
 
 
-def _boxes(output: Output, classes: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+def _boxes(output: Predictions, classes: tuple[str, ...]) -> Iterator[dict[str, Any]]:
     matched: MatchedBoxes = output.extras["boxes"]
     confidences = output.logits.softmax(1)[:, 1].tolist()
     for row, (x1, y1, x2, y2, label, score) in enumerate(matched.table.tolist()):

@@ -10,9 +10,9 @@ from surefoot.core.exhibits import Gallery, Picture, plain_name
 from surefoot.core.task import Evidence
 from surefoot.metrics.by_image import KeptAnswers
 from surefoot.tasks.detection.boxes import width_and_height
+from surefoot.tasks.detection.metrics.counts import BoxDetails
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
 from surefoot.tasks.detection.metrics.matching import HIT
-from surefoot.tasks.detection.metrics.tallies import BoxDetails
 from surefoot.tasks.pictures import FOOLED_TITLE, data_uri, picture, to_pillow
 
 _IMAGES, _DIAGRAMS, _SIDE, _GAP = 6, 12, 560, 8

@@ -5,8 +5,8 @@ from typing import Any
 
 from surefoot.core.exhibits import CLASS_TABLE, Table, cell, plain_name
 from surefoot.core.task import Evidence
+from surefoot.tasks.detection.metrics.counts import BoxDetails
 from surefoot.tasks.detection.metrics.precision import METRICS
-from surefoot.tasks.detection.metrics.tallies import BoxDetails
 from surefoot.tasks.detection.metrics.thresholds import FEWEST_OBJECTS, Thresholds
 from surefoot.tasks.detection.options import DetectionOptions
 

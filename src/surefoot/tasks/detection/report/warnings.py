@@ -7,7 +7,7 @@ import torch
 
 from surefoot.core.task import Evidence
 from surefoot.tasks.detection.boxes import Found, Objects
-from surefoot.tasks.detection.metrics.tallies import BoxDetails
+from surefoot.tasks.detection.metrics.counts import BoxDetails
 from surefoot.tasks.detection.options import DetectionOptions
 
 _CUT_OFF = 0.02  # a detector that lists all its boxes goes well below this score

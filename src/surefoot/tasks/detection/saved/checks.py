@@ -70,15 +70,15 @@ def _check_places(file: SavedBoxes, scenes: Scenes) -> None:
 def _check_classes(file: SavedBoxes, confusions: Counter[tuple[int, int]], classes: Sequence[str]) -> None:
     """A poor detector errs in many ways. One that counts its classes otherwise takes each for just one other."""
     meant: dict[int, int] = {}
-    for (claimed, true), _ in confusions.most_common():
-        if claimed not in meant and true not in meant.values():
-            meant[claimed] = true
-    right = sum(count for (claimed, true), count in confusions.items() if claimed == true)
+    for (given, true), _ in confusions.most_common():
+        if given not in meant and true not in meant.values():
+            meant[given] = true
+    right = sum(count for (given, true), count in confusions.items() if given == true)
     explained = sum(confusions[pair] - 1 for pair in meant.items())  # each pair's first box fits by construction
     if (total := confusions.total()) >= _FEWEST and right < total / 4 and explained > total / 2:
-        claimed, true = next(pair for pair, _ in confusions.most_common() if pair[0] != pair[1])
+        given, true = next(pair for pair, _ in confusions.most_common() if pair[0] != pair[1])
         raise InputError(
-            f"{file.path} seems to number its classes otherwise than the truth: its boxes of {classes[claimed]} lie on "
+            f"{file.path} seems to number its classes otherwise than the truth: its boxes of {classes[given]} lie on "
             f"objects of {classes[true]}, and most others are astray too. "
             "Give the model's names from class 0 on, one a line: --set task.names=FILE."
         )

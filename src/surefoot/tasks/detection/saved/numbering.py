@@ -39,8 +39,8 @@ def first_category(files: Sequence[SavedBoxes], truth: Annotations, confusions: 
     def agreeing(first: int) -> int:
         return sum(
             count
-            for (claimed, true), count in confusions.items()
-            if true == (claimed - first if meant is None else meant.get(claimed - first))
+            for (top_label, true), count in confusions.items()
+            if true == (top_label - first if meant is None else meant.get(top_label - first))
         )
 
     from_zero, from_one = agreeing(0), agreeing(1)

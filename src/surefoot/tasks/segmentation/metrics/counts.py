@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from surefoot.core.tally import Layout, Outcomes, sums_by_cell
+from surefoot.core.metric import Layout, Outcomes, sums_by_cell
 from surefoot.metrics.calibration import Calibration, bin_of
 from surefoot.metrics.per_class import PerClass
 

@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.core.devices import sent
+from surefoot.core.devices import to_device
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Output
-from surefoot.core.sample import Sample
+from surefoot.core.predictions import AnswerSample, Predictions
 from surefoot.core.seeds import reseed
 from surefoot.tasks.segmentation.pixels import VOID, finite
 
 
-def drawn_pixels(output: Output, batch: Batch, most: int, classes: Tensor | None = None) -> Sample:
+def drawn_pixels(output: Predictions, batch: Batch, most: int, classes: Tensor | None = None) -> AnswerSample:
     """So many of each image's labelled pixels, or of those of some classes, drawn with replacement."""
     device, maps = output.logits.device, {"logits": output.logits, "score": output.score, "novelty": output.novelty}
     present = {name: each if name == "logits" else each[:, None] for name, each in maps.items() if each is not None}
@@ -26,10 +25,10 @@ def drawn_pixels(output: Output, batch: Batch, most: int, classes: Tensor | None
             pixels = draw % size.numel()
             columns["pixels"].append(torch.full_like(pixels, size.numel()))
         else:
-            size, flat = batch.targets[index].shape, sent(batch.targets[index], device).flatten()
+            size, flat = batch.targets[index].shape, to_device(batch.targets[index], device).flatten()
             wanted = (flat - VOID).clamp_(max=1)
             if classes is not None:
-                wanted *= sent(classes, device).index_select(0, flat.clamp(min=0).int())
+                wanted *= to_device(classes, device).index_select(0, flat.clamp(min=0).int())
             seen = wanted.cumsum(0, dtype=torch.int32)
             pixels = torch.searchsorted(seen, (draw % seen[-1].clamp(min=1)).int() + 1) % len(seen)
             columns["truth"].append(flat[pixels].clamp_(min=0).long())
@@ -38,8 +37,8 @@ def drawn_pixels(output: Output, batch: Batch, most: int, classes: Tensor | None
         for name, each in present.items():
             columns[name].append(_interpolated_at(each[index], size, pixels).squeeze(1 if name != "logits" else ()))
     joined = {name: torch.cat(pieces) for name, pieces in columns.items() if pieces}
-    flat_output = Output(joined["logits"], score=joined.get("score"), novelty=joined.get("novelty"))
-    return Sample(flat_output, joined.get("truth"), joined["images"], joined["pixels"] > 0, joined["pixels"] / most)
+    flat_output = Predictions(joined["logits"], score=joined.get("score"), novelty=joined.get("novelty"))
+    return AnswerSample(flat_output, joined.get("truth"), joined["images"], joined["pixels"] / most)
 
 
 def _interpolated_at(maps: Tensor, size: Sequence[int], pixels: Tensor) -> Tensor:

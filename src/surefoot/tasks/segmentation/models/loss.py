@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.core.devices import sent
+from surefoot.core.devices import to_device
 from surefoot.core.images import Batch
 from surefoot.tasks.segmentation.pixels import VOID, resized, stacked_at
 
@@ -13,7 +13,7 @@ def on_one_grid(batch: Batch, *maps: Tensor) -> tuple[Tensor, ...]:
     """The batch's masks, and these maps, at the size of its images."""
     assert batch.images is not None
     size = batch.images.shape[2:]
-    masks = sent(stacked_at(batch.targets, size), maps[0].device).long()
+    masks = to_device(stacked_at(batch.targets, size), maps[0].device).long()
     return masks, *(resized(each.float(), size).contiguous() for each in maps)
 
 

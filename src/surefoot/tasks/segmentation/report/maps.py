@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.images import Lazy
-from surefoot.core.pipeline import Output
+from surefoot.core.predictions import Predictions
 from surefoot.core.task import Evidence
 from surefoot.tasks.categorical import likeliest
 from surefoot.tasks.segmentation.data.masks import MaskFile
@@ -17,7 +17,7 @@ from surefoot.tasks.segmentation.report.map_folder import MapFolder
 
 
 @torch.inference_mode()
-def maps_of(output: Output, size: Sequence[int], with_entropy: bool = False) -> Maps:
+def maps_of(output: Predictions, size: Sequence[int], with_entropy: bool = False) -> Maps:
     """Of the first image. Entropy and mutual information are shares of the most that there can be."""
 
     def of_band(run: slice, band: Tensor) -> Maps:

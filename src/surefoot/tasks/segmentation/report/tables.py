@@ -8,7 +8,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.exhibits import CLASS_TABLE, Table, cell, plain_name
 from surefoot.core.task import Evidence
 from surefoot.metrics.per_class import PerClass
-from surefoot.tasks.segmentation.metrics.tallies import Cases
+from surefoot.tasks.segmentation.metrics.overlap import Cases
 
 QUALITY_EXPLAINED = (
     "The quality score needs no truth. It is the Dice that the method's own probabilities expect, allowing for "

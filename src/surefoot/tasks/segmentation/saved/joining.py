@@ -20,7 +20,7 @@ from surefoot.data.saved.logits import Kind
 from surefoot.data.threads import in_threads
 from surefoot.models.members import check_distinct
 from surefoot.tasks.annotated.coco import locate
-from surefoot.tasks.intake import saved_paths
+from surefoot.tasks.loader import saved_paths
 from surefoot.tasks.segmentation.data import coco
 from surefoot.tasks.segmentation.data.classes import joined
 from surefoot.tasks.segmentation.data.layouts import find_folders, mask_files

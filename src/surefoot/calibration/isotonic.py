@@ -1,0 +1,61 @@
+"""Isotonic regression: one rising map for the probabilities of all classes (Zhang et al. 2020), keeping their order."""
+
+from dataclasses import replace
+from operator import add
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from surefoot.calibration.calibrator import Calibrator
+from surefoot.calibration.knots import KNOTS, between_knots, knot_position
+from surefoot.core.odds import NEGLIGIBLE, Odds, log_odds_of_pair, pair_of_logits
+from surefoot.core.predictions import LabelledPredictions, Predictions
+from surefoot.core.tiles import LOG2_E
+
+_TILT = 1e-3  # added to the slope, so that flat stretches make no ties
+
+
+class Isotonic(Calibrator):
+    name = "isotonic"
+
+    def fitted_to_logits(self, rows: LabelledPredictions) -> Self:
+        if rows.top_label is None:
+            knots = knot_position(_log_odds(rows.logits)).round_().long()
+            trials, successes = knots.flatten(), knots.gather(1, rows.labels[:, None])[:, 0]
+        else:
+            trials = knot_position(log_odds_of_pair(rows.logits)).round_().long()
+            successes = trials[rows.labels == 1]
+        counts, hits = (np.bincount(values.cpu().numpy(), minlength=KNOTS) for values in (trials, successes))
+        used = np.flatnonzero(counts)
+        found, sizes, widths = _pooled(np.column_stack([hits[used], counts[used], np.ones_like(used)]))
+        # Half a hit and half a miss keep each step off 0 and 1, where a single surprise would cost an infinite NLL.
+        found, among, widths = _pooled(np.column_stack([sizes * (found + 0.5) / (sizes + 1), sizes, widths]))
+        table = np.interp(np.arange(KNOTS), used, np.log(found / (among - found)).repeat(widths.astype(int)))
+        return self.with_state({"log_odds": torch.from_numpy(table).float()}, f"{len(sizes)} steps")
+
+    def apply(self, output: Predictions) -> Predictions:
+        raw = _log_odds(output.logits) if output.top_label is None else log_odds_of_pair(output.logits)
+        mapped = between_knots(self.tensors["log_odds"], raw).add_(raw, alpha=_TILT)
+        logits = functional.logsigmoid(mapped) if output.top_label is None else pair_of_logits(mapped)
+        return replace(output, logits=logits)
+
+
+def _pooled(steps: np.ndarray) -> np.ndarray:
+    """Rows of hits, trials and knots, added up until their rates rise; as columns. SciPy's is slow to import."""
+    pools: list[list[float]] = []
+    for step in steps.tolist():
+        while pools and pools[-1][0] * step[1] >= step[0] * pools[-1][1]:
+            step = list(map(add, pools.pop(), step))
+        pools.append(step)
+    return np.array(pools).T
+
+
+def _log_odds(logits: Tensor) -> Tensor:
+    """Of each class against all the others, exact also where its probability rounds to 1."""
+    log_probs = logits.log_softmax(1).clamp_(min=-1e3)
+    odds = Odds.of(log_probs)
+    rest = log_probs.clamp(min=NEGLIGIBLE).mul_(LOG2_E).exp2_().neg_().add_(1).log_()
+    return log_probs.sub_(rest).scatter_(1, odds.top, -odds.against)

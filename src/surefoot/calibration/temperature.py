@@ -1,0 +1,82 @@
+"""Temperature scaling (Guo et al. 2017): one number divides all logits, so the predicted class never changes."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from surefoot.calibration.calibrator import Calibrator
+from surefoot.core.predictions import LabelledPredictions, Predictions
+
+COLDEST, HOTTEST = 0.01, 1000.0
+_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 25  # values: what a CPU's cache holds, and what keeps a GPU busy
+_ROUGH = 1 << 18  # values in the subsample that gives the starting point
+
+
+class Temperature(Calibrator):
+    name = "temperature"
+
+    def fitted_to_logits(self, rows: LabelledPredictions) -> Self:
+        temperature, warning = best_temperature(rows.logits, rows.labels)
+        return self.with_state({"temperature": torch.tensor(temperature)}, f"T = {temperature:.3g}", warning)
+
+    def apply(self, output: Predictions) -> Predictions:
+        return replace(output, logits=output.logits / self.tensors["temperature"])
+
+
+class Solution(NamedTuple):
+    temperature: float
+    warning: str = ""
+
+
+@torch.inference_mode()
+def best_temperature(logits: Tensor, labels: Tensor) -> Solution:
+    """Minimise the NLL of (rows, classes) logits. It is convex in 1 / T, so the one minimum is found."""
+    top = logits.amax(1, keepdim=True)
+    shortfall = (logits.gather(1, labels[:, None]) - top).clamp_(min=-1e4)[:, 0]
+    if not shortfall.any():
+        return Solution(1.0, "Every held-out answer was right, so no temperature can be fitted; it stays at 1.")
+    sharpness = 1.0
+    if (stride := min(logits.numel() // _ROUGH, len(logits) // 1000)) > 1 and shortfall[::stride].any():
+        sharpness = _solve(logits[::stride], top[::stride], shortfall[::stride], sharpness, tolerance=0.1)
+    temperature = 1 / _solve(logits, top, shortfall, sharpness, tolerance=0.02)
+    if COLDEST * 1.05 < temperature < HOTTEST / 1.05:
+        return Solution(temperature)
+    cause = "the held-out answers are no better than guesses" if temperature > 1 else "the logits hardly differ"
+    return Solution(temperature, f"The temperature stopped at its bound of {temperature:.3g}: {cause}.")
+
+
+def _solve(logits: Tensor, top: Tensor, shortfall: Tensor, sharpness: float, tolerance: float) -> float:
+    """Halley's steps on the slope in 1 / T, kept inside a bracket. A relative step s leaves an error near s³."""
+    target = shortfall.sum(dtype=torch.float32).item()
+    low, high = 1 / HOTTEST, 1 / COLDEST
+    while high / low > 1 + 1e-7:
+        mean, variance, skew = _cumulants(logits, top, sharpness)
+        slope = mean - target
+        low, high = (low, sharpness) if slope > 0 else (sharpness, high)
+        bend = variance - slope * skew / (2 * variance) if variance > 0 else 0.0
+        newton = abs(slope) / variance if variance > 0 else math.inf
+        proposal = sharpness - slope / bend if bend > 0 else math.nan
+        if newton < tolerance * sharpness and low <= proposal <= high:
+            return proposal
+        sharpness = proposal if low < proposal < high else math.sqrt(low * high)
+    return sharpness
+
+
+def _cumulants(logits: Tensor, top: Tensor, sharpness: float) -> list[float]:
+    """The logits' first three cumulants under softmax(sharpness × logits), summed over rows: the NLL's derivatives."""
+    step = max(1, (_CHUNK if logits.is_cpu else _ACCELERATOR_CHUNK) // logits.shape[1])
+    moments = logits.new_empty(4, len(logits))
+    for start in range(0, len(logits), step):
+        part = slice(start, start + step)
+        chunk = logits[part].T
+        # Sums over a few classes are slow along the contiguous axis.
+        centred = ((chunk.contiguous() if len(chunk) < 64 else chunk) - top[part].T).clamp_(min=-1e4)
+        terms = (centred * (sharpness / math.log(2))).exp2_()  # much quicker than exp on a CPU
+        for order in range(4):
+            torch.sum(terms.mul_(centred) if order else terms, 0, out=moments[order, part])
+    first, second, third = moments[1:] / moments[0]
+    variance = second - first.square()
+    return torch.stack([first, variance, third - first * (second + 2 * variance)]).sum(1).tolist()

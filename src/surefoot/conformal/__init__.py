@@ -1,0 +1,1 @@
+"""Thresholds with a guarantee: prediction sets, and bounds on errors and misses."""

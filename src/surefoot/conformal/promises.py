@@ -1,0 +1,212 @@
+"""Thresholds that keep a promise: planned on held-out answers, then tested once on reserved ones.
+
+Only groups of answers are independent: a patient's images, or an image's boxes. A promise must hold both for the mean
+group and for all answers pooled, where a large group counts for more. No finite sample can rule out a rare group of
+enormous size, so the pooled bound takes it that no group is larger than the largest that was held out.
+"""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.conformal.bounds import RISK, Array, binomial_bound, fewest_flawless, upper_bound
+from surefoot.conformal.quantiles import FAR, NEVER, conformal_threshold
+
+_SHARES = np.concatenate([np.arange(1, 49) / 50, [0.97, 0.98, 0.99, 0.995, 1]])  # answered, at the thresholds tried
+
+
+class Certified(NamedTuple):
+    threshold: float
+    bound: float | None = None  # what is certified there: the level asked for, or else a higher one
+
+
+@dataclass(frozen=True)
+class ScoredAnswers:
+    """The answers that only a threshold on their score could still refer."""
+
+    scores: Array
+    wrong: Array  # 0 or 1
+    doubt: Array  # one minus the calibrated confidence
+    groups: NDArray[np.int64]
+    weights: Array  # with the answers that are referred anyway, they sum to 1 in each group
+    count: int  # of groups
+    single: bool  # a group is one answer
+    pooled: Array | None = None  # what each counts for among all answers, where groups can hold several
+
+    def shares(self, values: Array, thresholds: Array, largest: Array | float = 1) -> Array:
+        """Sum the values over the answers that each of the falling thresholds accepts.
+
+        The result is (groups, weightings, thresholds), and each group's sum is at most 1. The first weighting makes
+        all groups count equally. The second pools the answers, in units of the `largest` group's at each threshold.
+        Single answers are summed into one row.
+        """
+        sums = [self._sums(values * self.weights, thresholds)]
+        if self.pooled is not None:
+            sums.append(self._sums(values * self.pooled, thresholds) / largest)
+        return np.stack(sums, 1)
+
+    def largest(self, thresholds: Array) -> Array:
+        """The most answers that any one group has accepted, at each threshold. It is at least 1."""
+        if self.pooled is None:
+            return np.ones(len(thresholds))
+        return self._sums(self.pooled, thresholds).max(0, initial=1)
+
+    def _sums(self, values: Array, thresholds: Array) -> Array:
+        rows, width = 1 if self.single else self.count, len(thresholds) + 1
+        cells = np.searchsorted(-thresholds, -self.scores) + (0 if self.single else self.groups * width)
+        return np.bincount(cells, values, rows * width).reshape(rows, width)[:, :-1].cumsum(1)
+
+
+@dataclass(frozen=True)
+class ErrorPlan:
+    """The thresholds to test, in order, frozen on answers that are not reserved."""
+
+    rest: ScoredAnswers
+    level: float
+    risk: float = RISK
+
+    @cached_property
+    def _forecast(self) -> tuple[Array, Array, Array]:
+        """Falling thresholds, with the share that each answers and its error, both as (weightings, thresholds)."""
+        rest = self.rest
+        if not len(rest.scores):
+            return np.array([-FAR]), np.zeros((1, 1)), np.ones((1, 1))
+        thresholds = np.unique(np.append(np.quantile(rest.scores, 1 - _SHARES[:-1], method="lower"), -FAR))[::-1]
+        total, seen, foreseen = (
+            rest.shares(each, thresholds, rest.largest(thresholds)).sum(0)
+            for each in (np.ones(1), rest.wrong, rest.doubt)
+        )
+        # A few errors say little, so the model's own doubt counts too, for as much as one error.
+        error = (seen + 1) / (total + total / np.maximum(foreseen, 1e-9))
+        return thresholds, total / rest.count, error
+
+    def sequence(self, groups: int) -> Array:
+        """From the threshold likeliest to pass on so many reserved groups, down to accepting everything."""
+        thresholds, share, error = self._forecast
+        bounds = binomial_bound(groups * share * error, groups * share, self.risk).max(0)
+        return thresholds[np.argmax(self._evidence) if bounds.min() <= self.level else np.argmin(bounds) :]
+
+    @property
+    def _evidence(self) -> Array:
+        """What a group adds at each threshold, in nats: a binomial tail falls at the rate of this divergence."""
+        _, share, error = self._forecast
+        error, level = error.clip(1e-12, self.level), self.level
+        return (share * (error * np.log(error / level) + (1 - error) * np.log((1 - error) / (1 - level)))).min(0)
+
+    @property
+    def groups_needed(self) -> float:
+        """To pass about four times in five. Infinite where no threshold seems to reach the level."""
+        best = self._evidence.max()
+        return -math.log(self.risk / (1 if self.rest.single else 2)) / best if best > 1e-9 else math.inf
+
+    def certify(self, reserved: ScoredAnswers) -> Certified:
+        """A fixed sequence stops at its first failure, so it needs no correction for the number of thresholds.
+
+        A threshold passes only if it passes under both weightings, which needs no correction either. If the very first
+        fails, its own bound still holds, and is what can be promised.
+        """
+        thresholds = self.sequence(reserved.count)
+        largest = np.maximum(self.rest.largest(thresholds), reserved.largest(thresholds))
+        wrong, total = (reserved.shares(each, thresholds, largest) for each in (reserved.wrong, np.ones(1)))
+        bounds = upper_bound(wrong, total, reserved.single, self.risk).max(0)
+        last_passed = max(int(np.cumprod(bounds <= self.level).sum()) - 1, 0)
+        return Certified(float(thresholds[last_passed]), max(self.level, float(bounds[last_passed])))
+
+
+@dataclass(frozen=True)
+class Positives:
+    """True instances of a constrained class. Each is missed unless its score exceeds the threshold."""
+
+    scores: Array
+    groups: NDArray[np.int64]  # numbered from 0, among those that have any
+    weights: Array  # sum to 1 in each group
+    single: bool  # a group is one instance
+    pooled: Array | None = None  # sum to 1 in each image, where groups can hold several images
+    largest_elsewhere: float = 1  # the most such images that a group has among the other held-out ones
+
+    @property
+    def count(self) -> int:
+        return round(self.weights.sum())
+
+    @property
+    def largest(self) -> float:
+        """The most images with such instances that any held-out group has."""
+        return 1 if self.pooled is None else np.bincount(self.groups, self.pooled).max(initial=self.largest_elsewhere)
+
+    @cached_property
+    def _weightings(self) -> list[Array]:
+        """Under each, the weights of a group sum to at most 1."""
+        return [self.weights] if self.pooled is None else [self.weights, self.pooled / self.largest]
+
+    @property
+    def worth(self) -> float:
+        """The number of groups of equal size that would say as much."""
+        return round(min(each.sum() for each in self._weightings), 6)
+
+    @property
+    def lost(self) -> float:
+        """The share that no threshold finds, such as objects with no box at all."""
+        return float(self.weights[self.scores <= -NEVER].sum() / max(1, self.count))
+
+    def joined(self, other: "Positives") -> "Positives":
+        """With the instances of other groups."""
+        scores, weights = np.append(self.scores, other.scores), np.append(self.weights, other.weights)
+        pooled = None if self.pooled is None or other.pooled is None else np.append(self.pooled, other.pooled)
+        return Positives(scores, np.append(self.groups, other.groups + self.count), weights, self.single, pooled)
+
+    def bound(self, threshold: float) -> float:
+        """With 95% confidence, no more than this share is missed."""
+        missed, total = (
+            np.stack([np.bincount(self.groups, each * among, self.count).clip(max=1) for each in self._weightings], 1)
+            for among in (self.scores <= threshold, 1)
+        )
+        return float(upper_bound(missed, total, self.single).max())
+
+    def aim(self, level: float) -> float:
+        """The threshold that misses about this share beyond what is lost anyway. It promises nothing."""
+        found = self.control(min(self.lost + max(level, 1 / (self.worth + 1)), 0.999)) if self.count else None
+        return NEVER if found is None else found
+
+    def control(self, level: float) -> float | None:
+        """By conformal risk control: the expected share that is missed in new images is within the level."""
+        lowest = -max(conformal_threshold(-self.scores, level, each) for each in self._weightings)
+        return _just_under(lowest) if lowest > -NEVER else None
+
+
+def bound_misses(reserved: Positives, level: float, aimed: float) -> Certified:
+    """Misses only grow with the threshold, so testing all thresholds in rising order costs no confidence."""
+    thresholds = [_just_under(score) for score in np.unique(reserved.scores)]
+    if reserved.count < fewest_flawless(level, reserved.single) or reserved.bound(thresholds[0]) > level:
+        return Certified(aimed, max(level, reserved.bound(aimed)) if reserved.count else None)
+    return Certified(thresholds[bisect_right(thresholds, level, key=reserved.bound) - 1], level)
+
+
+def control_misses(reserved: Positives, level: float, aimed: float, floor: float = 0) -> Certified:
+    """Bound the expected misses by conformal risk control.
+
+    That needs a threshold that finds everything, so the instances that none finds are set apart. `floor` is an upper
+    bound on their share, and the others may use what it leaves of the level. Where that is too little for so few
+    groups, the level rises by the floor, and if need be by what one more group could add.
+    """
+    findable = replace(reserved, scores=np.where(reserved.scores <= -NEVER, FAR, reserved.scores))
+    for bound in (level, level + floor, level + floor + 1 / (reserved.worth + 1)):
+        if floor < bound < 1 and (threshold := findable.control(bound - floor)) is not None:
+            return Certified(threshold, bound)
+    return Certified(aimed)
+
+
+def groups_to_clear_floor(level: float, lost: float) -> float:
+    """About how many reserved groups `control_misses` needs, where this share is lost. Infinite if none would do."""
+    groups = 1.25 ** np.arange(5, 60)
+    floors = binomial_bound(2 * groups * lost, 2 * groups, RISK / 2)  # from as many unreserved groups again
+    return float(groups[floors + 1 / (groups + 1) <= level].min(initial=math.inf))
+
+
+def _just_under(score: float) -> float:
+    """By more than another batch size or device could move it."""
+    return min(float(score - 1e-5 * max(1, abs(score))), NEVER)

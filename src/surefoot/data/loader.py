@@ -1,0 +1,210 @@
+"""From a set of images to batches on the device: decoded in threads, a step ahead, and only once."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from surefoot.core.allocator import releasing_memory_between
+from surefoot.core.columns import join
+from surefoot.core.devices import memory_of, to_device
+from surefoot.core.digest import digest
+from surefoot.core.images import Batch, Column, ImageSet, Lazy, Preprocess
+from surefoot.core.predictions import FOLDS
+from surefoot.core.seeds import image_seeds
+from surefoot.data.copies import copies_among
+from surefoot.data.decode import as_floats, prepare
+from surefoot.data.formats.dataset import is_dataset
+from surefoot.data.nan_check import NanCheck
+from surefoot.data.splits import block_count, group_ranks, shuffled_ranks, subset, without_suffix
+from surefoot.data.spool import Spool
+from surefoot.data.threads import ahead, in_threads
+
+Piece = tuple[Tensor, Tensor | None, Any]  # positions, pixels as stored, and targets, of images of one size
+
+_RESIDENT_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Loader:
+    """A set of images, with all that it takes to turn any of them into a batch."""
+
+    images: ImageSet
+    preprocess: Preprocess
+    seed: int
+    device: torch.device
+    batch_size: Callable[[Sequence[int]], int]  # for an image's shape
+    spool: Spool | None = None
+    given_folds: Tensor | None = None
+    # A set that is also fed in two parts batches them apart, and they name it, so that all three share their batches.
+    second_part: frozenset[str] = frozenset()  # ids
+    whole: str = ""  # the key of that set
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.images.key, self.preprocess, self.seed, self.folds)
+
+    @cached_property
+    def _ranks(self) -> Tensor:
+        return group_ranks(self.images, self.seed, "blocks")
+
+    @cached_property
+    def groups(self) -> int:
+        return int(self._ranks.max()) + 1
+
+    @cached_property
+    def blocks(self) -> Tensor:
+        return self._ranks % block_count(self.groups)
+
+    @cached_property
+    def folds(self) -> Tensor:
+        return self.blocks % FOLDS if self.given_folds is None else self.given_folds
+
+    @cached_property
+    def seeds(self) -> Tensor:
+        return image_seeds(self.seed, self.images.ids)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Of the first image."""
+        pixels = self.first().images
+        return () if pixels is None else tuple(pixels.shape[1:])
+
+    @cached_property
+    def nan_check(self) -> NanCheck:
+        """Whatever it has noted is raised at the end of `batches`, before anything can be stored."""
+        return NanCheck(self.images)
+
+    def random_part(self, most: int) -> Self:
+        """A random part, in which every image keeps its fold."""
+        if len(self) <= most:
+            return self
+        keep = shuffled_ranks(self.images.ids, self.seed, "part") < most
+        return replace(self, images=subset(self.images, keep), given_folds=self.folds[keep])
+
+    def own_part(self, images: ImageSet) -> Self:
+        """The first or the second part of this set."""
+        fold_of = dict(zip(self.images.ids, self.folds.tolist(), strict=True))
+        return replace(
+            self, images=images, given_folds=torch.tensor([fold_of[name] for name in images.ids]), whole=self.key
+        )
+
+    def with_same_folds(self, images: ImageSet) -> Self:
+        """Another set, in which these groups and copies of these images (by content or id) keep their folds."""
+        other = replace(self, images=images, given_folds=None, whole="")
+        folds = self.folds.tolist()
+        known = {without_suffix(name): fold for name, fold in zip(self.images.ids, folds, strict=True)}
+        known |= zip(self.images.ids, folds, strict=True)
+        pairs = zip(images.ids, other.folds.tolist(), strict=True)
+        given = [known.get(name, known.get(without_suffix(name), own)) for name, own in pairs]
+        for ours, theirs in ((self.images.groups, images.groups), (self.images.digests, images.digests)):
+            if ours and theirs:
+                fold_of: dict[object, int] = dict(zip(ours, folds, strict=True))
+                given = [fold_of.get(mark, fold) for mark, fold in zip(theirs, given, strict=True)]
+        if not images.groups:  # copies that differ in name must still share a fold
+            for first, *later in copies_among(images.digests):
+                for position in later:
+                    given[position] = given[first]
+        return replace(other, given_folds=torch.tensor(given))
+
+    def batches(self, only: Tensor | None = None) -> Iterator[tuple[int, Batch]]:
+        """(fold, batch), the same each time. A batch lies in one fold, so cross-fitting picks a pipeline for it."""
+        cells = self.folds
+        if self.second_part:
+            cells = cells + FOLDS * torch.tensor([name in self.second_part for name in self.images.ids])
+        if only is not None:  # booleans, one an image
+            cells = cells.where(only, -1)
+        chunks = [
+            (cell % FOLDS, chunk)
+            for cell, positions in enumerate((cells == cell).nonzero()[:, 0] for cell in range(2 * FOLDS))
+            if len(positions)
+            for chunk in positions.tensor_split(math.ceil(len(positions) / self.batch_size(self.shape)))
+        ]
+        for fold, pieces in releasing_memory_between((ahead if self._is_lazy else map)(self._spooled, chunks)):
+            yield from ((fold, self._batch(piece)) for piece in pieces)
+        self.nan_check.settle()
+
+    def first(self) -> Batch:
+        return self.load(torch.zeros(1, dtype=torch.int64))[0]
+
+    def load(self, positions: Tensor) -> list[Batch]:
+        """These images, in order, a batch for each run of one size."""
+        return [self._batch(piece) for piece in self._pieces(positions)]
+
+    @cached_property
+    def resident(self) -> Self:
+        """The same images for training, which reads them at random: decoded once, and on the device, if they fit."""
+        loader = self._decoded()
+        columns = {name: getattr(loader.images, name) for name in ("images", "targets")}
+        tensors = {name: column for name, column in columns.items() if isinstance(column, Tensor)}
+        if "images" not in tensors or loader.preprocess.changes_size:
+            return loader
+        if sum(each.nbytes for each in tensors.values()) > memory_of(self.device) / 8:
+            return loader
+        moved: dict[str, Any] = {name: each.to(self.device) for name, each in tensors.items()}
+        return replace(loader, images=replace(loader.images, **moved))
+
+    def _decoded(self) -> Self:
+        ready = isinstance(self.images.images, Tensor) and not self.preprocess.changes_size
+        if ready or is_dataset(self.images):
+            return self
+        pieces = []
+        for positions in torch.arange(len(self)).split(self.batch_size(self.shape)):
+            pieces += self._pieces(positions)
+            size = sum(pixels.nbytes for _, pixels, _ in pieces if pixels is not None)
+            if size / (int(positions[-1]) + 1) * len(self) > _RESIDENT_BYTES:
+                return self
+        pixels, targets = (join([piece[column] for piece in pieces]) for column in (1, 2))
+        return replace(self, images=replace(self.images, images=pixels, targets=targets), preprocess=Preprocess())
+
+    @property
+    def _is_lazy(self) -> bool:
+        return not isinstance(self.images.images, Tensor | None)
+
+    def _spooled(self, chunk: tuple[int, Tensor]) -> tuple[int, list[Piece]]:
+        fold, positions = chunk
+        if self.spool is None or not self._is_lazy:
+            return fold, self._pieces(positions)
+        key = self.key, positions.numpy().tobytes()
+        if (pieces := self.spool.get(key)) is None:
+            self.spool.put(key, pieces := self._pieces(positions))
+        return fold, pieces
+
+    def _pieces(self, positions: Tensor) -> list[Piece]:
+        images = self.images.images
+        if images is None or isinstance(images, Tensor):
+            pixels = None if images is None else prepare(gather(images, positions), self.preprocess)
+            return [(positions, pixels, gather(self.images.targets, positions))]
+        decoded = in_threads(lambda position: prepare(images[position], self.preprocess), positions.tolist())
+        runs = [torch.stack(list(run)) for _, run in groupby(decoded, key=lambda image: (image.shape, image.dtype))]
+        parts = positions.split([len(run) for run in runs])
+        return [(part, run, gather(self.images.targets, part)) for part, run in zip(parts, runs, strict=True)]
+
+    def _batch(self, piece: Piece) -> Batch:
+        positions, pixels, targets = piece
+        if pixels is not None:
+            pixels = as_floats(to_device(pixels, self.device))
+        outputs = tuple(self._moved(gather(column, positions)) for column in self.images.outputs)
+        targets = self._moved(targets) if isinstance(targets, Tensor) and targets.dim() == 1 else targets
+        blocks, seeds = self.blocks[positions], self.seeds[positions]
+        on_host = torch.column_stack([blocks, seeds])
+        return Batch(pixels, targets, positions, self._moved(blocks), self._moved(seeds), outputs or None, on_host)
+
+    def _moved(self, column: Any) -> Any:
+        return to_device(column, self.device) if isinstance(column, Tensor) else column
+
+
+def gather(column: Column | None, positions: Tensor) -> Any:
+    """These entries: stacked where they are tensors of one shape, else as a list."""
+    if column is None or isinstance(column, Tensor):
+        return None if column is None else column.index_select(0, to_device(positions, column.device))
+    items = (in_threads if isinstance(column, Lazy) else map)(column.__getitem__, positions.tolist())
+    return join([item[None] if isinstance(item, Tensor) else [item] for item in items])

@@ -1,0 +1,69 @@
+"""The figures that are read off finished evaluations: abstention on the pure set, and all that unknown sets give."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from surefoot.core.allocator import release_memory
+from surefoot.core.images import ImageSet
+from surefoot.core.metric import Evaluation, Resampling
+from surefoot.data.loader import Loader
+from surefoot.engine.context import RunContext
+from surefoot.engine.evaluate import EvalSet
+from surefoot.engine.findings import CLEAN, Condition
+from surefoot.engine.method import Method
+from surefoot.metrics.abstention import on_mix, on_pure_set
+from surefoot.metrics.by_image import KeptAnswers
+from surefoot.metrics.intervals import proportion
+from surefoot.metrics.ood import separation
+
+
+def with_abstention(
+    evaluations: Mapping[tuple[str, Condition], Evaluation],
+    methods: Mapping[str, Method],
+    eval_sets: Mapping[Condition, EvalSet],
+    context: RunContext,
+) -> dict[tuple[str, Condition], Evaluation]:
+    settings, test, found = context.settings, eval_sets[CLEAN], dict(evaluations)
+    terms = settings.terms
+    draws = test.resampling(settings.seed)
+    for name, method in methods.items():
+        found[name, CLEAN] |= on_pure_set(found[name, CLEAN], draws, terms, method.spec.ranks_by_log_odds)
+    for condition, eval_set in eval_sets.items():
+        if eval_set.scope != "unlabelled":
+            continue
+        release_memory()  # the curves of all the draws would fit in none of them
+        own_draws = eval_set.resampling(settings.seed)
+        numbers = unknown_classes(eval_set.loader.images)[1]
+        # Where the model chooses how many answers to give, silence on an unknown image must count in its favour.
+        images = (len(test.loader), len(eval_set.loader)) if context.task.profile.selective else None
+        for name in methods:
+            sets = found[name, CLEAN], draws, found[name, condition], own_draws
+            judged = Evaluation(details=found[name, condition].details) | on_mix(*sets, terms, images)
+            if "cut" in judged.details and numbers.any():
+                judged.details["by_class"] = _by_class(KeptAnswers.of(judged), numbers, eval_set.loader, own_draws)
+            judged.details.pop("curve", None)  # of right against wrong answers, and none is right here
+            found[name, condition] = separation(*sets) | judged
+    return found
+
+
+def unknown_classes(images: ImageSet) -> tuple[tuple[str, ...], Tensor]:
+    """An unknown set's own classes, or else the folders that its images lie in; and the number of each image's."""
+    kinds = images.kinds or [name.rpartition("/")[0] or "(no folder)" for name in images.ids]
+    numbers = {name: number for number, name in enumerate(sorted(set(kinds)))}
+    return tuple(numbers), torch.tensor([numbers[name] for name in kinds])
+
+
+def _by_class(answered: KeptAnswers, numbers: Tensor, loader: Loader, draws: Resampling) -> Tensor:
+    """A row a class: its images; the mean share of an image's answers that is accepted, with its interval; and the
+    class that most of those name, or -1."""
+    count, blocks = int(numbers.max()) + 1, draws.weights.shape[1]
+    shares, cells = answered.share(answered.accepted, len(loader)), loader.blocks * count + numbers
+    hits, images = (cells.bincount(each, blocks * count).view(blocks, count) for each in (shares, shares * 0 + 1))
+    named = torch.stack([numbers[answered.positions], answered.predicted])[:, answered.accepted]
+    width = int(named.max()) + 1 if named.numel() else 1
+    pairs, times = (named[0] * width + named[1]).unique(return_counts=True)
+    taken_for = dict(divmod(pair, width) for pair in pairs[times.argsort(stable=True)].tolist())
+    commonest = torch.tensor([taken_for.get(number, -1) for number in range(count)])
+    return torch.stack([images.sum(0), *proportion(hits, images, draws), commonest], dim=1)

@@ -1,0 +1,80 @@
+"""From the pipeline that a run settled on to a guard that can leave it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+
+from surefoot.core.columns import join_on_host
+from surefoot.core.digest import digest
+from surefoot.core.pipeline import Predictor
+from surefoot.core.storage import Entry
+from surefoot.core.version import __version__
+from surefoot.engine.context import RunContext
+from surefoot.engine.fit_guard import FittedGuard
+from surefoot.guard import drift
+from surefoot.guard.architecture import describe
+from surefoot.guard.guard import Guard
+from surefoot.guard.manifest import Inputs, Manifest, Member
+from surefoot.guard.weights import member_of
+from surefoot.predictors.network import NetworkPredictor
+from surefoot.tasks.postprocessor import Postprocessor
+from surefoot.tasks.registry import POSTPROCESSORS, stored_name
+
+# Saved outputs have to be read again, so only a part of them is.
+_FEWEST_IMAGES, _MOST_IMAGES, _MOST_LOGITS = 100, 5000, 1 << 24
+
+
+def deploy(context: RunContext, fitted: FittedGuard, reading: Mapping[str, Any] | None = None) -> Guard:
+    """`reading` is what was settled about saved outputs."""
+    name, pipeline, loader = stored_name(context.task), fitted.pipeline, fitted.held_out
+    requirement, checks = context.task.input_requirements(loader.images, pipeline)
+    postprocessor = POSTPROCESSORS[name][1](context.task, {**(reading or {}), **checks})
+    key = digest("drift baseline", fitted.method.key)
+    entry = context.cache.get_or_make(key, lambda: _drift_baseline(context, fitted, postprocessor))
+    first, own = pipeline.predictors[0], loader.images.preprocess  # a Dataset's, if it prepared its images itself
+    network = first.network if isinstance(first, NetworkPredictor) else None
+    inputs = Inputs(
+        preprocess=loader.preprocess,
+        shape=entry.info[0],
+        normalised=own is not None and own.normalises,
+        one_size=own is not None and len(entry.info) == 1 and postprocessor.sensitive_to_size,
+        reading=dict(postprocessor.reading),
+    )
+    manifest = Manifest(
+        written_by=__version__,
+        method=fitted.info.method,
+        promise=f"{fitted.info.promise} {requirement}".strip(),
+        task=name,
+        task_settings=TypeAdapter(type(context.task)).dump_python(postprocessor.portable_task, mode="json"),
+        seed=context.settings.seed,
+        inputs=inputs,
+        architecture=network and describe(context.settings.model, network.model, network.module),
+        apart=pipeline.merge == context.task.merge_apart,
+        members=tuple(map(_member, pipeline.predictors)),
+    )
+    return Guard(manifest, postprocessor, pipeline, entry.tensors, context.device)
+
+
+def _member(predictor: Predictor) -> Member:
+    return member_of(predictor) if isinstance(predictor, NetworkPredictor) else Member()
+
+
+@torch.inference_mode()
+def _drift_baseline(context: RunContext, fitted: FittedGuard, postprocessor: Postprocessor[Any]) -> Entry:
+    """The drift test's baseline, from each image's out-of-fold output; and the two commonest shapes."""
+    loader, signals, shapes = fitted.held_out, [], Counter[tuple[int, ...]]()
+    if loader.images.images is None:
+        values = fitted.pipeline.uncalibrated(loader.first(), {}).logits.numel()
+        loader = loader.random_part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_LOGITS // max(1, values))))
+    for found in context.store.predict(loader):
+        pipeline, batch = fitted.method.pipelines[found.fold], found.batch
+        output = found.final(pipeline)
+        signals.append(drift.signals_of(postprocessor, found.uncalibrated(pipeline), output, len(batch)))
+        shapes[tuple((output.logits if batch.images is None else batch.images).shape[1:])] += len(batch)
+    columns = join_on_host(signals)
+    if len(novelty := fitted.pipeline.familiar_novelty):  # each fold's fit has a scale of its own
+        columns["novelty"] = novelty
+    return Entry(drift.baseline_of(columns, loader.groups), [shape for shape, _ in shapes.most_common(2)])

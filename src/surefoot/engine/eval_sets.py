@@ -1,0 +1,126 @@
+"""The sets and shifts that a run evaluates its methods on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from surefoot.core.images import ImageSet, Preprocess
+from surefoot.core.metric import Evaluation
+from surefoot.core.shift import Shift
+from surefoot.data.loader import Loader
+from surefoot.data.splits import found_in, without_suffix
+from surefoot.engine.abstention import with_abstention
+from surefoot.engine.context import RunContext
+from surefoot.engine.evaluate import EvalSet, evaluate, evaluate_all
+from surefoot.engine.findings import CLEAN, Condition
+from surefoot.engine.method import Method
+from surefoot.engine.splits import Splits
+from surefoot.guard.info import GUARD
+
+Evaluations = dict[tuple[str, Condition], Evaluation]
+
+_SHIFTED_VALUES = 500 * 224 * 224 * 3  # each shift gets this many pixel values by default, and at least 50 images
+_GUARD_LOGITS, _GUARD_MAP_VALUES = 1 << 22, 1 << 28
+
+
+@dataclass(frozen=True)
+class EvalSets:
+    context: RunContext
+    splits: Splits
+    preprocess: Preprocess
+    shifts: Sequence[Shift] = ()  # each with the strengths to try
+
+    @cached_property
+    def test(self) -> Loader:
+        reserved = self.splits.reserved.ids if self.splits.reserved and self.cross_fitted else ()
+        return replace(self.context.loader(self.splits.test, self.preprocess), second_part=frozenset(reserved))
+
+    @cached_property
+    def held_out(self) -> Loader:
+        """What calibrators are fitted and methods chosen on. Where that is the test set, it is cross-fitted."""
+        images = self.splits.validation or self.splits.unreserved
+        return self.test if images is None else self._held_out_loader(images)
+
+    @cached_property
+    def reserved(self) -> Loader | None:
+        return None if self.splits.reserved is None else self._held_out_loader(self.splits.reserved)
+
+    def _held_out_loader(self, images: ImageSet) -> Loader:
+        return self.test.own_part(images) if self.cross_fitted else self.context.loader(images, self.preprocess)
+
+    @cached_property
+    def for_guard(self) -> Loader:
+        """What its thresholds are set on."""
+        return self._bounded_for_guard(self.held_out)
+
+    def _bounded_for_guard(self, loader: Loader) -> Loader:
+        """Of very many saved logits, a guard that was asked for nothing takes a part, and so costs `score` little."""
+        asked = self.context.settings.guard.reserved_share or self.context.settings.guard.per_class
+        if asked or loader.images.images is not None:
+            return loader
+        first = loader.images.outputs[0][0]
+        values = first.numel() if isinstance(first, torch.Tensor) else 1
+        images = max(4000, _GUARD_LOGITS // len(self.context.task.classes))
+        return loader.random_part(min(images, max(200, _GUARD_MAP_VALUES // values)))
+
+    @cached_property
+    def guard_test(self) -> Loader:
+        """What the guard is measured on."""
+        return self.for_guard if self.held_out is self.test else self._bounded_for_guard(self.test)
+
+    @property
+    def cross_fitted(self) -> bool:
+        return self.splits.validation is None
+
+    @cached_property
+    def for_advice(self) -> EvalSet:
+        if self.held_out is self.test:
+            return self.by_condition[CLEAN]
+        title = "Test images that are not reserved" if self.cross_fitted else "Validation images"
+        return EvalSet(title, self.held_out, "detailed", cross_fitted=True)
+
+    @cached_property
+    def by_condition(self) -> dict[Condition, EvalSet]:
+        cross_fitted = self.cross_fitted
+        eval_sets = {CLEAN: EvalSet("Clean test images", self.test, "detailed", cross_fitted)}
+        for name, images in self.splits.ood.items():
+            eval_set = EvalSet(
+                f"Out of distribution: {name}", self.test.with_same_folds(images), "unlabelled", cross_fitted
+            )
+            eval_sets[Condition(name)] = replace(eval_set, outside=not found_in(images, self.splits.test).any())
+        test_names = set(map(without_suffix, self.splits.test.ids))
+        for name, images in self.splits.shifted.items():
+            eval_set = EvalSet(f"Shifted: {name}", self.test.with_same_folds(images), "labelled", cross_fitted)
+            outside = (
+                test_names.isdisjoint(map(without_suffix, images.ids)) and not found_in(images, self.splits.test).any()
+            )
+            eval_sets[Condition("test", name, 1)] = replace(eval_set, outside=outside)
+        for shift in self.shifts:
+            for strength in shift.strengths:
+                title, condition = f"Shift: {shift.name} {strength:g}", Condition("test", shift.name, strength)
+                eval_sets[condition] = EvalSet(title, self.under_shift, "labelled", cross_fitted, shift, strength)
+        return eval_sets
+
+    @cached_property
+    def under_shift(self) -> Loader:
+        usual = max(50, _SHIFTED_VALUES // torch.Size(self.test.shape).numel())
+        return self.test.random_part(self.context.settings.data.shift_limit or usual)
+
+    def evaluate(self, methods: dict[str, Method], guard: Method, judged: Mapping[str, Evaluation]) -> Evaluations:
+        """Evaluate the guard in the same forward passes as the methods.
+
+        `judged` is what `for_advice` gave, which may be the clean test set already.
+        """
+        eval_sets, evaluations = dict(self.by_condition), {}
+        if eval_sets[CLEAN] is self.for_advice or self.guard_test is not self.test:
+            eval_set = eval_sets.pop(CLEAN)
+            clean = dict(judged) if eval_set is self.for_advice else evaluate(self.context, eval_set, methods)
+            eval_set = replace(eval_set, title=f"{eval_set.title}, through the guard", loader=self.guard_test)
+            clean |= evaluate(self.context, eval_set, {GUARD: guard})
+            evaluations = {(name, CLEAN): evaluation for name, evaluation in clean.items()}
+        found = evaluate_all(self.context, eval_sets.values(), {**methods, GUARD: guard})
+        for condition, by_name in zip(eval_sets, found, strict=True):
+            evaluations |= {(name, condition): evaluation for name, evaluation in by_name.items()}
+        return with_abstention(evaluations, methods, self.by_condition, self.context)

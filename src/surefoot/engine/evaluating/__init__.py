@@ -1,1 +1,0 @@
-"""Measuring the fitted methods on every set and shift, and choosing among them."""

@@ -1,0 +1,171 @@
+"""From the guard's method to its thresholds: the passes over held-out and reserved images, and their cross-fitting."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+
+import torch
+
+from surefoot.conformal.quantiles import FAR, NEVER, conformal_threshold
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, unknown_name
+from surefoot.core.estimator import Estimator
+from surefoot.core.pipeline import Pipeline
+from surefoot.core.predictions import FOLDS
+from surefoot.core.storage import Entry
+from surefoot.data.loader import Loader
+from surefoot.engine.building.builder import MethodBuilder
+from surefoot.engine.context import RunContext
+from surefoot.engine.cross_fit import CrossFitted, Fold, cross_fit
+from surefoot.engine.eval_sets import EvalSets
+from surefoot.engine.guard_method import requested_method
+from surefoot.engine.method import Method
+from surefoot.guard.answer_table import AnswerCollector, AnswerTable
+from surefoot.guard.certify import Certifier
+from surefoot.guard.evaluator import GuardEvaluator
+from surefoot.guard.info import GuardInfo, Promise
+from surefoot.guard.stages import stages_entry, stages_from
+from surefoot.methods import MethodSpec
+from surefoot.tasks.deciders import Decider
+
+# A constraint is one --max-miss. By its name: the most that may be missed, and the classes that it is about.
+Constraints = Mapping[str, tuple[float, Sequence[int]]]
+
+_ROUNDING = 1e-3  # keeps the image that set a limit on the same side of it on every device
+
+
+@dataclass(frozen=True)
+class FittedGuard:
+    """All that it takes to evaluate a run's guard, and to deploy it."""
+
+    info: GuardInfo
+    pipeline: Pipeline  # its last stage sets `Predictions.decision`
+    method: Method  # its pipelines stop short of that stage, and its evaluators apply it
+    held_out: Loader
+
+
+def check_guard_settings(context: RunContext, builder: MethodBuilder) -> tuple[str, ...]:
+    """Check them before any long work, and return the name of each --max-miss."""
+    requested_method(context, builder)
+    return tuple(_constraints(context))
+
+
+def fit_guard(eval_sets: EvalSets, method: Method) -> FittedGuard:
+    """Set the thresholds of a guard with this method, and test its promises."""
+    context, constraints, reserved = eval_sets.context, _constraints(eval_sets.context), eval_sets.reserved
+    sets = eval_sets.held_out.key, reserved and reserved.key, eval_sets.cross_fitted
+    key = digest("guard", method.key, sets, repr(context.settings.guard), dict(context.task.decider.tensors))
+    entry = context.cache.get_or_make(key, lambda: _certify(eval_sets, method, constraints))
+    stages = stages_from(Entry(entry.tensors, entry.info[0]), context.device)
+    deciders = CrossFitted.of(stage for stage in stages if isinstance(stage, Decider))
+    left_out = reserved.seeds if reserved and eval_sets.cross_fitted else torch.zeros(0, dtype=torch.int64)
+    evaluators = deciders.map(lambda decider: GuardEvaluator(context.task, decider, tuple(constraints), left_out))
+    info = _describe(eval_sets, method.spec, deciders.full, tuple(Promise(**each) for each in entry.info[1]))
+    pipeline = replace(method.pipelines.full, stages=(*method.pipelines.full.stages, deciders.full))
+    return FittedGuard(info, pipeline, replace(method, key=key, evaluators=evaluators), eval_sets.for_guard)
+
+
+def _describe(eval_sets: EvalSets, spec: MethodSpec, decider: Decider, promises: tuple[Promise, ...]) -> GuardInfo:
+    options, limits, held_out = eval_sets.context.settings.guard, decider.tensors, eval_sets.held_out
+    return GuardInfo(
+        method=spec.name,
+        description=spec.description,
+        named=options.method,
+        units=eval_sets.context.task.profile.units,
+        promises=promises,
+        held_out=len(held_out),
+        reserved=len(eval_sets.reserved or ()),
+        grouped=held_out.groups < len(held_out),
+        dense=decider.dense,
+        confidence=options.least_confidence,
+        unfamiliar=options.unfamiliar if limits["novelty"] < NEVER else 0,
+        by_score="by_confidence" not in limits,
+        sets=options.sets if options.sets in limits else "",
+        coverage=options.coverage,
+        per_class=options.per_class,
+        always_in_sets=int((limits[options.sets] == 0).sum()) if options.sets in limits else 0,
+    )
+
+
+def _constraints(context: RunContext) -> Constraints:
+    task, constraints = context.task, {}
+    choices = {**task.class_groups, **{name: (number,) for number, name in enumerate(task.classes)}}
+    numbered = {str(number): name for number, name in enumerate(task.classes)}
+    for name, level in context.settings.guard.max_miss.items():
+        if not (name or task.class_groups):
+            raise InputError(f"--max-miss needs a class, such as {task.classes[-1]}={level:g}.")
+        if name not in choices:
+            name = numbered.get(name, name) if name else next(iter(task.class_groups))
+        if name not in choices:
+            raise unknown_name("--max-miss class", name, choices)
+        constraints[name] = level, choices[name]
+    return constraints
+
+
+@torch.inference_mode()
+def _certify(eval_sets: EvalSets, method: Method, constraints: Constraints) -> Entry:
+    """A decider for each fold and the one to deploy; and the promises."""
+    context, options = eval_sets.context, eval_sets.context.settings.guard
+    blank = _accepting_all(context, constraints)
+    (rest,) = _answer(context, eval_sets.for_guard, [method.pipelines], blank, "Held-out images, for the guard")
+    reserved: dict[Fold, AnswerTable] = {}
+    if eval_sets.reserved:
+        # No fit has seen these images. Where the folds' copies are measured, each of those answers them all too.
+        folds: list[Fold] = [*range(FOLDS if eval_sets.cross_fitted else 0), None]
+        frozen = [CrossFitted.same(method.pipelines[fold]) for fold in folds]
+        tables = _answer(context, eval_sets.reserved, frozen, blank, "Reserved images, for the promise")
+        reserved = dict(zip(folds, tables, strict=True))
+    blanks = _novelty_limits(method, options.unfamiliar).map(lambda limit: blank.at(novelty=limit))
+    levels = {name: level for name, (level, _) in constraints.items()}
+    certifier = Certifier(options, levels, blanks.full, reserved.get(None))
+    deployed, promises = certifier.certify(rest)
+
+    def fit(table: AnswerTable, fold: Fold) -> Estimator:
+        decider = deployed
+        if fold is not None and eval_sets.cross_fitted:
+            decider = certifier.copy_for_fold(deployed, blanks[fold], rest, reserved.get(fold))
+        answers = table.answers
+        decider = decider.with_pass_mark(answers.inputs.confidence, answers.inputs.label == answers.truth)
+        return decider if table.statistics is None else context.task.fitted_decider(decider, table.statistics)
+
+    stages = stages_entry(list(cross_fit(fit, rest)))
+    return Entry(stages.tensors, [stages.info, list(map(asdict, promises))])
+
+
+def _accepting_all(context: RunContext, constraints: Constraints) -> Decider:
+    constrained = torch.zeros(len(constraints), len(context.task.classes), dtype=torch.bool)
+    for row, (_, classes) in zip(constrained, constraints.values(), strict=True):
+        row[list(classes)] = True
+    decider, named = context.task.decider, context.settings.guard.method
+    assert isinstance(decider, Decider)
+    decider = decider.accepting_all(constrained)
+    # A score may give up some of the order among familiar answers to catch unknowns, so it must be asked for.
+    return decider if named and MethodSpec.parse(named).score else decider.at(by_confidence=1)
+
+
+def _answer(
+    context: RunContext, loader: Loader, methods: Sequence[CrossFitted[Pipeline]], decider: Decider, title: str
+) -> list[AnswerTable]:
+    """A table for each of the methods, from one pass over the images."""
+    collectors = [AnswerCollector(context.task, decider, loader, context.settings.guard.sets) for _ in methods]
+    with context.progress.step(title, len(loader)) as advance:
+        # Where these images are a part of the test set, that is yet to come.
+        for found in context.store.predict(loader, advance, keep=bool(loader.whole)):
+            for pipelines, collector in zip(methods, collectors, strict=True):
+                collector.add(found.checked(found.final(pipelines[found.fold])), found.batch)
+    return [collector.table() for collector in collectors]
+
+
+def _novelty_limits(method: Method, share: float) -> CrossFitted[float]:
+    """The novelty that only this share of familiar images exceeds.
+
+    Each fit has a scale of its own, so each limit comes from that fit's own held-out novelties. A fold that has just
+    too few of those takes the highest, so that it refers inputs as unfamiliar exactly where the full fit does.
+    """
+
+    def limit(pipeline: Pipeline) -> float:
+        novelty = pipeline.familiar_novelty
+        return min(conformal_threshold(novelty, share), float(novelty.max())) + _ROUNDING if len(novelty) else FAR
+
+    distinct = method.pipelines.full.familiar_novelty.round(decimals=3).unique()  # copies are no further evidence
+    return CrossFitted.same(FAR) if math.isinf(conformal_threshold(distinct, share)) else method.pipelines.map(limit)

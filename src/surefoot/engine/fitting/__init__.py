@@ -1,1 +1,0 @@
-"""Fitting each method's calibrator and score on held-out images."""

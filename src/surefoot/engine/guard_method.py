@@ -1,0 +1,107 @@
+"""Which method a guard deploys: the one that is named, or else the recommended one with a calibrator and a score."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from surefoot.core.errors import InputError
+from surefoot.engine.building.builder import MethodBuilder
+from surefoot.engine.context import RunContext
+from surefoot.engine.eval_sets import EvalSets
+from surefoot.engine.evaluate import evaluate
+from surefoot.engine.findings import Choice
+from surefoot.engine.fit import Fitter
+from surefoot.engine.method import Method
+from surefoot.engine.plan import FEWEST_GROUPS
+from surefoot.methods import GUARD_SCORE, MethodSpec, default_calibrator
+from surefoot.metrics.paired import difference
+
+_TOLERABLE_ECE_RISE = 0.01  # on clean images: a fair price for calibration under shift
+_TOLERABLE_AUROC_FALL = 0.01  # on clean images, at the low end of its interval
+
+
+def requested_method(context: RunContext, builder: MethodBuilder) -> MethodSpec | None:
+    """The method that `--guard` names, if any. One that the model does not allow is an error."""
+    if not (name := context.settings.guard.method):
+        return None
+    spec = MethodSpec.parse(name)
+    if reason := builder.why_unavailable(spec):
+        raise _unusable(spec, reason)
+    return spec
+
+
+def guard_method(
+    eval_sets: EvalSets, fitter: Fitter, builder: MethodBuilder, methods: Mapping[str, Method], choice: Choice
+) -> Method:
+    """The guard's method, which is fitted here unless the run has it already."""
+    if spec := requested_method(eval_sets.context, builder):
+        calibrator, scores = spec.calibrator, [spec.score] if spec.score else [GUARD_SCORE, ""]
+    else:
+        spec = _robust_if_harmless(eval_sets, fitter, methods, methods[choice.method])
+        calibrator, scores = (
+            spec.calibrator or _added_calibrator(fitter.context, spec, methods, choice),
+            [GUARD_SCORE, ""],
+        )
+    built = next((each for each in methods.values() if each.spec.base == spec.base), None) or builder.build(spec)
+
+    reason = "there are too few images to fit it on"
+    if fitter.held_out.loader.groups >= FEWEST_GROUPS:
+        for wanted in (replace(built, spec=spec.with_stages(calibrator, score)) for score in scores):
+            _check_keeps_no_image(fitter, wanted)
+            if (name := wanted.spec.name) in methods:
+                return methods[name]
+            fitted, unfit = fitter.fit([wanted])
+            if fitted:
+                return fitted[name]
+            reason = unfit[name]
+
+    if spec.name in methods:
+        return methods[spec.name]
+    if spec.has_stages:
+        raise _unusable(spec, reason)
+    return fitter.fit([replace(built, spec=spec)])[0][spec.name]
+
+
+def _check_keeps_no_image(fitter: Fitter, method: Method) -> None:
+    for estimator in (each for each in method.spec.estimators if each.keeps_features):
+        if fitter.held_out.supply(estimator, fitter.prepared([method])[method.spec.name].pipelines).reveals_images:
+            reason = (
+                f"it would store this network's features, from which the images can be read back. Use +{GUARD_SCORE}"
+            )
+            raise _unusable(method.spec, reason)
+
+
+def _unusable(spec: MethodSpec, reason: str) -> InputError:
+    return InputError(f"The guard's method {spec.name} cannot be used: {reason.rstrip('.')}.")
+
+
+def _added_calibrator(context: RunContext, spec: MethodSpec, methods: Mapping[str, Method], choice: Choice) -> str:
+    """Few images may not show that a calibrator helps. It is free, so only measurable harm keeps it out."""
+    calibrator = default_calibrator(context.task)
+    name = spec.with_stages(calibrator).name
+    return calibrator if name in choice.tied or name not in methods else ""
+
+
+def _robust_if_harmless(
+    eval_sets: EvalSets, fitter: Fitter, methods: Mapping[str, Method], recommended: Method
+) -> MethodSpec:
+    """The recommended networks with a calibrator that is fitted on shifted images, if the run has one.
+
+    Clean images, by which methods are recommended, cannot show its worth. But it reorders the answers, so they must
+    show that it tells right from wrong as well as the plain confidence does. Too few images cannot, and it is left out.
+    """
+    context, spec = eval_sets.context, recommended.spec
+    calibrated = (spec.with_stages(method.spec.calibrator) for method in methods.values())
+    if (robust := next((each for each in calibrated if "shifted copies" in each.needs), None)) is None:
+        return spec
+    if spec.calibrator == robust.calibrator:
+        spec = spec.with_stages(default_calibrator(context.task))
+    if len(fitted := fitter.fit([replace(recommended, spec=each) for each in (robust, spec)])[0]) < 2:
+        return spec
+    eval_set = replace(eval_sets.for_advice, title=f"{eval_sets.for_advice.title}, {robust.name}")
+    new, old = (each.metrics for each in evaluate(context, eval_set, fitted).values())
+    quality, ece, auroc = (
+        difference(new[name], old[name], eval_set.resampling(context.settings.seed))
+        for name in (context.task.profile.quality, "ece", "auroc")
+    )
+    harms = quality.high < 0 or (ece.low > 0 and ece.value > _TOLERABLE_ECE_RISE)
+    return robust if auroc.low > -_TOLERABLE_AUROC_FALL and not harms else spec

@@ -1,1 +1,0 @@
-"""From the recommended method to a guard: its thresholds, promises and metrics."""

@@ -1,0 +1,187 @@
+"""Supplying an estimator with the held-out predictions, and with whatever else it says that it needs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from surefoot.core.allocator import release_memory
+from surefoot.core.devices import to_device
+from surefoot.core.estimator import Estimator
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Pipeline
+from surefoot.core.predictions import FOLDS, FeatureSet, LabelledPredictions, LastLayer
+from surefoot.core.privacy import reveals_images
+from surefoot.core.row_sample import RowSample, most_rows
+from surefoot.core.seeds import reseed
+from surefoot.core.shift import Shift
+from surefoot.core.task import Task
+from surefoot.data.loader import Loader
+from surefoot.engine.context import RunContext
+from surefoot.engine.cross_fit import CrossFitted
+from surefoot.models.features import head_weights
+from surefoot.predictors.network import Network, NetworkPredictor
+from surefoot.shifts.batches import shifted
+from surefoot.shifts.catalogue import FAMILIES, SHIFTS
+
+Pipelines = CrossFitted[Pipeline]
+Samplings = tuple[tuple[str, ...], ...]  # that of each of a method's pipelines
+
+_TRAINING_IMAGES = 10_000
+_SHIFTED_VALUES, _FEWEST_SHIFTED, _MOST_SHIFTED = 250 * 224 * 224 * 3, 50, 3000
+
+
+def images_to_shift(shape: Sequence[int]) -> int:
+    """How many held-out images of this shape get a shifted copy for each family of shift."""
+    return min(_MOST_SHIFTED, max(_FEWEST_SHIFTED, _SHIFTED_VALUES // math.prod(shape)))
+
+
+def samplings_of(pipelines: Pipelines) -> Samplings:
+    """Equal for methods that differ only in their stages."""
+    return tuple(each.sampling for each in pipelines)
+
+
+@dataclass
+class HeldOut:
+    """Bounded samples of the held-out predictions. Each is made once, for all the methods that want it."""
+
+    context: RunContext
+    loader: Loader
+    training: Loader | None = None
+    _samples: dict[tuple[Samplings, bool], LabelledPredictions] = field(default_factory=dict)
+    _training_features: dict[str, FeatureSet] = field(default_factory=dict)
+
+    def collect(self, wanted: Sequence[Pipelines]) -> None:
+        """Sample the predictions of all these methods in one pass over the held-out images."""
+        missing = {samplings_of(each): each for each in wanted if (samplings_of(each), False) not in self._samples}
+        if not missing:
+            return
+        task, only = self.context.task, self._worth_reading(next(iter(missing.values())).full)
+        # Members take room, and a calibrator's rows must not depend on whether a score wants them.
+        samples: dict[tuple[Samplings, bool], RowSample] = defaultdict(RowSample)
+        with (
+            self.context.progress.step("Held-out images, to calibrate on", len(self.loader)) as advance,
+            torch.inference_mode(),
+        ):
+            for found in self.context.store.predict(self.loader, advance, keep=True, only=only):
+                for samplings, pipelines in missing.items():
+                    output = found.checked(found.uncalibrated(pipelines[found.fold]))
+                    merged = replace(output, member_logits=None, features=None, channel_stds=None)
+                    for with_members in {False, output.member_logits is not None}:
+                        sample = samples[samplings, with_members]
+                        sample.add(task.rows_up_to(sample.highest, output if with_members else merged, found.batch))
+        for key, sample in samples.items():
+            rows = sample.rows()
+            by_class = rows.blocks_by_class[rows.labels] if task.classifies_images else None
+            self._samples[key] = replace(rows, class_blocks=by_class)
+
+    def sample(self, pipelines: Pipelines, with_members: bool = False) -> LabelledPredictions:
+        """With `with_members`, it has each pass's logits and features where there are any, and may be smaller."""
+        self.collect([pipelines])
+        samplings = samplings_of(pipelines)
+        return self._samples.get((samplings, with_members), self._samples[samplings, False])
+
+    def supply(self, estimator: Estimator, pipelines: Pipelines, with_members: bool = False) -> LabelledPredictions:
+        """What this estimator is fitted on. It has the members if it asks for them, or with `with_members`."""
+        needs = estimator.needs
+        rows = self.sample(pipelines, with_members or bool(needs & {"members", "features"}))
+        if "features" in needs and "members" not in needs and rows.member_logits is not None:
+            rows = replace(rows, member_logits=rows.member_logits[:, :0])  # each fold would copy them for nothing
+        if "shifted copies" in needs:
+            for fold in range(FOLDS):
+                estimator.check(rows.without(fold))
+            rows = self._with_shifted_copies(rows, pipelines)
+            release_memory()
+        return self._with_familiar_features(rows, pipelines.full) if "training features" in needs else rows
+
+    def _worth_reading(self, pipeline: Pipeline) -> Tensor | None:
+        """Of saved outputs whose rows are their images, those that can get into a sample. None stands for all."""
+        loader = self.loader
+        if loader.images.images is not None or not self.context.task.one_row_per_image:
+            return None
+        most = most_rows(pipeline.uncalibrated(loader.first(), {}).logits.shape[1])
+        return loader.seeds <= loader.seeds.kthvalue(min(most, len(loader))).values
+
+    def _with_familiar_features(self, rows: LabelledPredictions, pipeline: Pipeline) -> LabelledPredictions:
+        if rows.features is None:
+            return rows
+        networks = [each.network for each in pipeline.predictors if isinstance(each, NetworkPredictor)]
+        return replace(
+            rows,
+            training=tuple(map(self._on_training_images, networks)) if self.training else (),
+            last_layers=tuple(_last_layer(network, rows.features.device) for network in networks),
+            reveals_images=reveals_images(rows.features[:, 0], rows.downsampled, math.prod(self.loader.shape)),
+        )
+
+    def _on_training_images(self, network: Network) -> FeatureSet:
+        network = replace(network, dropout=None)
+        if network.key not in self._training_features:
+            assert self.training is not None
+            task, loader, sample = self.context.task, self.training.random_part(_TRAINING_IMAGES), RowSample()
+            pipeline = Pipeline((NetworkPredictor(network),), task.merge_apart)
+            with self.context.progress.step("Training images, for their features", len(loader)) as advance:
+                for found in self.context.store.predict(loader, advance):
+                    sample.add(task.rows(found.uncalibrated(pipeline), found.batch))
+            rows = sample.rows()
+            assert rows.features is not None
+            last_layer = _last_layer(network, rows.features.device)
+            self._training_features[network.key] = FeatureSet(rows.features[:, 0], rows.labels, last_layer)
+        return self._training_features[network.key]
+
+    def _with_shifted_copies(self, clean: LabelledPredictions, pipelines: Pipelines) -> LabelledPredictions:
+        """On the CPU: the clean rows, then those of some of their images under one shift of each family."""
+        task, loader = self.context.task, self.loader.random_part(images_to_shift(self.loader.shape))
+        pieces = [_of_family(clean, 0)]
+        # A part of a set numbers its blocks anew, but a copy must be left out wherever its image is.
+        block_of = dict(zip(self.loader.images.ids, self.loader.blocks.tolist(), strict=True))
+        blocks = torch.tensor([block_of[name] for name in loader.images.ids])
+        title = "Shifted held-out images, to calibrate on"
+        with self.context.progress.step(title, len(loader) * len(FAMILIES)) as advance, torch.inference_mode():
+            for found in self.context.store.predict(loader):
+                batch = replace(found.batch, blocks=to_device(blocks[found.batch.positions], found.batch.blocks.device))
+                for family, number in FAMILIES.items():
+                    copy = found.shifted_to(_under_family(task, batch, family, loader.seeds[batch.positions]))
+                    pieces.append(_of_family(task.rows(copy.uncalibrated(pipelines[found.fold]), copy.batch), number))
+                    advance(len(batch))
+        rows = LabelledPredictions.concatenate([piece.cpu() for piece in pieces])
+        # A model that normalises each image has no answer for a blank one, which is no fault of the user's images.
+        answered = rows.logits.amax(1).isfinite()
+        return rows if answered.all() else rows.select(answered)
+
+
+def _last_layer(network: Network, device: torch.device) -> LastLayer:
+    return LastLayer(*(each.to(device) for each in head_weights(network.last_layer)))
+
+
+def _of_family(rows: LabelledPredictions, family: int) -> LabelledPredictions:
+    return replace(
+        rows,
+        member_logits=None,
+        features=None if rows.features is None else rows.features.mean(1, keepdim=True),
+        shift_family=torch.full((len(rows),), family),
+        class_blocks=torch.zeros_like(rows.labels) if family else rows.class_blocks,  # only clean rows are counted
+    )
+
+
+def _under_family(task: Task, batch: Batch, family: str, seeds: Tensor) -> Batch:
+    """Each image under one of the family's shifts and strengths, drawn by its seed. No shift changes a class label."""
+    assert batch.images is not None
+    choices, images = list(_choices(family)), torch.empty_like(batch.images)
+    drawn = reseed(seeds, "fitting", family) % len(choices)
+    for choice in drawn.unique().tolist():
+        places = to_device((drawn == choice).nonzero()[:, 0], images.device)
+        some = replace(batch, images=batch.images[places], seeds=batch.seeds[places], targets=None)
+        changed = shifted(task, some, *choices[choice]).images
+        assert changed is not None
+        images.index_copy_(0, places, changed)
+    return replace(batch, images=images)
+
+
+def _choices(family: str) -> Iterator[tuple[Shift, float]]:
+    """The default strengths, and twice the harshest, under which answers come near to guesses."""
+    for shift in SHIFTS.values():
+        if shift.family == family:
+            yield from ((shift, each) for each in (*shift.strengths, min(2 * shift.strengths[-1], shift.strongest)))

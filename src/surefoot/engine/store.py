@@ -1,0 +1,96 @@
+"""The one place where the engine runs a network over a set of images, and keeps the predictions for later steps."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from surefoot.core.estimator import Estimator
+from surefoot.core.images import Batch
+from surefoot.core.pipeline import Pipeline
+from surefoot.core.predictions import Predictions
+from surefoot.core.task import Task
+from surefoot.data.loader import Loader
+from surefoot.data.spool import Spool
+
+
+@dataclass(frozen=True)
+class PredictionStore:
+    """Predictions by batch and by network, in a scratch file. What does not fit there is simply predicted again."""
+
+    task: Task
+    spool: Spool
+
+    def predict(
+        self,
+        loader: Loader,
+        advance: Callable[[int], None] | None = None,
+        keep: bool = False,
+        only: Tensor | None = None,
+    ) -> Iterator["BatchPredictions"]:
+        """Go through a set, a batch at a time. A network runs only when its predictions are asked for.
+
+        Args:
+            loader: The images.
+            advance: Is called with the number of images in each finished batch.
+            keep: Whether a later step will want these predictions again.
+            only: Booleans that mark the images to take. By default all are taken.
+        """
+        for fold, batch in loader.batches(only):
+            yield (predictions := BatchPredictions(self, loader, fold, batch))
+            # Saved outputs are as quick to read from the user's files, unless merging them is slow.
+            if keep and (batch.images is not None or self.task.merges_slowly):
+                for sampling, output in predictions.by_sampling.items():
+                    self.spool.put((predictions.key, sampling), output)
+            if advance:
+                advance(len(batch))
+
+
+@dataclass(frozen=True)
+class BatchPredictions:
+    """What any pipeline says about one batch. Pipelines with the same networks share their forward passes."""
+
+    store: PredictionStore
+    loader: Loader
+    fold: int  # all of a batch's images lie in one
+    batch: Batch
+    is_shifted: bool = False  # a shifted batch comes only once, so nothing of it is stored
+    by_sampling: dict[tuple[str, ...], Predictions] = field(default_factory=dict)
+    _shared: dict[Any, Any] = field(default_factory=dict)
+
+    @cached_property
+    def key(self) -> tuple[Any, ...]:
+        return self.loader.whole or self.loader.key, tuple(self.loader.seeds[self.batch.positions].tolist())
+
+    def shifted_to(self, batch: Batch) -> "BatchPredictions":
+        """The predictions for a shifted copy of the batch."""
+        return BatchPredictions(self.store, self.loader, self.fold, batch, is_shifted=True)
+
+    def uncalibrated(self, pipeline: Pipeline) -> Predictions:
+        """Before any of the pipeline's stages."""
+        if (sampling := pipeline.sampling) not in self.by_sampling:
+            stored = None if self.is_shifted else self.store.spool.get((self.key, sampling))
+            self.by_sampling[sampling] = stored or pipeline.uncalibrated(self.batch, self._shared)
+        return self.by_sampling[sampling]
+
+    def final(self, pipeline: Pipeline) -> Predictions:
+        """After all of the pipeline's stages."""
+        output = self.uncalibrated(pipeline)
+        for stage in pipeline.stages:
+            output = self._scored_once(stage, output) if stage.is_slow and stage.tensors else stage(output)
+        return output
+
+    def checked(self, output: Predictions) -> Predictions:
+        """The same predictions. If they hold NaN, the pass over the set ends in an error that names the image."""
+        return self.loader.nan_check.checked(output, self.batch)
+
+    def _scored_once(self, stage: Estimator, output: Predictions) -> Predictions:
+        if self.is_shifted:
+            return stage(output)
+        if (found := self.store.spool.get((self.key, stage))) is not None:
+            return replace(output, **found)
+        output = stage(output)
+        self.store.spool.put((self.key, stage), {"score": output.score, "novelty": output.novelty})
+        return output

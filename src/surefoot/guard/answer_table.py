@@ -1,0 +1,126 @@
+"""The one table from which a guard's thresholds are set: a few numbers for each of its answers on labelled images."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.conformal.promises import Positives, ScoredAnswers
+from surefoot.conformal.quantiles import CONFORMITIES
+from surefoot.core.columns import join_on_host
+from surefoot.core.devices import to_device
+from surefoot.core.images import Batch
+from surefoot.core.predictions import AnswerSample, Predictions
+from surefoot.core.task import Task
+from surefoot.data.loader import Loader
+from surefoot.data.splits import group_ranks
+from surefoot.tasks.deciders import Decider, DecisionInputs
+
+DRAWN = 2048  # pixels an image, at most
+_MOST_DRAWN = 1 << 19  # in all
+_ANSWER = -1
+_COLUMNS = ("constraint", "truth", "conformity", "positions", "stands_for")
+
+
+@dataclass(frozen=True)
+class AnswerTable:
+    """Flat rows, on the CPU. A row is an answer, or else a positive: a true instance of a constraint's classes."""
+
+    inputs: DecisionInputs
+    constraint: Tensor  # the number of the constraint that a positive belongs to, and -1 for an answer
+    truth: Tensor
+    conformity: Tensor  # of the true class
+    positions: Tensor  # of each row's image
+    stands_for: Tensor  # how many of its image's answers each row represents
+    loader: Loader
+    groups: Tensor  # of each of the loader's images
+    statistics: Tensor | None = None  # the task's `image_statistics`, a row an image
+    statistics_folds: Tensor | None = None
+
+    def select(self, keep: Tensor) -> Self:
+        inputs = DecisionInputs(**{name: each[keep] for name, each in vars(self.inputs).items() if each is not None})
+        return replace(self, inputs=inputs, **{name: getattr(self, name)[keep] for name in _COLUMNS})
+
+    def without(self, fold: int) -> Self:
+        """The rows of the images of the other folds."""
+        table = self.select(self.loader.folds[self.positions] != fold)
+        if self.statistics is None or self.statistics_folds is None:
+            return table
+        kept = self.statistics_folds != fold
+        return replace(table, statistics=self.statistics[kept], statistics_folds=self.statistics_folds[kept])
+
+    @cached_property
+    def answers(self) -> Self:
+        """The rows that are answers."""
+        return self.select(self.constraint == _ANSWER)
+
+    def group_weights(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's group, counted from 0, and its weight: groups count equally, as do the images of a group."""
+        images, image, rows = np.unique(self.positions.numpy(), return_inverse=True, return_counts=True)
+        _, group, sizes = np.unique(self.groups.numpy()[images], return_inverse=True, return_counts=True)
+        return group[image], 1 / (rows * sizes[group])[image]
+
+    def scored_answers(self, decider: Decider) -> ScoredAnswers:
+        """The answers that this decider accepts, for setting a threshold on their score."""
+        shown = self.answers.select(self.answers.inputs.shown)
+        inputs, (groups, weights), single = shown.inputs, shown.group_weights(), self._is_one_row_a_group(decider)
+        kept = decider.accepts(inputs).numpy()
+        columns = inputs.score, inputs.label != shown.truth, 1 - inputs.confidence
+        scores, wrong, doubt = (column.double().numpy()[kept] for column in columns)
+        pooled = None if single else shown.stands_for.double().numpy()[kept]
+        return ScoredAnswers(scores, wrong, doubt, groups[kept], weights[kept], round(weights.sum()), single, pooled)
+
+    def positives(self, decider: Decider, constraint: int) -> Positives:
+        """The true instances of one constraint's classes, for setting the threshold that finds them."""
+        table = self.select(self.constraint == constraint)
+        scores = decider.positive_scores(table.inputs)[:, constraint].double().numpy()
+        _, image, rows = np.unique(table.positions.numpy(), return_inverse=True, return_counts=True)
+        pooled = None if self.loader.groups == len(self.loader) else 1 / rows[image]
+        return Positives(scores, *table.group_weights(), self._is_one_row_a_group(decider), pooled)
+
+    def _is_one_row_a_group(self, decider: Decider) -> bool:
+        return not decider.dense and self.loader.groups == len(self.loader)
+
+
+@dataclass
+class AnswerCollector:
+    """Builds an AnswerTable a batch at a time, without waiting for the device."""
+
+    task: Task
+    decider: Decider  # it says which classes are constrained; its thresholds play no part
+    loader: Loader
+    sets: str  # the kind of prediction set, or "none"
+    _rows: list[dict[str, Tensor]] = field(default_factory=list)
+    _images: list[dict[str, Tensor]] = field(default_factory=list)
+
+    def add(self, output: Predictions, batch: Batch) -> None:
+        most = min(DRAWN, max(16, _MOST_DRAWN // len(self.loader)))
+        self._add_rows(self.task.sample(output, batch, most), batch, _ANSWER)
+        for constraint, classes in enumerate(self.decider.tensors["constrained"]):
+            self._add_rows(self.task.positives(output, batch, most, classes), batch, constraint)
+        if (statistics := self.task.image_statistics(output, batch)) is not None:
+            self._images.append({"statistics": statistics, "statistics_folds": self.loader.folds[batch.positions]})
+
+    def table(self) -> AnswerTable:
+        columns, groups = join_on_host(self._rows), group_ranks(self.loader.images, self.loader.seed, "blocks")
+        own = {name: columns.pop(name) for name in _COLUMNS} | (join_on_host(self._images) if self._images else {})
+        table = AnswerTable(DecisionInputs(**columns), loader=self.loader, groups=groups, **own)
+        return table if table.stands_for.all() else table.select(table.stands_for > 0)
+
+    def _add_rows(self, sample: AnswerSample, batch: Batch, constraint: int) -> None:
+        assert sample.truth is not None
+        inputs = self.decider.on(sample.output.logits.device).read(sample.output)
+        conformity = inputs.confidence
+        if self.decider.gives_sets and inputs.probs is not None and self.sets in CONFORMITIES:
+            conformity = CONFORMITIES[self.sets](inputs.probs).gather(1, sample.truth[:, None])[:, 0]
+        own = {
+            "constraint": torch.full((len(conformity),), constraint),
+            "truth": sample.truth,
+            "conformity": conformity,
+            "positions": to_device(batch.positions, sample.images.device)[sample.images],
+            "stands_for": sample.weights,
+        }
+        self._rows.append({name: each for name, each in vars(inputs).items() if name != "probs"} | own)

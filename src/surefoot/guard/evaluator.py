@@ -1,0 +1,117 @@
+"""What a guard's own metrics are made of."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from surefoot.conformal.quantiles import FAR
+from surefoot.core.devices import to_device
+from surefoot.core.images import Batch
+from surefoot.core.metric import Metric, Outcomes
+from surefoot.core.predictions import AnswerSample, Predictions
+from surefoot.core.task import Scope, Task
+from surefoot.guard.answer_table import DRAWN
+from surefoot.guard.info import OTHER_THRESHOLDS
+from surefoot.metrics.ratios import Ratios
+from surefoot.tasks.deciders import Decider, DecisionInputs
+
+Ratio = tuple[Tensor, Tensor, Tensor]  # parts, wholes and their blocks, as `Ratios` reads them
+
+
+@dataclass(frozen=True)
+class GuardEvaluator:
+    """Stands in for the task in an evaluation. Answers are pooled, so an image with many counts for more."""
+
+    task: Task
+    decider: Decider
+    constraints: tuple[str, ...]
+    reserved: Tensor  # the seeds of the test images that chose a threshold, and so do not count
+
+    def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
+        return [Ratios]
+
+    def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:
+        decider, batch = self.decider.on(output.logits.device), batch.on_device_of(output.logits)
+        sample = self.task.sample(output, batch, DRAWN)
+        inputs, truth, images = decider.read(sample.output), sample.truth, sample.images
+        decision = decider.decide(inputs)
+        reserved = to_device(self.reserved, batch.seeds.device)
+        is_reserved = torch.isin(batch.seeds, reserved, assume_unique=True)  # `unique` would wait
+        included = ~is_reserved | (truth is None)
+        weights = sample.weights * (inputs.shown & included[images])
+        blocks = batch.blocks[images]
+        answered = weights * decision.accepted
+        shares = {"answered": (answered, weights, blocks)}
+        if sample.output.novelty is not None:
+            shares["unfamiliar"] = weights * decision.unfamiliar, weights, blocks
+        for name, (parts, wholes) in self.task.image_decisions(output, batch, decider).items():
+            shares[name] = parts * included, wholes * included, batch.blocks
+        means, by_class = {}, {}
+        if decision.prediction_set is not None:
+            means["set_size"] = weights * decision.prediction_set.count_nonzero(1), weights, blocks
+        correct = inputs.label == truth if truth is not None else torch.zeros_like(inputs.shown)
+        if truth is not None:
+            wrong, filed_under = answered * ~correct, truth.where(truth >= 0, inputs.label)
+            shares["answered_error"] = wrong, answered, blocks
+            offered = weights * decider.accepts_if_sure(inputs)
+            for least in OTHER_THRESHOLDS:
+                given = offered * (inputs.confidence >= least)
+                shares[f"answered:{least:g}"] = given, weights, blocks
+                shares[f"answered_error:{least:g}"] = given * ~correct, given, blocks
+            if not decider.dense:
+                shares["estimated_accuracy"] = (
+                    weights * decider.estimated_correctness(inputs.confidence),
+                    weights,
+                    blocks,
+                )
+            by_class = {
+                "all": (filed_under, weights),
+                "answered": (filed_under, answered),
+                "wrong": (filed_under, wrong),
+                "named": (inputs.label, answered),
+                "misnamed": (inputs.label, wrong),
+            }
+            if decision.prediction_set is not None:
+                covered = weights * decision.prediction_set.gather(1, truth[:, None])[:, 0]
+                shares["set_coverage"] = covered, weights, blocks
+                by_class["covered"] = filed_under, covered
+            for constraint, name in enumerate(self.constraints):
+                shares[f"missed:{name}"] = self._missed(decider, constraint, output, batch, included)
+                means |= self._false_alarms(decider, constraint, sample, inputs, batch, included)
+        extras = {"shares": shares, "means": means, "by_class": by_class}
+        positions = to_device(batch.positions, images.device)[images]
+        return [Outcomes(inputs.confidence, inputs.score, correct, inputs.label, positions, blocks, extras=extras)]
+
+    def _false_alarms(
+        self,
+        decider: Decider,
+        constraint: int,
+        sample: AnswerSample,
+        inputs: DecisionInputs,
+        batch: Batch,
+        included: Tensor,
+    ) -> dict[str, Ratio]:
+        """By the name of the metric: with the constraint's threshold, and by the model's own labels alone."""
+        alarms = {"": decider.flagged(inputs)[:, constraint], "_unguarded": inputs.class_score[:, constraint] >= FAR}
+        ratios = {}
+        for suffix, flagged in alarms.items():
+            false, among = self.task.false_alarms(
+                sample, flagged, decider.tensors["constrained"][constraint], len(batch)
+            )
+            name = f"{self.task.alarm_metric}{suffix}:{self.constraints[constraint]}"
+            ratios[name] = false * included, among * included, batch.blocks
+        return ratios
+
+    def _missed(self, decider: Decider, constraint: int, output: Predictions, batch: Batch, included: Tensor) -> Ratio:
+        """For each true instance of the constrained classes: its weight if it is missed, its weight, and its block."""
+        positives = self.task.positives(output, batch, DRAWN, decider.tensors["constrained"][constraint])
+        missed = (
+            decider.positive_scores(decider.read(positives.output))[:, constraint]
+            <= decider.tensors["class_score"][constraint]
+        )
+        weights = positives.weights * included[positives.images]
+        if decider.dense:  # the promise is about the share that is missed in an image, so each image counts equally
+            weights = weights * DRAWN / positives.by_image(weights > 0, len(batch)).clamp(min=1e-9)[positives.images]
+        return weights * missed, weights, batch.blocks[positives.images]

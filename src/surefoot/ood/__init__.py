@@ -1,0 +1,1 @@
+"""Scores that tell familiar inputs from unknown ones, and right answers from wrong."""

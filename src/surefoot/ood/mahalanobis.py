@@ -1,0 +1,51 @@
+"""The squared distance to the nearest class mean, under one covariance for all classes (Lee et al. 2018).
+
+It is taken on unit features (Müller and Hein 2025).
+"""
+
+import torch
+from torch import Tensor
+
+from surefoot.core.predictions import FeatureSet
+from surefoot.ood.features import FeatureScore, Tensors, principal_axes, unit
+
+_PLENTY = 10  # images for each feature, from which on the covariance is taken as it is
+
+
+class Mahalanobis(FeatureScore):
+    name = "mahalanobis"
+    needs_every_class = True
+    keeps_features = True  # the mean of a class that has one image
+
+    @staticmethod
+    def fit_features(reference: FeatureSet) -> Tensors:
+        features = unit(reference.features)
+        _, labels, counts = reference.labels.unique(return_inverse=True, return_counts=True)
+        means = features.new_zeros(len(counts), features.shape[1]).index_add_(0, labels, features) / counts[:, None]
+        origin = features.mean(0)
+        # Where classes are mostly single images, their spread is unknown, and that of the whole set stands in.
+        within = len(counts) <= len(features) / 2
+        whitening = _whitening(features.sub_(means[labels] if within else origin))
+        return {"origin": origin, "whitening": whitening, "centres": (means - origin) @ whitening}
+
+    @staticmethod
+    def score_features(fitted: Tensors, features: Tensor) -> Tensor:
+        white, centres = (unit(features) - fitted["origin"]) @ fitted["whitening"], fitted["centres"]
+        nearest = (2 * white @ centres.T - centres.square().sum(1)).argmax(1)
+        return -(white - centres[nearest]).square().sum(1)
+
+
+def _whitening(deviations: Tensor) -> Tensor:
+    """The covariance to the power -1/2. With few images it is shrunk towards a sphere (Ledoit and Wolf 2004)."""
+    count, width = deviations.shape
+    squares, axes = principal_axes(deviations)
+    identity = torch.eye(width, device=deviations.device)
+    if not len(squares):
+        return identity
+    variances = squares / count
+    sphere, size = variances.sum() / width, variances.square().sum()
+    noise = (torch.linalg.vector_norm(deviations, dim=1).pow(4).mean() - size) / count
+    share = (noise / (size - width * sphere.square()).clamp(min=1e-30)).clamp(0, 1)
+    share *= max(0, 1 - count / (_PLENTY * width))
+    floor = share * sphere + 1e-7 * variances[0]  # for directions in which nothing familiar varies
+    return (axes * (((1 - share) * variances + floor).rsqrt() - floor.rsqrt())) @ axes.T + floor.rsqrt() * identity

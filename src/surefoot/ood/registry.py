@@ -1,0 +1,28 @@
+"""The scores by name. Each is at once a suffix of every method, and can be stored in a guard."""
+
+from collections.abc import Callable
+
+from surefoot.core.registry import Registry
+from surefoot.ood.gate import Gate
+from surefoot.ood.head import Fdbd, Vim
+from surefoot.ood.knn import Knn
+from surefoot.ood.logits import Energy, MaxLogit, PNorm
+from surefoot.ood.mahalanobis import Mahalanobis
+from surefoot.ood.probabilities import Entropy, Gen, MaxSoftmax, MutualInformation
+from surefoot.ood.score import Score
+
+_BUILT_IN: tuple[type[Score], ...] = (
+    MaxSoftmax,
+    Entropy,
+    MutualInformation,
+    MaxLogit,
+    Energy,
+    Gen,
+    PNorm,
+    Knn,
+    Mahalanobis,
+    Vim,
+    Fdbd,
+    Gate,
+)
+SCORES = Registry[Callable[..., Score]]("score", {kind.name: kind for kind in _BUILT_IN})

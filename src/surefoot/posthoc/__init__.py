@@ -1,1 +1,0 @@
-"""Stages that are fitted on held-out outputs."""

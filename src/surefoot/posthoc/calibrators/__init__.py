@@ -1,1 +1,0 @@
-"""Stages that change the probabilities, and their table in `catalogue`."""

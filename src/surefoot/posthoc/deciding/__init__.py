@@ -1,1 +1,0 @@
-"""A guard's last stage, and the statistics that set its thresholds."""

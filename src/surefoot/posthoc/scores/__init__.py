@@ -1,1 +1,0 @@
-"""Ways to order answers other than by their confidence. Higher is always more certain."""

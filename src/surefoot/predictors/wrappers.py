@@ -1,0 +1,137 @@
+"""MC dropout and ensembles, for a user's own code."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.core.copying import copy_module
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError
+from surefoot.core.seeds import content_seeds
+from surefoot.models.logits import OutputPath, ScoreFormat, output_tensors, unwrap
+from surefoot.models.members import check_distinct
+from surefoot.models.output_kind import decide_kind, extreme_rows, traced_kinds
+from surefoot.predictors.mixture import entropy, mix
+from surefoot.predictors.sampling.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """For each image, or each pixel of it. Entropy and mutual information are in nats."""
+
+    probs: Tensor  # (N, classes, *spatial): the mean over passes or members
+    label: Tensor
+    confidence: Tensor
+    entropy: Tensor  # of `probs`: all the uncertainty
+    mutual_information: Tensor  # the part of it that comes from disagreement
+
+
+class MCDropout:
+    """Several passes with a network's dropout on, and all else as in evaluation.
+
+    It runs a copy of the network as it is now. An image's masks depend only on its pixels and the seed.
+    """
+
+    def __init__(self, network: nn.Module, passes: int = 20, seed: int = 0) -> None:
+        if passes < 2:
+            raise InputError(f"MC dropout needs at least 2 passes, not {passes}.")
+        if any(isinstance(layer, torch.jit.ScriptModule) for layer in network.modules()):
+            raise InputError(
+                "MC dropout cannot switch on the dropout of a TorchScript module, which was fixed when it was traced "
+                "or scripted. Give the PyTorch model that it was made from."
+            )
+        self._member, self._seed = _Member(network, passes), seed
+
+    def __call__(self, images: Tensor) -> Prediction:
+        return _prediction(self._member(images, content_seeds(self._seed, images)))
+
+
+class Ensemble:
+    """The mean of several networks' probabilities. It runs copies of them as they are now, in evaluation mode."""
+
+    def __init__(self, networks: Sequence[nn.Module]) -> None:
+        keys = [digest(network) for network in networks]
+        if len(keys) < 2:
+            raise InputError(f"An ensemble needs at least 2 networks, not {len(keys)}.")
+        check_distinct(keys, "The ensemble")
+        self._members = [_Member(network) for network in networks]
+
+    def __call__(self, images: Tensor) -> Prediction:
+        return _prediction(logits for member in self._members for logits in member(images))
+
+
+class _Member:
+    """A network's passes as (passes, N, classes, *spatial) logits. What it returns is settled on the first batch."""
+
+    def __init__(self, network: nn.Module, passes: int = 1) -> None:
+        self._network, self._passes = copy_module(network).eval(), passes
+        self._sampler: Sampler | None = None
+
+    def __call__(self, images: Tensor, seeds: Tensor | None = None) -> Iterator[Tensor]:
+        if self._sampler is None:
+            self._scores = self._settle(images[:8])
+            self._sampler = Sampler(self._network, self._passes)
+            del self._network
+        for raw in self._sampler(images, seeds):
+            values = unwrap(raw)
+            yield self._scores.to_logits(_with_classes(values.flatten(0, 1))).unflatten(0, values.shape[:2])
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _settle(self, images: Tensor) -> ScoreFormat:
+        network, images = self._network.to(images.device), images.clone()
+        raw = network(images.clone())
+        values = unwrap(raw)
+        if not isinstance(values, Tensor):
+            raise InputError(f"The network returns {type(values).__name__}. It should return class scores.")
+        outputs = dict(output_tensors(raw))
+        path = next(path for path, each in outputs.items() if each is values)
+        values = _with_classes(values)
+        _check_is_the_scores(path, values, outputs)
+        rows = values.movedim(1, -1).flatten(0, -2).float()
+        extremes = partial(extreme_rows, lambda given: _with_classes(unwrap(network(given))), images[:2], rows.shape[1])
+        kind = decide_kind(rows, traced_kinds(network, images[:2]).get(path), extremes)
+        if kind is None:
+            raise InputError("It is unclear whether the network returns logits or probabilities. Return its logits.")
+        if kind == "sigmoid" and values.shape[1] > 1:
+            raise InputError(
+                f"The network ends in {values.shape[1]} sigmoids, so it is a multi-label model, whose classes may "
+                "overlap. Wrap it in a module that returns one label's output."
+            )
+        return ScoreFormat(kind, values.shape[1], is_matrix=values.dim() == 2)
+
+
+def _check_is_the_scores(path: OutputPath, values: Tensor, outputs: dict[OutputPath, Tensor]) -> None:
+    """There are no labels here to choose by. The first of a tuple is taken, unless it looks more like features."""
+    if not path or isinstance(path[-1], str):
+        return
+    narrower = [each for each in outputs.values() if each.dim() == values.dim() and each.shape[1] < values.shape[1]]
+    if narrower:
+        raise InputError(
+            f"The network returns outputs with {values.shape[1]} and {narrower[0].shape[1]} channels, and either may "
+            "be its class scores. Return the scores alone, or in a dict under the key 'logits'."
+        )
+
+
+def _with_classes(values: Tensor) -> Tensor:
+    return values[:, None] if values.dim() == 1 else values
+
+
+def _prediction(passes: Iterable[Tensor]) -> Prediction:
+    output = mix(_alike(passes))
+    assert output.mutual_information is not None
+    probs = output.logits.softmax(1).contiguous()
+    confidence, label = probs.max(1)
+    return Prediction(probs, label, confidence, entropy(output.logits), output.mutual_information)
+
+
+def _alike(passes: Iterable[Tensor]) -> Iterator[Tensor]:
+    shapes = set()
+    for logits in passes:
+        shapes.add(tuple(logits.shape[1:]))
+        if len(shapes) > 1:
+            raise InputError(f"The members' outputs differ in shape: {sorted(shapes)}. They must share their classes.")
+        yield logits

@@ -1,0 +1,168 @@
+"""A deployed detector: boxes in the source image's pixels, from the raw score at which the run counted them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from surefoot.core.errors import InputError, reading, some
+from surefoot.core.estimator import Estimator
+from surefoot.core.images import ImageSet
+from surefoot.core.predictions import Predictions
+from surefoot.data.classes import numbered
+from surefoot.data.saved.logits import Kind
+from surefoot.models.options import ModelOptions
+from surefoot.models.sources.source import Source
+from surefoot.tasks.answers import Answers, Row
+from surefoot.tasks.detection.boxes import Found, as_table
+from surefoot.tasks.detection.calibration_table import calibration_table
+from surefoot.tasks.detection.cut_off import CutOff, CutOffCheck, needed_cut_off
+from surefoot.tasks.detection.data import yolo
+from surefoot.tasks.detection.data.annotations import by_image, class_positions
+from surefoot.tasks.detection.data.classes import positions
+from surefoot.tasks.detection.data.sources import open_set
+from surefoot.tasks.detection.metrics.matched import MatchedBoxes
+from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, read_boxes
+from surefoot.tasks.detection.models.sources import open_detector_source
+from surefoot.tasks.detection.saved import results
+from surefoot.tasks.detection.task import Detection
+from surefoot.tasks.postprocessor import Origin, Postprocessor, common_fields, decide
+
+_CORNERS = ("x1", "y1", "x2", "y2")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Boxes(Answers):
+    """Each field is a list, with a tensor of boxes for each image."""
+
+    boxes: list[Tensor]  # (boxes, 4) corners
+    score: list[Tensor]  # the detector's own
+
+    columns = (*Answers.columns, *_CORNERS, "score")
+
+    def answered_rows(self) -> Iterator[Row]:
+        """One a box. An image with none has a row that holds only its file."""
+        lists = self.label, self.confidence, self.accepted, self.unfamiliar, self.boxes, self.score
+        for file, *columns in zip(self.file, *lists, strict=True):
+            if not len(columns[0]):
+                yield dict.fromkeys(self.columns) | {"file": file, "name": "", "reason": ""}
+            for *values, corners, score in zip(*(each.tolist() for each in columns), strict=True):
+                yield self.row(file, *values) | dict(zip(_CORNERS, corners, strict=True)) | {"score": score}
+
+
+class DetectorPostprocessor(Postprocessor[Detection]):
+    quality = "precision"
+    wrappers = (SsdAdapter, TransformerAdapter, BlackBoxAdapter)
+    exports_graph = False
+    blank = Found(as_table([]))
+
+    @property
+    def portable_task(self) -> Detection:
+        return replace(self.task, options=self.task.options.model_copy(update={"names": "", "save": ""}))
+
+    def open_source(self, options: ModelOptions, given: Any) -> Source:
+        return open_detector_source(options.name, options, given)
+
+    def open_set(self, path: Path) -> ImageSet:
+        return open_set(path, "test", labelled=False)
+
+    def output_files(self, folder: Path) -> list[Path]:
+        return yolo.label_files(folder)
+
+    def check_outputs(self, saved: ImageSet) -> None:
+        self._check_cut_off([found.table for found in cast(list[Found], saved.outputs[0])], saved.name)
+
+    def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
+        known = self._classes_by("labels")
+        if not isinstance(source, str | PathLike):
+            listed = [source] if isinstance(source, Mapping) or _is_table(source) else source
+            if isinstance(listed, list):
+                listed = [(each[:, :4], each[:, 4], each[:, 5]) if _is_table(each) else each for each in listed]
+            tables = [table.double() for table in read_boxes(listed, len(listed) if isinstance(listed, list) else 1)]
+            return self._boxes_set(Path("The detector's output"), numbered(len(tables)), tables, known)
+        path = Path(source).expanduser()
+        with reading(path):
+            if not (results.recognises(path) or results.is_of_one_image(path)):
+                raise InputError(
+                    f"{path} holds no saved boxes. This guard has no model: run the detector, and give what it saves."
+                )
+            file = results.read(path, "")
+        if file.names is not None:
+            known = dict(enumerate(positions(file.names, self.task.classes, path)))
+        elif "category_ids" in self.reading:
+            known = self._classes_by("category_ids") if file.numbered_as_truth else known
+        elif file.numbered_as_truth != self.reading["by_id"]:
+            raise InputError(
+                f"{path} and the run's boxes are in formats that number classes differently. "
+                "Save these as those were, or with their class names."
+            )
+        places = {name: position for position, name in enumerate(file.images)}
+        parts = by_image(file.table, file.owners, places, len(places), path, "")
+        return self._boxes_set(path, file.images, parts, known)
+
+    def _classes_by(self, numbering: str) -> dict[int, int]:
+        return {int(label): number for label, number in self.reading[numbering].items()}
+
+    def _boxes_set(
+        self, path: Path, ids: Sequence[str], tables: Sequence[Tensor], known: Mapping[int, int]
+    ) -> ImageSet:
+        """Boxes of classes that the run did not judge are left out."""
+        for table in tables:
+            table[:, 4] = class_positions(
+                table[:, 4], known, path, "the run's", "Give boxes of the detector that it scored."
+            )
+        found = [Found(table[table[:, 4] >= 0]) for table in tables]
+        return ImageSet(str(path), ids, None, None, (), outputs=(found,))
+
+    @cached_property
+    def _check_cut_off(self) -> CutOffCheck:
+        """A guard of version 0.2.0 kept no scores to compare with, so it refuses nothing."""
+        return CutOffCheck(CutOff(**self.reading.get("cut_off", {"needed": 0, "weakest": ()})))
+
+    def signals(self, output: Predictions, images: int) -> dict[str, Tensor]:
+        """Of the boxes that the run would count, whether or not the images are labelled."""
+        found: MatchedBoxes = output.extras["boxes"]
+        rows = found.at_least(self.task.options.threshold)
+        counts = found.images[rows].bincount(minlength=images).float()
+        total = torch.zeros(images).index_add_(0, found.images[rows], output.logits[rows].softmax(1)[:, 1])
+        return {"confidence": total / counts.clamp(min=1), "the number of boxes": counts}
+
+    def answers(
+        self, output: Predictions, decider: Estimator, shown: Sequence[int], origins: Sequence[Origin]
+    ) -> Boxes:
+        found, decision = output.extras["boxes"], decide(decider, output)
+        assert decision.shown is not None
+        if not found.table.isfinite().all():
+            raise InputError(f"The model gives NaN or infinity on one of {some(each.file for each in origins)}.")
+        rows = decision.shown.nonzero()[:, 0]
+        rows = rows[decision.confidence[rows].argsort(descending=True, stable=True)]
+        each = [rows[found.images[rows] == index] for index in range(len(origins))]
+        named = common_fields(decision) | {"score": found.scores}
+        columns: dict[str, Any] = {name: [values[own] for own in each] for name, values in named.items()}
+        boxes = [found.table[own, :4] * _stretch(shown, origin) for own, origin in zip(each, origins, strict=True)]
+        files = [origin.file for origin in origins]
+        return Boxes(self.task.classes, files, boxes=boxes, **columns)
+
+    def calibration_table(self, stages: Sequence[Estimator]) -> dict[str, Any]:
+        options, labels = self.task.options, self.reading.get("labels") or dict(enumerate(self.task.numbers))
+        if "cut_off" in self.reading:
+            needed = self.reading["cut_off"]["needed"]
+        else:
+            needed = needed_cut_off(stages[-1], options.threshold, options.floor)
+        return {"cut_off": needed, **calibration_table(self.task, stages, labels)}
+
+
+def _is_table(boxes: Any) -> bool:
+    """An array with a row of corners, score and label for each box, as YOLO gives."""
+    return tuple(getattr(boxes, "shape", ())[1:]) == (6,)
+
+
+def _stretch(shown: Sequence[int], origin: Origin) -> Tensor:
+    if origin.size is None:
+        return torch.ones(4, dtype=torch.float64)
+    return torch.tensor([origin.size[1] / shown[1], origin.size[0] / shown[0]] * 2, dtype=torch.float64)

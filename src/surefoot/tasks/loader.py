@@ -1,0 +1,77 @@
+"""How a task's files and models come in. With its Task, this is all that a new task has to supply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import nn
+
+from surefoot.core.errors import InputError
+from surefoot.core.images import ImageSet
+from surefoot.core.model import Model
+from surefoot.core.options import Options
+from surefoot.core.task import Task
+from surefoot.data.files import Split
+from surefoot.models.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Outputs that a model left behind, in `images.outputs`."""
+
+    task: Task
+    images: ImageSet
+    notes: tuple[str, ...] = ()
+    reading: Mapping[str, Any] = field(default_factory=dict)  # JSON: what a guard needs to read more of them alike
+
+
+class TaskLoader(ABC):
+    name: ClassVar[str]
+    options_type: ClassVar[type[Options]] = Options
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        """`options` is the user's [task] table."""
+        self.options = self.options_type.parse(dict(options), self.name)
+        self.notes: list[str] = []  # for the report, on how the data was read
+
+    @classmethod
+    @abstractmethod
+    def recognises_saved(cls, predictions: Any, truth: Any) -> bool: ...
+
+    @abstractmethod
+    def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
+        """`like` is the test set, when this is a validation or out-of-distribution set to go with it."""
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool: ...
+
+    @abstractmethod
+    def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet: ...
+
+    @abstractmethod
+    def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
+        """If `to_train`, `data` is the training set, and `Model.fresh` makes a network for its classes."""
+
+    @abstractmethod
+    def align(self, images: ImageSet, model: Model) -> ImageSet:
+        """The set with its targets in the model's class numbers, and the best names that either has for them."""
+
+    @abstractmethod
+    def task(self, classes: tuple[str, ...]) -> Task: ...
+
+    def without_classes(self, images: ImageSet, unknown: Sequence[str], strict: bool) -> tuple[ImageSet, ImageSet]:
+        """(the images of the other classes, those of these classes without their labels).
+
+        If `strict`, each of them must be a class of this set.
+        """
+        raise InputError(f"data.unknown holds whole images out by their class, which {self.name} does not allow.")
+
+
+def saved_paths(members: Sequence[Any]) -> list[Path]:
+    if not all(isinstance(member, str | PathLike) for member in members):
+        raise InputError("These outputs are in memory, and the others are in files. Save them all in the same way.")
+    return [Path(member).expanduser() for member in members]

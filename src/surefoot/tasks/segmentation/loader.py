@@ -1,0 +1,108 @@
+"""Where a segmenter's data, models and saved outputs come in."""
+
+import re
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from surefoot.core.errors import InputError, reading
+from surefoot.core.images import ImageSet
+from surefoot.core.model import Model
+from surefoot.core.task import Task
+from surefoot.data.files import Split
+from surefoot.models.options import ModelOptions
+from surefoot.tasks.loader import Saved, TaskLoader
+from surefoot.tasks.segmentation.data.background import background_note, background_of, class_number
+from surefoot.tasks.segmentation.data.classes import joined, own_classes
+from surefoot.tasks.segmentation.data.names import SeveralTruths
+from surefoot.tasks.segmentation.data.sources import grouped, holds_masks, open_labelled, open_unlabelled
+from surefoot.tasks.segmentation.models.opening import SegmenterModel, open_segmenter
+from surefoot.tasks.segmentation.options import SegmentationOptions
+from surefoot.tasks.segmentation.report.map_folder import MapFolder
+from surefoot.tasks.segmentation.saved.joining import open_folders, open_tensors
+from surefoot.tasks.segmentation.task import Segmentation
+
+_SEGMENTERS = re.compile(r"unet(3d)?|torchvision:(deeplab|fcn|lraspp).*", re.IGNORECASE)
+_ARRAYS = re.compile(r"\.(np[yz]|nii(\.gz)?)$", re.IGNORECASE)
+_CLASSIFIERS = re.compile(r"lenet-?5|(timm|torchvision):.*", re.IGNORECASE)
+
+
+class SegmentationLoader(TaskLoader):
+    name = "segmentation"
+    options_type = SegmentationOptions
+    options: SegmentationOptions
+    _truth: Any  # the test set's, once saved outputs are open
+
+    @classmethod
+    def recognises_saved(cls, predictions: Any, truth: Any) -> bool:
+        if not isinstance(predictions, str | PathLike):
+            return getattr(predictions, "ndim", 0) > 3 or getattr(truth, "ndim", 0) > 2
+        folder = Path(predictions).expanduser()
+        return folder.is_dir() and any(_ARRAYS.search(file.name) for file in folder.rglob("*.[nN]*"))
+
+    def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
+        in_folders = isinstance(members[0], str | PathLike)
+        if like is None:
+            self._truth = truth
+        elif labelled and in_folders:  # one folder of masks may serve the test and validation outputs
+            truth = truth or self._truth
+        if labelled and truth is None:
+            raise InputError("A segmenter's outputs need their masks. Give them with --truth.")
+        with reading(members[0]):
+            if in_folders:
+                images, kind, notes = open_folders(members, truth, self.options, like.images if like else None)
+            else:
+                images, kind, notes = open_tensors(members[0], truth, self.options)
+        assert images.classes is not None
+        if like and len(images.classes) != len(like.task.classes):
+            raise InputError(f"{images.name} and {like.images.name} differ in their classes. Save both from one model.")
+        if like is None:
+            notes.append(background_note(images.classes, self._background(images.classes)))
+        return Saved(self.task(images.classes), images, tuple(notes), {"kind": kind, "stated": self.options.kind})
+
+    @classmethod
+    def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
+        if _SEGMENTERS.fullmatch(model.name) or _CLASSIFIERS.fullmatch(model.name):
+            return bool(_SEGMENTERS.fullmatch(model.name))
+        with reading(data):
+            return holds_masks(data)
+
+    def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
+        with reading(source):
+            if not labelled:
+                return open_unlabelled(source, split)
+            try:
+                images = open_labelled(source, split, self.options.masks, self.options.mask_tag)
+            except InputError as error:
+                # Whoever sets this task's keys means this task, and so does a folder with several kinds of mask.
+                if self.options.model_fields_set or isinstance(error, SeveralTruths):
+                    raise
+                raise InputError(f"{error} If the task is not segmentation, state it as task.name.") from error
+            return grouped(images, self.options.groups)
+
+    def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
+        classes = (options.class_names() or own_classes(data, self.options)) if to_train else None
+        return open_segmenter(options, module, self.options, data, classes)
+
+    def align(self, images: ImageSet, model: Model) -> ImageSet:
+        assert isinstance(model, SegmenterModel)
+        options = self.options if model.first is None else self.options.model_copy(update={"first": model.first})
+        images, note = joined(images, model.classes, options)
+        classes = images.classes or model.classes
+        self.notes += [note, background_note(classes, self._background(classes))]
+        return images
+
+    def _background(self, classes: tuple[str, ...]) -> int | None:
+        stated = "background" in self.options.model_fields_set
+        return class_number(self.options.background, classes) if stated else background_of(classes)
+
+    def task(self, classes: tuple[str, ...]) -> Task:
+        background = self._background(classes)
+        if self.options.maps:
+            MapFolder(Path(self.options.maps).expanduser(), "task.maps").check_for_run()
+        return Segmentation(
+            classes, background, self.options.dice_loss, self.options.maps, self.options.min_expected_dice
+        )

@@ -1,0 +1,229 @@
+"""A deployed segmenter: a mask for each image, on the image's own grid, with its maps."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.core.columns import join, join_on_host
+from surefoot.core.devices import to_cpu, to_device
+from surefoot.core.errors import InputError
+from surefoot.core.estimator import Estimator
+from surefoot.core.images import Batch, ImageSet, Lazy
+from surefoot.core.predictions import Predictions
+from surefoot.data.classes import numbered
+from surefoot.data.saved.logits import Kind
+from surefoot.tasks.answers import Answers
+from surefoot.tasks.categorical import likeliest
+from surefoot.tasks.postprocessor import MapWriter, Origin, Postprocessor, Run, as_numbers, common_fields, decide
+from surefoot.tasks.segmentation.answers import Masks
+from surefoot.tasks.segmentation.data.cases import stem
+from surefoot.tasks.segmentation.data.nifti import is_nifti
+from surefoot.tasks.segmentation.data.sources import open_folder, open_unlabelled
+from surefoot.tasks.segmentation.image_decision import THRESHOLD, decide_images, unfamiliar_share
+from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals
+from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
+from surefoot.tasks.segmentation.pixels import BAND_VALUES, Maps, entropy_share, finite, maps_by_band, resized
+from surefoot.tasks.segmentation.report.map_folder import MapFolder
+from surefoot.tasks.segmentation.saved.arrays import SavedArray
+from surefoot.tasks.segmentation.saved.folds import arrays_in
+from surefoot.tasks.segmentation.task import Segmentation
+from surefoot.tasks.segmentation.tiling import Tile, tiles_of
+from surefoot.tasks.tensors import as_logits
+
+_MOST_LOGITS = 1 << 26  # of one image that are held at once
+
+
+class SegmenterPostprocessor(Postprocessor[Segmentation]):
+    quality = "pixel accuracy"
+    wrappers = (Segmenter,)
+
+    @property
+    def portable_task(self) -> Segmentation:
+        return replace(self.task, maps="")
+
+    def open_images(self, path: Path) -> ImageSet:
+        return open_folder(path) or open_unlabelled(path, "test")
+
+    def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
+        if not isinstance(source, str | PathLike):
+            values = as_numbers(source)
+            self._check_shape(values.shape[1:], dimensions, "The outputs")
+            logits = as_logits(values, None, self.kind_of(values, kind) == "probabilities")
+            return ImageSet("The outputs", numbered(len(logits)), None, None, (), outputs=(logits,))
+        path = Path(source).expanduser()
+        files = arrays_in(path) if path.is_dir() else {stem(path.name): path}
+        if not files:
+            raise InputError(
+                f"{path} holds no .npz, .npy or NIfTI files. This guard has no model, so it takes saved outputs."
+            )
+        arrays = [SavedArray.found_in(file, kind or self.reading.get("stated")) for file in files.values()]
+        for array in arrays:
+            self._check_shape(array.shaped(dimensions), dimensions, str(array.path))
+        column = Lazy(partial(SavedArray.logits, dimensions=dimensions), arrays)
+        return ImageSet(str(path), list(files), None, None, (), outputs=(column,))
+
+    def output_files(self, folder: Path) -> list[Path]:
+        return list(arrays_in(folder).values())
+
+    def _check_shape(self, shape: Sequence[int], dimensions: int, name: str) -> None:
+        if len(shape) != dimensions + 1 or max(2, shape[0]) != len(self.task.classes):
+            raise InputError(
+                f"{name}: an image's outputs have the shape {list(shape)}, but the guard takes "
+                f"{len(self.task.classes)} classes and then {dimensions} axes. Give a batch of the same model's."
+            )
+
+    def files_of(self, saved: ImageSet, among_others: bool) -> list[str]:
+        """Their paths, since maps take their place in space from a NIfTI file."""
+        column = saved.outputs[0]
+        return (
+            [str(array.path) for array in column.keys]
+            if isinstance(column, Lazy)
+            else super().files_of(saved, among_others)
+        )
+
+    def signals(self, output: Predictions, images: int) -> dict[str, Tensor]:
+        """Background would hide a change, so the least confident hundredth of the pixels is a signal too."""
+        runs = output.logits.transpose(0, 1).flatten(1).split(max(1, BAND_VALUES // len(self.task.classes)), dim=1)
+        confidence = torch.cat([likeliest(run.T)[1] for run in runs]).view(images, -1)
+        lowest = confidence.topk(max(1, confidence.shape[1] // 100), largest=False, sorted=False).values
+        found = {"confidence": confidence, "the confidence of the least sure pixels": lowest, "novelty": output.novelty}
+        return {name: values.reshape(images, -1).mean(1) for name, values in found.items() if values is not None}
+
+    def answer(
+        self,
+        run: Run,
+        batch: Batch,
+        decider: Estimator,
+        origins: Sequence[Origin],
+        wrapper_arguments: Mapping[str, Any],
+    ) -> Answers:
+        """A flat image whose logits would take too much memory goes through the whole pipeline a tile at a time."""
+        size = () if batch.images is None else tuple(batch.images.shape[2:])
+        is_large = len(size) == 2 and math.prod(size) * len(self.task.classes) > _MOST_LOGITS
+        if is_large and all(origin.size == size for origin in origins):
+            wanted = Presentation(**wrapper_arguments["presentation"])
+            if (tile := wanted.tile_for(size)) and not wanted.standardise:  # that would need the whole image
+                tiles = list(tiles_of(size, tile, wanted.overlap))
+                each = (self._in_tiles(run, batch[at : at + 1], decider, one, tiles) for at, one in enumerate(origins))
+                return Masks.joined(list(each))
+        return super().answer(run, batch, decider, origins, wrapper_arguments)
+
+    def _in_tiles(self, run: Run, batch: Batch, decider: Estimator, origin: Origin, tiles: Sequence[Tile]) -> Masks:
+        """One image's answer. Each pixel's is from the tile that it lies furthest inside. Its labels are int16."""
+        assert batch.images is not None
+        size, totals, signals = batch.images.shape[2:], [], []
+        maps: Maps = {}
+        for tile in tiles:
+            images = batch.images[:, :, *tile.window].contiguous()
+            output, own_signals = run(replace(batch, images=images))
+            (rows, columns), (own_rows, own_columns) = tile.core, tile.core_in_window
+            for name, values in self._maps(output, 0, images.shape[2:], decider).items():
+                if name not in maps:
+                    dtype = torch.int16 if name == "label" else values.dtype
+                    maps[name] = values.new_empty(1, *values.shape[:-2], *size, dtype=dtype)
+                maps[name][..., rows, columns] = values[..., own_rows, own_columns]
+            totals.append(ClassTotals.of(resized(finite(output.logits), images.shape[2:])[..., own_rows, own_columns]))
+            signals.append(own_signals)
+        unfamiliar = to_device(maps["unfamiliar"].count_nonzero()[None] / size.numel(), batch.images.device)
+        decisions = to_cpu(self._decisions(ClassTotals.joined(totals), unfamiliar, decider))
+        means = {name: values.mean(0, keepdim=True) for name, values in join_on_host(signals).items()}
+        return replace(self._masks([origin], maps | decisions, decider), signals=means)
+
+    def answers(
+        self, output: Predictions, decider: Estimator, shown: Sequence[int], origins: Sequence[Origin]
+    ) -> Masks:
+        sizes = [origin.size or output.logits.shape[2:] for origin in origins]
+        each = [self._maps(output, index, size, decider) for index, size in enumerate(sizes)]
+        maps = {name: join([one[name][None] for one in each]) for name in each[0]}
+        decisions = to_cpu(self._decisions(ClassTotals.of(output.logits), unfamiliar_share(output, decider), decider))
+        return self._masks(origins, maps | decisions, decider)
+
+    def _masks(self, origins: Sequence[Origin], fields: Mapping[str, Any], decider: Estimator) -> Masks:
+        files = [origin.file for origin in origins]
+        return Masks(self.task.classes, files, **fields, suspected_classes=self._constraint_names(decider))
+
+    def _constraint_names(self, decider: Estimator) -> tuple[str, ...]:
+        """What each --max-miss is about: one class, or the whole foreground."""
+        watched = [row.nonzero()[:, 0].tolist() for row in decider.tensors["constrained"].cpu()]
+        return tuple(self.task.classes[numbers[0]] if len(numbers) == 1 else "foreground" for numbers in watched)
+
+    def _decisions(self, totals: ClassTotals, unfamiliar: Tensor, decider: Estimator) -> dict[str, Tensor]:
+        decision = decide_images(totals, unfamiliar, self.task.foreground, decider)
+        return decision._asdict() if THRESHOLD in decider.tensors else {"expected_dice": decision.expected_dice}
+
+    def _maps(self, output: Predictions, index: int, size: Sequence[int], decider: Estimator) -> Maps:
+        """Logits are brought to the image's grid a band at a time, and decided there, as they are when judged."""
+        ranks = {name: maps.flatten() for name, maps in _ranks_at(output, size, slice(index, index + 1)).items()}
+
+        def of_band(run: slice, band: Tensor) -> Maps:
+            within: dict[str, Any] = {name: values[None, run] for name, values in ranks.items()}
+            return {name: each[0] for name, each in _decided(Predictions(band[None], **within), decider).items()}
+
+        maps = maps_by_band(output.logits[index], size, of_band)
+        return maps | {"foreground": self.task.foreground[maps["label"]]}
+
+    def graph_outputs(self, output: Predictions, decider: Estimator, shown: Sequence[int]) -> dict[str, Tensor]:
+        ranks: dict[str, Any] = _ranks_at(output, shown, slice(None))
+        maps = _decided(Predictions(resized(finite(output.logits), shown), **ranks), decider)
+        return maps | self._decisions(ClassTotals.of(output.logits), unfamiliar_share(output, decider), decider)
+
+    def map_writer(self, folder: Path, files: Sequence[str], method: str, overwrite: bool = False) -> MapWriter:
+        cases = dict(zip(files, _case_names(files), strict=True))
+        maps = MapFolder(folder, "--maps", overwrite)
+        maps.check_for_images({case: Path(file) for file, case in cases.items()})
+        maps.start(method)
+
+        def write(answers: Answers) -> None:
+            assert isinstance(answers, Masks)
+            for index, file in enumerate(answers.file):
+                found = {"prediction": answers.label[index].short(), "accepted": answers.accepted[index]}
+                found |= {"confidence": answers.confidence[index], "entropy": answers.uncertainty[index]}
+                for number, kind in enumerate(_suspected_folders(answers.suspected_classes)):
+                    found[kind] = answers.suspected[index][number]
+                maps.write(cases[file], found, Path(file) if is_nifti(file) else None, Path(file))
+
+        return write
+
+
+def _suspected_folders(classes: Sequence[str]) -> list[str]:
+    """One --max-miss has the folder `suspected`. Several are told apart by their classes, or else by their order."""
+    names = [re.sub(r"[^\w-]+", "_", name) for name in classes]
+    if len({name.casefold() for name in names}) < len(names):
+        names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
+    return ["suspected"] if len(names) == 1 else [f"suspected-{name}" for name in names]
+
+
+def _decided(output: Predictions, decider: Estimator) -> Maps:
+    decision = decide(decider, output)
+    maps = common_fields(decision) | {"uncertainty": entropy_share(output.logits)}
+    return maps if decision.suspected is None else maps | {"suspected": decision.suspected}
+
+
+def _ranks_at(output: Predictions, size: Sequence[int], rows: slice) -> dict[str, Tensor]:
+    """The score and the novelty of these images, where there are any, as maps of this size."""
+
+    def fitted(values: Tensor) -> Tensor:
+        if values.dim() == 1:  # one for the whole image
+            return values.view(-1, *[1] * len(size)).expand(-1, *size)
+        return resized(values[:, None], size)[:, 0]
+
+    found = {"score": output.score, "novelty": output.novelty}
+    return {name: fitted(values[rows]) for name, values in found.items() if values is not None}
+
+
+def _case_names(files: Sequence[str]) -> list[str]:
+    """Each file's path below the folder that they share; with its suffix, if two differ in nothing else."""
+    paths = [Path(os.path.abspath(file)) for file in files]  # noqa: PTH100
+    shared = os.path.commonpath([path.parent for path in paths])
+    names = [path.relative_to(shared).as_posix() for path in paths]
+    stems = [stem(name) for name in names]
+    return stems if len(set(stems)) == len(set(names)) else names

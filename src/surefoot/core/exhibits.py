@@ -10,6 +10,13 @@ from typing import Any, SupportsFloat
 CLASS_TABLE = "per_class"
 
 
+class RoutineNote(str):
+    """A note on how the input was read, where there was no real doubt. The verdict folds such notes away.
+
+    A note that is a plain string stays in view, so use that for a decision that the user might dispute.
+    """
+
+
 @dataclass(frozen=True)
 class Profile:
     """How a task's results are spoken of."""

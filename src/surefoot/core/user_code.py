@@ -1,17 +1,21 @@
-"""The user's own Python, named as file.py:function: loading it, and hashing it."""
+"""Loads the user's own Python files, and hashes the user's functions and classes for cache keys."""
 
 import importlib.util
 import inspect
+import pickle
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Self
+
+import numpy as np
+from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
@@ -20,6 +24,7 @@ from surefoot.core.foreign_errors import as_input_error
 FUNCTION_ADDRESS = r".+\.py(?::\w*)?"  # also without the function, so that an error can ask for it
 
 _PREFIX = "surefoot_user_"
+_BOOKKEEPING = ("__", "_abc_")  # prefixes of what Python itself keeps in a class
 _INSTALLED = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
@@ -37,6 +42,7 @@ class UserFunction:
 
     @classmethod
     def named(cls, address: str) -> Self:
+        """Parse "file.py:name", and check that the file exists."""
         file, _, name = address.rpartition(":")
         if not file or not name.isidentifier():
             raise InputError(f"Name the function in the file too, as in {address.rstrip(':')}:NAME.")
@@ -57,10 +63,11 @@ class UserFunction:
         return f"{self.path.name}:{self.name}"
 
 
-def import_file(path: Path) -> ModuleType:
+def import_file(path: Path, run_again: bool = False) -> ModuleType:
+    """Import a Python file. An unchanged file is run only once, unless `run_again` is set."""
     source = path.read_bytes()
     name = f"{_PREFIX}{digest(str(path), source)}"  # an edited file is a new module, and so is a copy elsewhere
-    if name not in sys.modules:
+    if run_again or name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # it may import its neighbours
         spec = importlib.util.spec_from_loader(name, loader=None)
@@ -77,13 +84,13 @@ def import_file(path: Path) -> ModuleType:
 
 
 def imported_files() -> tuple[Path, ...]:
-    """Another process must import these before it can unpickle what they define."""
+    """List the files that `import_file` has run. Another process must import them to unpickle what they define."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PREFIX)]
     return tuple(dict.fromkeys(Path(str(module.__file__)) for module in modules))
 
 
 def forget_if_edited(since: float) -> None:
-    """For a process that outlives a run: if any of the user's modules has changed, all are imported anew."""
+    """Unload all the user's modules if any was edited after this time, so that a worker imports them anew."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") or "" for name, module in list(sys.modules.items())}
     own = {
         name: Path(file)
@@ -99,7 +106,10 @@ def forget_if_edited(since: float) -> None:
 
 
 def code_digest(code: Any) -> str:
-    """A hash of a function, class or other callable that changes when its file or its captured values do."""
+    """Hash a function, class or other callable, with its file and the values that it captures.
+
+    Trained weights are stored under this hash, so it must stay the same from one release to the next.
+    """
     if isinstance(code, UserFunction):
         return digest(code.name, code.path.read_bytes(), _imported_code(import_file(code.path)))
     if isinstance(code, partial):
@@ -118,8 +128,87 @@ def code_digest(code: Any) -> str:
     return digest(parts, _bytecode(code.__code__), code.__defaults__, captured.nonlocals, captured.globals)
 
 
+def plugin_digest(code: Any) -> str:
+    """Hash a registered function, class or object, for the keys under which its results are cached.
+
+    The hash covers the user's files that it comes from, and also its bytecode and every helper, global, default and
+    captured value that it can reach. So it changes with an edit in a notebook too, where there is no file. Call it when
+    a key is needed and not at registration, since a global may be changed in between.
+    """
+    if isinstance(code, UserFunction):
+        code = code.load()
+    return digest(_imported_code(inspect.getmodule(code)), _reachable(code, {}))
+
+
+def _reachable(value: Any, seen: dict[int, Any]) -> Any:
+    """Describe a value and all that it refers to, in a form that `digest` takes and that holds no memory address."""
+    if value is None or isinstance(value, str | bytes | int | float | Tensor | np.ndarray):
+        return value
+    if id(value) in seen:
+        return "seen before"
+    seen[id(value)] = value  # keeps it alive, so that no other value gets its id
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, list | tuple):
+        return [_reachable(each, seen) for each in value]
+    if isinstance(value, Mapping):
+        return _reachable(list(value.items()), seen)
+    return _reachable(_parts(value), seen)
+
+
+def _parts(value: Any) -> Any:
+    """List what decides the behaviour of a function, class or object. Installed code is known by its name alone."""
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if isinstance(value, property):
+        return [value.fget]
+    if inspect.isfunction(value) and not value.__code__.co_filename.startswith(_INSTALLED):
+        captured = [value.__defaults__, value.__kwdefaults__, *_captured(value)]
+        return [_bytecode(value.__code__), captured]
+    if inspect.isclass(value) and not _is_installed(value):
+        own = {name: each for name, each in vars(value).items() if callable(each) or not name.startswith(_BOOKKEEPING)}
+        return [value.__bases__, own]
+    if inspect.isclass(value) or inspect.isroutine(value):  # a library's decorator may wrap the user's function
+        return [getattr(value, "__qualname__", ""), getattr(value, "__wrapped__", None), getattr(value, "func", None)]
+    if hasattr(value, "__dict__") and (callable(value) or not _is_installed(type(value))):
+        return [type(value), vars(value)]
+    try:
+        return pickle.dumps(value)
+    except Exception:  # an open file or a lock, for example
+        return repr(value)
+
+
+def _captured(function: FunctionType) -> Iterator[Any]:
+    """Yield the closure's values, the globals that the function names, and those attributes of the user's modules."""
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the cell is empty
+            yield cell.cell_contents
+    names = list(_names(function.__code__))
+    for value in (function.__globals__[name] for name in names if name in function.__globals__):
+        yield value
+        if isinstance(value, ModuleType) and not _is_installed(value):
+            yield [vars(value).get(name) for name in names]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
+        yield from _names(inner)
+
+
+def _is_installed(code: type | ModuleType) -> bool:
+    module = inspect.getmodule(code)
+    if module is not None and module.__name__.partition(".")[0] in sys.stdlib_module_names:
+        return True
+    return str(getattr(module, "__file__", "")).startswith(_INSTALLED)
+
+
 def _imported_code(module: ModuleType | None) -> list[bytes]:
-    """The user's own files that a module draws on, at any depth. Installed libraries are not followed."""
+    """Read the user's own files that a module draws on, at any depth. Installed libraries are not followed."""
     files: dict[str, bytes] = {}
     waiting = [module]
     while waiting:

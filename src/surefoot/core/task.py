@@ -23,7 +23,7 @@ Scope = Literal["detailed", "labelled", "unlabelled"]
 Criterion = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-class Replay(Protocol):
+class Rerun(Protocol):
     """Loads a few test images, a batch each, for pictures; with each, a function that runs the method on it again."""
 
     def __call__(self, positions: Sequence[int]) -> Iterable[tuple[Batch, Callable[[], Predictions]]]: ...
@@ -36,7 +36,7 @@ class Evidence:
     method: str
     evaluation: Evaluation
     images: ImageSet
-    replay: Replay
+    replay: Rerun
     others: tuple["Evidence", ...] = ()  # the other methods', beside the baseline's
     recommended: str = ""
 

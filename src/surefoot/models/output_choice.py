@@ -53,7 +53,13 @@ class _Candidate:
 
     @property
     def rows(self) -> Tensor:
-        return self.values.movedim(1, -1).flatten(0, 1)
+        """The (answers, width) scores of the images on which the output holds numbers."""
+        return self.values[self.is_valid].movedim(1, -1).flatten(0, 1)
+
+    @property
+    def is_valid(self) -> Tensor:
+        """Whether each image's scores are free of NaN and plus infinity. Minus infinity is a probability of 0."""
+        return (self.values < torch.inf).flatten(1).all(1)
 
     @property
     def has_usual_name(self) -> bool:
@@ -85,6 +91,8 @@ def choose_output(
         def scores_of(given: Tensor) -> Any:
             return examples.arrange(dict(output_tensors(module(given)))[output.path], given)
 
+        if not output.is_valid.any():
+            return None
         if options.kind is None:
             return decide_kind(
                 output.rows, traced.get(output.path), partial(extreme_rows, scores_of, images, output.width)
@@ -141,7 +149,8 @@ def _candidates(name: str, module: nn.Module, examples: Examples, stated: str | 
                 f"{name} returns {shown or type(raw).__name__} for {len(images)} images. "
                 f"{which} should hold {examples.expected}, as floats."
             )
-        if len(found) == 1 and not in_unit_range(next(iter(found.values())).values, OVERSHOOT):
+        rows = next(iter(found.values())).rows
+        if len(found) == 1 and len(rows) and not in_unit_range(rows, OVERSHOOT):
             break  # more images would change nothing
     return list(found.values())
 
@@ -195,10 +204,11 @@ def _likeliest(candidates: list[_Candidate], traced: dict[OutputPath, Kind | Non
 
 
 def _checked_kind(name: str, output: _Candidate, trained: bool) -> Kind:
-    if output.values.isnan().any() or output.values.isposinf().any():
+    # Where a trained model fails on only some images, the pass over the whole set stops with their names.
+    if not (output.is_valid.any() if trained else output.is_valid.all()):
         raise InputError(f"{name} returns NaN or infinite scores. Check its weights and its normalisation.")
     if output.kind is None:
-        lowest, highest = map(float, output.values.aminmax())
+        lowest, highest = map(float, output.rows.aminmax())
         raise InputError(
             f"It is unclear whether {name} returns logits or probabilities: its values run from {lowest:.3g} to "
             f"{highest:.3g}, which does not fit the way in which they are made. {_STATE_KIND}"

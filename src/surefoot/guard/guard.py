@@ -24,6 +24,7 @@ from surefoot.guard.manifest import Manifest
 from surefoot.guard.saved_inputs import SavedReader
 from surefoot.guard.tensor_inputs import Axes
 from surefoot.guard.unreadable import Unreadable, answer_each, with_placeholders
+from surefoot.plugins import load_plugins
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.deciders import Decider
 from surefoot.tasks.postprocessor import Origin, Postprocessor
@@ -43,14 +44,22 @@ class Guard:
         lock_of(self)  # from here on, a fork takes care of this guard
 
     @classmethod
-    def load(cls, folder: AnyPath, model: Callable[..., Any] | AnyPath | None = None, device: str = "auto") -> Self:
+    def load(
+        cls,
+        folder: AnyPath,
+        model: Callable[..., Any] | AnyPath | None = None,
+        device: str = "auto",
+        plugins: AnyPath | Sequence[AnyPath] | None = None,
+    ) -> Self:
         """From a run, or its guard folder. No code in it is run, and nothing is downloaded.
 
         Args:
             folder: The run's folder, or its guard's.
             model: Your own architecture again, as a module or "file.py:factory". The guard's weights go into a copy.
             device: "auto", "cpu", "cuda", "cuda:1" or "mps".
+            plugins: The Python files that register the guard's plug-ins, if it has any that are not registered yet.
         """
+        load_plugins(plugins)
         chosen = choose_device(device)
         with torch.inference_mode(False), full_precision():  # the caller may be inside an evaluation loop
             return cls(*contents.read(Path(folder).expanduser(), model, chosen), chosen)._tried()

@@ -1,30 +1,70 @@
 """What a user can state about a model: the [model] table of a study file, and the audit's flags."""
 
 import os
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from surefoot.core.images import Interpolation
+from surefoot.core.flags import Flag
 from surefoot.core.options import Options
-from surefoot.data.class_lists import read_class_names
 
 
 class ModelOptions(Options):
-    """Whatever is left as None comes from the model itself."""
+    """The user's settings for a model. A setting that is left as None is taken from the model itself."""
 
     name: str = ""  # timm:NAME, hf:NAME, torchvision:NAME, file.py:factory, file.onnx or lenet5
-    weights: tuple[str, ...] = ()  # several make an ensemble
+    weights: Annotated[
+        tuple[str, ...],
+        Flag(
+            "Checkpoints to load. Several make an ensemble.",
+            "The model",
+            accepts=str | os.PathLike | Sequence[str | os.PathLike[str]],
+            words="several",
+        ),
+    ] = ()
     pretrained: bool = True
-    classes: str | tuple[str, ...] | None = None  # a file of names, or the names
-    size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None  # the network's input: (height, width)
-    resize: PositiveInt | None = None  # the shorter side, before a centre crop to `size`
-    interpolation: Interpolation | None = None
-    channels: PositiveInt | None = None
+    classes: Annotated[
+        str | tuple[str, ...] | None,
+        Flag(
+            "A file of the model's class names, in order.",
+            "The model",
+            accepts=str | os.PathLike | Sequence[str],
+            in_python="It may also be a list of the names.",
+        ),
+    ] = None
+    size: Annotated[
+        PositiveInt | tuple[PositiveInt, PositiveInt] | None,
+        Flag(
+            "The network's input: a side, or height and width. Alone, it means no crop.", "The model", words="numbers"
+        ),
+    ] = None
+    resize: Annotated[PositiveInt | None, Flag("The shorter side, before a centre crop to `size`.", "The model")] = None
+    interpolation: Annotated[
+        Literal["nearest", "bilinear", "bicubic", "lanczos"] | None,
+        Flag("How images are resized. The default of torchvision's Resize is bilinear.", "The model"),
+    ] = None
+    channels: Annotated[
+        PositiveInt | None, Flag("1 for grey, 3 for colour. By default, what the model takes.", "The model")
+    ] = None
     bands: tuple[PositiveInt, ...] | None = Field(None, min_length=1)  # of each file, counted from 1 as GDAL does
-    mean: tuple[float, ...] | None = Field(None, min_length=1)  # of pixels in [0, 1]; one value, or one a channel
-    std: tuple[PositiveFloat, ...] | None = Field(None, min_length=1)
-    bgr: bool | None = None  # the network takes blue first, as OpenCV gives it. `mean` and `std` are then in that order
+    mean: Annotated[
+        tuple[float, ...] | None,
+        Flag(
+            "Subtracted from pixels in [0, 1], or from a volume's intensities: one value, or one for each channel.",
+            "The model",
+            accepts=float | Sequence[float],
+            words="numbers",
+        ),
+    ] = Field(None, min_length=1)
+    std: Annotated[
+        tuple[PositiveFloat, ...] | None,
+        Flag("Divides them after `mean` is subtracted.", "The model", accepts=float | Sequence[float], words="numbers"),
+    ] = Field(None, min_length=1)
+    bgr: Annotated[
+        bool | None,
+        Flag("The network takes blue first, as OpenCV gives it. `mean` and `std` are then in that order.", "The model"),
+    ] = None
     output: str | int | None = None  # the position or key of the class scores among several outputs, such as 1 or "out"
     kind: Literal["logits", "probabilities"] | None = None  # what those scores are
     arguments: dict[str, Any] = Field(default_factory=dict)  # for the constructor or factory
@@ -48,6 +88,9 @@ class ModelOptions(Options):
         return (self.size, self.size) if isinstance(self.size, int) else self.size
 
     def class_names(self) -> tuple[str, ...] | None:
+        """The class names that the user stated, read from their file if need be. None if they stated none."""
+        from surefoot.data.class_lists import read_class_names  # not at the top, so that --help needs no readers
+
         return read_class_names(self.classes) if isinstance(self.classes, str) else self.classes
 
     @property

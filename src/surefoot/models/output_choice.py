@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.core.errors import InputError, some
+from surefoot.core.exhibits import RoutineNote
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.probabilities import in_unit_range
 from surefoot.models.examples import Accuracy, Examples, on_grid
@@ -113,7 +114,7 @@ def choose_output(
     if isinstance(module, OnnxModule) and chosen.path:
         module.output_names = [str(chosen.path[0])]
     reason = "as you stated" if options.kind else "judging by its values on your images"
-    note = f"The model's output was read as {_KINDS_IN_WORDS[kind]}, {reason}."
+    note = RoutineNote(f"The model's output was read as {_KINDS_IN_WORDS[kind]}, {reason}.")
     return OutputChoice(ScoreFormat(kind, chosen.width, len(chosen.shape) == 2, chosen.path), (note,), tuple(warnings))
 
 

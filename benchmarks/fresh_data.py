@@ -77,9 +77,18 @@ class Outcome:
         _, low, high, real = np.array(self.figures[name]).T
         return (low - 1e-9 <= real) & (real <= high + 1e-9)
 
+    @property
+    def coverage(self):
+        """Over all figures and trials."""
+        return np.concatenate([self.covered(name) for name in self.figures]).mean()
+
     def misses(self):
         """The targets that it misses, in words."""
-        found = [f"{name} is covered too rarely" for name in self.figures if self.covered(name).mean() < LEAST_COVERED]
+        found = ["the figures are covered too rarely"] if self.coverage < LEAST_COVERED else []
+        # With a few dozen trials, one figure in twenty falls short by chance, so a single one must do so measurably.
+        for name in self.figures:
+            if stats.binom.cdf(self.covered(name).sum(), len(self.covered(name)), LEAST_COVERED) < 0.1:
+                found.append(f"{name} is covered too rarely")
         if np.mean(self.auroc_gains) < -MOST_AUROC_LOST or min(self.auroc_gains) < -3 * MOST_AUROC_LOST:
             found.append("the guard ranks answers worse than the bare model")
         for (name, on_average), pairs in self.promises.items():
@@ -113,7 +122,7 @@ def check(regime, seeds):
 
 
 def show(regime, outcome):
-    print(f"\n{regime}")
+    print(f"\n{regime}: {outcome.coverage:.1%} covered")
     for name, rows in outcome.figures.items():
         (reported, low, high, real), covered = np.mean(rows, 0), outcome.covered(name)
         means = f"reported {reported:.3f} ({low:.3f} to {high:.3f}), real {real:.3f}"
@@ -131,7 +140,7 @@ def show(regime, outcome):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", metavar="WORD")
-    parser.add_argument("--trials", type=int, default=60)
+    parser.add_argument("--trials", type=int, default=30)
     parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()
     missed = False

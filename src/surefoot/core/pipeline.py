@@ -1,5 +1,6 @@
 """From a batch to calibrated predictions: predictors, and the pipeline that joins them to fitted estimators."""
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -49,6 +50,23 @@ class SavedMember:
         return [saved[None] if isinstance(saved, Tensor) else saved]
 
 
+def apply_stages(
+    stages: Iterable[Estimator],
+    output: Predictions,
+    apply: Callable[[Estimator, Predictions], Predictions] = operator.call,
+) -> Predictions:
+    """Pass predictions through fitted stages, in order.
+
+    Args:
+        stages: The fitted estimators.
+        output: The predictions that the first stage is given.
+        apply: Applies one stage. Replace it to cache a stage's result, or to name the stage in an error.
+    """
+    for stage in stages:
+        output = apply(stage, output)
+    return output
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """Everything that one method does to a batch."""
@@ -70,10 +88,7 @@ class Pipeline:
 
     def __call__(self, batch: Batch, shared: dict[Any, Any] | None = None) -> Predictions:
         """Pipelines that are handed the same `shared` for a batch do their common work once."""
-        output = self.uncalibrated(batch, {} if shared is None else shared)
-        for stage in self.stages:
-            output = stage(output)
-        return output
+        return apply_stages(self.stages, self.uncalibrated(batch, {} if shared is None else shared))
 
     def uncalibrated(self, batch: Batch, shared: dict[Any, Any]) -> Predictions:
         if self.sampling not in shared:

@@ -90,7 +90,7 @@ def _harmful_methods(
 
 
 def _calibrator(method: MethodInfo) -> str:
-    return MethodSpec.parse(method.name).calibrator
+    return MethodSpec.parse(method.name).calibrator if "+" in method.name else ""
 
 
 def _preference(method: MethodInfo, free: Sequence[str]) -> int:

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from surefoot.core.exhibits import Gallery, Picture, plain_name
+from surefoot.core.exhibits import Gallery, Picture, RoutineNote, plain_name
 from surefoot.core.images import Batch
 from surefoot.core.metric import Evaluation
 from surefoot.core.predictions import Predictions
@@ -68,6 +68,7 @@ def assemble(
         warnings=warnings,
         notes=notes,
         input_notes=input_notes,
+        routine_notes=tuple(str(note) for note in input_notes if isinstance(note, RoutineNote)),
         named_images=named_images((*warnings, *notes), every_set),
         paths=tuple(images.name for images in every_set),
         settings=context.settings.as_json(),

@@ -105,6 +105,8 @@ class Findings:
     named_images: tuple[str, ...] = field(default=(), repr=False)  # the images and groups that warnings or notes name
     paths: tuple[str, ...] = field(default=(), repr=False)  # of its sets of images, as messages spell them
     guard_needs_model: bool = False  # the architecture is the user's own code, which `predict` must be given again
+    routine_notes: tuple[str, ...] = ()  # those of the input notes that raise no doubt, which the verdict folds away
+    guard_plugins: tuple[str, ...] = ()  # the plug-in files that `predict` must be given again
 
     @property
     def baseline(self) -> str:

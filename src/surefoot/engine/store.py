@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Pipeline
+from surefoot.core.pipeline import Pipeline, apply_stages
 from surefoot.core.predictions import Predictions
 from surefoot.core.task import Task
 from surefoot.data.loader import Loader
@@ -77,17 +77,15 @@ class BatchPredictions:
 
     def final(self, pipeline: Pipeline) -> Predictions:
         """After all of the pipeline's stages."""
-        output = self.uncalibrated(pipeline)
-        for stage in pipeline.stages:
-            output = self._scored_once(stage, output) if stage.is_slow and stage.tensors else stage(output)
-        return output
+        return apply_stages(pipeline.stages, self.uncalibrated(pipeline), self._apply)
 
     def checked(self, output: Predictions) -> Predictions:
         """The same predictions. If they hold NaN, the pass over the set ends in an error that names the image."""
         return self.loader.nan_check.checked(output, self.batch)
 
-    def _scored_once(self, stage: Estimator, output: Predictions) -> Predictions:
-        if self.is_shifted:
+    def _apply(self, stage: Estimator, output: Predictions) -> Predictions:
+        """Apply a stage. A slow one's result is stored, since a guard goes over its images three times."""
+        if self.is_shifted or not (stage.is_slow and stage.tensors):
             return stage(output)
         if (found := self.store.spool.get((self.key, stage))) is not None:
             return replace(output, **found)

@@ -82,7 +82,7 @@ class OnDevice(Tensor):
 
 def _wait(name):
     ours = [frame.f_code for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_filename.startswith(_PACKAGE)]
-    if ours and not any(code.co_name in ("sent", "queued") for code in ours):  # which queue their copies
+    if ours and not any(code.co_name in ("to_device", "queued") for code in ours):  # which queue their copies
         waits[f"{Path(ours[0].co_filename).relative_to(_PACKAGE).as_posix()}:{ours[0].co_name} {name}"] += 1
 
 

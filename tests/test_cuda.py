@@ -134,7 +134,7 @@ def test_detection(gpu, tmp_path, waited):
     assert_same_figures(gpu, model, test, train=train, **options)
     # core/pipeline.py fetches each fold's calibrator, once in a run.
     others = [(step, *each) for step, found in waited.items() for each in found.items() if "pipeline" not in each[0]]
-    once = "core/devices.py:fetched synchronize", 1  # for NMS and matching; never in training
+    once = "core/devices.py:to_cpu synchronize", 1  # for NMS and matching; never in training
     running = ["Held-out images, to calibrate on", "Shift: elastic 1"] if gpu == "simulated" else []
     assert others == [(step, *once) for step in running]
 

@@ -1,4 +1,4 @@
-"""What keeps a command quick to start, and quick to refuse."""
+"""Starting a command quickly. Only here may surefoot change its process for good, and only if the process is its own."""
 
 import atexit
 import gc
@@ -7,14 +7,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from surefoot.core.allocator import keep_freed_memory
 from surefoot.core.errors import InputError, reading
 
 
 @contextmanager
 def starting_up() -> Iterator[None]:
-    """What imports make lives to the end. The garbage collector would spend a quarter of a short command on it."""
+    """Wrap a command's imports. In surefoot's own process, this also tunes the allocator and the garbage collector.
+
+    The objects that imports make live until the end, and searching them for cycles takes a quarter of a short command.
+    """
     with ExitStack() as afterwards:
-        if "torch" not in sys.modules:  # otherwise the process is someone else's
+        if _is_own_process():
+            keep_freed_memory()
             gc.disable()
             afterwards.callback(gc.enable)
             afterwards.callback(gc.freeze)
@@ -22,8 +27,14 @@ def starting_up() -> Iterator[None]:
         yield
 
 
+def _is_own_process() -> bool:
+    """Return whether Python was started as `surefoot` or `python -m surefoot`, not by a program that calls `main`."""
+    script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
+    return (script.parent if script.name == "__main__.py" else script).name in ("surefoot", "surefoot.exe")
+
+
 def check_exist(*paths: str | Path) -> None:
-    """A mistyped path need not wait for torch."""
+    """Refuse a mistyped path at once, before the seconds that importing torch takes."""
     for path in paths:
         with reading(path):
             found = Path(path).expanduser().exists()

@@ -1,4 +1,7 @@
-"""Getting glibc's allocator to keep freed memory for reuse, but no more of it than a batch needs."""
+"""Tuning glibc's allocator in surefoot's own processes, and handing unused pages back to the system.
+
+With another C library, these functions do nothing.
+"""
 
 import ctypes
 import mmap
@@ -8,55 +11,61 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
-import torch
+from surefoot.core.fast_paths import is_on
 
 Item = TypeVar("Item")
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for the two settings
-_CREEP, _LEFT_OVER = 64 << 20, 192 << 20
-_trimmed_to = 0  # bytes
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_GROWTH_IN_A_LOOP, _GROWTH_BETWEEN_STEPS = 64 << 20, 192 << 20  # the bytes of growth after which pages are released
+_resident_after_release = 0
 
 
-@cache
+def keep_freed_memory() -> None:
+    """Make glibc keep up to 512 MB of freed memory, so that new tensors need not fault their pages in again.
+
+    This cannot be undone. Only the command and the workers of a local cluster call it; a library call never does.
+    """
+    if is_on("allocator") and (glibc := _glibc()):
+        glibc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        glibc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
 def reuse_freed_memory() -> None:
-    """By default large blocks go back to the system, and each new tensor pays to fault its pages in again."""
-    if glibc := _glibc():
-        glibc.mallopt(_MMAP_THRESHOLD, 32 << 20)
-        glibc.mallopt(_TRIM_THRESHOLD, 512 << 20)
-
-
-def reuse_large_blocks() -> None:
-    """The same without changing a setting: glibc keeps large blocks once it has seen one as large freed."""
-    torch.empty(31 << 20, dtype=torch.uint8)
+    """Do nothing. This goes with its last caller."""
 
 
 def releasing_memory_between(batches: Iterable[Item]) -> Iterator[Item]:
-    """The few numbers kept of each batch land in the holes that its tensors left, so the next batch's no longer
-    fit and the heap creeps up. Whenever it has, or earlier work has left many holes, their pages are handed back."""
+    """Yield the batches, and release unused pages whenever the process has grown since the first one.
+
+    The small results of a batch land in the gaps that its large tensors left. The next batch's tensors then no longer
+    fit there, so the heap grows although little of it is in use.
+    """
     release_memory_if_grown()
     usual = 0
     for batch in batches:
         yield batch
-        resident = _resident()
+        resident = _resident_bytes()
         usual = usual or resident
-        if resident > usual + _CREEP:
+        if resident > usual + _GROWTH_IN_A_LOOP:
             release_memory()
             usual = 0
 
 
 def release_memory_if_grown() -> None:
-    if _resident() > _trimmed_to + _LEFT_OVER:
+    """Release unused pages if the process has grown much since they were last released."""
+    if _resident_bytes() > _resident_after_release + _GROWTH_BETWEEN_STEPS:
         release_memory()
 
 
 def release_memory() -> None:
-    global _trimmed_to
-    if glibc := _glibc():
+    """Hand the heap's unused pages back to the system. This changes none of the allocator's settings."""
+    global _resident_after_release
+    if is_on("x-trim") and (glibc := _glibc()):
         glibc.malloc_trim(0)
-        _trimmed_to = _resident()
+        _resident_after_release = _resident_bytes()
 
 
-def _resident() -> int:
+def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE if _glibc() else 0
 
 

@@ -1,7 +1,7 @@
-"""Choosing a device, and working on an accelerator without waiting for it, and without giving up digits."""
+"""Choosing a device, copying to and from it without waiting, and keeping float32 at its full precision."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from surefoot.core.errors import InputError
+from surefoot.core.process import SharedChange
 
 Tree = TypeVar("Tree")
 
 
 def choose_device(name: str) -> torch.device:
-    """The name `auto` means CUDA, else MPS, else the CPU."""
+    """Return the device with this name. "auto" means CUDA if there is one, else MPS, else the CPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -26,24 +27,24 @@ def choose_device(name: str) -> torch.device:
 
 
 def batch_scale(device: torch.device) -> int:
-    """How many times as much as a CPU this device should be given at once. A CPU is given what its cache holds."""
+    """Return how many times larger this device's batches should be than a CPU's, which are sized for its cache."""
     return 1 if device.type == "cpu" else 8
 
 
 def memory_of(device: torch.device) -> int:
-    """In bytes. A small figure stands for a device that does not say."""
+    """Return the device's memory in bytes. Only CUDA reports it, so any other device is taken to have 4 GB."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 4 << 30
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """`to`, except that a copy to a GPU joins its queue: a plain one would wait until the queue is empty."""
+    """Like `tensor.to(device)`, but a copy to a GPU is queued. A plain copy would wait for all the GPU's work."""
     if tensor.is_cpu and device.type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def to_cpu(tree: Tree) -> Tree:
-    """With each of its tensors on the host. The copies are queued, so there is one wait for them all."""
+    """Copy every tensor in a nested structure to the CPU, waiting only once for all of them."""
 
     def queued(tensor: Tensor) -> Tensor:
         return tensor.to("cpu", non_blocking=True)
@@ -55,35 +56,75 @@ def to_cpu(tree: Tree) -> Tree:
 
 
 def constant(values: Any, like: Tensor) -> Tensor:
-    """`like.new_tensor`, without the wait."""
+    """Like `like.new_tensor(values)`, but without waiting for the GPU."""
     return to_device(torch.tensor(values, dtype=like.dtype), like.device)
+
+
+def round_size(most: float) -> int:
+    """Return the largest power of two up to `most`, and at least 1. Kernels work in blocks of such sizes."""
+    return 1 << max(int(most).bit_length() - 1, 0)
 
 
 @contextmanager
 def full_precision(tf32: bool = False) -> Iterator[None]:
-    """Float32 stays float32. By default CUDA convolves in TF32, with three digits, and a caller may have set more.
+    """Switch off autocast, TF32 and bfloat16 arithmetic, and restore the caller's settings afterwards.
 
-    With `tf32`, CUDA's convolutions are left as they are.
+    By default CUDA convolves in TF32, which keeps three digits, and a caller may have allowed more such rounding.
+
+    Args:
+        tf32: Leave CUDA's convolutions as the caller has set them.
     """
+    with ExitStack() as stack, _EXACT_PRODUCTS, nullcontext() if tf32 else _EXACT_CUDNN:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+# torch has two sets of precision flags. Its exporter reads the older ones, which raise if they disagree with the newer
+# `fp32_precision`. So the older flag is set where it can be read. That overwrites the newer, which are restored last.
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
     backends: Any = torch.backends
-    with ExitStack() as undo, torch._C._DisableAutocast():
-        # torch has two sets of switches. Its exporter reads the older, which raise once the newer have been used.
-        with suppress(RuntimeError):
-            if not tf32 and backends.cudnn.allow_tf32:
-                backends.cudnn.allow_tf32 = False
-                undo.callback(setattr, backends.cudnn, "allow_tf32", True)
+    operators = backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv
+    with _restoring_precision(*operators) as undo:
         with suppress(RuntimeError):
             if (precision := torch.get_float32_matmul_precision()) != "highest":
                 torch.set_float32_matmul_precision("highest")
                 undo.callback(torch.set_float32_matmul_precision, precision)
-        operators = [backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv]
-        for operator in operators if tf32 else [*operators, backends.cudnn.conv]:
-            if (precision := operator.fp32_precision) in ("tf32", "bf16"):
-                operator.fp32_precision = "ieee"
-                undo.callback(setattr, operator, "fp32_precision", precision)
+        _set_exact(*operators)
         yield
 
 
-def round_size(most: float) -> int:
-    """The largest power of two that fits, and at least 1: kernels work in blocks of such sizes."""
-    return 1 << max(int(most).bit_length() - 1, 0)
+@contextmanager
+def _exact_cudnn() -> Iterator[None]:
+    cudnn: Any = torch.backends.cudnn
+    with _restoring_precision(cudnn.conv, cudnn.rnn) as undo:
+        with suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                cudnn.allow_tf32 = False
+                undo.callback(setattr, cudnn, "allow_tf32", True)
+        _set_exact(cudnn.conv)
+        yield
+
+
+@contextmanager
+def _restoring_precision(*operators: Any) -> Iterator[ExitStack]:
+    before = [operator.fp32_precision for operator in operators]
+    try:
+        with ExitStack() as undo:
+            yield undo
+    finally:
+        for operator, precision in zip(operators, before, strict=True):
+            if operator.fp32_precision != precision:
+                operator.fp32_precision = precision
+
+
+def _set_exact(*operators: Any) -> None:
+    for operator in operators:
+        if operator.fp32_precision in ("tf32", "bf16"):
+            operator.fp32_precision = "ieee"
+
+
+_EXACT_PRODUCTS, _EXACT_CUDNN = SharedChange(_exact_products), SharedChange(_exact_cudnn)

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 import torch
 
-from surefoot.core.allocator import reuse_freed_memory
 from surefoot.core.devices import batch_scale
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
@@ -36,7 +35,6 @@ class RunContext:
     runner: Runner = field(default_factory=Runner)
 
     def __post_init__(self) -> None:
-        reuse_freed_memory()
         self.spool = Spool(self.cache.folder)
         self.store = PredictionStore(self.task, self.spool)
         self.timings: dict[str, float] = {}

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from surefoot.core.allocator import reuse_large_blocks
 from surefoot.core.copying import copy_module
 from surefoot.core.devices import batch_scale, round_size
 from surefoot.core.errors import InputError
@@ -74,7 +73,6 @@ class Sampler:
             return
         with torch.inference_mode(False):
             self._network.to(images.device)
-        reuse_large_blocks()
         thaw_norms(self._network)
         if self.passes == 1 and images[0].numel() > _LARGEST_TRIED:
             return  # it runs without shortcuts until a smaller image comes

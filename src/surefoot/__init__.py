@@ -33,7 +33,10 @@ __all__ = [
 ]
 
 # Imported on first use, so that the command line starts without torch.
+_PACKAGES = ("calibration", "conformal", "metrics", "ood")
 _HOMES = {
+    "plugins": ("load_plugins", "register_calibrator", "register_score"),
+    "shifts.registry": ("register_shift",),
     "api": ("audit", "compare", "demo", "score", "study"),
     "guard.guard": ("Guard",),
     "predictors.dropout": ("add_dropout",),
@@ -44,6 +47,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"surefoot.{name}")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"surefoot.{home}"), name)
@@ -51,4 +56,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, *_PACKAGES]

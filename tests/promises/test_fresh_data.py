@@ -137,3 +137,15 @@ def test_auto_deploys_the_calibrator_that_its_figures_are_of():
         label = results.findings.methods[2].fitted
         same = results.estimate("nll", "vanilla+auto").value == results.estimate("nll", "vanilla+temperature").value
         assert same == label.startswith("chose temperature:")
+
+
+def test_a_detectors_guard_keeps_its_calibrator_under_a_limit_on_misses(benchmark_code, tmp_path):
+    world = benchmark_code.Boxes(80, crowded=0.15, fresh=300)
+    for seed in range(3):
+        plain, limited = (
+            world.run(seed, False, tmp_path / f"{name}{seed}", **options)
+            for name, options in (("plain", {}), ("limited", {"max_miss": 0.2}))
+        )
+        assert {"platt", "isotonic"} & set(limited.method.split("+"))
+        answered = [world.apply(each)[0].accepted.mean() for each in (plain, limited)]
+        assert answered[1] == pytest.approx(answered[0], abs=0.15)

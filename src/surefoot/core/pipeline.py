@@ -21,7 +21,7 @@ class Predictor(Protocol):
 
     @property
     def key(self) -> str:
-        """Changes whenever the outputs could."""
+        """A hash that changes whenever its outputs could."""
 
     @property
     def passes(self) -> int: ...
@@ -77,7 +77,7 @@ class Pipeline:
 
     @property
     def sampling(self) -> tuple[str, ...]:
-        """Equal for pipelines that differ only in their stages."""
+        """The keys of its predictors. Pipelines that differ only in their stages have the same."""
         return tuple(predictor.key for predictor in self.predictors)
 
     @property
@@ -87,10 +87,11 @@ class Pipeline:
         return next((each.cpu() for each in samples if each is not None), torch.zeros(0))
 
     def __call__(self, batch: Batch, shared: dict[Any, Any] | None = None) -> Predictions:
-        """Pipelines that are handed the same `shared` for a batch do their common work once."""
+        """Predict a batch. Pipelines that are handed the same `shared` dict for it do their common work once."""
         return apply_stages(self.stages, self.uncalibrated(batch, {} if shared is None else shared))
 
     def uncalibrated(self, batch: Batch, shared: dict[Any, Any]) -> Predictions:
+        """The merged passes of its predictors, before any stage."""
         if self.sampling not in shared:
             passes = (raw for predictor in self.predictors for raw in predictor(batch, shared))
             shared[self.sampling] = self.merge(passes, batch)

@@ -9,6 +9,7 @@ import torch
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.metric import Evaluation
 from surefoot.core.shift import Shift
+from surefoot.core.task import Scope
 from surefoot.data.loader import Loader
 from surefoot.data.splits import found_in, without_suffix
 from surefoot.engine.abstention import with_abstention
@@ -27,6 +28,8 @@ _GUARD_LOGITS, _GUARD_MAP_VALUES = 1 << 22, 1 << 28
 
 @dataclass(frozen=True)
 class EvalSets:
+    """A loader for each role that a run's images play, and an EvalSet for each condition that is measured."""
+
     context: RunContext
     splits: Splits
     preprocess: Preprocess
@@ -39,7 +42,7 @@ class EvalSets:
 
     @cached_property
     def held_out(self) -> Loader:
-        """What calibrators are fitted and methods chosen on. Where that is the test set, it is cross-fitted."""
+        """The images on which calibrators are fitted and methods chosen. Without validation images, the test set."""
         images = self.splits.validation or self.splits.unreserved
         return self.test if images is None else self._held_out_loader(images)
 
@@ -52,11 +55,11 @@ class EvalSets:
 
     @cached_property
     def for_guard(self) -> Loader:
-        """What its thresholds are set on."""
+        """The images on which the guard's thresholds are set."""
         return self._bounded_for_guard(self.held_out)
 
     def _bounded_for_guard(self, loader: Loader) -> Loader:
-        """Of very many saved logits, a guard that was asked for nothing takes a part, and so costs `score` little."""
+        """A random part of very many saved outputs, which is enough for a guard that makes no promise."""
         asked = self.context.settings.guard.reserved_share or self.context.settings.guard.per_class
         if asked or loader.images.images is not None:
             return loader
@@ -67,7 +70,7 @@ class EvalSets:
 
     @cached_property
     def guard_test(self) -> Loader:
-        """What the guard is measured on."""
+        """The images on which the guard is measured."""
         return self.for_guard if self.held_out is self.test else self._bounded_for_guard(self.test)
 
     @property
@@ -76,6 +79,7 @@ class EvalSets:
 
     @cached_property
     def for_advice(self) -> EvalSet:
+        """The evaluation by which a method is recommended."""
         if self.held_out is self.test:
             return self.by_condition[CLEAN]
         title = "Test images that are not reserved" if self.cross_fitted else "Validation images"
@@ -86,25 +90,25 @@ class EvalSets:
         cross_fitted = self.cross_fitted
         eval_sets = {CLEAN: EvalSet("Clean test images", self.test, "detailed", cross_fitted)}
         for name, images in self.splits.ood.items():
-            eval_set = EvalSet(
-                f"Out of distribution: {name}", self.test.with_same_folds(images), "unlabelled", cross_fitted
-            )
-            eval_sets[Condition(name)] = replace(eval_set, outside=not found_in(images, self.splits.test).any())
-        test_names = set(map(without_suffix, self.splits.test.ids))
+            eval_sets[Condition(name)] = self._other_set(f"Out of distribution: {name}", images, "unlabelled")
         for name, images in self.splits.shifted.items():
-            eval_set = EvalSet(f"Shifted: {name}", self.test.with_same_folds(images), "labelled", cross_fitted)
-            outside = (
-                test_names.isdisjoint(map(without_suffix, images.ids)) and not found_in(images, self.splits.test).any()
-            )
-            eval_sets[Condition("test", name, 1)] = replace(eval_set, outside=outside)
+            eval_sets[Condition("test", name, 1)] = self._other_set(f"Shifted: {name}", images, "labelled")
         for shift in self.shifts:
             for strength in shift.strengths:
                 title, condition = f"Shift: {shift.name} {strength:g}", Condition("test", shift.name, strength)
                 eval_sets[condition] = EvalSet(title, self.under_shift, "labelled", cross_fitted, shift, strength)
         return eval_sets
 
+    def _other_set(self, title: str, images: ImageSet, scope: Scope) -> EvalSet:
+        test = self.splits.test
+        shares_images = bool(found_in(images, test).any())
+        if scope == "labelled":  # a shifted copy of a test image is known by its name
+            shares_images |= not set(map(without_suffix, test.ids)).isdisjoint(map(without_suffix, images.ids))
+        return EvalSet(title, self.test.with_same_folds(images), scope, self.cross_fitted, outside=not shares_images)
+
     @cached_property
     def under_shift(self) -> Loader:
+        """The test images that each shift is applied to."""
         usual = max(50, _SHIFTED_VALUES // torch.Size(self.test.shape).numel())
         return self.test.random_part(self.context.settings.data.shift_limit or usual)
 

@@ -13,6 +13,8 @@ from surefoot.metrics.intervals import resample
 
 
 class Condition(NamedTuple):
+    """What a figure was measured on: one set, under one shift at one strength."""
+
     dataset: str = "test"  # or the name of an out-of-distribution set
     shift: str = "none"
     strength: float = 0
@@ -23,6 +25,8 @@ CLEAN = Condition()
 
 @dataclass(frozen=True)
 class MethodInfo:
+    """What the report says about a method, apart from its figures."""
+
     name: str
     description: str
     networks: int
@@ -69,6 +73,8 @@ class PassedOver:
 
 @dataclass(frozen=True)
 class Advice:
+    """The method to use where one forward pass is all that can be afforded, and the one at any cost."""
+
     one_pass: Choice | None  # None where no method needs only one pass
     any_cost: Choice
     basis: str  # the images that the choice was made on: "validation" or "test"
@@ -77,6 +83,8 @@ class Advice:
 
 @dataclass(frozen=True)
 class Findings:
+    """Its fields are the run format, so a new one needs a default."""
+
     title: str
     profile: Profile
     classes: tuple[str, ...] = field(repr=False)
@@ -88,8 +96,8 @@ class Findings:
     guard: GuardInfo | None = None  # its evaluations go by the method name GUARD
     sweeps: tuple[Sweep, ...] = ()
     ood: tuple[str, ...] = ()
-    unknown_classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)  # of each of those
-    fooled: Mapping[str, Gallery] = field(default_factory=dict, repr=False)  # by each of them
+    unknown_classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)  # by `ood` set
+    fooled: Mapping[str, Gallery] = field(default_factory=dict, repr=False)  # each `ood` set's surest answers
     terms: Terms = field(default_factory=Terms)
     skipped: Mapping[str, str] = field(default_factory=dict)  # method -> why it was left out
     tables: tuple[Table, ...] = field(default=(), repr=False)
@@ -114,10 +122,10 @@ class Findings:
 
     @property
     def resampling(self) -> Resampling:
-        """Of the test set's shape, as paired differences need it."""
+        """A resampling with the test set's number of blocks, which is all that paired differences need."""
         return resample(block_count(self.groups), self.groups)
 
     def estimate(self, metric: str, method: str | None = None, condition: Condition = CLEAN) -> Estimate:
-        """Undefined where the run has no such figure. The method defaults to the baseline."""
+        """A figure with its interval, which is NaN if the run has none. The method defaults to the baseline."""
         evaluation = self.evaluations.get((method or self.baseline, condition), Evaluation())
         return evaluation.metrics.get(metric, Estimate(float("nan")))

@@ -72,7 +72,7 @@ class RunFolder:
         files = {
             _MARKER: _marked(files=list(pages), command=findings.command, settings=settings),
             **{name: page.encode(errors="replace") if isinstance(page, str) else page for name, page in pages.items()},
-            _FINDINGS: entry_bytes(findings_entry(findings)),  # the last to come and first to go: the rest is there
+            _FINDINGS: entry_bytes(findings_entry(findings)),  # written last: if it is there, so is the rest
         }
         with self.claimed(), writing_to(self.path):
             listed = {*(_marker(self.path) or {}).get("files", []), *pages, _GUARD}
@@ -84,7 +84,7 @@ class RunFolder:
         return kept
 
     def _repeats(self, findings: Findings, files: Mapping[str, bytes]) -> bool:
-        """The page itself is not compared, since it holds timings."""
+        """Whether the folder holds this very run already. The page is not compared, since it holds timings."""
         compared = {self.path / name: each for name, each in files.items() if name.endswith((".csv", _GUARD))}
         unchanged = all(path.is_file() and path.read_bytes() == content for path, content in compared.items())
         return unchanged and _holds_same_run(self.path, findings)
@@ -99,7 +99,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Locked, marked as a run, and rid of what killed writers left."""
+        """Lock the folder, mark it as a run, and remove the partial files that killed writers left."""
         with ExitStack() as held:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)

@@ -46,6 +46,7 @@ SavedSource = tuple[Sequence[Any], Any]  # each member's outputs, and the truth
 
 
 def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress) -> Run:
+    """Compare methods on a model and images. `module` is the model, unless the settings name it."""
     with full_precision(settings.tf32), _runner(settings) as runner:
         return _run_model(settings, module, folder, progress, runner)
 
@@ -75,7 +76,10 @@ def _run_model(
 
 
 def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Splits, bool]:
-    """With the sets' classes numbered as the model's; and whether its networks are to be trained from scratch."""
+    """Choose the task, open the model and the sets, and number the sets' classes as the model does.
+
+    The last value says whether the model's networks are to be trained from scratch.
+    """
     data = settings.data
     if module is None:
         find_source(settings.model.name)  # a wrong name would otherwise show as data of the wrong task
@@ -103,7 +107,10 @@ def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Sp
 def _open_splits(
     task_loader: TaskLoader, settings: Settings, module: nn.Module | None, source: Any, from_scratch: bool
 ) -> Splits:
-    """`source` is the data from which the task was chosen, unless the user named the task."""
+    """Open the sets, and blame the model if the data is plainly of a task that it does not perform.
+
+    `source` is the data from which the task was chosen, unless the user named the task.
+    """
 
     def check_model(opened: ImageSet | None) -> None:
         if "name" not in settings.task:
@@ -130,6 +137,7 @@ def run_saved(
     folder: RunFolder | None,
     progress: Progress,
 ) -> Run:
+    """Compare methods on saved outputs. `ood` has each member's outputs on each out-of-distribution set."""
     needing_a_model = {"model", "data", "training", "dropout", "shifts", "members", "cluster"}
     for table in sorted(settings.model_fields_set & needing_a_model):
         raise InputError(f"The setting '{table}' needs a model and images, which score does not have. Use audit.")
@@ -183,7 +191,7 @@ def _runner(settings: Settings) -> AbstractContextManager[Runner]:
 
 
 def _shifts(settings: Settings, wanted: Iterable[tuple[Any, Sequence[float]]]) -> list[Shift]:
-    """`wanted` has each shift's name or function, and its strengths, if not its default ones."""
+    """Look up and check the shifts. `wanted` has each shift's name or function, with any strengths."""
     shifts = {}
     for source, strengths in wanted:
         shift = custom_shift(source) if callable(source) else find_shift(str(source))

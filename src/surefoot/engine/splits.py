@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from surefoot.core.errors import InputError, some
+from surefoot.core.exhibits import RoutineNote
 from surefoot.core.images import ImageSet
 from surefoot.core.predictions import FOLDS
 from surefoot.data.copies import copies_among, filler_among, groups_of, labels_at
@@ -22,6 +23,8 @@ LABELLED_SETS = ("train", "validation", "test")
 
 @dataclass
 class Splits:
+    """A run's sets of images by their role, with what must be said about how they were read."""
+
     test: ImageSet
     validation: ImageSet | None = None
     train: ImageSet | None = None
@@ -50,7 +53,7 @@ class Splits:
         return {name: len(images) for name, images in named.items() if images is not None}
 
     def keep_apart(self) -> None:
-        """No figure may come from an image that was trained or fitted on, and no image counts twice."""
+        """Drop the images that two sets share, so that no figure comes from one that was trained or fitted on."""
         if self.test.outputs:
             self._find_copies_by_outputs()
         if self.train is not None:
@@ -63,7 +66,7 @@ class Splits:
                 self.shifted = {name: self._without(each, name, other, role) for name, each in self.shifted.items()}
 
     def report_copies(self) -> None:
-        """This reads the labels of the copies, so it must wait until their classes are settled."""
+        """Note the identical images within each set. It reads their labels, so the classes must be settled first."""
         named = [(name, getattr(self, name)) for name in LABELLED_SETS]
         for name, images in (*named, *self.shifted.items(), *self.ood.items()):
             if images is not None:
@@ -77,21 +80,23 @@ class Splits:
         self.ood = {name: named[name] for name in self.ood}
         for name, count in zip(named, tied, strict=True):
             if count:
-                self.notes.append(
+                note = (
                     f"In the set '{name}', the outputs of {count:,} of {len(named[name]):,} images equal another "
-                    "image's. They count as different images, since rounding, saturation or chance can explain that."
+                    "image's. That is usual where outputs are rounded or saturated, so they count as different images."
                 )
+                self.notes.append(RoutineNote(note))
 
     def _report_copies_in(self, name: str, images: ImageSet) -> None:
         if not (copies := copies_among(images.digests)):
             return
         extra = sum(len(positions) - 1 for positions in copies)
         evidence = ", judging by outputs that agree too precisely for chance" if images.outputs else ""
-        self.notes.append(
+        note = (
             f"In the set '{name}', {extra:,} of {len(images):,} images {'repeats' if extra == 1 else 'repeat'} "
             f"another image{evidence}. Identical images count as one group in splits, intervals and promises, "
             f"which leaves {len(set(groups_of(images))):,} independent groups."
         )
+        self.notes.append(RoutineNote(note) if extra < len(images) / 100 else note)
         if images.groups and (filler := filler_among(images.groups, images.digests)):
             self.notes.append(
                 f"Many groups of the set '{name}' hold a copy of {some(images.ids[each[0]] for each in filler)}. "
@@ -109,7 +114,10 @@ class Splits:
             )
 
     def reserve(self, share: float, seed: int) -> None:
-        """Before anything is trained, fitted or chosen. Taking the last groups leaves every other in its fold."""
+        """Set this share of the held-out groups aside to test a promise, before anything is trained, fitted or chosen.
+
+        The last groups are taken, which leaves every other group in its fold.
+        """
         source = self.validation or self.test
         ranks = group_ranks(source, seed, "blocks") if share else torch.zeros(1)
         left = max(FOLDS, round((1 - share) * (int(ranks.max()) + 1)))
@@ -118,10 +126,11 @@ class Splits:
         rest, self.reserved = subset(source, ranks < left), subset(source, ranks >= left)
         self.validation, self.unreserved = (rest, None) if self.validation else (None, rest)
         role = "validation" if self.validation else "test"
-        self.notes.append(
+        note = (
             f"{len(self.reserved):,} of the {len(source):,} {role} images were reserved for the guard's promise: "
             "nothing was fitted or chosen on them."
         )
+        self.notes.append(RoutineNote(note))
 
     def _without(self, images: ImageSet, role: str, other: ImageSet, other_role: str) -> ImageSet:
         found = found_in(images, other)
@@ -135,7 +144,10 @@ class Splits:
 
 
 def open_splits(task_loader: TaskLoader, data: DataOptions, seed: int, from_scratch: bool) -> Splits:
-    """`from_scratch` says that no network has seen the training images yet, so some may be set aside for validation."""
+    """Open every set that the settings name.
+
+    `from_scratch` says that no network has seen the training images yet, so some may be set aside for validation.
+    """
     if data.test is None:
         raise InputError("There is no test set. Set data.test to a path, or to a share of data.train such as 0.2.")
     train = None if data.train is None else task_loader.open_data(data.train, "train", True)
@@ -173,21 +185,20 @@ def open_splits(task_loader: TaskLoader, data: DataOptions, seed: int, from_scra
 
 
 def _open_ood(task_loader: TaskLoader, sources: dict[str, Any]) -> tuple[dict[str, ImageSet], list[str]]:
-    """The sets, and notes on what was left out."""
-    splits, notes = {}, []
+    """Open the out-of-distribution sets. It returns them by name, with notes on what was left out."""
+    sets, notes = {}, []
     for name, source in sources.items():
         if not isinstance(source, OodSet):
-            splits[name] = task_loader.open_data(source, "test", False)
+            sets[name] = task_loader.open_data(source, "test", False)
         elif source.optional and not Path(source.path).exists():
             notes.append(f"The out-of-distribution set '{name}' was left out, since there is no {source.path}.")
         elif classes := [str(each) for each in source.classes]:
-            splits[name] = task_loader.without_classes(
-                task_loader.open_data(source.path, "test", True), classes, strict=True
-            )[1]
+            labelled = task_loader.open_data(source.path, "test", True)
+            sets[name] = task_loader.without_classes(labelled, classes, strict=True)[1]
             notes.append(f"Of the set '{name}', only the classes {', '.join(classes)} were taken.")
         else:
-            splits[name] = task_loader.open_data(source.path, "test", False)
-    return splits, notes
+            sets[name] = task_loader.open_data(source.path, "test", False)
+    return sets, notes
 
 
 def _limit(splits: Splits, data: DataOptions, seed: int) -> None:

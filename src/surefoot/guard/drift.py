@@ -14,7 +14,7 @@ from surefoot.tasks.answers import Answers
 from surefoot.tasks.postprocessor import Postprocessor
 
 FEWEST_IMAGES = 10
-_FEWEST_TO_CREDIT = 50  # images; of fewer, all may reach the pass mark by luck
+_FEWEST_FOR_PASS_MARK = 50  # images; of fewer, all may reach the pass mark by luck
 _LEVEL = 0.01  # of a false alarm, for all signals together
 # A small gap is no sign of drift: the baseline holds only some quantiles, of a fit that each image was left out of.
 _ALLOWANCE = 0.05
@@ -25,7 +25,10 @@ _FITTED_ON = "fitted on"  # among the signals, though it is no sign of drift
 def signals_of(
     postprocessor: Postprocessor[Any], uncalibrated: Predictions, output: Predictions, images: int
 ) -> dict[str, Tensor]:
-    """Confidence is taken before calibration: each fold's calibrator differs a little, which would read as drift."""
+    """A few numbers for each image, whose distribution shows drift.
+
+    Confidence is taken before calibration: each fold's calibrator differs a little, which would read as drift.
+    """
     signals = postprocessor.signals(replace(uncalibrated, novelty=output.novelty), images)
     signals |= {} if output.fitted_on is None else {_FITTED_ON: output.fitted_on}
     return {name: values.float() for name, values in signals.items()}
@@ -44,14 +47,23 @@ def baseline_of(signals: Mapping[str, Tensor], groups: int) -> dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Survey:
-    """Of a set of images, without their labels."""
+    """What `Guard.survey` can tell about some images without their labels. Printing it gives that in words.
+
+    Args:
+        images: How many images were answered.
+        quality: The name of what is estimated, such as "accuracy".
+        estimate: Its value, from 0 to 1. None where there are no answers.
+        drifted: Whether the images differ measurably from the calibration images. None for fewer than 10 images.
+        changes: How they differ, as in "confidence is lower".
+        fitted_on: How many of them the guard recognises as its own calibration images.
+    """
 
     images: int
-    quality: str  # what is estimated
-    estimate: float | None  # None where there are no answers
-    drifted: bool | None  # None where the images are too few to tell
-    changes: tuple[str, ...] = ()  # as in "confidence is lower"
-    fitted_on: int = 0  # images that are recognised as ones that the guard was fitted on
+    quality: str
+    estimate: float | None
+    drifted: bool | None
+    changes: tuple[str, ...] = ()
+    fitted_on: int = 0
 
     def __str__(self) -> str:
         estimate = "" if self.estimate is None else f"Estimated {self.quality}: {self.estimate:.1%}. "
@@ -71,17 +83,20 @@ class Survey:
 
 
 def survey(
-    answers: Iterable[Answers], baseline: Mapping[str, Tensor], quality: str, credit: Callable[[Tensor], Tensor]
+    answers: Iterable[Answers], baseline: Mapping[str, Tensor], quality: str, correctness: Callable[[Tensor], Tensor]
 ) -> Survey:
-    """The estimate is the answers' mean `credit` or, as that is coarse for a few, their mean confidence."""
-    signals, images, total, credited, count = [], 0, 0.0, 0.0, 0
+    """Estimate the answers' quality, and test them for drift.
+
+    The estimate is their mean `correctness`. That is coarse for a few images, which get their mean confidence.
+    """
+    signals, images, total, correct, count = [], 0, 0.0, 0.0, 0
     for part in answers:
         signals.append(part.signals)
         images += len(part)
         for confidence in [part.confidence] if isinstance(part.confidence, Tensor) else part.confidence:
             total, count = total + float(confidence.sum()), count + confidence.numel()
-            credited += float(credit(confidence).sum())
-    estimate = (total if images < _FEWEST_TO_CREDIT else credited) / count if count else None
+            correct += float(correctness(confidence).sum())
+    estimate = (total if images < _FEWEST_FOR_PASS_MARK else correct) / count if count else None
     fitted_on = sum(int(each[_FITTED_ON].sum()) for each in signals if _FITTED_ON in each)
     if images < FEWEST_IMAGES:
         return Survey(images, quality, estimate, None, fitted_on=fitted_on)

@@ -1,4 +1,4 @@
-"""What a guard's own metrics are made of."""
+"""Measuring a guard: the share that it answers, its errors, its misses and its prediction sets."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -10,7 +10,9 @@ OTHER_THRESHOLDS = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 @dataclass(frozen=True)
 class Promise:
-    subject: str  # the watched class; empty for the error among accepted answers
+    """One bound that the user asked for, and what could be certified of it."""
+
+    subject: str  # the class of a --max-miss; empty for the error among accepted answers
     asked: float
     bound: float | None  # what was certified: the level asked for, a higher one, or nothing
     expected: bool  # it bounds an expectation, rather than holding with 95% confidence
@@ -26,7 +28,7 @@ class Promise:
         return f"missed:{self.subject}" if self.subject else "answered_error"
 
     def at_most(self, level: float) -> str:
-        """Rounded up, so that the words never promise more than the number."""
+        """A bound in words. It is rounded up, so that the words never promise more than the number."""
         share = f"at most {level * 100:g}%" if level == self.asked else f"at most {math.ceil(level * 1000) / 10:g}%"
         if not self.subject:
             return f"{share} of accepted answers are wrong"
@@ -35,13 +37,15 @@ class Promise:
         return f"{share} of “{self.subject}” is accepted under another label"
 
     def __str__(self) -> str:
-        """Empty where nothing was certified."""
+        """The certified bound as a sentence, which is empty if there is none."""
         how = "On average" if self.expected else "With 95% confidence"
         return "" if self.bound is None else f"{how}, {self.at_most(self.bound)}."
 
 
 @dataclass(frozen=True)
 class GuardInfo:
+    """How a run's guard was made and decides, for the report."""
+
     method: str
     description: str
     units: str
@@ -65,6 +69,6 @@ class GuardInfo:
 
     @property
     def promise(self) -> str:
-        """Only what was certified."""
+        """All that was certified, in words."""
         certified = " ".join(filter(None, map(str, self.promises)))
         return f"{certified} That holds on data like the calibration data." if certified else "No guarantee."

@@ -8,7 +8,13 @@ from typing import Any, Self
 import torch
 
 from surefoot.calibration.temperature import best_temperature
-from surefoot.core.allocator import reuse_freed_memory
+from surefoot.core.arrays import (
+    as_logits,
+    check_foreground_marks,
+    check_not_probabilities,
+    foreground_marks,
+    with_class_axis,
+)
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Batch
 from surefoot.core.metric import Estimate, Layout, Metric
@@ -22,8 +28,7 @@ from surefoot.metrics.abstention import Terms, counts_at
 from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.metric_set import MetricSet
 from surefoot.metrics.ranking import Ranking
-from surefoot.tasks.in_memory import as_labels, binary_marks, check_marks, given_labels, labelled_rows, task_for
-from surefoot.tasks.tensors import as_logits, check_not_probabilities, with_class_axis
+from surefoot.tasks.in_memory import as_labels, given_labels, labelled_rows, task_for
 
 _PASS_AS_PROBS = "Pass them as probs=, as in update(probs=p, labels=y)."
 
@@ -49,7 +54,6 @@ class Scorer:
         metrics = [metrics] if isinstance(metrics, str) else metrics
         self.bins, self.metrics = bins, None if metrics is None else tuple(metrics)
         self.void, self.background = void, background
-        reuse_freed_memory()
         self.reset()
 
     def reset(self) -> None:
@@ -86,7 +90,7 @@ class Scorer:
         if len(batch):
             metric_set.update(task.outcomes(Predictions(values), batch))
         if 1 not in self._marks:
-            self._marks |= binary_marks(labels, values, self.void)
+            self._marks |= foreground_marks(labels, values, self.void)
         self._images += len(batch)
         self._filled += len(batch)
 
@@ -122,7 +126,7 @@ class Scorer:
     def _seen(self) -> MetricSet:
         if self._metric_set is None or not self._images:
             raise InputError("The Scorer has seen nothing. Call update first.")
-        check_marks(self._marks)
+        check_foreground_marks(self._marks)
         if self._check.is_evident:
             raise self._check.error(_PASS_AS_PROBS)
         return self._metric_set

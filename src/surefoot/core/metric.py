@@ -24,6 +24,7 @@ class Outcomes:
     truth: Tensor | None = None
     losses: Mapping[str, Tensor] = field(default_factory=dict)  # each becomes the metric of that name, as a mean
     probs: Callable[[], Tensor] | None = None  # (entries, classes), made only for a tally that asks
+    logits: Tensor | None = None  # (entries, classes)
     extras: Mapping[str, Any] = field(default_factory=dict)  # for the task's own tallies
     score: Tensor | None = None  # orders the answers in place of `rank`, where the method has one
     # 0 for a void pixel and 1 for the others. Leaving those out would mean waiting to learn how many they are.

@@ -58,7 +58,7 @@ def test_commands_parse(page):
     for line in commands(page):
         _, given, _ = app.parse_args(shlex.split(line, comments=True), exit_on_error=False, print_error=False)
         if line.startswith("study studies/"):
-            file, assignments = ROOT / given.args[0], parse_assignments(given.kwargs.get("assignments", ()))
+            file, assignments = ROOT / given.args[0], parse_assignments(given.kwargs.get("settings", ()))
             with pytest.raises(
                 InputError, match="is not a folder"
             ):  # the data is looked for after the keys have passed

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from surefoot.core.errors import InputError, import_extra, reading, unknown_name
 from surefoot.core.metric import Estimate
+from surefoot.core.process import library_call
 from surefoot.core.storage import AnyPath
 from surefoot.engine.findings import Condition, Findings
 from surefoot.engine.run_folder import RunFolder, load_findings
@@ -43,6 +44,7 @@ class Results:
     guard_manifest: bytes = field(default=b"", compare=False)  # the folder's guard.json, as it was with these findings
 
     @classmethod
+    @library_call()
     def load(cls, folder: AnyPath) -> Self:
         """Open a saved run, from the folder that `out=` or --out named."""
         path = Path(folder).expanduser()
@@ -125,6 +127,7 @@ class Results:
         """A line for each figure that meets a condition such as "ece>0.05", as `--fail-if` has them."""
         return [line for condition in conditions for line in Check.parse(condition).failures(self.findings)]
 
+    @library_call()
     def save(self, folder: AnyPath, *, embed_examples: bool | None = None) -> Self:
         """Write the report, the tables and the guard, and return these results with their new folder.
 

@@ -28,7 +28,7 @@ class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.open, self.elements, self.texts = [], [], {}
-        self.loader(html)
+        self.feed(html)
         assert not self.open
         assert not re.search(r"\b(nan|inf|None)\b", re.sub(r'src="[^"]*"', "", html))
 

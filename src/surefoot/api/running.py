@@ -1,42 +1,108 @@
-"""What surrounds every run: its folder, the conditions that it must meet, and where its files go if it fails one."""
+"""What every verb does around the engine: load plug-ins, check the run's conditions, and save it."""
 
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from surefoot.api.options import Request
+from surefoot.calibration.registry import CALIBRATORS
+from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
+from surefoot.core.output_file import OutputFile
+from surefoot.core.process import keeping_generators
 from surefoot.core.storage import AnyPath
 from surefoot.core.user_code import FUNCTION_ADDRESS
 from surefoot.engine.findings import Findings
+from surefoot.engine.options import as_paths
 from surefoot.engine.progress import Plan, Progress
 from surefoot.engine.run_folder import RunFolder
-from surefoot.engine.runs import Run
+from surefoot.engine.runs import Run, SavedSource, run_model, run_saved
+from surefoot.engine.settings import Settings
+from surefoot.engine.study_file import nested, read_study, study_plugins
 from surefoot.guard.guard import Guard
 from surefoot.invocation import COMMAND, warn
+from surefoot.ood.registry import SCORES
+from surefoot.plugins import load_plugins
+from surefoot.report.assessment.commands import stored_settings
 from surefoot.report.checks import Check, failed_conditions
 from surefoot.results import Results
 
+Work = Callable[[RunFolder | None, Progress], Run]
 
-def carry_out(
-    work: Callable[[RunFolder | None, Progress], Run],
-    fail_if: str | Sequence[str] | None,
-    out: AnyPath | None,
+
+def score_outputs(
+    request: Request,
+    test: SavedSource,
+    validation: SavedSource | None,
+    ood: Mapping[str, Sequence[Any]],
     progress: bool,
 ) -> Results:
-    """Do the work, judge it by its conditions and promises, and save it in `out` if that is given."""
+    """Run `score` on saved outputs."""
+    return _carry_out(partial(run_saved, _settings(request), test, validation, ood), request, progress)
+
+
+def audit_model(request: Request, module: Any, progress: bool) -> Results:
+    """Run `audit`. `module` is None where the settings name the model."""
+    return _carry_out(partial(run_model, _settings(request), module), request, progress)
+
+
+def run_study(request: Request, file: Path, data: Path | None, reduced: bool, progress: bool) -> Results:
+    """Run `study`. The caller's plug-ins are loaded after the file's, rather than in their place."""
+    overrides = {**(request.settings or {}), **request.keys}
+    given = as_paths(overrides.get("plugins", []))
+    overrides["plugins"] = [*study_plugins(file, reduced), *(given if isinstance(given, list) else [given])]
+    load_plugins(overrides["plugins"])
+
+    def work(folder: RunFolder | None, shown: Progress) -> Run:
+        # Reading a study may download its data, so that waits until the folder and the conditions are checked.
+        return run_model(read_study(file, data, overrides, reduced), None, folder, shown)
+
+    return _carry_out(work, request, progress)
+
+
+def write_comparison(runs: Sequence[AnyPath | Results], out: Path, overwrite: bool) -> Path:
+    """Run `compare`. Each run is labelled by its folder's name, or else by its title."""
+    from surefoot.report.html.page import render_comparison
+
+    labelled: dict[str, Findings] = {}
+    sources = []
+    for run in runs:
+        results = run if isinstance(run, Results) else Results.load(run)
+        label = results.folder.resolve().name if results.folder else results.findings.title
+        labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = results.findings
+        sources.append(str(results.folder.resolve()) if results.folder else results.rows())
+    if len(labelled) < 2:
+        raise InputError("Give at least two runs to compare.")
+    file = OutputFile(out, "--out", digest(sources), overwrite)
+    with file.writing() as page:
+        page.write_bytes(render_comparison(labelled).encode(errors="replace"))
+    return file.path
+
+
+def _settings(request: Request) -> Settings:
+    settings = Settings.parse(nested({**request.keys, **(request.settings or {})}))
+    load_plugins(settings.plugins)
+    return settings
+
+
+def _carry_out(work: Work, request: Request, progress: bool) -> Results:
+    """Do the work, judge it by its conditions and promises, and save it if the request names a folder."""
+    fail_if, out = request.fail_if, request.out
     checks = [Check.parse(each) for each in ([fail_if] if isinstance(fail_if, str) else fail_if or ())]
     shown = _shown_progress(progress, checks)
     with nullcontext() if out is None else closing(RunFolder(Path(out).expanduser(), shown)) as folder:
-        with torch.inference_mode(False), torch.enable_grad():  # whatever loop the caller is in
+        with torch.inference_mode(False), torch.enable_grad():  # The caller may be in an evaluation loop.
             findings, guard = work(folder, shown)
         architecture = guard.manifest.architecture
         needs_model = architecture is not None and architecture.is_users_own
-        findings = replace(findings, command=COMMAND.get(), guard_needs_model=needs_model)
+        plugins = _plugins_of(guard, findings)
+        findings = replace(findings, command=COMMAND.get(), guard_needs_model=needs_model, guard_plugins=plugins)
         lines = [*failed_conditions(findings, checks), *_loading_failures(guard, findings)]
         results = Results(findings, made_guard=guard, failed=tuple(f"failed {line}." for line in lines))
         for line in results.failed:
@@ -44,8 +110,16 @@ def carry_out(
         return results if folder is None else _save(results, folder)
 
 
+def _plugins_of(guard: Guard, findings: Findings) -> tuple[str, ...]:
+    """The files that `predict` must be given again. It needs none if the guard's method is all built in."""
+    registered = {name for registry in (CALIBRATORS, SCORES) for name in registry if name not in registry.built_in}
+    if registered.isdisjoint(guard.method.split("+")):
+        return ()
+    return tuple(stored_settings(findings)["plugins"]) or ("FILE.py",)  # It may have been registered from Python.
+
+
 def _save(results: Results, folder: RunFolder) -> Results:
-    """A run that failed never takes the place of another run's guard."""
+    """Save the run. One that failed goes to a subfolder if it would replace another run's guard."""
     with folder.claimed():
         target = folder.folder_for_failure(results.findings) if results.failed else folder.path
         saved = results.save(target)
@@ -56,8 +130,8 @@ def _save(results: Results, folder: RunFolder) -> Results:
 
 
 def _loading_failures(guard: Guard, findings: Findings) -> list[str]:
-    """A guard that cannot be loaded is found now, and not on the day that it is deployed."""
-    name = json.loads(findings.settings)["model"]["name"]
+    """Load the guard again, so that a fault shows now and not on the day that it is deployed."""
+    name = stored_settings(findings)["model"]["name"]
     try:
         guard.check_loads(name if re.fullmatch(FUNCTION_ADDRESS, name, re.IGNORECASE) else None)
     except InputError as error:
@@ -68,13 +142,14 @@ def _loading_failures(guard: Guard, findings: Findings) -> list[str]:
 def _shown_progress(visible: bool, checks: Sequence[Check]) -> Progress:
     if not visible:
         return _CheckingProgress(Progress(), checks)
-    from surefoot.progress_display import TerminalProgress
+    with keeping_generators():  # Importing rich draws from Python's global generator.
+        from surefoot.progress_display import TerminalProgress
 
     return _CheckingProgress(TerminalProgress(), checks)
 
 
 class _CheckingProgress(Progress):
-    """The engine announces its plan before it starts any work, which is when the conditions' names are checked."""
+    """Checks the names in the conditions when the engine announces its plan, which is before any work starts."""
 
     def __init__(self, shown: Progress, checks: Sequence[Check]) -> None:
         self._shown, self._checks = shown, checks

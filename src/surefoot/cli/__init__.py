@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
 
 from surefoot.cli.finished_runs import compare, export, predict
-from surefoot.cli.new_runs import audit, demo, score, study
-from surefoot.cli.running import TurnedDown
+from surefoot.cli.new_runs import RunFailed, audit, demo, score, study
 from surefoot.core.errors import InputError, is_out_of_memory, printable
+from surefoot.core.process import library_call
 from surefoot.core.version import __version__
 from surefoot.invocation import COMMAND
 
@@ -27,6 +27,7 @@ for place, verb in enumerate(_VERBS):
     app.command(verb, sort_key=place)
 
 
+@library_call()
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, by default that of `sys.argv`, and return its exit status.
 
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except CycloptsError as error:
         print(f"surefoot: {printable(_misuse(error, words))}", file=sys.stderr)
         return 2
-    except TurnedDown as failures:
+    except RunFailed as failures:
         print(printable(str(failures)), file=sys.stderr)
         return 1
     except InputError as error:
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("surefoot: interrupted. The same command resumes the run.", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as with `| head`; Python's last flush would fail again
+    except BrokenPipeError:  # The reader has gone, as after `| head`. Python's last flush must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Exception, SystemExit) as error:  # Python itself would exit with status 1, which means a failed condition

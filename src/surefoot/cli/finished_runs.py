@@ -1,11 +1,17 @@
-"""The verbs that use a finished run, with their flags and help."""
+"""The commands that use a finished run."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from surefoot.cli.flags import Overwrite, OwnModel, Several, numbers
+from cyclopts import Parameter
+
+from surefoot.cli.flags import Several, numbers
 from surefoot.cli.start_up import check_exist, starting_up
 from surefoot.core.errors import printable
+
+Overwrite = Annotated[bool, Parameter(help="Replace a file that was edited, or that was made from other inputs.")]
+OwnModel = Annotated[str | None, Parameter(help="file.py:factory, if the architecture is your own.")]
+Plugins = Annotated[Several, Parameter(help="The Python files that register the guard's score or calibrator.")]
 
 
 def predict(
@@ -17,6 +23,7 @@ def predict(
     json: Path | None = None,
     maps: Path | None = None,
     model: OwnModel = None,
+    plugin: Plugins = None,
     kind: Literal["logits", "probabilities"] | None = None,
     device: str = "auto",
     overwrite: Overwrite = False,
@@ -39,7 +46,7 @@ def predict(
         from surefoot import Guard, predicting
         from surefoot.progress_display import TerminalProgress
 
-        guard = Guard.load(run, model, device)
+        guard = Guard.load(run, model, device, plugin)
     files = {"csv": csv, "json": json, "maps": maps}
     Console().print(predicting.predict(guard, images, TerminalProgress(), kind=kind, overwrite=overwrite, **files))
     if written := [str(path) for path in files.values() if path]:
@@ -53,6 +60,7 @@ def export(
     onnx: Path | None = None,
     json: Path | None = None,
     model: OwnModel = None,
+    plugin: Plugins = None,
     size: Several = None,
     check: Several = None,
     overwrite: Overwrite = False,
@@ -67,10 +75,10 @@ def export(
         check: Images of yours to compare the graph with the guard on, beside made-up ones.
     """
     check_exist(run)
-    with starting_up():  # the exporter is mostly imports too
+    with starting_up():  # Most of the exporter's time goes on imports too.
         from surefoot import Guard
 
-        guard = Guard.load(run, model, "cpu")
+        guard = Guard.load(run, model, "cpu", plugin)
         written = guard.export(onnx, json=json, size=numbers(size), check=check, overwrite=overwrite)
     print(printable(written))
 
@@ -84,6 +92,6 @@ def compare(runs: list[Path], /, *, out: Path = Path("comparison.html"), overwri
     """
     check_exist(*runs)
     with starting_up():
-        from surefoot import api
+        from surefoot.api.running import write_comparison
 
-    print(printable(f"Report: {api.compare(runs, out, overwrite=overwrite)}"))
+    print(printable(f"Report: {write_comparison(runs, out.expanduser(), overwrite)}"))

@@ -1,51 +1,61 @@
-"""The flags that several verbs share, and the groups in which --help lists them."""
+"""Turns the options of the Python verbs into flags."""
 
+import inspect
 import re
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from collections.abc import Mapping
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from cyclopts import Group, Parameter
 
-T = TypeVar("T")
+from surefoot.api.options import Option
+from surefoot.core import flags
 
-_MODEL, _DATA, _COMPARE, _GUARD, _RUN = map(
-    Group.create_ordered, ("The model", "More data", "What to compare", "The guard", "The run")
-)
 Several = Annotated[list[str] | None, Parameter(consume_multiple=True)]
-OfModel = Annotated[T, Parameter(group=_MODEL)]
-OfData = Annotated[T, Parameter(group=_DATA)]
-Compared = Annotated[T, Parameter(group=_COMPARE)]
-OfGuard = Annotated[T, Parameter(group=_GUARD)]
-OfRun = Annotated[T, Parameter(group=_RUN)]
 
-Out = Annotated[OfRun[Path | None], Parameter(help="The run's folder; by default one under runs/. Reuse it to resume.")]
-Seed = Annotated[OfRun[int | None], Parameter(help="The seed of every random choice.")]
-Bins = Annotated[Compared[int], Parameter(help="The bins of the calibration errors.")]
-Methods = Annotated[Compared[str | None], Parameter(help="Such as vanilla,vanilla+temperature,ensemble+auto.")]
-FailIf = Annotated[OfRun[Several], Parameter(help="Exit with status 1 on a condition, such as 'ece>0.05'.")]
-Threshold = Annotated[
-    Compared[float | None],
-    Parameter(help="Where the report calls an answer certain; by default 0.9. The guard has its own."),
-]
-OodShare = Annotated[
-    Compared[float | None], Parameter(help="Of unknown images in the mix with the test set; by default 0.15.")
-]
-MaxError = Annotated[
-    OfGuard[str | None], Parameter(help="Promise that at most this share of accepted answers is wrong: 0.05 or 5%.")
-]
-MaxMiss = Annotated[
-    OfGuard[Several],
-    Parameter(help="Promise that at most this share is missed: CLASS=0.05, or for masks and boxes, 0.05."),
-]
-GuardMethod = Annotated[OfGuard[str | None], Parameter(help="The method to deploy; by default the recommended one.")]
-Cluster = Annotated[OfRun[str | None], Parameter(help="Share the work out: local, or a Dask scheduler's address.")]
-Overwrite = Annotated[bool, Parameter(help="Replace a file that was edited, or that was made from other inputs.")]
-OwnModel = Annotated[str | None, Parameter(help="file.py:factory, if the architecture is your own.")]
-Set = Annotated[OfRun[Several], Parameter(name="--set", help="key=value for any key of a study file.")]
+_GROUPS = {title: Group.create_ordered(title) for title in get_args(flags.Group)}
+
+
+def flag_name(option: Option) -> str:
+    return option.flag.flag or "--" + option.name.replace("_", "-")
+
+
+def as_flag(option: Option, others: Mapping[str, Option]) -> inspect.Parameter:
+    """Describe an option to cyclopts. One that has no default is a positional argument.
+
+    Args:
+        option: The option.
+        others: All the options of its verb, by name. Where the help mentions one, it is spelt as its flag.
+    """
+    text = re.sub(r"`(\w+)`", lambda name: flag_name(others[name[1]]), option.flag.help)
+    takes, parameter = _type_of_words(option), option.parameter
+    if parameter.default is parameter.empty:
+        return parameter.replace(kind=parameter.POSITIONAL_ONLY, annotation=Annotated[takes, Parameter(help=text)])
+    name = flag_name(option)
+    described = Parameter(
+        name=name,
+        help=text,
+        group=_GROUPS[option.flag.group],
+        consume_multiple=option.flag.words != "one",
+        negative=f"--no-{name[2:]}" if takes is bool and parameter.default is None else (),
+    )
+    takes = takes | None if parameter.default is None else takes
+    return parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=Annotated[takes, described])
+
+
+def _type_of_words(option: Option) -> Any:
+    """The command line parses only numbers, switches and choices. The settings parse and check all other words."""
+    if option.flag.words != "one":
+        return list[str]
+    annotation = option.parameter.annotation
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    first, *others = (member for member in members if member is not NoneType)
+    is_simple = not others and (first in (int, float, bool) or get_origin(first) is Literal)
+    return first if is_simple else str
 
 
 def numbers(texts: list[str] | None) -> Any:
-    """From "0.5 0.5", "0.5,0.5" or "224x160"; the settings check that they are numbers."""
+    """Split words such as "0.5 0.5", "0.5,0.5" or "224x160". The settings check that the parts are numbers."""
     parts = [part for text in texts or () for part in re.split(r"[,x×\s]+", text) if part]
     return (parts if len(parts) > 1 else _number(parts[0])) if parts else None
 

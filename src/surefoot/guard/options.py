@@ -1,11 +1,12 @@
 """The [guard] table: what is deployed, and what it must promise."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from surefoot.core.flags import EVERY_VERB, Flag
 from surefoot.core.options import Options
 
 
@@ -21,20 +22,44 @@ Share = Annotated[float, BeforeValidator(_fraction)]
 
 
 class GuardOptions(Options):
-    method: str = ""  # by default the recommended one
-    max_error: Share | None = None
-    max_miss: dict[str, Share] = Field(default_factory=dict)  # by class; "" is all foreground, or all objects
-    reserve: Share | None = None  # of the held-out groups; by default half where a promise is asked, else none
-    confidence: float | None = Field(None, ge=0, le=1)  # the least that is accepted; by default 0.8 without max_error
-    unfamiliar: float = Field(0.02, ge=0, lt=1)  # the share of familiar inputs that the gate may refer
-    sets: Literal["lac", "aps", "none"] = "lac"
-    coverage: Share = 0.95
-    per_class: bool = False  # that coverage for each class, rather than over all
+    """Which method the guard uses, what it must promise, and its thresholds."""
+
+    method: Annotated[
+        str, Flag("The method to deploy. By default, the recommended one.", "The guard", EVERY_VERB, name="guard")
+    ] = ""
+    max_error: Annotated[
+        Share | None,
+        Flag(
+            "Promise that at most this share of accepted answers is wrong: 0.05 or 5%.",
+            "The guard",
+            EVERY_VERB,
+            accepts=float | str,
+        ),
+    ] = None
+    # The keys are class names. The empty key stands for all foreground, or all objects.
+    max_miss: Annotated[
+        dict[str, Share],
+        Flag(
+            "Promise that at most this share of a class is missed: CLASS=0.05. For masks and boxes, 0.05 alone is "
+            "about all foreground or all objects.",
+            "The guard",
+            EVERY_VERB,
+            accepts=Mapping[Any, float] | Sequence[str] | float,
+            words="several",
+            in_python='Give a dict, such as `{"defect": 0.05}`, or the number.',
+        ),
+    ] = Field(default_factory=dict)
+    reserve: Share | None = None  # The share of the held-out groups that only tests the promises.
+    confidence: float | None = Field(None, ge=0, le=1)  # The minimum confidence of an accepted answer.
+    unfamiliar: float = Field(0.02, ge=0, lt=1)  # The share of familiar inputs that may be referred as unfamiliar.
+    sets: Literal["lac", "aps", "none"] = "lac"  # How prediction sets are formed.
+    coverage: Share = 0.95  # How often a prediction set holds the true class.
+    per_class: bool = False  # Whether that coverage holds for each class, rather than over all.
 
     @field_validator("max_miss", mode="before")
     @classmethod
     def _by_class(cls, value: Any) -> Any:
-        """From a table, a number, "defect=0.05", or a list of such."""
+        """Accept a table, a number, "defect=0.05", or a list of such."""
         if isinstance(value, Mapping):
             return {str(name): level for name, level in value.items()}
         entries = value if isinstance(value, list | tuple) else [value]
@@ -43,8 +68,10 @@ class GuardOptions(Options):
 
     @property
     def reserved_share(self) -> float:
+        """By default, half is reserved where a promise is asked for, and otherwise nothing."""
         return self.reserve or (0.5 if self.max_error or self.max_miss else 0)
 
     @property
     def least_confidence(self) -> float:
+        """The default is 0.8, except with `max_error`, whose promise sets its own threshold."""
         return (0 if self.max_error else 0.8) if self.confidence is None else self.confidence

@@ -47,6 +47,8 @@ def shareable(findings: Findings) -> Findings:
         warnings=tuple(map(remark, findings.warnings)),
         notes=tuple(map(remark, findings.notes)),
         input_notes=tuple(map(remark, findings.input_notes)),
+        routine_notes=tuple(map(remark, findings.routine_notes)),
+        guard_plugins=tuple(map(_clean_value, findings.guard_plugins)),
         named_images=(),
         command=shlex.join(map(_clean_value, shlex.split(findings.command))),
         settings=findings.settings

@@ -14,10 +14,18 @@ def rescored(findings: Findings) -> dict[str, str]:
     kept = {findings.baseline, *recommended(findings)}
     first = {name: name for name in names}  # by stem: the stem itself if it was run, or else its first score
     for name in names:
-        stem, _, suffix = name.rpartition("+")
-        if suffix in SCORES and first.setdefault(stem, name) != name and name not in kept:
+        stem = name.rpartition("+")[0]
+        if ends_in_score(findings, name) and first.setdefault(stem, name) != name and name not in kept:
             found[name] = first[stem]
     return found
+
+
+def ends_in_score(findings: Findings, name: str) -> bool:
+    """Whether a method's last suffix is a score. A run opens without its plug-ins, so the registry may not know it."""
+    suffix = name.rpartition("+")[2]
+    described = [method.description for method in findings.methods]
+    described += [findings.guard.description] if findings.guard else []
+    return suffix in SCORES or any(text.endswith(f"ranked by {suffix}") for text in described)
 
 
 def is_gated(method: str) -> bool:

@@ -57,6 +57,8 @@ def predict_command(findings: Findings, folder: Path | None) -> str:
     words = ["surefoot", "predict", place, "IMAGES" if takes_images(findings) else "OUTPUTS"]
     if findings.guard_needs_model:
         words += ["--model", stored_settings(findings).get("model", {}).get("name") or "FILE.py:FACTORY"]
+    if findings.guard_plugins:
+        words += ["--plugin", *findings.guard_plugins]
     words += ["--csv", "answers.csv"]
     if findings.estimate("dice").defined:  # the answers are masks
         words += ["--maps", "predicted-masks"]

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from surefoot.calibration.shift_aware import ShiftAware
+from surefoot.core.errors import InputError
 from surefoot.core.exhibits import plain_name
 from surefoot.core.metric import Estimate
 from surefoot.engine.findings import CLEAN, Condition, Findings
 from surefoot.guard.info import GUARD, GuardInfo
-from surefoot.methods import MethodSpec
+from surefoot.methods import BASELINE, METHODS, MethodSpec
 from surefoot.ood.gate import Gate
 from surefoot.report.assessment.classes import ClassResult, member_units
 from surefoot.report.assessment.thresholds import Thresholds
 from surefoot.report.comparisons import change, measurable
 from surefoot.report.glossary import NUMBER, SHARE
+from surefoot.report.variants import ends_in_score
 from surefoot.report.words.wording import Point, counted, listed, percent, points, quoted, sentences
 
 _EXPECTED = 5  # answers that a class was due, from which having none is no chance
@@ -116,10 +119,31 @@ def misses(findings: Findings, result: ClassResult) -> str:
     return f"{'all' if result.missed == 1 else SHARE.show(result.missed)} {members} are {fate} under a wrong label"
 
 
-def guard_recipe(findings: Findings, guard: GuardInfo) -> Point:
+class _Suffixes(NamedTuple):
+    """A method's name, taken apart even if the run's plug-ins are not loaded."""
+
+    name: str
+    calibrator: str
+    score: str
+
+    @classmethod
+    def of(cls, findings: Findings, name: str) -> "_Suffixes":
+        try:
+            spec = MethodSpec.parse(name)  # This also completes a name that the user shortened.
+            return cls(spec.name, spec.calibrator, spec.score)
+        except InputError:
+            base, *suffixes = name.lower().split("+")
+        if base not in METHODS:
+            base, suffixes = BASELINE, list(filter(None, [base, *suffixes]))
+        name = "+".join([base, *suffixes])
+        score = suffixes.pop() if ends_in_score(findings, name) else ""
+        return cls(name, "".join(suffixes), score)
+
+
+def inside_the_guard(findings: Findings, guard: GuardInfo) -> Point:
     """What the guard is made of, and how it differs from the method that was recommended or named."""
     names = guard.named or findings.advice.any_cost.method, guard.method
-    start, end = (MethodSpec.parse(name) for name in names)
+    start, end = (_Suffixes.of(findings, name) for name in names)
     steps = [f"starts from {plain_name(start.name)}" + (" (your choice)" if guard.named else "")]
     if end.calibrator != start.calibrator:
         step = f"swaps {start.calibrator} for {end.calibrator}" if start.calibrator else f"adds {end.calibrator}"

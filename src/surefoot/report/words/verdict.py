@@ -10,7 +10,7 @@ from surefoot.report.words.action import Step, next_step
 from surefoot.report.words.breakage import breakage_point
 from surefoot.report.words.calibration import calibration_clause, calibration_point
 from surefoot.report.words.fitness import fault_clause, fitness_point, quality_clause
-from surefoot.report.words.guard import guard_recipe
+from surefoot.report.words.guard import inside_the_guard
 from surefoot.report.words.recommendation import advice_points, disagreement, passed_over
 from surefoot.report.words.shifts import best_under_shift
 from surefoot.report.words.thresholds import ThresholdTable, threshold_table
@@ -74,7 +74,7 @@ def verdict(findings: Findings, folder: Path | None = None) -> Verdict:
         breakage_point(findings),
     )
     alternatives = (
-        guard_recipe(findings, findings.guard) if findings.guard else None,
+        inside_the_guard(findings, findings.guard) if findings.guard else None,
         *advice_points(findings),
         passed_over(findings),
         best_under_shift(findings),

@@ -40,8 +40,8 @@ def _boxes(output: Predictions, classes: tuple[str, ...]) -> Iterator[dict[str, 
     for row, (x1, y1, x2, y2, label, score) in enumerate(matched.table.tolist()):
         box = {"category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
         box["confidence"] = confidences[row]
-        if "grade" in output.extras:
-            box["expected_iou"] = float(output.extras["grade"][row])
+        if "expected_iou" in output.extras:
+            box["expected_iou"] = float(output.extras["expected_iou"][row])
         if matched.spread is not None and matched.spread[row].isfinite().all():
             box["corner_spread"] = matched.spread[row].tolist()
         if matched.probs is not None:

@@ -1,0 +1,184 @@
+"""The settings that do not belong to one method, and the flags that set them.
+
+`surefoot --help` reads this module, so it must be importable without torch.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from surefoot.core.flags import AUDIT_AND_SCORE, EVERY_VERB, Flag
+from surefoot.core.options import Options
+from surefoot.guard.options import GuardOptions
+from surefoot.models.options import ModelOptions
+from surefoot.predictors.options import DropoutOptions, split_at_commas
+
+MOST_STRENGTHS = 1000
+
+_SEVERAL_SETS = "Give one path or Dataset, a list of paths, or a dict of named sets."
+
+
+def as_paths(value: Any) -> Any:
+    """Turn one path, or a list of them, into a list of strings. Anything else is left for validation to refuse."""
+    files = [value] if isinstance(value, str | os.PathLike) else value
+    if not isinstance(files, list | tuple):
+        return files
+    return [os.fspath(file) if isinstance(file, os.PathLike) else file for file in files]
+
+
+class OodSet(Options):
+    """An out-of-distribution set that a study file describes with a table, rather than with a path alone."""
+
+    path: str
+    classes: tuple[str | int, ...] = ()  # Only these classes are unknown to the model. The others are left out.
+    download: str = ""  # A set to fetch in its place when no data folder is given.
+    optional: bool = False  # If the set is missing, the study goes on without it.
+
+
+class DataOptions(Options):
+    """The [data] table. A set is a path or a Dataset, and `validation` and `test` may also be a share of `train`."""
+
+    download: str = ""  # A set to fetch when no data folder is given.
+    train: Annotated[Any, Flag("Training images, for the finetuned methods.", "More data")] = None
+    validation: Annotated[
+        Any, Flag("Images to fit and choose on. Without them, the test set is cross-fitted.", "More data")
+    ] = None
+    test: Any = None
+    ood: Annotated[
+        dict[str, Any],
+        Flag(
+            "Sets of images of classes that the model never learned.",
+            "More data",
+            accepts=Any,
+            words="several",
+            in_python=_SEVERAL_SETS,
+        ),
+    ] = Field(default_factory=dict)
+    shifted: Annotated[
+        dict[str, Any],
+        Flag(
+            "Labelled sets of really shifted images.",
+            "More data",
+            accepts=Any,
+            words="several",
+            in_python=_SEVERAL_SETS,
+        ),
+    ] = Field(default_factory=dict)
+    unknown: tuple[str, ...] = ()  # These classes are kept out of training, and become an out-of-distribution set.
+    limit: Annotated[
+        int | None, Flag("Use only so many random images of each set, except the training set.", "More data")
+    ] = Field(None, ge=1)
+    train_limit: int | None = Field(None, ge=1)
+    shift_limit: Annotated[int | None, Flag("The number of test images to shift.", "What to compare")] = Field(
+        None, ge=1
+    )
+
+    @field_validator("ood")
+    @classmethod
+    def _parse_tables(cls, sets: dict[str, Any]) -> dict[str, Any]:
+        return {name: OodSet.parse(each) if isinstance(each, dict) else each for name, each in sets.items()}
+
+
+class Steps(Options):
+    """Evenly spaced strengths of a shift, written as `{ to = 1.0, step = 0.1 }`."""
+
+    to: float = Field(gt=0)
+    step: float = Field(gt=0)
+
+    def strengths(self) -> list[float]:
+        count = int(self.to / self.step + 1e-9)
+        if not 1 <= count <= MOST_STRENGTHS:
+            raise ValueError(f"{self.to:g} in steps of {self.step:g} should give 1 to {MOST_STRENGTHS:,} strengths.")
+        return [round(self.step * number, 10) for number in range(1, count + 1)]
+
+
+class CommonSettings(Options):
+    """The top level of a study file, with the tables that have flags. `Settings` adds the other tables."""
+
+    title: str = ""
+    methods: Annotated[
+        Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(split_at_commas)] | None,
+        Flag(
+            "The methods to compare, such as vanilla,vanilla+temperature. By default, the usual ones that apply.",
+            "What to compare",
+            AUDIT_AND_SCORE,
+            accepts=str | Sequence[str],
+        ),
+    ] = None
+    members: int = Field(5, ge=2, le=100)  # The size of an ensemble that the run trains.
+    # Each entry is a shift's name or function, and its strengths. With no strengths, the shift's own are used.
+    shifts: Annotated[
+        tuple[tuple[Any, tuple[float, ...]], ...] | None,
+        Flag(
+            "The shifts to try, such as noise,jpeg,blur=0.5/1,file.py:function; or none.",
+            "What to compare",
+            accepts=Any,
+            in_python="It may also be a list of names and functions, or a dict of them with their strengths.",
+        ),
+    ] = None
+    threshold: Annotated[
+        float,
+        Flag(
+            "The confidence from which the report calls an answer certain. The guard has its own threshold.",
+            "What to compare",
+            AUDIT_AND_SCORE,
+        ),
+    ] = Field(0.9, ge=0, le=1)
+    ood_share: Annotated[
+        float, Flag("The share of unknown images in their mix with the test set.", "What to compare", AUDIT_AND_SCORE)
+    ] = Field(0.15, gt=0, lt=1)
+    max_rer: float = Field(0.02, ge=0, le=1)  # The remaining error at which `rar_at_rer` is measured.
+    bins: Annotated[int, Flag("The number of bins of the calibration errors.", "What to compare", AUDIT_AND_SCORE)] = (
+        Field(15, ge=1, le=1000)
+    )
+    plugins: Annotated[
+        tuple[str, ...],
+        BeforeValidator(as_paths),
+        Flag(
+            "Python files that register your own scores, calibrators, metrics or shifts.",
+            "What to compare",
+            EVERY_VERB,
+            flag="--plugin",
+            accepts=str | os.PathLike | Sequence[str | os.PathLike[str]],
+            words="several",
+        ),
+    ] = ()
+    seed: Annotated[int, Flag("The seed of every random choice.", verbs=EVERY_VERB)] = 0
+    device: Annotated[str, Flag("Where the model runs: auto, cpu, cuda, cuda:1 or mps.")] = "auto"
+    tf32: bool = False  # Lets a CUDA GPU convolve with three digits of precision, which is quicker.
+    embed_examples: bool = False  # Puts test images and their names into report.html itself.
+    # The cluster changes no result, so it is not stored with a run.
+    cluster: Annotated[
+        str, Flag("Share the work out: local, or the address of a Dask scheduler.", verbs=("audit", "study"))
+    ] = Field("", exclude=True)
+    task: dict[str, Any] = Field(default_factory=dict)
+    model: ModelOptions = Field(default_factory=ModelOptions)
+    data: DataOptions = Field(default_factory=DataOptions)
+    guard: GuardOptions = Field(default_factory=GuardOptions)
+    dropout: DropoutOptions = Field(default_factory=DropoutOptions)
+
+    @field_validator("shifts", mode="before")
+    @classmethod
+    def _parse_shifts(cls, value: Any) -> Any:
+        """Accept "none", names such as "noise,blur=0.5/1", functions, or a table of strengths."""
+        if isinstance(value, Mapping):
+            return [(shift, _strengths(strengths)) for shift, strengths in value.items()]
+        entries = [value] if callable(value) else split_at_commas(value)
+        if not isinstance(entries, list | tuple):
+            return entries
+        return [_shift_and_strengths(entry) for entry in entries if entry != "none"]
+
+
+def _strengths(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return Steps.parse(dict(value)).strengths()
+    return [value] if isinstance(value, int | float) else value
+
+
+def _shift_and_strengths(entry: Any) -> tuple[Any, Any]:
+    if not isinstance(entry, str) or "=" not in entry:
+        return entry, ()
+    name, _, strengths = entry.rpartition("=")
+    return name, strengths.split("/")

@@ -125,7 +125,8 @@ class Results:
 
     def failures(self, *conditions: str) -> list[str]:
         """A line for each figure that meets a condition such as "ece>0.05", as `--fail-if` has them."""
-        return [line for condition in conditions for line in Check.parse(condition).failures(self.findings)]
+        measured = {name for evaluation in self.findings.evaluations.values() for name in evaluation.metrics}
+        return [line for each in conditions for line in Check.parse(each, measured).failures(self.findings)]
 
     @library_call()
     def save(self, folder: AnyPath, *, embed_examples: bool | None = None) -> Self:

@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,9 +15,10 @@ from surefoot.report.glossary import GLOSSARY
 
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _NOT_PROMISED = "not-promised"
-_OF_A_WATCH = ("missed", "false_alarms", "false_boxes")  # metrics that exist only for a class of --max-miss
+_OF_MAX_MISS = ("missed", "false_alarms", "false_boxes")  # metrics that exist only for a class of --max-miss
 _FORM = re.compile(
-    r"(?:(?!missed:|false_)(?P<method>[\w+-]+):)?\s*(?P<metric>\w+)(?P<subject>:[^<>@]+?)?\s*(?:@(?P<place>[^<>]+?))?"
+    r"(?:(?!missed:|false_)(?P<method>[\w+-]+):)?\s*(?P<metric>\w[\w-]*)(?P<subject>:[^<>@]+?)?"
+    r"\s*(?:@(?P<place>[^<>]+?))?"
     r"\s*(?P<sign>[<>]=?)\s*(?P<bound>-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(?P<percent>%?)"
 )
 
@@ -32,8 +33,11 @@ class Check:
     bound: float
 
     @classmethod
-    def parse(cls, text: str) -> Self:
-        """`[METHOD:]METRIC[:CLASS][@SHIFT or SET]`, a comparison, and a number; or `not-promised`."""
+    def parse(cls, text: str, measured: Collection[str] = ()) -> Self:
+        """Read `[METHOD:]METRIC[:CLASS][@SHIFT or SET]`, a comparison and a number; or `not-promised`.
+
+        `measured` names the metrics of a finished run, which may come from a plug-in that is not loaded.
+        """
         if text.strip() == _NOT_PROMISED:
             return cls(text, GUARD, _NOT_PROMISED, "", "", 0)
         if not (found := _FORM.fullmatch(text.strip())):
@@ -42,9 +46,9 @@ class Check:
             )
         metric = found["metric"].lower()
         bound = float(found["bound"]) / (100 if found["percent"] else 1)
-        if metric not in GLOSSARY:
-            raise unknown_name("metric", metric, GLOSSARY)
-        if GLOSSARY[metric].form == "percent" and bound > 1:
+        if metric not in GLOSSARY and metric not in measured:
+            raise unknown_name("metric", metric, dict.fromkeys([*GLOSSARY, *measured]))
+        if metric in GLOSSARY and GLOSSARY[metric].form == "percent" and bound > 1:
             raise InputError(f"--fail-if '{text}': {metric} is a fraction. Write {bound / 100:g} or {bound:g}%.")
         metric += found["subject"] or ""
         return cls(text, (found["method"] or "").lower(), metric, found["place"] or "", found["sign"], bound)
@@ -60,7 +64,7 @@ class Check:
         name, _, subject = self.metric.partition(":")
         if name.startswith("ood_") and not plan.other_sets:
             raise InputError(f"--fail-if '{self.text}': {name} needs images of unknown classes. Give them with --ood.")
-        if name not in _OF_A_WATCH:
+        if name not in _OF_MAX_MISS:
             if subject and not _is_threshold(subject):
                 raise InputError(f"--fail-if '{self.text}': {name} is not measured by class. Leave ':{subject}' out.")
         elif not plan.constraints:

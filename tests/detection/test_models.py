@@ -11,13 +11,12 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.engine.findings import Condition
 from surefoot.models.options import ModelOptions
+from surefoot.models.registry import load_detector
 from surefoot.shifts.catalogue import apply_shift, find_shift
 from surefoot.tasks.detection.boxes import GONE, Found, Objects, as_table
 from surefoot.tasks.detection.models.adapters import SsdAdapter
-from surefoot.tasks.detection.models.clusters import clustered
 from surefoot.tasks.detection.models.heads import Anchored, Queries
-from surefoot.tasks.detection.models.merging import Merger
-from surefoot.tasks.detection.models.sources import open_detector_source
+from surefoot.tasks.detection.models.merging import Merger, clustered
 from surefoot.tasks.detection.models.ssd_loss import multibox_loss
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.warping import warped
@@ -231,5 +230,5 @@ def test_weights_for_other_classes_resize_the_head(tmp_path):
 
 def test_weights_that_came_from_torchvisions_first_ones_get_their_batch_norm():
     with torch.device("meta"):
-        module = open_detector_source("torchvision:retinanet_resnet50_fpn", ModelOptions(pretrained=False)).module
+        module = load_detector(ModelOptions(name="torchvision:retinanet_resnet50_fpn", pretrained=False)).module
     assert module.backbone.body.bn1.eps < 1e-20

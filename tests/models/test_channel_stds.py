@@ -11,8 +11,7 @@ from torch.utils.data import TensorDataset
 import surefoot
 from surefoot.calibration.shift_aware import ShiftAware
 from surefoot.core.predictions import LabelledPredictions
-from surefoot.models.channel_stds import early_layers, recording_channel_stds
-from surefoot.models.features import WithFeatures
+from surefoot.models.features import WithFeatures, early_layers, recording_channel_stds
 from surefoot.models.lenet import LeNet5
 from surefoot.predictors.sampling.sampler import Sampler
 

@@ -7,7 +7,7 @@ import torch
 from surefoot import InputError
 from surefoot.core.images import ImageSet
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.catalogue import open_source
+from surefoot.models.registry import load_model
 from surefoot.tasks.classification.opening import open_classifier
 from surefoot.tasks.segmentation.models.opening import open_segmenter
 from surefoot.tasks.segmentation.options import SegmentationOptions
@@ -57,12 +57,14 @@ def test_unclear_graphs_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"several outputs.*a \(shape.*b \(shape"):
         open_classifier(ModelOptions(name=graph(tmp_path / "a.onnx", [1, 3, 8, 8], nodes, ("a", "b")), mean=0, std=1))
     with pytest.raises(InputError, match="Leave out --mean"):
-        open_source(str(graph(tmp_path / "b.onnx", [1, 3, 8, 8], kind=KINDS.UINT8)), ModelOptions(mean=0.5, std=0.2))
+        load_model(
+            ModelOptions(name=str(graph(tmp_path / "b.onnx", [1, 3, 8, 8], kind=KINDS.UINT8)), mean=0.5, std=0.2)
+        )
     model = onnx.load(tmp_path / "b.onnx")
     onnx.helper.set_model_props(model, {"task": "detect"})
     onnx.save(model, tmp_path / "b.onnx")
     with pytest.raises(InputError, match="is a detector"):
-        open_source(str(tmp_path / "b.onnx"), ModelOptions())
+        load_model(ModelOptions(name=str(tmp_path / "b.onnx")))
 
 
 def test_weights_in_a_file_of_any_name_are_hashed_and_copied(tmp_path):
@@ -71,7 +73,7 @@ def test_weights_in_a_file_of_any_name_are_hashed_and_copied(tmp_path):
         (tmp_path / str(sign)).mkdir()
         apart = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
         file = graph(tmp_path / f"{sign}/net.onnx", [1, 3, 8, 8], weights=sign * WEIGHTS, **apart)
-        sources.append(open_source(str(file), ModelOptions()))
+        sources.append(load_model(ModelOptions(name=str(file))))
     assert sources[0].digest != sources[1].digest
     (stored,) = onnx.load_from_string(sources[0].module.self_contained()).graph.initializer
     assert np.array_equal(onnx.numpy_helper.to_array(stored), WEIGHTS)

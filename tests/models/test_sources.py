@@ -10,7 +10,7 @@ from surefoot.data.decode import prepare
 from surefoot.models.lenet import LeNet5
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import normaliser
-from surefoot.models.sources.huggingface import huggingface_card
+from surefoot.models.sources.huggingface import from_huggingface
 from surefoot.tasks.classification.opening import open_classifier
 
 
@@ -119,7 +119,7 @@ def test_each_kind_of_processor_is_followed(tmp_path, kind, settings):
     processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
     processor.save_pretrained(tmp_path)
     config = transformers.ViTConfig(name_or_path=str(tmp_path))
-    preprocess = huggingface_card(config).preprocess
+    preprocess = from_huggingface(torch.nn.Identity(), config).preprocess
     ramp = Image.linear_gradient("L")
     photo = Image.merge("RGB", [ramp, ramp.rotate(90), ramp.rotate(180)]).resize((90, 135))
     ours = normaliser(preprocess)(prepare(photo, preprocess) / 255)
@@ -140,7 +140,7 @@ def test_a_processor_that_crops_first_and_a_multi_label_model_are_refused(tmp_pa
     transformers = pytest.importorskip("transformers")
     transformers.PerceiverImageProcessor().save_pretrained(tmp_path)
     with pytest.raises(InputError, match="way of its own"):
-        huggingface_card(transformers.ViTConfig(name_or_path=str(tmp_path)))
+        from_huggingface(torch.nn.Identity(), transformers.ViTConfig(name_or_path=str(tmp_path)))
     transformers.ViTConfig(problem_type="multi_label_classification", num_labels=3).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="exclude each other"):
         open_classifier(ModelOptions(name=f"hf:{tmp_path}"))

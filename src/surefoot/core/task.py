@@ -71,6 +71,15 @@ class Task(ABC):
     def warp(self, targets: Any, warp: Warp) -> Any:
         """A batch's targets, after its images were moved."""
 
+    def flipped_back(self, raw: Raw, axes: tuple[int, ...]) -> Raw:
+        """Undo, in a network's output, a mirroring of its images. A class for a whole image needs no change.
+
+        Args:
+            raw: Passes on the mirrored images. Each tensor is (passes, N, ...).
+            axes: The mirrored axes, counted from the end: -1 is the width. It is empty for the images as they are.
+        """
+        return raw
+
     @abstractmethod
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         """One answer from the passes of one or more predictors."""

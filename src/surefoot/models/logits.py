@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from surefoot.core.digest import OPTIONAL
 from surefoot.core.images import Preprocess
 from surefoot.models.preprocess import normaliser
-from surefoot.models.sources.source import SCORE_NAMES
 
 Kind = Literal["logits", "softmax", "sigmoid"]
 OutputPath = tuple[int | str, ...]  # the positions and keys that lead to one tensor among a network's outputs
+
+# The usual names of the output that holds the class scores, the likeliest first.
+SCORE_NAMES = ("logits", "logit", "out", "output", "scores", "probabilities", "probs")
 
 _TINY = torch.finfo(torch.float32).tiny
 

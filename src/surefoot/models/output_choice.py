@@ -13,11 +13,10 @@ from surefoot.core.exhibits import RoutineNote
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.probabilities import in_unit_range
 from surefoot.models.examples import Accuracy, Examples, on_grid
-from surefoot.models.logits import Kind, OutputPath, ScoreFormat, output_tensors
+from surefoot.models.logits import SCORE_NAMES, Kind, OutputPath, ScoreFormat, output_tensors
 from surefoot.models.options import ModelOptions
 from surefoot.models.output_kind import OVERSHOOT, decide_kind, extreme_rows, traced_kinds
 from surefoot.models.sources.onnx_file import OnnxModule
-from surefoot.models.sources.source import SCORE_NAMES
 
 _COARSE_MAPS_EDGE = 0.15  # in balanced accuracy
 _STATE_KIND = "Say which they are: --set model.kind=logits or --set model.kind=probabilities."

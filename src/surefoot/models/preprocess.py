@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess, in_network_order
+from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.source import Card
 
 ADVICE_FOR_PIXELS = (
     "State it for pixels in [0, 1], with the input size: for example --mean 0.485,0.456,0.406 "
@@ -18,9 +18,8 @@ ADVICE_FOR_PIXELS = (
 
 
 def choose_preprocess(
-    name: str,
+    loaded: LoadedModel,
     options: ModelOptions,
-    card: Card,
     from_data: Preprocess | None,
     *,
     trained: bool,
@@ -32,8 +31,8 @@ def choose_preprocess(
     `unbounded_files` says that the images are files of floats or signed integers. Their values are taken as they are
     wherever the user has stated what to do with them, or the network is yet to learn them.
     """
-    base = card.preprocess or Preprocess()
-    origin = card.origin or "none, since the network is trained here"
+    name, base = loaded.name, loaded.preprocess or Preprocess()
+    origin = loaded.preprocess_origin or "none, since the network is trained here"
     if from_data and not from_data.normalises and base.normalises and trained and not (options.mean and options.std):
         raise InputError(
             f"The dataset yields pixels in [0, 1], but {name} was first trained on normalised ones. To normalise, "
@@ -42,7 +41,7 @@ def choose_preprocess(
     if from_data:
         base = replace(from_data, channels=from_data.channels or base.channels)
         origin = "the dataset's own"
-    elif trained and not card.knows_normalisation and not (options.mean and options.std):
+    elif trained and not loaded.knows_normalisation and not (options.mean and options.std):
         raise InputError(
             f"{name} does not say how its images were normalised in training, and a guess would give wrong figures. "
             + advice
@@ -61,7 +60,7 @@ def choose_preprocess(
     elif options.shape:
         stated |= {"resize": options.shape, "crop": None}
     if stated:
-        complete = states_everything(options) or not (from_data or card.origin)
+        complete = states_everything(options) or not (from_data or loaded.preprocess_origin)
         origin = "as you stated" if complete else f"as you stated, and otherwise {origin}"
     any_range = unbounded_files and (bool(options.mean and options.std) or not trained)
     return _checked(name, replace(base, any_range=any_range, **stated)), origin

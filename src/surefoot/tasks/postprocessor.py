@@ -20,9 +20,9 @@ from surefoot.data.files import find_images
 from surefoot.data.image_sets import set_of_files
 from surefoot.data.saved.logits import Kind
 from surefoot.data.sources import open_images
+from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.catalogue import open_source
-from surefoot.models.sources.source import Source
+from surefoot.models.registry import load_model
 from surefoot.tasks.answers import Answers
 
 OwnTask = TypeVar("OwnTask", bound=Task)
@@ -54,8 +54,8 @@ class Postprocessor(ABC, Generic[OwnTask]):
         """Without the settings that name the user's files."""
         return self.task
 
-    def open_source(self, options: ModelOptions, given: Any) -> Source:
-        return open_source(options.name, options, given)
+    def open_source(self, options: ModelOptions, given: Any) -> LoadedModel:
+        return load_model(options, given)
 
     def open_images(self, path: Path) -> ImageSet:
         """Every image below a folder, at any depth. Any other path is read as an audit would read it."""

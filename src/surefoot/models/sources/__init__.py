@@ -1,1 +1,1 @@
-"""Where a model can come from: one file a source, and their table in `catalogue`."""
+"""Where a model can come from. Each file defines a `ModelSource`, and `models.registry` lists them."""

@@ -5,35 +5,37 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
 from surefoot.core.errors import InputError, import_extra
 from surefoot.core.images import Interpolation, Preprocess, in_network_order
 from surefoot.data.decode import as_floats, prepare
+from surefoot.models.loaded import LoadedModel, ModelSource, StoredArchitecture, is_numeric_setting
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.source import Card, Source
-from surefoot.models.sources.stored_settings import is_numeric_setting
 from surefoot.models.sources.timm_zoo import timm_preprocess
 
 _RESAMPLING: dict[int, Interpolation] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
-_REACHES_OUT = re.compile(
+_UNSAFE_KEYS = re.compile(
     r"name_or_path|auto_map|custom_|_implementation|pretrained|checkpoint|quantization|remote"
     r"|^(backbone|architecture|backbone_kwargs|use_timm_backbone)$"
 )
-_WRAP = "Wrap the model in a module that does the same, and name it as file.py:factory."
+_ADVICE_TO_WRAP = "Wrap the model in a module that does the same, and name it as file.py:factory."
 _TIMM_NAMES = {"timm_backbone": "backbone", "timm_wrapper": "architecture"}  # the key that holds one, by model type
 
+_INTERPOLATIONS = ("bilinear", "bicubic", "nearest-exact", "nearest", "lanczos")
 
-def open_huggingface(name: str, options: ModelOptions, auto_class: str = "") -> Source:
+
+def _load(name: str, options: ModelOptions, auto_class: str = "") -> LoadedModel:
     with _quiet_transformers() as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options.arguments)
         auto_class = auto_class or _auto_class((config.architectures or [""])[0])
@@ -46,12 +48,18 @@ def open_huggingface(name: str, options: ModelOptions, auto_class: str = "") -> 
         build = partial(_create, config, auto_class)
         if not options.wants_own_weights:
             module = build()
-            return Source(module, huggingface_card(config), trained=False, build=build, old_keys=_old_keys(module))
+            return replace(from_huggingface(module, config), build=build, old_keys=_old_keys(module))
         module, report = getattr(transformers, auto_class).from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
     # transformers fills in whatever the checkpoint lacks with random numbers.
-    return Source(module, huggingface_card(config), True, build, untrained_head=bool(report["missing_keys"]))
+    return replace(
+        from_huggingface(module, config), trained=True, build=build, untrained_head=bool(report["missing_keys"])
+    )
+
+
+def _load_detector(name: str, options: ModelOptions) -> LoadedModel:
+    return with_detector_framing(_load(name, options, "AutoModelForObjectDetection"))
 
 
 def _auto_class(architecture: str) -> str:
@@ -71,30 +79,30 @@ def _create(config: Any, auto_class: str) -> nn.Module:
         )
 
 
-def portable_config(module: Any) -> dict[str, Any]:
-    """All that it takes to build the architecture again, as JSON."""
-    config = json.loads(module.config.to_json_string(use_diff=False))
-    return _inert(config | {"architectures": [type(module).__name__]})
+def _stored(name: str, options: ModelOptions, module: Any) -> StoredArchitecture:
+    """Store the whole configuration in place of the name, so that a guard needs neither the hub nor the folder."""
+    config = json.loads(module.config.to_json_string(use_diff=False)) | {"architectures": [type(module).__name__]}
+    return StoredArchitecture(options.model_copy(update={"name": "", "arguments": {}}), _without_unsafe_keys(config))
 
 
-def from_portable_config(settings: dict[str, Any]) -> nn.Module:
+def from_stored_config(settings: dict[str, Any]) -> nn.Module:
     (architecture,) = settings["architectures"]
     with _quiet_transformers() as transformers:
-        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_inert(settings))
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_without_unsafe_keys(settings))
     detects = architecture.endswith("ForObjectDetection")
     return _create(config, "AutoModelForObjectDetection" if detects else _auto_class(architecture))
 
 
-def _inert(settings: Any) -> Any:
+def _without_unsafe_keys(settings: Any) -> Any:
     """Without the keys that name a path, a download or code. A name from timm's own list is none of those."""
     if not isinstance(settings, dict):
-        return list(map(_inert, settings)) if isinstance(settings, list) else settings
+        return list(map(_without_unsafe_keys, settings)) if isinstance(settings, list) else settings
     name = _TIMM_NAMES.get(str(settings.get("model_type")))
     listed = re.fullmatch(r"[\w.-]+", str(settings.get(name)))
     return {
-        key: _inert(each)
+        key: _without_unsafe_keys(each)
         for key, each in settings.items()
-        if (key == name and listed) or is_numeric_setting(key, each) or not _REACHES_OUT.search(key)
+        if (key == name and listed) or is_numeric_setting(key, each) or not _UNSAFE_KEYS.search(key)
     }
 
 
@@ -108,15 +116,22 @@ def _old_keys(module: Any) -> dict[str, str]:
     return {old: keys[tensor.data_ptr()] for old, tensor in saved.items() if tensor.data_ptr() in keys}
 
 
-def huggingface_card(config: Any) -> Card:
+def from_huggingface(module: nn.Module, config: Any) -> LoadedModel:
+    """Return the module with the class names of its configuration, and the preprocessing of its image processor."""
     classes = tuple(str(name) for _, name in sorted(config.id2label.items()))
     if all(name.startswith("LABEL_") for name in classes):  # transformers' placeholders
         classes = ()
-    if (processor := find_processor(config)) is None:  # the user will be asked
-        return Card(classes=classes)
-    origin = f"from the image processor of {config.name_or_path}"
+    if (processor := find_processor(config)) is None:  # the user will be asked for the preprocessing
+        return LoadedModel(module, classes=classes)
     reduces = bool(getattr(processor, "do_reduce_labels", False) or getattr(processor, "reduce_labels", None) is True)
-    return Card(origin, _preprocess(processor), knows_normalisation=True, classes=classes, reduces_labels=reduces)
+    return LoadedModel(
+        module,
+        preprocess=preprocess_of(processor),
+        preprocess_origin=f"from the image processor of {config.name_or_path}",
+        knows_normalisation=True,
+        classes=classes,
+        reduces_labels=reduces,
+    )
 
 
 def find_processor(config: Any) -> Any:
@@ -126,7 +141,7 @@ def find_processor(config: Any) -> Any:
     return None
 
 
-def _preprocess(processor: Any) -> Preprocess:
+def preprocess_of(processor: Any) -> Preprocess:
     """Processors differ in what their settings mean, so this watches what one does to plain images."""
     if hasattr(processor, "data_config"):
         return timm_preprocess(processor.data_config)
@@ -142,7 +157,7 @@ def _preprocess(processor: Any) -> Preprocess:
     black, white, red = (in_network_order(each, bgr) for each in (black, white, red))
     if (pads := bool((white == black).any())) or torch.allclose(red[0], black[0]):
         raise InputError(
-            f"{type(processor).__name__} {'pads the images' if pads else 'reorders the colour channels'}. {_WRAP}"
+            f"{type(processor).__name__} {'pads the images' if pads else 'reorders the colour channels'}. {_ADVICE_TO_WRAP}"
         )
     std = 1 / (white - black).double().mean((1, 2))
     mean = -black.double().mean((1, 2)) * std
@@ -168,7 +183,7 @@ def _preprocess(processor: Any) -> Preprocess:
     theirs = _unnormalised_pixels(processor, preprocess, ramp, **usual)
     theirs, ours = (adaptive_avg_pool2d(each, (1, 4)) for each in (theirs, as_floats(prepare(ramp, preprocess))))
     if not torch.allclose(theirs, ours, atol=0.03):
-        raise InputError(f"{type(processor).__name__} frames the images in a way of its own. {_WRAP}")
+        raise InputError(f"{type(processor).__name__} frames the images in a way of its own. {_ADVICE_TO_WRAP}")
     return preprocess
 
 
@@ -199,3 +214,99 @@ def _quiet_transformers() -> Iterator[ModuleType]:
         yield transformers
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+@dataclass(frozen=True)
+class Framing:
+    """A resize and a padding that depend on the image's shape."""
+
+    rule: Literal["edges", "within", "exactly"]
+    sides: tuple[int, int]  # the shorter side and the longest, for edges; otherwise a height and a width
+    step: int = 1  # each side is cut down to a multiple of this
+    canvas: tuple[int, int] | None = None  # the image lies in its top left corner
+    interpolation: str = "bilinear"  # a value of torchvision's InterpolationMode
+    antialias: bool = True
+    in_bytes: bool = True  # most processors resize 8-bit pixels, and some resize floats
+
+    def describe(self) -> str:
+        wording = {
+            "edges": "a shorter side of {} and a longer of at most {}",
+            "within": "fit {}×{}",
+            "exactly": "{}×{}",
+        }
+        padding = ", and padded to {}×{}".format(*self.canvas) if self.canvas else ""
+        return f"resized to {wording[self.rule].format(*self.sides)}{padding}"
+
+    def resized(self, images: Tensor) -> Tensor:
+        """To the very pixels of the processor."""
+        from torchvision.transforms import InterpolationMode
+        from torchvision.transforms.v2.functional import resize
+        from transformers.image_transforms import get_size_with_aspect_ratio
+
+        (height, width), size = images.shape[-2:], self.sides
+        if self.rule == "edges":
+            size = get_size_with_aspect_ratio((height, width), *self.sides)
+        elif self.rule == "within":
+            scale = min(self.sides[0] / height, self.sides[1] / width)
+            size = int(height * scale), int(width * scale)
+        stepped = [max(self.step, side - side % self.step) for side in size]
+        mode = InterpolationMode(self.interpolation)
+        if mode == InterpolationMode.LANCZOS and not images.is_cpu:  # only a CPU has it, so the processor does the same
+            mode = InterpolationMode.BICUBIC
+        if not self.in_bytes:
+            return resize(images, stepped, mode, antialias=self.antialias)
+        return resize((images * 255).round().clamp(0, 255).byte(), stepped, mode, antialias=self.antialias) / 255
+
+
+def framing_of(config: Any) -> Framing | None:
+    """None where the processor does not resize, or the model was saved without one."""
+    if (processor := find_processor(config)) is None or not processor.do_resize:
+        return None
+    return _resampling_like(processor, _geometry(processor, config))
+
+
+def _geometry(processor: Any, config: Any) -> Framing:
+    size, padded = dict(processor.size), processor.pad_size if processor.do_pad else None
+    canvas = (padded["height"], padded["width"]) if padded else None
+    if size.get("shortest_edge"):
+        sides = size["shortest_edge"], size.get("longest_edge") or 1333
+        return Framing("edges", sides, 16 if config.model_type == "yolos" else 1, canvas)
+    if size.get("max_height"):
+        return Framing("within", (size["max_height"], size["max_width"]), canvas=canvas)
+    return Framing("exactly", (size["height"], size["width"]), canvas=canvas)
+
+
+def _resampling_like(processor: Any, framing: Framing) -> Framing:
+    """A processor's settings do not say whether it antialiases, so each way is compared with what it does to noise."""
+    side = min(framing.sides)
+    noise = torch.randint(256, (3, side * 5 // 4, side * 7 // 4), generator=torch.Generator().manual_seed(0)).byte()
+    plain = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": False, "do_pad": False}
+    theirs = processor(Image.fromarray(noise.permute(1, 2, 0).numpy()), return_tensors="pt", **plain).pixel_values
+    for interpolation, antialias, in_bytes in product(_INTERPOLATIONS, (True, False), (True, False)):
+        candidate = replace(framing, interpolation=interpolation, antialias=antialias, in_bytes=in_bytes)
+        with suppress(RuntimeError, ValueError):  # torchvision lacks some of these combinations
+            if torch.allclose(candidate.resized(noise[None] / 255), theirs, atol=1e-5):
+                return candidate
+    raise InputError(
+        f"{type(processor).__name__} resizes the images in a way of its own. Wrap the processor and the model in a "
+        "function that returns boxes, and name it as file.py:factory."
+    )
+
+
+def is_huggingface_detector(module: Any) -> bool:
+    return any(kind.__name__.endswith("ForObjectDetection") for kind in type(module).__mro__)
+
+
+def with_detector_framing(loaded: LoadedModel) -> LoadedModel:
+    """Leave resizing out of a detector's preprocessing, since its adapter resizes each image as the processor does."""
+    framing = framing_of(loaded.module.config)
+    if loaded.preprocess is None or framing is None:
+        return loaded
+    return replace(
+        loaded,
+        preprocess=replace(loaded.preprocess, resize=None, crop=None),
+        preprocess_origin=f"{loaded.preprocess_origin}, then {framing.describe()}",
+    )
+
+
+SOURCE = ModelSource("hf:NAME", r"hf:(.+)", _load, _load_detector, to_stored=_stored)

@@ -12,8 +12,9 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, import_extra, reading, some
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import Preprocess
+from surefoot.models.loaded import LoadedModel, ModelSource
+from surefoot.models.logits import SCORE_NAMES
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.source import SCORE_NAMES, Card, Source
 
 _TYPES = {"float": torch.float32, "float16": torch.float16, "double": torch.float64, "uint8": torch.uint8}
 _FLOAT_OUTPUTS = ("tensor(float)", "tensor(float16)", "tensor(double)")
@@ -105,14 +106,14 @@ def open_session(graph: Path | bytes, device: torch.device = _CPU) -> Any:
     return runtime.InferenceSession(graph, settings, [*providers, "CPUExecutionProvider"])
 
 
-def _sidecars(path: Path) -> list[Path]:
+def _external_data_files(path: Path) -> list[Path]:
     """The files that hold its large tensors."""
     tensors = import_extra("onnx", "onnx").load(path, load_external_data=False).graph.initializer
     places = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return [path.parent / place for place in sorted(places)]
 
 
-def open_onnx(name: str, options: ModelOptions) -> Source:
+def _load(name: str, options: ModelOptions) -> LoadedModel:
     path = Path(name).expanduser()
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
@@ -123,10 +124,15 @@ def open_onnx(name: str, options: ModelOptions) -> Source:
         raise InputError(f"{path} takes pixels as bytes, so it normalises them itself. Leave out --mean and --std.")
     height, width, *depth = module.size
     resize = (height, width) if height and width and not depth else None
-    return Source(
+    return LoadedModel(
         module,
-        Card(f"from the input of {path.name}", Preprocess(resize=resize, channels=module.channels), takes_bytes),
         trained=True,
+        preprocess=Preprocess(resize=resize, channels=module.channels),
+        preprocess_origin=f"from the input of {path.name}",
+        knows_normalisation=takes_bytes,
         opaque="an ONNX graph is fixed, so it takes no dropout, training or other weights",
-        digest=digest([digest(part.read_bytes()) for part in (path, *_sidecars(path))]),
+        digest=digest([digest(part.read_bytes()) for part in (path, *_external_data_files(path))]),
     )
+
+
+SOURCE = ModelSource("file.onnx", r"(.+\.onnx)", _load)

@@ -1,37 +1,91 @@
-"""A module made by the user's own code: handed over from Python, or built by file.py:factory."""
+"""A model from the user's own code: a module or function that is passed from Python, or file.py:factory."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
+from uuid import uuid4
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
-from surefoot.core.user_code import UserFunction, code_digest
+from surefoot.core.images import Preprocess
+from surefoot.core.user_code import FUNCTION_ADDRESS, UserFunction, code_digest
+from surefoot.models.loaded import LoadedModel, ModelSource
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.huggingface import huggingface_card
-from surefoot.models.sources.source import Card, Source
-from surefoot.models.sources.timm_zoo import timm_card
+from surefoot.models.sources.huggingface import from_huggingface, is_huggingface_detector, with_detector_framing
+from surefoot.models.sources.timm_zoo import from_timm
+from surefoot.models.sources.torchvision_zoo import from_torchvision_detector, is_torchvision_detector
 
 
-def open_module(module: nn.Module, options: ModelOptions) -> Source:
+def from_module(module: Any, options: ModelOptions) -> LoadedModel:
+    """Copy a module that gives class scores. It counts as trained unless the options say `pretrained=False`."""
     if not isinstance(module, nn.Module):
         raise InputError(f"A model is a name or a torch.nn.Module, not a {type(module).__name__}.")
     module = _private_copy(module)
-    return Source(module, _card(module), options.pretrained, partial(_redraw, module), opaque=_opaque(module))
+    return replace(_recognised(module), trained=options.pretrained, build=partial(_reinitialised, module))
 
 
-def open_factory(name: str, options: ModelOptions) -> Source:
+def from_detector(detector: Any, options: ModelOptions) -> LoadedModel:
+    """Copy a detector's module, or wrap a plain function. Its `classes` attribute, if it has one, names its labels."""
+    if not callable(detector):
+        raise InputError(f"A detector is a name, a torch.nn.Module or a function, not a {type(detector).__name__}.")
+    names = getattr(detector, "classes", ())
+    classes = tuple(map(str, [names[key] for key in sorted(names)] if isinstance(names, Mapping) else names))
+    if isinstance(detector, nn.Module):
+        loaded = _recognised_detector(copy_module(detector).cpu().float())
+        return replace(loaded, trained=options.pretrained, classes=classes or loaded.classes)
+    return replace(
+        _recognised_detector(CallableModule(detector)),
+        trained=True,
+        classes=classes,
+        opaque="a plain callable is a black box, so it takes no dropout, training or other weights",
+        digest=uuid4().hex,  # its weights cannot be seen, so no earlier run's cached results may be reused
+    )
+
+
+def _load_factory(name: str, options: ModelOptions) -> LoadedModel:
     factory = UserFunction.named(name)
     build = partial(_call, factory, options.arguments)
-    module = build()
-    # A factory may load weights of its own; whether it did cannot be seen from here.
     key = digest(code_digest(factory), options.arguments)
-    return Source(
-        module, _card(module), options.pretrained, build, builds_anew=True, opaque=_opaque(module), digest=key
-    )
+    # A factory may load weights of its own. Whether it did cannot be seen, so the options are believed.
+    return replace(_recognised(build()), trained=options.pretrained, build=build, always_builds=True, digest=key)
+
+
+def _load_detector_factory(name: str, options: ModelOptions) -> LoadedModel:
+    factory = UserFunction.named(name)
+    build = partial(factory, **options.arguments)
+    loaded = from_detector(build(), options)
+    key = digest(loaded.digest, code_digest(factory), options.arguments)
+    return replace(loaded, build=build, always_builds=True, digest=key)
+
+
+def _recognised(module: Any) -> LoadedModel:
+    """Return the module with its preprocessing and class names, if it is one of timm's or Hugging Face's."""
+    loaded = LoadedModel(module)
+    if hasattr(module, "pretrained_cfg"):
+        loaded = from_timm(module)
+    elif hasattr(getattr(module, "config", None), "id2label"):
+        loaded = from_huggingface(module, module.config)
+    if isinstance(module, torch.jit.ScriptModule):
+        return replace(
+            loaded, opaque="a TorchScript module is fixed, so it takes no dropout, training or other weights"
+        )
+    return loaded
+
+
+def _recognised_detector(module: Any) -> LoadedModel:
+    """Return the detector with its preprocessing. One from no known library is taken to prepare its own input."""
+    if is_huggingface_detector(module):
+        return with_detector_framing(from_huggingface(module, module.config))
+    if is_torchvision_detector(module):
+        return from_torchvision_detector(module)
+    origin = "RGB in [0, 1], as a detector that prepares its own input takes it"
+    return LoadedModel(module, preprocess=Preprocess(channels=3), preprocess_origin=origin, knows_normalisation=True)
 
 
 def _call(factory: UserFunction, arguments: dict[str, Any]) -> nn.Module:
@@ -50,7 +104,7 @@ def _private_copy(module: nn.Module) -> nn.Module:
     return copy_module(module).cpu().float()
 
 
-def _redraw(module: nn.Module) -> nn.Module:
+def _reinitialised(module: nn.Module) -> nn.Module:
     module = copy_module(module)
     for layer in module.modules():
         for reset in ("reset_parameters", "_reset_parameters"):  # attention layers keep theirs private
@@ -58,12 +112,19 @@ def _redraw(module: nn.Module) -> nn.Module:
     return module
 
 
-def _card(module: Any) -> Card:
-    if hasattr(module, "pretrained_cfg"):
-        return timm_card(module)
-    return huggingface_card(module.config) if hasattr(getattr(module, "config", None), "id2label") else Card()
+class CallableModule(nn.Module):
+    """A plain callable in the place of a module. It is never copied, moved or looked into."""
+
+    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def forward(self, images: Tensor) -> Any:
+        with _disable_current_modes():
+            return self.function(images)
 
 
-def _opaque(module: nn.Module) -> str:
-    scripted = isinstance(module, torch.jit.ScriptModule)
-    return "a TorchScript module is fixed, so it takes no dropout, training or other weights" if scripted else ""
+SOURCE = ModelSource("file.py:factory", f"({FUNCTION_ADDRESS})", _load_factory, _load_detector_factory)

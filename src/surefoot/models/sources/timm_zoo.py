@@ -1,6 +1,8 @@
 """timm:NAME"""
 
 import math
+import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,12 +11,14 @@ from torch import nn
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Preprocess
 from surefoot.data.classes import numbered
+from surefoot.models.loaded import LoadedModel, ModelSource, StoredArchitecture
 from surefoot.models.names import imagenet_names
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.source import Card, Source
+
+_LISTED_NAME = r"[\w.-]+"  # a name from timm's own list, and not an hf-hub: or local-dir: address
 
 
-def open_timm(name: str, options: ModelOptions) -> Source:
+def _load(name: str, options: ModelOptions) -> LoadedModel:
     import timm
 
     arguments: dict[str, Any] = {"in_chans": options.channels} if options.channels else {}
@@ -32,7 +36,7 @@ def open_timm(name: str, options: ModelOptions) -> Source:
             f"Prepare the images so, and give --size {height},{width}."
         )
     new_head = module.num_classes != module.pretrained_cfg.get("num_classes")
-    return Source(module, timm_card(module), options.wants_own_weights, build, untrained_head=new_head)
+    return replace(from_timm(module), trained=options.wants_own_weights, build=build, untrained_head=new_head)
 
 
 def _create(name: str, **arguments: Any) -> nn.Module:
@@ -44,19 +48,22 @@ def _create(name: str, **arguments: Any) -> nn.Module:
     return module
 
 
-def without_hub(name: str, module: Any) -> tuple[str, dict[str, Any]]:
+def _stored(name: str, options: ModelOptions, module: Any) -> StoredArchitecture:
     """The architecture and arguments that an hf-hub: or local-dir: name stands for."""
     from timm.models import _hub, parse_model_name
 
+    if re.fullmatch(_LISTED_NAME, name):
+        return StoredArchitecture(options)
     source, place = parse_model_name(name)
     read = _hub.load_model_config_from_hf if source == "hf-hub" else _hub.load_model_config_from_path
     _, architecture, arguments = read(place)
     channels, *size = module.pretrained_cfg["input_size"]
     fixed = {"img_size": size} if module.pretrained_cfg.get("fixed_input_size") else {}
-    return architecture, {"in_chans": channels, "num_classes": module.num_classes, **fixed, **arguments}
+    arguments = {"in_chans": channels, "num_classes": module.num_classes, **fixed, **arguments, **options.arguments}
+    return StoredArchitecture(options.model_copy(update={"name": f"timm:{architecture}", "arguments": arguments}))
 
 
-def timm_card(module: Any) -> Card:
+def from_timm(module: Any) -> LoadedModel:
     from timm.data import infer_imagenet_subset, resolve_data_config
 
     config = module.pretrained_cfg
@@ -64,12 +71,13 @@ def timm_card(module: Any) -> Card:
     if isinstance(names, dict):  # by number, perhaps with gaps
         named = {str(number): name for number, name in names.items()}
         names = [named.get(number, number) for number in numbered(config["num_classes"])]
-    return Card(
-        origin=f"from timm's configuration of {config.get('architecture', type(module).__name__)}",
+    return LoadedModel(
+        module,
+        preprocess_origin=f"from timm's configuration of {config.get('architecture', type(module).__name__)}",
         preprocess=timm_preprocess(resolve_data_config(model=module)),
         knows_normalisation=True,
         classes=tuple(names or (imagenet_names(subset) if subset else ())),
-        outputs=config.get("num_classes"),
+        num_outputs=config.get("num_classes"),
     )
 
 
@@ -84,3 +92,13 @@ def timm_preprocess(config: dict[str, Any]) -> Preprocess:
         mean=tuple(config["mean"]),
         std=tuple(config["std"]),
     )
+
+
+SOURCE = ModelSource(
+    "timm:NAME",
+    r"timm:(.+)",
+    _load,
+    family=lambda name: "classifier",
+    storable=f"timm:{_LISTED_NAME}",
+    to_stored=_stored,
+)

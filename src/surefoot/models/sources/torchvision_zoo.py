@@ -1,5 +1,7 @@
 """torchvision:NAME, or torchvision:NAME.WEIGHTS for other weights than the default ones."""
 
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -9,15 +11,19 @@ from torch import Tensor, nn
 
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Preprocess
+from surefoot.models.loaded import Family, LoadedModel, ModelSource
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.source import Card, Source
 
-# What torchvision sets only as it downloads the weights. For a user's own, `choose_input_transform` decides.
+_SEGMENTERS = re.compile(r"deeplab|fcn|lraspp", re.IGNORECASE)
+_DETECTORS = re.compile(r"ssd|fcos|retinanet|[a-z]+rcnn", re.IGNORECASE)
+# The first COCO weights of these were trained with an epsilon of 0 in their BatchNorm layers.
+_WITHOUT_EPSILON = {f"{name}_resnet50_fpn" for name in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")}
+# torchvision sets these only when it downloads the weights. For a user's weights, `transform_input` is decided later.
 _RESCALING = {"transform_input": True, "init_weights": False}
 _AS_PRETRAINED = {"googlenet": _RESCALING | {"aux_logits": False}, "inception_v3": _RESCALING}
 
 
-def find_weights(name: str, family: ModuleType, kind: str) -> tuple[str, Any]:
+def _find_weights(name: str, family: ModuleType, kind: str) -> tuple[str, Any]:
     """The architecture and weights that NAME or NAME.WEIGHTS stands for, within one of torchvision's families."""
     from torchvision import models
 
@@ -31,33 +37,46 @@ def find_weights(name: str, family: ModuleType, kind: str) -> tuple[str, Any]:
     return architecture, weights
 
 
-def open_torchvision(name: str, options: ModelOptions) -> Source:
+def _family(name: str) -> Family:
+    if _DETECTORS.match(name):
+        return "detector"
+    return "segmenter" if _SEGMENTERS.match(name) else "classifier"
+
+
+def _load(name: str, options: ModelOptions) -> LoadedModel:
+    return (_load_segmenter if _SEGMENTERS.match(name) else _load_classifier)(name, options)
+
+
+def _load_classifier(name: str, options: ModelOptions) -> LoadedModel:
     from torchvision import models
 
-    architecture, weights = find_weights(name, models, "classifier")
+    architecture, weights = _find_weights(name, models, "classifier")
     transform = weights.transforms()
     arguments = {"image_size": transform.crop_size[0]} if architecture.startswith("vit_") else {}
     build = partial(
         models.get_model, architecture, **arguments | _AS_PRETRAINED.get(architecture, {}) | options.arguments
     )
     crop = transform.crop_size[0], transform.crop_size[-1]
-    card = _card(architecture, weights, Preprocess(transform.resize_size[0], crop, transform.interpolation.value))
+    resizing = Preprocess(transform.resize_size[0], crop, transform.interpolation.value)
     module = build(weights=weights if options.wants_own_weights else None)
-    return Source(module, card, options.wants_own_weights, build)
+    return _with_published_settings(
+        LoadedModel(module, options.wants_own_weights, build), architecture, weights, resizing
+    )
 
 
-def open_torchvision_segmenter(name: str, options: ModelOptions) -> Source:
+def _load_segmenter(name: str, options: ModelOptions) -> LoadedModel:
     """The argument `backbone` names timm weights to start a ResNet from."""
     from torchvision import models
 
-    architecture, weights = find_weights(name, models.segmentation, "segmenter")
+    architecture, weights = _find_weights(name, models.segmentation, "segmenter")
     arguments = dict(options.arguments)
     backbone = arguments.pop("backbone", "")
     build = partial(_create_segmenter, architecture, _timm_state(backbone) if backbone else {}, **arguments)
     pretrained = options.wants_own_weights and not backbone
     # The user's own weights were not trained at torchvision's size, so their images are left as they are.
-    card = _card(architecture, weights, Preprocess(weights.transforms().resize_size[0] if pretrained else None))
-    return Source(build(weights=weights if pretrained else None), card, pretrained, build, digest=backbone)
+    resizing = Preprocess(weights.transforms().resize_size[0] if pretrained else None)
+    loaded = LoadedModel(build(weights=weights if pretrained else None), pretrained, build, digest=backbone)
+    return _with_published_settings(loaded, architecture, weights, resizing)
 
 
 def _create_segmenter(architecture: str, backbone: dict[str, Tensor], **arguments: Any) -> nn.Module:
@@ -78,8 +97,81 @@ def _timm_state(name: str) -> dict[str, Tensor]:
     return timm.create_model(name.removeprefix("timm:"), pretrained=True).state_dict()
 
 
-def _card(architecture: str, weights: Any, preprocess: Preprocess) -> Card:
+def _with_published_settings(loaded: LoadedModel, architecture: str, weights: Any, resizing: Preprocess) -> LoadedModel:
+    """Add the normalisation and the class names that torchvision lists for these weights."""
     transform = weights.transforms()
-    preprocess = replace(preprocess, channels=3, mean=tuple(transform.mean), std=tuple(transform.std))
-    origin = f"from torchvision's {weights.name} weights of {architecture}"
-    return Card(origin, preprocess, knows_normalisation=True, classes=tuple(weights.meta["categories"]))
+    return replace(
+        loaded,
+        preprocess=replace(resizing, channels=3, mean=tuple(transform.mean), std=tuple(transform.std)),
+        preprocess_origin=f"from torchvision's {weights.name} weights of {architecture}",
+        knows_normalisation=True,
+        classes=tuple(weights.meta["categories"]),
+    )
+
+
+def _load_detector(name: str, options: ModelOptions) -> LoadedModel:
+    """`arguments.backbone = "timm:NAME"` starts SSD300 from timm's VGG-16, in place of torchvision's weights."""
+    from torchvision import models
+
+    architecture, weights = _find_weights(name, models.detection, "detector")
+    arguments = dict(options.arguments)
+    backbone = arguments.pop("backbone", "")
+    build = partial(_create_detector, architecture, backbone, **arguments)
+    if architecture in _WITHOUT_EPSILON and weights.name == "COCO_V1":
+        build = partial(_without_epsilon, build)
+    pretrained = options.wants_own_weights and not backbone
+    module = build(weights=weights) if pretrained else build()
+    return replace(
+        from_torchvision_detector(module), trained=pretrained, build=build, classes=tuple(weights.meta["categories"])
+    )
+
+
+def _without_epsilon(build: Callable[..., nn.Module], **arguments: Any) -> nn.Module:
+    """torchvision does this only as it downloads those weights, but whatever came from them needs it too."""
+    module = build(**arguments)
+    for layer in module.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.eps = 1e-30  # torch refuses 0 in training mode
+    return module
+
+
+def _create_detector(architecture: str, backbone: str, **arguments: Any) -> nn.Module:
+    from torchvision import models
+
+    if not backbone:
+        return models.get_model(architecture, **{"weights_backbone": None} | arguments)
+    import timm
+
+    if architecture != "ssd300_vgg16" or not backbone.startswith("timm:vgg16."):
+        raise InputError("model.arguments.backbone is for torchvision:ssd300_vgg16, and names one of timm:vgg16.*.")
+    vgg: Any = timm.create_model(backbone.removeprefix("timm:"), pretrained=True, features_only=True)
+    normalisation = {"image_mean": vgg.pretrained_cfg["mean"], "image_std": vgg.pretrained_cfg["std"]}
+    module: Any = models.get_model(architecture, weights_backbone=None, **normalisation | arguments)
+    # SSD keeps VGG's thirteen convolutions in order, but conv5 under other names.
+    theirs, ours = ([part for part in net.modules() if isinstance(part, nn.Conv2d)] for net in (vgg, module.backbone))
+    for source, target in zip(theirs[:13], ours, strict=False):
+        target.load_state_dict(source.state_dict())
+    return module
+
+
+def is_torchvision_detector(module: Any) -> bool:
+    return hasattr(getattr(module, "transform", None), "image_mean")
+
+
+def from_torchvision_detector(module: Any) -> LoadedModel:
+    """Return the detector with the normalisation of its own transform, and COCO's class names."""
+    from torchvision.models.detection import SSD300_VGG16_Weights
+
+    mean, std = tuple(module.transform.image_mean), tuple(module.transform.image_std)
+    return LoadedModel(
+        module,
+        preprocess=Preprocess(channels=3, mean=mean, std=std),
+        preprocess_origin="from the detector's own transform, which also resizes",
+        knows_normalisation=True,
+        classes=tuple(SSD300_VGG16_Weights.COCO_V1.meta["categories"]),
+    )
+
+
+SOURCE = ModelSource(
+    "torchvision:NAME", r"torchvision:(.+)", _load, _load_detector, _family, storable=r"torchvision:[\w.-]+"
+)

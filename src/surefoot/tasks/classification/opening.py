@@ -1,35 +1,47 @@
 """Open a classifier: its source and weights, its preprocessing, its class names, and a network to train."""
 
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
-from surefoot.core.images import ImageSet, Preprocess
+from surefoot.core.foreign_errors import summarise
+from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.core.model import Model
-from surefoot.data.decode import is_unbounded, native_shape
-from surefoot.models.channel_stds import early_layers
-from surefoot.models.examples import Examples
-from surefoot.models.features import feature_layer
-from surefoot.models.input_transform import choose_input_transform
+from surefoot.data.classes import align
+from surefoot.data.decode import as_floats, is_unbounded, native_shape, prepare
+from surefoot.data.formats.dataset import is_dataset, prepared_like
+from surefoot.data.splits import shuffled_ranks
+from surefoot.models.examples import Accuracy, Examples, accuracy_of
+from surefoot.models.features import early_layers, feature_layer
+from surefoot.models.loaded import LoadedModel
 from surefoot.models.logits import Classifier, ScoreFormat, as_rows
 from surefoot.models.names import with_aliases
-from surefoot.models.networks import Networks, class_names, open_networks
 from surefoot.models.options import ModelOptions
-from surefoot.models.preprocess import choose_preprocess
-from surefoot.models.probe import probe
-from surefoot.models.surgery import NewHead, head_names
+from surefoot.models.preprocess import choose_preprocess, input_size, normaliser
+from surefoot.models.surgery import NewHead, head_names, stem_channels
 from surefoot.models.weights import saved_classes
-from surefoot.tasks.classification.examples import SampledImages
 from surefoot.tasks.opening import (
     choose_outputs,
+    class_names,
     classes_and_trained,
-    preprocess_is_the_sources,
-    with_preprocessing_checked,
+    load_with_weights,
+    preprocessing_warnings,
+    uses_published_preprocess,
 )
+
+_IMAGES, _BATCH = 96, 8
+_MOST_VALUES, _BATCH_VALUES = 1 << 26, 1 << 22  # large images are taken in smaller numbers
+
+_USUAL_SIDES = (32, 28, 64, 224, 96, 128, 256, 299, 384)
+_MOST_PIXELS = 4096 * 4096
 
 
 @torch.random.fork_rng(devices=[])
@@ -46,35 +58,35 @@ def open_classifier(
     `train_classes` asks for `Model.fresh`, with a head for them. `data_preprocess` is what a dataset did itself.
     `data` holds labelled images, by which the model's outputs are understood. Without it, noise has to do.
     """
-    networks = open_networks(options, module, to_train=train_classes is not None)
-    name, card = networks.name, networks.card
+    loaded = load_with_weights(options, module, to_train=train_classes is not None)
+    name = loaded.name
     first = None if data is None or data.images is None else data.images[0]
     preprocess, origin = choose_preprocess(
-        name, options, card, data_preprocess, trained=networks.learned, unbounded_files=is_unbounded(first)
+        loaded, options, data_preprocess, trained=loaded.trained, unbounded_files=is_unbounded(first)
     )
-    images, _ = probe(name, networks.members[0], preprocess, None if first is None else native_shape(first))
+    images = _accepted_input(name, loaded.module, preprocess, None if first is None else native_shape(first))
     preprocess = replace(preprocess, channels=images.shape[1])
     saved = saved_classes(options.weights) if options.classes is None else ()
 
     def names_of(count: int) -> tuple[str, ...]:
-        return class_names(name, options, _named_by_checkpoint(networks, saved, count).card, count)
+        return class_names(_named_by_checkpoint(loaded, saved, count), options, count)
 
     examples = Examples([images], as_rows)
     if data is not None:
         sampled = SampledImages(data, preprocess)
         examples = Examples(sampled.inputs(preprocess), as_rows, partial(sampled.labels, names_of))
-    scores, notes, warnings = choose_outputs(networks, options, examples, to_train=train_classes is not None)
-    networks = _named_by_checkpoint(networks, saved, scores.classes)
+    scores, notes, warnings = choose_outputs(loaded, options, examples, to_train=train_classes is not None)
+    loaded = _named_by_checkpoint(loaded, saved, scores.classes)
     arguments = {}
-    if data is not None and _input_transform_is_unknown(options, networks):
-        arguments["transform_input"], note = choose_input_transform(networks.members, scores, examples)
+    if data is not None and _input_transform_is_unknown(options, loaded):
+        arguments["transform_input"], note = _choose_input_transform(loaded.members, scores, examples)
         notes += (note,)
-    classes, trained = classes_and_trained(networks, options, scores.classes, train_classes)
-    retrained = bool(options.weights) or (networks.ready and card.outputs not in (None, scores.width))
-    last_layer, fresh = feature_layer(networks.members[0], images, scores), None
+    classes, trained = classes_and_trained(loaded, options, scores.classes, train_classes)
+    retrained = bool(options.weights) or (loaded.fully_trained and loaded.num_outputs not in (None, scores.width))
+    last_layer, fresh = feature_layer(loaded.module, images, scores), None
     if train_classes is not None:
         scores = _with_classes(name, scores, len(train_classes))
-        fresh = NewHead(networks.start, head_names(networks.members[0], images, scores.select), scores.width)
+        fresh = NewHead(loaded.new_network, head_names(loaded.module, images, scores.select), scores.width)
     classes, aliases = with_aliases(classes)
     model = Model(
         name=name,
@@ -85,30 +97,132 @@ def open_classifier(
         preprocess_origin=origin,
         classes=train_classes or classes,
         aliases=aliases,
-        assumed=retrained and preprocess_is_the_sources(networks, options, data_preprocess),
-        opaque=networks.opaque,
-        source_digest=digest(networks.digest, scores, *arguments.items()),
+        assumed=retrained and uses_published_preprocess(loaded, options, data_preprocess),
+        opaque=loaded.opaque,
+        source_digest=digest(loaded.digest, scores, *arguments.items()),
         feature_layer=last_layer,
-        early_layers=early_layers(networks.members[0], images) if last_layer else (),
+        early_layers=early_layers(loaded.module, images) if last_layer else (),
         notes=notes,
         warnings=warnings,
         arguments=arguments,
     )
-    return with_preprocessing_checked(model, networks, scores, examples) if train_classes is None else model
+    if train_classes is not None:
+        return model
+    return replace(model, warnings=preprocessing_warnings(model, loaded, scores, examples) + warnings)
 
 
-def _input_transform_is_unknown(options: ModelOptions, networks: Networks) -> bool:
+def _input_transform_is_unknown(options: ModelOptions, loaded: LoadedModel) -> bool:
     """Where surefoot built GoogLeNet or Inception for the user's weights. Their own code sets it as in training."""
-    built_here = options.name.lower().startswith("torchvision:") and hasattr(networks.members[0], "transform_input")
+    built_here = options.name.lower().startswith("torchvision:") and hasattr(loaded.module, "transform_input")
     return built_here and bool(options.weights) and "transform_input" not in options.arguments
 
 
-def _named_by_checkpoint(networks: Networks, saved: tuple[str, ...], count: int) -> Networks:
+def _named_by_checkpoint(loaded: LoadedModel, saved: tuple[str, ...], count: int) -> LoadedModel:
     """With the class names that were saved beside the weights, if there are as many as the model has classes."""
-    return replace(networks, card=replace(networks.card, classes=saved)) if len(saved) == count else networks
+    return replace(loaded, classes=saved) if len(saved) == count else loaded
 
 
 def _with_classes(name: str, scores: ScoreFormat, count: int) -> ScoreFormat:
     if count < 2:
         raise InputError(f"Training {name} needs images of at least two classes.")
     return scores if scores.classes == count else replace(scores, width=count)
+
+
+class SampledImages:
+    """Prepared for the network, short of normalising them, in batches of one size."""
+
+    def __init__(self, data: ImageSet, preprocess: Preprocess) -> None:
+        if data.preprocess is not None and is_dataset(data):
+            data = prepared_like(data, data, preprocess)
+        self._data = data.select(_every_class_in_turn(data)[:_IMAGES].tolist())
+        assert self._data.images is not None
+        pixels: list[Tensor] = []
+        while len(pixels) < len(self._data) and sum(each.numel() for each in pixels) < _MOST_VALUES:
+            pixels.append(prepare(self._data.images[len(pixels)], preprocess).cpu())
+        runs = (torch.stack(list(run)) for _, run in groupby(pixels, key=lambda image: (image.shape, image.dtype)))
+        self._batches = [part for run in runs for part in run.split(min(_BATCH, 1 + _BATCH_VALUES // run[0].numel()))]
+
+    def inputs(self, preprocess: Preprocess) -> Lazy:
+        """The batches as the bare network takes them, under this preprocessing's normalisation."""
+        normalise = normaliser(preprocess)
+        return Lazy(lambda batch: normalise(as_floats(batch)), self._batches)
+
+    def labels(self, names_of: Callable[[int], tuple[str, ...]], classes: int) -> Sequence[Tensor] | None:
+        """In the numbering of a model with so many classes, or None if they cannot be joined to those."""
+        with suppress(InputError):
+            targets = align(self._data, *with_aliases(names_of(classes))).targets
+            assert isinstance(targets, Tensor)
+            return targets.unbind()
+        return None
+
+
+def _every_class_in_turn(data: ImageSet) -> Tensor:
+    """A random order in which each class gives one image before any gives a second, so that rare ones come early."""
+    assert isinstance(data.targets, Tensor)
+    order = shuffled_ranks(data.ids, 0, "examples").argsort(stable=True)
+    classes, by_class = data.targets[order].sort(stable=True)
+    turn = torch.empty_like(order)
+    turn[by_class] = torch.arange(len(order)) - torch.searchsorted(classes, classes)
+    return order[turn.argsort(stable=True)]
+
+
+def _accepted_input(
+    name: str, module: nn.Module, preprocess: Preprocess, image_shape: Sequence[int] | None = None
+) -> Tensor:
+    """Two normalised images that the module accepts, and its output. What is not known about them is tried out."""
+    size = input_size(preprocess) or (image_shape and (image_shape[-2], image_shape[-1]))
+    if size and size[0] * size[1] > _MOST_PIXELS:
+        raise InputError(f"{name}: an input of {size[0]}×{size[1]} is past the limit of 4096×4096. Lower --size.")
+    sizes = [size] if size else [(side, side) for side in _USUAL_SIDES]
+    channels = preprocess.channels or stem_channels(module)
+    own = len(preprocess.bands) if preprocess.bands else image_shape[0] if image_shape else 3
+    counts = [channels] if channels else list(dict.fromkeys([own, 3, 1] if own not in (1, 3) else [3, 1]))
+    failures = []
+    for shape in [(count, *size) for size in sizes for count in counts]:
+        images = normaliser(preprocess)(torch.rand(2, *shape, generator=torch.Generator().manual_seed(0)))
+        try:
+            with torch.no_grad():
+                module(images)
+            return images
+        except Exception as error:  # the user's own code may raise anything
+            failures.append((shape, error))
+    shape, cause = failures[0]
+    raise InputError(
+        f"{name} fails on images of {shape[0]} channel(s) and {shape[1]}×{shape[2]} pixels ({summarise(cause)}). "
+        "State what it takes with --size and --channels (in Python or a study file: size= and channels=)."
+    ) from cause
+
+
+@torch.no_grad()
+def _choose_input_transform(members: Sequence[Any], scores: ScoreFormat, examples: Examples) -> tuple[bool, str]:
+    """Set `transform_input` on the loaded to what fits their weights. Returns the setting, and a note of why."""
+    network, labels = members[0], examples.labels(scores.classes)
+    batches = [examples.batches[number] for number in range(min(4, len(examples.batches)))]
+    misfit: dict[bool, float] = {}
+    accuracy: dict[bool, Accuracy] = {}
+    for setting in (True, False):
+        network.transform_input = setting
+        misfit[setting] = _misfit_of_first_norm(network, batches)
+        if labels is not None:
+            accuracy[setting] = accuracy_of(network, scores, examples, batches, labels)
+    chosen, reason = misfit[True] <= misfit[False], "the statistics in its first BatchNorm layer fit that better"
+    if accuracy and accuracy[not chosen].beats(accuracy[chosen], standard_errors=2):
+        chosen, reason = not chosen, "it is more accurate that way"
+    for member in members:
+        member.transform_input = chosen
+    return chosen, (
+        f"The model was run with transform_input={chosen}, because {reason}. "
+        f"To overrule that, give --set model.arguments.transform_input={str(not chosen).lower()}."
+    )
+
+
+def _misfit_of_first_norm(network: nn.Module, batches: Sequence[Tensor]) -> float:
+    """How far the inputs of the first BatchNorm layer lie from the mean and spread that it saw in training."""
+    norm: Any = next(layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d))
+    seen: list[Tensor] = []
+    with norm.register_forward_pre_hook(lambda _, given: seen.append(given[0][..., ::4, ::4].movedim(1, 0).flatten(1))):
+        for images in batches:
+            network(images)
+    variance, mean = torch.var_mean(torch.cat(seen, 1), 1)
+    std, running_std = ((each + 1e-8).sqrt() for each in (variance, norm.running_var))
+    return float(((std / running_std).log().abs() + (mean - norm.running_mean).abs() / running_std).median())

@@ -55,6 +55,13 @@ class Found:
         table = torch.cat([self.table[:, :4] * frame, self.table[:, 4:]], dim=1)
         return replace(self, table=table, spread=None if self.spread is None else self.spread * frame)
 
+    def flipped(self, axes: tuple[int, ...]) -> "Found":
+        """The boxes mirrored along the width (-1), the height (-2) or both. Corners must be shares of the image."""
+        table = self.table.clone()
+        for near in (-1 - axis for axis in axes):
+            table[:, [near, near + 2]] = 1 - self.table[:, [near + 2, near]]
+        return replace(self, table=table)
+
 
 def width_and_height(images: Tensor) -> tuple[int, int]:
     return images.shape[-1], images.shape[-2]

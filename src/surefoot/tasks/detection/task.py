@@ -84,6 +84,11 @@ class Detection(Task):
     def warp(self, targets: Any, warp: Warp) -> Any:
         return targets and warped(targets, warp)
 
+    def flipped_back(self, raw: Raw, axes: tuple[int, ...]) -> Raw:
+        """An anchor or query sees another object in the mirrored image, so it gives finished boxes to be clustered."""
+        merger = Merger(self.numbers, self.options)
+        return [found.flipped(axes) for found in merger.boxes(to_cpu(merger.shortlists([raw])))]
+
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         merger = Merger(self.numbers, self.options)
         moved = [each.sides for each in batch.targets or () if each.sides is not None]

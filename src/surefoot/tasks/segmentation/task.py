@@ -92,6 +92,9 @@ class Segmentation(Categorical):
             return warped_masks(targets, warp, slice(None))
         return join([warped_masks(mask[None], warp, slice(at, at + 1)) for at, mask in enumerate(targets)])
 
+    def flipped_back(self, raw: Raw, axes: tuple[int, ...]) -> Raw:
+        return raw.flip(axes) if axes else raw
+
     def mixed(self, passes: Iterable[Tensor], batch: Batch) -> Predictions:
         singly = (one for chunk in passes for one in chunk.split(1))  # maps are large, and the cache is small
         output = mix(singly, information=bool(self.maps), votes=batch.targets is not None)

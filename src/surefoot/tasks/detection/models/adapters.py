@@ -1,22 +1,21 @@
 """Each kind of detector as a network from unnormalised images to its heads."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._python_dispatch import _disable_current_modes
 
 from surefoot.core.devices import constant, to_cpu, to_device
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.models.preprocess import normaliser
-from surefoot.tasks.detection.models.heads import Anchored, FinishedBoxes, Queries, SigmoidQueries
-from surefoot.tasks.detection.models.huggingface_detectors import (
+from surefoot.models.sources.huggingface import (
     Framing,
 )
+from surefoot.tasks.detection.models.heads import Anchored, FinishedBoxes, Queries, SigmoidQueries
 from surefoot.tasks.detection.unsupported import oriented_error
 
 _CONTRACT = "A detector returns, for each image, a dict or tuple of boxes (x1, y1, x2, y2 in pixels), scores and labels"
@@ -112,18 +111,3 @@ def read_boxes(output: Any, images: int) -> list[Tensor]:
             raise InputError(f"{_CONTRACT}, but this one gave a box with x2 < x1 or y2 < y1. Are those its sizes?")
         tables.append(table)
     return tables
-
-
-class CallableModule(nn.Module):
-    """A plain callable in the place of a module. It is never copied, moved or looked into."""
-
-    def __init__(self, function: Callable[[Tensor], Any]) -> None:
-        super().__init__()
-        self.function = function
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self
-
-    def forward(self, images: Tensor) -> Any:
-        with _disable_current_modes():
-            return self.function(images)

@@ -1,6 +1,7 @@
 """Open a detector: its networks, its preprocessing, and which of its classes the data can judge."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,31 +10,25 @@ import torch
 from torch import nn
 
 from surefoot.core.digest import digest
-from surefoot.core.errors import InputError, some
+from surefoot.core.errors import InputError, import_extra
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
+from surefoot.core.user_code import UserFunction
 from surefoot.data.classes import numbered
-from surefoot.models.networks import Networks, open_networks
+from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess
+from surefoot.models.registry import load_detector
+from surefoot.models.sources.huggingface import framing_of, is_huggingface_detector
+from surefoot.models.sources.torchvision_zoo import is_torchvision_detector
+from surefoot.models.surgery import resize_layer
 from surefoot.tasks.detection.data.classes import BACKGROUND, classes_of, shared_classes
-from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter
-from surefoot.tasks.detection.models.huggingface_detectors import (
-    framing_of,
-    is_huggingface,
-)
-from surefoot.tasks.detection.models.sources import open_detector_source
-from surefoot.tasks.detection.models.torchvision_detectors import (
-    fresh_ssd,
-    is_ssd,
-    is_torchvision,
-    label_count,
-    undo_cut_off,
-    update_label_count,
-)
+from surefoot.tasks.detection.data.sources import holds_boxes
+from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, read_boxes
 from surefoot.tasks.detection.options import DetectionOptions
-from surefoot.tasks.detection.unsupported import masks_error, returns_masks
+from surefoot.tasks.detection.unsupported import BOXES_ONLY, masks_error, returns_masks
+from surefoot.tasks.opening import load_with_weights, members_differ_error
 
 
 @dataclass(frozen=True)
@@ -49,77 +44,82 @@ def open_detector(
 ) -> Detector:
     if options.name.lower().startswith("torchvision:maskrcnn") and not task.boxes_only:  # before any download
         raise masks_error(f"{options.name} predicts")
-    networks = open_networks(options, given, to_train=to_train, opener=open_detector_source)
-    name, first = networks.name, networks.members[0]
+    loaded = load_with_weights(options, given, to_train=to_train, load=load_detector)
+    name, first = loaded.name, loaded.module
     if options.resize:
         raise InputError("A detector's images are never cropped. Give --size in place of --resize.")
-    if to_train and not is_ssd(first):
+    if to_train and not _is_ssd(first):
         raise InputError(f"{name} cannot be trained here: only torchvision's SSDs can. Set training.epochs = 0.")
-    preprocess, origin = choose_preprocess(name, options, networks.card, None, trained=networks.learned)
-    if task.nms and not is_torchvision(first):
+    preprocess, origin = choose_preprocess(loaded, options, None, trained=loaded.trained)
+    if task.nms and not is_torchvision_detector(first):
         raise InputError(f"{name} gives finished boxes, so task.nms cannot reach its suppression. Set it in the model.")
     nms = task.nms or getattr(first, "nms_thresh", 0.5)
     wrap = _adapter(first, preprocess, task)
-    for member in networks.members:
-        update_label_count(member)
-        undo_cut_off(member, task.floor, task.most_boxes, task.nms)
-    stated = options.class_names()
+    for member in loaded.members:
+        _update_label_count(member)
+        _keep_weak_boxes(member, task.floor, task.most_boxes, task.nms)
     if to_train:
-        classes = tuple(label for label in stated or classes_of(data) if label != BACKGROUND)
+        classes = tuple(label for label in options.class_names() or classes_of(data) if label != BACKGROUND)
         numbers = (-1, *range(len(classes)))
     else:
         _try_out(name, wrap(first), preprocess, task.boxes_only)
-        classes, numbers = shared_classes(_label_names(networks, stated, data), data)
+        classes, numbers = shared_classes(_label_names(loaded, options, data), data)
     model = Model(
         name=name,
-        trained=() if to_train else networks.members,
-        fresh=partial(fresh_ssd, networks.start, len(numbers)) if to_train else None,
+        trained=() if to_train else loaded.members,
+        fresh=partial(_new_ssd, loaded.new_network, len(numbers)) if to_train else None,
         wrap=wrap,
         preprocess=preprocess,
         preprocess_origin=origin,
         classes=classes,
         assumed=bool(options.weights and preprocess.normalises) and not (options.mean and options.std),
-        opaque=networks.opaque,
-        source_digest=digest(networks.digest),
+        opaque=loaded.opaque,
+        source_digest=digest(loaded.digest),
     )
     return Detector(model, numbers, nms)
 
 
 def _adapter(module: Any, preprocess: Preprocess, task: DetectionOptions) -> Callable[[nn.Module], nn.Module]:
-    if is_ssd(module):
+    if _is_ssd(module):
         return partial(SsdAdapter, preprocess=preprocess)
-    if is_huggingface(module):
+    if is_huggingface_detector(module):
         framing = None if preprocess.resize else framing_of(module.config)
         return partial(TransformerAdapter, preprocess=preprocess, framing=framing)
     return partial(BlackBoxAdapter, preprocess=preprocess, most=task.most_boxes)
 
 
-def _label_names(networks: Networks, stated: tuple[str, ...] | None, data: ImageSet) -> tuple[str, ...]:
+def _label_names(loaded: LoadedModel, options: ModelOptions, data: ImageSet) -> tuple[str, ...]:
     """The name of each of the network's labels. One with no names must have just the data's classes, in order."""
-    counts = {_label_count(member) for member in networks.members}
-    if len(counts) > 1:
-        raise InputError(f"An ensemble's members must share their classes, but their counts differ: {some(counts)}.")
-    (count,), own = counts, networks.card.classes
-    names = stated or (own if count in (None, len(own)) else ())
+    counts = [_label_count(member) for member in loaded.members]
+    if len(set(counts)) > 1:
+        raise members_differ_error(options, counts)
+    count, own = counts[0], loaded.classes
+    names = options.class_names() or (own if count in (None, len(own)) else ())
     if not names and data.classes is None:
-        if count is not None and is_torchvision(networks.members[0]):
+        if count is not None and is_torchvision_detector(loaded.module):
             return BACKGROUND, *numbered(count)[1:]
         return numbered(count or len(classes_of(data)))
     if count is not None:
         names = names or classes_of(data)
-        names = (BACKGROUND, *names) if is_torchvision(networks.members[0]) and len(names) == count - 1 else names
+        names = (BACKGROUND, *names) if is_torchvision_detector(loaded.module) and len(names) == count - 1 else names
     if not names or count not in (None, len(names)):
         raise InputError(
-            f"{networks.name} needs a name for each of its {f'{count} ' if count else ''}labels, from label 0 on. "
+            f"{loaded.name} needs a name for each of its {f'{count} ' if count else ''}labels, from label 0 on. "
             "Pass --classes with a file of them, one a line (in Python: classes=)."
         )
     return names
 
 
 def _label_count(module: Any) -> int | None:
-    if is_huggingface(module):
+    """The number of labels that a detector can give, or None if it comes from no known library."""
+    if is_huggingface_detector(module):
         return module.config.num_labels
-    return label_count(module) if is_torchvision(module) else None
+    if not is_torchvision_detector(module):
+        return None
+    if hasattr(module, "roi_heads"):
+        return module.roi_heads.box_predictor.cls_score.out_features
+    head = module.head.classification_head
+    return head.num_columns if _is_ssd(module) else head.num_classes
 
 
 def _try_out(name: str, adapter: Any, preprocess: Preprocess, boxes_only: bool) -> None:
@@ -132,3 +132,79 @@ def _try_out(name: str, adapter: Any, preprocess: Preprocess, boxes_only: bool) 
 
     with as_input_error(failure), torch.no_grad(), adapter.module.register_forward_hook(refuse_masks):
         adapter(torch.rand(1, 3, height, width))
+
+
+def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
+    if model is not None and (is_torchvision_detector(model) or is_huggingface_detector(model)):
+        return True
+    is_hub, is_factory = options.name.lower().startswith("hf:"), ".py:" in options.name.lower()
+    if model is None and is_hub:
+        with as_input_error(f"Cannot open {options.name}"):
+            config = import_extra("transformers", "hf").AutoConfig.from_pretrained(
+                options.name[3:], trust_remote_code=False
+            )
+        architectures = config.architectures or ()
+        gives_masks = any(name.endswith(("ForSegmentation", "ForInstanceSegmentation")) for name in architectures)
+        if gives_masks and holds_boxes(data):
+            mend = f"To judge its boxes alone, save them as COCO results for surefoot score, and add {BOXES_ONLY}."
+            raise masks_error(f"{options.name} predicts", mend)
+        return any(name.endswith("ForObjectDetection") for name in architectures)
+    if not (model is not None or is_factory) or not holds_boxes(data):
+        return False
+    if model is None:
+        with as_input_error(f"Cannot open {options.name}"):
+            model = UserFunction.named(options.name)(**options.arguments)
+    return not isinstance(model, nn.Module) or is_huggingface_detector(model) or _returns_boxes(model, options)
+
+
+@torch.no_grad()
+def _returns_boxes(module: nn.Module, options: ModelOptions) -> bool:
+    """Or tries to: a list of dicts is a detector's answer even with a wrong key, which its own error then names."""
+    with suppress(Exception):  # the user's own code may raise anything
+        private = load_detector(options, module).module.eval()
+        answer = private(torch.zeros(1, 3, *(options.shape or (256, 256))))
+        if not (isinstance(answer, list) and isinstance(answer[0], Mapping)):
+            read_boxes(answer, 1)
+        return True
+    return False
+
+
+def _is_ssd(module: nn.Module) -> bool:
+    return any(kind.__name__ == "SSD" for kind in type(module).__mro__) and is_torchvision_detector(module)
+
+
+def _new_ssd(start: Callable[[], nn.Module], labels: int) -> nn.Module:
+    module: Any = start()
+    head = module.head.classification_head
+    if head.num_columns != labels:
+        for part in head.module_list:
+            layer = _last_convolution(part)
+            resize_layer(layer, layer.out_channels // head.num_columns * labels)
+            # Nearly every anchor is background; starting from that spares the first steps.
+            layer.bias.data.view(-1, labels)[:, 0] = 4
+        head.num_columns = labels
+    return module
+
+
+def _update_label_count(module: Any) -> None:
+    """A one-stage head keeps its class count beside its layers, which weights for other classes have resized."""
+    head = getattr(getattr(module, "head", None), "classification_head", None)
+    if head is not None and _is_ssd(module):
+        anchors = module.anchor_generator.num_anchors_per_location()[-1]
+        head.num_columns = _last_convolution(head).out_channels // anchors
+    elif head is not None and is_torchvision_detector(module):
+        head.num_classes = head.cls_logits.out_channels // head.num_anchors
+
+
+def _keep_weak_boxes(module: nn.Module, floor: float, most: int, nms: float | None) -> None:
+    """Make a torchvision detector list its weak boxes too, and leave normalising to the adapter."""
+    settings = {"score_thresh": floor, "detections_per_img": most} | ({"nms_thresh": nms} if nms else {})
+    for name, part in module.named_modules():
+        if hasattr(part, "detections_per_img"):
+            vars(part).update(settings)
+        if name == "transform" and hasattr(part, "image_mean"):
+            vars(part).update(image_mean=[0.0], image_std=[1.0])
+
+
+def _last_convolution(module: nn.Module) -> Any:
+    return [layer for layer in module.modules() if isinstance(layer, nn.Conv2d)][-1]

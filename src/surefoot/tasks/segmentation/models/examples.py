@@ -15,8 +15,7 @@ from surefoot.data.splits import shuffled_ranks
 from surefoot.models.examples import Examples, on_grid
 from surefoot.models.preprocess import normaliser
 from surefoot.tasks.segmentation.data.classes import joined
-from surefoot.tasks.segmentation.models.probing import as_maps
-from surefoot.tasks.segmentation.models.segmenter import Presentation, padded, standardised
+from surefoot.tasks.segmentation.models.segmenter import Presentation, as_maps, padded, standardised
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID, resized, resized_mask
 

@@ -1,10 +1,11 @@
 """Open a segmenter: its source and weights, what input it takes, its class names, and a network to train."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
@@ -13,20 +14,22 @@ from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
 from surefoot.data.decode import is_unbounded, native_shape
 from surefoot.models.examples import Examples, accuracy_of
-from surefoot.models.logits import ScoreFormat
-from surefoot.models.networks import Networks, class_names, open_networks
+from surefoot.models.loaded import LoadedModel
+from surefoot.models.logits import ScoreFormat, output_tensors
 from surefoot.models.options import ModelOptions
-from surefoot.models.preprocess import ADVICE_FOR_PIXELS, choose_preprocess
+from surefoot.models.preprocess import ADVICE_FOR_PIXELS, choose_preprocess, input_size
+from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.models.surgery import NewHead, head_names
 from surefoot.tasks.opening import (
     choose_outputs,
+    class_names,
     classes_and_trained,
-    preprocess_is_the_sources,
-    with_preprocessing_checked,
+    load_with_weights,
+    preprocessing_warnings,
+    uses_published_preprocess,
 )
 from surefoot.tasks.segmentation.models.examples import SampledCases
-from surefoot.tasks.segmentation.models.probing import check_gives_maps, find_presentation
-from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
+from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter, as_maps
 from surefoot.tasks.segmentation.options import SegmentationOptions
 
 _ADVICE_FOR_VOLUMES = (
@@ -55,11 +58,11 @@ def open_segmenter(
         options = options.model_copy(
             update={"channels": options.arguments.get("channels", len(options.bands or ()) or shape[0])}
         )
-    networks = open_networks(options, module, to_train=train_classes is not None)
-    preprocess, origin = _preprocess(networks, options, task, data, is_volume=len(shape) == 4)
-    presentation, example, any_size = find_presentation(networks, options, task, preprocess, shape)
-    for member in networks.members:
-        check_gives_maps(networks.name, member, example)
+    loaded = load_with_weights(options, module, to_train=train_classes is not None)
+    preprocess, origin = _preprocess(loaded, options, task, data, is_volume=len(shape) == 4)
+    presentation, example, any_size = _find_presentation(loaded, options, task, preprocess, shape)
+    for member in loaded.members:
+        _check_gives_maps(loaded.name, member, example)
     # Volumes are adapted by the Segmenter, since decoding knows only flat images.
     flat = {"channels": None, "resize": None} if presentation.axes else {"channels": presentation.channels}
     decoding = replace(preprocess, **flat)
@@ -67,40 +70,40 @@ def open_segmenter(
 
     def examples_from(first: int | None) -> Examples:
         reading = task if first is None else task.model_copy(update={"first": first})
-        return cases.examples(partial(class_names, networks.name, options, networks.card), reading)
+        return cases.examples(partial(class_names, loaded, options), reading)
 
     is_stated = task.values or "first" in task.model_fields_set
-    first = 1 if networks.card.reduces_labels and train_classes is None and not is_stated else None
-    scores, notes, warnings = choose_outputs(networks, options, examples_from(first), train_classes is not None)
+    first = 1 if loaded.reduces_labels and train_classes is None and not is_stated else None
+    scores, notes, warnings = choose_outputs(loaded, options, examples_from(first), train_classes is not None)
     if first:
-        first, note = _first_value(networks.members[0], scores, examples_from(1), examples_from(0))
+        first, note = _first_value(loaded.module, scores, examples_from(1), examples_from(0))
         notes += (note,)
-    classes, trained = classes_and_trained(networks, options, scores.classes, train_classes)
-    fresh = None if train_classes is None else networks.start
+    classes, trained = classes_and_trained(loaded, options, scores.classes, train_classes)
+    fresh = None if train_classes is None else loaded.new_network
     if len(classes) != scores.classes:
         scores = replace(scores, width=len(classes))
-        fresh = NewHead(networks.start, head_names(networks.members[0], example, scores.select), scores.width)
-        failure = f"{networks.name} cannot be given {scores.width} classes. Build it with so many"
+        fresh = NewHead(loaded.new_network, head_names(loaded.module, example, scores.select), scores.width)
+        failure = f"{loaded.name} cannot be given {scores.width} classes. Build it with so many"
         with as_input_error(failure), torch.no_grad():
             fresh().eval()(example)
     model = SegmenterModel(
-        name=networks.name,
+        name=loaded.name,
         trained=trained,
         fresh=fresh,
         wrap=partial(Segmenter, preprocess=preprocess, scores=scores, presentation=presentation),
         preprocess=decoding,
         preprocess_origin="; ".join([origin, *_described(presentation)]),
         classes=classes,
-        assumed=bool(options.weights) and preprocess_is_the_sources(networks, options, data.preprocess),
-        opaque=networks.opaque,
-        source_digest=digest(networks.digest, scores, presentation),
+        assumed=bool(options.weights) and uses_published_preprocess(loaded, options, data.preprocess),
+        opaque=loaded.opaque,
+        source_digest=digest(loaded.digest, scores, presentation),
         notes=notes,
         warnings=warnings,
         first=first,
     )
     if train_classes is not None or presentation.axes or presentation.standardise:
         return model
-    return replace(model, warnings=with_preprocessing_checked(model, networks, scores, examples_from(first)).warnings)
+    return replace(model, warnings=preprocessing_warnings(model, loaded, scores, examples_from(first)) + warnings)
 
 
 def _first_value(module: nn.Module, scores: ScoreFormat, reduced: Examples, plain: Examples) -> tuple[int, str]:
@@ -121,16 +124,15 @@ def _first_value(module: nn.Module, scores: ScoreFormat, reduced: Examples, plai
 
 
 def _preprocess(
-    networks: Networks, options: ModelOptions, task: SegmentationOptions, data: ImageSet, is_volume: bool
+    loaded: LoadedModel, options: ModelOptions, task: SegmentationOptions, data: ImageSet, is_volume: bool
 ) -> tuple[Preprocess, str]:
     """As for a classifier, but nothing is ever cropped, and a volume's mean and std are in its own intensities."""
     own = options.model_dump(include={"resize", *(("mean", "std") if is_volume else ())}, exclude_none=True)
     neutral = {"resize": None} | ({"mean": (0.0,) * len(own["mean"])} if "mean" in own else {})
-    needs_normalisation = networks.learned and not task.standardise
+    needs_normalisation = loaded.trained and not task.standardise
     preprocess, origin = choose_preprocess(
-        networks.name,
+        loaded,
         options.model_copy(update=neutral),
-        networks.card,
         data.preprocess,
         trained=needs_normalisation,
         unbounded_files=data.images is not None and is_unbounded(data.images[0]),
@@ -152,3 +154,73 @@ def _described(presentation: Presentation) -> list[str]:
         f"in tiles of {'×'.join(map(str, tile or ()))}": tile,
     }
     return [words for words, applies in steps.items() if applies]
+
+
+def _find_presentation(
+    loaded: LoadedModel, options: ModelOptions, task: SegmentationOptions, preprocess: Preprocess, shape: torch.Size
+) -> tuple[Presentation, Tensor, bool]:
+    """With an input that the network accepts, and whether it is known to take images of any size."""
+    name, module, is_volume = loaded.name, loaded.module, len(shape) == 4
+    convolutions = [layer for layer in module.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
+    takes_volumes = any(isinstance(layer, nn.Conv3d) for layer in convolutions)
+    takes_volumes |= isinstance(module, OnnxModule) and len(module.size) == 3
+    if takes_volumes and not is_volume:
+        raise InputError(f"{name} takes volumes, but the images are flat. Give NIfTI files.")
+    axes = (task.axes or ("xyz" if takes_volumes else "xy")) if is_volume else ""
+    dimensions = len(axes) or 2
+    channels = preprocess.channels or (convolutions[0].in_channels if convolutions else shape[0])
+    if is_volume and shape[0] not in (1, channels):
+        raise InputError(f"The volumes have {shape[0]} channels, but {name} takes {channels}.")
+    if dimensions == 3 and preprocess.resize:
+        raise InputError(f"Volumes are not resized for {name}. For a fixed input size, give --set task.tile=SIDE.")
+    tile = (task.tile,) * dimensions if isinstance(task.tile, int) else task.tile
+    if tile and len(tile) != dimensions:
+        raise InputError(f"task.tile should be one side, or {dimensions} of them.")
+    own = tuple(shape[1 + "zyx".index(axis)] for axis in axes) or tuple(shape[1:])
+    size = input_size(preprocess)
+    if is_volume and isinstance(preprocess.resize, int):
+        size = (preprocess.resize, preprocess.resize)
+    multiple, side = (1, 0) if tile or size else _needed_multiple(module, channels, dimensions)
+    example = _noise(channels, (side,) * dimensions if side else tile or size or own)
+    unstated = is_volume and not (loaded.trained or options.mean or options.std)
+    standardise = unstated if task.standardise is None else task.standardise
+    presentation = Presentation(channels, axes, size if axes else None, standardise, multiple, tile, task.overlap)
+    return presentation, example, bool(side)
+
+
+@torch.no_grad()
+def _needed_multiple(module: nn.Module, channels: int, dimensions: int) -> tuple[int, int]:
+    """What the sides must be a multiple of, and a small side that works; (1, 0) if none does."""
+
+    def output_side(side: int) -> int:
+        with suppress(Exception):  # the user's own code may raise anything
+            noise = _noise(channels, (side,) * dimensions)
+            maps = (as_maps(values, noise) for _, values in output_tensors(module(noise)))
+            return max(each.shape[-1] for each in maps if each is not None)
+        return 0
+
+    base = 64 if dimensions == 2 else 32
+    if usual := output_side(base):
+        for multiple in (1 << power for power in range(base.bit_length())):
+            side = output_side(base + multiple)
+            if side == base + multiple or (side and usual != base):
+                return multiple, base
+    return 1, 0
+
+
+def _noise(channels: int, size: tuple[int, ...]) -> Tensor:
+    return torch.rand(2, channels, *size, generator=torch.Generator().manual_seed(0))
+
+
+def _check_gives_maps(name: str, module: nn.Module, example: Tensor) -> None:
+    """Name the mend if the network fails on this input, or if none of its outputs is a map."""
+    size = "×".join(map(str, example.shape[2:]))
+    failure = f"State the input with --size, --channels or task.tile: {name} fails on {example.shape[1]}×{size}"
+    with as_input_error(failure), torch.no_grad():
+        outputs = [values for _, values in output_tensors(module(example)) if values.is_floating_point()]
+    if not outputs or any(as_maps(values, example) is not None for values in outputs):
+        return
+    found = f"{name} returns {list(outputs[0].shape)} for 2 images of {size}"
+    if outputs[0].dim() == example.dim() and outputs[0].shape[2:].numel() > 1 and len(outputs[0]) == len(example):
+        raise InputError(f"{found}. Put the classes first.")
+    raise InputError(f"{found}, not scores for each pixel. If it is a classifier, give --set task.name=classification.")

@@ -12,7 +12,7 @@ from torch.nn import functional
 from surefoot.core.images import Preprocess
 from surefoot.models.logits import ScoreFormat
 from surefoot.models.preprocess import normaliser
-from surefoot.tasks.segmentation.pixels import resized
+from surefoot.tasks.segmentation.pixels import resized, stretches_to
 from surefoot.tasks.segmentation.tiling import tiles_of
 
 # By the network's dimensions: the most pixels that go through it whole, and the side of a tile for more.
@@ -128,3 +128,12 @@ def classes_first(values: Tensor, size: torch.Size) -> Tensor:
     if values.shape[1:] == size:
         return values[:, None]
     return values.movedim(-1, 1) if values.shape[1:-1] == size != values.shape[2:] else values
+
+
+def as_maps(values: Tensor, images: Tensor) -> Tensor | None:
+    """An output as (N, width, *spatial), or None if it is not a map of these images with the classes first."""
+    values, size = classes_first(values, images.shape[2:]), images.shape[2:]
+    if values.dim() != images.dim() or len(values) != len(images) or values.shape[2:].numel() == 1 < size.numel():
+        return None
+    may_have_classes_last = values.shape[1] * size[1] == values.shape[2] * size[0]
+    return None if may_have_classes_last and not stretches_to(values.shape[1:], size) else values

@@ -205,16 +205,16 @@ def test_logits_smaller_than_the_masks():
 
 def test_rows_to_fit_on_are_bounded():
     task, logits = Segmentation(tuple("abcdefgh" * 16)), torch.randn(1, 128, 4, 4)
-    rows = task.rows(Predictions(logits), batch_of(torch.zeros(1, 600, 600, dtype=torch.int16)))
+    rows = task.calibration_rows(Predictions(logits), batch_of(torch.zeros(1, 600, 600, dtype=torch.int16)))
     assert 1 << 16 <= len(rows) <= 1 << 17
 
 
 def test_pixels_above_a_seed_are_left_out_and_no_others():
     task, output = Segmentation(("a", "b")), Predictions(torch.randn(2, 2, 6, 7))
     batch = batch_of(torch.randint(VOID, 2, (2, 6, 7)))
-    whole = task.rows(output, batch)
+    whole = task.calibration_rows(output, batch)
     part, expected = (
-        task.rows_up_to(whole.seeds.median(), output, batch),
+        task.calibration_rows(output, batch, whole.seeds.median()),
         whole.select(whole.seeds <= whole.seeds.median()),
     )
     assert part.logits.equal(expected.logits) and part.labels.equal(expected.labels)

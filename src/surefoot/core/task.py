@@ -48,7 +48,7 @@ class Task(ABC):
     classes: tuple[str, ...]
     small_outputs: ClassVar[bool] = True  # so that every pass of a batch can be kept
     merges_slowly: ClassVar[bool] = False  # so that even saved outputs are worth merging only once
-    one_row_per_image: ClassVar[bool] = False  # `rows` gives one for each, with the image's own seed
+    one_row_per_image: ClassVar[bool] = False  # `calibration_rows` gives one for each, with the image's own seed
     takes_heads: ClassVar[bool] = False
     classifies_images: ClassVar[bool] = False  # a model's answer is one class for a whole image
     alarm_metric: ClassVar[str] = "false_alarms"  # what the ratio of `false_alarms` is called
@@ -89,12 +89,10 @@ class Task(ABC):
         return self.merge(passes, batch)
 
     @abstractmethod
-    def rows(self, output: Predictions, batch: Batch) -> LabelledPredictions:
+    def calibration_rows(
+        self, output: Predictions, batch: Batch, max_seed: Tensor | None = None
+    ) -> LabelledPredictions:
         """What calibrators may be fitted on. The engine keeps a bounded, uniform sample of them."""
-
-    def rows_up_to(self, highest: Tensor | None, output: Predictions, batch: Batch) -> LabelledPredictions:
-        """`rows`, less any that are quicker left out and whose seeds are higher than this."""
-        return self.rows(output, batch)
 
     @abstractmethod
     def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:
@@ -110,20 +108,20 @@ class Task(ABC):
         """The kind of last stage that a guard has, before its thresholds are set."""
 
     @abstractmethod
-    def sample(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
+    def sample_answers(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
         """The answers that a guard is judged by. Where an image has too many, `most` are drawn at random."""
 
-    def positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:
+    def sample_positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:
         """A row for each thing of these classes (booleans), with the answer that would find it."""
-        sample = self.sample(output, batch, most)
+        sample = self.sample_answers(output, batch, most)
         assert sample.truth is not None
         return replace(sample, stands_for=to_device(classes, sample.truth.device)[sample.truth].float())
 
     def image_statistics(self, output: Predictions, batch: Batch) -> Tensor | None:
-        """A row for each labelled image, for `fitted_decider`. None where the task learns nothing from whole images."""
+        """A row for each labelled image, for `fit_decider`. None where the task learns nothing from whole images."""
         return None
 
-    def fitted_decider(self, decider: Estimator, statistics: Tensor) -> Estimator:
+    def fit_decider(self, decider: Estimator, statistics: Tensor) -> Estimator:
         """The decider, with what it learned from the `image_statistics` of held-out images. There may be no rows."""
         return decider
 
@@ -134,7 +132,7 @@ class Task(ABC):
         """
         return "", {}
 
-    def image_decisions(
+    def image_metrics(
         self, output: Predictions, batch: Batch, decider: Estimator
     ) -> Mapping[str, tuple[Tensor, Tensor]]:
         """The figures of a guard that decides on whole images as well as on the answers within them.
@@ -178,9 +176,18 @@ class Task(ABC):
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         return ()
 
-    def fooled(self, evidence: Evidence) -> Gallery:
+    def unknowns_gallery(self, evidence: Evidence) -> Gallery:
         """The images of an unknown set that fooled the method most. Saved outputs, having none, are not asked."""
         return Gallery("", "", ())
 
-    def export(self, evidence: Evidence) -> None:  # noqa: B027
+    def write_predictions(self, evidence: Evidence) -> None:  # noqa: B027
         """Write any files of the recommended method's answers that the task's settings ask for."""
+
+    rows = property(lambda self: self.calibration_rows)  # MOVED
+    sample = property(lambda self: self.sample_answers)  # MOVED
+    positives = property(lambda self: self.sample_positives)  # MOVED
+    fooled = property(lambda self: self.unknowns_gallery)  # MOVED
+    export = property(lambda self: self.write_predictions)  # MOVED
+    fitted_decider = property(lambda self: self.fit_decider)  # MOVED
+    image_decisions = property(lambda self: self.image_metrics)  # MOVED
+    rows_up_to = property(lambda self: lambda seed, *rest: self.calibration_rows(*rest, seed))  # MOVED

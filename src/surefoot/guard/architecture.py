@@ -11,13 +11,13 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, get_type_hints
 
-import torch
 from pydantic import TypeAdapter
 from torch import nn
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import Preprocess
 from surefoot.core.model import Model
+from surefoot.core.process import keeping_generators
 from surefoot.core.user_code import FUNCTION_ADDRESS
 from surefoot.guard.manifest import Architecture
 from surefoot.models.options import ModelOptions
@@ -49,7 +49,7 @@ def describe(options: ModelOptions, model: Model, module: nn.Module) -> Architec
     )
 
 
-@torch.random.fork_rng(devices=[])
+@keeping_generators()
 def build(
     architecture: Architecture, postprocessor: Postprocessor[Any], given: Any, graph: Path | None, guard: Path | str
 ) -> nn.Module:

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from surefoot.core.devices import choose_device, full_precision
 from surefoot.core.errors import InputError, some
+from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch, Preprocess
-from surefoot.core.pipeline import Pipeline
+from surefoot.core.pipeline import Pipeline, apply_stages
 from surefoot.core.predictions import Predictions
+from surefoot.core.process import library_call
 from surefoot.core.storage import AnyPath, write_whole
 from surefoot.data.saved.logits import Kind
 from surefoot.guard import contents, drift, weights
@@ -44,6 +46,7 @@ class Guard:
         lock_of(self)  # from here on, a fork takes care of this guard
 
     @classmethod
+    @library_call()
     def load(
         cls,
         folder: AnyPath,
@@ -62,8 +65,9 @@ class Guard:
         load_plugins(plugins)
         chosen = choose_device(device)
         with torch.inference_mode(False), full_precision():  # the caller may be inside an evaluation loop
-            return cls(*contents.read(Path(folder).expanduser(), model, chosen), chosen)._tried()
+            return cls(*contents.read(Path(folder).expanduser(), model, chosen), chosen)._smoke_tested()
 
+    @library_call()
     def check_loads(self, factory: str | None = None) -> None:
         """Build the guard again from what `save` stores, and raise the InputError that `load` would.
 
@@ -72,9 +76,9 @@ class Guard:
         """
         with torch.inference_mode(False), full_precision():
             stored = contents.reload(self.manifest, self.pipeline, self.baseline, self.device, factory)
-            type(self)(*stored, self.device)._tried()
+            type(self)(*stored, self.device)._smoke_tested()
 
-    def _tried(self) -> Self:
+    def _smoke_tested(self) -> Self:
         """Answer for a made-up input, so that stored tensors that do not fit their stage are found at once."""
         shape = weights.small_shape(self.manifest.inputs.shape)
         try:
@@ -97,7 +101,7 @@ class Guard:
 
     def write(self, folder: Path, commit: Commit, spare: Sequence[Path] = ()) -> None:
         """`commit` writes guard.json. Files that one of the `spare` guards holds already are linked, not copied."""
-        with lock_of(self), full_precision():
+        with library_call(), lock_of(self), full_precision():
             contents.write(folder, self.manifest, self.pipeline, self.baseline, self.device, commit, spare)
 
     @property
@@ -121,6 +125,7 @@ class Guard:
         architecture = self.manifest.architecture
         return f"<Guard of {architecture.title if architecture else 'saved outputs'}: {self.method}>"
 
+    @library_call()
     def __call__(
         self, images: Any, *, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
     ) -> Answers:
@@ -145,6 +150,7 @@ class Guard:
             raise InputError('axes is "xyz" or "zyx", and only for a guard whose model takes volumes.')
         return self.answer_all(self.open(images, normalised, kind, axes), transposed=axes == "xyz")
 
+    @library_call()
     def survey(self, answers: Answers | Iterable[Answers]) -> drift.Survey:
         """Estimate the accuracy of these answers without labels, and test their images for drift."""
         parts, decider = [answers] if isinstance(answers, Answers) else answers, self.pipeline.stages[-1]
@@ -154,6 +160,7 @@ class Guard:
             answered, self.baseline, self.postprocessor.quality, decider.on(torch.device("cpu")).estimated_correctness
         )
 
+    @library_call()
     def export(
         self,
         onnx: AnyPath | None = None,
@@ -183,6 +190,7 @@ class Guard:
         export.write_json(self, Path(json).expanduser(), overwrite)
         return f"Wrote {json}."
 
+    @library_call()
     def open(
         self, images: Any, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
     ) -> Opened:
@@ -207,16 +215,20 @@ class Guard:
         decider, architecture = self.pipeline.stages[-1], self.manifest.architecture
         run, arguments = partial(self._run, origins=origins), architecture.wrapper_arguments if architecture else {}
         # Tensors from inference mode would refuse the caller's changes, so the answers are made outside it.
-        with lock_of(self), full_precision(), torch.no_grad(), errors_as_damage(f"The guard's stage '{decider.name}'"):
+        with (
+            library_call(),
+            lock_of(self),
+            full_precision(),
+            torch.no_grad(),
+            errors_as_damage(f"The guard's stage '{decider.name}'"),
+        ):
             return self.postprocessor.answer(run, batch, decider, origins, arguments)
 
     @torch.inference_mode()
     def _run(self, batch: Batch, origins: Sequence[Origin]) -> tuple[Predictions, dict[str, Tensor]]:
         """The output of all stages but the last, and the signals of the drift test."""
-        output = uncalibrated = self.pipeline.uncalibrated(batch, {})
-        for stage in self.pipeline.stages[:-1]:
-            with errors_as_damage(f"The guard's stage '{stage.name}'"):
-                output = stage(output)
+        uncalibrated = self.pipeline.uncalibrated(batch, {})
+        output = apply_stages(self.pipeline.stages[:-1], uncalibrated, _apply_stored_stage)
         if not (_holds_numbers(uncalibrated.logits) and _holds_numbers(output.logits)):
             raise InputError(f"The model gives NaN or infinity on {some(each.file for each in origins)}.")
         return output, drift.signals_of(self.postprocessor, uncalibrated, output, len(batch))
@@ -224,6 +236,12 @@ class Guard:
     @property
     def reader(self) -> Reader:
         return Reader(self.manifest, self.postprocessor, self.device)
+
+
+def _apply_stored_stage(stage: Estimator, output: Predictions) -> Predictions:
+    """Apply a stage. If it fails, the error says that the guard is damaged and names the stage."""
+    with errors_as_damage(f"The guard's stage '{stage.name}'"):
+        return stage(output)
 
 
 def _holds_numbers(logits: Tensor) -> bool:

@@ -1,12 +1,15 @@
 """A few real images with their labels, on which a model is tried out as it is opened."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from surefoot.core.errors import InputError, is_out_of_memory
+from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import Lazy
 from surefoot.models.logits import ScoreFormat
 
@@ -73,14 +76,30 @@ class Accuracy:
         return float(gains.sum()) > standard_errors * spread + 1e-6
 
 
+def run_batches(module: nn.Module, batches: Iterable[Tensor], name: str = "The model") -> Iterator[tuple[Tensor, Any]]:
+    """Run a bare network, and yield each batch with its output. A batch that does not fit in memory is halved."""
+    for images in batches:
+        size = "×".join(map(str, images.shape[1:]))
+        try:
+            with as_input_error(f"{name} fails on images of {size}. If it takes one size only, state --size"):
+                output = module(images.clone())
+        except (InputError, torch.OutOfMemoryError) as error:
+            if len(images) == 1 or not is_out_of_memory(error):
+                raise
+        else:
+            yield images, output
+            continue
+        yield from run_batches(module, images.chunk(2), name)
+
+
 @torch.no_grad()
 def accuracy_of(
     module: nn.Module, scores: ScoreFormat, examples: Examples, inputs: Iterable[Tensor], labels: Sequence[Tensor]
 ) -> Accuracy:
     """Of a bare network on `inputs`, which are the examples' first batches or stand in for them."""
     predicted = []
-    for images in inputs:
-        values = examples.arrange(scores.select(module(images.clone())), images)
+    for images, output in run_batches(module, inputs):
+        values = examples.arrange(scores.select(output), images)
         assert values is not None
         predicted.append(scores.to_logits(on_grid(values, 2)).argmax(1))
     return Accuracy.of(torch.cat(predicted), labels)

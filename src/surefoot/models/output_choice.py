@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.exhibits import RoutineNote
-from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.probabilities import in_unit_range
-from surefoot.models.examples import Accuracy, Examples, on_grid
+from surefoot.models.examples import Accuracy, Examples, on_grid, run_batches
 from surefoot.models.logits import SCORE_NAMES, Kind, OutputPath, ScoreFormat, output_tensors
 from surefoot.models.options import ModelOptions
 from surefoot.models.output_kind import OVERSHOOT, decide_kind, extreme_rows, traced_kinds
@@ -124,11 +123,8 @@ def output_name(path: OutputPath) -> str:
 
 def _candidates(name: str, module: nn.Module, examples: Examples, stated: str | int | None) -> list[_Candidate]:
     found: dict[OutputPath, _Candidate] = {}
-    for number in range(len(examples.batches)):
-        images = examples.batches[number]
-        size = "×".join(map(str, images.shape[1:]))
-        with as_input_error(f"{name} fails on images of {size}. If it takes one size only, state --size"):
-            raw = module(images.clone())
+    batches = (examples.batches[number] for number in range(len(examples.batches)))
+    for number, (images, raw) in enumerate(run_batches(module, batches, name)):
         outputs = dict(output_tensors(raw))
         for path, values in outputs.items():
             wanted = path in found if number else stated is None or str(stated) == output_name(path)

@@ -29,7 +29,7 @@ _UNSAFE_KEYS = re.compile(
     r"name_or_path|auto_map|custom_|_implementation|pretrained|checkpoint|quantization|remote"
     r"|^(backbone|architecture|backbone_kwargs|use_timm_backbone)$"
 )
-_ADVICE_TO_WRAP = "Wrap the model in a module that does the same, and name it as file.py:factory."
+_WRAP_ADVICE = "Wrap the model in a module that does the same, and name it as file.py:factory."
 _TIMM_NAMES = {"timm_backbone": "backbone", "timm_wrapper": "architecture"}  # the key that holds one, by model type
 
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest-exact", "nearest", "lanczos")
@@ -156,9 +156,8 @@ def preprocess_of(processor: Any) -> Preprocess:
     bgr = len(black) == 3 and torch.allclose(red[0], black[0]) and not torch.allclose(red[2], black[2])
     black, white, red = (in_network_order(each, bgr) for each in (black, white, red))
     if (pads := bool((white == black).any())) or torch.allclose(red[0], black[0]):
-        raise InputError(
-            f"{type(processor).__name__} {'pads the images' if pads else 'reorders the colour channels'}. {_ADVICE_TO_WRAP}"
-        )
+        fault = "pads the images" if pads else "reorders the colour channels"
+        raise InputError(f"{type(processor).__name__} {fault}. {_WRAP_ADVICE}")
     std = 1 / (white - black).double().mean((1, 2))
     mean = -black.double().mean((1, 2)) * std
     wide, tall = (process("black", size, do_center_crop=False).shape for size in ((600, 300), (300, 600)))
@@ -183,7 +182,7 @@ def preprocess_of(processor: Any) -> Preprocess:
     theirs = _unnormalised_pixels(processor, preprocess, ramp, **usual)
     theirs, ours = (adaptive_avg_pool2d(each, (1, 4)) for each in (theirs, as_floats(prepare(ramp, preprocess))))
     if not torch.allclose(theirs, ours, atol=0.03):
-        raise InputError(f"{type(processor).__name__} frames the images in a way of its own. {_ADVICE_TO_WRAP}")
+        raise InputError(f"{type(processor).__name__} frames the images in a way of its own. {_WRAP_ADVICE}")
     return preprocess
 
 

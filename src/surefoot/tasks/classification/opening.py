@@ -15,11 +15,12 @@ from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import summarise
 from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.core.model import Model
+from surefoot.core.process import keeping_generators
 from surefoot.data.classes import align
 from surefoot.data.decode import as_floats, is_unbounded, native_shape, prepare
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.data.splits import shuffled_ranks
-from surefoot.models.examples import Accuracy, Examples, accuracy_of
+from surefoot.models.examples import Accuracy, Examples, accuracy_of, run_batches
 from surefoot.models.features import early_layers, feature_layer
 from surefoot.models.loaded import LoadedModel
 from surefoot.models.logits import Classifier, ScoreFormat, as_rows
@@ -44,7 +45,7 @@ _USUAL_SIDES = (32, 28, 64, 224, 96, 128, 256, 299, 384)
 _MOST_PIXELS = 4096 * 4096
 
 
-@torch.random.fork_rng(devices=[])
+@keeping_generators()
 def open_classifier(
     options: ModelOptions,
     module: nn.Module | None = None,
@@ -221,8 +222,7 @@ def _misfit_of_first_norm(network: nn.Module, batches: Sequence[Tensor]) -> floa
     norm: Any = next(layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d))
     seen: list[Tensor] = []
     with norm.register_forward_pre_hook(lambda _, given: seen.append(given[0][..., ::4, ::4].movedim(1, 0).flatten(1))):
-        for images in batches:
-            network(images)
+        list(run_batches(network, batches))
     variance, mean = torch.var_mean(torch.cat(seen, 1), 1)
     std, running_std = ((each + 1e-8).sqrt() for each in (variance, norm.running_var))
     return float(((std / running_std).log().abs() + (mean - norm.running_mean).abs() / running_std).median())

@@ -54,7 +54,9 @@ class Classification(Categorical):
         small = functional.interpolate(batch.images.flatten(1, -3), (28, 28), mode="bilinear")
         return replace(output, downsampled=functional.avg_pool2d(small, 4).mean(1).flatten(1).float())
 
-    def rows(self, output: Predictions, batch: Batch) -> LabelledPredictions:
+    def calibration_rows(
+        self, output: Predictions, batch: Batch, max_seed: Tensor | None = None
+    ) -> LabelledPredictions:
         names = "logits", "member_logits", "features", "downsampled", "channel_stds"
         columns: dict[str, Any] = {name: getattr(output, name) for name in names}
         return LabelledPredictions(**columns, labels=batch.targets, blocks=batch.blocks, seeds=batch.seeds)
@@ -73,7 +75,7 @@ class Classification(Categorical):
     def decider(self) -> Decider:
         return Decider()
 
-    def sample(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
+    def sample_answers(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
         return AnswerSample(output, batch.targets, torch.arange(len(batch), device=output.logits.device))
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:
@@ -82,7 +84,7 @@ class Classification(Categorical):
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         return [] if evidence.images.images is None else [mistakes_gallery(evidence, self.classes)]
 
-    def fooled(self, evidence: Evidence) -> Gallery:
+    def unknowns_gallery(self, evidence: Evidence) -> Gallery:
         return fooled_gallery(evidence, self.classes)
 
 
@@ -105,7 +107,9 @@ class TopClassOnly(Classification):
     def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         return self.merge(passes, batch)
 
-    def rows(self, output: Predictions, batch: Batch) -> LabelledPredictions:
+    def calibration_rows(
+        self, output: Predictions, batch: Batch, max_seed: Tensor | None = None
+    ) -> LabelledPredictions:
         right = (output.top_label == batch.targets).long()
         return LabelledPredictions(
             output.logits, output.top_label, labels=right, blocks=batch.blocks, seeds=batch.seeds

@@ -9,6 +9,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator, Inapplicable
 from surefoot.core.images import Batch
+from surefoot.core.pipeline import apply_stages
 from surefoot.core.predictions import Predictions
 from surefoot.tasks.detection.boxes import Found
 from surefoot.tasks.detection.task import Detection
@@ -41,14 +42,12 @@ def _applied(task: Detection, stages: Sequence[Estimator], number: int, scores: 
     index = torch.zeros(1, dtype=torch.int64)
     output = task.merge([[Found(table)]], Batch(None, None, index, index, index))
     try:
-        for stage in stages:
-            output = stage(output)
+        return apply_stages(stages, output)
     except Inapplicable as error:
         raise InputError(
             "This guard ranks boxes by more than their scores, which a table cannot hold. "
             "Repeat the run without that score: --set guard.method=vanilla+platt."
         ) from error
-    return output
 
 
 def _lowest_score(task: Detection, stages: Sequence[Estimator], number: int, flag: str) -> float | None:

@@ -108,7 +108,9 @@ class Detection(Task):
             claims, matched.labels, extras={"boxes": matched, "raw": matched.scores.float()}, member_logits=by_class
         )
 
-    def rows(self, output: Predictions, batch: Batch) -> LabelledPredictions:
+    def calibration_rows(
+        self, output: Predictions, batch: Batch, max_seed: Tensor | None = None
+    ) -> LabelledPredictions:
         matched: MatchedBoxes = output.extras["boxes"]
         rows = matched.counted(self.options.threshold)
         images, labels = matched.images[rows], matched.labels[rows]
@@ -167,12 +169,12 @@ class Detection(Task):
     def class_groups(self) -> Mapping[str, Sequence[int]]:
         return {"objects": range(len(self.classes))}
 
-    def sample(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
+    def sample_answers(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
         matched: MatchedBoxes = output.extras["boxes"]
         truth = None if batch.targets is None else matched.labels.where(matched.status == HIT, -1)
         return AnswerSample(output, truth, matched.images).select(matched.status != IGNORED)
 
-    def positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:
+    def sample_positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:
         """Matching goes by falling score, so the box that finds an object does so at any threshold that shows it."""
         matched: MatchedBoxes = output.extras["boxes"]
         labels = matched.objects[:, 4].long()
@@ -208,10 +210,10 @@ class Detection(Task):
         drawn = galleries.box_gallery(tables.with_spread(evidence), self.classes, self.options.threshold)
         return [drawn, galleries.reliability_gallery(evidence, self.classes)]
 
-    def fooled(self, evidence: Evidence) -> Gallery:
+    def unknowns_gallery(self, evidence: Evidence) -> Gallery:
         return galleries.fooled_gallery(evidence, self.classes, self.options.threshold)
 
-    def export(self, evidence: Evidence) -> None:
+    def write_predictions(self, evidence: Evidence) -> None:
         if self.options.save:
             save_boxes(Path(self.options.save).expanduser(), evidence, self.classes)
 

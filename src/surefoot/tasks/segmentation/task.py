@@ -106,23 +106,23 @@ class Segmentation(Categorical):
             output, extras=extras, full_size=all(each.shape == output.logits.shape[2:] for each in batch.targets)
         )
 
-    def rows(self, output: Predictions, batch: Batch) -> LabelledPredictions:
-        return self.rows_up_to(None, output, batch)
-
-    def rows_up_to(self, highest: Tensor | None, output: Predictions, batch: Batch) -> LabelledPredictions:
+    def calibration_rows(
+        self, output: Predictions, batch: Batch, max_seed: Tensor | None = None
+    ) -> LabelledPredictions:
         """Of a large image, only the pixels that could be among those that the engine keeps."""
         if (members := output.member_logits) is not None:  # they ride along as further classes
-            rows = self.rows_up_to(highest, Predictions(torch.cat([output.logits, members.flatten(1, 2)], 1)), batch)
-            apart = rows.logits.unflatten(1, (-1, members.shape[2]))
-            return replace(rows, logits=apart[:, 0], member_logits=apart[:, 1:])
+            stacked = Predictions(torch.cat([output.logits, members.flatten(1, 2)], 1))
+            rows = self.calibration_rows(stacked, batch, max_seed)
+            split = rows.logits.unflatten(1, (-1, members.shape[2]))
+            return replace(rows, logits=split[:, 0], member_logits=split[:, 1:])
         sample = RowSample()
         for index in range(len(batch)):
             mask = batch.targets[index].flatten()  # on the host, since these images were not shifted
             for run, logits in _pieces(output, batch, index):
                 pixels = to_device(places_above(mask[run], VOID), logits.device)
                 seeds = reseed(pixels + (batch.seeds[index] + run.start), "pixels")
-                if highest is not None:
-                    kept = places_above(highest - seeds, -1)
+                if max_seed is not None:
+                    kept = places_above(max_seed - seeds, -1)
                     pixels, seeds = pixels[kept], seeds[kept]
                 truth = to_device(mask[run], logits.device)[pixels].long()
                 blocks = batch.blocks[index].expand(len(pixels))
@@ -153,12 +153,12 @@ class Segmentation(Categorical):
         """(images, 6, classes): the fields of `ClassTotals`, each class's true pixels, and its real Dice."""
         return torch.stack([*ClassTotals.of(output.logits), *self._real_dice(output, batch)], dim=1)
 
-    def fitted_decider(self, decider: Estimator, statistics: Tensor) -> Estimator:
+    def fit_decider(self, decider: Estimator, statistics: Tensor) -> Estimator:
         *totals, _, dice = statistics[statistics[:, -2].sum(1) > 0].unbind(1)
         calibration = DiceCalibration.fit(ClassTotals(*totals), dice, self.foreground)
         return decider.with_tensors(calibration._asdict())
 
-    def image_decisions(
+    def image_metrics(
         self, output: Predictions, batch: Batch, decider: Estimator
     ) -> Mapping[str, tuple[Tensor, Tensor]]:
         totals, unfamiliar = ClassTotals.of(output.logits), unfamiliar_share(output, decider)
@@ -185,10 +185,10 @@ class Segmentation(Categorical):
     def class_groups(self) -> Mapping[str, Sequence[int]]:
         return {} if self.background is None else {"foreground": self.foreground.nonzero()[:, 0].tolist()}
 
-    def sample(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
+    def sample_answers(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
         return drawn_pixels(output, batch, most)
 
-    def positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:
+    def sample_positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:
         return drawn_pixels(output, batch, most, classes)
 
     def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
@@ -209,10 +209,10 @@ class Segmentation(Categorical):
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         return [*case_galleries(evidence, self.classes, self.background), risk_gallery(evidence)]
 
-    def fooled(self, evidence: Evidence) -> Gallery:
+    def unknowns_gallery(self, evidence: Evidence) -> Gallery:
         return fooled_gallery(evidence, self.classes, self.background)
 
-    def export(self, evidence: Evidence) -> None:
+    def write_predictions(self, evidence: Evidence) -> None:
         if self.maps:
             write_maps(Path(self.maps).expanduser(), evidence)
 

@@ -14,6 +14,7 @@ from surefoot.core.errors import InputError, import_extra
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
+from surefoot.core.process import keeping_generators
 from surefoot.core.user_code import UserFunction
 from surefoot.data.classes import numbered
 from surefoot.models.loaded import LoadedModel
@@ -38,7 +39,7 @@ class Detector:
     nms: float
 
 
-@torch.random.fork_rng(devices=[])
+@keeping_generators()
 def open_detector(
     options: ModelOptions, given: Any, task: DetectionOptions, data: ImageSet, to_train: bool
 ) -> Detector:

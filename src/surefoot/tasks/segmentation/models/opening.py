@@ -12,6 +12,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
+from surefoot.core.process import keeping_generators
 from surefoot.data.decode import is_unbounded, native_shape
 from surefoot.models.examples import Examples, accuracy_of
 from surefoot.models.loaded import LoadedModel
@@ -43,7 +44,7 @@ class SegmenterModel(Model):
     first: int | None = None  # the value of its first class in a mask, where its source says so and the user did not
 
 
-@torch.random.fork_rng(devices=[])
+@keeping_generators()
 def open_segmenter(
     options: ModelOptions,
     module: nn.Module | None,

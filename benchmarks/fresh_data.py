@@ -9,6 +9,7 @@ a part of their name. The exit status is 1 if a regime misses a target.
 """
 
 import argparse
+import logging
 import sys
 import tempfile
 from collections import defaultdict
@@ -143,6 +144,7 @@ if __name__ == "__main__":
     parser.add_argument("--trials", type=int, default=30)
     parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()
+    logging.getLogger("surefoot").setLevel(logging.ERROR)  # some regimes ask for promises that cannot be had
     missed = False
     for regime in (name for name in REGIMES if not arguments.words or any(word in name for word in arguments.words)):
         outcome = check(regime, range(arguments.first_seed, arguments.first_seed + arguments.trials))

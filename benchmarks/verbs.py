@@ -41,8 +41,8 @@ COMPARED = {
     "model.std": 0.25,
 }
 AUDITED = "vanilla,vanilla+temperature,dropout-inference"
-NETWORK = ["methods.sampling.sampler:Sampler._sample", "methods.accumulation:Accumulator.__call__"]
-PARTS = {"network": NETWORK, "setting up": ["methods.sampling.sampler:Sampler.set_up", "engine.building.timing:_time"]}
+NETWORK = ["predictors.sampling.sampler:Sampler._sample", "methods.accumulation:Accumulator.__call__"]
+PARTS = {"network": NETWORK, "setting up": ["predictors.sampling.sampler:Sampler.set_up", "engine.building.timing:_time"]}
 
 
 def write_weights(name, classes, side):

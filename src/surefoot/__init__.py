@@ -35,6 +35,8 @@ __all__ = [
 # Imported on first use, so that the command line starts without torch.
 _PACKAGES = ("calibration", "conformal", "metrics", "ood")
 _HOMES = {
+    "core.fast_paths": ("no_fast_paths",),
+    "tasks.user_metrics": ("register_metric",),
     "plugins": ("load_plugins", "register_calibrator", "register_score"),
     "shifts.registry": ("register_shift",),
     "api": ("audit", "compare", "demo", "score", "study"),

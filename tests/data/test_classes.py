@@ -3,8 +3,7 @@ import torch
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
-from surefoot.data.class_lists import read_class_names
-from surefoot.data.classes import align, numbered
+from surefoot.data.classes import align, numbered, read_class_names
 
 
 def labelled(targets, classes=None):

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from surefoot.core.errors import InputError
-from surefoot.data.saved.files import read_outputs
-from surefoot.data.saved.outputs import outputs_from_arrays
+from surefoot.data.saved.outputs import outputs_from_arrays, read_outputs
 
 PROBS = np.array([[0.7, 0.2, 0.1], [0.25, 0.25, 0.5]])
 CLEAN = "label,prob_0,prob_1,prob_2\n1,0.7,0.2,0.1\n2,0.25,0.25,0.5\n"

@@ -9,8 +9,8 @@ import numpy as np
 from detection.scenes import results_of, truth_of, voc_xml
 from PIL import Image
 
-from surefoot.data.class_lists import read_class_names
-from surefoot.data.saved.files import read_outputs
+from surefoot.data.classes import read_class_names
+from surefoot.data.saved.outputs import read_outputs
 from surefoot.data.sources import open_images
 from surefoot.engine.study_file import read_study
 from surefoot.tasks.detection.loader import DetectionLoader

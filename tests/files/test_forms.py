@@ -31,7 +31,7 @@ from PIL import ExifTags, Image
 
 import surefoot
 from surefoot import InputError
-from surefoot.data.class_lists import read_class_names
+from surefoot.data.classes import read_class_names
 from surefoot.tasks.detection.data.sources import open_set
 from surefoot.tasks.segmentation.data.nifti import write_like
 from surefoot.tasks.segmentation.data.sources import open_labelled

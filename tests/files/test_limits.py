@@ -10,7 +10,7 @@ from files.samples import IMAGE, PAIRS, SAMPLES, boxes, coco, encoded, labels, m
 from surefoot import InputError
 from surefoot.data import archives, documents
 from surefoot.data.limits import MAX_CLASSES, MAX_NESTING
-from surefoot.data.saved.files import read_outputs
+from surefoot.data.saved.outputs import read_outputs
 
 NESTED = {
     documents.read_json: lambda depth: "[" * depth + "]" * depth,

@@ -116,7 +116,7 @@ def test_a_value_one_past_the_last_class_advises_void(tmp_path):
 def test_the_camvid_root(real_data):
     model = Threshold(levels=np.linspace(1, 0, 11).tolist(), channels=3)
     results = audit(model, real_data("camvid.tar.xz") / "CamVid", size=32, limit=2)
-    assert "masks in testannot" in notes(results) and "with 11 void" in notes(results)
+    assert "masks in testannot" in notes(results) and "pixels of value 11 count as unlabelled" in notes(results)
     assert results.findings.classes[0] == "Sky" and results.findings.profile.background is None
 
 

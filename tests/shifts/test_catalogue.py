@@ -7,8 +7,7 @@ import torch
 
 from surefoot.core.errors import InputError
 from surefoot.core.seeds import image_seeds
-from surefoot.shifts.catalogue import SHIFTS, apply_shift, find_shift, shift_digest
-from surefoot.shifts.custom import custom_shift
+from surefoot.shifts.registry import SHIFTS, apply_shift, custom_shift, find_shift, shift_digest
 
 SEEDS = image_seeds(0, "abcde")
 

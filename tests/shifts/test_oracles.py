@@ -10,7 +10,7 @@ from torch.nn import functional
 from torchvision.transforms.v2 import functional as vision
 
 from surefoot.core.seeds import image_seeds, reseed, uniform
-from surefoot.shifts.catalogue import SHIFTS, apply_shift
+from surefoot.shifts.registry import SHIFTS, apply_shift
 
 SEED = image_seeds(0, "a")
 

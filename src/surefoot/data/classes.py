@@ -1,9 +1,11 @@
 """Labels and class names, and joining the data's classes to the model's."""
 
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
@@ -13,10 +15,14 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
+from surefoot.data.documents import read_json, read_lines, read_yaml
 from surefoot.data.limits import MAX_CLASSES
-from surefoot.data.multi_label import check_names
 
 _NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d*)?(?:e[+-]?\d+)?|nan", re.ASCII | re.IGNORECASE)
+
+YAML = (".yaml", ".yml")
+
+_FEWEST_FILED_TWICE, _SHARE_FILED_TWICE = 5, 0.2  # fewer are more likely to be slips in the labelling
 
 
 def numbered(count: int) -> tuple[str, ...]:
@@ -161,3 +167,68 @@ def _matches(names: Sequence[str], classes: Sequence[str], aliases: Sequence[Seq
 def _synonyms(name: str) -> list[str]:
     """The parts of a name such as "n01440764 tench, Tinca tinca"."""
     return [name_key(part) for part in re.split(r",|(?<=^n\d{8})", name) if part.strip()]
+
+
+def read_class_names(path: str | Path) -> tuple[str, ...]:
+    """One name a line; or JSON or YAML: a list, a map between numbers and names, or either as `id2label` or `names`."""
+    file = Path(path).expanduser()
+    lines = read_lines(file)
+    if file.suffix.lower() in YAML:
+        return listed_names(read_yaml(file), file)
+    is_json = file.suffix.lower() == ".json" or "".join(lines[:2]).startswith(("{", '["'))
+    return listed_names(read_json(file) if is_json else lines, file)
+
+
+def listed_names(entries: Any, source: Path) -> tuple[str, ...]:
+    if isinstance(entries, dict):
+        inner = (entries[key] for key in ("id2label", "names") if isinstance(entries.get(key), dict | list))
+        entries = next(inner, entries)
+    if isinstance(entries, dict):
+        entries = _in_order(entries)
+    if not isinstance(entries, list) or any(isinstance(entry, dict) for entry in entries):
+        raise InputError(
+            f"{source} cannot be read as class names. Give a list of them, or a map that has them numbered from 0 "
+            "without gaps; in YAML, as `names`."
+        )
+    if not 0 < len(entries) <= MAX_CLASSES:
+        raise InputError(f"{source} holds {len(entries):,} class names. Give from 1 to {MAX_CLASSES:,}, one a line.")
+    return tuple((", ".join(map(str, entry)) if isinstance(entry, list) else str(entry)).strip() for entry in entries)
+
+
+def _in_order(entries: dict[str, Any]) -> list[Any] | None:
+    numbers = [str(number) for number in range(len(entries))]
+    for names in (entries, {str(number).removesuffix(".0"): name for name, number in entries.items()}):
+        if names.keys() == set(numbers):
+            return [names[number] for number in numbers]
+    return None
+
+
+def multi_label_error(evidence: str) -> InputError:
+    """The refusal. `evidence` is a sentence without its full stop."""
+    return InputError(
+        f"{evidence}. That is multi-label data, and surefoot judges one class an image. "
+        "Judge one label at a time: its own output, against labels of 0 and 1."
+    )
+
+
+def check_names(names: Sequence[str], source: str, suspects: Sequence[str] | None = None) -> None:
+    """Refuse labels such as "cat;dog", which list several others. `suspects` are those that the model does not know."""
+    for name in names if suspects is None else suspects:
+        parts = re.split(r"[\s,+]+", name)
+        is_list = re.search(r"\w\s*[;|]\s*\w|^\[.+,.+\]$", name)
+        if is_list or (len(parts) > 1 and set(parts) <= set(names)):
+            raise multi_label_error(f"{source} has the label '{name}', which lists several classes")
+
+
+def check_filed_once(images: ImageSet) -> None:
+    """Refuse class folders in which many files lie in several classes at once."""
+    if not isinstance(images.targets, Tensor) or not images.digests:
+        return
+    classes: dict[tuple[str, bytes], set[int]] = defaultdict(set)
+    for name, content, label in zip(images.ids, images.digests, images.targets.tolist(), strict=True):
+        classes[posixpath.basename(name), content].add(label)
+    twice = {content: name for (name, content), labels in classes.items() if len(labels) > 1}
+    if len(twice) >= max(_FEWEST_FILED_TWICE, _SHARE_FILED_TWICE * len(set(images.digests))):
+        raise multi_label_error(
+            f"{images.name}: {len(twice):,} images, such as {some(twice.values(), 3)}, are in several classes at once"
+        )

@@ -2,7 +2,9 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -14,12 +16,30 @@ from torch import Tensor
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.bands import Bands
-from surefoot.data.checking import checks_are_deferred
 from surefoot.data.decode import check_image, read_image
 from surefoot.data.files import name_as_text
 from surefoot.data.threads import in_threads
 
+_DEFERRED = ContextVar("deferred", default=False)
+
 Item = TypeVar("Item")
+
+
+@contextmanager
+def deferring_checks() -> Iterator[None]:
+    """Sets that are opened inside only list their images, and have no digests.
+
+    A run must refuse a damaged image before it starts. A guard instead refers that image and answers the others.
+    """
+    token = _DEFERRED.set(True)
+    try:
+        yield
+    finally:
+        _DEFERRED.reset(token)
+
+
+def checks_are_deferred() -> bool:
+    return _DEFERRED.get()
 
 
 def content_digest(content: bytes | memoryview) -> bytes:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
 from typing import Any, Self
 
 import torch
@@ -12,22 +11,49 @@ from torch import Tensor
 
 from surefoot.core.allocator import releasing_memory_between
 from surefoot.core.columns import join
-from surefoot.core.devices import memory_of, to_device
+from surefoot.core.devices import memory_of
 from surefoot.core.digest import digest
-from surefoot.core.images import Batch, Column, ImageSet, Lazy, Preprocess
-from surefoot.core.predictions import FOLDS
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import Batch, ImageSet, Preprocess
+from surefoot.core.predictions import FOLDS, Predictions
 from surefoot.core.seeds import image_seeds
+from surefoot.data.batching import decode_and_stack, gather, make_batch, prefetched
 from surefoot.data.copies import copies_among
-from surefoot.data.decode import as_floats, prepare
+from surefoot.data.decode import prepare
 from surefoot.data.formats.dataset import is_dataset
-from surefoot.data.nan_check import NanCheck
 from surefoot.data.splits import block_count, group_ranks, shuffled_ranks, subset, without_suffix
 from surefoot.data.spool import Spool
-from surefoot.data.threads import ahead, in_threads
 
 Piece = tuple[Tensor, Tensor | None, Any]  # positions, pixels as stored, and targets, of images of one size
 
 _RESIDENT_BYTES = 2 << 30
+
+
+class NanCheck:
+    def __init__(self, images: ImageSet) -> None:
+        self._images = images
+        self._noted: list[tuple[Tensor, Tensor]] = []  # positions, and whether each is faulty
+
+    def checked(self, output: Predictions, batch: Batch) -> Predictions:
+        """On the host it raises at once. Elsewhere `settle` does, and until then faulty numbers are made harmless."""
+        logits = output.logits
+        if not logits.numel() or (logits.is_cpu and logits.amax() < torch.inf):
+            return output
+        faulty = ~(logits.flatten(1).amax(1) < torch.inf)
+        self._noted.append((batch.positions, faulty if len(faulty) == len(batch) else faulty.any().expand(len(batch))))
+        if logits.is_cpu:
+            self.settle()
+        score = None if output.score is None else output.score.nan_to_num(0)
+        return replace(output, logits=logits.nan_to_num(0, 0, -torch.inf), score=score)
+
+    def settle(self) -> None:
+        noted, self._noted = self._noted, []
+        if not noted:
+            return
+        positions, faulty = (torch.cat(column).cpu() for column in zip(*noted, strict=True))
+        if faulty.any():
+            names = some(self._images.ids[position] for position in positions[faulty].unique().tolist())
+            raise InputError(f"{self._images.name}: the model's outputs are NaN or infinite. Try it on {names}.")
 
 
 @dataclass(frozen=True)
@@ -128,7 +154,7 @@ class Loader:
             if len(positions)
             for chunk in positions.tensor_split(math.ceil(len(positions) / self.batch_size(self.shape)))
         ]
-        for fold, pieces in releasing_memory_between((ahead if self._is_lazy else map)(self._spooled, chunks)):
+        for fold, pieces in releasing_memory_between(prefetched(self._spooled, chunks, self._is_lazy)):
             yield from ((fold, self._batch(piece)) for piece in pieces)
         self.nan_check.settle()
 
@@ -179,32 +205,21 @@ class Loader:
         return fold, pieces
 
     def _pieces(self, positions: Tensor) -> list[Piece]:
-        images = self.images.images
+        images, targets = self.images.images, self.images.targets
         if images is None or isinstance(images, Tensor):
-            pixels = None if images is None else prepare(gather(images, positions), self.preprocess)
-            return [(positions, pixels, gather(self.images.targets, positions))]
-        decoded = in_threads(lambda position: prepare(images[position], self.preprocess), positions.tolist())
-        runs = [torch.stack(list(run)) for _, run in groupby(decoded, key=lambda image: (image.shape, image.dtype))]
-        parts = positions.split([len(run) for run in runs])
-        return [(part, run, gather(self.images.targets, part)) for part, run in zip(parts, runs, strict=True)]
+            stacked = None if images is None else prepare(gather(images, positions), self.preprocess)
+            return [(positions, stacked, gather(targets, positions))]
+        pieces: list[Piece] = []
+        for places, pixels in decode_and_stack(lambda at: prepare(images[at], self.preprocess), positions.tolist()):
+            if isinstance(pixels, InputError):
+                raise pixels
+            part = positions.new_tensor(places)
+            pieces.append((part, pixels, gather(targets, part)))
+        return pieces
 
     def _batch(self, piece: Piece) -> Batch:
         positions, pixels, targets = piece
-        if pixels is not None:
-            pixels = as_floats(to_device(pixels, self.device))
-        outputs = tuple(self._moved(gather(column, positions)) for column in self.images.outputs)
-        targets = self._moved(targets) if isinstance(targets, Tensor) and targets.dim() == 1 else targets
         blocks, seeds = self.blocks[positions], self.seeds[positions]
-        on_host = torch.column_stack([blocks, seeds])
-        return Batch(pixels, targets, positions, self._moved(blocks), self._moved(seeds), outputs or None, on_host)
-
-    def _moved(self, column: Any) -> Any:
-        return to_device(column, self.device) if isinstance(column, Tensor) else column
-
-
-def gather(column: Column | None, positions: Tensor) -> Any:
-    """These entries: stacked where they are tensors of one shape, else as a list."""
-    if column is None or isinstance(column, Tensor):
-        return None if column is None else column.index_select(0, to_device(positions, column.device))
-    items = (in_threads if isinstance(column, Lazy) else map)(column.__getitem__, positions.tolist())
-    return join([item[None] if isinstance(item, Tensor) else [item] for item in items])
+        outputs = [gather(column, positions) for column in self.images.outputs]
+        batch = make_batch(self.device, positions, blocks, seeds, pixels=pixels, outputs=outputs, targets=targets)
+        return replace(batch, on_host=torch.column_stack([blocks, seeds]))

@@ -1,37 +1,47 @@
-"""From whatever a user calls their data to an ImageSet."""
+"""Opening images that have a class label each, or no label at all."""
 
-import re
+from os import PathLike
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torch.utils.data import Dataset
 
 from surefoot.core.errors import InputError, reading
 from surefoot.core.images import ImageSet
-from surefoot.data.files import Split, existing_path, is_image, listing, of_split, split_named_in
+from surefoot.data.files import Split, existing_path, is_image, listing
 from surefoot.data.formats import cifar, dataset, folders, idx, manifest, parquet, signs
+from surefoot.data.registry import FORMATS, Format, Request, TargetKind, find_format, holds, require_format
 
+CLASS_LABELS = TargetKind(
+    missing=lambda request: "is in no known format",
+    in_dataset=dataset.is_indexable,
+    inner_folder=lambda request, depth: folders.inner_folder(request.path, request.split),
+)
 
-class Format(Protocol):
-    def recognises(self, path: Path) -> bool: ...
+FORMATS.register("idx", Format(CLASS_LABELS, "IDX files", idx.locate, idx.read))
+FORMATS.register("cifar", Format(CLASS_LABELS, "CIFAR batches", cifar.locate, cifar.read))
+FORMATS.register("parquet", Format(CLASS_LABELS, "Parquet files", parquet.locate, parquet.read))
+FORMATS.register("signs", Format(CLASS_LABELS, "", signs.locate, signs.read))
+FORMATS.register("manifest", Format(CLASS_LABELS, "a CSV file that lists the images", manifest.locate, manifest.read))
+# Any folder can pass for class folders, so this line stays last.
+FORMATS.register(
+    "folders", Format(CLASS_LABELS, "class folders (unpack an archive first)", folders.locate, folders.read)
+)
 
-    def read(self, path: Path, split: Split, labelled: bool) -> ImageSet: ...
-
-
-# The first that recognises a path reads it. Any folder passes for class folders, so they come last.
-FORMATS: tuple[Format, ...] = (idx, cifar, parquet, signs, manifest, folders)
-
-_SPLIT_FOLDER = re.compile(r"(final_|seg_)?[a-z]+([ _-](set|data|images))?", re.IGNORECASE)
+_FOLDERS_OF_IMAGES = {"image", "images", "img", "imgs", "jpegimages", "pngimages"}
 
 
 def open_images(source: str | Path | Dataset[Any], split: Split = "test", labelled: bool = True) -> ImageSet:
-    """The images at a path or in a Dataset, each checked and hashed.
+    """Open a set of images, and check and hash each of them.
 
-    `split` chooses where a folder holds several. Unless `labelled`, labels are not read and `targets` is None.
+    Args:
+        source: A path in any format that has class labels, or a torch Dataset.
+        split: The split to take, if the path holds several.
+        labelled: Whether to read the labels. If not, the set's `targets` is None.
     """
     with reading(source):
         if isinstance(source, str | Path):
-            images = _read(existing_path(source), split, labelled)
+            images = require_format(CLASS_LABELS, Request(existing_path(source), split, labelled)).read()
         else:
             images = dataset.read(source, labelled)
     if not len(images):
@@ -39,27 +49,20 @@ def open_images(source: str | Path | Dataset[Any], split: Split = "test", labell
     return images
 
 
-def _read(path: Path, split: Split, labelled: bool) -> ImageSet:
-    chosen = next((format for format in FORMATS if format.recognises(path)), None)
-    if chosen is None:
-        raise InputError(
-            f"{path} is in no known format. Give class folders (unpack an archive first), "
-            "a CSV file that lists the images, or Parquet, IDX or CIFAR files."
-        )
-    if chosen is folders and path.is_dir() and (inner := _inner_folder(path, split)):
-        return _read(inner, split, labelled)
-    return chosen.read(path, split, labelled)
+def in_no_known_layout(source: Any) -> bool:
+    """Say whether a path exists, but looks like no task's data. Only the model can then tell which task is meant."""
+    if not isinstance(source, str | PathLike) or not (path := Path(source).expanduser()).exists():
+        return False
+    try:
+        located = find_format(CLASS_LABELS, Request(path))
+    except InputError:  # it has splits, but no test split
+        return False
+    if located and (located.format is not FORMATS["folders"] or _has_class_folders(located.location)):
+        return False
+    return not any(holds(kind, path) for kind in {each.kind for each in FORMATS.values()} - {CLASS_LABELS})
 
 
-def _inner_folder(folder: Path, split: Split) -> Path | None:
-    """Where the data lies if this folder's subfolders are splits, or one mere wrapping, rather than classes."""
-    subfolders, files = listing(folder)
-    splits = [name for name in subfolders if _SPLIT_FOLDER.fullmatch(name) and split_named_in(name)]
-    # One folder named train among others is a class, as in CIFAR-100.
-    if len({split_named_in(name) for name in splits}) > 1 or (splits and splits == subfolders):
-        return folder / of_split(folder, splits, split)[0]
-    if len(subfolders) != 1 or any(map(is_image, files)):
-        return None
-    inner = folder / subfolders[0]
-    is_class = any(map(is_image, listing(inner)[1])) and inner.name.lower() != "images"
-    return None if is_class or inner.resolve() in (folder.resolve(), *folder.resolve().parents) else inner
+def _has_class_folders(path: Path) -> bool:
+    subfolders, files = listing(path) if path.is_dir() else ([], [])
+    names = {name.lower() for name in subfolders}
+    return len(names) > 1 and not names & _FOLDERS_OF_IMAGES and not any(map(is_image, files))

@@ -6,7 +6,6 @@ names are never imported. A few stand for functions that build tensors and conta
 
 import pickle
 import tarfile
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +16,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors.torch import load_file
+
+from surefoot.core.process import ignoring_warnings
 
 TORCH_SUFFIXES = (".pt", ".pth", ".safetensors")
 
@@ -32,7 +33,7 @@ def read_torch_file(path: Path) -> Any:
     reader = SimpleNamespace(
         __name__=__name__, Unpickler=_DataOnly, load=lambda file, **options: _DataOnly(file, **options).load()
     )
-    with warnings.catch_warnings(action="ignore"):
+    with ignoring_warnings():
         return torch.load(path, "cpu", pickle_module=reader, weights_only=False, encoding="latin1")
 
 

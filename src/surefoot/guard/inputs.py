@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -18,18 +17,20 @@ from surefoot.core.errors import InputError, reading
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import Batch, Preprocess
 from surefoot.core.seeds import image_seeds
-from surefoot.data.checking import deferring_checks
-from surefoot.data.decode import as_floats, prepare
+from surefoot.data.batching import decode_and_stack, make_batch, prefetched
+from surefoot.data.decode import prepare
 from surefoot.data.files import existing_path
-from surefoot.data.image_sets import paths_of
-from surefoot.data.threads import ahead, in_threads
-from surefoot.guard.manifest import Manifest
-from surefoot.guard.tensor_inputs import Axes, checked_pixels, is_finite
+from surefoot.data.image_sets import deferring_checks, paths_of
+from surefoot.guard.manifest import Inputs, Manifest
 from surefoot.guard.unreadable import Unreadable
 from surefoot.models.preprocess import input_size
 from surefoot.tasks.postprocessor import Origin, Postprocessor
 
 Part = tuple[Batch, list[Origin]]
+
+Axes = Literal["xyz", "zyx"]
+
+_ROUNDING = 0.01  # resizing may overshoot [0, 1] by a little
 
 
 class Opened(NamedTuple):
@@ -63,7 +64,7 @@ class Reader:
             raise InputError("The guard was given no images.")
         step = self.postprocessor.task.batch_size(self.manifest.inputs.shape)
         chunks = [items[start : start + step] for start in range(0, len(items), step)]
-        decoded = (ahead if len(chunks) > 1 else map)(self._decoded, chunks)
+        decoded = prefetched(self._decoded, chunks)
         read = list(dict.fromkeys(item.source for item in items if item.source))
         return Opened([item.file for item in items], (part for parts in decoded for part in parts), read)
 
@@ -92,26 +93,28 @@ class Reader:
         raise InputError(f"A guard takes tensors, PIL images or paths, or a list of them, not {type(source).__name__}.")
 
     def _decoded(self, items: Sequence[_Item]) -> list[Part | Unreadable]:
+        origins: dict[int, Origin] = {}
+
+        def decode(position: int) -> Tensor:
+            pixels, origins[position] = self._decode(items[position])
+            return pixels
+
         parts: list[Part | Unreadable] = []
-        for layout, run in groupby(in_threads(self._decode, items), key=_layout):
-            decoded: list[Any] = list(run)
-            if layout is None:
-                parts += decoded
-                continue
-            pixels, origins, ids = zip(*decoded, strict=True)
-            parts.append((self.batch(torch.stack(pixels), ids), list(origins)))
+        for positions, pixels in decode_and_stack(decode, range(len(items))):
+            if isinstance(pixels, InputError):
+                parts.append(Unreadable(items[positions[0]].file, pixels))
+            else:
+                batch = self.batch(pixels, [items[at].id for at in positions])
+                parts.append((batch, [origins[at] for at in positions]))
         return parts
 
-    def _decode(self, item: _Item) -> tuple[Tensor, Origin, str | None] | Unreadable:
-        try:
-            with reading(item.file):
-                image = item.read()
-            if isinstance(image, Tensor) and not is_finite(image):
-                raise InputError(f"The image {item.file} holds NaN or infinity. Mend or remove it.")
-            size = tuple(image.shape[1:]) if isinstance(image, Tensor) else (image.height, image.width)
-            return self._prepared(image, item.file, given=item.id is None), Origin(item.file, size), item.id
-        except InputError as error:
-            return Unreadable(item.file, error)
+    def _decode(self, item: _Item) -> tuple[Tensor, Origin]:
+        with reading(item.file):
+            image = item.read()
+        if isinstance(image, Tensor) and not is_finite(image):
+            raise InputError(f"The image {item.file} holds NaN or infinity. Mend or remove it.")
+        size = tuple(image.shape[1:]) if isinstance(image, Tensor) else (image.height, image.width)
+        return self._prepared(image, item.file, given=item.id is None), Origin(item.file, size)
 
     def _slices(self, pixels: Tensor, files: list[str]) -> Iterator[Part | Unreadable]:
         size = tuple(pixels.shape[2:])
@@ -142,18 +145,13 @@ class Reader:
         return pixels
 
     def batch(self, pixels: Tensor, ids: Sequence[str | None]) -> Batch:
-        images = as_floats(pixels.to(self.device))
         positions = torch.arange(len(ids), device=self.device)
-        seeds = positions
-        if any(member.passes > 1 for member in self.manifest.members):
-            names = [digest(image) if name is None else name for name, image in zip(ids, images, strict=True)]
-            seeds = image_seeds(self.manifest.seed, names).to(self.device)
-        return Batch(images, None, positions, positions, seeds)
-
-
-def _layout(decoded: tuple[Tensor, Origin, str | None] | Unreadable) -> tuple[torch.Size, torch.dtype] | None:
-    """Neighbours with the same layout share a batch."""
-    return None if isinstance(decoded, Unreadable) else (decoded[0].shape, decoded[0].dtype)
+        batch = make_batch(self.device, positions, positions, positions, pixels=pixels)
+        if all(member.passes <= 1 for member in self.manifest.members):  # nothing is sampled, so no seed is read
+            return batch
+        assert batch.images is not None
+        names = [digest(image) if name is None else name for name, image in zip(ids, batch.images, strict=True)]
+        return replace(batch, seeds=image_seeds(self.manifest.seed, names).to(self.device))
 
 
 def _raise(error: InputError) -> NoReturn:
@@ -162,3 +160,48 @@ def _raise(error: InputError) -> NoReturn:
 
 def _upright(image: Image.Image) -> Image.Image:
     return ImageOps.exif_transpose(image) or image
+
+
+def checked_pixels(given: Any, inputs: Inputs, normalised: bool | None, axes: Axes | None) -> Tensor:
+    """(N, channels, *spatial), not normalised."""
+    pixels = torch.from_numpy(np.array(given)) if isinstance(given, np.ndarray) else given
+    wanted = inputs.shape
+    pixels = pixels.detach()[None] if pixels.dim() == len(wanted) else pixels.detach()
+    if pixels.dim() != len(wanted) + 1 or not pixels.numel() or pixels.shape[1] > max(4, wanted[0]):
+        sides = f"{', '.join(axes or 'xyz')})" if len(wanted) == 4 else "height, width), colours as RGB"
+        raise InputError(f"The tensor has the shape {list(given.shape)}. Give (N, channels, {sides}.")
+    if len(wanted) == 4:  # a volume has its own intensities
+        if axes is None:  # either order would run, and the wrong one gives a wrong mask
+            raise InputError('Say how this volume lies: axes="xyz" if it is from nibabel, or "zyx" from SimpleITK.')
+        return pixels.float().transpose(2, 4) if axes == "xyz" else pixels.float()
+    if pixels.dtype == torch.uint8:
+        return pixels
+    if not pixels.is_floating_point():
+        raise InputError(f"The tensor holds {pixels.dtype}. Give uint8, or floats in [0, 1].")
+    return _in_unit_range(pixels, inputs, normalised)
+
+
+def is_finite(pixels: Tensor) -> bool:
+    return not pixels.is_floating_point() or bool(torch.stack(pixels.aminmax()).isfinite().all())
+
+
+def _in_unit_range(pixels: Tensor, inputs: Inputs, normalised: bool | None) -> Tensor:
+    low, high = map(float, pixels.aminmax())
+    if not high - low < torch.inf:  # the images that hold NaN or infinity will be referred, and say nothing of the rest
+        if not len(others := pixels[pixels.isfinite().flatten(1).all(1)]):
+            return pixels
+        low, high = map(float, others.aminmax())
+    within = low >= -_ROUNDING and high <= 1 + _ROUNDING
+    if normalised is None and inputs.normalised and within:
+        raise InputError(
+            "The tensor lies in [0, 1], but the run's Dataset yielded normalised ones. "
+            "Say which this is: normalised=False for plain pixels, or normalised=True."
+        )
+    if inputs.normalised if normalised is None else normalised:
+        return inputs.preprocess.unnormalised(pixels)
+    if not within:
+        raise InputError(
+            f"The tensor runs from {low:.3g} to {high:.3g}. Give uint8 or floats in [0, 1], which the guard "
+            "normalises itself; if yours is normalised already, say normalised=True."
+        )
+    return pixels

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from surefoot.core.errors import InputError, reading
-from surefoot.core.images import Batch, Column, ImageSet, Lazy
-from surefoot.data.checking import deferring_checks
+from surefoot.core.images import Column, ImageSet, Lazy
+from surefoot.data.batching import gather, make_batch
 from surefoot.data.files import listing
-from surefoot.data.loader import gather
+from surefoot.data.image_sets import deferring_checks
 from surefoot.data.saved.logits import Kind
 from surefoot.data.tables.files import is_frame
 from surefoot.guard.inputs import Opened, Part
@@ -25,7 +25,7 @@ from surefoot.guard.unreadable import Unreadable
 from surefoot.tasks.postprocessor import Origin, Postprocessor
 
 
-class _Entry(NamedTuple):
+class _SavedImage(NamedTuple):
     """One image of a folder of outputs."""
 
     id: str
@@ -72,14 +72,14 @@ class SavedReader:
                 return _as_set("The outputs", entries)
             if path is None or not (among_others and path.is_file()):
                 raise
-            return _as_set(path, [_Entry(path.name, str(path), error)])
+            return _as_set(path, [_SavedImage(path.name, str(path), error)])
         return saved, self.postprocessor.files_of(saved, among_others)
 
     def _read(self, source: Any) -> ImageSet:
         with deferring_checks():
             return self.postprocessor.open_outputs(source, self.kind, len(self.manifest.inputs.shape) - 1)
 
-    def _entries_around_nan(self, outputs: Any) -> list[_Entry]:
+    def _entries_around_nan(self, outputs: Any) -> list[_SavedImage]:
         """Of outputs in memory, if those of some images hold NaN and the others can be read; otherwise none."""
         if is_frame(outputs) or not (isinstance(outputs, list) or getattr(outputs, "ndim", 0) > 0):
             return []
@@ -91,7 +91,9 @@ class SavedReader:
             return []
         found = {position: (saved.outputs[0], row) for row, position in enumerate(good)}
         return [
-            _Entry(str(at), str(at), found.get(at) or InputError(f"The outputs for image {at} hold NaN or infinity."))
+            _SavedImage(
+                str(at), str(at), found.get(at) or InputError(f"The outputs for image {at} hold NaN or infinity.")
+            )
             for at in range(len(outputs))
         ]
 
@@ -106,14 +108,14 @@ class SavedReader:
     def _files_at(self, path: Path) -> list[Path]:
         return [file for folder in self._folders_in(path) for file in self.postprocessor.output_files(folder)] or [path]
 
-    def _entries(self, folder: Path, root: Path, among_others: bool) -> list[_Entry]:
+    def _entries(self, folder: Path, root: Path, among_others: bool) -> list[_SavedImage]:
         """A folder that cannot be read as a whole is read a file at a time, to find the files that are at fault."""
         prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
 
-        def entries_of(source: Path) -> list[_Entry]:
+        def entries_of(source: Path) -> list[_SavedImage]:
             saved = replace(self._read(source), name=str(folder))
             named = enumerate(zip(saved.ids, self.postprocessor.files_of(saved, among_others), strict=True))
-            return [_Entry(prefix + name, file, (saved.outputs[0], row)) for row, (name, file) in named]
+            return [_SavedImage(prefix + name, file, (saved.outputs[0], row)) for row, (name, file) in named]
 
         try:
             return entries_of(folder)
@@ -123,7 +125,7 @@ class SavedReader:
                 try:
                     entries += entries_of(file)
                 except InputError as error:
-                    entries.append(_Entry(prefix + Path(file.name.removesuffix(".gz")).stem, str(file), error))
+                    entries.append(_SavedImage(prefix + Path(file.name.removesuffix(".gz")).stem, str(file), error))
             faulty = [isinstance(entry.source, InputError) for entry in entries]
             if not any(faulty) or (all(faulty) and not among_others):
                 raise
@@ -140,10 +142,9 @@ class SavedReader:
             if len(rows) == 1:
                 return [Unreadable(files[int(rows)], error)]
             return [part for row in rows.split(1) for part in self._gathered(saved, files, row)]
-        outputs = tuple(each.to(self.device) if isinstance(each, Tensor) else each for each in columns)
         positions = torch.arange(len(rows), device=self.device)
         origins = [Origin(files[row]) for row in rows.tolist()]
-        return [(Batch(None, None, positions, positions, positions, outputs), origins)]
+        return [(make_batch(self.device, positions, positions, positions, outputs=columns), origins)]
 
     def made_up(self, spatial: Sequence[int]) -> Part:
         """One image's outputs from each member, to try the guard's stages on."""
@@ -157,7 +158,7 @@ class SavedReader:
         return part
 
 
-def _as_set(path: Path | str, entries: Sequence[_Entry]) -> tuple[ImageSet, list[str]]:
+def _as_set(path: Path | str, entries: Sequence[_SavedImage]) -> tuple[ImageSet, list[str]]:
     ids, column = [entry.id for entry in entries], Lazy(_output_of, [entry.source for entry in entries])
     return ImageSet(str(path), ids, None, None, (), outputs=(column,)), [entry.file for entry in entries]
 

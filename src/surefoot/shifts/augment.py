@@ -8,7 +8,7 @@ from torch import Tensor
 
 from surefoot.core.seeds import reseed, uniform
 from surefoot.core.shift import Warp
-from surefoot.shifts.scales import intensity_range
+from surefoot.shifts.corruptions import intensity_range
 
 Affine = tuple[Tensor | float, ...]  # the six entries of each image's map, row by row
 # From (N, 3) values in [-1, 1), the amount, and the images' (height, width).

@@ -2,20 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
 from surefoot.core.options import Options
+from surefoot.core.probabilities import ProbabilityCheck
 from surefoot.core.task import Task
 from surefoot.data.files import Split
+from surefoot.data.saved.logits import Kind
 from surefoot.models.options import ModelOptions
+from surefoot.models.sources.catalogue import open_source
+
+_BLANK_SIDE = 128
 
 
 @dataclass(frozen=True)
@@ -75,3 +82,43 @@ def saved_paths(members: Sequence[Any]) -> list[Path]:
     if not all(isinstance(member, str | PathLike) for member in members):
         raise InputError("These outputs are in memory, and the others are in files. Save them all in the same way.")
     return [Path(member).expanduser() for member in members]
+
+
+def output_for_blank_image(options: ModelOptions, module: nn.Module | None) -> Any:
+    """Return what a copy of the model gives for a blank image, or None if it cannot be opened or run.
+
+    This is only for data in no known layout. The output tells which task's formats the error should list.
+    """
+    with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():  # the user's code may raise anything
+        network = open_source(options.name, options, module).module.eval()
+        for channels in [options.channels] if options.channels else [3, 1]:
+            with suppress(Exception):
+                return network(torch.zeros(1, channels, *(options.shape or (_BLANK_SIDE, _BLANK_SIDE))))
+    return None
+
+
+def as_numbers(values: Any) -> Tensor:
+    """Turn outputs that a guard is given in memory into one tensor."""
+    try:
+        if isinstance(values, list | tuple) and values and hasattr(values[0], "shape"):
+            return torch.stack([as_numbers(each) for each in values])
+        return torch.as_tensor(values).detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"This guard has no model, so it takes the model's outputs: an array of numbers, or a file ({error})."
+        ) from error
+
+
+def kind_for_guard(values: Tensor, stated: Kind | None, reading: Mapping[str, Any]) -> Kind:
+    """Say whether a guard's (N, classes, *spatial) input is logits or probabilities.
+
+    It is whatever the run's outputs were, unless the caller states otherwise. A few rows are too little to guess from.
+    """
+    kind = stated or reading.get("kind", "logits")
+    rows = values[:, None] if values.dim() < 2 else values.movedim(1, -1)
+    if stated is None and kind == "logits" and (check := ProbabilityCheck()).update(rows, alone=True):
+        raise InputError(
+            f"These values {check.evidence}, as probabilities do, but the guard was made from logits. "
+            'Say which they are: kind="probabilities" or kind="logits".'
+        )
+    return kind

@@ -11,26 +11,29 @@ from numpy.typing import NDArray
 
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
-from surefoot.data.class_lists import read_class_names
-from surefoot.data.classes import with_labels
+from surefoot.data.classes import read_class_names, with_labels
 from surefoot.data.files import Split, listing
 from surefoot.data.image_sets import set_of_pixels
+from surefoot.data.registry import Request
 
 _BATCHES = {"train": r"(data_batch_\d|train)(\.bin)?", "test": r"(test_batch|test)(\.bin)?"}
 _PIXELS = 3 * 32 * 32
 
 
-def recognises(path: Path) -> bool:
-    return bool(_batches(path, "train") or _batches(path, "test"))
+def locate(request: Request) -> Path | None:
+    path = request.path
+    return path if _batches(path, "train") or _batches(path, "test") else None
 
 
-def read(path: Path, split: Split, labelled: bool) -> ImageSet:
-    files = _batches(path, split) if path.is_dir() else [path]
+def read(request: Request, path: Path) -> ImageSet:
+    files = _batches(path, request.split) if path.is_dir() else [path]
     if not files:
-        raise InputError(f"{path} has no {split} batch. Unpack the whole CIFAR archive there, or give a batch's path.")
+        raise InputError(
+            f"{path} has no {request.split} batch. Unpack the whole CIFAR archive there, or give a batch's path."
+        )
     pixels, labels = zip(*(_read_batch(file) for file in files), strict=True)
     images = set_of_pixels(path, torch.from_numpy(np.concatenate(pixels)).view(-1, 3, 32, 32))
-    return with_labels(images, np.concatenate(labels), _class_names(files[0].parent)) if labelled else images
+    return with_labels(images, np.concatenate(labels), _class_names(files[0].parent)) if request.labelled else images
 
 
 def _batches(path: Path, split: Split) -> list[Path]:

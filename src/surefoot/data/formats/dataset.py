@@ -15,10 +15,9 @@ from torch.utils.data import IterableDataset, Subset
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy, Preprocess
-from surefoot.data.classes import with_labels
+from surefoot.data.classes import multi_label_error, with_labels
 from surefoot.data.decode import prepare
 from surefoot.data.image_sets import content_digest
-from surefoot.data.multi_label import multi_label_error
 from surefoot.data.tables.table import LABEL, find_column
 from surefoot.data.threads import in_threads
 

@@ -13,27 +13,29 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
-from surefoot.data.class_lists import read_class_names
-from surefoot.data.classes import with_labels
-from surefoot.data.files import Split, listing, of_split
+from surefoot.data.classes import read_class_names, with_labels
+from surefoot.data.files import listing, of_split
 from surefoot.data.image_sets import set_of_pixels
 from surefoot.data.limits import MAX_UNPACKED_BYTES
+from surefoot.data.registry import Request
 
 _IMAGES = re.compile(r"(.*)images([-._])idx3([-._]ubyte)(\.gz)?", re.IGNORECASE)
 
 
-def recognises(path: Path) -> bool:
-    return any(_IMAGES.fullmatch(name) for name in (listing(path)[1] if path.is_dir() else [path.name]))
+def locate(request: Request) -> Path | None:
+    path = request.path
+    names = listing(path)[1] if path.is_dir() else [path.name]
+    return path if any(map(_IMAGES.fullmatch, names)) else None
 
 
-def read(path: Path, split: Split, labelled: bool) -> ImageSet:
+def read(request: Request, path: Path) -> ImageSet:
     if path.is_dir():
-        names = of_split(path, [name for name in listing(path)[1] if _IMAGES.fullmatch(name)], split)
+        names = of_split(path, [name for name in listing(path)[1] if _IMAGES.fullmatch(name)], request.split)
         if len({name.removesuffix(".gz") for name in names}) > 1:
             raise InputError(f"{path} holds several sets of images: {some(names)}. Give the path of one.")
         path /= names[0]
     images = set_of_pixels(path, _read_array(path, dimensions=3)[:, None])
-    if not labelled:
+    if not request.labelled:
         return images
     expected = _IMAGES.sub(r"\1labels\2idx1\3", path.name)
     beside = [name for name in listing(path.parent)[1] if name.lower().removesuffix(".gz") == expected.lower()]

@@ -18,8 +18,9 @@ from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.bands import Bands
 from surefoot.data.classes import with_labels
 from surefoot.data.decode import read_image
-from surefoot.data.files import Split, listing, of_split
+from surefoot.data.files import listing, of_split
 from surefoot.data.image_sets import checked_digests
+from surefoot.data.registry import Request
 from surefoot.data.tables.table import GROUP, LABEL, find_column, require_column
 
 _CACHED_ROW_GROUPS = 8
@@ -50,22 +51,23 @@ class _Reader:
         return read_image(*self.encoded(position))
 
 
-def recognises(path: Path) -> bool:
+def locate(request: Request) -> Path | None:
+    path = request.path
     subfolders, files = listing(path) if path.is_dir() else ([], [path.name])
-    return len(subfolders) <= 1 and any(name.lower().endswith(".parquet") for name in files)
+    return path if len(subfolders) <= 1 and any(name.lower().endswith(".parquet") for name in files) else None
 
 
-def read(path: Path, split: Split, labelled: bool) -> ImageSet:
+def read(request: Request, path: Path) -> ImageSet:
     files = [path]
     if path.is_dir():
         shards = [name for name in listing(path)[1] if name.lower().endswith(".parquet")]
-        files = [path / name for name in of_split(path, shards, split)]
+        files = [path / name for name in of_split(path, shards, request.split)]
     row_groups, starts, class_lists, labels, groups = [], [0], set(), [], []
     for file in files:
         with _opened(file) as shard:
             schema = shard.schema_arrow
             images_in = _image_column(schema, file)
-            if labelled:
+            if request.labelled:
                 label = require_column(schema.names, LABEL, file)
                 class_lists.add(_class_names(schema, label))
                 labels += shard.read([label])[0].to_pylist()
@@ -81,7 +83,7 @@ def read(path: Path, split: Split, labelled: bool) -> ImageSet:
     # A row group at a time, so that the threads do not push each other's out of the cache.
     digests = [one for start, end in pairwise(starts) for one in checked_digests(reader.encoded, rows[start:end])]
     images = ImageSet(str(path), [str(row) for row in rows], Lazy(reader, rows), None, digests, groups=groups or None)
-    return with_labels(images, labels, class_lists.pop()) if labelled else images
+    return with_labels(images, labels, class_lists.pop()) if request.labelled else images
 
 
 @contextmanager

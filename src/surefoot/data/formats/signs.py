@@ -7,23 +7,26 @@ from pathlib import Path
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import with_labels
-from surefoot.data.files import Split, find_images
+from surefoot.data.files import find_images
 from surefoot.data.formats import folders
 from surefoot.data.image_sets import set_of_files
+from surefoot.data.registry import Request
 from surefoot.data.tables.files import read_table
 from surefoot.data.tables.table import LABEL
 
 _TRACK = re.compile(r"(\d{5}/\d{5})_\d{5}\.ppm")
 
 
-def recognises(path: Path) -> bool:
-    return any(path.glob("000[0-9][0-9]/GT-000[0-9][0-9].csv")) or any(path.glob("[0-9]" * 5 + ".ppm"))
+def locate(request: Request) -> Path | None:
+    path = request.path
+    patterns = "000[0-9][0-9]/GT-000[0-9][0-9].csv", "[0-9]" * 5 + ".ppm"
+    return path if any(any(path.glob(pattern)) for pattern in patterns) else None
 
 
-def read(path: Path, split: Split, labelled: bool) -> ImageSet:
-    if labelled and any(path.glob("*.ppm")):
+def read(request: Request, path: Path) -> ImageSet:
+    if request.labelled and any(path.glob("*.ppm")):
         return _read_final_test(path)
-    images = folders.read(path, split, labelled)
+    images = folders.read(request, path)
     return replace(images, groups=[track[1] if (track := _TRACK.fullmatch(name)) else name for name in images.ids])
 
 

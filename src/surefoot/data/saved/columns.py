@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.core.errors import InputError, some
-from surefoot.data.classes import name_key, numbered
+from surefoot.data.classes import name_key, numbered, parse_labels
 from surefoot.data.saved.logits import Kind
-from surefoot.data.tables.table import GROUP, ID, LABEL, PREDICTED, Table, column_key, words
+from surefoot.data.tables.table import GROUP, ID, LABEL, PREDICTED, NamedColumns, column_key, words
 
 CONFIDENCE = words(
     "confidence confidences conf maxprob maxprobability topprob top1prob predprob prob probability score"
@@ -26,6 +26,10 @@ _STEMS: dict[str, Kind | None] = {
 }
 _NOT_CLASSES = {*ID, *LABEL, *GROUP, *PREDICTED, *CONFIDENCE, *CLASS_NAMES}
 _NOT_CLASSES |= {*words("correct iscorrect loss nll entropy margin uncertainty fold epoch split seed ids files paths")}
+
+_SCORE = re.compile(r"(pred)?(prob(a|s|ability|abilities)?|conf(idences?)?|scores?|p|logits?)")
+_CLASS = re.compile(r"(pred(icted|iction)?s?)?(labels?|class(es)?|index|indices|idx|names?|category)?(id|name)?")
+_RANKED = re.compile(r"([a-z]*?)(top|rank)?(\d+|k)([a-z]*)")
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,13 @@ class OutputColumns:
         return others[0] if others else f"not {positive}", positive
 
 
-def find_scores(table: Table) -> OutputColumns | None:
+def find_scores(table: NamedColumns) -> OutputColumns | None:
     """One array, one column a class, or a lone sigmoid; None if there is at most a prediction and its confidence."""
     for stem, kind in _STEMS.items():
         whole = [name for name in _named(table, stem) if table.columns[name].ndim > 1]
         if arrays := [name for name in whole if table.columns[name].shape[-1] > 1]:
             return OutputColumns(table.numbers(arrays[0]), arrays[:1], kind)
-        if len(family := _family(table, stem)) > 1:
+        if len(family := _columns_by_class(table, stem)) > 1:
             return _side_by_side(table, family, kind)
     taken = _one_hot(table)
     others = [name for name in table.columns if column_key(name) not in _NOT_CLASSES and name not in taken]
@@ -63,16 +67,18 @@ def find_scores(table: Table) -> OutputColumns | None:
     return _lone_sigmoid(table, by_class)
 
 
-def _lone_sigmoid(table: Table, by_class: list[str]) -> OutputColumns | None:
+def _lone_sigmoid(table: NamedColumns, by_class: list[str]) -> OutputColumns | None:
     for stem, kind in _STEMS.items():
-        lone = _family(table, stem) | {name: "" for name in _named(table, stem) if column_key(name) not in LABEL}
+        lone = _columns_by_class(table, stem) | {
+            name: "" for name in _named(table, stem) if column_key(name) not in LABEL
+        }
         for name, positive in lone.items():
             if kind or (table.columns[name].dtype.kind == "f" and not column_key(name).startswith("conf")):
                 return OutputColumns(table.numbers(name), [name], kind, [positive] if positive else None)
     return OutputColumns(table.numbers(by_class[0]), by_class) if by_class and not table.find(CONFIDENCE) else None
 
 
-def find_labels(table: Table) -> tuple[NDArray[Any], list[str] | None] | None:
+def find_labels(table: NamedColumns) -> tuple[NDArray[Any], list[str] | None] | None:
     """The labels as they stand, with the names of their columns if they are one-hot."""
     if len(family := _one_hot(table)) > 1:
         labels = _side_by_side(table, family, None)
@@ -81,7 +87,7 @@ def find_labels(table: Table) -> tuple[NDArray[Any], list[str] | None] | None:
     return (table.columns[column], None) if column else None
 
 
-def find_class_labels(table: Table, taken: Collection[str | None] = ()) -> tuple[NDArray[Any], list[str]] | None:
+def find_class_labels(table: NamedColumns, taken: Collection[str | None] = ()) -> tuple[NDArray[Any], list[str]] | None:
     """Labels as one column a class, each named by nothing but its class and holding only 0 and 1; and those names."""
     names = [
         name
@@ -95,11 +101,11 @@ def find_class_labels(table: Table, taken: Collection[str | None] = ()) -> tuple
     return labels.values, list(labels.classes or ())
 
 
-def _named(table: Table, stem: str) -> list[str]:
+def _named(table: NamedColumns, stem: str) -> list[str]:
     return [name for name in table.columns if re.fullmatch(stem, column_key(name))]
 
 
-def _family(table: Table, stem: str) -> dict[str, str]:
+def _columns_by_class(table: NamedColumns, stem: str) -> dict[str, str]:
     """Columns such as prob_cat, p(cat), logit3 or cat_prob, each with the class that it names."""
     before = re.compile(rf"(?:# )?(?:{stem})(?:[\s_.:(\[-]+|(?=\d))(?:class[\s_]?(?=\d))?(.+?)", re.IGNORECASE)
     after = re.compile(rf"(.+?)[\s_.]+(?:{stem})", re.IGNORECASE)
@@ -115,12 +121,12 @@ def _family(table: Table, stem: str) -> dict[str, str]:
     return max(found, key=len)
 
 
-def _one_hot(table: Table) -> dict[str, str]:
-    family = _family(table, "labels?|targets?|true|truth|gt|y_?true|y")
+def _one_hot(table: NamedColumns) -> dict[str, str]:
+    family = _columns_by_class(table, "labels?|targets?|true|truth|gt|y_?true|y")
     return {name: label for name, label in family.items() if np.isin(table.columns[name], (0, 1)).all()}
 
 
-def _class_columns(table: Table, names: list[str]) -> list[str]:
+def _class_columns(table: NamedColumns, names: list[str]) -> list[str]:
     """Columns named by nothing but their class. Those that sum to 1 are told from whatever other numbers lie beside."""
     numeric = [name for name in names if table.columns[name].ndim == 1 and _mostly_numbers(table.columns[name])]
     columns = {name: table.numbers(name) for name in numeric}
@@ -146,7 +152,7 @@ def _mostly_numbers(values: NDArray[Any]) -> bool:
     return 2 * sum(bool(re.fullmatch(r"\s*-?\d*[.,]\d+(e-?\d+)?\s*", cell)) for cell in sample) >= len(sample)
 
 
-def _is_top1(table: Table, others: list[str]) -> bool:
+def _is_top1(table: NamedColumns, others: list[str]) -> bool:
     """Whether the other columns of numbers are mere company for a prediction and its confidence."""
     predicted = table.find(PREDICTED)
     if not predicted or not table.find(CONFIDENCE):
@@ -158,7 +164,7 @@ def _is_top1(table: Table, others: list[str]) -> bool:
     return bool(np.mean(agree) < 0.95)
 
 
-def _side_by_side(table: Table, family: dict[str, str], kind: Kind | None) -> OutputColumns:
+def _side_by_side(table: NamedColumns, family: dict[str, str], kind: Kind | None) -> OutputColumns:
     columns = list(family)
     if all(name.isdecimal() for name in family.values()):
         columns.sort(key=lambda name: int(family[name]))
@@ -166,3 +172,91 @@ def _side_by_side(table: Table, family: dict[str, str], kind: Kind | None) -> Ou
     if len({len(array) for array in arrays}) > 1:
         raise InputError(f"{table.name}: {some(columns)} differ in length. Give each a value for every image.")
     return OutputColumns(np.stack(arrays).T, columns, kind, [family[name] for name in columns])
+
+
+def without_ranks(table: NamedColumns) -> NamedColumns:
+    """The table with any ranked columns replaced by what they tell.
+
+    Where the ranks cover every class, that is a column for each class. Otherwise it is the top class and its
+    confidence, as `pred_label` and `confidence`.
+    """
+    scores, says_rank = _ranked_columns(table, _SCORE)
+    classes, _ = _ranked_columns(table, _CLASS)
+    if not scores:
+        return table
+    values = _joined(table, scores, as_numbers=True)
+    named = _joined(table, classes, as_numbers=False) if classes else None
+    if named is not None and not (_lists_classes(named, values) and (says_rank or not _may_be_one_hot(named, table))):
+        named, classes = None, []
+    if named is None and not (says_rank and len(scores) > 1):
+        return table
+    predicted = table.find(PREDICTED)
+    rest = {name: column for name, column in table.columns.items() if name not in (*scores, *classes)}
+    are_logits = "logit" in scores[0].lower()
+    if named is not None and (by_class := _by_class(named, values, are_logits, table.name)):
+        return replace(table, columns=rest | by_class)
+    if are_logits or (named is None and predicted is None):
+        if rest and (beside := find_scores(replace(table, columns=rest))) and len(beside.columns) > 1:
+            return replace(table, columns=rest)
+        raise InputError(
+            f"{table.name}: {some(scores)} are ranks, which do not tell each class's probability. Save a column for "
+            "every class, as in prob_cat; or the top class and its probability, as pred_label and confidence."
+        )
+    rows, top = np.arange(len(values)), values.argmax(1)
+    top_label = table.columns[str(predicted)] if named is None else named[rows, top]
+    rest = {name: column for name, column in rest.items() if name != predicted}
+    return replace(table, columns=rest | {"pred_label": top_label, "confidence": values[rows, top]})
+
+
+def _ranked_columns(table: NamedColumns, stem: re.Pattern[str]) -> tuple[list[str], bool]:
+    """Columns that differ only in a number, in its order, or else a list column; and whether they say "top"."""
+    families: dict[tuple[str, bool], dict[int, str]] = {}
+    for name, column in table.columns.items():
+        key = column_key(name)
+        if (match := _RANKED.fullmatch(key)) and (match[2] or match[3] != "k"):
+            word, number = match[1] + match[4], int(match[3].replace("k", "0"))
+            if stem.fullmatch(word) and (word or match[2]) and column.ndim <= 2:
+                families.setdefault((word, bool(match[2])), {})[number] = name
+        elif column.ndim == 2 and stem.fullmatch(key):
+            families.setdefault((key, False), {})[0] = name
+    if not families:
+        return [], False
+    (_, says_rank), columns = max(families.items(), key=lambda item: len(item[1]))
+    return [columns[number] for number in sorted(columns)], says_rank
+
+
+def _joined(table: NamedColumns, names: list[str], as_numbers: bool) -> NDArray[Any]:
+    columns = [table.numbers(name) if as_numbers else table.columns[name] for name in names]
+    if len({len(column) for column in columns}) > 1:
+        raise InputError(f"{table.name}: {some(names)} differ in length. Give each a value for every image.")
+    return np.column_stack(columns)
+
+
+def _lists_classes(named: NDArray[Any], values: NDArray[Any]) -> bool:
+    """Whether each row names a different class for each score, as one-hot labels and further scores do not."""
+    if named.shape != values.shape or (named.dtype.kind == "f" and (named != named.round()).any()):
+        return False
+    if named.shape[1] == 1:
+        return True
+    in_order = np.sort(named.astype(str), axis=1)
+    return bool((in_order[:, 1:] != in_order[:, :-1]).all() and (np.diff(values, axis=1) <= 0).all())
+
+
+def _may_be_one_hot(named: NDArray[Any], table: NamedColumns) -> bool:
+    """Two ranked classes look just like one-hot labels, or like one-hot predictions that never change."""
+    if named.shape[1] == 1:
+        return True
+    has_other_labels = (label := table.find(LABEL)) is not None and table.columns[label].ndim == 1
+    is_binary = named.dtype.kind in "biuf" and np.isin(named, (0, 1)).all()
+    return bool(is_binary and (not has_other_labels or (named == named[0]).all()))
+
+
+def _by_class(named: NDArray[Any], values: NDArray[Any], are_logits: bool, source: str) -> dict[str, NDArray[Any]]:
+    """A column for each class, if every row ranks the same classes and they are all that there are."""
+    numbers, names = parse_labels(named.ravel(), source)
+    classes, places = np.unique(numbers.numpy(), return_inverse=True)
+    if not 1 < len(classes) == named.shape[1] or not (are_logits or np.allclose(values.sum(1), 1, atol=0.02)):
+        return {}
+    ordered = np.take_along_axis(values, places.reshape(named.shape).argsort(1), 1)
+    stem = "logit" if are_logits else "prob"
+    return {f"{stem}_{names[each] if names else each}": column for each, column in zip(classes, ordered.T, strict=True)}

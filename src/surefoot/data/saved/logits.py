@@ -18,7 +18,7 @@ from surefoot.core.probabilities import (
     outside_unit_range,
     rounding_step,
 )
-from surefoot.data.checking import checks_are_deferred
+from surefoot.data.image_sets import checks_are_deferred
 from surefoot.data.limits import MAX_CLASSES
 
 Kind = Literal["logits", "probabilities"]

@@ -2,19 +2,30 @@
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError, some, unknown_name
-from surefoot.data.classes import align_labels, name_key, numbered
-from surefoot.data.multi_label import check_names
-from surefoot.data.saved.columns import OutputColumns
+from surefoot.core.exhibits import RoutineNote
+from surefoot.data.classes import align_labels, check_names, name_key, numbered
+from surefoot.data.saved.columns import (
+    CLASS_NAMES,
+    CONFIDENCE,
+    OutputColumns,
+    find_class_labels,
+    find_labels,
+    find_scores,
+    without_ranks,
+)
 from surefoot.data.saved.logits import COULD_BE_LOGITS, STATED, Kind, refloored, to_logits
-from surefoot.data.saved.truth import Labels, labels_in_memory
-from surefoot.data.tables.files import as_array
+from surefoot.data.saved.truth import IDS, ParsedLabels, as_labels, labels_in_memory, read_truth
+from surefoot.data.tables.files import as_array, frame_as_table, is_frame, read_table
+from surefoot.data.tables.table import GROUP, PREDICTED, NamedColumns
 
 
 @dataclass(frozen=True)
@@ -72,13 +83,13 @@ def outputs_from_arrays(
 
 
 def outputs_from_scores(
-    scores: OutputColumns, labels: Labels | None, kind: Kind | None, name: str | Path
+    scores: OutputColumns, labels: ParsedLabels | None, kind: Kind | None, name: str | Path
 ) -> SavedOutputs:
     if kind not in (None, "logits", "probabilities"):
         raise unknown_name("kind", str(kind), ["logits", "probabilities"])
     why = STATED if kind else f"of the name {some(scores.columns[:1])}"
     logits, floor, kind, why = to_logits(scores.values, kind or scores.kind, why, str(name))
-    note = f"{name}: the values were read as {kind}, because {why}."
+    note = RoutineNote(f"{name}: the values were read as {kind}, because {why}.")
     _, count, width = logits.shape
     classes = tuple(scores.classes or numbered(width))
     if len(classes) == 1 and width == 2:
@@ -103,3 +114,140 @@ def outputs_from_scores(
     by_order = unnamed or (labels.names is None and not all(name.isdecimal() for name in classes))
     order = [f"{name}: classes 0, 1, ... were taken to be {some(classes)}."] if by_order else []
     return replace(outputs, labels=numbers, classes=classes, notes=(note, *order))
+
+
+def read_outputs(
+    source: Any, truth: Any = None, kind: Kind | None = None, labelled: bool = True, top1: bool = False
+) -> SavedOutputs:
+    """A classifier's outputs, with their labels.
+
+    Args:
+        source: A file in any format of `read_table`, or a data frame.
+        truth: Labels in a file, in a data frame or as an array. They outrank any that lie beside the outputs.
+        kind: What the numbers are, if the user has said so.
+        labelled: Whether labels are needed.
+        top1: Whether a score beside a prediction is known to be its confidence.
+    """
+    table = without_ranks(_as_table(source, "The data frame"))
+    ids, groups = table.optional_texts(IDS, unique=True), table.optional_texts(GROUP)
+    scores = find_scores(table) or (None if top1 else _sigmoid_beside_prediction(table))
+    labels = None
+    if labelled and (isinstance(truth, str | PathLike) or is_frame(truth)):
+        labels, truth_groups = read_truth(_as_table(truth, "The data frame of labels"), ids)
+        groups = groups or truth_groups
+    elif labelled and truth is not None:
+        labels = labels_in_memory(truth, "The list of labels")
+    elif labelled:
+        if not (found := find_labels(table) or find_class_labels(table, scores.columns if scores else ())):
+            raise InputError(
+                f"{table.name} has no labels among {some(table.columns, 10)}. "
+                "Name them 'label', or pass them with --truth."
+            )
+        labels = as_labels(*found, table.name)
+    if scores is None:
+        outputs = _from_top1(table, labels, own_labels=labelled and truth is None)
+    else:
+        outputs = outputs_from_scores(
+            replace(scores, classes=scores.classes or table.optional_texts(CLASS_NAMES)), labels, kind, table.name
+        )
+    for column, what in ((ids, "ids"), (groups, "groups")):
+        outputs.check_length(column, what, table.name)
+    return replace(outputs, ids=ids or outputs.ids, groups=groups)
+
+
+def _as_table(source: Any, name: str) -> NamedColumns:
+    if is_frame(source):
+        return frame_as_table(source, name)
+    if (path := Path(source).expanduser()).is_dir() and not path.suffix:  # NAME.parquet may be a folder of shards
+        raise InputError(
+            f"{path} holds no saved outputs: for each image, an .npz, .npy or NIfTI file of probabilities, or a text "
+            "file of boxes. Predicted masks alone have no confidence to judge; for images, use audit."
+        )
+    return read_table(path)
+
+
+def _sigmoid_beside_prediction(table: NamedColumns) -> OutputColumns | None:
+    """With two classes, a score that is low whenever one is predicted is the other's probability, not a confidence."""
+    predicted, column = table.find(PREDICTED), table.find(CONFIDENCE)
+    if not predicted or not column or table.columns[column].shape != (len(table.columns[predicted]),):
+        return None
+    top_label = as_labels(table.columns[predicted], None, table.name)
+    values = table.numbers(column).astype(float)
+    if top_label.numbers.max() > 1 or values.min() >= 0.5:
+        return None
+    names = top_label.names or numbered(2)
+    for positive, name in reversed(list(enumerate(names))):
+        chosen = top_label.numbers.numpy() == positive
+        if not chosen.all() and values[~chosen].max() <= values[chosen].min(initial=np.inf):
+            return OutputColumns(values, [column], classes=[name])
+    return None
+
+
+def _from_top1(table: NamedColumns, labels: ParsedLabels | None, own_labels: bool) -> SavedOutputs:
+    # Where the truth is elsewhere, a column named `label` beside a confidence is the prediction.
+    predicted = table.find(PREDICTED if own_labels else (*PREDICTED, "label", "class"))
+    confidence = table.find(CONFIDENCE)
+    if not predicted or not confidence or table.columns[confidence].size != len(table.columns[confidence]):
+        raise InputError(
+            f"{table.name} has no outputs among {some(table.columns, 10)}. Name them logit_0, logit_1, ... or "
+            "prob_cat, prob_dog, ...; or give the top class only, as pred_label and confidence."
+        )
+    logits, floor, *_ = to_logits(table.numbers(confidence), "probabilities", f"of the name {confidence}", table.name)
+    top_label = as_labels(table.columns[predicted], None, table.name)
+    sides = [top_label] if labels is None else [top_label, labels]
+    if len({side.names is None for side in sides}) > 1:
+        raise InputError(
+            f"{table.name}: of labels and predictions, one is names and one numbers. Use the same for both."
+        )
+    if top_label.names is None:
+        classes = numbered(max(2, *(int(side.numbers.max()) + 1 for side in sides)))
+    else:
+        classes = tuple(sorted({name_key(name): name for side in sides for name in side.names or ()}.values()))
+    numbers = [align_labels(side.numbers, side.names, classes, (), side.source)[0] for side in sides]
+    note = f"{table.name}: the values were read as the probability of the top class only, because of the column names."
+    truth = None if labels is None else numbers[1]
+    outputs = SavedOutputs(
+        table.name, logits, numbers[0], truth, classes, numbered(logits.shape[1]), notes=(note,), floor=floor
+    )
+    for side, what in zip(sides, ("predictions", "labels"), strict=False):
+        outputs.check_length(side.numbers, what, side.source)
+    return outputs
+
+
+class FrameBatch(NamedTuple):
+    values: Tensor  # (N, classes), or (N,) for one sigmoid
+    labels: Tensor
+    classes: tuple[str, ...] | None
+
+
+def read_frame(frame: Any, labels: Any, classes: tuple[str, ...] | None) -> FrameBatch:
+    """The outputs as they are, with their columns and labels in one order of the classes.
+
+    Args:
+        frame: A data frame with a column for each class.
+        labels: Class names, numbers that count the classes from 0, or a data frame with a column for each class.
+        classes: The order that earlier batches had, if there were any.
+    """
+    table = without_ranks(frame_as_table(frame, "The data frame"))
+    scores = find_scores(table)
+    if scores is None:
+        raise InputError(
+            f"The outputs have no column for each class among {some(table.columns, 10)}. "
+            "For the top class and its confidence alone, use surefoot.score."
+        )
+    values, truth = torch.from_numpy(np.array(scores.values)), labels_in_memory(labels, "The list of labels")
+    if values.dim() == 1:
+        own = scores.sigmoid_classes(truth.names) if classes is None else classes
+        if scores.classes and name_key(scores.classes[0]) == name_key(own[0]):  # the column is of the first class
+            truth_numbers = 1 - align_labels(truth.numbers, truth.names, own, (), truth.source)[0]
+            return FrameBatch(values, truth_numbers, own)
+    else:
+        own = tuple(scores.classes or numbered(values.shape[1]))
+        if classes is not None and own != classes:
+            places = {name_key(name): place for place, name in enumerate(own)}
+            if sorted(places) != sorted(map(name_key, classes)):
+                raise InputError(f"These outputs have the classes {some(own)}, but earlier ones had {some(classes)}.")
+            values, own = values[:, [places[name_key(name)] for name in classes]], classes
+    if truth.names is not None and own == numbered(len(own)):
+        raise InputError(f"The labels are names ({some(truth.names)}), but the columns are not. Use numbers for both.")
+    return FrameBatch(values, align_labels(truth.numbers, truth.names, own, (), truth.source)[0], own)

@@ -10,24 +10,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.core.errors import InputError, some
-from surefoot.data.classes import parse_labels
+from surefoot.data.classes import multi_label_error, parse_labels
 from surefoot.data.files import is_image, name_as_text
-from surefoot.data.multi_label import multi_label_error
 from surefoot.data.saved.columns import find_class_labels, find_labels
 from surefoot.data.tables.files import as_array, frame_as_table, is_frame
-from surefoot.data.tables.table import GROUP, ID, Table
+from surefoot.data.tables.table import GROUP, ID, NamedColumns
 
 IDS = (*ID, "ids", "files", "filenames", "paths")
 
 
 @dataclass(frozen=True)
-class Labels:
+class ParsedLabels:
     numbers: Tensor
     names: tuple[str, ...] | None
     source: str
 
 
-def as_labels(labels: NDArray[Any], one_hot_names: list[str] | None, source: str) -> Labels:
+def as_labels(labels: NDArray[Any], one_hot_names: list[str] | None, source: str) -> ParsedLabels:
     if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf":
         ones = (labels == 1).sum(1)
         if np.isin(labels, (0, 1)).all() and ones.max() > 1:
@@ -40,14 +39,14 @@ def as_labels(labels: NDArray[Any], one_hot_names: list[str] | None, source: str
                 f"{source}, row {single.argmin() + 1}: the label is not one-hot. Give each image one class."
             )
         if one_hot_names and not all(name.isdecimal() for name in one_hot_names):
-            return Labels(torch.from_numpy(labels.argmax(1)), tuple(one_hot_names), source)
+            return ParsedLabels(torch.from_numpy(labels.argmax(1)), tuple(one_hot_names), source)
         labels = labels.argmax(1)
     if labels.ndim == 0 or labels.size != len(labels):
         raise InputError(f"{source} has labels of shape {labels.shape}. Give each image one class.")
-    return Labels(*parse_labels(labels.ravel(), source), source)
+    return ParsedLabels(*parse_labels(labels.ravel(), source), source)
 
 
-def labels_in_memory(labels: Any, name: str) -> Labels:
+def labels_in_memory(labels: Any, name: str) -> ParsedLabels:
     """From an array, a tensor, a list, a series or a data frame."""
     if is_frame(labels):
         return read_truth(frame_as_table(labels, name), None)[0]
@@ -58,7 +57,7 @@ def labels_in_memory(labels: Any, name: str) -> Labels:
     return as_labels(values, None, name)
 
 
-def read_truth(table: Table, ids: list[str] | None) -> tuple[Labels, list[str] | None]:
+def read_truth(table: NamedColumns, ids: list[str] | None) -> tuple[ParsedLabels, list[str] | None]:
     """Labels and groups, in the order of `ids` if both tables have them."""
     path = table.name
     others = [name for name in table.columns if name not in (table.find(IDS), table.find(GROUP))]

@@ -1,9 +1,12 @@
-"""A Table from a CSV, Excel, Parquet, NumPy or torch file, or from a data frame."""
+"""A NamedColumns from a CSV, Excel, Parquet, NumPy or torch file, or from a data frame."""
 
+import csv
+import io
 import re
-import warnings
+from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,18 +15,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, import_extra, some
+from surefoot.core.process import ignoring_warnings
 from surefoot.data.archives import opened_npz
+from surefoot.data.files import is_image
 from surefoot.data.limits import MAX_CLASSES
-from surefoot.data.tables.csv_files import read_csv
-from surefoot.data.tables.spreadsheets import sheet_as_csv
-from surefoot.data.tables.table import ID, TEXT_COLUMNS, Table, column_key
+from surefoot.data.tables.table import ID, LABEL, NUMBER, TEXT_COLUMNS, NamedColumns, column_key, find_column
 from surefoot.data.torch_files import TORCH_SUFFIXES, PickledArray, read_torch_file
 
 _ROW_NUMBERS = re.compile(r"|unnamed0\d?|index|idx|indexlevel0|row|rownumber")
 
+_SEPARATORS = "\t;|,"  # a comma may be a decimal one, so it is the last resort
+_LINES_TO_HEADER = 50
 
-def read_table(path: Path) -> Table:
+
+def read_table(path: Path) -> NamedColumns:
     """At least one row. Columns of a CSV file without a header are named 0, 1, ...; a .npy file's is `values`."""
     suffix = path.suffix.lower()
     try:
@@ -51,12 +57,12 @@ def is_frame(source: object) -> bool:
     return hasattr(source, "columns") and hasattr(source, "shape")
 
 
-def frame_as_table(frame: Any, name: str) -> Table:
+def frame_as_table(frame: Any, name: str) -> NamedColumns:
     """A data frame's columns. An index of text becomes the ids. `name` is how messages refer to it."""
     import pyarrow
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # that column names are turned into text
+        with ignoring_warnings():  # that column names are turned into text
             columns = _to_arrays(pyarrow.table(frame))
     except (ValueError, TypeError, pyarrow.ArrowException) as error:
         raise InputError(f"{name} cannot be read as a table: {str(error)[:300]}.") from error
@@ -67,11 +73,11 @@ def frame_as_table(frame: Any, name: str) -> Table:
     return _table(name, columns)
 
 
-def _table(name: str, columns: dict[str, NDArray[Any]]) -> Table:
+def _table(name: str, columns: dict[str, NDArray[Any]]) -> NamedColumns:
     columns = {key: values for key, values in columns.items() if values.ndim and values.size}
     if not columns:
         raise InputError(f"{name} is empty. It needs a row for each image.")
-    return Table(name, columns)
+    return NamedColumns(name, columns)
 
 
 def as_array(values: Any) -> NDArray[Any]:
@@ -185,3 +191,94 @@ def _parse_numbers(texts: Any) -> Any:
     if compute.all(compute.ends_with(texts, "%")).as_py():
         return compute.divide(compute.utf8_rtrim(texts, "% ").cast(pyarrow.float64()), 100)
     return texts.cast(pyarrow.float64())
+
+
+def read_csv(path: Path, content: bytes | None = None) -> Any:
+    """As an Arrow table. `content` stands in for the file's own."""
+    import pyarrow
+    from pyarrow import csv as arrow_csv
+
+    with path.open(encoding="utf-8-sig") if content is None else io.StringIO(content.decode()) as text:
+        lines = list(islice(text, _LINES_TO_HEADER))
+    try:
+        separator, names, skipped = _layout(lines)
+    except csv.Error as error:
+        raise InputError(
+            f"{path} has a cell of over {csv.field_size_limit():,} characters. If it holds run-length (RLE) instance "
+            "masks, surefoot cannot judge those: give a detector's boxes as COCO results, or a segmenter's scores as "
+            "arrays."
+        ) from error
+    if not names or skipped == len(lines) < _LINES_TO_HEADER:
+        return pyarrow.table({})
+    return arrow_csv.read_csv(
+        path if content is None else io.BytesIO(content),
+        arrow_csv.ReadOptions(column_names=names, skip_rows=skipped, block_size=16 << 20),
+        arrow_csv.ParseOptions(
+            delimiter=separator, invalid_row_handler=lambda row: "error" if row.text.strip(" \t;,") else "skip"
+        ),
+        arrow_csv.ConvertOptions(
+            column_types={name: pyarrow.string() for name in names if column_key(name) in TEXT_COLUMNS},
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
+
+
+def _layout(lines: list[str]) -> tuple[str, list[str], int]:
+    """The separator, the column names, and how many lines come before the data."""
+    # numpy.savetxt and ImageNet's lists separate by spaces, but in a list of class names they are part of the text.
+    last = next((line.split() for line in reversed(lines) if line.strip()), [])
+    spaced = len(last) > 1 and all(NUMBER.fullmatch(cell) or is_image(cell) for cell in last)
+    separators = _SEPARATORS + (" " if spaced else "")
+    # One that does not occur is not tried, since a long line would then be one cell, too long for the csv module.
+    for separator in [each for each in separators if any(each in line for line in lines)] or separators[-1]:
+        rows = {number: next(csv.reader([line], delimiter=separator), []) for number, line in enumerate(lines)}
+        rows = {number: [cell.strip() for cell in row] for number, row in rows.items() if "".join(row).strip()}
+        widths = Counter(len(row) for row in reversed(rows.values()))
+        width = max(widths, key=widths.__getitem__, default=0)
+        if width > 1:
+            break
+    else:
+        separator = separators[-1]
+    known = (number for number, row in rows.items() if len(row) >= width and find_column(row, [*ID, *LABEL]))
+    # A title fills one cell. So does the header of an index and one column, but that cell is the last.
+    filled = (number for number, row in rows.items() if len(row) == width and (row[-1] or sum(map(bool, row)) > 1))
+    first = next(known, next(filled, min(rows, default=None)))
+    if first is None:
+        return separator, [], 0
+    if _is_header(rows[first], rows[max(rows)]):
+        return separator, rows[first], first + 1
+    names = [str(number) for number in range(len(rows[first]))]
+    return separator, ["file", *names[:-1]] if is_image(rows[first][0]) else names, first
+
+
+def _is_header(row: list[str], later: list[str]) -> bool:
+    if find_column(row, [*ID, *LABEL]):
+        return True
+    if len(row) == 1 and later != row and not NUMBER.fullmatch(later[0]):  # a bare list of class names
+        return False
+    cells = [cell for cell in row if cell]
+    if len(row) > 1 and cells == [str(number) for number in range(len(cells))]:  # a data frame's default
+        return True
+    return not any(is_image(cell) or NUMBER.fullmatch(cell) for cell in cells)
+
+
+def sheet_as_csv(path: Path) -> bytes:
+    """The one sheet with a column of ids or labels, or else the one that is not empty."""
+    openpyxl = import_extra("openpyxl", "excel")
+    with opened_npz(path):  # a workbook is a zip archive too, and is held to the same limit
+        pass
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+        sheets = {sheet.title: [list(map(_text, row)) for row in sheet.values] for sheet in book.worksheets}
+    filled = [title for title, rows in sheets.items() if any(map(any, rows))]
+    headed = [title for title in filled if find_column(chain(*sheets[title][:_LINES_TO_HEADER]), [*ID, *LABEL])]
+    if len(chosen := headed or filled) > 1:
+        raise InputError(f"{path} has the sheets {some(chosen)}. Save the one that is meant as a file of its own.")
+    rows = sheets[chosen[0]] if chosen else []
+    text, width = io.StringIO(), max(map(len, rows), default=0)
+    csv.writer(text, delimiter="\t").writerows(row + [""] * (width - len(row)) for row in rows)
+    return text.getvalue().encode()
+
+
+def _text(cell: object) -> str:
+    return "" if cell is None else str(cell).replace("\n", " ").replace("\r", " ")

@@ -48,7 +48,7 @@ def require_column(names: Collection[str], wanted: Sequence[str], source: object
 
 
 @dataclass(frozen=True)
-class Table:
+class NamedColumns:
     """Each column is an array of numbers or of text; one of lists has more dimensions. Messages count rows from 1."""
 
     name: str

@@ -9,8 +9,9 @@ from typing import Any
 from surefoot.core.errors import InputError, some
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.data.documents import read_json
-from surefoot.data.files import Split, files_in, find_entry, listing, of_split, split_named_in
+from surefoot.data.files import files_in, find_entry, listing, of_split, split_named_in
 from surefoot.data.limits import MAX_CLASSES
+from surefoot.data.registry import Request
 
 _OTHER_KINDS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
 
@@ -27,8 +28,9 @@ class CocoFile:
     folders: list[Path]  # where the images may lie, the likeliest first
 
 
-def locate(path: Path, split: Split) -> Path | None:
-    """`path` is the file, a folder that holds it or its splits, or that of its images."""
+def locate(request: Request) -> Path | None:
+    """Return the annotation file. The path may be that file, a folder that holds it or its splits, or its images'."""
+    path, split = request.path, request.split
     if not path.is_dir():
         return path if path.suffix.lower() == ".json" and path.is_file() else None
     if found := _files_in(find_entry(path, "annotations")) or _files_in(path):
@@ -38,7 +40,7 @@ def locate(path: Path, split: Split) -> Path | None:
     if found := _files_in(find_entry(path.absolute().parent, "annotations"), path.absolute().name):
         return _only(found)
     splits = [name for name in listing(path)[0] if split_named_in(name) and _files_in(path / name)]
-    return locate(path / of_split(path, splits, split)[0], split) if splits else None
+    return locate(Request(path / of_split(path, splits, split)[0], split)) if splits else None
 
 
 def read(file: Path) -> CocoFile:

@@ -1,7 +1,7 @@
 """Where a detector's data, models and saved boxes come in."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,20 @@ from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
 from surefoot.core.task import Task
 from surefoot.data.files import Split
+from surefoot.data.sources import in_no_known_layout
 from surefoot.models.options import ModelOptions
-from surefoot.tasks.detection.data.classes import aligned
+from surefoot.tasks.detection.data.annotations import aligned
 from surefoot.tasks.detection.data.sources import open_set
 from surefoot.tasks.detection.models.opening import open_detector
 from surefoot.tasks.detection.models.recognition import is_detector
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.report.export import check_destination
 from surefoot.tasks.detection.saved import results
-from surefoot.tasks.detection.saved.joining import Joined, join_labelled, join_unlabelled
 from surefoot.tasks.detection.saved.numbering import guard_numbering
+from surefoot.tasks.detection.saved.reader import Joined, join_labelled, join_unlabelled
 from surefoot.tasks.detection.task import Detection
 from surefoot.tasks.detection.unsupported import masks_error
-from surefoot.tasks.loader import Saved, TaskLoader, saved_paths
+from surefoot.tasks.loader import Saved, TaskLoader, output_for_blank_image, saved_paths
 
 _TORCHVISION = re.compile(r"torchvision:(ssd|fcos|retinanet|[a-z]+rcnn).*", re.IGNORECASE)
 
@@ -73,7 +74,10 @@ class DetectionLoader(TaskLoader):
         if module is None and model.name.lower().startswith(("torchvision:", "timm:")):
             return bool(_TORCHVISION.fullmatch(model.name))
         with reading(data):
-            return is_detector(model, module, data)
+            if is_detector(model, module, data):
+                return True
+            is_own = module is not None or ".py:" in model.name.lower()
+            return is_own and in_no_known_layout(data) and _are_boxes(output_for_blank_image(model, module))
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
         with reading(source):
@@ -92,3 +96,8 @@ class DetectionLoader(TaskLoader):
         if self.options.save:
             check_destination(Path(self.options.save).expanduser())
         return Detection(classes, self._numbers, self.options)
+
+
+def _are_boxes(output: Any) -> bool:
+    """Say whether a model's output is a list with a dict of boxes for each image, as torchvision's detectors give."""
+    return isinstance(output, list) and any(isinstance(each, Mapping) and "boxes" in each for each in output)

@@ -1,20 +1,18 @@
 """A deployed detector: boxes in the source image's pixels, from the raw score at which the run counted them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from os import PathLike
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from surefoot.core.errors import InputError, reading, some
+from surefoot.core.errors import InputError, some
 from surefoot.core.estimator import Estimator
 from surefoot.core.images import ImageSet
 from surefoot.core.predictions import Predictions
-from surefoot.data.classes import numbered
 from surefoot.data.saved.logits import Kind
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources.source import Source
@@ -23,13 +21,11 @@ from surefoot.tasks.detection.boxes import Found, as_table
 from surefoot.tasks.detection.calibration_table import calibration_table
 from surefoot.tasks.detection.cut_off import CutOff, CutOffCheck, needed_cut_off
 from surefoot.tasks.detection.data import yolo
-from surefoot.tasks.detection.data.annotations import by_image, class_positions
-from surefoot.tasks.detection.data.classes import positions
 from surefoot.tasks.detection.data.sources import open_set
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
-from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, read_boxes
+from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter
 from surefoot.tasks.detection.models.sources import open_detector_source
-from surefoot.tasks.detection.saved import results
+from surefoot.tasks.detection.saved.reader import open_for_guard
 from surefoot.tasks.detection.task import Detection
 from surefoot.tasks.postprocessor import Origin, Postprocessor, common_fields, decide
 
@@ -78,46 +74,7 @@ class DetectorPostprocessor(Postprocessor[Detection]):
         self._check_cut_off([found.table for found in cast(list[Found], saved.outputs[0])], saved.name)
 
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
-        known = self._classes_by("labels")
-        if not isinstance(source, str | PathLike):
-            listed = [source] if isinstance(source, Mapping) or _is_table(source) else source
-            if isinstance(listed, list):
-                listed = [(each[:, :4], each[:, 4], each[:, 5]) if _is_table(each) else each for each in listed]
-            tables = [table.double() for table in read_boxes(listed, len(listed) if isinstance(listed, list) else 1)]
-            return self._boxes_set(Path("The detector's output"), numbered(len(tables)), tables, known)
-        path = Path(source).expanduser()
-        with reading(path):
-            if not (results.recognises(path) or results.is_of_one_image(path)):
-                raise InputError(
-                    f"{path} holds no saved boxes. This guard has no model: run the detector, and give what it saves."
-                )
-            file = results.read(path, "")
-        if file.names is not None:
-            known = dict(enumerate(positions(file.names, self.task.classes, path)))
-        elif "category_ids" in self.reading:
-            known = self._classes_by("category_ids") if file.numbered_as_truth else known
-        elif file.numbered_as_truth != self.reading["by_id"]:
-            raise InputError(
-                f"{path} and the run's boxes are in formats that number classes differently. "
-                "Save these as those were, or with their class names."
-            )
-        places = {name: position for position, name in enumerate(file.images)}
-        parts = by_image(file.table, file.owners, places, len(places), path, "")
-        return self._boxes_set(path, file.images, parts, known)
-
-    def _classes_by(self, numbering: str) -> dict[int, int]:
-        return {int(label): number for label, number in self.reading[numbering].items()}
-
-    def _boxes_set(
-        self, path: Path, ids: Sequence[str], tables: Sequence[Tensor], known: Mapping[int, int]
-    ) -> ImageSet:
-        """Boxes of classes that the run did not judge are left out."""
-        for table in tables:
-            table[:, 4] = class_positions(
-                table[:, 4], known, path, "the run's", "Give boxes of the detector that it scored."
-            )
-        found = [Found(table[table[:, 4] >= 0]) for table in tables]
-        return ImageSet(str(path), ids, None, None, (), outputs=(found,))
+        return open_for_guard(source, self.task.classes, self.reading)
 
     @cached_property
     def _check_cut_off(self) -> CutOffCheck:
@@ -155,11 +112,6 @@ class DetectorPostprocessor(Postprocessor[Detection]):
         else:
             needed = needed_cut_off(stages[-1], options.threshold, options.floor)
         return {"cut_off": needed, **calibration_table(self.task, stages, labels)}
-
-
-def _is_table(boxes: Any) -> bool:
-    """An array with a row of corners, score and label for each box, as YOLO gives."""
-    return tuple(getattr(boxes, "shape", ())[1:]) == (6,)
 
 
 def _stretch(shown: Sequence[int], origin: Origin) -> Tensor:

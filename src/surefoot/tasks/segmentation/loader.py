@@ -6,23 +6,24 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from surefoot.core.errors import InputError, reading
 from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
 from surefoot.core.task import Task
 from surefoot.data.files import Split
+from surefoot.data.sources import in_no_known_layout
 from surefoot.models.options import ModelOptions
-from surefoot.tasks.loader import Saved, TaskLoader
-from surefoot.tasks.segmentation.data.background import background_note, background_of, class_number
-from surefoot.tasks.segmentation.data.classes import joined, own_classes
+from surefoot.tasks.loader import Saved, TaskLoader, output_for_blank_image
+from surefoot.tasks.segmentation.data.classes import background_note, background_of, class_number, joined, own_classes
 from surefoot.tasks.segmentation.data.names import SeveralTruths
 from surefoot.tasks.segmentation.data.sources import grouped, holds_masks, open_labelled, open_unlabelled
 from surefoot.tasks.segmentation.models.opening import SegmenterModel, open_segmenter
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.report.map_folder import MapFolder
-from surefoot.tasks.segmentation.saved.joining import open_folders, open_tensors
+from surefoot.tasks.segmentation.saved.reader import open_folders, open_tensors
 from surefoot.tasks.segmentation.task import Segmentation
 
 _SEGMENTERS = re.compile(r"unet(3d)?|torchvision:(deeplab|fcn|lraspp).*", re.IGNORECASE)
@@ -68,7 +69,7 @@ class SegmentationLoader(TaskLoader):
         if _SEGMENTERS.fullmatch(model.name) or _CLASSIFIERS.fullmatch(model.name):
             return bool(_SEGMENTERS.fullmatch(model.name))
         with reading(data):
-            return holds_masks(data)
+            return holds_masks(data) or (in_no_known_layout(data) and _are_maps(output_for_blank_image(model, module)))
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
         with reading(source):
@@ -106,3 +107,9 @@ class SegmentationLoader(TaskLoader):
         return Segmentation(
             classes, background, self.options.dice_loss, self.options.maps, self.options.min_expected_dice
         )
+
+
+def _are_maps(output: Any) -> bool:
+    """Say whether a model's output is (N, classes, height, width), and too large to be a classifier's feature map."""
+    tensors = [each for each in tree_leaves(output) if isinstance(each, Tensor)]
+    return bool(tensors) and all(each.dim() == 4 for each in tensors) and min(tensors[0].shape[2:]) >= 8

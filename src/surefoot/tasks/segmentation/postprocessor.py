@@ -5,8 +5,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +13,15 @@ from torch import Tensor
 
 from surefoot.core.columns import join, join_on_host
 from surefoot.core.devices import to_cpu, to_device
-from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch, ImageSet, Lazy
 from surefoot.core.predictions import Predictions
-from surefoot.data.classes import numbered
 from surefoot.data.saved.logits import Kind
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.categorical import likeliest
-from surefoot.tasks.postprocessor import MapWriter, Origin, Postprocessor, Run, as_numbers, common_fields, decide
+from surefoot.tasks.postprocessor import MapWriter, Origin, Postprocessor, Run, common_fields, decide
 from surefoot.tasks.segmentation.answers import Masks
-from surefoot.tasks.segmentation.data.cases import stem
+from surefoot.tasks.segmentation.data.names import stem
 from surefoot.tasks.segmentation.data.nifti import is_nifti
 from surefoot.tasks.segmentation.data.sources import open_folder, open_unlabelled
 from surefoot.tasks.segmentation.image_decision import THRESHOLD, decide_images, unfamiliar_share
@@ -33,11 +29,10 @@ from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals
 from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 from surefoot.tasks.segmentation.pixels import BAND_VALUES, Maps, entropy_share, finite, maps_by_band, resized
 from surefoot.tasks.segmentation.report.map_folder import MapFolder
-from surefoot.tasks.segmentation.saved.arrays import SavedArray
-from surefoot.tasks.segmentation.saved.folds import arrays_in
+from surefoot.tasks.segmentation.saved.arrays import arrays_in
+from surefoot.tasks.segmentation.saved.reader import open_for_guard
 from surefoot.tasks.segmentation.task import Segmentation
 from surefoot.tasks.segmentation.tiling import Tile, tiles_of
-from surefoot.tasks.tensors import as_logits
 
 _MOST_LOGITS = 1 << 26  # of one image that are held at once
 
@@ -54,32 +49,10 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         return open_folder(path) or open_unlabelled(path, "test")
 
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
-        if not isinstance(source, str | PathLike):
-            values = as_numbers(source)
-            self._check_shape(values.shape[1:], dimensions, "The outputs")
-            logits = as_logits(values, None, self.kind_of(values, kind) == "probabilities")
-            return ImageSet("The outputs", numbered(len(logits)), None, None, (), outputs=(logits,))
-        path = Path(source).expanduser()
-        files = arrays_in(path) if path.is_dir() else {stem(path.name): path}
-        if not files:
-            raise InputError(
-                f"{path} holds no .npz, .npy or NIfTI files. This guard has no model, so it takes saved outputs."
-            )
-        arrays = [SavedArray.found_in(file, kind or self.reading.get("stated")) for file in files.values()]
-        for array in arrays:
-            self._check_shape(array.shaped(dimensions), dimensions, str(array.path))
-        column = Lazy(partial(SavedArray.logits, dimensions=dimensions), arrays)
-        return ImageSet(str(path), list(files), None, None, (), outputs=(column,))
+        return open_for_guard(source, kind, len(self.task.classes), dimensions, self.reading)
 
     def output_files(self, folder: Path) -> list[Path]:
         return list(arrays_in(folder).values())
-
-    def _check_shape(self, shape: Sequence[int], dimensions: int, name: str) -> None:
-        if len(shape) != dimensions + 1 or max(2, shape[0]) != len(self.task.classes):
-            raise InputError(
-                f"{name}: an image's outputs have the shape {list(shape)}, but the guard takes "
-                f"{len(self.task.classes)} classes and then {dimensions} axes. Give a batch of the same model's."
-            )
 
     def files_of(self, saved: ImageSet, among_others: bool) -> list[str]:
         """Their paths, since maps take their place in space from a NIfTI file."""
@@ -153,8 +126,8 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
 
     def _constraint_names(self, decider: Estimator) -> tuple[str, ...]:
         """What each --max-miss is about: one class, or the whole foreground."""
-        watched = [row.nonzero()[:, 0].tolist() for row in decider.tensors["constrained"].cpu()]
-        return tuple(self.task.classes[numbers[0]] if len(numbers) == 1 else "foreground" for numbers in watched)
+        constrained = [row.nonzero()[:, 0].tolist() for row in decider.tensors["constrained"].cpu()]
+        return tuple(self.task.classes[numbers[0]] if len(numbers) == 1 else "foreground" for numbers in constrained)
 
     def _decisions(self, totals: ClassTotals, unfamiliar: Tensor, decider: Estimator) -> dict[str, Tensor]:
         decision = decide_images(totals, unfamiliar, self.task.foreground, decider)

@@ -11,17 +11,15 @@ from torch import Tensor
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.data.classes import name_key
 from surefoot.data.documents import gc_paused
-from surefoot.data.files import Split
+from surefoot.data.registry import Request
 from surefoot.tasks.annotated import coco
 from surefoot.tasks.detection.boxes import CROWD, DIFFICULT, Objects
 from surefoot.tasks.detection.data.annotations import Annotations, by_image, check_boxes, class_positions
 from surefoot.tasks.detection.unsupported import is_oriented, oriented_error
 
-locate = coco.locate
-
 
 @gc_paused()
-def read(path: Path, file: Path, split: Split) -> Annotations:
+def read(request: Request, file: Path) -> Annotations:
     content = coco.read(file)
     if any(map(is_oriented, content.entries)):
         raise oriented_error(f"{file} holds")

@@ -18,7 +18,7 @@ from surefoot.tasks.detection.boxes import CROWD, Objects
 from surefoot.tasks.detection.data.annotations import check_boxes
 
 
-def recognises(source: Any) -> bool:
+def yields_boxes(source: Any) -> bool:
     if not (is_indexable(source) and len(source)):
         return False
     item = source[0]

@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from surefoot.data.documents import read_lines
-from surefoot.data.files import Split, files_in, find_entry
+from surefoot.data.files import files_in, find_entry
+from surefoot.data.registry import Request
 from surefoot.tasks.detection.unsupported import oriented_error
 
 _LINE = re.compile(r"(-?[\d.]+\s+){8}[^\W\d]\S*(\s+\d)?")  # four corners, the class's name, and whether it is difficult
 
 
-def locate(path: Path, split: Split) -> Path | None:
-    """The folder of text files."""
+def locate(request: Request) -> Path | None:
+    """Return the folder of text files."""
+    path = request.path
     if not path.is_dir():
         return None
     for folder in filter(None, (find_entry(path, "labelTxt", "annfiles", "labels"), path)):
@@ -22,5 +24,5 @@ def locate(path: Path, split: Split) -> Path | None:
     return None
 
 
-def read(path: Path, folder: Path, split: Split) -> NoReturn:
+def read(request: Request, folder: Path) -> NoReturn:
     raise oriented_error(f"{folder} is in DOTA's format, which holds")

@@ -1,11 +1,10 @@
 """From a path or a Dataset to images with their objects."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -15,79 +14,103 @@ from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import upright_size
 from surefoot.data.files import Split, existing_path, listing, of_split, split_named_in
 from surefoot.data.image_sets import set_of_files
+from surefoot.data.registry import FORMATS, Format, Located, Request, TargetKind, holds, require_format
 from surefoot.data.sources import open_images
 from surefoot.data.threads import in_threads
-from surefoot.tasks.annotated.image_files import find_files
+from surefoot.tasks.annotated.coco import locate as locate_coco
+from surefoot.tasks.annotated.files import find_files
 from surefoot.tasks.detection.boxes import Objects
 from surefoot.tasks.detection.data import coco, dataset, dota, voc, yolo
-from surefoot.tasks.detection.data.annotations import Annotations, vertices
+from surefoot.tasks.detection.data.annotations import Annotations, objects_of, vertices
 from surefoot.tasks.detection.unsupported import BOXES_ONLY, oriented_error
 from surefoot.tasks.detection.warping import outlines_of
 
 
-class Format(Protocol):
-    def locate(self, path: Path, split: Split) -> Path | None:
-        """Where the annotations are, if the path is in this format."""
+def _inner_folder(request: Request, depth: int) -> Path | None:
+    """Return the folder of the split, or a lone folder that wraps the set, such as VOCdevkit."""
+    inner = listing(request.path)[0] if depth < 2 else []
+    if len({split_named_in(name) for name in inner} - {None}) > 1:
+        inner = of_split(request.path, inner, request.split)
+    return request.path / inner[0] if len(inner) == 1 else None
 
-    def read(self, path: Path, located: Path, split: Split, /) -> Annotations: ...
+
+def _box_format(advice: str, locate: Callable[[Request], Any], read: Callable[[Request, Any], Annotations]) -> Format:
+    """Make a format from a function that reads the annotations alone. Their images are then found by name."""
+
+    def read_annotations(request: Request, location: Any) -> Annotations:
+        return _checked(read(request, location), request)
+
+    def read_set(request: Request, location: Any) -> ImageSet:
+        return _with_images(read_annotations(request, location), request)
+
+    return Format(BOXES, advice, locate, read_set, read_annotations)
 
 
-FORMATS: tuple[Format, ...] = (voc, coco, dota, yolo)
+BOXES = TargetKind(lambda request: "holds no boxes", dataset.yields_boxes, _inner_folder)
+
+FORMATS.register("voc-boxes", _box_format("a VOC folder", voc.locate, voc.read))
+FORMATS.register("coco-boxes", _box_format("a COCO JSON file", locate_coco, coco.read))
+FORMATS.register("dota", _box_format("", dota.locate, dota.read))
+FORMATS.register("yolo", _box_format("YOLO's YAML or labels", yolo.locate, yolo.read))
 
 
 def holds_boxes(source: Any) -> bool:
-    if isinstance(source, Mapping):
-        return any(map(holds_boxes, source.values()))
-    if not isinstance(source, str | PathLike):
-        return dataset.recognises(source)
-    try:
-        return _locate(Path(source).expanduser(), "test") is not None
-    except InputError:  # about which of several sets to take
-        return True
+    """Say whether a path or a Dataset, or any of a mapping of them, is annotated with boxes."""
+    return any(map(holds_boxes, source.values())) if isinstance(source, Mapping) else holds(BOXES, source)
 
 
 def read_truth(source: str | PathLike[str], split: Split, boxes_only: bool = False) -> Annotations:
-    """With `boxes_only`, oriented boxes are read as the upright ones around them."""
-    path = existing_path(source)
-    if (located := _locate(path, split)) is None:
-        raise InputError(f"{path} holds no boxes. Give a VOC folder, a COCO JSON file, or YOLO's YAML or labels.")
-    format, home, annotations = located
-    truth = format.read(home, annotations, split)
-    if not truth.names:
-        raise InputError(f"{path} lists no images. Give a set that has some.")
-    if truth.oriented and not boxes_only:
-        mend = f"To judge a detector of upright boxes against the upright boxes around them, add {BOXES_ONLY}."
-        raise oriented_error(f"The labels of {path} are", mend)
-    return truth
+    """Read a set's annotations without opening its images.
 
-
-def _locate(path: Path, split: Split, depth: int = 0) -> tuple[Format, Path, Path] | None:
-    for format in FORMATS:
-        if located := format.locate(path, split):
-            return format, path, located
-    inner = listing(path)[0] if path.is_dir() and depth < 2 else []
-    if len({split_named_in(name) for name in inner} - {None}) > 1:
-        inner = of_split(path, inner, split)
-    return _locate(path / inner[0], split, depth + 1) if len(inner) == 1 else None  # a split, or a wrapping: VOCdevkit
+    Args:
+        source: A path in any format that has boxes.
+        split: The split to take, if the path holds several.
+        boxes_only: Whether to read oriented boxes as the upright ones around them. If not, they are refused.
+    """
+    return _located(source, split, boxes_only).read_targets()
 
 
 def open_set(source: Any, split: Split, labelled: bool, boxes_only: bool = False) -> ImageSet:
+    """Open a set of images with their objects.
+
+    Args:
+        source: A path in any format that has boxes, a torch Dataset, or a mapping of several by name, which are joined.
+        split: The split to take, if the path holds several.
+        labelled: Whether to read the objects. If not, any folder of images will do.
+        boxes_only: Whether to read oriented boxes as the upright ones around them. If not, they are refused.
+    """
     if isinstance(source, Mapping):
         return _joined({name: open_set(part, split, labelled, boxes_only) for name, part in source.items()})
-    if not labelled:
-        listed = None
-        with suppress(InputError):  # annotations, if there are any, say which images make up the split
-            if isinstance(source, str | PathLike):
-                truth = read_truth(source, split, boxes_only=True)
-                listed = find_files(truth.names, truth.folders, source)
-        return set_of_files(Path(source), *listed) if listed else open_images(source, split, labelled=False)
     if not isinstance(source, str | PathLike):
-        return dataset.read(source)
-    truth = read_truth(source, split, boxes_only)
-    root, files = find_files(truth.names, truth.folders, source)
-    images = set_of_files(Path(source), root, files)
+        return dataset.read(source) if labelled else open_images(source, split, labelled=False)
+    if labelled:
+        return _located(source, split, boxes_only).read()
+    try:  # the annotations, if there are any, say which images make up the split
+        truth = read_truth(source, split, boxes_only=True)
+        root, files = find_files(truth.names, truth.folders, source)
+    except InputError:
+        return open_images(Path(source), split, labelled=False)
+    return set_of_files(Path(source), root, files)
+
+
+def _located(source: str | PathLike[str], split: Split, boxes_only: bool) -> Located:
+    return require_format(BOXES, Request(existing_path(source), split, options={"boxes_only": boxes_only}))
+
+
+def _checked(truth: Annotations, request: Request) -> Annotations:
+    if not truth.names:
+        raise InputError(f"{request.given} lists no images. Give a set that has some.")
+    if truth.oriented and not request.options["boxes_only"]:
+        mend = f"To judge a detector of upright boxes against the upright boxes around them, add {BOXES_ONLY}."
+        raise oriented_error(f"The labels of {request.given} are", mend)
+    return truth
+
+
+def _with_images(truth: Annotations, request: Request) -> ImageSet:
+    root, files = find_files(truth.names, truth.folders, request.given)
+    images = set_of_files(request.given, root, files)
     targets = in_image_pixels(truth, root, files)
-    if split != "train" and any(map(any, truth.polygons)):
+    if request.split != "train" and any(map(any, truth.polygons)):
         targets = [
             replace(objects, outlines=outlines_of([vertices(each) for each in polygons]))
             for objects, polygons in zip(targets, truth.polygons, strict=True)
@@ -114,11 +137,6 @@ def in_image_pixels(truth: Annotations, root: Path, files: Sequence[str]) -> lis
         return replace(objects, size=(width, height))
 
     return in_threads(fitted, list(zip(files, truth.objects, strict=True)))
-
-
-def objects_of(images: ImageSet) -> list[Objects]:
-    assert isinstance(images.targets, list)
-    return images.targets
 
 
 def _joined(parts: Mapping[str, ImageSet]) -> ImageSet:

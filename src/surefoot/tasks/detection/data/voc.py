@@ -7,21 +7,23 @@ from xml.etree.ElementTree import Element
 from surefoot.core.errors import InputError
 from surefoot.data.classes import name_key
 from surefoot.data.documents import read_xml
-from surefoot.data.files import Split, files_in, find_entry, name_as_text
-from surefoot.tasks.annotated.split_lists import find_list, listed_in
+from surefoot.data.files import files_in, find_entry, name_as_text
+from surefoot.data.registry import Request
+from surefoot.tasks.annotated.files import find_list, listed_in
 from surefoot.tasks.detection.boxes import DIFFICULT, Objects, as_table
 from surefoot.tasks.detection.data.annotations import Annotations, check_boxes
 from surefoot.tasks.detection.unsupported import is_tilt, oriented_error
 
 
-class _Entry(NamedTuple):
+class _VocObject(NamedTuple):
     name: str
     corners: list[float]
     difficult: bool
 
 
-def locate(path: Path, split: Split) -> Path | None:
-    """The folder of XML files."""
+def locate(request: Request) -> Path | None:
+    """Return the folder of XML files."""
+    path = request.path
     if path.suffix.lower() == ".txt" and path.is_file():
         homes = [find_entry(home, "Annotations") for home in path.absolute().parents[:3]]
     else:
@@ -29,10 +31,10 @@ def locate(path: Path, split: Split) -> Path | None:
     return next((home for home in homes if home and files_in(home, ".xml")), None)
 
 
-def read(path: Path, folder: Path, split: Split) -> Annotations:
+def read(request: Request, folder: Path) -> Annotations:
     # All the files are read, so that every split has the same classes and counts its pixels alike.
     parsed = {name_as_text(file.stem): (file, *_parse(file)) for file in files_in(folder, ".xml")}
-    listed = path if path.is_file() else find_list(path, "Main", split, parsed)
+    listed = request.path if request.path.is_file() else find_list(request.path, "Main", request.split, parsed)
     stems = listed_in(listed, parsed, folder) if listed else list(parsed)
     entries = [entry for *_, found in parsed.values() for entry in found]
     spellings = {name_key(entry.name): entry.name for entry in reversed(entries)}
@@ -49,7 +51,7 @@ def read(path: Path, folder: Path, split: Split) -> Annotations:
     return Annotations(classes, stems, objects, list(filter(None, homes)), first_pixel=first)
 
 
-def _parse(file: Path) -> tuple[tuple[float, float], list[_Entry]]:
+def _parse(file: Path) -> tuple[tuple[float, float], list[_VocObject]]:
     """The size, (0, 0) if it is not given, and the objects. The parts nested in an object are none."""
     root = read_xml(file)
     # roLabelImg writes a tag of its own, and CVAT an attribute beside the unrotated box.
@@ -65,11 +67,11 @@ def _parse(file: Path) -> tuple[tuple[float, float], list[_Entry]]:
         raise InputError(f"{file} is not a VOC annotation ({error}). Mend or remove it.") from error
 
 
-def _entry(node: Element) -> _Entry:
+def _entry(node: Element) -> _VocObject:
     def text(tag: str) -> str:
         if not (found := (node.findtext(tag) or "").strip()):
             raise ValueError(f"an object has no {tag}")
         return found
 
     corners = [float(text(f"bndbox/{tag}").replace(",", ".")) for tag in ("xmin", "ymin", "xmax", "ymax")]
-    return _Entry(text("name"), corners, (node.findtext("difficult") or "").strip().lower() in ("1", "true"))
+    return _VocObject(text("name"), corners, (node.findtext("difficult") or "").strip().lower() in ("1", "true"))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError
-from surefoot.data.class_lists import YAML, read_class_names
+from surefoot.data.classes import YAML, read_class_names
 from surefoot.data.documents import read_lines, read_yaml
 from surefoot.data.files import (
     Split,
@@ -23,6 +23,7 @@ from surefoot.data.files import (
     split_named_in,
 )
 from surefoot.data.limits import MAX_CLASSES
+from surefoot.data.registry import Request
 from surefoot.tasks.detection.boxes import Objects, as_table, from_centres
 from surefoot.tasks.detection.data.annotations import Annotations, check_boxes, vertices
 from surefoot.tasks.detection.unsupported import are_oriented
@@ -32,8 +33,9 @@ _SPLIT_KEYS = {"train": ("train",), "val": ("val", "validation", "test"), "test"
 _SLACK = 0.05  # by which a share of the image may stray from [0, 1]
 
 
-def locate(path: Path, split: Split) -> Path | None:
-    """The YAML file, or else a folder of images or of labels."""
+def locate(request: Request) -> Path | None:
+    """Return the YAML file, or else a folder of images or of labels."""
+    path, split = request.path, request.split
     if path.is_file() or not path.is_dir():
         return path if path.suffix.lower() in YAML else None
     if described := _yaml_in(path):
@@ -48,7 +50,8 @@ def locate(path: Path, split: Split) -> Path | None:
     return _swap_folder(folder.absolute(), "labels", "images") if is_row else None
 
 
-def read(path: Path, located: Path, split: Split) -> Annotations:
+def read(request: Request, located: Path) -> Annotations:
+    path, split = request.path, request.split
     images = _listed_images(located, read_yaml(located), split) if located.is_file() else _images_in(located)
     described = located if located.is_file() else _names_near(located)
     config = read_yaml(described) if described and described.suffix.lower() in YAML else {}

@@ -11,8 +11,7 @@ import torch
 
 from surefoot.core.errors import InputError
 from surefoot.data.classes import name_key
-from surefoot.tasks.detection.data.annotations import Annotations
-from surefoot.tasks.detection.data.classes import positions
+from surefoot.tasks.detection.data.annotations import Annotations, positions
 from surefoot.tasks.detection.saved.results import SavedBoxes
 from surefoot.tasks.synonyms import BACKGROUND_NAMES
 
@@ -72,6 +71,22 @@ def guard_numbering(file: SavedBoxes, truth: Annotations, classes: Sequence[str]
     own = {label: written[category] for category, label in _own_labels(file, truth, written, first).items()}
     numbering = {"labels": _as_json(own), "by_id": file.numbered_as_truth}
     return numbering if own == written else numbering | {"category_ids": _as_json(written)}
+
+
+def guard_classes(file: SavedBoxes, classes: Sequence[str], numbering: Mapping[str, Any]) -> dict[int, int]:
+    """Map each class number in new boxes to a position in a guard's `classes`, or to -1, by its `guard_numbering`."""
+    if file.names is not None:
+        return dict(enumerate(positions(file.names, classes, file.path)))
+    if "category_ids" in numbering:
+        stored = numbering["category_ids" if file.numbered_as_truth else "labels"]
+    elif file.in_memory or file.numbered_as_truth == numbering["by_id"]:
+        stored = numbering["labels"]
+    else:
+        raise InputError(
+            f"{file.path} and the run's boxes are in formats that number classes differently. "
+            "Save these as those were, or with their class names."
+        )
+    return {int(label): number for label, number in stored.items()}
 
 
 def _own_labels(file: SavedBoxes, truth: Annotations, written: Mapping[int, int], first: int) -> dict[int, int]:

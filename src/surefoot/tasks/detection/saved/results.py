@@ -2,6 +2,8 @@
 
 import re
 from codecs import BOM_UTF8
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -12,17 +14,23 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.foreign_errors import as_input_error
-from surefoot.data.class_lists import read_class_names
+from surefoot.data.classes import numbered, read_class_names
 from surefoot.data.documents import gc_paused, read_json, read_lines
 from surefoot.data.files import files_in, find_entry, listing
+from surefoot.data.registry import Request
 from surefoot.tasks.annotated.coco import categories_in, image_key
 from surefoot.tasks.detection.boxes import as_table, from_centres
 from surefoot.tasks.detection.data import coco, dota, yolo
 from surefoot.tasks.detection.data.annotations import check_boxes, class_positions
-from surefoot.tasks.detection.saved.text import is_number, read_box_lines
+from surefoot.tasks.detection.data.yolo import words_of
+from surefoot.tasks.detection.models.adapters import read_boxes
 from surefoot.tasks.detection.unsupported import BOXES_ONLY, has_mask, is_oriented, masks_error, oriented_error
 
 _VOC_FILE = re.compile(r"(comp\d.*?_det_[a-z]+)_(.+)\.txt")  # the run, and the class
+
+Line = tuple[str, tuple[float, ...]]
+
+_FROM_JSON = f"To judge the boxes alone, save COCO results (in Ultralytics, save_json=True) and add {BOXES_ONLY}."
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class SavedBoxes:
     lists_categories: bool = False  # `names` are the file's own categories, and the table has positions among them
     has_own_numbers: bool = True  # False where `names` are in an order that says nothing about the model's
     has_masks: bool = False
+    in_memory: bool = False  # so `path` is only a name for messages
     writer: Literal["Ultralytics", "MMDetection", ""] = ""  # where the file shows which tool wrote it
 
 
@@ -73,6 +82,23 @@ def read(path: Path, names_file: str) -> SavedBoxes:
     if len(wrong := scores[(scores < 0) | (scores > 1)]):
         raise InputError(f"{path} has a score of {wrong[0]:g}. Save the scores as probabilities, from 0 to 1.")
     return saved
+
+
+def read_in_memory(source: Any) -> SavedBoxes:
+    """Read a detector's output: for each image a dict of boxes, scores and labels, or an (n, 6) array as YOLO's."""
+    listed = [source] if isinstance(source, Mapping) or _is_table(source) else source
+    if isinstance(listed, list):
+        listed = [(each[:, :4], each[:, 4], each[:, 5]) if _is_table(each) else each for each in listed]
+    tables = [table.double().cpu() for table in read_boxes(listed, len(listed) if isinstance(listed, list) else 1)]
+    images = list(numbered(len(tables)))
+    owners = [image for image, table in zip(images, tables, strict=True) for _ in range(len(table))]
+    table = torch.cat([as_table([]), *tables])
+    return SavedBoxes(Path("The detector's output"), owners, table, images, None, "boxes in memory", in_memory=True)
+
+
+def _is_table(boxes: Any) -> bool:
+    """An array with a row of corners, score and label for each box, as YOLO gives."""
+    return tuple(getattr(boxes, "shape", ())[1:]) == (6,)
 
 
 def _read_results(file: Path, names: tuple[str, ...] | None) -> SavedBoxes:
@@ -149,8 +175,8 @@ def _read_voc(folder: Path) -> SavedBoxes | None:
 
 def _read_text(folder: Path, names: tuple[str, ...] | None) -> SavedBoxes:
     """The layout is settled once, for the whole folder."""
-    if dota.locate(folder, "test"):
-        dota.read(folder, folder, "test")
+    if dota.locate(request := Request(folder)):
+        dota.read(request, folder)
     by_file = {file: read_box_lines(file) for file in _text_files(folder)}
     owners = [file.stem for file, lines in by_file.items() for _ in lines]
     lines = [line for own in by_file.values() for line in own]
@@ -176,3 +202,49 @@ def _read_text(folder: Path, names: tuple[str, ...] | None) -> SavedBoxes:
         )
     stems, table = [file.stem for file in by_file], check_boxes(table, folder)
     return SavedBoxes(folder, owners, table, stems, names, layout, in_shares=in_shares, has_own_numbers=has_own_numbers)
+
+
+def read_box_lines(file: Path) -> list[Line]:
+    """Each box's class as it is written, and its five numbers."""
+    lines = [_split(line) for line in read_lines(file)]
+    for _, numbers in lines:
+        if len(numbers) != 5:
+            raise _wrong_length(file, {len(each) for _, each in lines})
+    # Ultralytics appends to an earlier run's file. Only whole pixels could be the same by chance.
+    return lines if any(max(numbers) > 2 for _, numbers in lines) else list(dict.fromkeys(lines))
+
+
+def is_number(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return True
+
+
+def _split(line: str) -> Line:
+    """A name may be of several words, and the last may be a number, as in "class 1"."""
+    words = words_of(line)
+    if len(words) < 6 and line.count(",") >= 5:  # commas separate the values, and the name has a space
+        words = line.split(",")
+    with suppress(ValueError):
+        numbers = tuple(map(float, words[1:]))
+        if len(numbers) != 6 or is_number(words[0]):
+            return words[0], numbers
+    start = max(at for at, word in enumerate(words) if not is_number(word)) + 1
+    start += len(words) - start == 6
+    return " ".join(words[:start]), tuple(map(float, words[start:]))
+
+
+def _wrong_length(file: Path, counts: set[int]) -> InputError:
+    """`counts` are those of the numbers that follow the class, in the file's lines."""
+    if counts <= {8, 9}:
+        return oriented_error(f"{file} has four corners a line, so it holds")
+    if len(counts) > 1 and min(counts) >= 6:
+        return masks_error(f"{file} has an outline a line, so it holds", _FROM_JSON)
+    if min(counts) > 6:
+        return masks_error(f"{file} has a list of points a line, so it holds keypoints or", _FROM_JSON)
+    return InputError(
+        f"{file}: a line should be a class and five numbers, as in 'class x y width height score'. "
+        "Save them with scores (in Ultralytics, save_conf=True)."
+    )

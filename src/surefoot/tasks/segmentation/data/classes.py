@@ -1,16 +1,24 @@
 """Joining the values in a set's masks to a model's classes."""
 
+import re
 from dataclasses import replace
 
-from surefoot.core.errors import InputError, some
+from surefoot.core.errors import InputError, some, unknown_name
+from surefoot.core.exhibits import RoutineNote
 from surefoot.core.images import ImageSet
-from surefoot.data.classes import numbered
+from surefoot.data.classes import name_key, numbered
 from surefoot.tasks.segmentation.data.encoding import ADE20K_CLASSES, choose_encoding, count_classes
-from surefoot.tasks.segmentation.data.known_sets import CAMVID_CLASSES, CITYSCAPES_CLASSES, options_for
+from surefoot.tasks.segmentation.data.legend import CAMVID_CLASSES, CITYSCAPES_CLASSES, options_for
 from surefoot.tasks.segmentation.data.masks import MaskReader, decoded, reader_of
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID
-from surefoot.tasks.synonyms import join_classes
+from surefoot.tasks.synonyms import BACKGROUND_NAMES, join_classes
+
+# What a first class is called that has no name of its own: a number, a word for the rest, or "no road" and its like.
+_NAMELESS = re.compile(
+    r"(?:(?:class|label|category)[\s_-]*)?\d+|unlabell?ed|none|nothing|others?|clear label|(?:no|non|not)[\s_-].+",
+    re.IGNORECASE,
+)
 
 
 def own_classes(images: ImageSet, options: SegmentationOptions) -> tuple[str, ...]:
@@ -44,7 +52,7 @@ def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOpti
     positions, names = join_classes(own, classes, images.name, set(encoding.classes.values()))
     table = {value: VOID if number == VOID else positions[number] for value, number in encoding.classes.items()}
     truth = f"The truth is the masks in {reader.legend.source}. " if reader.legend.source else ""
-    return decoded(images, table, names), f"{truth}The masks were read as {encoding.described}."
+    return decoded(images, table, names), RoutineNote(f"{truth}The masks were read as {encoding.described}.")
 
 
 def _check_unstated(reader: MaskReader, count: int, options: SegmentationOptions) -> None:
@@ -83,3 +91,37 @@ def _categories(
     if unknown := [name for name, position in zip(own[1:], positions[1:], strict=True) if position < 0]:
         note += f" The model lacks {some(unknown, 3)}, which count as {'void' if rest == VOID else 'background'}."
     return {value: rest if position < 0 else position for value, position in enumerate(positions)}, names, note
+
+
+def background_of(classes: tuple[str, ...]) -> int | None:
+    """The class that is called background, or else the first if it has no name of its own. Otherwise there is none."""
+    for number, name in enumerate(classes):
+        if name_key(name) in BACKGROUND_NAMES:
+            return number
+    return 0 if _NAMELESS.fullmatch(classes[0].strip(" _")) else None
+
+
+def class_number(stated: int | str | None, classes: tuple[str, ...]) -> int | None:
+    """The class that `task.background` gives by its number or its name."""
+    if isinstance(stated, str):
+        numbers = {str(number): number for number in range(len(classes))}
+        numbers |= {name_key(name): number for number, name in enumerate(classes)}
+        if name_key(stated) not in numbers:
+            raise unknown_name("class for task.background", stated, classes)
+        return numbers[name_key(stated)]
+    if stated is not None and stated >= len(classes):
+        raise InputError(f"task.background is {stated}, but the classes run from 0 to {len(classes) - 1}.")
+    return stated
+
+
+def background_note(classes: tuple[str, ...], background: int | None) -> str:
+    """What the report says about it."""
+    if background is None:
+        return (
+            "No class was taken as the background, so Dice and the foreground figures are over every class. "
+            f"To leave one out, such as “{classes[0]}”, name it in task.background."
+        )
+    return (
+        f"The class “{classes[background]}” was taken as the background, so Dice and the foreground figures leave it "
+        "out. To count it, give --set task.background=none."
+    )

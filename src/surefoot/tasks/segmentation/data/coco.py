@@ -15,10 +15,10 @@ from surefoot.core.images import ImageSet
 from surefoot.data.image_sets import set_of_files
 from surefoot.data.limits import MAX_PIXELS
 from surefoot.tasks.annotated import coco
-from surefoot.tasks.annotated.image_files import find_files
-from surefoot.tasks.segmentation.data.cases import stem
+from surefoot.tasks.annotated.files import find_files
 from surefoot.tasks.segmentation.data.legend import Legend
 from surefoot.tasks.segmentation.data.masks import with_masks
+from surefoot.tasks.segmentation.data.names import stem
 from surefoot.tasks.segmentation.pixels import VOID
 
 _FARTHEST = 10  # that a corner may lie, in sides of its image
@@ -60,9 +60,9 @@ class CocoMask:
         return codes.frPyObjects([shape], *self.size)[0] if isinstance(shape["counts"], list) else shape
 
 
-def has_segmentations(file: Path | None) -> bool:
+def has_segmentations(file: Path) -> bool:
     """Without parsing what may be a large file."""
-    return file is not None and re.search(rb'"segmentation"\s*:', file.read_bytes()) is not None
+    return re.search(rb'"segmentation"\s*:', file.read_bytes()) is not None
 
 
 def read_masks(annotations: Path) -> tuple[dict[str, CocoMask], Legend]:

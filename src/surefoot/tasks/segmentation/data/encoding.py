@@ -49,9 +49,8 @@ def choose_encoding(found: Mapping[int, str], count: int, options: SegmentationO
     for table, words in readings:
         if found.keys() <= table.keys():
             void = [_as_text(value) for value in found if table[value] == VOID]
-            return Encoding(
-                {value: table[value] for value in found}, words + (f", with {some(void)} void" if void else "")
-            )
+            left_out = f"; pixels of value {some(void)} count as unlabelled and are left out" if void else ""
+            return Encoding({value: table[value] for value in found}, words + left_out)
     stray = min(found.keys() - readings[0][0].keys())
     mend = _advice_on_one_too_many(count, 0 in found) if stray == count and not options.first else _STATE_VALUES
     raise InputError(

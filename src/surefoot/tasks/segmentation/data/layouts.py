@@ -1,27 +1,50 @@
 """Where a set's images and masks lie: side by side or in one folder, or as VOC, Cityscapes and nnU-Net have them."""
 
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from surefoot.core.errors import InputError, some
 from surefoot.data.files import Split, listing, of_split, split_named_in
-from surefoot.tasks.annotated.split_lists import find_list
-from surefoot.tasks.segmentation.data.cases import by_case, files_below, is_array, is_case, stem, walk
-from surefoot.tasks.segmentation.data.mask_files import has_affixes, mask_affixes
-from surefoot.tasks.segmentation.data.mask_folders import (
-    IMAGES,
-    candidates_beside,
-    holds_cases,
-    only_truth,
-    split_of,
-    usual_names,
+from surefoot.tasks.annotated.files import find_list
+from surefoot.tasks.segmentation.data.masks import MaskFile
+from surefoot.tasks.segmentation.data.names import (
+    MASK_TAG,
+    MASK_WORDS,
+    SeveralTruths,
+    affix_joins,
+    by_case,
+    files_below,
+    is_array,
+    is_case,
+    is_other_volume,
+    same_named,
+    stem,
+    token_boundaries,
+    walk,
+    with_channels,
 )
-from surefoot.tasks.segmentation.data.names import MASK_TAG, same_named
 
 MAP_LIST = "surefoot-maps.txt"  # marks a folder of maps that surefoot wrote
 
 _DEEPEST = 3
 _CITYSCAPES_TAGS = ("_labelIds", "_labelTrainIds")  # of the several files that it has for each image
+
+IMAGES = re.compile(r"(?:jpeg|png)?(?:images?|imgs?)|volumes|scans|originals?|inputs?", re.IGNORECASE)
+
+_MASK_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(MASK_WORDS)})(?![a-z])", re.IGNORECASE)
+_SPLIT = "[ _-]?(?:train(?:ing)?|test(?:ing)?|val(?:id|idation)?|tr|ts|dir)[ _-]?"
+_ONLY_IMAGES = re.compile(f"(?:{_SPLIT})?(?:{IMAGES.pattern})(?:{_SPLIT})?", re.IGNORECASE)
+_OUTPUTS = re.compile(r"pred|^out|result|prob|logit", re.IGNORECASE)
+_OWN_NAMES = {"jpegimages": ("segmentationclassaug",), "leftimg8bit": ("gtfine", "gtcoarse")}  # VOC's and Cityscapes'
+
+_MOST_VALUES = 64  # in one mask; a photograph has more
+_SAMPLED_NAMES, _SAMPLED_FILES = 200, 3
 
 
 @dataclass(frozen=True)
@@ -146,3 +169,155 @@ def _with_list(found: Folders, split: Split) -> Folders:
     masks = found.candidates[0]
     names = {stem(name) for name in listing(masks)[1]}
     return replace(found, listed=find_list(found.images.parent, masks.name.replace("Class", ""), split, names))
+
+
+def usual_names(images: str) -> list[str]:
+    """What the masks beside a folder of this name are usually called, in lower case: masks for images, and so on."""
+    name = images.casefold()
+    found = [name + separator + each for each in MASK_WORDS for separator in ("", "_", "-")]
+    if word := IMAGES.search(name):
+        found = [name[: word.start()] + each + name[word.end() :] for each in MASK_WORDS] + found
+    return [*found, *_OWN_NAMES.get(name, ())]
+
+
+def candidates_beside(folder: Path, inner: str) -> list[Path]:
+    """The folders that may hold the masks of `folder / inner`: those of a usual name, and then any others that fit."""
+    siblings = {name.casefold(): name for name in listing(folder.parent)[0]}
+    usual = [folder.parent / siblings[name] / inner for name in usual_names(folder.name) if name in siblings]
+    usual = [each for each in usual if holds_cases(each)]
+    if not _ONLY_IMAGES.fullmatch(folder.name) or (inner and not split_named_in(inner)):
+        return usual  # any other name may be a project's, whose neighbours are other projects
+    if usual and "segmentationclass" in siblings:  # VOC's other folders hold instances, or more of the same masks
+        return usual[:1]
+    taken = {name for sibling in siblings for name in usual_names(sibling)}
+    others = [
+        folder.parent / name / inner
+        for key, name in siblings.items()
+        if key not in taken and _may_hold_masks(name, folder.name)
+    ]
+    return usual + [each for each in others if are_masks(list(_first_masks(folder / inner, each).values()))]
+
+
+def only_truth(images: Path, candidates: Sequence[Path]) -> Path:
+    """The first of the folders, unless another holds different masks of the same images, and the user has to choose."""
+    if len(candidates) == 1:
+        return candidates[0]
+    masks = {folder: found for folder in candidates if (found := _first_masks(images, folder))}
+    if not masks or (candidates[0] not in masks and not any(_MASK_WORD.search(each.name) for each in masks)):
+        return candidates[0]
+    first, *others = masks
+    for other in others:
+        shared = sorted(masks[first].keys() & masks[other].keys())
+        if not mark_the_same(*([masks[folder][case] for case in shared] for folder in (first, other))):
+            names = sorted(_own_part(folder, images) for folder in masks)
+            raise SeveralTruths(
+                f"{images} has different masks in several folders: {some(names)}. "
+                f"Say which is the truth, as in --set task.masks={names[0]}."
+            )
+    return first
+
+
+def holds_cases(folder: Path) -> bool:
+    """Whether there are pictures, volumes or arrays in it, at any depth."""
+    kinds = is_case, is_other_volume, is_array
+    return folder.is_dir() and any(kind(name) for _, _, names in walk(folder) for name in names for kind in kinds)
+
+
+def split_of(folder: str) -> str | None:
+    """The split that a folder is named for, also in nnU-Net's way."""
+    return split_named_in(re.sub("Tr$", " train", re.sub("Ts$", " test", folder)))
+
+
+def _may_hold_masks(name: str, images: str) -> bool:
+    holds_images = IMAGES.search(name) and not _MASK_WORD.search(name)
+    return not (holds_images or _OUTPUTS.search(name)) and split_of(name) == split_of(images)
+
+
+def _first_masks(images: Path, masks: Path) -> dict[str, Path]:
+    """The masks of the first images that lie together, by case. A large folder of something else costs one listing."""
+    with suppress(InputError, OSError, StopIteration):
+        place, names = next((place, names) for place, _, names in walk(images) if any(map(is_case, names)))
+        folder = masks / place.relative_to(images)
+        files = {stem(name): folder / name for name in listing(folder)[1] if is_case(name)}
+        cases = {stem(name): place / name for name in names if is_case(name)}
+        return next(iter(affix_joins(cases, files) or affix_joins(with_channels(cases), files)), {})
+    return {}
+
+
+def _own_part(masks: Path, images: Path) -> str:
+    """What `task.masks` calls a folder: the first part of its path that differs from that of the images."""
+    return next(part for part, other in zip(masks.parts, images.parts, strict=True) if part != other)
+
+
+def are_masks(files: Sequence[Path]) -> bool:
+    """Whether a few of these files, from first to last, each hold only a few whole numbers or colours."""
+    try:
+        values = (MaskFile(file).values() for file in _evenly_spaced(files))
+        return bool(files) and all(len(np.unique(each)) <= min(_MOST_VALUES, each.size / 4) for each in values)
+    except InputError:
+        return False
+
+
+def mark_the_same(first: Sequence[Path], second: Sequence[Path]) -> bool:
+    """Whether two lists of masks divide their images into the same regions, whatever values they give them."""
+    pairs = set()
+    for ours, theirs in zip(_evenly_spaced(first, 12), _evenly_spaced(second, 12), strict=True):
+        one, other = (MaskFile(file).values().astype(np.int64) for file in (ours, theirs))
+        if one.shape != other.shape:
+            return False
+        pairs |= {divmod(code, 1 << 32) for code in np.unique((one << 32) + other + (1 << 31)).tolist()}
+    return len(pairs) == len({value for value, _ in pairs}) == len({value for _, value in pairs})
+
+
+def mask_affixes(folder: Path) -> list[tuple[str, str]]:
+    """The prefixes or suffixes of the masks that lie among a folder's images. It is empty if there are none.
+
+    Such an affix is shared by a good part of the files, those files look like masks, and their names join the others'.
+    """
+    files: list[Path] = []
+    for place, _, names in walk(folder):
+        files += [place / name for name in names if is_case(name)]
+        if len(files) >= _SAMPLED_NAMES:
+            break
+    uses = Counter(affixes for file in files for affixes in _affixes_of(file.name))
+    families: dict[tuple[Path, ...], tuple[str, str]] = {}
+    for affixes in sorted((each for each, count in uses.items() if 0.2 <= count / len(files) <= 0.8), key=_preference):
+        families.setdefault(tuple(file for file in files if has_affixes(file, [affixes])), affixes)
+    tagged = {members: affixes for members, affixes in families.items() if _is_usual_tag(affixes)}
+    for candidates in (tagged, families):
+        found = [affixes for members, affixes in candidates.items() if are_masks(members)]
+        masks = {_case(file, folder): file for file in files if has_affixes(file, found)}
+        if masks and affix_joins([_case(file, folder) for file in files if not has_affixes(file, found)], masks):
+            return found
+    return []
+
+
+def has_affixes(file: Path, affixes: Iterable[tuple[str, str]]) -> bool:
+    """Whether the file's name, in lower case and with its own suffix, has any of these pairs."""
+    name = file.name.casefold()
+    return any(name.startswith(prefix) and name.endswith(suffix) for prefix, suffix in affixes)
+
+
+def _affixes_of(name: str) -> list[tuple[str, str]]:
+    """Those that could mark a kind of file. One that starts or ends in a number marks a case."""
+    name = name.casefold()
+    inside = token_boundaries(name)[1:-1]
+    prefixes = [(name[:at], "") for at in inside if not name[0].isdecimal() and not name[at - 1].isdecimal()]
+    return prefixes + [("", name[at:]) for at in inside if not name[at].isdecimal()]
+
+
+def _is_usual_tag(affixes: tuple[str, str]) -> bool:
+    return MASK_TAG.search(f"{affixes[0]}0{stem(affixes[1])}") is not None
+
+
+def _preference(affixes: tuple[str, str]) -> tuple[bool, int]:
+    """Of those that pick the same files, a usual tag comes first, and then the shortest, which assumes the least."""
+    return not _is_usual_tag(affixes), len("".join(affixes))
+
+
+def _case(file: Path, folder: Path) -> str:
+    return stem(file.relative_to(folder).as_posix())
+
+
+def _evenly_spaced(files: Sequence[Path], most: int = _SAMPLED_FILES) -> list[Path]:
+    return [files[at] for at in np.unique(np.linspace(0, len(files) - 1, min(most, len(files))).astype(int))]

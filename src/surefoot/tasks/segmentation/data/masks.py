@@ -17,18 +17,20 @@ from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.bands import Bands
 from surefoot.data.decode import open_image, read_image
+from surefoot.data.formats.dataset import is_indexable
 from surefoot.data.image_sets import content_digest
 from surefoot.data.limits import MAX_MASK_CLASSES
 from surefoot.data.threads import in_threads
 from surefoot.tasks.segmentation.data.encoding import colour_codes
 from surefoot.tasks.segmentation.data.legend import Legend
 from surefoot.tasks.segmentation.data.nifti import is_nifti, read_classes
-from surefoot.tasks.segmentation.data.one_hot import class_numbers, flat_class_numbers
 
 _LARGEST = 65535
 
+_MASK_KEYS = ("mask", "masks", "label", "labels", "segmentation", "seg", "annotation", "target")
 
-class Mask(Protocol):
+
+class MaskSource(Protocol):
     """Wherever it is stored. As text, it is its name in a message."""
 
     def values(self) -> NDArray[Any]:
@@ -127,7 +129,7 @@ class MaskReader:
     has_1_beside_255: bool  # in one mask, which shows that they are not two ways to mark the same class
     classes: Mapping[int, int] = field(default_factory=dict)  # of those values, once they are settled
 
-    def __call__(self, mask: Mask) -> Tensor:
+    def __call__(self, mask: MaskSource) -> Tensor:
         if not self.classes:  # they are not settled yet, and the mask's own values serve to compare copies
             return torch.from_numpy(mask.values().astype(np.int32))
         # Negative values index from the end.
@@ -136,7 +138,7 @@ class MaskReader:
         return torch.from_numpy(np.ascontiguousarray(table[mask.values()]))
 
 
-def with_masks(images: ImageSet, masks: Sequence[Mask], legend: Legend) -> tuple[ImageSet, list[tuple[int, ...]]]:
+def with_masks(images: ImageSet, masks: Sequence[MaskSource], legend: Legend) -> tuple[ImageSet, list[tuple[int, ...]]]:
     """The set with these as its targets, whose classes `decoded` has yet to settle; and the size of each."""
     values, sizes, digests = zip(*in_threads(_survey, masks), strict=True)
     found: dict[int, str] = {}
@@ -158,10 +160,97 @@ def decoded(images: ImageSet, classes: Mapping[int, int], names: tuple[str, ...]
     return replace(images, targets=targets, classes=names, target_digest=digest(images.target_digest, classes))
 
 
-def _survey(mask: Mask) -> tuple[list[int], tuple[int, ...], bytes]:
+def _survey(mask: MaskSource) -> tuple[list[int], tuple[int, ...], bytes]:
     values = np.ascontiguousarray(mask.values())
     flat = values.ravel()
     held = np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[:1]))  # masks are mostly long runs
     if len(held) > MAX_MASK_CLASSES:
         raise InputError(f"{mask} holds {len(held):,} different values. Is it an image, and not a mask?")
     return held.tolist(), values.shape, content_digest(values.data)
+
+
+def yields_masks(source: Any) -> bool:
+    if not (is_indexable(source) and len(source)):
+        return False
+    mask = _mask_in(source[0])
+    return isinstance(mask, Image.Image) or sum(side > 4 for side in getattr(mask, "shape", ())) >= 2
+
+
+@dataclass(frozen=True)
+class DatasetMask:
+    dataset: Any
+    position: int
+
+    def __str__(self) -> str:
+        return f"The mask of item {self.position}"
+
+    def values(self) -> NDArray[Any]:
+        mask = _mask_in(self.dataset[self.position])
+        if isinstance(mask, Image.Image):
+            return picture_values(mask, str(self))
+        return flat_values(np.asarray(mask.detach().cpu() if isinstance(mask, Tensor) else mask), str(self))
+
+
+def _mask_in(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return next((item[key] for key in _MASK_KEYS if key in item), None)
+    return item[1] if isinstance(item, tuple | list) and len(item) > 1 else None
+
+
+def class_numbers(channels: NDArray[Any], name: str) -> NDArray[Any]:
+    """From one (classes, *spatial) mask that marks each pixel in exactly one channel, with 1 or with 255."""
+    marked = channels != 0
+    if not np.isin(channels, (0, 255 if channels.max() == 255 else 1)).all():
+        raise InputError(
+            f"{name} has {len(channels)} channels, but holds values other than 0 and 1, so it is not one-hot. "
+            "Give a mask with one class number for each pixel."
+        )
+    marks = marked.sum(0, dtype=np.int16)
+    if marks.max() > 1:
+        raise InputError(
+            f"{name} marks some pixels in several channels, but a pixel has one class. Judge one at a time."
+        )
+    if marks.min() == 0:
+        raise InputError(
+            f"{name} has {len(channels)} channels, and marks some pixels in none of them. If those are the background, "
+            "add a channel for it. If they are unlabelled, give class numbers instead, with 255 for them."
+        )
+    return marked.argmax(0).astype(np.int16)
+
+
+def flat_class_numbers(values: NDArray[Any], name: str) -> NDArray[Any]:
+    """From a flat image's mask of three axes, whose channels may come first or last."""
+    counts = {axis: np.count_nonzero(values, axis) for axis in (0, 2)}
+    axis = min(counts, key=lambda axis: (not (counts[axis] == 1).all(), values.shape[axis]))
+    return class_numbers(np.moveaxis(values, axis, 0), name)
+
+
+def without_one_hot(labels: Tensor, outputs: Any) -> Tensor:
+    """A batch of masks as class numbers, if they are one-hot for these (N, classes, *spatial) outputs.
+
+    Masks of the outputs' own shape may instead be the binary volumes of one sigmoid, which their values tell.
+    """
+    shape = tuple(np.shape(outputs))
+    if labels.dim() != len(shape) or len(shape) < 4 or shape[1] < 2 or not labels.numel():
+        return labels
+    same_shape = labels.shape == shape
+    if labels.shape[1] == shape[1] and (not same_shape or _seems_one_hot(labels, 1)):
+        channels = labels
+    elif same_shape and shape[-1] > 1 and _seems_one_hot(labels, -1):
+        raise InputError(
+            f"The masks of shape {list(shape)} are one-hot along their last axis, so the outputs seem to have their "
+            "classes last. Move the classes of both to the second axis, as in x.movedim(-1, 1)."
+        )
+    elif not same_shape and labels.shape[-1] == shape[1] and labels.shape[1] > 1:
+        channels = labels.movedim(-1, 1)
+    else:
+        return labels
+    values = channels.transpose(0, 1).float().numpy(force=True)
+    return torch.from_numpy(class_numbers(values, "The batch of masks")).to(labels.device)
+
+
+def _seems_one_hot(labels: Tensor, axis: int) -> bool:
+    """Whether most pixels add up to one mark along this axis. The slices of a volume hardly ever do."""
+    marks = labels.sum(axis, dtype=torch.float32)
+    mark = 255 if labels.dtype != torch.bool and labels.max() == 255 else 1
+    return bool(marks.max() < 1.01 * mark and (marks > 0.99 * mark).float().mean() > 0.5)

@@ -3,60 +3,137 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
-from surefoot.data.checking import checks_are_deferred
 from surefoot.data.decode import read_image, upright_size
 from surefoot.data.files import Split, existing_path, name_as_text
-from surefoot.data.image_sets import set_of_files
+from surefoot.data.image_sets import checks_are_deferred, set_of_files
+from surefoot.data.registry import (
+    FORMATS,
+    Format,
+    Request,
+    TargetKind,
+    find_format,
+    holds,
+    require_format,
+    unknown_format,
+)
 from surefoot.data.sources import open_images
 from surefoot.data.threads import in_threads
-from surefoot.tasks.annotated.coco import locate
-from surefoot.tasks.annotated.split_lists import listed_in
+from surefoot.tasks.annotated.coco import locate as locate_coco
+from surefoot.tasks.annotated.files import listed_in
 from surefoot.tasks.segmentation.data import coco
-from surefoot.tasks.segmentation.data.cases import by_case, files_below, stem, with_channels
-from surefoot.tasks.segmentation.data.dataset import DatasetMask, yields_masks
 from surefoot.tasks.segmentation.data.layouts import Folders, find_folders, images_below, mask_files
 from surefoot.tasks.segmentation.data.legend import Legend, legend_of_files
-from surefoot.tasks.segmentation.data.masks import MaskFile, with_masks
-from surefoot.tasks.segmentation.data.names import affix_joins, masks_for, same_named
+from surefoot.tasks.segmentation.data.masks import DatasetMask, MaskFile, MaskSource, with_masks, yields_masks
+from surefoot.tasks.segmentation.data.names import (
+    affix_joins,
+    by_case,
+    files_below,
+    masks_for,
+    same_named,
+    stem,
+    with_channels,
+)
 from surefoot.tasks.segmentation.data.nifti import check_same_grid, is_nifti, read_volume
 
 Cases = Mapping[str, tuple[Path, ...]]  # each case's file, or its files if there is one a channel
 
 
+class FoundMasks(NamedTuple):
+    """The masks that a set has for some cases. `read_targets` of a format with masks returns this."""
+
+    by_case: Mapping[str, MaskSource]
+    names: Collection[str]  # of all the set's masks, for a message about those that are missing
+    legend: Legend
+
+
+def _locate_folders(request: Request) -> Folders | None:
+    return find_folders(request.path, request.split, request.options.get("masks", ""))
+
+
+def _read_folders(request: Request, folders: Folders) -> ImageSet:
+    return _paired(request.path, folders, request.options["mask_tag"])
+
+
+def _read_folder_masks(request: Request, folders: Folders, cases: Sequence[str]) -> FoundMasks:
+    return _masks_in(folders.masks(), cases, request.options["mask_tag"], folders.affixes)
+
+
+def _read_coco(request: Request, annotations: Path) -> ImageSet:
+    if request.options["masks"]:  # the user named a folder of masks, and it was not found
+        raise unknown_format(MASKS, request)
+    images, files, sizes = coco.read(request.path, annotations)
+    in_threads(lambda entry: _check_fit([entry[0]], annotations, entry[1]), list(zip(files, sizes, strict=True)))
+    return images
+
+
+def _read_coco_masks(request: Request, annotations: Path, cases: Sequence[str]) -> FoundMasks:
+    masks, legend = coco.read_masks(annotations.resolve())
+    found = coco.by_case(masks)
+    return FoundMasks(found, found, legend)
+
+
+def _missing(request: Request) -> str:
+    folder = request.options.get("masks")
+    return f"holds no images with masks in {folder}" if folder else "holds no images with masks"
+
+
+MASKS = TargetKind(_missing, yields_masks)
+
+_FOLDERS = (
+    "a folder with images/ and masks/ in it (name another folder of masks with --set task.masks=NAME), "
+    "a VOC or nnU-Net folder"
+)
+FORMATS.register("mask-folders", Format(MASKS, _FOLDERS, _locate_folders, _read_folders, _read_folder_masks))
+FORMATS.register(
+    "coco-masks", Format(MASKS, "COCO annotations", locate_coco, _read_coco, _read_coco_masks, coco.has_segmentations)
+)
+
+
 def holds_masks(source: Any) -> bool:
-    if not isinstance(source, str | PathLike):
-        return yields_masks(source)
-    path = Path(source).expanduser()
-    try:
-        return find_folders(path, "test") is not None or coco.has_segmentations(locate(path, "test"))
-    except InputError:  # about which of several sets to take
-        return True
+    """Say whether a path or a Dataset is annotated with masks."""
+    return holds(MASKS, source)
 
 
 def open_labelled(source: Any, split: Split, masks: str, tag: str = "") -> ImageSet:
+    """Open a set of images or volumes with their masks. The masks' values are not yet mapped to classes.
+
+    Args:
+        source: A path in any format that has masks, or a torch Dataset.
+        split: The split to take, if the path holds several.
+        masks: The name of the folder of masks (`task.masks`), or "" to find it.
+        tag: Text in the name of every mask that counts as the truth (`task.mask_tag`), or "".
+    """
     if not isinstance(source, str | PathLike):
         images = open_unlabelled(source, split)
         return with_masks(images, [DatasetMask(source, position) for position in range(len(images))], Legend())[0]
-    path = existing_path(source)
-    if folders := find_folders(path, split, masks):
-        return _paired(path, folders, tag)
-    if not masks and (annotations := locate(path, split)):
-        images, files, sizes = coco.read(path, annotations)
-        in_threads(lambda entry: _check_fit([entry[0]], annotations, entry[1]), list(zip(files, sizes, strict=True)))
-        return images
-    raise InputError(
-        f"{path} holds no images with masks{f' in {masks}' * bool(masks)}. Give a folder with images/ and masks/ in "
-        "it (name another folder of masks with --set task.masks=NAME), or a VOC, COCO or nnU-Net folder."
-    )
+    return require_format(
+        MASKS, Request(existing_path(source), split, options={"masks": masks, "mask_tag": tag})
+    ).read()
+
+
+def find_masks(path: Path, cases: Sequence[str], split: Split, masks: str, tag: str) -> FoundMasks:
+    """Find the masks of these cases without opening any image. The path may also be a bare folder of masks."""
+    if located := find_format(MASKS, Request(path, split, options={"masks": masks, "mask_tag": tag})):
+        return located.read_targets(cases)
+    if not path.is_dir():
+        raise InputError(f"{path} is a file. Give --truth the folder of masks, or COCO annotations.")
+    return _masks_in(path, cases, tag)
+
+
+def _masks_in(folder: Path, cases: Sequence[str], tag: str, affixes: tuple[tuple[str, str], ...] = ()) -> FoundMasks:
+    held = mask_files(folder, affixes, tag)
+    files = masks_for(cases, held)
+    legend = legend_of_files(folder, *next(iter(files.items()))) if files else Legend()
+    return FoundMasks({case: MaskFile(file) for case, file in files.items()}, held, legend)
 
 
 def open_unlabelled(source: Any, split: Split) -> ImageSet:

@@ -1,30 +1,45 @@
 """Joining saved boxes to their ground truth: images by id or name, and classes by name."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from os import PathLike
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from surefoot.core.digest import digest
-from surefoot.core.errors import InputError, some
+from surefoot.core.errors import InputError, reading, some
+from surefoot.core.exhibits import RoutineNote
 from surefoot.core.images import ImageSet
 from surefoot.data.classes import numbered
 from surefoot.data.files import is_image, name_as_text
 from surefoot.data.limits import MAX_CLASSES
-from surefoot.tasks.annotated.image_files import find_files
-from surefoot.tasks.detection.boxes import Found
-from surefoot.tasks.detection.data.annotations import Annotations, by_image, class_positions
-from surefoot.tasks.detection.data.classes import aligned, classes_of, positions
-from surefoot.tasks.detection.data.sources import in_image_pixels, objects_of, read_truth
-from surefoot.tasks.detection.saved.checks import check_reading, count_confusions
-from surefoot.tasks.detection.saved.numbering import first_category, indexes_a_list
+from surefoot.tasks.annotated.files import find_files
+from surefoot.tasks.detection.boxes import Array, Found, Objects, overlap
+from surefoot.tasks.detection.data.annotations import (
+    Annotations,
+    aligned,
+    by_image,
+    class_positions,
+    classes_of,
+    objects_of,
+    positions,
+)
+from surefoot.tasks.detection.data.sources import in_image_pixels, read_truth
+from surefoot.tasks.detection.saved import results
+from surefoot.tasks.detection.saved.numbering import first_category, guard_classes, indexes_a_list
 from surefoot.tasks.detection.saved.results import SavedBoxes
+
+_IMAGES, _BOXES = 200, 3  # the most that are looked at: the first images, and the best boxes in each
+_FEWEST = 20  # boxes that can show a pattern
+
+Scenes = list[tuple[Array, Objects]]
 
 
 @dataclass(frozen=True)
@@ -41,7 +56,7 @@ def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None,
     if not isinstance(source, str | PathLike):
         flag = "--truth" if like is None else "--validation-truth"
         raise InputError(f"{name} holds boxes. Give their ground truth with {flag}: COCO JSON, VOC or YOLO.")
-    notes = [f"{file.path} was read as {file.layout}." for file in files]
+    notes: list[str] = [RoutineNote(f"{file.path} was read as {file.layout}.") for file in files]
     truth = _truth_for(files, source, like is None, boxes_only, notes)
     first = like.first if like else 0
     if like is None and (listing := [file for file in files if indexes_a_list(file, truth)]):
@@ -83,6 +98,34 @@ def join_unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined
     notes = [] if count else [unsure]
     outputs = tuple(_by_image(file, _with_class_positions(file, truth, classes, notes), truth, path) for file in files)
     return Joined(ImageSet(str(path), ids, None, None, (), classes, outputs=outputs), truth, notes)
+
+
+def open_for_guard(source: Any, classes: tuple[str, ...], numbering: Mapping[str, Any]) -> ImageSet:
+    """Open new boxes, with their classes numbered as the guard's are. Boxes of other classes are left out.
+
+    Args:
+        source: A file or folder of saved boxes; or in memory, a dict or an (n, 6) array for each image.
+        classes: The guard's classes.
+        numbering: What `guard_numbering` returned for the guard's run.
+    """
+    if isinstance(source, str | PathLike):
+        path = Path(source).expanduser()
+        with reading(path):
+            if not (results.recognises(path) or results.is_of_one_image(path)):
+                raise InputError(
+                    f"{path} holds no saved boxes. This guard has no model: run the detector, and give what it saves."
+                )
+            file = results.read(path, "")
+    else:
+        file = results.read_in_memory(source)
+    known = guard_classes(file, classes, numbering)
+    mend = "Give boxes of the detector that it scored."
+    table = file.table.clone()
+    table[:, 4] = class_positions(table[:, 4], known, file.path, "the run's", mend)
+    places = {name: position for position, name in enumerate(file.images)}
+    return ImageSet(
+        str(file.path), file.images, None, None, (), outputs=(_split(file, table, places, len(places), ""),)
+    )
 
 
 def _truth_for(
@@ -152,16 +195,87 @@ def _by_image(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) 
     """Each image's boxes, in the units of its objects."""
     if not (file.in_shares or file.numbered_as_truth):
         table[:, :2] -= truth.first_pixel
-    parts = by_image(
-        table, file.owners, _image_positions(file, truth), len(truth.names), file.path, f"those of {source}"
-    )
-    all_known = bool((table[:, 4] >= 0).all())
-    found = [Found(part if all_known else part[part[:, 4] >= 0]) for part in parts]
+    found = _split(file, table, _image_positions(file, truth), len(truth.names), f"those of {source}")
     if file.in_shares and truth.objects:
         return [each.scaled(objects.frame) for each, objects in zip(found, truth.objects, strict=True)]
     return found
 
 
+def _split(file: SavedBoxes, table: Tensor, places: Mapping[str, int], count: int, among: str) -> list[Found]:
+    """Divide the rows among `count` images, and leave out those whose class is -1."""
+    parts = by_image(table, file.owners, places, count, file.path, among)
+    all_known = bool((table[:, 4] >= 0).all())
+    return [Found(part if all_known else part[part[:, 4] >= 0]) for part in parts]
+
+
 def _stem(name: str) -> str:
     path = PurePosixPath(name_as_text(name).replace("\\", "/"))
     return path.stem if is_image(name) or name.lower().endswith(".txt") else name_as_text(name)
+
+
+def check_reading(file: SavedBoxes, found: Sequence[Found], truth: Sequence[Objects], classes: Sequence[str]) -> None:
+    scenes = _scenes(found, truth)
+    _check_places(file, [scene for scene in scenes if 0 not in scene[1].size])
+    if file.names is None:
+        _check_classes(file, _confusions(scenes), classes)
+
+
+def count_confusions(found: Sequence[Found], truth: Sequence[Objects]) -> Counter[tuple[int, int]]:
+    """How many of the best boxes lie on an object, by their class and the object's."""
+    return _confusions(_scenes(found, truth))
+
+
+def _scenes(found: Sequence[Found], truth: Sequence[Objects]) -> Scenes:
+    pairs = ((boxes.table.numpy(), objects) for boxes, objects in zip(found, truth, strict=True) if len(boxes.table))
+    return [(boxes[np.argsort(-boxes[:, 5])[:_BOXES]], objects) for boxes, objects in islice(pairs, _IMAGES)]
+
+
+def _confusions(scenes: Scenes) -> Counter[tuple[int, int]]:
+    """The claimed and the true class of each box that lies on an object."""
+    confusions = Counter[tuple[int, int]]()
+    for boxes, objects in scenes:
+        if len(table := objects.table.numpy()):
+            overlaps = overlap(boxes[:, None], table)
+            pairs = np.column_stack([boxes[:, 4], table[overlaps.argmax(1), 4]])[overlaps.max(1) >= 0.5]
+            confusions.update(map(tuple, pairs.astype(int).tolist()))
+    return confusions
+
+
+def _check_places(file: SavedBoxes, scenes: Scenes) -> None:
+    """Boxes may leave the image as often as the objects do; and more often, if they find objects all the same."""
+
+    def outside(shares: Array) -> float:
+        return (abs(shares - 0.5) > 0.55).any(1).sum() / max(1, len(shares))
+
+    if sum(len(boxes) for boxes, _ in scenes) < _FEWEST:
+        return
+    found = np.concatenate([boxes[:, :4] / np.tile(objects.size, 2) for boxes, objects in scenes])
+    true = np.concatenate([objects.table[:, :4].numpy() / np.tile(objects.size, 2) for _, objects in scenes])
+    # These two slips still find large objects.
+    sizes_are_corners = (found[:, 2:] >= 2 * found[:, :2]).all()
+    from_a_larger_image = (found[:, :2] > 1).any()
+    doubtful = sizes_are_corners or from_a_larger_image or _confusions(scenes).total() < len(found) / 10
+    if not file.in_shares and all(boxes[:, :4].max() <= 2 for boxes, _ in scenes):
+        fault = "all its boxes lie in the first two pixels"
+    elif doubtful and outside(found) > outside(true) + 0.25:
+        fault = f"{outside(found):.0%} of its best boxes reach well outside their images"
+    else:
+        return
+    raise InputError(f"{file.path} was read as {file.layout}, but then {fault}. Save them so, cut to the image.")
+
+
+def _check_classes(file: SavedBoxes, confusions: Counter[tuple[int, int]], classes: Sequence[str]) -> None:
+    """A poor detector errs in many ways. One that counts its classes otherwise takes each for just one other."""
+    meant: dict[int, int] = {}
+    for (given, true), _ in confusions.most_common():
+        if given not in meant and true not in meant.values():
+            meant[given] = true
+    right = sum(count for (given, true), count in confusions.items() if given == true)
+    explained = sum(confusions[pair] - 1 for pair in meant.items())  # each pair's first box fits by construction
+    if (total := confusions.total()) >= _FEWEST and right < total / 4 and explained > total / 2:
+        given, true = next(pair for pair, _ in confusions.most_common() if pair[0] != pair[1])
+        raise InputError(
+            f"{file.path} seems to number its classes otherwise than the truth: its boxes of {classes[given]} lie on "
+            f"objects of {classes[true]}, and most others are astray too. "
+            "Give the model's names from class 0 on, one a line: --set task.names=FILE."
+        )

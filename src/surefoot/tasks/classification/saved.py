@@ -1,0 +1,187 @@
+"""The reader of a classifier's saved outputs, for `score` and for the guard that it makes.
+
+Both read through `_read`. `score` then settles the classes and joins the labels, and a guard holds new outputs to
+what `score` settled.
+"""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.core.digest import digest
+from surefoot.core.errors import InputError, some
+from surefoot.core.images import ImageSet
+from surefoot.core.task import Task
+from surefoot.data.classes import name_key, numbered
+from surefoot.data.files import is_image
+from surefoot.data.saved.logits import Kind
+from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
+from surefoot.data.tables.files import is_frame
+from surefoot.tasks.classification.task import Classification, TopClassOnly
+from surefoot.tasks.loader import Saved, as_numbers, kind_for_guard
+
+
+def open_for_run(members: Sequence[Any], truth: Any, labelled: bool, kind: Kind | None, like: Saved | None) -> Saved:
+    """Open the outputs of one model or of an ensemble's members. `TaskLoader.open_saved` describes the arguments."""
+    files = [_read(source, kind, truth, labelled) for source in members]
+    floor = (like and like.reading["floor"]) or min((file.floor for file in files if file.floor), default=None)
+    classes = like.task.classes if like else files[0].classes
+    first, *others = (file.ordered_as(classes).floored_at(floor) for file in files)
+    for other in others:
+        _check_members(first, other)
+    task = Classification(first.classes) if first.top_label is None else TopClassOnly(first.classes)
+    labels, top_label = first.labels, first.top_label
+    logits = [one for file in (first, *others) for one in file.logits]
+    if like is not None and (type(task) is not type(like.task) or (top_label is None and task != like.task)):
+        raise InputError(
+            f"{first.name} holds {_contents(task)}, but {like.images.name} holds {_contents(like.task)}. "
+            "Save both in the same way, from the same model."
+        )
+    if top_label is not None:
+        if like is not None:
+            labels, top_label = (_renumbered(like.task.classes, first.classes, side) for side in (labels, top_label))
+        logits = [_top_label_rows(logits[0], top_label)]
+    digests = _row_digests(first.ids, logits[0])
+    images = ImageSet(first.name, first.ids, None, labels, digests, first.classes, first.groups, outputs=tuple(logits))
+    notes = tuple(note for file in files for note in file.notes)
+    return Saved(task, images, notes, {"kind": first.kind, "stated": kind, "floor": floor})
+
+
+def open_for_guard(source: Any, kind: Kind | None, task: Task, reading: Mapping[str, Any]) -> ImageSet:
+    """Open new outputs, and put them in the form and the order of classes that the guard was made from.
+
+    Args:
+        source: A file, a data frame, one row of a data frame, or an array.
+        kind: Whether the values are logits or probabilities, if the caller has said.
+        task: The guard's task.
+        reading: The `Saved.reading` of the guard's run.
+    """
+    top1 = isinstance(task, TopClassOnly)
+    source, kind = _checked_source(source, kind, task.classes, reading)
+    saved = _read(source, kind, top1=top1).floored_at(reading.get("floor"))
+    if reading.get("kind") == "logits" and saved.could_be_logits:
+        raise InputError(
+            f"{saved.name}: the values lie in [0, 1] as probabilities do, but the guard was made from logits. "
+            "Say which they are: --kind logits or --kind probabilities (in Python, kind=)."
+        )
+    if top1:
+        members = [_as_top_label(saved, task.classes)]
+    elif saved.top_label is None:
+        members = list(_in_order(saved, task.classes))
+    elif len(task.classes) == 2:  # the top class's probability gives the other's
+        rows = _as_top_label(saved, task.classes)
+        members = [torch.where(rows[:, 2:] == 1, rows[:, :2], rows[:, :2].flip(1))]
+    else:
+        raise InputError(f"{saved.name} holds the top class only. Save every class's output, as for the run.")
+    return ImageSet(saved.name, saved.ids, None, None, (), outputs=tuple(members))
+
+
+def _read(
+    source: Any, kind: Kind | None, truth: Any = None, labelled: bool = False, top1: bool = False
+) -> SavedOutputs:
+    if _is_table(source):
+        return read_outputs(source, truth, kind, labelled, top1)
+    if labelled and (truth is None or isinstance(truth, str | PathLike)):
+        raise InputError("Outputs in memory need their labels in memory: score(outputs, labels).")
+    return outputs_from_arrays(source, truth, kind)
+
+
+def _is_table(source: Any) -> bool:
+    return isinstance(source, str | PathLike) or is_frame(source)
+
+
+def _checked_source(
+    source: Any, kind: Kind | None, classes: Sequence[str], reading: Mapping[str, Any]
+) -> tuple[Any, Kind | None]:
+    """Return a guard's input as a table or a batch of rows, with the kind of its values if that is known."""
+    if isinstance(source, str | PathLike) and ((path := Path(source).expanduser()).is_dir() or is_image(path.name)):
+        raise InputError(f"{path}: this guard has no model, so it takes a file of outputs, as score does.")
+    if _is_row_of_frame(source, classes):
+        source = source.to_frame("0").T.reset_index(drop=True)
+    if _is_table(source):
+        return source, kind or reading.get("stated")
+    values = as_numbers(source)
+    if values.dim() == 1 and len(classes) > 2:
+        values = values[None]
+    if values.dim() > 3:
+        raise InputError(f"This guard has no model, so it takes (N, classes) outputs, not {list(values.shape)}.")
+    return values, kind_for_guard(values[0] if values.dim() == 3 else values, kind, reading)
+
+
+def _in_order(saved: SavedOutputs, classes: tuple[str, ...]) -> Tensor:
+    """Return the logits in the order of `classes`. Columns are joined by name, unless one side has only numbers."""
+    saved = saved.ordered_as(classes)
+    own, wanted = ([name_key(name) for name in names] for names in (saved.classes, classes))
+    is_lone_sigmoid = saved.classes[0] == f"not {saved.classes[1]}"
+    if len(own) == len(wanted) and is_lone_sigmoid and own[1] in wanted:
+        return saved.logits if own[1] == wanted[1] else saved.logits.flip(-1)
+    if own == wanted or (len(own) == len(wanted) and numbered(len(own)) in (saved.classes, classes)):
+        return saved.logits
+    raise InputError(
+        f"{saved.name} has {len(own):,} classes ({some(saved.classes)}), but the guard has {len(classes):,} "
+        f"({some(classes)}). Give the outputs of the model that it was made for."
+    )
+
+
+def _as_top_label(saved: SavedOutputs, classes: tuple[str, ...]) -> Tensor:
+    """Reduce outputs of either form to `_top_label_rows`, with the labels as positions in `classes`."""
+    if saved.top_label is None:
+        confidence, top_label = _in_order(saved, classes)[0].double().softmax(1).max(1)
+        logits = torch.stack([torch.zeros_like(confidence), confidence.logit(1e-7)], 1)
+        return _top_label_rows(logits.float(), top_label)
+    known = {name_key(name): number for number, name in enumerate(classes)}
+    names = [saved.classes[label] for label in saved.top_label.tolist()]
+    if unknown := sorted({name for name in names if name_key(name) not in known}):
+        raise InputError(
+            f"{saved.name} predicts {some(unknown)}, which the guard never saw: "
+            f"it knows {some(classes)}. Score outputs that hold every class."
+        )
+    return _top_label_rows(saved.logits[0], torch.tensor([known[name_key(name)] for name in names]))
+
+
+def _top_label_rows(logits: Tensor, top_label: Tensor) -> Tensor:
+    """Return (N, 3) rows as `TopClassOnly` takes them: the logits of (wrong, right), and then the predicted class."""
+    return torch.cat([logits, top_label[:, None].float()], dim=1)
+
+
+def _row_digests(ids: Sequence[str], logits: Tensor) -> list[bytes]:
+    """Rows of two files are one image if name and outputs agree. Row numbers are no names, so those give none."""
+    if ids[0] == "0":
+        return []
+    return [name.encode() + row.tobytes() for name, row in zip(ids, logits[:, :8].numpy(), strict=True)]
+
+
+def _contents(task: Task) -> str:
+    return "the top class only" if isinstance(task, TopClassOnly) else f"the classes {some(task.classes)}"
+
+
+def _renumbered(classes: tuple[str, ...], own: tuple[str, ...], numbers: Tensor | None) -> Any:
+    """A top-1 file knows only the classes that occur in it. Those that the test set lacks come after its own."""
+    joined = {name: number for number, name in enumerate(dict.fromkeys((*classes, *own)))}
+    return None if numbers is None else torch.tensor([joined[name] for name in own])[numbers]
+
+
+def _check_members(first: SavedOutputs, other: SavedOutputs) -> None:
+    if first.top_label is not None or other.top_label is not None:
+        fault = "hold the top class only, which cannot be averaged"
+    elif first.classes != other.classes:
+        fault = "differ in their classes"
+    elif list(first.ids) != list(other.ids) or digest(first.labels) != digest(other.labels):
+        fault = "differ in their rows or labels"
+    else:
+        return
+    raise InputError(f"{first.name} and {other.name} {fault}. An ensemble's members score the same images in order.")
+
+
+def _is_row_of_frame(source: Any, classes: Sequence[str]) -> bool:
+    """Whether it is a pandas Series with a value for each class, whose index names them."""
+    if not (hasattr(source, "to_frame") and hasattr(source, "index")) or len(source) != len(classes):
+        return False
+    return (
+        all(any(name_key(name) in name_key(str(key)) for key in source.index) for name in classes)
+        and source.index.dtype.kind not in "iu"
+    )

@@ -1,4 +1,4 @@
-"""Content hashes, which name finished work in the cache."""
+"""Content hashes, which are the keys of the cache."""
 
 import hashlib
 import zlib
@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-# Marks a dataclass field that counts only where it is set, so that adding one costs nobody their trained weights.
+# The metadata of a dataclass field that is hashed only if it differs from its default. Adding such a field leaves
+# existing keys valid, so cached trained weights are kept.
 OPTIONAL = {"digest": "only where set"}
 
 _CRC_BYTES = 1 << 21
@@ -26,7 +27,7 @@ def digest(*parts: Any) -> str:
 
 
 def checksums(values: Tensor) -> list[Any]:
-    """Stands for a large tensor in a digest, at a fraction of the cost: a CRC of each 2 MB of it."""
+    """Return a CRC of each 2 MB of a tensor. Hashing those is much quicker than hashing a large tensor itself."""
     data = _bytes(values)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         sums = pool.map(zlib.crc32, (data[at : at + _CRC_BYTES] for at in range(0, len(data), _CRC_BYTES)))

@@ -1,4 +1,4 @@
-"""The one error that means "the input is at fault", and help with wording it."""
+"""`InputError`, which means that the input is at fault, and helpers for wording its messages."""
 
 import difflib
 import errno
@@ -14,7 +14,7 @@ class InputError(ValueError):
 
 
 def some(names: Iterable[object], most: int = 5) -> str:
-    """The first few names, and how many more there are."""
+    """List the first few names for a message, and say how many more there are."""
     texts = [str(name) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
@@ -37,7 +37,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 @contextmanager
 def reading(source: object) -> Iterator[None]:
-    """A file of the user's that cannot be opened is the input's fault."""
+    """Turn an OSError inside the block into an InputError that names the user's file."""
     try:
         yield
     except OSError as error:
@@ -58,5 +58,5 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def printable(text: str) -> str:
-    """Users' text, with nothing in it that a terminal would act on."""
+    """Replace the control characters in a user's text by spaces, so that it is safe to print in a terminal."""
     return "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)

@@ -9,13 +9,13 @@ from surefoot.core.errors import InputError
 
 
 def summarise(error: BaseException) -> str:
-    """An error on one line."""
+    """Return an error's type and the start of its message, on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 @contextmanager
 def as_input_error(failure: str) -> Iterator[None]:
-    """Whatever code that is not ours raises becomes an InputError that starts with these words."""
+    """Turn any error inside the block into an InputError that starts with the words in `failure`."""
     try:
         yield
     except (InputError, torch.OutOfMemoryError):  # for the latter, the caller tries a smaller batch

@@ -7,11 +7,11 @@ import pydantic
 
 from surefoot.core.errors import InputError, unknown_name
 
-_UNION_MEMBERS = {"int", "float", "str", "bool"}  # which pydantic puts in a fault's path, among the user's keys
+_UNION_MEMBERS = {"int", "float", "str", "bool"}  # pydantic puts these among the user's keys in an error's path
 
 
 class Options(pydantic.BaseModel):
-    """Frozen and validated; an unknown key gets a message naming the nearest right one."""
+    """Frozen, validated settings. An unknown key is refused with a message that suggests the nearest known one."""
 
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
@@ -25,7 +25,7 @@ class Options(pydantic.BaseModel):
 
     @classmethod
     def parse(cls, values: dict[str, Any], source: str = "") -> Self:
-        """Validate, with the first fault as an InputError."""
+        """Validate the values, and raise the first fault as an InputError that starts with `source`."""
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:

@@ -38,7 +38,7 @@ class OutputFile:
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
-        """Yields a temporary file, which takes this one's place only once it is whole."""
+        """Yield a temporary file to write, which replaces the real one only once it is complete."""
         with replacing(self.path, self.flag) as partial:
             yield partial
             stamp = (int(time.time()) - 1) * _MILLION + self._checksum(partial)
@@ -63,7 +63,7 @@ class OutputFile:
                 )
 
     def _checksum(self, file: Path) -> int:
-        """It is never 0, which a file system that keeps only whole seconds would always match."""
+        """Return a number from 1 to 999,999. It is never 0, which would match any time in whole seconds."""
         with file.open("rb") as content:
             state = hashlib.file_digest(content, "sha256")
         state.update(self.inputs.encode())

@@ -1,4 +1,7 @@
-"""Randomness that derives from (seed, purpose, image id), so batch size, order and device never change a result."""
+"""Random numbers that depend only on the run's seed, their purpose and the image's id.
+
+The batch size, the order of the images and the device therefore never change a result.
+"""
 
 import hashlib
 import math
@@ -14,12 +17,12 @@ _POSITIVE = (1 << 62) - 1
 
 
 def derive(seed: int, *purpose: object) -> int:
-    """An independent, non-negative seed for one purpose."""
+    """Return a non-negative seed for one purpose, independent of those for any other purpose."""
     return int.from_bytes(_hash(seed, *purpose).digest()) & _POSITIVE
 
 
 def image_seeds(seed: int, ids: Iterable[str], *purpose: object) -> Tensor:
-    """`derive(seed, *purpose, id)` for each id."""
+    """Return `derive(seed, *purpose, id)` for each id, as one int64 tensor."""
     start, hashes = _hash(seed, *purpose, ""), bytearray()
     for name in ids:
         state = start.copy()
@@ -29,7 +32,7 @@ def image_seeds(seed: int, ids: Iterable[str], *purpose: object) -> Tensor:
 
 
 def content_seeds(seed: int, images: Tensor) -> Tensor:
-    """A seed for each image from its pixels alone, worked out where they are."""
+    """Return a seed for each image that depends only on its pixels. It is computed on the images' device."""
     bits = images.float().contiguous().flatten(1).view(torch.int32)
     return reseed((bits * _place_weights(bits.shape[1], bits.device)).sum(1) & _POSITIVE, seed)
 
@@ -44,7 +47,7 @@ def _hash(*parts: object) -> hashlib.blake2b:
 
 
 def reseed(seeds: Tensor, *purpose: object) -> Tensor:
-    """Independent seeds for one purpose, one for each seed given (multiply and xor-shift mixing)."""
+    """Return a new seed for each given seed, independent of those for any other purpose (multiply and xor-shift)."""
     mixed = seeds ^ derive(0, *purpose)
     for multiplier in (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85):
         mixed = (mixed * multiplier) & _POSITIVE
@@ -53,17 +56,17 @@ def reseed(seeds: Tensor, *purpose: object) -> Tensor:
 
 
 def normal(seeds: Tensor, shape: Sequence[int]) -> Tensor:
-    """Standard normal values, (len(seeds), *shape), on the seeds' device. Each row depends on its seed alone."""
+    """Return (len(seeds), *shape) standard normal values on the seeds' device. Each row depends on its seed alone."""
     return _windows(torch.randn, seeds, shape)
 
 
 def uniform(seeds: Tensor, shape: Sequence[int]) -> Tensor:
-    """Like `normal`, on [0, 1). Use `reseed` between two draws that must be independent."""
+    """Like `normal`, but uniform on [0, 1). Use `reseed` between two draws that must be independent."""
     return _windows(torch.rand, seeds, shape)
 
 
 def _windows(draw: Callable[..., Tensor], seeds: Tensor, shape: Sequence[int]) -> Tensor:
-    # Each image copies its own window of one long random table: a memory copy where a generator an image is slow.
+    # Each image copies its own window of one long random table, which is much quicker than a generator for each image.
     count = math.prod(shape)
     length = max(_SMALLEST_TABLE, 2 << count.bit_length())
     windows = _table(draw, length, seeds.device).unfold(0, count, 1)

@@ -1,4 +1,4 @@
-"""Tensors with a little JSON, in files that are whole or absent."""
+"""Storing tensors with a little JSON, in files that are either complete or absent."""
 
 import errno
 import json
@@ -21,12 +21,14 @@ AnyPath = str | os.PathLike[str]
 
 
 class Entry(NamedTuple):
+    """The content of one safetensors file of a cache or a guard: named tensors, and some JSON."""
+
     tensors: dict[str, Tensor]
     info: Any = None  # JSON
 
 
 def read_entry(path: Path) -> Entry:
-    """Raises OSError for a file that is missing, cut short or altered."""
+    """Read a file that `write_entry` wrote. Raise OSError if it is missing, cut short or altered."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             # Copied, since a mapped tensor would hold the file open.
@@ -39,10 +41,11 @@ def read_entry(path: Path) -> Entry:
 
 
 def entry_bytes(entry: Entry) -> bytes:
+    """Return the content of an entry's file, with a checksum. Equal entries give equal bytes."""
     tensors, info = _storable(entry.tensors), json.dumps(entry.info)
     content = safetensors.torch.save(tensors, {"info": info, "checksum": digest(tensors, info)})
-    del tensors  # copies, and the join below makes one more
-    # safetensors writes those two in any order, and equal entries should be equal files.
+    del tensors  # free these copies, since the join below makes another
+    # safetensors writes the metadata in any order, so the header is sorted.
     end = 8 + int.from_bytes(content[:8], "little")
     header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
@@ -54,12 +57,15 @@ def write_entry(path: Path, entry: Entry) -> None:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """The file is either as it was or complete, whenever the process dies."""
+    """Write a file atomically: whenever the process dies, the file is either as it was or complete."""
     write_together({path: content})
 
 
 def write_together(contents: Mapping[Path, bytes], outdated: Iterable[Path] = ()) -> None:
-    """Nothing changes until all is on the disk, and no outdated file is ever seen beside a new one."""
+    """Write several files, and delete the outdated ones, once all the new content is on the disk.
+
+    No outdated file is ever seen beside a new one.
+    """
     partials = {path: _partial(path) for path in contents}
     try:
         for path, partial in partials.items():
@@ -74,7 +80,7 @@ def write_together(contents: Mapping[Path, bytes], outdated: Iterable[Path] = ()
 
 
 def check_replaceable(path: Path, mark: str, flag: str) -> None:
-    """A file that the user names may be new, empty, or one of surefoot's with this mark at its start."""
+    """Refuse to overwrite a file unless it is empty or has `mark` at its start. `flag` is the option that named it."""
     if not path.exists():
         return
     if not path.is_file():
@@ -87,7 +93,7 @@ def check_replaceable(path: Path, mark: str, flag: str) -> None:
 
 @contextmanager
 def replacing(path: Path, flag: str) -> Iterator[Path]:
-    """Yields a file to write, which takes the place of the one that the user named only if all goes well."""
+    """Yield a temporary file to write, which replaces `path` only if the block ends without an error."""
     partial = _partial(target := path.resolve())
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -105,7 +111,7 @@ def _partial(path: Path) -> Path:
 
 
 def is_partial(name: str) -> bool:
-    """Whether a file is what a killed writer leaves behind."""
+    """Whether a file's name is that of a temporary file, such as a killed process leaves behind."""
     return re.fullmatch(r"\..+\.\d+\.\d+\.partial", name) is not None
 
 
@@ -115,11 +121,12 @@ def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors with "prefix/" before each name, so that several groups can share one file."""
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
 
 
 def grouped(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """Undoes `prefixed`, for all prefixes."""
+    """Split tensors by the prefixes that `prefixed` added."""
     groups: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
         prefix, _, name = key.partition("/")

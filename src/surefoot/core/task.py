@@ -1,4 +1,17 @@
-"""All that differs between classifiers, segmenters and detectors. Other code is handed a Task and never asks which."""
+"""The contract of a task: all that differs between classifiers, segmenters and detectors.
+
+Code outside `surefoot.tasks` is handed a `Task`, and never asks which one it has. A new task has three parts, which
+`tasks/registry.py` lists:
+
+- a `Task`, described here, which turns a network's output into predictions, and compares those with the labels;
+- a `TaskLoader` (`tasks/loader.py`), which opens the user's data, model and saved outputs;
+- a `Postprocessor` (`tasks/postprocessor.py`), which turns predictions into the answers of a deployed guard.
+
+`tasks/classification` is the shortest example. A task defines what one answer is: an image's class, a pixel's class or
+a box. Calibration, curves, thresholds and intervals are written once, for any kind of answer.
+
+The methods below are in the order in which a run calls them. Only the abstract ones must be written.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,59 +30,105 @@ from surefoot.core.pipeline import Pipeline, Raw
 from surefoot.core.predictions import AnswerSample, LabelledPredictions, Predictions
 from surefoot.core.shift import Warp
 
-# The clean test set gets every detail, other labelled sets get the metrics, and unlabelled ones only confidences.
+# Which metrics a set gets: every detail for the clean test set, the main ones for other labelled sets, and only
+# those of confidence for unlabelled sets.
 Scope = Literal["detailed", "labelled", "unlabelled"]
-# A head's mean loss, from (N, classes, *spatial) logits, and scores and labels of (N, *spatial). Void labels are -1.
+# The mean loss of an uncertainty head, from (N, classes, *spatial) logits and (N, *spatial) scores and labels.
+# A label of -1 is ignored.
 Criterion = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Rerun(Protocol):
-    """Loads a few test images, a batch each, for pictures; with each, a function that runs the method on it again."""
+    """Loads the test images at some positions again, so that a task can draw them.
+
+    It yields a batch of one image for each position, with a function that runs the method on that batch.
+    """
 
     def __call__(self, positions: Sequence[int]) -> Iterable[tuple[Batch, Callable[[], Predictions]]]: ...
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """One method's results on the clean test set, or an unknown one, for a task to make tables and pictures from."""
+    """One method's results on one set of images, from which a task makes its tables and pictures.
+
+    Attributes:
+        method: The method's name.
+        evaluation: Its metrics on the set.
+        images: The set: the clean test images, or a set of unknown ones.
+        replay: Loads single images of the set and predicts on them again.
+        others: The same for each other method. Only the baseline's evidence has them.
+        recommended: The name of the method that the run recommends.
+    """
 
     method: str
     evaluation: Evaluation
     images: ImageSet
     replay: Rerun
-    others: tuple["Evidence", ...] = ()  # the other methods', beside the baseline's
+    others: tuple["Evidence", ...] = ()
     recommended: str = ""
 
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """Its fields are its settings; they are part of every cache key."""
+    """What a run needs to know about one kind of prediction.
+
+    A task is a frozen dataclass. Its fields are its settings: they are part of every cache key, and a guard stores them
+    as JSON. The class variables tell the engine what it may assume.
+
+    Attributes:
+        classes: The class names, in the order of the model's outputs.
+        small_outputs: The outputs of every forward pass of a batch are small enough to keep in memory.
+        merges_slowly: `merge` is slow, so that its result is worth storing even for saved outputs.
+        one_row_per_image: `calibration_rows` gives exactly one row for each image, with that image's seed.
+        takes_heads: An uncertainty head, such as the evidential one, can be trained. It needs `head_loss`.
+        classifies_images: An answer is one class for a whole image.
+        alarm_metric: The name of the metric that `false_alarms` counts.
+        default_shifts: The shifts that an audit applies when the user names none.
+        shift_notes: A caveat that the report must give if a shift is run, by that shift's name.
+    """
 
     classes: tuple[str, ...]
-    small_outputs: ClassVar[bool] = True  # so that every pass of a batch can be kept
-    merges_slowly: ClassVar[bool] = False  # so that even saved outputs are worth merging only once
-    one_row_per_image: ClassVar[bool] = False  # `calibration_rows` gives one for each, with the image's own seed
+    small_outputs: ClassVar[bool] = True
+    merges_slowly: ClassVar[bool] = False
+    one_row_per_image: ClassVar[bool] = False
     takes_heads: ClassVar[bool] = False
-    classifies_images: ClassVar[bool] = False  # a model's answer is one class for a whole image
-    alarm_metric: ClassVar[str] = "false_alarms"  # what the ratio of `false_alarms` is called
+    classifies_images: ClassVar[bool] = False
+    alarm_metric: ClassVar[str] = "false_alarms"
     default_shifts: ClassVar[tuple[str, ...]] = ("noise", "blur", "rotation")
-    shift_notes: ClassVar[Mapping[str, str]] = {}  # by a shift's name: what the report must say if it is run
+    shift_notes: ClassVar[Mapping[str, str]] = {}
 
     @property
     @abstractmethod
-    def profile(self) -> Profile: ...
+    def profile(self) -> Profile:
+        """How the report speaks of this task: its name, what an answer is called, and its headline metrics."""
 
     @abstractmethod
     def loss(self, raw: Raw, batch: Batch) -> Tensor:
-        """The mean training loss of one pass."""
+        """Return the mean training loss, as a scalar.
+
+        Args:
+            raw: What the wrapped network returned for the batch, in one forward pass.
+            batch: The training images and their targets.
+        """
 
     def head_loss(self, raw: Raw, batch: Batch, criterion: Criterion) -> Tensor:
-        """`loss` for a head's `logits` and `score`, with its criterion in place of cross-entropy. See `takes_heads`."""
+        """Return the mean training loss of a network with an uncertainty head. Only `takes_heads` tasks need it.
+
+        Args:
+            raw: A dict of the head's `logits` and its `score`.
+            batch: The training images and their targets.
+            criterion: The head's own loss, to be used in place of cross-entropy.
+        """
         raise NotImplementedError
 
     @abstractmethod
     def warp(self, targets: Any, warp: Warp) -> Any:
-        """A batch's targets, after its images were moved."""
+        """Return a batch's targets after a geometric shift or augmentation has moved its images.
+
+        Args:
+            targets: The batch's labels, masks or boxes, or None if it is unlabelled.
+            warp: How each image was moved. Class labels do not change under it.
+        """
 
     def flipped_back(self, raw: Raw, axes: tuple[int, ...]) -> Raw:
         """Undo, in a network's output, a mirroring of its images. A class for a whole image needs no change.
@@ -82,106 +141,168 @@ class Task(ABC):
 
     @abstractmethod
     def merge(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
-        """One answer from the passes of one or more predictors."""
+        """Average the forward passes of one or more networks into one uncalibrated prediction for each answer.
+
+        Args:
+            passes: The networks' outputs, a few passes at a time. Each tensor is (passes, N, ...).
+            batch: The N images that they are for.
+        """
 
     def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
-        """`merge`, with `member_logits` and any features for scores to read."""
+        """Like `merge`, but also keep each pass's logits and any features, for the scores that need those."""
         return self.merge(passes, batch)
 
     @abstractmethod
     def calibration_rows(
         self, output: Predictions, batch: Batch, max_seed: Tensor | None = None
     ) -> LabelledPredictions:
-        """What calibrators may be fitted on. The engine keeps a bounded, uniform sample of them."""
+        """Pair each answer with its label, as the flat rows on which calibrators and scores are fitted.
+
+        Each row gets a seed of its own. Where the rows are too many, the engine keeps those with the lowest seeds.
+
+        Args:
+            output: The merged predictions.
+            batch: Labelled held-out images.
+            max_seed: Rows with a higher seed will be dropped, so a task may save time by leaving them out.
+        """
 
     @abstractmethod
     def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:
-        """In as many pieces as suits the cache. The batch may be unlabelled."""
+        """Compare predictions with the labels: each answer's confidence, and whether it is right.
+
+        Args:
+            output: The calibrated predictions.
+            batch: The images. If they are unlabelled, only the confidences count.
+
+        Returns:
+            What the metrics are updated with. It may come in several pieces, so that each fits in the CPU's cache.
+        """
 
     @abstractmethod
     def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
-        """What to count. One must be a Ranking, from which the out-of-distribution metrics are made."""
+        """Return the metrics to compute on a set. One must be a `Ranking`, which the OOD metrics are made from."""
 
     @property
     @abstractmethod
     def decider(self) -> Estimator:
-        """The kind of last stage that a guard has, before its thresholds are set."""
+        """The last stage of this task's guard, which accepts or refers each answer. Its thresholds are not yet set."""
 
     @abstractmethod
     def sample_answers(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
-        """The answers that a guard is judged by. Where an image has too many, `most` are drawn at random."""
+        """Return the answers on which a guard's thresholds are set and tested, each with its true class.
+
+        Args:
+            output: The calibrated predictions.
+            batch: The images, which may be unlabelled.
+            most: The most answers to take from one image. Of more, a random sample is drawn and weighted.
+        """
 
     def sample_positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:
-        """A row for each thing of these classes (booleans), with the answer that would find it."""
+        """Return the true instances of some classes, each with the answer that would find it, for `--max-miss`.
+
+        Args:
+            output: The calibrated predictions.
+            batch: Labelled images.
+            most: The most instances to take from one image.
+            classes: (classes,) booleans that mark the classes which must not be missed.
+        """
         sample = self.sample_answers(output, batch, most)
         assert sample.truth is not None
         return replace(sample, stands_for=to_device(classes, sample.truth.device)[sample.truth].float())
 
     def image_statistics(self, output: Predictions, batch: Batch) -> Tensor | None:
-        """A row for each labelled image, for `fit_decider`. None where the task learns nothing from whole images."""
+        """Return a row of numbers for each labelled image, for `fit_decider`. By default there are none."""
         return None
 
     def fit_decider(self, decider: Estimator, statistics: Tensor) -> Estimator:
-        """The decider, with what it learned from the `image_statistics` of held-out images. There may be no rows."""
+        """Return the decider with whatever it learns from whole images, such as a calibration of the expected Dice.
+
+        Args:
+            decider: The guard's last stage.
+            statistics: The `image_statistics` of the held-out images, joined. There may be no rows.
+        """
         return decider
 
     def input_requirements(self, held_out: ImageSet, pipeline: Pipeline) -> tuple[str, Mapping[str, Any]]:
-        """What a guard's new inputs must be like for its thresholds to apply.
+        """Say what a guard's new inputs must be like for its thresholds to apply.
 
-        It returns a sentence for the guard's promise, and JSON that the task's Postprocessor finds in its `reading`.
+        Args:
+            held_out: The images or saved outputs that the guard was fitted on.
+            pipeline: The guard's fitted pipeline.
+
+        Returns:
+            A sentence for the guard's promise, and JSON that the task's `Postprocessor` later finds in its `reading`.
         """
         return "", {}
 
     def image_metrics(
         self, output: Predictions, batch: Batch, decider: Estimator
     ) -> Mapping[str, tuple[Tensor, Tensor]]:
-        """The figures of a guard that decides on whole images as well as on the answers within them.
+        """Return the metrics of a guard that also accepts or refers whole images, as a segmenter's does.
 
-        Each has the name of its metric, and is a part and a whole between 0 and 1 for each image of the batch. The
-        metric is the sum of the parts over the sum of the wholes. The batch may be unlabelled.
+        Args:
+            output: The calibrated predictions.
+            batch: The images, which may be unlabelled.
+            decider: The guard's last stage.
+
+        Returns:
+            For each metric's name, (N,) numerators and (N,) denominators between 0 and 1. The metric is the sum of the
+            numerators over the sum of the denominators.
         """
         return {}
 
     def false_alarms(self, sample: AnswerSample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
-        """For each image: the rows raised for these classes without cause, and what that is out of."""
+        """Count what a `--max-miss` promise costs: the answers that are flagged although they are of no such class.
+
+        Args:
+            sample: The batch's answers, from `sample_answers`.
+            raised: A boolean for each answer: the guard flagged it as possibly one of the classes.
+            classes: (classes,) booleans that mark the classes which must not be missed.
+            images: The number of images in the batch.
+
+        Returns:
+            The (images,) numerators and denominators of the metric that `alarm_metric` names.
+        """
         assert sample.truth is not None
         others = ~classes[sample.truth]
         return sample.by_image(raised & others, images), sample.by_image(others, images)
 
     @property
     def class_groups(self) -> Mapping[str, Sequence[int]]:
-        """Names that `max_miss` takes beside the classes'. The first is meant where it names none."""
+        """Named groups of classes that `--max-miss` accepts, such as "foreground". The first is its default."""
         return {}
 
     @property
     def training_settings(self) -> object:
-        """Those that the loss depends on. Trained weights outlive a change to any other."""
+        """The settings that the loss depends on. Cached trained weights stay valid when any other setting changes."""
         return self
 
     def batch_size(self, image_shape: Sequence[int]) -> int:
-        """How many images of this shape (empty beside saved outputs) to evaluate at a time."""
+        """Return how many images to evaluate at a time. The shape is (channels, *spatial), or () for saved outputs."""
         return max(1, (1 << 22) // max(math.prod(image_shape), 4 * len(self.classes)))
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:
+        """Return the task's own tables, such as the figures for each class. Each becomes a CSV file."""
         return ()
 
     def notes(self, evidence: Evidence) -> Sequence[str]:
-        """How the figures were made."""
+        """Return sentences for the report on how the figures were made."""
         return ()
 
     def warnings(self, evidence: Evidence) -> Sequence[str]:
-        """What belongs in the verdict."""
+        """Return sentences that are important enough for the verdict."""
         return ()
 
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
+        """Return the task's pictures for the report, such as the most confident mistakes."""
         return ()
 
     def unknowns_gallery(self, evidence: Evidence) -> Gallery:
-        """The images of an unknown set that fooled the method most. Saved outputs, having none, are not asked."""
+        """Return pictures of the unknown images that the method was surest about. Saved outputs have none."""
         return Gallery("", "", ())
 
     def write_predictions(self, evidence: Evidence) -> None:  # noqa: B027
-        """Write any files of the recommended method's answers that the task's settings ask for."""
+        """Write the recommended method's predictions to files, if the task's settings ask for that."""
 
     rows = property(lambda self: self.calibration_rows)  # MOVED
     sample = property(lambda self: self.sample_answers)  # MOVED

@@ -1,1 +1,1 @@
-"""The deployable model: predict, save, load, export."""
+"""The deployable model, which accepts the answers that it is sure of and refers the rest to a person."""

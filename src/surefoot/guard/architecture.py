@@ -1,6 +1,7 @@
-"""A model's architecture as plain data, and a bare network from that.
+"""How a guard stores a model's architecture as plain data, and builds a bare network from that again.
 
-Only constructors that surefoot itself lists are called, and none is given anything that names a file or a download.
+The network is built through `models.registry`, as in a run, but only from names that a source declares safe to store,
+and never with an argument that names a file or a download.
 """
 
 import re
@@ -31,11 +32,19 @@ _FACTORY = re.compile(FUNCTION_ADDRESS, re.IGNORECASE)
 
 
 def describe(options: ModelOptions, model: Model, module: nn.Module) -> Architecture:
+    """Return what a guard stores of a model, apart from its weights.
+
+    Args:
+        options: The settings that the run opened the model with.
+        model: The opened model.
+        module: One of its bare networks.
+    """
     assert isinstance(model.wrap, partial)
     options = options.model_copy(update={"arguments": {**model.arguments, **options.arguments}})
     stored = stored_architecture(options, module)
     hints = get_type_hints(model.wrap.func.__init__)
     return Architecture(
+        # The name without its folders, which are private to the user's machine.
         title=re.sub(r"(?<=:)[/~.].*[/\\]|^[^:]*[/\\]", "", model.name.rstrip("/")),
         options=stored.options,
         config=stored.config,
@@ -53,7 +62,15 @@ def describe(options: ModelOptions, model: Model, module: nn.Module) -> Architec
 def build(
     architecture: Architecture, postprocessor: Postprocessor[Any], given: Any, graph: Path | None, guard: Path | str
 ) -> nn.Module:
-    """A private module, not yet with the guard's weights. `given` is the user's own: code, or file.py:factory."""
+    """Build a guard's bare network, which does not yet hold the guard's weights.
+
+    Args:
+        architecture: What `describe` stored.
+        postprocessor: The task's, which knows whether to load a detector.
+        given: The user's own architecture, as a module, a function or "file.py:factory". None if they gave none.
+        graph: The guard's ONNX file, if it has one.
+        guard: How messages refer to the guard.
+    """
     options = architecture.options
     if given is not None and architecture.graph:
         raise InputError(f"{guard} holds its ONNX model. Leave the model out.")
@@ -79,6 +96,7 @@ def build(
 
 
 def model_of(architecture: Architecture, postprocessor: Postprocessor[Any], preprocess: Preprocess) -> Model:
+    """Return a `Model` without networks, whose `wrap` is the stored wrapper with its stored arguments."""
     wrapper: Callable[..., nn.Module] = {each.__name__: each for each in postprocessor.wrappers}[architecture.wrapper]
     hints = get_type_hints(wrapper.__init__)
     keywords = {

@@ -1,4 +1,8 @@
-"""A guard's folder. Its files are named by their content and guard.json is written last, so it is replaced at once."""
+"""Reading and writing a guard's folder.
+
+Each file is named after its checksum, and guard.json, which lists them, is written last. A guard is therefore replaced
+in one step, and a damaged file is always noticed.
+"""
 
 import hashlib
 import json
@@ -18,7 +22,7 @@ from surefoot.guard.manifest import FORMAT, Manifest
 IN_A_RUN, MANIFEST = "guard", "guard.json"
 REPLACED = "replaced"  # the folder in which a run keeps the reports and guards that it has replaced
 
-Commit = Callable[[Path, bytes], None]  # writes guard.json; a run does so together with its report
+Commit = Callable[[Path, bytes], None]  # writes guard.json. A run writes its report in the same step.
 
 _PART = re.compile(r"[a-z]+(-\d+)?-(?P<digest>[0-9a-f]{16})\.(safetensors|onnx)")
 _MEND = "Copy it again, or repeat the run that made it."
@@ -31,7 +35,15 @@ class DamagedGuard(InputError):
 def write_folder(
     folder: Path, manifest: Manifest, parts: Iterable[tuple[str, bytes]], commit: Commit, spare: Sequence[Path] = ()
 ) -> None:
-    """`parts` are named as in stages.safetensors. One that a `spare` guard's folder holds is linked, not copied."""
+    """Write a guard, and then delete the files of any guard that it replaces.
+
+    Args:
+        folder: A folder that is new, empty or holds a guard.
+        manifest: The content of guard.json. Its list of files is filled in here.
+        parts: Each file's plain name, such as "stages.safetensors", and its content.
+        commit: Writes guard.json.
+        spare: Folders of other guards. A file that one of them already holds is hard-linked, not copied.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         others = [
@@ -61,25 +73,28 @@ def _write_part(path: Path, content: bytes, spare: Sequence[Path]) -> None:
 
 
 def is_part(name: str) -> bool:
-    """Whether a file is one of those that guard.json may list."""
+    """Whether a file's name has the form of those that guard.json lists."""
     return _PART.fullmatch(name) is not None
 
 
 def copy_folder(source: Path, folder: Path, commit: Commit, spare: Sequence[Path] = ()) -> None:
-    """Without building its networks, for which the user's architecture might be needed."""
+    """Copy a guard without building its networks, which might need the user's architecture."""
     _, manifest, files = read_folder(source)
     write_folder(folder, manifest, ((part, file.read_bytes()) for part, file in files.items()), commit, spare)
 
 
 def _holds_guard(folder: Path) -> bool:
-    """A damaged manifest beside a guard's files counts, so that repeating the run mends it."""
+    """Whether the folder holds a guard. One with a damaged guard.json counts, so that a repeated run can mend it."""
     if not (folder / MANIFEST).is_file():
         return False
     return b'"surefoot_guard"' in (folder / MANIFEST).read_bytes() or any(map(_PART.fullmatch, listing(folder)[1]))
 
 
 def read_folder(path: Path) -> tuple[Path, Manifest, dict[str, Path]]:
-    """From a run or its guard: the guard's folder, its manifest, and its files, each checked against its name."""
+    """Return the folder, the manifest and the files of the guard at this path, or of the run at this path.
+
+    The files are keyed by their plain names, and each has been checked against its checksum.
+    """
     folder = next((each for each in (path / IN_A_RUN, path) if (each / MANIFEST).is_file()), None)
     if folder is None:
         if (path / "run.json").is_file():
@@ -113,7 +128,7 @@ def _checked(folder: Path, name: str) -> Path:
 
 @contextmanager
 def errors_as_damage(path: Path | str) -> Iterator[None]:
-    """Whatever goes wrong while a guard's content is made sense of is that content's fault."""
+    """Report any unexpected error inside the block as damage to the guard's file or stage of this name."""
     try:
         yield
     except InputError:

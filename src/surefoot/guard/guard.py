@@ -1,4 +1,4 @@
-"""A model with its calibration and thresholds, ready for new images."""
+"""`Guard`: a model with its calibration and thresholds, ready for new images."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,16 +34,40 @@ from surefoot.tasks.postprocessor import Origin, Postprocessor
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Guard:
-    """Answers where it is sure, and refers the rest. Every run leaves one: `Guard.load(run)`, or `results.guard`."""
+    """A model that answers where it is sure, and refers the rest to a person.
+
+    Every run makes one. Get it from `results.guard` or `Guard.load(run)`, and call it on new images. Do not construct
+    it yourself. Threads may share a guard.
+
+    Attributes:
+        manifest: The content of guard.json: the method, the promise, the architecture and the preprocessing.
+        postprocessor: The task's part, which turns predictions into answers.
+        pipeline: The networks and the fitted stages. The last stage accepts or refers each answer.
+        baseline: Quantiles of each drift signal on the calibration images, which `survey` compares new images with.
+        device: Where the networks run. Answers always come back on the CPU.
+
+    Example:
+        A guard from `score` has no network, so it takes the model's outputs in place of images.
+
+        >>> import torch, surefoot
+        >>> truth = torch.arange(600) % 3
+        >>> logits = 4 * torch.eye(3)[truth] + torch.randn(600, 3, generator=torch.Generator().manual_seed(0))
+        >>> guard = surefoot.score(logits, truth, methods="vanilla").guard
+        >>> answers = guard(torch.tensor([[6.0, 0.0, 0.0], [0.0, 0.0, 6.0]]))
+        >>> answers.label.tolist(), answers.accepted.tolist()
+        ([0, 2], [True, True])
+        >>> guard.survey(guard(logits)).drifted
+        False
+    """
 
     manifest: Manifest
     postprocessor: Postprocessor[Any]
-    pipeline: Pipeline  # its last stage decides
-    baseline: Mapping[str, Tensor]  # what the calibration images looked like, for the drift test
+    pipeline: Pipeline
+    baseline: Mapping[str, Tensor]
     device: torch.device
 
     def __post_init__(self) -> None:
-        lock_of(self)  # from here on, a fork takes care of this guard
+        lock_of(self)  # registers the guard, so that a fork waits until it is idle
 
     @classmethod
     @library_call()
@@ -54,13 +78,23 @@ class Guard:
         device: str = "auto",
         plugins: AnyPath | Sequence[AnyPath] | None = None,
     ) -> Self:
-        """From a run, or its guard folder. No code in it is run, and nothing is downloaded.
+        """Load a saved guard. No stored code is run, and nothing is downloaded.
 
         Args:
-            folder: The run's folder, or its guard's.
-            model: Your own architecture again, as a module or "file.py:factory". The guard's weights go into a copy.
+            folder: A run's folder, or the `guard` folder inside it.
+            model: Your own architecture, as a module or "file.py:factory". The guard's weights are put into a copy of
+                it. Leave it out for timm, torchvision, Hugging Face and ONNX models, which the guard builds itself.
             device: "auto", "cpu", "cuda", "cuda:1" or "mps".
             plugins: The Python files that register the guard's plug-ins, if it has any that are not registered yet.
+
+        Returns:
+            The guard, after a check that its networks give the outputs that they gave when it was saved.
+
+        Raises:
+            InputError: If the folder holds no guard or a damaged one, or if the architecture is missing or differs.
+
+        Example:
+            >>> guard = Guard.load("runs/audit", model="net.py:build", device="cpu")  # doctest: +SKIP
         """
         load_plugins(plugins)
         chosen = choose_device(device)
@@ -79,7 +113,7 @@ class Guard:
             type(self)(*stored, self.device)._smoke_tested()
 
     def _smoke_tested(self) -> Self:
-        """Answer for a made-up input, so that stored tensors that do not fit their stage are found at once."""
+        """Answer a made-up input, so that stored tensors that do not fit their stage are found on loading."""
         shape = weights.small_shape(self.manifest.inputs.shape)
         try:
             if self.manifest.architecture is None:
@@ -93,32 +127,46 @@ class Guard:
         return self
 
     def save(self, folder: AnyPath) -> None:
-        """To a folder that is new, empty or a guard's. A run's own guard is refused, since its report describes it."""
+        """Write the guard to a folder, from which `Guard.load` reads it on any machine.
+
+        Args:
+            folder: A folder that is new, empty or holds a guard to replace. The guard inside a run is never replaced,
+                because the run's report describes it.
+        """
         path = Path(folder).expanduser()
         if path.name == IN_A_RUN and (path / MANIFEST).is_file() and (path.parent / "run.json").is_file():
             raise InputError(f"{path} is the guard of a run. Give another folder, or replace the run by results.save.")
         self.write(path, write_whole)
 
     def write(self, folder: Path, commit: Commit, spare: Sequence[Path] = ()) -> None:
-        """`commit` writes guard.json. Files that one of the `spare` guards holds already are linked, not copied."""
+        """Write the guard as part of a run. Users call `save`.
+
+        Args:
+            folder: The guard's folder.
+            commit: Writes guard.json, which is the last step.
+            spare: Folders of other guards. A file that one of them already holds is hard-linked, not copied.
+        """
         with library_call(), lock_of(self), full_precision():
             contents.write(folder, self.manifest, self.pipeline, self.baseline, self.device, commit, spare)
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The class names. An answer's `label` is a position in this tuple."""
         return self.postprocessor.task.classes
 
     @property
     def method(self) -> str:
+        """The name of the method that gives the confidence, such as "vanilla+temperature"."""
         return self.manifest.method
 
     @property
     def promise(self) -> str:
-        """What its accepted answers are held to, in words."""
+        """What is guaranteed about the accepted answers, in words."""
         return self.manifest.promise
 
     @property
     def preprocess(self) -> Preprocess:
+        """How images are resized, cropped and normalised. The guard does all of that itself."""
         return self.manifest.inputs.preprocess
 
     def __repr__(self) -> str:
@@ -129,14 +177,30 @@ class Guard:
     def __call__(
         self, images: Any, *, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
     ) -> Answers:
-        """Answer for a tensor, a PIL image, a file, a folder, or a list of them.
+        """Predict on some images, and decide which answers to accept.
 
-        A tensor is (N, channels, height, width) in RGB: uint8, or floats in [0, 1]. For one that you normalised, say
-        `normalised=True`. A guard from `score` takes the model's outputs instead, and `kind` says what they are.
-        `axes` orders a volume's tensor and its maps: "xyz" as nibabel does, or "zyx", which is the default for files.
+        An input that cannot be read, or on which the model gives NaN, keeps its place and is referred with the reason
+        "unreadable".
 
-        An input that cannot be read, or on which the model gives NaN, is referred with the reason "unreadable". If that
-        goes for every input, it raises an InputError.
+        Args:
+            images: A tensor, a PIL image, a file, a folder, or a list of those. A tensor is (N, channels, height,
+                width) or one image, in RGB, as uint8 or as floats in [0, 1]. A guard from `score` takes the model's
+                outputs instead, such as (N, classes) logits or a file of them.
+            normalised: True for tensors that you have normalised yourself. By default they are taken as normalised only
+                if the audit's Dataset normalised its own.
+            kind: For a guard from `score`, "logits" or "probabilities". By default, what the run's outputs were.
+            axes: The order of a volume's axes, in the tensor and in the maps that come back: "xyz" as in nibabel, or
+                "zyx". The maps of files are "zyx" by default.
+
+        Returns:
+            `Labels` for a classifier, `Masks` for a segmenter or `Boxes` for a detector, with one entry an image.
+
+        Raises:
+            InputError: If not one of the inputs can be answered.
+
+        Example:
+            >>> answers = guard(["cat.jpg", "dog.jpg"])  # doctest: +SKIP
+            >>> answers.name, answers.confidence, answers.accepted  # doctest: +SKIP
         """
         parts = list(self.stream(images, normalised=normalised, kind=kind, axes=axes))
         return type(parts[0]).joined(parts)
@@ -144,7 +208,17 @@ class Guard:
     def stream(
         self, images: Any, *, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
     ) -> Iterator[Answers]:
-        """The same answers in order, a batch at a time, so that memory stays flat."""
+        """Yield the answers of a call to the guard in order, a batch at a time, so that memory use stays flat.
+
+        Args:
+            images: The inputs, as for a call to the guard.
+            normalised: Whether you have normalised the tensors yourself.
+            kind: For a guard from `score`, "logits" or "probabilities".
+            axes: The order of a volume's axes, "xyz" or "zyx".
+
+        Example:
+            >>> referred = sum(int((~part.accepted).sum()) for part in guard.stream("photos/"))  # doctest: +SKIP
+        """
         takes_volumes = self.manifest.architecture and len(self.manifest.inputs.shape) == 4
         if axes is not None and not (takes_volumes and axes in ("xyz", "zyx")):
             raise InputError('axes is "xyz" or "zyx", and only for a guard whose model takes volumes.')
@@ -152,7 +226,17 @@ class Guard:
 
     @library_call()
     def survey(self, answers: Answers | Iterable[Answers]) -> drift.Survey:
-        """Estimate the accuracy of these answers without labels, and test their images for drift."""
+        """Estimate the accuracy of some answers without their labels, and test their images for drift.
+
+        Args:
+            answers: What this guard returned, or what its `stream` yields. The drift test needs 10 images.
+
+        Returns:
+            A `Survey`, which prints as a sentence or two.
+
+        Example:
+            >>> print(guard.survey(guard.stream("photos/")))  # doctest: +SKIP
+        """
         parts, decider = [answers] if isinstance(answers, Answers) else answers, self.pipeline.stages[-1]
         assert isinstance(decider, Decider)
         answered = (part.readable() for part in parts if len(part.errors) < len(part))
@@ -170,14 +254,21 @@ class Guard:
         check: Any = None,
         overwrite: bool = False,
     ) -> str:
-        """Write the guard for another runtime, and return what was written, in words.
+        """Write the guard for a runtime without surefoot or torch. Name either `onnx` or `json`.
 
         Args:
-            onnx: For a classifier or segmenter, the ONNX file to write.
+            onnx: For a classifier or segmenter, the ONNX file to write. The graph takes (N, channels, height, width)
+                float32 images in [0, 1], and its outputs are named as the fields of the guard's answers.
             json: For a detector, the file to write its calibration and thresholds to.
-            size: The graph's input, where the preprocessing fixes none.
-            check: Images to compare the graph with the guard on.
-            overwrite: Replace a file that was edited, or that holds another guard.
+            size: The graph's input size where the preprocessing fixes none: one side, or (height, width).
+            check: Images on which to compare the graph with the guard, besides the made-up ones that are always used.
+            overwrite: Replace the file even if it was edited or holds another guard.
+
+        Returns:
+            A sentence or two on what was written.
+
+        Example:
+            >>> print(guard.export("guard.onnx", check="photos/"))  # doctest: +SKIP
         """
         from surefoot.guard import export
 
@@ -194,7 +285,14 @@ class Guard:
     def open(
         self, images: Any, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
     ) -> Opened:
-        """Find the inputs. Each image is read only when its turn comes."""
+        """Find and count the inputs without reading them yet. It is the first half of `stream`.
+
+        Args:
+            images: The inputs, as for a call to the guard.
+            normalised: Whether you have normalised the tensors yourself.
+            kind: For a guard from `score`, "logits" or "probabilities".
+            axes: The order of a volume's axes, "xyz" or "zyx".
+        """
         if self.manifest.architecture is None:
             return SavedReader(self.manifest, self.postprocessor, self.device, kind).outputs(images)
         if kind is not None:
@@ -202,7 +300,12 @@ class Guard:
         return replace(self.reader, axes=axes).images(images, normalised)
 
     def answer_all(self, opened: Opened, transposed: bool = False) -> Iterator[Answers]:
-        """A batch at a time, with a part of its own for each input that cannot be answered."""
+        """Yield answers a batch at a time, and apart for each unreadable input. It is the second half of `stream`.
+
+        Args:
+            opened: What `open` returned.
+            transposed: Reverse the axes of volumes' maps, from "zyx" to "xyz".
+        """
 
         def answer(batch: Batch, origins: Sequence[Origin]) -> Answers:
             answers = self.answer(batch, origins)
@@ -212,6 +315,12 @@ class Guard:
         return with_placeholders(part for parts in batches for part in parts)
 
     def answer(self, batch: Batch, origins: Sequence[Origin]) -> Answers:
+        """Answer one batch that is already decoded, resized and on the guard's device.
+
+        Args:
+            batch: Unnormalised images, or saved outputs.
+            origins: Each image's file and its size before resizing.
+        """
         decider, architecture = self.pipeline.stages[-1], self.manifest.architecture
         run, arguments = partial(self._run, origins=origins), architecture.wrapper_arguments if architecture else {}
         # Tensors from inference mode would refuse the caller's changes, so the answers are made outside it.
@@ -226,7 +335,7 @@ class Guard:
 
     @torch.inference_mode()
     def _run(self, batch: Batch, origins: Sequence[Origin]) -> tuple[Predictions, dict[str, Tensor]]:
-        """The output of all stages but the last, and the signals of the drift test."""
+        """Return the predictions after all stages but the last, and the signals of the drift test."""
         uncalibrated = self.pipeline.uncalibrated(batch, {})
         output = apply_stages(self.pipeline.stages[:-1], uncalibrated, _apply_stored_stage)
         if not (_holds_numbers(uncalibrated.logits) and _holds_numbers(output.logits)):
@@ -235,6 +344,7 @@ class Guard:
 
     @property
     def reader(self) -> Reader:
+        """Turns files, PIL images and tensors into batches for this guard's networks."""
         return Reader(self.manifest, self.postprocessor, self.device)
 
 
@@ -245,5 +355,5 @@ def _apply_stored_stage(stage: Estimator, output: Predictions) -> Predictions:
 
 
 def _holds_numbers(logits: Tensor) -> bool:
-    """A logit of minus infinity is a probability of 0, so only the highest of each answer must be finite."""
+    """Whether each answer's highest logit is finite. Any other may be minus infinity, which is a probability of 0."""
     return not logits.numel() or bool(logits.amax(1).isfinite().all())

@@ -1,4 +1,4 @@
-"""Threads that share a guard take turns, and a process can fork while one of them is using it."""
+"""A lock for each guard, so that threads can share a guard, and a process can fork while one is in use."""
 
 import os
 from threading import RLock
@@ -12,7 +12,7 @@ _held_for_fork: list[RLock] = []
 
 
 def lock_of(guard: object) -> RLock:
-    """Hold it while the guard answers, since a hook on the network catches one batch's features at a time."""
+    """Return the guard's lock. Hold it while answering, since hooks record the features of one batch at a time."""
     with _REGISTRY:
         return _LOCKS.setdefault(guard, RLock())
 
@@ -32,7 +32,7 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    """OpenMP's threads do not survive a fork, and torch would wait for them for ever. DataLoader does the same."""
+    """Limit torch to one thread, as DataLoader does: OpenMP's threads do not survive a fork, and torch would hang."""
     _after_fork()
     if _LOCKS:
         torch.set_num_threads(1)

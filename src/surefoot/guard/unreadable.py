@@ -11,6 +11,8 @@ from surefoot.tasks.postprocessor import Origin
 
 
 class Unreadable(NamedTuple):
+    """An input that could not be answered, and the reason."""
+
     file: str
     error: InputError
 
@@ -18,7 +20,7 @@ class Unreadable(NamedTuple):
 def answer_each(
     answer: Callable[[Batch, Sequence[Origin]], Answers], batch: Batch, origins: Sequence[Origin]
 ) -> list[Answers | Unreadable]:
-    """If the batch fails, as where the model gives NaN, its images are tried one at a time."""
+    """Answer a batch. If that fails, as where the model gives NaN, answer its images one at a time."""
     try:
         return [answer(batch, origins)]
     except DamagedGuard:
@@ -30,7 +32,7 @@ def answer_each(
 
 
 def with_placeholders(parts: Iterable[Answers | Unreadable]) -> Iterator[Answers]:
-    """In order, with answers of its own for each unreadable input. If nothing can be answered, that is an error."""
+    """Yield the answers in order, with a placeholder for each unreadable input. Raise if none could be answered."""
     waiting: list[Unreadable] = []  # a placeholder takes its shapes from a real answer
     latest = None
     for part in parts:

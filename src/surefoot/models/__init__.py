@@ -1,1 +1,1 @@
-"""A user's model -> modules, their preprocessing and their class names."""
+"""Loading a user's model: its networks, weights, preprocessing and class names. Start at `loaded` and `registry`."""

@@ -18,24 +18,28 @@ _GRID = {1: 4096, 2: 64, 3: 16}  # by the number of spatial axes: how many point
 
 @dataclass(frozen=True)
 class Examples:
-    """What a task supplies, so that the choices about a model's outputs need not know the task."""
+    """Sample inputs and labels, which a task supplies so that the model's outputs can be understood without it.
 
-    # Each is (N, channels, *spatial), exactly as the bare network takes it. They are read in order, and only as far as
-    # is needed, so this may be a `Lazy` sequence.
+    Attributes:
+        batches: Inputs of shape (N, channels, *spatial), exactly as the bare network takes them. They are read in order
+            and only as far as needed, so they may be `Lazy`.
+        arrange: From an output and its batch, returns (N, width, *spatial) class scores, or None if that output has the
+            wrong shape to be any.
+        labels: From a model's number of classes, returns each image's label or mask in the model's numbering, with void
+            pixels negative. It returns None if the data's classes do not match such a model.
+        expected: What the output should hold, for an error message. It completes "It should hold ...".
+    """
+
     batches: Sequence[Tensor] | Lazy
-    # From an output and its batch to (N, width, *spatial), or None if that output cannot be the task's class scores.
     arrange: Callable[[Tensor, Tensor], Tensor | None]
-    # For a model with so many classes, each image's label or mask in the model's numbering, with void pixels negative.
-    # None if the data's classes cannot be joined to so many.
     labels: Callable[[int], Sequence[Tensor] | None] = lambda classes: None
-    # Completes "It should hold ...".
     expected: str = "a row of class scores for each image"
 
 
 def on_grid(values: Tensor, leading: int) -> Tensor:
-    """With all axes after the `leading` ones picked at fixed relative positions, and flattened into one.
+    """Sample all axes after the first `leading` ones on a fixed grid, and flatten them into one axis of points.
 
-    Outputs and masks of any size then line up, and take little memory. A value for a whole image gets an axis of 1.
+    Outputs and masks of any size then line up, and take little memory. A value for a whole image gets one point.
     """
     sides = values.shape[leading:]
     for axis, side in enumerate(sides, leading):
@@ -48,12 +52,12 @@ def on_grid(values: Tensor, leading: int) -> Tensor:
 class Accuracy:
     """Balanced accuracy on the examples: the mean over the classes present, so that a rare class counts in full."""
 
-    by_image: Tensor  # each image's share of it
+    by_image: Tensor  # each image's contribution; they sum to the accuracy
     chance: float
 
     @classmethod
     def of(cls, predicted: Tensor, labels: Sequence[Tensor]) -> "Accuracy":
-        """From (images, points) classes as `on_grid` gives them, and the labels or masks of at least those images."""
+        """Compare (images, points) predicted classes, as `on_grid` gives them, with the labels of those images."""
         truth = torch.stack([on_grid(label, 0) for label in labels[: len(predicted)]]).long()
         counts = truth[truth >= 0].bincount(minlength=1)
         present = max(1, int((counts > 0).sum()))
@@ -66,14 +70,14 @@ class Accuracy:
 
     @property
     def clear_of_chance(self) -> float:
-        """The value from which a model evidently knows something: a quarter of the way from guessing to perfect."""
+        """The accuracy from which a model is evidently not guessing: a quarter of the way from chance to perfect."""
         return self.chance + (1 - self.chance) / 4
 
     def beats(self, other: "Accuracy", standard_errors: float) -> bool:
-        """Whether it is higher than another on the same images, by so many standard errors of the difference."""
+        """Whether this is higher than another accuracy on the same images, by so many standard errors."""
         gains = self.by_image - other.by_image
-        spread = float(gains.std(correction=0)) * math.sqrt(len(gains))
-        return float(gains.sum()) > standard_errors * spread + 1e-6
+        standard_error = float(gains.std(correction=0)) * math.sqrt(len(gains))
+        return float(gains.sum()) > standard_errors * standard_error + 1e-6
 
 
 def run_batches(module: nn.Module, batches: Iterable[Tensor], name: str = "The model") -> Iterator[tuple[Tensor, Any]]:
@@ -96,7 +100,7 @@ def run_batches(module: nn.Module, batches: Iterable[Tensor], name: str = "The m
 def accuracy_of(
     module: nn.Module, scores: ScoreFormat, examples: Examples, inputs: Iterable[Tensor], labels: Sequence[Tensor]
 ) -> Accuracy:
-    """Of a bare network on `inputs`, which are the examples' first batches or stand in for them."""
+    """Return a bare network's accuracy on `inputs`: the examples' first batches, perhaps normalised differently."""
     predicted = []
     for images, output in run_batches(module, inputs):
         values = examples.arrange(scores.select(output), images)

@@ -1,4 +1,8 @@
-"""A classifier's features are whatever its last layer is given, so nobody has to split a model."""
+"""Reading a classifier's inner values with hooks, so that nobody has to split a model into encoder and head.
+
+The features are the input of the last layer. The channel stds say how much the channels of a few early layers vary
+across an image, and show a shift long before the features do.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,14 +16,15 @@ from torch import Tensor, nn
 from surefoot.models.logits import ScoreFormat
 from surefoot.models.surgery import LAYERS, calls_behind, layer_calls
 
-_CHANNELS = 32  # read of each layer. Narrower layers, such as LeNet's, made calibration worse
+_CHANNELS = 32  # how many are read of each layer. Using narrower layers, such as LeNet's, made calibration worse.
 _FEWEST_POSITIONS, _MOST_LAYERS = 4, 4
 
 
 def feature_layer(module: nn.Module, images: Tensor, scores: ScoreFormat) -> str:
-    """The name of the last layer to run, if it runs once and turns one vector an image into the scores.
+    """Return the name of the layer that turns an image's features into its class scores, or "" if there is none.
 
-    A 1×1 convolution may be given a whole map. A model that is itself that layer is named ".".
+    That is the last layer to run, if it runs once and takes one vector an image. A 1×1 convolution may take a whole
+    map. A model that is itself that layer is named ".".
     """
     if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
         return ""
@@ -36,7 +41,7 @@ def _reads_maps(layer: nn.Module) -> bool:
 
 
 def head_weights(layer: Any) -> tuple[Tensor, Tensor]:
-    """(classes, width) weights and their biases. A single logit is the second of two classes."""
+    """Return a last layer's (classes, width) weights and (classes,) biases. A single logit becomes two classes."""
     weight = layer.weight.detach().flatten(1).float()
     bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach().float()
     if len(weight) == 1:
@@ -45,14 +50,17 @@ def head_weights(layer: Any) -> tuple[Tensor, Tensor]:
 
 
 def with_input(network: nn.Module, layer: nn.Module, images: Tensor) -> tuple[Any, Tensor]:
-    """The network's output, and what one of its layers was last given on the way."""
+    """Run the network, and return its output and the last input of one of its layers."""
     given: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
         return network(images), given[-1]
 
 
 class WithFeatures(nn.Module):
-    """Gives a dict of `logits`, `features`, any early layers' `channel_stds`, and the network's own entries."""
+    """Wraps a network to return a dict of `logits`, `features` and, if `early` layers are given, `channel_stds`.
+
+    If the network returns a dict itself, its entries are kept.
+    """
 
     def __init__(self, network: nn.Module, head: nn.Module, early: Sequence[nn.Module] = ()) -> None:
         super().__init__()
@@ -68,7 +76,10 @@ class WithFeatures(nn.Module):
 
 
 def early_layers(module: nn.Module, images: Tensor) -> tuple[str, ...]:
-    """A few from the first half of the layers that run once, on each image's wide maps or tokens."""
+    """Return the names of up to four layers whose inputs' channel stds are worth recording.
+
+    They are spread over the first half of the layers that run once, on maps or tokens with enough channels.
+    """
     ran, wide = layer_calls(module, LAYERS, images), []
     runs = Counter(name for name, _, _ in ran)
     for name, layer, given in ran:
@@ -82,7 +93,10 @@ def early_layers(module: nn.Module, images: Tensor) -> tuple[str, ...]:
 
 @contextmanager
 def recording_channel_stds(layers: Sequence[nn.Module], images: Tensor) -> Iterator[list[Tensor]]:
-    """Each layer's (N, channels) standard deviations, filled in as it runs. One that a branch skips keeps zeros."""
+    """Yield a list that is filled with the (N, channels) stds of each layer's input as the network runs.
+
+    The entry of a layer that does not run stays zero.
+    """
     channel_stds = [images.new_zeros(images.shape[0], _CHANNELS, dtype=torch.float32) for _ in layers]
 
     def note(place: int, layer: nn.Module, inputs: tuple[Any, ...]) -> None:

@@ -1,4 +1,4 @@
-"""From whatever a network returns to (N, classes, *spatial) logits."""
+"""Turning whatever a network returns into (N, classes, *spatial) logits."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -25,8 +25,8 @@ class ScoreFormat:
     """Which output of a model holds its class scores, and what they are. It is decided once, and stored in a guard."""
 
     kind: Kind
-    width: int
-    is_matrix: bool  # as against (N,) or (N, width, 1, 1)
+    width: int  # the number of columns or channels; 1 for a single sigmoid
+    is_matrix: bool  # the output is (N, width), and not (N,) or (N, width, 1, 1)
     output: OutputPath = field(default=(), metadata=OPTIONAL)  # empty for the one that `unwrap` finds
 
     @property
@@ -34,7 +34,7 @@ class ScoreFormat:
         return max(self.width, 2)
 
     def select(self, raw: Any) -> Tensor:
-        """The class scores among all that the network returned."""
+        """Pick the class scores from all that the network returned."""
         for step in self.output:
             if isinstance(raw, Tensor):
                 break
@@ -42,7 +42,7 @@ class ScoreFormat:
         return unwrap(raw)
 
     def to_logits(self, values: Tensor) -> Tensor:
-        """From (N, width, *spatial). Further channels are a head's own, and pass as they are."""
+        """Convert (N, width, *spatial) scores to logits. Further channels belong to a head, and are left unchanged."""
         if values.shape[1] > self.width:
             return torch.cat([self.to_logits(values[:, : self.width]), values[:, self.width :]], dim=1)
         if self.kind == "softmax":
@@ -53,7 +53,7 @@ class ScoreFormat:
 
 
 class Classifier(nn.Module):
-    """Images in [0, 1] -> logits, around a bare module that it shares."""
+    """Wraps a bare classifier, without copying it, to take images in [0, 1] and return (N, classes) logits."""
 
     def __init__(self, bare: nn.Module, preprocess: Preprocess, scores: ScoreFormat) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class Classifier(nn.Module):
 
 
 def unwrap(output: Any) -> Any:
-    """The class scores by convention: the only output, the one with a usual name, or the first of a tuple."""
+    """Pick the class scores by convention: the only output, the one with a usual name, or the first of a tuple."""
     if isinstance(output, Tensor):
         return output
     if isinstance(output, Mapping):
@@ -82,7 +82,7 @@ def unwrap(output: Any) -> Any:
 
 
 def output_tensors(output: Any, path: OutputPath = ()) -> Iterator[tuple[OutputPath, Tensor]]:
-    """Every tensor that a network returned, in any nesting of tuples, dicts and dataclasses, with the way to it."""
+    """Yield the path and value of every tensor in a network's output, through any tuples, dicts and dataclasses."""
     if isinstance(output, Tensor):
         yield path, output
         return
@@ -100,7 +100,7 @@ def output_tensors(output: Any, path: OutputPath = ()) -> Iterator[tuple[OutputP
 
 
 def as_rows(values: Tensor, images: Tensor) -> Tensor | None:
-    """A classifier's output as (N, width), or None if it is not one row of scores for each image."""
+    """Return a classifier's output as (N, width), or None if it is not one row of scores for each image."""
     if values.shape[:1] != images.shape[:1] or sum(side > 1 for side in values.shape[1:]) > 1:
         return None
     return values.reshape(len(images), -1)

@@ -9,12 +9,15 @@ _IMAGENET_CLASSES = 1000
 
 
 def imagenet_names(subset: str = "imagenet-1k") -> tuple[str, ...]:
-    """The first of each class's synonyms."""
+    """Return ImageNet's class names, each the first of its synonyms."""
     return tuple(synonyms.partition(",")[0] for _, synonyms in _synsets(subset))
 
 
 def with_aliases(names: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[tuple[str, ...], ...]]:
-    """Distinct names, and for ImageNet's classes their WordNet ids and those synonyms that mean one class only."""
+    """Return the class names made distinct, and each class's aliases.
+
+    Only ImageNet's classes have aliases: their WordNet ids, and those synonyms that belong to one class only.
+    """
     synsets = _matching_synsets(names)
     tags = [wordnet_id for wordnet_id, _ in synsets] or numbered(len(names))
     uses = Counter(name.casefold() for name in names)  # ImageNet has two cranes
@@ -27,7 +30,7 @@ def with_aliases(names: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[tuple[s
 
 
 def _matching_synsets(names: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
-    """The ImageNet classes that these are, in this order, if they are. A thousand bare numbers may be."""
+    """Return each class's WordNet id and synonyms if the names are ImageNet's, in order. Bare numbers count too."""
     if len(names) < _IMAGENET_CLASSES:
         return ()
     from timm.data import infer_imagenet_subset

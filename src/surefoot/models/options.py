@@ -84,7 +84,7 @@ class ModelOptions(Options):
 
     @property
     def shape(self) -> tuple[int, int] | None:
-        """`size` as (height, width)."""
+        """The input size as (height, width), if it is stated."""
         return (self.size, self.size) if isinstance(self.size, int) else self.size
 
     def class_names(self) -> tuple[str, ...] | None:

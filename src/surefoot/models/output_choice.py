@@ -1,4 +1,7 @@
-"""Decide, once, which of a network's outputs holds its class scores and what they are; or stop and ask."""
+"""Deciding which of a network's outputs holds its class scores, and whether they are logits or probabilities.
+
+The decision is made once, on a few labelled images. Where the evidence is unclear, an error asks the user.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,7 +20,7 @@ from surefoot.models.options import ModelOptions
 from surefoot.models.output_kind import OVERSHOOT, decide_kind, extreme_rows, traced_kinds
 from surefoot.models.sources.onnx_file import OnnxModule
 
-_COARSE_MAPS_EDGE = 0.15  # in balanced accuracy
+_COARSE_MAPS_EDGE = 0.15  # by how much a coarser map's balanced accuracy must lead for it to be chosen
 _STATE_KIND = "Say which they are: --set model.kind=logits or --set model.kind=probabilities."
 _KINDS_IN_WORDS = {
     "logits": "logits",
@@ -27,6 +30,8 @@ _KINDS_IN_WORDS = {
 
 
 class OutputChoice(NamedTuple):
+    """How a model's output is read, and what the report should say about that."""
+
     scores: ScoreFormat
     notes: tuple[str, ...]  # what was decided, for the report
     warnings: tuple[str, ...]  # which of several outputs was judged, for the verdict
@@ -117,11 +122,12 @@ def choose_output(
 
 
 def output_name(path: OutputPath) -> str:
-    """What messages and `model.output` call an output, such as 1, logits or aux.0."""
+    """Return the name of an output in messages and in `model.output`, such as 1, logits or aux.0."""
     return ".".join(map(str, path)) or "0"
 
 
 def _candidates(name: str, module: nn.Module, examples: Examples, stated: str | int | None) -> list[_Candidate]:
+    """Run the network on the examples, and collect the outputs that have the shape of class scores."""
     found: dict[OutputPath, _Candidate] = {}
     batches = (examples.batches[number] for number in range(len(examples.batches)))
     for number, (images, raw) in enumerate(run_batches(module, batches, name)):
@@ -160,7 +166,7 @@ def _with_accuracy(output: _Candidate, examples: Examples) -> _Candidate:
 
 
 def _best_fit(name: str, candidates: list[_Candidate]) -> _Candidate:
-    """The output that matches the labels best. Convention decides between those that match them equally well."""
+    """Return the output that matches the labels best. Convention decides between those that match equally well."""
     fitting = {each.path: each.accuracy for each in candidates if each.accuracy}
     named = [each for each in candidates if each.has_usual_name and (each.accuracy or not fitting)]
     if len(fitting) == 1:
@@ -178,6 +184,7 @@ def _best_fit(name: str, candidates: list[_Candidate]) -> _Candidate:
 
 
 def _is_tied(output: _Candidate, leader: _Candidate) -> bool:
+    """Whether an output matches the labels about as well as the most accurate one."""
     if output.accuracy is None or leader.accuracy is None:
         return False
     # With deep supervision the finest map is the model's answer, even where a coarser one is a little more accurate.
@@ -189,17 +196,21 @@ def _is_tied(output: _Candidate, leader: _Candidate) -> bool:
 
 
 def _convention(output: _Candidate) -> tuple[int, int, int]:
-    """Lowest for a usual name, then for the fewest classes and the finest map. Among equals, the first is taken."""
+    """A sort key that prefers a usual name, then the fewest classes, then the finest map."""
     name = SCORE_NAMES.index(str(output.path[-1])) if output.has_usual_name else len(SCORE_NAMES)
     return name, max(output.width, 2), -math.prod(output.shape) // output.width
 
 
 def _likeliest(candidates: list[_Candidate], traced: dict[OutputPath, Kind | None]) -> _Candidate:
-    """For a network that is yet to be trained, where only its form can tell. Pooled features come from no layer."""
+    """Choose an untrained network's output by its form: a usual name first, and then one that a layer made.
+
+    Pooled features are not the direct result of a layer, so they come last.
+    """
     return min(candidates, key=lambda each: (not each.has_usual_name, traced.get(each.path) is None, _convention(each)))
 
 
 def _checked_kind(name: str, output: _Candidate, trained: bool) -> Kind:
+    """Return the kind of the chosen output, or refuse one that is NaN, of unclear kind, or multi-label."""
     # Where a trained model fails on only some images, the pass over the whole set stops with their names.
     if not (output.is_valid.any() if trained else output.is_valid.all()):
         raise InputError(f"{name} returns NaN or infinite scores. Check its weights and its normalisation.")

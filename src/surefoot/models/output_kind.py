@@ -21,6 +21,7 @@ from surefoot.models.logits import Kind, OutputPath, output_tensors
 OVERSHOOT = 0.3  # how far bicubic upsampling can carry probabilities out of [0, 1]
 
 _GAINS = (-100, -3, 0, 3, 100)
+# The operations that decide a tensor's kind.
 _MAKERS: dict[str, Kind] = {"sigmoid": "sigmoid", "special_expit": "sigmoid", "softmax": "softmax"}
 _MAKERS |= dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"), "logits")
 # Operations that move, average or clip values, and so leave them the kind that they were.
@@ -36,7 +37,7 @@ _KEEP_PROBABILITIES = _KEEP_ANY | {"clamp", "clip", "clamp_min", "clamp_max", "r
 
 @torch.no_grad()
 def traced_kinds(module: nn.Module, images: Tensor) -> dict[OutputPath, Kind | None]:
-    """For each output, what the operations that made it say that it is. ONNX and TorchScript models show none."""
+    """Return each output's kind, judged by the operations that made it. ONNX and TorchScript hide those."""
     with _Trace() as trace:
         raw = module(images.clone())
     return {path: trace.kinds.get(values) for path, values in output_tensors(raw)}
@@ -74,7 +75,7 @@ def decide_kind(values: Tensor, traced: Kind | None, extremes: Callable[[], Tens
     """
     several = values.shape[1] > 1
     if traced == "softmax" and several and values.min() >= -OVERSHOOT:
-        return "softmax"  # a sum of several, or per cent, is also rescaled rightly
+        return "softmax"  # a sum of several softmaxes, or percentages, are normalised correctly too
     if not in_unit_range(values, OVERSHOOT):
         return None if traced in ("sigmoid", "softmax") else "logits"
     sums_to_one = several and not misses_sum_of_one(values).any()
@@ -97,7 +98,10 @@ def decide_kind(values: Tensor, traced: Kind | None, extremes: Callable[[], Tens
 
 @torch.no_grad()
 def extreme_rows(scores_of: Callable[[Tensor], Tensor], images: Tensor, width: int) -> Tensor:
-    """(answers, width) scores for inputs far outside the usual range. `scores_of` gives (N, width, *spatial)."""
+    """Return (answers, width) scores for inputs far outside the usual range.
+
+    `scores_of` runs the network, and returns (N, width, *spatial).
+    """
     parts = [images.new_zeros(0, width)]
     for gain in _GAINS:
         with suppress(Exception):  # the user's own code may refuse such an input, which then shows nothing

@@ -1,4 +1,4 @@
-"""Settle how images are prepared: what the user states, then what the data did itself, then what the model says."""
+"""Deciding how images are prepared. The user's settings come first, then their Dataset's own, then the model's."""
 
 from dataclasses import replace
 
@@ -26,10 +26,16 @@ def choose_preprocess(
     advice: str = ADVICE_FOR_PIXELS,
     unbounded_files: bool = False,
 ) -> tuple[Preprocess, str]:
-    """The preprocessing, and where it comes from. Trained weights never get a normalisation by default.
+    """Return the preprocessing, and a phrase on where it comes from.
 
-    `unbounded_files` says that the images are files of floats or signed integers. Their values are taken as they are
-    wherever the user has stated what to do with them, or the network is yet to learn them.
+    Args:
+        loaded: The model, with the preprocessing that its source publishes.
+        options: The user's settings.
+        from_data: What the user's Dataset does to its images itself, if it is one.
+        trained: Whether the weights expect a particular normalisation. If so it is never guessed.
+        advice: How to state the normalisation, for the error that asks for it.
+        unbounded_files: The images are files of floats or signed integers. Their values are taken as they are if the
+            user states a mean and std, or if the network is yet to be trained.
     """
     name, base = loaded.name, loaded.preprocess or Preprocess()
     origin = loaded.preprocess_origin or "none, since the network is trained here"
@@ -67,11 +73,12 @@ def choose_preprocess(
 
 
 def states_everything(options: ModelOptions) -> bool:
+    """Whether the user stated the size, the mean and the std."""
     return bool(options.size and options.mean and options.std)
 
 
 def input_size(preprocess: Preprocess) -> tuple[int, int] | None:
-    """The height and width of every prepared image, if they are all alike."""
+    """Return the (height, width) of the prepared images, or None if it varies from image to image."""
     return preprocess.crop or (preprocess.resize if isinstance(preprocess.resize, tuple) else None)
 
 
@@ -94,6 +101,8 @@ def _checked(name: str, preprocess: Preprocess) -> Preprocess:
 
 
 class Normalise(nn.Module):
+    """Subtracts the mean, divides by the std, and puts the colours in the network's order."""
+
     scale: Tensor
     offset: Tensor
 
@@ -109,5 +118,5 @@ class Normalise(nn.Module):
 
 
 def normaliser(preprocess: Preprocess) -> nn.Module:
-    """The last step of the preprocessing, which comes after any shift and so belongs to the network."""
+    """Return a module that normalises images. This step comes after any shift, so it belongs to the network."""
     return Normalise(preprocess) if preprocess.normalises or preprocess.bgr else nn.Identity()

@@ -14,9 +14,9 @@ from surefoot.models.preprocess import normaliser
 WRONG_PREPROCESSING = "The preprocessing seems to be wrong."  # how the warning begins
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_GOOD_ENOUGH = 0.9  # a balanced accuracy that raises no suspicion
+_GOOD_ENOUGH = 0.9  # from this balanced accuracy on, no alternative is tried
 _MUCH_BETTER, _STANDARD_ERRORS = 0.1, 3
-_FIRST_BATCHES = 3  # on which every alternative is tried. Only the two best go on to the rest.
+_FIRST_BATCHES = 3  # every alternative is tried on so many batches, and only the two best on the rest
 
 
 @torch.no_grad()
@@ -30,7 +30,7 @@ def check_preprocessing(
         scores: How its output is read.
         examples: Real images with labels, normalised as `preprocess` says.
         preprocess: What the run uses. It is never changed, since the user may mean to test just that.
-        only_near_chance: Spare the work unless the model does little better than guessing.
+        only_near_chance: Try alternatives only if the model does little better than guessing.
     """
     labels, count = examples.labels(scores.classes), len(examples.batches)
     if labels is None:
@@ -63,7 +63,7 @@ def check_preprocessing(
 
 
 def _alternatives(own: Preprocess, channels: int) -> Iterator[tuple[str, Preprocess]]:
-    """Each with its description. The smallest change comes first, and so wins a tie."""
+    """Yield each usual preprocessing with its description. The smallest change comes first, and so wins a tie."""
     colour = channels == 3
     mean, std = (_IMAGENET_MEAN, _IMAGENET_STD) if colour else ((0.449,), (0.226,))
     usual = {
@@ -83,6 +83,7 @@ def _alternatives(own: Preprocess, channels: int) -> Iterator[tuple[str, Preproc
 
 
 def _flags(wanted: Preprocess, own: Preprocess) -> str:
+    """Return the command-line flags that turn the run's own preprocessing into the wanted one."""
     step = -1 if wanted.bgr else 1  # they are stated in the network's order
     mean, std = (",".join(f"{value:.6g}" for value in values[::step]) for values in (wanted.mean, wanted.std))
     order = " --bgr" if wanted.bgr else " --no-bgr" if own.bgr else ""

@@ -1,4 +1,4 @@
-"""What decides a module's output apart from its state_dict."""
+"""Hashing what decides a module's output apart from its state_dict."""
 
 import inspect
 
@@ -30,7 +30,7 @@ def _settings(layer: nn.Module) -> list[object]:
 
 
 def is_plain(value: object, *also: type) -> bool:
-    """Numbers, text, None and these kinds, in any nesting."""
+    """Whether a value is made only of numbers, text, None and the types in `also`, in any tuples, lists and dicts."""
     if isinstance(value, tuple | list | dict):
         return all(is_plain(each, *also) for each in (value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, (int, float, str, *also))

@@ -1,4 +1,4 @@
-"""Small changes to any network: a new head, and fewer early strides."""
+"""Finding a network's layers by running it, and making small changes: a new head, or fewer early strides."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ _POOLS = (nn.MaxPool2d, nn.AvgPool2d)
 
 
 def resize_layer(layer: Any, width: int) -> None:
-    """Give a linear or convolutional layer that many outputs, drawn anew from torch's current seed."""
+    """Give a linear or convolutional layer `width` outputs, in place, with new weights from torch's current seed."""
     setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", width)
     layer.weight = nn.Parameter(torch.empty(width, *layer.weight.shape[1:]))
     if layer.bias is not None:
@@ -28,7 +28,7 @@ def resize_layer(layer: Any, width: int) -> None:
 
 @dataclass(frozen=True)
 class NewHead:
-    """Makes a network to train, whose head has so many outputs."""
+    """A picklable function that calls `start`, and gives the layers named in `head` new weights for `width` classes."""
 
     start: Callable[[], nn.Module]
     head: tuple[str, ...]
@@ -42,7 +42,7 @@ class NewHead:
 
 
 def head_names(module: nn.Module, images: Tensor, select: Callable[[Any], Tensor] = unwrap) -> tuple[str, ...]:
-    """The last layer to run, and any twin that runs beside it, as in a distilled transformer.
+    """Return the names of the head's layers: the last to run, and any parallel one, as in a distilled transformer.
 
     `select` picks the class scores from what the module returns.
     """
@@ -50,7 +50,7 @@ def head_names(module: nn.Module, images: Tensor, select: Callable[[Any], Tensor
     if not layers:
         raise InputError(f"{type(module).__name__} has no linear or convolutional layer to serve as its head.")
     last, shape = layers[0]
-    if shape[0] == shape[1]:  # square layers may feed each other; others of one shape cannot
+    if shape[0] == shape[1]:  # square layers may run in sequence; other layers of one shape must be parallel
         return (last,)
     return tuple(name for name, _ in takewhile(lambda layer: layer[1] == shape, layers))
 
@@ -70,6 +70,7 @@ def suit_small_images(module: nn.Module) -> nn.Module:
 
 
 def stem_channels(module: nn.Module) -> int | None:
+    """Return the input channels of the module's first 2D convolution, or None if it has none."""
     return next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
 
 
@@ -77,11 +78,11 @@ def stem_channels(module: nn.Module) -> int | None:
 def calls_behind(
     module: nn.Module, images: Tensor, select: Callable[[Any], Tensor]
 ) -> list[tuple[str, Any, torch.Size]]:
-    """`layer_calls` of the linear and convolutional layers, less the last ones that only make other outputs."""
+    """Return the `layer_calls` of linear and convolutional layers, up to the last one that the scores depend on."""
     ran = layer_calls(module, LAYERS, images)
     if len(list(output_tensors(module(images)))) < 2:
         return ran
-    while ran:  # a layer lies behind the scores if a NaN that is put into its result comes out in them
+    while ran:  # the scores depend on a layer if they turn NaN when its result is replaced by NaN
         with ran[-1][1].register_forward_hook(lambda layer, given, result: torch.full_like(result, torch.nan)):
             if select(module(images)).isnan().any():
                 break
@@ -92,7 +93,7 @@ def calls_behind(
 def layer_calls(
     module: nn.Module, kinds: tuple[type[nn.Module], ...], images: Tensor
 ) -> list[tuple[str, Any, torch.Size]]:
-    """The layers of these kinds in the order in which they run, each with its name and its input's shape."""
+    """Run the module, and return (name, layer, input shape) for each call to a layer of these kinds, in order."""
     seen: list[tuple[str, Any, torch.Size]] = []
 
     def note(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:

@@ -1,4 +1,7 @@
-"""Put a file's weights into a module: all of them, or an error."""
+"""Reading checkpoints safely, and loading them strictly.
+
+None of the code that a pickle may hold is run. A tensor that is missing, misshapen or left over is an error.
+"""
 
 import re
 from collections import Counter
@@ -17,7 +20,7 @@ from surefoot.data.torch_files import read_torch_file
 from surefoot.models.structure import is_plain
 from surefoot.models.surgery import LAYERS, resize_layer
 
-_SHELLS = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # DataParallel and torch.compile add these, at any depth
+_WRAPPER_PREFIXES = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # from DataParallel and torch.compile
 _TRAINING_AIDS = re.compile(r"loss|criterion|metric|n_averaged|aux_classifier|(?<![^.])aux[12]\.", re.IGNORECASE)
 # These change no output, so a file may have or lack them: BatchNorm's step count, Inception's auxiliary head, and the
 # counters that profilers such as thop and ptflops leave in each layer.
@@ -33,9 +36,9 @@ _MEND = "Save the tensors alone, with torch.save(model.state_dict(), FILE)."
 def load_members(
     module: nn.Module, files: Sequence[str], old_keys: Mapping[str, str] | None = None
 ) -> tuple[nn.Module, ...]:
-    """A copy of the module for each file, its head resized to the file's class count.
+    """Return a copy of the module for each file, with that file's weights and its number of classes.
 
-    `old_keys` maps keys that a file may have to those that the module has now.
+    `old_keys` maps keys that a file may have to the module's own keys.
     """
     members = tuple(_load(copy_module(module), file, old_keys or {}) for file in files)
     if len(members) > 1:
@@ -44,7 +47,7 @@ def load_members(
 
 
 def saved_classes(files: Sequence[str]) -> tuple[str, ...]:
-    """The class names in those of the files that hold any."""
+    """Return the class names that were saved in the files, or () if there are none. The files must agree."""
     lists = {names: file for file in files if (names := read_classes(Path(_path_and_choice(file)[0]).expanduser()))}
     if len(lists) > 1:
         raise InputError(f"{some(lists.values())} list different classes, or in another order. Members must agree.")
@@ -52,6 +55,7 @@ def saved_classes(files: Sequence[str]) -> tuple[str, ...]:
 
 
 def _path_and_choice(file: str) -> tuple[str, str]:
+    """Split FILE#PREFIX, which picks one of several networks in a file."""
     return (file, "") if Path(file).is_file() else file.partition("#")[::2]
 
 
@@ -60,7 +64,7 @@ def _load(module: nn.Module, file: str, old_keys: Mapping[str, str]) -> nn.Modul
 
 
 def load_state(module: nn.Module, state: State, file: str) -> nn.Module:
-    """In place, from tensors under the module's own keys. A head is resized to fit."""
+    """Load tensors that have the module's own keys, in place, resizing the head to fit. `file` is for messages."""
     own = module.state_dict()
     for key, tensor in state.items():
         name, _, kind = key.rpartition(".")
@@ -76,9 +80,11 @@ def load_state(module: nn.Module, state: State, file: str) -> nn.Module:
 
 
 def _find_network(file: str, own: State, old_keys: Mapping[str, str]) -> State:
-    """The file's tensors under the module's own keys. FILE#PREFIX picks one of several networks in a file."""
+    """Find the network among the file's tensors, and return its tensors under the keys of the module's `own` state."""
     path, choice = _path_and_choice(file)
-    states = {where: _plain(state, old_keys) for where, state in read_states(Path(path).expanduser()).items()}
+    states = {
+        where: _with_current_keys(state, old_keys) for where, state in read_states(Path(path).expanduser()).items()
+    }
     keys = _short_keys(own)
     required = {key for key in keys if not _OPTIONAL.search(key)}
     found = Counter(
@@ -100,7 +106,7 @@ def _find_network(file: str, own: State, old_keys: Mapping[str, str]) -> State:
     if len(complete) > 1:
         names = [f"{path}#{(where + prefix).rstrip('.')}" for where, prefix in complete]
         raise InputError(f"{file} holds several networks. Choose one: {some(names)}.")
-    # Beside a chosen network lie the others; otherwise, whatever lies beside it may be a part of it.
+    # If the user chose a prefix, tensors outside it belong to other networks. Otherwise they may belong to this one.
     spare = [key for key in state if key.removeprefix(prefix) not in keys and (key.startswith(prefix) or not choice)]
     if spare := [key for key in spare if not _TRAINING_AIDS.search(key) and not _OPTIONAL.search(key)]:
         raise InputError(
@@ -110,19 +116,19 @@ def _find_network(file: str, own: State, old_keys: Mapping[str, str]) -> State:
     return {full: state[prefix + key] for key, full in keys.items() if prefix + key in state}
 
 
-def _plain(state: State, old_keys: Mapping[str, str]) -> State:
-    """With keys as they are spelt now, and without shells."""
+def _with_current_keys(state: State, old_keys: Mapping[str, str]) -> State:
+    """Return the tensors with old keys renamed, and without the prefixes of DataParallel and torch.compile."""
 
     def respell(key: str) -> str:
         start = next((len(prefix) for prefix in _prefixes(key) if key[len(prefix) :] in old_keys), 0)
         return key[:start] + old_keys.get(key[start:], key[start:])
 
-    return {respell(_SHELLS.sub("", key)): tensor for key, tensor in state.items()}
+    return {respell(_WRAPPER_PREFIXES.sub("", key)): tensor for key, tensor in state.items()}
 
 
 def _short_keys(keys: State) -> dict[str, str]:
-    """Each key without shells or the prefix that all share (a child called `model`, say) -> the key itself."""
-    plain = {_SHELLS.sub("", key): key for key in keys}
+    """Map each key's short form to the key. The short form lacks wrappers' prefixes and any prefix that all share."""
+    plain = {_WRAPPER_PREFIXES.sub("", key): key for key in keys}
     shared = max(map(len, set.intersection(*(set(_prefixes(key)) for key in plain or [""]))))
     return {short[shared:]: key for short, key in plain.items()}
 
@@ -132,14 +138,14 @@ def _prefixes(key: str) -> list[str]:
 
 
 def read_states(path: Path) -> dict[str, State]:
-    """Every dict of tensors in the file, by where it is: '' for the top, or a prefix such as 'state_dict.'."""
+    """Return every dict of tensors in the file, keyed by its place: "" for the top, or such as "state_dict."."""
     if not (states := dict(_states(_read(path)))):
         raise InputError(f"{path} holds no state dict; a whole pickled model is code, which is never run. {_MEND}")
     return states
 
 
 def read_classes(path: Path) -> tuple[str, ...]:
-    """The class names that were saved beside the tensors, if any, in the model's order."""
+    """Return the class names that were saved beside the tensors, in the model's order, or () if there are none."""
     content = _read(path)
     for key in _CLASS_KEYS if isinstance(content, Mapping) else ():
         listed = content.get(key)
@@ -147,7 +153,7 @@ def read_classes(path: Path) -> tuple[str, ...]:
             continue  # NumPy's strings, for one, were not unpickled
         if isinstance(listed, Mapping):
             listed = {str(name): each for name, each in listed.items()}
-        with suppress(InputError):  # under such a key there may as well be a count
+        with suppress(InputError):  # such a key may also hold the number of classes
             return listed_names(list(listed) if isinstance(listed, tuple) else listed, path)
     return ()
 
@@ -173,6 +179,7 @@ def _states(content: Any, where: str = "", depth: int = 0) -> Iterator[tuple[str
 
 
 def check_distinct(digests: Sequence[str], source: str) -> None:
+    """Refuse an ensemble with two identical members, given a digest of each one's weights or saved outputs."""
     for later, each in enumerate(digests):
         if (first := digests.index(each)) < later:
             raise InputError(

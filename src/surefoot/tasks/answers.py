@@ -1,4 +1,4 @@
-"""What a guard hands back for some images. Each task has its own kind."""
+"""The base class of what a guard returns for some images. Each task has its own subclass."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -15,21 +15,30 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Answers:
-    """Every field has an entry for each image, on the CPU: in one tensor where those have one shape, else in a list.
+    """A guard's answers for N images. `Labels`, `Masks` and `Boxes` add each task's fields, and give the shapes.
 
-    An image that could not be answered keeps its place. It is not accepted, its label is -1 and its confidence is NaN;
-    where a field is a list, its entry is empty.
+    Each field from `file` to `unfamiliar` has one entry for each image, on the CPU. The entries form one tensor where
+    they share a shape, and a list otherwise. An image that could not be answered keeps its place: it is not accepted,
+    its label is -1 and its confidence is NaN, and in a list its entry is empty.
+
+    Attributes:
+        classes: The class names.
+        file: Each image's file, or its position if it was passed in memory.
+        label: The predicted class, as a position in `classes`.
+        confidence: The calibrated probability that the label is right.
+        accepted: Whether the guard stands by the answer. If not, a person should look at it.
+        unfamiliar: Whether the answer was referred because the input is unlike those that the model knows.
+        signals: By name, one number for each image that was answered. `Guard.survey` tests them for drift.
+        errors: Why an image could not be answered, by its position.
     """
 
     classes: tuple[str, ...]
-    file: list[str]  # for an input that is no file, its position
+    file: list[str]
     label: Any
-    confidence: Any  # calibrated
+    confidence: Any
     accepted: Any
-    unfamiliar: Any  # referred because the input is new to the model, rather than because it is unsure
-    # Each has one number for each image that was answered. Their distribution shows drift.
+    unfamiliar: Any
     signals: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True)
-    # Why an image could not be answered, by its position.
     errors: Mapping[int, str] = field(default_factory=dict, kw_only=True)
 
     columns: ClassVar[tuple[str, ...]] = ("file", "label", "name", "confidence", "accepted", "reason")
@@ -41,11 +50,11 @@ class Answers:
         return f"<{type(self).__name__} for {len(self):,} image(s)>"
 
     def answered_rows(self) -> Iterator[Row]:
-        """The task's own rows, for answers among which no image is unreadable."""
+        """Yield the rows of answers among which no image is unreadable. Each task implements this for `rows`."""
         raise NotImplementedError
 
     def rows(self) -> Iterator[Row]:
-        """The rows of the CSV file, as plain values by column."""
+        """Yield the rows that `surefoot predict --csv` writes, as dicts: one for each image, or for each box."""
         for unreadable, run in groupby(range(len(self)), self.errors.__contains__):
             if not unreadable:
                 yield from self._answered_at(list(run)).answered_rows()
@@ -55,17 +64,17 @@ class Answers:
 
     @property
     def name(self) -> list[str]:
-        """Of each row's class."""
+        """The name of the predicted class, for each of the `rows`."""
         return self._column("name")
 
     @property
     def reason(self) -> list[str]:
-        """For each row: "unsure", "unfamiliar", "unreadable", or nothing if it is accepted."""
+        """Why each of the `rows` was referred: "unsure", "unfamiliar" or "unreadable". It is "" if it is accepted."""
         return self._column("reason")
 
     @property
     def unreadable(self) -> Tensor:
-        """A boolean for each image: its file could not be read, or the model gave no numbers for it. See `errors`."""
+        """(N,) booleans: the image could not be read, or the model gave NaN for it. `errors` has the causes."""
         return torch.tensor([position in self.errors for position in range(len(self))], dtype=torch.bool)
 
     def _column(self, name: str) -> list[str]:
@@ -75,6 +84,15 @@ class Answers:
         return vars(self)[key]
 
     def row(self, file: str, label: int, confidence: float, accepted: bool, unfamiliar: bool) -> Row:
+        """Return the columns that the rows of every task begin with.
+
+        Args:
+            file: The image's file.
+            label: The predicted class.
+            confidence: Its calibrated probability.
+            accepted: Whether the answer is accepted.
+            unfamiliar: Whether it was referred as unfamiliar.
+        """
         reason = "" if accepted else "unfamiliar" if unfamiliar else "unsure"
         values = file, label, self.classes[label], confidence, accepted, reason
         return dict(zip(Answers.columns, values, strict=True))
@@ -84,7 +102,7 @@ class Answers:
         return [each.name for each in fields(self) if each.name not in ("classes", "signals", "errors")]
 
     def readable(self) -> Self:
-        """Without the images that could not be answered."""
+        """Return the same answers without the images that could not be answered."""
         return self._answered_at([position for position in range(len(self)) if position not in self.errors])
 
     def _answered_at(self, positions: list[int]) -> Self:
@@ -94,17 +112,27 @@ class Answers:
         return replace(self, errors={}, **columns)
 
     def placeholder(self, file: str, error: str) -> Self:
-        """The entry of one image that could not be answered, in the shapes of these answers."""
+        """Return answers for one image that could not be answered, which can be joined to these.
+
+        Args:
+            file: The image's file.
+            error: Why it could not be answered.
+        """
         columns = {name: _blank(getattr(self, name)) for name in self._per_image if name != "file"}
         signals = {name: values[:0] for name, values in self.signals.items()}
         return replace(self, file=[file], signals=signals, errors={0: error}, **columns)
 
     def transposed(self) -> Self:
-        """With the axes of volumes' maps in reverse order. Only a segmenter has any."""
+        """Return the answers with the axes of volumes' maps reversed. Only a segmenter has such maps."""
         return self
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
+        """Concatenate the answers of several batches.
+
+        Args:
+            parts: Answers of one guard, such as those that `Guard.stream` yields. There must be at least one.
+        """
         first = parts[0]
         if len(parts) == 1:
             return first
@@ -122,7 +150,7 @@ def _take(column: Any, positions: list[int]) -> Any:
 
 
 def _blank(column: Any) -> Any:
-    """One entry that says nothing, and that can be joined to the column."""
+    """Return a column of one empty entry (NaN, -1, False or an empty tensor) that can be joined to this column."""
     if isinstance(column, list):
         return [column[0][:0]]
     if column is None:

@@ -1,4 +1,4 @@
-"""Sound data beside a model of another task, or of none that surefoot knows.
+"""Clear errors for sound data that is given with a model of another task, or of a kind that surefoot does not know.
 
 The model decides the task, so such data would otherwise be blamed for being in the wrong format.
 """
@@ -34,11 +34,11 @@ def check_model_suits_data(
     """Blame the model if its task cannot make sense of the data, and another task can.
 
     Args:
-        intake: That of the task which was chosen for the model.
+        task_loader: The loader of the task that was chosen for the model.
         model: The model's name.
         data: The path or Dataset from which the task was chosen.
         split: The part of it that the run uses.
-        opened: What the intake made of it, or None if opening the run's sets failed.
+        opened: What the loader made of it, or None if opening the run's sets failed.
     """
     if data is None or _makes_sense(task_loader, data, split, opened):
         return
@@ -54,7 +54,7 @@ def check_model_suits_data(
 
 
 def _makes_sense(task_loader: TaskLoader, data: Any, split: Split, opened: ImageSet | None) -> bool:
-    """To a classifier, a set of boxes or masks may pass for class folders, with a class called "images"."""
+    """Whether the task can read the data. A classifier may mistake a folder of boxes or masks for class folders."""
     if (images := opened or _opened(task_loader, data, split)) is None:
         return False
     classes = {name.lower() for name in images.classes or ()}

@@ -12,7 +12,7 @@ FOOLED_TITLE = "The unknowns that fooled it most"
 
 
 def to_pillow(image: Tensor) -> Image.Image:
-    """From (channels, height, width) floats, stretched if they exceed [0, 1]. A volume shows its middle slice."""
+    """Convert (channels, height, width) floats, rescaled if they exceed [0, 1]. A volume gives its middle slice."""
     while image.dim() > 3:
         image = image[:, image.shape[1] // 2]
     image = image.detach().float().cpu() if len(image) == 3 else image[:1].detach().float().cpu().expand(3, -1, -1)
@@ -21,6 +21,7 @@ def to_pillow(image: Tensor) -> Image.Image:
 
 
 def picture(image: Tensor | Image.Image, caption: str, longest_side: int = 224) -> Picture:
+    """Return the image as a captioned picture for the report, scaled down to at most this size."""
     drawn = to_pillow(image) if isinstance(image, Tensor) else image.copy()
     drawn.thumbnail((longest_side, longest_side))
     kind = "png" if max(drawn.size) <= 96 else "jpeg"
@@ -29,4 +30,5 @@ def picture(image: Tensor | Image.Image, caption: str, longest_side: int = 224) 
 
 
 def data_uri(kind: str, content: bytes) -> str:
+    """Return an image file's content as a data: URI. `kind` is its format, such as "png"."""
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

@@ -1,4 +1,4 @@
-"""All that differs between tasks once a guard is deployed: what it is given, and what it answers."""
+"""The contract of a task's deployed side: which inputs its guard takes, and which answers it returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -35,61 +35,89 @@ class Origin(NamedTuple):
     """Where an input came from."""
 
     file: str
-    size: tuple[int, ...] | None = None  # before any resizing; None beside saved outputs
+    size: tuple[int, ...] | None = None  # before any resizing; None for saved outputs
 
 
 @dataclass(frozen=True)
 class Postprocessor(ABC, Generic[OwnTask]):
-    task: OwnTask
-    reading: Mapping[str, Any] = field(default_factory=dict)  # how the run read its saved outputs
+    """Turns a guard's predictions into the answers of one task. Each task has a subclass.
 
-    quality: ClassVar[str]  # what the mean calibrated confidence estimates
-    wrappers: ClassVar[tuple[type[nn.Module], ...]]  # all that `Model.wrap` may be made of
+    Attributes:
+        task: The task, with the settings of the run.
+        reading: JSON on how the run read its saved outputs, so that the guard reads new ones in the same way.
+        quality: What the mean calibrated confidence estimates, such as "accuracy".
+        wrappers: The classes that `Model.wrap` may be made of. A guard stores one by its name.
+        exports_graph: Whether the guard can be exported as an ONNX graph.
+        sensitive_to_size: Whether the network would misread an image of another size than the run's.
+        blank: The saved output that stands for an image which an ensemble member's file leaves out. None if a file may
+            leave none out.
+    """
+
+    task: OwnTask
+    reading: Mapping[str, Any] = field(default_factory=dict)
+
+    quality: ClassVar[str]
+    wrappers: ClassVar[tuple[type[nn.Module], ...]]
     exports_graph: ClassVar[bool] = True
-    sensitive_to_size: ClassVar[bool] = False  # an image of another size would be misread, not just larger
-    blank: ClassVar[Any] = None  # the saved output for an image that a member's file leaves out, if it may
+    sensitive_to_size: ClassVar[bool] = False
+    blank: ClassVar[Any] = None
 
     @property
     def portable_task(self) -> OwnTask:
-        """Without the settings that name the user's files."""
+        """The task as a guard stores it: without the settings that name the user's files."""
         return self.task
 
     def open_source(self, options: ModelOptions, given: Any) -> LoadedModel:
+        """Load the bare network of this task's model, from the `given` module or else by the name in the options."""
         return load_model(options, given)
 
     def open_images(self, path: Path) -> ImageSet:
-        """Every image below a folder, at any depth. Any other path is read as an audit would read it."""
+        """Open every image below a folder, at any depth. Any other path is read as an audit would read it."""
         if path.is_dir() and (images := find_images(path)):
             return set_of_files(path, path, images)
         return self.open_set(path)
 
     def open_set(self, path: Path) -> ImageSet:
+        """Open a data set in one of the task's formats, without its labels."""
         return open_images(path, labelled=False)
 
     @abstractmethod
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
-        """Saved outputs, in a file or in memory, in the guard's class numbers. A mask has so many `dimensions`."""
+        """Open saved outputs, with their classes numbered as the guard's are.
+
+        Args:
+            source: A file, a folder or an array.
+            kind: "logits" or "probabilities", if the caller stated it.
+            dimensions: The number of spatial axes of a segmenter's masks.
+        """
 
     def output_files(self, folder: Path) -> list[Path]:
-        """The files of saved outputs that lie directly in a folder, where the task has a file for each image."""
+        """Return the files of saved outputs directly in a folder, if the task saves one file for each image."""
         return []
 
     def check_outputs(self, saved: ImageSet) -> None:
         """Refuse saved outputs that could be read, but to which the guard's thresholds do not apply."""
 
     def files_of(self, saved: ImageSet, among_others: bool) -> list[str]:
-        """What the answers call each image of these outputs."""
+        """Return the `file` field of the answers to these outputs. `among_others` says that more files were given."""
         return [f"{saved.name}/{name}" if among_others else name for name in saved.ids]
 
     @abstractmethod
     def signals(self, output: Predictions, images: int) -> dict[str, Tensor]:
-        """One number an image each, for the drift test."""
+        """Return the signals of the drift test by name, such as "confidence". Each has the shape (images,)."""
 
     @abstractmethod
     def answers(
         self, output: Predictions, decider: Estimator, shown: Sequence[int], origins: Sequence[Origin]
     ) -> Answers:
-        """From the output of all stages but the last, on images that the network was `shown` at this size."""
+        """Apply the guard's last stage, and return the task's answers on the CPU.
+
+        Args:
+            output: The predictions after all stages but the last.
+            decider: The last stage, which accepts or refers.
+            shown: The spatial size at which the network saw the images. It is empty for saved outputs.
+            origins: Each image's file and original size.
+        """
 
     def answer(
         self,
@@ -99,26 +127,35 @@ class Postprocessor(ABC, Generic[OwnTask]):
         origins: Sequence[Origin],
         wrapper_arguments: Mapping[str, Any],
     ) -> Answers:
-        """A batch's answers. `wrapper_arguments` are those that the guard stores for its network's wrapper."""
+        """Predict on a batch and return its answers. A task overrides this to split large images into tiles.
+
+        Args:
+            run: Runs the networks and all stages but the last.
+            batch: The images or saved outputs.
+            decider: The last stage.
+            origins: Each image's file and original size.
+            wrapper_arguments: The arguments that the guard stores for its network's wrapper.
+        """
         output, signals = run(batch)
         shown = () if batch.images is None else batch.images.shape[2:]
         return replace(self.answers(output, decider, shown, origins), signals=to_cpu(signals))
 
     def graph_outputs(self, output: Predictions, decider: Estimator, shown: Sequence[int]) -> dict[str, Tensor]:
-        """What an exported graph gives, named as the fields of the answers."""
+        """Return the outputs of an exported ONNX graph, which are named as the fields of the answers are."""
         decision = decide(decider, output)
         found = common_fields(decision) | {"probs": output.logits.softmax(1), "prediction_set": decision.prediction_set}
         return {name: each for name, each in (found | {"novelty": output.novelty}).items() if each is not None}
 
     def calibration_table(self, stages: Sequence[Estimator]) -> dict[str, Any]:
-        """All that the stages do, as JSON."""
+        """Return the calibration and the thresholds as JSON, for `export --json`. Only a detector has such a table."""
         raise InputError(f"--json is for detectors, and this guard is for {self.task.profile.task}. Use --onnx FILE.")
 
     def map_writer(self, folder: Path, files: Sequence[str], method: str, overwrite: bool = False) -> MapWriter:
+        """Return a function that writes answers' maps to a folder, for `predict --maps`. Only a segmenter has maps."""
         raise InputError(f"--maps is for segmenters, and this guard is for {self.task.profile.task}. Leave it out.")
 
     def kind_of(self, values: Any, stated: Kind | None) -> Kind:
-        """An array is what the run's outputs were, unless the caller says otherwise. It is never guessed."""
+        """Return whether an array holds logits or probabilities: as stated, or else as in the run. It never guesses."""
         kind = stated or self.reading.get("kind", "logits")
         rows = values[:, None] if values.dim() < 2 else values.movedim(1, -1)
         if stated is None and kind == "logits" and (check := ProbabilityCheck()).update(rows, alone=True):
@@ -130,17 +167,19 @@ class Postprocessor(ABC, Generic[OwnTask]):
 
 
 def decide(decider: Estimator, output: Predictions) -> Decision:
+    """Apply a guard's last stage, and return its decision."""
     decision = decider(output).decision
     assert decision is not None
     return decision
 
 
 def common_fields(decision: Decision) -> dict[str, Tensor]:
-    """The part that the answers of every task have."""
+    """Return the fields that the answers of every task have."""
     return {name: getattr(decision, name) for name in ("label", "confidence", "accepted", "unfamiliar")}
 
 
 def as_numbers(values: Any) -> Tensor:
+    """Convert saved outputs in memory to a tensor, or raise an InputError that says what the guard takes."""
     try:
         if isinstance(values, list | tuple) and values and hasattr(values[0], "shape"):
             return torch.stack([as_numbers(each) for each in values])

@@ -1,4 +1,4 @@
-"""The tasks: which one an input calls for, and the names under which guards store them."""
+"""The table of tasks: which one an input calls for, and the name under which a guard stores each."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,7 +28,12 @@ POSTPROCESSORS: dict[str, tuple[type[Task], type[Postprocessor[Any]]]] = {
 
 
 def choose_task_loader(table: Mapping[str, Any], fits: Callable[[type[TaskLoader]], bool]) -> TaskLoader:
-    """The one that the [task] table names or that alone knows its keys, or else the first that fits."""
+    """Return the loader of a run's task.
+
+    Args:
+        table: The user's [task] table. Its `name` decides, and so do keys that only one task has.
+        fits: Otherwise the first loader for which this returns True is taken.
+    """
     options = dict(table)
     if (name := options.pop("name", None)) is None:
         knowing = [
@@ -44,4 +49,5 @@ def choose_task_loader(table: Mapping[str, Any], fits: Callable[[type[TaskLoader
 
 
 def stored_name(task: Task) -> str:
+    """Return the name under which a guard stores this task."""
     return next(name for name, (kind, _) in POSTPROCESSORS.items() if type(task) is kind)

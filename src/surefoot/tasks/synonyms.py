@@ -1,4 +1,4 @@
-"""What VOC and COCO call each other's classes."""
+"""The classes that VOC and COCO name differently."""
 
 from collections.abc import Collection, Sequence
 
@@ -17,6 +17,6 @@ _SYNONYMS = (
 def join_classes(
     names: Sequence[str], classes: Sequence[str], source: str, used: Collection[int] = ()
 ) -> tuple[list[int], tuple[str, ...]]:
-    """`join_names`, knowing these synonyms. Only the names at the positions in `used` must match."""
+    """Match names to classes as `join_names` does, allowing these synonyms. Only the names at `used` must match."""
     synonyms = [tuple(other for group in _SYNONYMS if name_key(name) in group for other in group) for name in classes]
     return join_names(names, classes, synonyms, source, used)

@@ -1,4 +1,4 @@
-"""What tasks share whose answer is only a class and a score: top-1 files, and boxes."""
+"""Outcomes for the tasks whose answer is only a class and a score: files of top-1 predictions, and boxes."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from surefoot.core.predictions import Predictions
 
 
 def top_label_outcomes(output: Predictions, correct: Tensor, positions: Tensor, blocks: Tensor) -> Outcomes:
-    """One for each row. `hit_nll`, the NLL of being right or wrong, stands in for the NLL over classes."""
+    """Return one outcome for each row. `hit_nll`, the NLL of being right or wrong, replaces the NLL over classes."""
     assert output.top_label is not None
     rank = log_odds_of_pair(output.logits)
     losses = {"hit_nll": torch.nn.functional.softplus(torch.where(correct, -rank, rank))}

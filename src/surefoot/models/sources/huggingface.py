@@ -1,4 +1,8 @@
-"""hf:NAME, on the Hugging Face hub or in a local folder. Code that comes with a model is never run."""
+"""hf:NAME and hf:FOLDER: classifiers, segmenters and detectors of transformers. Code that comes with one is never run.
+
+The settings of image processors mean different things from one class to the next. So the preprocessing is found by
+running the processor on made-up images, and is then checked against it.
+"""
 
 import copy
 import json
@@ -30,7 +34,7 @@ _UNSAFE_KEYS = re.compile(
     r"|^(backbone|architecture|backbone_kwargs|use_timm_backbone)$"
 )
 _WRAP_ADVICE = "Wrap the model in a module that does the same, and name it as file.py:factory."
-_TIMM_NAMES = {"timm_backbone": "backbone", "timm_wrapper": "architecture"}  # the key that holds one, by model type
+_TIMM_NAMES = {"timm_backbone": "backbone", "timm_wrapper": "architecture"}  # by model type, the key of a timm name
 
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest-exact", "nearest", "lanczos")
 
@@ -86,6 +90,7 @@ def _stored(name: str, options: ModelOptions, module: Any) -> StoredArchitecture
 
 
 def from_stored_config(settings: dict[str, Any]) -> nn.Module:
+    """Build an untrained network from the configuration that a guard stored."""
     (architecture,) = settings["architectures"]
     with _quiet_transformers() as transformers:
         config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_without_unsafe_keys(settings))
@@ -94,7 +99,7 @@ def from_stored_config(settings: dict[str, Any]) -> nn.Module:
 
 
 def _without_unsafe_keys(settings: Any) -> Any:
-    """Without the keys that name a path, a download or code. A name from timm's own list is none of those."""
+    """Return a configuration without the keys that name a path, a download or code. Names in timm's list are safe."""
     if not isinstance(settings, dict):
         return list(map(_without_unsafe_keys, settings)) if isinstance(settings, list) else settings
     name = _TIMM_NAMES.get(str(settings.get("model_type")))
@@ -107,7 +112,7 @@ def _without_unsafe_keys(settings: Any) -> Any:
 
 
 def _old_keys(module: Any) -> dict[str, str]:
-    """transformers has renamed many layers, but still saves them under their former names."""
+    """Map the keys in saved files to the module's. transformers has renamed layers, but saves their old names."""
     from transformers.core_model_loading import revert_weight_conversion
 
     state = module.state_dict()
@@ -135,14 +140,14 @@ def from_huggingface(module: nn.Module, config: Any) -> LoadedModel:
 
 
 def find_processor(config: Any) -> Any:
-    """None for a model that was saved without one."""
+    """Return the model's image processor, or None if it was saved without one."""
     with _quiet_transformers() as transformers, suppress(OSError, ValueError):
         return transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
     return None
 
 
 def preprocess_of(processor: Any) -> Preprocess:
-    """Processors differ in what their settings mean, so this watches what one does to plain images."""
+    """Infer an image processor's resizing, crop, colour order and normalisation from what it does to plain images."""
     if hasattr(processor, "data_config"):
         return timm_preprocess(processor.data_config)
 
@@ -192,7 +197,7 @@ def _unnormalised_pixels(processor: Any, preprocess: Preprocess, image: Image.Im
 
 
 def _crop_rounds_down(processor: Any, preprocess: Preprocess) -> bool:
-    """Whether its crop is nearer to that than to torchvision's, on stripes of a few widths that leave odd margins."""
+    """Whether the processor's centre crop rounds an odd margin down, unlike torchvision's. Stripes show which."""
     errors = {False: 0.0, True: 0.0}
     side = preprocess.resize if isinstance(preprocess.resize, int) else 2 * max(preprocess.crop or (1,))
     for width in range(side + 1, side + 5):
@@ -217,7 +222,7 @@ def _quiet_transformers() -> Iterator[ModuleType]:
 
 @dataclass(frozen=True)
 class Framing:
-    """A resize and a padding that depend on the image's shape."""
+    """How a detector's processor resizes and pads an image, which depends on the image's shape. A guard stores it."""
 
     rule: Literal["edges", "within", "exactly"]
     sides: tuple[int, int]  # the shorter side and the longest, for edges; otherwise a height and a width
@@ -237,7 +242,7 @@ class Framing:
         return f"resized to {wording[self.rule].format(*self.sides)}{padding}"
 
     def resized(self, images: Tensor) -> Tensor:
-        """To the very pixels of the processor."""
+        """Resize (N, channels, height, width) images in [0, 1] to exactly the pixels that the processor would give."""
         from torchvision.transforms import InterpolationMode
         from torchvision.transforms.v2.functional import resize
         from transformers.image_transforms import get_size_with_aspect_ratio
@@ -258,7 +263,7 @@ class Framing:
 
 
 def framing_of(config: Any) -> Framing | None:
-    """None where the processor does not resize, or the model was saved without one."""
+    """Return the framing of a detector's processor, or None if it does not resize or there is no processor."""
     if (processor := find_processor(config)) is None or not processor.do_resize:
         return None
     return _resampling_like(processor, _geometry(processor, config))
@@ -276,7 +281,7 @@ def _geometry(processor: Any, config: Any) -> Framing:
 
 
 def _resampling_like(processor: Any, framing: Framing) -> Framing:
-    """A processor's settings do not say whether it antialiases, so each way is compared with what it does to noise."""
+    """Find the interpolation and antialiasing that reproduce the processor on noise. Its settings do not say."""
     side = min(framing.sides)
     noise = torch.randint(256, (3, side * 5 // 4, side * 7 // 4), generator=torch.Generator().manual_seed(0)).byte()
     plain = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": False, "do_pad": False}
@@ -293,6 +298,7 @@ def _resampling_like(processor: Any, framing: Framing) -> Framing:
 
 
 def is_huggingface_detector(module: Any) -> bool:
+    """Whether the module is one of transformers' object detectors, or a subclass of one."""
     return any(kind.__name__.endswith("ForObjectDetection") for kind in type(module).__mro__)
 
 

@@ -1,4 +1,4 @@
-"""file.onnx, run by onnxruntime."""
+"""file.onnx: a classifier or segmenter that onnxruntime runs."""
 
 import math
 from pathlib import Path
@@ -22,7 +22,7 @@ _CPU, _CUDA = torch.device("cpu"), "CUDAExecutionProvider"
 
 
 class OnnxModule(nn.Module):
-    """An ONNX graph as a module from (N, channels, *spatial), for any N, to its scores."""
+    """Runs an ONNX graph as a module. It takes (N, channels, *spatial) for any N, even if the graph's is fixed."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class OnnxModule(nn.Module):
         self.channels, *self.size = sides[-1:] + sides[:-1] if self.channels_last else sides
         outputs = session.get_outputs()
         self.all_outputs = [each.name for each in outputs if each.type in _FLOAT_OUTPUTS] or [outputs[0].name]
-        # Those that are computed. With several, the module returns a dict.
+        # The outputs that are computed. If there are several, the module returns a dict.
         self.output_names = [name for name in SCORE_NAMES if name in self.all_outputs][:1] or self.all_outputs
 
     @property
@@ -52,7 +52,7 @@ class OnnxModule(nn.Module):
         return name
 
     def self_contained(self) -> bytes:
-        """The graph, with any tensors that lie in files beside it, and with the class scores as its only output."""
+        """Return the graph as one file, with its external tensors inside and the class scores as its only output."""
         with reading(self._path), as_input_error(f"{self._path} cannot be put into one file, which holds at most 2 GB"):
             model = import_extra("onnx", "onnx").load(self._path)
             for other in [each for each in model.graph.output if each.name != self.output_name]:
@@ -63,6 +63,7 @@ class OnnxModule(nn.Module):
         return self.__dict__ | {"_sessions": {}}
 
     def as_input(self, images: Tensor) -> Tensor:
+        """Convert images to the type and the order of axes that the graph takes."""
         if self.input_type == torch.uint8:
             images = (images * 255).round().clamp(0, 255)
         return (images.movedim(1, -1) if self.channels_last else images).to(self.input_type)
@@ -85,7 +86,7 @@ class OnnxModule(nn.Module):
         return outputs if len(outputs) > 1 else outputs[self.output_name]
 
     def _run(self, session: Any, batch: Tensor) -> list[Tensor]:
-        """The batch is read where it lies, so one on a GPU is not copied to the host and back."""
+        """Run one batch. It is bound in place, so a batch on a GPU is not copied to the CPU and back."""
         binding, kind = session.io_binding(), torch.empty(0, dtype=batch.dtype).numpy().dtype.type
         place = batch.device.type, batch.device.index or 0
         binding.bind_input(self.input_name, *place, kind, tuple(batch.shape), batch.data_ptr())
@@ -96,6 +97,7 @@ class OnnxModule(nn.Module):
 
 
 def open_session(graph: Path | bytes, device: torch.device = _CPU) -> Any:
+    """Return an onnxruntime session for the graph, on this GPU if onnxruntime supports it and otherwise on the CPU."""
     runtime = import_extra("onnxruntime", "onnx")
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
@@ -107,7 +109,7 @@ def open_session(graph: Path | bytes, device: torch.device = _CPU) -> Any:
 
 
 def _external_data_files(path: Path) -> list[Path]:
-    """The files that hold its large tensors."""
+    """Return the files beside the graph that hold its large tensors."""
     tensors = import_extra("onnx", "onnx").load(path, load_external_data=False).graph.initializer
     places = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return [path.parent / place for place in sorted(places)]

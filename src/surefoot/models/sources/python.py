@@ -96,7 +96,7 @@ def _call(factory: UserFunction, arguments: dict[str, Any]) -> nn.Module:
 
 
 def _private_copy(module: nn.Module) -> nn.Module:
-    """Without the shells that DataParallel and torch.compile add."""
+    """Return a float32 copy on the CPU, without the wrappers that DataParallel and torch.compile add."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _private_copy(module.module)
     if hasattr(module, "_orig_mod"):
@@ -105,6 +105,7 @@ def _private_copy(module: nn.Module) -> nn.Module:
 
 
 def _reinitialised(module: nn.Module) -> nn.Module:
+    """Return a copy whose weights are drawn anew from torch's current seed."""
     module = copy_module(module)
     for layer in module.modules():
         for reset in ("reset_parameters", "_reset_parameters"):  # attention layers keep theirs private
@@ -113,7 +114,7 @@ def _reinitialised(module: nn.Module) -> nn.Module:
 
 
 class CallableModule(nn.Module):
-    """A plain callable in the place of a module. It is never copied, moved or looked into."""
+    """Wraps a plain function as a module. The function is never copied, moved to a device or traced."""
 
     def __init__(self, function: Callable[[Tensor], Any]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""timm:NAME"""
+"""timm:NAME: the classifiers of timm, including its hf-hub: and local-dir: names."""
 
 import math
 import re
@@ -49,7 +49,7 @@ def _create(name: str, **arguments: Any) -> nn.Module:
 
 
 def _stored(name: str, options: ModelOptions, module: Any) -> StoredArchitecture:
-    """The architecture and arguments that an hf-hub: or local-dir: name stands for."""
+    """Replace an hf-hub: or local-dir: name by the architecture and the arguments that it stands for."""
     from timm.models import _hub, parse_model_name
 
     if re.fullmatch(_LISTED_NAME, name):
@@ -64,6 +64,7 @@ def _stored(name: str, options: ModelOptions, module: Any) -> StoredArchitecture
 
 
 def from_timm(module: Any) -> LoadedModel:
+    """Return a timm module with the preprocessing and the class names of its `pretrained_cfg`."""
     from timm.data import infer_imagenet_subset, resolve_data_config
 
     config = module.pretrained_cfg
@@ -82,6 +83,7 @@ def from_timm(module: Any) -> LoadedModel:
 
 
 def timm_preprocess(config: dict[str, Any]) -> Preprocess:
+    """Convert one of timm's data configurations."""
     channels, height, width = config["input_size"]
     scaled = math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"])
     return Preprocess(

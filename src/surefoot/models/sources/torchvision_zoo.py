@@ -1,4 +1,4 @@
-"""torchvision:NAME, or torchvision:NAME.WEIGHTS for other weights than the default ones."""
+"""torchvision:NAME: its classifiers, segmenters and detectors. NAME.WEIGHTS picks other than the default weights."""
 
 import re
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _AS_PRETRAINED = {"googlenet": _RESCALING | {"aux_logits": False}, "inception_v3
 
 
 def _find_weights(name: str, family: ModuleType, kind: str) -> tuple[str, Any]:
-    """The architecture and weights that NAME or NAME.WEIGHTS stands for, within one of torchvision's families."""
+    """Return the architecture and the weights that NAME or NAME.WEIGHTS stands for, within one torchvision module."""
     from torchvision import models
 
     architecture, _, tag = name.lower().partition(".")
@@ -65,7 +65,7 @@ def _load_classifier(name: str, options: ModelOptions) -> LoadedModel:
 
 
 def _load_segmenter(name: str, options: ModelOptions) -> LoadedModel:
-    """The argument `backbone` names timm weights to start a ResNet from."""
+    """Load a segmenter. `arguments.backbone = "timm:NAME"` starts it from that ResNet and not torchvision's weights."""
     from torchvision import models
 
     architecture, weights = _find_weights(name, models.segmentation, "segmenter")
@@ -110,7 +110,7 @@ def _with_published_settings(loaded: LoadedModel, architecture: str, weights: An
 
 
 def _load_detector(name: str, options: ModelOptions) -> LoadedModel:
-    """`arguments.backbone = "timm:NAME"` starts SSD300 from timm's VGG-16, in place of torchvision's weights."""
+    """Load a detector. `arguments.backbone = "timm:NAME"` starts SSD300 from that VGG-16 instead."""
     from torchvision import models
 
     architecture, weights = _find_weights(name, models.detection, "detector")
@@ -127,7 +127,10 @@ def _load_detector(name: str, options: ModelOptions) -> LoadedModel:
 
 
 def _without_epsilon(build: Callable[..., nn.Module], **arguments: Any) -> nn.Module:
-    """torchvision does this only as it downloads those weights, but whatever came from them needs it too."""
+    """Build with a BatchNorm epsilon of about 0, which torchvision sets only when it downloads these weights.
+
+    Weights that were fine-tuned from those need it too.
+    """
     module = build(**arguments)
     for layer in module.modules():
         if isinstance(layer, nn.BatchNorm2d):
@@ -155,6 +158,7 @@ def _create_detector(architecture: str, backbone: str, **arguments: Any) -> nn.M
 
 
 def is_torchvision_detector(module: Any) -> bool:
+    """Whether the module is one of torchvision's detectors, all of which hold a `transform` that normalises."""
     return hasattr(getattr(module, "transform", None), "image_mean")
 
 

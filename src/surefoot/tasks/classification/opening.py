@@ -1,4 +1,4 @@
-"""Open a classifier: its source and weights, its preprocessing, its class names, and a network to train."""
+"""Opening a classifier: its weights, preprocessing, output format and class names, and a network to train."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -38,7 +38,7 @@ from surefoot.tasks.opening import (
     uses_published_preprocess,
 )
 
-_IMAGES, _BATCH = 96, 8
+_IMAGES, _BATCH = 96, 8  # how many examples are taken, and how many go into a batch
 _MOST_VALUES, _BATCH_VALUES = 1 << 26, 1 << 22  # large images are taken in smaller numbers
 
 _USUAL_SIDES = (32, 28, 64, 224, 96, 128, 256, 299, 384)
@@ -54,10 +54,14 @@ def open_classifier(
     data_preprocess: Preprocess | None = None,
     data: ImageSet | None = None,
 ) -> Model:
-    """Open `module`, or else the model that the options name.
+    """Load a classifier, and try it on a few images to learn how it must be run.
 
-    `train_classes` asks for `Model.fresh`, with a head for them. `data_preprocess` is what a dataset did itself.
-    `data` holds labelled images, by which the model's outputs are understood. Without it, noise has to do.
+    Args:
+        options: The user's settings for the model.
+        module: The user's module, or None to load the model that the options name.
+        train_classes: The classes to train on, if the run trains. `Model.fresh` then makes a network for them.
+        data_preprocess: What the user's Dataset does to its images itself, if it is one.
+        data: Labelled images, which show what the model's outputs mean. Without them, noise is used.
     """
     loaded = load_with_weights(options, module, to_train=train_classes is not None)
     name = loaded.name
@@ -113,24 +117,25 @@ def open_classifier(
 
 
 def _input_transform_is_unknown(options: ModelOptions, loaded: LoadedModel) -> bool:
-    """Where surefoot built GoogLeNet or Inception for the user's weights. Their own code sets it as in training."""
+    """Whether surefoot built GoogLeNet or Inception for the user's weights, with no `transform_input` stated."""
     built_here = options.name.lower().startswith("torchvision:") and hasattr(loaded.module, "transform_input")
     return built_here and bool(options.weights) and "transform_input" not in options.arguments
 
 
 def _named_by_checkpoint(loaded: LoadedModel, saved: tuple[str, ...], count: int) -> LoadedModel:
-    """With the class names that were saved beside the weights, if there are as many as the model has classes."""
+    """Return the model with the class names that were `saved` in its checkpoint, if there are `count` of them."""
     return replace(loaded, classes=saved) if len(saved) == count else loaded
 
 
 def _with_classes(name: str, scores: ScoreFormat, count: int) -> ScoreFormat:
+    """Return the output format of a new head for `count` classes."""
     if count < 2:
         raise InputError(f"Training {name} needs images of at least two classes.")
     return scores if scores.classes == count else replace(scores, width=count)
 
 
 class SampledImages:
-    """Prepared for the network, short of normalising them, in batches of one size."""
+    """A few random images from every class, resized and cropped but not normalised, in batches of one size."""
 
     def __init__(self, data: ImageSet, preprocess: Preprocess) -> None:
         if data.preprocess is not None and is_dataset(data):
@@ -144,12 +149,12 @@ class SampledImages:
         self._batches = [part for run in runs for part in run.split(min(_BATCH, 1 + _BATCH_VALUES // run[0].numel()))]
 
     def inputs(self, preprocess: Preprocess) -> Lazy:
-        """The batches as the bare network takes them, under this preprocessing's normalisation."""
+        """Return the batches as the bare network takes them, normalised as this preprocessing says."""
         normalise = normaliser(preprocess)
         return Lazy(lambda batch: normalise(as_floats(batch)), self._batches)
 
     def labels(self, names_of: Callable[[int], tuple[str, ...]], classes: int) -> Sequence[Tensor] | None:
-        """In the numbering of a model with so many classes, or None if they cannot be joined to those."""
+        """Return the labels as a model with so many classes numbers them, or None if they do not match its classes."""
         with suppress(InputError):
             targets = align(self._data, *with_aliases(names_of(classes))).targets
             assert isinstance(targets, Tensor)
@@ -158,7 +163,7 @@ class SampledImages:
 
 
 def _every_class_in_turn(data: ImageSet) -> Tensor:
-    """A random order in which each class gives one image before any gives a second, so that rare ones come early."""
+    """Return a random order in which each class gives one image before any gives a second."""
     assert isinstance(data.targets, Tensor)
     order = shuffled_ranks(data.ids, 0, "examples").argsort(stable=True)
     classes, by_class = data.targets[order].sort(stable=True)
@@ -170,7 +175,7 @@ def _every_class_in_turn(data: ImageSet) -> Tensor:
 def _accepted_input(
     name: str, module: nn.Module, preprocess: Preprocess, image_shape: Sequence[int] | None = None
 ) -> Tensor:
-    """Two normalised images that the module accepts, and its output. What is not known about them is tried out."""
+    """Return two normalised noise images that the module accepts. An unknown size or channel count is searched for."""
     size = input_size(preprocess) or (image_shape and (image_shape[-2], image_shape[-1]))
     if size and size[0] * size[1] > _MOST_PIXELS:
         raise InputError(f"{name}: an input of {size[0]}×{size[1]} is past the limit of 4096×4096. Lower --size.")
@@ -196,7 +201,11 @@ def _accepted_input(
 
 @torch.no_grad()
 def _choose_input_transform(members: Sequence[Any], scores: ScoreFormat, examples: Examples) -> tuple[bool, str]:
-    """Set `transform_input` on the loaded to what fits their weights. Returns the setting, and a note of why."""
+    """Set `transform_input` on GoogLeNet or Inception v3 to fit their weights. Return it, and a note of why.
+
+    That setting rescales the input inside the network. torchvision turns it on with its pretrained weights and leaves
+    it off otherwise, and a checkpoint does not record it.
+    """
     network, labels = members[0], examples.labels(scores.classes)
     batches = [examples.batches[number] for number in range(min(4, len(examples.batches)))]
     misfit: dict[bool, float] = {}
@@ -218,7 +227,7 @@ def _choose_input_transform(members: Sequence[Any], scores: ScoreFormat, example
 
 
 def _misfit_of_first_norm(network: nn.Module, batches: Sequence[Tensor]) -> float:
-    """How far the inputs of the first BatchNorm layer lie from the mean and spread that it saw in training."""
+    """Return how far the inputs of the first BatchNorm layer lie from the mean and std that it saw in training."""
     norm: Any = next(layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d))
     seen: list[Tensor] = []
     with norm.register_forward_pre_hook(lambda _, given: seen.append(given[0][..., ::4, ::4].movedim(1, 0).flatten(1))):

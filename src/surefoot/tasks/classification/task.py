@@ -28,6 +28,8 @@ from surefoot.tasks.top_label import top_label_outcomes
 
 @dataclass(frozen=True)
 class Classification(Categorical):
+    """Each image has exactly one class. The network's output is (N, classes) logits."""
+
     classifies_images = True
     one_row_per_image = True
 
@@ -50,7 +52,7 @@ class Classification(Categorical):
         output = super().merge_apart(passes, batch)
         if batch.images is None or batch.images.dim() < 4:
             return output
-        # In two steps, which export to ONNX at any size and read only a few pixels of a large image.
+        # Downsampling in two steps exports to ONNX at any size, and reads only a few pixels of a large image.
         small = functional.interpolate(batch.images.flatten(1, -3), (28, 28), mode="bilinear")
         return replace(output, downsampled=functional.avg_pool2d(small, 4).mean(1).flatten(1).float())
 
@@ -90,7 +92,10 @@ class Classification(Categorical):
 
 @dataclass(frozen=True)
 class TopClassOnly(Classification):
-    """For saved outputs that are just a class and its confidence: rows of (wrong, right, the class)."""
+    """Classification from saved outputs that hold only the predicted class and its confidence.
+
+    Each saved row holds the logit of being wrong, the logit of being right, and the class.
+    """
 
     @property
     def profile(self) -> Profile:

@@ -1,4 +1,4 @@
-"""An image's objects and found boxes, and their geometry. Corners are (x1, y1, x2, y2), in doubles, on the host."""
+"""An image's true objects and detected boxes, and their geometry. Corners are (x1, y1, x2, y2) doubles on the CPU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -21,9 +21,9 @@ GONE = 3  # out of the frame, or padding: dropping such a row on a GPU would mea
 
 @dataclass(frozen=True)
 class Objects:
-    """What is truly in an image."""
+    """The objects that are annotated in one image."""
 
-    table: Tensor  # a row an object: its corners, its class and its kind. Once warped, floats beside the images.
+    table: Tensor  # (objects, 6): corners, class and kind. After a warp, floats on the images' device.
     size: tuple[float, float] = (1, 1)  # the image's (width, height), in the units of the corners
     # (objects, points, 2) as shares of each box; NaN for an object with no outline. The set's digest covers them.
     outlines: Tensor | None = field(default=None, compare=False)
@@ -37,6 +37,7 @@ class Objects:
         return torch.tensor(self.size * 2, dtype=torch.float64)
 
     def renumbered(self, numbers: Tensor) -> Self:
+        """Return the objects with each class replaced by its entry in `numbers`."""
         table = self.table.clone()
         table[:, 4] = numbers[table[:, 4].long()]
         return replace(self, table=table)
@@ -44,12 +45,12 @@ class Objects:
 
 @dataclass(frozen=True)
 class Found:
-    """What a detector found in an image."""
+    """The boxes that a detector found in one image."""
 
-    table: Tensor  # a row a box: its corners, its class and its score
+    table: Tensor  # (boxes, 6): corners, class and score
     spread: Tensor | None = None  # the standard deviation of each corner, between passes or members
     probs: Tensor | None = None  # (boxes, classes), where the model has them
-    logits: Tensor | None = None  # of those classes, averaged over the passes that found the box
+    logits: Tensor | None = None  # (boxes, classes), averaged over the passes that found the box
 
     def scaled(self, frame: Tensor) -> "Found":
         table = torch.cat([self.table[:, :4] * frame, self.table[:, 4:]], dim=1)
@@ -76,7 +77,7 @@ def area(corners: Any) -> Any:
 
 
 def overlap(boxes: Array, others: Array, crowd: Array | bool = False) -> Array:
-    """IoU, broadcast. With a crowd it is the share of the box that lies inside, as COCO has it."""
+    """Return the IoU of boxes, with broadcasting. For a crowd it is the share of the box inside it, as in COCO."""
     width, height = (
         np.maximum(np.minimum(boxes[..., far], others[..., far]) - np.maximum(boxes[..., near], others[..., near]), 0)
         for near, far in ((0, 2), (1, 3))
@@ -86,12 +87,12 @@ def overlap(boxes: Array, others: Array, crowd: Array | bool = False) -> Array:
 
 
 def from_centres(boxes: Tensor) -> Tensor:
-    """(centre x, centre y, width, height) as corners."""
+    """Convert (centre x, centre y, width, height) to corners."""
     return torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], dim=-1)
 
 
 def padded(targets: Sequence[Objects], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The (images, objects, 6) table, with at least one row an image; and the frames to divide its corners by."""
+    """Stack the objects as (images, objects, 6), padded with GONE rows, and return each image's `frame` too."""
     tables = [to_device(table.float(), device) for table in (*(each.table for each in targets), torch.zeros(1, 6))]
     table = pad_sequence(tables, batch_first=True, padding_value=GONE)[:-1]
     return table, constant([[each.size * 2] for each in targets], table)

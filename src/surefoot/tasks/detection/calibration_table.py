@@ -19,9 +19,9 @@ _THRESHOLDS = {"show_from": "shown", "accept_from": "accepted"}
 
 
 def calibration_table(task: Detection, stages: Sequence[Estimator], labels: Mapping[Any, int]) -> dict[str, Any]:
-    """Within a class everything rises with the raw score, so a curve and two thresholds say it all.
+    """Tabulate a guard's stages. Within a class all rises with the raw score, so a curve and two thresholds suffice.
 
-    `labels` has the class of each of the detector's own numbers.
+    `labels` maps each of the detector's own label numbers to its class.
     """
     scores, classes = _KNOTS.sigmoid(), []
     for number, name in enumerate(task.classes):
@@ -36,7 +36,7 @@ def calibration_table(task: Detection, stages: Sequence[Estimator], labels: Mapp
 
 
 def _applied(task: Detection, stages: Sequence[Estimator], number: int, scores: Tensor) -> Predictions:
-    """To boxes of one class with these raw scores."""
+    """Apply the stages to made-up boxes of one class with these raw scores."""
     table = torch.zeros(len(scores), 6, dtype=torch.float64)
     table[:, 4], table[:, 5] = number, scores
     index = torch.zeros(1, dtype=torch.int64)
@@ -51,7 +51,7 @@ def _applied(task: Detection, stages: Sequence[Estimator], number: int, scores: 
 
 
 def _lowest_score(task: Detection, stages: Sequence[Estimator], number: int, flag: str) -> float | None:
-    """At which the decision has this flag, narrowed down in a few rounds."""
+    """Search for the lowest raw score at which the decision's `flag` is set. Return None if it never is."""
     low, high = 0.0, 1.0
     for _ in range(4):
         scores = torch.linspace(low, high, 101, dtype=torch.float64)

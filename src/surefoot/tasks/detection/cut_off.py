@@ -17,9 +17,9 @@ from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
 from surefoot.tasks.detection.boxes import Found
 
-_MOST_KEPT = 1000  # calibration images
+_MOST_KEPT = 1000  # how many calibration images' scores a guard stores
 _FEWEST_BOXES = 20  # A handful of confident boxes is never refused.
-_RECENT_IMAGES = 200  # over which the evidence of small calls adds up
+_RECENT_IMAGES = 200  # small calls are tested together, over so many images
 # The chance of refusing honest boxes. A stream is tested again on every call, so its level is the stricter.
 _LEVEL, _STREAM_LEVEL = 1e-6, 1e-9
 
@@ -32,8 +32,8 @@ def needed_cut_off(decider: Estimator, threshold: float, floor: float) -> float:
         threshold: The score from which every box is shown.
         floor: The lowest score in the calibration data, under which no promise rests on any box.
     """
-    watched = max(floor, min(decider.tensors["class_score"].tolist(), default=threshold))
-    return threshold if watched >= threshold else _rounded_down(watched)
+    for_misses = max(floor, min(decider.tensors["class_score"].tolist(), default=threshold))
+    return threshold if for_misses >= threshold else _rounded_down(for_misses)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class CutOff:
 
     @classmethod
     def fit(cls, members: Sequence[Sequence[Found]], decider: Estimator, threshold: float) -> Self:
-        """From the saved boxes of the calibration images, for each member of an ensemble."""
+        """Fit on the calibration images' saved boxes. `members` has a list of them for each member of an ensemble."""
         scores = [[found.table[:, 5] for found in member] for member in members]
         floors = [min((float(each.min()) for each in member if len(each)), default=0) for member in scores]
         needed = needed_cut_off(decider, threshold, min(floors))
@@ -75,7 +75,7 @@ class CutOffCheck:
         self._recent: tuple[_Image, ...] = ()  # replaced whole, so that threads need no lock
 
     def __call__(self, tables: Sequence[Tensor], source: str) -> None:
-        """`tables` has the boxes of each image, with their scores in the last column."""
+        """Raise an InputError if the boxes were cut off. `tables` has a (boxes, 6) tensor for each image."""
         given = [
             _Image(float(table[:, 5].min()), len(table), hash(table.numpy().tobytes()))
             for table in tables
@@ -110,5 +110,5 @@ def _weakest(scores: Tensor, needed: float) -> float:
 
 
 def _rounded_down(score: float) -> float:
-    """To two significant digits."""
+    """Round a score down to two significant digits."""
     return float(Context(prec=2, rounding=ROUND_FLOOR).create_decimal(repr(score)))

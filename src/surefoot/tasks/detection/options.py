@@ -1,4 +1,4 @@
-"""The [task] table of a detector."""
+"""The settings of a detection run: the [task] table of a study file."""
 
 from typing import Literal
 
@@ -15,14 +15,14 @@ class DetectionOptions(Options):
     merge: Literal["auto", "heads", "clusters"] = "auto"  # auto: heads where they are anchors
     cluster_iou: float = Field(0.6, gt=0, le=1)
     votes: int = Field(1, ge=1)  # the fewest passes that a cluster needs
-    precision: float | None = Field(None, gt=0, le=1)  # that recommended thresholds aim at; None: the best LRP
+    precision: float | None = Field(None, gt=0, le=1)  # the aim of recommended thresholds; None: the best LRP
     names: str = ""  # a file of the class names behind the numbers in saved boxes
     boxes_only: bool = False  # judge by upright boxes a model that gives masks, or labels that are oriented boxes
-    ood_images: int | None = Field(None, ge=1)  # behind saved boxes, which name no image where nothing was found
+    ood_images: int | None = Field(None, ge=1)  # how many unknown images a file of saved boxes covers
     # A file for the recommended method's boxes. It changes no result, so it stays out of the cache's keys.
     save: str = Field("", repr=False)
 
     @property
     def most_boxes(self) -> int:
-        """That a network gives for one image."""
+        """The most boxes that are kept of a network's output for one image."""
         return max(self.cap, 300)

@@ -43,12 +43,19 @@ from surefoot.tasks.detection.report.export import save_boxes
 from surefoot.tasks.detection.warping import warped
 from surefoot.tasks.top_label import top_label_outcomes
 
-_MOST_IMAGES, _MOST_SAVED = 32, 1024  # in a batch
+_MOST_IMAGES, _MOST_SAVED = 32, 1024  # the largest batch of images, and of saved outputs
 
 
 @dataclass(frozen=True)
 class Detection(Task):
-    numbers: tuple[int, ...]  # the class of each of the network's labels, or -1; empty for saved boxes
+    """Each answer is a box with a class. Its confidence is the probability that it matches an object.
+
+    Attributes:
+        numbers: The class of each of the network's labels, or -1 for a label that is ignored. Empty for saved boxes.
+        options: The user's settings.
+    """
+
+    numbers: tuple[int, ...]
     options: DetectionOptions
     alarm_metric = "false_boxes"
     merges_slowly = True
@@ -102,10 +109,13 @@ class Detection(Task):
             found = [each.scaled(frame) for each, frame in zip(found, frames, strict=True)]
         matched = MatchedBoxes.of(found, truth, self.options.cap, sides)
         log_odds = matched.scores.logit(1e-7).float()
-        claims = pair_of_logits(log_odds)
+        wrong_or_right = pair_of_logits(log_odds)
         by_class = None if matched.logits is None else matched.logits[:, None].float()
         return Predictions(
-            claims, matched.labels, extras={"boxes": matched, "raw": matched.scores.float()}, member_logits=by_class
+            wrong_or_right,
+            matched.labels,
+            extras={"boxes": matched, "raw": matched.scores.float()},
+            member_logits=by_class,
         )
 
     def calibration_rows(
@@ -158,7 +168,7 @@ class Detection(Task):
         return BoxDecider().with_state({"shown": torch.tensor(with_slack(self.options.threshold))})
 
     def input_requirements(self, held_out: ImageSet, pipeline: Pipeline) -> tuple[str, Mapping[str, Any]]:
-        """A guard with a model runs it as the audit did, so only saved boxes can come cut off."""
+        """Require saved boxes down to the guard's cut-off. A guard with a network sets that cut-off itself."""
         if not held_out.outputs:
             return "", {}
         members = cast(Sequence[list[Found]], held_out.outputs[: len(pipeline.predictors)])
@@ -175,7 +185,10 @@ class Detection(Task):
         return AnswerSample(output, truth, matched.images).select(matched.status != IGNORED)
 
     def sample_positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:
-        """Matching goes by falling score, so the box that finds an object does so at any threshold that shows it."""
+        """Return each true object with the raw score of the box that finds it.
+
+        Boxes are matched in order of falling score, so that box finds the object at any threshold that shows it.
+        """
         matched: MatchedBoxes = output.extras["boxes"]
         labels = matched.objects[:, 4].long()
         partners = torch.from_numpy(matched.matches.partner)
@@ -196,7 +209,7 @@ class Detection(Task):
         return [Means, Calibration, ExactRanking, FalseAlarms, Counts, LocalisedCalibration, *ranked]
 
     def batch_size(self, image_shape: Sequence[int]) -> int:
-        """A detector enlarges small images itself, and has as many anchors for them."""
+        """Cap the batch, since a detector enlarges small images itself and has just as many anchors for them."""
         return min(super().batch_size(image_shape), _MOST_IMAGES if image_shape else _MOST_SAVED)
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:

@@ -15,19 +15,19 @@ BOXES_ONLY = "--set task.boxes_only=true"
 
 
 def masks_error(subject: str, mend: str = f"To judge its boxes alone, add {BOXES_ONLY}.") -> InputError:
-    """`subject` is the start of a sentence, such as "results.json holds"."""
+    """The error for instance masks. `subject` starts its sentence, as in "results.json holds"."""
     return InputError(
         f"{subject} instance masks, which surefoot cannot judge, and good boxes do not imply good masks. {mend}"
     )
 
 
 def oriented_error(subject: str, mend: str = "Convert them to the upright boxes around them first.") -> InputError:
-    """`subject` is the start of a sentence, such as "results.json holds"."""
+    """The error for oriented boxes. `subject` starts its sentence, as in "results.json holds"."""
     return InputError(f"{subject} oriented (rotated) boxes, and surefoot judges only upright ones. {mend}")
 
 
 def are_oriented(polygons: Sequence[Array]) -> bool:
-    """Whether all have four vertices, some are tilted, and most are parallelograms.
+    """Whether polygons are rotated boxes: all have four vertices, some are tilted, and most are parallelograms.
 
     A rotated rectangle is a parallelogram once its vertices are given as shares of the image.
     """
@@ -40,7 +40,7 @@ def are_oriented(polygons: Sequence[Array]) -> bool:
 
 
 def has_mask(entry: Mapping[str, Any]) -> bool:
-    """Of an entry of COCO's results. Some box detectors write an empty segmentation, or the box as a polygon."""
+    """Whether an entry of COCO results has a real mask, and not an empty one or just its box as a polygon."""
     shape = entry.get("segmentation")
     if isinstance(shape, list) and len(shape) == 1 and isinstance(shape[0], list) and len(shape[0]) in (8, 10):
         return not _is_upright_box(np.array(shape[0], dtype=np.float64).reshape(-1, 2))
@@ -48,13 +48,13 @@ def has_mask(entry: Mapping[str, Any]) -> bool:
 
 
 def returns_masks(output: Any) -> bool:
-    """Of a detector's output for a batch, which has an item for each image."""
+    """Whether a detector's output, which has an item for each image, holds instance masks."""
     items = output if isinstance(output, list | tuple) else ()
     return any(isinstance(each, Mapping) and each.get("masks") is not None for each in items)
 
 
 def is_oriented(entry: Mapping[str, Any]) -> bool:
-    """Of an entry of a COCO file, as Ultralytics, Detectron2, MMRotate or CVAT writes a rotated box."""
+    """Whether an entry of a COCO file is a rotated box, as Ultralytics, Detectron2, MMRotate or CVAT writes one."""
     attributes = entry.get("attributes")
     is_turned = isinstance(attributes, dict) and is_tilt(attributes.get("rotation"))
     return is_turned or "rbox" in entry or (isinstance(entry.get("bbox"), list) and len(entry["bbox"]) in (5, 8))

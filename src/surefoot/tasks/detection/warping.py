@@ -26,7 +26,7 @@ _DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)])
 
 
 def outlines_of(polygons: Sequence[Array]) -> Tensor:
-    """`Objects.outlines`, from each object's (x, y) vertices. It keeps the outermost vertex in each direction."""
+    """Return `Objects.outlines` from each object's (x, y) vertices, keeping the outermost one in each direction."""
     outlines = np.full((len(polygons), _POINTS, 2), np.nan, dtype=np.float32)
     for outline, polygon in zip(outlines, polygons, strict=True):
         if len(polygon) and (np.ptp(polygon, axis=0) > 0).all():
@@ -36,7 +36,7 @@ def outlines_of(polygons: Sequence[Array]) -> Tensor:
 
 
 def warped(targets: Sequence[Objects], warp: Warp) -> list[Objects]:
-    """Each object gets the largest box that it could have after the warp, cut to the frame, and its moved `sides`."""
+    """Return the objects after a warp, each with its largest possible box, cut to the frame, and its moved `sides`."""
     table, frames = padded(targets, warp.affine.device)
     near, far = (table[..., :4] / frames * 2 - 1)[:, :, None].chunk(2, -1)
     corners = constant([[0, 0], [1, 0], [1, 1], [0, 1]], table)[:, None]
@@ -89,10 +89,10 @@ def nearest_possible(boxes: Array, largest: Array, sides: Array) -> Array:
 
 
 def _moved(points: Tensor, warp: Warp) -> Tensor:
-    """Where (images, objects, points, 2) in the warp's coordinates end up, as shares of the new image."""
+    """Return where the warp takes (images, objects, points, 2) coordinates in [-1, 1], as shares of the new image."""
     source = points - warp.affine[:, None, None, :, 2]
     a, b, c, d = warp.affine[..., :2].flatten(1).T
-    back = (torch.stack([d, -c, -b, a], 1) / (a * d - b * c)[:, None]).view(-1, 1, 2, 2)  # `inverse` would wait
+    back = (torch.stack([d, -c, -b, a], 1) / (a * d - b * c)[:, None]).view(-1, 1, 2, 2)  # `inverse` would sync
     points = source @ back
     if warp.displacement is not None:
         field = warp.displacement.permute(0, 3, 1, 2)

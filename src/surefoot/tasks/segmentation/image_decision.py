@@ -1,4 +1,4 @@
-"""A guard's decision on a whole image. The report measures it, and `predict` makes it, through `decide_images`."""
+"""Accepting or referring a whole image by its expected Dice. The report and `predict` both use `decide_images`."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ _OTHER_THRESHOLDS = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9)  # the report shows what each
 
 
 class ImageDecision(NamedTuple):
-    """Each field has one entry for each image."""
+    """The decision on a batch of images. Each field has the shape (N,)."""
 
     expected_dice: Tensor
     image_accepted: Tensor
@@ -41,7 +41,10 @@ def decide_images(totals: ClassTotals, unfamiliar: Tensor, foreground: Tensor, d
 
 
 def image_ratios(decision: ImageDecision, dice: Tensor | None, decider: Estimator) -> dict[str, tuple[Tensor, Tensor]]:
-    """The guard's metrics of whole images, as a part and a whole for each. `dice` is NaN where all is void."""
+    """Return a numerator and a denominator for each image and metric, as `Task.image_metrics` describes.
+
+    `dice` is each image's real Dice, or NaN if its mask is all void. It is None for unlabelled images.
+    """
     accepted = decision.image_accepted.float()
     every = torch.ones_like(accepted)
     ratios = {"images_answered": (accepted, every), "min_expected_dice": (every * decider.tensors[THRESHOLD], every)}

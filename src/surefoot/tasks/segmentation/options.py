@@ -1,4 +1,4 @@
-"""The [task] table of a segmentation."""
+"""The settings of a segmentation run: the [task] table of a study file."""
 
 from typing import Annotated, Any
 
@@ -13,21 +13,21 @@ Colour = Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
 
 
 class SegmentationOptions(Options):
-    masks: str = ""  # the name of their folder, where it is unusual or there are several
+    masks: str = ""  # the name of the masks' folder, where it is unusual or there are several
     mask_tag: str = ""  # a part of the true masks' names, where each image has several kinds in one folder
     values: tuple[int | Colour, ...] | None = Field(None, min_length=2)  # what stands for each class in a mask
     first: int = Field(0, ge=0)  # the value of the first class; lower ones are void
     void: tuple[int | Colour, ...] | None = None  # values that mark unlabelled pixels; 255 unless stated
     background: NonNegativeInt | str | None = 0  # the class that the foreground metrics leave out; if unstated, by name
-    min_expected_dice: float = Field(MIN_EXPECTED_DICE, ge=0, le=1)  # the guard refers an image that expects less
+    min_expected_dice: float = Field(MIN_EXPECTED_DICE, ge=0, le=1)  # the guard refers images below it
     groups: str = ""  # a pattern that finds the patient, say, in a file's name
-    axes: str = ""  # of a volume, in the order in which the network or the saved array has them
-    standardise: bool | None = None  # each image to mean 0 and std 1; by default, for volumes that are trained on here
+    axes: str = ""  # a volume's axes, in the order in which the network or the saved array has them
+    standardise: bool | None = None  # scale each image to mean 0 and std 1; the default when training on volumes
     tile: PositiveInt | tuple[PositiveInt, ...] | None = None
-    overlap: float = Field(0.25, ge=0, le=0.75)  # between tiles, as a share of a side
-    dice_loss: float = Field(0, ge=0)  # its weight in training, beside cross-entropy's 1
+    overlap: float = Field(0.25, ge=0, le=0.75)  # how far tiles overlap, as a share of a side
+    dice_loss: float = Field(0, ge=0)  # the weight of the Dice loss in training; cross-entropy has 1
     maps: str = ""  # a folder to write the recommended method's maps to
-    kind: Kind | None = None  # of saved outputs whose name does not say
+    kind: Kind | None = None  # whether saved outputs are logits or probabilities, if their name does not say
 
     @field_validator("void", mode="before")
     @classmethod

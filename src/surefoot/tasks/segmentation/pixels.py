@@ -1,4 +1,4 @@
-"""Bringing masks and logits to one grid of pixels. A mask holds a class number for each pixel, or VOID."""
+"""Resizing masks and logits to one grid of pixels. A mask holds a class number for each pixel, or VOID."""
 
 import math
 import operator
@@ -16,25 +16,28 @@ from surefoot.core.shift import Warp
 from surefoot.predictors.mixture import entropy
 
 VOID = -1
-BAND_VALUES = 1 << 22  # of an image's logits are worked on at a time
+BAND_VALUES = 1 << 22  # how many of an image's logits are worked on at a time
 
-Maps = dict[str, Tensor]  # by kind, each with a value for every pixel
+Maps = dict[str, Tensor]  # maps by name, such as "confidence"
 
 
 def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """(N, channels, *spatial) floats, interpolated linearly."""
+    """Interpolate (N, channels, *spatial) floats linearly to this spatial size."""
     if maps.shape[2:] == tuple(size):
         return maps
     return functional.interpolate(maps, tuple(size), mode="bilinear" if len(size) == 2 else "trilinear")
 
 
 def finite(logits: Tensor) -> Tensor:
-    """Fit to be interpolated, which would turn the -inf of a class that is ruled out into NaN."""
+    """Clamp logits from below, since interpolation would turn the -inf of an impossible class into NaN."""
     return logits.clamp(min=-1e4)
 
 
 def stretches_to(shape: Sequence[int], size: Sequence[int]) -> bool:
-    """Whether (classes, *spatial) outputs may be interpolated to a mask: no larger, and with their axes in order."""
+    """Whether outputs of shape (classes, *spatial) may be interpolated to a mask of this size.
+
+    They must be no larger than the mask, and must not look transposed or have their classes last.
+    """
     sides, size = tuple(shape[1:]), tuple(size)
     if sides == size:
         return True
@@ -46,14 +49,14 @@ def stretches_to(shape: Sequence[int], size: Sequence[int]) -> bool:
 
     if len(size) > 2 or sides[0] == sides[1] or in_proportion(*sides):
         return True
-    # A network of a fixed size changes the proportions too, so only a better reading counts against this one.
+    # A network of a fixed size changes the proportions too, so refuse only if another reading fits better.
     classes, height, width = shape
     classes_last = classes * size[1] == height * size[0] or classes == height > width or 2 * width < min(shape[:2])
     return not (classes_last or in_proportion(width, height))
 
 
 def resized_mask(mask: Tensor, size: Sequence[int]) -> Tensor:
-    """One mask or a stack, by picking pixels, so that no new class appears."""
+    """Resize one mask or a stack of them by nearest neighbour, so that no new class appears."""
     for axis, (have, want) in enumerate(zip(mask.shape[-len(size) :], size, strict=True), -len(size)):
         if have != want:
             mask = mask.index_select(axis, (torch.arange(want, device=mask.device) * 2 + 1) * have // (2 * want))
@@ -61,16 +64,17 @@ def resized_mask(mask: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def stacked_at(masks: Any, size: Sequence[int]) -> Tensor:
-    """A batch's masks, which are a list if their sizes differ."""
+    """Return a batch's masks as one tensor of this size. They come as a list if their sizes differ."""
     if isinstance(masks, Tensor):
         return resized_mask(masks, size)
     return torch.stack([resized_mask(mask, size) for mask in masks])
 
 
 def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[slice, Tensor]]:
-    """One image's (classes, *spatial) logits at this size, about so many pixels at a time, and never all at once.
+    """Interpolate one image's (classes, *spatial) logits to this size in bands, so that they never fill the memory.
 
-    Yields a run of the flattened pixels, and its (classes, pixels) logits.
+    Each band has about `pixels` pixels. It is yielded as a slice of the flattened image, and its (classes, pixels)
+    logits.
     """
     total, row = math.prod(size), math.prod(size[1:])
     if logits.shape[1:] == tuple(size):
@@ -91,9 +95,9 @@ def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[sl
 
 
 def maps_by_band(logits: Tensor, size: Sequence[int], of_band: Callable[[slice, Tensor], Maps]) -> Maps:
-    """One image's maps at this size, on the host, from a function of what `bands` yields.
+    """Compute one image's maps at this size on the CPU, by calling `of_band` on each band that `bands` yields.
 
-    The last axis of what that function returns is the band's pixels. Any axes before it are kept.
+    The last axis of each tensor that `of_band` returns is the band's pixels. Any axes before it are kept.
     """
     maps: Maps = {}
     for run, band in bands(logits, size, max(1, BAND_VALUES // len(logits))):
@@ -105,12 +109,15 @@ def maps_by_band(logits: Tensor, size: Sequence[int], of_band: Callable[[slice, 
 
 
 def entropy_share(logits: Tensor) -> Tensor:
-    """The entropy of (N, classes, *spatial) logits, as a share of the most that there can be."""
+    """Return the entropy of (N, classes, *spatial) logits, divided by its maximum so that it lies in [0, 1]."""
     return entropy(logits.log_softmax(1)) / math.log(logits.shape[1])
 
 
 def warped_masks(masks: Tensor, warp: Warp, among: slice) -> Tensor:
-    """Those of some of a batch's images, moved as they were but at their own resolution. From outside comes void."""
+    """Move the masks of the batch's images at `among` as those images were moved, at the masks' own resolution.
+
+    Pixels that come from outside the image are void.
+    """
     size, field = (masks.shape[-2], masks.shape[-1]), warp.displacement
     if field is not None:
         field = resized(field[among].movedim(3, 1), size).movedim(1, 3)
@@ -120,7 +127,7 @@ def warped_masks(masks: Tensor, warp: Warp, among: slice) -> Tensor:
 
 
 def shaped_for(labels: Tensor, logits: Tensor) -> Tensor:
-    """As (N, *spatial). Masks may be larger than the logits."""
+    """Return masks as (N, *spatial), after checking that they fit the logits. They may be larger than the logits."""
     wanted = (len(logits), *logits.shape[2:])
     labels = labels[:, 0] if labels.dim() == logits.dim() and labels.shape[1] == 1 else labels
     if labels.shape[:1] != wanted[:1] or not stretches_to(logits.shape[1:], labels.shape[1:]):

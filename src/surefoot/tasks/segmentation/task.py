@@ -51,12 +51,21 @@ _BATCH_VALUES = 1 << 22
 
 @dataclass(frozen=True)
 class Segmentation(Categorical):
-    """Passes are averaged and calibrated at the network's resolution, and then judged at the mask's."""
+    """Each pixel has one class.
+
+    Passes are averaged and calibrated at the network's resolution, and then evaluated at the mask's.
+
+    Attributes:
+        background: The class that the foreground metrics leave out, or None if there is no such class.
+        dice_loss: The weight of the Dice loss in training. Cross-entropy has the weight 1.
+        maps: A folder to write the recommended method's maps to.
+        min_expected_dice: The guard refers an image whose expected Dice is lower.
+    """
 
     background: int | None = 0
     dice_loss: float = 0.0
-    maps: str = field(default="", compare=False)  # where they go changes no result
-    min_expected_dice: float = field(default=MIN_EXPECTED_DICE, compare=False)  # it changes only the guard's decider
+    maps: str = field(default="", compare=False)  # not part of the cache keys
+    min_expected_dice: float = field(default=MIN_EXPECTED_DICE, compare=False)  # only the guard depends on it
     small_outputs = False
 
     @property
@@ -70,6 +79,7 @@ class Segmentation(Categorical):
 
     @property
     def foreground(self) -> Tensor:
+        """(classes,) booleans that are True for every class but the background."""
         return torch.arange(len(self.classes)) != (VOID if self.background is None else self.background)
 
     def loss(self, raw: Raw, batch: Batch) -> Tensor:
@@ -109,15 +119,15 @@ class Segmentation(Categorical):
     def calibration_rows(
         self, output: Predictions, batch: Batch, max_seed: Tensor | None = None
     ) -> LabelledPredictions:
-        """Of a large image, only the pixels that could be among those that the engine keeps."""
-        if (members := output.member_logits) is not None:  # they ride along as further classes
+        """Return a row for each labelled pixel. Of a large image, only those that the engine could keep are made."""
+        if (members := output.member_logits) is not None:  # stacked as extra channels, to get the same pixels
             stacked = Predictions(torch.cat([output.logits, members.flatten(1, 2)], 1))
             rows = self.calibration_rows(stacked, batch, max_seed)
             split = rows.logits.unflatten(1, (-1, members.shape[2]))
             return replace(rows, logits=split[:, 0], member_logits=split[:, 1:])
         sample = RowSample()
         for index in range(len(batch)):
-            mask = batch.targets[index].flatten()  # on the host, since these images were not shifted
+            mask = batch.targets[index].flatten()  # on the CPU, since held-out images are not shifted
             for run, logits in _pieces(output, batch, index):
                 pixels = to_device(places_above(mask[run], VOID), logits.device)
                 seeds = reseed(pixels + (batch.seeds[index] + run.start), "pixels")
@@ -150,7 +160,7 @@ class Segmentation(Categorical):
         return PixelDecider().with_state({THRESHOLD: torch.tensor(self.min_expected_dice)})
 
     def image_statistics(self, output: Predictions, batch: Batch) -> Tensor:
-        """(images, 6, classes): the fields of `ClassTotals`, each class's true pixels, and its real Dice."""
+        """Return (images, 6, classes): the four fields of `ClassTotals`, each class's true pixels, and its Dice."""
         return torch.stack([*ClassTotals.of(output.logits), *self._real_dice(output, batch)], dim=1)
 
     def fit_decider(self, decider: Estimator, statistics: Tensor) -> Estimator:
@@ -169,7 +179,7 @@ class Segmentation(Categorical):
         return image_ratios(decision, dice.nanmean(1).nan_to_num(1).where(true.sum(1) > 0, torch.nan), decider)
 
     def _real_dice(self, output: Predictions, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The true pixels and the Dice of each image and class, as the table of cases counts them."""
+        """Return the true pixel counts and the Dice scores, each (images, classes), as the table of cases has them."""
         device, images = output.logits.device, []
         for index in range(len(batch)):
             mask, counts = to_device(batch.targets[index], device).flatten(), []
@@ -218,7 +228,7 @@ class Segmentation(Categorical):
 
 
 def _pieces(output: Predictions, batch: Batch, index: int) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of an image's pixels, each with its (classes, pixels) logits."""
+    """Yield one image's pixels in pieces that fit the CPU's cache: a slice, and its (classes, pixels) logits."""
     logits = output.logits[index]
     pixels = max(1, min(_PIECE_PIXELS, _PIECE_VALUES // len(logits))) << (0 if logits.is_cpu else 5)
     for run, band in bands(logits, _size(output, batch, index), pixels):
@@ -226,7 +236,7 @@ def _pieces(output: Predictions, batch: Batch, index: int) -> Iterator[tuple[sli
 
 
 def _size(output: Predictions, batch: Batch, index: int) -> torch.Size:
-    """Of the grid on which an image is judged."""
+    """Return the size at which an image is evaluated: that of its mask, if it has one."""
     if batch.targets is not None:
         return batch.targets[index].shape
     return (output.logits if batch.images is None else batch.images).shape[2:]

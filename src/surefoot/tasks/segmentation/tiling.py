@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 
 class Tile(NamedTuple):
-    """Each field has a slice for each axis. The cores of an image's tiles cover it exactly once."""
+    """One tile of an image. Each field has a slice for each axis. The tiles' cores cover the image exactly once."""
 
-    window: tuple[slice, ...]  # in the image
-    core: tuple[slice, ...]  # in the image: the pixels that lie further inside this tile than inside its neighbours
-    core_in_window: tuple[slice, ...]
+    window: tuple[slice, ...]  # the part of the image that the network sees
+    core: tuple[slice, ...]  # the pixels of the image that lie deeper in this tile than in its neighbours
+    core_in_window: tuple[slice, ...]  # the same pixels, counted from the window's corner
 
 
 def tiles_of(size: Sequence[int], tile: Sequence[int], overlap: float) -> Iterator[Tile]:
-    """Evenly spaced tiles that overlap by at least this share of a side. None reaches outside the image."""
+    """Yield evenly spaced tiles that overlap by at least this share of a side. None reaches outside the image."""
     axes = [list(_spans(side, min(side, window), overlap)) for side, window in zip(size, tile, strict=True)]
     return (Tile(*zip(*spans, strict=True)) for spans in product(*axes))
 

@@ -1,1 +1,1 @@
-"""A user's detector to its heads, and passes of those to boxes."""
+"""Opening a user's detector, reading its heads, and merging several passes into one list of boxes."""

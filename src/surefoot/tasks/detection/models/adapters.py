@@ -1,4 +1,4 @@
-"""Each kind of detector as a network from unnormalised images to its heads."""
+"""Wrappers that give every kind of detector one interface: images in [0, 1] in, and its heads out."""
 
 import inspect
 from collections.abc import Mapping
@@ -22,6 +22,8 @@ _CONTRACT = "A detector returns, for each image, a dict or tuple of boxes (x1, y
 
 
 class Adapter(nn.Module):
+    """Holds a bare detector, without copying it, and the normalisation of its input."""
+
     def __init__(self, module: nn.Module, preprocess: Preprocess) -> None:
         super().__init__()
         self.module: Any = module
@@ -43,7 +45,7 @@ class SsdAdapter(Adapter):
 
 
 class TransformerAdapter(Adapter):
-    """A Hugging Face detector."""
+    """A Hugging Face detector, with the resizing and padding of its image processor."""
 
     def __init__(self, module: nn.Module, preprocess: Preprocess, framing: Framing | None) -> None:
         super().__init__(module, preprocess)
@@ -62,7 +64,7 @@ class TransformerAdapter(Adapter):
         return (Queries if spare else SigmoidQueries)(logits, boxes)
 
     def _on_canvas(self, pixels: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
-        """Such a model learned its boxes as shares of the canvas, and these are shares of the image."""
+        """Run on images that are padded to a canvas, and rescale the boxes from shares of the canvas to the image."""
         count, _, own_height, own_width = pixels.shape
         margins = 0, width - own_width, 0, height - own_height
         inputs = {"pixel_values": functional.pad(pixels, margins)}
@@ -73,7 +75,7 @@ class TransformerAdapter(Adapter):
 
 
 class BlackBoxAdapter(Adapter):
-    """Anything that returns finished boxes."""
+    """Any detector that returns finished boxes. The `most` best of each image are kept."""
 
     def __init__(self, module: nn.Module, preprocess: Preprocess, most: int) -> None:
         super().__init__(module, preprocess)
@@ -90,7 +92,7 @@ class BlackBoxAdapter(Adapter):
 
 
 def read_boxes(output: Any, images: int) -> list[Tensor]:
-    """For each image, rows of corners, label and score."""
+    """Check a detector's finished output, and return a (boxes, 6) tensor of corners, label and score an image."""
     if not isinstance(output, list | tuple) or len(output) != images:
         raise InputError(f"{_CONTRACT}, but this one returned a {type(output).__name__} for {images} image(s).")
     tables = []

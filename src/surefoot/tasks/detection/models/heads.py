@@ -1,6 +1,6 @@
-"""What a detector's network returns. Every tensor has a fixed shape, so passes can be stacked and replayed.
+"""What a wrapped detector returns. Every tensor has a fixed shape, so that several passes can be stacked.
 
-Corners are shares of the image here.
+Box coordinates here are shares of the image's width and height.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surefoot.tasks.detection.boxes import from_centres
 
-CENTRE_SCALE, SIZE_SCALE = 10, 5  # of SSD's offsets
+CENTRE_SCALE, SIZE_SCALE = 10, 5  # what SSD multiplies its offsets by
 
 
 class Anchored(NamedTuple):
@@ -21,7 +21,10 @@ class Anchored(NamedTuple):
     anchors: Tensor  # (N, anchors, 4) centres and sizes, the same for every image
 
     def decoded(self) -> tuple[Tensor, Tensor]:
-        """Each anchor's corners and class probabilities. A CPU is many times quicker with the long axis last."""
+        """Return each anchor's corners and class probabilities.
+
+        The work is done with the anchors on the last axis, which is many times quicker on a CPU.
+        """
         centres, sizes = self.anchors[(0,) * (self.anchors.dim() - 2)].T.contiguous().chunk(2)
         moves, growth = self.offsets.mT.contiguous().chunk(2, -2)
         middles = torch.addcmul(centres, moves, sizes / CENTRE_SCALE)
@@ -31,7 +34,7 @@ class Anchored(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """DETR's heads: each query names one class, or with its last logit none. They need no NMS."""
+    """DETR's heads. Each query names one class, or no object with its last logit. They need no NMS."""
 
     logits: Tensor  # (N, queries, classes + 1)
     boxes: Tensor  # centres and sizes
@@ -51,7 +54,7 @@ class SigmoidQueries(NamedTuple):
 
 
 class FinishedBoxes(NamedTuple):
-    """From a model that is a black box, padded with scores of -1."""
+    """The boxes of a detector whose heads cannot be reached. Rows of padding have the score -1."""
 
     corners: Tensor  # (N, boxes, 4)
     labels: Tensor

@@ -1,4 +1,7 @@
-"""From the passes of one or more detectors to one list of boxes an image."""
+"""Merging the passes of one or more detectors into one list of boxes for each image.
+
+Anchored heads are averaged anchor by anchor before NMS. Other detectors' finished boxes are clustered by overlap.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,35 +20,36 @@ from surefoot.tasks.detection.boxes import Found, overlap
 from surefoot.tasks.detection.models.heads import Anchored, FinishedBoxes, Heads, Queries
 from surefoot.tasks.detection.options import DetectionOptions
 
-_CANDIDATES = (2, 6, 20)  # that go into NMS for each box that may come out: more only while too few do
+_CANDIDATES = (2, 6, 20)  # NMS is given so many candidates for each box wanted; more only if too few survive
 
 
 class Shortlist(NamedTuple):
-    """Heads with their best pairs of an anchor or query and a label. Each tensor is (passes, N, ...)."""
+    """Decoded heads, with their best (anchor or query, label) pairs. Each tensor is (passes, N, ...)."""
 
-    scores: Tensor  # falling, and -1 where there are too few
-    cells: Tensor  # of each score, in the flattened probabilities
+    scores: Tensor  # in falling order, and -1 where there are too few
+    cells: Tensor  # each score's position in the flattened probabilities
     corners: Tensor
     probs: Tensor
     logits: Tensor
-    spread: Tensor | None
-    suppress: bool
+    spread: Tensor | None  # each corner's standard deviation between passes
+    suppress: bool  # whether NMS is needed
 
 
 @dataclass(frozen=True)
 class Merger:
-    """In two steps: `shortlists` has fixed shapes and never waits for the device, and `boxes` works on the host."""
+    """Merges passes in two steps: `shortlists` runs on the device without waiting for it, and `boxes` on the CPU."""
 
     numbers: tuple[int, ...]  # the class of each of the network's labels, or -1
     options: DetectionOptions
 
     @cached_property
     def _labels(self) -> list[int]:
-        """The network's label for each class. Of two labels for one class, the first is an unused heading."""
+        """The network's label for each class. If two labels share a class, the first is an unused category heading."""
         last = {number: label for label, number in enumerate(self.numbers) if number >= 0}
         return [last[number] for number in sorted(last)]
 
     def shortlists(self, passes: Iterable[Raw]) -> list[Raw]:
+        """Reduce the passes to their best candidates, in tensors of fixed shapes."""
         rest = iter(passes)
         first, merge = next(rest), self.options.merge
         chunks, kind = chain([first], rest), type(first)
@@ -62,6 +66,7 @@ class Merger:
         return list(each)
 
     def boxes(self, shortlists: Iterable[Raw]) -> list[Found]:
+        """Return each image's boxes, clustered over the passes if there are still several."""
         by_pass = [found for chunk in shortlists for found in self._each_pass(chunk)]
         if len(by_pass) == 1:
             return by_pass[0]
@@ -86,19 +91,22 @@ class Merger:
         return [[self._selected(chunk, (one, image)) for image in range(images)] for one in range(passes)]
 
     def _selected(self, shortlist: Shortlist, at: tuple[int, int]) -> Found:
-        """The boxes of one image in one pass."""
+        """Return the boxes of one image in one pass, after the score floor and any NMS."""
         scores, cells, corners, probs, logits = (each[at] for each in shortlist[:5])
         cells = cells[~(scores < self.options.floor)]  # NaN passes, and is reported
         numbers, rows, labels = torch.tensor(self.numbers), cells // len(self.numbers), cells % len(self.numbers)
         table = torch.column_stack([corners[rows], numbers[labels], scores[: len(cells)]]).double()
         if shortlist.suppress:
-            kept = self._nms(table[:, :4] + 2 * labels[:, None], table[:, 5])  # classes are moved apart
+            kept = self._nms(table[:, :4] + 2 * labels[:, None], table[:, 5])  # shifted apart by class
             table, rows = table[kept], rows[kept]
         by_class = (each[rows][:, self._labels] for each in (probs, logits))
         return Found(table, None if shortlist.spread is None else shortlist.spread[at][rows].double(), *by_class)
 
     def _nms(self, corners: Tensor, scores: Tensor) -> Tensor:
-        """No box is suppressed by a weaker one, so NMS on the best few gives the start of its result on all."""
+        """Return the positions of the boxes that NMS keeps.
+
+        No box is suppressed by a weaker one, so NMS on the best few gives the start of its result on all of them.
+        """
         from torchvision.ops import nms
 
         most = self.options.most_boxes
@@ -120,7 +128,7 @@ class Merger:
 
 
 def _averaged(chunks: Iterable[Heads]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Each anchor's mean corners, probabilities and logits, and its spread (Vlasák 2022), from running sums."""
+    """Return each anchor's mean corners, probabilities and logits, and its corners' stds (Vlasák 2022)."""
     count, origin, sums = 0, None, [torch.zeros(())] * 4
     for chunk in chunks:
         corners, probs = chunk.decoded()
@@ -135,9 +143,10 @@ def _averaged(chunks: Iterable[Heads]) -> tuple[Tensor, Tensor, Tensor, Tensor |
 
 
 def clustered(passes: Sequence[Found], least_iou: float, votes: int) -> Found:
-    """Boxes of one class that overlap, at most one from each pass, become one box (Miller et al. 2018).
+    """Merge boxes of one class that overlap, at most one from each pass, into one box (Miller et al. 2018).
 
-    Its score is the mean over all the passes, those that missed it counting 0. A box seen once has no spread.
+    Its score is the mean over all passes, where a pass that missed it counts as 0. A box that fewer than `votes` passes
+    found is dropped, and the `spread` of one that a single pass found is NaN.
     """
     table = torch.cat([found.table for found in passes])
     voters = np.repeat(np.arange(len(passes)), [len(found.table) for found in passes])

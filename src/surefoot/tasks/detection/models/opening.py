@@ -1,4 +1,4 @@
-"""Open a detector: its networks, its preprocessing, and which of its classes the data can judge."""
+"""Recognising and opening a detector: its weights, its preprocessing, and which of its classes the data annotates."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -34,15 +34,26 @@ from surefoot.tasks.opening import load_with_weights, members_differ_error
 
 @dataclass(frozen=True)
 class Detector:
+    """An opened detector, with the settings that the detection task takes from it."""
+
     model: Model
     numbers: tuple[int, ...]  # the class of each of the network's labels; -1 for one that the data does not annotate
-    nms: float
+    nms: float  # the IoU from which boxes suppress each other
 
 
 @keeping_generators()
 def open_detector(
     options: ModelOptions, given: Any, task: DetectionOptions, data: ImageSet, to_train: bool
 ) -> Detector:
+    """Load a detector, and match its labels to the data's classes.
+
+    Args:
+        options: The user's settings for the model.
+        given: The user's module or function, or None to load the model that the options name.
+        task: The user's settings for the task.
+        data: The test images, or the training images if the run trains.
+        to_train: Whether the run trains. `Model.fresh` then makes a network for the data's classes.
+    """
     if options.name.lower().startswith("torchvision:maskrcnn") and not task.boxes_only:  # before any download
         raise masks_error(f"{options.name} predicts")
     loaded = load_with_weights(options, given, to_train=to_train, load=load_detector)
@@ -90,7 +101,7 @@ def _adapter(module: Any, preprocess: Preprocess, task: DetectionOptions) -> Cal
 
 
 def _label_names(loaded: LoadedModel, options: ModelOptions, data: ImageSet) -> tuple[str, ...]:
-    """The name of each of the network's labels. One with no names must have just the data's classes, in order."""
+    """Return the name of each of the network's labels. Without names, they must be the data's classes in order."""
     counts = [_label_count(member) for member in loaded.members]
     if len(set(counts)) > 1:
         raise members_differ_error(options, counts)
@@ -124,6 +135,7 @@ def _label_count(module: Any) -> int | None:
 
 
 def _try_out(name: str, adapter: Any, preprocess: Preprocess, boxes_only: bool) -> None:
+    """Run the detector on noise, so that a wrong input size or instance masks are refused before any long work."""
     height, width = preprocess.resize if isinstance(preprocess.resize, tuple) else (256, 256)
     failure = f"{name} fails on an RGB image of {height}×{width}. State its input with --size"
 
@@ -136,6 +148,7 @@ def _try_out(name: str, adapter: Any, preprocess: Preprocess, boxes_only: bool) 
 
 
 def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
+    """Whether a model is a detector. VOC and COCO folders hold masks too, so the data alone cannot say."""
     if model is not None and (is_torchvision_detector(model) or is_huggingface_detector(model)):
         return True
     is_hub, is_factory = options.name.lower().startswith("hf:"), ".py:" in options.name.lower()
@@ -160,7 +173,7 @@ def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
 
 @torch.no_grad()
 def _returns_boxes(module: nn.Module, options: ModelOptions) -> bool:
-    """Or tries to: a list of dicts is a detector's answer even with a wrong key, which its own error then names."""
+    """Whether the module returns boxes. Any list of dicts counts, so that a wrong key gets a detector's error later."""
     with suppress(Exception):  # the user's own code may raise anything
         private = load_detector(options, module).module.eval()
         answer = private(torch.zeros(1, 3, *(options.shape or (256, 256))))
@@ -175,6 +188,7 @@ def _is_ssd(module: nn.Module) -> bool:
 
 
 def _new_ssd(start: Callable[[], nn.Module], labels: int) -> nn.Module:
+    """Return a network from `start` whose classification head has so many labels, the background included."""
     module: Any = start()
     head = module.head.classification_head
     if head.num_columns != labels:
@@ -188,7 +202,7 @@ def _new_ssd(start: Callable[[], nn.Module], labels: int) -> nn.Module:
 
 
 def _update_label_count(module: Any) -> None:
-    """A one-stage head keeps its class count beside its layers, which weights for other classes have resized."""
+    """Update the class count that a one-stage head keeps, since loading the weights may have resized its layers."""
     head = getattr(getattr(module, "head", None), "classification_head", None)
     if head is not None and _is_ssd(module):
         anchors = module.anchor_generator.num_anchors_per_location()[-1]

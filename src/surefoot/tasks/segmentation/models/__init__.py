@@ -1,1 +1,1 @@
-"""A user's segmenter to a module from images or volumes to logits."""
+"""Opening a user's segmenter, and wrapping it as a module from images or volumes to logits."""

@@ -20,8 +20,8 @@ from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID, resized, resized_mask
 
 _IMAGES = 8
-_MOST_VALUES = 1 << 27  # that are decoded; large images are taken in smaller numbers
-_SIDE = {2: 512, 3: 64}  # of the part that is shown to a network that takes any size, by its dimensions
+_MOST_VALUES = 1 << 27  # decoding stops after so many values, so fewer large images are taken
+_SIDE = {2: 512, 3: 64}  # by dimensions: the side of the crop for a network that takes any size
 
 
 class _Place(NamedTuple):
@@ -32,10 +32,14 @@ class _Place(NamedTuple):
 
 
 class SampledCases:
-    """Each is one input of the bare network: a whole image, or a part of it around something that its mask marks.
+    """A few inputs of the bare network: whole images, or crops around something that the mask marks.
 
-    `preprocess` normalises them, and `decoding` is how their files are read. With `any_size`, the network is known to
-    take sizes other than the images' own.
+    Args:
+        data: The images and masks to draw from.
+        preprocess: How the inputs are normalised.
+        decoding: How their files are read and resized.
+        presentation: How the network wants its input.
+        any_size: Whether the network is known to take other sizes than the images' own, so that crops will do.
     """
 
     def __init__(
@@ -55,7 +59,7 @@ class SampledCases:
             self._add(image, None if self._data.targets is None else self._data.targets[len(self._inputs)])
 
     def examples(self, names_of: Callable[[int], tuple[str, ...]], options: SegmentationOptions) -> Examples:
-        """`names_of` gives the classes of a model that has so many, and `options` say how the masks are read."""
+        """Return them as `Examples`. `names_of` names a model's classes, and `options` say how masks are read."""
 
         def labels(classes: int) -> Sequence[Tensor] | None:
             if self._data.targets is not None:
@@ -93,7 +97,7 @@ class SampledCases:
         return _Place(size, tuple(spans))
 
     def _mask(self, mask: Tensor, place: _Place) -> Tensor:
-        """The part of a mask that lies over the network's input. Padding is void."""
+        """Return the part of a mask that lies over the network's input. Padding is void."""
         wanted = self._presentation
         part = resized_mask(mask.permute(wanted.axis_order), place.size)[place.window]
         part = resized_mask(part, wanted.slice_size or part.shape)
@@ -101,7 +105,7 @@ class SampledCases:
 
 
 def _centre(size: tuple[int, ...], mask: Tensor | None) -> list[int]:
-    """A pixel whose value in the mask is not the commonest, so that a part around it shows more than background."""
+    """Return a pixel whose mask value is not the commonest, so that a crop around it shows more than background."""
     if mask is not None:
         coarse = on_grid(mask, 0)
         if len(marked := (coarse != coarse.mode().values).nonzero()[:, 0]):

@@ -10,7 +10,7 @@ from surefoot.tasks.segmentation.pixels import VOID, resized, stacked_at
 
 
 def on_one_grid(batch: Batch, *maps: Tensor) -> tuple[Tensor, ...]:
-    """The batch's masks, and these maps, at the size of its images."""
+    """Return the batch's masks and then these (N, channels, *spatial) maps, all at the size of its images."""
     assert batch.images is not None
     size = batch.images.shape[2:]
     masks = to_device(stacked_at(batch.targets, size), maps[0].device).long()
@@ -18,13 +18,13 @@ def on_one_grid(batch: Batch, *maps: Tensor) -> tuple[Tensor, ...]:
 
 
 def cross_entropy(log_probs: Tensor, masks: Tensor) -> Tensor:
-    """0 where all is void, for which torch's own mean is NaN."""
+    """Return the mean over the labelled pixels. It is 0 if all are void, where torch's own mean would be NaN."""
     labelled = (masks != VOID).sum().clamp(min=1)
     return functional.nll_loss(log_probs, masks, ignore_index=VOID, reduction="sum") / labelled
 
 
 def soft_dice(log_probs: Tensor, masks: Tensor, background: int | None) -> Tensor:
-    """1 − Dice over the whole batch, averaged over its foreground classes."""
+    """Return 1 − Dice over the whole batch, averaged over the foreground classes that the batch holds."""
     probs = (log_probs.exp() * (masks != VOID)[:, None]).transpose(0, 1).flatten(1)
     classes = torch.arange(len(probs), device=masks.device)
     truth = masks.flatten() == classes[:, None]

@@ -1,4 +1,4 @@
-"""Open a segmenter: its source and weights, what input it takes, its class names, and a network to train."""
+"""Opening a segmenter: its weights, the input that it takes, its class names, and a network to train."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -41,7 +41,9 @@ _ADVICE_FOR_VOLUMES = (
 
 @dataclass(frozen=True)
 class SegmenterModel(Model):
-    first: int | None = None  # the value of its first class in a mask, where its source says so and the user did not
+    """A `Model` that also knows how the masks that it was trained on were numbered."""
+
+    first: int | None = None  # its first class's value in a mask, if its source says and the user does not
 
 
 @keeping_generators()
@@ -52,7 +54,15 @@ def open_segmenter(
     data: ImageSet,
     train_classes: tuple[str, ...] | None,
 ) -> SegmenterModel:
-    """Open `module`, or else the model that the options name. `train_classes` asks for `Model.fresh`."""
+    """Load a segmenter, and try it on a few images to learn how it must be run.
+
+    Args:
+        options: The user's settings for the model.
+        module: The user's module, or None to load the model that the options name.
+        task: The user's settings for the task, such as the tile size.
+        data: Images with masks, which show what the model's outputs mean.
+        train_classes: The classes to train on, if the run trains. `Model.fresh` then makes a network for them.
+    """
     assert data.images is not None
     shape = native_shape(data.images[0])
     if options.name.lower() in ("unet", "unet3d") and not options.channels:
@@ -108,9 +118,9 @@ def open_segmenter(
 
 
 def _first_value(module: nn.Module, scores: ScoreFormat, reduced: Examples, plain: Examples) -> tuple[int, str]:
-    """For a model that was trained with `do_reduce_labels`: 1, unless these masks were evidently reduced already.
+    """Return the first class's value in the masks of a model with `do_reduce_labels`, and a note on that.
 
-    It returns the value of the first class, and a note on that.
+    It is 1, unless the model's answers show that these masks were reduced already.
     """
     labels = [each.labels(scores.classes) for each in (reduced, plain)]
     fits_plainly = labels[1] is not None
@@ -127,7 +137,7 @@ def _first_value(module: nn.Module, scores: ScoreFormat, reduced: Examples, plai
 def _preprocess(
     loaded: LoadedModel, options: ModelOptions, task: SegmentationOptions, data: ImageSet, is_volume: bool
 ) -> tuple[Preprocess, str]:
-    """As for a classifier, but nothing is ever cropped, and a volume's mean and std are in its own intensities."""
+    """Choose the preprocessing as for a classifier, but never crop, and take a volume's mean and std as intensities."""
     own = options.model_dump(include={"resize", *(("mean", "std") if is_volume else ())}, exclude_none=True)
     neutral = {"resize": None} | ({"mean": (0.0,) * len(own["mean"])} if "mean" in own else {})
     needs_normalisation = loaded.trained and not task.standardise
@@ -146,6 +156,7 @@ def _preprocess(
 
 
 def _described(presentation: Presentation) -> list[str]:
+    """Return a phrase for each step that the wrapper adds to the preprocessing, for the report."""
     axes, size, tile = presentation.axes, presentation.slice_size, presentation.tile
     steps = {
         "each image standardised first": presentation.standardise,
@@ -160,7 +171,7 @@ def _described(presentation: Presentation) -> list[str]:
 def _find_presentation(
     loaded: LoadedModel, options: ModelOptions, task: SegmentationOptions, preprocess: Preprocess, shape: torch.Size
 ) -> tuple[Presentation, Tensor, bool]:
-    """With an input that the network accepts, and whether it is known to take images of any size."""
+    """Return how the network wants its input, an input that it accepts, and whether it is known to take any size."""
     name, module, is_volume = loaded.name, loaded.module, len(shape) == 4
     convolutions = [layer for layer in module.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
     takes_volumes = any(isinstance(layer, nn.Conv3d) for layer in convolutions)
@@ -191,7 +202,7 @@ def _find_presentation(
 
 @torch.no_grad()
 def _needed_multiple(module: nn.Module, channels: int, dimensions: int) -> tuple[int, int]:
-    """What the sides must be a multiple of, and a small side that works; (1, 0) if none does."""
+    """Return what the input's sides must be a multiple of, and a small side that works. It is (1, 0) if none does."""
 
     def output_side(side: int) -> int:
         with suppress(Exception):  # the user's own code may raise anything
@@ -214,7 +225,7 @@ def _noise(channels: int, size: tuple[int, ...]) -> Tensor:
 
 
 def _check_gives_maps(name: str, module: nn.Module, example: Tensor) -> None:
-    """Name the mend if the network fails on this input, or if none of its outputs is a map."""
+    """Raise an InputError if the network fails on this input, or if none of its outputs is a map of scores."""
     size = "×".join(map(str, example.shape[2:]))
     failure = f"State the input with --size, --channels or task.tile: {name} fails on {example.shape[1]}×{size}"
     with as_input_error(failure), torch.no_grad():

@@ -1,4 +1,4 @@
-"""From whatever a segmenter takes and returns to images or volumes in, and (N, classes, *spatial) logits out."""
+"""The wrapper that gives every segmenter one interface: images or volumes in, (N, classes, *spatial) logits out."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,16 +17,16 @@ from surefoot.tasks.segmentation.tiling import tiles_of
 
 # By the network's dimensions: the most pixels that go through it whole, and the side of a tile for more.
 _LARGEST_WHOLE, _USUAL_TILE = {2: 1 << 22, 3: 1 << 23}, {2: 1024, 3: 128}
-_SLICE_PIXELS = 1 << 20  # of a volume, go through a flat network at a time
+_SLICE_PIXELS = 1 << 20  # how many pixels of a volume's slices go through a 2D network at a time
 
 
 @dataclass(frozen=True)
 class Presentation:
-    """How the network wants its input."""
+    """How a segmenter wants its input: sliced, standardised, padded or tiled. A guard stores it."""
 
     channels: int
-    axes: str = ""  # those of a volume that it takes, in its order; empty for flat images
-    slice_size: tuple[int, int] | None = None  # flat images are resized as they are decoded
+    axes: str = ""  # the axes of a volume that it takes, in its order; empty for 2D images
+    slice_size: tuple[int, int] | None = None  # what a volume's slices are resized to
     standardise: bool = False
     multiple: int = 1  # each side is padded to a multiple of this
     tile: tuple[int, ...] | None = None
@@ -39,18 +39,18 @@ class Presentation:
         return tuple("zyx".index(axis) for axis in named) if self.axes else (0, 1)
 
     def tile_for(self, size: Sequence[int]) -> tuple[int, ...] | None:
-        """The tile in which an input of this size goes through the network, or None if it goes whole."""
+        """Return the size of the tiles for an input of this size, or None if it goes through the network whole."""
         if self.tile is None and math.prod(size) > _LARGEST_WHOLE[len(size)]:
             return tuple(min(side, _USUAL_TILE[len(size)]) for side in size)
         return self.tile
 
     def multiples(self, dimensions: int) -> tuple[int, ...]:
-        """What each side of the network's input must be a multiple of."""
+        """Return what each side of the network's input must be a multiple of."""
         return self.tile or (self.multiple,) * dimensions
 
 
 class Segmenter(nn.Module):
-    """Around a bare module that it shares. The logits may be smaller than the images."""
+    """Wraps a bare segmenter, without copying it, to take unnormalised images. Its logits may be smaller than those."""
 
     def __init__(
         self, bare: nn.Module, preprocess: Preprocess, scores: ScoreFormat, presentation: Presentation
@@ -73,7 +73,7 @@ class Segmenter(nn.Module):
         return logits.permute([order.index(axis) for axis in range(5)])
 
     def _sliced(self, slices: Tensor) -> Tensor:
-        """From (N, depth, channels, height, width)."""
+        """Run a 2D network on each slice of (N, depth, channels, height, width) volumes."""
         size = self.presentation.slice_size or slices.shape[3:]
         parts = [
             self._tiled(resized(part.flatten(0, 1), size).contiguous()).unflatten(0, part.shape[:2])
@@ -82,7 +82,7 @@ class Segmenter(nn.Module):
         return torch.cat(parts, dim=1).transpose(1, 2)
 
     def _tiled(self, images: Tensor, normalise: Callable[[Tensor], Tensor] = lambda images: images) -> Tensor:
-        """Overlapping tiles are blended, each counting less towards its edges, where it lacks context."""
+        """Run the network in tiles if need be. They are blended, each counting less near its edges."""
         size = images.shape[2:]
         if (tile := self.presentation.tile_for(size)) is None:
             return self._padded(normalise(images), self.presentation.multiples(len(size)))
@@ -108,13 +108,13 @@ class Segmenter(nn.Module):
 
 
 def standardised(images: Tensor) -> Tensor:
-    """Each channel of each image with a mean of 0 and a standard deviation of 1."""
+    """Scale each channel of each image to a mean of 0 and a standard deviation of 1."""
     std, mean = torch.std_mean(images, tuple(range(2, images.dim())), correction=0, keepdim=True)
     return (images - mean).div_(std.clamp(min=1e-8))
 
 
 def padded(images: Tensor, multiples: Sequence[int]) -> Tensor:
-    """(N, channels, *spatial) images with zeros added at the far end of each side, up to these multiples."""
+    """Pad (N, channels, *spatial) images with zeros at the far end of each side, up to these multiples."""
     margins = [-side % multiple for side, multiple in zip(images.shape[2:], multiples, strict=True)]
     return (
         functional.pad(images, [each for margin in reversed(margins) for each in (0, margin)])
@@ -124,14 +124,14 @@ def padded(images: Tensor, multiples: Sequence[int]) -> Tensor:
 
 
 def classes_first(values: Tensor, size: torch.Size) -> Tensor:
-    """Scores for images of this size may have no axis of classes, or have it last, as TensorFlow's do."""
+    """Put the classes on axis 1. Scores for images of this size may lack that axis, or have it last."""
     if values.shape[1:] == size:
         return values[:, None]
     return values.movedim(-1, 1) if values.shape[1:-1] == size != values.shape[2:] else values
 
 
 def as_maps(values: Tensor, images: Tensor) -> Tensor | None:
-    """An output as (N, width, *spatial), or None if it is not a map of these images with the classes first."""
+    """Return an output as (N, width, *spatial), or None if it is not a map of scores for these images."""
     values, size = classes_first(values, images.shape[2:]), images.shape[2:]
     if values.dim() != images.dim() or len(values) != len(images) or values.shape[2:].numel() == 1 < size.numel():
         return None

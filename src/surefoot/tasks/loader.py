@@ -20,7 +20,7 @@ from surefoot.core.task import Task
 from surefoot.data.files import Split
 from surefoot.data.saved.logits import Kind
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.catalogue import open_source
+from surefoot.models.registry import load_model
 
 _BLANK_SIDE = 128
 
@@ -90,7 +90,7 @@ def output_for_blank_image(options: ModelOptions, module: nn.Module | None) -> A
     This is only for data in no known layout. The output tells which task's formats the error should list.
     """
     with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():  # the user's code may raise anything
-        network = open_source(options.name, options, module).module.eval()
+        network = load_model(options, module).module.eval()
         for channels in [options.channels] if options.channels else [3, 1]:
             with suppress(Exception):
                 return network(torch.zeros(1, channels, *(options.shape or (_BLANK_SIDE, _BLANK_SIDE))))

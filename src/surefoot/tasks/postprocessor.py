@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from surefoot.core.devices import to_cpu
@@ -14,7 +13,6 @@ from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch, ImageSet
 from surefoot.core.predictions import Decision, Predictions
-from surefoot.core.probabilities import ProbabilityCheck
 from surefoot.core.task import Task
 from surefoot.data.files import find_images
 from surefoot.data.image_sets import set_of_files
@@ -154,17 +152,6 @@ class Postprocessor(ABC, Generic[OwnTask]):
         """Return a function that writes answers' maps to a folder, for `predict --maps`. Only a segmenter has maps."""
         raise InputError(f"--maps is for segmenters, and this guard is for {self.task.profile.task}. Leave it out.")
 
-    def kind_of(self, values: Any, stated: Kind | None) -> Kind:
-        """Return whether an array holds logits or probabilities: as stated, or else as in the run. It never guesses."""
-        kind = stated or self.reading.get("kind", "logits")
-        rows = values[:, None] if values.dim() < 2 else values.movedim(1, -1)
-        if stated is None and kind == "logits" and (check := ProbabilityCheck()).update(rows, alone=True):
-            raise InputError(
-                f"These values {check.evidence}, as probabilities do, but the guard was made from logits. "
-                'Say which they are: kind="probabilities" or kind="logits".'
-            )
-        return kind
-
 
 def decide(decider: Estimator, output: Predictions) -> Decision:
     """Apply a guard's last stage, and return its decision."""
@@ -176,15 +163,3 @@ def decide(decider: Estimator, output: Predictions) -> Decision:
 def common_fields(decision: Decision) -> dict[str, Tensor]:
     """Return the fields that the answers of every task have."""
     return {name: getattr(decision, name) for name in ("label", "confidence", "accepted", "unfamiliar")}
-
-
-def as_numbers(values: Any) -> Tensor:
-    """Convert saved outputs in memory to a tensor, or raise an InputError that says what the guard takes."""
-    try:
-        if isinstance(values, list | tuple) and values and hasattr(values[0], "shape"):
-            return torch.stack([as_numbers(each) for each in values])
-        return torch.as_tensor(values).detach()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"This guard has no model, so it takes the model's outputs: an array of numbers, or a file ({error})."
-        ) from error

@@ -19,19 +19,42 @@ from surefoot.tasks.postprocessor import Origin, Postprocessor, common_fields, d
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Labels(Answers):
-    probs: Tensor | None  # (images, classes), calibrated; None where only the top class was saved
-    prediction_set: Tensor | None  # (images, classes) booleans
-    novelty: Tensor | None  # the log-odds that the image is unfamiliar, where there is a gate
+    """A classifier's answers for N images, each with the guard's decision to accept or refer it.
+
+    Attributes:
+        classes: The names of the C classes.
+        file: Each image's file, or its position if it was passed in memory.
+        label: (N,) int64. The predicted class, or -1 for an unreadable image.
+        confidence: (N,) floats. The calibrated probability that the label is right, or NaN for an unreadable image.
+        accepted: (N,) booleans. False means that a person should look at the image.
+        unfamiliar: (N,) booleans. The image was referred because it is unlike those that the model knows.
+        probs: (N, C) calibrated probabilities. None if only the top class was saved.
+        prediction_set: (N, C) booleans that mark a conformal set of classes. None if the guard makes no sets.
+        novelty: (N,) log-odds that the image is unfamiliar. None if the guard cannot detect unknown inputs.
+
+    Example:
+        >>> import torch, surefoot
+        >>> truth = torch.arange(600) % 3
+        >>> logits = 4 * torch.eye(3)[truth] + torch.randn(600, 3, generator=torch.Generator().manual_seed(0))
+        >>> answers = surefoot.score(logits, truth, methods="vanilla").guard(torch.tensor([[6.0, 0, 0], [0, 0, 6.0]]))
+        >>> answers.label.tolist(), answers.probs.shape
+        ([0, 2], torch.Size([2, 3]))
+    """
+
+    probs: Tensor | None
+    prediction_set: Tensor | None
+    novelty: Tensor | None
 
     columns = (*Answers.columns, "prediction_set")
 
     def answered_rows(self) -> Iterator[Row]:
+        """Yield a row for each image, with the names of the classes in its prediction set."""
         columns = (each.tolist() for each in (self.label, self.confidence, self.accepted, self.unfamiliar))
         for index, values in enumerate(zip(self.file, *columns, strict=True)):
             yield self.row(*values) | {"prediction_set": self._set(index)}
 
     def _set(self, index: int) -> list[str] | None:
-        """The likeliest class first."""
+        """Return the names in an image's prediction set, the likeliest first."""
         if self.prediction_set is None or self.probs is None:
             return None
         members = self.prediction_set[index].nonzero()[:, 0]

@@ -34,15 +34,32 @@ _CORNERS = ("x1", "y1", "x2", "y2")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Boxes(Answers):
-    """Each field is a list, with a tensor of boxes for each image."""
+    """A detector's boxes for N images, each box with the guard's decision to accept or refer it.
 
-    boxes: list[Tensor]  # (boxes, 4) corners
-    score: list[Tensor]  # the detector's own
+    Each field but `classes` is a list with one entry for each image. B is the number of boxes in that image.
+
+    Attributes:
+        classes: The names of the classes.
+        file: Each image's file, or its position if it was passed in memory.
+        label: (B,) int64. The class of each box.
+        confidence: (B,) floats. The calibrated probability that the box matches an object of that class.
+        accepted: (B,) booleans. False means that a person should look at the box.
+        unfamiliar: (B,) booleans. The box was referred because it is unlike those that the model knows.
+        boxes: (B, 4) corners x1, y1, x2, y2, in the pixels of the original image.
+        score: (B,) floats. The detector's own score, before calibration.
+
+    Example:
+        >>> answers = Guard.load("runs/detector")("street.jpg")  # doctest: +SKIP
+        >>> sure = answers.boxes[0][answers.accepted[0]]  # doctest: +SKIP
+    """
+
+    boxes: list[Tensor]
+    score: list[Tensor]
 
     columns = (*Answers.columns, *_CORNERS, "score")
 
     def answered_rows(self) -> Iterator[Row]:
-        """One a box. An image with none has a row that holds only its file."""
+        """Yield a row for each box. An image with no box has one row, which holds only its file."""
         lists = self.label, self.confidence, self.accepted, self.unfamiliar, self.boxes, self.score
         for file, *columns in zip(self.file, *lists, strict=True):
             if not len(columns[0]):

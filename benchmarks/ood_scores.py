@@ -8,7 +8,6 @@ from pytorch_ood.detector import KNN, Mahalanobis, ViM
 from timing import best_seconds, show
 from torch.nn.functional import normalize
 
-from surefoot.core.predictions import FeatureSet, LastLayer
 from surefoot.ood.registry import SCORES
 
 IMAGES, QUERIES, WIDTH = 50_000, 10_000, 512
@@ -21,10 +20,8 @@ def compare(classes):
     labels, weight, bias, found = labels[:IMAGES], centres / 20, torch.randn(classes) / 10, {}
 
     def ours(name):
-        score = SCORES[name]
-        found[name, "ours"] = score.score_features(
-            score.fitted(FeatureSet(features, labels, LastLayer(weight, bias))), queries
-        )
+        fitted = SCORES[name]().fit(features=features, labels=labels, last_layer=(weight, bias))
+        found[name, "ours"] = fitted.score_samples(features=queries)
 
     def theirs(name):
         if name == "mahalanobis":  # theirs is half the distance, under the scatter in place of the covariance
@@ -43,7 +40,12 @@ def compare(classes):
         seconds = best_seconds(lambda n=name: ours(n), lambda n=name: theirs(n), repeats=1, warm_up=False)
         error = (found[name, "ours"] - found[name, "theirs"]).abs().max() / found[name, "theirs"].std()
         assert error < 0.05, (name, error)
-        show(f"{name}, {classes} classes (differs by {error:.0e} of the spread)", seconds[0], "pytorch-ood", seconds[1])
+        show(
+            f"{name}, {classes} classes (differs by {error:.0e} standard deviations)",
+            seconds[0],
+            "pytorch-ood",
+            seconds[1],
+        )
         totals += torch.tensor(seconds)
     show(f"all three, {classes} classes", totals[0], "pytorch-ood", totals[1])
 

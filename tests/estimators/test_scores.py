@@ -50,7 +50,7 @@ def reference_of(images=600, width=16, classes=4):
 
 
 def measured(name, reference, features):
-    return SCORES[name].score_features(SCORES[name].fitted(reference), features)
+    return SCORES[name]().score_features(SCORES[name]().fitted(reference), features)
 
 
 @pytest.mark.parametrize("classes", [2, 7, 130])

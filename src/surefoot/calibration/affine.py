@@ -1,7 +1,8 @@
 """Calibrators that are linear in the logits: Platt, vector and matrix scaling."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -18,18 +19,42 @@ from surefoot.core.tiles import LEAST_POWER, LOG2_E, tiles
 
 _FLOOR = -30.0  # log-probabilities below this carry no information, but would dominate a product
 _FLATTEST = 1e-3  # the slope where higher scores are no more often right
-_BEND = np.array([[0, 1], [1, 2]])  # the place of each second derivative among the powers
+_HESSIAN = np.array([[0, 1], [1, 2]])  # arranges the weighted sums of score², score and 1 as the Hessian
 _RIDGE = 1e-4 * np.eye(2)  # keeps a step finite where all the scores are equal
 
 
 class Vector(Calibrator):
     """Vector scaling (Guo et al. 2017): a scale and a bias for each class. It can change the predicted class.
 
-    It is shrunk towards temperature scaling, so that few rows cannot overfit.
+    It is fitted on log-probabilities after temperature scaling, and a Gaussian prior pulls it towards changing nothing
+    further, so that few rows cannot overfit.
+
+    Attributes:
+        temperature_: The temperature that is applied first.
+        coef_: (classes,) scales of the log-probabilities.
+        intercept_: (classes,) biases.
+
+    Example:
+        >>> from surefoot import calibration
+        >>> logits, labels = [[4.0, 0.0], [4.0, 0.0], [0.0, 4.0], [0.0, 4.0]] * 50, [0, 0, 1, 0] * 50
+        >>> calibration.Vector().fit(logits, labels).predict_proba([[0.0, 4.0]]).round(1)
+        array([[0.5, 0.5]])
     """
 
     name = "vector"
     mixes_classes: ClassVar[bool] = False
+
+    @property
+    def temperature_(self) -> float:
+        return float(self._fitted_tensors["temperature"])
+
+    @property
+    def coef_(self) -> Any:
+        return _weight_and_bias(self._fitted_tensors)[0].cpu().numpy()
+
+    @property
+    def intercept_(self) -> Any:
+        return _weight_and_bias(self._fitted_tensors)[1].cpu().numpy().copy()
 
     def fitted_to_logits(self, rows: LabelledPredictions) -> Self:
         classes = rows.logits.shape[1]
@@ -46,12 +71,12 @@ class Vector(Calibrator):
             )
 
             def scaled() -> dict[str, Tensor]:
-                return {name: free[name] * spread for name, (spread, _) in priors.items()}
+                return {name: free[name] * std for name, (std, _) in priors.items()}
 
             def objective() -> Tensor:
                 optimiser.zero_grad()
                 penalty = torch.stack([each.square().sum() for each in free.values()]).sum() / (2 * len(rows))
-                line = _line(**scaled())
+                line = _weight_and_bias(scaled())
                 nll, *slopes = _nll(features, rows.labels, *line)
                 torch.autograd.backward([penalty, *line], [None, *slopes])
                 return nll + penalty.detach()
@@ -61,9 +86,8 @@ class Vector(Calibrator):
         return self.with_state({"temperature": torch.tensor(temperature), **tensors}, f"{self.name} scaling", warning)
 
     def apply(self, output: Predictions) -> Predictions:
-        tensors = dict(self.tensors)
-        features = _features(output.logits, tensors.pop("temperature"))
-        logits = _affine(features.reshape(*features.shape[:2], -1), *_line(**tensors))
+        features = _features(output.logits, self.tensors["temperature"])
+        logits = _affine(features.reshape(*features.shape[:2], -1), *_weight_and_bias(self.tensors))
         return replace(output, logits=logits.view_as(features))
 
     def for_boxes(self) -> Estimator:
@@ -71,7 +95,21 @@ class Vector(Calibrator):
 
 
 class Matrix(Vector):
-    """Vector scaling in which every class may also draw on every other."""
+    """Matrix scaling (Guo et al. 2017): vector scaling in which each class's logit also depends on the others.
+
+    It takes at most 300 classes, and has the same kind of prior as `Vector`.
+
+    Attributes:
+        temperature_: The temperature that is applied first.
+        coef_: The (classes, classes) matrix that multiplies the log-probabilities.
+        intercept_: (classes,) biases.
+
+    Example:
+        >>> from surefoot import calibration
+        >>> logits, labels = [[4.0, 0.0], [4.0, 0.0], [0.0, 4.0], [0.0, 4.0]] * 50, [0, 0, 1, 0] * 50
+        >>> calibration.Matrix().fit(logits, labels).coef_.shape
+        (2, 2)
+    """
 
     name = "matrix"
     mixes_classes = True
@@ -84,9 +122,36 @@ class Matrix(Vector):
 
 
 class Platt(Calibrator):
-    """Platt scaling (Platt 1999): a positive slope and an offset on the log-odds of a score, so its order is kept."""
+    """Platt scaling (Platt 1999): sigmoid(slope × log-odds + offset), for two classes or one score.
+
+    The slope is positive, so the order of the scores is kept. With more than two classes it fits `Vector`.
+
+    Attributes:
+        slope_: The factor on the log-odds of the second class.
+        offset_: What is then added to them.
+
+    Example:
+        >>> from surefoot import calibration
+        >>> scores, right = [0.6, 0.6, 0.9, 0.9, 0.9, 0.9] * 100, [0, 1, 0, 1, 1, 1] * 100
+        >>> calibration.Platt().fit(probs=scores, labels=right).predict_proba(probs=[0.6, 0.9])[:, 1].round(2)
+        array([0.5 , 0.75])
+    """
 
     name = "platt"
+
+    @property
+    def slope_(self) -> float:
+        return self._fitted_line[0]
+
+    @property
+    def offset_(self) -> float:
+        return self._fitted_line[1]
+
+    @property
+    def _fitted_line(self) -> list[float]:
+        if "line" not in self._fitted_tensors:
+            raise AttributeError("With more than two classes, Platt fits vector scaling, which has no single line.")
+        return self._fitted_tensors["line"].tolist()
 
     def fitted_to_logits(self, rows: LabelledPredictions) -> Estimator:
         if rows.logits.shape[1] != 2:
@@ -106,19 +171,23 @@ class Platt(Calibrator):
 
 
 def _features(logits: Tensor, temperature: Tensor | float) -> Tensor:
+    """Return the log-probabilities at this temperature, which are what the affine map is applied to."""
     log_probs = (logits / temperature).log_softmax(1)
     # Beyond the floor the slope is slight rather than 0, which keeps very confident answers in order.
     return torch.maximum(log_probs, _FLOOR + (log_probs.clamp(min=-1e4) - _FLOOR) / 1000)
 
 
-def _line(sharpness: Tensor, scale: Tensor, bias: Tensor, mixing: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The weight, as a vector or a matrix, and the bias. Classes mix by how far they lie from their mean."""
-    weight = (sharpness + scale).exp()
-    return weight if mixing is None else torch.diag(weight) + (mixing - mixing.mean(0)).T, bias
+def _weight_and_bias(tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Build the affine map from the fitted parameters. The weight is a vector, or with `mixing` a matrix."""
+    weight = (tensors["sharpness"] + tensors["scale"]).exp()
+    if (mixing := tensors.get("mixing")) is not None:
+        # Centring makes each class act on the others by its distance from the mean log-probability.
+        weight = torch.diag(weight) + (mixing - mixing.mean(0)).T
+    return weight, tensors["bias"]
 
 
 def _affine(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Of (rows or tiles, classes, positions). For whole images, one product serves all the rows."""
+    """Apply the map to (rows or tiles, classes, positions) features. With one position, a single product does it."""
     if features.shape[2] == 1 and weight.dim() == 2:
         return functional.linear(features[..., 0], weight, bias)[..., None]
     return (features * weight[:, None] if weight.dim() == 1 else weight @ features).add_(bias[:, None])
@@ -126,7 +195,7 @@ def _affine(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _nll(features: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
-    """The mean over (classes, rows) features, and its slopes in the weight and the bias. Autograd is far slower."""
+    """Return the mean NLL of (classes, rows) features, and its gradients in weight and bias. Autograd is far slower."""
     terms = []
     for part, truth in tiles(features, labels[None]):
         logits = _affine(part, weight, bias)
@@ -142,7 +211,10 @@ def _nll(features: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> list
 
 
 def _best_line(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Newton's steps, halved until they help. A detector has a thousand lines to fit, too many for a general solver."""
+    """Fit a logistic regression's slope and offset by Newton's method, halving each step until it lowers the loss.
+
+    A detector may have a thousand of these to fit, for which a general solver is too slow.
+    """
     powers = np.stack([scores * scores, scores, np.ones_like(scores)])
     design, line, step, lowest = powers[1:], np.array([_FLATTEST, 0]), np.zeros(2), np.inf
     for _ in range(200):
@@ -152,10 +224,10 @@ def _best_line(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
             step /= 2
             continue
         line, lowest, chances = line - step, loss, np.exp(log_odds - softplus)
-        gradient, bend = design @ (chances - targets), (powers @ (chances * (1 - chances)))[_BEND] + _RIDGE
-        step = np.linalg.solve(bend, gradient)
+        gradient, hessian = design @ (chances - targets), (powers @ (chances * (1 - chances)))[_HESSIAN] + _RIDGE
+        step = np.linalg.solve(hessian, gradient)
         if step[0] > (room := line[0] - _FLATTEST):
-            step[:] = room, (gradient[1] - bend[0, 1] * room) / bend[1, 1]
+            step[:] = room, (gradient[1] - hessian[0, 1] * room) / hessian[1, 1]
         if gradient @ step < 1e-7 * len(scores):
             break
     return line - step

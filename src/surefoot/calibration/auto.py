@@ -16,35 +16,49 @@ from surefoot.core.predictions import LabelledPredictions, Predictions
 
 
 class Auto(Calibrator):
-    """The calibrator with the lowest NLL on rows that it was not fitted on, each half of the blocks judging the other.
+    """Chooses a calibrator by its NLL under two-fold cross-validation, and fits that one on all the rows.
 
     Temperature scaling, the hardest to overfit, gives way only to one that beats it by a standard error. A calibrator
     with parameters for each class is tried only if no class is rare or missing, since it would learn to avoid those.
+
+    Attributes:
+        chosen_: The name of the calibrator that was chosen.
+
+    Example:
+        >>> from surefoot import calibration
+        >>> logits, labels = [[4.0, 0.0], [4.0, 0.0], [0.0, 4.0], [0.0, 4.0]] * 50, [0, 0, 1, 0] * 50
+        >>> calibration.Auto().fit(logits, labels).chosen_ in ("vector", "matrix")
+        True
     """
 
     name = "auto"
 
+    @property
+    def chosen_(self) -> str:
+        self._check_fitted()
+        return self.stage_.name
+
     def fitted_to(self, held_out: LabelledPredictions) -> Estimator:
-        """Boxes too get one kind of calibrator for all their classes."""
+        """Choose once for all rows, so that every class of boxes gets the same kind of calibrator."""
         return self.fitted_to_logits(held_out)
 
     def fitted_to_logits(self, rows: LabelledPredictions) -> Estimator:
         chosen = _best_calibrator(rows)
-        return _labelled(chosen.fitted_to(rows), chosen.name)
+        return _with_choice_noted(chosen.fitted_to(rows), chosen.name)
 
     def fitted_like(self, held_out: LabelledPredictions, by_fold: Sequence[Estimator]) -> Estimator:
-        """Fit the calibrator that most folds chose. The reported figures are theirs, so it must be like them."""
+        """Fit the calibrator that most folds chose. The reported figures come from the folds, and must describe it."""
         kinds = (type(each.base if isinstance(each, BoxCalibrator) else each) for each in by_fold)
         (chosen, count), *rest = Counter(kinds).most_common()
         others = ", ".join(f"{kind.name} in {times}" for kind, times in rest)
         choice = f"{chosen.name} (in {count} of {len(by_fold)} folds; {others})" if others else chosen.name
-        return _labelled(chosen().fitted_to(held_out), choice)
+        return _with_choice_noted(chosen().fitted_to(held_out), choice)
 
     def apply(self, output: Predictions) -> Predictions:
         raise TypeError("Fitting Auto gives the calibrator that it chose, and that is the one to apply.")
 
 
-def _labelled(fitted: Estimator, choice: str) -> Estimator:
+def _with_choice_noted(fitted: Estimator, choice: str) -> Estimator:
     return fitted.with_state(fitted.tensors, f"chose {choice}: {fitted.summary}", fitted.warning)
 
 
@@ -68,7 +82,7 @@ def _best_calibrator(rows: LabelledPredictions) -> Calibrator:
 
 
 def _held_out_losses(calibrator: Calibrator, first: LabelledPredictions, second: LabelledPredictions) -> Tensor:
-    """The summed NLL of each block."""
+    """Fit on each half of the rows, and return the summed NLL of each block of the other half."""
     losses = first.logits.new_zeros(int(max(first.blocks.max(), second.blocks.max())) + 1)
     for fitting, judging in ((first, second), (second, first)):
         logits = calibrator.fitted_to(fitting)(judging).logits

@@ -1,4 +1,4 @@
-"""Calibrating boxes: with any calibrator, class by class, for being right and for the overlap."""
+"""Applies any calibrator to a detector's boxes, class by class."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -13,25 +13,25 @@ from surefoot.core.estimator import Estimator
 from surefoot.core.odds import log_odds_of_pair, pair_of_logits
 from surefoot.core.predictions import LabelledPredictions, Predictions
 
-FEWEST_ROWS, FEWEST_OF_EACH = 200, 20  # for a class to get a map of its own: in all, and both right and wrong
-_COPIES = 4
-_SHARED = -1  # stands for the classes without a map of their own
+FEWEST_ROWS, FEWEST_OF_EACH = 200, 20  # a class needs so many boxes, and so many right and wrong ones, for its own map
+_COPIES = 4  # of each box, when IoUs are turned into hits and misses
+_SHARED = -1  # the label under which the map for all other classes is stored
 
 
 class BoxCalibrator(Estimator):
-    """One map gives the chance that a box is right, and another its expected IoU, as `extras["expected_iou"]`.
+    """Fits two maps from a box's score: to the chance that it is right, and to its `extras["expected_iou"]`.
 
-    Each map rises, and a class has only one, so the order within a class stays as it was, and AP with it.
+    Each map is increasing and serves a whole class, so the order of a class's boxes, and its AP, stay as they were.
+    A tensor's name is "PURPOSE LABEL NAME". The purpose is "right" for the first map and "grade" for the second.
     """
 
     PREFIX = "graded "  # of its name in a stored guard
 
     def __init__(self, base: Estimator) -> None:
-        self.base, self.name = base, self.PREFIX + base.name
+        self.base, self.name, self.plugin_kind = base, self.PREFIX + base.name, base.plugin_kind
 
-    @property
-    def params(self) -> dict[str, Any]:
-        return self.base.params
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return self.base.get_params()
 
     def unfitted(self) -> Self:
         return type(self)(self.base)
@@ -64,17 +64,27 @@ class BoxCalibrator(Estimator):
         right, iou = (between_knots(table, raw, start).float() for table in tables)
         return replace(output, logits=pair_of_logits(right), extras={**output.extras, "expected_iou": iou.sigmoid()})
 
-    @cached_property
-    def _tables(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Where each class's knots start, and both kinds of map at the knots, the shared one first.
+    def check_unchanged(self) -> None:
+        for tensors in self._maps.values():
+            self.base.with_state(tensors).check_unchanged()
 
-        Every calibrator's map is linear between the knots, so one look-up serves all the classes.
-        """
+    @cached_property
+    def _maps(self) -> dict[tuple[str, int], dict[str, Tensor]]:
+        """The base calibrator's tensors, by purpose and label."""
         maps: dict[tuple[str, int], dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in self.tensors.items():
-            purpose, label, name = key.split(" ")
+            purpose, label, name = key.split(" ", 2)
             maps[purpose, int(label)][name] = tensor
-        labels, (device,) = sorted({label for _, label in maps}), self._devices
+        return maps
+
+    @cached_property
+    def _tables(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The index of each class's first knot, and the values of both kinds of map at the knots.
+
+        The shared map comes first. Every map is taken as linear between the knots, so one look-up serves all classes.
+        """
+        maps, (device,) = self._maps, self._devices
+        labels = sorted({label for _, label in maps})
         starts = torch.zeros(labels[-1] + 2, dtype=torch.int64, device=device)
         starts[labels[1:]] = torch.arange(1, len(labels), device=device) * KNOTS
         log_odds = torch.linspace(-REACH, REACH, KNOTS, device=device)
@@ -87,7 +97,7 @@ class BoxCalibrator(Estimator):
 
 
 def _split(rows: LabelledPredictions, sizes: list[int]) -> list[LabelledPredictions]:
-    """Into parts of these sizes, which are plain rows of hits and misses."""
+    """Split the rows into parts of these sizes. The parts have no IoU targets, so they are fitted as plain logits."""
     columns: dict[str, Any] = {
         name: column.split(sizes) for name, column in rows.columns.items() if name != "iou_targets"
     }
@@ -97,7 +107,7 @@ def _split(rows: LabelledPredictions, sizes: list[int]) -> list[LabelledPredicti
 
 
 def _by_iou(rows: LabelledPredictions) -> LabelledPredictions:
-    """Copies of each row, right in the proportion of its IoU, so that a calibrator of hits can fit IoUs."""
+    """Copy each row, and label a share of the copies as right that equals its IoU. Any calibrator can then fit IoUs."""
     assert rows.iou_targets is not None
     copies = rows.select(torch.arange(len(rows)).repeat_interleave(_COPIES))
     bars = (torch.arange(_COPIES) + (rows.seeds % 1024 + 0.5)[:, None] / 1024) / _COPIES

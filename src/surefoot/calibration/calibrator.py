@@ -1,25 +1,128 @@
-"""What all calibrators share."""
+"""The base class of calibrators, which gives each of them `fit` and `predict_proba` on arrays."""
 
-from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
 
 from surefoot.calibration.boxes import BoxCalibrator
+from surefoot.core.arrays import Void
 from surefoot.core.estimator import Estimator
-from surefoot.core.predictions import LabelledPredictions
+from surefoot.core.estimator_arrays import ArrayStyle, GivenOutputs, labelled_rows, read_labels
+from surefoot.core.predictions import LabelledPredictions, Predictions
 
 
 class Calibrator(Estimator):
-    """An estimator that changes the logits, so that the probabilities match how often the answers are right."""
+    """Changes a model's logits, so that its probabilities match how often its answers are right.
+
+    The methods take NumPy arrays, lists or tensors. They return tensors, on the same device, for tensors, and otherwise
+    NumPy arrays. A subclass implements `fitted_to_logits` and `apply`.
+
+    Attributes:
+        classes_: The class numbers, from 0.
+        n_features_in_: The number of columns that it was fitted on, which is 1 for a single sigmoid output.
+        stage_: The fitted step, as a run or a guard would hold it. Its `summary` says what was fitted.
+
+    Example:
+        >>> from surefoot import calibration
+        >>> probs, labels = [[0.99, 0.01]] * 4, [0, 0, 0, 1]
+        >>> calibration.Temperature().fit(probs=probs, labels=labels).predict_proba(probs=[[0.99, 0.01]]).round(2)
+        array([[0.75, 0.25]])
+    """
+
+    def fit(
+        self, logits: Any = None, labels: Any = None, *, probs: Any = None, groups: Any = None, void: Void = None
+    ) -> Self:
+        """Fit on held-out outputs, which the model was not trained on, and return the calibrator.
+
+        Args:
+            logits: (N, classes), or (N, classes, *spatial) for a segmenter. One sigmoid logit is (N,) or (N, 1).
+            labels: (N,) or (N, *spatial) class numbers.
+            probs: Probabilities of the same shape, in place of `logits`.
+            groups: (N,) names or numbers, such as patients. Cross-validation keeps the rows of a group together.
+            void: The label, or labels, of unlabelled pixels. By default it is 255, unless that is a class.
+        """
+        self.check_params()
+        given = GivenOutputs.read(logits, probs, labels)
+        self.stage_ = self._fit_stage(
+            labelled_rows(_predictions(given), read_labels(labels, given.logits, void), groups)
+        )
+        self.n_features_in_, self.classes_ = given.values.shape[1], torch.arange(given.logits.shape[1]).numpy()
+        return self
+
+    def predict_proba(self, logits: Any = None, *, probs: Any = None) -> Any:
+        """Return calibrated probabilities, as (N, classes, *spatial). One sigmoid output gives two columns.
+
+        Args:
+            logits: New outputs, with as many columns as in `fit`.
+            probs: Probabilities in place of `logits`.
+        """
+        calibrated, style = self._calibrate(logits, probs)
+        return style.convert(calibrated.softmax(1))
+
+    def predict_log_proba(self, logits: Any = None, *, probs: Any = None) -> Any:
+        """Return the logarithms of `predict_proba`, which do not underflow and can serve as calibrated logits.
+
+        Args:
+            logits: New outputs, with as many columns as in `fit`.
+            probs: Probabilities in place of `logits`.
+        """
+        calibrated, style = self._calibrate(logits, probs)
+        return style.convert(calibrated.log_softmax(1))
+
+    def predict(self, logits: Any = None, *, probs: Any = None) -> Any:
+        """Return the likeliest class after calibration, as (N, *spatial).
+
+        Args:
+            logits: New outputs, with as many columns as in `fit`.
+            probs: Probabilities in place of `logits`.
+        """
+        calibrated, style = self._calibrate(logits, probs)
+        return style.convert(calibrated.argmax(1))
+
+    def _calibrate(self, logits: Any, probs: Any) -> tuple[Tensor, ArrayStyle]:
+        self._check_fitted()
+        given = GivenOutputs.read(logits, probs)
+        given.check_width(self.n_features_in_)
+        with torch.no_grad():
+            calibrated = self.stage_(_predictions(given)).logits if given.logits.numel() else given.logits
+        return calibrated.to(given.style.dtype), given.style
+
+    @property
+    def _fitted_tensors(self) -> Mapping[str, Tensor]:
+        self._check_fitted()
+        return self.stage_.tensors
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import ClassifierTags
+
+        tags = super().__sklearn_tags__()
+        tags.estimator_type, tags.classifier_tags, tags.target_tags.required = "classifier", ClassifierTags(), True
+        return tags
+
+    # The rest is what a run calls, and what `fit` and `predict_proba` are built on.
 
     def fitted_to(self, held_out: LabelledPredictions) -> Estimator:
-        """Boxes are calibrated class by class, and for their overlap as well as for being right."""
+        """Return the fitted stage. Boxes are calibrated class by class, for their IoU and for being right."""
         if held_out.iou_targets is None:
             return self.fitted_to_logits(held_out)
         return BoxCalibrator(self.for_boxes()).fitted_to(held_out)
 
-    @abstractmethod
     def fitted_to_logits(self, rows: LabelledPredictions) -> Estimator:
-        """The fit itself, to (rows, classes) logits and their labels."""
+        """Fit to (rows, classes) logits and their labels, and return the stage that `with_state` makes."""
+        raise NotImplementedError(f"{type(self).__name__} needs fitted_to_logits and apply, or fit and predict_proba")
+
+    def apply(self, output: Predictions) -> Predictions:
+        """Return the predictions with calibrated logits."""
+        raise NotImplementedError(f"{type(self).__name__} needs apply")
 
     def for_boxes(self) -> Estimator:
-        """The calibrator that boxes get in its place. It must keep the order of their scores."""
+        """Return the calibrator to use on boxes in place of this one. It must keep the order of their scores."""
         return self
+
+
+def _predictions(given: GivenOutputs) -> Predictions:
+    """Treat a single column as the score of one class, as a box's is, and not as two classes to be treated alike."""
+    is_score = given.values.shape[1] == 1
+    return Predictions(given.logits, torch.zeros_like(given.logits[:, 0], dtype=torch.int64) if is_score else None)

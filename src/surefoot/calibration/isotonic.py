@@ -1,4 +1,4 @@
-"""Isotonic regression: one rising map for the probabilities of all classes (Zhang et al. 2020), keeping their order."""
+"""Calibration by isotonic regression."""
 
 from dataclasses import replace
 from operator import add
@@ -19,16 +19,28 @@ _TILT = 1e-3  # added to the slope, so that flat stretches make no ties
 
 
 class Isotonic(Calibrator):
+    """Isotonic regression: one increasing map for the probabilities of all classes (Zhang et al. 2020).
+
+    The classes keep their order, so the predicted one does not change. A single column of scores gets ordinary isotonic
+    regression instead, which may move a score across 0.5. The map is smoothed so that it never reaches 0 or 1.
+
+    Example:
+        >>> from surefoot import calibration
+        >>> scores, right = [0.6, 0.6, 0.9, 0.9, 0.9, 0.9] * 100, [0, 1, 0, 1, 1, 1] * 100
+        >>> calibration.Isotonic().fit(probs=scores, labels=right).predict_proba(probs=[0.6, 0.9])[:, 1].round(2)
+        array([0.5 , 0.74])
+    """
+
     name = "isotonic"
 
     def fitted_to_logits(self, rows: LabelledPredictions) -> Self:
         if rows.top_label is None:
             knots = knot_position(_log_odds(rows.logits)).round_().long()
-            trials, successes = knots.flatten(), knots.gather(1, rows.labels[:, None])[:, 0]
+            cases, successes = knots.flatten(), knots.gather(1, rows.labels[:, None])[:, 0]
         else:
-            trials = knot_position(log_odds_of_pair(rows.logits)).round_().long()
-            successes = trials[rows.labels == 1]
-        counts, hits = (np.bincount(values.cpu().numpy(), minlength=KNOTS) for values in (trials, successes))
+            cases = knot_position(log_odds_of_pair(rows.logits)).round_().long()
+            successes = cases[rows.labels == 1]
+        counts, hits = (np.bincount(values.cpu().numpy(), minlength=KNOTS) for values in (cases, successes))
         used = np.flatnonzero(counts)
         found, sizes, widths = _pooled(np.column_stack([hits[used], counts[used], np.ones_like(used)]))
         # Half a hit and half a miss keep each step off 0 and 1, where a single surprise would cost an infinite NLL.
@@ -44,7 +56,10 @@ class Isotonic(Calibrator):
 
 
 def _pooled(steps: np.ndarray) -> np.ndarray:
-    """Rows of hits, trials and knots, added up until their rates rise; as columns. SciPy's is slow to import."""
+    """Pool adjacent violators: merge rows of (hits, cases, knots) until the hit rates increase, and return the columns.
+
+    SciPy has this too, but is slow to import.
+    """
     pools: list[list[float]] = []
     for step in steps.tolist():
         while pools and pools[-1][0] * step[1] >= step[0] * pools[-1][1]:
@@ -54,7 +69,7 @@ def _pooled(steps: np.ndarray) -> np.ndarray:
 
 
 def _log_odds(logits: Tensor) -> Tensor:
-    """Of each class against all the others, exact also where its probability rounds to 1."""
+    """Return the log-odds of each class against all the others, exactly also where its probability rounds to 1."""
     log_probs = logits.log_softmax(1).clamp_(min=-1e3)
     odds = Odds.of(log_probs)
     rest = log_probs.clamp(min=NEGLIGIBLE).mul_(LOG2_E).exp2_().neg_().add_(1).log_()

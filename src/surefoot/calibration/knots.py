@@ -7,7 +7,10 @@ REACH, KNOTS = 24.0, 385  # the knots lie between -REACH and REACH
 
 
 def between_knots(table: Tensor, log_odds: Tensor, start: Tensor | None = None) -> Tensor:
-    """The table has a value for each knot; with `start`, each row's knots begin there in a longer one."""
+    """Interpolate a table that has a value for each knot.
+
+    Several tables may be joined into one. `start` then gives the index at which each row's own table begins.
+    """
     position = knot_position(log_odds)
     left = position.floor().clamp_(max=KNOTS - 2)
     at = left.int().clamp_(min=0)  # a NaN must get through, to be reported
@@ -17,4 +20,5 @@ def between_knots(table: Tensor, log_odds: Tensor, start: Tensor | None = None) 
 
 
 def knot_position(log_odds: Tensor) -> Tensor:
+    """Return the fractional index of each value among the knots."""
     return (log_odds.clamp(-REACH, REACH) + REACH) * ((KNOTS - 1) / (2 * REACH))

@@ -17,15 +17,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefoot.calibration.calibrator import Calibrator
-from surefoot.calibration.prototypes import fit_prototypes, prototype_distances
+from surefoot.calibration.shift_signals import fit_prototypes, fit_texture, prototype_distances, texture_distance
 from surefoot.calibration.temperature import best_temperature
-from surefoot.calibration.texture import fit_texture, texture_distance
 from surefoot.core.estimator import Estimator, Inapplicable
 from surefoot.core.predictions import LabelledPredictions, Predictions
 from surefoot.core.storage import grouped, prefixed
 
-Prototypes = Mapping[str, Mapping[str, Tensor]]  # for each view of an image
+Prototypes = Mapping[str, Mapping[str, Tensor]]  # by what they were fitted on: features, texture or _DOWNSAMPLED
 
+_DOWNSAMPLED = "thumbnail"  # the name under which guards store the prototypes of the downsampled images
 _FEWEST_IMAGES, _PARTS = 40, 4
 _CLEAN_SHARE, _CLEAN_PENALTY, _DECAY = 0.5, 10.0, 0.3
 _FLOOR = -100.0  # stands in for logits further below the top one, such as those of a probability of 0
@@ -33,6 +33,12 @@ _MOST_LOG_RISE = 6.0  # 400 times the temperature is as good as a guess
 
 
 class ShiftAware(Calibrator):
+    """A temperature for each image, which rises with the signs that the image is shifted.
+
+    It is fitted by running the model on shifted copies of held-out images, so it has no use on arrays, and `fit` raises
+    an InputError. Use it in a run, as the method `vanilla+shift-aware`.
+    """
+
     name = "shift-aware"
     needs = frozenset({"features", "shifted copies"})
 
@@ -49,7 +55,7 @@ class ShiftAware(Calibrator):
         return self.fitted_without(rows, ())[0]
 
     def fitted_without(self, held_out: LabelledPredictions, families: Sequence[int]) -> list[Estimator]:
-        """The fits share all that the clean rows alone decide."""
+        """Make all the fits together, since they share the prototypes and the starting temperature."""
         return list(self._fits(held_out, (None, *families)))
 
     def _fits(self, rows: LabelledPredictions, left_out: Sequence[int | None]) -> Iterator[Self]:
@@ -98,15 +104,16 @@ def _temperature(signals: Tensor, weight: Tensor, bias: Tensor, temperature: Ten
 
 
 def _views(output: Predictions) -> dict[str, Tensor]:
+    """Return the vectors in which images are compared with prototypes: the downsampled image, and any features."""
     assert output.downsampled is not None
-    views = {"thumbnail": output.downsampled - output.downsampled.mean(1, keepdim=True)}
+    views = {_DOWNSAMPLED: output.downsampled - output.downsampled.mean(1, keepdim=True)}
     if (features := output.features) is None:
         return views
     return views | {"features": features[:, 0] if features.shape[1] == 1 else features.mean(1)}  # a mean copies
 
 
 def _prototypes(clean: LabelledPredictions, covered: Tensor) -> Prototypes:
-    """With a centre for each of the `covered` classes."""
+    """Fit the prototypes of the `covered` classes, and the texture of all clean images."""
     kept = covered[clean.labels]
     views = _views(clean).items()
     fitted = {name: fit_prototypes(vectors[kept], clean.labels[kept], len(covered)) for name, vectors in views}
@@ -114,13 +121,13 @@ def _prototypes(clean: LabelledPredictions, covered: Tensor) -> Prototypes:
 
 
 def _signals(output: Predictions, prototypes: Prototypes) -> Tensor:
-    """(rows, signals). Each moves in the same way whatever the kind of shift, as the image's own statistics do not."""
+    """Return (rows, signals) signs of shift. Unlike pixel statistics, each moves the same way under any shift."""
     top, places = output.logits.topk(min(3, output.logits.shape[1]))
     gaps = (output.logits - top[:, :1]).clamp(min=_FLOOR)
     answers = places[:, :1]
     views = _views(output)
     margins = torch.cat([gaps.gather(1, places[:, 1:]), gaps.mean(1, keepdim=True)], 1)
-    signals = [(1 - margins).log(), prototype_distances(prototypes["thumbnail"], views["thumbnail"], answers)[1]]
+    signals = [(1 - margins).log(), prototype_distances(prototypes[_DOWNSAMPLED], views[_DOWNSAMPLED], answers)[1]]
     lengths = [gaps.std(1, keepdim=True)]
     if "features" in views:
         signals += prototype_distances(prototypes["features"], views["features"], answers)
@@ -131,7 +138,7 @@ def _signals(output: Predictions, prototypes: Prototypes) -> Tensor:
 
 
 def _held_out_signals(rows: LabelledPredictions, clean: Tensor, covered: Tensor) -> Tensor:
-    """Each row's, against prototypes that its image had no part in, as a new image's will be."""
+    """Measure each row's signals against prototypes that were fitted without its image, as a new image's will be."""
     blocks = rows.blocks[clean].unique()
     parts = torch.searchsorted(blocks, rows.blocks) % _PARTS
     members = [parts == part for part in parts.unique()]
@@ -140,7 +147,7 @@ def _held_out_signals(rows: LabelledPredictions, clean: Tensor, covered: Tensor)
 
 
 def _pooled_gaps(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """How far the other classes' logits lie below the top one, (groups, rows), and the log of each group's size.
+    """Return how far the other logits lie below the top one, as (pools, rows), and the log of each pool's size.
 
     Classes of like rank are pooled, so that a step of the fit costs little more for 1,000 classes than for 10.
     """
@@ -155,9 +162,9 @@ def _pooled_gaps(logits: Tensor) -> tuple[Tensor, Tensor]:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _solve(signals: Tensor, gaps: Tensor, sizes: Tensor, right: Tensor, clean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The weights, the bias, and the factor on the temperature that the gaps were divided by."""
-    centre, spread = signals.mean(0), signals.std(0).clamp(min=1e-3)
-    standard, images = (signals - centre) / spread, clean.sum()
+    """Fit the signals' weights, the bias, and a factor on the temperature that the gaps were divided by."""
+    centre, scale = signals.mean(0), signals.std(0).clamp(min=1e-3)
+    standard, images = (signals - centre) / scale, clean.sum()
     among_clean = clean / images
     shares = _CLEAN_SHARE * among_clean + (1 - _CLEAN_SHARE) * ~clean / (~clean).sum().clamp(min=1)
     free = signals.new_zeros(signals.shape[1] + 2, requires_grad=True)  # the log of the factor, the bias, the weights
@@ -176,5 +183,5 @@ def _solve(signals: Tensor, gaps: Tensor, sizes: Tensor, right: Tensor, clean: T
 
     optimiser.step(objective)
     found = free.detach()
-    weight = found[2:] / spread
+    weight = found[2:] / scale
     return weight, found[1] - 1 - centre @ weight, found[0].clamp(-5, 5).exp()

@@ -1,4 +1,4 @@
-"""Temperature scaling (Guo et al. 2017): one number divides all logits, so the predicted class never changes."""
+"""Temperature scaling, and the solver that finds the temperature."""
 
 import math
 from dataclasses import replace
@@ -11,12 +11,33 @@ from surefoot.calibration.calibrator import Calibrator
 from surefoot.core.predictions import LabelledPredictions, Predictions
 
 COLDEST, HOTTEST = 0.01, 1000.0
-_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 25  # values: what a CPU's cache holds, and what keeps a GPU busy
-_ROUGH = 1 << 18  # values in the subsample that gives the starting point
+_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 25  # as many logits as fit a CPU's cache, or keep a GPU busy
+_ROUGH = 1 << 18  # logits in the subsample that gives the starting point
 
 
 class Temperature(Calibrator):
+    """Temperature scaling (Guo et al. 2017): softmax(logits / T), with the T that minimises the NLL.
+
+    It never changes the predicted class. Where no best T exists, `fit` warns and takes a safe one.
+
+    Attributes:
+        temperature_: The fitted T. Above 1, the model was too confident.
+
+    Example:
+        >>> from surefoot import calibration
+        >>> logits, labels = [[4.0, 0.0], [4.0, 0.0], [0.0, 4.0], [0.0, 4.0]] * 50, [0, 0, 1, 0] * 50
+        >>> fitted = calibration.Temperature().fit(logits, labels)
+        >>> round(fitted.temperature_, 3)
+        3.641
+        >>> fitted.predict_proba([[4.0, 0.0]]).round(2)
+        array([[0.75, 0.25]])
+    """
+
     name = "temperature"
+
+    @property
+    def temperature_(self) -> float:
+        return float(self._fitted_tensors["temperature"])
 
     def fitted_to_logits(self, rows: LabelledPredictions) -> Self:
         temperature, warning = best_temperature(rows.logits, rows.labels)
@@ -27,6 +48,8 @@ class Temperature(Calibrator):
 
 
 class Solution(NamedTuple):
+    """A temperature, and a warning if it is not a true optimum."""
+
     temperature: float
     warning: str = ""
 
@@ -49,7 +72,10 @@ def best_temperature(logits: Tensor, labels: Tensor) -> Solution:
 
 
 def _solve(logits: Tensor, top: Tensor, shortfall: Tensor, sharpness: float, tolerance: float) -> float:
-    """Halley's steps on the slope in 1 / T, kept inside a bracket. A relative step s leaves an error near s³."""
+    """Find the sharpness, 1 / T, at which the NLL's slope is 0, by Halley's method with bisection as a fallback.
+
+    `shortfall` is the true class's logit less the `top` one. A last relative step of s leaves an error near s³.
+    """
     target = shortfall.sum(dtype=torch.float32).item()
     low, high = 1 / HOTTEST, 1 / COLDEST
     while high / low > 1 + 1e-7:
@@ -66,7 +92,7 @@ def _solve(logits: Tensor, top: Tensor, shortfall: Tensor, sharpness: float, tol
 
 
 def _cumulants(logits: Tensor, top: Tensor, sharpness: float) -> list[float]:
-    """The logits' first three cumulants under softmax(sharpness × logits), summed over rows: the NLL's derivatives."""
+    """Sum the logits' first three cumulants under softmax(sharpness × logits). They give the NLL's derivatives."""
     step = max(1, (_CHUNK if logits.is_cpu else _ACCELERATOR_CHUNK) // logits.shape[1])
     moments = logits.new_empty(4, len(logits))
     for start in range(0, len(logits), step):

@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[np.float64]
 
 RISK = 0.05  # the chance that a bound is wrong
+# The betting bound divides its wealth among these stakes, since the best one is not known beforehand.
 _STAKES, _STAKE_WEIGHTS = np.array([0.99, 1 / 2, 1 / 4, 1 / 8]), np.array([1 / 2, 1 / 4, 1 / 8, 1 / 8])
 
 
 def binomial_bound(wrong: ArrayLike, total: ArrayLike, risk: float = RISK) -> Array:
-    """Clopper and Pearson's (1934), from counts of independent answers."""
+    """Return Clopper and Pearson's (1934) upper bound on wrong / total, from counts of independent answers."""
     from scipy.special import betaincinv
 
     right = np.subtract(total, wrong)
@@ -20,7 +21,7 @@ def binomial_bound(wrong: ArrayLike, total: ArrayLike, risk: float = RISK) -> Ar
 
 
 def betting_bound(wrong: Array, total: Array, risk: float = RISK) -> Array:
-    """On E[wrong] / E[total], from (groups, ...) shares with 0 <= wrong <= total <= 1. Only groups are independent.
+    """Bound E[wrong] / E[total], from (groups, ...) shares with 0 <= wrong <= total <= 1. Only groups are independent.
 
     A gambler bets, group by group, that the ratio is under some level (Waudby-Smith and Ramdas 2024). Were it not,
     the game would be at best fair, and by Markov's inequality the wealth would reach 1 / risk with at most that chance.
@@ -36,12 +37,12 @@ def betting_bound(wrong: Array, total: Array, risk: float = RISK) -> Array:
 
 
 def upper_bound(wrong: Array, total: Array, single: bool, risk: float = RISK) -> Array:
-    """From (groups, ...) shares. `single` says that no group could have held more than one answer."""
+    """Bound the share that is wrong. `single` says that every group is one answer, so the binomial bound applies."""
     return binomial_bound(wrong.sum(0), total.sum(0), risk) if single else betting_bound(wrong, total, risk)
 
 
 def fewest_flawless(level: float, single: bool, risk: float = RISK) -> int:
-    """The groups, all answered without an error, that it takes to bring the bound down to this level."""
+    """Return how many groups must be answered without any error to bring the bound down to this level."""
     if single:
         return math.ceil(math.log(risk) / math.log1p(-level))
     return math.ceil(-math.log(risk * _STAKE_WEIGHTS[0]) / math.log1p(_STAKES[0] * level / (1 - level)))

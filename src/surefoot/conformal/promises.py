@@ -8,7 +8,7 @@ enormous size, so the pooled bound takes it that no group is larger than the lar
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,17 +17,20 @@ from numpy.typing import NDArray
 from surefoot.conformal.bounds import RISK, Array, binomial_bound, fewest_flawless, upper_bound
 from surefoot.conformal.quantiles import FAR, NEVER, conformal_threshold
 
-_SHARES = np.concatenate([np.arange(1, 49) / 50, [0.97, 0.98, 0.99, 0.995, 1]])  # answered, at the thresholds tried
+# The candidate thresholds are those that accept these shares of the answers.
+_SHARES = np.concatenate([np.arange(1, 49) / 50, [0.97, 0.98, 0.99, 0.995, 1]])
 
 
 class Certified(NamedTuple):
+    """A threshold, and the bound that holds at it."""
+
     threshold: float
-    bound: float | None = None  # what is certified there: the level asked for, or else a higher one
+    bound: float | None = None  # the level that was asked for, or else a higher one; None if nothing can be promised
 
 
 @dataclass(frozen=True)
 class ScoredAnswers:
-    """The answers that only a threshold on their score could still refer."""
+    """The answers that are accepted unless their score is too low. Each array has an entry for each of them."""
 
     scores: Array
     wrong: Array  # 0 or 1
@@ -35,8 +38,8 @@ class ScoredAnswers:
     groups: NDArray[np.int64]
     weights: Array  # with the answers that are referred anyway, they sum to 1 in each group
     count: int  # of groups
-    single: bool  # a group is one answer
-    pooled: Array | None = None  # what each counts for among all answers, where groups can hold several
+    single: bool  # whether every group is one answer
+    pooled: Array | None = None  # where a group can hold several answers: how many of them each entry represents
 
     def shares(self, values: Array, thresholds: Array, largest: Array | float = 1) -> Array:
         """Sum the values over the answers that each of the falling thresholds accepts.
@@ -51,7 +54,7 @@ class ScoredAnswers:
         return np.stack(sums, 1)
 
     def largest(self, thresholds: Array) -> Array:
-        """The most answers that any one group has accepted, at each threshold. It is at least 1."""
+        """Return the most answers that any one group has accepted, at each threshold. It is at least 1."""
         if self.pooled is None:
             return np.ones(len(thresholds))
         return self._sums(self.pooled, thresholds).max(0, initial=1)
@@ -64,7 +67,7 @@ class ScoredAnswers:
 
 @dataclass(frozen=True)
 class ErrorPlan:
-    """The thresholds to test, in order, frozen on answers that are not reserved."""
+    """Chooses the thresholds to test, and their order, from `rest`: the answers that are not reserved for the test."""
 
     rest: ScoredAnswers
     level: float
@@ -86,28 +89,29 @@ class ErrorPlan:
         return thresholds, total / rest.count, error
 
     def sequence(self, groups: int) -> Array:
-        """From the threshold likeliest to pass on so many reserved groups, down to accepting everything."""
+        """Return the thresholds to test: from the likeliest to pass on so many groups, down to accepting everything."""
         thresholds, share, error = self._forecast
         bounds = binomial_bound(groups * share * error, groups * share, self.risk).max(0)
         return thresholds[np.argmax(self._evidence) if bounds.min() <= self.level else np.argmin(bounds) :]
 
     @property
     def _evidence(self) -> Array:
-        """What a group adds at each threshold, in nats: a binomial tail falls at the rate of this divergence."""
+        """The evidence that one group is expected to add at each threshold: the KL divergence of error from level."""
         _, share, error = self._forecast
         error, level = error.clip(1e-12, self.level), self.level
         return (share * (error * np.log(error / level) + (1 - error) * np.log((1 - error) / (1 - level)))).min(0)
 
     @property
     def groups_needed(self) -> float:
-        """To pass about four times in five. Infinite where no threshold seems to reach the level."""
+        """The reserved groups with which the test passes about four times in five. Infinite if no threshold would."""
         best = self._evidence.max()
         return -math.log(self.risk / (1 if self.rest.single else 2)) / best if best > 1e-9 else math.inf
 
     def certify(self, reserved: ScoredAnswers) -> Certified:
-        """A fixed sequence stops at its first failure, so it needs no correction for the number of thresholds.
+        """Test the thresholds in order on the reserved answers, and return the last that passes.
 
-        A threshold passes only if it passes under both weightings, which needs no correction either. If the very first
+        A fixed sequence stops at its first failure, so it needs no correction for the number of thresholds. A threshold
+        passes only if it passes under both weightings, which needs no correction either. If the very first threshold
         fails, its own bound still holds, and is what can be promised.
         """
         thresholds = self.sequence(reserved.count)
@@ -125,7 +129,7 @@ class Positives:
     scores: Array
     groups: NDArray[np.int64]  # numbered from 0, among those that have any
     weights: Array  # sum to 1 in each group
-    single: bool  # a group is one instance
+    single: bool  # whether every group is one instance
     pooled: Array | None = None  # sum to 1 in each image, where groups can hold several images
     largest_elsewhere: float = 1  # the most such images that a group has among the other held-out ones
 
@@ -140,12 +144,12 @@ class Positives:
 
     @cached_property
     def _weightings(self) -> list[Array]:
-        """Under each, the weights of a group sum to at most 1."""
+        """The weights by group, and the pooled ones if they differ. In both, a group's weights sum to at most 1."""
         return [self.weights] if self.pooled is None else [self.weights, self.pooled / self.largest]
 
     @property
     def worth(self) -> float:
-        """The number of groups of equal size that would say as much."""
+        """The effective sample size: how many groups of equal size would be as informative."""
         return round(min(each.sum() for each in self._weightings), 6)
 
     @property
@@ -154,36 +158,39 @@ class Positives:
         return float(self.weights[self.scores <= -NEVER].sum() / max(1, self.count))
 
     def joined(self, other: "Positives") -> "Positives":
-        """With the instances of other groups."""
+        """Return these instances together with those of other groups."""
         scores, weights = np.append(self.scores, other.scores), np.append(self.weights, other.weights)
         pooled = None if self.pooled is None or other.pooled is None else np.append(self.pooled, other.pooled)
         return Positives(scores, np.append(self.groups, other.groups + self.count), weights, self.single, pooled)
 
-    def bound(self, threshold: float) -> float:
-        """With 95% confidence, no more than this share is missed."""
+    def bound(self, threshold: float, risk: float = RISK) -> float:
+        """Return an upper bound on the share that this threshold misses. It is wrong with a chance of `risk`."""
         missed, total = (
             np.stack([np.bincount(self.groups, each * among, self.count).clip(max=1) for each in self._weightings], 1)
             for among in (self.scores <= threshold, 1)
         )
-        return float(upper_bound(missed, total, self.single).max())
+        return float(upper_bound(missed, total, self.single, risk).max())
 
     def aim(self, level: float) -> float:
-        """The threshold that misses about this share beyond what is lost anyway. It promises nothing."""
+        """Return the threshold that misses about this share beyond what is lost anyway. It promises nothing."""
         found = self.control(min(self.lost + max(level, 1 / (self.worth + 1)), 0.999)) if self.count else None
         return NEVER if found is None else found
 
     def control(self, level: float) -> float | None:
-        """By conformal risk control: the expected share that is missed in new images is within the level."""
+        """Return the threshold whose expected share of misses is within the level, or None if there is none."""
         lowest = -max(conformal_threshold(-self.scores, level, each) for each in self._weightings)
         return _just_under(lowest) if lowest > -NEVER else None
 
 
-def bound_misses(reserved: Positives, level: float, aimed: float) -> Certified:
-    """Misses only grow with the threshold, so testing all thresholds in rising order costs no confidence."""
-    thresholds = [_just_under(score) for score in np.unique(reserved.scores)]
-    if reserved.count < fewest_flawless(level, reserved.single) or reserved.bound(thresholds[0]) > level:
-        return Certified(aimed, max(level, reserved.bound(aimed)) if reserved.count else None)
-    return Certified(thresholds[bisect_right(thresholds, level, key=reserved.bound) - 1], level)
+def bound_misses(reserved: Positives, level: float, aimed: float, risk: float = RISK) -> Certified:
+    """Return the highest threshold whose misses are bounded by the level, or else `aimed` with the bound that it has.
+
+    Misses only grow with the threshold, so testing all thresholds in rising order costs no confidence.
+    """
+    thresholds, bound = [_just_under(score) for score in np.unique(reserved.scores)], partial(reserved.bound, risk=risk)
+    if reserved.count < fewest_flawless(level, reserved.single, risk) or bound(thresholds[0]) > level:
+        return Certified(aimed, max(level, bound(aimed)) if reserved.count else None)
+    return Certified(thresholds[bisect_right(thresholds, level, key=bound) - 1], level)
 
 
 def control_misses(reserved: Positives, level: float, aimed: float, floor: float = 0) -> Certified:
@@ -201,12 +208,12 @@ def control_misses(reserved: Positives, level: float, aimed: float, floor: float
 
 
 def groups_to_clear_floor(level: float, lost: float) -> float:
-    """About how many reserved groups `control_misses` needs, where this share is lost. Infinite if none would do."""
+    """Estimate the reserved groups that `control_misses` needs where this share is lost. Infinite if none would do."""
     groups = 1.25 ** np.arange(5, 60)
     floors = binomial_bound(2 * groups * lost, 2 * groups, RISK / 2)  # from as many unreserved groups again
     return float(groups[floors + 1 / (groups + 1) <= level].min(initial=math.inf))
 
 
 def _just_under(score: float) -> float:
-    """By more than another batch size or device could move it."""
+    """Lower a score by more than another batch size or device could move it."""
     return min(float(score - 1e-5 * max(1, abs(score))), NEVER)

@@ -1,10 +1,10 @@
-"""Conformal prediction sets and conformal risk control. Both bound an expectation."""
+"""The quantiles behind conformal prediction sets and conformal risk control. Both bound an expectation."""
 
 import math
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 FAR = 1e30  # stands in for infinity among scores and thresholds, since JSON has none
@@ -12,10 +12,11 @@ NEVER = FAR / 2  # a threshold that only FAR exceeds
 
 
 def conformal_threshold(scores: ArrayLike, level: float, weights: ArrayLike | None = None) -> float:
-    """A new score exceeds this with a chance of at most `level`. Infinite where the scores are too few to tell.
+    """Return the threshold that a new score exceeds with a chance of at most `level`.
 
-    Of n scores it is the one of rank ceil((n + 1)(1 - level)). With `weights`, which sum to at most 1 within each
-    independent group, it is conformal risk control (Angelopoulos et al. 2024) of the share of new scores above it.
+    It is infinite if the scores are too few to tell. Of n scores it is the one of rank ceil((n + 1)(1 - level)). With
+    `weights`, which sum to at most 1 within each independent group, it is conformal risk control (Angelopoulos et al.
+    2024) of the share of new scores above it.
     """
     values = np.asarray(scores, dtype=np.float64)
     order = np.argsort(values)
@@ -25,19 +26,62 @@ def conformal_threshold(scores: ArrayLike, level: float, weights: ArrayLike | No
 
 
 def fewest_groups(level: float) -> int:
-    """That give a finite threshold."""
+    """Return the fewest independent groups for which `conformal_threshold` is finite."""
     return math.ceil(1 / level - 1 - 1e-9)
 
 
 def lac(probs: Tensor) -> Tensor:
-    """How well each class conforms: its probability (Sadinle et al. 2019), which gives the smallest sets."""
+    """Take each class's probability as its conformity (Sadinle et al. 2019). This gives the smallest sets."""
     return probs
 
 
 def aps(probs: Tensor) -> Tensor:
-    """Its probability and that of all less likely classes (Romano et al. 2020, without the random term)."""
+    """Add to each class's probability those of all less likely classes (Romano et al. 2020, without randomising)."""
     rising, order = probs.topk(probs.shape[1], dim=1, largest=False)
     return torch.zeros_like(probs).scatter(1, order, rising.cumsum(1))
 
 
 CONFORMITIES = {"lac": lac, "aps": aps}
+
+
+def group_weights(
+    images: NDArray[np.int64], groups: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Return each row's group, numbered from 0, and its weight. Groups count equally, as do the images of a group.
+
+    Args:
+        images: The number of each row's image.
+        groups: The group of each image, by its number.
+    """
+    present, image, rows = np.unique(images, return_inverse=True, return_counts=True)
+    _, group, sizes = np.unique(groups[present], return_inverse=True, return_counts=True)
+    return group[image], 1 / (rows * sizes[group])[image]
+
+
+def least_conformity(conformity: NDArray[np.floating], weights: NDArray[np.float64], coverage: float) -> float:
+    """Return the threshold at which prediction sets reach this coverage, both in the mean group and over all rows.
+
+    Args:
+        conformity: That of each held-out row's true class.
+        weights: The rows' `group_weights`.
+        coverage: The share of sets that must hold the true class.
+    """
+    pooled = np.full(len(weights), weights.sum() / max(1, len(weights)))
+    least = -max(conformal_threshold(-conformity, 1 - coverage, each) for each in (weights, pooled))
+    return max(least, 0) * (1 - 1e-5)  # a little lower, so that rounding never breaks a tie the wrong way
+
+
+def in_sets(probs: Tensor, method: str, thresholds: Tensor, always: Tensor | None) -> Tensor:
+    """Return (rows, classes, *spatial) booleans that say which classes are in each prediction set.
+
+    Args:
+        probs: Probabilities of that shape.
+        method: A key of `CONFORMITIES`.
+        thresholds: The `least_conformity` of each class, which must broadcast against `probs`.
+        always: The (rows, *spatial) class that is in each set whatever its conformity, if any.
+    """
+    conforms = CONFORMITIES[method](probs) >= thresholds
+    if always is None:
+        return conforms
+    classes = torch.arange(probs.shape[1], device=probs.device).view(-1, *[1] * (probs.dim() - 2))
+    return conforms | (classes == always[:, None])

@@ -1,13 +1,13 @@
-"""Whether an image could be read back from its features. A guard must then not store those of any single image."""
+"""Tests whether images could be recovered from their features. If so, a guard must not store any image's features."""
 
 import math
 
 import torch
 from torch import Tensor
 
-_WIDEST_SHARE = 1 / 4  # of an image's values: features so wide have room for the whole picture
-_NARROWEST = 32  # fewer numbers than this hold no picture
-_EXPLAINED = 0.95  # of the variance of the downsampled images
+_WIDEST_SHARE = 1 / 4  # features with this share of an image's values have room for the whole picture
+_NARROWEST = 32  # fewer features than this cannot hold a picture
+_EXPLAINED = 0.95  # the share of the downsampled images' variance from which they count as recovered
 _MOST_ROWS = 500
 
 
@@ -16,7 +16,7 @@ def reveals_images(features: Tensor, downsampled: Tensor | None, image_values: f
 
     Args:
         features: One vector for each image.
-        thumbnails: The same images, downsampled and flattened. None where there are no images.
+        downsampled: The same images, downsampled and flattened. None where there are no images.
         image_values: The number of values in a whole image, where that is known.
     """
     width = features.shape[1]

@@ -1,4 +1,4 @@
-"""The rows that a stage is fitted on, in bounded memory."""
+"""Samples the held-out rows that estimators are fitted on, so that memory does not grow with the data."""
 
 import torch
 from torch import Tensor
@@ -6,15 +6,16 @@ from torch import Tensor
 from surefoot.core.predictions import LabelledPredictions
 
 _MOST_ROWS, _MOST_LOGITS, _MOST_MEMBER_VALUES = 1 << 18, 1 << 23, 1 << 25
-_MOST_WITH_FEATURES = 10_000  # scores compare each of these with all the others
+_MOST_WITH_FEATURES = 10_000  # fewer, since nearest-neighbour scores compare every row with every other
 
 
 def most_rows(classes: int) -> int:
+    """Return how many rows of logits with this many classes a sample may hold."""
     return min(_MOST_ROWS, _MOST_LOGITS // classes)
 
 
 class RowSample:
-    """A uniform sample of bounded size: the rows with the lowest seeds, in whatever order they come."""
+    """A uniform sample of bounded size. It keeps the rows with the lowest seeds, so their order does not matter."""
 
     def __init__(self) -> None:
         self._pieces: list[LabelledPredictions] = []
@@ -36,12 +37,13 @@ class RowSample:
     def _room(self) -> int:
         first = self._pieces[0]
         wide = first.member_logits, first.features, first.channel_stds
-        apart = sum(each.shape[1:].numel() for each in wide if each is not None)
+        values_per_row = sum(each.shape[1:].numel() for each in wide if each is not None)
         rows = _MOST_ROWS if first.features is None else _MOST_WITH_FEATURES
-        return min(rows, most_rows(first.logits.shape[1]), _MOST_MEMBER_VALUES // max(1, apart))
+        return min(rows, most_rows(first.logits.shape[1]), _MOST_MEMBER_VALUES // max(1, values_per_row))
 
     def _prune(self) -> None:
-        if not self._pieces[0].seeds.is_cpu:  # an accelerator would have to be waited for to count those of a piece
+        # Selecting by a mask would make the host wait for an accelerator, so there the rows are sorted instead.
+        if not self._pieces[0].seeds.is_cpu:
             rows = LabelledPredictions.concatenate(self._pieces)
             self._pieces = [rows.select(rows.seeds.argsort()[: self._room].sort().values)]
             self._count = self._room

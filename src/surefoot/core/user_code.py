@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Self
@@ -20,6 +20,7 @@ from torch import Tensor
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.foreign_errors import as_input_error
+from surefoot.core.process import add_to_path
 
 FUNCTION_ADDRESS = r".+\.py(?::\w*)?"  # also without the function, so that an error can ask for it
 
@@ -67,9 +68,8 @@ def import_file(path: Path, run_again: bool = False) -> ModuleType:
     """Import a Python file. An unchanged file is run only once, unless `run_again` is set."""
     source = path.read_bytes()
     name = f"{_PREFIX}{digest(str(path), source)}"  # an edited file is a new module, and so is a copy elsewhere
+    add_to_path(path.parent)  # the file may import its neighbours
     if run_again or name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # it may import its neighbours
         spec = importlib.util.spec_from_loader(name, loader=None)
         assert spec
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -164,16 +164,16 @@ def _parts(value: Any) -> Any:
         return [value.func, value.args, value.keywords]
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
-    if isinstance(value, property):
-        return [value.fget]
-    if inspect.isfunction(value) and not value.__code__.co_filename.startswith(_INSTALLED):
+    if isinstance(value, property | cached_property):
+        return [value.fget if isinstance(value, property) else value.func]
+    if inspect.isfunction(value) and is_users_file(value.__code__.co_filename):
         captured = [value.__defaults__, value.__kwdefaults__, *_captured(value)]
         return [_bytecode(value.__code__), captured]
     if inspect.isclass(value) and not _is_installed(value):
         own = {name: each for name, each in vars(value).items() if callable(each) or not name.startswith(_BOOKKEEPING)}
         return [value.__bases__, own]
     if inspect.isclass(value) or inspect.isroutine(value):  # a library's decorator may wrap the user's function
-        return [getattr(value, "__qualname__", ""), getattr(value, "__wrapped__", None), getattr(value, "func", None)]
+        return [getattr(value, "__qualname__", ""), getattr(value, "__wrapped__", None)]
     if hasattr(value, "__dict__") and (callable(value) or not _is_installed(type(value))):
         return [type(value), vars(value)]
     try:
@@ -198,6 +198,11 @@ def _names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
         yield from _names(inner)
+
+
+def is_users_file(file: str) -> bool:
+    """Say whether code from this file, or notebook cell, is neither a library's nor surefoot's."""
+    return not file.startswith((*_INSTALLED, "<frozen"))
 
 
 def _is_installed(code: type | ModuleType) -> bool:

@@ -1,4 +1,4 @@
-"""Fitted estimators as tensors and JSON, and back. A guard's folder and a run's cache both hold them so."""
+"""Converts fitted estimators to tensors and JSON, and back. Guards and the cache both store them in this form."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,30 +8,32 @@ from torch import Tensor
 
 from surefoot.calibration.boxes import BoxCalibrator
 from surefoot.calibration.registry import CALIBRATORS
+from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
 from surefoot.core.storage import Entry
 from surefoot.ood.registry import SCORES
 from surefoot.tasks.deciders import DECIDERS
 
-_RENAMED = {"suspicion": "class_score", "watched": "constrained"}  # tensors of a decider in guard format 1
+_RENAMED = {"suspicion": "class_score", "watched": "constrained"}  # guard format 1 used these names for tensors
 
 
 def is_known(name: str) -> bool:
-    """Whether a stage of this name can be rebuilt."""
+    """Say whether a stage of this name can be rebuilt."""
     return name.removeprefix(BoxCalibrator.PREFIX) in {*CALIBRATORS, *SCORES, *DECIDERS}
 
 
 def stages_entry(stages: Sequence[Estimator]) -> Entry:
-    """A tensor that several stages share, such as a bank of features, is stored once."""
+    """Convert stages for storing. A tensor that several share, such as a bank of features, is stored once."""
     distinct: dict[int, Tensor] = {id(tensor): tensor for stage in stages for tensor in stage.tensors.values()}
     keys = {identity: str(number) for number, identity in enumerate(distinct)}
     info = [
         {
             "name": stage.name,
-            "params": stage.params,
+            "params": stage.get_params(),
             "tensors": {name: keys[id(tensor)] for name, tensor in stage.tensors.items()},
             "summary": stage.summary,
             "warning": stage.warning,
+            **({"plugin": stage.plugin_kind} if stage.plugin_kind else {}),
         }
         for stage in stages
     ]
@@ -39,7 +41,7 @@ def stages_entry(stages: Sequence[Estimator]) -> Entry:
 
 
 def stages_from(entry: Entry, device: torch.device | str = "cpu") -> list[Estimator]:
-    """Stages that shared a tensor share it on the device too."""
+    """Rebuild stored stages on a device. Those that shared a tensor still share it."""
     tensors = {key: tensor.to(device) for key, tensor in entry.tensors.items()}
     return [
         _unfitted(each["name"], each.get("params", {})).with_state(
@@ -49,6 +51,30 @@ def stages_from(entry: Entry, device: torch.device | str = "cpu") -> list[Estima
         )
         for each in entry.info
     ]
+
+
+def guard_stages(entry: Entry, device: torch.device, guard: str, written_by: str) -> list[Estimator]:
+    """Rebuild a guard's stages, after checking that each is known, and that each plug-in still gives the same results.
+
+    Args:
+        entry: The stored stages.
+        device: Where their tensors go.
+        guard: What messages call the guard.
+        written_by: The version of surefoot that stored it.
+    """
+    for each in entry.info:
+        name, kind = each["name"].removeprefix(BoxCalibrator.PREFIX), each.get("plugin")
+        if kind and not (is_known(name) and _unfitted(name, {}).plugin_kind == kind):
+            raise InputError(
+                f"{guard} needs the plug-in {kind} '{name}', and a guard holds no code. Give the file that registers "
+                "it, as --plugin FILE.py or plugins=[FILE], or register it before loading the guard."
+            )
+        if not is_known(name):
+            raise InputError(f"{guard} uses '{each['name']}', from surefoot {written_by}. Upgrade to open it.")
+    stages = stages_from(entry, device)
+    for stage in stages:
+        stage.check_unchanged()
+    return stages
 
 
 def _unfitted(name: str, params: Mapping[str, Any]) -> Estimator:

@@ -1,55 +1,66 @@
-"""What the scores of features share: one fit for each network, and the mean over members."""
+"""The base class of the scores that read features, and the linear algebra that they share."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from surefoot.core.arrays import Void
+from surefoot.core.errors import InputError
 from surefoot.core.estimator import Inapplicable
+from surefoot.core.estimator_arrays import ArrayStyle, labelled_rows, number_distinct
 from surefoot.core.predictions import FeatureSet, LabelledPredictions, Predictions
 from surefoot.core.storage import grouped, prefixed
-from surefoot.ood.score import Score
+from surefoot.ood.arrays import read_features, read_last_layer
+from surefoot.ood.score import NO_FEATURES, Inputs, Score
 
 Tensors = Mapping[str, Tensor]
 
-CHUNK = 4096  # rows, whose temporaries stay in the processor's cache
+CHUNK = 4096  # so many rows at a time keep the temporaries in the processor's cache
 _STRIP = 128
 _FEWEST_IMAGES = 4
-_FITTED: WeakKeyDictionary[FeatureSet, dict[str, Tensors]] = WeakKeyDictionary()
+_FITTED: WeakKeyDictionary[FeatureSet, dict[tuple[type, str], Tensors]] = WeakKeyDictionary()
 
 
 class FeatureScore(Score):
-    """A subclass says what to keep of one network's familiar features, and how to measure others against that."""
+    """A score that compares an image's features with those of familiar images.
+
+    A subclass says what to keep of one network's familiar features, and how to score others against that. Each network
+    of an ensemble gets its own fit, and the members' scores are averaged.
+    """
 
     needs = frozenset({"features", "training features"})
-    needs_every_class = False
+    main_input = "features"
+    needs_fit = True
+    needs_every_class = False  # whether images of a class that it was not fitted on look unfamiliar to it
+    needs_last_layer = False
 
-    @staticmethod
+    @property
+    def reads_features(self) -> bool:
+        return True
+
     @abstractmethod
-    def fit_features(reference: FeatureSet) -> Tensors: ...
+    def fit_features(self, reference: FeatureSet) -> Tensors:
+        """Return what is to be kept of one network's features on familiar images."""
 
-    @staticmethod
     @abstractmethod
-    def score_features(fitted: Tensors, features: Tensor) -> Tensor:
-        """(rows, width) features of that network to (rows,). Higher is more familiar."""
+    def score_features(self, fitted: Tensors, features: Tensor) -> Tensor:
+        """Score that network's (rows, width) features, giving (rows,). Higher is more familiar."""
 
-    @classmethod
-    def fitted(cls, reference: FeatureSet) -> Tensors:
+    def fitted(self, reference: FeatureSet) -> Tensors:
         """Call `fit_features` once for each FeatureSet, so that all folds share the tensors and store them once."""
-        known = _FITTED.setdefault(reference, {})
-        if cls.name not in known:
-            known[cls.name] = cls.fit_features(reference)
-        return known[cls.name]
+        known, key = _FITTED.setdefault(reference, {}), (type(self), self.key)
+        if key not in known:
+            known[key] = self.fit_features(reference)
+        return known[key]
 
     def fitted_to(self, held_out: LabelledPredictions) -> Self:
         if not (references := held_out.familiar_features()):
-            raise Inapplicable(
-                "it needs an image's features, which only a PyTorch classifier with a linear last layer has "
-                "(saved outputs, ONNX and TorchScript files, pixels and boxes have none)"
-            )
+            raise Inapplicable(NO_FEATURES)
         first = references[0]
         count, classes = len(first.labels), held_out.logits.shape[1]
         source = f"{count:,} {'training' if held_out.training else 'held-out'} images"
@@ -71,15 +82,36 @@ class FeatureScore(Score):
         ]
         return torch.cat(each, 1).mean(1)
 
+    def _predictions(self, inputs: Inputs, labels: Any = None) -> tuple[Predictions, ArrayStyle]:
+        """Read only the features. The predictions' logits have no columns."""
+        if "features" not in inputs:
+            raise InputError(f"{type(self).__name__} needs features=: the (N, width) inputs of the last layer.")
+        features = read_features(inputs["features"])
+        return Predictions(features[:, :0], features=features[:, None]), ArrayStyle.of(inputs["features"])
+
+    def _held_out(self, inputs: Inputs, labels: Any, last_layer: Any, groups: Any, void: Void) -> LabelledPredictions:
+        """Labels only say which images share a class here, so they may be names, and some classes may be absent."""
+        output, _ = self._predictions(inputs)
+        assert output.features is not None
+        features = output.features[:, 0]
+        numbers = number_distinct([0] * len(features) if labels is None else labels, len(features), "labels")
+        layers = (read_last_layer(last_layer, features, inputs.get("logits")),) if self.needs_last_layer else ()
+        placeholder = features.new_zeros(()).expand(len(features), len(numbers.unique()))
+        rows = labelled_rows(replace(output, logits=placeholder), numbers.to(features.device), groups)
+        return replace(rows, last_layers=layers)
+
 
 def unit(features: Tensor) -> Tensor:
-    """At length 1. All zeros have no direction, and get the one opposite to whatever a ReLU gives."""
+    """Scale each row to length 1. A row of zeros gets a direction in which every entry is negative, as no ReLU's is."""
     length = torch.linalg.vector_norm(features, dim=-1, keepdim=True)
     return (features / length.clamp(min=1e-20)).sub_((length == 0) * features.shape[-1] ** -0.5)
 
 
 def principal_axes(rows: Tensor, origin: Tensor | float = 0) -> tuple[Tensor, Tensor]:
-    """The sums of squares along each, falling, and the (width, axes) directions, but for those lost in rounding."""
+    """Return the sum of squares along each principal axis, largest first, and the (width, axes) directions.
+
+    Axes whose sum is lost in rounding are left out.
+    """
     few = len(rows) < rows.shape[1]  # then the smaller product has the same spectrum
     chunks = [(rows - origin).T] if few else (chunk - origin for chunk in rows.split(CHUNK))
     squares, vectors = torch.linalg.eigh(_lower_product(chunks, rows.new_zeros([min(rows.shape)] * 2)).cpu().double())
@@ -89,7 +121,7 @@ def principal_axes(rows: Tensor, origin: Tensor | float = 0) -> tuple[Tensor, Te
 
 
 def _lower_product(chunks: Iterable[Tensor], total: Tensor) -> Tensor:
-    """Adds up each chunk.T @ chunk, but for most of the upper triangle, which `eigh` does not read."""
+    """Add each chunk.T @ chunk to the total, skipping most of the upper triangle, which `eigh` does not read."""
     for chunk in chunks:
         for start in range(0, len(total), _STRIP):
             strip = slice(start, start + _STRIP)

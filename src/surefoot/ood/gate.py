@@ -22,15 +22,15 @@ from surefoot.ood.score import Score
 # The log-odds of being unfamiliar, for an input as far from the bank as the median familiar one, and their rise with
 # each standard deviation beyond it. Chosen on the validation data of the four studies (docs/unknowns.md).
 TYPICAL, RISE = -3.75, 2.5
-_FEWEST_ROWS, _FEWEST_CLASSES = 20, 8  # the latter for log-probabilities to stand in for features
-_MOST_ROWS, _ENOUGH_ROWS, _MOST_LOGITS = 2000, 500, 1 << 19  # to learn the familiar distances from
+_FEWEST_ROWS, _FEWEST_CLASSES = 20, 8  # log-probabilities can stand in for features from so many classes on
+_MOST_ROWS, _ENOUGH_ROWS, _MOST_LOGITS = 2000, 500, 1 << 19  # limits on the sample that gives the familiar distances
 _LEAST_TRUST = 0.2  # even a thin bank tells what is far from everything
-_ENOUGH = 100  # images in the bank, for it to count in full
-_PARTS = 10  # of the held-out images, each of which is measured against the class means of the others
+_ENOUGH = 100  # a bank of fewer images is trusted less
+_PARTS = 10  # the held-out images are split into so many, each measured against the class means of the others
 
 
 class _Bank(NamedTuple):
-    """The gate's stored vectors, and what a sample of held-out images finds in them as new images would."""
+    """The gate's stored vectors, and the result of searching them for a sample of held-out images."""
 
     tensors: Tensors
     familiarities: Tensor  # (rows, measures)
@@ -39,15 +39,42 @@ class _Bank(NamedTuple):
 
 
 class Gate(Score):
-    """Its tensors are the banks, the `weights` and `offset` that turn familiarities into novelty, and a `temperature`.
+    """The log-odds that an answer is both right and about a familiar input. It needs no example of an unknown.
 
-    `familiar` is the novelty of held-out images, each measured without its own group. `ranks` says which neighbour to
-    go by (see `Nearest.search`). An answer whose class is not `judged` is given the typical novelty.
+    It multiplies the calibrated confidence by the chance that the input is familiar, which falls with the distance to
+    the nearest image that it was fitted on. `fit` needs held-out logits and labels, and does best with their features.
+    Without features, it compares log-probabilities if there are 8 classes or more, and is otherwise the confidence.
+
+    Example:
+        >>> import torch
+        >>> from surefoot import ood
+        >>> labels = torch.arange(200) % 2
+        >>> features = torch.eye(8)[labels] + torch.randn(200, 8) / 20
+        >>> gate = ood.Gate().fit(logits=4 * features[:, :2], labels=labels, features=features)
+        >>> new = torch.tensor([[1.0, 0, 0, 0, 0, 0, 0, 0], [1.0, 0, 0, 0, 0, 0, 0, 3]])  # with the same logits
+        >>> familiar, unknown = gate.score_samples(logits=4 * new[:, :2], features=new)
+        >>> bool(familiar > 0 > unknown)
+        True
     """
+
+    # Its tensors are:
+    # - the banks, and the `weights` and `offset` that turn familiarities into novelty;
+    # - `temperature`, which calibrates the confidence;
+    # - `familiar`, the novelty of held-out images, each measured without its own group;
+    # - `ranks`, which says which neighbour counts (see `Nearest.search`);
+    # - `judged`, a boolean for each class. An answer of any other class is given the typical novelty.
 
     name = "gate"
     needs = frozenset({"features", "training features"})
-    is_slow = is_log_odds = True
+    is_slow = is_log_odds = needs_fit = True
+
+    @property
+    def needs_labels(self) -> bool:
+        return True
+
+    @property
+    def reads_features(self) -> bool:
+        return any(name.startswith("features/") for name in self.tensors)
 
     @property
     def familiar_novelty(self) -> Tensor | None:
@@ -56,15 +83,17 @@ class Gate(Score):
     def fitted_to(self, held_out: LabelledPredictions) -> Self:
         references = held_out.familiar_features()
         alone = self.with_state({}, "confidence alone")
-        # Only whole images keep their members' logits unasked. A bank for every pixel would cost too much.
-        has_profiles = held_out.top_label is None and held_out.member_logits is not None
-        if not (references or (has_profiles and held_out.logits.shape[1] >= _FEWEST_CLASSES)):
+        # Only a classifier's rows come with member_logits here. Searching a bank for every pixel would be too slow.
+        is_of_images = held_out.top_label is None and held_out.member_logits is not None
+        if not (references or (is_of_images and held_out.logits.shape[1] >= _FEWEST_CLASSES)):
             return alone
         if len(held_out) < _FEWEST_ROWS or len(held_out.blocks.unique()) < 2:
             return alone
         sample = held_out.sample(min(_MOST_ROWS, max(_ENOUGH_ROWS, _MOST_LOGITS // held_out.logits.shape[1])))
         revealing = held_out.reveals_images
-        revealing = revealing or (not references and reveals_images(_profiles(sample.logits), sample.downsampled))
+        revealing = revealing or (
+            not references and reveals_images(_centred_log_probs(sample.logits), sample.downsampled)
+        )
         bank = (_bank_of_class_means if revealing else _bank_of_images)(held_out, references, sample)
         trust = _trust(bank, sample)
         if (line := _novelty_line(bank.familiarities, RISE * trust)) is None:
@@ -85,10 +114,12 @@ class Gate(Score):
         return score
 
     def apply(self, output: Predictions) -> Predictions:
-        if not self.tensors:  # the confidence serves, and at full size most pixels' is never asked for
+        if (
+            not self.tensors
+        ):  # the score is the confidence; for full-size maps, it is computed later and only where needed
             return replace(output, score=None if output.full_size else MaxSoftmax().score(output), novelty=None)
         right = MaxSoftmax().score(Predictions(output.logits / self.tensors["temperature"]))
-        familiarities, nearest = _measure(self.tensors, output)
+        familiarities, nearest = _search(self.tensors, output)
         novelty, fitted_on = _novelty(self.tensors, familiarities, output.logits), None
         if (ranks := self.tensors.get("ranks")) is not None:
             fitted_on = (nearest.cosine > SAME_IMAGE) & (ranks[1] > ranks[0])
@@ -98,23 +129,23 @@ class Gate(Score):
 
 
 def _is_thin(rows: LabelledPredictions) -> bool:
-    """Whether the bank is made of held-out images, most of which are of classes that have only a few."""
+    """Say whether the bank is thin: made of held-out images, most of which are of classes that have only a few."""
     return not rows.training and bool(rows.well_covered[rows.labels].float().mean() < 0.5)
 
 
 def _bank_of_images(rows: LabelledPredictions, references: Sequence[FeatureSet], sample: LabelledPredictions) -> _Bank:
-    tensors = {} if references else prefixed("profiles", {"bank": unit(_profiles(bank_rows(rows.logits)))})
+    tensors = {} if references else prefixed("profiles", {"bank": unit(_centred_log_probs(bank_rows(rows.logits)))})
     for number, reference in enumerate(references):
         # Whitening that is fitted on the held-out rows would make them look more familiar than new ones.
         for view in (Nearest, WhitenedNearest) if rows.training else (Nearest,):
-            tensors |= prefixed(f"features/{number}/{view.name}", view.fitted(reference))
+            tensors |= prefixed(f"features/{number}/{view.name}", view().fitted(reference))
     labels = bank_rows((references[0] if references else rows).labels)
     # In a thin bank, a held-out image lacks the one or two neighbours of its own class that a new image finds. That
     # changes the distance to the nearest neighbour a great deal, and that to the tenth very little.
     rank = min(FURTHEST_RANK, max(1, len(labels) // 4)) - 1 if _is_thin(rows) else 0
     tensors["ranks"] = labels.new_tensor([rank, rank])
     barred = sample.blocks[:, None] == bank_rows(rows.blocks) if not rows.training else None
-    familiarities, nearest = _measure(tensors, sample, barred)
+    familiarities, nearest = _search(tensors, sample, barred)
     # A perfect match shows that an image is in the bank only if different images hardly ever match so well.
     if (nearest.cosine > SAME_IMAGE).float().mean() < 0.01 and rank + 1 < len(labels):
         tensors["ranks"] = labels.new_tensor([rank, rank + 1])
@@ -124,9 +155,12 @@ def _bank_of_images(rows: LabelledPredictions, references: Sequence[FeatureSet],
 def _bank_of_class_means(
     rows: LabelledPredictions, references: Sequence[FeatureSet], sample: LabelledPredictions
 ) -> _Bank:
-    """For vectors that would give an image back. Each entry is the mean of many images, so rare classes share one."""
+    """Build a bank of class means, for features from which an image could be recovered.
+
+    Each entry must be the mean of many images, so rare classes share one.
+    """
     vectors = {f"features/{number}/{Nearest.name}": each.features for number, each in enumerate(references)}
-    units = {name: unit(each) for name, each in (vectors or {"profiles": _profiles(rows.logits)}).items()}
+    units = {name: unit(each) for name, each in (vectors or {"profiles": _centred_log_probs(rows.logits)}).items()}
     labels = (references[0] if references else rows).labels
     enough = labels.bincount(minlength=rows.logits.shape[1]) >= FEWEST_OF_A_CLASS
     labels = labels.where((enough if rows.training else rows.well_covered)[labels], -1)
@@ -134,7 +168,7 @@ def _bank_of_class_means(
     usable = ~shared | (shared.sum() >= FEWEST_OF_A_CLASS) | shared.all()
 
     def means_of(kept: Tensor) -> tuple[Tensors, Tensor]:
-        """The banks, and the label of each of their entries."""
+        """Return the banks, and the label of each of their entries."""
         classes, places = labels[kept].unique(return_inverse=True)
         sums = {
             name: each.new_zeros(len(classes), each.shape[1]).index_add_(0, places, each[kept])
@@ -146,15 +180,15 @@ def _bank_of_class_means(
     for part in (sample.blocks % _PARTS).unique():
         others = usable & (rows.blocks % _PARTS != part) if not rows.training else usable
         (tensors, classes), own = means_of(others if others.any() else usable), sample.blocks % _PARTS == part
-        familiarities[own], nearest = _measure(tensors, sample.select(own))
+        familiarities[own], nearest = _search(tensors, sample.select(own))
         neighbours[own] = classes[nearest.place]
     return _Bank(means_of(usable)[0], familiarities, neighbours, len(labels))
 
 
 def _judged_classes(rows: LabelledPredictions, references: Sequence[FeatureSet]) -> Tensor:
-    """For each class, whether the bank can tell a new image of it from an unknown one.
+    """Say for each class whether the bank can tell a new image of it from an unknown one.
 
-    A class that the bank happens to lack is no stranger to the model. But a bank that lacks most classes shows that the
+    A class that the bank happens to lack is still known to the model. But a bank that lacks most classes shows that the
     user's images are of a few only, and then any other is unfamiliar. A thin bank does not go by class at all.
     """
     labels = (references[0] if references else rows).labels
@@ -164,11 +198,11 @@ def _judged_classes(rows: LabelledPredictions, references: Sequence[FeatureSet])
     return present if rows.training else rows.well_covered
 
 
-def _measure(tensors: Tensors, output: Predictions, barred: Tensor | None = None) -> tuple[Tensor, Neighbours]:
-    """(rows, measures) familiarities, for each view of each network; and all that the last search found."""
+def _search(tensors: Tensors, output: Predictions, barred: Tensor | None = None) -> tuple[Tensor, Neighbours]:
+    """Search every bank of every network. Return the (rows, banks) familiarities, and the last search's neighbours."""
     groups, ranks = grouped({name: each for name, each in tensors.items() if "/" in name}), tensors.get("ranks")
     if "profiles" in groups:
-        found = [Nearest.search(groups["profiles"], _profiles(output.logits), ranks, barred)]
+        found = [Nearest.search(groups["profiles"], _centred_log_probs(output.logits), ranks, barred)]
     else:
         assert output.features is not None
         networks = grouped(groups["features"])
@@ -186,27 +220,30 @@ def _novelty(tensors: Tensors, familiarities: Tensor, logits: Tensor) -> Tensor:
     return torch.where(tensors["judged"][logits.argmax(1)], novelty, TYPICAL) if "judged" in tensors else novelty
 
 
-def _profiles(logits: Tensor) -> Tensor:
-    """Centred log-probabilities: the classes that an image resembles, and those that it does not."""
+def _centred_log_probs(logits: Tensor) -> Tensor:
+    """Return what stands in for features where there are none. Guards store their bank as "profiles"."""
     log_probs = logits.log_softmax(1).clamp(min=-30)
     return log_probs - log_probs.mean(1, keepdim=True)
 
 
 def _trust(bank: _Bank, rows: LabelledPredictions) -> float:
-    """A bank that covers the classes classifies about as well as the model. Distances to a thinner one are noise."""
+    """Return the weight, up to 1, that distances to this bank deserve.
+
+    A bank that covers the classes classifies about as well as the model does. Distances to a thinner one are noise.
+    """
     by_bank, by_model = (int((each == rows.labels).sum()) for each in (bank.neighbours, rows.logits.argmax(1)))
     return max(min(by_bank / max(by_model, 1), 1) ** 2 * min(bank.size / _ENOUGH, 1), _LEAST_TRUST)
 
 
 def _novelty_line(familiar: Tensor, rise: float) -> dict[str, Tensor] | None:
-    """From familiar rows' measures, their weights and offset; None if nothing varies.
+    """Fit the weights and offset that turn familiarities into novelty. Return None if the familiarities never vary.
 
     The scale is that of the less familiar half, since near copies crowd the other.
     """
     weights = 1 / familiar.std(0).clamp(min=1e-3)
     joined = familiar @ weights
     median = joined.median()
-    spread = (2 * (median - joined).relu().square().mean()).sqrt()
-    if not spread > 1e-2:
+    deviation = (2 * (median - joined).relu().square().mean()).sqrt()
+    if not deviation > 1e-2:
         return None
-    return {"weights": -weights * rise / spread, "offset": TYPICAL + median * rise / spread}
+    return {"weights": -weights * rise / deviation, "offset": TYPICAL + median * rise / deviation}

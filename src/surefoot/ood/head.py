@@ -9,52 +9,90 @@ from surefoot.core.predictions import FeatureSet, LastLayer
 from surefoot.ood.features import CHUNK, FeatureScore, Tensors, principal_axes
 
 
-class Vim(FeatureScore):
-    """Energy, less a virtual logit: the features' length outside their principal space (Wang et al. 2022)."""
+class ViM(FeatureScore):
+    """Virtual-logit matching (Wang et al. 2022): energy, less the features' length outside their principal space.
+
+    `fit` needs the classifier's `last_layer`, or else its logits on the same images.
+
+    Args:
+        dimensions: The size of the principal space. By default it is half the features' rank, and at most a quarter of
+            the number of images.
+
+    Example:
+        >>> import torch
+        >>> from surefoot import ood
+        >>> labels = torch.arange(200) % 2
+        >>> features = torch.eye(8)[labels] + torch.randn(200, 8) / 20
+        >>> fitted = ood.ViM().fit(features=features, last_layer=(4 * torch.eye(2, 8), torch.zeros(2)))
+        >>> familiar, unknown = fitted.score_samples(features=torch.eye(8)[[0, 7]])
+        >>> bool(familiar > unknown)
+        True
+    """
 
     name = "vim"
+    needs_last_layer = True
 
-    @staticmethod
-    def fit_features(reference: FeatureSet) -> Tensors:
+    def __init__(self, dimensions: int | None = None) -> None:
+        self.dimensions = dimensions
+
+    def check_params(self) -> None:
+        self._check_number("dimensions", whole=True)
+
+    def fit_features(self, reference: FeatureSet) -> Tensors:
         features, (weight, bias) = reference.features, _last_layer(reference)
         if len(weight) == 2 and not weight[0].any():  # a lone logit must favour neither class
             weight, bias = weight - weight.mean(0), bias - bias.mean()
         origin = -torch.linalg.pinv(weight) @ bias
         _, axes = principal_axes(features, origin)
         # Few images would lie wholly within their own principal space, and leave nothing to scale the rest by.
-        count = min(axes.shape[1] // 2, len(features) // 4)
+        count = self.dimensions or min(axes.shape[1] // 2, len(features) // 4)
+        if self.dimensions and count >= axes.shape[1]:
+            raise Inapplicable(f"dimensions is {count}, and must be less than the features' rank of {axes.shape[1]}")
         principal = axes[:, :count].contiguous()
         # For so many images, projecting on all the other axes halves the work of `score_features`'s two products.
         others = (axes if axes.shape[1] == len(axes) else torch.linalg.qr(principal, "complete").Q)[:, count:]
         residuals = [torch.addmm(-origin @ others, chunk, others).norm(dim=1) for chunk in features.split(CHUNK)]
         logits = functional.linear(features, weight, bias)
         top = logits.amax(1).mean()
-        height = top.maximum((top - logits.mean()) / 2)  # the paper's, unless the logits lie mostly below 0
+        height = top.maximum(
+            (top - logits.mean()) / 2
+        )  # the mean top logit, as in the paper, unless the logits lie mostly below 0
         scale = height / torch.cat(residuals).mean().clamp(min=1e-12)
         return {"weight": weight, "bias": bias, "origin": origin, "axes": principal, "scale": scale}
 
-    @staticmethod
-    def score_features(fitted: Tensors, features: Tensor) -> Tensor:
+    def score_features(self, fitted: Tensors, features: Tensor) -> Tensor:
         energy = functional.linear(features, fitted["weight"], fitted["bias"]).logsumexp(1)
         offsets, axes = features - fitted["origin"], fitted["axes"]
         residuals = offsets.addmm(offsets @ axes, axes.T, alpha=-1)
         return energy - fitted["scale"] * torch.linalg.vector_norm(residuals, dim=1)
 
 
-class Fdbd(FeatureScore):
-    """The mean distance to the decision boundaries, over the distance from the mean feature (Liu and Qin 2024)."""
+class FDBD(FeatureScore):
+    """fDBD (Liu and Qin 2024): the mean distance to the decision boundaries, over the distance from the mean feature.
+
+    `fit` needs the classifier's `last_layer`, or else its logits on the same images.
+
+    Example:
+        >>> import torch
+        >>> from surefoot import ood
+        >>> labels = torch.arange(200) % 2
+        >>> features = torch.eye(8)[labels] + torch.randn(200, 8) / 20
+        >>> fitted = ood.FDBD().fit(features=features, last_layer=(4 * torch.eye(2, 8), torch.zeros(2)))
+        >>> familiar, unknown = fitted.score_samples(features=torch.eye(8)[[0, 7]])
+        >>> bool(familiar > unknown)
+        True
+    """
 
     name = "fdbd"
+    needs_last_layer = True
 
-    @staticmethod
-    def fit_features(reference: FeatureSet) -> Tensors:
+    def fit_features(self, reference: FeatureSet) -> Tensors:
         return _last_layer(reference)._asdict() | {"mean": reference.features.mean(0)}
 
-    @staticmethod
-    def score_features(fitted: Tensors, features: Tensor) -> Tensor:
+    def score_features(self, fitted: Tensors, features: Tensor) -> Tensor:
         logits = functional.linear(features, fitted["weight"], fitted["bias"])
         top, predicted = logits.max(1)
-        # Only the predicted class's row of the distances between weights: all of them would be classes².
+        # Only the distances from the predicted class's weights are computed, since all pairs would be classes².
         weight = fitted["weight"] - fitted["weight"].mean(0)
         squares = weight.square().sum(1)
         apart = (squares[predicted, None] + squares - 2 * weight[predicted] @ weight.T).clamp(min=1e-12).sqrt()

@@ -1,49 +1,82 @@
-"""The distance to the k-th nearest familiar image, on unit features (Sun et al. 2022). The search is exact."""
+"""The nearest-neighbour score, and its exact search."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from surefoot.core.estimator import Inapplicable
 from surefoot.core.predictions import FeatureSet
 from surefoot.ood.features import FeatureScore, Tensors, unit
 
 _CHUNK = 7 << 20  # similarities in memory at a time
-_GROUP = 16
+_GROUP = 16  # similarities that `_highest` rules out together
 
 
-class Knn(FeatureScore):
+class KNN(FeatureScore):
+    """Minus the distance to the k-th nearest familiar image (Sun et al. 2022).
+
+    Features are scaled to length 1, and the search is exact. `fit` keeps all the features, and needs no labels.
+
+    Args:
+        k: Which neighbour counts. A fractional k lies between two. By default it is the number of familiar images over
+            1,000, as in the paper, but at least 1 and at most 50.
+
+    Attributes:
+        k_: The k that is used.
+
+    Example:
+        >>> import torch
+        >>> from surefoot import ood
+        >>> labels = torch.arange(200) % 2
+        >>> features = torch.eye(8)[labels] + torch.randn(200, 8) / 20
+        >>> fitted = ood.KNN(k=5).fit(features=features)
+        >>> familiar, unknown = fitted.score_samples(features=torch.eye(8)[[0, 7]])
+        >>> bool(familiar > unknown)
+        True
+    """
+
     name = "knn"
     needs_every_class = True
     keeps_features = True
 
-    @staticmethod
-    def fit_features(reference: FeatureSet) -> Tensors:
+    def __init__(self, k: float | None = None) -> None:
+        self.k = k
+
+    def check_params(self) -> None:
+        self._check_number("k")
+
+    @property
+    def k_(self) -> float:
+        self._check_fitted()
+        return self._k_among(len(self.stage_.tensors["0/bank"]))
+
+    def fit_features(self, reference: FeatureSet) -> Tensors:
+        if not 1 <= self._k_among(images := len(reference.features)) <= images:
+            raise Inapplicable(f"k is {self.k}, and must lie between 1 and the {images:,} images that it is fitted on")
         return {"bank": unit(reference.features)}
 
-    @staticmethod
-    def score_features(fitted: Tensors, features: Tensor) -> Tensor:
-        return -kth_distance(fitted["bank"], features, neighbours(len(fitted["bank"])))
+    def score_features(self, fitted: Tensors, features: Tensor) -> Tensor:
+        return -kth_distance(fitted["bank"], features, self._k_among(len(fitted["bank"])))
 
-
-def neighbours(images: int) -> float:
-    """k: the paper's 50 in 50,000, in proportion. It is not rounded, so that folds of like size share a scale."""
-    return min(max(images / 1000, 1), 50)
+    def _k_among(self, images: int) -> float:
+        """Return k. The default is not rounded, so that folds of similar size give scores on one scale."""
+        return min(max(images / 1000, 1), 50) if self.k is None else self.k
 
 
 def kth_distance(bank: Tensor, features: Tensor, k: float) -> Tensor:
-    """From (rows, width) features to a bank of unit ones. A fractional k lies between two neighbours."""
+    """Return the distance from each row of features, scaled to length 1, to its k-th nearest row of the bank."""
     queries = unit(features)
     # An exported graph cannot loop over a batch of unknown size.
     chunks = [queries] if torch.compiler.is_exporting() else queries.split(max(1, _CHUNK // len(bank)))
     places = torch.cat([_highest(chunk @ bank.T, math.ceil(k))[:, math.floor(k) - 1 :] for chunk in chunks])
-    # Taken anew, since 2 - 2 cos loses the digits of a short distance.
+    # The distances are computed directly, since 2 - 2 cos loses the digits of a short distance.
     distances = [torch.linalg.vector_norm(bank[place] - queries, dim=1) for place in places.unbind(1)]
     return distances[0] + k % 1 * (distances[-1] - distances[0])
 
 
 def _highest(values: Tensor, count: int) -> Tensor:
-    """`topk`'s indices, sooner: the best values can only be in the groups with the best maxima, or left over."""
+    """Return the indices of `topk`, but faster, by searching only the groups of columns with the highest maxima."""
     width = values.shape[1]
     groups = width // _GROUP
     if groups < 8 * count:

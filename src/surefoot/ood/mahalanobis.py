@@ -1,7 +1,4 @@
-"""The squared distance to the nearest class mean, under one covariance for all classes (Lee et al. 2018).
-
-It is taken on unit features (Müller and Hein 2025).
-"""
+"""The Mahalanobis score."""
 
 import torch
 from torch import Tensor
@@ -9,16 +6,35 @@ from torch import Tensor
 from surefoot.core.predictions import FeatureSet
 from surefoot.ood.features import FeatureScore, Tensors, principal_axes, unit
 
-_PLENTY = 10  # images for each feature, from which on the covariance is taken as it is
+_PLENTY = 10  # with this many images for each feature, the covariance is no longer shrunk
 
 
 class Mahalanobis(FeatureScore):
+    """Minus the squared distance to the nearest class mean, under one covariance for all classes (Lee et al. 2018).
+
+    Features are first scaled to length 1 (Müller and Hein 2025). With few images, the covariance is shrunk. `fit` needs
+    the labels.
+
+    Example:
+        >>> import torch
+        >>> from surefoot import ood
+        >>> labels = torch.arange(200) % 2
+        >>> features = torch.eye(8)[labels] + torch.randn(200, 8) / 20
+        >>> fitted = ood.Mahalanobis().fit(features=features, labels=labels)
+        >>> familiar, unknown = fitted.score_samples(features=torch.eye(8)[[0, 7]])
+        >>> bool(familiar > unknown)
+        True
+    """
+
     name = "mahalanobis"
     needs_every_class = True
-    keeps_features = True  # the mean of a class that has one image
+    keeps_features = True  # the mean of a class that has one image is that image's features
 
-    @staticmethod
-    def fit_features(reference: FeatureSet) -> Tensors:
+    @property
+    def needs_labels(self) -> bool:
+        return True
+
+    def fit_features(self, reference: FeatureSet) -> Tensors:
         features = unit(reference.features)
         _, labels, counts = reference.labels.unique(return_inverse=True, return_counts=True)
         means = features.new_zeros(len(counts), features.shape[1]).index_add_(0, labels, features) / counts[:, None]
@@ -28,15 +44,14 @@ class Mahalanobis(FeatureScore):
         whitening = _whitening(features.sub_(means[labels] if within else origin))
         return {"origin": origin, "whitening": whitening, "centres": (means - origin) @ whitening}
 
-    @staticmethod
-    def score_features(fitted: Tensors, features: Tensor) -> Tensor:
+    def score_features(self, fitted: Tensors, features: Tensor) -> Tensor:
         white, centres = (unit(features) - fitted["origin"]) @ fitted["whitening"], fitted["centres"]
         nearest = (2 * white @ centres.T - centres.square().sum(1)).argmax(1)
         return -(white - centres[nearest]).square().sum(1)
 
 
 def _whitening(deviations: Tensor) -> Tensor:
-    """The covariance to the power -1/2. With few images it is shrunk towards a sphere (Ledoit and Wolf 2004)."""
+    """Return the covariance to the power −1/2. With few images it is shrunk towards a sphere (Ledoit and Wolf 2004)."""
     count, width = deviations.shape
     squares, axes = principal_axes(deviations)
     identity = torch.eye(width, device=deviations.device)

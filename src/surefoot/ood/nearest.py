@@ -1,4 +1,4 @@
-"""The gate's measures of familiarity: -log(1 - cosine) to a near neighbour in a bank of bounded size."""
+"""The gate's neighbour search. Familiarity is −log(1 − cosine) to a near neighbour in a bank of bounded size."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from surefoot.core.predictions import FeatureSet
 from surefoot.ood.features import FeatureScore, Tensors, unit
 from surefoot.ood.mahalanobis import Mahalanobis
 
-FURTHEST_RANK = 10  # of the neighbour that a search may go by
+FURTHEST_RANK = 10  # a search may use any neighbour up to this one
 SAME_IMAGE = 1 - 1e-5  # a cosine above this is that of an image with itself, but for rounding
 _BANK = 2048
 
@@ -23,13 +23,15 @@ class Neighbours(NamedTuple):
 
 
 class Nearest(FeatureScore):
-    """No score by itself: the gate fits it as one, and then searches it."""
+    """A bank of unit features. The gate fits and searches it, and it is not offered as a score of its own."""
 
     name = "nearest"
 
-    @staticmethod
-    def fit_features(reference: FeatureSet) -> Tensors:
+    def fit_features(self, reference: FeatureSet) -> Tensors:
         return {"bank": unit(bank_rows(reference.features))}
+
+    def score_features(self, fitted: Tensors, features: Tensor) -> Tensor:
+        return self.search(fitted, features, None).familiarity
 
     @staticmethod
     def search(fitted: Tensors, features: Tensor, ranks: Tensor | None, barred: Tensor | None = None) -> Neighbours:
@@ -50,18 +52,17 @@ class Nearest(FeatureScore):
 
 
 class WhitenedNearest(Nearest):
-    """After whitening the spread within classes, which lets the directions that tell them apart count for more."""
+    """A bank that is whitened by the covariance within classes, so directions that separate classes count more."""
 
     name = "whitened-nearest"
 
-    @staticmethod
-    def fit_features(reference: FeatureSet) -> Tensors:
-        fitted = {name: Mahalanobis.fitted(reference)[name] for name in ("origin", "whitening")}
+    def fit_features(self, reference: FeatureSet) -> Tensors:
+        fitted = {name: Mahalanobis().fitted(reference)[name] for name in ("origin", "whitening")}
         return fitted | {"bank": _directions(fitted, bank_rows(reference.features))}
 
 
 def bank_rows(column: Tensor) -> Tensor:
-    """The rows that a bank keeps, evenly spaced."""
+    """Return the rows that a bank keeps: all of them, or so many as fit, evenly spaced."""
     places = torch.arange(_BANK, device=column.device) * len(column) // _BANK
     return column if len(column) <= _BANK else column.index_select(0, places)
 

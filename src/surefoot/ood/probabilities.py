@@ -12,11 +12,15 @@ from surefoot.core.odds import RULED_OUT, Odds, log_odds_of_pair, top_log_odds
 from surefoot.core.predictions import LabelledPredictions, Predictions
 from surefoot.ood.score import Score, members
 
-_POWER, _LIKELIEST = 0.1, 100  # GEN's gamma and M
-
 
 class MaxSoftmax(Score):
-    """The log-odds of the method's own confidence (Hendrycks and Gimpel 2017)."""
+    """The top class's probability (Hendrycks and Gimpel 2017), as log-odds. It needs no fit.
+
+    Example:
+        >>> from surefoot import ood
+        >>> ood.MaxSoftmax().score_samples(logits=[[6.0, 0.0, 0.0], [1.0, 0.0, 0.0]]).round(2)
+        array([5.31, 0.31])
+    """
 
     name = "max-softmax"
 
@@ -27,6 +31,8 @@ class MaxSoftmax(Score):
 
 
 class _OfEveryClass(Score):
+    """The base of scores that read the probabilities of all classes, which a detector with one class does not have."""
+
     def fitted_to(self, held_out: LabelledPredictions) -> Self:
         if members(held_out)[0].shape[1] == 1:
             raise Inapplicable("it compares classes, and there is only one")
@@ -34,7 +40,15 @@ class _OfEveryClass(Score):
 
 
 class Entropy(_OfEveryClass):
-    """-log of the entropy of the method's own probabilities: averaged, and calibrated if it calibrates them."""
+    """Minus the logarithm of the entropy. It needs no fit.
+
+    In a run, it reads the method's own probabilities: averaged over the members, and calibrated if the method is.
+
+    Example:
+        >>> from surefoot import ood
+        >>> ood.Entropy().score_samples(logits=[[6.0, 0.0, 0.0], [1.0, 0.0, 0.0]]).round(2)
+        array([3.37, 0.02])
+    """
 
     name = "entropy"
 
@@ -48,37 +62,63 @@ class Entropy(_OfEveryClass):
         return -against[:, 0] - (floored.log1p() / floored + surprise / (1 + o)).log()
 
 
-class Gen(_OfEveryClass):
-    """The generalised entropy: the mean of (p (1 - p))^0.1 over the 100 likeliest classes (Liu et al. 2023).
+class GEN(_OfEveryClass):
+    """Generalised entropy (Liu et al. 2023): −log(mean of (p (1 − p))^gamma) / gamma. It needs no fit.
 
-    -10 log of it spreads as log-odds do, which is what the bins for pixels are made for.
+    Dividing by gamma gives it the range of log-odds, for which the bins that rank pixels are made.
+
+    Args:
+        gamma: The exponent. The smaller it is, the more the unlikely classes count.
+        top_classes: How many of the likeliest classes the mean is taken over. The paper calls it M.
+
+    Example:
+        >>> from surefoot import ood
+        >>> ood.GEN(gamma=0.1).score_samples(logits=[[6.0, 0.0, 0.0], [1.0, 0.0, 0.0]]).round(2)
+        array([5.77, 1.66])
     """
 
     name = "gen"
     needs = frozenset({"members"})
 
+    def __init__(self, gamma: float = 0.1, top_classes: int = 100) -> None:
+        self.gamma, self.top_classes = gamma, top_classes
+
+    def check_params(self) -> None:
+        self._check_number("gamma")
+        self._check_number("top_classes", above=1, whole=True)
+
     def score(self, output: Predictions) -> Tensor:
         each = torch.stack([self._log_sum(logits) for logits in members(output)])
-        terms = len(each) * min(members(output)[0].shape[1], _LIKELIEST)
-        return (math.log(terms) - each.logsumexp(0)) / _POWER
+        terms = len(each) * min(members(output)[0].shape[1], self.top_classes)
+        return (math.log(terms) - each.logsumexp(0)) / self.gamma
 
-    @staticmethod
-    def _log_sum(logits: Tensor) -> Tensor:
+    def _log_sum(self, logits: Tensor) -> Tensor:
+        """Return the logarithm of the sum of (p (1 − p))^gamma, exactly also where p rounds to 1."""
         odds = Odds.of(logits)
         against = odds.against
-        if logits.shape[1] > _LIKELIEST:
-            odds = Odds.of(logits.topk(_LIKELIEST, 1).values)
+        if logits.shape[1] > self.top_classes:
+            odds = Odds.of(logits.topk(self.top_classes, 1).values)
         log_top = -against.exp().log1p()
         log_probs = odds.others + log_top
         terms = torch.where(odds.is_top, against + 2 * log_top, log_probs + (-log_probs.exp()).log1p())
-        return (_POWER * terms).logsumexp(1)
+        return (self.gamma * terms).logsumexp(1)
 
 
 class MutualInformation(Score):
-    """-log of the members' mean KL divergence from their mean, before any calibration."""
+    """Minus the logarithm of the mutual information: the members' mean KL divergence from their mean.
+
+    The members are the networks of an ensemble or the passes of MC dropout, before any calibration. It needs no fit.
+
+    Example:
+        >>> from surefoot import ood
+        >>> agree, differ = [[3.0, 0.0], [2.0, 0.0]], [[3.0, 0.0], [0.0, 3.0]]
+        >>> ood.MutualInformation().score_samples(members=[agree, differ]).round(1)
+        array([4.7, 0.7])
+    """
 
     name = "mutual-information"
     needs = frozenset({"members"})
+    main_input = "members"
 
     def fitted_to(self, held_out: LabelledPredictions) -> Self:
         if held_out.top_label is not None:
@@ -88,7 +128,7 @@ class MutualInformation(Score):
         return self.with_state({})
 
     def score(self, output: Predictions) -> Tensor:
-        """A sum of terms that are never negative, since the usual difference of entropies cancels to noise."""
+        """Sum terms that are never negative. The usual difference of two entropies would cancel to noise."""
         each = [logits.log_softmax(1).clamp(min=RULED_OUT) for logits in members(output)]
         peak = reduce(torch.maximum, each)
         mean = reduce(torch.add, ((log_probs - peak).exp() for log_probs in each)) / len(each)
@@ -98,7 +138,7 @@ class MutualInformation(Score):
 
 
 def _divergence(ratio: Tensor) -> Tensor:
-    """r log r - r + 1, by its series near 1."""
+    """Return r log r − r + 1, using its Taylor series where r is near 1."""
     excess = ratio - 1
     series = excess.square() * (1 / 2 - excess * (1 / 6 - excess / 12))
     return torch.where(excess.abs() < 0.05, series, ratio * ratio.clamp(min=1e-30).log() - excess)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from surefoot.core.registry import Registry
 from surefoot.ood.gate import Gate
-from surefoot.ood.head import Fdbd, Vim
-from surefoot.ood.knn import Knn
+from surefoot.ood.head import FDBD, ViM
+from surefoot.ood.knn import KNN
 from surefoot.ood.logits import Energy, MaxLogit, PNorm
 from surefoot.ood.mahalanobis import Mahalanobis
-from surefoot.ood.probabilities import Entropy, Gen, MaxSoftmax, MutualInformation
+from surefoot.ood.probabilities import GEN, Entropy, MaxSoftmax, MutualInformation
 from surefoot.ood.score import Score
 
 _BUILT_IN: tuple[type[Score], ...] = (
@@ -17,12 +17,12 @@ _BUILT_IN: tuple[type[Score], ...] = (
     MutualInformation,
     MaxLogit,
     Energy,
-    Gen,
+    GEN,
     PNorm,
-    Knn,
+    KNN,
     Mahalanobis,
-    Vim,
-    Fdbd,
+    ViM,
+    FDBD,
     Gate,
 )
 SCORES = Registry[Callable[..., Score]]("score", {kind.name: kind for kind in _BUILT_IN})

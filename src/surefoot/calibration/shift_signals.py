@@ -1,4 +1,8 @@
-"""Where each class's clean images lie in some space, and how well an answer's input fits the class it was given."""
+"""Two signs that an image is shifted, which the shift-aware calibrator reads.
+
+One is its distance from the prototype, the mean clean image, of the class that it was given. The other is how far its
+texture, measured by the standard deviations of early channels, lies from that of clean images of any class.
+"""
 
 from collections.abc import Mapping
 
@@ -8,14 +12,16 @@ from torch.nn import functional
 
 from surefoot.core.seeds import normal
 
-_RANK = 64
+_RANK = 64  # the number of principal axes that prototypes are fitted along
 _SHORTEST = 0.01  # a flat image has no direction, and its rounding errors must not be blown up into one
 _SHRINKAGE = 0.02  # of the covariance, towards a sphere
-_NO_CENTRE = -1e30  # the nearness of a class that has none
+_NO_CENTRE = -1e30  # the nearness of a class that has no prototype
+_STD_FLOOR = 0.05  # this share of a layer's mean std is added, so that a silent channel has a logarithm
+_TEXTURE_SHRINKAGE = 0.5  # added to the eigenvalues of the textures' correlation matrix
 
 
 def fit_prototypes(vectors: Tensor, labels: Tensor, classes: int) -> dict[str, Tensor]:
-    """Linear discriminant analysis of (rows, width) vectors at length 1, along their main axes only.
+    """Fit a linear discriminant analysis to (rows, width) vectors, scaled to length 1, along their principal axes.
 
     A class without rows gets no centre.
     """
@@ -43,7 +49,7 @@ def fit_prototypes(vectors: Tensor, labels: Tensor, classes: int) -> dict[str, T
 
 
 def prototype_distances(fitted: Mapping[str, Tensor], vectors: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
-    """The squared Mahalanobis distance to the answer's centre, and by how much it exceeds that to the nearest other.
+    """Return the squared Mahalanobis distance to the answer's centre, and its excess over that to the nearest other.
 
     `answers` and both results are (rows, 1), and the results are on logarithmic scales. They are NaN where the
     answer's class has no centre, or no other class has one.
@@ -58,7 +64,7 @@ def prototype_distances(fitted: Mapping[str, Tensor], vectors: Tensor, answers: 
 
 
 def _main_axes(centred: Tensor) -> Tensor:
-    """By a few power iterations: a whole decomposition of wide features would cost more than all the rest."""
+    """Approximate the principal axes by power iteration. An exact decomposition of wide features is far slower."""
     width = centred.shape[1]
     if width <= _RANK:
         return torch.eye(width)
@@ -66,3 +72,22 @@ def _main_axes(centred: Tensor) -> Tensor:
     for _ in range(3):
         axes = torch.linalg.qr(centred.T @ (centred @ axes)).Q
     return axes
+
+
+def fit_texture(channel_stds: Tensor) -> dict[str, Tensor]:
+    """Fit one Gaussian to the logarithms of (rows, layers, channels) standard deviations."""
+    floor = _STD_FLOOR * channel_stds.mean((0, 2))[:, None] + 1e-6
+    logs = (channel_stds + floor).log().flatten(1)
+    centre, scale = logs.mean(0), logs.std(0, correction=0)
+    scale = scale + _STD_FLOOR * scale.mean() + 1e-3
+    variances, axes = torch.linalg.eigh(((logs - centre) / scale).T.cov(correction=0))
+    whitening = axes * (variances + _TEXTURE_SHRINKAGE).rsqrt() / scale[:, None]
+    return {"floor": floor, "centre": centre, "whitening": whitening.T.contiguous()}
+
+
+def texture_distance(fitted: Mapping[str, Tensor], channel_stds: Tensor) -> Tensor:
+    """Return (rows, 1) logarithms of the squared Mahalanobis distance, divided by the number of channels."""
+    points = functional.linear(
+        (channel_stds + fitted["floor"]).log().flatten(1) - fitted["centre"], fitted["whitening"]
+    )
+    return points.square().mean(1, keepdim=True).clamp(min=1e-3).log()

@@ -1,68 +1,84 @@
-"""Every method as a specification: which networks, how they are sampled, and which estimators follow."""
+"""A method's name taken apart into its base method, calibrator and score; and which methods a run compares."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
 
 from surefoot.calibration.registry import CALIBRATORS
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.estimator import Estimator, Need
 from surefoot.core.exhibits import Profile
+from surefoot.core.metric import Evaluation
 from surefoot.core.task import Task
 from surefoot.ood.registry import SCORES
-
-# How a network got its weights: as usual; with dropout from the start; as usual, then some epochs with dropout; or
-# with the head of that name.
-Lineage = Literal["plain", "dropout", "finetuned", "evidential", "learned-confidence"]
+from surefoot.predictors.method import BaseMethod
+from surefoot.predictors.registry import METHODS
 
 BASELINE = "vanilla"  # the model as it is
-GUARD_SCORE = "gate"  # what a guard tells unfamiliar inputs by, unless the user names a score
+GUARD_SCORE = "gate"  # the score by which a guard detects unfamiliar inputs, unless the user names another
 
 
 @dataclass(frozen=True)
 class MethodSpec:
-    """A method, written `BASE[+CALIBRATOR][+SCORE]`."""
+    """A method, written `BASE[+CALIBRATOR][+SCORE]`.
+
+    Example:
+        >>> spec = MethodSpec.parse("ensemble+energy+temperature")
+        >>> spec.name, spec.base, spec.calibrator, spec.score
+        ('ensemble+temperature+energy', 'ensemble', 'temperature', 'energy')
+    """
 
     name: str
     description: str
-    lineage: Lineage = "plain"
-    ensemble: bool = False
-    sampled: bool = False  # dropout stays on at test time
     calibrator: str = ""
     score: str = ""  # what orders the answers, in place of their confidence
 
     @classmethod
     def parse(cls, name: str) -> "MethodSpec":
-        """The method of this name. Suffixes alone belong to the baseline."""
+        """Read a method's name. Suffixes may come in either order, and without a base they follow the baseline."""
         known = (*CALIBRATORS, *SCORES)
         base, *suffixes = (part.strip() for part in name.lower().strip().removeprefix("+").split("+"))
         if base in known:
             base, suffixes = BASELINE, [base, *suffixes]
-        if base not in METHODS:
-            raise unknown_name("method", base, METHODS)
+        plain = cls(base, METHODS[base].description)
         for suffix in suffixes:
             if suffix not in known:
                 raise unknown_name("calibrator or score", suffix, known)
         calibrator, score = ([suffix for suffix in suffixes if suffix in kind] for kind in (CALIBRATORS, SCORES))
         if len(calibrator) > 1 or len(score) > 1:
             raise InputError(f"The method {name} has two suffixes of one kind. Write METHOD+CALIBRATOR+SCORE.")
-        return METHODS[base].with_stages("".join(calibrator), "".join(score))
+        return plain.with_stages("".join(calibrator), "".join(score))
 
     def with_stages(self, calibrator: str, score: str = "") -> "MethodSpec":
-        """The same networks, with this calibrator and score in place of any that it had."""
-        base = METHODS[self.base]
+        """The same base method, with this calibrator and score in place of any that it had."""
+        base = self.method
         steps = [base.description, calibrator and f"then calibrated ({calibrator})", score and f"ranked by {score}"]
         name = "+".join(filter(None, [base.name, calibrator, score]))
         description = ", ".join(filter(None, steps))
-        return replace(base, name=name, description=description, calibrator=calibrator, score=score)
+        return MethodSpec(name, description, calibrator, score)
 
     @property
     def base(self) -> str:
-        """The name of its row in `METHODS`."""
+        """The name of its base method."""
         return self.name.partition("+")[0]
 
     @property
+    def method(self) -> BaseMethod:
+        """Its base method, which makes its predictors."""
+        return METHODS[self.base]
+
+    @property
+    def sampled(self) -> bool:
+        """Whether dropout stays on at test time."""
+        return self.method.sampled
+
+    @property
+    def ensemble(self) -> bool:
+        """Whether it averages several passes without dropout, by several networks or on several views."""
+        return self.method.ensemble
+
+    @property
     def has_stages(self) -> bool:
+        """Whether it has a calibrator or a score."""
         return bool(self.calibrator or self.score)
 
     @property
@@ -73,7 +89,7 @@ class MethodSpec:
 
     @property
     def needs(self) -> frozenset[Need]:
-        """All that its estimators ask for."""
+        """Everything that its calibrator and score ask for."""
         return frozenset(need for estimator in self.estimators for need in estimator.needs)
 
     @property
@@ -82,30 +98,18 @@ class MethodSpec:
         return not self.score or SCORES[self.score]().is_log_odds
 
 
-METHODS = {
-    spec.name: spec
-    for spec in (
-        MethodSpec(BASELINE, "the network as it is"),
-        MethodSpec("dropout-inference", "dropout inserted after training, and left on", sampled=True),
-        MethodSpec("dropout-training", "trained with dropout, which is then off", "dropout"),
-        MethodSpec("mc-dropout", "trained with dropout, which is left on", "dropout", sampled=True),
-        MethodSpec("finetuned", "trained further with dropout, which is then off", "finetuned"),
-        MethodSpec("finetuned-mcd", "trained further with dropout, which is left on", "finetuned", sampled=True),
-        MethodSpec("ensemble", "the mean of several networks", ensemble=True),
-        MethodSpec("dropout-ensemble", "the mean of several networks trained with dropout", "dropout", ensemble=True),
-        MethodSpec("evidential", "trained to give evidence for each class", "evidential"),
-        MethodSpec("learned-confidence", "trained with a confidence output of its own", "learned-confidence"),
-    )
-}
+def method_warnings(spec: MethodSpec, clean: Evaluation) -> Sequence[str]:
+    """What a base method has to say about how it ranked the clean test images. A score replaces that ranking."""
+    return () if spec.score else spec.method.warnings(spec.name, clean)
 
 
 def default_calibrator(task: Task) -> str:
-    """The one that a guard gets if its method has none."""
+    """The calibrator that a guard gets if its method has none."""
     return next(iter(task.profile.calibrators), "temperature")
 
 
 def free_calibrators(profile: Profile) -> Sequence[str]:
-    """Those that change no answer and are advised even where they cannot be told from none, the simplest first."""
+    """The calibrators that change no answer, simplest first. They are advised even without a measurable gain."""
     return (*profile.calibrators, "temperature", "shift-aware")
 
 

@@ -13,11 +13,12 @@ from surefoot.core.estimator import Inapplicable
 from surefoot.core.images import Preprocess
 from surefoot.core.model import Model
 from surefoot.models.logits import Classifier, ScoreFormat
-from surefoot.predictors.heads.catalogue import HEADS, head_from
-from surefoot.predictors.heads.evidential import DATA_TERMS, kl_to_uniform
-from surefoot.predictors.heads.head import head_site
+from surefoot.predictors.head import Head, head_site
+from surefoot.predictors.methods.evidential import DATA_TERMS, kl_to_uniform
+from surefoot.predictors.registry import STORED
 from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 
+HEADS = {name: kind for name, kind in STORED.items() if issubclass(kind, Head)}
 PLAIN = Preprocess(mean=(0.0,), std=(1.0,))
 EVERY_LOSS = [("learned-confidence", {}), *(("evidential", {"loss": loss}) for loss in DATA_TERMS)]
 
@@ -111,7 +112,7 @@ def test_a_head_is_rebuilt_from_json_and_its_state(name):
     model, images = model_of(Classifier, ScoreFormat("logits", 3, True)), torch.rand(5, 1, 2, 2)
     head = make(name, head_site(model, net, images))
     head.weight.data.normal_()
-    again = head_from(json.loads(json.dumps(head.description)))
+    again = HEADS[name].from_description(json.loads(json.dumps(head.description)))
     again.load_state_dict(head.state_dict())
     torch.testing.assert_close(again.wrap(model, net)(images), head.wrap(model, net)(images))
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from surefoot import InputError, Scorer, fit_temperature
 from surefoot.core.images import Batch
 from surefoot.core.predictions import Predictions
-from surefoot.engine.building.dropout_search import _by_image
+from surefoot.predictors.methods.dropout import _by_image
 from surefoot.predictors.mixture import mix
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized_mask, stretches_to
 from surefoot.tasks.segmentation.task import Segmentation

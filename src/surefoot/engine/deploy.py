@@ -1,4 +1,4 @@
-"""From the pipeline that a run settled on to a guard that can leave it."""
+"""Turns the pipeline that a run settled on into a `Guard`, which can be saved and used without the run."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -23,12 +23,12 @@ from surefoot.predictors.network import NetworkPredictor
 from surefoot.tasks.postprocessor import Postprocessor
 from surefoot.tasks.registry import POSTPROCESSORS, stored_name
 
-# Saved outputs have to be read again, so only a part of them is.
+# The drift baseline reads saved outputs again, so it takes only a part of them.
 _FEWEST_IMAGES, _MOST_IMAGES, _MOST_LOGITS = 100, 5000, 1 << 24
 
 
 def deploy(context: RunContext, fitted: FittedGuard, reading: Mapping[str, Any] | None = None) -> Guard:
-    """`reading` is what was settled about saved outputs."""
+    """Make the run's guard. `reading` says how its saved outputs were read, so that new ones are read alike."""
     name, pipeline, loader = stored_name(context.task), fitted.pipeline, fitted.held_out
     requirement, checks = context.task.input_requirements(loader.images, pipeline)
     postprocessor = POSTPROCESSORS[name][1](context.task, {**(reading or {}), **checks})
@@ -64,7 +64,7 @@ def _member(predictor: Predictor) -> Member:
 
 @torch.inference_mode()
 def _drift_baseline(context: RunContext, fitted: FittedGuard, postprocessor: Postprocessor[Any]) -> Entry:
-    """The drift test's baseline, from each image's out-of-fold output; and the two commonest shapes."""
+    """The drift test's baseline, from out-of-fold predictions. The entry's info is the two commonest input shapes."""
     loader, signals, shapes = fitted.held_out, [], Counter[tuple[int, ...]]()
     if loader.images.images is None:
         values = fitted.pipeline.uncalibrated(loader.first(), {}).logits.numel()

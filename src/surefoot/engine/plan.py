@@ -5,13 +5,20 @@ from surefoot.engine.building.builder import MethodBuilder
 from surefoot.engine.context import RunContext
 from surefoot.methods import BASELINE, MethodSpec, default_methods
 
-FEWEST_GROUPS = 5  # to calibrate on unasked
+FEWEST_GROUPS = 5  # of held-out images, for a calibrator that the user did not name
 
 
 def select_methods(
     context: RunContext, builder: MethodBuilder, groups: int, unknowns: bool
 ) -> tuple[list[MethodSpec], dict[str, str]]:
-    """The methods, the baseline first, and why others are left out. `groups` are those held out to fit on."""
+    """The methods to compare, with the baseline first; and, by name, the reason why each other one is left out.
+
+    Args:
+        context: The run, whose settings may name the methods.
+        builder: Knows which methods the model or the saved outputs allow.
+        groups: How many independent groups of images are held out to fit on.
+        unknowns: Whether there is an out-of-distribution set.
+    """
     asked = context.settings.methods
     names = asked or default_methods(
         context.task,
@@ -35,6 +42,6 @@ def select_methods(
 
 
 def check_may_skip(context: RunContext, name: str, reason: str) -> None:
-    """A usual method that cannot be had is left out with the reason; one asked for by name is an error."""
+    """Raise an InputError if the user named the methods. Only a default method may be left out with a reason."""
     if context.settings.methods:
         raise InputError(f"The method {name} cannot be used: {reason.rstrip('.')}.")

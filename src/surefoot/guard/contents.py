@@ -1,4 +1,4 @@
-"""A guard's pipeline as the files of its folder, and back."""
+"""Turns a guard's pipeline into the files of its folder, and those files back into a pipeline."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,6 +37,8 @@ def write(
     commit: Commit,
     spare: Sequence[Path] = (),
 ) -> None:
+    """Write a guard's files. `commit` writes guard.json, and files that a `spare` guard holds already are linked."""
+
     def parts() -> Iterator[tuple[str, bytes]]:
         for part, make in _entries(manifest, pipeline, baseline, device).items():
             yield part, entry_bytes(make())
@@ -47,7 +49,7 @@ def write(
 
 
 def read(path: Path, given: Any, device: torch.device) -> Contents:
-    """`given` is the user's own architecture, if the guard needs one."""
+    """Read the guard of a run or a guard's folder. `given` is the user's own architecture, if the guard needs it."""
     folder, manifest, files = read_folder(path)
 
     def build(stored: Architecture, postprocessor: Postprocessor[Any]) -> nn.Module:
@@ -82,7 +84,7 @@ def reload(
 def _entries(
     manifest: Manifest, pipeline: Pipeline, baseline: Mapping[str, Tensor], device: torch.device
 ) -> dict[str, Callable[[], Entry]]:
-    """Each is made when it is asked for, so that an ensemble's weights are not all copied at once."""
+    """A function that makes each file's entry, so that an ensemble's weights are not all copied at once."""
     networks = {
         _NETWORK.format(number): partial(weights.network_entry, predictor, manifest.inputs.shape, device)
         for number, predictor in enumerate(pipeline.predictors)
@@ -108,7 +110,9 @@ def _assemble(
         task = TypeAdapter(task_type).validate_python(manifest.task_settings)
         postprocessor = postprocessor_type(task, manifest.inputs.reading)
         entry = entry_of(_STAGES)
-        if unknown := [each["name"] for each in entry.info if not is_known(each["name"])]:
+        unknown = [each["name"] for each in entry.info if not is_known(each["name"])]
+        unknown += [part for member in manifest.members for part in weights.unknown_parts(member)]
+        if unknown:
             raise InputError(f"{name} uses '{unknown[0]}', from surefoot {manifest.written_by}. Upgrade to open it.")
         stages = stages_from(entry, device)
         predictors: list[Predictor] = list(map(SavedMember, range(len(manifest.members))))
@@ -117,7 +121,7 @@ def _assemble(
             model = architecture.model_of(manifest.architecture, postprocessor, manifest.inputs.preprocess)
             for number, member in enumerate(manifest.members):
                 entry = entry_of(_NETWORK.format(number))
-                predictors[number] = predictor = weights.predictor_from(entry, member, model, bare)
+                predictors[number] = predictor = weights.predictor_from(entry, member, model, bare, task)
                 weights.check_outputs(predictor, entry, manifest.inputs.shape, device)
         pipeline = Pipeline(tuple(predictors), task.merge_apart if manifest.apart else task.merge, tuple(stages))
         return manifest, postprocessor, pipeline, entry_of(_BASELINE).tensors

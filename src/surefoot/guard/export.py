@@ -1,4 +1,4 @@
-"""A guard for other runtimes: one ONNX file that is checked against it, or a detector's calibration as JSON."""
+"""Exports a guard: as one ONNX file that is checked against it or, for a detector, its calibration as JSON."""
 
 import json
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from surefoot.guard.unreadable import Unreadable
 from surefoot.guard.weights import probe_for
 from surefoot.models.preprocess import input_size
 from surefoot.models.sources.onnx_file import open_session
-from surefoot.predictors.network import NetworkPredictor
+from surefoot.predictors.network import DerivedPredictor, NetworkPredictor
 from surefoot.tasks.postprocessor import Origin
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ _BORDERLINE = 0.005  # the share of decisions that rounding may tip
 
 
 def write_json(guard: "Guard", path: Path, overwrite: bool) -> None:
+    """Write a detector's calibration and thresholds. `Guard.export` documents the arguments."""
     file = OutputFile(path, "--json", _identity(guard), overwrite)
     table = guard.postprocessor.calibration_table(guard.pipeline.stages)
     content = {graph.MARK: 1, "method": guard.method, "promise": guard.promise, **table}
@@ -37,7 +38,7 @@ def write_json(guard: "Guard", path: Path, overwrite: bool) -> None:
 
 
 def write_onnx(guard: "Guard", path: Path, size: Any, check: Any, overwrite: bool) -> str:
-    """Returns what the graph takes, in words."""
+    """Write the graph, and return what it takes, in words. `Guard.export` documents the arguments."""
     _check_exportable(guard)
     file = OutputFile(path, "--onnx", _identity(guard), overwrite)
     shape = _input_shape(guard, size)
@@ -71,6 +72,7 @@ def _identity(guard: "Guard") -> str:
     """A digest that tells one guard from another, whether it was loaded or comes straight from its run."""
     networks = [each.network.module for each in guard.pipeline.predictors if isinstance(each, NetworkPredictor)]
     tensors = [*(each.tensors for each in guard.pipeline.stages), *(each.state_dict() for each in networks)]
+    tensors += [each.tensors for each in guard.pipeline.predictors if isinstance(each, DerivedPredictor)]
     return digest(guard.method, guard.classes, tensors)
 
 
@@ -79,19 +81,20 @@ def _check_exportable(guard: "Guard") -> None:
         raise InputError("A detector has no one graph to export. Export its calibration and thresholds: --json FILE.")
     if guard.manifest.architecture is None:
         raise InputError("This guard was made by score, so it has no model to export. Make one with surefoot audit.")
-    if any(member.passes > 1 for member in guard.manifest.members):
+    predictors = [each for each in guard.pipeline.predictors if isinstance(each, NetworkPredictor)]
+    for reason in filter(None, (each.why_not_exported for each in predictors)):
         raise InputError(
-            f"The guard's method, {guard.method}, draws dropout masks for each image, which ONNX cannot repeat. "
+            f"The guard's method, {guard.method}, {reason}. "
             "Repeat the run with a guard that samples none: --set guard.method=vanilla+temperature."
         )
-    networks = [each.network for each in guard.pipeline.predictors if isinstance(each, NetworkPredictor)]
-    if isinstance(networks[0].module, torch.jit.ScriptModule):
+    if isinstance(predictors[0].network.module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be exported. Audit the PyTorch model that it was made from.")
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
 
 
 def _input_shape(guard: "Guard", size: Any) -> tuple[int, ...]:
+    """The (channels, *spatial) that the graph takes: the stated size, or else that of the calibration images."""
     channels, *usual = guard.manifest.inputs.shape
     if size is None:
         return channels, *usual
@@ -106,7 +109,7 @@ def _input_shape(guard: "Guard", size: Any) -> tuple[int, ...]:
 
 
 def _samples(guard: "Guard", shape: tuple[int, ...], check: Any) -> Iterator[Tensor]:
-    """Made-up images in batches of two sizes, and then the user's own."""
+    """The batches on which the graph is checked: made-up ones of two sizes, and then the user's own images."""
     pattern = probe_for((3, *shape), torch.device("cpu")).images
     assert pattern is not None
     yield pattern[0] * torch.tensor([1, 0.2, 0.6]).view(-1, *[1] * len(shape))
@@ -123,10 +126,11 @@ def _samples(guard: "Guard", shape: tuple[int, ...], check: Any) -> Iterator[Ten
 
 
 def _compare(guard: "Guard", session: Any, images: Tensor) -> None:
+    """Raise an InputError if onnxruntime and the guard answer differently for these images."""
     names = [output.name for output in session.get_outputs()]
     found = dict(zip(names, map(torch.from_numpy, session.run(None, {"images": images.numpy()})), strict=True))
     batch = guard.reader.batch(images, [None] * len(images))
-    answers = guard.answer(batch, [Origin("a trial image", tuple(images.shape[2:]))] * len(images))
+    answers = guard.answer(batch, [Origin("a sample image", tuple(images.shape[2:]))] * len(images))
     for name, values in found.items():
         expected = getattr(answers, name)
         if values.shape != expected.shape:

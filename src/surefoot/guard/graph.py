@@ -1,10 +1,10 @@
-"""A guard's pipeline, from pixels to decision, as one ONNX graph."""
+"""Builds one ONNX graph of a guard's whole pipeline, from the pixels to the decision."""
 
 import logging
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import replace
+from functools import partial
 from io import StringIO
 from typing import Any
 
@@ -16,7 +16,8 @@ from surefoot.core.copying import copy_module
 from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import summarise
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Pipeline
+from surefoot.core.pipeline import Pipeline, Raw, apply_stages
+from surefoot.core.process import ignoring_warnings
 from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.predictors.network import NetworkPredictor
 from surefoot.tasks.postprocessor import Postprocessor
@@ -29,12 +30,16 @@ _DOMAIN = "surefoot"
 
 
 class _GuardModule(nn.Module):
+    """The pipeline as a module on the CPU, for the exporter to trace."""
+
     def __init__(self, pipeline: Pipeline, postprocessor: Postprocessor[Any]) -> None:
         super().__init__()
         self.networks, self.graphs = nn.ModuleList(), []
+        self.predictors: list[NetworkPredictor] = []
         for predictor in pipeline.predictors:
             assert isinstance(predictor, NetworkPredictor)
-            network = predictor.network
+            self.predictors.append(predictor)
+            network = predictor.runner.network
             if isinstance(network.module, OnnxModule):
                 self.graphs.append(_Placeholder(network.module))
                 network = replace(network, module=self.graphs[-1])
@@ -46,16 +51,21 @@ class _GuardModule(nn.Module):
         self.merge, self.postprocessor = pipeline.merge, postprocessor
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        passes = [tree_map(lambda tensor: tensor[None], network(images.clone())) for network in self.networks]
+        passes: list[Raw] = []
+        for predictor, network in zip(self.predictors, self.networks, strict=True):
+            passes += predictor.outputs(partial(_one_pass, network), images)
         unused = torch.zeros(0)
         output = self.merge(passes, Batch(images, None, unused, unused, unused))
-        for stage in self.stages:
-            output = stage.apply(output)
+        output = apply_stages(self.stages, output, lambda stage, given: stage.apply(given))  # already on the CPU
         return self.postprocessor.graph_outputs(output, self.decider, images.shape[2:])
 
 
+def _one_pass(network: nn.Module, images: Tensor) -> Raw:
+    return tree_map(lambda tensor: tensor[None], network(images.clone()))
+
+
 class _Placeholder(nn.Module):
-    """Stands for a model that is an ONNX graph already. It becomes one node, which that graph then replaces."""
+    """Stands for a model that is an ONNX graph already. Each call becomes a node, which that graph then replaces."""
 
     def __init__(self, module: OnnxModule) -> None:
         super().__init__()
@@ -72,31 +82,40 @@ class _Placeholder(nn.Module):
         return torch.onnx.ops.symbolic(f"{_DOMAIN}::Model", [given], dtype=torch.float32, shape=shape, version=1)
 
     def splice_into(self, whole: Any) -> None:
+        """Put the model's graph in the place of each of its nodes. All the copies share the first one's weights."""
         import onnx
 
         model = onnx.load_from_string(self.module.self_contained())
         if _opset(model) < _opset(whole):
             model = onnx.version_converter.convert_version(model, _opset(whole))
-        own, nodes = onnx.compose.add_prefix(model, "model/"), []
+        nodes, calls = [], 0
         for node in whole.graph.node:
             if node.domain != _DOMAIN:
                 nodes.append(node)
                 continue
-            into = onnx.helper.make_node("Identity", node.input, [f"model/{self.module.input_name}"])
-            scores = f"model/{self.module.output_name}"
+            prefix = f"model-{calls + 1}/" if calls else "model/"
+            own = onnx.compose.add_prefix(model, prefix)
+            if calls:
+                weights = (each.name for each in model.graph.initializer)
+                nodes += [onnx.helper.make_node("Identity", [f"model/{name}"], [prefix + name]) for name in weights]
+            else:
+                whole.graph.initializer.extend(own.graph.initializer)
+            whole.functions.extend(own.functions)
+            calls += 1
+            into = onnx.helper.make_node("Identity", node.input, [prefix + self.module.input_name])
+            scores = prefix + self.module.output_name
             out = onnx.helper.make_node("Cast", [scores], node.output, to=onnx.TensorProto.FLOAT)
             nodes += [into, *own.graph.node, out]
-        imports = {each.domain: each for each in (*whole.opset_import, *own.opset_import) if each.domain != _DOMAIN}
+        imports = {each.domain: each for each in (*whole.opset_import, *model.opset_import) if each.domain != _DOMAIN}
         del whole.graph.node[:], whole.opset_import[:]
         whole.graph.node.extend(nodes)
         whole.opset_import.extend(imports.values())
-        whole.graph.initializer.extend(own.graph.initializer)
-        whole.functions.extend(own.functions)
 
 
 def build(
     pipeline: Pipeline, postprocessor: Postprocessor[Any], shape: tuple[int, ...], notes: Mapping[str, str]
 ) -> bytes:
+    """The ONNX file for any number of images of this (channels, *spatial) shape, with `notes` as its metadata."""
     import onnx
 
     with torch.inference_mode(False), torch.no_grad():
@@ -128,7 +147,7 @@ def _opset(model: Any) -> int:
 
 
 def _scrub(graph: Any) -> None:
-    """The exporter notes the source file and line of every operation."""
+    """Remove the source file and line that the exporter notes for every operation."""
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
@@ -138,11 +157,11 @@ def _scrub(graph: Any) -> None:
 
 @contextmanager
 def _exporting() -> Iterator[None]:
-    """The exporter's pages of warnings are silenced, and its failure becomes one line."""
+    """Silence the exporter's pages of warnings, and turn its failure into a one-line InputError."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+        with ignoring_warnings(), redirect_stderr(StringIO()):
             yield
     except Exception as error:
         cause: BaseException = error

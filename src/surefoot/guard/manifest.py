@@ -1,4 +1,4 @@
-"""All that a guard is, apart from its tensors: the content of guard.json."""
+"""The content of guard.json, which describes everything about a guard but its tensors."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ FORMAT = 2
 
 
 class Record(BaseModel):
+    """A frozen part of guard.json."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
@@ -28,19 +30,22 @@ class Architecture(Record):
 
     @property
     def is_users_own(self) -> bool:
+        """Whether only the user's code can build it."""
         return not (self.options.name or self.config or self.graph)
 
 
 class Member(Record):
-    """One network, or with `passes` of 0, one model's saved outputs."""
+    """One predictor: a network and how it is run or, with `passes` of 0, one model's saved outputs."""
 
     passes: int = Field(0, ge=0, le=1000)
     dropout: tuple[tuple[str, ...], float] | None = None
-    head: dict[str, Any] | None = None
+    head: dict[str, Any] | None = None  # its `Head.description`
+    predictor: str = ""  # the name of a method's own kind of predictor, if it has one
+    settings: dict[str, Any] = Field(default_factory=dict)  # of that predictor
 
 
 class Inputs(Record):
-    """What the run was given."""
+    """What the inputs of the guard's run were like, so that new ones can be prepared and checked."""
 
     preprocess: Preprocess = Field(default_factory=Preprocess)
     shape: tuple[PositiveInt, ...]  # of one image as the network was shown it, or of its saved outputs
@@ -50,6 +55,8 @@ class Inputs(Record):
 
 
 class Manifest(Record):
+    """The whole of guard.json."""
+
     surefoot_guard: int = FORMAT
     written_by: str
     method: str
@@ -61,4 +68,4 @@ class Manifest(Record):
     architecture: Architecture | None = None
     apart: bool  # the stages read each pass's own logits and features
     members: tuple[Member, ...] = Field(min_length=1)
-    files: dict[str, str] = Field(default_factory=dict)  # by their part in the guard
+    files: dict[str, str] = Field(default_factory=dict)  # the name of the file that holds each part, such as the stages

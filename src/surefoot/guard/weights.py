@@ -1,4 +1,4 @@
-"""One network's tensors, and the proof that a rebuilt network is the one that was calibrated."""
+"""Stores and rebuilds one predictor, and checks that the rebuilt network is the one that was calibrated."""
 
 from contextlib import suppress
 from typing import Any
@@ -12,10 +12,11 @@ from surefoot.core.errors import InputError, some
 from surefoot.core.images import Batch
 from surefoot.core.model import Model
 from surefoot.core.storage import Entry, grouped, prefixed
+from surefoot.core.task import Task
 from surefoot.guard.manifest import Member
 from surefoot.models.weights import load_state
-from surefoot.predictors.heads.catalogue import head_from
-from surefoot.predictors.network import Network, NetworkPredictor, Placement
+from surefoot.predictors.network import DerivedPredictor, Network, NetworkPredictor, Placement
+from surefoot.predictors.registry import STORED
 
 _TOLERANCE = 0.01  # of the outputs' size: wide enough for a weak box to come or go
 _LARGEST_PROBE = 1 << 18  # pixels or voxels. Of a larger shape, only so much of each side is tried:
@@ -23,12 +24,24 @@ _PROBE_SIDES = {2: 256, 3: 64}
 
 
 def member_of(predictor: NetworkPredictor) -> Member:
+    """What guard.json says about a predictor."""
     network = predictor.network
-    return Member(passes=predictor.passes, dropout=network.dropout, head=network.head and network.head.description)
+    member = Member(passes=predictor.passes, dropout=network.dropout, head=network.head and network.head.description)
+    if isinstance(predictor, DerivedPredictor):
+        return member.model_copy(update={"predictor": predictor.name, "settings": dict(predictor.settings)})
+    return member
+
+
+def unknown_parts(member: Member) -> list[str]:
+    """The names of its head and its predictor, where this version of surefoot cannot rebuild them."""
+    return [name for name in (member.head and member.head["name"], member.predictor) if name and name not in STORED]
 
 
 def network_entry(predictor: NetworkPredictor, shape: tuple[int, ...], device: torch.device) -> Entry:
-    """With its outputs on a made-up image, which is smaller than large images of this `shape` if the network allows."""
+    """A predictor's tensors and its layers' numeric settings, with a summary of its outputs on a made-up image.
+
+    That image has this (channels, *spatial) shape, or a smaller one if the shape is large and the network allows it.
+    """
     network = predictor.network
     try:
         outputs = _fingerprint(predictor, probe_for(small_shape(shape), device))
@@ -39,12 +52,15 @@ def network_entry(predictor: NetworkPredictor, shape: tuple[int, ...], device: t
     tensors |= {"check/outputs": outputs, "check/shape": torch.tensor(shape)}
     if network.head is not None:
         tensors |= prefixed("head", network.head.state_dict())
+    if isinstance(predictor, DerivedPredictor):
+        tensors |= prefixed("predictor", predictor.tensors)
     return Entry(
         tensors, {name: found for name, layer in network.module.named_modules() if (found := _numeric_settings(layer))}
     )
 
 
-def predictor_from(entry: Entry, member: Member, model: Model, bare: nn.Module) -> NetworkPredictor:
+def predictor_from(entry: Entry, member: Member, model: Model, bare: nn.Module, task: Task) -> NetworkPredictor:
+    """Rebuild a predictor from its `network_entry` and its `member_of`, with its weights in a copy of `bare`."""
     parts, module = grouped(entry.tensors), copy_module(bare).eval()
     state, own = parts.get("network", {}), _state(module)
     if odd := sorted(key for key in state.keys() ^ own.keys() if not key.endswith("num_batches_tracked")):
@@ -57,11 +73,15 @@ def predictor_from(entry: Entry, member: Member, model: Model, bare: nn.Module) 
         kept = entry.info.get(name, {})
         for key in kept.keys() & _numeric_settings(layer).keys():
             setattr(layer, key, tuple(kept[key]) if isinstance(getattr(layer, key), tuple) else kept[key])
-    head = member.head and head_from(member.head)
+    head = member.head and STORED[member.head["name"]].from_description(member.head)
     if head:
         head.load_state_dict(parts["head"])
     dropout = member.dropout and Placement(*member.dropout)
-    return NetworkPredictor(Network(model, module, dropout, head or None), member.passes)
+    network = Network(model, module, dropout, head or None)
+    if not member.predictor:
+        return NetworkPredictor(network, member.passes)
+    kind: type[DerivedPredictor] = STORED[member.predictor]
+    return kind.around(NetworkPredictor(network), task, member.settings, parts.get("predictor"), member.passes)
 
 
 def check_outputs(predictor: NetworkPredictor, entry: Entry, shape: tuple[int, ...], device: torch.device) -> None:
@@ -89,7 +109,7 @@ def check_outputs(predictor: NetworkPredictor, entry: Entry, shape: tuple[int, .
 
 
 def small_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """(channels, *spatial) as it is, or cut down if it is large."""
+    """A (channels, *spatial) shape, cut down if it is large."""
     channels, *sides = shape
     if torch.Size(sides).numel() <= _LARGEST_PROBE:
         return shape
@@ -97,7 +117,7 @@ def small_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def probe_for(shape: tuple[int, ...], device: torch.device, corner: tuple[int, ...] | None = None) -> Batch:
-    """A made-up image that is the same on every machine and in every version of torch, or its first `corner`."""
+    """A made-up image that is the same on every machine and torch version. `corner` is a smaller shape to cut it to."""
     steps = torch.zeros((), dtype=torch.float64)
     for side, kept in zip(shape, corner or shape, strict=True):
         steps = steps[..., None] * side + torch.arange(kept)  # each value's position in the whole image
@@ -107,7 +127,7 @@ def probe_for(shape: tuple[int, ...], device: torch.device, corner: tuple[int, .
 
 
 def _fingerprint(predictor: NetworkPredictor, probe: Batch) -> Tensor:
-    """The size, mean and spread of each output with dropout off. They owe nothing to the order of boxes."""
+    """The mean size, mean and standard deviation of each output of one pass. The order of boxes changes none."""
     once = predictor if predictor.passes == 1 else NetworkPredictor(predictor.network)
     (raw,) = once(probe, {})
     outputs = [each.float().nan_to_num(0, 0, 0).cpu() for each in tree_leaves(raw)]
@@ -115,7 +135,7 @@ def _fingerprint(predictor: NetworkPredictor, probe: Batch) -> Tensor:
 
 
 def _state(module: nn.Module) -> dict[str, Tensor]:
-    """What safetensors cannot hold, such as quantised weights, stays with the module that the user passes again."""
+    """The tensors that safetensors can hold. Others, such as quantised weights, come with the user's own module."""
     tensors = ((key, value) for key, value in module.state_dict().items() if isinstance(value, Tensor))
     return {key: value for key, value in tensors if value.layout == torch.strided and not value.is_quantized}
 

@@ -1,1 +1,1 @@
-"""Dropout insertion and sampling, ensembles, and the training loop."""
+"""How a network is trained and run: the base methods, dropout, heads, and the training loop."""

@@ -1,1 +1,1 @@
-"""Which methods a run compares, and the networks or saved outputs behind each."""
+"""Builds the predictors of each method, from a model or from saved outputs."""

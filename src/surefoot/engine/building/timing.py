@@ -1,7 +1,6 @@
-"""How long a network takes for one image."""
+"""Measures how long a predictor takes for one image."""
 
 import time
-from dataclasses import replace
 
 import torch
 
@@ -13,16 +12,15 @@ from surefoot.predictors.network import NetworkPredictor
 
 
 def seconds_per_image(context: RunContext, predictor: NetworkPredictor, loader: Loader) -> float:
-    """Timed on ever more images, until a call is long enough to tell. Networks of one design share the figure."""
-    dropout = predictor.network.dropout if predictor.passes > 1 else None
-    design = replace(predictor.network, dropout=dropout and dropout._replace(p=0.1)).design
-    key = digest("timing", design, predictor.passes, loader.shape, str(context.device))
+    """The time for one of the loader's images. Predictors with the same workload share one measurement."""
+    key = digest("timing", *predictor.workload, loader.shape, str(context.device))
     if key not in context.timings:
         context.timings[key] = context.cache.get_or_make(key, lambda: Entry({}, _time(predictor, loader))).info
     return context.timings[key]
 
 
 def _time(predictor: NetworkPredictor, loader: Loader) -> float:
+    """Time ever larger batches, until a call is long enough to measure."""
     most = min(len(loader), loader.batch_size(loader.shape))
     count, last, rates = 1, 0, []
     while True:
@@ -36,7 +34,7 @@ def _time(predictor: NetworkPredictor, loader: Loader) -> float:
             torch.accelerator.synchronize(loader.device)
         seconds = time.perf_counter() - start
         rates.append(seconds / len(batch))
-        # The first call of any size may stall, on a GPU for seconds: only a CPU's slow one is believed.
+        # On a GPU the first call at any size may stall for seconds, so a slow first call counts only on a CPU.
         if (seconds > 1 and batch.images.is_cpu) or (count == last and (seconds > 0.05 or count == most)):
             return min(rates)
         count, last = (max(count, min(2, most)) if seconds > 0.05 else min(most, count * 4)), count

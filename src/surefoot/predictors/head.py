@@ -1,7 +1,8 @@
-"""What a head is, and how its output joins a network's."""
+"""A head is one more output on a classifier or segmenter, with a loss that gives that output a meaning."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,21 @@ from surefoot.models.logits import ScoreFormat
 from surefoot.models.surgery import LAYERS, layer_calls
 
 
+class HeadSite(NamedTuple):
+    """The layer beside which a head stands."""
+
+    layer: str  # its name in the bare module
+    width: int  # of its input
+
+
 class Head(nn.Module, ABC):
-    """A linear function of what the network's last layer is given. The network itself keeps its shape and its names."""
+    """A linear function of the input of a network's last layer. The network itself keeps its shape and its names.
+
+    Args:
+        options: An instance of the subclass's `Settings`.
+        layer: The name of the last layer in the bare module.
+        width: The number of features that this layer takes.
+    """
 
     name: ClassVar[str]
     Settings: ClassVar[type[Options]]
@@ -29,36 +43,54 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def answer(self, logits: Tensor, own: Tensor) -> dict[str, Tensor]:
-        """`logits` and a `score` in log-odds, from the network's logits and the head's own (N, *spatial) output."""
+        """The method's `logits`, and the `score` in log-odds that ranks its answers.
+
+        Args:
+            logits: The network's, as (N, classes, *spatial).
+            own: The head's output, as (N, *spatial).
+        """
 
     @abstractmethod
     def loss(self, logits: Tensor, score: Tensor, labels: Tensor, done: Tensor | float) -> Tensor:
-        """Of an answer, once this share of the training is done. In evaluation mode it chooses the checkpoint."""
+        """The mean loss. In evaluation mode it is the one by which the best epoch is chosen.
+
+        Args:
+            logits: From `answer`.
+            score: From `answer`.
+            labels: (N, *spatial) class numbers, and -1 for void pixels.
+            done: The share of the training that is done.
+        """
 
     @property
     def description(self) -> dict[str, Any]:
-        """All but the weights, as JSON."""
+        """Everything about it but its weights, as JSON."""
         options = self.options.model_dump()
         return {"name": self.name, "options": options, "layer": self.layer, "width": self.weight.shape[1]}
 
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> Self:
+        """A head that is ready for `load_state_dict`."""
+        return cls(cls.Settings.parse(description["options"]), description["layer"], description["width"]).eval()
+
     def wrap(self, model: Model, module: nn.Module) -> nn.Module:
-        """From images in [0, 1] to the answer. It shares the module and the head."""
+        """A module from images in [0, 1] to `answer`. It shares its weights with the bare module and the head."""
         plain: Any = model.wrap(module)
         return _Answering(model.wrap(_Widened(module, self, plain.scores)), self)
 
 
 def labelled_mean(values: Tensor, labels: Tensor) -> Tensor:
-    """Negative labels are void. They are weighed out, since picking the others would make an accelerator wait."""
+    """The mean where labels are not void. It multiplies by a mask, since indexing by one would make a GPU wait."""
     counted = labels >= 0
     return (values * counted).sum() / counted.sum().clamp(min=1)
 
 
 def of_label(values: Tensor, labels: Tensor) -> Tensor:
+    """From (N, classes, *spatial) values, those of the true classes. A void label gets the first class's."""
     return values.gather(1, labels.clamp(min=0)[:, None])[:, 0]
 
 
-def head_site(model: Model, module: nn.Module, images: Tensor) -> tuple[str, int]:
-    """The name of the last layer to run, and the width of its input."""
+def head_site(model: Model, module: nn.Module, images: Tensor) -> HeadSite:
+    """Find the last layer that runs on these images. It raises Inapplicable if no head can stand beside it."""
     wrapped = model.wrap(module)
     ran = layer_calls(wrapped, LAYERS, images)
     if not ran:
@@ -68,11 +100,11 @@ def head_site(model: Model, module: nn.Module, images: Tensor) -> tuple[str, int
         if len(given) < 4 <= wrapped(images).dim():
             raise Inapplicable("the model's last layer is not given a map of features, which a head for pixels needs")
     name = next(name for name, each in module.named_modules() if each is layer)
-    return name, given[-1 if isinstance(layer, nn.Linear) else 1]
+    return HeadSite(name, given[-1 if isinstance(layer, nn.Linear) else 1])
 
 
 class _Widened(nn.Module):
-    """The head's output as one more channel, so that it is tiled, sliced and resized with the class scores."""
+    """Adds the head's output as one more channel, so that it is tiled, sliced and resized with the class scores."""
 
     def __init__(self, bare: nn.Module, head: Head, scores: ScoreFormat) -> None:
         super().__init__()
@@ -93,7 +125,7 @@ class _Widened(nn.Module):
 
 
 def _on_grid(maps: Tensor, size: torch.Size) -> Tensor:
-    """After its last layer, a segmenter cuts its padding off, or scales up."""
+    """Bring maps to the size of the class scores: after its last layer, a segmenter may crop or scale up."""
     maps = maps[tuple(map(slice, (None, None, *size)))]
     if maps.shape[2:] == size:
         return maps
@@ -101,6 +133,8 @@ def _on_grid(maps: Tensor, size: torch.Size) -> Tensor:
 
 
 class _Answering(nn.Module):
+    """Splits the head's channel off again, and gives the head's answer."""
+
     def __init__(self, network: nn.Module, head: Head) -> None:
         super().__init__()
         self.network, self.head = network, head

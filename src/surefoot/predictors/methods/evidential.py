@@ -1,10 +1,11 @@
-"""A Dirichlet distribution over the class probabilities (Sensoy et al. 2018).
+"""Evidential deep learning: a Dirichlet distribution over the class probabilities (Sensoy et al. 2018).
 
 With evidence e, alpha = e + 1 and S = sum alpha, the probabilities are alpha / S and the vacuity is K / S.
 Everything is computed from log alpha, so that no amount of evidence overflows.
 """
 
 import math
+from types import MappingProxyType
 from typing import Literal
 
 import torch
@@ -13,31 +14,35 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefoot.core.options import Options
-from surefoot.predictors.heads.head import Head, labelled_mean, of_label
+from surefoot.predictors.head import Head, labelled_mean, of_label
+from surefoot.predictors.method import BaseMethod, HeadTraining
 
-_SERIES_FROM = 3.0  # log x, from which series replace the gamma functions, whose large terms would cancel
+_SERIES_FROM = 3.0  # from this log x on, series replace the gamma functions, whose large terms would cancel
 
 
 class EvidentialOptions(Options):
+    """The [evidential] table of a study file."""
+
     loss: Literal["squared", "log", "digamma"] = "log"
     kl: float | None = Field(None, ge=0)  # the weight of the KL term, which is first divided by K - 1
     anneal: float = Field(0.5, gt=0, le=1)  # the share of the training over which that weight rises from 0
 
     @property
     def kl_weight(self) -> float:
-        """The squared loss pulls so weakly on an unlikely class that the usual weight would drain all evidence."""
+        """`kl` or its default. The squared loss has so weak a gradient that the usual one would drain all evidence."""
         usual = 0.01 if self.loss == "squared" else 0.3
         return usual if self.kl is None else self.kl
 
 
-class Evidential(Head):
+class EvidentialHead(Head):
+    """Its output sets the level of the evidence, and the network's logits share that out among the classes."""
+
     name, Settings = "evidential", EvidentialOptions
     options: EvidentialOptions
 
     def answer(self, logits: Tensor, own: Tensor) -> dict[str, Tensor]:
-        """Evidence is exponential, as ReLU's dies at many classes. Its level is the head's to learn: a network that
-        ends in a softmax has none, and one trained otherwise may start so low that no gradient comes through.
-        """
+        # The evidence is an exponential, since the paper's ReLU stops learning when classes are many. The head learns
+        # its level, because a softmax has none, and raw logits may start so low that no gradient comes through.
         log_evidence = logits - logits.mean(1, keepdim=True) + own[:, None]
         score = log_evidence.logsumexp(1) - math.log(logits.shape[1])  # the log-odds of 1 - vacuity
         return {"logits": functional.softplus(log_evidence), "score": score}
@@ -48,6 +53,18 @@ class Evidential(Head):
         weight = self.options.kl_weight * annealed / (logits.shape[1] - 1)
         misplaced = logits.scatter(1, labels.clamp(min=0)[:, None], 0.0)
         return labelled_mean(DATA_TERMS[self.options.loss](logits, labels) + weight * kl_to_uniform(misplaced), labels)
+
+
+class Evidential(BaseMethod):
+    name = EvidentialHead.name
+    description = "trained to give evidence for each class"
+    tables = MappingProxyType({"evidential": EvidentialOptions})
+    training = HeadTraining(name, head=EvidentialHead)
+    needs = ("model", "layers", "class scores", "last layer")
+    stored = (EvidentialHead,)
+
+
+METHODS = (Evidential(),)
 
 
 def squared_loss(log_alpha: Tensor, labels: Tensor) -> Tensor:

@@ -3,8 +3,8 @@ from synthetic import colour_net, write_folders
 from torch import nn
 
 import surefoot
-from surefoot.engine.building.dropout_search import candidates, choose, mean_losses
-from surefoot.engine.settings import DropoutOptions
+from surefoot.predictors.methods.dropout import candidates, choose, mean_losses
+from surefoot.predictors.options import DropoutOptions
 
 PLACEMENTS = candidates(DropoutOptions())
 ALL = torch.ones(100, dtype=torch.bool)

@@ -47,13 +47,13 @@ METHODS = (
 STUDY = read_study(Path(__file__).parents[1] / "studies" / "fashion-mnist.toml", DATA, {"methods": METHODS})
 IMAGES, VALIDATION = open_images(DATA, "train"), open_images(DATA, "test")
 MODEL = open_classifier(STUDY.model, train_classes=IMAGES.classes)
-NETWORKS = {lineage: [MODEL.fresh().eval() for _ in range(5)] for lineage in ("plain", "dropout", "finetuned")}
+NETWORKS = {training: [MODEL.fresh().eval() for _ in range(5)] for training in ("plain", "dropout", "finetuned")}
 WORKERS = (8,) if ON_GPU else (0, 2)
 SHIFTS = [replace(find_shift("rotation"), strengths=(30,)), replace(find_shift("noise"), strengths=(0.3,))]
 
 
 def members(spec):
-    return NETWORKS[spec.lineage][: 5 if spec.ensemble else 1]
+    return NETWORKS[spec.method.training.name][: 5 if spec.ensemble else 1]
 
 
 def run_context():

@@ -16,7 +16,7 @@ from surefoot.core.storage import Entry, entry_bytes, read_entry
 from surefoot.guard import architecture, weights
 from surefoot.guard.folder import Commit, errors_as_damage, read_folder, write_folder
 from surefoot.guard.manifest import Architecture, Manifest
-from surefoot.guard.stages import is_known, stages_entry, stages_from
+from surefoot.guard.stages import guard_stages, stages_entry
 from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.predictors.network import NetworkPredictor
 from surefoot.tasks.postprocessor import Postprocessor
@@ -109,12 +109,9 @@ def _assemble(
         task_type, postprocessor_type = POSTPROCESSORS[manifest.task]
         task = TypeAdapter(task_type).validate_python(manifest.task_settings)
         postprocessor = postprocessor_type(task, manifest.inputs.reading)
-        entry = entry_of(_STAGES)
-        unknown = [each["name"] for each in entry.info if not is_known(each["name"])]
-        unknown += [part for member in manifest.members for part in weights.unknown_parts(member)]
-        if unknown:
+        if unknown := [part for member in manifest.members for part in weights.unknown_parts(member)]:
             raise InputError(f"{name} uses '{unknown[0]}', from surefoot {manifest.written_by}. Upgrade to open it.")
-        stages = stages_from(entry, device)
+        stages = guard_stages(entry_of(_STAGES), device, name, manifest.written_by)
         predictors: list[Predictor] = list(map(SavedMember, range(len(manifest.members))))
         if manifest.architecture is not None:
             bare = build(manifest.architecture, postprocessor)

@@ -117,7 +117,7 @@ class Scorer:
 
     def abstention(self, threshold: float = Terms.threshold) -> dict[str, float]:
         """`ct`, `cf`, `ut`, `uf`, `rar` and `rer`, when answers below this confidence count as uncertain."""
-        rankings = [metric for metric in self._seen().metric_types if isinstance(metric, Ranking)]
+        rankings = [metric for metric in self._seen().accumulators if isinstance(metric, Ranking)]
         if not rankings:
             raise InputError("This Scorer keeps no ranks. Add auroc to its metrics.")
         counts = counts_at(threshold, {"levels": torch.stack(rankings[0].ranked().levels)})

@@ -1,37 +1,42 @@
-"""Outcomes, the tallies that they fold into, and the estimates that come out."""
+"""The contracts of measuring: outcomes go into a `Metric`, and estimates with intervals come out."""
 
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import torch
 from torch import Tensor
 
+UNDEFINED = "–"  # how a value of NaN is printed
+
+# The groups in which metrics are listed, in that order.
+Topic = Literal["means", "calibration", "ranking", "ood", "abstention", "mix", "overlap", "map", "counts", "guard", ""]
+
 
 @dataclass(frozen=True)
 class Outcomes:
-    """One entry for each image, pixel or box that a method answered."""
+    """A method's answers and whether they were right. Each tensor has an entry for each image, pixel or box."""
 
-    confidence: Tensor
+    confidence: Tensor  # the probability of the predicted class
     rank: Tensor  # the log-odds of the confidence, which still orders answers where that rounds to 1
     correct: Tensor  # always False on unlabelled images
     predicted: Tensor
-    positions: Tensor  # of the image in its set
-    blocks: Tensor
-    truth: Tensor | None = None
-    losses: Mapping[str, Tensor] = field(default_factory=dict)  # each becomes the metric of that name, as a mean
-    probs: Callable[[], Tensor] | None = None  # (entries, classes), made only for a tally that asks
-    logits: Tensor | None = None  # (entries, classes)
-    extras: Mapping[str, Any] = field(default_factory=dict)  # for the task's own tallies
+    positions: Tensor  # the position of the answer's image in its set
+    blocks: Tensor  # the bootstrap block of that image
+    truth: Tensor | None = None  # the true class; None on unlabelled images and for boxes
+    losses: Mapping[str, Tensor] = field(default_factory=dict)  # the mean of each is reported under its name
+    probs: Callable[[], Tensor] | None = None  # computes the (answers, classes) probabilities on demand
+    logits: Tensor | None = None  # (answers, classes)
+    extras: Mapping[str, Any] = field(default_factory=dict)  # for the task's own accumulators
     score: Tensor | None = None  # orders the answers in place of `rank`, where the method has one
-    # 0 for a void pixel and 1 for the others. Leaving those out would mean waiting to learn how many they are.
+    # 0 for a void pixel and 1 for the others. Dropping void pixels instead would force a GPU to synchronise.
     weights: Tensor | None = None
 
-    def weighed(self, values: Tensor | None = None) -> Tensor | None:
-        """What to add up for these values; None stands for 1 each."""
+    def weighted(self, values: Tensor | None = None) -> Tensor | None:
+        """Multiply values by the weights, so that void pixels add nothing. None stands for a value of 1 each."""
         if self.weights is None:
             return values
         return self.weights if values is None else values * self.weights
@@ -44,7 +49,7 @@ class Estimate:
     value: float
     low: float = math.nan
     high: float = math.nan
-    draws: Tensor | None = field(default=None, repr=False, compare=False)  # under each resampling, for pairing
+    draws: Tensor | None = field(default=None, repr=False, compare=False)  # bootstrap values, for paired tests
 
     @property
     def defined(self) -> bool:
@@ -53,7 +58,7 @@ class Estimate:
 
 @dataclass
 class Evaluation:
-    """What tallies come to: metrics, and the tensors behind figures and tables."""
+    """The metrics of one method on one set, and the tensors from which charts and tables are drawn."""
 
     metrics: dict[str, Estimate] = field(default_factory=dict)
     details: dict[str, Tensor] = field(default_factory=dict)
@@ -64,7 +69,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Layout:
-    """The sizes that a tally is made for."""
+    """The sizes of an accumulator's tables: the numbers of classes, bootstrap blocks and confidence bins."""
 
     classes: int
     blocks: int
@@ -73,26 +78,26 @@ class Layout:
 
 @dataclass(frozen=True)
 class Resampling:
-    """The bootstrap over blocks of groups. All methods and shifts get the same one, so their draws are paired."""
+    """A block bootstrap. All methods and shifts share one, so that their draws are paired."""
 
-    weights: Tensor  # (1 + draws, blocks): how often each block counts. The first row is all ones: the data as it is.
-    groups: int
+    weights: Tensor  # (1 + draws, blocks): how often each block is drawn. The first row is the sample itself.
+    groups: int  # the number of independent units, such as images or patients, that were dealt into the blocks
 
 
 def condensed(column: Tensor) -> Tensor:
-    """One entry, if the column was expanded from one, as the block of an image's pixels is."""
+    """Return just one entry of a column that was expanded from one, such as the block of an image's pixels."""
     return column if column.stride(0) else column[:1]
 
 
 def places_above(values: Tensor, threshold: float) -> Tensor:
-    """In a flat tensor. On a CPU, NumPy finds them five times as quickly as torch."""
+    """Find the indices at which a flat tensor exceeds a threshold. On a CPU, NumPy is five times as quick as torch."""
     if values.is_cpu:
         return torch.from_numpy((values.numpy() > threshold).nonzero()[0])
     return (values > threshold).nonzero()[:, 0]
 
 
 def sums_by_cell(cells: Tensor, size: int, values: Tensor | None = None) -> Tensor:
-    """`bincount`, which on a GPU would wait to learn the largest cell. MPS has no doubles, so there it is the CPU's."""
+    """Do what `bincount` does, without synchronising a GPU. MPS has no float64, so its sums are made on the CPU."""
     if cells.is_cpu or cells.is_mps:
         return cells.int().cpu().bincount(None if values is None else values.cpu().double(), size)
     added = cells.new_ones(1).expand(len(cells)) if values is None else values.double()
@@ -100,9 +105,13 @@ def sums_by_cell(cells: Tensor, size: int, values: Tensor | None = None) -> Tens
 
 
 class Metric(ABC):
-    """Running totals of outcomes. A subclass keeps all its state through `add` and `keep`, so any tally can merge."""
+    """An accumulator, which is updated batch by batch and then computes one or more metrics.
 
-    metrics: ClassVar[tuple[str, ...]] = ()
+    A subclass keeps all its state through `add` and `keep`, so that any two accumulators of one class can be merged.
+    """
+
+    metrics: tuple[str, ...] = ()  # the names that it computes, which `metrics.registry.reports` fills in
+    needs: ClassVar[tuple[str, ...]] = ()  # optional fields of `Outcomes`; outcomes that lack one are skipped
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -110,14 +119,21 @@ class Metric(ABC):
         self.kept: dict[str, list[Tensor]] = defaultdict(list)
 
     @abstractmethod
-    def update(self, outcomes: Outcomes) -> None: ...
+    def update(self, outcomes: Outcomes) -> None:
+        """Add some outcomes. This runs for every batch, so it must not read values back from the device."""
 
     @abstractmethod
-    def compute(self, resampling: Resampling) -> Evaluation: ...
+    def compute(self, resampling: Resampling) -> Evaluation:
+        """Compute the metrics of all that was added, with intervals if `resampling` has draws."""
+
+    @property
+    def has_data(self) -> bool:
+        """Whether there is anything to compute."""
+        return bool(self.sums or self.kept)
 
     def add(self, name: str, shape: tuple[int, ...], cells: Tensor, values: Tensor | None = None) -> None:
-        """Add the values (or 1 each) to these cells of a flattened table. Doubles count exactly up to 2^53."""
-        if cells.is_mps:  # it has no doubles
+        """Add the values, or 1 each, to these cells of the flattened table `name`. float64 counts exactly to 2^53."""
+        if cells.is_mps:  # MPS has no float64
             cells, values = cells.cpu(), None if values is None else values.cpu()
         if name not in self.sums:
             self.sums[name] = torch.zeros(shape, dtype=torch.float64, device=cells.device)
@@ -128,24 +144,86 @@ class Metric(ABC):
         table.scatter_add_(0, cells, table.new_ones(1).expand(len(cells)) if values is None else values.double())
 
     def add_to_block(self, block: Tensor, **tables: Tensor) -> None:
-        """Add each table to that of one block, which is given as one entry."""
+        """Add each tensor to one block's row of the table of the same name. `block` has a single entry."""
         for name, table in tables.items():
             cells = torch.arange(table.numel(), device=block.device).add_(block, alpha=table.numel())
             self.add(name, (self.layout.blocks, *table.shape), cells, table.flatten())
 
     def total(self, name: str) -> Tensor:
+        """Return a table that `add` filled, on the CPU."""
         return self.sums[name].cpu()
 
     def keep(self, **columns: Tensor) -> None:
+        """Append rows to the columns of these names. Unlike `add`, this takes memory that grows with the set."""
         for name, column in columns.items():
             self.kept[name].append(column)
 
     def column(self, name: str) -> Tensor:
+        """Return all the rows that `keep` was given under this name, on the CPU."""
         return torch.cat([piece.cpu() for piece in self.kept[name]])
 
     def merge(self, other: Self) -> None:
+        """Add all that another accumulator of the same class has seen."""
         for name, table in other.sums.items():
             mine = self.sums.get(name)
             self.sums[name] = table.clone() if mine is None else mine + table.to(mine.device)
         for name, pieces in other.kept.items():
             self.kept[name].extend(pieces)
+
+
+class MetricType(Protocol):
+    """Anything that makes an accumulator: a subclass of `Metric`, or a function that a user registered."""
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The names of the metrics that the accumulator computes."""
+
+    def __call__(self, layout: Layout, /) -> Metric: ...
+
+
+@dataclass(frozen=True)
+class MetricInfo:
+    """How a metric is named, explained and printed."""
+
+    name: str  # as in metrics.csv
+    phrase: str  # its label, as it stands inside a sentence
+    better: Literal["higher", "lower", ""] = ""
+    form: Literal["percent", "decimal", "fine", "count"] = "decimal"  # with 1, 3, 4 and 0 decimals
+    meaning: str = ""  # a sentence for the report's glossary
+    topic: Topic = ""
+    accumulator: MetricType | None = field(default=None, compare=False, repr=False)  # set if every task measures it
+
+    @property
+    def title(self) -> str:
+        """The label at the start of a sentence, or as a heading."""
+        return self.phrase[0].upper() + self.phrase[1:] if self.meaning and self.phrase[:2].islower() else self.phrase
+
+    def gain(self, change: float) -> float:
+        """Sign a change in the metric so that more is better."""
+        return -change if self.better == "lower" else change
+
+    def show(self, value: float) -> str:
+        """Format a value, as in "4.2%"."""
+        return self._digits(value) + ("%" if self.form == "percent" and math.isfinite(value) else "")
+
+    def interval(self, estimate: Estimate) -> str:
+        """Format an interval, as in "3.1 to 5.0%". The result is empty if there is none."""
+        return "" if math.isnan(estimate.low) else f"{self._digits(estimate.low)} to {self.show(estimate.high)}"
+
+    def quote(self, estimate: Estimate) -> str:
+        """Format a value with its interval, as in "4.2% (3.1 to 5.0%)"."""
+        interval = self.interval(estimate)
+        return self.show(estimate.value) + (f" ({interval})" if interval else "")
+
+    def change(self, difference: Estimate) -> str:
+        """Format the size of a difference whose interval excludes 0, with enough digits to show that it does."""
+        near, far = sorted((abs(difference.low), abs(difference.high)))
+        finer = next((extra for extra in range(4) if float(self._digits(near, extra).replace(",", ""))), 4)
+        size, low, high = (self._digits(number, finer) for number in (abs(difference.value), near, far))
+        return f"{size}{' points' if self.form == 'percent' else ''} ({low} to {high})"
+
+    def _digits(self, value: float, finer: int = 0) -> str:
+        if math.isnan(value):
+            return UNDEFINED
+        scale, decimals = {"percent": (100, 1), "decimal": (1, 3), "fine": (1, 4), "count": (1, 0)}[self.form]
+        return f"{value * scale:z,.{decimals + finer}f}".replace("-", "−").replace("inf", "∞")

@@ -1,4 +1,4 @@
-"""The figures that are read off finished evaluations: abstention on the pure set, and all that unknown sets give."""
+"""Adds the metrics that are computed from stored ranks: those of abstention, and those of unknown sets."""
 
 from collections.abc import Mapping
 
@@ -25,6 +25,7 @@ def with_abstention(
     eval_sets: Mapping[Condition, EvalSet],
     context: RunContext,
 ) -> dict[tuple[str, Condition], Evaluation]:
+    """Return the evaluations with those metrics added. No network runs, so their settings are in no cache key."""
     settings, test, found = context.settings, eval_sets[CLEAN], dict(evaluations)
     terms = settings.terms
     draws = test.resampling(settings.seed)
@@ -33,7 +34,7 @@ def with_abstention(
     for condition, eval_set in eval_sets.items():
         if eval_set.scope != "unlabelled":
             continue
-        release_memory()  # the curves of all the draws would fit in none of them
+        release_memory()  # the bootstrap's curves are large, and could not reuse the memory freed so far
         own_draws = eval_set.resampling(settings.seed)
         numbers = unknown_classes(eval_set.loader.images)[1]
         # Where the model chooses how many answers to give, silence on an unknown image must count in its favour.
@@ -43,21 +44,24 @@ def with_abstention(
             judged = Evaluation(details=found[name, condition].details) | on_mix(*sets, terms, images)
             if "cut" in judged.details and numbers.any():
                 judged.details["by_class"] = _by_class(KeptAnswers.of(judged), numbers, eval_set.loader, own_draws)
-            judged.details.pop("curve", None)  # of right against wrong answers, and none is right here
+            judged.details.pop("curve", None)  # it compares right with wrong answers, and here none is right
             found[name, condition] = separation(*sets) | judged
     return found
 
 
 def unknown_classes(images: ImageSet) -> tuple[tuple[str, ...], Tensor]:
-    """An unknown set's own classes, or else the folders that its images lie in; and the number of each image's."""
+    """Return the class names of an unknown set, or else its folders' names, and each image's index among them."""
     kinds = images.kinds or [name.rpartition("/")[0] or "(no folder)" for name in images.ids]
     numbers = {name: number for number, name in enumerate(sorted(set(kinds)))}
     return tuple(numbers), torch.tensor([numbers[name] for name in kinds])
 
 
 def _by_class(answered: KeptAnswers, numbers: Tensor, loader: Loader, draws: Resampling) -> Tensor:
-    """A row a class: its images; the mean share of an image's answers that is accepted, with its interval; and the
-    class that most of those name, or -1."""
+    """Tabulate an unknown set, with a row for each of its classes.
+
+    The columns are the number of images, the mean share of an image's answers that is accepted, the two ends of its
+    interval, and the class that most of the accepted answers predict, or -1.
+    """
     count, blocks = int(numbers.max()) + 1, draws.weights.shape[1]
     shares, cells = answered.share(answered.accepted, len(loader)), loader.blocks * count + numbers
     hits, images = (cells.bincount(each, blocks * count).view(blocks, count) for each in (shares, shares * 0 + 1))

@@ -7,9 +7,10 @@ from typing import Self
 import torch
 
 from surefoot.core.digest import digest
-from surefoot.core.metric import Evaluation, Layout, Resampling
+from surefoot.core.metric import Evaluation, Layout, MetricType, Resampling
 from surefoot.core.shift import Shift
 from surefoot.core.task import Scope, Task
+from surefoot.core.user_code import plugin_digest
 from surefoot.data.loader import Loader
 from surefoot.data.splits import block_count
 from surefoot.engine.context import RunContext
@@ -19,12 +20,15 @@ from surefoot.engine.jobs import Entries, finish
 from surefoot.engine.method import Method
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.metric_set import MetricSet
+from surefoot.metrics.registry import for_every_task
 from surefoot.shifts.batches import shifted
 from surefoot.shifts.catalogue import shift_digest
 
 
 @dataclass(frozen=True)
 class EvalSet:
+    """A set of images under one shift, and how to evaluate methods on it."""
+
     title: str
     loader: Loader
     scope: Scope
@@ -45,28 +49,38 @@ class EvalSet:
 
 
 def evaluate(context: RunContext, eval_set: EvalSet, methods: Mapping[str, Method]) -> dict[str, Evaluation]:
+    """Evaluate each method on one set, or fetch the result from the cache."""
     return evaluate_all(context, [eval_set], methods)[0]
 
 
 def evaluate_all(
     context: RunContext, eval_sets: Iterable[EvalSet], methods: Mapping[str, Method]
 ) -> list[dict[str, Evaluation]]:
-    """Side by side, where there is a cluster."""
+    """Evaluate each method on each set, or fetch the results from the cache. A cluster takes the sets in parallel."""
 
-    def keyed(eval_set: EvalSet) -> dict[str, str]:
-        shared = eval_set.key, context.settings.bins
-        return {name: digest("evaluate", method.key, *shared) for name, method in methods.items()}
+    registered = for_every_task()
+    codes = [(each.metrics, plugin_digest(each)) for each in registered]
 
-    planned = [(eval_set, keyed(eval_set)) for eval_set in eval_sets]
-    jobs = [_EvaluationJob(eval_set, {keys[name]: methods[name] for name in keys}) for eval_set, keys in planned]
+    def key(eval_set: EvalSet, method: Method) -> str:
+        added = codes if _takes_registered_metrics(eval_set, method) else []
+        return digest("evaluate", method.key, eval_set.key, context.settings.bins, added)
+
+    planned = [(each, {name: key(each, method) for name, method in methods.items()}) for each in eval_sets]
+    jobs = [_EvaluationJob(each, {keys[name]: methods[name] for name in keys}, registered) for each, keys in planned]
     found = finish(context, jobs)
     return [{name: evaluation_from(found[key]) for name, key in keys.items()} for _, keys in planned]
+
+
+def _takes_registered_metrics(eval_set: EvalSet, method: Method) -> bool:
+    """Unlabelled sets have no right answers to measure, and a guard has metrics of its own."""
+    return eval_set.scope != "unlabelled" and not method.evaluators
 
 
 @dataclass(frozen=True)
 class _EvaluationJob:
     eval_set: EvalSet
-    methods: Mapping[str, Method]  # by the key of each one's result
+    methods: Mapping[str, Method]  # by the cache key of each one's result
+    registered: tuple[MetricType, ...]  # these travel with the job, since a worker's registry lacks the user's metrics
 
     @property
     def title(self) -> str:
@@ -86,36 +100,39 @@ class _EvaluationJob:
 
     def results(self, context: RunContext, advance: Callable[[int], None]) -> Iterator[Entries]:
         eval_set, entries = self.eval_set, {}
-        for key, metric_set in _accumulate(context, eval_set, self.methods, advance).items():
+        for key, metric_set in _accumulate(context, self, advance).items():
             evaluation = metric_set.compute(eval_set.resampling(context.settings.seed))
             entries[key] = evaluation_entry(
-                evaluation if eval_set.shift is None else _slimmed(evaluation, context.task)
+                evaluation if eval_set.shift is None else _without_details(evaluation, context.task)
             )
         yield entries
 
 
-def _slimmed(evaluation: Evaluation, task: Task) -> Evaluation:
-    """Shifts are many, so each keeps no figures, and draws only for what the verdict compares with the clean set."""
+def _without_details(evaluation: Evaluation, task: Task) -> Evaluation:
+    """Shrink a shifted set's result: drop its details, and keep draws only where the verdict needs a paired test."""
     compared = (task.profile.quality, "ece", "confidence")
     metrics = evaluation.metrics.items()
     return Evaluation({name: each if name in compared else replace(each, draws=None) for name, each in metrics})
 
 
 @torch.inference_mode()
-def _accumulate(
-    context: RunContext, eval_set: EvalSet, methods: Mapping[str, Method], advance: Callable[[int], None]
-) -> dict[str, MetricSet]:
-    task, loader = context.task, eval_set.loader
-    # Sampling leaves a plain pass behind for the other methods.
-    methods = dict(sorted(methods.items(), key=lambda item: not item[1].spec.sampled))
+def _accumulate(context: RunContext, job: _EvaluationJob, advance: Callable[[int], None]) -> dict[str, MetricSet]:
+    """Go through the set once, adding each method's outcomes to its own accumulators."""
+    task, eval_set, loader = context.task, job.eval_set, job.eval_set.loader
+    # Methods that sample go first, because they also compute the plain pass that the others can reuse.
+    methods = dict(sorted(job.methods.items(), key=lambda item: not item[1].spec.sampled))
     layout = Layout(len(task.classes), block_count(loader.groups), context.settings.bins)
     evaluators = {name: method.evaluators or CrossFitted.same(task) for name, method in methods.items()}
-    metric_sets = {name: MetricSet(each.full.metric_types(eval_set.scope), layout) for name, each in evaluators.items()}
+    metric_sets = {}
+    for name, method in methods.items():
+        added = job.registered if _takes_registered_metrics(eval_set, method) else ()
+        metric_sets[name] = MetricSet([*evaluators[name].full.metric_types(eval_set.scope), *added], layout)
     for clean in context.store.predict(loader, advance, keep=eval_set.keep):
         shift = eval_set.shift
         found = clean.shifted_to(shifted(task, clean.batch, shift, eval_set.strength)) if shift else clean
         for name, method in methods.items():
-            # A method is compared with itself on the test set, so it keeps its folds everywhere. The guard is not.
+            # A method uses its fold models on every set, so that its results are comparable with those on the test
+            # set. On a set that shares no image with the test set, the guard is measured as it will be saved.
             fold = found.fold if eval_set.cross_fitted and not (eval_set.outside and method.evaluators) else None
             output = found.checked(found.final(method.pipeline(fold, shift)))
             metric_sets[name].update(evaluators[name][fold].outcomes(output, found.batch))

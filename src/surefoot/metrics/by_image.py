@@ -1,4 +1,4 @@
-"""The answers on unknown images, kept by image, to tell afterwards which of them a threshold lets through."""
+"""Keeps the answers on unknown images, so that the report can show which images a threshold lets through."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,11 @@ from torch import Tensor
 from surefoot.core.metric import Evaluation, Metric, Outcomes, Resampling
 
 _SAMPLED = 128
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and never fall in step with an image's rows
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples modulo 1 are evenly spread, and do not line up with an image's rows
 
 
 class ByImage(Metric):
-    """Detail `ranks_by_image`: the rows of `KeptAnswers`."""
+    """Keeps every answer in the detail `ranks_by_image`, which `KeptAnswers` reads."""
 
     def update(self, outcomes: Outcomes) -> None:
         rank = outcomes.rank if outcomes.score is None else outcomes.score
@@ -28,7 +28,7 @@ class ByImage(Metric):
 
 
 class SampledByImage(ByImage):
-    """For pixels, whose outcomes come a piece of one image at a time."""
+    """Keeps an evenly spread sample of each piece of an image's pixels."""
 
     def sample(self, column: Tensor) -> Tensor:
         if len(column) <= _SAMPLED:
@@ -38,7 +38,7 @@ class SampledByImage(ByImage):
 
 @dataclass(frozen=True)
 class KeptAnswers:
-    """An entry for each answer that was kept."""
+    """The answers that `ByImage` kept, with an entry for each."""
 
     positions: Tensor
     predicted: Tensor
@@ -48,14 +48,15 @@ class KeptAnswers:
 
     @classmethod
     def of(cls, evaluation: Evaluation) -> "KeptAnswers":
+        """Read them from the evaluation of a mix, whose `cut` decides which are accepted."""
         positions, predicted, ranks, weights = evaluation.details.get("ranks_by_image", torch.zeros(4, 0)).double()
         return cls(positions.long(), predicted.long(), ranks, weights, ranks >= evaluation.details["cut"])
 
     def share(self, among: Tensor, images: int) -> Tensor:
-        """For each image, the share of its answers that are among these; 0 if it has none."""
+        """For each image, return the share of its answers that the mask `among` marks, or 0 if it has none."""
         part, whole = (self.positions.bincount(each, images) for each in (self.weights * among, self.weights))
         return part.double() / whole.clamp(min=1)
 
     def surest(self, count: int) -> list[int]:
-        """The images with the highest ranked answers."""
+        """Return the positions of the `count` images that have the highest-ranked answers."""
         return list(dict.fromkeys(self.positions[self.ranks.argsort(descending=True, stable=True)].tolist()))[:count]

@@ -6,61 +6,68 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from surefoot.core.metric import Estimate, Evaluation, Metric, Outcomes, Resampling, condensed, places_above
+from surefoot.core.metric import Estimate, Evaluation, Metric, MetricInfo, Outcomes, Resampling, condensed, places_above
 from surefoot.metrics.intervals import proportion, resample, summed_gaps
-from surefoot.metrics.unseen import gaps_if_calibrated, independent_trials, unseen_share
+from surefoot.metrics.registry import reports
+from surefoot.metrics.small_samples import chance_calibration_error, effective_sample_size, zero_count_bound
 
 # A probability of 0.9 that went through log and exp in float32 must not slip over the edge at 0.9.
 _EDGE_SLACK = 1 - 4e-7
 
 
 def bin_of(confidence: Tensor, bins: int) -> Tensor:
-    """Equal bins, closed on the right; 0 joins the first."""
+    """Return each confidence's bin. Bins are of equal width and closed on the right, and 0 joins the first."""
     return (confidence * (bins * _EDGE_SLACK)).long()
 
 
 def calibration_error(
     gaps: Tensor, counts: Tensor, confidences: Tensor, resampling: Resampling, exact: float | None = None
 ) -> Estimate:
-    """An expected calibration error with its interval, from three tables of (blocks, bins).
+    """Compute an expected calibration error and its interval, from three tables of shape (blocks, bins).
 
     Args:
-        gaps: The hits less the summed confidence.
-        counts: The answers.
-        confidences: Their summed confidence.
-        resampling: Of those blocks.
-        exact: The value, if the tables only approximate it.
+        gaps: The number of right answers, less the sum of the confidences.
+        counts: The number of answers.
+        confidences: The sum of the confidences.
+        resampling: The bootstrap over those blocks.
+        exact: The value to report, if the tables only approximate it.
     """
     answers, count, confidence = counts.sum(1), counts.sum(0), confidences.sum(0)
-    trials = independent_trials(answers, resampling, (gaps + confidences).sum(1).round())
-    variances = confidence * (1 - confidence / count) * trials / count.sum()
+    sample_size = effective_sample_size(answers, resampling, (gaps + confidences).sum(1).round())
+    variances = confidence * (1 - confidence / count) * sample_size / count.sum()
     weighted = resampling.weights @ gaps / (resampling.weights @ answers)[:, None]
-    by_chance = gaps_if_calibrated(variances, 1 / trials)
-    return summed_gaps(weighted, resampling, by_chance, unseen_share(trials).item(), exact)
+    by_chance = chance_calibration_error(variances, 1 / sample_size)
+    return summed_gaps(weighted, resampling, by_chance, zero_count_bound(sample_size).item(), exact)
 
 
 class Binned(Metric):
-    """Counts, hits and summed confidence in each bin of each row of a table."""
+    """The base of accumulators that count answers by confidence bin, separately for each block or each class."""
 
     def bin(self, rows: Tensor, row_count: int, outcomes: Outcomes) -> None:
+        """Count the outcomes. `rows` gives each one's row of the table, such as its block or its predicted class."""
         shape = (row_count, self.layout.bins, 2)  # wrong and right
         cells = bin_of(outcomes.confidence, self.layout.bins).add_(rows, alpha=self.layout.bins)
         cells = outcomes.correct.long().add_(cells, alpha=2)
         self.add("count", shape, cells, outcomes.weights)
-        self.add("confidence", shape, cells, outcomes.weighed(outcomes.confidence))
+        self.add("confidence", shape, cells, outcomes.weighted(outcomes.confidence))
 
     def binned(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the answers, the right answers and the summed confidence, each as (rows, bins)."""
         return self.total("count").sum(2), self.total("count")[..., 1], self.total("confidence").sum(2)
 
 
+@reports(
+    "calibration",
+    MetricInfo("ece", "ECE", "lower", "percent", "Expected calibration error: how far confidence is from accuracy."),
+    MetricInfo("mce", "MCE", "lower", "percent", "The widest gap between confidence and accuracy in any bin."),
+)
 class Calibration(Binned):
-    """`ece`: the mean over bins, weighted by their size, of |accuracy − mean confidence|. `mce`: the largest.
+    """Computes `ece`, the mean of |accuracy − mean confidence| over bins weighted by size, and `mce`, the largest.
 
-    Details: `reliability`, rows of (count, mean confidence, accuracy, its low, its high) with a column a bin; and
-    `ece_if_calibrated`, what a perfectly calibrated model with these confidences would score by chance.
+    The detail `reliability` has a column for each bin and five rows: the count, the mean confidence, the accuracy and
+    the two ends of its interval. `ece_if_calibrated` is the ECE that a perfectly calibrated model with these
+    confidences would have by chance, on average.
     """
-
-    metrics = ("ece", "mce")
 
     def update(self, outcomes: Outcomes) -> None:
         self.bin(outcomes.blocks, self.layout.blocks, outcomes)
@@ -78,7 +85,8 @@ class Calibration(Binned):
         return Evaluation({"ece": ece, "mce": self._largest_gap(resampling)}, details)
 
     def _largest_gap(self, resampling: Resampling) -> Estimate:
-        # The largest gap usually lies in a bin of a few answers, where resampling shows no spread at all.
+        # The largest gap usually lies in a bin with few answers, where the bootstrap shows no spread. So the interval
+        # comes from simultaneous Wilson intervals of all the bins.
         tables = self.binned()
         used = tables[0].sum(0) > 0
         if not used.any():
@@ -87,16 +95,20 @@ class Calibration(Binned):
         simultaneous = NormalDist().inv_cdf(1 - 0.025 / counts.shape[1])
         gap, low, high = proportion(hits, counts, resampling, simultaneous) - confidences.sum(0) / counts.sum(0)
         nearest, farthest = low.maximum(-high).clamp(min=0), high.maximum(-low)
-        # A bin that this sample left empty may have any gap. Even a classifier of two classes reaches those over 0.5.
+        # An empty bin may have any gap. Only those above 0.5 count, since two classes cannot fill the others.
         edges = torch.arange(1, len(used) + 1) / len(used)
         unseen = edges.where(~used & (edges > 0.5), 0).max().item()
         return Estimate(gap.abs().max().item(), nearest.max().item(), max(farthest.max().item(), unseen))
 
 
+@reports(
+    "calibration",
+    MetricInfo("classwise_ece", "class-wise ECE", "lower", "fine", "The ECE of each class's probability, averaged."),
+)
 class ClasswiseCalibration(Metric):
-    """`classwise_ece`: the mean over classes of the ECE of that class's probability, over all answers."""
+    """Computes `classwise_ece`: the ECE of each class's probability over all answers, averaged over classes."""
 
-    metrics = ("classwise_ece",)
+    needs = ("probs", "truth")
 
     @property
     def _blocks(self) -> int:
@@ -111,7 +123,8 @@ class ClasswiseCalibration(Metric):
         assert outcomes.probs is not None and outcomes.truth is not None
         probs, truth, bins = outcomes.probs(), outcomes.truth, self.layout.bins
         blocks = condensed(outcomes.blocks) % self._blocks
-        # Nearly all probabilities lie in the first bin. It gets what the few large ones leave of their total.
+        # Nearly all probabilities lie in the first bin, so only the larger ones are binned. The first bin's sum is the
+        # total less theirs.
         self._add_mass(probs, blocks)
         self._add_large(probs, blocks)
         rows = truth + blocks * self.layout.classes
@@ -126,10 +139,10 @@ class ClasswiseCalibration(Metric):
 
     def _add_large(self, probs: Tensor, blocks: Tensor) -> None:
         _, classes, bins = self._shape
-        by_class = probs.T.is_contiguous()  # as pixels are. Either way they are read as they lie, without a copy.
+        by_class = probs.T.is_contiguous()  # true for pixels; either layout is read without a copy
         table = probs.T if by_class else probs
         flat, width = table.flatten(), max(1, table.shape[1])
-        # An accelerator bins them all, since it would have to be waited for to learn how many are large.
+        # A GPU bins them all, since picking out the large ones would force it to synchronise.
         places = places_above(flat, 1 / bins) if flat.is_cpu else torch.arange(len(flat), device=flat.device)
         large = flat.index_select(0, places)
         rows = places.div(width, rounding_mode="trunc")
@@ -137,7 +150,7 @@ class ClasswiseCalibration(Metric):
             blocks = blocks[places % width if by_class else rows]
         labels = rows if by_class else places.sub(rows, alpha=width)
         cells = bin_of(large, bins).add_(labels.add_(blocks, alpha=classes), alpha=bins)
-        if not flat.is_cpu:  # threads that add to one cell take turns, so small ones add 0 all over the table
+        if not flat.is_cpu:  # atomic adds to one cell are slow, so the small ones add 0 to scattered cells
             cells, large = cells.where(large > 1 / bins, places % math.prod(self._shape)), large * (large > 1 / bins)
         self.add("large", self._shape, cells, large)
 
@@ -150,9 +163,11 @@ class ClasswiseCalibration(Metric):
         expected[..., 0] += self.total("mass") - expected.sum(2)
         gaps = (self.total("hits") - expected).flatten(1)
         _, classes, bins = self._shape
-        count, trials = self.total("count").sum(), independent_trials(self.total("count"), resampling)
+        count, sample_size = self.total("count").sum(), effective_sample_size(self.total("count"), resampling)
         # Each probability is taken to lie in the middle of its bin, or at 0 in the first.
         complements = (1 - (torch.arange(bins) + 0.5) / bins).index_fill(0, torch.tensor(0), 1)
-        by_chance = gaps_if_calibrated(expected.sum(0) * complements * trials / count, 1 / (trials * classes))
-        room = 2 * unseen_share(trials).item() / classes  # a mistake opens a gap in two classes
-        return Evaluation({"classwise_ece": summed_gaps(weights @ gaps[:, gaps.any(0)], joined, by_chance, room)})
+        by_chance = chance_calibration_error(
+            expected.sum(0) * complements * sample_size / count, 1 / (sample_size * classes)
+        )
+        margin = 2 * zero_count_bound(sample_size).item() / classes  # a mistake opens a gap in two classes
+        return Evaluation({"classwise_ece": summed_gaps(weights @ gaps[:, gaps.any(0)], joined, by_chance, margin)})

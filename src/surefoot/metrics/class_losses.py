@@ -1,4 +1,4 @@
-"""Whether one method does worse than another on some class, measured on the same images."""
+"""Tests whether one method does worse than another on some class, on the same images."""
 
 from statistics import NormalDist
 from typing import NamedTuple
@@ -10,12 +10,14 @@ from surefoot.core.metric import Evaluation
 from surefoot.metrics.per_class import PerClass
 
 _LEVEL = 0.1  # one-sided, over all classes. A false alarm costs little, since another method is advised instead.
-_FEWEST_CHANGES = 3  # blocks; with fewer, no loss can reach that level
-_FEWEST_ANSWERS = 5  # of a class, for it to be no chance that another method gives none
-_SMALLEST_LOSS, _SMALLEST_SHARE = 0.01, 0.05  # a loss matters from one point, or from this share of what there was
+_FEWEST_CHANGES = 3  # with fewer changed blocks, no loss can be significant at that level
+_FEWEST_ANSWERS = 5  # if the baseline predicts a class this often, it is no accident that another method never does
+_SMALLEST_LOSS, _SMALLEST_SHARE = 0.01, 0.05  # a loss matters from one point, or from 5% of the baseline's value
 
 
 class ClassLoss(NamedTuple):
+    """A class's recall or IoU under the baseline, and under the method that lowers it."""
+
     label: int
     metric: str  # "recall" or "iou"
     before: float
@@ -23,11 +25,11 @@ class ClassLoss(NamedTuple):
 
 
 def worst_class_loss(baseline: Evaluation, other: Evaluation) -> ClassLoss | None:
-    """The class that measurably loses most recall, or IoU where there is one; None if no class does.
+    """Find the class that loses most recall, or IoU if that was measured. Return None if no loss is significant.
 
     Args:
-        baseline: The evaluation to compare with, which has the detail `iou_by_block` or `recall_by_block`.
-        other: That of another method on the same images.
+        baseline: The evaluation to compare with. It has the detail `iou_by_block` or `recall_by_block`.
+        other: The evaluation of another method on the same images.
     """
     metric = next((name for name in ("iou", "recall") if f"{name}_by_block" in baseline.details), None)
     if metric is None:
@@ -49,9 +51,10 @@ def worst_class_loss(baseline: Evaluation, other: Evaluation) -> ClassLoss | Non
 
 
 def _losses_by_block(old: Tensor, new: Tensor) -> Tensor:
-    """(blocks, classes): what each block adds to the fall of each ratio, from the ratios' parts and wholes.
+    """Compute what each block adds to the fall of each class's ratio, as (blocks, classes).
 
-    For recall, whose wholes stay the same, this is the number of answers lost less those gained, over the class's size.
+    Both arguments are (2, blocks, classes) numerators and denominators. For recall, the result is the number of right
+    answers lost less the number gained, divided by the class's size.
     """
     ratio = (old[0] + new[0]).sum(0) / (old[1] + new[1]).sum(0).clamp(min=1)
     parts, wholes = old - new
@@ -59,7 +62,7 @@ def _losses_by_block(old: Tensor, new: Tensor) -> Tensor:
 
 
 def _are_positive(losses: Tensor) -> Tensor:
-    """McNemar's test for clustered data, shared among the columns that changed enough."""
+    """Apply McNemar's test for clustered data to each column that changed enough, with Bonferroni's correction."""
     testable = (losses != 0).sum(0) >= _FEWEST_CHANGES
     critical = NormalDist().inv_cdf(1 - _LEVEL / max(2, int(testable.sum())))
     return testable & (losses.sum(0) > critical * losses.norm(dim=0))
@@ -70,7 +73,7 @@ def _matters(before: Tensor, after: Tensor) -> Tensor:
 
 
 def _abandoned(baseline: Evaluation, other: Evaluation, classes: int) -> Tensor:
-    """The classes that occur, and that the baseline gives but the other method never does: it cannot find them."""
+    """Mark the classes that occur and that the baseline predicts, but that the other method never predicts."""
     if "per_class" not in baseline.details:
         return torch.zeros(classes, dtype=torch.bool)
     old, new = (dict(zip(PerClass.columns, each.details["per_class"].T, strict=True)) for each in (baseline, other))

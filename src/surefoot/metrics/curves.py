@@ -1,6 +1,7 @@
-"""Areas under ranking curves. Each takes (..., levels) counts of positives and negatives, most confident level first.
+"""Areas under ranking curves.
 
-A level holds tied answers, so no result depends on their order. An area without both sides is NaN.
+Each function takes the numbers of positives and negatives at each level, as (..., levels) with the most confident level
+first. A level holds tied answers, so no result depends on their order. An undefined area is NaN.
 """
 
 import torch
@@ -14,7 +15,7 @@ def auroc(positives: Tensor, negatives: Tensor) -> Tensor:
 
 
 def average_precision(positives: Tensor, negatives: Tensor) -> Tensor:
-    """The mean, over positives, of the precision at their level: steps, not a trapezoid."""
+    """The mean, over the positives, of the precision at their level, without interpolation."""
     precision = positives.cumsum(-1) / (positives + negatives).cumsum(-1).clamp_(min=1)
     return (positives * precision).sum(-1) / positives.sum(-1)
 
@@ -54,7 +55,7 @@ def rar_at_rer(right: Tensor, wrong: Tensor, max_rer: float) -> Tensor:
 
 
 def corridor(right: Tensor, wrong: Tensor, unknown: Tensor) -> Tensor:
-    """The area under RAR against RER without the unknowns, less that with them, out to where the latter curve ends."""
+    """The area under RAR against RER of the pure set, less that of the mix, up to where the mix's curve ends."""
     hits = right.sum(-1)
     pure, mixed = hits + wrong.sum(-1), hits + (wrong + unknown).sum(-1)
     above = right.cumsum(-1) - right / 2
@@ -63,7 +64,7 @@ def corridor(right: Tensor, wrong: Tensor, unknown: Tensor) -> Tensor:
 
 
 def running_totals(positives: Tensor, negatives: Tensor, points: int = 200) -> Tensor:
-    """(2, about `points`) positives and negatives accepted as the threshold falls: enough to draw any of the curves."""
+    """Count the positives and negatives accepted as the threshold falls, as (2, about `points`), for charts."""
     totals = torch.stack([positives, negatives]).cumsum(1)
     travelled = (totals / totals[:, -1:].clamp(min=1)).sum(0)
     stops = torch.linspace(0, 1, points, dtype=totals.dtype) * travelled[-1]

@@ -1,4 +1,8 @@
-"""95% intervals from resampled blocks of images."""
+"""95% confidence intervals from a block bootstrap.
+
+Images, or groups of them, are dealt into blocks, and accumulators keep their sums by block. A bootstrap draw is then a
+weighted sum over the blocks. `small_samples` supplies the margins by which the intervals are widened.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,17 +15,23 @@ from torch import Tensor
 
 from surefoot.core.metric import Estimate, Resampling
 from surefoot.core.seeds import derive
-from surefoot.metrics.unseen import Room, independent_trials, room_in_unit_range, unseen_share, whole_groups
+from surefoot.metrics.small_samples import (
+    Margin,
+    effective_sample_size,
+    kish_sample_size,
+    margin_in_unit_range,
+    zero_count_bound,
+)
 
 DRAWS = 1000
 Z95 = NormalDist().inv_cdf(0.975)
-_EXTREME_BLOCKS = 3.5  # a sample may lack so many more blocks like its most extreme one
-_NO_ROOM = Room()
+_EXTREME_BLOCKS = 3.5  # by chance, a sample may lack this many more blocks like its most extreme one
+_NO_MARGIN = Margin()
 
 
 @lru_cache(maxsize=16)
 def resample(blocks: int, groups: int, seed: int = 0, draws: int = DRAWS) -> Resampling:
-    """Draw, with replacement, from those of the blocks that hold a group. One group gives no draws."""
+    """Draw blocks with replacement, from those that hold a group. With only one group there are no draws."""
     filled = min(blocks, groups)
     generator = torch.Generator().manual_seed(derive(seed, "bootstrap"))
     picks = torch.randint(filled, (draws if filled > 1 else 0, filled), generator=generator)
@@ -31,14 +41,14 @@ def resample(blocks: int, groups: int, seed: int = 0, draws: int = DRAWS) -> Res
 
 
 def critical_value(resampling: Resampling, z: float = Z95) -> float:
-    """`z`, widened as Student's t is for few blocks, and for the bootstrap's too small variance (Hesterberg 2015)."""
+    """Widen `z` to Student's t, and correct for the bootstrap's too small variance (Hesterberg 2015)."""
     freedom = max(1, min(resampling.groups, resampling.weights.shape[1]) - 1)
     student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
     return student * math.sqrt(1 + 1 / freedom)
 
 
 def plain_percentile(values: Tensor, resampling: Resampling) -> Estimate:
-    """The percentile interval of a statistic, from its value under each row of the resampling's weights."""
+    """Compute the percentile interval of a statistic, from its value under each row of the bootstrap's weights."""
     value, draws = values[0].item(), values[1:]
     usable = draws[draws.isfinite()]
     if len(usable) == 0 or not math.isfinite(value):
@@ -48,14 +58,14 @@ def plain_percentile(values: Tensor, resampling: Resampling) -> Estimate:
     return Estimate(value, min(low, value), max(high, value), draws.float())
 
 
-def percentile(values: Tensor, resampling: Resampling, room: Room = _NO_ROOM, most: float = math.inf) -> Estimate:
-    """A percentile interval, widened on each side for long tails and for what the sample may have missed.
+def percentile(values: Tensor, resampling: Resampling, margin: Margin = _NO_MARGIN, most: float = math.inf) -> Estimate:
+    """Compute a percentile interval, widened on each side for long tails and for events that the sample missed.
 
     Args:
-        values: The statistic under each row of the resampling's weights.
-        resampling: The one that gave those values.
-        room: How far unseen answers could move the statistic.
-        most: The largest value that it can have. One that is never negative here is taken to stop at 0.
+        values: (1 + draws,), the statistic under each row of the bootstrap's weights.
+        resampling: That bootstrap.
+        margin: How far unobserved events could move the statistic.
+        most: Its largest possible value. If its percentile interval is not negative, its smallest is taken to be 0.
     """
     plain = plain_percentile(values, resampling)
     if plain.draws is None:
@@ -64,96 +74,97 @@ def percentile(values: Tensor, resampling: Resampling, room: Room = _NO_ROOM, mo
     deviations = (values[1:] - values[1:].nanmean()).nan_to_num(0, 0, 0).double()
     influence = deviations @ resampling.weights[1:] / len(deviations)
     lowest, highest = (_EXTREME_BLOCKS * end.item() for end in influence.aminmax())
-    low = plain.value - math.hypot(plain.value - plain.low, max(-lowest, room.down))
-    high = plain.value + math.hypot(plain.high - plain.value, max(highest, room.up))
+    low = plain.value - math.hypot(plain.value - plain.low, max(-lowest, margin.down))
+    high = plain.value + math.hypot(plain.high - plain.value, max(highest, margin.up))
     low = low if plain.low < 0 else max(low, 0.0)
     return Estimate(plain.value, low, max(plain.value, min(high, most)), plain.draws)
 
 
-def in_unit_range(values: Tensor, resampling: Resampling, trials: Tensor) -> Estimate:
-    """`percentile` for a statistic from 0 to 1 that rests on so many independent trials."""
-    return percentile(values, resampling, room_in_unit_range(values[0], trials), most=1)
+def in_unit_range(values: Tensor, resampling: Resampling, sample_size: Tensor) -> Estimate:
+    """Apply `percentile` to a statistic between 0 and 1 that has this effective sample size."""
+    return percentile(values, resampling, margin_in_unit_range(values[0], sample_size), most=1)
 
 
 def mean_over_classes(
-    values: Tensor, resampling: Resampling, by_class: Tensor, trials: Tensor, steps: float = 0.0
+    values: Tensor, resampling: Resampling, by_class: Tensor, sample_size: Tensor, steps: float = 0.0
 ) -> Estimate:
-    """`percentile` for the mean of a figure from 0 to 1 over classes, such as mIoU or mAP.
+    """Apply `percentile` to a mean over classes of values between 0 and 1, such as mIoU or mAP.
 
     Args:
-        values: The mean under each row of the resampling's weights.
-        resampling: The one that gave those values.
-        by_class: Each class's figure; NaN for one that takes no part.
-        trials: The independent trials behind each class.
+        values: (1 + draws,), the mean under each row of the bootstrap's weights.
+        resampling: That bootstrap.
+        by_class: Each class's value, with NaN for a class that is left out.
+        sample_size: Each class's effective sample size.
         steps: How far the mean can jump either way without the draws showing it.
     """
     # An unseen image may be hard for one class, or for all of them at once.
-    rooms = room_in_unit_range(by_class, trials), room_in_unit_range(values[0], trials.max())
-    down, up = (math.hypot(max(side), steps) for side in zip(*rooms, strict=True))
-    return percentile(values, resampling, Room(down, up), most=1)
+    margins = margin_in_unit_range(by_class, sample_size), margin_in_unit_range(values[0], sample_size.max())
+    down, up = (math.hypot(max(side), steps) for side in zip(*margins, strict=True))
+    return percentile(values, resampling, Margin(down, up), most=1)
 
 
 def recentred(exact: Tensor, coarse: Tensor) -> Tensor:
-    """The draws of a statistic from 0 to 1 whose value is exact, and whose spread was measured on coarser bins."""
+    """Shift the draws of a statistic between 0 and 1, which were made on coarse bins, to its exact value."""
     return (coarse - coarse[0] + exact).clamp(0, 1)
 
 
-def at_a_quantile(figure: Callable[[float], Tensor], share: float, trials: Tensor, estimate: Estimate) -> Estimate:
-    """Widens the interval of a figure that is read at the threshold which cuts off a given share of the answers.
+def at_a_quantile(figure: Callable[[float], Tensor], share: float, sample_size: Tensor, estimate: Estimate) -> Estimate:
+    """Widen the interval of a metric that is read at the threshold which cuts off a given share of the answers.
 
-    The population may have another share beyond the sample's threshold, so the figure is also read at both ends of
-    that share's interval (Woodruff's method). Where that interval reaches 0, the sample does not bound the threshold.
+    In the population, the sample's threshold may cut off another share. So the metric is also read at both ends of
+    that share's interval (Woodruff's method). If that interval includes 0, the sample does not bound the threshold.
 
     Args:
-        figure: It takes the share. For a negative one, it gives the worst that is possible.
-        share: The one that the figure is defined at.
-        trials: The independent trials that the share is of.
-        estimate: The figure with its resampled interval.
+        figure: Computes the metric from the share. For a negative share, it returns the worst possible value.
+        share: The share at which the metric is defined.
+        sample_size: The effective number of answers that it is a share of.
+        estimate: The metric with its bootstrap interval.
     """
     if math.isnan(estimate.low):
         return estimate
-    reach = Z95 * math.sqrt(share * (1 - share) / max(1.0, trials.item()))
-    ends = [figure(each).item() for each in (share - reach, share + reach)]
+    half_width = Z95 * math.sqrt(share * (1 - share) / max(1.0, sample_size.item()))
+    ends = [figure(each).item() for each in (share - half_width, share + half_width)]
     return replace(estimate, low=min(estimate.low, *ends), high=max(estimate.high, *ends))
 
 
 def summed_gaps(
-    gaps: Tensor, resampling: Resampling, by_chance: float, room: float, exact: float | None = None
+    gaps: Tensor, resampling: Resampling, by_chance: float, margin: float, exact: float | None = None
 ) -> Estimate:
-    """A calibration error, which sums the absolute values of weighted gaps.
+    """Estimate a calibration error, which is a sum of the absolute values of weighted gaps.
 
-    Such a sum is biased upward, so a percentile interval misses a true value near 0. By the triangle inequality it is
-    off by at most the summed absolute errors of the gaps, and those the bootstrap estimates where bins are well filled.
+    Such a sum is biased upward, so a percentile interval misses a true value near 0. By the triangle inequality, its
+    error is at most the sum of the gaps' absolute errors, which the bootstrap estimates where bins are well filled.
 
     Args:
         gaps: (1 + draws, bins) weighted signed gaps.
-        resampling: The one that gave them.
-        by_chance: What a calibrated model may score. A bin with no errors has this spread, though no draw shows it.
-        room: How far unseen answers could raise the error.
-        exact: The value, if the gaps only approximate it.
+        resampling: The bootstrap that gave them.
+        by_chance: What a calibrated model may score. The interval extends at least this far below the value, since the
+            draws show no spread in a bin without mistakes.
+        margin: How far unobserved events could raise the error.
+        exact: The value to report, if the gaps only approximate it.
     """
     totals = gaps.abs().sum(1)
     value = totals[0].item() if exact is None else exact
     if len(gaps) == 1 or math.isnan(value):
         return Estimate(value)
-    reach = (gaps[1:] - gaps[0]).abs_().sum(1).nanquantile(0.95).item() * critical_value(resampling) / Z95
-    low, high = value - max(reach, by_chance), value + math.hypot(reach, room)
+    half_width = (gaps[1:] - gaps[0]).abs_().sum(1).nanquantile(0.95).item() * critical_value(resampling) / Z95
+    low, high = value - max(half_width, by_chance), value + math.hypot(half_width, margin)
     return Estimate(value, max(0.0, low), min(1.0, high), totals[1:].float())
 
 
 def combined(terms: Sequence[tuple[float, Estimate]]) -> Estimate:
-    """A weighted sum of independent estimates, whose reaches add in quadrature (Newcombe 1998; Zou and Donner 2008)."""
+    """Add weighted independent estimates. Their errors add in quadrature (Newcombe 1998; Zou and Donner 2008)."""
     value = sum(weight * each.value for weight, each in terms)
-    reaches = [sorted(weight * (end - each.value) for end in (each.low, each.high)) for weight, each in terms]
-    down, up = (math.hypot(*side) for side in zip(*reaches, strict=True))
+    distances = [sorted(weight * (end - each.value) for end in (each.low, each.high)) for weight, each in terms]
+    down, up = (math.hypot(*side) for side in zip(*distances, strict=True))
     return Estimate(value, value - down, value + up)
 
 
 def proportion(hits: Tensor, totals: Tensor, resampling: Resampling, z: float = Z95) -> Tensor:
-    """(value, low, high) of a share, from its (blocks, ...) counts.
+    """Estimate a share from (blocks, ...) counts, and return (3, ...): its value and the ends of its interval.
 
-    Wilson's interval at the number of independent trials that the spread between blocks is worth. Unlike a
-    percentile interval, it does not shrink to a point when every trial is a hit. The spread is the jackknife's, with
+    This is Wilson's interval, at the effective sample size that the variance between blocks implies. Unlike a
+    percentile interval, it does not shrink to a point when every answer is a hit. The variance is the jackknife's, with
     an allowance for the most extreme block, since a few large groups may hold most of the answers.
     """
     count = totals.sum(0)
@@ -161,14 +172,14 @@ def proportion(hits: Tensor, totals: Tensor, resampling: Resampling, z: float = 
     influence = (hits - share * totals) / (count - totals).clamp(min=1e-9)
     extremes = torch.stack([influence.amin(0), influence.amax(0)])
     variances = influence.square().sum(0) + (_EXTREME_BLOCKS / Z95 * extremes).square()
-    trials = (share * (1 - share) / variances).nan_to_num(math.inf).maximum(whole_groups(totals, resampling))
-    trials = trials.minimum(independent_trials(totals, resampling, hits))
+    sample_size = (share * (1 - share) / variances).nan_to_num(math.inf).maximum(kish_sample_size(totals, resampling))
+    sample_size = sample_size.minimum(effective_sample_size(totals, resampling, hits))
     # Wilson's limit lies too near a count of one or two, so there is a continuity correction, which fades on
     # the side that faces away from a rare count.
-    shares = (share + torch.stack([share - 1, share]).clamp(-0.5, 0.5) / trials).clamp(0, 1)
-    pull = critical_value(resampling, z) ** 2 / trials
+    shares = (share + torch.stack([share - 1, share]).clamp(-0.5, 0.5) / sample_size).clamp(0, 1)
+    pull = critical_value(resampling, z) ** 2 / sample_size
     centre = (shares + pull / 2) / (1 + pull)
-    reach = (pull * shares * (1 - shares) + pull.square() / 4).sqrt() / (1 + pull)
-    unseen = unseen_share(trials)  # the exact limit, which is the wider one for a handful of trials
-    low, high = (centre - reach)[0].minimum(1 - unseen[0]), (centre + reach)[1].maximum(unseen[1])
+    half_width = (pull * shares * (1 - shares) + pull.square() / 4).sqrt() / (1 + pull)
+    unseen = zero_count_bound(sample_size)  # the exact limit, which is the wider one for a very small sample
+    low, high = (centre - half_width)[0].minimum(1 - unseen[0]), (centre + half_width)[1].maximum(unseen[1])
     return torch.stack([share, low.clamp(min=0).minimum(share), high.clamp(max=1).maximum(share)])

@@ -3,40 +3,63 @@
 import math
 from dataclasses import replace
 
-from surefoot.core.metric import Evaluation, Metric, Outcomes, Resampling
+from surefoot.core.metric import Evaluation, Metric, MetricInfo, Outcomes, Resampling
 from surefoot.metrics.intervals import percentile, proportion
-from surefoot.metrics.unseen import Room, independent_trials, unseen_share
+from surefoot.metrics.registry import describe, reports
+from surefoot.metrics.small_samples import Margin, effective_sample_size, zero_count_bound
 
-_LARGEST_LOG_ODDS = 100.0  # about where float32 probabilities end
+_LARGEST_LOG_ODDS = 100.0  # float32 probabilities underflow near here
 
 
+@reports(
+    "means",
+    MetricInfo("accuracy", "accuracy", "higher", "percent", "The share of answers that are right."),
+    MetricInfo(
+        "confidence", "confidence", "", "percent", "How sure the model is, on average. It should match accuracy."
+    ),
+    MetricInfo(
+        "nll", "NLL", "lower", "decimal", "Negative log-likelihood: rewards being right, punishes confident errors."
+    ),
+    MetricInfo(
+        "brier", "Brier score", "lower", "decimal", "The squared error of the probabilities, summed over classes."
+    ),
+    MetricInfo(
+        "brier_per_class", "Brier per class", "lower", "fine", "The Brier score divided by the number of classes."
+    ),
+)
 class Means(Metric):
     """Accuracy, mean confidence, and the mean of each loss that the task put into the outcomes."""
-
-    metrics = ("accuracy", "confidence", "nll", "brier", "brier_per_class")
 
     def update(self, outcomes: Outcomes) -> None:
         columns = {"count": None, "accuracy": outcomes.correct, "confidence": outcomes.confidence, **outcomes.losses}
         columns["log-odds"] = outcomes.rank.abs().clamp_(max=_LARGEST_LOG_ODDS)
         for name, values in columns.items():
-            self.add(name, (self.layout.blocks,), outcomes.blocks, outcomes.weighed(values))
+            self.add(name, (self.layout.blocks,), outcomes.blocks, outcomes.weighted(values))
 
     def compute(self, resampling: Resampling) -> Evaluation:
         count = self.total("count")
         weights = resampling.weights / (resampling.weights @ count)[:, None]
         means = {name: weights @ self.total(name) for name in self.sums if name != "count"}
-        # A mistake on a typical answer costs that answer's log-odds, and more if its class is not the runner-up.
+        # An unobserved mistake would add a typical answer's log-odds to the NLL, and more if its true class is not
+        # the runner-up.
         mistake = means.pop("log-odds")[0].item() + math.log(max(2, self.layout.classes))
         largest = {"accuracy": 1.0, "confidence": 1.0, "brier": 2.0, "brier_per_class": 2 / self.layout.classes}
         if "brier" in means:
             means["brier_per_class"] = means["brier"] / self.layout.classes
-        share = unseen_share(independent_trials(count, resampling, self.total("accuracy"))).item()
+        share = zero_count_bound(effective_sample_size(count, resampling, self.total("accuracy"))).item()
         metrics = {}
         for name, values in means.items():
             value = values[0].item()
-            room = Room(share * value, share * (largest[name] - value if name in largest else mistake))
-            metrics[name] = percentile(values, resampling, room, largest.get(name, math.inf))
+            margin = Margin(share * value, share * (largest[name] - value if name in largest else mistake))
+            metrics[name] = percentile(values, resampling, margin, largest.get(name, math.inf))
         if len(weights) > 1:
             value, low, high = proportion(self.total("accuracy"), count, resampling).tolist()
             metrics["accuracy"] = replace(metrics["accuracy"], value=value, low=low, high=high)
         return Evaluation(metrics)
+
+
+# This loss takes the place of `nll` where a model gives only a class and a score.
+describe(
+    "means",
+    MetricInfo("hit_nll", "hit NLL", "lower", "decimal", "The NLL of the confidence, as a forecast of right or wrong."),
+)

@@ -1,32 +1,60 @@
-"""Several tallies, fed and read as one."""
+"""Updates, merges and computes several accumulators as one."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Self
 
 import torch
 
-from surefoot.core.metric import Evaluation, Layout, Metric, Outcomes, Resampling
+from surefoot.core.metric import Evaluation, Layout, MetricType, Outcomes, Resampling
+from surefoot.metrics.ranking import FromRanks, Ranking
 
 
 class MetricSet:
-    def __init__(self, kinds: Iterable[type[Metric]], layout: Layout) -> None:
-        self.metric_types = [kind(layout) for kind in kinds]
+    """The accumulators of one method on one set of images.
+
+    Args:
+        metric_types: What to accumulate. A `FromRanks` needs a `Ranking` among them.
+        layout: The numbers of classes, blocks and bins.
+    """
+
+    def __init__(self, metric_types: Iterable[MetricType], layout: Layout) -> None:
+        self.accumulators = [metric_type(layout) for metric_type in metric_types]
+        self.ranking = next((each for each in self.accumulators if isinstance(each, Ranking)), None)
+        for accumulator in self.accumulators:
+            if isinstance(accumulator, FromRanks):
+                assert self.ranking is not None
+                accumulator.ranking = self.ranking
 
     @torch.inference_mode()
     def update(self, pieces: Iterable[Outcomes]) -> None:
+        """Add outcomes to each accumulator whose `needs` they meet."""
         for outcomes in pieces:
-            for metric in self.metric_types:
-                metric.update(outcomes)
+            for accumulator in self.accumulators:
+                if all(getattr(outcomes, need) is not None for need in accumulator.needs):
+                    accumulator.update(outcomes)
 
     @torch.inference_mode()
     def merge(self, other: Self) -> None:
-        for mine, theirs in zip(self.metric_types, other.metric_types, strict=True):
+        """Add all that another set of the same accumulators has seen."""
+        for mine, theirs in zip(self.accumulators, other.accumulators, strict=True):
             mine.merge(theirs)
 
     @torch.inference_mode()
-    def compute(self, resampling: Resampling) -> Evaluation:
+    def compute(self, resampling: Resampling, names: Collection[str] | None = None) -> Evaluation:
+        """Compute every metric that has data, or only run the accumulators of these names."""
         whole = Evaluation()
-        for metric in self.metric_types:
-            if metric.sums or metric.kept:
-                whole |= metric.compute(resampling)
+        for accumulator in self.accumulators:
+            if accumulator.has_data and (names is None or any(name in names for name in accumulator.metrics)):
+                whole |= accumulator.compute(resampling)
         return whole
+
+
+def needed_for(names: Collection[str], metric_types: Sequence[MetricType]) -> list[MetricType]:
+    """Pick the accumulators that compute these metrics, with the `Ranking` if one of them reads it."""
+    wanted = [each for each in metric_types if any(name in names for name in each.metrics)]
+    reads_ranks = any(_is_a(each, FromRanks) for each in wanted)
+    return [each for each in metric_types if each in wanted or (reads_ranks and _is_a(each, Ranking))]
+
+
+def _is_a(metric_type: MetricType, base: type) -> bool:
+    return isinstance(metric_type, type) and issubclass(metric_type, base)

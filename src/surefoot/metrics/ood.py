@@ -1,19 +1,30 @@
-"""How well confidence tells familiar inputs from out-of-distribution ones."""
+"""Measures how well confidence, or a score, separates familiar inputs from out-of-distribution ones."""
 
 import torch
 from torch import Tensor
 
-from surefoot.core.metric import Evaluation, Resampling
+from surefoot.core.metric import Evaluation, MetricInfo, Resampling
 from surefoot.metrics import curves
 from surefoot.metrics.intervals import at_a_quantile, in_unit_range, recentred
 from surefoot.metrics.ranking import Ranked, Ranking
+from surefoot.metrics.registry import describe
+
+describe(
+    "ood",
+    MetricInfo(
+        "ood_auroc", "OoD AUROC", "higher", "decimal", "How often a familiar input is surer than an unfamiliar one."
+    ),
+    MetricInfo("ood_aupr_in", "AUPR in", "higher", "decimal", "The average precision of picking familiar inputs."),
+    MetricInfo("ood_aupr_out", "AUPR out", "higher", "decimal", "The average precision of picking unfamiliar inputs."),
+    MetricInfo("ood_fpr95", "FPR95", "lower", "percent", "Unfamiliar inputs accepted when 95% of familiar ones are."),
+)
 
 
 def _aupr_out(familiar: Tensor, unfamiliar: Tensor) -> Tensor:
     return curves.average_precision(unfamiliar.flip(-1), familiar.flip(-1))
 
 
-_AREAS = {
+OOD_AREAS = {
     "ood_auroc": curves.auroc,
     "ood_aupr_in": curves.average_precision,
     "ood_aupr_out": _aupr_out,
@@ -24,9 +35,10 @@ _AREAS = {
 def separation(
     inside: Evaluation, inside_draws: Resampling, outside: Evaluation, outside_draws: Resampling
 ) -> Evaluation:
-    """The `ood_` metrics from the ranks of two sets, each resampled by itself. Familiar inputs are the positives.
+    """Compute the `ood_` metrics from the ranks of two sets. Familiar inputs are the positives.
 
-    Details: `curve`, the familiar and the unfamiliar inputs accepted as the threshold falls.
+    Each set has its own bootstrap. The detail `curve` counts the familiar and the unfamiliar inputs that are accepted
+    as the threshold falls.
     """
     own = {name: estimate for name, estimate in outside.metrics.items() if name not in Ranking.metrics}
     if "ranks" not in inside.details or "ranks" not in outside.details:
@@ -40,11 +52,11 @@ def separation(
     _, familiar, unfamiliar = ranked.levels
     coarse = ranked.resampled(weights, 1024)
     known, unknown = (
-        each.trials(draws).answers for each, draws in zip(sides, (inside_draws, outside_draws), strict=True)
+        each.effective_sizes(draws).answers for each, draws in zip(sides, (inside_draws, outside_draws), strict=True)
     )
     metrics = {
         name: in_unit_range(recentred(area(familiar, unfamiliar), area(*coarse)), both, known.minimum(unknown))
-        for name, area in _AREAS.items()
+        for name, area in OOD_AREAS.items()
     }
 
     def false_positive_rate(lost: float) -> Tensor:

@@ -8,10 +8,10 @@ from surefoot.metrics.intervals import proportion
 
 
 class PerClass(Binned):
-    """Each class's recall, and the calibration of the answers that name it.
+    """Measures each class's recall, and the calibration of the answers that predict it.
 
-    Details: `per_class`, a row a class with the columns below; and `recall_by_block`, how many of each class were
-    found in each block, and how many there were.
+    The detail `per_class` has a row for each class, with the `columns` below. `recall_by_block` is
+    (2, blocks, classes): the number of right answers for each true class, and the number of all its answers.
     """
 
     columns = ("support", "recall", "recall_low", "recall_high", "predicted", "precision", "confidence", "ece")
@@ -22,7 +22,7 @@ class PerClass(Binned):
         shape = (self.layout.blocks, self.layout.classes)
         cells = outcomes.truth.add(outcomes.blocks, alpha=self.layout.classes)
         self.add("support", shape, cells, outcomes.weights)
-        self.add("found", shape, cells, outcomes.weighed(outcomes.correct))
+        self.add("found", shape, cells, outcomes.weighted(outcomes.correct))
 
     def compute(self, resampling: Resampling) -> Evaluation:
         counts, hits, confidences = self.binned()
@@ -37,10 +37,10 @@ class PerClass(Binned):
 
 
 class Confusion(Metric):
-    """For tasks with one answer an image; it keeps the answers, since a full matrix of many classes would not fit.
+    """Finds the confusions of a classifier. It keeps the answers, since a full matrix of many classes would not fit.
 
-    Details: `confusion`, rows of (true class, predicted class, count) for the cells that are not empty; and
-    `mistakes`, rows of (image's position, true class, predicted class, confidence), the most confident first.
+    The detail `confusion` has a row of (true class, predicted class, count) for each cell that is not empty. `mistakes`
+    has rows of (the image's position, true class, predicted class, confidence), with the most confident first.
     """
 
     def update(self, outcomes: Outcomes) -> None:

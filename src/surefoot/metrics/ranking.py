@@ -1,4 +1,8 @@
-"""Metrics that need the answers in order of confidence."""
+"""Metrics that need the answers in order of confidence.
+
+An answer's rank is the number by which it is ordered: the log-odds of its confidence, or a method's score. A level is a
+distinct rank, so it holds tied answers. A band is a run of neighbouring levels, on which the bootstrap is cheap.
+"""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -9,35 +13,37 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.core.metric import Estimate, Evaluation, Metric, Outcomes, Resampling
+from surefoot.core.metric import Estimate, Evaluation, Metric, MetricInfo, Outcomes, Resampling
 from surefoot.metrics import curves
 from surefoot.metrics.calibration import calibration_error
 from surefoot.metrics.intervals import in_unit_range, recentred
-from surefoot.metrics.unseen import independent_trials
+from surefoot.metrics.registry import reports
+from surefoot.metrics.small_samples import effective_sample_size
 
 AREAS = {"auroc": curves.auroc, "aupr": curves.average_precision, "aurc": curves.aurc, "augrc": curves.augrc}
-_TOP_WEIGHT = 1.5  # in `aupr` and `aurc`, an unseen mistake among the most confident answers counts more than once
+_TOP_WEIGHT = 1.5  # `aupr` and `aurc` give extra weight to an unobserved mistake among the surest answers
 
 
 def weighted_alike(*sides: Tensor) -> Tensor:
-    """Each level's mass when all the sides weigh the same, so that a rare one gets its share of the bands."""
+    """Sum counts by level after scaling each side to a total of 1, so that a rare side gets its share of bands."""
     return reduce(torch.add, (side / side.sum().clamp(min=1) for side in sides))
 
 
 class EffectiveSizes(NamedTuple):
-    """How many independent trials a set's answers are worth."""
+    """The effective sample sizes of a set's positives, its negatives and all its answers."""
 
     positives: Tensor
     negatives: Tensor
     answers: Tensor
-    outcomes: Tensor  # as evidence of how often an answer is positive, which few negatives show poorly
+    outcomes: Tensor  # for estimating the share of positives, which is less certain where few blocks hold a negative
 
 
 @dataclass(frozen=True)
 class Ranked:
-    """Answers in two resolutions: `fine` gives values, and `blocked` their spread.
+    """Answers with their ranks, at two resolutions: `fine` gives a metric's value, and `blocked` its interval.
 
-    Both have the rows (rank, is positive, count, block), with a column for each answer or histogram cell.
+    Both have the four rows (rank, is positive, count, block), and a column for each answer or histogram cell. For
+    images and boxes they are the same tensor.
     """
 
     fine: Tensor
@@ -45,12 +51,12 @@ class Ranked:
 
     @classmethod
     def of(cls, details: Mapping[str, Tensor], name: str = "ranks") -> "Ranked":
-        """Undoes `stored`. A detector may find nothing at all in a set."""
+        """Read what `stored` wrote. The result is empty if a detector found nothing in the set."""
         fine = details.get(name, torch.zeros(4, 0)).double()
         return cls(fine, details.get(f"{name}_by_block", fine))
 
     def stored(self, name: str = "ranks") -> dict[str, Tensor]:
-        """A column for each answer grows with the set, so it is kept once, in the precision that it came in."""
+        """Return details for an `Evaluation`. A table with a column for each answer is stored once, as float32."""
         if self.blocked is self.fine:
             return {name: self.fine.float()}
         return {name: self.fine, f"{name}_by_block": self.blocked}
@@ -69,11 +75,11 @@ class Ranked:
         return -distinct, positives, negatives
 
     def bands(self, count: int, mass: Tensor) -> Tensor:
-        """Each level's band, of `count` bands of equal mass. Ties stay together."""
+        """Assign each level to one of `count` bands of about equal `mass`. Tied answers stay together."""
         return ((mass.cumsum(0) - mass / 2) * count / mass.sum()).long().clamp_(max=count - 1)
 
     def by_block(self, bands: Tensor, values: Tensor, blocks: int, answers: Tensor | None = None) -> Tensor:
-        """(blocks, bands) sums of values, one for each column of `blocked` or of other answers in its form."""
+        """Sum values into (blocks, bands). There is one value for each column of `answers`, by default `blocked`."""
         level, block = self._blocked_places if answers is None else self._places(answers)
         width = int(bands[-1]) + 1
         return values.new_zeros(blocks * width).scatter_add_(0, block * width + bands[level], values).view(-1, width)
@@ -83,19 +89,19 @@ class Ranked:
         return (self._sorted[1], self.fine[3].long()) if self.blocked is self.fine else self._places(self.blocked)
 
     def _places(self, answers: Tensor) -> tuple[Tensor, Tensor]:
-        """The level and the block of each."""
+        """Return the level and the block of each column."""
         ranks, distinct = answers[0], self.levels[0]
         return torch.searchsorted(-distinct, -ranks).clamp_(max=len(distinct) - 1), answers[3].long()
 
-    def trials(self, resampling: Resampling) -> EffectiveSizes:
+    def effective_sizes(self, resampling: Resampling) -> EffectiveSizes:
         _, positive, counts, block = self.blocked
         blocks = resampling.weights.shape[1]
         hits, totals = (block.long().bincount(each, blocks).double() for each in (counts * positive, counts))
-        sizes = [independent_trials(each, resampling) for each in (hits, totals - hits, totals)]
-        return EffectiveSizes(sizes[0], sizes[1], sizes[2], independent_trials(totals, resampling, hits))
+        sizes = [effective_sample_size(each, resampling) for each in (hits, totals - hits, totals)]
+        return EffectiveSizes(sizes[0], sizes[1], sizes[2], effective_sample_size(totals, resampling, hits))
 
     def resampled(self, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """(1 + draws, bands) positives and negatives."""
+        """Count positives and negatives in `count` bands under each row of bootstrap weights: (1 + draws, bands)."""
         _, positives, negatives = self.levels
         bands = self.bands(count, weighted_alike(positives, negatives))
         _, positive, counts, _ = self.blocked
@@ -103,25 +109,40 @@ class Ranked:
         return weights @ hits, weights @ misses
 
 
+@reports(
+    "ranking",
+    MetricInfo(
+        "auroc", "AUROC", "higher", "decimal", "How often a right answer is surer than a wrong one; 0.5 is chance."
+    ),
+    MetricInfo("aupr", "AUPR", "higher", "decimal", "The average precision of picking right answers by confidence."),
+    MetricInfo("aurc", "AURC", "lower", "fine", "The error among accepted answers, averaged over all coverages."),
+    MetricInfo(
+        "augrc", "AUGRC", "lower", "fine", "Accepted errors as a share of all answers, averaged over coverages."
+    ),
+)
+@reports(
+    "calibration",
+    MetricInfo("adaptive_ece", "adaptive ECE", "lower", "percent", "ECE over bins that hold equal numbers of answers."),
+)
 class Ranking(Metric):
-    """How well a method's score, or else its confidence, sorts right answers from wrong ones; and `adaptive_ece`.
+    """Measures how well a method's score, or else its confidence, separates right answers from wrong ones.
 
-    Details: `curve`, the right and the wrong answers accepted as the threshold falls; the stored `ranks`; and,
-    beside a score, `ranks_of_confidence`.
+    The detail `curve` counts the right and the wrong answers that are accepted as the threshold falls. `ranks` is what
+    `Ranked.of` reads. A method with a score also has `ranks_of_confidence`.
     """
 
-    metrics = (*AREAS, "adaptive_ece")
+    @abstractmethod
+    def record(self, order: str, values: Tensor, outcomes: Outcomes) -> None:
+        """Add the values by which the outcomes are ordered. `order` is "rank" for confidence, or "score"."""
 
     @abstractmethod
-    def note(self, order: str, values: Tensor, outcomes: Outcomes) -> None: ...
-
-    @abstractmethod
-    def ranked(self, order: str = "rank") -> Ranked: ...
+    def ranked(self, order: str = "rank") -> Ranked:
+        """Return all that was recorded for this order."""
 
     def update(self, outcomes: Outcomes) -> None:
-        self.note("rank", outcomes.rank, outcomes)
+        self.record("rank", outcomes.rank, outcomes)
         if outcomes.score is not None:
-            self.note("score", outcomes.score, outcomes)
+            self.record("score", outcomes.score, outcomes)
 
     def compute(self, resampling: Resampling) -> Evaluation:
         by_confidence = self.ranked()
@@ -131,14 +152,16 @@ class Ranking(Metric):
             return Evaluation()
         _, right, wrong = ranked.levels
         coarse = ranked.resampled(resampling.weights, 64)
-        positives, negatives, _, answers = ranked.trials(resampling)
-        trials = {
+        positives, negatives, _, answers = ranked.effective_sizes(resampling)
+        sample_size = {
             "auroc": positives.minimum(negatives),
             "aupr": positives.minimum(answers) / _TOP_WEIGHT,
             "aurc": answers / _TOP_WEIGHT,
         }
         metrics = {
-            name: in_unit_range(recentred(area(right, wrong), area(*coarse)), resampling, trials.get(name, answers))
+            name: in_unit_range(
+                recentred(area(right, wrong), area(*coarse)), resampling, sample_size.get(name, answers)
+            )
             for name, area in AREAS.items()
         }
         metrics["adaptive_ece"] = self._adaptive_ece(by_confidence, resampling)
@@ -159,9 +182,9 @@ class Ranking(Metric):
 
 
 class ExactRanking(Ranking):
-    """Keeps three numbers an answer: for images and boxes."""
+    """Keeps each answer's rank, correctness and block. It serves images and boxes."""
 
-    def note(self, order: str, values: Tensor, outcomes: Outcomes) -> None:
+    def record(self, order: str, values: Tensor, outcomes: Outcomes) -> None:
         self.keep(**{order: values, f"{order} correct": outcomes.correct, f"{order} block": outcomes.blocks})
 
     def ranked(self, order: str = "rank") -> Ranked:
@@ -171,14 +194,14 @@ class ExactRanking(Ranking):
 
 
 class HistogramRanking(Ranking):
-    """Counts answers in fixed bins of log-odds, so that memory is flat: for pixels.
+    """Counts answers in fixed bins of log-odds, so that memory does not grow. It serves pixels.
 
-    Bins are equal in x / (8 + |x|), which is finest around even odds and never runs out.
+    The bins are of equal width in x / (8 + |x|), which covers all log-odds and is finest around 0.
     """
 
     _FINE_BITS, _COARSE_BITS, _KNEE = 17, 8, 8.0
 
-    def note(self, order: str, values: Tensor, outcomes: Outcomes) -> None:
+    def record(self, order: str, values: Tensor, outcomes: Outcomes) -> None:
         half = 1 << (self._FINE_BITS - 1)
         squashed = values / values.abs().add_(self._KNEE)
         cells = squashed.mul_(half).add_(half).clamp_(max=2 * half - 1).long().add_(outcomes.correct, alpha=2 * half)
@@ -193,3 +216,27 @@ class HistogramRanking(Ranking):
         block, correct, index = table.nonzero().double().T
         squashed = (index + 0.5) * 2 / table.shape[2] - 1
         return torch.stack([self._KNEE * squashed / (1 - squashed.abs()), correct, table[table > 0], block])
+
+
+class FromRanks(Metric):
+    """The base of metrics that depend only on each answer's confidence and correctness.
+
+    They read what the `Ranking` of their `MetricSet` has kept, so they cost no memory and no time for each batch.
+    """
+
+    ranking: Ranking
+
+    @abstractmethod
+    def from_ranks(self, ranked: Ranked, resampling: Resampling) -> Evaluation:
+        """Compute the metrics from at least one answer. A rank is the log-odds of the confidence."""
+
+    @property
+    def has_data(self) -> bool:
+        return self.ranking.has_data
+
+    def update(self, outcomes: Outcomes) -> None:
+        """Do nothing, since the `Ranking` is given the same outcomes."""
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        ranked = self.ranking.ranked()
+        return self.from_ranks(ranked, resampling) if ranked.fine.shape[1] else Evaluation()

@@ -1,17 +1,39 @@
-"""Any share or mean that is a ratio of two sums over images."""
+"""Shares and means that are a ratio of two sums over images, as all the metrics of a guard are."""
 
 import torch
 
-from surefoot.core.metric import Estimate, Evaluation, Metric, Outcomes, Resampling
+from surefoot.core.metric import Estimate, Evaluation, Metric, MetricInfo, Outcomes, Resampling
 from surefoot.metrics.intervals import percentile, proportion
-from surefoot.metrics.unseen import Room, independent_trials, unseen_share
+from surefoot.metrics.registry import describe
+from surefoot.metrics.small_samples import Margin, effective_sample_size, zero_count_bound
+
+describe(
+    "guard",
+    MetricInfo("answered", "share answered", "higher", "percent", "Accepted by the guard; a person gets the rest."),
+    MetricInfo(
+        "unfamiliar", "share called unfamiliar", "", "percent", "Referred for being unlike the calibration data."
+    ),
+    MetricInfo("answered_error", "error when answering", "lower", "percent", "Wrong answers among the accepted ones."),
+    MetricInfo("images_answered", "images accepted", "higher", "percent", "Images whose whole mask the guard accepts."),
+    MetricInfo("answered_dice", "Dice when accepted", "higher", "decimal", "The mean Dice of the accepted images."),
+    MetricInfo("referred_dice", "Dice when referred", "", "decimal", "The mean Dice of the images that a person gets."),
+    MetricInfo("min_expected_dice", "least expected Dice", "", "decimal", "From which the guard accepts an image."),
+    MetricInfo("missed", "misses", "lower", "percent", "Neither given this label nor referred."),
+    MetricInfo("false_alarms", "false alarms", "lower", "percent", "Of all else, what is labelled or suspected so."),
+    MetricInfo("false_boxes", "false boxes an image", "lower", "decimal", "Boxes that are shown, and match no object."),
+    MetricInfo(
+        "estimated_accuracy", "estimated accuracy", "", "percent", "What `predict` would estimate without labels."
+    ),
+    MetricInfo("set_coverage", "set coverage", "", "percent", "How often the prediction set holds the true class."),
+    MetricInfo("set_size", "set size", "lower", "decimal", "The mean number of classes in a prediction set."),
+)
 
 
 class Ratios(Metric):
-    """Reads three extras, each a table of names.
+    """Computes ratios that the caller defines, from three dicts in `Outcomes.extras`.
 
-    `shares` and `means` hold (parts, wholes, blocks), and become metrics. `by_class` holds (classes, values), whose
-    sums become details.
+    `shares` and `means` map a metric's name to (numerators, denominators, blocks). `by_class` maps a detail's name to
+    (classes, values), and the detail is the sum of the values for each class.
     """
 
     def update(self, outcomes: Outcomes) -> None:
@@ -30,9 +52,9 @@ class Ratios(Metric):
                 evaluation.details[name] = table
                 continue
             values = torch.div(*(table @ resampling.weights.T))
-            # An unseen answer is taken to lie one unit from the mean: a class more in its set, or a false box more.
-            reach = unseen_share(independent_trials(table[1], resampling)).item()
-            estimate = percentile(values, resampling, Room(reach, reach))
+            # An unobserved answer is taken to lie one unit from the mean, such as one more class in a prediction set.
+            margin = zero_count_bound(effective_sample_size(table[1], resampling)).item()
+            estimate = percentile(values, resampling, Margin(margin, margin))
             if kind == "shares" and len(resampling.weights) > 1:
                 estimate = Estimate(*proportion(table[0], table[1], resampling).tolist())
             evaluation.metrics[name] = Estimate(estimate.value, estimate.low, estimate.high)

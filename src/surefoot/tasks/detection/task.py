@@ -29,7 +29,7 @@ from surefoot.metrics.ranking import ExactRanking
 from surefoot.tasks.deciders import BoxDecider, Decider
 from surefoot.tasks.detection.boxes import ORDINARY, Found, width_and_height
 from surefoot.tasks.detection.cut_off import CutOff
-from surefoot.tasks.detection.metrics.counts import BoxDetails, Counts, FalseAlarms, LocalisedCalibration
+from surefoot.tasks.detection.metrics.counts import BoxCounts, BoxDetails, FalseAlarms, LocalisedCalibration
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes, with_slack
 from surefoot.tasks.detection.metrics.matching import HIT, IGNORED, stacked
 from surefoot.tasks.detection.metrics.precision import AveragePrecision
@@ -206,7 +206,7 @@ class Detection(Task):
         if scope == "unlabelled":
             return [ExactRanking, FalseAlarms, ByImage]
         ranked = [Thresholds, BoxDetails] if scope == "detailed" else [AveragePrecision]
-        return [Means, Calibration, ExactRanking, FalseAlarms, Counts, LocalisedCalibration, *ranked]
+        return [Means, Calibration, ExactRanking, FalseAlarms, BoxCounts, LocalisedCalibration, *ranked]
 
     def batch_size(self, image_shape: Sequence[int]) -> int:
         """Cap the batch, since a detector enlarges small images itself and has just as many anchors for them."""

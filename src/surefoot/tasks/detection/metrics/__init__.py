@@ -1,1 +1,1 @@
-"""Boxes matched to objects, and the tallies that only boxes have."""
+"""The matching of boxes to objects, and the accumulators that only detection has."""

@@ -1,4 +1,4 @@
-"""What is counted over the boxes at or above the score threshold, matched at IoU 0.5."""
+"""Metrics of the boxes whose score is at least the threshold, matched to objects at IoU 0.5."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,54 +6,54 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.core.metric import Estimate, Evaluation, Metric, Outcomes, Resampling
+from surefoot.core.metric import Estimate, Evaluation, Metric, MetricInfo, Outcomes, Resampling
 from surefoot.metrics.calibration import Binned, bin_of
 from surefoot.metrics.intervals import mean_over_classes, percentile, proportion, summed_gaps
-from surefoot.metrics.unseen import Room, gaps_if_calibrated, independent_trials, unseen_share
+from surefoot.metrics.registry import reports
+from surefoot.metrics.small_samples import Margin, chance_calibration_error, effective_sample_size, zero_count_bound
 
 
-def looseness(iou: Tensor) -> Tensor:
-    """A hit's part in LRP: 0 for a perfect fit, 1 at IoU 0.5."""
+def localisation_error(iou: Tensor) -> Tensor:
+    """What a hit adds to LRP: 0 for a perfect fit, and 1 at IoU 0.5."""
     return (1 - iou) / 0.5
 
 
 def lrp(loose: Any, hits: Any, false: Any, objects: Any) -> Any:
+    """The Localisation Recall Precision error. `loose` is the sum of the hits' `localisation_error`."""
     return (loose + false + objects - hits) / (false + objects)
 
 
-def _boxes_per_image(boxes: Tensor, images: Tensor, resampling: Resampling, at_stake: float = 1.0) -> Estimate:
-    """From the counts in each block. An unseen image may be three times as crowded, and have `at_stake` boxes more."""
-    values = (resampling.weights @ boxes) / (resampling.weights @ images)
-    value, share = values[0].item(), unseen_share(independent_trials(images, resampling)).item()
-    return percentile(values, resampling, Room(share * value, share * (max(1.0, at_stake) + 2 * value)))
+def _boxes_per_image(boxes: Tensor, images: Tensor, resampling: Resampling, extra_boxes: float = 1.0) -> Estimate:
+    """Estimate a number of boxes for each image, from the counts in each block.
 
-
-class FalseAlarms(Metric):
-    """`fp_per_image`. In an out-of-distribution image, every box is a false alarm."""
-
-    metrics = ("fp_per_image",)
-
-    def update(self, outcomes: Outcomes) -> None:
-        self.add("false", (self.layout.blocks,), outcomes.blocks, ~outcomes.correct)
-        self.add("images", (self.layout.blocks,), outcomes.extras["image_blocks"])
-
-    def compute(self, resampling: Resampling) -> Evaluation:
-        return Evaluation({"fp_per_image": _boxes_per_image(self.total("false"), self.total("images"), resampling)})
-
-
-class Counts(Metric):
-    """`tp`, `fp`, `fn` and `recall`; and `lrp` (Oksuz et al. 2021), the mean over the classes that have objects.
-
-    Details: `class_recall`, each class's value and interval; `class_blocks`, the number of blocks that hold each
-    class; and `recall_by_block`, the hits and the objects of each class in each block.
+    The margin allows for an unobserved image that is three times as crowded as the mean, and has `extra_boxes` more.
     """
+    values = (resampling.weights @ boxes) / (resampling.weights @ images)
+    value, share = values[0].item(), zero_count_bound(effective_sample_size(images, resampling)).item()
+    return percentile(values, resampling, Margin(share * value, share * (max(1.0, extra_boxes) + 2 * value)))
 
-    metrics = ("tp", "fp", "fn", "tp_per_image", "fn_per_image", "recall", "lrp")
+
+@reports(
+    "counts",
+    MetricInfo("tp", "hits", "higher", "count", "Detections that match an object at IoU 0.5 (true positives)."),
+    MetricInfo("fp", "false alarms", "lower", "count", "Detections that match no object (false positives)."),
+    MetricInfo("fn", "misses", "lower", "count", "Objects that no detection matches (false negatives)."),
+    MetricInfo("recall", "recall", "higher", "percent", "The share of objects that a detection matches."),
+    MetricInfo("tp_per_image", "hits an image", "higher", "decimal", "Hits, divided by the number of images."),
+    MetricInfo("fn_per_image", "misses an image", "lower", "decimal", "Misses, divided by the number of images."),
+    MetricInfo("lrp", "LRP", "lower", "decimal", "One error for loose fits, false alarms and misses together."),
+)
+class BoxCounts(Metric):
+    """Counts hits, false alarms and misses, and averages `lrp` (Oksuz et al. 2021) over the classes with objects.
+
+    The detail `class_recall` holds each class's value and interval. `class_blocks` counts the blocks that hold each
+    class. `recall_by_block` is (2, blocks, classes): the hits and the objects.
+    """
 
     def update(self, outcomes: Outcomes) -> None:
         shape = (self.layout.blocks, self.layout.classes)
         cells = outcomes.predicted.add(outcomes.blocks, alpha=self.layout.classes)
-        self.add("loose", shape, cells, looseness(outcomes.extras["iou"]) * outcomes.correct)
+        self.add("loose", shape, cells, localisation_error(outcomes.extras["iou"]) * outcomes.correct)
         self.add("hits", shape, cells, outcomes.correct)
         self.add("false", shape, cells, ~outcomes.correct)
         self.add("objects", shape, outcomes.extras["object_cells"])
@@ -64,8 +64,8 @@ class Counts(Metric):
         loose, hits, false, objects = (resampling.weights @ each for each in (self.total("loose"), found, wrong, true))
         metrics, count = {}, images.sum().item()
         for name, table in (("tp", found), ("fp", wrong), ("fn", true - found)):
-            at_stake = 1.0 if name == "fp" else true.sum().item() / count
-            rate = _boxes_per_image(table.sum(1), images, resampling, at_stake)
+            extra_boxes = 1.0 if name == "fp" else true.sum().item() / count
+            rate = _boxes_per_image(table.sum(1), images, resampling, extra_boxes)
             draws = None if rate.draws is None else (resampling.weights[1:] @ table.sum(1)).float()
             total = table.sum().item()
             metrics[name] = Estimate(total, min(rate.low * count, total), max(rate.high * count, total), draws)
@@ -76,8 +76,8 @@ class Counts(Metric):
             _, low, high = proportion(found.sum(1), true.sum(1), resampling).tolist()
             metrics["recall"] = replace(metrics["recall"], low=low, high=high)
         errors = lrp(loose, hits, false, objects).masked_fill(objects == 0, torch.nan)
-        trials = independent_trials(true, resampling)
-        metrics["lrp"] = mean_over_classes(errors.nanmean(1), resampling, errors[0], trials)
+        sample_size = effective_sample_size(true, resampling)
+        metrics["lrp"] = mean_over_classes(errors.nanmean(1), resampling, errors[0], sample_size)
         metrics = {name: metrics[name] for name in self.metrics}
         details = {
             "class_recall": proportion(found, true, resampling).T,
@@ -87,10 +87,30 @@ class Counts(Metric):
         return Evaluation(metrics, details)
 
 
-class LocalisedCalibration(Metric):
-    """`laece` (Kuzucu et al. 2024): each class's calibration error against IoU, 0 for a false alarm, averaged."""
+@reports(
+    "counts",
+    MetricInfo(
+        "fp_per_image", "false alarms an image", "lower", "decimal", "On unfamiliar images every detection is one."
+    ),
+)
+class FalseAlarms(Metric):
+    """Computes `fp_per_image`. In an out-of-distribution image, every box is a false alarm."""
 
-    metrics = ("laece",)
+    def update(self, outcomes: Outcomes) -> None:
+        self.add("false", (self.layout.blocks,), outcomes.blocks, ~outcomes.correct)
+        self.add("images", (self.layout.blocks,), outcomes.extras["image_blocks"])
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        return Evaluation({"fp_per_image": _boxes_per_image(self.total("false"), self.total("images"), resampling)})
+
+
+@reports(
+    "counts",
+    MetricInfo("laece", "LaECE", "lower", "percent", "How far a detection's score is from its IoU with the object."),
+)
+class LocalisedCalibration(Metric):
+    """Computes `laece` (Kuzucu et al. 2024): the mean over classes of the ECE against IoU, which is 0 if unmatched."""
+
     _BINS = 25
 
     def update(self, outcomes: Outcomes) -> None:
@@ -106,17 +126,21 @@ class LocalisedCalibration(Metric):
         used = gaps.any(0).nonzero()[:, 0]
         sizes = counts.clamp(min=1) * (counts > 0).sum(1, keepdim=True)
         weighted = resampling.weights @ gaps[:, used] / sizes[:, used // self._BINS]
-        trials = independent_trials(self.total("count"), resampling)[:, None]
-        by_chance = gaps_if_calibrated(
-            self.total("variances") * trials / counts[0, :, None], 1 / (trials * counts[0].count_nonzero())
+        sample_size = effective_sample_size(self.total("count"), resampling)[:, None]
+        by_chance = chance_calibration_error(
+            self.total("variances") * sample_size / counts[0, :, None], 1 / (sample_size * counts[0].count_nonzero())
         )
-        room = (unseen_share(trials[trials > 0]).norm() / counts[0].count_nonzero()).item()
+        margin = (zero_count_bound(sample_size[sample_size > 0]).norm() / counts[0].count_nonzero()).item()
         exact = None if counts[0].any() else torch.nan
-        return Evaluation({"laece": summed_gaps(weighted, resampling, by_chance, room, exact)})
+        return Evaluation({"laece": summed_gaps(weighted, resampling, by_chance, margin, exact)})
 
 
 class BoxDetails(Binned):
-    """Details for the report: `class_bins`, `boxes` (the highest scores), `lowest_score` and `over_cap`."""
+    """Keeps what the report shows of boxes.
+
+    The detail `class_bins` holds each class's reliability bins, and `boxes` the boxes with the highest scores.
+    `lowest_score` is the lowest of any box, and `over_cap` counts the hits that COCO's cap leaves out.
+    """
 
     MOST_BOXES = 5000
     IMAGE, HIT, SPREAD = 1, 3, slice(9, 13)  # among the columns of `MatchedBoxes.described`

@@ -1,4 +1,4 @@
-"""A batch's boxes with what became of each: found once, and shared by all the calibrators on top."""
+"""Holds a batch's boxes with their matches, which are found once and shared by all calibrators of a detector."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,23 +14,23 @@ from surefoot.tasks.detection.metrics.matching import HIT, IGNORED, Matches, mat
 
 @dataclass(frozen=True)
 class MatchedBoxes:
-    """A row a box. Corners and their spread are in the pixels of the annotated image."""
+    """A batch's boxes, one a row. Corners and their standard deviations are in pixels of the annotated image."""
 
-    images: Tensor  # of each box, within the batch
+    images: Tensor  # the position of each box's image in the batch
     table: Tensor  # corners, class and raw score
-    spread: Tensor | None
+    spread: Tensor | None  # the standard deviation of each corner over the passes
     probs: Tensor | None
     logits: Tensor | None
     matches: Matches
     object_images: Tensor
     objects: Tensor
-    cap: int  # boxes of one class in one image that COCO's AP looks at
+    cap: int  # the most boxes of one class in one image that COCO's AP counts
 
     @classmethod
     def of(
         cls, found: Sequence[Found], truth: tuple[Tensor, Array] | None, cap: int, sides: Tensor | None = None
     ) -> "MatchedBoxes":
-        """`truth` is the objects, `stacked`; `sides` are theirs, if they were warped."""
+        """Match boxes to objects. `truth` comes from `stacked`, and `sides` is given if the objects were warped."""
         boxes, images = stacked(found)
         objects, object_images = truth or (boxes[:0], images[:0])
         present = objects[:, 5] != GONE
@@ -52,7 +52,7 @@ class MatchedBoxes:
 
     @property
     def status(self) -> Tensor:
-        """At IoU 0.5."""
+        """Whether each box is a hit, false or ignored, at IoU 0.5."""
         return torch.from_numpy(self.matches.coco[0])
 
     @property
@@ -60,7 +60,7 @@ class MatchedBoxes:
         return torch.from_numpy(self.matches.iou)
 
     def counted(self, threshold: float) -> Tensor:
-        """The rows that are judged."""
+        """Return the rows whose score is at least the threshold, and that are not ignored."""
         return (self.at_least(threshold) & (self.status != IGNORED)).nonzero()[:, 0]
 
     def at_least(self, threshold: float) -> Tensor:
@@ -68,9 +68,9 @@ class MatchedBoxes:
 
     @cached_property
     def for_ap(self) -> dict[str, Tensor]:
-        """What exact AP keeps until the set's end, so it is small, and one copy serves all the calibrators.
+        """The columns that exact AP keeps until the end of the set. One copy serves all the calibrators.
 
-        `statuses` is (boxes, thresholds): by COCO's rules, which ignore what is over the cap, then by VOC's.
+        `statuses` is (boxes, IoU thresholds): first by COCO's rules, which ignore boxes over the cap, then by VOC's.
         """
         coco = np.where(self.matches.place < self.cap, self.matches.coco, np.int8(IGNORED))
         statuses = torch.from_numpy(np.ascontiguousarray(np.concatenate([coco, self.matches.voc]).T))
@@ -78,16 +78,20 @@ class MatchedBoxes:
 
     @cached_property
     def for_thresholds(self) -> dict[str, Tensor]:
-        """What choosing thresholds keeps, besides."""
+        """The further columns that are kept for choosing score thresholds."""
         return {"status": self.status.clone(), "iou": self.iou}
 
     def missed(self, threshold: float) -> Tensor:
-        """Whether each object is an ordinary one that no counted box found."""
+        """Mark the ordinary objects that no counted box found."""
         partners = torch.from_numpy(self.matches.partner)[self.counted(threshold)]
         return (self.objects[:, 5] == ORDINARY) & ~torch.isin(torch.arange(len(self.objects)), partners)
 
     def described(self, rows: Tensor, positions: Tensor) -> Tensor:
-        """Score, image, class, hit, IoU, corners, their spread, and the likeliest other class with its probability."""
+        """Tabulate some boxes for the report.
+
+        The columns are the score, image, class, whether it is a hit, IoU, four corners, their four standard deviations,
+        and the likeliest other class with its probability.
+        """
         unknown = self.table.new_full((len(rows), 4), torch.nan)
         rival = unknown[:, :2]
         if self.probs is not None and self.probs.shape[1] > 1:
@@ -98,7 +102,7 @@ class MatchedBoxes:
 
 
 def with_slack(threshold: float) -> float:
-    """A score that was saved as a float32 is not held to more digits than that."""
+    """Lower a threshold slightly, so that an equal score still meets it after being rounded to float32."""
     return threshold * (1 - 1e-7)
 
 

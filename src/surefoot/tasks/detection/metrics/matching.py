@@ -1,4 +1,4 @@
-"""Which boxes find which objects, by COCO's rules and by VOC's, for all the images of a batch at once."""
+"""Matches boxes to objects by COCO's rules and by VOC's, for all the images of a batch at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,18 +13,18 @@ from surefoot.tasks.detection.warping import nearest_possible
 COCO_IOUS = np.linspace(0.5, 0.95, 10)
 VOC_IOUS = (0.5, 0.75)
 FALSE, HIT, IGNORED = 0, 1, 2  # a box's status
-_MOST_PAIRS = 1 << 16  # whose overlaps are computed at a time
+_MOST_PAIRS = 1 << 16  # overlaps are computed for this many pairs at a time
 
 
 @dataclass(frozen=True)
 class Matches:
-    """A column for each box of the batch, in the order given."""
+    """The result of matching. Each array has a column for each box of the batch, in the order given."""
 
     coco: Array  # (IoU thresholds, boxes) statuses, with no cap on the boxes
     voc: Array
     partner: Array  # the object that a hit at IoU 0.5 found, counted through the batch; else -1
-    iou: Array  # with that object; else 0
-    place: Array  # by score, among the boxes of its class in its image
+    iou: Array  # the IoU with that object, or 0
+    place: Array  # its place by score among the boxes of its class in its image
 
 
 class _Pairs(NamedTuple):
@@ -37,14 +37,14 @@ class _Pairs(NamedTuple):
 
 
 def stacked(images: Sequence[Found] | Sequence[Objects]) -> tuple[torch.Tensor, Array]:
-    """All the images' rows, and the image of each."""
+    """Concatenate the tables of all the images, and return the image of each row too."""
     owners = np.repeat(np.arange(len(images)), [image.table.shape[0] for image in images])
     return torch.cat([image.table for image in images]), owners
 
 
 def match(boxes: Array, box_images: Array, objects: Array, object_images: Array, sides: Array | None = None) -> Matches:
-    """`sides` are those of objects that were warped: see `Objects.sides`."""
-    # Only boxes and objects of one group, a class in an image, can meet.
+    """Match each box to the objects of its image and class. For warped objects, give their `Objects.sides`."""
+    # A group is one class in one image. Only a box and an object of the same group can match.
     span = int(max(boxes[:, 4].max(initial=0), objects[:, 4].max(initial=0))) + 1
     groups = box_images * span + boxes[:, 4].astype(int)
     object_groups = object_images * span + objects[:, 4].astype(int)
@@ -59,18 +59,18 @@ def match(boxes: Array, box_images: Array, objects: Array, object_images: Array,
 
 
 def _starts(keys: Array) -> Array:
-    """Of the runs of equal keys, none of which is negative."""
+    """Find where each run of equal keys starts. No key may be negative."""
     return np.flatnonzero(np.diff(keys, prepend=-1))
 
 
 def _places(keys: Array) -> Array:
-    """Each key's place in its run."""
+    """Number the keys within each run of equal keys, from 0."""
     starts = _starts(keys)
     return np.arange(len(keys)) - np.repeat(starts, np.diff(starts, append=len(keys)))
 
 
 def _overlapping(boxes: Array, groups: Array, objects: Array, object_groups: Array, sides: Array | None) -> _Pairs:
-    """The pairs with an IoU of at least 0.5."""
+    """List the pairs of a box and an object of the same group whose IoU is at least 0.5."""
     order = np.argsort(object_groups, kind="stable")
     first, last = (np.searchsorted(object_groups[order], groups, side) for side in ("left", "right"))
     active = np.flatnonzero(last > first)
@@ -89,7 +89,7 @@ def _overlapping(boxes: Array, groups: Array, objects: Array, object_groups: Arr
 
 
 def _coco(pairs: _Pairs, groups: Array, place: Array, kinds: Array) -> tuple[Array, Array, Array]:
-    """Each box in turn takes the best free object, an ordinary one first. A round serves one box of every group."""
+    """Let each box in turn take the best free object, preferring ordinary ones. All groups take their turns at once."""
     contenders = np.unique(pairs.box)
     contenders = contenders[np.lexsort((place[contenders], groups[contenders]))]
     turn = np.zeros(len(place), dtype=int)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from surefoot.core.digest import digest
-from surefoot.core.metric import Evaluation, Metric, Outcomes, Resampling
+from surefoot.core.metric import Evaluation, Metric, MetricInfo, Outcomes, Resampling
 from surefoot.metrics.intervals import mean_over_classes, recentred
-from surefoot.metrics.unseen import independent_trials
+from surefoot.metrics.registry import reports
+from surefoot.metrics.small_samples import effective_sample_size
 from surefoot.tasks.detection.boxes import Array
 from surefoot.tasks.detection.metrics.matching import COCO_IOUS, FALSE, HIT
 
@@ -25,7 +26,7 @@ METRICS: dict[str, tuple[range, Array | None]] = {
     "map_voc12": (range(_LEVELS, _LEVELS + 1), None),
     "map75_voc07": (range(_LEVELS + 1, _LEVELS + 2), _VOC_RECALLS),
 }
-_BANDS = 16  # of a class's hits, in which its curve is resampled
+_BANDS = 16  # for the bootstrap, a class's curve is cut into this many bands with equal numbers of hits
 LAST_RESULT: dict[str, Evaluation] = {}
 
 
@@ -50,13 +51,20 @@ class Ranks:
         return np.split(order, np.cumsum(np.bincount(labels, minlength=self.classes))[:-1])
 
 
+@reports(
+    "map",
+    MetricInfo("map", "mAP", "higher", "decimal", "COCO's mean average precision, over IoU from 0.5 to 0.95."),
+    MetricInfo("map50", "mAP50", "higher", "decimal", "COCO's mean average precision at IoU 0.5."),
+    MetricInfo("map75", "mAP75", "higher", "decimal", "COCO's mean average precision at IoU 0.75."),
+    MetricInfo("map_voc07", "VOC07 mAP", "higher", "decimal", "VOC's 11-point mean average precision at IoU 0.5."),
+    MetricInfo("map_voc12", "VOC12 mAP", "higher", "decimal", "VOC's all-point mean average precision at IoU 0.5."),
+    MetricInfo("map75_voc07", "VOC07 mAP75", "higher", "decimal", "VOC's 11-point mean average precision at IoU 0.75."),
+)
 class AveragePrecision(Metric):
-    """Every `map`: the mean, over the classes that have objects, of the area under precision against recall.
+    """Computes every `map`: the area under precision against recall, averaged over the classes that have objects.
 
-    Details: `ap`, a row a class and a column a metric.
+    The detail `ap` has a row for each class and a column for each of `METRICS`.
     """
-
-    metrics = tuple(METRICS)
 
     def update(self, outcomes: Outcomes) -> None:
         self.keep(**outcomes.extras["for_ap"])
@@ -75,6 +83,7 @@ class AveragePrecision(Metric):
         return found
 
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
+        """Compute the metrics, given the order of all the boxes."""
         objects = self.total("objects")
         all_statuses = self.column("statuses").numpy()
         weights = resampling.weights.float()
@@ -95,17 +104,17 @@ class AveragePrecision(Metric):
         coarse, ap = (sums / (drawn > 0).sum(1)).double(), torch.from_numpy(exact)
         # Resampling repeats boxes and drops rare classes, which raises AP; so the draws are centred on their mean.
         coarse[:, 0] = coarse[:, 1:].nanmean(1).nan_to_num()
-        trials, metrics = independent_trials(objects, resampling), {}
+        sample_size, metrics = effective_sample_size(objects, resampling), {}
         for by_class, step, (name, (rows, _)) in zip(ap.T, steps.sum(0), METRICS.items(), strict=True):
             values = recentred(by_class.nanmean(), coarse[rows.start : rows.stop].mean(0))
             metrics[name] = mean_over_classes(
-                values, resampling, by_class, trials, step / max(1, int(trials.count_nonzero()))
+                values, resampling, by_class, sample_size, step / max(1, int(sample_size.count_nonzero()))
             )
         return Evaluation(metrics, {"ap": ap})
 
 
 def _envelope(statuses: Array) -> Array:
-    """At each hit, the best precision from there on; then 0, for the recalls that are never reached."""
+    """Return the best precision from each hit onward, followed by a 0 for the recalls that are never reached."""
     counted = statuses[statuses <= HIT]
     places = np.flatnonzero(counted) + 1
     return np.maximum.accumulate(np.append(np.arange(1, len(places) + 1) / places, 0)[::-1])[::-1]
@@ -118,16 +127,16 @@ def _area(envelope: Array, objects: int, recalls: Array | None) -> float:
 
 
 def _step(envelope: Array, objects: int, recalls: Array | None) -> float:
-    """By how much the area jumps if the curve's end passes a recall at which it is read, where one is that near."""
+    """Return how much the area would jump if the final recall passed a nearby recall at which precision is read."""
     hits = len(envelope) - 1
     if recalls is None or not hits:
         return 0.0
-    reach = 3 * (np.sqrt(hits * (1 - hits / objects)) + 1) / objects  # about three standard errors of the recall
-    return float(envelope[-2]) / len(recalls) if abs(recalls - hits / objects).min() < reach else 0.0
+    half_width = 3 * (np.sqrt(hits * (1 - hits / objects)) + 1) / objects  # about three standard errors of the recall
+    return float(envelope[-2]) / len(recalls) if abs(recalls - hits / objects).min() < half_width else 0.0
 
 
 def _resampled(statuses: Array, blocks: Array, weights: Tensor) -> Tensor:
-    """(thresholds, draws) areas in units of hits, under a curve of a few bands, each of which ends at a hit."""
+    """Bootstrap one class's area, times its number of objects, on a few bands. The result is (thresholds, draws)."""
     hits = statuses == HIT
     total = hits.sum(1, keepdims=True, dtype=np.int32)
     before = hits.cumsum(1, dtype=np.int32) - hits

@@ -1,4 +1,4 @@
-"""The score from which to accept each class's boxes: for the best LRP (Oksuz et al. 2021), or a wanted precision."""
+"""Chooses each class's score threshold, for the best LRP (Oksuz et al. 2021) or for a wanted precision."""
 
 import math
 from dataclasses import dataclass
@@ -9,16 +9,16 @@ import torch
 from surefoot.core.metric import Evaluation, Outcomes, Resampling
 from surefoot.core.predictions import FOLDS
 from surefoot.tasks.detection.boxes import Array
-from surefoot.tasks.detection.metrics.counts import looseness, lrp
+from surefoot.tasks.detection.metrics.counts import localisation_error, lrp
 from surefoot.tasks.detection.metrics.matching import HIT, IGNORED
 from surefoot.tasks.detection.metrics.precision import AveragePrecision, Ranks
 
-FEWEST_OBJECTS = 10  # for a class to get a threshold of its own
+FEWEST_OBJECTS = 10  # a class with fewer objects gets the threshold of all classes together
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Boxes, the highest score first."""
+    """The boxes on which a threshold is chosen, with the highest score first."""
 
     scores: Array
     hits: Array
@@ -26,7 +26,10 @@ class Candidates:
     folds: Array
 
     def threshold(self, without: int, objects: float, precision: float) -> float:
-        """Chosen on the other folds, midway to the next score. NaN where none will do. No `precision` means LRP."""
+        """Choose a threshold on all folds but `without`, midway between two scores. Return NaN if none will do.
+
+        It is the lowest that reaches `precision` or, if that is 0, the one with the best LRP.
+        """
         rows = self.folds != without
         scores, hits = self.scores[rows], self.hits[rows]
         # Only a cut just after a hit, and after all that ties with it, can be best.
@@ -41,9 +44,10 @@ class Candidates:
 
 
 class Thresholds(AveragePrecision):
-    """Adds the detail `thresholds`: a row a class, with these columns.
+    """An `AveragePrecision` that adds the detail `thresholds`, with a row for each class and the `columns` below.
 
-    The threshold is chosen on all the images. The figures are not: each fold is judged at one chosen on the others.
+    The threshold is chosen on all the images. For the other columns, each fold is judged at a threshold that was chosen
+    on the other folds.
     """
 
     columns = ("objects", "threshold", "precision", "recall", "lrp")
@@ -58,7 +62,7 @@ class Thresholds(AveragePrecision):
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
         status, wanted = self.column("status").numpy(), float(self.column("wanted")[0])
         folds = (ranks.blocks % FOLDS).astype(np.int8)
-        columns = ranks.scores, status == HIT, looseness(self.column("iou")).numpy(), folds
+        columns = ranks.scores, status == HIT, localisation_error(self.column("iou")).numpy(), folds
 
         def candidates(order: Array) -> Candidates:
             order = order[status[order] != IGNORED]
@@ -66,7 +70,7 @@ class Thresholds(AveragePrecision):
 
         counts = self.total("objects").numpy()
         block_folds = np.arange(self.layout.blocks) % FOLDS
-        # Without each fold and, last, without none.
+        # One row for leaving out each fold, and a last row for all the images.
         objects = np.stack([counts[block_folds != fold].sum(0) for fold in range(FOLDS + 1)])
         shared = np.full(FOLDS + 1, math.nan)
         if (objects[:, objects[-1] > 0] < FEWEST_OBJECTS).any():

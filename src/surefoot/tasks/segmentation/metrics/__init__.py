@@ -1,1 +1,1 @@
-"""The tallies that only pixels have, and the pixels that a guard is judged by."""
+"""The accumulators that only segmentation has, and the sampling of the pixels on which a guard is judged."""

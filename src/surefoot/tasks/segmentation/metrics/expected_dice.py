@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.odds import top_class
+from surefoot.metrics.overlap import dice_by_class as dice_by_class  # noqa: F401, PLC0414, I001  MOVED
 from surefoot.tasks.segmentation.pixels import BAND_VALUES
 
 _LEAST_PEAK, _LEAST_DICE = 1e-6, 1e-4  # they keep log-odds finite
@@ -22,7 +23,7 @@ _PRESENCE_PRIOR = (0.0, 0.5), (3.0, 0.5)
 
 
 class ClassTotals(NamedTuple):
-    """What the probabilities of each image's pixels come to for each class. Every field is (images, classes)."""
+    """Summaries of each class's probability map in each image. Every field is (images, classes)."""
 
     predicted: Tensor  # the pixels that are predicted as the class
     overlap: Tensor  # its probability, summed over those pixels
@@ -31,7 +32,7 @@ class ClassTotals(NamedTuple):
 
     @classmethod
     def of(cls, logits: Tensor) -> Self:
-        """From (images, classes, *spatial) logits, a run of pixels at a time."""
+        """Summarise (images, classes, *spatial) logits, a bounded number of pixels at a time."""
         classes = torch.arange(logits.shape[1], device=logits.device)[:, None]
         parts = []
         for run in logits.flatten(2).split(max(1, BAND_VALUES // len(classes)), dim=2):
@@ -41,7 +42,7 @@ class ClassTotals(NamedTuple):
 
     @classmethod
     def joined(cls, parts: "list[Self]") -> Self:
-        """The totals of whole images, from those of their parts."""
+        """Combine the totals of parts of images into those of the whole images."""
         predicted, overlap, mass, peak = (torch.stack(column) for column in zip(*parts, strict=True))
         return cls(predicted.sum(0), overlap.sum(0), mass.sum(0), peak.amax(0))
 
@@ -65,13 +66,13 @@ class DiceCalibration(NamedTuple):
     """Two logistic functions, which all classes share. A guard stores the fields under these names."""
 
     dice_line: Tensor  # offset and slope, from the log-odds of a predicted class's soft Dice to those of its real one
-    # From the log-odds of the peak of a class that is not predicted to those that the image holds it.
+    # These map the log-odds of an unpredicted class's peak probability to the log-odds that the image holds the class.
     presence_offsets: Tensor  # one for each class, which follows the share of the images that hold it
     presence_slope: Tensor
 
     @classmethod
     def fit(cls, totals: ClassTotals, dice: Tensor, foreground: Tensor) -> Self:
-        """From labelled images. `dice` is their real `dice_by_class`, and `foreground` says which classes count."""
+        """Fit on labelled images. `dice` is their true `dice_by_class`, and `foreground` marks the classes to use."""
         found = (totals.predicted > 0) & ~dice.isnan()
         dice_line = _logistic_fit(totals.soft_dice_log_odds[found], dice[found], _DICE_PRIOR)
         present = (dice > 0) | ((dice == 0) & ~found)  # a prediction that overlaps nothing counts as a false alarm
@@ -82,14 +83,16 @@ class DiceCalibration(NamedTuple):
         return cls(dice_line, usual + offset, slope)
 
     def dice(self, totals: ClassTotals) -> Tensor:
+        """Estimate the Dice of each class that is predicted, as (images, classes)."""
         return (self.dice_line[0] + self.dice_line[1] * totals.soft_dice_log_odds).sigmoid()
 
     def presence(self, totals: ClassTotals) -> Tensor:
+        """Estimate the probability that an image holds a class that is not predicted, as (images, classes)."""
         return (self.presence_offsets + self.presence_slope * totals.peak_log_odds).sigmoid()
 
 
 def expected_dice(totals: ClassTotals, foreground: Tensor, calibration: DiceCalibration | None) -> Tensor:
-    """One for each image. Without a calibration, a class that is not predicted is as likely as its likeliest pixel."""
+    """Estimate each image's Dice. Without a calibration, an unpredicted class is as likely as its likeliest pixel."""
     found = (totals.predicted > 0) & foreground
     dice = (totals.soft_dice if calibration is None else calibration.dice(totals)) * found
     missed = (totals.peak if calibration is None else calibration.presence(totals)) * (foreground & ~found)
@@ -98,18 +101,13 @@ def expected_dice(totals: ClassTotals, foreground: Tensor, calibration: DiceCali
 
 
 def cross_fitted_expected_dice(totals: ClassTotals, dice: Tensor, foreground: Tensor, blocks: Tensor) -> Tensor:
-    """`expected_dice` of labelled images, each with a calibration that was fitted without its block."""
+    """Compute `expected_dice` for labelled images, each with a calibration that was fitted without its fold."""
     expected = torch.empty(len(blocks), dtype=totals.mass.dtype)
     for fold in (blocks % _FOLDS).unique():
         own = blocks % _FOLDS == fold
         calibration = DiceCalibration.fit(totals.select(~own), dice[~own], foreground)
         expected[own] = expected_dice(totals.select(own), foreground, calibration)
     return expected
-
-
-def dice_by_class(hits: Tensor, true: Tensor, predicted: Tensor, foreground: Tensor) -> Tensor:
-    """The real Dice, from counts of pixels. It is NaN for the background, and for a class that is in neither mask."""
-    return (2 * hits / (true + predicted)).masked_fill(~foreground, torch.nan)
 
 
 def _log_odds(chances: Tensor) -> Tensor:
@@ -119,7 +117,7 @@ def _log_odds(chances: Tensor) -> Tensor:
 def _logistic_fit(
     values: Tensor, targets: Tensor, prior: tuple[tuple[float, ...], ...], starts: Tensor | float = 0.0
 ) -> Tensor:
-    """The likeliest offset and slope for targets in [0, 1] with the log-odds `starts + offset + slope * values`."""
+    """Fit the offset and slope (MAP) of a logistic model whose log-odds are `starts + offset + slope * values`."""
     design = torch.stack([torch.ones_like(values), values], 1).double()
     mean, std = design.new_tensor(prior)
     line, precision = mean, std**-2

@@ -1,4 +1,4 @@
-"""What only pixels have: overlap with the truth, over all images and case by case."""
+"""Measures the overlap of predicted masks with the truth, over all images and image by image."""
 
 from typing import Any
 
@@ -6,30 +6,36 @@ import torch
 from torch import Tensor
 
 from surefoot.core.devices import to_device
-from surefoot.core.metric import Evaluation, Layout, Metric, Outcomes, Resampling
+from surefoot.core.metric import Evaluation, Layout, Metric, MetricInfo, Outcomes, Resampling
 from surefoot.metrics import curves
 from surefoot.metrics.calibration import calibration_error
 from surefoot.metrics.intervals import in_unit_range, mean_over_classes, recentred
+from surefoot.metrics.overlap import dice_by_class, iou_by_class
 from surefoot.metrics.ranking import Ranked
-from surefoot.metrics.unseen import independent_trials
+from surefoot.metrics.registry import reports
+from surefoot.metrics.small_samples import effective_sample_size
 from surefoot.tasks.segmentation.metrics.counts import Piece, counted
 from surefoot.tasks.segmentation.metrics.expected_dice import (
     ClassTotals,
     cross_fitted_expected_dice,
-    dice_by_class,
     expected_dice,
 )
 from surefoot.tasks.segmentation.pixels import VOID, stacked_at
 
 
+@reports(
+    "overlap",
+    MetricInfo("miou", "mIoU", "higher", "decimal", "Intersection over union with the truth, averaged over classes."),
+    MetricInfo(
+        "foreground_iou", "foreground IoU", "higher", "decimal", "IoU pooled over all classes but the background."
+    ),
+)
 class Overlap(Metric):
-    """`miou`: the mean IoU of the classes in the truth or the prediction. `foreground_iou`: their pixels, pooled.
+    """Computes `miou` over the classes in the truth or the prediction, and `foreground_iou` from their pooled pixels.
 
-    Details: `iou`, each class's value and interval; `class_blocks`, the number of blocks whose truth holds each class;
-    and `iou_by_block`, the intersection and the union of each class in each block.
+    The detail `iou` holds each class's value and interval. `class_blocks` counts the blocks whose truth holds each
+    class. `iou_by_block` is (2, blocks, classes): the intersections and the unions.
     """
-
-    metrics = ("miou", "foreground_iou")
 
     def update(self, outcomes: Outcomes) -> None:
         piece, counts = counted(outcomes, self.layout)
@@ -42,17 +48,17 @@ class Overlap(Metric):
         shared, true, predicted = resampling.weights @ self.total("pixels").transpose(0, 1)
         union = true + predicted - shared
         pooled = shared[:, foreground].sum(1) / union[:, foreground].sum(1)
-        each = shared / union
+        each = iou_by_class(shared, true, predicted)
         hits, truth, given = self.total("pixels").unbind(1)
         unions = truth + given - hits
         # Stray pixels of a class turn up in any image, but only the images that hold it show how it can be missed.
-        trials = independent_trials(truth.where(truth.any(0), unions), resampling)
-        pooled_trials = independent_trials(truth[:, foreground].sum(1), resampling)
+        sample_size = effective_sample_size(truth.where(truth.any(0), unions), resampling)
+        pooled_size = effective_sample_size(truth[:, foreground].sum(1), resampling)
         metrics = {
-            "miou": mean_over_classes(each.nanmean(1), resampling, each[0], trials),
-            "foreground_iou": in_unit_range(pooled, resampling, pooled_trials),
+            "miou": mean_over_classes(each.nanmean(1), resampling, each[0], sample_size),
+            "foreground_iou": in_unit_range(pooled, resampling, pooled_size),
         }
-        by_class = [in_unit_range(column, resampling, own) for column, own in zip(each.T, trials, strict=True)]
+        by_class = [in_unit_range(column, resampling, own) for column, own in zip(each.T, sample_size, strict=True)]
         details = {
             "iou": torch.tensor([[one.value, one.low, one.high] for one in by_class]),
             "class_blocks": (truth > 0).sum(0),
@@ -61,24 +67,32 @@ class Overlap(Metric):
         return Evaluation(metrics, details)
 
 
+@reports(
+    "overlap",
+    MetricInfo(
+        "dice", "Dice", "higher", "decimal", "Overlap with the truth, averaged over cases and foreground classes."
+    ),
+    MetricInfo("foreground_ece", "foreground ECE", "lower", "percent", "ECE over what is predicted as foreground."),
+    MetricInfo(
+        "case_aurc", "case AURC", "lower", "decimal", "1 − Dice of the accepted cases, averaged over coverages."
+    ),
+)
 class Cases(Metric):
-    """What needs an image's pixels together. It keeps a few numbers for each image.
+    """Computes the metrics that need all of an image's pixels together. It keeps a few numbers for each image (case).
 
-    `dice`: each foreground class's mean over the cases in whose truth or prediction it is; then the mean of those.
-    `foreground_ece`: the ECE of the pixels that are predicted as foreground.
-    `case_aurc`: the mean of 1 − Dice over the accepted cases, averaged over all coverages, where cases are accepted
-    by the Dice that the method's probabilities expect, with no help from any truth.
+    `dice` averages each foreground class over the cases whose truth or prediction holds it, and then over the classes.
+    `foreground_ece` is the ECE of the pixels that are predicted as foreground. `case_aurc` is the AURC with 1 − Dice as
+    the risk, where cases are accepted in order of the Dice that their probabilities lead one to expect.
 
-    Details: `cases`, a row for each with the columns below, of which `quality` is the calibrated expected Dice;
-    `dice`, of each class; and `foreground_gap`, confidence less accuracy over the predicted foreground.
+    The detail `cases` has a row for each case with the `columns` below, of which `quality` is the calibrated expected
+    Dice. `dice` holds each class's value. `foreground_gap` is confidence less accuracy over the predicted foreground.
     """
 
-    metrics = ("dice", "foreground_ece", "case_aurc")
     columns = ("position", "block", "pixels", "accuracy", "dice", "ece", "foreground_ece", "agreement", "quality")
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
-        self._totals: Tensor | int = 0  # the totals so far of the image whose pieces are coming
+        self._totals: Tensor | int = 0  # the running totals of the current image
         self._peaks: list[Tensor] = []
 
     def update(self, outcomes: Outcomes) -> None:
@@ -93,7 +107,7 @@ class Cases(Metric):
             self._totals, self._peaks = 0, []
 
     def _finish_image(self, table: Tensor, piece: Piece) -> None:
-        """From a row a class: true pixels, summed probability, then answers, hits and confidence by bin."""
+        """Record an image. Each class's row holds true pixels, summed probability, and three sums for each bin."""
         block, foreground = piece.block.to(table.device), to_device(piece.foreground, table.device)
         (true, mass), (counts, hits, confidence) = table[:, :2].T, table[:, 2:].chunk(3, dim=1)
         predicted = counts.sum(1)
@@ -132,20 +146,23 @@ class Cases(Metric):
         gaps, counts, confidences = self.total("foreground_bins").unbind(1)
         exact = curves.aurc(*ranked.levels[1:])
         coarse = curves.aurc(*ranked.resampled(weights, 64))
-        trials = independent_trials(self.total("present"), resampling)
+        sample_size = effective_sample_size(self.total("present"), resampling)
         metrics = {
-            "dice": mean_over_classes(dice.nanmean(1), resampling, dice[0], trials),
+            "dice": mean_over_classes(dice.nanmean(1), resampling, dice[0], sample_size),
             "foreground_ece": calibration_error(gaps, counts, confidences, resampling),
-            "case_aurc": in_unit_range(recentred(exact, coarse), resampling, ranked.trials(resampling).answers),
+            "case_aurc": in_unit_range(
+                recentred(exact, coarse), resampling, ranked.effective_sizes(resampling).answers
+            ),
         }
         gap = -gaps.sum() / counts.sum()
         return Evaluation(metrics, {"cases": cases[cases[:, 0].argsort()], "dice": dice[0], "foreground_gap": gap})
 
 
 def agreement(masks: Any, foreground: Tensor, votes: Tensor, passes: int) -> Tensor:
-    """For each image, the Dice between pairs of passes (Roy et al. 2019), from how many name each class at each pixel.
+    """Compute each image's Dice between pairs of passes (Roy et al. 2019), averaged over the foreground classes.
 
-    It is the mean over the foreground classes that any pass names; NaN if there is none.
+    `votes` is (images, classes, *spatial): how many passes predict each class. Classes that no pass predicts are left
+    out, and the result is NaN if none is left.
     """
     labelled = to_device(stacked_at(masks, votes.shape[2:]), votes.device).clamp(max=0).sub_(VOID).float()
     votes = votes.mul_(labelled[:, None]).flatten(2)
@@ -155,7 +172,7 @@ def agreement(masks: Any, foreground: Tensor, votes: Tensor, passes: int) -> Ten
 
 
 def _ranked_cases(cases: Tensor, quality: Tensor) -> Ranked:
-    """Each case counts as right by its Dice and as wrong by the rest. One with no foreground at all is right."""
+    """Order cases by quality. Each counts as right by its Dice and as wrong by the rest; an empty one is right."""
     block, dice = (cases[:, Cases.columns.index(name)] for name in ("block", "dice"))
     dice = dice.nan_to_num(1)
     right, wrong = ([quality, torch.full_like(dice, side), share, block] for side, share in ((1, dice), (0, 1 - dice)))

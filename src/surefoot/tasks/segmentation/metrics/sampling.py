@@ -1,4 +1,4 @@
-"""Random pixels of a batch, as they are at the mask's resolution, without interpolating all the others."""
+"""Samples pixels at the mask's resolution, interpolating the logits only where they are needed."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from surefoot.tasks.segmentation.pixels import VOID, finite
 
 
 def drawn_pixels(output: Predictions, batch: Batch, most: int, classes: Tensor | None = None) -> AnswerSample:
-    """So many of each image's labelled pixels, or of those of some classes, drawn with replacement."""
+    """Draw `most` of each image's labelled pixels with replacement, only from the marked `classes` if given."""
     device, maps = output.logits.device, {"logits": output.logits, "score": output.score, "novelty": output.novelty}
     present = {name: each if name == "logits" else each[:, None] for name, each in maps.items() if each is not None}
     draws = reseed(batch.seeds[:, None] + torch.arange(most, device=device), "guard")
@@ -42,7 +42,7 @@ def drawn_pixels(output: Predictions, batch: Batch, most: int, classes: Tensor |
 
 
 def _interpolated_at(maps: Tensor, size: Sequence[int], pixels: Tensor) -> Tensor:
-    """(pixels, channels) of (channels, *spatial) maps, as linear interpolation to this size would give them."""
+    """Read (channels, *spatial) maps at these pixels of a grid of `size`, by linear interpolation."""
     if maps.shape[1:] == tuple(size):
         return maps.flatten(1)[:, pixels].T
     centres = []

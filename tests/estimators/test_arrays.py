@@ -197,6 +197,8 @@ PROBS, FEATURES = LOGITS.softmax(1), torch.rand(60, 5)
         (lambda: calibration.Temperature().fit(LOGITS, LABELS).predict_proba(PROBS), "given as logits"),
         (lambda: calibration.Temperature().fit(LOGITS, LABELS).predict_proba(LOGITS[:, :2]), "2 columns.*fitted on 3"),
         (lambda: calibration.Temperature().fit(LOGITS, LABELS + 1), "out of range"),
+        (lambda: calibration.Temperature().fit(LOGITS, LABELS).predict_proba(PROBS[:1]), "given as logits"),
+        (lambda: calibration.Platt().fit(probs=PROBS[:, 0], labels=LABELS == 0).predict_proba([0.8]), "probs= here"),
         (lambda: calibration.Temperature().fit(LOGITS), "needs labels"),
         (lambda: calibration.Temperature().fit(LOGITS[:0], LABELS[:0]), "nothing labelled"),
         (lambda: calibration.Temperature().temperature_, "not fitted"),

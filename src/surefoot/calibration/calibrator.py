@@ -8,9 +8,11 @@ from torch import Tensor
 
 from surefoot.calibration.boxes import BoxCalibrator
 from surefoot.core.arrays import Void
+from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
 from surefoot.core.estimator_arrays import ArrayStyle, GivenOutputs, labelled_rows, read_labels
 from surefoot.core.predictions import LabelledPredictions, Predictions
+from surefoot.core.probabilities import in_unit_range
 
 
 class Calibrator(Estimator):
@@ -22,6 +24,7 @@ class Calibrator(Estimator):
     Attributes:
         classes_: The class numbers, from 0.
         n_features_in_: The number of columns that it was fitted on, which is 1 for a single sigmoid output.
+        fitted_on_probs_: Whether `fit` was given `probs`.
         stage_: The fitted step, as a run or a guard would hold it. Its `summary` says what was fitted.
 
     Example:
@@ -49,6 +52,7 @@ class Calibrator(Estimator):
             labelled_rows(_predictions(given), read_labels(labels, given.logits, void), groups)
         )
         self.n_features_in_, self.classes_ = given.values.shape[1], torch.arange(given.logits.shape[1]).numpy()
+        self.fitted_on_probs_ = given.are_probabilities
         return self
 
     def predict_proba(self, logits: Any = None, *, probs: Any = None) -> Any:
@@ -85,6 +89,12 @@ class Calibrator(Estimator):
         self._check_fitted()
         given = GivenOutputs.read(logits, probs)
         given.check_width(self.n_features_in_)
+        # A few sigmoid outputs cannot show what they are, but the fit can.
+        is_ambiguous = probs is None and self.n_features_in_ == 1 and len(given.values) and in_unit_range(given.values)
+        if self.fitted_on_probs_ and is_ambiguous:
+            raise InputError(
+                "It was fitted on probabilities, and these logits all lie in [0, 1]. Pass probs= here too."
+            )
         with torch.no_grad():
             calibrated = self.stage_(_predictions(given)).logits if given.logits.numel() else given.logits
         return calibrated.to(given.style.dtype), given.style

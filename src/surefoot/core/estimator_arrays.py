@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.core.arrays import Void, as_logits, as_tensor, check_not_probabilities, labels_for, with_class_axis
+from surefoot.core.arrays import Void, as_logits, as_tensor, labels_for, with_class_axis
 from surefoot.core.errors import InputError
 from surefoot.core.predictions import LabelledPredictions, Predictions
 from surefoot.core.probabilities import ProbabilityCheck
@@ -54,8 +54,7 @@ class GivenOutputs:
         given = logits if probs is None else probs
         values = with_class_axis(given, None if labels is None else as_tensor(labels, "The labels"))
         if probs is None:
-            mend = "Pass them as probs=, or pass the model's logits."
-            check_not_probabilities(values if values.is_floating_point() else values.float(), ProbabilityCheck(), mend)
+            _refuse_probabilities(values if values.is_floating_point() else values.float())
         return cls(values, as_logits(values, None, probs is not None), probs is not None, ArrayStyle.of(given))
 
     def exact_probabilities(self) -> Tensor:
@@ -70,6 +69,13 @@ class GivenOutputs:
         if (width := self.values.shape[1]) != fitted_width:
             mend = " One row is written as [[...]], and one sigmoid map as (N, 1, height, width)."
             raise InputError(f"These outputs have {width} columns, but it was fitted on {fitted_width}.{mend}")
+
+
+def _refuse_probabilities(logits: Tensor) -> None:
+    """Refuse logits that are evidently probabilities. A single row can be, unless it holds only 0 and 1."""
+    check, is_lone_row = ProbabilityCheck(), len(logits) == 1 and bool(logits.frac().any())
+    if check.update(logits.movedim(1, -1), alone=is_lone_row):
+        raise check.error("Pass them as probs=, or pass the model's logits.")
 
 
 def number_distinct(values: Any, rows: int, what: str) -> Tensor:

@@ -49,7 +49,8 @@ class KNN(FeatureScore):
     @property
     def k_(self) -> float:
         self._check_fitted()
-        return self._k_among(len(self.stage_.tensors["0/bank"]))
+        assert isinstance(self.stage_, KNN)
+        return self.stage_._k_among(len(self.stage_.tensors["0/bank"]))
 
     def fit_features(self, reference: FeatureSet) -> Tensors:
         if not 1 <= self._k_among(images := len(reference.features)) <= images:

@@ -4,7 +4,8 @@ import numpy as np
 import pixel_toys
 import pytest
 import torch
-from detection.scenes import random_scene, scored, values
+from detection.scenes import random_scene, scored, squares, values
+from detection.test_models import small_ssd
 from sklearn.metrics import roc_auc_score
 from synthetic import colour_net, logits_and_labels, read_metrics, write_folders
 
@@ -126,7 +127,7 @@ def test_results_are_cached_until_a_notebook_edits_a_helper(tmp_path):
     ],
 )
 def test_the_key_follows_all_that_the_code_reaches(source):
-    spaces = [{"__name__": "notebook"} for _ in range(3)]
+    spaces = [{} for _ in range(3)]
     for space, value in zip(spaces, (2, 2, 3), strict=True):
         exec(source.format(value), space)
     first, same, other = (plugin_digest(space["code"]) for space in spaces)
@@ -173,6 +174,15 @@ def test_boxes_are_calibrated(tmp_path):
     assert ours["ece"] == pytest.approx(theirs["ece"], abs=5e-3)
     with pytest.raises(InputError, match="only a class and its confidence"):
         scored(tmp_path, *scene, methods="margin")
+
+
+def test_boxes_are_scored_by_their_class_logits(tmp_path):
+    surefoot.register_score("lse")(lambda logits: logits.logsumexp(1))
+    data, others = squares(tmp_path / "known"), write_folders(tmp_path / "others", 2)
+    options = {"ood": others, "shifts": "none", "progress": False, "settings": {"task.threshold": 0.01}}
+    surefoot.audit(small_ssd(), data, methods="vanilla,energy,lse", out=tmp_path / "run", **options)
+    found = {key[0]: each[0] for key, each in read_metrics(tmp_path / "run").items() if key[4] == "ood_auroc"}
+    assert found["vanilla"] != found["vanilla+energy"] == pytest.approx(found["vanilla+lse"], abs=1e-3)
 
 
 def test_a_guard_of_fitted_plugins_exports(tmp_path):

@@ -48,7 +48,7 @@ class BaseEstimator:
         Args:
             deep: Has no effect, since no hyperparameter is itself an estimator. scikit-learn passes it.
         """
-        return {name: getattr(self, name) for name in _defaults(type(self))}
+        return {name: getattr(self, name) for name in self._param_defaults}
 
     def set_params(self, **params: Any) -> Self:
         """Change hyperparameters, and return the estimator. Fit it again afterwards.
@@ -56,7 +56,7 @@ class BaseEstimator:
         Args:
             **params: New values, by the names that the constructor takes.
         """
-        if unknown := [name for name in params if name not in _defaults(type(self))]:
+        if unknown := [name for name in params if name not in self._param_defaults]:
             raise unknown_name(
                 f"parameter of {type(self).__name__}", unknown[0], self.get_params() or ["(it has none)"]
             )
@@ -66,10 +66,15 @@ class BaseEstimator:
     def check_params(self) -> None:
         """Raise an InputError if a hyperparameter has an impossible value."""
 
+    @property
+    def _param_defaults(self) -> dict[str, Any]:
+        kind: type = type(self)
+        return _defaults(kind)
+
     def _check_number(self, name: str, above: float = 0, below: float = math.inf, whole: bool = False) -> None:
         """Check that a hyperparameter lies strictly between two limits. It may be None if that is its default."""
         value = getattr(self, name)
-        if value is None and _defaults(type(self)).get(name) is None:
+        if value is None and self._param_defaults.get(name) is None:
             return
         if not (isinstance(value, Integral if whole else Real) and above < float(value) < below):
             limits = f"above {above:g}" + (f" and below {below:g}" if below < math.inf else "")
@@ -90,7 +95,7 @@ class BaseEstimator:
         return Tags(estimator_type=None, target_tags=TargetTags(required=False))
 
     def __repr__(self) -> str:
-        defaults = _defaults(type(self))
+        defaults = self._param_defaults
         changed = (f"{name}={value!r}" for name, value in self.get_params().items() if value != defaults.get(name))
         return f"{type(self).__name__}({', '.join(changed)})"
 

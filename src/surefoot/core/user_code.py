@@ -25,6 +25,7 @@ from surefoot.core.process import add_to_path
 FUNCTION_ADDRESS = r".+\.py(?::\w*)?"  # also without the function, so that an error can ask for it
 
 _PREFIX = "surefoot_user_"
+_HEAP_TYPE = 1 << 9  # the flag of a class that was made at run time
 _BOOKKEEPING = ("__", "_abc_")  # prefixes of what Python itself keeps in a class
 _INSTALLED = (
     sysconfig.get_path("stdlib"),
@@ -206,6 +207,9 @@ def is_users_file(file: str) -> bool:
 
 
 def _is_installed(code: type | ModuleType) -> bool:
+    """Say whether a class or module is a library's. A class made by `exec` may claim to be built in, and is not."""
+    if inspect.isclass(code) and code.__module__ == "builtins":
+        return not code.__flags__ & _HEAP_TYPE
     module = inspect.getmodule(code)
     if module is not None and module.__name__.partition(".")[0] in sys.stdlib_module_names:
         return True

@@ -75,7 +75,8 @@ class _UserScore(Score):
         count = self._member_count(held_out)
         if not self.fit_inputs:
             return self.with_state({})
-        instances, state = [_instance(self.code) for _ in range(count)], {}
+        instances = [_instance(self.code) for _ in range(count)]
+        state: dict[str, Tensor] = {}
         for member, instance in enumerate(instances):
             _fit(instance, **{name: _input(name, held_out, member) for name in self.fit_inputs})
             state |= prefixed(str(member), _state_of(instance))

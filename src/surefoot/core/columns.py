@@ -10,7 +10,7 @@ Columns = TypeVar("Columns")
 
 
 def join(columns: Sequence[Any]) -> Any:
-    """Pieces of a column as one: a tensor if they are tensors that fit together, else a list."""
+    """Concatenate pieces of a column: into a tensor if they are tensors that fit together, and else into a list."""
     if columns[0] is None:
         return None
     kinds = [(column.shape[1:], column.dtype) if isinstance(column, Tensor) else None for column in columns]
@@ -20,11 +20,11 @@ def join(columns: Sequence[Any]) -> Any:
 
 
 def join_fields(pieces: Sequence[Columns]) -> Columns:
-    """Dataclasses whose fields are all columns, as one."""
+    """Concatenate dataclasses whose fields are all columns, field by field."""
     return type(pieces[0])(**{name: join([vars(piece)[name] for piece in pieces]) for name in vars(pieces[0])})
 
 
 def join_on_host(pieces: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-    """Tables of tensors by name, as one on the CPU. A column that is None is left out."""
+    """Concatenate dicts of tensors, key by key, and move them to the CPU. A column that is None is left out."""
     names = (name for name, column in pieces[0].items() if column is not None)
     return {name: torch.cat([piece[name] for piece in pieces]).cpu() for name in names}

@@ -17,7 +17,7 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 
 @dataclass(frozen=True)
 class Preprocess:
-    """From a decoded image to a network's input: resize, centre crop, then (after any shift) normalise."""
+    """The steps from a decoded image to a network's input: resize, centre crop and, after any shift, normalise."""
 
     resize: int | tuple[int, int] | None = None  # the shorter side, or (height, width)
     crop: tuple[int, int] | None = None
@@ -25,8 +25,9 @@ class Preprocess:
     channels: int | None = None  # None keeps each image's own
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
-    bands: tuple[int, ...] | None = field(default=None, metadata=OPTIONAL)  # of a file, to take in this order, from 1
-    crop_rounds_down: bool = field(default=False, metadata=OPTIONAL)  # an odd margin; otherwise to even, as torchvision
+    bands: tuple[int, ...] | None = field(default=None, metadata=OPTIONAL)  # the file's bands to take, counted from 1
+    # Whether half of an odd crop margin is rounded down. If not, it is rounded to even, as torchvision does.
+    crop_rounds_down: bool = field(default=False, metadata=OPTIONAL)
     any_range: bool = field(default=False, metadata=OPTIONAL)  # files of floats may hold values outside [0, 1]
     bgr: bool = field(default=False, metadata=OPTIONAL)  # red and blue are swapped last, so `mean` and `std` are RGB
 
@@ -39,10 +40,12 @@ class Preprocess:
         return bool(self.resize or self.crop)
 
     def unnormalised(self, images: Tensor) -> Tensor:
+        """Undo the normalisation of (..., channels, height, width) images."""
         mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return torch.addcmul(mean, images, std)
 
     def describe(self) -> str:
+        """List the steps in words, for the report."""
         steps = [f"bands {', '.join(map(str, self.bands))}"] if self.bands else []
         if isinstance(self.resize, int):
             steps.append(f"shorter side resized to {self.resize} ({self.interpolation})")
@@ -56,7 +59,7 @@ class Preprocess:
 
 
 def in_network_order(images: Tensor, bgr: bool) -> Tensor:
-    """With red and blue swapped if `bgr`, and any further bands left in place. Applied twice, it changes nothing."""
+    """Swap red and blue if `bgr` is set, and leave any further bands in place. Applying it twice changes nothing."""
     return torch.cat([images[..., :3, :, :].flip(-3), images[..., 3:, :, :]], -3) if bgr else images
 
 
@@ -66,8 +69,8 @@ class Lazy:
 
     read: Callable[[Any], Any]
     keys: Sequence[Any]
-    slow: bool = False  # saved outputs that are worth keeping in the scratch file, by their keys
-    file_of: Callable[[Any], Path] | None = None  # from a key, where each item has a file of its own
+    slow: bool = False  # the items are saved outputs that take long to read, so they are cached in the scratch file
+    file_of: Callable[[Any], Path] | None = None  # gives a key's file, if each item has a file of its own
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -81,7 +84,7 @@ Column = Tensor | Lazy | Sequence[Any]
 
 @dataclass(frozen=True)
 class ImageSet:
-    """Images with what is known about them. Every column has one entry an image."""
+    """Images with what is known about them. Every column has one entry for each image."""
 
     name: str  # how messages refer to it: usually its path
     ids: Sequence[str]  # unique, and the same wherever the set is stored
@@ -90,9 +93,9 @@ class ImageSet:
     digests: Sequence[bytes]  # equal for copies of an image; empty where that cannot be known
     classes: tuple[str, ...] | None = None  # what the targets' class numbers mean; None if they are bare numbers
     groups: Sequence[str] | None = None  # images of one group (a patient, say) are never split apart
-    target_digest: str = ""  # of all that `digests` misses: lazily read targets and outputs, a Dataset's transform
-    preprocess: Preprocess | None = None  # where the data itself says how its model expects it
-    kinds: Sequence[str] | None = None  # what unknown images show, where their set says; only for the report
+    target_digest: str = ""  # hashes what `digests` does not: lazy targets and outputs, a Dataset's transform
+    preprocess: Preprocess | None = None  # set where the data itself says how it is prepared, as a Dataset does
+    kinds: Sequence[str] | None = None  # the labels of out-of-distribution images, used only in the report
     outputs: tuple[Column, ...] = ()  # saved by one model or several, in place of the images
 
     def __len__(self) -> int:
@@ -100,14 +103,14 @@ class ImageSet:
 
     @cached_property
     def key(self) -> str:
-        """Changes whenever an image, target, id or group does."""
+        """The set's key in the cache. It changes whenever an image, target, id or group does."""
         outputs = [checksums(column) if isinstance(column, Tensor) else column for column in self.outputs]
         loaded = [column for column in (self.targets, *outputs) if not isinstance(column, Lazy)]
         names = ["\0".join(column) for column in (self.ids, self.groups or ())]
         return digest(names, b"".join(self.digests), loaded, self.target_digest)
 
     def select(self, positions: Sequence[int]) -> Self:
-        """The images at these positions, as a set of their own."""
+        """Return the images at these positions as a set of their own."""
         columns = ("ids", "images", "targets", "digests", "groups", "kinds")
         outputs = tuple(_take(column, positions) for column in self.outputs)
         return replace(self, outputs=outputs, **{name: _take(getattr(self, name), positions) for name in columns})
@@ -127,14 +130,14 @@ def _take(column: Column | None, positions: Sequence[int]) -> Any:
 class Batch:
     """Images of one size, on the device. A set of mixed sizes simply yields more batches.
 
-    Positions, and targets of more than a number an image, stay on the host, where reading them costs no wait.
+    Positions stay on the CPU, and so do targets such as masks and boxes, so that reading them never waits for a GPU.
     """
 
     images: Tensor | None  # (N, channels, *spatial) floats, not yet normalised; None beside saved outputs
     targets: Any  # stacked where they are tensors of one shape, else a list; None when unlabelled
-    positions: Tensor  # in their ImageSet
-    blocks: Tensor  # which of the resampled blocks of groups each image is in
-    seeds: Tensor
+    positions: Tensor  # of the images in their ImageSet
+    blocks: Tensor  # each image's block; the bootstrap resamples whole blocks, and a group is never split
+    seeds: Tensor  # one for each image, from which all its random numbers derive
     outputs: tuple[Any, ...] | None = None  # each model's saved outputs, stacked as the targets are
     on_host: Tensor | None = None  # (N, 2): a copy of the blocks and the seeds
 
@@ -143,11 +146,14 @@ class Batch:
 
     @property
     def places(self) -> tuple[Tensor, Tensor]:
-        """The positions and the blocks, both on the device, for outcomes."""
+        """The positions and the blocks, both on the device, as a task's outcomes need them."""
         return to_device(self.positions, self.blocks.device), self.blocks
 
     def on_device_of(self, answers: Tensor) -> Self:
-        """With its blocks and seeds where these are. Boxes are on the host, wherever their network is."""
+        """Return the batch with its blocks and seeds on the device of `answers`.
+
+        A detector's boxes are on the CPU even when its network is on a GPU.
+        """
         if self.on_host is None or not answers.is_cpu:
             return self
         return replace(self, blocks=self.on_host[:, 0], seeds=self.on_host[:, 1])

@@ -19,18 +19,18 @@ _ENOUGH_VALUES = 20  # of a single column, where only the range is evidence
 
 
 def in_unit_range(values: Tensor, slack: float = SLACK) -> bool:
-    """Whether every value lies in [0, 1], give or take `slack`. NaN does not."""
+    """Say whether every value lies in [0, 1], give or take `slack`. NaN does not."""
     lowest, highest = map(float, values.aminmax())
     return lowest >= -slack and highest <= 1 + slack
 
 
 def outside_unit_range(values: Tensor) -> Tensor:
-    """For each row, whether a value is further outside [0, 1] than rounding explains."""
+    """Say for each row whether a value is further outside [0, 1] than rounding explains."""
     return (values.amin(-1) < -SLACK) | (values.amax(-1) > 1 + SLACK)
 
 
 def misses_sum_of_one(values: Tensor) -> Tensor:
-    """For each row, whether its sum is further from 1 than rounding, quantising or clamping explains."""
+    """Say for each row whether its sum is further from 1 than rounding, quantising or clamping explains."""
     excess = values.sum(-1) - 1
     misses = excess.abs() > SLACK
     if not misses.any():
@@ -47,7 +47,7 @@ def misses_sum_of_one(values: Tensor) -> Tensor:
 
 
 def rounding_step(values: Tensor) -> float:
-    """0.01 for values with two decimals or fewer, 1/255 for bytes, and so on; 0 for values that were not rounded."""
+    """Return the step that the values were rounded to: 0.01 for two decimals, 1/255 for bytes, and 0 for none."""
     sample = values.flatten()[:: 1 + values.numel() // 100_000].double()
     sample = torch.cat([sample, values.reshape(-1, values.shape[-1])[:1000].amax(-1).double()])
     return next((step for step in _STEPS if (sample - (sample / step).round() * step).abs().max() < 6e-8), 0.0)
@@ -77,12 +77,12 @@ class ProbabilityCheck:
         self._lowest, self._highest = min(self._lowest, float(values.min())), max(self._highest, float(values.max()))
         self._worst_sum = max(self._worst_sum, float((values.sum(-1) - 1).abs().max()))
         self._has_fractions |= alone or bool(((values > 0) & (values < 1)).any())
-        # Rows that come one by one are given time to show a logit.
+        # If rows come one at a time, wait for more: a later one may still lie outside [0, 1].
         return (alone or rows > 1 or self._rows >= _ENOUGH_VALUES) and self._is_evident(1 if alone else 2)
 
     @property
     def is_evident(self) -> bool:
-        """The answer once all batches are in."""
+        """Whether the values are evidently probabilities. Read it once all batches have been added."""
         return self._is_evident(2)
 
     def _is_evident(self, fewest_rows: int) -> bool:
@@ -96,9 +96,9 @@ class ProbabilityCheck:
 
     @property
     def evidence(self) -> str:
-        """What speaks for probabilities, as a clause."""
+        """The evidence for probabilities, as a clause that follows "they"."""
         return "all lie in [0, 1]" + (" and sum to 1" if self._classes > 1 else "")
 
     def error(self, mend: str) -> InputError:
-        """The refusal of such values, ending in the sentence `mend`."""
+        """Make the error that refuses such values. `mend` is its last sentence, which says what to do."""
         return InputError(f"These values were given as logits, but they {self.evidence}, as probabilities do. {mend}")

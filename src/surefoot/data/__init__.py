@@ -1,1 +1,1 @@
-"""From files to images, targets and class names."""
+"""Reading files into images, targets and class names, and dividing them into splits and batches."""

@@ -20,12 +20,18 @@ _READ_HEADER = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header
 
 
 def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """An array's shape, whether it is in Fortran's order, and its type."""
+    """Read an array's shape, whether it is in Fortran order, and its dtype."""
     return _READ_HEADER[npy.read_magic(file)](file)
 
 
 def read_array(path: Path, entry: str, checked: bool = False) -> NDArray[Any]:
-    """One that is not compressed is mapped rather than copied. Its checksum is tested unless it was `checked`."""
+    """Read one array of an .npz file. An uncompressed one is memory-mapped rather than copied.
+
+    Args:
+        path: The .npz file.
+        entry: The array's name in the archive, with its ".npy".
+        checked: Whether its checksum has been verified before, so that this can be skipped.
+    """
     with opened_npz(path) as archive, archive.open(entry) as file:
         info = archive.getinfo(entry)
         if info.compress_type != zipfile.ZIP_STORED:
@@ -41,7 +47,10 @@ def read_array(path: Path, entry: str, checked: bool = False) -> NDArray[Any]:
 
 @contextmanager
 def opened_npz(path: Path) -> Iterator[zipfile.ZipFile]:
-    """zipfile never unpacks more than the directory states, so that is what the limit is held against."""
+    """Open an .npz file as a zip archive, and turn any failure inside the block into an InputError.
+
+    The size limit is checked against the archive's directory, since zipfile never unpacks more than that states.
+    """
     with reading(path), path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:

@@ -1,4 +1,4 @@
-"""Image files of which Pillow would lose something: many bands, colour of more than 8 bits, and floats."""
+"""Reading image files of which Pillow would lose something: many bands, colour of more than 8 bits, and floats."""
 
 import io
 import re
@@ -23,7 +23,7 @@ _PPM_HEADER = re.compile(rb"P6" + rb"(?:\s|#[^\n]*\n)+(\d+)" * 3 + rb"\s")
 
 @dataclass(frozen=True)
 class Bands:
-    """A decoded image. It stands wherever a PIL image does, and `prepare` takes either."""
+    """A decoded image that Pillow cannot hold. `prepare` accepts it wherever it accepts a PIL image."""
 
     pixels: Tensor  # (bands, height, width): uint8, or floats. Wider integers were divided by 65,535.
     is_rgb: bool = False  # the file says that its first three bands are red, green and blue
@@ -40,7 +40,7 @@ class Bands:
 
 
 def read_bands(content: bytes, name: str) -> Bands | None:
-    """The upright image, or None if Pillow reads all that the file holds.
+    """Decode a file and turn it upright. Return None if Pillow can read all that the file holds.
 
     Args:
         content: The whole file.
@@ -92,7 +92,7 @@ def _read_tiff(content: bytes) -> Bands | None:
 
 
 def _suits_pillow(page: Any, has_alpha: bool) -> bool:
-    """One unsigned band of up to 16 bits, or an ordinary 8-bit picture: grey, palette, RGB, CMYK or YCbCr."""
+    """Say whether a TIFF page is one unsigned band of up to 16 bits, or an ordinary 8-bit picture."""
     if page.dtype is None or page.dtype.kind not in "bu" or page.dtype.itemsize > 2:
         return page.dtype is None
     if page.samplesperpixel == 1:
@@ -102,7 +102,7 @@ def _suits_pillow(page: Any, has_alpha: bool) -> bool:
 
 
 def _is_stack(file: Any) -> bool:
-    """Further pages that are smaller are only previews of the first. `open_image` refuses a stack."""
+    """Say whether a TIFF has several pages of one size, which `open_image` refuses. Smaller ones are previews."""
     return len(file.pages) > 1 and file.pages[1].shape == file.pages[0].shape
 
 
@@ -153,7 +153,7 @@ def _check_size(height: int, width: int, bands: int) -> None:
 
 
 def _as_bands(values: NDArray[Any], orientation: int, is_rgb: bool, has_alpha: bool) -> Bands:
-    """From (height, width, bands), with the EXIF orientation that says how they are stored."""
+    """Convert (height, width, bands) values, and turn them upright according to their EXIF `orientation`."""
     if values.dtype.kind not in "iuf":
         raise ValueError(f"it holds {values.dtype} values")
     if values.dtype.kind == "f" and not np.isfinite(values).all():

@@ -1,4 +1,4 @@
-"""Labels and class names, and joining the data's classes to the model's."""
+"""Class labels and class names: reading them, and matching the data's classes to the model's."""
 
 import posixpath
 import re
@@ -22,21 +22,29 @@ _NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d*)?(?:e[+-]?\d+)?|nan", re.ASCII | re.IG
 
 YAML = (".yaml", ".yml")
 
-_FEWEST_FILED_TWICE, _SHARE_FILED_TWICE = 5, 0.2  # fewer are more likely to be slips in the labelling
+_FEWEST_FILED_TWICE, _SHARE_FILED_TWICE = 5, 0.2  # fewer duplicates are more likely to be labelling mistakes
 
 
 def numbered(count: int) -> tuple[str, ...]:
-    """The names of classes that have none."""
+    """Return the names "0", "1", ..., which stand for classes that have no names."""
     return tuple(str(number) for number in range(count))
 
 
 def name_key(name: str) -> str:
-    """What names are compared by: case, underscores, hyphens and spacing are set aside."""
+    """Return the form in which names are compared: without case, underscores, hyphens and spaces."""
     return re.sub(r"[\s_-]+", "", normalize("NFC", name).casefold()) or name
 
 
 def parse_labels(labels: Any, source: str) -> tuple[Tensor, tuple[str, ...] | None]:
-    """A class number for each label, and the sorted names that they index; None if the labels are numbers."""
+    """Turn a column of names, numbers or booleans into class numbers.
+
+    Args:
+        labels: One label for each image, as a list or an array.
+        source: How messages refer to the labels.
+
+    Returns:
+        The (N,) class numbers, and the sorted names that they index. The names are None if the labels were numbers.
+    """
     values = np.asarray(labels)
     if values.dtype.kind not in "biuf":
         texts = ["" if label is None else normalize("NFC", str(label).strip()) for label in values.tolist()]
@@ -64,7 +72,7 @@ def parse_labels(labels: Any, source: str) -> tuple[Tensor, tuple[str, ...] | No
 
 
 def with_labels(images: ImageSet, labels: Any, classes: Sequence[str] | None = None) -> ImageSet:
-    """Give a set its labels: names, bare numbers, or positions in `classes`."""
+    """Return the set with these labels, which are names, bare numbers, or positions in `classes`."""
     targets, names = parse_labels(labels, images.name)
     if len(targets) != len(images):
         raise InputError(f"{images.name} has {len(images):,} images but {len(targets):,} labels. Give one each.")
@@ -85,7 +93,7 @@ def _check_range(labels: Tensor, count: int, source: str) -> None:
 
 
 def align(images: ImageSet, classes: Sequence[str], aliases: Sequence[Sequence[str]] = ()) -> ImageSet:
-    """The set with its targets renumbered to the model's classes."""
+    """Return the set with its labels renumbered to the model's `classes`. `aliases` has each one's other names."""
     if not isinstance(images.targets, Tensor):
         return replace(images, classes=tuple(classes))
     targets, names = align_labels(images.targets, images.classes, classes, aliases, images.name)
@@ -95,7 +103,18 @@ def align(images: ImageSet, classes: Sequence[str], aliases: Sequence[Sequence[s
 def align_labels(
     labels: Tensor, names: Sequence[str] | None, classes: Sequence[str], aliases: Sequence[Sequence[str]], source: str
 ) -> tuple[Tensor, tuple[str, ...]]:
-    """Labels, which index `names` or are bare numbers, as positions in `classes`; and what to call those."""
+    """Renumber labels to positions in the model's classes.
+
+    Args:
+        labels: (N,) class numbers.
+        names: What those numbers mean, or None if they are bare numbers.
+        classes: The model's class names.
+        aliases: Other names for each of the model's classes.
+        source: How messages refer to the labels.
+
+    Returns:
+        The new labels, and the best names that either side has for the classes.
+    """
     if names is None:
         if tuple(classes) == numbered(len(classes)) or not all(name.isdecimal() for name in classes):
             _check_range(labels, len(classes), source)
@@ -114,9 +133,18 @@ def join_names(
     source: str = "The data",
     used: Collection[int] | None = None,
 ) -> tuple[list[int], tuple[str, ...]]:
-    """The position in `classes` of each of the data's names, and what to call the classes.
+    """Match the data's class names to the model's.
 
-    Only the names at the positions in `used` (by default, all) must match; any other that does not gets -1.
+    Args:
+        names: The data's class names.
+        classes: The model's class names.
+        aliases: Other names for each of the model's classes.
+        source: How messages refer to the data.
+        used: The positions in `names` that must find a match. By default, all must.
+
+    Returns:
+        Each name's position in `classes`, or -1 for an unused name without a match; and the best names that either side
+        has for the classes.
     """
     in_order = list(range(len(names)))
     if [name_key(name) for name in names] == [name_key(name) for name in classes]:
@@ -148,7 +176,7 @@ def join_names(
 
 
 def _matches(names: Sequence[str], classes: Sequence[str], aliases: Sequence[Sequence[str]]) -> list[set[int]]:
-    """The classes that each name could mean. An exact name outranks a respelt one, which outranks a synonym."""
+    """Find the classes that each name could mean. An exact match beats another spelling, which beats a synonym."""
     exact, respelt, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
     for position, name in enumerate(classes):
         exact[name].add(position)
@@ -165,12 +193,16 @@ def _matches(names: Sequence[str], classes: Sequence[str], aliases: Sequence[Seq
 
 
 def _synonyms(name: str) -> list[str]:
-    """The parts of a name such as "n01440764 tench, Tinca tinca"."""
+    """Split a name such as "n01440764 tench, Tinca tinca" into its synonyms."""
     return [name_key(part) for part in re.split(r",|(?<=^n\d{8})", name) if part.strip()]
 
 
 def read_class_names(path: str | Path) -> tuple[str, ...]:
-    """One name a line; or JSON or YAML: a list, a map between numbers and names, or either as `id2label` or `names`."""
+    """Read class names, in their order, from a file.
+
+    The file has one name on each line, or is JSON or YAML. Those may hold a list or a map between numbers and names,
+    either at the top or under the key `id2label` or `names`.
+    """
     file = Path(path).expanduser()
     lines = read_lines(file)
     if file.suffix.lower() in YAML:
@@ -180,6 +212,7 @@ def read_class_names(path: str | Path) -> tuple[str, ...]:
 
 
 def listed_names(entries: Any, source: Path) -> tuple[str, ...]:
+    """Return the class names in a parsed list or map, in any form that `read_class_names` accepts."""
     if isinstance(entries, dict):
         inner = (entries[key] for key in ("id2label", "names") if isinstance(entries.get(key), dict | list))
         entries = next(inner, entries)
@@ -204,7 +237,7 @@ def _in_order(entries: dict[str, Any]) -> list[Any] | None:
 
 
 def multi_label_error(evidence: str) -> InputError:
-    """The refusal. `evidence` is a sentence without its full stop."""
+    """Make the error that refuses multi-label data. `evidence` is a sentence without its full stop."""
     return InputError(
         f"{evidence}. That is multi-label data, and surefoot judges one class an image. "
         "Judge one label at a time: its own output, against labels of 0 and 1."

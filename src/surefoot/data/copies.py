@@ -1,4 +1,11 @@
-"""Identical images are one piece of evidence, so they count as one group, together with any groups they belong to."""
+"""Finding copies of an image, and counting them as one group.
+
+Identical images are one piece of evidence, so they share a group, together with any groups that they belong to.
+
+Beside saved outputs there are no pixels, so copies are found by their outputs. Different images can have identical
+outputs too, if those are saturated, rounded or quantised. Identical outputs ("ties") therefore count as copies only
+where neither chance nor the labels speak against it.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -26,7 +33,7 @@ _FLOAT32_STEP = 2.0**-23
 
 
 def repeated(keys: Iterable[Hashable]) -> list[list[int]]:
-    """The positions of each key that occurs more than once."""
+    """List the positions of each key that occurs more than once."""
     positions = defaultdict(list)
     for position, key in enumerate(keys):
         positions[key].append(position)
@@ -34,18 +41,18 @@ def repeated(keys: Iterable[Hashable]) -> list[list[int]]:
 
 
 def copies_among(digests: Sequence[bytes]) -> list[list[int]]:
-    """The positions of each image that occurs more than once."""
+    """List the positions of each image that occurs more than once."""
     return [] if len(set(digests)) == len(digests) else repeated(digests)
 
 
 def filler_among(groups: Sequence[str], digests: Sequence[bytes]) -> list[list[int]]:
-    """The copies that many groups share. They do not show that those groups are one, and must not join them all."""
+    """List the copies that many groups share, such as a blank slice. They do not show that those groups are one."""
     shared = [each for each in copies_among(digests) if len({groups[position] for position in each}) >= _FILLER_GROUPS]
     return shared if len(shared) <= _FILLER_SHARE * len(set(digests)) else []
 
 
 def linked_groups(groups: Sequence[str], digests: Sequence[bytes], ignore_filler: bool) -> Sequence[str]:
-    """Each image's group, where groups that share an image have become one and go by the first of their names.
+    """Return each image's group, after merging the groups that share an image. A merged group takes the first name.
 
     Args:
         groups: Each image's group, or its id if it has none.
@@ -71,20 +78,24 @@ def linked_groups(groups: Sequence[str], digests: Sequence[bytes], ignore_filler
 
 
 def groups_of(images: ImageSet) -> Sequence[str]:
-    """The independent unit that each image belongs to. Splits, folds, intervals and promises all count these."""
+    """Return the independent unit that each image belongs to. Splits, folds, intervals and promises count these."""
     return linked_groups(images.groups or images.ids, images.digests, ignore_filler=bool(images.groups))
 
 
 def labels_at(images: ImageSet, positions: Sequence[int]) -> list[str]:
-    """A digest of the class, mask or boxes of each of these images."""
+    """Hash the class, mask or boxes of each of these images."""
     return [] if images.targets is None else [digest(images.targets[position]) for position in positions]
 
 
 def with_copies_marked(sets: Sequence[ImageSet]) -> tuple[list[ImageSet], list[int]]:
-    """The sets with equal digests for all copies of an image; and how many outputs of each set merely tie.
+    """Find copies of an image among saved outputs, inside each set and between the sets.
 
     Args:
-        sets: Saved outputs of one model. Copies are looked for inside each set and between them.
+        sets: Saved outputs of one model.
+
+    Returns:
+        The sets, with equal digests for all copies of an image; and for each set, how many outputs tie without being
+        copies.
     """
     columns = [images.outputs[0] for images in sets]
     ties = _identical(columns)
@@ -115,7 +126,7 @@ def _marked(images: ImageSet, number: int, marks: dict[int, bytes]) -> ImageSet:
 
 
 def _identical(columns: Sequence[Column]) -> list[list[Place]]:
-    """The places of each output that occurs more than once. Only those that a quick look cannot part are read whole."""
+    """List the places of each output that occurs more than once. Only outputs with equal quick keys are read whole."""
     keys = [key for column in columns for key in _quick_keys(column)]
     if len(set(keys)) == len(keys):
         return []
@@ -128,7 +139,7 @@ def _identical(columns: Sequence[Column]) -> list[list[Place]]:
 
 
 def _quick_keys(column: Column) -> Sequence[Hashable]:
-    """Keys that are equal for identical outputs, and seldom for others."""
+    """Compute cheap keys that are equal for identical outputs, and seldom for others."""
     if isinstance(column, Lazy):
         return [getattr(key, "checksum", position) for position, key in enumerate(column.keys)]
     if not isinstance(column, Tensor):
@@ -140,7 +151,7 @@ def _quick_keys(column: Column) -> Sequence[Hashable]:
 
 
 def _labels_vary(sets: Sequence[ImageSet], ties: list[list[Place]]) -> bool:
-    """Copies share their label, apart from slips. Where many ties do not, different images get one output."""
+    """Say whether many ties have differing labels. Copies share their label, so such ties are different images."""
 
     def dissenters(places: list[Place]) -> int:
         labels = Counter(label for number, position in places for label in labels_at(sets[number], [position]))
@@ -151,14 +162,14 @@ def _labels_vary(sets: Sequence[ImageSet], ties: list[list[Place]]) -> bool:
 
 
 def _is_varied(output: Any) -> bool:
-    """For a map, or for a dataclass of tensors such as an image's boxes."""
+    """Say whether a map, or an image's boxes, has too many distinct fractions to equal another by chance."""
     parts = [output] if isinstance(output, Tensor) else vars(output).values()
     values = torch.cat([part.flatten().double() for part in parts if isinstance(part, Tensor)])
     return len(values[values != values.round()].unique()) >= _VARIED_MAP
 
 
 def _rows_are_copies(columns: Sequence[Any], ties: list[list[Place]]) -> list[bool]:
-    """For a classifier's logits: whether chance cannot explain each tie."""
+    """Say for each tie among a classifier's logits whether it is too unlikely to be chance."""
     tied = torch.stack([columns[number][position] for (number, position), *_ in ties])
     varied = (tied.sort().values.diff() != 0).sum(1).numpy() + 1 >= _VARIED_ROW
     if varied.all():
@@ -182,7 +193,7 @@ def _rows_are_copies(columns: Sequence[Any], ties: list[list[Place]]) -> list[bo
 
 
 def _two_values_agree(free: Array, ties: int, rounded: bool) -> Array:
-    """Which of the first rows have two unrelated values that no other row has.
+    """Say which of the first `ties` rows have two unrelated values that no other row has.
 
     If rounded rows tied by chance, more rows would agree in just two values than agree in all of them.
     """
@@ -199,7 +210,10 @@ def _two_values_agree(free: Array, ties: int, rounded: bool) -> Array:
 
 
 def _one_value_agrees(values: Array, sizes: Array, normalised: bool) -> Array:
-    """Which of the first values recur more often than float32 explains, given how closely their neighbours lie."""
+    """Say which tied values recur more often than float32 explains, given how close their neighbours lie.
+
+    The tied values come first in `values`, and `sizes` has how often each of them occurs.
+    """
     ordered, own = np.sort(values), values[: len(sizes)]
     at = np.searchsorted(ordered, own)
     below, above = (at - 3).clip(min=0), (at + 3).clip(max=len(values) - 1)
@@ -209,18 +223,19 @@ def _one_value_agrees(values: Array, sizes: Array, normalised: bool) -> Array:
     plausible = (chance < 0.01) & (np.searchsorted(ordered, own, side="right") == at + 1)
     # Of the ties that are called copies, at most one in twenty is expected to be chance.
     copies = plausible & (len(values) * chance ** (sizes - 1) < 0.05 * plausible.sum())
-    return np.asarray(copies if copies.mean() >= 0.5 else copies & (sizes > 2))  # where most ties are chance, pairs are
+    # If most ties are chance, a value that occurs only twice is taken for chance too.
+    return np.asarray(copies if copies.mean() >= 0.5 else copies & (sizes > 2))
 
 
 def _is_rounded(top: Array) -> bool:
-    """Whether each row's largest values lie on a grid: as logits, as probabilities, or as differences of logits."""
+    """Say whether the rows' largest values lie on a grid: as logits, as probabilities, or as differences of logits."""
     sample = top[:: 1 + len(top) // 200]
     probabilities = np.exp(sample[(sample < -1e-3) & (sample > -12)])
     return any(_on_a_grid(np.unique(each)) for each in (sample, probabilities, sample[:, :1] - sample[:, 1:]))
 
 
 def _on_a_grid(values: Array) -> bool:
-    """Whether most of these sorted values have few decimals, have half precision, or lie whole steps apart."""
+    """Say whether most of these sorted values have few decimals, have half precision, or lie whole steps apart."""
     if len(values) == 0:
         return False
     mantissas = np.frexp(values)[0]

@@ -1,4 +1,4 @@
-"""From an image file to the tensor that a network is shown, short of normalising it."""
+"""Decoding an image file, and resizing and cropping it for a network. Normalising comes later, after any shift."""
 
 import io
 from collections.abc import Iterator
@@ -17,19 +17,19 @@ from surefoot.core.images import Interpolation, Preprocess
 from surefoot.data.bands import Bands, read_bands
 from surefoot.data.limits import MAX_ASPECT, MAX_PIXELS
 
-_WHITE = {"I": 65535, "F": 1}  # of Pillow's modes with more than 8 bits, by their first letter
+_WHITE = {"I": 65535, "F": 1}  # the value of white in Pillow's modes of more than 8 bits, by their first letter
 _LUMA = (19595, 38470, 7471)  # ITU-R 601 weights in 16-bit fixed point, as Pillow has them
 
 
 def read_image(source: Path | bytes, name: str) -> Image.Image | Bands:
-    """Decoded and upright, with every band and bit that the file holds."""
+    """Decode a file or its bytes, with every band and bit, and turn it upright. `name` is for messages."""
     with reading(name):
         content = source if isinstance(source, bytes) else source.read_bytes()
     return read_bands(content, name) or open_image(content, name)
 
 
 def open_image(source: Path | bytes, name: str) -> Image.Image:
-    """Decoded by Pillow and upright, in the mode that it was stored in: a palette image keeps its indices."""
+    """Decode an image with Pillow and turn it upright. Its mode is kept, so a palette image keeps its indices."""
     with _opened(source, name) as image:
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
@@ -41,7 +41,7 @@ def open_image(source: Path | bytes, name: str) -> Image.Image:
 
 
 def check_image(content: bytes, name: str) -> None:
-    """Raise what `read_image` would, without decoding where the format can show that it is whole."""
+    """Raise the error that `read_image` would. A PNG or JPEG is checked without being decoded."""
     if read_bands(content, name):
         return
     with _opened(content, name) as image:
@@ -54,7 +54,7 @@ def check_image(content: bytes, name: str) -> None:
 
 
 def upright_size(file: Path) -> tuple[int, int, bool]:
-    """The width and height that `read_image` gives, and whether the EXIF orientation swapped them."""
+    """Return the width and height that `read_image` gives, and whether the EXIF orientation swapped them."""
     if file.suffix.lower() in (".tif", ".tiff", ".jp2", ".j2k") and isinstance(
         bands := read_image(file, str(file)), Bands
     ):
@@ -88,7 +88,7 @@ def _opened(source: Path | bytes, name: str) -> Iterator[Image.Image]:
 
 
 def _is_stack(image: Any) -> bool:
-    """Further pages that are smaller are only previews of the first."""
+    """Say whether a TIFF has several pages of one size. Smaller pages are only previews of the first."""
     if not image.is_animated:
         return False
     size = image.size
@@ -99,9 +99,16 @@ def _is_stack(image: Any) -> bool:
 
 
 def prepare(image: Image.Image | Bands | Tensor, preprocess: Preprocess) -> Tensor:
-    """(channels, height, width) in uint8, or floats in [0, 1]. A tensor may have a leading batch dimension.
+    """Choose an image's bands, then resize and crop it.
 
-    The pixels are those of torchvision's and timm's evaluation transforms on a PIL image.
+    The pixels equal those of torchvision's and timm's evaluation transforms on a PIL image.
+
+    Args:
+        image: A decoded image, or a (channels, height, width) tensor, which may have a leading batch dimension.
+        preprocess: The steps to apply. Its normalisation is not applied here.
+
+    Returns:
+        (channels, height, width) pixels, as uint8 or as floats in [0, 1].
     """
     channels = preprocess.channels
     if preprocess.bands or isinstance(image, Bands):
@@ -125,21 +132,22 @@ def prepare(image: Image.Image | Bands | Tensor, preprocess: Preprocess) -> Tens
 
 
 def as_floats(pixels: Tensor) -> Tensor:
+    """Convert pixels to float32. Bytes are scaled to [0, 1]."""
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
 
 
 def native_shape(image: Image.Image | Bands | Tensor) -> torch.Size:
-    """(channels, *spatial) of an image before any preprocessing."""
+    """Return an image's (channels, *spatial) before any preprocessing."""
     return prepare(image, Preprocess(any_range=True)).shape
 
 
 def is_unbounded(image: object) -> bool:
-    """Whether it is from a file of floats or signed integers, whose values may lie outside [0, 1]."""
+    """Say whether an image is from a file of floats or signed integers, whose values may lie outside [0, 1]."""
     return isinstance(image, Bands) and image.is_unbounded
 
 
 def unused_bands(image: Image.Image | Bands | Tensor, preprocess: Preprocess) -> list[str]:
-    """A warning, if the network is shown only the red, green and blue of a file that has more bands."""
+    """Return a warning, in a list, if the network is shown only the red, green and blue of a file with more bands."""
     if not isinstance(image, Bands) or preprocess.bands or not preprocess.channels:
         return []
     if (count := len(image.pixels) - image.has_alpha) <= max(3, preprocess.channels):
@@ -151,7 +159,7 @@ def unused_bands(image: Image.Image | Bands | Tensor, preprocess: Preprocess) ->
 
 
 def _chosen_bands(image: Image.Image | Bands | Tensor, preprocess: Preprocess) -> Tensor:
-    """Bands are left out only where the user or the file itself says what they are."""
+    """Select the bands for the network. Some are dropped only if the user or the file itself says what they are."""
     wanted = preprocess.channels
     if isinstance(image, Bands):
         pixels = image.pixels
@@ -182,14 +190,14 @@ def _chosen_bands(image: Image.Image | Bands | Tensor, preprocess: Preprocess) -
 
 
 def _with_fourth_band(image: Image.Image) -> Tensor:
-    """As a tensor, since Pillow would multiply the colours by the fourth band as it resizes them."""
+    """Convert to an RGBA tensor, since Pillow would multiply the colours by the fourth band as it resizes them."""
     if image.format in ("JPEG", "TIFF") and image.mode == "RGB":  # a PNG may have lost an alpha that was all opaque
         raise InputError("The images have 3 channels, but the model takes 4.")
     return torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1)
 
 
 def _pixels(image: Image.Image, preprocess: Preprocess) -> Tensor:
-    """An 8-bit image is also resized here, since Pillow is quickest on all its channels together."""
+    """Convert a PIL image to a tensor. An 8-bit image is also resized here, where Pillow does it quickest."""
     if white := _WHITE.get(image.mode[0]):
         return torch.from_numpy(np.asarray(image).astype(np.float32) / white)[None]
     grey = preprocess.channels == 1 or image.mode in ("1", "L", "LA")
@@ -223,7 +231,7 @@ def _resized_size(height: int, width: int, preprocess: Preprocess) -> tuple[int,
 
 
 def _resize(pixels: Tensor, size: tuple[int, int], interpolation: Interpolation) -> Tensor:
-    """Plane by plane through Pillow, since torch's own resizing rounds differently."""
+    """Resize each plane with Pillow, since torch's own resizing rounds differently."""
     method = Image.Resampling[interpolation.upper()]
     (height, width), floating = size, pixels.is_floating_point()
     planes = (pixels.float() if floating else pixels).cpu().flatten(end_dim=-3)
@@ -236,7 +244,7 @@ def _resize(pixels: Tensor, size: tuple[int, int], interpolation: Interpolation)
 
 
 def _centre_crop(pixels: Tensor, size: tuple[int, int], rounds_down: bool) -> Tensor:
-    """An image that is too small is padded with black."""
+    """Crop about the centre. An image that is too small is padded with black."""
     margins = []
     for have, want in ((pixels.shape[-1], size[1]), (pixels.shape[-2], size[0])):
         cut = (have - want) // 2 if rounds_down else round((have - want) / 2)

@@ -1,4 +1,4 @@
-"""Text, JSON, YAML, TOML and XML files: each gives its content, within the limits, or an InputError."""
+"""Reading text, JSON, YAML, TOML and XML files. A file that is damaged or past a limit raises an InputError."""
 
 import gc
 import tomllib
@@ -27,7 +27,7 @@ def read_text(file: Path) -> str:
 
 
 def read_lines(file: Path) -> list[str]:
-    """Those that are not empty, stripped."""
+    """Return a file's lines that are not empty, stripped."""
     return [stripped for line in read_text(file).split("\n") if (stripped := line.strip())]
 
 
@@ -38,7 +38,7 @@ def read_json(file: Path) -> Any:
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """For work on a large JSON file, half of which would be Python's searching its objects for cycles."""
+    """Pause the garbage collector, which would take half of the time spent on a large JSON file."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -54,7 +54,7 @@ def read_toml(file: Path) -> dict[str, Any]:
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
-    """Empty unless it is a map. Every value is text, so that a class called "no" stays one."""
+    """Read a YAML map; anything else gives an empty dict. Every value is text, so a class called "no" stays one."""
     import yaml
 
     with _parsing(file, "YAML", yaml.YAMLError):
@@ -87,7 +87,7 @@ def _parsing(file: Path, form: str, *faults: type[Exception]) -> Iterator[None]:
 
 
 def _bounded(root: Any) -> Any:
-    """A level at a time, so that neither depth nor aliases can run away."""
+    """Return a parsed tree, after checking its depth and size a level at a time, so that YAML aliases cannot explode."""
     level, room = [root], MAX_NODES
     for _ in range(MAX_NESTING + 1):
         level = list(islice(chain.from_iterable(map(_children, level)), room + 1))

@@ -39,7 +39,10 @@ DOWNLOADS = {
 
 
 def fetch(name: str) -> Path:
-    """The folder that holds the set, in the user's cache. A file appears there only once it is whole and verified."""
+    """Download a set to the user's cache, unless it is there, and return its folder.
+
+    A file appears in the folder only once it is complete and its checksum is verified.
+    """
     if name not in DOWNLOADS:
         raise unknown_name("data set", name, DOWNLOADS)
     download = DOWNLOADS[name]

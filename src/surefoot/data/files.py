@@ -31,7 +31,7 @@ def is_image(name: str) -> bool:
 
 
 def listing(folder: Path) -> tuple[list[str], list[str]]:
-    """The sorted names of a folder's subfolders and of its files, without what operating systems leave behind."""
+    """List a folder's subfolders and its files, each sorted, without hidden files and operating systems' clutter."""
     folders: list[str] = []
     files: list[str] = []
     with os.scandir(folder) as entries:
@@ -42,7 +42,7 @@ def listing(folder: Path) -> tuple[list[str], list[str]]:
 
 
 def find_entry(folder: Path, *names: str) -> Path | None:
-    """The first entry with one of these names, in any letter case."""
+    """Return the folder's entry that has the first of these names, in any letter case."""
     entries = {name.lower(): name for name in os.listdir(folder)} if folder.is_dir() else {}  # noqa: PTH208
     return next((folder / entries[name.lower()] for name in names if name.lower() in entries), None)
 
@@ -52,12 +52,12 @@ def files_in(folder: Path, suffix: str) -> list[Path]:
 
 
 def name_as_text(name: str) -> str:
-    """A file's name as text. macOS stores an accent apart from its letter, and a name need not be UTF-8 at all."""
+    """Normalise a file's name. macOS stores an accent apart from its letter, and a name need not be UTF-8 at all."""
     return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
 def find_images(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> list[str]:
-    """The relative paths of the images at any depth. Links are followed, except back up."""
+    """List the relative paths of the images at any depth. Links are followed, except those to a folder above."""
     real = folder.resolve()
     if real in above:
         return []
@@ -69,13 +69,16 @@ def find_images(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) ->
 
 
 def split_named_in(name: str) -> str | None:
-    """train, test or val, if that is a word of the name."""
+    """Return "train", "test" or "val" if a word of the name means that split."""
     named = (split for split, word in _SPLITS.items() if re.search(f"(?<![a-z])({word})(?![a-z])", name.lower()))
     return next(named, None)
 
 
 def of_split(folder: Path, names: Sequence[str], split: Split) -> list[str]:
-    """The entries of the split: all, if none is named for one. Validation and test stand in for each other."""
+    """Select the names that belong to a split, or all of them if none is named for one.
+
+    If there is no validation split, the test split is taken in its place, and the other way round.
+    """
     splits = [split_named_in(name) for name in names]
     if not any(splits):
         return list(names)

@@ -1,4 +1,4 @@
-"""Making an ImageSet of files or of pixels, with each image checked and hashed."""
+"""Making an ImageSet of files or of pixels, and checking and hashing each image."""
 
 import hashlib
 import unicodedata
@@ -27,7 +27,7 @@ Item = TypeVar("Item")
 
 @contextmanager
 def deferring_checks() -> Iterator[None]:
-    """Sets that are opened inside only list their images, and have no digests.
+    """Within this block, opening a set only lists its images: none is read, and the set has no digests.
 
     A run must refuse a damaged image before it starts. A guard instead refers that image and answers the others.
     """
@@ -47,7 +47,7 @@ def content_digest(content: bytes | memoryview) -> bytes:
 
 
 def checked_digests(load: Callable[[Item], tuple[bytes, str]], items: Sequence[Item]) -> list[bytes]:
-    """The digest of each encoded image, which `load` returns with its name. One error names the unreadable ones."""
+    """Check and hash each encoded image. `load` returns its bytes and its name. One error names all unreadable ones."""
     if checks_are_deferred():
         return []
 
@@ -71,7 +71,7 @@ def checked_digests(load: Callable[[Item], tuple[bytes, str]], items: Sequence[I
 
 
 def set_of_files(name: Path, root: Path, paths: Sequence[str]) -> ImageSet:
-    """The images at these paths under `root`, checked and hashed, with no labels yet."""
+    """Make an unlabelled set, called `name`, of the images at these paths under `root`."""
 
     def load(path: str) -> tuple[bytes, str]:
         file = root / path
@@ -83,13 +83,13 @@ def set_of_files(name: Path, root: Path, paths: Sequence[str]) -> ImageSet:
 
 
 def set_of_pixels(name: Path, pixels: Tensor) -> ImageSet:
-    """The images of one (N, channels, height, width) tensor, with no labels yet."""
+    """Make an unlabelled set, called `name`, of one (N, channels, height, width) tensor."""
     digests = [content_digest(image.data) for image in np.ascontiguousarray(pixels.numpy())]
     return ImageSet(str(name), [str(row) for row in range(len(pixels))], pixels, None, digests)
 
 
 def paths_of(images: ImageSet, source: Path) -> list[str]:
-    """Each image's file, spelt from the source as it was given; or its id inside the source, where it has none."""
+    """Return each image's path, starting with `source` as it was given. An image inside a file gets "SOURCE#ID"."""
     column = images.images
     if not isinstance(column, Lazy) or column.file_of is None:
         return [f"{source}#{name}" for name in images.ids]
@@ -98,7 +98,7 @@ def paths_of(images: ImageSet, source: Path) -> list[str]:
 
 
 def _as_stored(root: Path, path: str) -> str:
-    """A list of files and the disk may spell an accent differently."""
+    """Return the path as the disk spells it, which may compose an accent differently from a list of files."""
     forms = () if path.isascii() else (path, name_as_text(path), unicodedata.normalize("NFD", path))
     return next((form for form in forms if (root / form).exists()), path)
 

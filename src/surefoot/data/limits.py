@@ -1,4 +1,4 @@
-"""What a file may hold. Each lies well above real use, and is checked before the memory or time is spent."""
+"""Limits on what a file may hold. Each lies well above real use, and is checked before memory or time is spent."""
 
 MAX_PIXELS = 170_000_000  # just under where Pillow itself refuses
 MAX_ASPECT = 2_000  # of an image's sides; resizing its shorter side multiplies the longer one too

@@ -1,4 +1,4 @@
-"""From a set of images to batches on the device: decoded in threads, a step ahead, and only once."""
+"""Turning a set of images into batches for a run, and assigning each image its fold, block and seed."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -24,18 +24,24 @@ from surefoot.data.formats.dataset import is_dataset
 from surefoot.data.splits import block_count, group_ranks, shuffled_ranks, subset, without_suffix
 from surefoot.data.spool import Spool
 
-Piece = tuple[Tensor, Tensor | None, Any]  # positions, pixels as stored, and targets, of images of one size
+Piece = tuple[Tensor, Tensor | None, Any]  # the positions, pixels and targets of images of one size, on the CPU
 
 _RESIDENT_BYTES = 2 << 30
 
 
 class NanCheck:
+    """Finds outputs that are NaN or infinite, without waiting for the GPU after each batch."""
+
     def __init__(self, images: ImageSet) -> None:
         self._images = images
         self._noted: list[tuple[Tensor, Tensor]] = []  # positions, and whether each is faulty
 
     def checked(self, output: Predictions, batch: Batch) -> Predictions:
-        """On the host it raises at once. Elsewhere `settle` does, and until then faulty numbers are made harmless."""
+        """Check a batch's output.
+
+        On the CPU, a fault raises at once. On a GPU it is only noted, and the faulty numbers are replaced so that later
+        steps can run. `settle` then raises.
+        """
         logits = output.logits
         if not logits.numel() or (logits.is_cpu and logits.amax() < torch.inf):
             return output
@@ -47,6 +53,7 @@ class NanCheck:
         return replace(output, logits=logits.nan_to_num(0, 0, -torch.inf), score=score)
 
     def settle(self) -> None:
+        """Raise an InputError that names the images whose outputs were noted as faulty, if there are any."""
         noted, self._noted = self._noted, []
         if not noted:
             return
@@ -58,18 +65,23 @@ class NanCheck:
 
 @dataclass(frozen=True)
 class Loader:
-    """A set of images, with all that it takes to turn any of them into a batch."""
+    """A set of images, with all that it takes to turn any of them into a batch.
+
+    Each group of images is dealt at random into a block, which is the unit that the bootstrap resamples. Each block
+    belongs to one of the folds of cross-fitting.
+    """
 
     images: ImageSet
     preprocess: Preprocess
     seed: int
     device: torch.device
-    batch_size: Callable[[Sequence[int]], int]  # for an image's shape
-    spool: Spool | None = None
-    given_folds: Tensor | None = None
-    # A set that is also fed in two parts batches them apart, and they name it, so that all three share their batches.
-    second_part: frozenset[str] = frozenset()  # ids
-    whole: str = ""  # the key of that set
+    batch_size: Callable[[Sequence[int]], int]  # gives the batch size for images of a shape
+    spool: Spool | None = None  # a scratch file, which keeps decoded images for later passes
+    given_folds: Tensor | None = None  # overrides the folds, so that they agree with another set's
+    # A set may also be used as two separate parts. No batch then mixes the parts, so that the whole set and its
+    # parts have the same batches, and predictions on one serve the others.
+    second_part: frozenset[str] = frozenset()  # on the whole set: the ids of its second part
+    whole: str = ""  # on a part: the key of the whole set
 
     def __len__(self) -> int:
         return len(self.images)
@@ -84,6 +96,7 @@ class Loader:
 
     @cached_property
     def groups(self) -> int:
+        """The number of independent groups."""
         return int(self._ranks.max()) + 1
 
     @cached_property
@@ -100,31 +113,31 @@ class Loader:
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        """Of the first image."""
+        """The first image's (channels, *spatial) after preprocessing, or () beside saved outputs."""
         pixels = self.first().images
         return () if pixels is None else tuple(pixels.shape[1:])
 
     @cached_property
     def nan_check(self) -> NanCheck:
-        """Whatever it has noted is raised at the end of `batches`, before anything can be stored."""
+        """The check on the model's outputs. Its faults are raised at the end of `batches`, before anything is stored."""
         return NanCheck(self.images)
 
     def random_part(self, most: int) -> Self:
-        """A random part, in which every image keeps its fold."""
+        """Return a loader of at most so many random images, each of which keeps its fold."""
         if len(self) <= most:
             return self
         keep = shuffled_ranks(self.images.ids, self.seed, "part") < most
         return replace(self, images=subset(self.images, keep), given_folds=self.folds[keep])
 
     def own_part(self, images: ImageSet) -> Self:
-        """The first or the second part of this set."""
+        """Return a loader of `images`, which are the first or the second part of this set."""
         fold_of = dict(zip(self.images.ids, self.folds.tolist(), strict=True))
         return replace(
             self, images=images, given_folds=torch.tensor([fold_of[name] for name in images.ids]), whole=self.key
         )
 
     def with_same_folds(self, images: ImageSet) -> Self:
-        """Another set, in which these groups and copies of these images (by content or id) keep their folds."""
+        """Return a loader of another set. Groups and images that are in both, by content or id, keep their folds."""
         other = replace(self, images=images, given_folds=None, whole="")
         folds = self.folds.tolist()
         known = {without_suffix(name): fold for name, fold in zip(self.images.ids, folds, strict=True)}
@@ -142,11 +155,15 @@ class Loader:
         return replace(other, given_folds=torch.tensor(given))
 
     def batches(self, only: Tensor | None = None) -> Iterator[tuple[int, Batch]]:
-        """(fold, batch), the same each time. A batch lies in one fold, so cross-fitting picks a pipeline for it."""
+        """Yield (fold, batch) pairs, which are the same each time. A batch never mixes folds.
+
+        Args:
+            only: (N,) booleans that select the images. By default, all are taken.
+        """
         cells = self.folds
         if self.second_part:
             cells = cells + FOLDS * torch.tensor([name in self.second_part for name in self.images.ids])
-        if only is not None:  # booleans, one an image
+        if only is not None:
             cells = cells.where(only, -1)
         chunks = [
             (cell % FOLDS, chunk)
@@ -159,15 +176,19 @@ class Loader:
         self.nan_check.settle()
 
     def first(self) -> Batch:
+        """Return a batch of the first image alone."""
         return self.load(torch.zeros(1, dtype=torch.int64))[0]
 
     def load(self, positions: Tensor) -> list[Batch]:
-        """These images, in order, a batch for each run of one size."""
+        """Load these images in order. A new batch starts wherever the size changes."""
         return [self._batch(piece) for piece in self._pieces(positions)]
 
     @cached_property
     def resident(self) -> Self:
-        """The same images for training, which reads them at random: decoded once, and on the device, if they fit."""
+        """A loader of the same images for training, which reads them at random.
+
+        If they fit, they are decoded once and kept on the device.
+        """
         loader = self._decoded()
         columns = {name: getattr(loader.images, name) for name in ("images", "targets")}
         tensors = {name: column for name, column in columns.items() if isinstance(column, Tensor)}

@@ -28,7 +28,7 @@ FORMATS.register(
     "folders", Format(CLASS_LABELS, "class folders (unpack an archive first)", folders.locate, folders.read)
 )
 
-_FOLDERS_OF_IMAGES = {"image", "images", "img", "imgs", "jpegimages", "pngimages"}
+FOLDERS_OF_IMAGES = {"image", "images", "img", "imgs", "jpegimages", "pngimages"}  # unlikely names for a class
 
 
 def open_images(source: str | Path | Dataset[Any], split: Split = "test", labelled: bool = True) -> ImageSet:
@@ -65,4 +65,4 @@ def in_no_known_layout(source: Any) -> bool:
 def _has_class_folders(path: Path) -> bool:
     subfolders, files = listing(path) if path.is_dir() else ([], [])
     names = {name.lower() for name in subfolders}
-    return len(names) > 1 and not names & _FOLDERS_OF_IMAGES and not any(map(is_image, files))
+    return len(names) > 1 and not names & FOLDERS_OF_IMAGES and not any(map(is_image, files))

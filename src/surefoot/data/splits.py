@@ -1,4 +1,7 @@
-"""Dividing a set by group: into blocks and folds, a held-out share, or a random sample. Ids decide, never order."""
+"""Dividing a set by group: into blocks and folds, a held-out share, or a random sample.
+
+The division depends on the images' ids and the seed, never on the order of the images.
+"""
 
 import re
 from collections.abc import Sequence
@@ -18,17 +21,17 @@ def block_count(groups: int) -> int:
 
 
 def shuffled_ranks(names: Sequence[str], seed: int, purpose: str) -> Tensor:
-    """Each name's place in a random order of the distinct names."""
+    """Return each name's place in a random order of the distinct names. Each `purpose` has its own order."""
     return image_seeds(seed, names, purpose).unique(return_inverse=True)[1]
 
 
 def group_ranks(images: ImageSet, seed: int, purpose: str) -> Tensor:
-    """The place of each image's group in a random order of the groups. Identical images are in one group."""
+    """Return the place of each image's group in a random order of the groups. Identical images share a group."""
     return shuffled_ranks(groups_of(images), seed, purpose)
 
 
 def hold_out(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, ImageSet]:
-    """(the rest, about `share` of the groups). Each side gets at least one group if there are two."""
+    """Split off about `share` of the groups, and return (the rest, those). Each side gets a group if there are two."""
     ranks = group_ranks(images, seed, "hold out")
     groups = int(ranks.max()) + 1
     held = ranks < min(max(1, round(share * groups)), groups - 1)
@@ -36,7 +39,7 @@ def hold_out(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, Image
 
 
 def sample(images: ImageSet, most: int | None, seed: int) -> ImageSet:
-    """At most so many images, at random. A prefix would not do: files are often sorted by class."""
+    """Take at most so many images at random. The first ones would not do, since files are often sorted by class."""
     if most is None or len(images) <= most:
         return images
     order = shuffled_ranks([without_suffix(name) for name in images.ids], seed, "sample").argsort(stable=True)
@@ -44,12 +47,12 @@ def sample(images: ImageSet, most: int | None, seed: int) -> ImageSet:
 
 
 def without_suffix(name: str) -> str:
-    """An id without its file's suffix, so that a copy in another format is known again."""
+    """Remove the file suffix from an id, so that a copy in another format has the same one."""
     return re.sub(r"\.[A-Za-z]\w{1,3}$", "", name)
 
 
 def found_in(images: ImageSet, other: ImageSet) -> Tensor:
-    """Which images are also in the other set, or are of a group that is, or that has an image there."""
+    """Say which images overlap with the other set: by their content, by their group, or by a copy within their group."""
     digests, groups = set(other.digests), set(other.groups or ())
     found = torch.zeros(len(images), dtype=torch.bool)
     for column, seen in ((images.digests, digests), (images.groups, groups)):
@@ -64,4 +67,5 @@ def found_in(images: ImageSet, other: ImageSet) -> Tensor:
 
 
 def subset(images: ImageSet, keep: Tensor) -> ImageSet:
+    """Return the images for which the (N,) booleans `keep` are true."""
     return images if keep.all() else images.select(keep.nonzero()[:, 0].tolist())

@@ -23,7 +23,7 @@ TORCH_SUFFIXES = (".pt", ".pth", ".safetensors")
 
 
 def read_torch_file(path: Path) -> Any:
-    """Tensors, numbers, text and `PickledArray`s, in the containers that they were saved in.
+    """Return a file's tensors, numbers, text and `PickledArray`s, in the containers that they were saved in.
 
     A damaged file may raise any exception.
     """
@@ -38,7 +38,10 @@ def read_torch_file(path: Path) -> Any:
 
 
 def _check_container(path: Path) -> None:
-    """Refuse what torch.load would not read through the unpickler. It is asked by its own tests, so that both agree."""
+    """Refuse the files that torch.load would read without our unpickler.
+
+    They are recognised by torch's own functions, so that this check and torch.load cannot disagree.
+    """
     serialization = torch.serialization
     with path.open("rb") as file:
         if serialization._is_zipfile(file):
@@ -52,7 +55,7 @@ def _check_container(path: Path) -> None:
 
 
 class _Inert:
-    """Stands for any class, function or object, and forgets all that the pickle tells it."""
+    """A stand-in for any class, function or object. It ignores all that the pickle does to it."""
 
     dump_patches = False  # torch asks this of a module's class in the older format
 
@@ -66,14 +69,14 @@ class _Inert:
 
 
 class _PlainDict:
-    """Stands for a subclass of dict, in which a state dict may be kept."""
+    """A stand-in for a subclass of dict, in which a state dict may be kept."""
 
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
 
 
 class PickledArray:
-    """Stands for a NumPy array or dtype. NumPy's own unpickling trusts its input, so this only keeps the parts."""
+    """A stand-in for a NumPy array or dtype. It only keeps the parts, since NumPy's unpickling trusts its input."""
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments, self.state = arguments, ()
@@ -82,7 +85,7 @@ class PickledArray:
         self.state = state
 
     def array(self) -> NDArray[Any]:
-        """The array, if it holds numbers or text."""
+        """Build the array, which must hold numbers or text."""
         if self.state:
             _, shape, kind, is_fortran, content = self.state
         else:  # as protocol 5 has it
@@ -126,7 +129,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 class _DataOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """Functions and classes are made anew for each use, since a pickle can also set attributes on them."""
+        """Return a stand-in for a pickled name. Each is made anew, since a pickle can also set attributes on it."""
         if builder := _BUILDERS.get(f"{module}.{name}"):
             return lambda *arguments: builder(*arguments)
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):

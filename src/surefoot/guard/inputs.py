@@ -1,4 +1,7 @@
-"""From the images that a guard is called with to batches, in order, a few at a time."""
+"""Turning the images that a guard is called with into batches: in order, and a few at a time.
+
+The layout and range of a tensor are easily mistaken, so they are checked here too.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +37,8 @@ _ROUNDING = 0.01  # resizing may overshoot [0, 1] by a little
 
 
 class Opened(NamedTuple):
+    """A guard's inputs, which have been listed but are read only as `batches` is iterated."""
+
     files: list[str]  # what the answers call each image
     batches: Iterator[Part | Unreadable]
     sources: Sequence[Path] = ()  # the files that are read
@@ -41,19 +46,22 @@ class Opened(NamedTuple):
 
 class _Item(NamedTuple):
     file: str
-    id: str | None  # its dropout masks derive from this, as in the run; failing that, from its pixels
+    id: str | None  # seeds its dropout masks, as in the run; if it is None, its pixels do
     read: Callable[[], Any]
     source: Path | None = None  # the file that it is read from
 
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads images for a guard that has a model."""
+
     manifest: Manifest
     postprocessor: Postprocessor[Any]
     device: torch.device
     axes: Axes | None = None  # of volumes that come as tensors
 
     def images(self, given: Any, normalised: bool | None) -> Opened:
+        """List the images in a tensor, an array, a PIL image or a path, or in a list of those."""
         if isinstance(given, Tensor | np.ndarray):
             pixels = checked_pixels(given, self.manifest.inputs, normalised, self.axes)
             files = list(map(str, range(len(pixels))))
@@ -117,6 +125,7 @@ class Reader:
         return self._prepared(image, item.file, given=item.id is None), Origin(item.file, size)
 
     def _slices(self, pixels: Tensor, files: list[str]) -> Iterator[Part | Unreadable]:
+        """Cut one tensor into batches. In a batch that holds NaN, each image is checked by itself."""
         size = tuple(pixels.shape[2:])
         step = max(64, self.postprocessor.task.batch_size(self.manifest.inputs.shape))
         for start in range(0, len(files), step):
@@ -128,7 +137,7 @@ class Reader:
             yield self.batch(part, [None] * len(part)), [Origin(name, size) for name in names]
 
     def _prepared(self, image: Any, name: str, given: bool) -> Tensor:
-        """Floats that are handed over at the network's size have been through a transform already."""
+        """Resize and crop an image, unless it was `given` as floats at the network's size: those are ready already."""
         inputs = self.manifest.inputs
         preprocess, dimensions = inputs.preprocess, len(inputs.shape) - 1
         if given and isinstance(image, Tensor):
@@ -145,6 +154,7 @@ class Reader:
         return pixels
 
     def batch(self, pixels: Tensor, ids: Sequence[str | None]) -> Batch:
+        """Make a batch of prepared pixels. Each image's seed derives from its id or, if it has none, from its pixels."""
         positions = torch.arange(len(ids), device=self.device)
         batch = make_batch(self.device, positions, positions, positions, pixels=pixels)
         if all(member.passes <= 1 for member in self.manifest.members):  # nothing is sampled, so no seed is read
@@ -163,7 +173,7 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def checked_pixels(given: Any, inputs: Inputs, normalised: bool | None, axes: Axes | None) -> Tensor:
-    """(N, channels, *spatial), not normalised."""
+    """Check a caller's tensor or array, and return it as (N, channels, *spatial), not normalised."""
     pixels = torch.from_numpy(np.array(given)) if isinstance(given, np.ndarray) else given
     wanted = inputs.shape
     pixels = pixels.detach()[None] if pixels.dim() == len(wanted) else pixels.detach()

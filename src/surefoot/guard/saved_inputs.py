@@ -1,4 +1,4 @@
-"""From the saved outputs that a guard without a model is called with to batches."""
+"""Turning the saved outputs that a guard without a model is called with into batches."""
 
 import math
 import os
@@ -35,13 +35,15 @@ class _SavedImage(NamedTuple):
 
 @dataclass(frozen=True)
 class SavedReader:
+    """Opens outputs with the task's reader, and isolates those that cannot be read, so that the rest are answered."""
+
     manifest: Manifest
     postprocessor: Postprocessor[Any]
     device: torch.device
     kind: Kind | None = None
 
     def outputs(self, given: Any) -> Opened:
-        """Several files are an ensemble's members if the guard has several, and otherwise more images."""
+        """List the outputs. Several files are an ensemble's members if the guard has several, and else more images."""
         members = len(self.manifest.members)
         listed = isinstance(given, list | tuple) and given
         several = listed and (isinstance(given[0], str | os.PathLike) or (members > 1 and len(given) == members))
@@ -60,7 +62,7 @@ class SavedReader:
         return Opened(files, (part for pair in opened for part in self._batches(*pair)), read)
 
     def _open(self, source: Any, among_others: bool) -> tuple[ImageSet, list[str]]:
-        """The outputs, and what the answers call each of their images."""
+        """Open one source, and return it with what the answers call each of its images."""
         path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
         if path is not None and (folders := self._folders_in(path)):
             named = among_others or len(folders) > 1
@@ -80,7 +82,7 @@ class SavedReader:
             return self.postprocessor.open_outputs(source, self.kind, len(self.manifest.inputs.shape) - 1)
 
     def _entries_around_nan(self, outputs: Any) -> list[_SavedImage]:
-        """Of outputs in memory, if those of some images hold NaN and the others can be read; otherwise none."""
+        """Read outputs in memory without the images that hold NaN. Return [] if none does, or all do."""
         if is_frame(outputs) or not (isinstance(outputs, list) or getattr(outputs, "ndim", 0) > 0):
             return []
         good = [position for position, each in enumerate(outputs) if not _holds_nan(each)]
@@ -98,7 +100,7 @@ class SavedReader:
         ]
 
     def _folders_in(self, path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-        """Those that hold outputs, at any depth. Links are followed, except back up."""
+        """List the folders that hold outputs, at any depth. Links are followed, except those to a folder above."""
         if not path.is_dir() or path.resolve() in above:
             return []
         with reading(path):
@@ -109,7 +111,7 @@ class SavedReader:
         return [file for folder in self._folders_in(path) for file in self.postprocessor.output_files(folder)] or [path]
 
     def _entries(self, folder: Path, root: Path, among_others: bool) -> list[_SavedImage]:
-        """A folder that cannot be read as a whole is read a file at a time, to find the files that are at fault."""
+        """List a folder's images. If it cannot be read as a whole, each file is read alone to find those at fault."""
         prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
 
         def entries_of(source: Path) -> list[_SavedImage]:
@@ -147,7 +149,7 @@ class SavedReader:
         return [(make_batch(self.device, positions, positions, positions, outputs=columns), origins)]
 
     def made_up(self, spatial: Sequence[int]) -> Part:
-        """One image's outputs from each member, to try the guard's stages on."""
+        """Make up one image's outputs for each member, to try the guard's stages on."""
         column: Column = [self.postprocessor.blank]
         if self.postprocessor.blank is None:
             logits = torch.linspace(-2, 2, len(self.postprocessor.task.classes)).view(1, -1, *[1] * len(spatial))
@@ -164,13 +166,13 @@ def _as_set(path: Path | str, entries: Sequence[_SavedImage]) -> tuple[ImageSet,
 
 
 def _holds_nan(outputs: Any) -> bool:
-    """Or plus infinity. A logit of minus infinity is a probability of 0."""
+    """Say whether there is a NaN or plus infinity. A logit of minus infinity is fine: it is a probability of 0."""
     numbers = (each for each in tree_leaves(outputs) if isinstance(each, Tensor | np.ndarray | np.floating | float))
     return not all(torch.as_tensor(each < math.inf).all() for each in numbers)
 
 
 def _readable(saved: ImageSet) -> ImageSet:
-    """Without the files that could not be opened."""
+    """Return the set without the files that could not be opened."""
     if not isinstance(column := saved.outputs[0], Lazy):
         return saved
     return saved.select([row for row, source in enumerate(column.keys) if not isinstance(source, InputError)])
@@ -184,6 +186,7 @@ def _output_of(source: tuple[Column, int] | InputError) -> Any:
 
 
 def _as_members(sets: Sequence[ImageSet], members: int, blank: Any) -> ImageSet:
+    """Join the members' outputs into one set. `blank` fills in for an image that a member's file leaves out."""
     first, names = sets[0], ", ".join(each.name for each in sets)
     if (count := sum(len(each.outputs) for each in sets)) != members:
         raise InputError(f"The guard takes the outputs of {members} members, not {count}: {names}. Give them all.")

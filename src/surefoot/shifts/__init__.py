@@ -1,1 +1,1 @@
-"""Images -> shifted images, from a seed."""
+"""Shifts, which test a model on changed images, and augmentations for training. All their randomness is seeded."""

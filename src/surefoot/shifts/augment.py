@@ -11,7 +11,7 @@ from surefoot.core.shift import Warp
 from surefoot.shifts.corruptions import intensity_range
 
 Affine = tuple[Tensor | float, ...]  # the six entries of each image's map, row by row
-# From (N, 3) values in [-1, 1), the amount, and the images' (height, width).
+# A geometric augmentation. It takes (N, 3) random values in [-1, 1), its amount, and the images' (height, width).
 Move = Callable[[Tensor, float, tuple[int, int]], Affine]
 
 
@@ -47,7 +47,7 @@ def _zoom_out(draws: Tensor, largest: float, size: tuple[int, int]) -> Affine:
 
 
 def _jitter(images: Tensor, draws: Tensor, amount: float) -> Tensor:
-    """Brightness, contrast and saturation change by up to this share."""
+    """Change brightness, contrast and saturation by up to this share."""
     brightness, contrast, saturation = (1 + amount * draws).T[..., None, None, None]
     low, high = intensity_range(images)
     images = torch.lerp(images.mean(1, keepdim=True), images, saturation)
@@ -68,7 +68,17 @@ AUGMENTATIONS = (*MOVES, "jitter")
 def augment(
     images: Tensor, amounts: Mapping[str, float], seeds: Tensor, size: tuple[int, int] | None = None
 ) -> tuple[Tensor, Warp | None]:
-    """The images, changed and resized to `size` if it is given; and the warp, if they moved."""
+    """Change a batch of training images at random.
+
+    Args:
+        images: (N, channels, *spatial) floats, not normalised.
+        amounts: How much to apply of each augmentation, by its name in AUGMENTATIONS.
+        seeds: (N,) integers, from which each image's changes derive.
+        size: The (height, width) to resize to, if any.
+
+    Returns:
+        The new images, and the warp if their pixels moved.
+    """
     own_size = images.shape[-2], images.shape[-1]
     draws = {name: uniform(reseed(seeds, name), (3,)) * 2 - 1 for name in amounts}
     if "jitter" in amounts:

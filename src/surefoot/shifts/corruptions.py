@@ -1,4 +1,9 @@
-"""What makes a strength mean the same at any resolution, and in any range of intensities."""
+"""The built-in shifts: noise, blur, changes of light, geometric moves, and the losses of storing an image.
+
+Each takes (N, channels, height, width) floats in [0, 1], a strength, and (N,) seeds. It returns the new images, not yet
+clipped, and a Warp if it moved their pixels, so that a task can move its targets alike. Lengths are relative to the
+image's size, so that a strength means the same at any resolution.
+"""
 
 import math
 from functools import lru_cache
@@ -40,11 +45,12 @@ _CHROMA_TO_RGB = ((0, 1.402), (-0.344136, -0.714136), (1.772, 0))
 
 
 def in_pixels(length: float, images: Tensor) -> float:
+    """Convert a length in 32nds of the images' shorter side to pixels."""
     return length * min(images.shape[-2:]) / 32
 
 
 def intensity_range(images: Tensor) -> tuple[Tensor, Tensor]:
-    """Each image's black and white: 0 and 1, unless its own values reach further, as a volume's may."""
+    """Return each image's black and white: 0 and 1, unless its own values reach further, as a volume's may."""
     axes = tuple(range(1, images.dim()))
     return images.amin(axes, keepdim=True).clamp(max=0), images.amax(axes, keepdim=True).clamp(min=1)
 
@@ -54,14 +60,14 @@ def gaussian_noise(images: Tensor, std: float, seeds: Tensor) -> tuple[Tensor, N
 
 
 def impulse_noise(images: Tensor, share: float, seeds: Tensor) -> tuple[Tensor, None]:
-    """Salt and pepper: this share of the values turns black or white."""
-    # 0 for a value that is spared, and otherwise a whole number, which pushes it past the clip.
+    """Add salt-and-pepper noise: this share of the values turns black or white."""
+    # This is 0 for a value that is spared. Otherwise it is a whole number, so that the sum is clipped to 0 or 1.
     kicks = uniform(seeds, images.shape[1:]).sub_(0.5).div_(max(1 - share, 1e-9) / 2, rounding_mode="trunc")
     return kicks.add_(images), None
 
 
 def shot_noise(images: Tensor, std: float, seeds: Tensor) -> tuple[Tensor, None]:
-    """Photon counting: Poisson noise whose standard deviation is `std` at white, and less in the dark."""
+    """Add Poisson noise, as in counting photons. Its standard deviation is `std` at white, and less in the dark."""
     levels = (images.clamp(0, 1) * (_LEVELS - 1)).round_()
     cells = uniform(seeds, images.shape[1:]).mul_(_QUANTILES).floor_().add_(levels, alpha=_QUANTILES)
     errors = _poisson_errors(std, images.device).index_select(0, cells.int().flatten())
@@ -70,7 +76,7 @@ def shot_noise(images: Tensor, std: float, seeds: Tensor) -> tuple[Tensor, None]
 
 @lru_cache(maxsize=16)
 def _poisson_errors(std: float, device: torch.device) -> Tensor:
-    """The inverse distribution function of (count − mean) / photons, at each grey level and quantile, flattened."""
+    """Tabulate the quantiles of (count − mean) / photons at each grey level, as a flat lookup table."""
     photons = max(std, 1e-5) ** -2
     means = torch.linspace(0, photons, _LEVELS, dtype=torch.float64)[:, None]
     counts = (means + torch.linspace(-4, 4, 512) * (means.sqrt() + 1)).floor().clamp_min(0)
@@ -81,20 +87,20 @@ def _poisson_errors(std: float, device: torch.device) -> Tensor:
 
 
 def gaussian_blur(images: Tensor, sigma: float, seeds: Tensor) -> tuple[Tensor, None]:
-    """The kernel is 5 pixels wide at 32 pixels, as in Vlasák (2022), and widens past the last sigma there, 1.4."""
+    """Blur with a Gaussian. At 32 pixels its kernel is 5 wide, as in Vlasák (2022), and wider past sigma 1.4."""
     y, x = _offsets(in_pixels(2.5 * max(1, sigma / 1.4), images), images)
     return _convolve(images, torch.exp(-0.5 * (y.hypot(x) / max(in_pixels(sigma, images), 1e-3)) ** 2)), None
 
 
 def defocus(images: Tensor, radius: float, seeds: Tensor) -> tuple[Tensor, None]:
-    """A lens out of focus spreads each point over a disc."""
+    """Spread each point over a disc, as a lens out of focus does."""
     edge = in_pixels(radius, images) + 0.5
     y, x = _offsets(edge, images)
     return _convolve(images, (edge - y.hypot(x)).clamp(0, 1)), None
 
 
 def motion_blur(images: Tensor, length: float, seeds: Tensor) -> tuple[Tensor, None]:
-    """A moving camera spreads each point along a line, in a direction of the image's own."""
+    """Spread each point along a line, as a moving camera does. Each image has its own random direction."""
     end = in_pixels(length, images) / 2 + 0.5
     y, x = _offsets(end + 1, images)
     angles = uniform(seeds, (1, 1, 1)) * math.pi
@@ -103,14 +109,17 @@ def motion_blur(images: Tensor, length: float, seeds: Tensor) -> tuple[Tensor, N
 
 
 def _offsets(reach: float, images: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows and columns of a kernel, from its centre."""
+    """Return the row and column offsets of a kernel from its centre."""
     radius = max(1, int(reach))
     steps = torch.arange(-radius, radius + 1, dtype=images.dtype, device=images.device)
     return steps[:, None], steps[None, :]
 
 
 def _convolve(images: Tensor, kernel: Tensor) -> Tensor:
-    """By FFT, with mirrored edges. The kernel is square and odd, one for all or (N, 1, side, side), of any sum."""
+    """Convolve by FFT with mirrored edges, so that the cost does not grow with the kernel.
+
+    The kernel is square, with an odd side: one for all images, or (N, 1, side, side). It is normalised here.
+    """
     height, width = images.shape[-2:]
     radius = kernel.shape[-1] // 2
     padded = functional.pad(images, (radius,) * 4, "reflect" if radius < min(height, width) else "replicate")
@@ -121,12 +130,12 @@ def _convolve(images: Tensor, kernel: Tensor) -> Tensor:
 
 
 def _quick_length(least: int) -> int:
-    """The next length that is a power of two times a small number, for which an FFT is quickest."""
+    """Return the next length that is a power of two times a small number, for which an FFT is quickest."""
     return min(odd << ((least - 1) // odd).bit_length() for odd in (1, 3, 5, 9, 15))
 
 
 def jitter(images: Tensor, spread: float, seeds: Tensor) -> tuple[Tensor, None]:
-    """Brightness, contrast and saturation in turn, each by a factor of 1 ± up to `spread` (half that for the first)."""
+    """Scale brightness, contrast and saturation by random factors within 1 ± `spread`, or half that for brightness."""
     light, contrast, saturation = ((uniform(seeds, (3, 1, 1, 1)) * 2 - 1) * spread).unbind(1)
     images = (images * (1 + light / 2)).clamp_(0, 1)
     images = images.lerp_(_grey(images).mean((2, 3), keepdim=True), -contrast).clamp_(0, 1)
@@ -134,19 +143,19 @@ def jitter(images: Tensor, spread: float, seeds: Tensor) -> tuple[Tensor, None]:
 
 
 def brightness(images: Tensor, added: float, seeds: Tensor) -> tuple[Tensor, None]:
-    """Raises HSV's value, keeping hue and saturation."""
+    """Raise HSV's value, and keep the hue and the saturation."""
     lifted = images + 1e-9  # so that black, which has no hue, turns grey
     value = lifted.amax(1, keepdim=True)
     return lifted.mul_((value + added).clamp_max_(1).div_(value)), None
 
 
 def contrast(images: Tensor, removed: float, seeds: Tensor) -> tuple[Tensor, None]:
-    """Fades each channel towards its mean."""
+    """Fade each channel towards its mean."""
     return torch.add(images.mean((2, 3), keepdim=True) * removed, images, alpha=1 - removed), None
 
 
 def fog(images: Tensor, density: float, seeds: Tensor) -> tuple[Tensor, None]:
-    """Mixes `density` parts of a fractal cloud with one part of the image."""
+    """Mix `density` parts of a fractal cloud with one part of the image."""
     rows = torch.fft.fftfreq(_CLOUD_SIDE, device=images.device)
     frequency = rows[:, None].hypot(rows[: _CLOUD_SIDE // 2 + 1]).clamp_min(1 / _CLOUD_SIDE)
     spectrum = torch.view_as_complex(normal(seeds, (1, *frequency.shape, 2))) * frequency**-2
@@ -165,7 +174,7 @@ def _grey(images: Tensor) -> Tensor:
 
 
 def rotation(images: Tensor, degrees: float, seeds: Tensor) -> tuple[Tensor, Warp]:
-    """Anticlockwise about the centre; the corners turn black."""
+    """Rotate anticlockwise about the centre. The corners turn black."""
     count, _, height, width = images.shape
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     # A warp's coordinates span each side with -1 to 1, so without the aspect ratio this would shear.
@@ -175,7 +184,7 @@ def rotation(images: Tensor, degrees: float, seeds: Tensor) -> tuple[Tensor, War
 
 
 def elastic(images: Tensor, distance: float, seeds: Tensor) -> tuple[Tensor, Warp]:
-    """About 10×10 knots move at random, with this standard deviation, and the pixels between follow smoothly."""
+    """Move about 10×10 knots at random, with this standard deviation. The pixels between them follow smoothly."""
     count, _, height, width = images.shape
     knots = normal(seeds, (2, *(round(side / in_pixels(3, images)) - 1 for side in (height, width))))
     knots *= in_pixels(distance, images) * constant([2 / width, 2 / height], images).view(2, 1, 1)
@@ -186,7 +195,7 @@ def elastic(images: Tensor, distance: float, seeds: Tensor) -> tuple[Tensor, War
 
 
 def pixelate(images: Tensor, growth: float, seeds: Tensor) -> tuple[Tensor, None]:
-    """Each pixel grows into a block that is wider by this length and holds the mean of what it covers."""
+    """Grow each pixel into a block that is wider by this length, and that holds the mean of what it covers."""
     block = 1 + in_pixels(growth, images)
     (rows, row_means), (columns, column_means) = (_blocks(side, block, images.device) for side in images.shape[2:])
     coarse = row_means @ (images @ column_means.T)
@@ -195,7 +204,7 @@ def pixelate(images: Tensor, growth: float, seeds: Tensor) -> tuple[Tensor, None
 
 @lru_cache(maxsize=16)
 def _blocks(side: int, block: float, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The block of each pixel along a side, and the matrix that takes the blocks' means."""
+    """Return the block of each pixel along a side, and the matrix that takes the blocks' means."""
     count = max(1, round(side / block))
     blocks = (2 * torch.arange(side, device=device) + 1) * count // (2 * side)
     members = functional.one_hot(blocks).T.float()
@@ -203,7 +212,10 @@ def _blocks(side: int, block: float, device: torch.device) -> tuple[Tensor, Tens
 
 
 def jpeg(images: Tensor, loss: float, seeds: Tensor) -> tuple[Tensor, None]:
-    """Baseline JPEG at quality 100 − loss. RGB has its chroma halved (4:2:0); other channels are each coded as grey."""
+    """Code and decode as baseline JPEG at quality 100 − `loss`.
+
+    RGB has its chroma halved (4:2:0). With any other number of channels, each is coded as grey.
+    """
     height, width = images.shape[2:]
     if height % 16 or width % 16:
         images = functional.pad(images, (0, -width % 16, 0, -height % 16), "replicate")
@@ -244,5 +256,5 @@ def _cosine_basis(device: torch.device) -> Tensor:
 
 
 def _coarsen(weights: Tensor, bits: int = 13) -> Tensor:
-    """With few enough bits, weighted sums of pixels are exact in any order, so batch size cannot tip a rounding."""
+    """Round weights so that weighted sums of pixels are exact in any order, and batch size cannot change a rounding."""
     return (weights * 2**bits).round() / 2**bits

@@ -1,4 +1,4 @@
-"""The table of shifts, and the one way to apply them."""
+"""The table of shifts, the way to add a user's own, and the one function that applies them."""
 
 import inspect
 import math
@@ -147,7 +147,8 @@ def apply_shift(shift: Shift, images: Tensor, strength: float, seeds: Tensor) ->
     if strength == 0 or len(images) == 0:
         return images, None
     if images.ndim == 5 and shift.family != _CUSTOM:
-        # A volume's slices pass for channels, so all move alike; changes of light mix channels, so there, for rows.
+        # A volume's slices are treated as further channels, so that all of them move alike. Photometric shifts mix
+        # the channels, so for those the slices are treated as further rows.
         axis = 2 if shift.family == "photometric" else 1
         shifted, warp = apply_shift(shift, images.flatten(axis, axis + 1), strength, seeds)
         return shifted.reshape(images.shape), warp
@@ -161,7 +162,7 @@ def shift_digest(shift: Shift) -> str:
 
 
 def shifted(task: Task, batch: Batch, shift: Shift, strength: float) -> Batch:
-    """Shifts act on [0, 1]. An image in other intensities is mapped there and back."""
+    """Shift a batch, and move its targets with it. Images with other intensities are mapped to [0, 1] and back."""
     assert batch.images is not None
     low, high = intensity_range(batch.images)
     images, warp = apply_shift(shift, (batch.images - low).div_(high - low), strength, batch.seeds)
@@ -212,7 +213,7 @@ class CustomShift:
 
 @contextmanager
 def _borrowed_generators(device: torch.device) -> Iterator[Callable[[int], None]]:
-    """Yields a function that seeds Python's, NumPy's and torch's global generators, and restores them afterwards."""
+    """Yield a function that seeds Python's, NumPy's and torch's global generators, and restore them afterwards."""
     on_cpu = device.type == "cpu"
 
     def seed_all(seed: int) -> None:

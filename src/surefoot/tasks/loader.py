@@ -1,4 +1,4 @@
-"""How a task's files and models come in. With its Task, this is all that a new task has to supply."""
+"""The contract for opening a task's data, models and saved outputs, and the helpers that its readers share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -27,58 +27,72 @@ _BLANK_SIDE = 128
 
 @dataclass(frozen=True)
 class Saved:
-    """Outputs that a model left behind, in `images.outputs`."""
+    """A model's saved outputs, opened. They are in `images.outputs`."""
 
     task: Task
     images: ImageSet
     notes: tuple[str, ...] = ()
-    reading: Mapping[str, Any] = field(default_factory=dict)  # JSON: what a guard needs to read more of them alike
+    reading: Mapping[str, Any] = field(default_factory=dict)  # JSON that lets a guard read new outputs in the same way
 
 
 class TaskLoader(ABC):
+    """Opens one task's data, models and saved outputs. A run makes one, and uses it for all its sets."""
+
     name: ClassVar[str]
     options_type: ClassVar[type[Options]] = Options
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        """`options` is the user's [task] table."""
+        """Check `options`, which is the user's [task] table."""
         self.options = self.options_type.parse(dict(options), self.name)
         self.notes: list[str] = []  # for the report, on how the data was read
 
     @classmethod
     @abstractmethod
-    def recognises_saved(cls, predictions: Any, truth: Any) -> bool: ...
+    def recognises_saved(cls, predictions: Any, truth: Any) -> bool:
+        """Say whether these saved outputs are this task's."""
 
     @abstractmethod
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
-        """`like` is the test set, when this is a validation or out-of-distribution set to go with it."""
+        """Open saved outputs.
+
+        Args:
+            members: A file, folder or array for each member of an ensemble, or just one.
+            truth: The targets, if they are not stored with the outputs.
+            labelled: Whether targets are needed.
+            like: The test set, if this is a validation or out-of-distribution set that goes with it.
+        """
 
     @classmethod
     @abstractmethod
-    def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool: ...
+    def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
+        """Say whether this model, with this path or Dataset, calls for this task."""
 
     @abstractmethod
-    def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet: ...
+    def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
+        """Open a path or a Dataset. `split` chooses where a path holds several."""
 
     @abstractmethod
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
-        """If `to_train`, `data` is the training set, and `Model.fresh` makes a network for its classes."""
+        """Open the model. If `to_train`, `data` is the training set, and `Model.fresh` makes networks for its classes."""
 
     @abstractmethod
     def align(self, images: ImageSet, model: Model) -> ImageSet:
-        """The set with its targets in the model's class numbers, and the best names that either has for them."""
+        """Return the set with its targets in the model's class numbers, and the best names that either has for them."""
 
     @abstractmethod
-    def task(self, classes: tuple[str, ...]) -> Task: ...
+    def task(self, classes: tuple[str, ...]) -> Task:
+        """Make the task for these classes, with the user's options."""
 
     def without_classes(self, images: ImageSet, unknown: Sequence[str], strict: bool) -> tuple[ImageSet, ImageSet]:
-        """(the images of the other classes, those of these classes without their labels).
+        """Split off the images of the `unknown` classes. Return the other images, and then those without their labels.
 
-        If `strict`, each of them must be a class of this set.
+        If `strict`, each of the unknown classes must be a class of this set.
         """
         raise InputError(f"data.unknown holds whole images out by their class, which {self.name} does not allow.")
 
 
 def saved_paths(members: Sequence[Any]) -> list[Path]:
+    """Return each member's path. It is an error if some members are in memory."""
     if not all(isinstance(member, str | PathLike) for member in members):
         raise InputError("These outputs are in memory, and the others are in files. Save them all in the same way.")
     return [Path(member).expanduser() for member in members]

@@ -1,1 +1,1 @@
-"""One file for each way in which a set of images is stored. `sources.FORMATS` lists them."""
+"""One module for each format of images with class labels. `data/sources.py` registers them."""

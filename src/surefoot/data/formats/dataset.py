@@ -1,4 +1,7 @@
-"""A torch Dataset. One that yields floats has done its own preprocessing, of which the normalisation is undone."""
+"""A torch Dataset.
+
+One that yields floats has done its own preprocessing. Its normalisation is undone here, since shifts act on [0, 1].
+"""
 
 import sys
 from collections.abc import Mapping
@@ -27,6 +30,8 @@ _ROUNDING = 1e-3
 
 @dataclass(frozen=True)
 class _Reader:
+    """Reads a Dataset's image by its position, and undoes the normalisation `undone`."""
+
     dataset: Any
     undone: Preprocess | None = None
 
@@ -39,9 +44,11 @@ class _Reader:
 
 @dataclass(frozen=True)
 class _Seen:
+    """What the first pass over a Dataset notes about an item."""
+
     digest: bytes
     label: Any
-    extremes: Tensor | None  # (2, channels) of an image that came as floats
+    extremes: Tensor | None  # (2, channels): the least and greatest values of an image that came as floats
 
 
 def read(dataset: Any, labelled: bool) -> ImageSet:
@@ -67,9 +74,14 @@ def read(dataset: Any, labelled: bool) -> ImageSet:
 
 
 def prepared_like(images: ImageSet, reference: ImageSet, final: Preprocess) -> ImageSet:
-    """A set that goes through `final` beside `reference`, a Dataset that has done its own preprocessing.
+    """Adapt a set so that it can be used beside `reference`, a Dataset that does its own preprocessing.
 
-    Where that Dataset normalises, the network gets exactly the floats that each Dataset yields.
+    If that Dataset normalises, the network gets exactly the floats that each Dataset yields.
+
+    Args:
+        images: Another set of the same run.
+        reference: The set from which the preprocessing was taken.
+        final: The preprocessing that the run applies to both.
     """
     assert reference.preprocess is not None and reference.images is not None and images.images is not None
     if images.preprocess is not None and isinstance(images.images, Lazy) and isinstance(images.images.read, _Reader):
@@ -90,12 +102,12 @@ def is_indexable(source: Any) -> bool:
 
 
 def is_dataset(images: ImageSet) -> bool:
-    """If so, reading an image twice may give two augmentations of it."""
+    """Say whether a set is read from a Dataset. If so, reading an image twice may give two augmentations of it."""
     return isinstance(images.images, Lazy) and isinstance(images.images.read, _Reader)
 
 
 def _stored_digest(dataset: Any, position: int) -> bytes | None:
-    """Of the file or array behind an item of torchvision's kinds of Dataset: the same under any transform."""
+    """Hash the file or array behind an item of a torchvision Dataset, which is the same under any transform."""
     if isinstance(dataset, Subset):
         return _stored_digest(dataset.dataset, int(dataset.indices[position]))
     if isinstance(dataset, _torchvision_kind("DatasetFolder")):
@@ -158,7 +170,11 @@ def _one_label(label: Any, where: str) -> Any:
 
 
 def _normalisation(dataset: Any, extremes: Tensor) -> Preprocess:
-    """The dataset's own Normalize if undoing it leads to [0, 1]; else none; else one that takes its range there."""
+    """Find the normalisation that the Dataset applied, given each image's extreme values.
+
+    It is the Dataset's own Normalize if undoing that leads into [0, 1], and none if the values lie there already.
+    Otherwise each channel's range over the set stands in for it.
+    """
     low, high = extremes.amin(0), extremes.amax(0)
     stated = [step for step in _steps(getattr(dataset, "transform", None)) if hasattr(step, "std")]
     for pair in [*((getattr(step, "mean", 0), step.std) for step in stated[-1:]), (0, 1)]:

@@ -1,4 +1,4 @@
-"""A folder for each class, at whatever depth the images lie inside it; or, unlabelled, any folder of images."""
+"""A folder for each class, with its images at any depth. Where no labels are needed, any folder of images."""
 
 import re
 from pathlib import Path
@@ -41,7 +41,7 @@ def read(request: Request, path: Path) -> ImageSet:
 
 
 def inner_folder(folder: Path, split: Split) -> Path | None:
-    """Where the data lies if this folder's subfolders are splits, or one mere wrapping, rather than classes."""
+    """Return the subfolder that holds the data, if the subfolders are splits or a lone wrapper rather than classes."""
     subfolders, files = listing(folder)
     splits = [name for name in subfolders if _SPLIT_FOLDER.fullmatch(name) and split_named_in(name)]
     # One folder named train among others is a class, as in CIFAR-100.

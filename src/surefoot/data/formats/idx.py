@@ -47,7 +47,7 @@ def read(request: Request, path: Path) -> ImageSet:
 
 
 def _read_array(path: Path, dimensions: int) -> Tensor:
-    """The array of bytes in an IDX file, compressed or not."""
+    """Read the array of bytes in an IDX file, compressed or not."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))

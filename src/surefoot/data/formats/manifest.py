@@ -50,7 +50,7 @@ def read(request: Request, path: Path) -> ImageSet:
 
 
 def _file_column(table: NamedColumns) -> str:
-    """Told by what it holds where that is possible, since an `id` column may be a path or not."""
+    """Find the column that names the images: by its content if possible, since an `id` column may not hold paths."""
     holding = [name for name, column in table.columns.items() if is_image(str(column[0]).strip())]
     if len(holding) == 1:
         return holding[0]
@@ -61,7 +61,7 @@ def _file_column(table: NamedColumns) -> str:
 
 
 def _labels(table: NamedColumns, files: str, rows: list[int]) -> tuple[list[Any], Sequence[str] | None]:
-    """The labels of these rows; and the classes that they number, where each class has a column."""
+    """Return the labels of these rows. If each class has a column, they are numbers, and the classes' names come too."""
     others = [name for name in table.columns if name not in (files, table.find(GROUP), table.find(["split"]))]
     if table.find(LABEL) or len(others) == 1:
         return table.texts(table.find(LABEL) or others[0], rows=rows), None
@@ -92,7 +92,10 @@ def _rows_of_split(table: NamedColumns, split: Split) -> list[int]:
 
 
 def locate_listed(table: Path, names: Sequence[str]) -> list[str]:
-    """Each name's path from the table's folder. A name that is found nowhere is left as it is, to be reported."""
+    """Find each listed image, and return its path from the table's folder.
+
+    A name that is found nowhere is left as it is, and is reported when the images are read.
+    """
     root = table.parent
     if all(is_image(name) for name in names) and any((root / name).exists() for name in names[:20]):
         return list(names)
@@ -119,14 +122,14 @@ def _images_below(folder: Path, prefix: str = "", depth: int = 0) -> Iterator[st
 
 
 def _endings(path: str) -> set[str]:
-    """All that a table might call this file: its path from any folder above it, with or without its suffix."""
+    """List all that a table might call this file: its path from any folder above it, with or without its suffix."""
     parts = path.split("/")
     endings = {"/".join(parts[start:]) for start in range(len(parts))}
     return endings | {posixpath.splitext(ending)[0] for ending in endings}
 
 
 def _in_one_folder(table: Path, found: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Of several folders with these names, the one that has them all, is of the table's split and holds no masks."""
+    """Choose among folders that hold the same names: one that has them all, is of the table's split, and has no masks."""
     by_folder: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, paths in found.items():
         for path in paths:

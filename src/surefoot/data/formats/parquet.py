@@ -107,7 +107,7 @@ def _contents(group: _RowGroup) -> list[bytes | None]:
 
 
 def _image_column(schema: Any, file: Path) -> str:
-    """Its dotted path: a column of bytes, or the `bytes` of a struct."""
+    """Return the dotted path of the column of images: a column of bytes, or the `bytes` field of a struct."""
     leaves = [leaf for field in schema for leaf in (field.flatten() if field.type.num_fields else [field])]
     found = [leaf.name for leaf in leaves if str(leaf.type) in ("binary", "large_binary")]
     if len(found) > 1:

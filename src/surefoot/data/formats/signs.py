@@ -31,7 +31,7 @@ def read(request: Request, path: Path) -> ImageSet:
 
 
 def _read_final_test(folder: Path) -> ImageSet:
-    """GTSRB's test images lie in one folder. Their labels are a separate download, unpacked there or further up."""
+    """Read GTSRB's test images, which lie in one folder. Their labels are a separate file, there or further up."""
     places = [place / "GT-final_test.csv" for place in (folder, *folder.resolve().parents[:3])]
     truth = next((file for file in places if file.exists()), None)
     if truth is None:

@@ -1,4 +1,8 @@
-"""Which of a table's columns hold a classifier's outputs, and which its labels."""
+"""Finding the columns of a table that hold a classifier's outputs and its labels.
+
+Some tables have a column for each rank, not for each class: the likeliest class and its score, then the second, and so
+on. `without_ranks` converts those first.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -18,7 +22,7 @@ CONFIDENCE = words(
 )
 CLASS_NAMES = words("classes classnames labelnames")
 
-# How outputs are named, whole or as the stem of one column a class. Logits come first because they lose nothing.
+# What outputs are called, as a column's whole name or as the part before a class. Logits lose nothing, so come first.
 _STEMS: dict[str, Kind | None] = {
     "logits?|log_?probs?|log_?softmax": "logits",
     "(?:y_?|pred_?)?(?:probabilit(?:y|ies)|prob[as]?|probas)|softmax|p": "probabilities",
@@ -34,13 +38,15 @@ _RANKED = re.compile(r"([a-z]*?)(top|rank)?(\d+|k)([a-z]*)")
 
 @dataclass(frozen=True)
 class OutputColumns:
+    """The outputs that were found in a table, with their kind and their classes where the column names tell those."""
+
     values: NDArray[Any]
     columns: list[str]
     kind: Kind | None = None
     classes: list[str] | None = None
 
     def sigmoid_classes(self, label_names: Sequence[str] | None) -> tuple[str, ...]:
-        """The two classes of a lone column such as prob_malignant, in a set whose labels have these names."""
+        """Name the two classes of a lone column such as prob_malignant, given the names among the labels."""
         if not self.classes or (positive := self.classes[0]) in ("0", "1"):
             return numbered(2)
         others = [name for name in label_names or () if name_key(name) != name_key(positive)]
@@ -48,7 +54,10 @@ class OutputColumns:
 
 
 def find_scores(table: NamedColumns) -> OutputColumns | None:
-    """One array, one column a class, or a lone sigmoid; None if there is at most a prediction and its confidence."""
+    """Find the outputs: one array, a column for each class, or a lone sigmoid.
+
+    Return None if the table has no more than a predicted class and its confidence.
+    """
     for stem, kind in _STEMS.items():
         whole = [name for name in _named(table, stem) if table.columns[name].ndim > 1]
         if arrays := [name for name in whole if table.columns[name].shape[-1] > 1]:
@@ -79,7 +88,7 @@ def _lone_sigmoid(table: NamedColumns, by_class: list[str]) -> OutputColumns | N
 
 
 def find_labels(table: NamedColumns) -> tuple[NDArray[Any], list[str] | None] | None:
-    """The labels as they stand, with the names of their columns if they are one-hot."""
+    """Find the labels, and return them unparsed. If they are one-hot, the classes of their columns come too."""
     if len(family := _one_hot(table)) > 1:
         labels = _side_by_side(table, family, None)
         return labels.values, labels.classes
@@ -88,7 +97,7 @@ def find_labels(table: NamedColumns) -> tuple[NDArray[Any], list[str] | None] | 
 
 
 def find_class_labels(table: NamedColumns, taken: Collection[str | None] = ()) -> tuple[NDArray[Any], list[str]] | None:
-    """Labels as one column a class, each named by nothing but its class and holding only 0 and 1; and those names."""
+    """Find labels that are stored as a column of 0 and 1 for each class, and return them with those columns' names."""
     names = [
         name
         for name, values in table.columns.items()
@@ -106,7 +115,7 @@ def _named(table: NamedColumns, stem: str) -> list[str]:
 
 
 def _columns_by_class(table: NamedColumns, stem: str) -> dict[str, str]:
-    """Columns such as prob_cat, p(cat), logit3 or cat_prob, each with the class that it names."""
+    """Find columns such as prob_cat, p(cat), logit3 or cat_prob, and map each to the class that it names."""
     before = re.compile(rf"(?:# )?(?:{stem})(?:[\s_.:(\[-]+|(?=\d))(?:class[\s_]?(?=\d))?(.+?)", re.IGNORECASE)
     after = re.compile(rf"(.+?)[\s_.]+(?:{stem})", re.IGNORECASE)
     candidates = [name for name, values in table.columns.items() if values.ndim == 1]
@@ -127,7 +136,7 @@ def _one_hot(table: NamedColumns) -> dict[str, str]:
 
 
 def _class_columns(table: NamedColumns, names: list[str]) -> list[str]:
-    """Columns named by nothing but their class. Those that sum to 1 are told from whatever other numbers lie beside."""
+    """Find outputs whose columns are named by their class alone. If some of the numbers sum to 1, only those are taken."""
     numeric = [name for name in names if table.columns[name].ndim == 1 and _mostly_numbers(table.columns[name])]
     columns = {name: table.numbers(name) for name in numeric}
     numeric = [name for name, values in columns.items() if len(values) < 5 or not (np.diff(values) == 1).all()]
@@ -145,7 +154,7 @@ def _class_columns(table: NamedColumns, names: list[str]) -> list[str]:
 
 
 def _mostly_numbers(values: NDArray[Any]) -> bool:
-    """Also true of a column of numbers with a stray word in it, which must be reported rather than passed over."""
+    """Say whether a column is numeric, perhaps with a stray word, which must be reported rather than passed over."""
     if values.dtype.kind in "iuf":
         return True
     sample = [str(cell) for cell in values[:20]]
@@ -153,7 +162,7 @@ def _mostly_numbers(values: NDArray[Any]) -> bool:
 
 
 def _is_top1(table: NamedColumns, others: list[str]) -> bool:
-    """Whether the other columns of numbers are mere company for a prediction and its confidence."""
+    """Say whether the outputs are just a prediction and its confidence, with the `others` being unrelated numbers."""
     predicted = table.find(PREDICTED)
     if not predicted or not table.find(CONFIDENCE):
         return False
@@ -175,10 +184,10 @@ def _side_by_side(table: NamedColumns, family: dict[str, str], kind: Kind | None
 
 
 def without_ranks(table: NamedColumns) -> NamedColumns:
-    """The table with any ranked columns replaced by what they tell.
+    """Replace any ranked columns with ordinary ones.
 
-    Where the ranks cover every class, that is a column for each class. Otherwise it is the top class and its
-    confidence, as `pred_label` and `confidence`.
+    If the ranks cover every class, each class gets a column. Otherwise only the top class and its confidence are kept,
+    as `pred_label` and `confidence`.
     """
     scores, says_rank = _ranked_columns(table, _SCORE)
     classes, _ = _ranked_columns(table, _CLASS)
@@ -209,7 +218,7 @@ def without_ranks(table: NamedColumns) -> NamedColumns:
 
 
 def _ranked_columns(table: NamedColumns, stem: re.Pattern[str]) -> tuple[list[str], bool]:
-    """Columns that differ only in a number, in its order, or else a list column; and whether they say "top"."""
+    """Find columns whose names differ only in a number, in order, or a list column; and whether they say "top"."""
     families: dict[tuple[str, bool], dict[int, str]] = {}
     for name, column in table.columns.items():
         key = column_key(name)
@@ -233,7 +242,7 @@ def _joined(table: NamedColumns, names: list[str], as_numbers: bool) -> NDArray[
 
 
 def _lists_classes(named: NDArray[Any], values: NDArray[Any]) -> bool:
-    """Whether each row names a different class for each score, as one-hot labels and further scores do not."""
+    """Say whether each row names a different class for each score. One-hot labels and further scores do not."""
     if named.shape != values.shape or (named.dtype.kind == "f" and (named != named.round()).any()):
         return False
     if named.shape[1] == 1:
@@ -243,7 +252,7 @@ def _lists_classes(named: NDArray[Any], values: NDArray[Any]) -> bool:
 
 
 def _may_be_one_hot(named: NDArray[Any], table: NamedColumns) -> bool:
-    """Two ranked classes look just like one-hot labels, or like one-hot predictions that never change."""
+    """Say whether these could be one-hot labels, or constant one-hot predictions. Two ranked classes look like both."""
     if named.shape[1] == 1:
         return True
     has_other_labels = (label := table.find(LABEL)) is not None and table.columns[label].ndim == 1
@@ -252,7 +261,7 @@ def _may_be_one_hot(named: NDArray[Any], table: NamedColumns) -> bool:
 
 
 def _by_class(named: NDArray[Any], values: NDArray[Any], are_logits: bool, source: str) -> dict[str, NDArray[Any]]:
-    """A column for each class, if every row ranks the same classes and they are all that there are."""
+    """Return a column for each class if every row ranks all the classes, and else an empty dict."""
     numbers, names = parse_labels(named.ravel(), source)
     classes, places = np.unique(numbers.numpy(), return_inverse=True)
     if not 1 < len(classes) == named.shape[1] or not (are_logits or np.allclose(values.sum(1), 1, atol=0.02)):

@@ -1,4 +1,4 @@
-"""From saved numbers of either kind to finite logits."""
+"""Deciding whether saved numbers are logits or probabilities, and converting them to finite logits."""
 
 import math
 from collections.abc import Iterator
@@ -23,8 +23,9 @@ from surefoot.data.limits import MAX_CLASSES
 
 Kind = Literal["logits", "probabilities"]
 
+# Reasons for a kind. Each follows "because" in a note.
 STATED = "that was stated"
-COULD_BE_LOGITS = "they lie in [0, 1]"  # all that speaks for a lone column's being probabilities
+COULD_BE_LOGITS = "they lie in [0, 1]"  # the only evidence that a lone column holds probabilities
 
 _ROWS_TO_SHOW_ROUNDING = 100
 
@@ -37,7 +38,14 @@ class Logits(NamedTuple):
 
 
 def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) -> Logits:
-    """`why` justifies a `kind`."""
+    """Convert saved numbers to finite logits.
+
+    Args:
+        values: An array of shape (N,), (N, classes) or (members, N, classes).
+        kind: What the numbers are, or None to decide from their values.
+        why: The reason for a given `kind`, as a clause that follows "because".
+        source: How messages refer to the numbers.
+    """
     scores = _shaped(values, source)
     lowest, highest = map(float, scores.aminmax())
     if math.isnan(lowest) or highest == math.inf:
@@ -82,13 +90,13 @@ def _shaped(values: NDArray[Any], source: str) -> Tensor:
 
 
 def _refuse(faulty: Tensor, source: str, cause: str) -> None:
-    """`faulty` is (members, N)."""
+    """Raise an error that names the first row in which the (members, N) booleans `faulty` are true, if any is."""
     if faulty.any():
         raise InputError(f"{source}, row {int(faulty.any(0).nonzero()[0]) + 1}: {cause}.")
 
 
 def _decided(scores: Tensor, kind: Kind | None, why: str, source: str) -> tuple[Tensor, Kind, str]:
-    """The scores, scaled into [0, 1] if they are probabilities; their kind; and the reason for it."""
+    """Decide the kind. Return the scores, scaled into [0, 1] if they are probabilities, the kind, and the reason."""
     several, outside = scores.shape[-1] > 1, outside_unit_range(scores)
     if several and outside.any():
         for fractions, reason in _rescalings(scores):
@@ -112,14 +120,14 @@ def _decided(scores: Tensor, kind: Kind | None, why: str, source: str) -> tuple[
 
 
 def _mostly_fit(scores: Tensor) -> bool:
-    """Whether nearly all rows are probabilities, in which case the others are damaged and are no sign of logits."""
+    """Say whether nearly all rows are probabilities. If so, the others are damaged and are no sign of logits."""
     if scores.shape[-1] == 1:
         return False
     return bool((~outside_unit_range(scores) & ~misses_sum_of_one(scores)).float().mean() > 0.9)
 
 
 def _rescalings(scores: Tensor) -> Iterator[tuple[Tensor, str]]:
-    """The other scales on which probabilities are saved, each with what would speak for it."""
+    """Yield the scores as fractions under each other scale that probabilities are saved on, with its reason."""
     if scores.min() >= 0:
         yield scores / 100, "every row sums to 100 per cent"
     if scores.min() >= -128 and torch.equal(scores, scores.round()):
@@ -128,7 +136,10 @@ def _rescalings(scores: Tensor) -> Iterator[tuple[Tensor, str]]:
 
 
 def _floored(logits: Tensor, at_most: float, source: str) -> tuple[Tensor, float | None]:
-    """A probability of 0 becomes min(the smallest other one, `at_most`) / (2 × classes), so that losses stay finite."""
+    """Replace each probability of 0 with a floor, so that losses stay finite. Return the logits and the floor's log.
+
+    The floor is min(the smallest other probability, `at_most`) / (2 × classes).
+    """
     top = logits.amax(-1, keepdim=True)
     _refuse(~top[..., 0].isfinite(), source, "no class has a finite logit or a probability above 0. Remove the row")
     if logits.min() > -math.inf:
@@ -140,6 +151,6 @@ def _floored(logits: Tensor, at_most: float, source: str) -> tuple[Tensor, float
 
 
 def refloored(logits: Tensor, old: float, new: float) -> Tensor:
-    """With another stand-in for 0. Every true value is at least four times the old one."""
+    """Change the floor that stands for a probability of 0. Every real value is at least four times the old floor."""
     zeros = logits.log_softmax(-1) < old + math.log(2)
     return torch.where(zeros, logits.masked_fill(zeros, -math.inf).logsumexp(-1, keepdim=True) + new, logits)

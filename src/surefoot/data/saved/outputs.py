@@ -1,4 +1,4 @@
-"""A classifier's saved outputs, with their labels."""
+"""Reading a classifier's saved outputs and their labels from a file, a data frame or an array."""
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
@@ -30,6 +30,8 @@ from surefoot.data.tables.table import GROUP, PREDICTED, NamedColumns
 
 @dataclass(frozen=True)
 class SavedOutputs:
+    """A classifier's outputs from one file or array, as logits."""
+
     name: str
     logits: Tensor  # (members, N, classes) float32, all finite; (1, N, 2) for (wrong, right) where `top_label` is set
     top_label: Tensor | None  # the predicted class, where that and its confidence are all that was saved
@@ -37,10 +39,10 @@ class SavedOutputs:
     classes: tuple[str, ...]
     ids: Sequence[str]
     groups: Sequence[str] | None = None
-    notes: tuple[str, ...] = ()  # what was settled on the user's behalf
+    notes: tuple[str, ...] = ()  # what was decided about how to read them
     floor: float | None = None  # the log-probability that stands for 0, where any is 0
     kind: Kind = "probabilities"  # what the numbers were read as
-    could_be_logits: bool = False  # only their range spoke for probabilities
+    could_be_logits: bool = False  # they were read as probabilities only because they lie in [0, 1]
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -53,13 +55,13 @@ class SavedOutputs:
             )
 
     def floored_at(self, floor: float | None) -> Self:
-        """Each file has its own stand-in for 0, but a certainty must mean the same in all that are used together."""
+        """Use this floor for probabilities of 0, so that certainty means the same in all files that are used together."""
         if floor is None or self.floor is None or floor == self.floor:
             return self
         return replace(self, logits=refloored(self.logits, self.floor, floor), floor=floor)
 
     def ordered_as(self, classes: tuple[str, ...]) -> Self:
-        """With the columns of another file, if the two differ only in their order or spelling."""
+        """Put the columns in the order of `classes`, if the two lists differ only in order or spelling."""
         own, wanted = ([name_key(name) for name in names] for names in (self.classes, classes))
         places = {name: place for place, name in enumerate(own)}
         alike = len(places) == len(own) and sorted(own) == sorted(wanted)
@@ -73,7 +75,7 @@ class SavedOutputs:
 def outputs_from_arrays(
     values: Any, labels: Any = None, kind: Kind | None = None, name: str = "outputs"
 ) -> SavedOutputs:
-    """From arrays, tensors or lists in memory: (N,), (N, classes) or (members, N, classes)."""
+    """Read an array, tensor or list of shape (N,), (N, classes) or (members, N, classes), and its labels if given."""
     try:
         array = as_array(values)
     except ValueError as error:
@@ -85,6 +87,7 @@ def outputs_from_arrays(
 def outputs_from_scores(
     scores: OutputColumns, labels: ParsedLabels | None, kind: Kind | None, name: str | Path
 ) -> SavedOutputs:
+    """Convert the outputs that were found to logits, and number the labels by their classes."""
     if kind not in (None, "logits", "probabilities"):
         raise unknown_name("kind", str(kind), ["logits", "probabilities"])
     why = STATED if kind else f"of the name {some(scores.columns[:1])}"
@@ -119,7 +122,7 @@ def outputs_from_scores(
 def read_outputs(
     source: Any, truth: Any = None, kind: Kind | None = None, labelled: bool = True, top1: bool = False
 ) -> SavedOutputs:
-    """A classifier's outputs, with their labels.
+    """Read a classifier's outputs and their labels from a table.
 
     Args:
         source: A file in any format of `read_table`, or a data frame.
@@ -167,7 +170,10 @@ def _as_table(source: Any, name: str) -> NamedColumns:
 
 
 def _sigmoid_beside_prediction(table: NamedColumns) -> OutputColumns | None:
-    """With two classes, a score that is low whenever one is predicted is the other's probability, not a confidence."""
+    """Recognise a score beside a two-class prediction that is one class's probability, not a confidence.
+
+    The sign is that it is low whenever the other class is predicted.
+    """
     predicted, column = table.find(PREDICTED), table.find(CONFIDENCE)
     if not predicted or not column or table.columns[column].shape != (len(table.columns[predicted]),):
         return None
@@ -215,13 +221,15 @@ def _from_top1(table: NamedColumns, labels: ParsedLabels | None, own_labels: boo
 
 
 class FrameBatch(NamedTuple):
+    """One batch of outputs and labels from a data frame."""
+
     values: Tensor  # (N, classes), or (N,) for one sigmoid
     labels: Tensor
     classes: tuple[str, ...] | None
 
 
 def read_frame(frame: Any, labels: Any, classes: tuple[str, ...] | None) -> FrameBatch:
-    """The outputs as they are, with their columns and labels in one order of the classes.
+    """Read one batch of a user's own loop. The values are unchanged, but put in one order of classes with the labels.
 
     Args:
         frame: A data frame with a column for each class.

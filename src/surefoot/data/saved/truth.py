@@ -21,12 +21,15 @@ IDS = (*ID, "ids", "files", "filenames", "paths")
 
 @dataclass(frozen=True)
 class ParsedLabels:
+    """Class numbers, the names that they index if there are any, and how messages refer to them."""
+
     numbers: Tensor
     names: tuple[str, ...] | None
     source: str
 
 
 def as_labels(labels: NDArray[Any], one_hot_names: list[str] | None, source: str) -> ParsedLabels:
+    """Parse (N,) labels or (N, classes) one-hot rows. `one_hot_names` are the classes of the latter's columns."""
     if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf":
         ones = (labels == 1).sum(1)
         if np.isin(labels, (0, 1)).all() and ones.max() > 1:
@@ -47,7 +50,7 @@ def as_labels(labels: NDArray[Any], one_hot_names: list[str] | None, source: str
 
 
 def labels_in_memory(labels: Any, name: str) -> ParsedLabels:
-    """From an array, a tensor, a list, a series or a data frame."""
+    """Parse the labels in an array, a tensor, a list, a series or a data frame."""
     if is_frame(labels):
         return read_truth(frame_as_table(labels, name), None)[0]
     try:
@@ -58,7 +61,7 @@ def labels_in_memory(labels: Any, name: str) -> ParsedLabels:
 
 
 def read_truth(table: NamedColumns, ids: list[str] | None) -> tuple[ParsedLabels, list[str] | None]:
-    """Labels and groups, in the order of `ids` if both tables have them."""
+    """Read a table's labels and groups. If it has ids, and the outputs' `ids` are given, they follow that order."""
     path = table.name
     others = [name for name in table.columns if name not in (table.find(IDS), table.find(GROUP))]
     found = find_labels(table) or find_class_labels(table)
@@ -78,13 +81,13 @@ def read_truth(table: NamedColumns, ids: list[str] | None) -> tuple[ParsedLabels
 
 
 def _stem(name: str) -> str:
-    """Ids such as 1.2.840 have dots that start no suffix."""
+    """Remove a name's folder and suffix. The dots in an id such as 1.2.840 start no suffix."""
     path = PurePosixPath(name_as_text(name).replace("\\", "/"))
     return path.stem if is_image(name) or path.suffix[1:].isalpha() else path.name
 
 
 def _join(ids: list[str], truth_ids: list[str], path: str) -> list[int]:
-    """By id as written or, where that is still unique, by file name without its folder and extension."""
+    """Find each id's row: by the id as written or, if that is still unique, without its folder and suffix."""
     for key in (str, _stem):
         rows = {key(name): row for row, name in enumerate(truth_ids)}
         wanted = [key(name) for name in ids]

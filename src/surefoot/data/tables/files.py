@@ -1,4 +1,4 @@
-"""A NamedColumns from a CSV, Excel, Parquet, NumPy or torch file, or from a data frame."""
+"""Reading named columns from a CSV, Excel, Parquet, NumPy or torch file, or from a data frame."""
 
 import csv
 import io
@@ -30,7 +30,10 @@ _LINES_TO_HEADER = 50
 
 
 def read_table(path: Path) -> NamedColumns:
-    """At least one row. Columns of a CSV file without a header are named 0, 1, ...; a .npy file's is `values`."""
+    """Read a file that has at least one row.
+
+    The columns of a CSV file without a header are named 0, 1, and so on. A .npy file's one column is named `values`.
+    """
     suffix = path.suffix.lower()
     try:
         if suffix in (".npz", ".npy"):
@@ -53,12 +56,12 @@ def read_table(path: Path) -> NamedColumns:
 
 
 def is_frame(source: object) -> bool:
-    """Whether it is a data frame of pandas or Polars, or an Arrow table."""
+    """Say whether this is a data frame of pandas or Polars, or an Arrow table."""
     return hasattr(source, "columns") and hasattr(source, "shape")
 
 
 def frame_as_table(frame: Any, name: str) -> NamedColumns:
-    """A data frame's columns. An index of text becomes the ids. `name` is how messages refer to it."""
+    """Read a data frame's columns. An index of text becomes the ids. `name` is how messages refer to it."""
     import pyarrow
 
     try:
@@ -81,7 +84,7 @@ def _table(name: str, columns: dict[str, NDArray[Any]]) -> NamedColumns:
 
 
 def as_array(values: Any) -> NDArray[Any]:
-    """From a tensor, an array, or a list of numbers, text or either of those. Uneven rows raise a ValueError."""
+    """Convert a tensor, an array, or a list of those or of numbers or text. Uneven rows raise a ValueError."""
     if isinstance(values, Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     if isinstance(values, PickledArray):
@@ -92,7 +95,7 @@ def as_array(values: Any) -> NDArray[Any]:
 
 
 def _read_tensors(path: Path) -> dict[str, NDArray[Any]]:
-    """One tensor, a dict of them, or a pair of outputs and labels, which are named as np.savez would name them."""
+    """Read one tensor, a dict of them, or a pair of outputs and labels, which are named as np.savez would name them."""
     content = read_torch_file(path)
     if isinstance(content, list | tuple) and len(content) == 2 and as_array(content[1]).ndim == 1:
         content = {"arr_0": content[0], "arr_1": content[1]}
@@ -132,7 +135,7 @@ def _read_parquet(path: Path) -> Any:
 
 
 def _to_arrays(table: Any) -> dict[str, NDArray[Any]]:
-    """Without empty rows, empty columns and columns that only number the rows."""
+    """Convert an Arrow table, and drop empty rows, empty columns and columns that only number the rows."""
     import pyarrow
 
     if table.num_columns > MAX_CLASSES:
@@ -144,7 +147,8 @@ def _to_arrays(table: Any) -> dict[str, NDArray[Any]]:
         if column.null_count == len(column) and not name:
             continue
         values = _to_array(name, column.combine_chunks())
-        counts = column_key(name) == "no" and values.dtype.kind in "iu" and (np.diff(values) == 1).all()  # or a class
+        # A column called "no" numbers the rows only if it counts up. Otherwise it is a class.
+        counts = column_key(name) == "no" and values.dtype.kind in "iu" and (np.diff(values) == 1).all()
         if counts or (_ROW_NUMBERS.fullmatch(column_key(name)) and values.dtype.kind != "f" and values.ndim == 1):
             if values.dtype.kind in "iu" or any(column_key(other) in ID for other in table.column_names):
                 continue
@@ -178,7 +182,7 @@ def _to_array(name: str, column: Any) -> NDArray[Any]:
 
 
 def _parse_numbers(texts: Any) -> Any:
-    """Numbers with decimal commas or per cent signs, or lists of numbers in brackets."""
+    """Parse numbers with decimal commas or per cent signs, or lists of numbers in brackets."""
     import pyarrow
     from pyarrow import compute
 
@@ -194,7 +198,7 @@ def _parse_numbers(texts: Any) -> Any:
 
 
 def read_csv(path: Path, content: bytes | None = None) -> Any:
-    """As an Arrow table. `content` stands in for the file's own."""
+    """Read a CSV file as an Arrow table, after finding its separator and header. `content` replaces the file's bytes."""
     import pyarrow
     from pyarrow import csv as arrow_csv
 
@@ -225,7 +229,7 @@ def read_csv(path: Path, content: bytes | None = None) -> Any:
 
 
 def _layout(lines: list[str]) -> tuple[str, list[str], int]:
-    """The separator, the column names, and how many lines come before the data."""
+    """Find the separator, the column names, and how many lines come before the data."""
     # numpy.savetxt and ImageNet's lists separate by spaces, but in a list of class names they are part of the text.
     last = next((line.split() for line in reversed(lines) if line.strip()), [])
     spaced = len(last) > 1 and all(NUMBER.fullmatch(cell) or is_image(cell) for cell in last)
@@ -264,7 +268,10 @@ def _is_header(row: list[str], later: list[str]) -> bool:
 
 
 def sheet_as_csv(path: Path) -> bytes:
-    """The one sheet with a column of ids or labels, or else the one that is not empty."""
+    """Return an Excel sheet as CSV text, so that its header and its numbers are found in the same way.
+
+    The sheet is the one with a column of ids or labels, or else the one that is not empty.
+    """
     openpyxl = import_extra("openpyxl", "excel")
     with opened_npz(path):  # a workbook is a zip archive too, and is held to the same limit
         pass

@@ -1,4 +1,4 @@
-"""Named columns, and what people call the ones that are looked for."""
+"""A table of named columns, and the names that people give to the columns of ids, labels and groups."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -32,10 +32,12 @@ NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 
 def column_key(name: str) -> str:
+    """Return the form in which column names are compared: without case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def find_column(names: Iterable[str], wanted: Sequence[str]) -> str | None:
+    """Return the column that has the first of the `wanted` keys, as it is spelt in `names`."""
     keyed = {column_key(name): name for name in names}
     return next((keyed[key] for key in wanted if key in keyed), None)
 
@@ -49,7 +51,10 @@ def require_column(names: Collection[str], wanted: Sequence[str], source: object
 
 @dataclass(frozen=True)
 class NamedColumns:
-    """Each column is an array of numbers or of text; one of lists has more dimensions. Messages count rows from 1."""
+    """A user's table. Each column is an array of numbers or text, and a column of lists has more dimensions.
+
+    Messages count its rows from 1.
+    """
 
     name: str
     columns: Mapping[str, Any]
@@ -64,6 +69,7 @@ class NamedColumns:
         return require_column(self.columns, wanted, self.name)
 
     def texts(self, column: str, rows: Sequence[int] | None = None) -> list[str]:
+        """Return a column's cells as text, in all rows or in those given. An empty cell is an error."""
         cells = self.columns[column].tolist()
         texts = ["" if cell is None or cell != cell else str(cell).strip() for cell in cells]
         rows = range(len(texts)) if rows is None else rows
@@ -80,6 +86,7 @@ class NamedColumns:
             seen.add(text)
 
     def optional_texts(self, wanted: Sequence[str], unique: bool = False) -> list[str] | None:
+        """Return the first of the `wanted` columns as text, or None if the table has none of them."""
         column = self.find(wanted)
         if not column or self.columns[column].ndim != 1:
             return None
@@ -89,6 +96,7 @@ class NamedColumns:
         return texts
 
     def numbers(self, column: str) -> NDArray[Any]:
+        """Return a column of numbers. The error for any other column names the first cell at fault."""
         values = self.columns[column]
         if values.dtype.kind in "biuf":
             return values

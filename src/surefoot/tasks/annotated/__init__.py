@@ -1,1 +1,1 @@
-"""What sets of boxes and sets of masks have in common: COCO's file, VOC's lists, and the images that they name."""
+"""What sets of boxes and sets of masks share: COCO's file, VOC's lists, and finding the images that they name."""

@@ -18,13 +18,13 @@ _OTHER_KINDS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info
 
 @dataclass(frozen=True)
 class CocoFile:
-    """Images and categories are in the order of their ids, in which COCO's own evaluation breaks ties."""
+    """The content of an annotation file. Images and categories are sorted by id, which is how COCO breaks ties."""
 
     ids: list[str]
     names: list[str]  # of each image's file
     sizes: list[tuple[float, float]]  # (width, height), with 0 for a side that is not stated
     categories: dict[int, str]
-    entries: list[Any]  # the annotations, as they stand
+    entries: list[Any]  # the annotations, unparsed
     folders: list[Path]  # where the images may lie, the likeliest first
 
 
@@ -70,7 +70,7 @@ def read(file: Path) -> CocoFile:
 
 
 def categories_in(listed: Sequence[Any], file: Path) -> dict[int, str]:
-    """Each one's name, by its id."""
+    """Map each category's id to its name."""
     if len(listed) > MAX_CLASSES:
         raise InputError(f"{file} has {len(listed):,} categories, and the limit is {MAX_CLASSES:,}.")
     _check_distinct([int(each["id"]) for each in listed], "category id", file)
@@ -78,7 +78,7 @@ def categories_in(listed: Sequence[Any], file: Path) -> dict[int, str]:
 
 
 def image_key(value: Any) -> str:
-    """7, 7.0 and "7" are one id."""
+    """Normalise an image's id, so that 7, 7.0 and "7" are the same."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
@@ -89,7 +89,7 @@ def _files_in(folder: Path | None, ending: str = "") -> list[Path]:
 
 
 def _is_coco(file: Path) -> bool:
-    """Without parsing what may be a large file."""
+    """Say whether a JSON file holds COCO's instances, without parsing what may be a large file."""
     if file.name.lower().startswith(("instances_", *_OTHER_KINDS)):
         return file.name.lower().startswith("instances_")
     content = file.read_bytes()

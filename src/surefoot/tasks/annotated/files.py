@@ -1,4 +1,4 @@
-"""The files of the images that annotations name."""
+"""Finding the images that annotations name, and PASCAL VOC's lists of the images in each split."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -10,7 +10,10 @@ from surefoot.data.files import Split, files_in, find_entry, find_images, name_a
 
 
 def find_files(names: Sequence[str], folders: Sequence[Path], source: object) -> tuple[Path, list[str]]:
-    """One of the folders, and in it each image's file: by its path, or else by its name, with or without a suffix."""
+    """Find the first folder that holds all the named images, and return it with each image's path inside it.
+
+    An image is found by its path, or else by its name, with or without a suffix. `source` names the annotations.
+    """
     fewest, places = list(names), [folder for folder in folders if folder.is_dir()]
     for folder in places:
         if all((folder / name).is_file() for name in names):
@@ -31,14 +34,15 @@ def find_files(names: Sequence[str], folders: Sequence[Path], source: object) ->
 
 
 def find_list(root: Path, kind: str, split: Split, annotated: Collection[str]) -> Path | None:
-    """The split's list in ImageSets/KIND. A test list counts only if it is annotated, which VOC's own is not."""
+    """Find the split's list in ImageSets/KIND. A test list counts only if it is annotated, which VOC's own is not."""
     if not (sets := find_entry(root, "ImageSets")) or not (folder := find_entry(sets, kind)):
         return None
     files = files_in(folder, ".txt")
     names = [
         file.name
         for file in files
-        if "_" not in file.name or folder / file.name.rpartition("_")[2] not in files  # as cat_val.txt is one class's
+        if "_" not in file.name
+        or folder / file.name.rpartition("_")[2] not in files  # cat_val.txt lists only one class
         if split_named_in(file.name) != "test" or any(_name(line, annotated) for line in read_lines(file)[:1])
     ]
     if len(names) != 1 and not any(map(split_named_in, names)):
@@ -47,7 +51,7 @@ def find_list(root: Path, kind: str, split: Split, annotated: Collection[str]) -
 
 
 def listed_in(file: Path, known: Collection[str], folder: Path) -> list[str]:
-    """The names that the file lists, each once. All must be `known`, as those of the files in `folder`."""
+    """Read the names in a list, each once. All must be among `known`, the names of the files in `folder`."""
     names = {line: _name(line, known) for line in read_lines(file)}
     if missing := [line for line, name in names.items() if not name]:
         raise InputError(f"{file} lists {some(missing)}, which {folder} lacks. Add or unlist them.")
@@ -57,6 +61,6 @@ def listed_in(file: Path, known: Collection[str], folder: Path) -> list[str]:
 
 
 def _name(line: str, known: Collection[str]) -> str:
-    """A line is a name or a path. A class's flag or a mask's path may follow it."""
+    """Return the known name that a line gives, or "". The line starts with a name or a path, and more may follow."""
     paths = [PurePosixPath(name_as_text(text).replace("\\", "/")) for text in (line, line.split()[0])]
     return next((name for path in paths for name in (str(path), path.name, path.stem) if name in known), "")

@@ -1,4 +1,4 @@
-"""Where a classifier's data, models and saved outputs come in."""
+"""Opening a classifier's data, models and saved outputs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -83,7 +83,7 @@ def _classes(images: ImageSet) -> tuple[str, ...]:
 
 
 def _unlabelled(images: ImageSet) -> ImageSet:
-    """An unknown set needs no labels. Where it has some, they name its classes in the report."""
+    """Drop the labels of an out-of-distribution set, but keep their names for the report."""
     assert isinstance(images.targets, Tensor)
     classes = _classes(images)
     return replace(images, targets=None, kinds=[classes[number] for number in images.targets.tolist()])

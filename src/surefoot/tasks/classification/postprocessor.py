@@ -1,4 +1,4 @@
-"""A deployed classifier: a label for each image."""
+"""A classifier's guard: it answers with a label for each image."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -149,7 +149,7 @@ def _top_label_rows(logits: Tensor, top_label: Tensor) -> Tensor:
 
 
 def _row_digests(ids: Sequence[str], logits: Tensor) -> list[bytes]:
-    """Rows of two files are one image if name and outputs agree. Row numbers are no names, so those give none."""
+    """Identify each row by its id and its outputs, so that it is known in another file. Bare row numbers give none."""
     if ids[0] == "0":
         return []
     return [name.encode() + row.tobytes() for name, row in zip(ids, logits[:, :8].numpy(), strict=True)]
@@ -160,7 +160,10 @@ def _contents(task: Task) -> str:
 
 
 def _renumbered(classes: tuple[str, ...], own: tuple[str, ...], numbers: Tensor | None) -> Any:
-    """A top-1 file knows only the classes that occur in it. Those that the test set lacks come after its own."""
+    """Renumber a top-label file's classes to the test set's.
+
+    Classes that the test set lacks are numbered after its own.
+    """
     joined = {name: number for number, name in enumerate(dict.fromkeys((*classes, *own)))}
     return None if numbers is None else torch.tensor([joined[name] for name in own])[numbers]
 
@@ -178,7 +181,7 @@ def _check_members(first: SavedOutputs, other: SavedOutputs) -> None:
 
 
 def _is_row_of_frame(source: Any, classes: Sequence[str]) -> bool:
-    """Whether it is a pandas Series with a value for each class, whose index names them."""
+    """Say whether this is a pandas Series with a value for each class, whose index names them."""
     if not (hasattr(source, "to_frame") and hasattr(source, "index")) or len(source) != len(classes):
         return False
     return (

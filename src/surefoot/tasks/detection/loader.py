@@ -1,4 +1,4 @@
-"""Where a detector's data, models and saved boxes come in."""
+"""Opening a detector's data, models and saved boxes."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -35,8 +35,8 @@ class DetectionLoader(TaskLoader):
     name = "detection"
     options_type = DetectionOptions
     options: DetectionOptions
-    _numbers: tuple[int, ...] = ()  # known once a model is open
-    _test: Joined  # known once saved boxes are
+    _numbers: tuple[int, ...] = ()  # each model label's class, or -1; set once a model is open
+    _test: Joined  # the test set, once its saved boxes are open
 
     @classmethod
     def recognises_saved(cls, predictions: Any, truth: Any) -> bool:

@@ -1,4 +1,7 @@
-"""A deployed detector: boxes in the source image's pixels, from the raw score at which the run counted them."""
+"""A detector's guard: it answers with boxes in the source image's pixels.
+
+It shows the boxes whose raw score reaches the threshold at which the run counted them.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -95,11 +98,11 @@ class DetectorPostprocessor(Postprocessor[Detection]):
 
     @cached_property
     def _check_cut_off(self) -> CutOffCheck:
-        """A guard of version 0.2.0 kept no scores to compare with, so it refuses nothing."""
+        """The check that new boxes were saved with a low enough cut-off. A guard of version 0.2.0 refuses nothing."""
         return CutOffCheck(CutOff(**self.reading.get("cut_off", {"needed": 0, "weakest": ()})))
 
     def signals(self, output: Predictions, images: int) -> dict[str, Tensor]:
-        """Of the boxes that the run would count, whether or not the images are labelled."""
+        """Return the drift test's signals: the number and mean confidence of each image's boxes above the threshold."""
         found: MatchedBoxes = output.extras["boxes"]
         rows = found.at_least(self.task.options.threshold)
         counts = found.images[rows].bincount(minlength=images).float()

@@ -1,4 +1,4 @@
-"""Where a segmenter's data, models and saved outputs come in."""
+"""Opening a segmenter's data, models and saved outputs."""
 
 import re
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class SegmentationLoader(TaskLoader):
     name = "segmentation"
     options_type = SegmentationOptions
     options: SegmentationOptions
-    _truth: Any  # the test set's, once saved outputs are open
+    _truth: Any  # the test set's masks, set once its saved outputs are open
 
     @classmethod
     def recognises_saved(cls, predictions: Any, truth: Any) -> bool:
@@ -78,7 +78,7 @@ class SegmentationLoader(TaskLoader):
             try:
                 images = open_labelled(source, split, self.options.masks, self.options.mask_tag)
             except InputError as error:
-                # Whoever sets this task's keys means this task, and so does a folder with several kinds of mask.
+                # The task is not in doubt if the user set one of its options, or the folder has several kinds of mask.
                 if self.options.model_fields_set or isinstance(error, SeveralTruths):
                     raise
                 raise InputError(f"{error} If the task is not segmentation, state it as task.name.") from error

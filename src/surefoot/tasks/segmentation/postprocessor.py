@@ -1,4 +1,4 @@
-"""A deployed segmenter: a mask for each image, on the image's own grid, with its maps."""
+"""A segmenter's guard: it answers with a mask and its maps for each image, at the image's own size."""
 
 import math
 import os
@@ -34,7 +34,7 @@ from surefoot.tasks.segmentation.saved.reader import open_for_guard
 from surefoot.tasks.segmentation.task import Segmentation
 from surefoot.tasks.segmentation.tiling import Tile, tiles_of
 
-_MOST_LOGITS = 1 << 26  # of one image that are held at once
+_MOST_LOGITS = 1 << 26  # an image with more logits than this is answered in tiles
 
 
 class SegmenterPostprocessor(Postprocessor[Segmentation]):
@@ -55,7 +55,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         return list(arrays_in(folder).values())
 
     def files_of(self, saved: ImageSet, among_others: bool) -> list[str]:
-        """Their paths, since maps take their place in space from a NIfTI file."""
+        """Name the images by their files' paths, since a map takes its position in space from a NIfTI file."""
         column = saved.outputs[0]
         return (
             [str(array.path) for array in column.keys]
@@ -64,7 +64,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         )
 
     def signals(self, output: Predictions, images: int) -> dict[str, Tensor]:
-        """Background would hide a change, so the least confident hundredth of the pixels is a signal too."""
+        """Return the drift test's signals. A large background would hide a change, so the least sure 1% is one too."""
         runs = output.logits.transpose(0, 1).flatten(1).split(max(1, BAND_VALUES // len(self.task.classes)), dim=1)
         confidence = torch.cat([likeliest(run.T)[1] for run in runs]).view(images, -1)
         lowest = confidence.topk(max(1, confidence.shape[1] // 100), largest=False, sorted=False).values
@@ -79,7 +79,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         origins: Sequence[Origin],
         wrapper_arguments: Mapping[str, Any],
     ) -> Answers:
-        """A flat image whose logits would take too much memory goes through the whole pipeline a tile at a time."""
+        """Answer for a batch. A flat image whose logits would take too much memory is answered a tile at a time."""
         size = () if batch.images is None else tuple(batch.images.shape[2:])
         is_large = len(size) == 2 and math.prod(size) * len(self.task.classes) > _MOST_LOGITS
         if is_large and all(origin.size == size for origin in origins):
@@ -91,7 +91,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         return super().answer(run, batch, decider, origins, wrapper_arguments)
 
     def _in_tiles(self, run: Run, batch: Batch, decider: Estimator, origin: Origin, tiles: Sequence[Tile]) -> Masks:
-        """One image's answer. Each pixel's is from the tile that it lies furthest inside. Its labels are int16."""
+        """Answer for one image. Each pixel is taken from the tile that it lies furthest inside. Labels are int16."""
         assert batch.images is not None
         size, totals, signals = batch.images.shape[2:], [], []
         maps: Maps = {}
@@ -125,7 +125,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         return Masks(self.task.classes, files, **fields, suspected_classes=self._constraint_names(decider))
 
     def _constraint_names(self, decider: Estimator) -> tuple[str, ...]:
-        """What each --max-miss is about: one class, or the whole foreground."""
+        """Name what each --max-miss is about: one class, or the whole foreground."""
         constrained = [row.nonzero()[:, 0].tolist() for row in decider.tensors["constrained"].cpu()]
         return tuple(self.task.classes[numbers[0]] if len(numbers) == 1 else "foreground" for numbers in constrained)
 
@@ -134,7 +134,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         return decision._asdict() if THRESHOLD in decider.tensors else {"expected_dice": decision.expected_dice}
 
     def _maps(self, output: Predictions, index: int, size: Sequence[int], decider: Estimator) -> Maps:
-        """Logits are brought to the image's grid a band at a time, and decided there, as they are when judged."""
+        """Resize one image's logits to `size` and decide each pixel, a band at a time, just as evaluation does."""
         ranks = {name: maps.flatten() for name, maps in _ranks_at(output, size, slice(index, index + 1)).items()}
 
         def of_band(run: slice, band: Tensor) -> Maps:
@@ -168,7 +168,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
 
 
 def _suspected_folders(classes: Sequence[str]) -> list[str]:
-    """One --max-miss has the folder `suspected`. Several are told apart by their classes, or else by their order."""
+    """Name the folder of each --max-miss: `suspected` for one, and for several, by their classes or else their order."""
     names = [re.sub(r"[^\w-]+", "_", name) for name in classes]
     if len({name.casefold() for name in names}) < len(names):
         names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
@@ -182,7 +182,7 @@ def _decided(output: Predictions, decider: Estimator) -> Maps:
 
 
 def _ranks_at(output: Predictions, size: Sequence[int], rows: slice) -> dict[str, Tensor]:
-    """The score and the novelty of these images, where there are any, as maps of this size."""
+    """Return the score and the novelty of these images, where there are any, as maps of this size."""
 
     def fitted(values: Tensor) -> Tensor:
         if values.dim() == 1:  # one for the whole image
@@ -194,7 +194,7 @@ def _ranks_at(output: Predictions, size: Sequence[int], rows: slice) -> dict[str
 
 
 def _case_names(files: Sequence[str]) -> list[str]:
-    """Each file's path below the folder that they share; with its suffix, if two differ in nothing else."""
+    """Name each file by its path below the folder that all share. Suffixes are kept only if names would clash."""
     paths = [Path(os.path.abspath(file)) for file in files]  # noqa: PTH100
     shared = os.path.commonpath([path.parent for path in paths])
     names = [path.relative_to(shared).as_posix() for path in paths]

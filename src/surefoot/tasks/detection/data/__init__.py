@@ -1,1 +1,1 @@
-"""Files and Datasets to images with their true objects: one module a format."""
+"""Reading images with their true objects, from files and from Datasets. Each format has a module."""

@@ -1,4 +1,4 @@
-"""What every format of ground truth is read into."""
+"""The form into which every format of boxes is read, and matching its classes to a detector's by name."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -24,20 +24,22 @@ _NO_OBJECT = {*BACKGROUND_NAMES, "n/a"}
 
 @dataclass(frozen=True)
 class Annotations:
+    """A set's true objects, without its images."""
+
     classes: tuple[str, ...] | None  # None where they are bare numbers
     names: Sequence[str]  # of each image's file, with or without its suffix
     objects: Sequence[Objects]
     folders: Sequence[Path]  # where the images may lie, the likeliest first
-    image_ids: Sequence[str] = ()  # by which saved boxes may name the images
+    image_ids: Sequence[str] = ()  # the images' ids, by which saved boxes may name them
     class_ids: Mapping[int, int] = field(default_factory=dict)  # a file's own number for a class -> its position
     first_pixel: int = 0  # 1 where the files count whole pixels from 1, as VOC does
     polygons: Sequence[Sequence[Any]] = ()  # by image and object: its outline as COCO's [[x, y, ...], ...], or None
     oriented: bool = False  # the objects are rotated boxes, and `objects` has the upright ones around them
-    is_yolo: bool = False  # so its classes are numbered as the model's are, from 0
+    is_yolo: bool = False  # the labels are YOLO's, so the classes are numbered as the model's are, from 0
 
 
 def vertices(polygons: Any) -> Array:
-    """The (x, y) rows of all of an object's polygons. There are none for a run-length code, or a damaged outline."""
+    """Return the (x, y) rows of all of an object's polygons. A run-length code or a damaged outline has none."""
     if isinstance(polygons, list):
         with suppress(TypeError, ValueError):
             return np.concatenate(polygons, dtype=np.float64).reshape(-1, 2)
@@ -45,6 +47,7 @@ def vertices(polygons: Any) -> Array:
 
 
 def check_boxes(table: Tensor, source: Path) -> Tensor:
+    """Return a table of boxes, after refusing any with a negative size or a value that is not finite."""
     broken = ~table.isfinite().all(1) | (table[:, 2:4] < table[:, :2]).any(1)
     if broken.any():
         corners = ", ".join(f"{value:g}" for value in table[int(torch.nonzero(broken)[0]), :4].tolist())
@@ -58,7 +61,16 @@ def check_boxes(table: Tensor, source: Path) -> Tensor:
 def by_image(
     table: Tensor, owners: Sequence[str], places: Mapping[str, int], count: int, source: Path, among: str
 ) -> Sequence[Tensor]:
-    """The rows of each of `count` images, in their order. `places` gives the position of each row's owner."""
+    """Divide a table's rows among the images.
+
+    Args:
+        table: A row for each box.
+        owners: The name of each row's image.
+        places: Each name's position among the images.
+        count: The number of images.
+        source: The table's file, for a message.
+        among: What a message calls the images, such as "its images".
+    """
     if unknown := [owner for owner in dict.fromkeys(owners) if owner not in places]:
         names = {place: name for name, place in places.items()}.values()  # an image may go by several
         raise InputError(
@@ -72,7 +84,7 @@ def by_image(
 def class_positions(
     labels: Tensor, known: Mapping[int, int], file: Path, among: str, mend: str = _GIVE_NAMES
 ) -> Tensor:
-    """`known` maps a file's numbers for the classes to their positions."""
+    """Map a file's class numbers to positions by `known`. `among` and `mend` word the error for any other number."""
     distinct, inverse = labels.unique(return_inverse=True)
     if unknown := [f"{label:g}" for label in distinct.tolist() if label not in known]:
         raise InputError(
@@ -87,18 +99,19 @@ def objects_of(images: ImageSet) -> list[Objects]:
 
 
 def classes_of(images: ImageSet) -> tuple[str, ...]:
+    """Return the set's class names, or numbers up to the highest that it uses."""
     return images.classes or numbered(max(_used(images), default=-1) + 1)
 
 
 def positions(names: Sequence[str], classes: Sequence[str], source: object, used: Collection[int] = ()) -> list[int]:
-    """Of each name among the classes. Those at the positions in `used` must be there; any other may get -1."""
+    """Return each name's position among the classes. Those at the positions `used` must be there; others may get -1."""
     return join_classes(names, classes, str(source), used)[0]
 
 
 def shared_classes(labels: Sequence[str], data: ImageSet) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """The model's classes that the data annotates, and the place of each of its labels among them, or -1.
+    """Return the model's classes that the data annotates, and the position among them of each model label, or -1.
 
-    Nobody boxed the others, so a box of one is neither right nor wrong.
+    The other classes were not annotated, so a box of one is neither right nor wrong.
     """
     used = _used(data)
     # A model that was trained on a Roboflow export may list a class twice, as the export does.
@@ -118,7 +131,7 @@ def shared_classes(labels: Sequence[str], data: ImageSet) -> tuple[tuple[str, ..
 
 
 def aligned(images: ImageSet, classes: tuple[str, ...]) -> ImageSet:
-    """The set with its objects in these classes' numbers."""
+    """Return the set with its objects renumbered to these classes."""
     names = images.classes or classes
     if max(used := _used(images), default=0) >= len(names):
         names = classes_of(images)

@@ -37,7 +37,7 @@ def read(request: Request, file: Path) -> Annotations:
 
 
 def _classes(categories: Mapping[int, str], used: Set[float]) -> tuple[tuple[str, ...], dict[int, int]]:
-    """The classes' names, and the position among them of each category id.
+    """Return the classes' names, and the position among them of each category id.
 
     A category with no objects is the same class as another of its name. Roboflow starts every export with an empty
     heading, which for a set of one class has that class's name.
@@ -50,12 +50,12 @@ def _classes(categories: Mapping[int, str], used: Set[float]) -> tuple[tuple[str
 
 
 def _is_set(entry: dict[str, Any], flag: str) -> bool:
-    """Some tools write their numbers as text."""
+    """Say whether a flag is true. Some tools write their numbers as text."""
     return entry.get(flag) in (1, "1", "true", "True")
 
 
 def read_entries(file: Path, entries: Any, last: list[Any] | None = None) -> tuple[list[str], Tensor]:
-    """Each entry's image id, and its row: corners, category id, and `last` or else its score."""
+    """Return each entry's image id, and a table of corners, category id and score. `last` replaces the scores."""
     needs = "image_id, category_id and bbox (x, y, width, height)" + (", and a score" if last is None else "")
     with as_input_error(f"{file} has a box that cannot be read. Each needs {needs}"):
         table = np.empty((len(entries), 6))

@@ -1,4 +1,4 @@
-"""From a path or a Dataset to images with their objects."""
+"""Opening images with their objects, and registering the formats that have boxes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -120,7 +120,7 @@ def _with_images(truth: Annotations, request: Request) -> ImageSet:
 
 
 def in_image_pixels(truth: Annotations, root: Path, files: Sequence[str]) -> list[Objects]:
-    """The objects in the pixels of their images, whose sizes must be the annotated ones."""
+    """Return the objects in the pixels of their images, whose sizes must be the annotated ones."""
 
     def fitted(pair: tuple[str, Objects]) -> Objects:
         file, objects = root / pair[0], pair[1]
@@ -140,7 +140,7 @@ def in_image_pixels(truth: Annotations, root: Path, files: Sequence[str]) -> lis
 
 
 def _joined(parts: Mapping[str, ImageSet]) -> ImageSet:
-    """Several sets as one, such as VOC 2007 and 2012."""
+    """Join several sets into one, such as VOC 2007 and 2012."""
     sets = list(parts.values())
     classes = tuple(dict.fromkeys(name for part in sets for name in part.classes or ()))
     targets: list[Objects] = []

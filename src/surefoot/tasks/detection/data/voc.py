@@ -1,4 +1,4 @@
-"""Pascal VOC: an XML file an image, in Annotations/ or beside the images, and lists of names in ImageSets/Main."""
+"""Pascal VOC: an XML file for each image, in Annotations/ or beside the images, and lists in ImageSets/Main."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -52,7 +52,7 @@ def read(request: Request, folder: Path) -> Annotations:
 
 
 def _parse(file: Path) -> tuple[tuple[float, float], list[_VocObject]]:
-    """The size, (0, 0) if it is not given, and the objects. The parts nested in an object are none."""
+    """Read the image's size, or (0, 0) if it is not given, and its objects. Parts nested in an object are ignored."""
     root = read_xml(file)
     # roLabelImg writes a tag of its own, and CVAT an attribute beside the unrotated box.
     angles = (node.text for node in root.iterfind("object/attributes/attribute[name='rotation']/value"))

@@ -1,4 +1,4 @@
-"""YOLO's text: a file an image beside it or under labels/, with a YAML file for the names and the splits."""
+"""YOLO's labels: a text file for each image, beside it or under labels/, and a YAML file of names and splits."""
 
 import os
 import re
@@ -92,17 +92,18 @@ def _rows_of(file: Path) -> list[tuple[float, ...]]:
 
 
 def are_shares(values: Tensor) -> bool:
+    """Say whether the values can be coordinates relative to the image's size, which lie in [0, 1]."""
     return bool(((values >= -_SLACK) & (values <= 1 + _SLACK)).all())
 
 
 def words_of(line: str) -> list[str]:
-    """Where something else separates the numbers, a comma is a decimal one."""
+    """Split a line into its values. If something other than commas separates them, a comma is a decimal one."""
     words = re.split(r",?[\s;]+", line.strip(",;"))
     return [word.replace(",", ".") for word in words] if len(words) > 1 else words[0].split(",")
 
 
 def _labels_of(images: list[Path]) -> list[Path | None]:
-    """An image with no file has no objects, so no spelling of an accent or a suffix may hide one."""
+    """Find each image's file of labels, however its accents are spelt. A missed file would read as "no objects"."""
     files = {
         (folder, name_as_text(file.stem)): file
         for folder in {image.parent for image in images}
@@ -112,7 +113,7 @@ def _labels_of(images: list[Path]) -> list[Path | None]:
 
 
 def _objects(file: Path, classes: int, posed: bool) -> tuple[Tensor, list[Any]]:
-    """The table, and each object's outline. If `posed`, keypoints follow each box, and could pass for an outline."""
+    """Read a file's table of objects and each one's outline. If `posed`, the keypoints after each box are dropped."""
     rows, outlines = [], []
     for label, *values in dict.fromkeys(_rows_of(file)):  # Ultralytics drops a repeated line too
         values = values[:4] if posed else values
@@ -162,7 +163,7 @@ def _images_in(folder: Path) -> list[Path]:
 
 
 def _swap_folder(path: Path, old: str, new: str) -> Path:
-    """The path with its last folder called `old` renamed, if there is one. Either may be in any letter case."""
+    """Rename the path's last folder that is called `old`, if it has one. Either name may be in any letter case."""
     at = max((index for index, part in enumerate(path.parts) if part.lower() == old), default=None)
     if at is None:
         return path

@@ -1,1 +1,1 @@
-"""Boxes that a detector left behind, for `score`."""
+"""A detector's saved boxes."""

@@ -15,17 +15,17 @@ from surefoot.tasks.detection.data.annotations import Annotations, positions
 from surefoot.tasks.detection.saved.results import SavedBoxes
 from surefoot.tasks.synonyms import BACKGROUND_NAMES
 
-_FEWEST = 5  # boxes on objects that can show where the numbers start
+_FEWEST = 5  # it takes this many boxes on objects to show where the numbers start
 _COCO_CLASSES, _LAST_COCO_ID = 80, 90
 
 
 def indexes_a_list(file: SavedBoxes, truth: Annotations) -> bool:
-    """Whether the file's category ids are positions in a list of names: the user's, or that of YOLO's labels."""
+    """Say whether the file's category ids are positions in a list of names: the user's, or that of YOLO's labels."""
     return file.numbered_as_truth and not file.lists_categories and (file.names is not None or truth.is_yolo)
 
 
 def first_category(files: Sequence[SavedBoxes], truth: Annotations, confusions: Counter[tuple[int, int]]) -> int:
-    """Whether category ids that index a list count from 0 or from 1.
+    """Decide whether category ids that index a list count from 0 or from 1.
 
     `confusions` counts the boxes that lie on an object, by their category id and the object's class.
     """
@@ -56,9 +56,9 @@ def first_category(files: Sequence[SavedBoxes], truth: Annotations, confusions: 
 
 
 def guard_numbering(file: SavedBoxes, truth: Annotations, classes: Sequence[str], first: int) -> dict[str, Any]:
-    """What a guard needs to read more boxes of this detector, as JSON.
+    """Return, as JSON, what a guard needs to read more boxes of this detector.
 
-    `labels` has the class, or -1, of each of the detector's own numbers. Where its COCO results number the classes
+    `labels` has the class, or -1, of each of the detector's own numbers. If its COCO results number the classes
     differently, `category_ids` has the same for those. `by_id` says that the run's boxes were COCO results.
     """
     if file.names is not None and file.has_own_numbers:
@@ -90,7 +90,7 @@ def guard_classes(file: SavedBoxes, classes: Sequence[str], numbering: Mapping[s
 
 
 def _own_labels(file: SavedBoxes, truth: Annotations, written: Mapping[int, int], first: int) -> dict[int, int]:
-    """The detector's own number for each class number that the file may use."""
+    """Map each class number that the file may use to the detector's own number."""
     if not file.numbered_as_truth or (file.table[:, 4] == 0).any():
         return {category: category for category in written}
     names = dict(enumerate(map(name_key, file.names or ()), first)) if file.has_own_numbers else {}

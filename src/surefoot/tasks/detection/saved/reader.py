@@ -1,4 +1,9 @@
-"""Joining saved boxes to their ground truth: images by id or name, and classes by name."""
+"""The reader of a detector's saved boxes, for `score` and for the guard that it makes.
+
+Both read into `SavedBoxes` and divide the rows by image. `score` joins them to their ground truth, images by id or name
+and classes by name. It also refuses boxes that were plainly misread, which would pass for a poor detector's. A guard
+numbers the classes of new boxes as `score` did.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -44,6 +49,8 @@ Scenes = list[tuple[Array, Objects]]
 
 @dataclass(frozen=True)
 class Joined:
+    """Saved boxes that have been joined to their images."""
+
     images: ImageSet
     truth: Annotations
     notes: list[str]
@@ -51,7 +58,14 @@ class Joined:
 
 
 def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None, boxes_only: bool) -> Joined:
-    """`like` is the test set, where these are validation boxes. `boxes_only` is the setting of that name."""
+    """Join saved boxes to their ground truth.
+
+    Args:
+        files: Each member's boxes.
+        source: The path of the ground truth.
+        like: The test set, if these are validation boxes.
+        boxes_only: Whether to read oriented boxes as the upright ones around them.
+    """
     name = str(files[0].path)
     if not isinstance(source, str | PathLike):
         flag = "--truth" if like is None else "--validation-truth"
@@ -86,7 +100,7 @@ def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None,
 
 
 def join_unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined) -> Joined:
-    """Boxes found in `count` out-of-distribution images, by default in as many as the files name."""
+    """Make a set of the boxes found in `count` out-of-distribution images, by default in as many as the files name."""
     path, named = files[0].path, list(dict.fromkeys(image for file in files for image in file.images))
     if (count or len(named)) < max(len(named), 1):
         raise InputError(f"{path} names {len(named):,} images. Say how many there were: --set task.ood_images=N.")
@@ -145,7 +159,7 @@ def _truth_for(
 
 
 def _counted_from(first: int, file: SavedBoxes, truth: Annotations) -> SavedBoxes:
-    """With `first` taken off its category ids, so that they count from 0."""
+    """Subtract `first` from the file's category ids, so that they count from 0."""
     if not (first and indexes_a_list(file, truth)):
         return file
     if (file.table[:, 4] == 0).any():
@@ -154,7 +168,7 @@ def _counted_from(first: int, file: SavedBoxes, truth: Annotations) -> SavedBoxe
 
 
 def _with_class_positions(file: SavedBoxes, truth: Annotations, classes: tuple[str, ...], notes: list[str]) -> Tensor:
-    """The table with positions in `classes`, or -1 for a class that the truth does not annotate."""
+    """Return the file's table with positions in `classes`, or -1 for a class that the truth does not annotate."""
     table = file.table.clone()
     known = {number: number for number in range(len(classes))}
     among = "the truth's"
@@ -180,7 +194,7 @@ def _with_class_positions(file: SavedBoxes, truth: Annotations, classes: tuple[s
 
 
 def _image_positions(file: SavedBoxes, truth: Annotations) -> dict[str, int]:
-    """The position of each image, by all that the file may call it."""
+    """Map every name that the file may use for an image to that image's position."""
     stems = [_stem(name) for name in truth.names]
     uses = Counter(stems)
     places = {stem: at for at, stem in enumerate(stems) if uses[stem] == 1}
@@ -192,7 +206,7 @@ def _image_positions(file: SavedBoxes, truth: Annotations) -> dict[str, int]:
 
 
 def _by_image(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) -> list[Found]:
-    """Each image's boxes, in the units of its objects."""
+    """Return each image's boxes, in the units of its objects."""
     if not (file.in_shares or file.numbered_as_truth):
         table[:, :2] -= truth.first_pixel
     found = _split(file, table, _image_positions(file, truth), len(truth.names), f"those of {source}")
@@ -214,6 +228,7 @@ def _stem(name: str) -> str:
 
 
 def check_reading(file: SavedBoxes, found: Sequence[Found], truth: Sequence[Objects], classes: Sequence[str]) -> None:
+    """Refuse boxes whose coordinates or class numbers evidently mean something else than they were read as."""
     scenes = _scenes(found, truth)
     _check_places(file, [scene for scene in scenes if 0 not in scene[1].size])
     if file.names is None:
@@ -221,17 +236,18 @@ def check_reading(file: SavedBoxes, found: Sequence[Found], truth: Sequence[Obje
 
 
 def count_confusions(found: Sequence[Found], truth: Sequence[Objects]) -> Counter[tuple[int, int]]:
-    """How many of the best boxes lie on an object, by their class and the object's."""
+    """Count the best boxes that lie on an object, by their class and the object's."""
     return _confusions(_scenes(found, truth))
 
 
 def _scenes(found: Sequence[Found], truth: Sequence[Objects]) -> Scenes:
+    """Pair the best few boxes of the first images with those images' objects."""
     pairs = ((boxes.table.numpy(), objects) for boxes, objects in zip(found, truth, strict=True) if len(boxes.table))
     return [(boxes[np.argsort(-boxes[:, 5])[:_BOXES]], objects) for boxes, objects in islice(pairs, _IMAGES)]
 
 
 def _confusions(scenes: Scenes) -> Counter[tuple[int, int]]:
-    """The claimed and the true class of each box that lies on an object."""
+    """Count the pairs of predicted and true class, over the boxes that lie on an object."""
     confusions = Counter[tuple[int, int]]()
     for boxes, objects in scenes:
         if len(table := objects.table.numpy()):
@@ -242,7 +258,7 @@ def _confusions(scenes: Scenes) -> Counter[tuple[int, int]]:
 
 
 def _check_places(file: SavedBoxes, scenes: Scenes) -> None:
-    """Boxes may leave the image as often as the objects do; and more often, if they find objects all the same."""
+    """Refuse boxes that lie outside their images much more often than the objects do, if they also look misread."""
 
     def outside(shares: Array) -> float:
         return (abs(shares - 0.5) > 0.55).any(1).sum() / max(1, len(shares))
@@ -251,7 +267,7 @@ def _check_places(file: SavedBoxes, scenes: Scenes) -> None:
         return
     found = np.concatenate([boxes[:, :4] / np.tile(objects.size, 2) for boxes, objects in scenes])
     true = np.concatenate([objects.table[:, :4].numpy() / np.tile(objects.size, 2) for _, objects in scenes])
-    # These two slips still find large objects.
+    # Boxes with either of these two mistakes still overlap large objects, so they are tested for directly.
     sizes_are_corners = (found[:, 2:] >= 2 * found[:, :2]).all()
     from_a_larger_image = (found[:, :2] > 1).any()
     doubtful = sizes_are_corners or from_a_larger_image or _confusions(scenes).total() < len(found) / 10
@@ -265,7 +281,7 @@ def _check_places(file: SavedBoxes, scenes: Scenes) -> None:
 
 
 def _check_classes(file: SavedBoxes, confusions: Counter[tuple[int, int]], classes: Sequence[str]) -> None:
-    """A poor detector errs in many ways. One that counts its classes otherwise takes each for just one other."""
+    """Refuse boxes that swap the classes consistently. A poor detector, in contrast, errs in many ways."""
     meant: dict[int, int] = {}
     for (given, true), _ in confusions.most_common():
         if given not in meant and true not in meant.values():

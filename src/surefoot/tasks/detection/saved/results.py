@@ -1,4 +1,4 @@
-"""Boxes that a detector left behind: COCO's results, VOC's, or a text file an image."""
+"""Parsing saved boxes: COCO's results, VOC's results, a text file for each image, or a detector's output in memory."""
 
 import re
 from codecs import BOM_UTF8
@@ -35,14 +35,16 @@ _FROM_JSON = f"To judge the boxes alone, save COCO results (in Ultralytics, save
 
 @dataclass(frozen=True)
 class SavedBoxes:
+    """The boxes of one file or folder, as they were written."""
+
     path: Path
     owners: list[str]  # each row's image
     table: Tensor  # the corners, the model's own number for the class, and the score
-    images: list[str]  # all that it names, with a box or without
+    images: list[str]  # every image that is named, with a box or without
     names: tuple[str, ...] | None  # of the model's classes
-    layout: str
-    numbered_as_truth: bool = False  # by the truth's own ids, rather than by position
-    in_shares: bool = False
+    layout: str  # describes the format for a note
+    numbered_as_truth: bool = False  # images and classes go by the truth's own ids, as in COCO's results
+    in_shares: bool = False  # the coordinates are relative to the image's size
     lists_categories: bool = False  # `names` are the file's own categories, and the table has positions among them
     has_own_numbers: bool = True  # False where `names` are in an order that says nothing about the model's
     has_masks: bool = False
@@ -51,6 +53,7 @@ class SavedBoxes:
 
 
 def recognises(path: Path) -> bool:
+    """Say whether a file or folder holds saved boxes."""
     if path.is_dir():
         labels = find_entry(path, "labels")
         found_nothing = labels is not None and labels.is_dir() and not any(listing(labels))
@@ -65,7 +68,7 @@ def recognises(path: Path) -> bool:
 
 
 def is_of_one_image(path: Path) -> bool:
-    """Only a guard can take a lone text file for boxes: to `score`, it may be a table of logits."""
+    """Say whether this may be one image's text file. Only a guard asks, since to `score` it may be a table of logits."""
     return path.suffix.lower() == ".txt" and path.is_file() and not _VOC_FILE.fullmatch(path.name)
 
 
@@ -75,6 +78,7 @@ def _text_files(path: Path) -> list[Path]:
 
 @gc_paused()
 def read(path: Path, names_file: str) -> SavedBoxes:
+    """Read a file or folder of boxes. `names_file` lists the model's classes (`task.names`), or is ""."""
     names = read_class_names(names_file) if names_file else None
     is_text = path.is_dir() or is_of_one_image(path)
     saved = (_read_voc(path) or _read_text(path, names)) if is_text else _read_results(path, names)
@@ -97,7 +101,7 @@ def read_in_memory(source: Any) -> SavedBoxes:
 
 
 def _is_table(boxes: Any) -> bool:
-    """An array with a row of corners, score and label for each box, as YOLO gives."""
+    """Say whether this is an array with a row of corners, score and label for each box, as YOLO gives."""
     return tuple(getattr(boxes, "shape", ())[1:]) == (6,)
 
 
@@ -159,7 +163,10 @@ def _writer(file: Path, content: Any) -> Literal["Ultralytics", "MMDetection", "
 
 
 def _read_voc(folder: Path) -> SavedBoxes | None:
-    """A file a class, such as comp4_det_test_cat.txt."""
+    """Read VOC's results, which have a file for each class, such as comp4_det_test_cat.txt.
+
+    Return None for no such files.
+    """
     files = list(filter(None, (_VOC_FILE.fullmatch(file.name) for file in files_in(folder, ".txt"))))
     if len(runs := {file[1] for file in files}) > 1:
         raise InputError(f"{folder} holds several sets of results: {some(sorted(runs))}. Keep one in a folder.")
@@ -174,7 +181,7 @@ def _read_voc(folder: Path) -> SavedBoxes | None:
 
 
 def _read_text(folder: Path, names: tuple[str, ...] | None) -> SavedBoxes:
-    """The layout is settled once, for the whole folder."""
+    """Read a text file for each image. The layout of their lines is decided once, for the whole folder."""
     if dota.locate(request := Request(folder)):
         dota.read(request, folder)
     by_file = {file: read_box_lines(file) for file in _text_files(folder)}
@@ -205,12 +212,12 @@ def _read_text(folder: Path, names: tuple[str, ...] | None) -> SavedBoxes:
 
 
 def read_box_lines(file: Path) -> list[Line]:
-    """Each box's class as it is written, and its five numbers."""
+    """Read each box's class as it is written, and its five numbers."""
     lines = [_split(line) for line in read_lines(file)]
     for _, numbers in lines:
         if len(numbers) != 5:
             raise _wrong_length(file, {len(each) for _, each in lines})
-    # Ultralytics appends to an earlier run's file. Only whole pixels could be the same by chance.
+    # Ultralytics appends to an earlier run's file, so repeated lines are dropped. Lines in pixels can repeat by chance.
     return lines if any(max(numbers) > 2 for _, numbers in lines) else list(dict.fromkeys(lines))
 
 
@@ -223,7 +230,7 @@ def is_number(word: str) -> bool:
 
 
 def _split(line: str) -> Line:
-    """A name may be of several words, and the last may be a number, as in "class 1"."""
+    """Split a line into its class and its numbers. A name may have several words and end in a number, as "class 1"."""
     words = words_of(line)
     if len(words) < 6 and line.count(",") >= 5:  # commas separate the values, and the name has a space
         words = line.split(",")
@@ -237,7 +244,7 @@ def _split(line: str) -> Line:
 
 
 def _wrong_length(file: Path, counts: set[int]) -> InputError:
-    """`counts` are those of the numbers that follow the class, in the file's lines."""
+    """Make the error for lines of the wrong length. `counts` has how many numbers follow the class in each line."""
     if counts <= {8, 9}:
         return oriented_error(f"{file} has four corners a line, so it holds")
     if len(counts) > 1 and min(counts) >= 6:

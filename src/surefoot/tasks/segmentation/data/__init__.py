@@ -1,1 +1,1 @@
-"""Files and Datasets to images or volumes with their masks."""
+"""Reading images or volumes with their masks, from files and from Datasets."""

@@ -1,4 +1,4 @@
-"""Joining the values in a set's masks to a model's classes."""
+"""Mapping the values in a set's masks to a model's classes, and deciding which class is the background."""
 
 import re
 from dataclasses import replace
@@ -22,6 +22,7 @@ _NAMELESS = re.compile(
 
 
 def own_classes(images: ImageSet, options: SegmentationOptions) -> tuple[str, ...]:
+    """Return the set's own classes, for training a model that has none yet."""
     reader = reader_of(images)
     usual = {"cityscapes": tuple(CITYSCAPES_CLASSES), "camvid": numbered(CAMVID_CLASSES)}.get(reader.legend.known, ())
     if usual and options_for(reader.legend.known, reader.found, len(usual), options) != options:
@@ -30,7 +31,7 @@ def own_classes(images: ImageSet, options: SegmentationOptions) -> tuple[str, ..
 
 
 def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOptions) -> tuple[ImageSet, str]:
-    """The set with its masks in these classes' numbers, and a note of how they were read."""
+    """Return the set with its masks in these classes' numbers, and a note on how they were read."""
     reader = reader_of(images)
     if reader.legend.ids:
         table, names, note = _categories(reader, classes, images.name)
@@ -56,7 +57,7 @@ def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOpti
 
 
 def _check_unstated(reader: MaskReader, count: int, options: SegmentationOptions) -> None:
-    """Masks that can be read as class numbers, but may well mean something else."""
+    """Refuse masks that can be read as class numbers but may well mean something else, unless the user has said."""
     found = reader.found
     if options.values or options.first:
         return
@@ -75,7 +76,10 @@ def _check_unstated(reader: MaskReader, count: int, options: SegmentationOptions
 def _categories(
     reader: MaskReader, classes: tuple[str, ...], source: str
 ) -> tuple[dict[int, int], tuple[str, ...], str]:
-    """COCO's. Those that the model lacks are its background, as they were when torchvision's segmenters learned."""
+    """Map COCO's categories to the model's classes, and return the map, the classes' names and a note.
+
+    A category that the model lacks counts as background, as it did when torchvision's segmenters were trained.
+    """
     own, ids = reader.legend.classes or (), reader.legend.ids
     note = f"The masks were drawn from the COCO annotations in {reader.legend.source}, with smaller objects on top."
     if classes == numbered(max(ids) + 1) and len(own) != len(classes):
@@ -94,7 +98,7 @@ def _categories(
 
 
 def background_of(classes: tuple[str, ...]) -> int | None:
-    """The class that is called background, or else the first if it has no name of its own. Otherwise there is none."""
+    """Return the class that is called background, or else the first if it has no name of its own, or else None."""
     for number, name in enumerate(classes):
         if name_key(name) in BACKGROUND_NAMES:
             return number
@@ -102,7 +106,7 @@ def background_of(classes: tuple[str, ...]) -> int | None:
 
 
 def class_number(stated: int | str | None, classes: tuple[str, ...]) -> int | None:
-    """The class that `task.background` gives by its number or its name."""
+    """Return the number of the class that `task.background` gives by its number or its name."""
     if isinstance(stated, str):
         numbers = {str(number): number for number in range(len(classes))}
         numbers |= {name_key(name): number for number, name in enumerate(classes)}
@@ -115,7 +119,7 @@ def class_number(stated: int | str | None, classes: tuple[str, ...]) -> int | No
 
 
 def background_note(classes: tuple[str, ...], background: int | None) -> str:
-    """What the report says about it."""
+    """Tell the user which class was taken as the background, and how to change that."""
     if background is None:
         return (
             "No class was taken as the background, so Dice and the foreground figures are over every class. "

@@ -27,6 +27,8 @@ _SHAPES = "polygons as [[x1, y1, x2, y2, x3, y3, ...], ...] or a run-length code
 
 @dataclass(frozen=True)
 class CocoMask:
+    """One image's annotations, which are drawn as a mask when it is needed."""
+
     name: str
     size: tuple[int, int]
     shapes: tuple[tuple[int, Any], ...]  # each object's class, and its polygons or run-length code
@@ -36,7 +38,7 @@ class CocoMask:
         return self.name
 
     def values(self) -> NDArray[Any]:
-        """Smaller objects lie on top, so that a cup shows on its table."""
+        """Draw the mask. Smaller objects lie on top, so that a cup shows on its table."""
         from hotcoco import mask as codes
 
         drawn = np.zeros(self.size, np.int16)
@@ -61,17 +63,17 @@ class CocoMask:
 
 
 def has_segmentations(file: Path) -> bool:
-    """Without parsing what may be a large file."""
+    """Say whether an annotation file has outlines, without parsing what may be a large file."""
     return re.search(rb'"segmentation"\s*:', file.read_bytes()) is not None
 
 
 def read_masks(annotations: Path) -> tuple[dict[str, CocoMask], Legend]:
-    """By each image's file name. Class 0 is the background, and the categories follow in the order of their ids."""
+    """Read the masks, by each image's file name. Class 0 is the background, and the categories follow in order of id."""
     return _masks(coco.read(annotations), annotations)
 
 
 def read(name: Path, annotations: Path) -> tuple[ImageSet, list[Path], list[tuple[int, ...]]]:
-    """With each image's file, and the size that the annotations give it."""
+    """Open the set, and return it with each image's file and the size that the annotations give it."""
     content = coco.read(annotations)
     masks, legend = _masks(content, annotations)
     folder, files = find_files(content.names, content.folders, annotations)
@@ -80,7 +82,7 @@ def read(name: Path, annotations: Path) -> tuple[ImageSet, list[Path], list[tupl
 
 
 def by_case(masks: dict[str, CocoMask]) -> dict[str, CocoMask]:
-    """By the file's name alone, where that tells the image."""
+    """Key the masks by their file's bare name, leaving out any name that several images share."""
     cases = [stem(Path(name).name) for name in masks]
     uses = Counter(cases)
     return {case: mask for case, mask in zip(cases, masks.values(), strict=True) if uses[case] == 1}
@@ -112,5 +114,5 @@ def _masks(content: coco.CocoFile, file: Path) -> tuple[dict[str, CocoMask], Leg
 
 
 def _polygons(listed: list[Any]) -> list[list[float]]:
-    """Those with three corners or more, since the others have no inside."""
+    """Keep the polygons with three corners or more, since the others have no inside."""
     return [values for polygon in listed if len(values := list(map(float, polygon))) >= 6]

@@ -1,4 +1,4 @@
-"""Which value in a mask stands for which class. It is settled once for a whole set, never mask by mask."""
+"""Deciding which value in a mask stands for which class. It is decided once for a whole set, never mask by mask."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,25 +21,31 @@ _STATE_VALUES = (
 
 
 def colour_codes(rgb: NDArray[Any]) -> NDArray[Any]:
-    """(..., 3) bytes as one number each. A grey is its level, so it does not matter how a grey mask was saved."""
+    """Pack (..., 3) bytes into one number each. A grey becomes its level, so grey masks agree however they were saved."""
     red, green, blue = np.moveaxis(rgb.astype(np.int32), -1, 0)
     return np.where((red == green) & (red == blue), red, _COLOURED | red << 16 | green << 8 | blue)
 
 
 def voc_colours() -> NDArray[np.uint8]:
-    """PASCAL VOC's 256 colours: the bits of a class number, dealt out to red, green and blue from the top."""
+    """Return PASCAL VOC's 256 colours. Each deals its number's bits out to red, green and blue, from the top bit down."""
     bits = np.arange(256)[:, None, None] >> np.arange(9).reshape(3, 3) & 1
     return (bits * [[128], [64], [32]]).sum(1).astype(np.uint8)
 
 
 @dataclass(frozen=True)
 class Encoding:
-    classes: Mapping[int, int]  # of each value that occurs; VOID for some
+    classes: Mapping[int, int]  # the class of each value that occurs, or VOID
     described: str  # completes "The masks were read as ..."
 
 
 def choose_encoding(found: Mapping[int, str], count: int, options: SegmentationOptions) -> Encoding:
-    """`found` has each value that occurs, with a mask that holds it. `count` is the number of classes."""
+    """Choose the first way to read the masks that accounts for all their values.
+
+    Args:
+        found: Each value that occurs, with the name of a mask that holds it.
+        count: The number of classes.
+        options: The user's settings, which may state the values.
+    """
     if options.values and len(options.values) != count:
         raise InputError(
             f"task.values has {len(options.values)} entries, but there are {count} classes. Give one each."
@@ -60,7 +66,7 @@ def choose_encoding(found: Mapping[int, str], count: int, options: SegmentationO
 
 
 def _advice_on_one_too_many(count: int, holds_zero: bool) -> str:
-    """A value one past the last class is usually void, unless the classes evidently start at 1."""
+    """Advise on a value one past the last class. It is usually void, unless the classes evidently start at 1."""
     void = f"If {count} marks unlabelled pixels, give --set task.void={count}."
     if not holds_zero or count == ADE20K_CLASSES:
         return f"If the classes start at 1, give --set task.first=1. {void}"
@@ -68,7 +74,7 @@ def _advice_on_one_too_many(count: int, holds_zero: bool) -> str:
 
 
 def count_classes(found: Mapping[int, str], options: SegmentationOptions) -> int:
-    """For training, where no model says how many there are."""
+    """Count the classes from the masks' values. This is for training, where no model says how many there are."""
     if options.values:
         return len(options.values)
     values = set(found) - {_code(value) for value in options.void or ()}
@@ -88,7 +94,7 @@ def count_classes(found: Mapping[int, str], options: SegmentationOptions) -> int
 
 
 def _readings(values: set[int], count: int, options: SegmentationOptions) -> list[tuple[dict[int, int], str]]:
-    """The tables to try, in order."""
+    """List the maps from values to classes that are worth trying, in order, each with its description."""
     usual = {_WHITE: VOID} if options.void is None else {}
     if options.values:
         return [(usual | {_code(value): number for number, value in enumerate(options.values)}, "you stated")]
@@ -111,7 +117,7 @@ def _readings(values: set[int], count: int, options: SegmentationOptions) -> lis
 
 
 def _grey_levels(count: int) -> dict[int, int]:
-    """Rounded either way."""
+    """Map evenly spaced grey levels to classes. A level may have been rounded up or down."""
     return {(_WHITE * number + up) // (count - 1): number for number in range(count) for up in (0, count - 2)}
 
 

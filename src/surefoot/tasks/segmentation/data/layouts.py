@@ -1,4 +1,7 @@
-"""Where a set's images and masks lie: side by side or in one folder, or as VOC, Cityscapes and nnU-Net have them."""
+"""Finding a set's images and masks: in folders side by side, in one folder, or as VOC, Cityscapes and nnU-Net do.
+
+Where the names of folders and files do not tell masks from images, a few files' content does.
+"""
 
 import re
 from collections import Counter
@@ -33,7 +36,7 @@ from surefoot.tasks.segmentation.data.names import (
 MAP_LIST = "surefoot-maps.txt"  # marks a folder of maps that surefoot wrote
 
 _DEEPEST = 3
-_CITYSCAPES_TAGS = ("_labelIds", "_labelTrainIds")  # of the several files that it has for each image
+_CITYSCAPES_TAGS = ("_labelIds", "_labelTrainIds")  # Cityscapes has several kinds of mask; these hold the classes
 
 IMAGES = re.compile(r"(?:jpeg|png)?(?:images?|imgs?)|volumes|scans|originals?|inputs?", re.IGNORECASE)
 
@@ -49,21 +52,32 @@ _SAMPLED_NAMES, _SAMPLED_FILES = 200, 3
 
 @dataclass(frozen=True)
 class Folders:
+    """Where one set's images and masks lie."""
+
     images: Path
-    candidates: tuple[Path, ...]  # each may hold the masks, and the likeliest comes first
+    candidates: tuple[Path, ...]  # the folders that may hold the masks, the likeliest first
     listed: Path | None = None  # a file of the cases that make up the split
-    affixes: tuple[tuple[str, str], ...] = ()  # of the masks' names, where they lie among the images
+    affixes: tuple[
+        tuple[str, str], ...
+    ] = ()  # (prefix, suffix) pairs that mark the masks, if they lie among the images
 
     def masks(self) -> Path:
-        """Their folder. It is an error if several hold different masks of the same images."""
+        """Return the masks' folder. It is an error if several hold different masks of the same images."""
         return only_truth(self.images, self.candidates)
 
     def image_files(self) -> dict[str, Path]:
+        """Return the images' files, by case."""
         return by_case((file for file in files_below(self.images) if not has_affixes(file, self.affixes)), self.images)
 
 
 def find_folders(path: Path, split: Split, masks: str = "") -> Folders | None:
-    """`path` is the set's folder, that of its images, or one of VOC's lists. `masks` names the masks' folder."""
+    """Find a set's images and masks, or return None if the path holds no such set.
+
+    Args:
+        path: The set's folder, the folder of its images, or one of VOC's lists.
+        split: The split to take, if there are several.
+        masks: The name of the masks' folder, or "" to find it.
+    """
     if path.is_file():
         root = path.absolute().parent.parent.parent
         is_list = path.suffix.lower() == ".txt"
@@ -90,7 +104,7 @@ def find_folders(path: Path, split: Split, masks: str = "") -> Folders | None:
 
 
 def mask_files(folder: Path, affixes: tuple[tuple[str, str], ...] = (), tag: str = "") -> dict[str, Path]:
-    """The masks below a folder, by case. `affixes` tell them from images, and `tag` from other kinds of mask."""
+    """List the masks below a folder, by case. `affixes` tell them from images, and `tag` from other kinds of mask."""
     files = files_below(folder) or files_below(folder, is_array)
     files = [file for file in files if has_affixes(file, affixes)] if affixes else files
     tag = tag or next((each for each in _CITYSCAPES_TAGS if any(each in file.name for file in files)), "")
@@ -100,7 +114,7 @@ def mask_files(folder: Path, affixes: tuple[tuple[str, str], ...] = (), tag: str
 
 
 def images_below(folder: Path) -> list[Path]:
-    """Every picture and volume at any depth, except maps, and masks that have a usual name beside their images."""
+    """List the pictures and volumes at any depth, except surefoot's own maps and masks that have a usual name."""
     found = []
     for place, folders, names in walk(folder):
         masks = {name for each in folders for name in usual_names(each)}
@@ -118,7 +132,7 @@ def images_below(folder: Path) -> list[Path]:
 
 
 def _masks_beside(images: Path, masks: str) -> Folders | None:
-    """The masks of a folder of images, or of a split inside one: images/val goes with masks/val."""
+    """Find the masks of a folder of images, or of a split inside one: images/val goes with masks/val."""
     for folder, inner in ((images, ""), (images.parent, images.name)):
         if not images.is_dir() or not folder.name or (inner and not IMAGES.search(folder.name)):
             continue
@@ -172,7 +186,7 @@ def _with_list(found: Folders, split: Split) -> Folders:
 
 
 def usual_names(images: str) -> list[str]:
-    """What the masks beside a folder of this name are usually called, in lower case: masks for images, and so on."""
+    """List the usual names, in lower case, for the masks beside a folder of this name: "masks" for "images", say."""
     name = images.casefold()
     found = [name + separator + each for each in MASK_WORDS for separator in ("", "_", "-")]
     if word := IMAGES.search(name):
@@ -181,7 +195,7 @@ def usual_names(images: str) -> list[str]:
 
 
 def candidates_beside(folder: Path, inner: str) -> list[Path]:
-    """The folders that may hold the masks of `folder / inner`: those of a usual name, and then any others that fit."""
+    """List the folders that may hold the masks of `folder / inner`: first by usual names, and then by content."""
     siblings = {name.casefold(): name for name in listing(folder.parent)[0]}
     usual = [folder.parent / siblings[name] / inner for name in usual_names(folder.name) if name in siblings]
     usual = [each for each in usual if holds_cases(each)]
@@ -199,7 +213,7 @@ def candidates_beside(folder: Path, inner: str) -> list[Path]:
 
 
 def only_truth(images: Path, candidates: Sequence[Path]) -> Path:
-    """The first of the folders, unless another holds different masks of the same images, and the user has to choose."""
+    """Return the first candidate. If another holds different masks of the same images, ask the user to choose."""
     if len(candidates) == 1:
         return candidates[0]
     masks = {folder: found for folder in candidates if (found := _first_masks(images, folder))}
@@ -218,13 +232,13 @@ def only_truth(images: Path, candidates: Sequence[Path]) -> Path:
 
 
 def holds_cases(folder: Path) -> bool:
-    """Whether there are pictures, volumes or arrays in it, at any depth."""
+    """Say whether a folder holds pictures, volumes or arrays, at any depth."""
     kinds = is_case, is_other_volume, is_array
     return folder.is_dir() and any(kind(name) for _, _, names in walk(folder) for name in names for kind in kinds)
 
 
 def split_of(folder: str) -> str | None:
-    """The split that a folder is named for, also in nnU-Net's way."""
+    """Return the split that a folder is named for. nnU-Net's endings Tr and Ts count too."""
     return split_named_in(re.sub("Tr$", " train", re.sub("Ts$", " test", folder)))
 
 
@@ -234,7 +248,7 @@ def _may_hold_masks(name: str, images: str) -> bool:
 
 
 def _first_masks(images: Path, masks: Path) -> dict[str, Path]:
-    """The masks of the first images that lie together, by case. A large folder of something else costs one listing."""
+    """Find the masks, by case, for the first folder of images only, so that a large unrelated folder costs one listing."""
     with suppress(InputError, OSError, StopIteration):
         place, names = next((place, names) for place, _, names in walk(images) if any(map(is_case, names)))
         folder = masks / place.relative_to(images)
@@ -245,12 +259,12 @@ def _first_masks(images: Path, masks: Path) -> dict[str, Path]:
 
 
 def _own_part(masks: Path, images: Path) -> str:
-    """What `task.masks` calls a folder: the first part of its path that differs from that of the images."""
+    """Return what `task.masks` calls a folder: the first part of its path that differs from that of the images."""
     return next(part for part, other in zip(masks.parts, images.parts, strict=True) if part != other)
 
 
 def are_masks(files: Sequence[Path]) -> bool:
-    """Whether a few of these files, from first to last, each hold only a few whole numbers or colours."""
+    """Say whether a sample of these files each hold only a few whole numbers or colours."""
     try:
         values = (MaskFile(file).values() for file in _evenly_spaced(files))
         return bool(files) and all(len(np.unique(each)) <= min(_MOST_VALUES, each.size / 4) for each in values)
@@ -259,7 +273,7 @@ def are_masks(files: Sequence[Path]) -> bool:
 
 
 def mark_the_same(first: Sequence[Path], second: Sequence[Path]) -> bool:
-    """Whether two lists of masks divide their images into the same regions, whatever values they give them."""
+    """Say whether two lists of masks divide their images into the same regions, whatever values they give them."""
     pairs = set()
     for ours, theirs in zip(_evenly_spaced(first, 12), _evenly_spaced(second, 12), strict=True):
         one, other = (MaskFile(file).values().astype(np.int64) for file in (ours, theirs))
@@ -270,9 +284,9 @@ def mark_the_same(first: Sequence[Path], second: Sequence[Path]) -> bool:
 
 
 def mask_affixes(folder: Path) -> list[tuple[str, str]]:
-    """The prefixes or suffixes of the masks that lie among a folder's images. It is empty if there are none.
+    """Find the prefixes or suffixes that mark the masks among a folder's images. The list is empty if there are none.
 
-    Such an affix is shared by a good part of the files, those files look like masks, and their names join the others'.
+    An affix counts if a good part of the files have it, they look like masks, and their names match the others'.
     """
     files: list[Path] = []
     for place, _, names in walk(folder):
@@ -293,13 +307,13 @@ def mask_affixes(folder: Path) -> list[tuple[str, str]]:
 
 
 def has_affixes(file: Path, affixes: Iterable[tuple[str, str]]) -> bool:
-    """Whether the file's name, in lower case and with its own suffix, has any of these pairs."""
+    """Say whether the file's full name, in lower case, has any of these (prefix, suffix) pairs."""
     name = file.name.casefold()
     return any(name.startswith(prefix) and name.endswith(suffix) for prefix, suffix in affixes)
 
 
 def _affixes_of(name: str) -> list[tuple[str, str]]:
-    """Those that could mark a kind of file. One that starts or ends in a number marks a case."""
+    """List the affixes of a name that could mark a kind of file. One that starts or ends in a number marks a case."""
     name = name.casefold()
     inside = token_boundaries(name)[1:-1]
     prefixes = [(name[:at], "") for at in inside if not name[0].isdecimal() and not name[at - 1].isdecimal()]
@@ -311,7 +325,7 @@ def _is_usual_tag(affixes: tuple[str, str]) -> bool:
 
 
 def _preference(affixes: tuple[str, str]) -> tuple[bool, int]:
-    """Of those that pick the same files, a usual tag comes first, and then the shortest, which assumes the least."""
+    """Rank affixes that select the same files: a usual tag first, and then the shortest, which assumes the least."""
     return not _is_usual_tag(affixes), len("".join(affixes))
 
 

@@ -1,4 +1,4 @@
-"""Class names that come with a set of masks."""
+"""The class names that come with a set of masks, and the numbering of public sets such as Cityscapes and CamVid."""
 
 import re
 from collections.abc import Collection
@@ -33,18 +33,20 @@ CAMVID_CLASSES = 11
 
 @dataclass(frozen=True)
 class Legend:
+    """What a set says about the values in its masks."""
+
     classes: tuple[str, ...] | None = None
     ignored: int | None = None  # the value that nnU-Net's `ignore` label has
-    ids: tuple[int, ...] = ()  # of each class, where the masks were drawn from COCO's annotations
+    ids: tuple[int, ...] = ()  # each class's category id, if the masks were drawn from COCO's annotations
     reoriented: bool = False  # nnU-Net turned the volumes to RAS, and turns its masks back but not its probabilities
     source: str = ""  # the masks' folder or file, as the report names it
     known: KnownSet = ""
 
 
 def legend_of_files(folder: Path, case: str, mask: Path) -> Legend:
-    """Of the masks in this folder. `mask` is that of `case`, and stands for them all.
+    """Find the legend of the masks in a folder. `mask` is any one of them, and `case` is its image's name.
 
-    Its `source` has no case's name and at most two folders' names, since reports are sent to other people.
+    The legend's `source` has no case's name and at most two folders' names, since reports are sent to other people.
     """
     place = folder.absolute()
     source = f"{place.parent.name}/{place.name}" if _is_split(place) else place.name
@@ -56,7 +58,7 @@ def legend_of_files(folder: Path, case: str, mask: Path) -> Legend:
 
 
 def find_legend(folder: Path) -> Legend:
-    """From a file in this folder of masks or outputs, or in one of the two above it."""
+    """Read the legend from a file in this folder of masks or outputs, or in one of the two folders above it."""
     folder = folder.absolute()
     for place in (folder, *folder.parents[:2]):
         if (place / "dataset.json").is_file() and (legend := _from_dataset_json(place / "dataset.json")).classes:
@@ -71,7 +73,7 @@ def find_legend(folder: Path) -> Legend:
 
 
 def _roboflow_classes(path: Path) -> tuple[str, ...]:
-    """From lines of "Pixel Value, Class", if those values are class numbers or a binary mask's."""
+    """Read Roboflow's lines of "Pixel Value, Class", if those values are class numbers or a binary mask's."""
     rows = [[cell.strip() for cell in line.split(",", 1)] for line in read_lines(path)]
     if not rows or name_key(rows[0][0]) != "pixelvalue" or any(len(row) != 2 for row in rows):
         return ()
@@ -84,7 +86,7 @@ def _is_split(folder: Path) -> bool:
 
 
 def _from_dataset_json(path: Path) -> Legend:
-    """nnU-Net maps names to values; the Decathlon, values to names."""
+    """Read a dataset.json. nnU-Net's maps names to values, and the Medical Segmentation Decathlon's values to names."""
     content = read_json(path)
     labels = content.get("labels") if isinstance(content, dict) else None
     if not labels or not isinstance(labels, dict):
@@ -99,7 +101,7 @@ def _from_dataset_json(path: Path) -> Legend:
 
 
 def known_set(folder: Path, mask: Path) -> KnownSet:
-    """By the names of the masks' folder and of one of its files."""
+    """Recognise a public set by the names of its masks' folder and of one of the masks."""
     if mask.stem.endswith(("_gtFine_labelIds", "_gtCoarse_labelIds")):
         return "cityscapes"
     return "camvid" if folder.name in ("trainannot", "valannot", "testannot") else ""
@@ -108,7 +110,7 @@ def known_set(folder: Path, mask: Path) -> KnownSet:
 def options_for(
     known: KnownSet, found: Collection[int], classes: int, options: SegmentationOptions
 ) -> SegmentationOptions:
-    """The options with the set's own numbering, if its masks hold these values and the user has stated no other."""
+    """Add a public set's own numbering to the options, if its masks fit that and the user has stated no other."""
     if options.values or options.void is not None or "first" in options.model_fields_set:
         return options
     if known == "camvid" and classes == CAMVID_CLASSES and CAMVID_CLASSES in found:

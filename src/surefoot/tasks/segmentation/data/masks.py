@@ -1,4 +1,7 @@
-"""Reading masks: first a survey of the values in all of them, then each as class numbers when it is wanted."""
+"""Reading masks from files, arrays and Datasets, as class numbers, colours or one-hot channels.
+
+All of a set's masks are first surveyed for the values that they hold. Each is then read again when it is needed.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,10 +34,10 @@ _MASK_KEYS = ("mask", "masks", "label", "labels", "segmentation", "seg", "annota
 
 
 class MaskSource(Protocol):
-    """Wherever it is stored. As text, it is its name in a message."""
+    """A mask, wherever it is stored. `str` gives its name for messages."""
 
     def values(self) -> NDArray[Any]:
-        """Whole numbers: (height, width), or (z, y, x)."""
+        """Read the mask as whole numbers of shape (height, width) or (z, y, x)."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class MaskFile:
         return whole_numbers(voxels[0], str(self))
 
     def _picture(self) -> NDArray[Any]:
-        """Pillow would drop some of a TIFF file's bands, which may be one for each class."""
+        """Read an image file. A TIFF may have a band for each class, some of which Pillow would drop."""
         is_tiff = self.path.suffix.lower() in (".tif", ".tiff")
         if is_tiff and isinstance(bands := read_image(self.path, str(self)), Bands) and len(bands.pixels) > 1:
             return flat_values(np.asarray(bands.pixels), str(self))
@@ -75,7 +78,7 @@ class MaskArray:
 
 
 def picture_values(image: Image.Image, name: str) -> NDArray[Any]:
-    """A palette image gives its indices, not its colours. One that is drawn in alpha alone gives its alpha."""
+    """Return a mask image's values. A palette gives its indices, and a mask drawn in alpha alone gives its alpha."""
     if image.format == "JPEG":
         grey = np.asarray(image.convert("L"))
         if ((grey > 40) & (grey < 215)).mean() > 0.02 or 0 < grey.max() < 128:
@@ -92,7 +95,7 @@ def picture_values(image: Image.Image, name: str) -> NDArray[Any]:
 
 
 def flat_values(values: NDArray[Any], name: str) -> NDArray[Any]:
-    """From an array of class numbers, colours or one-hot channels, with any channels first or last."""
+    """Return a (height, width) mask from class numbers, colours or one-hot channels, with any channels first or last."""
     if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):
         values = values[0] if len(values) == 1 else values[..., 0]
     if values.ndim == 3 and values.shape[2] == 3 and values.dtype == np.uint8:
@@ -105,12 +108,13 @@ def flat_values(values: NDArray[Any], name: str) -> NDArray[Any]:
 
 
 def _colour_values(rgb: NDArray[Any]) -> NDArray[Any]:
-    """Where each pixel has a 1 in exactly one of its channels, those are three one-hot classes and not colours."""
+    """Return one number for each colour. If every pixel has a 1 in just one channel, they are three one-hot classes."""
     is_one_hot = rgb.max() == 1 and (rgb.sum(2, dtype=np.uint8) == 1).all()
     return rgb.argmax(2).astype(np.uint8) if is_one_hot else colour_codes(rgb)
 
 
 def whole_numbers(values: NDArray[Any], name: str) -> NDArray[Any]:
+    """Convert a mask's values to integers. A fraction is an error."""
     if values.dtype in (np.uint8, np.bool_):
         return values.astype(np.uint8, copy=False)
     rounded = values.round()
@@ -124,13 +128,15 @@ def whole_numbers(values: NDArray[Any], name: str) -> NDArray[Any]:
 
 @dataclass(frozen=True)
 class MaskReader:
+    """Reads any mask of one set, and maps its values to classes."""
+
     found: Mapping[int, str]  # each value in the whole set, with the first mask that holds it
     legend: Legend
-    has_1_beside_255: bool  # in one mask, which shows that they are not two ways to mark the same class
-    classes: Mapping[int, int] = field(default_factory=dict)  # of those values, once they are settled
+    has_1_beside_255: bool  # some mask holds both, so they are not two ways to mark the same class
+    classes: Mapping[int, int] = field(default_factory=dict)  # the class of each value, once `decoded` has set it
 
     def __call__(self, mask: MaskSource) -> Tensor:
-        if not self.classes:  # they are not settled yet, and the mask's own values serve to compare copies
+        if not self.classes:  # until the classes are known, the raw values serve to compare copies
             return torch.from_numpy(mask.values().astype(np.int32))
         # Negative values index from the end.
         table = np.zeros(max(0, *self.found) + 1 - min(0, *self.found), np.int16)
@@ -139,7 +145,7 @@ class MaskReader:
 
 
 def with_masks(images: ImageSet, masks: Sequence[MaskSource], legend: Legend) -> tuple[ImageSet, list[tuple[int, ...]]]:
-    """The set with these as its targets, whose classes `decoded` has yet to settle; and the size of each."""
+    """Return the set with these masks as its targets, and the size of each. `decoded` gives their values a class."""
     values, sizes, digests = zip(*in_threads(_survey, masks), strict=True)
     found: dict[int, str] = {}
     for mask, held in zip(masks, values, strict=True):
@@ -154,7 +160,7 @@ def reader_of(images: ImageSet) -> MaskReader:
 
 
 def decoded(images: ImageSet, classes: Mapping[int, int], names: tuple[str, ...]) -> ImageSet:
-    """The set with each value in its masks read as that class."""
+    """Return the set with each value in its masks read as the class that `classes` maps it to."""
     assert isinstance(images.targets, Lazy)
     targets = replace(images.targets, read=replace(reader_of(images), classes=classes))
     return replace(images, targets=targets, classes=names, target_digest=digest(images.target_digest, classes))
@@ -170,6 +176,7 @@ def _survey(mask: MaskSource) -> tuple[list[int], tuple[int, ...], bytes]:
 
 
 def yields_masks(source: Any) -> bool:
+    """Say whether a Dataset's first item has a mask."""
     if not (is_indexable(source) and len(source)):
         return False
     mask = _mask_in(source[0])
@@ -198,7 +205,7 @@ def _mask_in(item: Any) -> Any:
 
 
 def class_numbers(channels: NDArray[Any], name: str) -> NDArray[Any]:
-    """From one (classes, *spatial) mask that marks each pixel in exactly one channel, with 1 or with 255."""
+    """Convert a one-hot (classes, *spatial) mask, which marks each pixel in exactly one channel with 1 or 255."""
     marked = channels != 0
     if not np.isin(channels, (0, 255 if channels.max() == 255 else 1)).all():
         raise InputError(
@@ -219,16 +226,16 @@ def class_numbers(channels: NDArray[Any], name: str) -> NDArray[Any]:
 
 
 def flat_class_numbers(values: NDArray[Any], name: str) -> NDArray[Any]:
-    """From a flat image's mask of three axes, whose channels may come first or last."""
+    """Convert a flat image's one-hot mask, whose channels may come first or last."""
     counts = {axis: np.count_nonzero(values, axis) for axis in (0, 2)}
     axis = min(counts, key=lambda axis: (not (counts[axis] == 1).all(), values.shape[axis]))
     return class_numbers(np.moveaxis(values, axis, 0), name)
 
 
 def without_one_hot(labels: Tensor, outputs: Any) -> Tensor:
-    """A batch of masks as class numbers, if they are one-hot for these (N, classes, *spatial) outputs.
+    """Convert a batch of masks to class numbers, if they are one-hot for these (N, classes, *spatial) outputs.
 
-    Masks of the outputs' own shape may instead be the binary volumes of one sigmoid, which their values tell.
+    Masks of the outputs' own shape may instead be the binary volumes of one sigmoid. Their values tell which.
     """
     shape = tuple(np.shape(outputs))
     if labels.dim() != len(shape) or len(shape) < 4 or shape[1] < 2 or not labels.numel():
@@ -250,7 +257,7 @@ def without_one_hot(labels: Tensor, outputs: Any) -> Tensor:
 
 
 def _seems_one_hot(labels: Tensor, axis: int) -> bool:
-    """Whether most pixels add up to one mark along this axis. The slices of a volume hardly ever do."""
+    """Say whether most pixels add up to one mark along this axis. The slices of a volume hardly ever do."""
     marks = labels.sum(axis, dtype=torch.float32)
     mark = 255 if labels.dtype != torch.bool and labels.max() == 255 else 1
     return bool(marks.max() < 1.01 * mark and (marks > 0.99 * mark).float().mean() > 0.5)

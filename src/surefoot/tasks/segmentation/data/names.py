@@ -1,4 +1,7 @@
-"""Joining each image or saved output to its mask, by the files' names."""
+"""Naming the image and volume files below a folder, and matching each to its mask by name.
+
+A "case" is one image or volume. Its name is its relative path without the suffix.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -9,7 +12,7 @@ from surefoot.core.errors import InputError, some
 from surefoot.data.files import is_image, listing, name_as_text, split_named_in
 from surefoot.tasks.segmentation.data.nifti import is_nifti
 
-_CHANNEL = re.compile(r"_00\d\d$")  # nnU-Net keeps a file for each
+_CHANNEL = re.compile(r"_00\d\d$")  # nnU-Net keeps a file for each channel, with this ending
 _OTHER_VOLUMES = (".hdr", ".img", ".img.gz", ".nrrd", ".mha", ".mhd", ".mgz")
 
 MASK_WORDS = (
@@ -22,7 +25,7 @@ TOKEN = re.compile(r"\d+|[^\W\d_]+|.", re.DOTALL)  # a number, a word, or any ot
 
 _IMAGE_TAG = re.compile(r"[_.-](image|img)$|^(image|img|volume)[_-]")
 _OUTPUT_TAG = re.compile(r"[_.-](?:probs?|probabilities|logits|softmax|pred)$", re.IGNORECASE)
-_SAMPLED = 20  # names, on which a prefix and suffix are tried first
+_SAMPLED = 20  # how many names a prefix and suffix are tried on first
 
 Affixes = tuple[str, str]  # a prefix and a suffix
 
@@ -40,13 +43,15 @@ def is_array(name: str) -> bool:
 
 
 def stem(name: str) -> str:
+    """Remove a name's suffix. ".nii.gz" counts as one."""
     return name_as_text(re.sub(r"(\.nii)?\.[^./]+$", "", name, flags=re.IGNORECASE))
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, list[str], list[str]]]:
-    """Each folder at any depth, with the names of its subfolders and its files. Links are followed, except back up.
+    """Yield each folder at any depth, with the names of its subfolders and its files.
 
-    A caller may remove names from the list of subfolders, and those are then not entered.
+    Links are followed, except those to a folder above. A caller may remove names from the list of subfolders, and those
+    are then not entered.
     """
     folders, files = listing(folder)
     yield folder, folders, files
@@ -67,7 +72,7 @@ def files_below(folder: Path, wanted: Callable[[str], bool] = is_case) -> list[P
 
 
 def by_case(files: Iterable[Path], root: Path) -> dict[str, Path]:
-    """The files by their path below `root`, without its suffix."""
+    """Key the files by their path below `root`, without its suffix."""
     cases: dict[str, Path] = {}
     for file in files:
         if (other := cases.setdefault(stem(file.relative_to(root).as_posix()), file)) != file:
@@ -78,7 +83,7 @@ def by_case(files: Iterable[Path], root: Path) -> dict[str, Path]:
 
 
 def with_channels(images: dict[str, Path]) -> dict[str, tuple[Path, ...]]:
-    """nnU-Net's case_0000, case_0001, ... as one case, where every case has the same channels."""
+    """Group nnU-Net's case_0000, case_0001, ... as one case, if every case is named in that way."""
     grouped = defaultdict(list)
     for name in sorted(images):
         grouped[_CHANNEL.sub("", name)].append(name)
@@ -95,7 +100,7 @@ class SeveralTruths(InputError):
 
 
 def masks_for(cases: Collection[str], masks: Mapping[str, Path]) -> dict[str, Path]:
-    """The mask of each case that has one. Both are named by their relative paths, without their files' suffixes."""
+    """Find the mask of each case that has one. `masks` is keyed as the cases are, by relative path without a suffix."""
     found = same_named(cases, masks)
     joins = [] if len(found) == len(cases) else affix_joins(cases, masks)
     if not joins or len(joins[0]) <= len(found):
@@ -110,7 +115,7 @@ def masks_for(cases: Collection[str], masks: Mapping[str, Path]) -> dict[str, Pa
 
 
 def same_named(cases: Collection[str], masks: Mapping[str, Path]) -> dict[str, Path]:
-    """The mask of each case that has one of its own name, perhaps with a usual tag such as _mask."""
+    """Find the mask of each case that has one of its own name, perhaps with a usual tag such as _mask."""
     loose = defaultdict(list)
     for name, path in masks.items():
         loose[_untagged(name)].append(path)
@@ -127,10 +132,10 @@ def same_named(cases: Collection[str], masks: Mapping[str, Path]) -> dict[str, P
 
 
 def affix_joins(cases: Collection[str], masks: Mapping[str, Path]) -> list[dict[str, Path]]:
-    """The ways to join most cases by exchanging one prefix and suffix that all their names share for another.
+    """List the ways to match cases to masks by exchanging a prefix and suffix that all their names share.
 
-    As little of the cases' names as possible is set aside. Only the ways that join the most cases are returned.
-    Subfolders must match too, unless the files' own names tell them all apart.
+    For example, img_01_raw matches seg_01. The shortest affixes that work are used, and only the ways that match the
+    most cases are returned. Subfolders must match too, unless the files' own names tell them all apart.
     """
     ours = {case: _folder_and_name(case) for case in cases}
     theirs = {_folder_and_name(name): path for name, path in masks.items()}
@@ -145,7 +150,7 @@ def affix_joins(cases: Collection[str], masks: Mapping[str, Path]) -> list[dict[
 
 
 def token_boundaries(name: str) -> list[int]:
-    """The places in a name that are inside no word and no number, with its start and end."""
+    """List the positions in a name that are inside no word and no number, including its start and end."""
     return [0, *(token.end() for token in TOKEN.finditer(name))]
 
 
@@ -172,7 +177,7 @@ def _affix_joins(cases: Mapping[str, tuple[str, str]], masks: Mapping[tuple[str,
 
 
 def _shared_affixes(names: Sequence[str]) -> list[Affixes]:
-    """Those that all the names have and that cut through no number, the shortest first."""
+    """List the affixes that all the names have and that cut through no number, the shortest first."""
     first, boundaries = names[0], token_boundaries(names[0])
     starts = [at for at in boundaries if all(name.startswith(first[:at]) for name in names)]
     ends = [at for at in boundaries if all(name.endswith(first[at:]) for name in names)]
@@ -199,13 +204,13 @@ def _affixes_around(core: str, name: str) -> Iterator[Affixes]:
 
 
 def _stands_apart(core: str, affixes: Affixes) -> bool:
-    """Whether the core says anything, and shares no number with the affixes: 1 is not the core of 11."""
+    """Say whether the core has a letter or digit, and splits no number with the affixes: 1 is not the core of 11."""
     joints = affixes[0][-1:] + core[:1], core[-1:] + affixes[1][:1]
     return any(map(str.isalnum, core)) and not any(len(joint) == 2 and joint.isdecimal() for joint in joints)
 
 
 def _name_other_cases(own: Affixes, other: Affixes) -> bool:
-    """Affixes with other numbers, or with another split's name, mark other images and not their masks."""
+    """Say whether two affixes differ in a number or a split's name. If so, they mark other images and not masks."""
     texts = [" ".join(each) for each in (own, other)]
     ours, theirs = (set(re.findall(r"\d+", text)) for text in texts)
     splits = set(map(split_named_in, texts)) - {None}

@@ -16,7 +16,7 @@ from surefoot.core.errors import InputError, import_extra
 from surefoot.core.foreign_errors import summarise
 from surefoot.data.limits import MAX_VOXELS
 
-_ROUNDING = 0.01  # of a distance from the first voxel, since a voxel's sides may have been saved to two digits
+_ROUNDING = 0.01  # the relative error allowed in a voxel's position, since its sides may have only two digits
 
 
 def is_nifti(name: str) -> bool:
@@ -24,13 +24,13 @@ def is_nifti(name: str) -> bool:
 
 
 def read_voxels(path: Path) -> NDArray[Any]:
-    """(channels, z, y, x), scaled as the header says."""
+    """Read a file as (channels, z, y, x), scaled as its header says."""
     with _opened(path) as file:
         return np.asarray(file.dataobj).T.reshape(-1, *_size(file))
 
 
 def read_classes(path: Path) -> NDArray[Any]:
-    """Floats that were saved as scaled integers miss each whole number by up to half a step."""
+    """Read a mask. One saved as scaled integers misses each whole number by up to half a step, which is rounded away."""
     voxels = read_voxels(path)
     with _opened(path) as file:
         step = abs(file.dataobj.slope)
@@ -38,7 +38,7 @@ def read_classes(path: Path) -> NDArray[Any]:
 
 
 def read_volume(paths: Sequence[Path]) -> Tensor:
-    """The channels of all these files, as floats in their own intensities."""
+    """Read the channels of all these files as one (channels, z, y, x) tensor of floats, in their own intensities."""
     for other in paths[1:]:
         check_same_grid(paths[0], other)
     volume = torch.from_numpy(np.concatenate([read_voxels(path) for path in paths], dtype=np.float32))
@@ -49,6 +49,8 @@ def read_volume(paths: Sequence[Path]) -> Tensor:
 
 @dataclass(frozen=True)
 class Grid:
+    """A volume's size and its position in space."""
+
     size: tuple[int, ...]  # (x, y, z)
     affines: list[NDArray[Any]]  # those of the sform and the qform that the header states
 
@@ -67,16 +69,20 @@ class Grid:
 
 
 def directions(affine: NDArray[Any]) -> str:
+    """Return the axes' orientation as letters, such as "RAS"."""
     return "".join(map(str, import_extra("nibabel", "nifti").aff2axcodes(affine)))
 
 
 def check_same_grid(image: Path, other: Path) -> None:
-    """A program that draws over an image may have kept either of its forms."""
+    """Refuse two volumes that do not lie on the same grid.
+
+    The other may match the image's sform or its qform, since a program that draws masks may have kept either.
+    """
     own, theirs = Grid.of(image), Grid.of(other)
     corners = np.array(list(product(*((0, side - 1) for side in own.size), [1]))).T
 
     def agree(first: NDArray[Any], second: NDArray[Any]) -> bool:
-        if any(np.array_equal(abs(each), np.eye(4)) for each in (first, second)):  # saved with no thought of its place
+        if any(np.array_equal(abs(each), np.eye(4)) for each in (first, second)):  # it was saved without a position
             return directions(first) == directions(second)
         rounding = _ROUNDING * np.linalg.norm(first[:3, :3] @ corners[:3], axis=0)
         return bool((abs((first - second) @ corners) <= _sides(first).max() + rounding).all())
@@ -90,7 +96,7 @@ def check_same_grid(image: Path, other: Path) -> None:
 
 
 def write_like(path: Path, voxels: NDArray[Any], source: Path) -> None:
-    """(z, y, x) voxels, placed in space exactly as the source is."""
+    """Write (z, y, x) voxels, placed in space exactly as the source is."""
     with _opened(source) as file:
         written = type(file)(voxels.T.reshape(file.shape[:3]), file.affine, file.header, dtype=voxels.dtype)
     written.header["cal_min"] = written.header["cal_max"] = written.header["intent_code"] = 0

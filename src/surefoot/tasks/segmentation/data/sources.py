@@ -1,4 +1,4 @@
-"""From whatever a user calls their data to images with masks."""
+"""Opening images with their masks, and registering the formats that have masks."""
 
 import hashlib
 import os
@@ -137,7 +137,7 @@ def _masks_in(folder: Path, cases: Sequence[str], tag: str, affixes: tuple[tuple
 
 
 def open_unlabelled(source: Any, split: Split) -> ImageSet:
-    """Where there are masks too, they must not be taken for images."""
+    """Open images or volumes alone. Any masks beside them are not taken for images."""
     if isinstance(source, str | PathLike):
         path = existing_path(source)
         if folders := find_folders(path, split):
@@ -151,7 +151,7 @@ def open_unlabelled(source: Any, split: Split) -> ImageSet:
 
 
 def open_folder(path: Path) -> ImageSet | None:
-    """All the pictures or volumes below a folder, without their masks, for a guard to answer. None is read yet.
+    """List all the pictures or volumes below a folder, without their masks, for a guard to answer. None is read yet.
 
     They are named from the deepest folder that holds them all, as a run names the images beside a folder of masks.
     """
@@ -171,7 +171,7 @@ def _read_case(files: Sequence[Path]) -> Any:
 
 
 def grouped(images: ImageSet, pattern: str) -> ImageSet:
-    """By what the pattern, or its first group, finds in each name."""
+    """Group the images by what a regular expression, or its first group, finds in each name."""
     if not pattern:
         return images
     try:
@@ -214,7 +214,7 @@ def _paired(name: Path, folders: Folders, tag: str) -> ImageSet:
 def _images(name: Path, root: Path, cases: Cases) -> ImageSet:
     files = list(cases.values())
     if all(is_nifti(path.name) for paths in files for path in paths):
-        volumes = Lazy(read_volume, files, file_of=itemgetter(0))  # the first channel's
+        volumes = Lazy(read_volume, files, file_of=itemgetter(0))  # a case goes by its first channel's file
         digests = [] if checks_are_deferred() else in_threads(_checked_digest, files)
         return ImageSet(str(name), list(cases), volumes, None, digests)
     for first, *others in files:
@@ -232,7 +232,7 @@ def _checked_digest(paths: Sequence[Path]) -> bytes:
 
 
 def _check_fit(files: Sequence[Path], mask: Path, size: tuple[int, ...]) -> None:
-    """A picture's mask may be at another resolution, but not of another shape."""
+    """Refuse a mask that does not fit its image. A picture's mask may have another resolution, but not another shape."""
     for file in files:
         if is_nifti(file.name) != is_nifti(mask.name):
             raise InputError(f"{file} and its mask {mask} must both be NIfTI, or both be pictures.")

@@ -1,1 +1,1 @@
-"""Outputs that a segmenter left behind, for `score`."""
+"""A segmenter's saved outputs."""

@@ -1,4 +1,7 @@
-"""One image's saved outputs: an .npz file with `logits` or `probabilities`, class axis first; or .npy, or NIfTI."""
+"""Finding and reading the files of a segmenter's saved outputs.
+
+Each image has one file: an .npz with `logits` or `probabilities`, an .npy, or NIfTI. The class axis comes first.
+"""
 
 import math
 from collections import defaultdict
@@ -30,14 +33,16 @@ _KINDS |= dict.fromkeys(("probabilities", "probability", "probs", "softmax"), "p
 
 @dataclass(eq=False)
 class SavedArray:
+    """One image's file of outputs. It is inspected when it is found, and read when its logits are needed."""
+
     path: Path
-    entry: str  # of an .npz; empty for a file that is one array
+    entry: str  # the array's name in an .npz; empty for a file that is one array
     kind: Kind
     shape: tuple[int, ...]
     checksum: str
-    slow: bool  # to be unpacked, or turned into logits
+    slow: bool  # it has to be decompressed, or turned into logits
     logits_by_name: bool = False  # only the array's name says that it holds logits
-    checked: bool = False  # against that checksum
+    checked: bool = False  # its checksum has been verified
 
     @classmethod
     def found_in(cls, path: Path, kind: Kind | None) -> Self:
@@ -50,7 +55,7 @@ class SavedArray:
 
     @classmethod
     def _alone(cls, path: Path, kind: Kind | None) -> Self:
-        """It has no name to say what it is, so it holds probabilities unless `kind` says otherwise."""
+        """Inspect a file that is one array. It has no name to go by, so it holds probabilities unless `kind` differs."""
         values = _read_alone(path)
         if values.dtype.kind not in "biuf" or (values.any() and np.array_equal(values, np.round(values * 1.0))):
             raise InputError(
@@ -61,7 +66,7 @@ class SavedArray:
 
     @classmethod
     def _in_archive(cls, path: Path, kind: Kind | None) -> Self:
-        """From the header alone."""
+        """Inspect an .npz file, reading only the array's header."""
         with opened_npz(path) as archive:
             names = {name: name.removesuffix(".npy").lower() for name in archive.namelist()}
             known = sorted((name for name in names if names[name] in _KINDS), key=lambda name: _KINDS[names[name]])
@@ -82,7 +87,9 @@ class SavedArray:
         return cls(path, entry, taken, shape, checksum, packed or taken != "logits", not kind and taken == "logits")
 
     def shaped(self, dimensions: int) -> tuple[int, ...]:
-        """As (channels, *spatial), without a batch axis of 1, or the depth of 1 that nnU-Net gives a flat image."""
+        """Return the shape as (channels, *spatial), without a batch axis of 1, or nnU-Net's depth of 1 for a flat
+        image.
+        """
         shape = list(self.shape)
         while len(shape) > dimensions + 1 and 1 in shape[:2]:
             shape.remove(1)
@@ -91,7 +98,7 @@ class SavedArray:
         return (1, *shape)[-dimensions - 1 :]
 
     def logits(self, dimensions: int, axes: str = "zyx") -> Tensor:
-        """(classes, *spatial). `axes` is the order in which a volume was saved."""
+        """Read the (classes, *spatial) logits. `axes` is the order in which a volume was saved."""
         stored = read_array(self.path, self.entry, self.checked) if self.entry else _read_alone(self.path)
         self.checked = True
         precise = np.float64 if stored.dtype.itemsize > 4 else np.float32
@@ -101,7 +108,7 @@ class SavedArray:
         if dimensions == 3:
             values = values.permute(0, *(1 + axes.index(axis) for axis in "zyx"))
         try:
-            if self.logits_by_name and in_unit_range(values[..., :1]):  # a glance spares real logits the full check
+            if self.logits_by_name and in_unit_range(values[..., :1]):  # real logits fail this cheap test already
                 check_not_probabilities(values[None], ProbabilityCheck(), "Give --kind probabilities or --kind logits.")
             return as_logits(values[None].contiguous(), None, self.kind == "probabilities")[0]
         except InputError as error:
@@ -118,14 +125,14 @@ def _read_alone(path: Path) -> NDArray[Any]:
 
 
 def _unsaturated(probs: Tensor, precision: "np.finfo[Any]") -> Tensor:
-    """A 0, or a sigmoid's 1, only says that the rest was too small for this precision to show."""
+    """Replace each 0, and a sigmoid's 1, with the nearest value that this precision would have rounded to it."""
     if len(probs) == 1:
         probs = torch.cat([(1 - probs).masked_fill_(probs == 1, float(precision.epsneg) / 2), probs])
     return probs.masked_fill(probs == 0, float(precision.smallest_subnormal) / 2)
 
 
 def folds_in(folder: Path) -> list[Path]:
-    """nnU-Net's folder of a trained model stands for the validation outputs of its folds."""
+    """Return the folders of outputs that a folder stands for: itself, or for an nnU-Net model, its folds' validation."""
     if not folder.is_dir():
         raise InputError(
             f"{folder} is not a folder. Give each member's outputs as a folder with an .npz for each image."
@@ -142,14 +149,14 @@ def folds_in(folder: Path) -> list[Path]:
 
 
 def arrays_in(folder: Path) -> dict[str, Path]:
-    """Files of the first kind that it has, since nnU-Net keeps its masks beside the .npz files."""
+    """List a folder's outputs by case. Only the first file type is taken, since nnU-Net keeps masks beside its .npz."""
     names = listing(folder)[1]
     kinds = ([name for name in names if name.lower().endswith(end)] for end in (".npz", ".npy", (".nii", ".nii.gz")))
     return {stem(name): folder / name for name in next(filter(None, kinds), list[str]())}
 
 
 def files_by_case(folders: Sequence[Path]) -> dict[str, list[Path]]:
-    """Each member's file. Folders hold either the same cases, as members do, or none in common, as folds do."""
+    """List each case's file from each member. Folders hold the same cases, as members do, or none in common, as folds."""
     held = [(folder, arrays_in(folder)) for folder in folders]
     for (first, ours), (second, theirs) in combinations(held, 2):
         if ours.keys() & theirs.keys() and (odd := ours.keys() ^ theirs.keys()):

@@ -1,4 +1,8 @@
-"""Saved outputs, in folders or in memory, joined to their masks."""
+"""The reader of a segmenter's saved outputs, for `score` and for the guard that it makes.
+
+Both read files through `SavedArray` and arrays through `_set_of_tensor`. `score` then joins them to their masks, and
+checks that the classes, sizes and axes fit. A guard checks new outputs against the shape that `score` found.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -34,13 +38,23 @@ from surefoot.tasks.segmentation.pixels import VOID, shaped_for, stretches_to
 from surefoot.tasks.segmentation.saved.arrays import SavedArray, arrays_in, files_by_case, folds_in
 from surefoot.tasks.tensors import as_logits
 
-_COMPARED_CASES = 8  # are compared with their masks, where only that can tell the order of the axes
+_COMPARED_CASES = 8  # how many are compared with their masks, if only that can tell the order of the axes
 
 
 def open_folders(
     given: Sequence[Any], truth: Any, options: SegmentationOptions, like: ImageSet | None
 ) -> tuple[ImageSet, Kind, list[str]]:
-    """The set, what its values are, and notes. `like` is the test set, if this is to validate it or has no `truth`."""
+    """Open outputs that are saved as a file for each image.
+
+    Args:
+        given: A folder for each member or fold.
+        truth: The path of the masks, or None for an out-of-distribution set.
+        options: The user's settings.
+        like: The test set, if this is a validation or out-of-distribution set that goes with it.
+
+    Returns:
+        The set, whether its values are logits or probabilities, and notes on how it was read.
+    """
     folders = [fold for folder in saved_paths(given) for fold in folds_in(folder)]
     files = files_by_case(folders)
     name, cases = str(given[0]), list(files)
@@ -98,7 +112,7 @@ def _with_truth(
 
 
 def open_tensors(values: Any, truth: Any, options: SegmentationOptions) -> tuple[ImageSet, Kind, list[str]]:
-    """(N, classes, *spatial) outputs in memory."""
+    """Open (N, classes, *spatial) outputs in memory, with their masks if given. The result is as `open_folders`'s."""
     if isinstance(truth, str | PathLike):
         raise InputError("Outputs in memory need their masks in memory: score(outputs, masks).")
     with as_input_error("Outputs and masks in memory should each be one array, with the images along its first axis"):
@@ -166,7 +180,7 @@ def _check_shape(shape: Sequence[int], classes: int, dimensions: int, name: str)
 
 
 def _with_test_digests(images: ImageSet, masks: Sequence[MaskSource], test: ImageSet) -> ImageSet:
-    """A case with a test case's mask is that case, whatever its outputs. With its digest, it is never fitted on."""
+    """Give each case that has a test case's mask that case's digest, so that nothing is ever fitted on it."""
 
     def place(mask: MaskSource) -> Path | str:
         return mask.path.resolve() if isinstance(mask, MaskFile) else str(mask)
@@ -200,6 +214,7 @@ def _masks(
 
 
 def class_count(members: Sequence[Sequence[SavedArray]], dimensions: int, like: ImageSet | None) -> int:
+    """Return the number of classes, after checking that every array has the same, and as many as `like`."""
     first = members[0][0]
     count, source = (len(like.classes or ()), like.name) if like else (max(2, first.shaped(dimensions)[0]), first.path)
     for array in (array for member in members for array in member):
@@ -212,7 +227,10 @@ def class_count(members: Sequence[Sequence[SavedArray]], dimensions: int, like: 
 
 
 def check_size(array: SavedArray, mask: MaskSource, size: tuple[int, ...], axes: str) -> None:
-    """A flat image's logits may be smaller than its mask. A volume's may have been cropped, so they must match."""
+    """Refuse outputs that do not fit their mask.
+
+    A flat image's may be smaller, and are then resized. A volume's must match, since a smaller one may be a crop.
+    """
     if isinstance(mask, MaskFile) and is_nifti(mask.path.name) and is_nifti(array.path.name):
         check_same_grid(array.path, mask.path)
     shape = array.shaped(len(size))
@@ -225,6 +243,7 @@ def check_size(array: SavedArray, mask: MaskSource, size: tuple[int, ...], axes:
 
 
 def check_ras(masks: Sequence[MaskSource]) -> None:
+    """Refuse masks that are not in RAS orientation, to which nnU-Net has turned these probabilities."""
     for grid, mask in ((Grid.of(mask.path), mask) for mask in masks if isinstance(mask, MaskFile)):
         if grid.affines and directions(grid.affines[0]) != "RAS":
             raise InputError(
@@ -236,7 +255,10 @@ def check_ras(masks: Sequence[MaskSource]) -> None:
 def choose_axes(
     arrays: Sequence[SavedArray], images: ImageSet, sizes: Sequence[tuple[int, ...]], options: SegmentationOptions
 ) -> str:
-    """nnU-Net and SimpleITK have (z, y, x), and nibabel (x, y, z). Where both fit, the one that matches the masks."""
+    """Decide whether volumes were saved as (z, y, x), like nnU-Net's and SimpleITK's, or (x, y, z), like nibabel's.
+
+    If the shapes fit both ways, the order whose predictions match the masks better is taken.
+    """
     if is_nifti(arrays[0].path.name):
         return "zyx"
     if len(options.axes) == 3:

@@ -20,8 +20,8 @@ _ENOUGH_VALUES = 20  # of a single column, where only the range is evidence
 
 def in_unit_range(values: Tensor, slack: float = SLACK) -> bool:
     """Say whether every value lies in [0, 1], give or take `slack`. NaN does not."""
-    lowest, highest = map(float, values.aminmax())
-    return lowest >= -slack and highest <= 1 + slack
+    # `aminmax` would copy a tensor whose axes were permuted.
+    return float(values.amin()) >= -slack and float(values.amax()) <= 1 + slack
 
 
 def outside_unit_range(values: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ def _parsing(file: Path, form: str, *faults: type[Exception]) -> Iterator[None]:
 
 
 def _bounded(root: Any) -> Any:
-    """Return a parsed tree, after checking its depth and size a level at a time, so that YAML aliases cannot explode."""
+    """Check a parsed tree's depth and size a level at a time, so that YAML aliases cannot explode. Return it."""
     level, room = [root], MAX_NODES
     for _ in range(MAX_NESTING + 1):
         level = list(islice(chain.from_iterable(map(_children, level)), room + 1))

@@ -119,7 +119,7 @@ class Loader:
 
     @cached_property
     def nan_check(self) -> NanCheck:
-        """The check on the model's outputs. Its faults are raised at the end of `batches`, before anything is stored."""
+        """The check on the model's outputs. `batches` raises its faults at the end, before anything is stored."""
         return NanCheck(self.images)
 
     def random_part(self, most: int) -> Self:

@@ -52,7 +52,7 @@ def without_suffix(name: str) -> str:
 
 
 def found_in(images: ImageSet, other: ImageSet) -> Tensor:
-    """Say which images overlap with the other set: by their content, by their group, or by a copy within their group."""
+    """Say which images overlap with the other set: by content, by group, or by a copy within their group."""
     digests, groups = set(other.digests), set(other.groups or ())
     found = torch.zeros(len(images), dtype=torch.bool)
     for column, seen in ((images.digests, digests), (images.groups, groups)):

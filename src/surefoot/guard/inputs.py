@@ -154,7 +154,7 @@ class Reader:
         return pixels
 
     def batch(self, pixels: Tensor, ids: Sequence[str | None]) -> Batch:
-        """Make a batch of prepared pixels. Each image's seed derives from its id or, if it has none, from its pixels."""
+        """Make a batch of prepared pixels. Each image's seed derives from its id, or else from its pixels."""
         positions = torch.arange(len(ids), device=self.device)
         batch = make_batch(self.device, positions, positions, positions, pixels=pixels)
         if all(member.passes <= 1 for member in self.manifest.members):  # nothing is sampled, so no seed is read

@@ -73,7 +73,7 @@ class TaskLoader(ABC):
 
     @abstractmethod
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
-        """Open the model. If `to_train`, `data` is the training set, and `Model.fresh` makes networks for its classes."""
+        """Open the model. If `to_train`, `data` is the training set, and `Model.fresh` uses its classes."""
 
     @abstractmethod
     def align(self, images: ImageSet, model: Model) -> ImageSet:

@@ -61,7 +61,7 @@ def _file_column(table: NamedColumns) -> str:
 
 
 def _labels(table: NamedColumns, files: str, rows: list[int]) -> tuple[list[Any], Sequence[str] | None]:
-    """Return the labels of these rows. If each class has a column, they are numbers, and the classes' names come too."""
+    """Return the labels of these rows. If each class has a column, they come with the classes' names."""
     others = [name for name in table.columns if name not in (files, table.find(GROUP), table.find(["split"]))]
     if table.find(LABEL) or len(others) == 1:
         return table.texts(table.find(LABEL) or others[0], rows=rows), None
@@ -129,7 +129,7 @@ def _endings(path: str) -> set[str]:
 
 
 def _in_one_folder(table: Path, found: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Choose among folders that hold the same names: one that has them all, is of the table's split, and has no masks."""
+    """Of folders that hold the same names, take one that has them all, is of the table's split, and has no masks."""
     by_folder: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, paths in found.items():
         for path in paths:

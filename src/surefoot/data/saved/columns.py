@@ -136,7 +136,7 @@ def _one_hot(table: NamedColumns) -> dict[str, str]:
 
 
 def _class_columns(table: NamedColumns, names: list[str]) -> list[str]:
-    """Find outputs whose columns are named by their class alone. If some of the numbers sum to 1, only those are taken."""
+    """Find outputs whose columns are named by their class alone. If some sum to 1, only those are taken."""
     numeric = [name for name in names if table.columns[name].ndim == 1 and _mostly_numbers(table.columns[name])]
     columns = {name: table.numbers(name) for name in numeric}
     numeric = [name for name, values in columns.items() if len(values) < 5 or not (np.diff(values) == 1).all()]

@@ -55,7 +55,7 @@ class SavedOutputs:
             )
 
     def floored_at(self, floor: float | None) -> Self:
-        """Use this floor for probabilities of 0, so that certainty means the same in all files that are used together."""
+        """Use this floor for probabilities of 0, so that certainty means the same in all the files of a run."""
         if floor is None or self.floor is None or floor == self.floor:
             return self
         return replace(self, logits=refloored(self.logits, self.floor, floor), floor=floor)

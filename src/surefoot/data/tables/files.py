@@ -198,7 +198,7 @@ def _parse_numbers(texts: Any) -> Any:
 
 
 def read_csv(path: Path, content: bytes | None = None) -> Any:
-    """Read a CSV file as an Arrow table, after finding its separator and header. `content` replaces the file's bytes."""
+    """Read a CSV file as an Arrow table, finding its separator and header. `content` replaces the file's bytes."""
     import pyarrow
     from pyarrow import csv as arrow_csv
 

@@ -1,6 +1,5 @@
 """Opening a detector's data, models and saved boxes."""
 
-import re
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -15,10 +14,10 @@ from surefoot.core.task import Task
 from surefoot.data.files import Split
 from surefoot.data.sources import in_no_known_layout
 from surefoot.models.options import ModelOptions
+from surefoot.models.registry import family_of
 from surefoot.tasks.detection.data.annotations import aligned
 from surefoot.tasks.detection.data.sources import open_set
-from surefoot.tasks.detection.models.opening import open_detector
-from surefoot.tasks.detection.models.recognition import is_detector
+from surefoot.tasks.detection.models.opening import is_detector, open_detector
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.report.export import check_destination
 from surefoot.tasks.detection.saved import results
@@ -27,8 +26,6 @@ from surefoot.tasks.detection.saved.reader import Joined, join_labelled, join_un
 from surefoot.tasks.detection.task import Detection
 from surefoot.tasks.detection.unsupported import masks_error
 from surefoot.tasks.loader import Saved, TaskLoader, output_for_blank_image, saved_paths
-
-_TORCHVISION = re.compile(r"torchvision:(ssd|fcos|retinanet|[a-z]+rcnn).*", re.IGNORECASE)
 
 
 class DetectionLoader(TaskLoader):
@@ -71,13 +68,12 @@ class DetectionLoader(TaskLoader):
 
     @classmethod
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
-        if module is None and model.name.lower().startswith(("torchvision:", "timm:")):
-            return bool(_TORCHVISION.fullmatch(model.name))
+        if module is None and (family := family_of(model.name)):
+            return family == "detector"
         with reading(data):
             if is_detector(model, module, data):
                 return True
-            is_own = module is not None or ".py:" in model.name.lower()
-            return is_own and in_no_known_layout(data) and _are_boxes(output_for_blank_image(model, module))
+            return in_no_known_layout(data) and _are_boxes(output_for_blank_image(model, module))
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
         with reading(source):

@@ -17,8 +17,9 @@ from surefoot.core.estimator import Estimator
 from surefoot.core.images import ImageSet
 from surefoot.core.predictions import Predictions
 from surefoot.data.saved.logits import Kind
+from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources.source import Source
+from surefoot.models.registry import load_detector
 from surefoot.tasks.answers import Answers, Row
 from surefoot.tasks.detection.boxes import Found, as_table
 from surefoot.tasks.detection.calibration_table import calibration_table
@@ -27,7 +28,6 @@ from surefoot.tasks.detection.data import yolo
 from surefoot.tasks.detection.data.sources import open_set
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
 from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter
-from surefoot.tasks.detection.models.sources import open_detector_source
 from surefoot.tasks.detection.saved.reader import open_for_guard
 from surefoot.tasks.detection.task import Detection
 from surefoot.tasks.postprocessor import Origin, Postprocessor, common_fields, decide
@@ -81,8 +81,8 @@ class DetectorPostprocessor(Postprocessor[Detection]):
     def portable_task(self) -> Detection:
         return replace(self.task, options=self.task.options.model_copy(update={"names": "", "save": ""}))
 
-    def open_source(self, options: ModelOptions, given: Any) -> Source:
-        return open_detector_source(options.name, options, given)
+    def open_source(self, options: ModelOptions, given: Any) -> LoadedModel:
+        return load_detector(options, given)
 
     def open_set(self, path: Path) -> ImageSet:
         return open_set(path, "test", labelled=False)

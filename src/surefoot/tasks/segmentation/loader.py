@@ -16,6 +16,7 @@ from surefoot.core.task import Task
 from surefoot.data.files import Split
 from surefoot.data.sources import in_no_known_layout
 from surefoot.models.options import ModelOptions
+from surefoot.models.registry import family_of
 from surefoot.tasks.loader import Saved, TaskLoader, output_for_blank_image
 from surefoot.tasks.segmentation.data.classes import background_note, background_of, class_number, joined, own_classes
 from surefoot.tasks.segmentation.data.names import SeveralTruths
@@ -26,9 +27,7 @@ from surefoot.tasks.segmentation.report.map_folder import MapFolder
 from surefoot.tasks.segmentation.saved.reader import open_folders, open_tensors
 from surefoot.tasks.segmentation.task import Segmentation
 
-_SEGMENTERS = re.compile(r"unet(3d)?|torchvision:(deeplab|fcn|lraspp).*", re.IGNORECASE)
 _ARRAYS = re.compile(r"\.(np[yz]|nii(\.gz)?)$", re.IGNORECASE)
-_CLASSIFIERS = re.compile(r"lenet-?5|(timm|torchvision):.*", re.IGNORECASE)
 
 
 class SegmentationLoader(TaskLoader):
@@ -66,8 +65,8 @@ class SegmentationLoader(TaskLoader):
 
     @classmethod
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:
-        if _SEGMENTERS.fullmatch(model.name) or _CLASSIFIERS.fullmatch(model.name):
-            return bool(_SEGMENTERS.fullmatch(model.name))
+        if family := family_of(model.name):
+            return family == "segmenter"
         with reading(data):
             return holds_masks(data) or (in_no_known_layout(data) and _are_maps(output_for_blank_image(model, module)))
 

@@ -168,7 +168,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
 
 
 def _suspected_folders(classes: Sequence[str]) -> list[str]:
-    """Name the folder of each --max-miss: `suspected` for one, and for several, by their classes or else their order."""
+    """Name the folder of each --max-miss: `suspected` for one, and for several, by class or else by order."""
     names = [re.sub(r"[^\w-]+", "_", name) for name in classes]
     if len({name.casefold() for name in names}) < len(names):
         names = [f"{number}-{name}" for number, name in enumerate(names, 1)]

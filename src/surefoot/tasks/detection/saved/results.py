@@ -68,7 +68,7 @@ def recognises(path: Path) -> bool:
 
 
 def is_of_one_image(path: Path) -> bool:
-    """Say whether this may be one image's text file. Only a guard asks, since to `score` it may be a table of logits."""
+    """Say whether this may be one image's text file. Only a guard asks: to `score` it may be a table of logits."""
     return path.suffix.lower() == ".txt" and path.is_file() and not _VOC_FILE.fullmatch(path.name)
 
 

@@ -68,7 +68,7 @@ def has_segmentations(file: Path) -> bool:
 
 
 def read_masks(annotations: Path) -> tuple[dict[str, CocoMask], Legend]:
-    """Read the masks, by each image's file name. Class 0 is the background, and the categories follow in order of id."""
+    """Read the masks, by image file name. Class 0 is the background, and the categories follow in order of id."""
     return _masks(coco.read(annotations), annotations)
 
 

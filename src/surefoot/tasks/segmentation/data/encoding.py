@@ -21,13 +21,13 @@ _STATE_VALUES = (
 
 
 def colour_codes(rgb: NDArray[Any]) -> NDArray[Any]:
-    """Pack (..., 3) bytes into one number each. A grey becomes its level, so grey masks agree however they were saved."""
+    """Pack (..., 3) bytes into one number each. A grey becomes its level, however the mask was saved."""
     red, green, blue = np.moveaxis(rgb.astype(np.int32), -1, 0)
     return np.where((red == green) & (red == blue), red, _COLOURED | red << 16 | green << 8 | blue)
 
 
 def voc_colours() -> NDArray[np.uint8]:
-    """Return PASCAL VOC's 256 colours. Each deals its number's bits out to red, green and blue, from the top bit down."""
+    """Return PASCAL VOC's 256 colours. Each deals its number's bits out to red, green and blue, top bit first."""
     bits = np.arange(256)[:, None, None] >> np.arange(9).reshape(3, 3) & 1
     return (bits * [[128], [64], [32]]).sum(1).astype(np.uint8)
 

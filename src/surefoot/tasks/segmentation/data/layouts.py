@@ -248,7 +248,7 @@ def _may_hold_masks(name: str, images: str) -> bool:
 
 
 def _first_masks(images: Path, masks: Path) -> dict[str, Path]:
-    """Find the masks, by case, for the first folder of images only, so that a large unrelated folder costs one listing."""
+    """Find the masks of the first folder of images only, so that a large unrelated folder costs one listing."""
     with suppress(InputError, OSError, StopIteration):
         place, names = next((place, names) for place, _, names in walk(images) if any(map(is_case, names)))
         folder = masks / place.relative_to(images)

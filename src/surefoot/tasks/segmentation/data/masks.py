@@ -95,7 +95,7 @@ def picture_values(image: Image.Image, name: str) -> NDArray[Any]:
 
 
 def flat_values(values: NDArray[Any], name: str) -> NDArray[Any]:
-    """Return a (height, width) mask from class numbers, colours or one-hot channels, with any channels first or last."""
+    """Return a (height, width) mask from class numbers, colours or one-hot channels, which may be first or last."""
     if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):
         values = values[0] if len(values) == 1 else values[..., 0]
     if values.ndim == 3 and values.shape[2] == 3 and values.dtype == np.uint8:

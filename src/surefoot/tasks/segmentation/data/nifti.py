@@ -30,7 +30,7 @@ def read_voxels(path: Path) -> NDArray[Any]:
 
 
 def read_classes(path: Path) -> NDArray[Any]:
-    """Read a mask. One saved as scaled integers misses each whole number by up to half a step, which is rounded away."""
+    """Read a mask, and round it if it was saved as scaled integers, which miss whole numbers by half a step."""
     voxels = read_voxels(path)
     with _opened(path) as file:
         step = abs(file.dataobj.slope)

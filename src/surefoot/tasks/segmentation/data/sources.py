@@ -232,7 +232,7 @@ def _checked_digest(paths: Sequence[Path]) -> bytes:
 
 
 def _check_fit(files: Sequence[Path], mask: Path, size: tuple[int, ...]) -> None:
-    """Refuse a mask that does not fit its image. A picture's mask may have another resolution, but not another shape."""
+    """Refuse a mask that does not fit its image. A picture's mask may differ in resolution, but not in shape."""
     for file in files:
         if is_nifti(file.name) != is_nifti(mask.name):
             raise InputError(f"{file} and its mask {mask} must both be NIfTI, or both be pictures.")

@@ -55,7 +55,7 @@ class SavedArray:
 
     @classmethod
     def _alone(cls, path: Path, kind: Kind | None) -> Self:
-        """Inspect a file that is one array. It has no name to go by, so it holds probabilities unless `kind` differs."""
+        """Inspect a file that is one array. It is taken to hold probabilities, unless `kind` says otherwise."""
         values = _read_alone(path)
         if values.dtype.kind not in "biuf" or (values.any() and np.array_equal(values, np.round(values * 1.0))):
             raise InputError(
@@ -87,9 +87,7 @@ class SavedArray:
         return cls(path, entry, taken, shape, checksum, packed or taken != "logits", not kind and taken == "logits")
 
     def shaped(self, dimensions: int) -> tuple[int, ...]:
-        """Return the shape as (channels, *spatial), without a batch axis of 1, or nnU-Net's depth of 1 for a flat
-        image.
-        """
+        """Return (channels, *spatial), without a batch axis of 1 or nnU-Net's depth of 1 for a flat image."""
         shape = list(self.shape)
         while len(shape) > dimensions + 1 and 1 in shape[:2]:
             shape.remove(1)
@@ -132,7 +130,7 @@ def _unsaturated(probs: Tensor, precision: "np.finfo[Any]") -> Tensor:
 
 
 def folds_in(folder: Path) -> list[Path]:
-    """Return the folders of outputs that a folder stands for: itself, or for an nnU-Net model, its folds' validation."""
+    """Return the folder itself if it holds outputs. For an nnU-Net model, return each fold's validation folder."""
     if not folder.is_dir():
         raise InputError(
             f"{folder} is not a folder. Give each member's outputs as a folder with an .npz for each image."
@@ -156,7 +154,7 @@ def arrays_in(folder: Path) -> dict[str, Path]:
 
 
 def files_by_case(folders: Sequence[Path]) -> dict[str, list[Path]]:
-    """List each case's file from each member. Folders hold the same cases, as members do, or none in common, as folds."""
+    """List each case's file from each member. Members' folders hold the same cases, and folds' share none."""
     held = [(folder, arrays_in(folder)) for folder in folders]
     for (first, ours), (second, theirs) in combinations(held, 2):
         if ours.keys() & theirs.keys() and (odd := ours.keys() ^ theirs.keys()):

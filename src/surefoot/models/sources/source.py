@@ -1,1 +1,0 @@
-from surefoot.models.loaded import LoadedModel as Source  # noqa: F401  MOVED

@@ -19,6 +19,7 @@ from surefoot.metrics.abstention import Terms, on_mix, on_pure_set
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.metric_set import MetricSet
 from surefoot.metrics.ood import separation
+from surefoot.metrics.registry import for_every_task
 from surefoot.tasks.classification.task import Classification
 from surefoot.tasks.detection.boxes import Found, Objects
 from surefoot.tasks.detection.options import DetectionOptions
@@ -29,8 +30,8 @@ COUNTS = ("ct", "cf", "ut", "uf", "tp", "fp", "fn")  # these grow with the sampl
 
 
 def evaluated(task, output, batch, groups, draws, scope="detailed"):
-    blocks = block_count(groups)
-    metric_types = MetricSet(task.metric_types(scope), Layout(len(task.classes), blocks))
+    blocks, added = block_count(groups), () if scope == "unlabelled" else for_every_task()
+    metric_types = MetricSet([*task.metric_types(scope), *added], Layout(len(task.classes), blocks))
     metric_types.update(task.outcomes(output, batch))
     resampling = resample(blocks, groups, int(scope == "unlabelled"), draws)
     return metric_types.compute(resampling), resampling

@@ -2,13 +2,16 @@
 
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, cast
 
 import torch
+from torch import Tensor, distributed, nn
 
 from surefoot.calibration.temperature import best_temperature
 from surefoot.core.arrays import (
+    Void,
     as_logits,
     check_foreground_marks,
     check_not_probabilities,
@@ -17,7 +20,7 @@ from surefoot.core.arrays import (
 )
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Batch
-from surefoot.core.metric import Estimate, Layout, Metric
+from surefoot.core.metric import Estimate, Layout
 from surefoot.core.predictions import Predictions
 from surefoot.core.probabilities import ProbabilityCheck
 from surefoot.core.task import Task
@@ -25,20 +28,96 @@ from surefoot.data.saved.frames import read_frame
 from surefoot.data.splits import MOST_BLOCKS
 from surefoot.data.tables.files import is_frame
 from surefoot.metrics.abstention import Terms, counts_at
+from surefoot.metrics.arrays import check_bins
 from surefoot.metrics.intervals import DRAWS, resample
-from surefoot.metrics.metric_set import MetricSet
-from surefoot.metrics.ranking import Ranking
-from surefoot.tasks.in_memory import as_labels, given_labels, labelled_rows, task_for
+from surefoot.metrics.metric_set import MetricSet, needed_for
+from surefoot.metrics.registry import for_every_task
+from surefoot.metrics.torchmetrics_api import TorchMetric, calling_library
+from surefoot.tasks.in_memory import as_labels, given_labels, labelled_rows, metric_names, task_for
 
-_PASS_AS_PROBS = "Pass them as probs=, as in update(probs=p, labels=y)."
+_PASS_AS_PROBS = "Pass them as probs=, as in update(probs=p, labels=y), or make the Scorer with from_logits=False."
+_TORCHMETRICS_NAMES = {"preds": "logits", "target": "labels"}
 
 
-class Scorer:
-    """Streaming metrics. How the data is cut into batches never changes them.
+@dataclass
+class _State:
+    """All that a Scorer has seen. Processes exchange this, and the members of a compute group share it."""
 
-    `metrics` names those wanted, to save the work of the others. Undefined ones are NaN.
-    In masks, `void` marks unlabelled pixels (255 unless stated; `()` for none), and `background` is the class that the
-    foreground metrics leave out.
+    bins: int
+    names: tuple[str, ...] | None
+    task: Task | None = None
+    metric_set: MetricSet | None = None
+    images: int = 0
+    filled: int = 0  # images are dealt into the blocks in turn, and this many turns have been taken
+    classes: tuple[str, ...] | None = None  # as the columns of data frames named them
+    check: ProbabilityCheck = field(default_factory=ProbabilityCheck)
+    marks: set[int] = field(default_factory=set)  # see `foreground_marks`
+    is_merged: bool = False  # the user has joined Scorers by hand
+
+    def add(self, task: Task, logits: Tensor, labels: Tensor) -> None:
+        """Count a batch that has been checked."""
+        metric_set = self._metric_set_for(task)
+        positions = torch.arange(self.images, self.images + len(logits), device=logits.device)
+        blocks = (positions + (self.filled - self.images)) % MOST_BLOCKS
+        if len(logits):
+            metric_set.move_to(logits.device)
+            metric_set.update(task.outcomes(Predictions(logits), Batch(None, labels, positions, blocks, positions)))
+        self.images += len(logits)
+        self.filled += len(logits)
+
+    def merge(self, other: Self) -> None:
+        """Add another state's counts, block to block."""
+        if len({self.classes, other.classes} - {None}) > 1:
+            raise InputError("These Scorers saw their classes in different orders. Give both the same columns.")
+        self.classes = self.classes or other.classes
+        if other.task is not None and other.metric_set is not None:
+            self._metric_set_for(other.task).merge(other.metric_set)
+            self.images += other.images
+            self.marks |= other.marks
+            self.filled = max(self.filled, other.filled)
+
+    def estimates(self, draws: int, names: Sequence[str] | None) -> dict[str, Estimate]:
+        """Compute these metrics, or all, with so many bootstrap draws."""
+        assert self.metric_set is not None
+        found = self.metric_set.compute(resample(MOST_BLOCKS, max(1, self.filled), draws=draws), names).metrics
+        return found if names is None else {name: found.get(name, Estimate(math.nan)) for name in names}
+
+    def _metric_set_for(self, task: Task) -> MetricSet:
+        if self.task is None or self.metric_set is None:
+            metric_types = [*task.metric_types("labelled"), *for_every_task()]
+            if self.names is not None:
+                known = [name for each in metric_types for name in each.metrics]
+                if unknown := [name for name in self.names if name not in known]:
+                    raise unknown_name("metric", unknown[0], known)
+                metric_types = needed_for(self.names, metric_types)
+            self.task = task
+            self.metric_set = MetricSet(metric_types, Layout(len(task.classes), MOST_BLOCKS, self.bins))
+        if task != self.task:
+            earlier, now = (f"{len(each.classes)} classes of {each.profile.units}" for each in (self.task, task))
+            raise InputError(f"This Scorer counts {earlier}, but these outputs are for {now}. Use another Scorer.")
+        return self.metric_set
+
+
+class Scorer(TorchMetric):
+    """Accumulates a classifier's or a segmenter's metrics batch by batch. The batch size never changes the result.
+
+    It also works as a torchmetrics metric: in a `MetricCollection`, and in Lightning's `self.log` and `self.log_dict`.
+
+    Args:
+        bins: The number of confidence bins of the calibration errors.
+        metrics: The names of the metrics to compute, which saves the work of the others. The default is all.
+        void: The label or labels of unlabelled pixels. The default is 255, unless that is a class; `()` means none.
+        background: The class that the foreground metrics of masks leave out, or None.
+        from_logits: If False, the first argument of `update` holds probabilities, as torchmetrics' `preds` may.
+        sync_on_compute: Whether results cover all the processes of `torch.distributed`. Every process must then ask
+            for them, or the others wait. Set it to False if only one process evaluates.
+
+    Example:
+        >>> import surefoot
+        >>> scorer = surefoot.Scorer(metrics=["accuracy"])
+        >>> scorer.update(logits=[[2.0, -1.0], [0.5, 3.0]], labels=[0, 0])
+        >>> scorer.compute()
+        {'accuracy': 0.5}
     """
 
     def __init__(
@@ -46,117 +125,259 @@ class Scorer:
         bins: int = 15,
         metrics: str | Sequence[str] | None = None,
         *,
-        void: int | Sequence[int] | None = None,
+        void: Void = None,
         background: int | None = 0,
+        from_logits: bool = True,
+        sync_on_compute: bool = True,
     ) -> None:
-        if bins < 1:
-            raise InputError(f"The number of bins must be at least 1, not {bins}.")
+        super().__init__()
+        check_bins(bins)
         metrics = [metrics] if isinstance(metrics, str) else metrics
         self.bins, self.metrics = bins, None if metrics is None else tuple(metrics)
         self.void, self.background = void, background
+        self.from_logits, self.sync_on_compute = from_logits, sync_on_compute
+        # Lightning logs only metrics that were submodules of the model from the start.
+        self._parts = nn.ModuleList(_OneMetric(self, name) for name in self.metrics or metric_names())
+        self._defaults = {"_state": None, "_identity": None}
+        self._make_identity()
         self.reset()
 
+    def _make_identity(self) -> None:
+        # A MetricCollection lets metrics share their state if all its tensors are equal, and it cannot look into
+        # `_state`. This tensor differs between Scorers, so they share only where `compute_groups` names them.
+        self._identity = torch.tensor(list(id(self).to_bytes(8)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._make_identity()
+
     def reset(self) -> None:
-        self._task: Task | None = None
-        self._metric_set: MetricSet | None = None
-        self._images = 0
-        self._classes: tuple[str, ...] | None = None  # as the columns of data frames named them
-        self._check = ProbabilityCheck()
-        self._marks: set[int] = set()
-        self._filled = 0  # blocks are filled in turn, from the first; a merge adds block to block
+        """Forget all that it has seen."""
+        self._state = _State(self.bins, self.metrics)
+        self._update_count = 0
+        self._batch_values: dict[str, Tensor] = {}
+
+    def update(self, logits: Any = None, labels: Any = None, *, probs: Any = None) -> None:
+        """Add a batch. Give either `logits` or `probs`, as a tensor, a NumPy array, a list or a data frame.
+
+        Args:
+            logits: (N, classes, *spatial). A single sigmoid output needs no class axis. The columns of data frames are
+                matched by name from batch to batch.
+            labels: (N, *spatial) class numbers, or class names beside a data frame. Masks may be one-hot, and may be
+                larger than the outputs.
+            probs: Probabilities, in the same shapes as `logits`.
+        """
+        self._add(logits, labels, probs)
+
+    def forward(self, logits: Any = None, labels: Any = None, *, probs: Any = None) -> dict[str, Tensor]:
+        """Add a batch as `update` does, and also compute the metrics of that batch alone, which is slower.
+
+        Args:
+            logits: (N, classes, *spatial).
+            labels: (N, *spatial) class numbers.
+            probs: Probabilities, in place of `logits`.
+
+        Returns:
+            A tensor with no axes for each metric.
+        """
+        batch = _State(self.bins, self.metrics)
+        batch.add(*self._add(logits, labels, probs))
+        estimates = batch.estimates(0, self.metrics)
+        self._batch_values = {name: self._as_tensor(estimate.value) for name, estimate in estimates.items()}
+        return dict(self._batch_values)
 
     @torch.inference_mode()
-    def update(self, logits: Any = None, labels: Any = None, *, probs: Any = None) -> None:
-        """Give either `logits` or `probs`: (N, classes, *spatial). One sigmoid output needs no class axis.
-
-        Either may be a data frame, whose columns are matched by name from batch to batch. `labels` may then be names.
-        """
+    def _add(self, logits: Any, labels: Any, probs: Any) -> tuple[Task, Tensor, Tensor]:
+        """Check and count a batch, and return its task, logits and class numbers."""
         if (logits is None) == (probs is None) or labels is None:
             raise InputError("Give labels= and either logits= or probs=.")
-        if is_frame(frame := probs if logits is None else logits):
-            given, labels, self._classes = read_frame(frame, labels, self._classes)
-            logits, probs = (None, given) if logits is None else (given, None)
-        labels = given_labels(labels, probs if logits is None else logits)
-        if logits is not None:
-            logits = with_class_axis(logits, labels)
-            if (check := self._check).update(logits.movedim(1, -1)):
-                self._check = ProbabilityCheck()  # a refused batch counts for nothing
+        state, are_logits = self._state, probs is None and self.from_logits
+        outputs = probs if logits is None else logits
+        if is_frame(outputs):
+            outputs, labels, state.classes = read_frame(outputs, labels, state.classes)
+        labels = given_labels(labels, outputs)
+        if are_logits:
+            outputs = with_class_axis(outputs, labels)
+            if (check := state.check).update(outputs.movedim(1, -1)):
+                state.check = ProbabilityCheck()  # a refused batch counts for nothing
                 raise check.error(_PASS_AS_PROBS)
-        values = as_logits(probs if logits is None else logits, labels, are_probabilities=logits is None)
-        task, metric_set = self._prepared(task_for(values, self.background))
-        positions = torch.arange(self._images, self._images + len(values), device=values.device)
-        blocks = (positions + (self._filled - self._images)) % MOST_BLOCKS
-        batch = Batch(None, as_labels(labels, values, self.void), positions, blocks, positions)
-        if len(batch):
-            metric_set.update(task.outcomes(Predictions(values), batch))
-        if 1 not in self._marks:
-            self._marks |= foreground_marks(labels, values, self.void)
-        self._images += len(batch)
-        self._filled += len(batch)
+        values = as_logits(outputs, labels, are_probabilities=not are_logits)
+        batch = task_for(values, self.background), values, as_labels(labels, values, self.void)
+        state.add(*batch)
+        if 1 not in state.marks:
+            state.marks |= foreground_marks(labels, values, self.void)
+        self._update_count += 1
+        return batch
 
     def merge(self, other: Self) -> Self:
-        """Add what another Scorer has seen, such as another worker's."""
+        """Add what another Scorer has seen, such as another worker's.
+
+        Until it is reset, a Scorer that was merged by hand does not also gather those of other processes.
+
+        Args:
+            other: A Scorer with the same `bins`, `metrics` and `background`.
+
+        Returns:
+            This Scorer.
+        """
         if (other.bins, other.metrics, other.background) != (self.bins, self.metrics, self.background):
             raise InputError("Only Scorers with the same bins, metrics and background can be merged.")
-        if len({self._classes, other._classes} - {None}) > 1:
-            raise InputError("These Scorers saw their classes in different orders. Give both the same columns.")
-        self._classes = self._classes or other._classes
-        if other._task is not None and other._metric_set is not None:
-            self._prepared(other._task)[1].merge(other._metric_set)
-            self._images += other._images
-            self._marks |= other._marks
-            self._filled = max(self._filled, other._filled)
+        self._state.merge(other._state)
+        self._state.is_merged = True
+        self._update_count += other._update_count
         return self
 
     def compute(self) -> dict[str, float]:
-        return {name: estimate.value for name, estimate in self._estimates(draws=0).items()}
+        """Compute the metrics of all that it has seen.
+
+        Returns:
+            A dict of floats by the metrics' names, with NaN for those that are undefined. A `MetricCollection` gets
+            tensors in place of floats. Lightning's `self.log` gets one tensor, so `metrics` must name just one.
+        """
+        library = calling_library()
+        if library == "lightning":
+            return cast(Any, self._only_part().compute())
+        values: dict[str, Any] = {
+            name: estimate.value for name, estimate in self._seen().estimates(0, self.metrics).items()
+        }
+        if library:
+            values = {name: self._as_tensor(value) for name, value in values.items()}
+        return values
 
     def intervals(self) -> dict[str, Estimate]:
-        """Each metric's `.value`, with its 95% interval from `.low` to `.high`."""
-        return self._estimates(DRAWS)
+        """Compute the metrics with their 95% confidence intervals.
+
+        Returns:
+            An estimate for each metric's name, with the attributes `value`, `low` and `high`.
+        """
+        return self._seen().estimates(DRAWS, self.metrics)
 
     def abstention(self, threshold: float = Terms.threshold) -> dict[str, float]:
-        """`ct`, `cf`, `ut`, `uf`, `rar` and `rer`, when answers below this confidence count as uncertain."""
-        rankings = [metric for metric in self._seen().accumulators if isinstance(metric, Ranking)]
-        if not rankings:
+        """Count what remains if the model answers only when it is confident enough.
+
+        Args:
+            threshold: The confidence from which an answer counts as certain.
+
+        Returns:
+            `ct`, `cf`, `ut` and `uf`, which count the certain and uncertain answers that are true and false; and the
+            remaining accuracy and error rates, `rar` and `rer`.
+        """
+        metric_set = self._seen().metric_set
+        if metric_set is None or metric_set.ranking is None:
             raise InputError("This Scorer keeps no ranks. Add auroc to its metrics.")
-        counts = counts_at(threshold, {"levels": torch.stack(rankings[0].ranked().levels)})
+        counts = counts_at(threshold, {"levels": torch.stack(metric_set.ranking.ranked().levels)})
         return {name: value.item() for name, value in counts.items()}
 
-    def _seen(self) -> MetricSet:
-        if self._metric_set is None or not self._images:
+    def __getitem__(self, name: str) -> "_OneMetric":
+        """Return one metric, for Lightning's `self.log("val_ece", self.scorer["ece"])`."""
+        parts = {part.name: part for part in self._parts if isinstance(part, _OneMetric)}
+        if name not in parts:
+            raise unknown_name("metric of this Scorer", str(name), parts)
+        return parts[name]
+
+    def items(self) -> Iterator[tuple[str, "_OneMetric"]]:
+        """Yield each metric's name with `self[name]`, which is what Lightning's `self.log_dict(self.scorer)` reads."""
+        if (metric_set := self._state.metric_set) is None:
+            raise InputError("The Scorer has seen nothing. Call update before logging it.")
+        for name in self.metrics or metric_set.names:
+            yield name, self[name]
+
+    def __repr__(self) -> str:
+        return f"Scorer(bins={self.bins}, metrics={self.metrics and list(self.metrics)})"
+
+    def _seen(self) -> _State:
+        """Return the checked state of this Scorer, joined with those of the other processes if there are any."""
+        states = [self._state]
+        if self.sync_on_compute and not self._state.is_merged and _processes() > 1:
+            if self._state.metric_set is not None:
+                self._state.metric_set.move_to(torch.device("cpu"))
+            states *= _processes()
+            distributed.all_gather_object(states, self._state)
+        whole = states[0]
+        if len(states) > 1:
+            whole = _State(self.bins, self.metrics)
+            for state in states:
+                whole.merge(state)
+        # The checks follow the exchange, so that all processes raise alike and none is left waiting.
+        if not whole.images:
             raise InputError("The Scorer has seen nothing. Call update first.")
-        check_foreground_marks(self._marks)
-        if self._check.is_evident:
-            raise self._check.error(_PASS_AS_PROBS)
-        return self._metric_set
+        check_foreground_marks(whole.marks)
+        for state in states:
+            if state.check.is_evident:
+                raise state.check.error(_PASS_AS_PROBS)
+        return whole
 
-    def _estimates(self, draws: int) -> dict[str, Estimate]:
-        found = self._seen().compute(resample(MOST_BLOCKS, self._filled, draws=draws)).metrics
-        return found if self.metrics is None else {name: found.get(name, Estimate(math.nan)) for name in self.metrics}
+    def _only_part(self) -> "_OneMetric":
+        if self.metrics is None or len(self.metrics) != 1:
+            raise InputError(
+                "Lightning logs one number for each metric, and this Scorer has several. Use self.log_dict(scorer) or "
+                "self.log(name, scorer['ece']). In a MetricCollection, give each Scorer one: Scorer(metrics='ece')."
+            )
+        return self[self.metrics[0]]
 
-    def _prepared(self, task: Task) -> tuple[Task, MetricSet]:
-        if self._task is None or self._metric_set is None:
-            self._task = task
-            self._metric_set = MetricSet(self._metric_types(task), Layout(len(task.classes), MOST_BLOCKS, self.bins))
-        if task != self._task:
-            earlier, now = (f"{len(each.classes)} classes of {each.profile.units}" for each in (self._task, task))
-            raise InputError(f"This Scorer counts {earlier}, but these outputs are for {now}. Use another Scorer.")
-        return self._task, self._metric_set
+    @property
+    def _forward_cache(self) -> Tensor | None:
+        """The value of the last call to `forward`, which Lightning logs for a step."""
+        return self._only_part()._forward_cache if calling_library() == "lightning" else None
 
-    def _metric_types(self, task: Task) -> list[type[Metric]]:
-        metric_types = task.metric_types("labelled")
-        known = [name for metric in metric_types for name in metric.metrics]
-        if unknown := [name for name in self.metrics or () if name not in known]:
-            raise unknown_name("metric", unknown[0], known)
-        return [metric for metric in metric_types if self.metrics is None or set(metric.metrics) & set(self.metrics)]
+    def _filter_kwargs(self, **arguments: Any) -> dict[str, Any]:
+        """Pick the keyword arguments of a MetricCollection that are meant for this metric."""
+        renamed = {_TORCHMETRICS_NAMES.get(name, name): value for name, value in arguments.items()}
+        return {name: value for name, value in renamed.items() if name in ("logits", "labels", "probs")}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        if self._state.metric_set is not None and self.device.type == "cpu":  # this frees the GPU's memory
+            self._state.metric_set.move_to(self.device)
+        return self
 
 
-def fit_temperature(logits: Any, labels: Any, *, void: int | Sequence[int] | None = None) -> float:
-    """The T for which softmax(logits / T) has the lowest NLL. Fit it on validation data, not on what you report.
+class _OneMetric(TorchMetric):
+    """One of a Scorer's metrics, in the form that Lightning logs. The Scorer holds all the state."""
 
-    Where no such T exists, it warns and returns a safe one. Of masks with over 2^24 logits, it uses a uniform
-    sample of the pixels that holds about so many.
+    scorer: Scorer
+
+    def __init__(self, scorer: Scorer, name: str) -> None:
+        super().__init__()
+        self.name = name
+        vars(self)["scorer"] = scorer  # a plain assignment would make the Scorer a submodule of its own submodule
+
+    def compute(self) -> Tensor:
+        return self._as_tensor(self.scorer._seen().estimates(0, [self.name])[self.name].value)
+
+    def reset(self) -> None:
+        self.scorer.reset()
+
+    @property
+    def _forward_cache(self) -> Tensor | None:
+        return self.scorer._batch_values.get(self.name)
+
+    def _as_tensor(self, value: float) -> Tensor:
+        return self.scorer._as_tensor(value)
+
+
+def _processes() -> int:
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+
+def fit_temperature(logits: Any, labels: Any, *, void: Void = None) -> float:
+    """Find the temperature T for which softmax(logits / T) has the lowest NLL (Guo et al. 2017).
+
+    Fit it on validation data, not on the data that you report. If no such T exists, as when every answer is right, it
+    warns and returns a safe one. Of masks with over 2^24 logits, it uses a uniform sample of about that size.
+
+    Args:
+        logits: (N, classes, *spatial), as a tensor, a NumPy array, a list or a data frame.
+        labels: (N, *spatial) class numbers, or class names beside a data frame.
+        void: The label or labels of unlabelled pixels. The default is 255, unless that is a class.
+
+    Returns:
+        The temperature. It is above 1 if the model is overconfident.
+
+    Example:
+        >>> import surefoot
+        >>> round(surefoot.fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1]), 2)
+        3.64
     """
     if is_frame(logits):
         logits, labels, _ = read_frame(logits, labels, None)

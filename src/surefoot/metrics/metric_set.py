@@ -5,6 +5,7 @@ from typing import Self
 
 import torch
 
+from surefoot.core.errors import InputError
 from surefoot.core.metric import Evaluation, Layout, MetricType, Outcomes, Resampling
 from surefoot.metrics.ranking import FromRanks, Ranking
 
@@ -19,11 +20,28 @@ class MetricSet:
 
     def __init__(self, metric_types: Iterable[MetricType], layout: Layout) -> None:
         self.accumulators = [metric_type(layout) for metric_type in metric_types]
+        self._device: torch.device | None = None  # where `move_to` last put everything
         self.ranking = next((each for each in self.accumulators if isinstance(each, Ranking)), None)
         for accumulator in self.accumulators:
             if isinstance(accumulator, FromRanks):
                 assert self.ranking is not None
                 accumulator.ranking = self.ranking
+
+    @property
+    def names(self) -> list[str]:
+        """The names of all the metrics that the accumulators compute."""
+        return [name for accumulator in self.accumulators for name in accumulator.metrics]
+
+    @torch.inference_mode()
+    def move_to(self, device: torch.device) -> None:
+        """Move the running sums to the device of the next outcomes. Moving to the CPU takes the kept rows along."""
+        device = torch.device("cpu") if device.type == "mps" else device  # MPS has no float64
+        if device != self._device:
+            for accumulator in self.accumulators:
+                accumulator.sums = {name: table.to(device) for name, table in accumulator.sums.items()}
+                for pieces in accumulator.kept.values() if device.type == "cpu" else ():
+                    pieces[:] = [piece.cpu() for piece in pieces]
+            self._device = device
 
     @torch.inference_mode()
     def update(self, pieces: Iterable[Outcomes]) -> None:
@@ -36,7 +54,12 @@ class MetricSet:
     @torch.inference_mode()
     def merge(self, other: Self) -> None:
         """Add all that another set of the same accumulators has seen."""
-        for mine, theirs in zip(self.accumulators, other.accumulators, strict=True):
+        if different := set(self.names) ^ set(other.names):
+            raise InputError(f"Only one side measures {min(different)}. Register metrics before the first update.")
+        self._device = None
+        # Two processes may have registered the same metrics in different orders.
+        in_order = (sorted(side.accumulators, key=lambda each: each.metrics) for side in (self, other))
+        for mine, theirs in zip(*in_order, strict=True):
             mine.merge(theirs)
 
     @torch.inference_mode()

@@ -14,6 +14,7 @@ from surefoot.core.errors import InputError
 from surefoot.core.task import Task
 from surefoot.data.classes import numbered
 from surefoot.data.multi_label import multi_label_error
+from surefoot.metrics.registry import for_every_task
 from surefoot.tasks.classification.task import Classification
 from surefoot.tasks.segmentation.data.one_hot import without_one_hot
 from surefoot.tasks.segmentation.pixels import VOID, bands, shaped_for
@@ -67,3 +68,9 @@ def task_for(logits: Tensor, background: int | None = 0) -> Task:
         raise InputError(f"The outputs have the shape {list(logits.shape)}. At most three axes may follow the classes.")
     classes = _numbered(logits.shape[1])
     return Classification(classes) if logits.dim() == 2 else Segmentation(classes, background)
+
+
+def metric_names() -> list[str]:
+    """List every metric that outputs in memory can have, whichever task they turn out to be for."""
+    own = [each for task in (Classification(()), Segmentation(())) for each in task.metric_types("labelled")]
+    return list(dict.fromkeys(name for each in (*own, *for_every_task()) for name in each.metrics))

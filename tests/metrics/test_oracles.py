@@ -38,6 +38,7 @@ def test_the_metrics_of_a_test_set(classes, sharpness, seed):
         "mce": multiclass_calibration_error(probs, labels, classes, norm="max").item(),
         "classwise_ece": np.mean(each_class),
         "adaptive_ece": np.mean([abs((right - confidence)[part].mean()) for part in np.array_split(order, 15)]),
+        "smooth_ece": surefoot.metrics.smooth_ece(probs, labels),  # test_smooth_ece.py has its oracle
         "auroc": sk.roc_auc_score(right, confidence),
         "aupr": sk.average_precision_score(right, confidence),
         "aurc": np.mean(errors / np.arange(1, 601)),

@@ -28,5 +28,6 @@ from surefoot.metrics.functions import ood_aupr_in as ood_aupr_in
 from surefoot.metrics.functions import ood_aupr_out as ood_aupr_out
 from surefoot.metrics.functions import ood_auroc as ood_auroc
 from surefoot.metrics.functions import ood_fpr95 as ood_fpr95
+from surefoot.metrics.smooth_calibration import smooth_ece as smooth_ece
 
 __all__ = [name for name, value in list(globals().items()) if callable(value)]

@@ -19,6 +19,10 @@ from surefoot.guard.stages import guard_stages, stages_entry
 from surefoot.ood.registry import SCORES
 
 LOGITS, LABELS = logits_and_labels(400, 4, sharpness=2)
+NUMBERS, AS_MEMBER = torch.arange(400), LOGITS[:, None]
+ROWS = LabelledPredictions(
+    LOGITS, labels=LABELS, blocks=NUMBERS, seeds=NUMBERS, member_logits=AS_MEMBER, features=AS_MEMBER
+)
 PLAIN = {"mean": 0, "std": 1, "shifts": "none", "progress": False}
 FILE = """
 import surefoot
@@ -81,12 +85,8 @@ def metrics_of(run, metric):
 
 def through_a_guard(registry, name):
     """The stage, fitted and then stored and loaded as a guard's are."""
-    numbers = torch.arange(400)
-    rows = LabelledPredictions(
-        LOGITS, labels=LABELS, blocks=numbers, seeds=numbers, member_logits=LOGITS[:, None], features=LOGITS[:, None]
-    )
-    (stage,) = guard_stages(stages_entry([registry[name]().fitted_to(rows)]), torch.device("cpu"), "It", "0")
-    return stage(rows)
+    (stage,) = guard_stages(stages_entry([registry[name]().fitted_to(ROWS)]), torch.device("cpu"), "It", "0")
+    return stage(ROWS)
 
 
 def test_a_score_and_a_calibrator_are_compared(tmp_path):
@@ -217,10 +217,24 @@ class Flipped(ood.KNN):
         return -super().score_features(fitted, features)
 
 
+class Length(ood.Score):
+    def score_samples(self, features):
+        return features.norm(dim=1)
+
+
+def test_a_stage_travels_to_a_worker_that_has_not_registered_it():
+    cloudpickle, scale = pytest.importorskip("cloudpickle"), 3
+    surefoot.register_score("scaled")(lambda logits: scale * logits[:, 0])
+    packed = cloudpickle.dumps(SCORES["scaled"]().fitted_to(ROWS))
+    forget_plugins()
+    assert torch.equal(cloudpickle.loads(packed)(ROWS).score, 3 * LOGITS[:, 0])
+
+
 def test_other_forms_of_plugin():
     surefoot.register_calibrator("numpy")(InNumpy)
     surefoot.register_calibrator("smoothed")(Smoothed)
     surefoot.register_score("flipped")(Flipped(k=3))
+    surefoot.register_score("length")(Length)
     surefoot.register_score("range")(lambda members: members.amax((1, 2)) - members.amin((1, 2)))
     pairs = [
         (through_a_guard(CALIBRATORS, "numpy").logits.softmax(1), ((LOGITS - LOGITS.mean(0)) / 2).softmax(1)),
@@ -229,6 +243,7 @@ def test_other_forms_of_plugin():
             Smoothed().fit(LOGITS, LABELS).predict_proba(LOGITS),
         ),
         (through_a_guard(SCORES, "flipped").score, -ood.KNN(k=3).fit(LOGITS).score_samples(LOGITS)),
+        (through_a_guard(SCORES, "length").score, LOGITS.norm(dim=1)),
         (through_a_guard(SCORES, "range").score, LOGITS.amax(1) - LOGITS.amin(1)),
     ]
     for found, expected in pairs:

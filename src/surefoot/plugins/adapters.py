@@ -64,7 +64,10 @@ class _UserScore(Score):
         if not self.inputs:
             raise PluginFault(f"has no parameter that names what it needs. Choose from {', '.join(_INPUTS)}.")
         self.fit_inputs: tuple[str, ...] = ()
-        if hasattr(instance, "fit"):
+        has_nothing_to_fit = isinstance(instance, Score) and not (
+            instance.needs_fit or _overrides(instance, Score, "fit")
+        )
+        if hasattr(instance, "fit") and not has_nothing_to_fit:
             self.fit_inputs = _input_names(instance.fit, (*_INPUTS, "labels")) or (*self.inputs, "labels")
         self.all_inputs = {*self.inputs, *self.fit_inputs}
         needs: dict[str, Need] = {"logits": "members", "members": "members", "features": "features"}

@@ -25,7 +25,7 @@ from surefoot.engine.progress import Progress
 from surefoot.models.lenet import LeNet5
 from surefoot.ood.registry import SCORES
 from surefoot.predictors.cuda_graph import GraphedBackward
-from surefoot.predictors.sampling.sampler import Sampler, Shortcuts
+from surefoot.predictors.sampling.sampler import Optimisations, Sampler
 from surefoot.shifts.augment import AUGMENTATIONS
 from surefoot.shifts.catalogue import SHIFTS, apply_shift
 
@@ -132,19 +132,19 @@ def test_detection(gpu, tmp_path, waited):
     test, train = squares(tmp_path / "test", 10), squares(tmp_path / "train", 10, size=(60, 44))
     options |= {"settings": training(augment={"crop": 0.8}), "classes": ["background", "red", "green"]}
     assert_same_figures(gpu, model, test, train=train, **options)
-    # core/pipeline.py fetches each fold's calibrator, once in a run.
-    others = [(step, *each) for step, found in waited.items() for each in found.items() if "pipeline" not in each[0]]
+    # core/estimator.py copies each fold's calibrator, once in a run.
+    others = [(step, *each) for step, found in waited.items() for each in found.items() if "estimator" not in each[0]]
     once = "core/devices.py:to_cpu synchronize", 1  # for NMS and matching; never in training
     running = ["Held-out images, to calibrate on", "Shift: elastic 1"] if gpu == "simulated" else []
     assert others == [(step, *once) for step in running]
 
 
-def test_a_sampler_that_is_made_in_inference_mode_keeps_its_shortcuts(gpu):
+def test_a_sampler_that_is_made_in_inference_mode_keeps_its_optimisations(gpu):
     network = surefoot.add_dropout(LeNet5(), 0.2, "activations")
     with on(gpu) as device, torch.inference_mode():
         sampler = Sampler(network, 4)
         list(sampler(torch.rand(2, 1, 28, 28).to(device)))
-    assert sampler.shortcuts == Shortcuts(folded=True, batched=True, replayed=True)
+    assert sampler.optimisations == Optimisations(batched=True, folded=True, channels_last=True, replayed=True)
 
 
 def test_shifts(gpu):

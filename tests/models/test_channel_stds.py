@@ -41,12 +41,12 @@ def test_spreads_are_standard_deviations_and_zero_for_a_layer_that_did_not_run()
     np.testing.assert_allclose(torch.stack(channel_stds), expected, rtol=1e-5)
 
 
-def test_sampling_keeps_its_shortcuts_and_gives_the_spreads_with_dropout_off():
+def test_sampling_keeps_its_optimisations_and_gives_the_spreads_with_dropout_off():
     net, images = wide_net(), torch.rand(3, 3, 8, 8)
     sampler = Sampler(watched := WithFeatures(net, net[-1], [net[3]]), 3)
     plain, *sampled = sampler(images, torch.arange(3), plain_first=True)
     torch.testing.assert_close(plain["channel_stds"][0], watched(images)["channel_stds"])
-    assert sampler.shortcuts.replayed
+    assert sampler.optimisations.replayed
     assert all("channel_stds" not in each for each in sampled)
 
 

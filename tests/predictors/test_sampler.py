@@ -1,21 +1,25 @@
 import copy
 import itertools
+import logging
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torchvision import models, ops
 
 from surefoot.core.errors import InputError
+from surefoot.core.fast_paths import no_fast_paths
 from surefoot.predictors.dropout import add_dropout
 from surefoot.predictors.sampling import sampler as sampler_module
-from surefoot.predictors.sampling.masks import Mask
-from surefoot.predictors.sampling.sampler import Sampler, Shortcuts, count_dropouts
+from surefoot.predictors.sampling.masks import DropoutMask
+from surefoot.predictors.sampling.sampler import Optimisations, Sampler, count_dropouts
 
-EVERY_SHORTCUT = Shortcuts(folded=True, batched=True, replayed=True)
+EVERYTHING = Optimisations(batched=True, folded=True, channels_last=True, replayed=True)
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +87,10 @@ class GivenMasks(TorchFunctionMode):
             return function(*args, **kwargs)
         values = args[0]
         shape = values.shape if function.__name__ == "dropout" else (*values.shape[:2], 1, 1)
-        return values * Mask(self.seeds, next(self.sites), shape, p, self.passes).draw(range(self.passes))[self.index]
+        return (
+            values
+            * DropoutMask(self.seeds, next(self.sites), shape, p, self.passes).draw(range(self.passes))[self.index]
+        )
 
 
 @torch.no_grad()
@@ -112,7 +119,7 @@ def test_passes_equal_the_plain_loop_under_the_same_masks(name):
     network, images, seeds = NETWORKS[name](), torch.randn(3, 3, 32, 32), torch.tensor([5, 60, 700])
     sampler = Sampler(network, 5)
     found, expected = torch.cat(list(sampler(images, seeds))), torch.stack(plain_loop(network, images, seeds, 5))
-    assert sampler.shortcuts == EVERY_SHORTCUT
+    assert sampler.optimisations == EVERYTHING
     assert (found - expected).abs().max() < 1e-4 * expected.abs().max()
     assert not torch.equal(found[1], found[2])
 
@@ -122,7 +129,7 @@ def test_one_pass_is_the_network_in_eval_mode(name):
     network, images = NETWORKS[name]().train(), torch.randn(3, 3, 32, 32)
     sampler = Sampler(network)
     (found,), expected = sampler(images), network.eval()(images)
-    assert sampler.shortcuts == Shortcuts(folded=True, batched=True, replayed=False)
+    assert sampler.optimisations == Optimisations(batched=True, folded=True, channels_last=True, replayed=False)
     assert (found - expected[None]).abs().max() < 1e-4 * expected.abs().max()
 
 
@@ -132,7 +139,7 @@ def test_nested_outputs_in_small_chunks(monkeypatch):
     network, images, seeds = Net(nested_outputs, conv=nn.Conv2d(3, 4, 3)), torch.randn(5, 3, 7, 7), torch.arange(5)
     sampler = Sampler(network, 7)
     chunks, expected = list(sampler(images, seeds)), plain_loop(network, images, seeds, 7)
-    assert len(chunks) > 2 and sampler.shortcuts == EVERY_SHORTCUT
+    assert len(chunks) > 2 and sampler.optimisations == replace(EVERYTHING, channels_last=False)  # `view` forbids it
     for part in (lambda raw: raw["fixed"], lambda raw: raw["pair"][0], lambda raw: raw["pair"][1][0]):
         torch.testing.assert_close(torch.cat([*map(part, chunks)]), torch.stack([*map(part, expected)]))
 
@@ -311,3 +318,82 @@ def test_the_size_of_the_cache_changes_no_result(name, monkeypatch):
     expected = sample(network, images, 12)
     monkeypatch.setattr(sampler_module, "_CPU_VALUES", 2_000 if name == "lenet" else 20_000)
     assert (sample(network, images, 12) - expected).abs().max() < 1e-4 * expected.abs().max()
+
+
+def test_a_single_pass_is_an_ordinary_call_also_while_it_is_set_up():
+    network, modes = small_cnn(), []
+    network[2].register_forward_hook(lambda *_: modes.append(_get_current_dispatch_mode()))
+    sampler = Sampler(network)
+    list(sampler(torch.randn(2, 3, 8, 8)))
+    assert sampler.optimisations.folded and set(modes) == {None}
+
+
+@pytest.mark.parametrize("name", ["lenet", "in-place dropout", "vit"])
+def test_the_switch_gives_the_plain_reference_with_the_same_masks(name, monkeypatch):
+    network, images = NETWORKS[name](), torch.randn(3, 3, 32, 32)
+    sampler = Sampler(network, 5)
+    fast = torch.cat(list(sampler(images)))
+    with no_fast_paths():
+        torch.testing.assert_close(torch.cat(list(sampler(images))), fast, rtol=0, atol=1e-5)
+        assert sampler.optimisations == Optimisations(batched=True)
+        with torch.inference_mode():
+            assert sample(network, images, 1)[0].equal(network.eval()(images))
+    monkeypatch.setenv("SUREFOOT_NO_FAST_PATHS", "replay, folding")
+    torch.testing.assert_close(torch.cat(list(sampler(images))), fast, rtol=0, atol=1e-5)
+    assert sampler.optimisations == Optimisations(batched=True, channels_last=True)
+    monkeypatch.setenv("SUREFOOT_NO_FAST_PATHS", "1")
+    sampler.set_up(images)
+    assert sampler.optimisations == Optimisations(batched=True)
+    monkeypatch.setenv("SUREFOOT_NO_FAST_PATHS", "fodling")
+    with pytest.raises(InputError, match="folding"):
+        sampler.set_up(images)
+
+
+def read_twice(net, images):
+    maps = net.conv(images)
+    return net.norm(maps) + maps
+
+
+def read_back(net, images):
+    values = functional.dropout(net.conv(images), 0.5, net.training)
+    return values + bool(values.max() > 1e3)
+
+
+@pytest.mark.parametrize(
+    ("forward", "passes", "logged"),
+    [
+        (lambda net, x: net.norm(net.conv(x)), 1, ""),
+        (lambda net, x: net.norm(net.conv(x).add_(1)), 1, ""),
+        (read_twice, 1, "'folding', because it changes the network's output"),
+        (lambda net, x: net.norm(net.conv(x)).view(len(x), -1), 1, "'channels-last', because it raised RuntimeError"),
+        (lambda net, x: net.norm(net.conv(x)) if len(x) < 3 else net.norm(x), 1, "did not run together"),
+        (read_back, 3, "shows values to Python"),
+    ],
+)
+def test_each_fallback_is_logged_once_with_its_reason(forward, passes, logged, caplog):
+    network, images = used(Net(forward, conv=nn.Conv2d(3, 3, 3), norm=nn.BatchNorm2d(3))), torch.randn(3, 3, 6, 6)
+    sampler, seeds = Sampler(network, passes), torch.arange(3)
+    with caplog.at_level(logging.INFO, "surefoot"):
+        for _ in range(2):
+            found = torch.cat(list(sampler(images, seeds)))
+    torch.testing.assert_close(found, torch.stack(plain_loop(network, images, seeds, passes)))
+    assert [(record.name, logged in record.message) for record in caplog.records] == [("surefoot", True)] * bool(logged)
+
+
+def test_a_network_that_mixes_its_images_gets_one_at_a_time(caplog):
+    network, images = Net(lambda net, images: images - images.mean()), torch.randn(3, 1, 2, 2)
+    with caplog.at_level(logging.INFO, "surefoot"):
+        torch.testing.assert_close(sample(network, images, 1)[0], images - images.mean((1, 2, 3), keepdim=True))
+    assert "'batching'" in caplog.text
+
+
+def test_timms_batchnorm_with_an_activation_is_folded():
+    from timm.layers import BatchNormAct2d
+
+    network, images = used(nn.Sequential(nn.Conv2d(3, 4, 3), BatchNormAct2d(4))), torch.randn(2, 3, 6, 6)
+    sampler = Sampler(network)
+    sampler.set_up(images)
+    with torch.profiler.profile() as profile:
+        (found,) = sampler(images)
+    torch.testing.assert_close(found[0], network(images))
+    assert not any("batch_norm" in event.name for event in profile.events())

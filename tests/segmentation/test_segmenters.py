@@ -14,7 +14,7 @@ from surefoot.core.images import Preprocess
 from surefoot.engine.study_file import read_study
 from surefoot.models.logits import ScoreFormat
 from surefoot.models.unet import UNet
-from surefoot.predictors.sampling.winograd import tiled_convolution
+from surefoot.predictors.sampling.fast.winograd import winograd_conv2d
 from surefoot.shifts.catalogue import SHIFTS, apply_shift
 from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 
@@ -214,4 +214,4 @@ def test_dilated_convolutions_in_tiles(gap, padding, size):
     maps, weight, bias = torch.randn(2, 128, *size), torch.randn(128, 128, 3, 3) / 34, torch.randn(128)
     options = [1, 1], [padding] * 2, [gap] * 2
     expected = functional.conv2d(maps, weight, bias, *options)
-    torch.testing.assert_close(tiled_convolution(maps, weight, bias, *options), expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(winograd_conv2d(maps, weight, bias, *options), expected, atol=2e-4, rtol=0)

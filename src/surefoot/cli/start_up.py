@@ -1,4 +1,4 @@
-"""Starting a command quickly. Only here may surefoot change its process for good, and only if the process is its own."""
+"""Starting a command quickly. Lasting changes are made only if the process is surefoot's own."""
 
 import atexit
 import gc
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from surefoot.core.allocator import keep_freed_memory
 from surefoot.core.errors import InputError, reading
+from surefoot.core.process import keeping_generators
 
 
 @contextmanager
@@ -24,7 +25,8 @@ def starting_up() -> Iterator[None]:
             afterwards.callback(gc.enable)
             afterwards.callback(gc.freeze)
             atexit.register(gc.freeze)
-        yield
+        with keeping_generators():  # importing rich draws from Python's generator
+            yield
 
 
 def _is_own_process() -> bool:

@@ -30,10 +30,6 @@ def keep_freed_memory() -> None:
         glibc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
-def reuse_freed_memory() -> None:
-    """Do nothing. This goes with its last caller."""
-
-
 def releasing_memory_between(batches: Iterable[Item]) -> Iterator[Item]:
     """Yield the batches, and release unused pages whenever the process has grown since the first one.
 
@@ -60,7 +56,7 @@ def release_memory_if_grown() -> None:
 def release_memory() -> None:
     """Hand the heap's unused pages back to the system. This changes none of the allocator's settings."""
     global _resident_after_release
-    if is_on("x-trim") and (glibc := _glibc()):
+    if glibc := _glibc():
         glibc.malloc_trim(0)
         _resident_after_release = _resident_bytes()
 

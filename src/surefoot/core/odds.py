@@ -1,4 +1,4 @@
-"""Between logits and log-odds, which keep answers apart where probabilities round to 0 and 1."""
+"""Converting between logits and log-odds. Log-odds still rank answers whose probabilities round to 0 or 1."""
 
 from typing import NamedTuple, Self
 
@@ -7,14 +7,15 @@ from torch import Tensor
 
 from surefoot.core.tiles import LOG2_E
 
-RULED_OUT = -1e4  # stands in for the log-odds of a class that has none
-NEGLIGIBLE = -80.0  # as a logarithm. Much below it `exp` underflows, which is many times slower.
-# Several times quicker than argmax: each class adds its own tiny mark, which only the top one's 0 does not absorb.
+RULED_OUT = -1e4  # stands in for the log-odds of a class whose probability is 0
+NEGLIGIBLE = -80.0  # a floor for log-probabilities. Much below it, `exp` underflows and is many times slower.
+# On maps, argmax is several times slower than amax. So the top logit is subtracted, and each class adds this tiny mark
+# times its number. Rounding swallows the mark everywhere but at the top class's 0, and amax then finds it there.
 CLASS_MARK = -(2.0**-80)
 
 
 def top_class(logits: Tensor) -> Tensor:
-    """(rows, 1, *spatial): the first of the likeliest."""
+    """Return the argmax of (rows, classes, *spatial) logits as (rows, 1, *spatial). In a tie the first class wins."""
     if logits.dim() == 2:
         return logits.max(1, keepdim=True).indices
     marked = (logits - logits.amax(1, keepdim=True)).add_(_classes(logits) * CLASS_MARK)
@@ -26,8 +27,10 @@ def _classes(logits: Tensor) -> Tensor:
 
 
 class Odds(NamedTuple):
-    others: Tensor  # (rows, classes, *spatial): each class's log-odds against the top one, whose own place is far below
-    top: Tensor
+    """Logits, split into the top class and each other class's log-odds against it."""
+
+    others: Tensor  # (rows, classes, *spatial). The top class's own entry is set far below all the others.
+    top: Tensor  # (rows, 1, *spatial) class numbers
 
     @classmethod
     def of(cls, logits: Tensor) -> Self:
@@ -40,21 +43,21 @@ class Odds(NamedTuple):
 
     @property
     def against(self) -> Tensor:
-        """log((1 - p) / p) of the top class, as (rows, 1, *spatial)."""
+        """The (rows, 1, *spatial) log-odds against the top class: log((1 - p) / p), where p is its probability."""
         second = self.others.amax(1, keepdim=True)
         return (self.others - second).clamp_(min=NEGLIGIBLE).mul_(LOG2_E).exp2_().sum(1, keepdim=True).log() + second
 
 
 def top_log_odds(logits: Tensor) -> Tensor:
-    """(rows, *spatial): of the top class against all the others."""
+    """Return the (rows, *spatial) log-odds of the top class against all the others."""
     return -Odds.of(logits).against[:, 0]
 
 
 def log_odds_of_pair(logits: Tensor) -> Tensor:
-    """Of the second of two classes, such as (wrong, right)."""
+    """Return the log-odds of the second class, from the (rows, 2, *spatial) logits of a pair such as (wrong, right)."""
     return logits[:, 1] - logits[:, 0]
 
 
 def pair_of_logits(log_odds: Tensor) -> Tensor:
-    """(rows, 2, *spatial), which `log_odds_of_pair` undoes."""
+    """Return (rows, 2, *spatial) logits whose second class has these log-odds. It inverts `log_odds_of_pair`."""
     return torch.stack([torch.zeros_like(log_odds), log_odds], dim=1)

@@ -9,15 +9,16 @@ from torch import Tensor
 from surefoot.core.devices import round_size
 
 LOG2_E = math.log2(math.e)  # on a CPU, `exp2` is nearly three times as quick as `exp`
-LEAST_POWER = -125.99  # of 2. Below it floats lose digits, and a CPU is many times slower.
+LEAST_POWER = -125.99  # below this power of 2, floats are denormal and a CPU is many times slower
 
-_VALUES = 1 << 18  # in a tile, at most
+_VALUES = 1 << 18  # the most values in a tile
 
 
 def tiles(*arrays: Tensor, narrowest: int = 1) -> Iterable[tuple[Tensor, ...]]:
-    """Views of the same stretch of each array's last axis, as (tiles, ..., width): a tile for each thread.
+    """Cut the arrays along their last axis, and yield matching (tiles, ..., width) views with one tile for each thread.
 
-    The first array sets the width. An accelerator, or an exported graph, gets all at once.
+    The width is chosen so that a tile of the first array fits in the cache, and is at least `narrowest`. On an
+    accelerator, or during an export, the whole arrays are yielded as one tile.
     """
     first, count = arrays[0], torch.get_num_threads()
     if not first.is_cpu or torch.compiler.is_exporting():

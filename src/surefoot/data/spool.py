@@ -1,4 +1,4 @@
-"""A scratch file for things that are dear to make, wanted again soon, and too many to hold in memory."""
+"""A scratch file for results that are slow to make, needed again soon, and too many to keep in memory."""
 
 import io
 import mmap
@@ -16,15 +16,16 @@ import torch
 from torch import Tensor
 
 from surefoot.core.devices import memory_of
+from surefoot.core.fast_paths import is_on
 from surefoot.core.images import Column, Lazy
 
 _MOST_BYTES, _DEVICE_SHARE = 8 << 30, 1 / 16
-_RAW_BYTES = 1 << 18  # a tensor this large is not pickled
-_MAPPED_BYTES = 1 << 22  # nor one this large copied back. A mapping holds a file open, so they must be few.
+_RAW_BYTES = 1 << 18  # a tensor this large is written as raw bytes instead of being pickled
+_MAPPED_BYTES = 1 << 22  # one this large is read back as a memory map. Each map holds a file open, so they must be few.
 
 
 class Spool:
-    """Takes things until its budget is spent; the rest are simply made again.
+    """Stores values by key until its disk budget is spent. Callers compute again whatever it did not store.
 
     The file has no name and dies with the process, so only this process's own pickles are ever read from it.
     """
@@ -39,6 +40,7 @@ class Spool:
         self._lock = Lock()
 
     def put(self, key: Hashable, value: Any) -> None:
+        """Store the value, if there is room and the key is new."""
         with self._lock:
             if self._end >= self._budget or key in self._offsets:
                 return
@@ -49,13 +51,13 @@ class Spool:
                 self._file.write(pickled.getbuffer())
                 self._file.flush()
                 self._offsets[key], self._end = start, self._file.tell()
-            except OSError:  # the disk is full, and results need the room more
+            except OSError:  # the disk is full, so give the space back for the run's results
                 self._offsets, self._budget = {}, 0
                 with suppress(OSError):
                     self._file.close()
 
     def keeping(self, column: Column) -> Column:
-        """The same column. If it is slow to read, each of its items is read once."""
+        """Return the column, with its items stored here after their first reading if they are slow to read."""
         if not (isinstance(column, Lazy) and column.slow):
             return column
 
@@ -67,7 +69,7 @@ class Spool:
         return Lazy(read, column.keys)
 
     def get(self, key: Hashable) -> Any:
-        """None if it was never taken."""
+        """Return the stored value, or None if there is none."""
         with self._lock:
             if key not in self._offsets:
                 return None
@@ -76,12 +78,14 @@ class Spool:
 
 
 class _Held(list[Tensor]):
-    """Tensors that stay on their accelerator, since fetching them would mean waiting for it."""
+    """Tensors that stay on their accelerator, since copying them to the CPU would mean waiting for it."""
 
     size = 0
 
 
 class _Writer(pickle.Pickler):
+    """Keeps large tensors out of the pickle: they go to the file as raw bytes, or stay on their accelerator."""
+
     def __init__(self, pickled: IO[bytes], file: IO[bytes], held: _Held) -> None:
         super().__init__(pickled, pickle.HIGHEST_PROTOCOL)
         self._file, self._held = file, held
@@ -90,15 +94,15 @@ class _Writer(pickle.Pickler):
         if not isinstance(value, Tensor):
             return None
         if value.is_cpu:
-            return self._written(value) if value.nbytes >= _RAW_BYTES else None
+            return self._written(value) if value.nbytes >= _RAW_BYTES and is_on("mapped-tensors") else None
         if self._held.size + value.nbytes > _DEVICE_SHARE * memory_of(value.device):
             return None
-        self._held.append(value.clone())  # a view would hold on to all that it is a view of
+        self._held.append(value.clone())  # a view would keep its whole base tensor alive
         self._held.size += value.nbytes
         return len(self._held) - 1
 
     def _written(self, value: Tensor) -> tuple[Any, ...]:
-        """In the order in which it lies in memory, since that of later sums depends on it."""
+        """Write the tensor in its memory layout, which decides how later sums round. Return what `_Reader` needs."""
         order = sorted(range(value.dim()), key=value.stride, reverse=True)
         stored = value.detach().permute(order).contiguous()
         offset = self._file.seek(-self._file.tell() % mmap.ALLOCATIONGRANULARITY, io.SEEK_CUR)
@@ -107,6 +111,8 @@ class _Writer(pickle.Pickler):
 
 
 class _Reader(pickle.Unpickler):
+    """Reads what `_Writer` wrote."""
+
     def __init__(self, file: IO[bytes], held: _Held) -> None:
         super().__init__(file)
         self._number, self._held = file.fileno(), held

@@ -1,9 +1,10 @@
-"""Reading in threads."""
+"""Reading files in several threads, and one batch ahead."""
 
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -14,7 +15,10 @@ _TIMED_ITEMS, _FEWEST_TO_TIME, _QUICK_SECONDS = 3, 31, 3e-4
 
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """In order. Quick items are mostly Python, for which threads only queue, so those are all done in this one."""
+    """Return `work(item)` for each item, in order, using several threads if the first few items turn out to be slow.
+
+    Quick work is mostly Python, where threads would only wait for the interpreter's lock.
+    """
     if len(items) < _FEWEST_TO_TIME:
         return _pooled(work, items) if len(items) > 1 else list(map(work, items))
     timed = []
@@ -35,11 +39,11 @@ def _pooled(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Resul
 
 
 def ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, working on the next item while the caller works on this one."""
+    """Like `map`, but a thread works on the next item while the caller uses the current one."""
     with ThreadPoolExecutor(1) as worker:
         pending = None
         for item in items:
-            pending, ready = worker.submit(function, item), pending
+            pending, ready = worker.submit(copy_context().run, function, item), pending
             if ready is not None:
                 yield ready.result()
         if pending is not None:

@@ -27,6 +27,8 @@ Result = TypeVar("Result")
 
 @dataclass
 class RunContext:
+    """The task, settings and device of a run, and the places where it keeps results."""
+
     task: Task
     settings: Settings
     device: torch.device
@@ -42,15 +44,17 @@ class RunContext:
 
     @cached_property
     def key(self) -> str:
-        """Part of the key of every result. Trained weights do without it, and so outlive a new version."""
+        """A part of every result's cache key. Trained weights leave it out, so they stay valid after an upgrade."""
         return digest(__version__, type(self.task).__name__, self.task, self.settings.tf32)
 
     def loader(self, images: ImageSet, preprocess: Preprocess) -> Loader:
+        """Return a loader that batches these images for this run's device."""
         if any(isinstance(column, Lazy) for column in images.outputs):
             images = replace(images, outputs=tuple(map(self.spool.keeping, images.outputs)))
         return Loader(images, preprocess, self.settings.seed, self.device, self.batch_size, self.spool)
 
     def batch_size(self, image_shape: Sequence[int]) -> int:
+        """Return how many images of this shape go into a batch."""
         size = min(
             self.task.batch_size(image_shape) * (batch_scale(self.device) if image_shape else 1), self._most_images
         )
@@ -58,7 +62,7 @@ class RunContext:
         return size
 
     def within_memory(self, work: Callable[[], Result]) -> Result:
-        """Whenever the device runs out of memory, the work starts again with batches of half the size."""
+        """Run the work. Whenever the device runs out of memory, start it again with batches of half the size."""
         while True:
             try:
                 return work()

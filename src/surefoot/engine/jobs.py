@@ -14,31 +14,31 @@ Keep = Callable[[Entries], None]
 
 
 class Job(Protocol):
-    """A picklable spec of some work. It never touches the cache itself, so it can run on any machine."""
+    """A picklable description of some work. It never touches the cache, so it can run on any machine."""
 
     @property
     def title(self) -> str: ...
 
     @property
     def images(self) -> int:
-        """How many it will go through."""
+        """The number of images that it will process, for the progress bar."""
 
     @property
     def keys(self) -> Collection[str]:
-        """Of its results."""
+        """The cache keys of its results."""
 
     def left(self, found: Entries) -> Self | None:
-        """What remains to be done, given the results so far."""
+        """Return the job that remains, given the results so far, or None if it is finished."""
 
     def results(self, context: "RunContext", advance: Callable[[int], None]) -> Iterator[Entries]:
-        """Yields at each point from which it could be resumed."""
+        """Do the work, and yield results at each point from which it could be resumed."""
 
 
 class Runner:
-    """Runs jobs here, one after another."""
+    """Runs jobs in this process, one after another."""
 
     def run(self, context: "RunContext", jobs: Sequence[Job], keep: Keep) -> None:
-        """Takes each job at least one point further."""
+        """Run each job until it has yielded at least once, and pass its results to `keep`."""
         for job in jobs:
             context.within_memory(partial(_work, context, job, keep))
 
@@ -50,7 +50,7 @@ def _work(context: "RunContext", job: Job, keep: Keep) -> None:
 
 
 def finish(context: "RunContext", jobs: Sequence[Job]) -> Entries:
-    """The results of all these jobs. Only missing work is done, and each result is stored as soon as it exists."""
+    """Return the results of all these jobs. Only missing work is done, and each result is cached at once."""
     found = {key: entry for job in jobs for key in job.keys if (entry := context.cache.get(key))}
 
     def keep(entries: Entries) -> None:

@@ -1,4 +1,7 @@
-"""A training step as one CUDA graph. With a small network, the GPU otherwise idles while Python launches kernels."""
+"""A fast path for training: each step is replayed as one CUDA graph.
+
+With a small network, the GPU would otherwise idle while Python launches kernels. The reference is the plain step.
+"""
 
 import random
 import warnings
@@ -13,26 +16,35 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from surefoot.core.devices import memory_of
+from surefoot.core.fast_paths import is_on, log_fallback
 from surefoot.core.images import Batch
 from surefoot.predictors.dispatch import DispatchMode
 
-Backward = Callable[[Batch], None]  # sets the parameters' gradients anew, from a batch's images and targets
+Backward = Callable[[Batch], None]  # replaces the parameters' gradients with those of a batch
 
 
 class GraphedBackward:
-    """Runs `backward` once to warm up and once under watch. If it is repeatable, the third call is recorded."""
+    """Calls `backward`, and from the third call on replays it as a CUDA graph if that gives the same gradients.
+
+    The first call warms the GPU up, and the second checks that the step can be recorded.
+    """
 
     def __init__(self, backward: Backward, network: nn.Module, device: torch.device) -> None:
         self._backward, self._network, self._device = backward, network, device
-        self._stream = torch.cuda.Stream(device)  # the usual one cannot be recorded
+        self._stream = torch.cuda.Stream(device)  # the default stream cannot be recorded
         self._calls, self._repeatable = 0, False
         self._recorded: Batch | None = None
 
     def __call__(self, batch: Batch) -> None:
+        if not is_on("cuda-graph"):
+            self._backward(batch)
+            return
         self._calls += 1
         with self._on_own_stream():
             if self._calls == 2:
-                self._repeatable = is_repeatable(self._backward, self._network, batch) and self._has_room()
+                if reason := why_not_repeatable(self._backward, self._network, batch) or self._why_no_room():
+                    log_fallback("cuda-graph", reason)
+                self._repeatable = not reason
             elif self._repeatable and (self._recorded is None or _shapes(batch) == _shapes(self._recorded)):
                 self._replay(batch)
             else:
@@ -53,9 +65,10 @@ class GraphedBackward:
         for parameter, gradient in self._gradients:
             parameter.grad = gradient
 
-    def _has_room(self) -> bool:
-        """A graph keeps a step's memory to itself."""
-        return torch.cuda.memory_reserved(self._device) < memory_of(self._device) / 3
+    def _why_no_room(self) -> str:
+        if torch.cuda.memory_reserved(self._device) < memory_of(self._device) / 3:
+            return ""
+        return "a step takes over a third of the GPU's memory, which a graph would keep to itself"
 
     @contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -66,24 +79,31 @@ class GraphedBackward:
         usual.wait_stream(self._stream)
 
 
-def is_repeatable(backward: Backward, network: nn.Module, batch: Batch) -> bool:
-    """Runs it. A graph repeats only the GPU's work, so the host may have read, sent, drawn or kept nothing."""
-    with host_changes(network) as changes, _HostWatch() as watch, _noted_waits() as waits:
+def why_not_repeatable(backward: Backward, network: nn.Module, batch: Batch) -> str:
+    """Run one step, and return why a graph could not repeat it, or "" if it could. A graph repeats only GPU work."""
+    with host_changes(network) as changes, _CpuTensorDetector() as detector, _noted_waits() as waits:
         backward(batch)
-    return isinstance(batch.targets, Tensor) and not (changes or watch.took_part or waits)
+    if not isinstance(batch.targets, Tensor):
+        return "the targets are not one tensor"
+    if changes:
+        return f"a step changes state in Python ({', '.join(changes[:3])})"
+    if detector.found:
+        return "a step uses a tensor on the CPU"
+    return "a step waits for the GPU" if waits else ""
 
 
-class _HostWatch(DispatchMode):
-    took_part = False
+class _CpuTensorDetector(DispatchMode):
+    found = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        self.took_part |= any(isinstance(each, Tensor) and each.is_cpu for each in tree_leaves((args, kwargs, result)))
+        self.found |= any(isinstance(each, Tensor) and each.is_cpu for each in tree_leaves((args, kwargs, result)))
         return result
 
 
 @contextmanager
 def _noted_waits() -> Iterator[list[Any]]:
+    """Afterwards, the list holds a warning for each time that the CPU waited for the GPU."""
     waits: list[Any] = []
     usual = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
@@ -98,7 +118,7 @@ def _noted_waits() -> Iterator[list[Any]]:
 
 @contextmanager
 def host_changes(network: nn.Module) -> Iterator[list[str]]:
-    """Afterwards, holds the names of the attributes that were set or grew, and "random" for a draw on the host."""
+    """Afterwards, the list names each attribute that was set or grew, and holds "random" if Python or NumPy drew."""
 
     def state() -> tuple[object, dict[str, tuple[Any, int]]]:
         attributes = {

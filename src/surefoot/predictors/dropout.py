@@ -15,14 +15,28 @@ from surefoot.core.errors import InputError, unknown_name
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
 _CONTAINERS = (nn.Sequential, *_NEVER_CALLED)
-# Found by class name, since timm and transformers bring their own. Sigmoid and softmax make gates and probabilities.
+# Activations go by class name, since timm and transformers bring their own. Sigmoid and softmax are left out, because
+# they give gates and probabilities.
 _ACTIVATIONS = ("relu", "gelu", "silu", "swish", "mish", "tanh", "elu", "softplus")
 
 
 def add_dropout(model: nn.Module, p: float = 0.1, where: str | Sequence[str] = "blocks") -> nn.Module:
-    """A copy of the model with dropout after its "blocks", "late-blocks", "activations" or named modules (globs too).
+    """Return a copy of the model with dropout inserted. Feature maps lose whole channels; tokens and vectors, units.
 
-    Feature maps lose whole channels; tokens and vectors lose single units.
+    Args:
+        model: Any module. It is not changed, and the copy has the same `state_dict` keys.
+        p: The dropout rate, at least 0 and below 1.
+        where: What the dropout follows: "blocks" (every repeated block), "late-blocks" (the last two), "activations",
+            or the names of modules, which may hold globs such as "layer4.*".
+
+    Returns:
+        The copy. Its dropout is on in train mode and in `MCDropout`.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+        >>> network = add_dropout(model, p=0.2, where="activations")
+        >>> list(network.state_dict()) == list(model.state_dict())
+        True
     """
     if not 0 <= p < 1:
         raise InputError(f"The dropout rate must be at least 0 and below 1, not {p}.")
@@ -37,7 +51,7 @@ def add_dropout(model: nn.Module, p: float = 0.1, where: str | Sequence[str] = "
 
 
 def dropout_sites(model: nn.Module, where: str | Sequence[str] = "blocks") -> list[str]:
-    """The names of the modules after which `add_dropout` puts dropout, in the model's order."""
+    """Return the names of the modules after which `add_dropout` puts dropout, in the model's order."""
     wanted = [where] if isinstance(where, str) else where
     chosen = {
         name for place in wanted for name in (_PLACES[place](model) if place in _PLACES else _named(model, place))
@@ -49,7 +63,10 @@ def dropout_sites(model: nn.Module, where: str | Sequence[str] = "blocks") -> li
 
 @dataclass(frozen=True)
 class _DropOutput:
-    """A forward hook. The widths of the layers around it tell feature maps from grids of tokens, such as Swin's."""
+    """A forward hook that applies dropout to a module's output.
+
+    A 4-D output may be feature maps or, as in Swin, a grid of tokens. The widths of the nearby layers tell which.
+    """
 
     p: float
     channels: frozenset[int]
@@ -66,7 +83,7 @@ class _DropOutput:
 
 
 def _blocks(model: nn.Module) -> list[str]:
-    """The innermost units of several layers that the model repeats; in a flat network, its hidden activations."""
+    """Name the innermost multi-layer modules that the model repeats. If it has none, name its hidden activations."""
     sites = _hidden_modules(model)
     units = {name: module for name, module in sites.items() if len(_layers(module)) > 1 and "aux" not in name.lower()}
     stacked = {
@@ -80,13 +97,13 @@ def _blocks(model: nn.Module) -> list[str]:
         names = [name for name, unit in candidates.items() if type(unit) in repeated]
         if names:
             return [name for name in names if not any(other.startswith(name + ".") for other in names)]
-    # The first layer has few channels and none to spare.
+    # The first layer is left out, because it has too few channels to lose any.
     flat = _activations(model)
     return flat[1:] or flat
 
 
 def _activations(model: nn.Module) -> list[str]:
-    """Where activations are functions and not modules, the layers that feed them."""
+    """Name the activation modules. If the model calls its activations as functions, name the layers before them."""
     sites = _hidden_modules(model)
     leaves = {name: type(module).__name__.lower() for name, module in sites.items() if not list(module.children())}
     named = [
@@ -108,7 +125,7 @@ def _named(model: nn.Module, pattern: str) -> list[str]:
 
 
 def _hidden_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Every module that gives a hidden value: not the last layer, what holds it, or what is chained after it."""
+    """Return all modules but the last layer, the modules that contain it, and those that follow it in a Sequential."""
     last = _layers(model)[-1:]
     final = {id(module) for module in model.modules() if _layers(module)[-1:] == last and last}
     for chain in [module for module in model.modules() if id(module) in final and isinstance(module, nn.Sequential)]:

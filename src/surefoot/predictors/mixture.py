@@ -14,15 +14,21 @@ _SCALE = 2.0**32  # keeps the smallest probabilities from underflowing
 
 
 def entropy(log_probs: Tensor, dim: int = 1) -> Tensor:
-    """In nats. A class that is ruled out adds next to nothing."""
+    """Return the entropy in nats along `dim`. A class whose log-probability is -inf adds next to nothing."""
     floored = log_probs.clamp(min=NEGLIGIBLE)
     return -(floored * LOG2_E).exp2_().mul_(floored).sum(dim)
 
 
 def mix(passes: Iterable[Tensor], information: bool = True, votes: bool = False) -> Predictions:
-    """From chunks of (passes, N, classes, *spatial) logits, holding only running sums. One pass stays as it is.
+    """Average the probabilities of several passes or members, keeping only running sums in memory.
 
-    With `votes`, the extras say how many `passes` there were, and hold the `votes` of those that name each class.
+    Args:
+        passes: Chunks of (passes, N, classes, *spatial) logits.
+        information: Also compute the (N, *spatial) mutual information, in nats.
+        votes: Also count the passes that predict each class. The extras then hold `votes` and the number of `passes`.
+
+    Returns:
+        Predictions whose logits are the log of the mean probabilities. A single pass is returned as it is.
     """
     chunks = iter(passes)
     first, second = next(chunks), next(chunks, None)
@@ -45,7 +51,7 @@ def mix(passes: Iterable[Tensor], information: bool = True, votes: bool = False)
 
 
 def _add(logits: Tensor, total: Tensor, votes: Tensor | None = None, certainty: Tensor | None = None) -> None:
-    """From (tiles, passes, classes, width) to sums without the axis of the passes."""
+    """Add (tiles, passes, classes, width) logits to the running sums. `certainty` sums the negative entropies."""
     powers = logits.contiguous() if logits.stride(-1) > 1 else logits
     powers = (powers - powers.amax(2, keepdim=True)).mul_(LOG2_E).clamp_(min=LEAST_POWER)
     odds = powers.exp2_() if certainty is None else powers.exp2()

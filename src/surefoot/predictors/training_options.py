@@ -1,1 +1,1 @@
-from surefoot.predictors.training import TrainingOptions as TrainingOptions  # noqa: F401, PLC0414, I001  MOVED
+from surefoot.predictors.training import TrainingOptions as TrainingOptions

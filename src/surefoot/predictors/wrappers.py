@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
+from surefoot.core.process import library_call
 from surefoot.core.seeds import content_seeds
 from surefoot.models.logits import OutputPath, ScoreFormat, output_tensors, unwrap
 from surefoot.models.members import check_distinct
@@ -20,19 +21,40 @@ from surefoot.predictors.sampling.sampler import Sampler
 
 @dataclass(frozen=True)
 class Prediction:
-    """For each image, or each pixel of it. Entropy and mutual information are in nats."""
+    """What `MCDropout` and `Ensemble` return for each image, or for each pixel of it.
 
-    probs: Tensor  # (N, classes, *spatial): the mean over passes or members
+    Args:
+        probs: (N, classes, *spatial) probabilities, averaged over the passes or members.
+        label: (N, *spatial), the likeliest class.
+        confidence: (N, *spatial), the probability of that class.
+        entropy: (N, *spatial), the entropy of `probs` in nats. It measures all of the uncertainty.
+        mutual_information: (N, *spatial), the part of the entropy that comes from disagreement, in nats.
+
+    Example:
+        >>> prediction = Ensemble([nn.Linear(4, 3), nn.Linear(4, 3)])(torch.randn(2, 4))
+        >>> prediction.label.shape
+        torch.Size([2])
+    """
+
+    probs: Tensor
     label: Tensor
     confidence: Tensor
-    entropy: Tensor  # of `probs`: all the uncertainty
-    mutual_information: Tensor  # the part of it that comes from disagreement
+    entropy: Tensor
+    mutual_information: Tensor
 
 
 class MCDropout:
-    """Several passes with a network's dropout on, and all else as in evaluation.
+    """Averages several forward passes with a network's dropout on, and everything else in eval mode.
 
-    It runs a copy of the network as it is now. An image's masks depend only on its pixels and the seed.
+    Args:
+        network: A classifier or segmenter that has dropout; `add_dropout` inserts some. It is copied as it is now.
+        passes: The number of forward passes, at least 2.
+        seed: An image's dropout masks depend only on this seed and the image's pixels.
+
+    Example:
+        >>> network = nn.Sequential(nn.Flatten(), nn.Dropout(0.2), nn.Linear(12, 3))
+        >>> MCDropout(network, passes=10)(torch.randn(4, 3, 2, 2)).probs.shape
+        torch.Size([4, 3])
     """
 
     def __init__(self, network: nn.Module, passes: int = 20, seed: int = 0) -> None:
@@ -45,12 +67,27 @@ class MCDropout:
             )
         self._member, self._seed = _Member(network, passes), seed
 
+    @library_call()
     def __call__(self, images: Tensor) -> Prediction:
+        """Predict a batch.
+
+        Args:
+            images: (N, channels, *spatial), preprocessed as the network expects. It runs on their device.
+        """
         return _prediction(self._member(images, content_seeds(self._seed, images)))
 
 
 class Ensemble:
-    """The mean of several networks' probabilities. It runs copies of them as they are now, in evaluation mode."""
+    """Averages the probabilities of several networks, each in eval mode.
+
+    Args:
+        networks: At least two classifiers or segmenters with the same classes. They are copied as they are now.
+
+    Example:
+        >>> members = [nn.Sequential(nn.Flatten(), nn.Linear(12, 3)) for _ in range(3)]
+        >>> Ensemble(members)(torch.randn(4, 3, 2, 2)).mutual_information.shape
+        torch.Size([4])
+    """
 
     def __init__(self, networks: Sequence[nn.Module]) -> None:
         keys = [digest(network) for network in networks]
@@ -59,12 +96,18 @@ class Ensemble:
         check_distinct(keys, "The ensemble")
         self._members = [_Member(network) for network in networks]
 
+    @library_call()
     def __call__(self, images: Tensor) -> Prediction:
+        """Predict a batch.
+
+        Args:
+            images: (N, channels, *spatial), preprocessed as the networks expect. They run on their device.
+        """
         return _prediction(logits for member in self._members for logits in member(images))
 
 
 class _Member:
-    """A network's passes as (passes, N, classes, *spatial) logits. What it returns is settled on the first batch."""
+    """Yields one network's passes as (passes, N, classes, *spatial) logits, whatever form its output has."""
 
     def __init__(self, network: nn.Module, passes: int = 1) -> None:
         self._network, self._passes = copy_module(network).eval(), passes
@@ -72,7 +115,7 @@ class _Member:
 
     def __call__(self, images: Tensor, seeds: Tensor | None = None) -> Iterator[Tensor]:
         if self._sampler is None:
-            self._scores = self._settle(images[:8])
+            self._scores = self._output_format(images[:8])
             self._sampler = Sampler(self._network, self._passes)
             del self._network
         for raw in self._sampler(images, seeds):
@@ -81,7 +124,8 @@ class _Member:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _settle(self, images: Tensor) -> ScoreFormat:
+    def _output_format(self, images: Tensor) -> ScoreFormat:
+        """Find out whether the network returns logits, probabilities or a sigmoid."""
         network, images = self._network.to(images.device), images.clone()
         raw = network(images.clone())
         values = unwrap(raw)
@@ -105,7 +149,7 @@ class _Member:
 
 
 def _check_is_the_scores(path: OutputPath, values: Tensor, outputs: dict[OutputPath, Tensor]) -> None:
-    """There are no labels here to choose by. The first of a tuple is taken, unless it looks more like features."""
+    """Refuse the first output of a tuple if it may be features. Without labels, nothing else can tell them apart."""
     if not path or isinstance(path[-1], str):
         return
     narrower = [each for each in outputs.values() if each.dim() == values.dim() and each.shape[1] < values.shape[1]]
@@ -121,14 +165,14 @@ def _with_classes(values: Tensor) -> Tensor:
 
 
 def _prediction(passes: Iterable[Tensor]) -> Prediction:
-    output = mix(_alike(passes))
+    output = mix(_of_one_shape(passes))
     assert output.mutual_information is not None
     probs = output.logits.softmax(1).contiguous()
     confidence, label = probs.max(1)
     return Prediction(probs, label, confidence, entropy(output.logits), output.mutual_information)
 
 
-def _alike(passes: Iterable[Tensor]) -> Iterator[Tensor]:
+def _of_one_shape(passes: Iterable[Tensor]) -> Iterator[Tensor]:
     shapes = set()
     for logits in passes:
         shapes.add(tuple(logits.shape[1:]))

@@ -18,6 +18,7 @@ from distributed.core import Status
 from torch.utils.weak import WeakIdKeyDictionary
 
 from surefoot.core.errors import InputError
+from surefoot.core.fast_paths import switched_off
 from surefoot.core.foreign_errors import as_input_error, summarise
 from surefoot.core.user_code import imported_files
 from surefoot.core.version import __version__
@@ -28,12 +29,12 @@ from surefoot.engine.context import RunContext
 from surefoot.engine.jobs import Job, Keep, Runner
 from surefoot.engine.settings import DataOptions
 
-TURN_SECONDS = 300.0
+TURN_SECONDS = 300.0  # after this long, a worker returns its job's checkpoint to be stored
 
 
 @contextmanager
 def connect(address: str, device: str) -> Iterator[Runner]:
-    """To a scheduler; or, for `local`, to workers that are started here."""
+    """Yield a runner for the scheduler at this address. For "local", start a cluster on this machine first."""
     with ExitStack() as held:
         held.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}))
         held.enter_context(patch.dict(os.environ))  # Dask leaves its workers' OMP_NUM_THREADS=1 and the like in ours
@@ -49,18 +50,21 @@ def connect(address: str, device: str) -> Iterator[Runner]:
 
 
 def _started_here(address: str) -> SpecCluster | str:
-    """The cluster itself if this process started it, since only that object has a temporary TLS key."""
+    """Return the cluster itself if this process started it, since only that object has its temporary TLS key."""
     running = (each for each in SpecCluster._instances if each.status == Status.running and not each.asynchronous)
     return next((each for each in running if each.scheduler_address == address), address)
 
 
 class Cluster(Runner):
-    """Parcels are the results of tasks rather than scattered, so the scheduler can replace those of a lost worker."""
+    """Runs jobs on Dask's workers.
+
+    Shared inputs are submitted as tasks instead of being scattered, so the scheduler can restore a lost worker's.
+    """
 
     def __init__(self, client: Client, is_local: bool) -> None:
         self._client, self._is_local = client, is_local
         self._setup: Future[Parcel] | None = None
-        self._sent = WeakIdKeyDictionary()  # an object's name, and its parcels: they go when the object does
+        self._sent = WeakIdKeyDictionary()  # each shared object's name and parcels, for as long as it lives
 
     def run(self, context: RunContext, jobs: Sequence[Job], keep: Keep) -> None:
         try:
@@ -89,10 +93,10 @@ class Cluster(Runner):
     def _describe(self, context: RunContext) -> WorkerSetup:
         settings = context.settings.model_copy(update={"data": DataOptions(), "shifts": None})  # jobs bring their own
         here = torch.get_num_threads(), self._is_local, str(Path.cwd()), imported_files()
-        return WorkerSetup(context.task, settings, *here, TURN_SECONDS, __version__)
+        return WorkerSetup(context.task, settings, *here, TURN_SECONDS, __version__, switched_off())
 
     def _pack(self, value: Any, context: RunContext) -> tuple[bytes, dict[str, "Future[Parcel]"]]:
-        """With all the parcels that it takes to open."""
+        """Return the value's pickle, and all the parcels that are needed to load it."""
         parcels: dict[str, Future[Parcel]] = {}
 
         def send(part: Any) -> str:

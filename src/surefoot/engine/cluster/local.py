@@ -16,7 +16,7 @@ _LOOPBACK = {"host": "127.0.0.1", "protocol": "tls"}
 
 
 class _NoPages:
-    """Dask starts an HTTP server even with its dashboard off."""
+    """Stops the HTTP server that Dask starts even when its dashboard is off."""
 
     def start_http_server(self, *arguments: Any, **keywords: Any) -> None:
         pass
@@ -31,7 +31,7 @@ class QuietWorker(_NoPages, Worker):
 
 
 def local_cluster(device: str) -> SpecCluster:
-    """A worker for each GPU. With none, as many as fit on the cores with this process's threads, and at least two."""
+    """Start a worker for each GPU. Without GPUs, start as many as the cores allow, and at least two."""
     import_extra("cryptography", "cluster")
     security = Security.temporary()  # Dask runs any code that it is sent, and other users can reach 127.0.0.1 too
     usual = {

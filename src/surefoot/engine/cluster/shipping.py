@@ -16,12 +16,12 @@ from surefoot.data.loader import Loader
 from surefoot.engine.context import RunContext
 from surefoot.predictors.network import NetworkPredictor
 
-_WHOLE = (ImageSet, nn.Module, Tensor)  # nothing inside these is sent apart
+_WHOLE = (ImageSet, nn.Module, Tensor)  # each of these travels as one parcel, with all that it holds
 _LARGE_BYTES = 1 << 20
 
 
 class Parcel:
-    """A pickle that refers to other parcels by name. Each process opens it once, and keeps what it held."""
+    """A pickle that refers to other parcels by name. Each process loads it once and keeps the value."""
 
     def __init__(self, content: bytes) -> None:
         self.content, self._opened = content, list[Any]()
@@ -36,14 +36,14 @@ class Parcel:
 
 
 def pack(value: Any, context: RunContext, send: Callable[[Any], str]) -> bytes:
-    """`send` is handed each shared part of the value, and names it. The context's own parts go by their names."""
+    """Pickle a value. Each part that jobs share is passed to `send`, and stored only by the name that it returns."""
     with io.BytesIO() as file:
         _Packer(file, value, context, send).dump(value)
         return file.getvalue()
 
 
 def own_parts(context: RunContext) -> dict[str, Any]:
-    """Every worker has its own, which take the place of the client's."""
+    """Return the objects that are never sent, by name. A worker puts its own in the place of the client's."""
     return {"context": context, "device": context.device, "spool": context.spool}
 
 
@@ -67,7 +67,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _script, (value.save_to_buffer(),)
         if isinstance(value, Model):  # a job brings the one network that it needs
             value = replace(value, trained=(), fresh=None)
-        if isinstance(value, Model | Loader | NetworkPredictor):  # without what they have worked out here
+        if isinstance(value, Model | Loader | NetworkPredictor):  # without their cached properties
             return type(value), tuple(_field_values(value))
         return super().reducer_override(value)
 

@@ -4,8 +4,8 @@ import os
 import pickle
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import chdir, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +14,12 @@ from typing import Any
 import torch
 from dask.system import CPU_COUNT
 
+from surefoot.core.allocator import keep_freed_memory
 from surefoot.core.devices import choose_device, full_precision
 from surefoot.core.errors import InputError
+from surefoot.core.fast_paths import no_fast_paths
 from surefoot.core.foreign_errors import as_input_error
+from surefoot.core.process import add_to_path, library_call
 from surefoot.core.storage import Entry
 from surefoot.core.task import Task
 from surefoot.core.user_code import forget_if_edited, import_file
@@ -32,7 +35,7 @@ _ONE_AT_A_TIME = threading.Lock()  # training seeds torch's global generator
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """What a worker needs to work as the client would. Each keeps one for a run."""
+    """What a worker needs to work as the client would. Each worker keeps one for the whole run."""
 
     task: Task
     settings: Settings
@@ -40,8 +43,9 @@ class WorkerSetup:
     is_local: bool
     folder: str
     code: tuple[Path, ...]  # the user's files
-    turn_seconds: float  # after which a job hands in what it has, to be stored and then resumed
+    turn_seconds: float  # after this long, a job returns its checkpoint, and is resumed once that is stored
     version: str
+    fast_paths_off: frozenset[str]
 
     @cached_property
     def context(self) -> RunContext:
@@ -59,7 +63,7 @@ class _TurnIsOver(Exception):
 
 
 def work(packed_setup: Parcel, packed_job: bytes, parcels: Mapping[str, Parcel]) -> bytes:
-    """The job's results, or its latest checkpoint, pickled."""
+    """Run a job on this worker, and return its pickled results or its latest checkpoint."""
     setup: WorkerSetup = packed_setup.open(parcels.__getitem__)
     results: dict[str, Entry] = {}
 
@@ -72,12 +76,26 @@ def work(packed_setup: Parcel, packed_job: bytes, parcels: Mapping[str, Parcel])
             raise _TurnIsOver
 
     folder = setup.folder if Path(setup.folder).is_dir() else os.curdir
-    with _ONE_AT_A_TIME, chdir(folder), full_precision(setup.settings.tf32):
+    with _ONE_AT_A_TIME, library_call(), chdir(folder), full_precision(setup.settings.tf32), _like_the_client(setup):
         context, deadline = setup.context, time.monotonic() + setup.turn_seconds
-        if (threads := setup.threads if setup.is_local else min(setup.threads, CPU_COUNT)) != torch.get_num_threads():
-            torch.set_num_threads(threads)
+        for path in setup.code:  # `library_call` takes their folders off sys.path after each job
+            add_to_path(path.parent)
         with as_input_error("A worker cannot load a job: it needs the same packages, and your code at the same paths"):
             job = Parcel(packed_job).open(find)
         with suppress(_TurnIsOver):
             Runner().run(context, [job], keep)
     return pickle.dumps(results)
+
+
+@contextmanager
+def _like_the_client(setup: WorkerSetup) -> Iterator[None]:
+    """Use the client's number of threads and its fast paths. surefoot's own workers also tune the allocator."""
+    with ExitStack() as undo:
+        if setup.fast_paths_off:
+            undo.enter_context(no_fast_paths(*setup.fast_paths_off))
+        if setup.is_local:
+            keep_freed_memory()
+        if (threads := setup.threads if setup.is_local else min(setup.threads, CPU_COUNT)) != torch.get_num_threads():
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        yield

@@ -1,1 +1,1 @@
-"""Many dropout passes for little more than the price of one. `sampler` is the way in."""
+"""Running a network once, or many times with dropout. Start at `sampler`; the fast paths are in `fast`."""

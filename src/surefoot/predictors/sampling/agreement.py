@@ -1,4 +1,4 @@
-"""Whether two ways of running a network gave the same output."""
+"""Comparing the outputs of two ways of running a network."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from surefoot.core.pipeline import Raw
 
 
 def agree(found: Raw, expected: Raw) -> bool:
-    """Equal up to rounding, which is coarse where an accelerator multiplies in reduced precision."""
+    """Return whether two outputs are equal up to rounding, which may be coarse on an accelerator or in 16 bits."""
     ours, theirs = tree_leaves(found), tree_leaves(expected)
     return len(ours) == len(theirs) and all(map(_close, ours, theirs))
 

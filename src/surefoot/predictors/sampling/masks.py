@@ -17,18 +17,21 @@ _LONGEST_WINDOW = 1 << 10
 
 
 @dataclass(frozen=True, eq=False)
-class Mask:
-    """The mask of one dropout call, in every pass. The first axis of `shape` runs over the images, in order."""
+class DropoutMask:
+    """The masks of one dropout call in all passes. The first axis of `shape` runs over the images, in order."""
 
     seeds: Tensor
-    site: int  # how many dropout calls come before it
+    site: int  # which dropout call of the forward pass this is, from 1
     shape: tuple[int, ...]
     p: float
     passes: int
     dtype: torch.dtype = torch.float32
 
     def draw(self, passes: range) -> Tensor:
-        """(len(passes), *shape), holding 0 and 1 / (1 - p): copies of windows of a table, placed by the seeds."""
+        """Return the (len(passes), *shape) masks of these passes, which hold 0 and 1 / (1 - p).
+
+        They are copied from windows of one shared random table, and an image's seed decides where its windows start.
+        """
         table = _table(self.passes, self.p, self.seeds.device, self.dtype)
         units = math.prod(self.shape) // len(self.seeds)
         windows = table.view(-1).unfold(0, math.ceil(units / self._starts.shape[1]), 1)
@@ -38,7 +41,7 @@ class Mask:
 
     @cached_property
     def _starts(self) -> Tensor:
-        """(images, windows). A large mask is made of several windows, so that the table can stay small."""
+        """The (images, windows) offsets. A large mask is made of several windows, so the table stays small."""
         count = math.ceil(math.prod(self.shape) / len(self.seeds) / _LONGEST_WINDOW)
         seeds = reseed(self.seeds, "dropout", self.site)[:, None] + torch.arange(count, device=self.seeds.device)
         return reseed(seeds) % (_strata(self.passes).shape[1] - _LONGEST_WINDOW)
@@ -51,7 +54,7 @@ def _table(passes: int, p: float, device: torch.device, dtype: torch.dtype) -> T
 
 @lru_cache(maxsize=2)
 def _strata(passes: int) -> Tensor:
-    """(passes, units) of uniform values. Each column has one in each of `passes` equal intervals, in random order."""
+    """Return (passes, units) uniform values. A column has one in each of `passes` equal intervals, in random order."""
     generator = torch.Generator().manual_seed(derive(passes, "strata"))
     units = max(_TABLE_VALUES // passes, 8 * _LONGEST_WINDOW)
     order = torch.rand(units, passes, generator=generator).argsort()

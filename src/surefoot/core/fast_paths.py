@@ -12,17 +12,6 @@ from contextvars import ContextVar
 from surefoot.core.errors import unknown_name
 
 FAST_PATHS = ("folding", "channels-last", "replay", "winograd", "cuda-graph", "mapped-tensors", "allocator")
-    "x-dense",
-    "x-pool",
-    "x-conv",
-    "x-linear",
-    "x-tanh",
-    "x-rewrite",
-    "x-blocks",
-    "x-trim",
-    "x-marks",
-    "x-private",
-)
 VARIABLE = "SUREFOOT_NO_FAST_PATHS"
 
 _switched_off: ContextVar[frozenset[str]] = ContextVar("switched_off", default=frozenset())

@@ -8,6 +8,7 @@ from typing import Any
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet
 from surefoot.data.files import Split
+from surefoot.data.sources import FOLDERS_OF_IMAGES
 from surefoot.tasks.classification.loader import ClassificationLoader
 from surefoot.tasks.detection.data.sources import holds_boxes
 from surefoot.tasks.detection.loader import DetectionLoader
@@ -15,7 +16,6 @@ from surefoot.tasks.loader import TaskLoader
 from surefoot.tasks.segmentation.data.sources import holds_masks
 from surefoot.tasks.segmentation.loader import SegmentationLoader
 
-_FOLDERS_OF_IMAGES = {"image", "images", "img", "imgs", "jpegimages", "pngimages"}
 _NO_DETECTOR = (
     "{model} is not a detector that surefoot can run, and {data} holds boxes. Give one of torchvision's or Hugging "
     "Face's detectors, or a file.py:factory whose model returns boxes, scores and labels for each image "
@@ -58,7 +58,7 @@ def _makes_sense(task_loader: TaskLoader, data: Any, split: Split, opened: Image
     if (images := opened or _opened(task_loader, data, split)) is None:
         return False
     classes = {name.lower() for name in images.classes or ()}
-    return not isinstance(task_loader, ClassificationLoader) or not (len(classes) == 1 or classes & _FOLDERS_OF_IMAGES)
+    return not isinstance(task_loader, ClassificationLoader) or not (len(classes) == 1 or classes & FOLDERS_OF_IMAGES)
 
 
 def _opened(task_loader: TaskLoader, data: Any, split: Split) -> ImageSet | None:

@@ -1,4 +1,5 @@
 import os
+import sys
 import tarfile
 from pathlib import Path
 
@@ -15,6 +16,15 @@ def pytest_configure(config):
     """Many tests expect equal digits from two runs, which a CPU gives."""
     if not config.getoption("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True)
+def _only_built_in_metrics_remain():
+    """A metric that a test or an example registers would otherwise be measured in every later test."""
+    yield
+    if registry := sys.modules.get("surefoot.metrics.registry"):
+        for name in registry.METRICS.keys() - registry.METRICS.built_in:
+            del registry.METRICS[name]
 
 
 @pytest.fixture(scope="session")

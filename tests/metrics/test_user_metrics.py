@@ -14,13 +14,6 @@ from surefoot.metrics.registry import METRICS
 LOGITS, LABELS = logits_and_labels(400, sharpness=2)
 
 
-@pytest.fixture(autouse=True)
-def _forget_them():
-    yield
-    for name in set(METRICS) - METRICS.built_in:
-        del METRICS[name]
-
-
 def scored(logits=LOGITS, labels=LABELS, size=150, **options):
     scorer = surefoot.Scorer(**options)
     for batch in zip(logits.split(size), labels.split(size), strict=True):

@@ -1,4 +1,4 @@
-"""Findings made from real tallies over seeded outputs."""
+"""Findings made from real metrics over seeded outputs."""
 
 import base64
 import io

@@ -73,7 +73,11 @@ def test_an_error_promise_that_hides_missed_defects_leads_to_a_limit_on_them(her
         missed = next(float(row["missed"]) for row in csv.DictReader(file) if row["class"] == "defect")
     assert before["guard"]["promises"][0]["kept"] and missed > 0.5
     assert before["guard"]["worst_class"]["missed"] == pytest.approx(missed)
-    assert f"{missed:.1%} of the “defect” images are accepted under a wrong label" in before["action"]["text"]
+    # The guard accepts everything, so the verdict gives one figure for the misses, and none for the guard.
+    text, verdict = before["action"]["text"], surefoot.Results.load("run").verdict
+    assert "accepts all the images, even where the model misses “defect”" in text and f"{missed:.1%}" not in verdict
+    assert re.search("Promise: It does not protect “defect”. .*at most 2% .* easily met", text)
+    assert not re.search("Benefit|Cost|Other thresholds", verdict)
     assert before["action"]["command"] == "surefoot score a.csv --max-error 0.02 --out run --max-miss defect=0.1"
 
     assert follow(here / "run") == 0
@@ -152,7 +156,9 @@ def test_a_segmenter_that_never_finds_a_class(tmp_path):
     found = stored(tmp_path)
     assert found["fitness"]["classes"][0]["iou"]["value"] == 0
     assert found["guard"]["threshold_setting"] == "task.min_expected_dice"
-    assert "masks that it accepts have a mean Dice" in results.verdict and "For single pixels" in results.verdict
+    details = (tmp_path / "report.html").read_text(encoding="utf-8").split('id="guard"')[1].split("</section>")[0]
+    for words in ("masks that it accepts have a mean Dice", "averaged over images", "For single pixels"):
+        assert words in details and words not in results.verdict  # The advice is not to deploy it.
 
 
 def test_too_few_images_are_said_to_be_so_and_the_number_given_is_enough(tmp_path):
@@ -192,6 +198,31 @@ def test_a_row_of_the_thresholds_is_what_a_run_with_it_gives(tmp_path):
     answered, wrong = (other.estimate(name, "guard").value for name in ("answered", "answered_error"))
     assert (rows[0.95]["answered"]["value"], rows[0.95]["answered_error"]["value"]) == pytest.approx((answered, wrong))
     assert re.search(rf" 95% +{answered:.1%} +{wrong:.1%}\n", results.verdict)
+
+
+def test_a_guard_that_refers_some_of_a_weak_class_says_how_much_it_lets_through(tmp_path):
+    surefoot.score(rare_defects(tmp_path / "a.csv", 4000, 0.03, 2), out=tmp_path / "run")
+    found = stored(tmp_path / "run")
+    missed = found["guard"]["worst_class"]["missed"]
+    assert f"{missed:.1%} of the “defect” images are accepted under a wrong label" in found["action"]["text"]
+
+
+def test_the_table_of_thresholds_gives_a_whole_command_and_explains_its_first_row(here):
+    logits, labels = calibrated(1500)
+    np.savez("test.npz", logits=logits.numpy(), labels=labels.numpy())
+    assert main(["score", "test.npz", "--methods", "vanilla", "--max-error", "0.15", "--out", "run"]) == 0
+    verdict = surefoot.Results.load("run").verdict
+    assert re.search(r"Minimum confidence.*\n +none +\d\d\.\d%", verdict)
+    assert "would put a promise at risk are always referred" in verdict
+    assert "The guard was measured on the 750 test images that were not set aside" in verdict
+    before = [row["answered"]["value"] for row in stored(here / "run")["guard"]["thresholds"]]
+    assert before == sorted(before, reverse=True)  # A higher minimum never accepts more than the promise allows.
+    level, command = re.search(r"To choose (\d+)%, for example, type: surefoot (.*)", verdict).groups()
+    assert main(command.split()) == 0
+    rows = stored(here / "run")["guard"]["thresholds"]
+    (chosen,) = (row for row in rows if row["current"])
+    assert chosen["threshold"] == int(level) / 100
+    assert re.search(rf" {level}% +{chosen['answered']['value']:.1%} ", verdict)
 
 
 def test_a_guard_that_accepts_nothing_gets_a_lower_threshold_in_place_of_the_old(here):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from report.runs import calibrated, full_run, noisy, run
 from sklearn.metrics import auc, roc_auc_score
 
+from surefoot.core.exhibits import Curve, Gallery, Picture, Plot
 from surefoot.core.metric import Estimate, Evaluation
 from surefoot.engine.findings import CLEAN
 from surefoot.report.glossary import metric
@@ -77,7 +78,7 @@ def test_the_networks_view_joins_the_verdict_only_when_assumed():
         lambda: run({"vanilla": LOGITS}, TRUTH, top1=True),
         lambda: run({"vanilla": LOGITS, "cooled": LOGITS / 2}, LOGITS.argmax(1)),
         lambda: run({"vanilla": LOGITS * 1e4}, LOGITS.argmin(1)),
-        lambda: run({"vanilla": LOGITS[:1], "twin": LOGITS[:1]}, TRUTH[:1], shifted={("dusk", 1): LOGITS[:1]}),
+        lambda: run({"vanilla": LOGITS[:1], "other": LOGITS[:1]}, TRUTH[:1], shifted={("dusk", 1): LOGITS[:1]}),
         lambda: run({"vanilla": LOGITS * 0}, TRUTH, ood={"same": LOGITS * 0}),
         lambda: replace(full_run(), evaluations={}),
     ],
@@ -111,6 +112,14 @@ def test_the_drawn_roc_curve_encloses_the_true_area():
     area = auc(*zip(*charts["ROC"].series[0].line, strict=True))
     assert area == pytest.approx(roc_auc_score(predicted == TRUTH, confidence), abs=1e-3)
     assert charts["Risk and coverage"].series[0].line[-1] == pytest.approx((1, int((predicted != TRUTH).sum()) / 400))
+
+
+def test_a_tasks_chart_is_drawn_by_the_page_with_its_text_escaped():
+    plot = Plot("Across", "Up", (Curve(MARKUP, ((0, 0.2), (0.5, 0.9), (1, 1))),), (0.5, 0.5), is_reliability=True)
+    gallery = Gallery("Own chart", "", (Picture("", "A caption", plot),), shareable=True)
+    page = Page(render(replace(run({"vanilla": LOGITS}, TRUTH), galleries=(gallery,))))
+    assert ("path", {"class": "line", "d": "M0,800 500,100 1000,0"}) in page.elements
+    assert all(text in page.texts[None] for text in (MARKUP, "A caption", "Across", "Up"))
 
 
 def test_fourteen_methods_have_fourteen_colours():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from report.runs import calibrated, full_run, run
 from rich.console import Console
 
@@ -31,3 +33,13 @@ def test_the_terminal_leaves_the_evidence_to_the_report():
     findings = full_run()
     assert "Against your model it cuts log loss" in render(findings)
     assert "Against" not in printed(findings)
+
+
+def test_routine_notes_are_folded_away_and_others_stay_in_view():
+    findings = replace(
+        full_run(), input_notes=("It was read as logits.", "A guess."), routine_notes=("It was read as logits.",)
+    )
+    assert "A guess." in printed(findings) and "read as logits" not in printed(findings)
+    in_view, folded = render(findings).split('<details id="routine">')
+    assert "A guess." in in_view and "read as logits" not in in_view
+    assert "read as logits" in folded.partition("</details>")[0]

@@ -67,6 +67,13 @@ def test_a_shift_breaks_at_its_mildest_material_strength():
     assert "no clear harm from fog" in text
 
 
+@pytest.mark.parametrize(("strength", "word"), [(0.05, "mild"), (0.1, "moderate"), (0.3, "strong")])
+def test_a_built_in_shift_is_called_mild_or_strong(strength, word):
+    findings = run({"vanilla": LOGITS}, TRUTH, shifted={("noise", strength): noisy(LOGITS, 6)})
+    sweeps = tuple(replace(sweep, unit="standard deviation") for sweep in findings.sweeps)
+    assert f"noise at strength {strength} ({word})" in point(replace(findings, sweeps=sweeps), BREAKAGE)
+
+
 def test_a_collapse_is_told_even_without_intervals():
     findings = run({"vanilla": LOGITS}, TRUTH, shifted={("noise", 2): noisy(LOGITS, 9)}, groups=1)
     assert re.search("accuracy falls .* under noise at strength 2", point(findings, BREAKAGE))
@@ -100,7 +107,7 @@ def test_the_advice_says_what_each_budget_buys_and_costs():
 
 
 def test_no_gain_is_claimed_where_the_paired_interval_holds_zero():
-    findings = run({"vanilla": noisy(LOGITS, 0.1, 1), "twin": noisy(LOGITS, 0.1, 2)}, TRUTH, choose="twin")
+    findings = run({"vanilla": noisy(LOGITS, 0.1, 1), "other": noisy(LOGITS, 0.1, 2)}, TRUTH, choose="other")
     text = point(findings, ADVICE)
     assert re.search("no measurable difference in log loss", text)
     assert "cuts log loss" not in text
@@ -132,10 +139,10 @@ def test_a_gain_that_the_advice_passes_over_is_explained(basis, images, reason):
 
 @pytest.mark.parametrize(("spread", "named"), [(0.2, True), (3, False)])
 def test_the_best_catcher_of_unknowns_in_one_pass_is_set_beside_a_costlier_one(spread, named):
-    channel_stds = {"vanilla": 2.5, "other": 1, "ensemble": spread}
-    findings = run(dict.fromkeys(channel_stds, LOGITS[:500]), TRUTH[:500], passes={"ensemble": 5})
+    widths = {"vanilla": 2.5, "other": 1, "ensemble": spread}
+    findings = run(dict.fromkeys(widths, LOGITS[:500]), TRUTH[:500], passes={"ensemble": 5})
     evaluations, labels = dict(findings.evaluations), torch.zeros(500, dtype=torch.int64)
-    for name, each in channel_stds.items():
+    for name, each in widths.items():
         odd = evaluate(calibrated(500, seed=7, spread=each)[0], labels)
         evaluations[name, Condition("odd")] = separation(
             evaluations[name, CLEAN], resampling(500), odd, resampling(500)

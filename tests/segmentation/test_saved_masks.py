@@ -55,7 +55,7 @@ def test_folders_of_the_same_cases_are_members_and_others_pool(tmp_path, masks):
         row = next(row for row in csv.DictReader(file) if (row["method"], row["case"]) == ("vanilla", "case.3"))
     alone = scored([(members[0][3], masks[3])])
     assert (float(row["dice"]), float(row["ece"])) == pytest.approx((alone["dice"], alone["ece"]), abs=1e-6)
-    assert (tmp_path / "run/report-examples.js").read_text().count("data:image/svg+xml") == 7
+    assert (tmp_path / "run/report-examples.js").read_text().count("data:image/svg+xml") == 6  # The chart is inline.
 
 
 def test_validation_and_unfamiliar_outputs(tmp_path, masks):

@@ -19,16 +19,16 @@ class RoutineNote(str):
 
 @dataclass(frozen=True)
 class Profile:
-    """How a task's results are spoken of."""
+    """Tells the report which metrics and words suit a task."""
 
     task: str
     units: str  # what an outcome is, in the plural: images, pixels, boxes
     quality: str  # the metric of how good the answers are
-    ranked_by: str  # the proper metric behind the advice; lower is better
+    ranked_by: str  # the proper scoring rule behind the advice; lower is better
     headline: tuple[str, ...]  # the columns of the method table
     swept: tuple[str, ...]  # the metrics drawn against shift strength
     chance: float | None = None  # the quality that guessing reaches
-    calibrators: tuple[str, ...] = ()  # that are tried unasked on the baseline, in place of +auto
+    calibrators: tuple[str, ...] = ()  # the calibrators that are tried by default, in place of +auto
     selective: bool = False  # `ranked_by` covers only the answers given, so giving fewer can improve it
     telltale: str = ""  # the metric that `chance` is of, where guessing scores well on the quality
     brief: tuple[str, ...] = ()  # further metrics that even a summary must show
@@ -37,23 +37,48 @@ class Profile:
 
 
 @dataclass(frozen=True)
+class Curve:
+    """One line of a `Plot`."""
+
+    label: str  # for the key; may be empty
+    points: tuple[tuple[float, float], ...]
+    is_reference: bool = False  # It is drawn grey and dashed.
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A chart as plain data, which the report draws. The x axis runs from 0 to 100%."""
+
+    x_label: str
+    y_label: str
+    curves: tuple[Curve, ...]
+    bars: tuple[float, ...] = ()  # the heights of equally wide bars behind the curves
+    is_reliability: bool = False  # The y axis runs from 0 to 100% too, with a diagonal, and points are marked.
+
+
+@dataclass(frozen=True)
 class Picture:
-    uri: str  # a data: URI; empty where the image is withheld and only the caption is shown
+    """An image or a chart, with its caption."""
+
+    uri: str  # a data: URI; empty for a chart, and where the image is withheld
     caption: str
+    plot: Plot | None = None
 
 
 @dataclass(frozen=True)
 class Gallery:
+    """A section of the report that consists of pictures."""
+
     title: str
     explanation: str
     pictures: tuple[Picture, ...]
-    wide: bool = False  # a row for each picture, rather than thumbnails
+    wide: bool = False  # a row for each picture, rather than a grid of small ones
     shareable: bool = False  # its pictures are charts, which neither show nor name a test image
 
 
 @dataclass(frozen=True)
 class Table:
-    """Shown in the report (its first rows, if it is long) and written whole to NAME.csv."""
+    """A table that is written to NAME.csv. The report shows its first rows."""
 
     name: str
     title: str
@@ -73,5 +98,5 @@ def plain_name(method: str) -> str:
 
 
 def cell(value: SupportsFloat) -> float | None:
-    """A figure as a table holds it."""
+    """Convert a figure to a cell of a `Table`, in which NaN is None."""
     return None if math.isnan(value) else float(value)

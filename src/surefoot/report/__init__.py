@@ -1,1 +1,1 @@
-"""Findings -> words, tables, figures and HTML."""
+"""Turns a run's findings into its verdict, its HTML page and its CSV files."""

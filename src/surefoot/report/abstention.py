@@ -1,4 +1,4 @@
-"""Counts at other thresholds than the run's, and the classes of unknown sets, as rows."""
+"""Builds abstention.csv, with the counts at other thresholds than the run's, and unknown_classes.csv."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,16 +15,21 @@ _CLASS_COLUMNS = ("method", "dataset", "class", "images", "accepted", "low", "hi
 
 
 class UnknownClass(NamedTuple):
+    """How one method treats one class of an unknown set."""
+
     name: str
     images: int
-    accepted: float  # a share, from `low` to `high`
+    accepted: float  # a share, whose 95% interval is `low` to `high`
     low: float
     high: float
     taken_for: str | None
 
 
 def counts(findings: Findings, method: str, dataset: str, thresholds: Thresholds) -> dict[str, Tensor]:
-    """On the pure test set, or its mix with the named unknown one. Empty where the method gave no answers."""
+    """Count the accepted and referred answers on the test set, or on its mix with the named unknown set.
+
+    The result is empty where the method gave no answers.
+    """
     pure, unknown = (findings.evaluations.get((method, where)) for where in (CLEAN, Condition(dataset)))
     if pure is None or unknown is None or "levels" not in unknown.details:
         return {}
@@ -32,7 +37,7 @@ def counts(findings: Findings, method: str, dataset: str, thresholds: Thresholds
 
 
 def class_rows(findings: Findings, method: str, dataset: str) -> list[UnknownClass]:
-    """The most often accepted class first."""
+    """List the classes of an unknown set, starting with the one that the method accepts most often."""
     found = findings.evaluations.get((method, Condition(dataset)))
     if found is None or "by_class" not in found.details:
         return []
@@ -47,6 +52,8 @@ def class_rows(findings: Findings, method: str, dataset: str) -> list[UnknownCla
 
 
 def tables(findings: Findings) -> list[Table]:
+    """Give the two tables, leaving out one that has no rows."""
+
     def at_thresholds(method: str, dataset: str) -> Iterator[tuple[Any, ...]]:
         columns = (column.tolist() for column in counts(findings, method, dataset, GRID).values())
         return ((method, dataset, at, *row) for at, row in zip(GRID, zip(*columns, strict=True), strict=False))

@@ -25,6 +25,8 @@ _FORM = re.compile(
 
 @dataclass(frozen=True)
 class Check:
+    """One condition of --fail-if."""
+
     text: str
     method: str  # empty for the run's first, or for the guard where the metric is its own
     metric: str
@@ -73,7 +75,7 @@ class Check:
             raise unknown_name("--max-miss class in --fail-if", subject, plan.constraints)
 
     def failures(self, findings: Findings) -> Iterator[str]:
-        """A line for each figure that meets the condition. An undefined one fails too: it shows nothing to be safe."""
+        """Yield a line for each figure that meets the condition. An undefined one fails too: it proves nothing."""
         if self.metric == _NOT_PROMISED:
             if not (promises := findings.guard.promises if findings.guard else ()):
                 yield f"{self.text}: no promise was asked for. Give --max-error or --max-miss"
@@ -99,7 +101,7 @@ class Check:
 
 
 def failed_conditions(findings: Findings, checks: Sequence[Check]) -> list[str]:
-    """A line for each promise that was asked for and not certified, and for each condition that holds."""
+    """Give a line for each promise that could not be certified, and for each condition that holds."""
     lines = []
     if not any(check.metric == _NOT_PROMISED for check in checks):
         unkept = (each for each in (findings.guard.promises if findings.guard else ()) if not each.kept)
@@ -113,7 +115,7 @@ def failed_conditions(findings: Findings, checks: Sequence[Check]) -> list[str]:
 
 
 def _unmet(promise: Promise) -> str:
-    """What was asked, what was certified in its place, and what to do."""
+    """Say what was asked, what was certified in its place, and what to do."""
     certified = "Nothing was certified in its place."
     if promise.bound is not None:
         certified = f"All that was certified is that {promise.at_most(promise.bound)}."

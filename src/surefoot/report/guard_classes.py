@@ -7,7 +7,7 @@ from surefoot.engine.findings import CLEAN, Findings
 from surefoot.guard.info import GUARD
 from surefoot.report.assessment.classes import class_results, never_found
 
-# Each column is one of the guard's sums over another.
+# Each column is a ratio of two of the guard's sums.
 _SHARES = {
     "answered": ("answered", "all"),
     "wrong_of_answered": ("wrong", "answered"),
@@ -18,7 +18,7 @@ _SHARES = {
 
 
 def tables(findings: Findings) -> list[Table]:
-    """One, or none where the guard was measured on no labelled image."""
+    """Give the table of the guard's figures by class, or none if it was measured on no labelled image."""
     sums = findings.evaluations[GUARD, CLEAN].details if findings.guard else {}
     if "all" not in sums:
         return []

@@ -1,4 +1,4 @@
-"""A guard's answers as a table, CSV or JSON, written as they come."""
+"""Writes a guard's answers to CSV or JSON as they come, and summarises them for the terminal."""
 
 import csv
 import json
@@ -25,7 +25,7 @@ _REASONS = "", "unsure", "unfamiliar", "unreadable"
 
 @dataclass
 class Summary:
-    """What is kept of the answers for the terminal."""
+    """The first rows and the totals of the answers, which the terminal shows."""
 
     guard: Guard
     first: list[Row] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Summary:
             f"Referred {unreadable:,} as unreadable:" if unreadable else "",
             *(f"- {error}" for error in self.errors[:_ERRORS_SHOWN]),
             f"- and {unreadable - _ERRORS_SHOWN:,} more." if unreadable > _ERRORS_SHOWN else "",
-            "Decisions rest on more than the confidence shown, such as novelty or a watched class." if is_odd else "",
+            "Decisions rest on more than the confidence shown, such as novelty or a limit on misses." if is_odd else "",
             f"Guard: {self.guard.method}. {self.guard.promise}",
             str(self.survey) if self.survey and self.survey.images > 1 else "",
         ]
@@ -84,6 +84,7 @@ def _text_file(output: OutputFile) -> Iterator[TextIO]:
 
 @contextmanager
 def csv_writer(output: OutputFile, summary: Summary) -> Iterator[Callable[[Row], None]]:
+    """Open a CSV file, and yield the function that writes one row."""
     with _text_file(output) as file:
         writer = csv.writer(file, lineterminator="\n")
 
@@ -105,6 +106,7 @@ def _cell(value: Any) -> Any:
 
 @contextmanager
 def json_writer(output: OutputFile, summary: Summary) -> Iterator[Callable[[Row], None]]:
+    """Open a JSON file, and yield the function that writes one row. The survey is added at the end."""
     with _text_file(output) as file:
         about = {"method": summary.guard.method, "promise": summary.guard.promise}
         file.write(f'{{"surefoot_predictions": 1, {json.dumps(about)[1:-1]}, "answers": [')

@@ -1,4 +1,4 @@
-"""Findings that can be sent to someone: without test images, their names or absolute paths."""
+"""Removes test images, their names and absolute paths from findings, so that a report can be sent to someone."""
 
 import json
 import re
@@ -24,7 +24,7 @@ _PATH_AS_VALUE = re.compile(rf"""((?:.*?[=:,]["']?)??)({_ROOT}.+)""", re.DOTALL)
 
 
 def shareable(findings: Findings) -> Findings:
-    """The same figures, without whatever shows or names a test image. An absolute path keeps only its last part."""
+    """Copy the findings without whatever shows or names a test image. An absolute path keeps only its last part."""
     clean = _cleaner(findings)
 
     def remark(text: str) -> str:
@@ -57,11 +57,12 @@ def shareable(findings: Findings) -> Findings:
 
 
 def _numbered(kinds: tuple[str, ...]) -> tuple[str, ...]:
-    """The classes of an unknown set are the names of its folders, which may as well be those of patients."""
+    """Replace the names of an unknown set's classes. They are its folders' names, which may be those of patients."""
     return tuple(f"class {number}" for number in range(1, len(kinds) + 1))
 
 
 def shareable_folder(folder: Path) -> Path:
+    """Replace an absolute path of a run's folder by a placeholder."""
     return ANY_RUN if folder.is_absolute() else folder
 
 
@@ -70,7 +71,10 @@ def shareable_label(label: str) -> str:
 
 
 def _cleaner(findings: Findings) -> Callable[[str], str]:
-    """A path with spaces has no visible end in a sentence, so the paths that the run was given are looked for first."""
+    """Make a function that removes paths and images' names from a sentence.
+
+    A path with spaces has no visible end in a sentence, so the paths that the run was given are looked for first.
+    """
     given = (*shlex.split(findings.command), *_strings(stored_settings(findings)), *findings.paths)
     paths = [PureWindowsPath(found[2]) for value in given if (found := _PATH_AS_VALUE.fullmatch(value))]
     folders = {folder for path in paths for folder in (path, *path.parents) if " " in str(folder)}
@@ -89,7 +93,7 @@ def _clean_text(text: str) -> str:
 
 
 def _clean_value(value: str) -> str:
-    """One word of a command, or one setting."""
+    """Remove the path or the image's name from one word of a command, or from one setting."""
     if found := _PATH_AS_VALUE.fullmatch(value):
         value = found[1] + _last_part(found[2])
     return "IMAGE" if _IMAGE_FILE.search(value) else value

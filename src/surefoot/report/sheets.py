@@ -1,4 +1,4 @@
-"""Findings as CSV."""
+"""Writes findings as CSV."""
 
 import csv
 import io
@@ -16,13 +16,13 @@ _COLUMNS = ("method", "dataset", "shift", "strength", "metric", "value", "low", 
 
 
 def csv_files(findings: Findings) -> dict[str, str]:
-    """Every table of a run, by its file's name."""
+    """Give the text of every CSV file of a run, by the file's name."""
     tables = (*findings.tables, *abstention.tables(findings), *guard_classes.tables(findings))
     return {"metrics.csv": metrics_csv(findings)} | {f"{table.name}.csv": table_csv(table) for table in tables}
 
 
 def metric_rows(findings: Findings) -> list[dict[str, Any]]:
-    """A row for each method, condition (clean, shifted, out of distribution) and metric. None is undefined."""
+    """Give a row for each method, condition (clean, shifted or unknown) and metric. An undefined figure is None."""
 
     def place(condition: Condition) -> tuple[bool, bool, Condition]:
         return condition.dataset != CLEAN.dataset, condition != CLEAN, condition
@@ -53,6 +53,7 @@ def _csv(rows: Iterable[Sequence[str | float | None]]) -> str:
 
 
 def csv_cell(value: str | float | None) -> str | float | None:
+    """Format a value for a CSV file that a spreadsheet can safely open."""
     if isinstance(value, str):
         # A spreadsheet would run such text as a formula, and would start a new row at a bare carriage return.
         quote = "'" if value.lstrip().startswith(("=", "+", "-", "@")) else ""

@@ -14,7 +14,7 @@ from rich.text import Text
 from surefoot.core.errors import printable
 from surefoot.core.exhibits import plain_name
 from surefoot.engine.findings import Findings
-from surefoot.report import variants
+from surefoot.report import comparisons
 from surefoot.report.comparisons import mean_over_unknowns, recommended
 from surefoot.report.glossary import BY_ORDER, metric
 from surefoot.report.words.thresholds import ThresholdTable
@@ -43,7 +43,7 @@ class _Command:
 
 
 def summary(findings: Findings, folder: Path | None = None) -> RenderableType:
-    """Print it with `crop=False`, or a command that is wider than the terminal is cut short."""
+    """Lay out the verdict. Print it with `crop=False`, or a command that is wider than the terminal is cut short."""
     said = verdict(findings, folder)
     parts: list[RenderableType] = ["", plain_text(findings.title, "dim"), plain_text(said.headline, "bold"), ""]
     for point in (*said.warnings, *said.answers):
@@ -53,7 +53,7 @@ def summary(findings: Findings, folder: Path | None = None) -> RenderableType:
         parts += ["", _Command(step.command)] if step.command else []
     if said.thresholds:
         parts += ["", Text("Other thresholds", "bold"), _indented(_thresholds(said.thresholds))]
-        parts += [_indented(plain_text(said.thresholds.note)), _Command(said.thresholds.option)]
+        parts += [_indented(plain_text(said.thresholds.note)), _Command(said.thresholds.command)]
     if said.input_notes:
         parts += ["", Text(INPUT_HEADING, "bold"), *(_indented(plain_text(note)) for note in said.input_notes)]
     if len(findings.methods) > 1:
@@ -107,7 +107,7 @@ def _methods(findings: Findings) -> Table:
     table = Table(
         box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption_justify="left", collapse_padding=len(rows) > 4
     )
-    rescored, sidelined = variants.rescored(findings), variants.sidelined(findings)
+    rescored, sidelined = comparisons.rescored(findings), comparisons.sidelined(findings)
     unknowns = [metric("ood_auroc")] if findings.ood else []
     remarks = [
         "* recommended on clean images" if chosen else "",
@@ -132,5 +132,5 @@ def _methods(findings: Findings) -> Table:
 
 
 def plain_text(words: str, style: str = "") -> Text:
-    """Neither markup nor a terminal's escape codes in the words take effect."""
+    """Wrap a user's words so that neither markup nor a terminal's escape codes in them take effect."""
     return Text(printable(words).replace("\n", " "), style)

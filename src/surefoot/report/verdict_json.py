@@ -36,7 +36,7 @@ def verdict_json(findings: Findings, verdict: Verdict) -> str:
         "robustness": _robustness(findings) | {"text": breakage},
         "action": _action(verdict),
         "guard": findings.guard and _guard(findings, findings.guard, assessment),
-        "input_notes": verdict.input_notes,
+        "input_notes": findings.input_notes,
         "alternatives": {
             "one_pass": findings.advice.one_pass and findings.advice.one_pass.method,
             "any_cost": findings.advice.any_cost.method,
@@ -161,7 +161,7 @@ def _guard(findings: Findings, guard: GuardInfo, assessment: Assessment) -> dict
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can hold it: an estimate is an object, and an undefined number is null."""
+    """Convert a value for JSON. An estimate becomes an object, and an undefined number becomes null."""
     if isinstance(value, Estimate):
         value = {"value": value.value, "low": value.low, "high": value.high}
     if isinstance(value, np.generic):

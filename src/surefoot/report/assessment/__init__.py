@@ -1,1 +1,1 @@
-"""What a run comes to, as numbers and decisions. The verdict puts these in words, and verdict.json stores them."""
+"""Draws conclusions from a run's figures. The verdict puts them in words, and verdict.json stores them."""

@@ -1,4 +1,4 @@
-"""The one thing to do next."""
+"""Chooses the one thing that the user should do next."""
 
 import math
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest
 from surefoot.report.assessment.commands import Change
 from surefoot.report.assessment.fitness import Fitness
 from surefoot.report.assessment.shifts import is_broken
-from surefoot.report.assessment.thresholds import Thresholds
+from surefoot.report.assessment.thresholds import ThresholdOptions
 
 _NEXT_TO_NOTHING, _WORTH_HAVING = 0.05, 0.2  # shares that a guard answers, or average precisions
-_MANY_MISSED = 0.25  # of a class
-_MISSES_ALLOWED = 5  # that a level must allow among the reserved images. Under three, even none would not certify it.
+_MANY_MISSED = 0.25  # a share of a class
+# A level should allow this many misses among the reserved images. If it allowed fewer than three, even a guard that
+# missed nothing could not be certified.
+_MISSES_ALLOWED = 5
 
 Kind = Literal[
     "check_loading",
@@ -32,34 +34,36 @@ Kind = Literal[
 
 @dataclass(frozen=True)
 class Action:
+    """The next step, with what it is about."""
+
     kind: Kind
-    change: Change | None = None  # to give when the run is repeated
-    classes: tuple[ClassResult, ...] = ()  # that it is about
-    promise: Promise | None = None  # that it is about
+    change: Change | None = None  # the option to give when the run is repeated
+    classes: tuple[ClassResult, ...] = ()  # the classes at fault
+    promise: Promise | None = None  # the promise at fault
 
 
 def choose_action(
-    findings: Findings, fitness: Fitness, thresholds: Thresholds | None, most_missed: Weakest | None
+    findings: Findings, fitness: Fitness, thresholds: ThresholdOptions | None, most_missed: Weakest | None
 ) -> Action | None:
-    """The gravest fault decides. None where the run has neither a fault nor a guard."""
+    """Choose the action for the gravest fault. The result is None if the run has neither a fault nor a guard."""
     guard = findings.guard
     if fitness.seems_misloaded:
         return Action("check_loading")
     promises = guard.promises if guard else ()
-    watched = {promise.subject: promise.kept for promise in promises if promise.subject}
-    unfound = tuple(result for result in fitness.never_found if not watched.get(result.name))
+    limited = {promise.subject: promise.kept for promise in promises if promise.subject}
+    unfound = tuple(result for result in fitness.never_found if not limited.get(result.name))
     if len(fitness.classes) > FEW_CLASSES and len(unfound) < len(fitness.classes) / 10:
         unfound = ()  # the model is still of use for nearly all of its many classes
-    if unfound and not watched and all(result.average_precision >= _WORTH_HAVING for result in unfound):
+    if unfound and not limited and all(result.average_precision >= _WORTH_HAVING for result in unfound):
         # The boxes are there, with scores too low to count. A limit on the misses lowers that threshold.
         return Action("limit_misses", limit_on_misses(findings, unfound[0]), unfound[:1])
-    if unfound or (fitness.is_useless and not any(watched.values())):
+    if unfound or (fitness.is_useless and not any(limited.values())):
         return Action(
-            "retrain", limit_on_misses(findings, unfound[0]) if len(unfound) == 1 and not watched else None, unfound
+            "retrain", limit_on_misses(findings, unfound[0]) if len(unfound) == 1 and not limited else None, unfound
         )
     if guard is None or thresholds is None:
         return None
-    if most_missed and not watched and _hides_misses(guard, fitness, most_missed):
+    if most_missed and not limited and _hides_misses(guard, fitness, most_missed):
         return Action("limit_misses", limit_on_misses(findings, most_missed.result), (most_missed.result,))
     for promise in promises:
         if not promise.kept:
@@ -82,7 +86,7 @@ def choose_action(
 
 
 def limit_on_misses(findings: Findings, result: ClassResult) -> Change:
-    """The strictest round level that the images reserved for a promise should be enough to certify."""
+    """Suggest the strictest round --max-miss that the class's images should be enough to certify."""
     trials = next(each.trials for each in class_results(findings) if each.name == result.name)
     reserved = trials / 2 * findings.images.get("validation", findings.images["test"]) / findings.images["test"]
     levels = (0.05, 0.1, 0.2, 0.3) if result.missed >= 0.1 else (0.01, 0.02, 0.05, 0.1, 0.2, 0.3)
@@ -106,6 +110,7 @@ def _hides_misses(guard: GuardInfo, fitness: Fitness, most_missed: Weakest) -> b
 
 
 def _for_unkept(findings: Findings, promise: Promise) -> Action:
+    """Choose the action for a promise that could not be certified."""
     if promise.needed or not promise.groups:
         return Action("label_more_images", promise=promise)
     if promise.bound is None or (level := math.ceil(promise.bound * 100) / 100) >= 0.5:

@@ -1,4 +1,4 @@
-"""Whether the model's confidence is honest, or there are too few images to tell."""
+"""Decides whether the model's confidence is honest, or whether there are too few images to tell."""
 
 import math
 from dataclasses import dataclass
@@ -24,24 +24,26 @@ State = Literal[
 
 
 @dataclass(frozen=True)
-class Calibration:
+class CalibrationVerdict:
+    """How well the model is calibrated, with the figures that show it."""
+
     state: State
     error: Estimate  # the ECE that the state rests on
     confidence: float = math.nan  # the mean over all answers
     accuracy: float = math.nan
     error_if_calibrated: float = math.nan  # what a calibrated model would score by chance
-    on_foreground: bool = False  # `state` and `error` are of the predicted foreground, whose fault the background hides
-    images_needed: int | None = None  # test images in all, where there are too few
+    on_foreground: bool = False  # `state` and `error` describe only the pixels that are predicted as foreground
+    images_needed: int | None = None  # the total of test images that would tell, if there are too few
 
     @property
     def is_off(self) -> bool:
         return self.state in ("overconfident", "underconfident", "miscalibrated_both_ways")
 
 
-def assess_calibration(findings: Findings) -> Calibration:
+def assess_calibration(findings: Findings) -> CalibrationVerdict:
     ece = findings.estimate("ece")
     if not ece.defined:
-        return Calibration("no_answers", ece)
+        return CalibrationVerdict("no_answers", ece)
     details = findings.evaluations[findings.baseline, CLEAN].details
     count, confidence, accuracy = details["reliability"][:3]
     sure, right = (float((count * row).nansum() / count.sum()) for row in (confidence, accuracy))
@@ -49,18 +51,20 @@ def assess_calibration(findings: Findings) -> Calibration:
     foreground = findings.estimate("foreground_ece")
     if "foreground_gap" in details and foreground.low > max(SLIGHT, ece.value):
         state = _direction(foreground, float(details["foreground_gap"]))
-        return Calibration(state, foreground, sure, right, floor, on_foreground=True)
+        return CalibrationVerdict(state, foreground, sure, right, floor, on_foreground=True)
     if _is_measurably_off(findings, ece, floor):
-        return Calibration(_direction(ece, sure - right), ece, sure, right, floor)
+        return CalibrationVerdict(_direction(ece, sure - right), ece, sure, right, floor)
     if ece.high <= MATERIAL:
-        return Calibration(
+        return CalibrationVerdict(
             "well_calibrated" if ece.high <= _GOOD_ECE else "roughly_calibrated", ece, sure, right, floor
         )
-    return Calibration("too_few_images", ece, sure, right, floor, images_needed=_images_needed(findings, ece, floor))
+    return CalibrationVerdict(
+        "too_few_images", ece, sure, right, floor, images_needed=_images_needed(findings, ece, floor)
+    )
 
 
 def harmful_remedy(findings: Findings) -> str | None:
-    """The method that the validation images favour, if it makes the confidence materially worse on the test images."""
+    """Name the method that the validation images favour, if it makes the test images' calibration clearly worse."""
     contradicted = (method for method in recommended(findings) if is_contradicted(findings, method))
     return next((method for method in contradicted if change(findings, "ece", method).value >= SLIGHT), None)
 
@@ -80,16 +84,17 @@ def _is_measurably_off(findings: Findings, ece: Estimate, floor: float) -> bool:
 
 
 def _direction(ece: Estimate, gap: float) -> State:
-    """`gap` is the mean confidence less the accuracy."""
+    """Say which way the confidence is off. `gap` is the mean confidence minus the accuracy."""
     if abs(gap) < ece.value / 2:
         return "miscalibrated_both_ways"
     return "overconfident" if gap > 0 else "underconfident"
 
 
 def _images_needed(findings: Findings, ece: Estimate, floor: float) -> int | None:
-    """With how many test images a calibrated model's interval would end under 5 points. None without an interval.
+    """Estimate the test images with which a calibrated model's interval would end under 5 points.
 
-    Both the interval's reach and the error that comes by chance shrink with the square root of their number.
+    The interval's width and the error that comes by chance both shrink with the square root of their number. The
+    result is None if there is no interval.
     """
     images = findings.images.get("test", 0)
     growth = ((floor + ece.high - ece.value) / MATERIAL) ** 2

@@ -10,13 +10,15 @@ from surefoot.core.metric import Estimate
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.guard.info import GUARD
 
-FEW_CLASSES = 30  # up to here, each class is taken to matter by itself
-_ENOUGH_MEMBERS = 20  # with these, a class's recall is worth quoting even if it is like the others'
-ALMOST_NEVER = 0.05  # a recall
+FEW_CLASSES = 30  # With up to this many classes, each one is taken to matter by itself.
+_ENOUGH_MEMBERS = 20  # From this size, a class's recall is worth quoting even if it is like the others'.
+ALMOST_NEVER = 0.05  # A class with a lower recall is almost never found.
 
 
 @dataclass(frozen=True)
 class ClassResult:
+    """How the model, or its guard, does on one class."""
+
     name: str
     support: int  # its images, pixels or objects in the test set
     trials: float  # how many independent observations those are worth
@@ -32,6 +34,8 @@ class ClassResult:
 
 @dataclass(frozen=True)
 class Weakest:
+    """The class that is missed most."""
+
     result: ClassResult
     stands_out: bool  # its recall is measurably below that of the other classes
 
@@ -41,13 +45,13 @@ def class_table(findings: Findings) -> Table | None:
 
 
 def member_units(findings: Findings) -> str:
-    """What the members of a class are: images, pixels or objects."""
+    """Name what a class's members are: images, pixels or objects."""
     table = class_table(findings)
     return findings.profile.units if table is None or table.columns[1] == "support" else table.columns[1]
 
 
 def class_results(findings: Findings) -> list[ClassResult]:
-    """The model's results on each class that the test set holds, the lowest recall first."""
+    """List the model's results on each class that the test set holds, starting with the lowest recall."""
     if (table := class_table(findings)) is None:
         return []
     clean = findings.evaluations.get((findings.baseline, CLEAN))
@@ -74,11 +78,11 @@ def _estimate(row: dict[str, Any], column: str) -> Estimate:
 
 
 def guard_results(findings: Findings) -> list[ClassResult]:
-    """`class_results` with the guard in place: a member counts as found unless the guard lets a mistake on it pass."""
+    """List the same results with the guard in place. A member is missed only if it is accepted under a wrong label."""
     results = class_results(findings)
     evaluation = findings.evaluations.get((GUARD, CLEAN))
     if findings.profile.selective or evaluation is None or "wrong" not in evaluation.details:
-        return results  # where an object has no box, there is nothing that the guard could refer
+        return results  # The guard cannot refer an object that has no box.
     sums = zip(evaluation.details["all"].tolist(), evaluation.details["wrong"].tolist(), strict=True)
     by_name = dict(zip(findings.classes, sums, strict=True))
     guarded = []
@@ -93,7 +97,7 @@ def guard_results(findings: Findings) -> list[ClassResult]:
 
 
 def never_found(results: Sequence[ClassResult]) -> list[ClassResult]:
-    """The classes that are never or almost never found, leaving out those where bad luck would explain it."""
+    """List the classes that are never or almost never found, except where bad luck would explain that."""
     return [
         result
         for result, stands_out in zip(results, _stand_out(results), strict=True)
@@ -103,7 +107,7 @@ def never_found(results: Sequence[ClassResult]) -> list[ClassResult]:
 
 
 def weakest(findings: Findings, results: Sequence[ClassResult]) -> Weakest | None:
-    """The class with the lowest recall, other than a background. None where there are too few images to say."""
+    """Find the class with the lowest recall, other than a background. It is None if there are too few images."""
     number = findings.profile.background
     background = None if number is None else findings.classes[number]
     candidates = [each for each in map(Weakest, results, _stand_out(results)) if each.result.name != background]

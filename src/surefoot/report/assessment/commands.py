@@ -36,11 +36,12 @@ class Change:
         return cls("--set", f"{key}={value:g}", f"settings={{{key!r}: {value:g}}}", value)
 
     def spelt_for(self, findings: Findings) -> str:
-        """As a flag if the run came from the command line, and otherwise as an argument."""
+        """Write it as a flag if the run came from the command line, and otherwise as a Python argument."""
         return shlex.join([self.flag, self.value]) if findings.command else self.keyword
 
 
 def stored_settings(findings: Findings) -> dict[str, Any]:
+    """Give the run's settings as nested dicts."""
     return json.loads(findings.settings or "{}")
 
 
@@ -50,7 +51,7 @@ def takes_images(findings: Findings) -> bool:
 
 
 def predict_command(findings: Findings, folder: Path | None) -> str:
-    """Applies the guard. A run that was not saved has only a call in Python."""
+    """Give the command that applies the guard, or the Python call if the run was not saved."""
     if folder is None:
         return f"answers = results.guard({'images' if takes_images(findings) else 'outputs'})"
     place = f"./{folder}" if str(folder).startswith("-") else str(folder)
@@ -66,7 +67,7 @@ def predict_command(findings: Findings, folder: Path | None) -> str:
 
 
 def repeat_command(findings: Findings, change: Change | None = None) -> str:
-    """The run's own command, with the change. For a run from Python, only the argument to add."""
+    """Give the run's own command with the change. For a run from Python, give only the argument to add."""
     if change is None:
         return findings.command
     if not findings.command:

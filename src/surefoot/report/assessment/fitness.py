@@ -1,4 +1,4 @@
-"""Whether the model is fit for use: against guessing, against the commonest answer, and class by class."""
+"""Decides whether the model is fit for use, against guessing, against the commonest answer, and by class."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from surefoot.engine.findings import CLEAN, Findings
 from surefoot.models.preprocess_check import WRONG_PREPROCESSING
 from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest, class_results, never_found, weakest
 
-ENOUGH_GROUPS = 30  # independent images or groups, for sound intervals
+ENOUGH_GROUPS = 30  # Sound intervals need this many independent images or groups.
 _WEAK_RECALL = 0.5
 
 State = Literal[
@@ -34,6 +34,8 @@ class Commonest:
 
 @dataclass(frozen=True)
 class Fitness:
+    """Whether the model's answers are of use, with the evidence."""
+
     state: State  # the gravest that applies
     commonest: Commonest | None
     classes: list[ClassResult]  # the lowest recall first
@@ -71,7 +73,7 @@ def assess_fitness(findings: Findings) -> Fitness:
 
 
 def _commonest(findings: Findings, classes: list[ClassResult]) -> Commonest | None:
-    """None where a model may give no answer, as a detector may, or where the test set has one class."""
+    """Find the commonest class. It is None if the test set has one class, or if the model may give no answer."""
     if findings.profile.selective or len(classes) < 2:
         return None
     largest = max(classes, key=lambda result: result.support)
@@ -80,13 +82,17 @@ def _commonest(findings: Findings, classes: list[ClassResult]) -> Commonest | No
 
 
 def _finds_only(commonest: Commonest, classes: list[ClassResult]) -> bool:
-    """A model that finds a rare class at the price of false alarms is useful, though its accuracy does not show it."""
+    """Whether the model finds next to nothing of the other classes.
+
+    A model that finds a rare class at the price of false alarms is useful, though its accuracy does not show it.
+    """
     others = [result for result in classes if result.name != commonest.name]
     found = sum(result.support * result.recall.value for result in others)
     return found < 0.05 * sum(result.support for result in others)
 
 
 def is_near_chance(findings: Findings) -> bool:
+    """Whether the model does little or no better than guessing."""
     chance = findings.profile.chance
     if chance is None:
         return False
@@ -95,7 +101,7 @@ def is_near_chance(findings: Findings) -> bool:
 
 
 def _swaps(findings: Findings) -> list[tuple[str, str]]:
-    """Classes in the wrong order, which can leave the accuracy far above chance."""
+    """Find classes that seem to be in the wrong order. That fault can leave the accuracy far above chance."""
     clean = findings.evaluations.get((findings.baseline, CLEAN))
     if clean is None or (confusion := clean.details.get("confusion")) is None:
         return []
@@ -107,7 +113,8 @@ def _swaps(findings: Findings) -> list[tuple[str, str]]:
     return [
         (findings.classes[truth], findings.classes[answer])
         for (truth, answer), count in cells.items()
-        # Most of the class, by two standard errors; and most of that answer, unlike a class that takes all comers.
+        # The cell holds most of the class, by two standard errors. It also holds most of that answer, which rules
+        # out an answer that the model gives for everything.
         if count > members[truth] / 2 + math.sqrt(members[truth]) and count > answers[answer] / 2
         if cells.get((answer, answer), 0) < members[answer] / 2
     ]

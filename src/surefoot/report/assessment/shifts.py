@@ -1,4 +1,4 @@
-"""Where the model breaks under a shift, and where a promise does."""
+"""Finds the strength of a shift at which the model breaks, and at which a promise does."""
 
 import math
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ from surefoot.report.glossary import metric
 
 @dataclass(frozen=True)
 class Break:
+    """The mildest strength at which a shift does harm."""
+
     sweep: Sweep
     strength: float
     harmed: dict[str, tuple[float, float]]  # each metric that got worse: on clean images, and at this strength
 
 
 def breaking_point(findings: Findings, sweep: Sweep) -> Break | None:
-    """The mildest strength at which quality or calibration is measurably and materially worse."""
+    """Find the mildest strength at which quality or calibration is measurably and materially worse."""
     for shifted in sweep.conditions:
         harmed = {
             name: (findings.estimate(name).value, findings.estimate(name, condition=shifted).value)
@@ -49,5 +51,5 @@ def is_broken(findings: Findings, promise: Promise, condition: Condition) -> boo
 
 
 def promise_breaks_at(findings: Findings, sweep: Sweep, promise: Promise) -> Condition | None:
-    """The mildest strength of this shift that breaks the promise."""
+    """Find the mildest strength of this shift that breaks the promise."""
     return next((each for each in sweep.conditions if is_broken(findings, promise, each)), None)

@@ -9,18 +9,23 @@ from surefoot.guard.info import GUARD
 
 @dataclass(frozen=True)
 class ThresholdRow:
+    """How the guard would do at one threshold."""
+
     threshold: float
     answered: Estimate
-    outcome: Estimate  # of the accepted answers
+    outcome: Estimate  # the error, or the Dice, of the accepted answers
     current: bool  # the guard that was saved has this threshold
 
 
 @dataclass(frozen=True)
-class Thresholds:
+class ThresholdOptions:
+    """The thresholds at which the guard was measured."""
+
     setting: str  # the key that chooses a threshold
     share: str  # the guard's metric of how much it answers
     outcome: str  # the guard's metric of how good those answers are
-    rows: list[ThresholdRow]  # the lowest threshold first; only the guard's own in a run of an earlier version
+    rows: list[ThresholdRow]  # The lowest comes first. A run of an earlier version has only the guard's own.
+    has_promise: bool  # A promise on the error sets a further threshold on the same answers.
 
     @property
     def whole_images(self) -> bool:
@@ -31,9 +36,14 @@ class Thresholds:
     def current(self) -> ThresholdRow:
         return next(row for row in self.rows if row.current)
 
+    @property
+    def accepts_all(self) -> bool:
+        """Whether the saved guard accepts 100.0%, as that is printed."""
+        return self.current.answered.value >= 0.9995
 
-def guard_thresholds(findings: Findings) -> Thresholds | None:
-    """None where the run has no guard."""
+
+def guard_thresholds(findings: Findings) -> ThresholdOptions | None:
+    """Collect them from the guard's metrics. The result is None if the run has no guard."""
     if findings.guard is None:
         return None
     if findings.estimate("images_answered", GUARD).defined:
@@ -50,4 +60,19 @@ def guard_thresholds(findings: Findings) -> Thresholds | None:
         )
         for level, suffix in sorted(suffixes.items())
     ]
-    return Thresholds(setting, share, outcome, rows)
+    has_promise = share == "answered" and any(not promise.subject for promise in findings.guard.promises)
+    rows = _within_promise(rows, findings.guard.by_score) if has_promise else rows
+    return ThresholdOptions(setting, share, outcome, rows, has_promise)
+
+
+def _within_promise(rows: list[ThresholdRow], by_score: bool) -> list[ThresholdRow]:
+    """Leave out the rows that no run with this promise on the error could give.
+
+    The other rows were measured without the promise's own threshold. If that is a threshold on the confidence, a
+    stricter row is the same with it. If it is on another score, no row is.
+    """
+    own = next(row for row in rows if row.current)
+    if by_score:
+        return [own]
+    # Below a minimum that the user set, a row is the most that the guard could accept.
+    return [row for row in rows if row.threshold <= own.threshold or row.answered.value <= own.answered.value]

@@ -1,1 +1,1 @@
-"""The page: its tables and charts."""
+"""The HTML page, with its tables and charts."""

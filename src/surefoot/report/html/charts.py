@@ -1,13 +1,13 @@
-"""The geometry of a line chart, which the `svg` macro draws.
+"""The geometry of every chart in a report. The `svg` macro in templates/charts.html draws it.
 
-Paths lie in a square of 1000 that stretches to the page. Text is placed in per cent, so it keeps its size.
+Paths lie in a square of side 1000, which stretches to fit the page. Text is placed in per cent, so it keeps its size.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from surefoot.report.html.entries import Entry
+from surefoot.report.html.entries import ListedMethod
 from surefoot.report.words import wording
 
 XY = tuple[float, float]
@@ -16,6 +16,8 @@ Span = tuple[float, float, float]  # x, low, high
 
 @dataclass(frozen=True)
 class Axis:
+    """The range of one axis, and its ticks as pairs of a place and a text."""
+
     label: str
     low: float
     high: float
@@ -23,7 +25,7 @@ class Axis:
 
     @classmethod
     def over(cls, label: str, values: Iterable[float], percent: bool = False) -> "Axis":
-        """The narrowest axis that holds the values and ends on round numbers, with about five ticks."""
+        """Make the narrowest axis that holds the values and ends on round numbers, with about five ticks."""
         finite = [value for value in values if math.isfinite(value)] or [0, 1]
         low, high = min(finite), max(finite)
         reach = high - low if high - low > 1e-6 else 0.05
@@ -37,12 +39,13 @@ class Axis:
         return cls(label, places[0], places[-1], ticks)
 
     def share(self, value: float) -> float:
+        """Give a value's place along the axis, from 0 to 1."""
         return min(max((value - self.low) / (self.high - self.low), 0), 1)
 
 
 @dataclass(frozen=True)
 class Role:
-    """Stands in for an entry in a chart of one method, whose lines are kinds of input."""
+    """Names and colours a line that stands for something other than a method, such as a kind of input."""
 
     key: str  # its CSS class
     label: str
@@ -51,9 +54,9 @@ class Role:
 
 @dataclass(frozen=True)
 class Series:
-    """All that is drawn in one entry's colour. Points that are not finite are left out."""
+    """All that is drawn in one colour. Points that are not finite are left out."""
 
-    entry: Entry | Role
+    entry: ListedMethod | Role
     line: Sequence[XY] = ()
     dots: Sequence[XY] = ()
     faint_dots: Sequence[XY] = ()
@@ -65,6 +68,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart. Its methods turn values into SVG positions and paths."""
+
     title: str
     x: Axis
     y: Axis

@@ -1,4 +1,4 @@
-"""An entry is one method of one run: a row in every table and a line of one colour in every chart."""
+"""Lists the methods that a page shows. Each is a row in every table, and a line of one colour in every chart."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surefoot.core.metric import Estimate, Evaluation
 from surefoot.engine.findings import CLEAN, Condition, Findings, MethodInfo
-from surefoot.report import variants
+from surefoot.report import comparisons
 from surefoot.report.comparisons import recommended
 
 # Colour alone keeps about eight lines apart, so the later ones are also dashed.
@@ -19,7 +19,9 @@ DASHES = ("none", "6 4", "1 4")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedMethod:
+    """One method of one run, with its label and colour."""
+
     key: str  # its CSS class
     label: str
     findings: Findings = field(repr=False)
@@ -28,7 +30,7 @@ class Entry:
     dash: str
     prominent: bool  # its interval band shows without pointing at it
     rescored: bool = False  # it differs from another entry only in how it orders answers
-    sidelined: bool = False  # its lines are drawn only when asked for
+    sidelined: bool = False  # its lines are hidden until the reader clicks on it
 
     def evaluation(self, condition: Condition = CLEAN) -> Evaluation:
         return self.findings.evaluations.get((self.method.name, condition), Evaluation())
@@ -51,27 +53,30 @@ class Entry:
         return [f"recommended: {budget}" for budget in budgets]
 
 
-def of_run(findings: Findings) -> list[Entry]:
+def of_run(findings: Findings) -> list[ListedMethod]:
+    """List all the methods of a run."""
     leading = {findings.baseline, *recommended(findings)}
     entries = []
-    rescored = variants.rescored(findings)
-    sidelined = variants.sidelined(findings)
+    rescored = comparisons.rescored(findings)
+    sidelined = comparisons.sidelined(findings)
     in_view_first = sorted(findings.methods, key=lambda method: method.name in sidelined)
     for index, method in enumerate(findings.methods):
         place = in_view_first.index(method)
         colour, dash = COLOURS[place % len(COLOURS)], DASHES[place // 8 % len(DASHES)]
         prominent = method.name in leading or len(findings.methods) <= 3
-        entry = Entry(f"m{index}", method.name, findings, method, colour, dash, prominent)
+        entry = ListedMethod(f"m{index}", method.name, findings, method, colour, dash, prominent)
         entries.append(replace(entry, rescored=method.name in rescored, sidelined=method.name in sidelined))
     return entries
 
 
-def of_runs(runs: Mapping[str, Findings]) -> list[Entry]:
-    """A colour a run: solid for its baseline, and broken for what it recommends."""
-    entries: list[Entry] = []
+def of_runs(runs: Mapping[str, Findings]) -> list[ListedMethod]:
+    """List each run's baseline, with a solid line, and its recommended methods, with broken ones of the same colour."""
+    entries: list[ListedMethod] = []
     for index, (label, findings) in enumerate(runs.items()):
         methods = {method.name: method for method in findings.methods}
         for name, dash in zip(dict.fromkeys([findings.baseline, *recommended(findings)]), DASHES, strict=False):
             colour, key = COLOURS[(index + 1) % len(COLOURS)], f"r{len(entries)}"
-            entries.append(Entry(key, f"{label}: {name}", findings, methods[name], colour, dash, dash == DASHES[0]))
+            entries.append(
+                ListedMethod(key, f"{label}: {name}", findings, methods[name], colour, dash, dash == DASHES[0])
+            )
     return entries

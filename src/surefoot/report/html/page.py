@@ -1,4 +1,4 @@
-"""Findings -> an HTML page that opens offline."""
+"""Renders findings as an HTML page that opens offline."""
 
 import hashlib
 import json
@@ -12,16 +12,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from surefoot.core.exhibits import plain_name
 from surefoot.engine.findings import Findings, Sweep
-from surefoot.report import variants
+from surefoot.report import comparisons
 from surefoot.report.assessment.shifts import breaking_point
 from surefoot.report.comparisons import measurable
 from surefoot.report.glossary import BY_ORDER, NUMBER, SHARE, metric
-from surefoot.report.html import entries, figures, grids, unknown_section
-from surefoot.report.html.class_section import class_section
-from surefoot.report.html.guard_section import guard_section
+from surefoot.report.html import entries, figures, grids
+from surefoot.report.html.sections import class_section, guard_section, unknown_sections
 from surefoot.report.sharing import shareable, shareable_folder, shareable_label
 from surefoot.report.words import wording
-from surefoot.report.words.shifts import break_sentence
+from surefoot.report.words.robustness import break_sentence
 from surefoot.report.words.verdict import ALTERNATIVES_HEADING, INPUT_HEADING, verdict
 
 EXAMPLES_FILE = "report-examples.js"
@@ -31,12 +30,12 @@ _RANGE = re.compile(r"(\([\d.,]+ to [\d.,]+%?\))")  # an interval within a sente
 
 
 def render(findings: Findings, folder: Path | None = None) -> str:
-    """The report with its examples embedded. `folder` is where the run is saved, if it is."""
+    """Render the report with its examples embedded. `folder` is where the run is saved, if it is."""
     return _page(findings, folder)
 
 
 def render_apart(findings: Findings, folder: Path) -> tuple[str, str]:
-    """The report without test images, their names and absolute paths; and the script that puts those back.
+    """Render the report without test images, their names and absolute paths, and a script that puts those back.
 
     A page that is opened from a disk may not fetch a file, but it may load a script. This one replaces the page's
     content with the complete version, which the same template has escaped. It leaves another run's page alone.
@@ -57,7 +56,15 @@ def render_apart(findings: Findings, folder: Path) -> tuple[str, str]:
 def _page(
     findings: Findings, folder: Path | None, *, beside: bool = False, page_id: str = "", withheld: bool = False
 ) -> str:
-    """`beside` marks the content of the examples' file, and `page_id` the page that loads it."""
+    """Fill in the template.
+
+    Args:
+        findings: What the run found.
+        folder: Where it is saved, for the verdict's command.
+        beside: The result is for the examples' file, which lies beside the page.
+        page_id: Given for the page that loads that file, so that the file can recognise it.
+        withheld: The page should say that its images were left out.
+    """
     said = verdict(findings, folder)
     methods, profile = entries.of_run(findings), findings.profile
     distinct = [entry for entry in methods if not entry.rescored]
@@ -66,7 +73,7 @@ def _page(
     others = grids.columns(distinct, (name for name in grids.measured(distinct) if name not in shown))
     ordering = grids.columns(methods, _ORDERING)
     more_ordering = grids.columns(methods, (name for name in BY_ORDER if name not in _ORDERING))
-    ood = unknown_section.blocks(findings, methods)
+    ood = unknown_sections(findings, methods)
     every_column = (
         *headline,
         *others,
@@ -78,7 +85,7 @@ def _page(
         findings=findings,
         entries=methods,
         distinct=distinct,
-        rescored=variants.rescored(findings),
+        rescored=comparisons.rescored(findings),
         verdict=said,
         classes=class_section(findings, said.assessment.fitness),
         beside=beside,
@@ -96,14 +103,14 @@ def _page(
         ordering=ordering,
         more_ordering=more_ordering,
         ood=ood,
-        guard=guard_section(findings),
+        guard=guard_section(findings, said),
         confusion=grids.confusion(methods[0]),
         glossary=dict.fromkeys(column.metric for column in every_column),
     )  # fmt: skip
 
 
 def render_comparison(runs: Mapping[str, Findings]) -> str:
-    """Several runs side by side, each under its label. It holds no test image, name of one or absolute path."""
+    """Render several runs side by side, each under its label, with no test image, name of one or absolute path."""
     runs = {shareable_label(label): shareable(findings) for label, findings in runs.items()}
     methods, profiles = entries.of_runs(runs), [findings.profile for findings in runs.values()]
     headline = grids.columns(methods, (name for profile in profiles for name in (*profile.headline, profile.ranked_by)))
@@ -121,7 +128,7 @@ def render_comparison(runs: Mapping[str, Findings]) -> str:
 
 
 def _shared(runs: Iterable[Findings]) -> list[Sweep]:
-    """The shifts that two runs or more have, at every strength that any of them tried."""
+    """Find the shifts that two or more runs have, with every strength that any of them tried."""
     by_shift: dict[str, list[Sweep]] = {}
     for findings in runs:
         for sweep in findings.sweeps:
@@ -143,7 +150,7 @@ def _templates() -> Environment:
     templates.globals.update(
         EXAMPLES_FILE=EXAMPLES_FILE, ALTERNATIVES_HEADING=ALTERNATIVES_HEADING, INPUT_HEADING=INPUT_HEADING
     )
-    templates.filters.update(plain_name=plain_name, break_sentence=break_sentence)
+    templates.filters.update(plain_name=plain_name, plot_chart=figures.plot_chart, break_sentence=break_sentence)
     templates.filters.update(counted=wording.counted, duration=wording.duration, percent=wording.percent)
     templates.filters.update(cell=grids.cell, heading=grids.heading, split_at_ranges=_RANGE.split)
     templates.tests.update(measurable=measurable)

@@ -1,1 +1,1 @@
-"""The verdict, sentence by sentence."""
+"""Puts the assessment of a run into the sentences of its verdict."""

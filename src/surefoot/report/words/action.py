@@ -6,22 +6,24 @@ from pathlib import Path
 from surefoot.engine.findings import Findings
 from surefoot.guard.info import GuardInfo
 from surefoot.report.assessment.action import Action, limit_on_misses
+from surefoot.report.assessment.classes import ClassResult
 from surefoot.report.assessment.commands import ANY_RUN, predict_command, repeat_command, takes_images
 from surefoot.report.assessment.summary import Assessment
 from surefoot.report.words import guard as guard_words
 from surefoot.report.words.fitness import loading_checks
-from surefoot.report.words.promises import promise_point
 from surefoot.report.words.wording import Point, percent, quoted, sentences
 
 _WHAT_IT_IS = "This run has made a guard: a filter that accepts sure answers, and hands the rest to a person to check."
-_NOTABLE_MISS = 0.1  # of a class
+_NOTABLE_MISS = 0.1  # a share of a class
 
 
 @dataclass(frozen=True)
-class Step:
+class NextStep:
+    """The part of the verdict that says what to do."""
+
     brief: str  # the headline's last sentence
     point: Point  # what to do, and why
-    facts: tuple[Point, ...]  # what the guard buys, costs and promises
+    facts: tuple[Point, ...]  # what the guard gains, costs and promises
     prompt: str  # leads up to the command
     command: str  # may be empty, for a run that was made from Python
 
@@ -30,7 +32,7 @@ class Step:
         return "\n".join(lines + ([f"    {self.command}"] if self.command else []))
 
 
-def next_step(findings: Findings, assessment: Assessment, action: Action, folder: Path | None) -> Step:
+def next_step(findings: Findings, assessment: Assessment, action: Action, folder: Path | None) -> NextStep:
     brief, lead, text, prompt = _instruction(findings, assessment, action)
     items: tuple[str, ...] = ()
     if action.kind == "check_loading":
@@ -38,14 +40,14 @@ def next_step(findings: Findings, assessment: Assessment, action: Action, folder
     point = Point("What to do", text, items, "good" if action.kind == "use_guard" else "bad", lead)
     facts = tuple(_facts(findings, assessment, action, findings.guard)) if findings.guard else ()
     if action.kind == "use_guard":
-        return Step(brief, point, facts, _predict_prompt(findings, folder), predict_command(findings, folder))
+        return NextStep(brief, point, facts, _predict_prompt(findings, folder), predict_command(findings, folder))
     if command := repeat_command(findings, action.change):
         prompt += ":" if findings.command else ". Add this argument:"
-    return Step(brief, point, facts, prompt if command else f"{prompt}.", command)
+    return NextStep(brief, point, facts, prompt if command else f"{prompt}.", command)
 
 
 def _instruction(findings: Findings, assessment: Assessment, action: Action) -> tuple[str, str, str, str]:
-    """The headline's sentence, the instruction, its reason, and the words before the command that repeats the run."""
+    """Give the headline's sentence, the instruction, its reason, and the words that lead up to the command."""
     names = [result.name for result in action.classes]
     match action.kind:
         case "check_loading":
@@ -60,8 +62,8 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
             lead = f"Do not deploy it yet. Repeat this run with a limit on missing {quoted(names)}."
             text = sentences(
                 _WHAT_IT_IS,
-                f"Even so, {guard_words.misses(findings, action.classes[0])}, which the overall error does not show.",
-                "The option --max-miss makes the guard catch more of them, at the price of more work for that person.",
+                _hidden_misses(findings, assessment, action.classes[0]),
+                "The option --max-miss makes it catch more of those misses, at the price of more work for that person.",
             )
             return (
                 f"Put a limit on misses of {quoted(names)} before you deploy it.",
@@ -107,8 +109,22 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
             return brief, "Use your model with the guard.", _WHAT_IT_IS, ""
 
 
+def _hidden_misses(findings: Findings, assessment: Assessment, result: ClassResult) -> str:
+    """Say what the guard lets through. If it refers nothing, the model's own figure for the misses is enough."""
+    if _refers_nothing(findings, assessment):
+        return f"So far it accepts all the {findings.profile.units}, even where the model misses “{result.name}”."
+    return f"Even so, {guard_words.misses(findings, result)}, which the overall error does not show."
+
+
+def _refers_nothing(findings: Findings, assessment: Assessment) -> bool:
+    thresholds = assessment.thresholds
+    if thresholds is None or thresholds.whole_images or findings.profile.selective:
+        return False
+    return thresholds.accepts_all
+
+
 def _asking(action: Action) -> str:
-    """What the --max-miss in the command means."""
+    """Say in words what the --max-miss in the command asks for."""
     if action.change is None:
         return ""
     asked = f", asking that at most {percent(action.change.level)} of “{action.classes[0].name}” be missed"
@@ -116,7 +132,7 @@ def _asking(action: Action) -> str:
 
 
 def _no_remedy(findings: Findings, assessment: Assessment, action: Action) -> str:
-    """Why the guard does not make up for a class that is never found."""
+    """Say why the guard does not make up for a class that is never found."""
     missed = assessment.most_missed
     if (
         missed is None
@@ -129,38 +145,39 @@ def _no_remedy(findings: Findings, assessment: Assessment, action: Action) -> st
 
 
 def _facts(findings: Findings, assessment: Assessment, action: Action, guard: GuardInfo) -> list[Point]:
-    promises = [promise_point(findings, guard, promise) for promise in guard.promises]
-    if (thresholds := assessment.thresholds) is None or (assessment.fitness.is_useless and action.kind != "use_guard"):
+    """Say what the guard promises. What it gains and costs is told only where the advice is to use it."""
+    thresholds, names = assessment.thresholds, [result.name for result in action.classes]
+    if action.kind in ("check_loading", "retrain", "limit_misses"):
+        promises = [guard_words.promise_beside_a_fault(findings, guard, each, names) for each in guard.promises]
+    else:
+        promises = [guard_words.promise_point(findings, guard, each) for each in guard.promises]
+    if thresholds is None or (assessment.fitness.is_useless and action.kind != "use_guard"):
         return promises
-    facts = [
-        Point("The guard buys", guard_words.buys(findings, guard, thresholds)),
-        Point("The guard costs", guard_words.costs(findings, guard, thresholds)),
-    ]
-    if thresholds.whole_images and (pixels := guard_words.by_pixel(findings, guard)):
-        facts.append(Point(f"For single {guard.units}", pixels))
     if thresholds.whole_images:
         promises = [replace(point, label=f"{point.label}, for {guard.units}") for point in promises]
-    facts += promises
+    facts = [*(guard_words.effects(findings, guard, thresholds) if action.kind == "use_guard" else ()), *promises]
     if action.kind not in ("retrain", "limit_misses") and (missed := _misses(findings, assessment, guard)):
-        facts.append(Point("Still missed", missed))
+        evidence = tuple(filter(None, [guard_words.measured_on(findings, guard)]))
+        facts.append(Point("Still missed", missed, evidence=evidence))
     return facts
 
 
 def _misses(findings: Findings, assessment: Assessment, guard: GuardInfo) -> str:
-    """The class that is missed most. It always stands beside a promise on the error, which says nothing of classes."""
+    """Name the class that is missed most. A promise on the error says nothing of classes, so it always gets this."""
     limits_error = any(not promise.subject for promise in guard.promises)
     if (worst := assessment.most_missed) is None:
         few = "There are too few images of each class to tell which is missed most, and the promise is not by class."
         return f"{few} The option --max-miss limits the misses of a class." if limits_error else ""
     subjects = {promise.subject for promise in guard.promises} - {""}
-    is_only_class = len(findings.classes) - (findings.profile.background is not None) == 1  # so any limit is on it
-    is_watched = worst.result.name in subjects or (is_only_class and bool(subjects))
-    if is_watched or not (limits_error or (worst.stands_out and worst.result.missed >= _NOTABLE_MISS)):
+    # Where there is only one class, a limit on all foreground or all objects is a limit on that class.
+    is_limited = worst.result.name in subjects or (bool(subjects) and not guard_words.has_several_classes(findings))
+    if is_limited or not (limits_error or (worst.stands_out and worst.result.missed >= _NOTABLE_MISS)):
         return ""
     change = limit_on_misses(findings, worst.result).spelt_for(findings)
     which = "its worst class" if worst.stands_out else "the class that does worst, perhaps by chance"
     missed = guard_words.misses(findings, worst.result)
-    return f"In {which}, {missed}. If that is too many, repeat this run with {change}."
+    where = "the command that you ran" if findings.command else "the call"
+    return f"In {which}, {missed}. If that is too many, add {change} to {where}."
 
 
 def _predict_prompt(findings: Findings, folder: Path | None) -> str:

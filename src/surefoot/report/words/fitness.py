@@ -8,10 +8,11 @@ from surefoot.report.glossary import NUMBER, SHARE
 from surefoot.report.words.wording import Point, Tone, listed, plain, quoted, sentences
 
 _NO_BETTER = "is no better than always giving the commonest answer"
+_ABOUT_EVEN = 1.2  # The largest class is at most this many times the average one.
 
 
 def fault_clause(findings: Findings, fitness: Fitness) -> str:
-    """What is wrong with the model's answers, to follow "Your model" in the headline. Empty where nothing is."""
+    """Say what is wrong with the answers, to follow "Your model" in the headline. It is empty if nothing is."""
     if fitness.state == "wrong_preprocessing":
         better = "does much better when its images are prepared differently"
         return f"{_guesses(findings)}, but {better}" if is_near_chance(findings) else better
@@ -44,7 +45,7 @@ def _guesses(findings: Findings) -> str:
 
 
 def quality_clause(findings: Findings) -> str:
-    """How good the model's answers are, to follow "Your model" in the headline."""
+    """Say how good the answers are, to follow "Your model" in the headline."""
     dice, recall, accuracy = (findings.estimate(name) for name in ("dice", "recall", "accuracy"))
     if dice.defined:
         return f"draws masks that overlap the true ones with a Dice of {dice.value:.2f} out of 1"
@@ -83,15 +84,20 @@ def _quality(findings: Findings, fitness: Fitness) -> str:
     dice, recall, accuracy = (findings.estimate(name) for name in ("dice", "recall", "accuracy"))
     units, said = findings.profile.units, []
     if dice.defined:
-        said.append(f"Its masks overlap the true ones with a Dice score of {NUMBER.quote(dice)}, where 1 is perfect.")
+        said.append(
+            f"For the average class, its masks and the true ones share {dice.value:.0%} of their area: "
+            f"a Dice score of {NUMBER.quote(dice)}."
+        )
     if findings.profile.selective and recall.defined:
         right = f", and {SHARE.quote(accuracy)} of its {units} are right" if accuracy.defined else ""
         said.append(f"It finds {SHARE.quote(recall)} of all {member_units(findings)}{right}.")
     elif accuracy.defined:
         said.append(f"It is right on {SHARE.quote(accuracy)} of {units}.")
     if commonest := fitness.commonest:
-        if commonest.accuracy * len(fitness.classes) < 1.001:
-            always = "Always giving the commonest answer"  # all classes tie for that, so none is named
+        is_weakest = fitness.weakest is not None and fitness.weakest.result.name == commonest.name
+        # Among classes of much the same size, or beside the weakest class, the name would only suggest a connection.
+        if commonest.accuracy * len(fitness.classes) < _ABOUT_EVEN or (is_weakest and commonest.beaten):
+            always = "Always giving the commonest answer"
         else:
             always = f"Always giving the commonest answer, “{commonest.name}”,"
         said.append(f"{always} would be right on {SHARE.show(commonest.accuracy)}" + ("." if commonest.beaten else ","))
@@ -121,12 +127,12 @@ def _by_class(findings: Findings, fitness: Fitness) -> str:
 
 
 def _found_of(result: ClassResult, units: str) -> str:
-    """Such as: 0 of the 69 “platelet” objects."""
+    """Give a phrase such as: 0 of the 69 “platelet” objects."""
     return f"{round(result.recall.value * result.support):,} of the {result.support:,} “{result.name}” {units}"
 
 
 def loading_checks(findings: Findings, fitness: Fitness) -> tuple[str, tuple[str, ...]]:
-    """Why the model seems to have been loaded wrongly, and what to check."""
+    """Say why the model seems to have been loaded wrongly, and list what to check."""
     if fitness.state == "wrong_preprocessing":
         return "The warning above names the preprocessing that works better, and the option that gives it.", ()
     if fitness.swaps:

@@ -1,33 +1,49 @@
-"""What the guard is, how it did, and how it decides, in words."""
+"""The guard in words: what it is made of, how it decides, how it did, and what it promises."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from surefoot.calibration.shift_aware import ShiftAware
 from surefoot.core.errors import InputError
 from surefoot.core.exhibits import plain_name
 from surefoot.core.metric import Estimate
-from surefoot.engine.findings import CLEAN, Condition, Findings
-from surefoot.guard.info import GUARD, GuardInfo
+from surefoot.engine.findings import CLEAN, Condition, Findings, Sweep
+from surefoot.guard.info import GUARD, GuardInfo, Promise
 from surefoot.methods import BASELINE, METHODS, MethodSpec
 from surefoot.ood.gate import Gate
 from surefoot.report.assessment.classes import ClassResult, member_units
-from surefoot.report.assessment.thresholds import Thresholds
-from surefoot.report.comparisons import change, measurable
-from surefoot.report.glossary import NUMBER, SHARE
-from surefoot.report.variants import ends_in_score
-from surefoot.report.words.wording import Point, counted, listed, percent, points, quoted, sentences
+from surefoot.report.assessment.shifts import is_broken, promise_breaks_at
+from surefoot.report.assessment.thresholds import ThresholdOptions
+from surefoot.report.comparisons import change, ends_in_score, measurable
+from surefoot.report.glossary import NUMBER, SHARE, metric
+from surefoot.report.words.robustness import at_strength
+from surefoot.report.words.wording import Point, Tone, counted, listed, percent, points, quoted, sentences
 
-_EXPECTED = 5  # answers that a class was due, from which having none is no chance
+_EXPECTED = 5  # If a class should have this many accepted answers and has none, that is not chance.
+_ALARMS = ("false_alarms", "false_boxes")
 
 
 def of_guard(findings: Findings, name: str, condition: Condition = CLEAN) -> Estimate:
+    """Look up one of the guard's metrics."""
     return findings.estimate(name, GUARD, condition)
 
 
-def buys(findings: Findings, guard: GuardInfo, thresholds: Thresholds) -> str:
-    """How much better the guard's answers are than the model's."""
+def effects(findings: Findings, guard: GuardInfo, thresholds: ThresholdOptions) -> list[Point]:
+    """Say what the guard gains, and what it costs."""
+    evidence = tuple(filter(None, [measured_on(findings, guard)]))
+    found = [
+        Point("Benefit", _benefit(findings, guard, thresholds), evidence=evidence),
+        Point("Cost", _cost(findings, guard, thresholds)),
+    ]
+    if thresholds.whole_images and (pixels := _by_pixel(findings, guard)):
+        found.append(Point(f"For single {guard.units}", pixels))
+    return found
+
+
+def _benefit(findings: Findings, guard: GuardInfo, thresholds: ThresholdOptions) -> str:
+    """Say how much better the guard's answers are than the model's."""
     own = thresholds.current
     if not own.outcome.defined:
         return f"Nothing: none of the {'masks' if thresholds.whole_images else guard.units} is sure enough to accept."
@@ -35,10 +51,12 @@ def buys(findings: Findings, guard: GuardInfo, thresholds: Thresholds) -> str:
         referred = of_guard(findings, "referred_dice")
         against = f", against {NUMBER.show(referred.value)} for those that it refers" if referred.defined else ""
         masks = f"The masks that it accepts have a mean Dice of {NUMBER.quote(own.outcome)}{against}."
-        return sentences(masks, _honesty(findings, guard))
+        return sentences(masks, dice_remark(findings), _honesty(findings, guard))
     without = 1 - findings.estimate("accuracy").value
     errors = f"{SHARE.quote(own.outcome)} of the {guard.units if guard.dense else 'answers'} that it accepts are wrong"
-    if own.outcome.high >= without:
+    if thresholds.accepts_all:
+        said = [f"No fewer mistakes, since it accepts all the {guard.units}."]
+    elif own.outcome.high >= without:
         said = [f"{errors}, which is not measurably fewer than the {SHARE.show(without)} without it."]
     else:
         said = [f"Fewer mistakes: {errors}, against {SHARE.show(without)} without it."]
@@ -49,18 +67,38 @@ def buys(findings: Findings, guard: GuardInfo, thresholds: Thresholds) -> str:
     return sentences(*said)
 
 
+def dice_remark(findings: Findings) -> str:
+    """Say why the guard's Dice differs from the model's, which it does even if every image is accepted."""
+    return "Here Dice is averaged over images, not over classes." if has_several_classes(findings) else ""
+
+
+def has_several_classes(findings: Findings) -> bool:
+    """Whether there is more than one class, not counting a background."""
+    return len(findings.classes) - (findings.profile.background is not None) > 1
+
+
+def measured_on(findings: Findings, guard: GuardInfo) -> str:
+    """Say why the guard's figures differ a little from the model's, if they come from only part of the test set."""
+    if not guard.reserved or "validation" in findings.images:
+        return ""
+    return (
+        f"The guard was measured on the {guard.held_out:,} test images that were not set aside for its promise, and "
+        f"the model on all {findings.images['test']:,}. Their figures can differ a little for that reason alone."
+    )
+
+
 def _honesty(findings: Findings, guard: GuardInfo) -> str:
-    """What its calibrator gains, where the run measured that and the gain shows."""
+    """Mention the guard's calibrator, if the run measured a visible gain from it."""
     calibrated = guard.method.removesuffix(f"+{Gate.name}")
     gain = change(findings, "ece", calibrated)
     before, after = (points(findings.estimate("ece", method).value) for method in (findings.baseline, calibrated))
     if not (measurable(gain) and gain.value < 0 and before != after):
         return ""
-    return f"It also corrects the confidence, which is then off by {after} rather than {before}."
+    return "It makes the confidence more honest."
 
 
-def costs(findings: Findings, guard: GuardInfo, thresholds: Thresholds) -> str:
-    """What the guard leaves to a person, and what it takes to run."""
+def _cost(findings: Findings, guard: GuardInfo, thresholds: ThresholdOptions) -> str:
+    """Say what the guard leaves to a person, and what it takes to run."""
     answered = thresholds.current.answered.value
     if math.isnan(answered):
         return f"There were no {guard.units} to measure that on."
@@ -68,12 +106,12 @@ def costs(findings: Findings, guard: GuardInfo, thresholds: Thresholds) -> str:
     said = [
         f"It accepts {SHARE.show(answered)} of {units}, so a person has to check the other {SHARE.show(1 - answered)}."
     ]
-    if answered == 1:
-        said = [f"It accepts all the {units}, and refers none to a person."]
+    if thresholds.accepts_all:
+        said = [f"It refers {'none' if answered == 1 else 'next to none'} of the {units} to a person."]
     elif answered == 0:
         said = [f"A person has to check all the {units}."]
-    if not thresholds.whole_images and (shunned := _never_answered(findings, answered)):
-        said.append(f"It refers all of {quoted(shunned)}.")
+    if not thresholds.whole_images and (referred := _never_answered(findings, answered)):
+        said.append(f"It refers all of {quoted(referred)}.")
     base = guard.method.partition("+")[0]
     passes = max((method.passes for method in findings.methods if method.name.partition("+")[0] == base), default=1)
     if passes > 1:
@@ -85,12 +123,12 @@ def _never_answered(findings: Findings, share: float) -> list[str]:
     sums = findings.evaluations[GUARD, CLEAN].details
     if "all" not in sums:
         return []
-    shunned = (sums["answered"] == 0) & (sums["all"] * share >= _EXPECTED)
-    return [findings.classes[number] for number in shunned.nonzero()[:, 0].tolist()]
+    referred = (sums["answered"] == 0) & (sums["all"] * share >= _EXPECTED)
+    return [findings.classes[number] for number in referred.nonzero()[:, 0].tolist()]
 
 
-def by_pixel(findings: Findings, guard: GuardInfo) -> str:
-    """For a guard that decides on whole images, what its map of the accepted pixels comes to."""
+def _by_pixel(findings: Findings, guard: GuardInfo) -> str:
+    """Say how good the map of accepted pixels is, for a guard that decides on whole images."""
     answered, error = (of_guard(findings, name) for name in ("answered", "answered_error"))
     if not error.defined:
         return ""
@@ -110,7 +148,7 @@ def _on_foreground(findings: Findings) -> str:
 
 
 def misses(findings: Findings, result: ClassResult) -> str:
-    """How much of one class is missed with the guard in place."""
+    """Say how much of one class is missed with the guard in place."""
     members = f"of the “{result.name}” {member_units(findings)}"
     if findings.profile.selective:
         return f"{result.missed:.0%} {members} get no box, so nobody is asked to check them"
@@ -141,7 +179,7 @@ class _Suffixes(NamedTuple):
 
 
 def inside_the_guard(findings: Findings, guard: GuardInfo) -> Point:
-    """What the guard is made of, and how it differs from the method that was recommended or named."""
+    """Say what the guard is made of, and how it differs from the method that was recommended or named."""
     names = guard.named or findings.advice.any_cost.method, guard.method
     start, end = (_Suffixes.of(findings, name) for name in names)
     steps = [f"starts from {plain_name(start.name)}" + (" (your choice)" if guard.named else "")]
@@ -158,7 +196,7 @@ def inside_the_guard(findings: Findings, guard: GuardInfo) -> Point:
 
 
 def rules(guard: GuardInfo) -> Iterator[str]:
-    """How it decides, and what its promises rest on."""
+    """Yield sentences on how the guard decides, and on what its promises rest on."""
     reasons = [f"its calibrated confidence is under {guard.confidence:.0%}"] if guard.confidence else []
     for promise in guard.promises:
         if not promise.subject:
@@ -188,3 +226,94 @@ def rules(guard: GuardInfo) -> Iterator[str]:
     if guard.promises and (guard.grouped or guard.dense):
         unit, parts = ("group", "images") if guard.grouped else ("image", guard.units)
         yield f"The {parts} of one {unit} are not independent, so a promise is tested on whole {unit}s."
+
+
+def promise_point(findings: Findings, guard: GuardInfo, promise: Promise) -> Point:
+    """Say what is promised, what that costs, and where it stops holding."""
+    if promise.kept:
+        label, lead, opening = "Promise", str(promise), "That holds for images like those that it was tested on."
+    else:
+        label, lead = "Not promised", f"It cannot be promised that {promise.at_most(promise.asked)}."
+        opening = _shortfall(guard, promise)
+    breaks = {sweep: where for sweep in findings.sweeps if (where := promise_breaks_at(findings, sweep, promise))}
+    places = listed([at_strength(sweep, where.strength) for sweep, where in breaks.items()])
+    text = sentences(opening, _false_alarms(findings, promise), places and f"It breaks under {places}.")
+    figures = (f"{at_strength(sweep, at.strength)}: {_figure(findings, promise, at)}" for sweep, at in breaks.items())
+    doubts: tuple[str, ...] = ()
+    if is_broken(findings, promise, CLEAN):
+        cause = "the images that it was certified on were unusually easy, or differ from them"
+        doubts = (f"The clean test images contradict it, at {_figure(findings, promise, CLEAN)}: {cause}.",)
+    elif promise.bound is not None and (seen := of_guard(findings, promise.metric).value) > promise.bound:
+        text += f" The {SHARE.show(seen)} on clean test images is over the bound by no more than chance."
+    tone: Tone = "good" if promise.kept and not doubts else "bad"
+    return Point(label, text, doubts, tone, lead, (_basis(guard, promise), *figures))
+
+
+def promise_beside_a_fault(findings: Findings, guard: GuardInfo, promise: Promise, classes: list[str]) -> Point:
+    """Describe a kept promise under the advice not to deploy, where it must not read as an all-clear."""
+    point = promise_point(findings, guard, promise)
+    if point.tone != "good" or promise.subject in classes:
+        return point
+    lead = f"It does not protect {quoted(classes, 3, 'or')}." if classes else "It does not make the model fit for use."
+    why = ""
+    if not promise.subject and 1 - findings.estimate("accuracy").value <= promise.asked:
+        why = "That is easily met: the model meets it with no guard at all."
+    elif not promise.subject and classes:
+        why = "That is over all classes together."
+    return replace(
+        point, lead=lead, text=sentences(str(promise), why), tone="plain", evidence=(point.text, *point.evidence)
+    )
+
+
+def _basis(guard: GuardInfo, promise: Promise) -> str:
+    unit = "group" if guard.grouped else "image"
+    if not guard.reserved:
+        return f"There are too few {unit}s to reserve any."
+    having = f" with “{promise.subject}”" if promise.subject else (" with an answer" if guard.dense else "")
+    return f"It was tested on {counted(promise.groups, f'reserved {unit}')}{having}."
+
+
+def _shortfall(guard: GuardInfo, promise: Promise) -> str:
+    """Say what the level that was asked for would take, and what can be promised in its place."""
+    if promise.needed:
+        images = f"{promise.needed:,} labelled images" + (" in groups of this size" if guard.grouped else "")
+        lack = f"That needs about {images}, and there are {guard.images:,}."
+    elif not promise.groups:
+        lack = f"Add labelled images that {'have it' if promise.subject else 'the model answers'}."
+    else:
+        lack = "No threshold seems to reach that level with this model."
+    if promise.bound is None:
+        return f"{lack} Nothing weaker can be promised."
+    return f"{lack} Promised instead: {str(promise)[0].lower()}{str(promise)[1:]}"
+
+
+def _false_alarms(findings: Findings, promise: Promise) -> str:
+    missed = of_guard(findings, promise.metric)
+    for kind in _ALARMS if promise.subject else ():
+        now, before = (of_guard(findings, f"{kind}{suffix}:{promise.subject}") for suffix in ("", "_unguarded"))
+        if now.defined:
+            row, said = metric(kind), []
+            if missed.defined:
+                said.append(f"On the test images {SHARE.show(missed.value)} is missed.")
+            if now.value > before.value:
+                said.append(f"The cost: {row.phrase} go from {row.show(before.value)} to {row.show(now.value)}.")
+            return sentences(*said)
+    return ""
+
+
+def bound_under_shift(findings: Findings, sweep: Sweep, promise: Promise) -> str:
+    """Say in a sentence what becomes of a certified promise under one shift."""
+    assert promise.bound is not None
+    over = [each for each in sweep.conditions if of_guard(findings, promise.metric, each).value > promise.bound]
+    broken, fates = promise_breaks_at(findings, sweep, promise), []
+    if over and over[0] != broken:
+        place = at_strength(sweep, over[0].strength)
+        fates.append(f"is in doubt from {place}, at {_figure(findings, promise, over[0])}")
+    if broken:
+        fates.append(f"breaks under {at_strength(sweep, broken.strength)}: {_figure(findings, promise, broken)}")
+    fate = ", and ".join(fates) or "is not exceeded at the strengths tried"
+    return f"The bound on the {metric(promise.metric).phrase} {fate}."
+
+
+def _figure(findings: Findings, promise: Promise, condition: Condition) -> str:
+    return metric(promise.metric).quote(of_guard(findings, promise.metric, condition))

@@ -1,4 +1,4 @@
-"""The comparison of methods in words: which does best on clean images, what it buys and what it costs."""
+"""The comparison of methods in words: which does best on clean images, what it gains and what it costs."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ from surefoot.report.words.wording import Point, capital, counted, listed, plain
 
 
 def disagreement(findings: Findings) -> Point | None:
-    """A warning, where the method that the validation images favour is measurably worse on the test images."""
+    """Warn if the method that the validation images favour is measurably worse on the test images."""
     if (method := harmful_remedy(findings)) is None:
         return None
     text = f"The validation images favour {plain_name(method)}, but on the test images it makes the confidence worse."
@@ -32,7 +32,7 @@ def advice_points(findings: Findings) -> list[Point]:
 
 
 def passed_over(findings: Findings) -> Point | None:
-    """Why a method whose overall figures look better is not recommended."""
+    """Say why a method whose overall figures look better is not recommended."""
     reasons = [
         f"{capital(plain_name(each.method))} looks better overall, but on “{findings.classes[each.label]}” it lowers "
         f"the {'share found' if each.metric == 'recall' else 'overlap with the truth'} "
@@ -44,7 +44,7 @@ def passed_over(findings: Findings) -> Point | None:
 
 
 def _basis(findings: Findings) -> str:
-    """The images that the advice rests on."""
+    """Name the images that the advice rests on."""
     if findings.advice.basis == "validation":
         return f"the {counted(findings.images['validation'], 'validation image')}"
     return "the test images" + (
@@ -67,12 +67,12 @@ def _point(findings: Findings, label: str, choice: Choice, any_cost: bool = True
         text = f"No method can safely be recommended: the validation images favour {name}, but the test images do not."
     else:
         opening = f"{capital(name)} is recommended."
-        text = sentences(opening, _buys(findings, choice.method), _costs(findings, choice.method))
+        text = sentences(opening, _gains(findings, choice.method), _costs(findings, choice.method))
     return Point(label, text, evidence=tuple(filter(None, evidence)))
 
 
 def _gain_on_test(findings: Findings, any_cost: bool) -> str:
-    """Why the advice is to keep the baseline, where the paired column shows a gain."""
+    """Say why the advice is to keep the baseline although a method gains on the test images."""
     if (method := best_on_test(findings, any_cost)) is None:
         return ""
     row = plain(findings.profile.ranked_by)
@@ -82,8 +82,8 @@ def _gain_on_test(findings: Findings, any_cost: bool) -> str:
     return f"Taken alone on all test images, {gain}. The advice is more cautious: it compares all pairs at once."
 
 
-def _buys(findings: Findings, method: str) -> str:
-    """Its measurable effects, good and bad, each in a figure that shows it."""
+def _gains(findings: Findings, method: str) -> str:
+    """List a method's measurable effects, good and bad, each with a figure that shows it."""
     profile, moves = findings.profile, []
     for row in map(plain, dict.fromkeys((profile.quality, "ece", *profile.brief))):
         before, after = (row.show(findings.estimate(row.name, each).value) for each in (findings.baseline, method))
@@ -97,7 +97,7 @@ def _buys(findings: Findings, method: str) -> str:
 
 
 def _against(findings: Findings, method: str, other: str, names: Iterable[str]) -> str:
-    """What the method buys, and loses, in those of the metrics that both have."""
+    """Say what one method gains and loses against another, in those of the metrics that both have."""
     changes = {plain(name): found for name in names if (found := change(findings, name, method, other)).defined}
     effects = listed([_effect(row, found) for row, found in changes.items() if measurable(found)])
     level = listed([row.phrase for row, found in changes.items() if not measurable(found)], "or")

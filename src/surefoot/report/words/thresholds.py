@@ -3,52 +3,65 @@
 from dataclasses import dataclass
 
 from surefoot.engine.findings import Findings
-from surefoot.report.assessment.commands import Change
-from surefoot.report.assessment.thresholds import ThresholdRow, Thresholds
+from surefoot.report.assessment.commands import Change, repeat_command
+from surefoot.report.assessment.thresholds import ThresholdOptions, ThresholdRow
 from surefoot.report.glossary import SHARE, metric
-from surefoot.report.words.wording import percent
+from surefoot.report.words.guard import dice_remark
+from surefoot.report.words.wording import listed, percent, sentences
 
 
 @dataclass(frozen=True)
 class ThresholdTable:
+    """What the guard would accept and get wrong at other thresholds, as text."""
+
     columns: tuple[str, str, str]
     rows: tuple[tuple[str, str, str], ...]
     current: int  # the row of the guard that was saved
-    note: str  # how to choose another, which leads up to the option
-    option: str
+    note: str  # ends by leading up to the command
+    command: str  # repeats the run with another threshold; for a run from Python, the argument to add
 
     def __str__(self) -> str:
         rows = [self.columns, *self.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
         lines[self.current + 1] += "  <- this guard"
-        return "\n".join(["Other thresholds:", *(f"  {line}" for line in (*lines, f"{self.note} {self.option}"))])
+        return "\n".join(["Other thresholds:", *(f"  {line}" for line in (*lines, f"{self.note} {self.command}"))])
 
 
-def threshold_table(findings: Findings, thresholds: Thresholds) -> ThresholdTable | None:
-    """None where no other threshold would make a difference."""
+def threshold_table(findings: Findings, thresholds: ThresholdOptions) -> ThresholdTable | None:
+    """Make the table. The result is None if no other threshold would make a difference."""
     outcome = metric(thresholds.outcome)
 
     def figures(row: ThresholdRow) -> tuple[str, str]:
         return SHARE.show(row.answered.value), outcome.show(row.outcome.value)
 
     rows = [row for row in thresholds.rows if row.answered.defined]
+    if thresholds.has_promise:  # The promise's own threshold may stand in the way of a lower one.
+        rows = [row for row in rows if row.threshold >= thresholds.current.threshold]
     if len(set(map(figures, rows))) < 2 or not thresholds.current.answered.defined:
         return None
     # Of several thresholds that come to the same, one row is enough.
     distinct = {figures(row): row for row in reversed(rows)} | {figures(thresholds.current): thresholds.current}
     rows = sorted(distinct.values(), key=lambda row: row.threshold)
     if thresholds.whole_images:
-        columns = "Least expected Dice", "Images accepted", "Their mean Dice"
+        columns = "Minimum expected Dice", "Images accepted", "Their mean Dice"
         levels = [f"{row.threshold:g}" for row in rows]
     else:
-        columns = "Least confidence", f"{findings.profile.units.capitalize()} accepted", "Wrong among them"
-        levels = [percent(row.threshold) if row.threshold else "any" for row in rows]
+        columns = "Minimum confidence", f"{findings.profile.units.capitalize()} accepted", "Wrong among them"
+        levels = [percent(row.threshold) if row.threshold else "none" for row in rows]
     current = rows.index(thresholds.current)
-    example = rows[current + 1 if current + 1 < len(rows) and rows[current + 1].answered.value else current - 1]
-    change = Change.setting(thresholds.setting, example.threshold).spelt_for(findings)
-    note = "To choose another, repeat this run with an option such as"
-    if not thresholds.whole_images and findings.guard and any(not each.subject for each in findings.guard.promises):
-        note = f"Each row also applies the threshold that the promise needs. {note}"
+    example = current + 1 if current + 1 < len(rows) and rows[current + 1].answered.value else current - 1
+    command = repeat_command(findings, Change.setting(thresholds.setting, rows[example].threshold))
+    how = f"To choose {levels[example]}, for example, {'type' if findings.command else 'add this argument'}:"
+    remark = dice_remark(findings) if thresholds.whole_images else _always_referred(findings, rows[0])
     cells = tuple((level, *figures(row)) for level, row in zip(levels, rows, strict=True))
-    return ThresholdTable(columns, cells, current, note, change)
+    return ThresholdTable(columns, cells, current, sentences(remark, how), command)
+
+
+def _always_referred(findings: Findings, lowest: ThresholdRow) -> str:
+    """Say why the guard does not accept everything when it has no minimum confidence."""
+    if findings.guard is None or lowest.threshold or SHARE.show(lowest.answered.value) == SHARE.show(1):
+        return ""
+    kinds = ["look unfamiliar"] * bool(findings.guard.unfamiliar)
+    kinds += ["would put a promise at risk"] * bool(findings.guard.promises)
+    return f"{findings.profile.units.capitalize()} that {listed(kinds, 'or')} are always referred." if kinds else ""

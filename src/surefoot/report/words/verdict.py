@@ -1,4 +1,4 @@
-"""What a run comes to, in plain words."""
+"""Assembles the verdict from its parts."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,15 +6,13 @@ from pathlib import Path
 from surefoot.engine.findings import Findings
 from surefoot.report.assessment.fitness import ENOUGH_GROUPS
 from surefoot.report.assessment.summary import Assessment, assess
-from surefoot.report.words.action import Step, next_step
-from surefoot.report.words.breakage import breakage_point
+from surefoot.report.words.action import NextStep, next_step
 from surefoot.report.words.calibration import calibration_clause, calibration_point
 from surefoot.report.words.fitness import fault_clause, fitness_point, quality_clause
 from surefoot.report.words.guard import inside_the_guard
 from surefoot.report.words.recommendation import advice_points, disagreement, passed_over
-from surefoot.report.words.shifts import best_under_shift
+from surefoot.report.words.robustness import best_for_unknowns, best_under_shift, breakage_point
 from surefoot.report.words.thresholds import ThresholdTable, threshold_table
-from surefoot.report.words.unknowns import best_for_unknowns
 from surefoot.report.words.wording import Point, capital, counted, sentences, subject
 
 INPUT_HEADING = "How your input was read"
@@ -23,14 +21,15 @@ ALTERNATIVES_HEADING = "Alternatives, if you want to look further"
 
 @dataclass(frozen=True)
 class Verdict:
-    """Its parts are in the order in which they are shown."""
+    """All the words of a verdict, in the order in which they are shown."""
 
     headline: str
     warnings: tuple[Point, ...]  # what may make the figures wrong
     answers: tuple[Point, ...]  # is it fit for use, is its confidence honest, and where does it break
-    step: Step | None
+    step: NextStep | None
     thresholds: ThresholdTable | None
-    input_notes: tuple[str, ...]
+    input_notes: tuple[str, ...]  # decisions about the input that the user might dispute
+    routine_notes: tuple[str, ...]  # The report folds these away, and the terminal leaves them out.
     alternatives: tuple[Point, ...]
     assessment: Assessment  # the numbers behind the words
 
@@ -48,7 +47,7 @@ class Verdict:
             str(self.thresholds or ""),
             _section(INPUT_HEADING, self.input_notes),
             _section(ALTERNATIVES_HEADING, tuple(map(str, self.alternatives))),
-            _section("Details", tuple(evidence)),
+            _section("Details", (*evidence, *self.routine_notes)),
         )
         return "\n\n".join(filter(None, paragraphs))
 
@@ -58,7 +57,7 @@ def _section(heading: str, lines: tuple[str, ...]) -> str:
 
 
 def verdict(findings: Findings, folder: Path | None = None) -> Verdict:
-    """`folder` is where the run is saved, for the command that applies its guard."""
+    """Write a run's verdict. `folder` is where the run is saved, for the command that applies its guard."""
     assessment = assess(findings)
     fitness, action, thresholds = assessment.fitness, assessment.action, assessment.thresholds
     step = next_step(findings, assessment, action, folder) if action else None
@@ -80,22 +79,29 @@ def verdict(findings: Findings, folder: Path | None = None) -> Verdict:
         best_under_shift(findings),
         best_for_unknowns(findings),
     )
-    # The low error of a model that only ever gives the commonest answer would reassure, at any threshold.
-    is_misleading = fitness.is_useless and not (action and action.kind == "use_guard")
     return Verdict(
         headline=sentences(_diagnosis(findings, assessment), step.brief if step else ""),
         warnings=tuple(filter(None, warnings)),
         answers=answers,
         step=step,
-        thresholds=threshold_table(findings, thresholds) if thresholds and not is_misleading else None,
-        input_notes=findings.input_notes,
+        thresholds=threshold_table(findings, thresholds) if thresholds and _is_worth_tuning(assessment) else None,
+        input_notes=tuple(note for note in findings.input_notes if note not in findings.routine_notes),
+        routine_notes=findings.routine_notes,
         alternatives=tuple(filter(None, alternatives)),
         assessment=assessment,
     )
 
 
+def _is_worth_tuning(assessment: Assessment) -> bool:
+    """Whether to offer other thresholds. They would distract from the advice not to deploy, or from an idle guard."""
+    if assessment.action is None or assessment.thresholds is None:
+        return False
+    kind = assessment.action.kind
+    return kind == "lower_threshold" or (kind == "use_guard" and not assessment.thresholds.accepts_all)
+
+
 def _diagnosis(findings: Findings, assessment: Assessment) -> str:
-    """A fault in the answers themselves matters more than one in their confidence."""
+    """Write the headline's first sentence. A fault in the answers comes before one in their confidence."""
     said = fault_clause(findings, assessment.fitness)
     said = said or f"{quality_clause(findings)}, {calibration_clause(assessment.calibration)}"
     return f"{capital(subject(findings))} {said}."

@@ -1,4 +1,4 @@
-"""The pieces that sentences about a run are made of."""
+"""Helpers for writing sentences about a run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +27,8 @@ _PLAIN = {
 
 @dataclass(frozen=True)
 class Point:
+    """One labelled paragraph of the verdict."""
+
     label: str
     text: str
     items: tuple[str, ...] = ()  # a list that follows the text
@@ -35,24 +37,24 @@ class Point:
     evidence: tuple[str, ...] = ()  # the report folds it away, and the terminal leaves it out
 
     def __str__(self) -> str:
-        """Without its evidence."""
+        """Give the paragraph without its evidence."""
         opening = sentences(self.label if self.label.endswith("?") else f"{self.label}:", self.lead, self.text)
         return "\n".join([opening, *(f"  - {item}" for item in self.items)])
 
 
 def plain(name: str) -> Metric:
-    """A metric under the name that the verdict gives it."""
+    """Look up a metric, and give it the plain name that the verdict uses."""
     return replace(metric(name), phrase=_PLAIN[name]) if name in _PLAIN else metric(name)
 
 
 def subject(findings: Findings) -> str:
-    """What the run judges: "your model", unless the user left that out of the methods."""
+    """Name what the run judges. That is "your model", unless the user left it out of the methods."""
     name = plain_name(findings.baseline)
     return name if name.startswith("your") else f"your model ({name})"
 
 
 def sentences(*parts: str) -> str:
-    """Those that are not empty, as one paragraph."""
+    """Join the parts that are not empty into one paragraph."""
     return " ".join(filter(None, parts))
 
 
@@ -61,13 +63,13 @@ def capital(words: str) -> str:
 
 
 def quoted(names: Sequence[str], most: int = 6, joint: str = "and") -> str:
-    """Names of classes or sets, each in quotation marks."""
+    """List names of classes or sets, each in quotation marks."""
     marked = [f"“{name}”" for name in names]
     return listed(marked, joint) if len(marked) <= most else some(marked, most)
 
 
 def points(share: float) -> str:
-    """A difference between two shares."""
+    """Format a difference between two shares."""
     return f"{share * 100:.1f} points"
 
 
@@ -80,7 +82,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def percent(setting: float) -> str:
-    """Unrounded, as a setting or a tick is given: 2%, 0.25%."""
+    """Format a setting or a tick without rounding it, as in 2% or 0.25%."""
     return f"{setting * 100:g}%"
 
 

@@ -1,4 +1,4 @@
-"""The recommended method's boxes as a COCO file, each with what is known of its uncertainty."""
+"""Saves the recommended method's boxes as a COCO file, each with what is known of its uncertainty."""
 
 import json
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ _NEGLIGIBLE = 1e-3  # class probabilities under this are left out
 
 
 def check_destination(path: Path) -> None:
+    """Refuse a `task.save` that cannot be written, before any work is done."""
     if not path.parent.is_dir() or path.is_dir():
         raise InputError(f"task.save should be a JSON file in a folder that exists, not {path}.")
     check_replaceable(path, _OPENING, "task.save")

@@ -6,22 +6,23 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from surefoot.core.exhibits import Gallery, Picture, plain_name
+from surefoot.core.exhibits import Curve, Gallery, Picture, Plot, plain_name
 from surefoot.core.task import Evidence
 from surefoot.metrics.by_image import KeptAnswers
 from surefoot.tasks.detection.boxes import width_and_height
 from surefoot.tasks.detection.metrics.counts import BoxDetails
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
 from surefoot.tasks.detection.metrics.matching import HIT
-from surefoot.tasks.pictures import FOOLED_TITLE, data_uri, picture, to_pillow
+from surefoot.tasks.pictures import FOOLED_TITLE, picture, to_pillow
 
 _IMAGES, _DIAGRAMS, _SIDE, _GAP = 6, 12, 560, 8
-_FALSE_SHOWN = 10  # in an image, where more would hide it
-_FEWEST_BOXES = 20  # for a class to get a diagram
+_FALSE_SHOWN = 10  # More false alarms than this would hide the image.
+_FEWEST_BOXES = 20  # A class with fewer boxes gets no diagram.
 _HIT, _FALSE, _MISS = (0, 114, 255), (255, 40, 40), (255, 200, 0)
 
 
 def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) -> Gallery:
+    """Draw the hits, false alarms and misses on the images with the most confident false alarms."""
     boxes = evidence.evaluation.details["boxes"]
     false_alarms = boxes[boxes[:, BoxDetails.HIT] == 0]
     worst = [*false_alarms[:, BoxDetails.IMAGE].long().tolist(), *range(min(len(evidence.images), _IMAGES))]
@@ -45,6 +46,7 @@ def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) 
 
 
 def fooled_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) -> Gallery:
+    """Draw the boxes on the unknown images in which the detector is most confident."""
     answered, pictures = KeptAnswers.of(evidence.evaluation), []
     positions = answered.surest(_IMAGES)
     for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
@@ -100,31 +102,19 @@ def _drawn(
 
 
 def reliability_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
+    """A reliability diagram for each of the classes with the most boxes."""
     counts, hits, scores = evidence.evaluation.details["class_bins"]
     boxes, pictures = counts.sum(1), []
     for label in boxes.argsort(descending=True, stable=True)[:_DIAGRAMS].tolist():
         if boxes[label] >= _FEWEST_BOXES:
             ece = (hits[label] - scores[label]).abs().sum() / boxes[label]
-            bins = torch.stack(
-                [counts[label] / counts[label].max(), scores[label] / counts[label], hits[label] / counts[label]]
-            )
+            means = (torch.stack([scores[label], hits[label]]) / counts[label]).T[counts[label] > 0]
+            curve = Curve("", tuple((score, precision) for score, precision in means.tolist()))
+            shares = tuple((counts[label] / boxes[label]).tolist())
             caption = f"{classes[label]}: {int(boxes[label]):,} boxes, ECE {ece:.1%}"
-            pictures.append(Picture(_diagram(bins.T[counts[label] > 0].tolist()), caption))
+            pictures.append(Picture("", caption, Plot("Score", "Precision", (curve,), shares, is_reliability=True)))
     explanation = (
-        f"For the commonest classes of {plain_name(evidence.method)}: precision (up) against score (across), "
-        "both from 0 to 1. Under the diagonal it is overconfident. A dot's area is its share of the boxes."
+        f"For the commonest classes of {plain_name(evidence.method)}. Under the diagonal it is overconfident. "
+        "The bars show the share of the boxes at each score."
     )
     return Gallery("Reliability by class", explanation, tuple(pictures), shareable=True)
-
-
-def _diagram(bins: list[list[float]]) -> str:
-    dots = "".join(
-        f'<circle cx="{100 * score:.1f}" cy="{100 - 100 * precision:.1f}" r="{5 * share**0.5:.1f}"/>'
-        for share, score, precision in bins
-    )
-    svg = (
-        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="-6 -6 112 112" width="224" height="224">'
-        '<path d="M0 0H100V100H0ZM0 100L100 0" fill="none" stroke="#999" stroke-width=".6"/>'
-        f'<g fill="#2a78d6" fill-opacity=".8">{dots}</g></svg>'
-    )
-    return data_uri("svg+xml", svg.encode())

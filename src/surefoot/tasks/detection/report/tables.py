@@ -12,7 +12,7 @@ from surefoot.tasks.detection.options import DetectionOptions
 
 
 def with_spread(evidence: Evidence) -> Evidence:
-    """The first method whose boxes have a spread, or else the baseline."""
+    """Find the first method whose boxes have a standard deviation over passes or members, or else the baseline."""
     for each in evidence.others:
         if each.evaluation.details["boxes"][:, BoxDetails.SPREAD].isfinite().any():
             return each

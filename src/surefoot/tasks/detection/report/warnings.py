@@ -1,4 +1,4 @@
-"""What may make a detector's figures wrong, though its files could be read."""
+"""Warns of what may make a detector's figures wrong, although its files could be read."""
 
 from collections.abc import Iterator
 from typing import cast
@@ -11,10 +11,11 @@ from surefoot.tasks.detection.metrics.counts import BoxDetails
 from surefoot.tasks.detection.options import DetectionOptions
 
 _CUT_OFF = 0.02  # a detector that lists all its boxes goes well below this score
-_FEWEST = 5  # images that can show a pattern
+_FEWEST = 5  # Fewer images than this cannot show a pattern.
 
 
 def about_settings(evidence: Evidence, options: DetectionOptions) -> Iterator[str]:
+    """Warn where a threshold, a cut-off or COCO's cap on boxes distorts the figures."""
     details = evidence.evaluation.details
     counted, objects = int(details["class_bins"][0].sum()), int(details["thresholds"][:, 0].sum())
     for lowest in details["lowest_score"].tolist():
@@ -37,7 +38,7 @@ def about_settings(evidence: Evidence, options: DetectionOptions) -> Iterator[st
 
 
 def about_gaps(evidence: Evidence) -> Iterator[str]:
-    """A missing file of labels or boxes reads as an empty one, and would pass for a poor detector."""
+    """Warn of images without labels or boxes. A missing file reads as an empty one, and makes a detector look poor."""
     images = evidence.images
     empty = torch.tensor([not len(objects.table) for objects in cast(list[Objects], images.targets)])
     owners = evidence.evaluation.details["boxes"][:, BoxDetails.IMAGE].long()

@@ -1,4 +1,4 @@
-"""A case's five panels, and risk-coverage curves, as SVG."""
+"""Draws one case as a row of panels: the image, the truth, the prediction, the errors and the uncertainty."""
 
 from collections.abc import Mapping, Sequence
 from colorsys import hsv_to_rgb
@@ -15,7 +15,6 @@ from surefoot.tasks.segmentation.pixels import VOID, resized, resized_mask
 _SIDE, _GAP, _KEY = 224, 6, 162
 _HEAT = torch.tensor([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]]) / 255
 _WRONG, _UNLABELLED = torch.tensor([1.0, 0.15, 0.15]), torch.tensor([0.85, 0.85, 0.8])
-_LINES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 
 def case_picture(
@@ -26,14 +25,14 @@ def case_picture(
     background: int | None,
     caption: str,
 ) -> Picture:
-    """From a flat (channels, height, width) image, its mask if it has one, and its maps."""
+    """Draw a (channels, height, width) image with its maps, and with its mask if it has one."""
     size = [max(1, side * _SIDE // max(maps["prediction"].shape)) for side in maps["prediction"].shape]
     predicted, confidence = (resized_mask(maps[kind], size) for kind in ("prediction", "confidence"))
     is_labelled, truth = truth is not None, predicted if truth is None else resized_mask(truth, size)
     shown = torch.zeros(3, *size) if image is None else resized(_visible(image)[None], size)[0]
     grey = shown.mean(0)[..., None].expand(-1, -1, 3)
     colours = torch.tensor([hsv_to_rgb((0.5 + 0.382 * number) % 1, 0.75, 1) for number in range(len(classes))])
-    colours = torch.cat([colours, _UNLABELLED[None]])  # which VOID, being -1, picks
+    colours = torch.cat([colours, _UNLABELLED[None]])  # VOID is -1, so it picks this last colour.
 
     def painted(labels: Tensor) -> Tensor:
         plain = labels == (len(classes) if background is None else background)
@@ -64,40 +63,6 @@ def case_picture(
     return _svg(width, size[0] + 48, parts, caption)
 
 
-def risk_picture(risks: Mapping[str, Tensor], caption: str) -> Picture:
-    """Each curve is the mean Dice of the first 1, 2, ... cases. The last, drawn dashed, is the best possible."""
-    left, top, width, height = 64, 14, 720, 250
-    values = torch.cat(list(risks.values()))
-    low = min(0.8, int(values.min() * 10) / 10)
-    high = min(1.0, max(low + 0.2, int(values.max() * 10 + 1) / 10))
-    parts = [
-        _text(left + width / 2, top + height + 40, "Share of cases accepted, highest quality score first", "middle")
-    ]
-    for step in range(5):
-        y = top + height * (1 - step / 4)
-        parts += [
-            f'<path d="M{left} {y}h{width}" stroke="#ddd"/>',
-            _text(left - 6, y + 4, f"{low + (high - low) * step / 4:.2f}", "end"),
-            _text(left + width * step / 4, top + height + 18, f"{step / 4:.0%}", "middle"),
-        ]
-    for row, (name, curve) in enumerate(risks.items()):
-        ideal = row == len(risks) - 1
-        colour, stops = (
-            "#888" if ideal else _LINES[row % len(_LINES)],
-            torch.linspace(0, len(curve) - 1, 200).long().unique(),
-        )
-        xs = left + width * (stops + 1) / len(curve)
-        ys = top + height * (high - curve[stops]) / (high - low)
-        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs.tolist(), ys.tolist(), strict=True))
-        dashes = ' stroke-dasharray="5 4"' if ideal else ""
-        parts += [f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"{dashes}/>']
-        parts += _key(left + width + 24, top + 14 + 22 * row, colour, name)
-    parts.append(
-        f'<g transform="rotate(-90)">{_text(-top - height / 2, 16, "Mean Dice of accepted cases", "middle")}</g>'
-    )
-    return _svg(5 * _SIDE + 4 * _GAP, top + height + 50, parts, caption)
-
-
 def _visible(image: Tensor) -> Tensor:
     image = image.float().cpu() if len(image) == 3 else image[:1].float().cpu().expand(3, -1, -1)
     low, high = image.aminmax()
@@ -109,8 +74,8 @@ def _heat(values: Tensor) -> Tensor:
     return _HEAT[place.floor().long()].lerp(_HEAT[place.ceil().long()], place.frac()[..., None])
 
 
-def _text(x: float, y: float, words: str, anchor: str = "start") -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(printable(words))}</text>'
+def _text(x: float, y: float, words: str) -> str:
+    return f'<text x="{x}" y="{y}">{escape(printable(words))}</text>'
 
 
 def _key(x: float, y: float, colour: str, name: str) -> list[str]:

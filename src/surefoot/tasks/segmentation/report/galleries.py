@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from surefoot.core.exhibits import Gallery, Picture, plain_name
+from surefoot.core.exhibits import Curve, Gallery, Picture, Plot, plain_name
 from surefoot.core.task import Evidence
 from surefoot.metrics.by_image import KeptAnswers
 from surefoot.tasks.pictures import FOOLED_TITLE
 from surefoot.tasks.segmentation.pixels import VOID, Maps
-from surefoot.tasks.segmentation.report.drawing import case_picture, risk_picture
+from surefoot.tasks.segmentation.report.drawing import case_picture
 from surefoot.tasks.segmentation.report.maps import maps_of
 from surefoot.tasks.segmentation.report.tables import QUALITY_EXPLAINED, case_columns
 
@@ -19,6 +19,8 @@ _WORST, _TYPICAL = 4, 3
 
 
 def risk_gallery(evidence: Evidence) -> Gallery:
+    """Chart the mean Dice of the accepted cases as more of them are accepted."""
+
     def running_mean(cases: dict[str, Tensor], by: str) -> Tensor:
         dice = cases["dice"].nan_to_num(1)
         order = cases[by].nan_to_num(1).argsort(descending=True, stable=True)
@@ -32,13 +34,23 @@ def risk_gallery(evidence: Evidence) -> Gallery:
         f"With {plain_name(evidence.method)}, handing the {len(first) - half - 1:,} cases with the lowest scores to a "
         f"person takes the mean Dice of the rest from {first[-1]:.3f} to {first[half]:.3f}."
     )
-    risks[f"{plain_name(evidence.method)}, sorted by true Dice"] = running_mean(case_columns(evidence), "dice")
-    pictures = (risk_picture(risks, caption),) if len(first) > 1 else ()
+    best = running_mean(case_columns(evidence), "dice")
+    curves = [Curve(name, _by_share_accepted(means)) for name, means in risks.items()]
+    curves.append(Curve(f"{plain_name(evidence.method)}, sorted by true Dice", _by_share_accepted(best), True))
+    plot = Plot("Share of cases accepted, highest quality score first", "Mean Dice of accepted cases", tuple(curves))
+    pictures = (Picture("", caption, plot),) if len(first) > 1 else ()
     explanation = f"{QUALITY_EXPLAINED} Where it works, the curve falls from left to right."
     return Gallery("Which images should a person check?", explanation, pictures, wide=True, shareable=True)
 
 
+def _by_share_accepted(means: Tensor) -> tuple[tuple[float, float], ...]:
+    """Thin out the mean Dice of the first 1, 2, ... cases to at most 200 points."""
+    stops = torch.linspace(0, len(means) - 1, 200).long().unique()
+    return tuple(zip(((stops + 1) / len(means)).tolist(), means[stops].tolist(), strict=True))
+
+
 def case_galleries(evidence: Evidence, classes: Sequence[str], background: int | None) -> list[Gallery]:
+    """Draw the cases with the lowest Dice, and some around the median."""
     cases = case_columns(evidence)
     by_accuracy = cases["accuracy"].argsort(stable=True)
     order = by_accuracy[cases["dice"].nan_to_num(1)[by_accuracy].argsort(stable=True)].tolist()
@@ -73,6 +85,7 @@ def case_galleries(evidence: Evidence, classes: Sequence[str], background: int |
 
 
 def fooled_gallery(evidence: Evidence, classes: Sequence[str], background: int | None) -> Gallery:
+    """Draw the unknown images in which the segmenter accepts the most foreground."""
     answered, count = KeptAnswers.of(evidence.evaluation), len(evidence.images)
     background_label = VOID if background is None else background
     is_foreground = answered.predicted != background_label

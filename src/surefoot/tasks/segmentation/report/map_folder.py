@@ -21,20 +21,26 @@ from surefoot.tasks.segmentation.data.nifti import write_like
 
 # The folder's list has the method, and then a line for each file that was written: its name and its `_Record`.
 _LINE = re.compile(r"(.*?)(?:\t(\w+)\t(\w+))?", re.DOTALL)
-_ROWS = 512  # of a map are converted at a time
+_ROWS = 512  # This many rows of a map are converted at a time.
 _RUN = "run"
 _SUFFIXES = (".png", ".nii.gz", ".npy")
 
 
 class _Record(NamedTuple):
-    """Both fields are empty for a file that was listed by its name alone."""
+    """What the folder's list says of one file. Both fields are empty if it lists only the name."""
 
     source: str  # the digest of the image that `predict` answered, or `_RUN` for a map of a run's test image
     content: str  # the digest of the map as it was written
 
 
 class MapFolder:
-    """`flag` is the option that named the folder. With `overwrite`, any map that surefoot wrote may be replaced."""
+    """Writes maps, and keeps a list of them, so that it can tell its own files from a user's.
+
+    Args:
+        folder: The folder of the maps.
+        flag: The option that named the folder, for messages.
+        overwrite: Allow any map that surefoot wrote to be replaced.
+    """
 
     def __init__(self, folder: Path, flag: str, overwrite: bool = False) -> None:
         self._folder, self._flag, self._overwrite = folder, flag, overwrite
@@ -80,7 +86,7 @@ class MapFolder:
             (self._folder / MAP_LIST).write_bytes(os.fsencode("\n".join(lines) + "\n"))
 
     def write(self, case: str, maps: Mapping[str, Tensor], like: Path | None, image: Path | None = None) -> None:
-        """A volume takes its place in space from the NIfTI file `like`. `image` is what `predict` answered."""
+        """Write one case's maps. A volume copies the affine of the NIfTI file `like`. `image` is `predict`'s input."""
         with self._writing(), TemporaryDirectory(prefix=".", dir=self._folder) as scratch:
             source, drafts = _digest_of(image) if image else _RUN, {}
             for kind, values in maps.items():
@@ -146,7 +152,7 @@ def _name(kind: str, case: str, suffix: str) -> Path:
 
 
 def _is_map(name: Path, listed: Mapping[Path, _Record]) -> bool:
-    """A user's own folder beside the maps, such as one of corrected masks, is neither in the way nor touched."""
+    """Whether a file is a map. A user's own folder beside the maps, such as one of corrected masks, holds none."""
     return name in listed or name.parts[0].startswith(("prediction", "confidence", "entropy", "accepted", "suspected"))
 
 
@@ -155,7 +161,7 @@ def _line(name: Path, record: _Record) -> str:
 
 
 def _digest_of(file: Path) -> str:
-    """Of its content; or of its name, for an image that lies inside another file."""
+    """Hash a file's content, or the name of an image that lies inside another file."""
     return digest(file.read_bytes() if file.is_file() else str(file.absolute()))
 
 

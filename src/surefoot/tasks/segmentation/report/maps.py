@@ -1,4 +1,4 @@
-"""A method's answer for each pixel, as maps; and those as files that lie exactly over the masks."""
+"""Turns a method's output into maps for each pixel, and writes those as files that lie exactly over the masks."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from surefoot.tasks.segmentation.report.map_folder import MapFolder
 
 @torch.inference_mode()
 def maps_of(output: Predictions, size: Sequence[int], with_entropy: bool = False) -> Maps:
-    """Of the first image. Entropy and mutual information are shares of the most that there can be."""
+    """Give the maps of the first image at this size. Entropy and mutual information are shares of their maximum."""
 
     def of_band(run: slice, band: Tensor) -> Maps:
         prediction, confidence = likeliest(band.T)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel lowest bench
+.PHONY: demo test lint docs wheel lowest bench
 
 demo: .venv/installed
 	$(BIN)/surefoot demo
@@ -14,6 +14,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Writes docs/api.md from the docstrings.
+docs: .venv/installed
+	$(BIN)/python scripts/write_api_reference.py
 
 # Builds the wheel, and runs the demo from it outside the checkout.
 wheel: .venv/installed

@@ -1,7 +1,10 @@
 """The manual: its links lead somewhere, its commands parse, and its examples run on small made-up inputs."""
 
 import re
+import runpy
 import shlex
+import sys
+from functools import cache
 from pathlib import Path
 from string import Template
 
@@ -14,7 +17,9 @@ from surefoot.engine.study_file import parse_assignments, read_study
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"  # It makes its own inputs, and has its own test.
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+with_stand_ins = pytest.mark.parametrize("page", sorted({*PAGES} - {TUTORIAL}), ids=lambda page: page.name)
 
 # These need a download, a cluster, real data or long training, or hold a placeholder.
 ONLY_PARSED = re.compile(r"\b(study|hf:|torchvision:|nnUNet)|--cluster|\b(MODEL|RUN|FILE)\b|^compare")
@@ -36,6 +41,7 @@ def commands(page):
     return found + re.findall(r"`surefoot ([a-z]+ [^`]*(?:--|\.toml)[^`]*)`", page.read_text())
 
 
+@cache
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -65,7 +71,7 @@ def test_commands_parse(page):
                 read_study(file, file, assignments, given.kwargs.get("reduced", False))
 
 
-@every_page
+@with_stand_ins
 def test_commands_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for line in (line for line in commands(page) if not ONLY_PARSED.search(line)):
@@ -83,10 +89,42 @@ def test_commands_run(page, tmp_path, monkeypatch, capsys):
         assert status in (0, 1 if may_fail else 0) and "failed to load" not in said, f"{line}\n{said}"
 
 
-@every_page
+@with_stand_ins
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for example in blocks(page, "python"):
         code = compile(example, page.name, "exec")
         if not NEEDS_A_CLUSTER.search(example):
             exec(code, python_names(example))
+
+
+def without_figures(text):
+    """Training on another CPU gives other figures, and another terminal other line breaks."""
+    return " ".join(re.sub(r"\d[\d.,]*", "0", text).split())
+
+
+def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "net", raising=False)
+    monkeypatch.setenv("COLUMNS", "110")
+    printed, compared = "", 0
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", TUTORIAL.read_text("utf-8"), re.DOTALL | re.MULTILINE):
+        if language == "text":
+            for excerpt in block.split("...\n"):
+                assert without_figures(excerpt) in without_figures(printed)
+                compared += bool(excerpt)
+            continue
+        if file := re.match(r"# (\w+\.py)\n", block):
+            Path(file[1]).write_text(block)
+        elif language == "python":
+            exec(block, {})
+        else:
+            for program, *words in map(shlex.split, block.replace("\\\n", " ").splitlines()):
+                if program == "python":
+                    runpy.run_path(*words)
+                else:
+                    assert main(words) == 0, capsys.readouterr().err
+        printed = capsys.readouterr().out
+    sys.modules.pop("net", None)
+    assert compared >= 5 and Path("guard.onnx").is_file()

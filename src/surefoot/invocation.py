@@ -1,4 +1,4 @@
-"""Whether surefoot was started from the command line, and how it tells a Python caller what that would print."""
+"""Records the command line that started surefoot, and logs for a Python caller what the command would print."""
 
 import logging
 from contextvars import ContextVar
@@ -9,6 +9,6 @@ COMMAND: ContextVar[str] = ContextVar("command", default="")  # empty when calle
 
 
 def warn(message: str) -> None:
-    """Log it as a warning of the logger "surefoot". The command line prints these itself, after the verdict."""
+    """Log a warning to the logger "surefoot". The command line prints these messages itself, after the verdict."""
     if message and not COMMAND.get():
         logging.getLogger("surefoot").warning("surefoot: %s", printable(message))

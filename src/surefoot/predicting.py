@@ -1,4 +1,4 @@
-"""The verb `predict`: a guard's answers for many files, written as they come."""
+"""Runs `surefoot predict`, which writes a guard's answers for many files as they come."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -64,7 +64,7 @@ def predict(
 
 
 def _output_file(path: Path, flag: str, opened: Opened, overwrite: bool) -> OutputFile:
-    """Inputs are the same if they have the same names, sizes and times of modification."""
+    """Tie an output file to the inputs. They count as the same if their names, sizes and modification times are."""
     stamps, own = [], path.stat() if path.is_file() else None
     for source in opened.sources:
         with suppress(OSError):  # such a file is referred as unreadable

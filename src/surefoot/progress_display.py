@@ -1,4 +1,4 @@
-"""The plan and the progress of a run, on standard error."""
+"""Shows the plan and the progress of a run on standard error."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from rich.text import Text
 from surefoot.core.errors import printable
 from surefoot.engine.progress import Plan, Progress
 
-_LONG = 600  # seconds
+_LONG = 600  # A run of more seconds than this gets a hint on how to shorten it.
 
 
 class TerminalProgress(Progress):

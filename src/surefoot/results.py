@@ -1,4 +1,4 @@
-"""What `score`, `audit` and `study` return."""
+"""The results that `score`, `audit`, `study` and `demo` return."""
 
 import html
 from dataclasses import dataclass, field, replace
@@ -22,37 +22,64 @@ from surefoot.report.checks import Check
 from surefoot.report.sheets import metric_rows
 from surefoot.report.words.verdict import verdict
 
+_INTERNAL = {"internal": True}  # marks a field that the API reference leaves out
+
 
 @dataclass(frozen=True, repr=False)
 class Results:
     """A run's figures, verdict and guard.
 
+    The verbs return one, and `Results.load` opens a saved one. `results["ece"]` is a figure of the first method on the
+    clean test set. In a notebook, the object shows its report.
+
     Attributes:
-        findings: Everything that the run found.
-        folder: Where it is saved, if it is.
+        findings: Everything that the run found, as plain data.
+        folder: Where the run is saved, or None.
         failed: A sentence for each `fail_if` condition that held, and for each promise that could not be certified.
-        replaced: Where the report and guard are kept that saving this run replaced.
+        replaced: The folder that keeps the earlier report and guard, if saving this run replaced them.
         not_replaced: The folder that was asked for, if this run failed and so left the guard there in place.
+
+    Example:
+        >>> import torch, surefoot
+        >>> logits, labels = torch.tensor([[2.0, 0.0], [0.0, 1.0]]).repeat(20, 1), torch.tensor([0, 1, 0, 0] * 10)
+        >>> results = surefoot.score(logits, labels, kind="logits", methods="vanilla")
+        >>> results["accuracy"]
+        0.75
+        >>> estimate = results.estimate("accuracy")
+        >>> estimate.low < estimate.value < estimate.high
+        True
+        >>> results.failures("accuracy<80%")
+        ['accuracy<80%: accuracy of vanilla is 0.75 on the clean test set']
+        >>> surefoot.Results.load(results.save("run").folder).methods
+        ['vanilla']
     """
 
     findings: Findings
     folder: Path | None = None
-    made_guard: Guard | None = field(default=None, compare=False)  # by this very run, rather than read from its folder
+    made_guard: Guard | None = field(default=None, compare=False, metadata=_INTERNAL)
     failed: tuple[str, ...] = field(default=(), compare=False)
     replaced: Path | None = field(default=None, compare=False)
     not_replaced: Path | None = field(default=None, compare=False)
-    guard_manifest: bytes = field(default=b"", compare=False)  # the folder's guard.json, as it was with these findings
+    # The folder's guard.json as it was with these findings, by which their guard is found again.
+    guard_manifest: bytes = field(default=b"", compare=False, metadata=_INTERNAL)
 
     @classmethod
     @library_call()
     def load(cls, folder: AnyPath) -> Self:
-        """Open a saved run, from the folder that `out=` or --out named."""
+        """Open a saved run. Its guard is loaded only when `guard` is first used.
+
+        Args:
+            folder: The folder that `out=` or --out named.
+
+        Returns:
+            The run's results.
+        """
         path = Path(folder).expanduser()
         return cls(load_findings(path), path, guard_manifest=_manifest_in(path / IN_A_RUN))
 
     @cached_property
     def guard(self) -> Guard:
-        """Ready for new images. Of a run that was loaded, it is `Guard.load(folder)`."""
+        """The run's guard, ready for new images. For a run that was loaded, it is `Guard.load(folder)`."""
         if self.made_guard is not None:
             return self.made_guard
         if self.folder is None:
@@ -60,7 +87,7 @@ class Results:
         return Guard.load(self._saved_guard() or self.folder)
 
     def _saved_guard(self) -> Path | None:
-        """The folder of the guard that belongs to these findings, even if a later run has replaced it."""
+        """Find the folder of the guard that belongs to these findings, even if a later run has replaced it."""
         if self.folder is None or not self.guard_manifest:
             return None
         for folder in guard_folders(self.folder):
@@ -70,7 +97,7 @@ class Results:
 
     @property
     def notice(self) -> str:
-        """What became of the run that the folder held before, in words; empty if there was none."""
+        """What became of the run that the folder held before, in words. It is empty if there was none."""
         if self.not_replaced:
             return (
                 f"This run failed, so {self.not_replaced} keeps its earlier report and guard. "
@@ -80,21 +107,34 @@ class Results:
 
     @property
     def verdict(self) -> str:
+        """The verdict as text, with the details that the report folds away."""
         return str(verdict(self.findings, self.folder))
 
     @property
     def methods(self) -> list[str]:
+        """The names of the methods that were compared. The first is the baseline."""
         return [method.name for method in self.findings.methods]
 
     @property
     def recommended(self) -> str:
-        """The cheapest method that is not measurably worse than the best."""
+        """The name of the cheapest method that is not measurably worse than the best."""
         return self.findings.advice.any_cost.method
 
     def estimate(
         self, metric: str, method: str | None = None, *, dataset: str = "test", shift: str = "none", strength: float = 0
     ) -> Estimate:
-        """A figure's `.value`, `.low` and `.high`, NaN where undefined. The method defaults to the first."""
+        """Look up one figure with its 95% interval.
+
+        Args:
+            metric: The metric's name in metrics.csv, such as "ece".
+            method: One of `methods`, or "guard". By default, the first method.
+            dataset: "test", or the name of an out-of-distribution set.
+            shift: The name of a shift, or "none" for clean images.
+            strength: The strength of that shift. A set of your own shifted images has strength 1.
+
+        Returns:
+            An object with `value`, `low` and `high`. Each is NaN where it is undefined.
+        """
         method, condition = method or self.methods[0], Condition(dataset, shift, strength)
         if method not in (*self.methods, GUARD):
             raise unknown_name("method", method, self.methods)
@@ -106,31 +146,56 @@ class Results:
         return found[condition].metrics[metric]
 
     def abstention(self, threshold: float, method: str | None = None, *, dataset: str = "test") -> dict[str, float]:
-        """`ct`, `cf`, `ut`, `uf`, `rar` and `rer` at any threshold: on the test set, or its mix with an unknown one."""
+        """Count the answers that any threshold would accept and refer.
+
+        Args:
+            threshold: The confidence from which an answer counts as certain.
+            method: One of `methods`. By default, the first.
+            dataset: "test", or the name of an out-of-distribution set for its mix with the test set.
+
+        Returns:
+            `ct`, `cf`, `ut` and `uf`, for the certain and uncertain answers that are true and false; and `rar` and
+            `rer`, the shares of all answers that are accepted rightly and wrongly.
+        """
         self.estimate("rar", method, dataset=dataset)  # for its errors
         found = abstention.counts(self.findings, method or self.methods[0], dataset, threshold)
         return {name: value.item() for name, value in found.items()}
 
     def __getitem__(self, metric: str) -> float:
-        """Of the first method, which is vanilla wherever that was run, on the clean test set."""
+        """Give a figure of the first method on the clean test set."""
         return self.estimate(metric).value
 
     def rows(self) -> list[dict[str, Any]]:
-        """Those of metrics.csv."""
+        """Give the rows of metrics.csv.
+
+        Returns:
+            Dicts with the keys `method`, `dataset`, `shift`, `strength`, `metric`, `value`, `low` and `high`.
+        """
         return metric_rows(self.findings)
 
     def to_frame(self) -> Any:
-        """The rows of metrics.csv as a pandas DataFrame."""
+        """Give the rows of metrics.csv as a table. This needs pandas.
+
+        Returns:
+            A pandas DataFrame with the columns of `rows`.
+        """
         return import_extra("pandas", "pandas").DataFrame(self.rows())
 
     def failures(self, *conditions: str) -> list[str]:
-        """A line for each figure that meets a condition such as "ece>0.05", as `--fail-if` has them."""
+        """Test conditions on this run, as `fail_if` does.
+
+        Args:
+            *conditions: Conditions such as "ece>0.05" or "accuracy@noise<80%".
+
+        Returns:
+            A sentence for each figure that meets a condition. An empty list means that the run passes.
+        """
         measured = {name for evaluation in self.findings.evaluations.values() for name in evaluation.metrics}
         return [line for each in conditions for line in Check.parse(each, measured).failures(self.findings)]
 
     @library_call()
     def save(self, folder: AnyPath, *, embed_examples: bool | None = None) -> Self:
-        """Write the report, the tables and the guard, and return these results with their new folder.
+        """Write the report, the tables and the guard.
 
         A run that the folder holds already is kept in its subfolder replaced/N, which `replaced` then names.
 
@@ -138,6 +203,9 @@ class Results:
             folder: A folder that is new, empty or a run's.
             embed_examples: Put the test images, their names and full paths into report.html itself, rather than into
                 report-examples.js beside it. By default the run's `embed_examples` setting decides.
+
+        Returns:
+            The same results, with their new `folder`.
         """
         from surefoot.report.files import report_files
 

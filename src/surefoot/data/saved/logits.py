@@ -102,8 +102,10 @@ def _decided(scores: Tensor, kind: Kind | None, why: str, source: str) -> tuple[
         for fractions, reason in _rescalings(scores):
             if in_unit_range(fractions) and not misses_sum_of_one(fractions).any():
                 return fractions.clamp(0, 1), "probabilities", reason
-    if kind is None and (outside.any() or (scores.min() < 0 and scores.max() < 0.5 and not _mostly_fit(scores))):
-        if not _mostly_fit(scores):
+    if kind is None and (
+        outside.any() or (scores.min() < 0 and scores.max() < 0.5 and not _mostly_fit(scores, outside))
+    ):
+        if not _mostly_fit(scores, outside):
             return scores, "logits", "they are not all in [0, 1]"
         why = "nearly every row sums to 1"
     cause = f"a value is outside [0, 1], though taken for a probability because {why}. Give fractions, not per cent"
@@ -119,18 +121,19 @@ def _decided(scores: Tensor, kind: Kind | None, why: str, source: str) -> tuple[
     return scores.clamp(0, 1), "probabilities", why
 
 
-def _mostly_fit(scores: Tensor) -> bool:
+def _mostly_fit(scores: Tensor, outside: Tensor) -> bool:
     """Say whether nearly all rows are probabilities. If so, the others are damaged and are no sign of logits."""
-    if scores.shape[-1] == 1:
+    if scores.shape[-1] == 1 or outside.float().mean() > 0.1:  # evident logits need no further pass
         return False
-    return bool((~outside_unit_range(scores) & ~misses_sum_of_one(scores)).float().mean() > 0.9)
+    return bool((~outside & ~misses_sum_of_one(scores)).float().mean() > 0.9)
 
 
 def _rescalings(scores: Tensor) -> Iterator[tuple[Tensor, str]]:
     """Yield the scores as fractions under each other scale that probabilities are saved on, with its reason."""
-    if scores.min() >= 0:
+    first = scores[0, 0]  # one row rules out both scales for most logits, without a pass over all of them
+    if first.min() >= 0 and scores.min() >= 0:
         yield scores / 100, "every row sums to 100 per cent"
-    if scores.min() >= -128 and torch.equal(scores, scores.round()):
+    if torch.equal(first, first.round()) and scores.min() >= -128 and torch.equal(scores, scores.round()):
         unsigned = scores + 128 if scores.min() < 0 else scores
         yield unsigned / 256, "they are bytes, and every row sums to 1 on that scale"
 

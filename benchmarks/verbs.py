@@ -42,7 +42,10 @@ COMPARED = {
 }
 AUDITED = "vanilla,vanilla+temperature,dropout-inference"
 NETWORK = ["predictors.sampling.sampler:Sampler._sample", "methods.accumulation:Accumulator.__call__"]
-PARTS = {"network": NETWORK, "setting up": ["predictors.sampling.sampler:Sampler.set_up", "engine.building.timing:_time"]}
+PARTS = {
+    "network": NETWORK,
+    "setting up": ["predictors.sampling.sampler:Sampler.set_up", "engine.building.timing:_time"],
+}
 
 
 def write_weights(name, classes, side):

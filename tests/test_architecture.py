@@ -13,8 +13,8 @@ from surefoot.calibration.registry import CALIBRATORS
 from surefoot.ood.registry import SCORES
 
 ROOT = Path(surefoot.__file__).parent
-PACKAGES = ["core", "metrics", "calibration", "ood", "conformal", "plugins", "data", "shifts", "models"]
-PACKAGES += ["predictors", "methods", "tasks", "guard", "engine", "report"]
+PACKAGES = ["core", "metrics", "calibration", "ood", "conformal", "data", "shifts", "models"]
+PACKAGES += ["predictors", "methods", "plugins", "tasks", "guard", "engine", "report"]
 TOP_LEVEL = ["invocation", "progress_display", "predicting", "scorer", "results", "api", "__init__", "cli", "__main__"]
 ORDER = PACKAGES + TOP_LEVEL
 TASKS = [path.parent.name for path in ROOT.glob("tasks/*/task.py")]

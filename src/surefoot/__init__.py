@@ -8,11 +8,15 @@ from surefoot.core.version import __version__
 
 if TYPE_CHECKING:
     from surefoot.api import audit, compare, demo, score, study
+    from surefoot.core.fast_paths import no_fast_paths
     from surefoot.guard.guard import Guard
+    from surefoot.plugins import load_plugins, register_calibrator, register_score
     from surefoot.predictors.dropout import add_dropout
     from surefoot.predictors.wrappers import Ensemble, MCDropout, Prediction
     from surefoot.results import Results
     from surefoot.scorer import Scorer, fit_temperature
+    from surefoot.shifts.registry import register_shift
+    from surefoot.tasks.user_metrics import register_metric
 
 __all__ = [
     "Ensemble",
@@ -28,23 +32,29 @@ __all__ = [
     "compare",
     "demo",
     "fit_temperature",
+    "load_plugins",
+    "no_fast_paths",
+    "register_calibrator",
+    "register_metric",
+    "register_score",
+    "register_shift",
     "score",
     "study",
 ]
 
-# Imported on first use, so that the command line starts without torch.
+# Each is imported on first use, so that the command line starts without torch.
 _PACKAGES = ("calibration", "conformal", "metrics", "ood")
 _HOMES = {
-    "core.fast_paths": ("no_fast_paths",),
-    "tasks.user_metrics": ("register_metric",),
-    "plugins": ("load_plugins", "register_calibrator", "register_score"),
-    "shifts.registry": ("register_shift",),
     "api": ("audit", "compare", "demo", "score", "study"),
+    "core.fast_paths": ("no_fast_paths",),
     "guard.guard": ("Guard",),
+    "plugins": ("load_plugins", "register_calibrator", "register_score"),
     "predictors.dropout": ("add_dropout",),
     "predictors.wrappers": ("Ensemble", "MCDropout", "Prediction"),
     "results": ("Results",),
     "scorer": ("Scorer", "fit_temperature"),
+    "shifts.registry": ("register_shift",),
+    "tasks.user_metrics": ("register_metric",),
 }
 
 

@@ -149,3 +149,12 @@ def test_a_detectors_guard_keeps_its_calibrator_under_a_limit_on_misses(benchmar
         assert {"platt", "isotonic"} & set(limited.method.split("+"))
         answered = [world.apply(each)[0].accepted.mean() for each in (plain, limited)]
         assert answered[1] == pytest.approx(answered[0], abs=0.15)
+
+
+def test_one_close_mistake_among_few_images_does_not_make_the_guard_certain():
+    logits = torch.randn(20, 3, generator=torch.Generator().manual_seed(0)) / 4 + torch.tensor([1.5, 0, 0])
+    logits[0] = torch.tensor([1.0, 1.02, 0])
+    results = surefoot.score(logits, torch.zeros(20, dtype=torch.long))
+    assert surefoot.fit_temperature(logits, torch.zeros(20, dtype=torch.long)) < 0.3
+    assert results.guard(logits).confidence.tolist() == pytest.approx(logits.softmax(1).amax(1).tolist())
+    assert "swaps" not in results.verdict

@@ -35,7 +35,7 @@ def assemble(
     evidence = replace(baseline, others=tuple(others), recommended=advice.any_cost.method)
     stages = [(name, stage) for name, method in methods.items() for stage in method.pipelines.full.stages]
     task = context.task
-    task.export(each[evidence.recommended])
+    task.write_predictions(each[evidence.recommended])
     warnings = (
         *splits.warnings,
         *task.warnings(evidence),
@@ -82,7 +82,7 @@ def _fooled(eval_sets: EvalSets, method: Method, evaluations: Evaluations) -> It
         evaluation = evaluations[own, Condition(name)]
         replay = _Replay(eval_sets, method, Condition(name))
         if images.images is not None and "cut" in evaluation.details:
-            yield name, eval_sets.context.task.fooled(Evidence(own, evaluation, images, replay))
+            yield name, eval_sets.context.task.unknowns_gallery(Evidence(own, evaluation, images, replay))
 
 
 @dataclass(frozen=True)

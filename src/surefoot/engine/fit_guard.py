@@ -126,7 +126,7 @@ def _certify(eval_sets: EvalSets, method: Method, constraints: Constraints) -> E
             decider = certifier.copy_for_fold(deployed, blanks[fold], rest, reserved.get(fold))
         answers = table.answers
         decider = decider.with_pass_mark(answers.inputs.confidence, answers.inputs.label == answers.truth)
-        return decider if table.statistics is None else context.task.fitted_decider(decider, table.statistics)
+        return decider if table.statistics is None else context.task.fit_decider(decider, table.statistics)
 
     stages = stages_entry(list(cross_fit(fit, rest)))
     return Entry(stages.tensors, [stages.info, list(map(asdict, promises))])

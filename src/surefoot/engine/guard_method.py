@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from surefoot.core.errors import InputError
+from surefoot.core.odds import top_log_odds
+from surefoot.core.pipeline import apply_stages
 from surefoot.engine.building.builder import MethodBuilder
 from surefoot.engine.context import RunContext
 from surefoot.engine.eval_sets import EvalSets
@@ -17,6 +19,7 @@ from surefoot.metrics.paired import difference
 
 _TOLERABLE_ECE_RISE = 0.01  # on clean images: a fair price for calibration under shift
 _TOLERABLE_AUROC_FALL = 0.01  # on clean images, at the low end of its interval
+_FEW_GROUPS, _MOST_SHARPENING = 50, 2.5  # the latter is a factor on the log-odds of a typical answer
 
 
 def requested_method(context: RunContext, builder: MethodBuilder) -> MethodSpec | None:
@@ -41,6 +44,10 @@ def guard_method(
             spec.calibrator or _added_calibrator(fitter.context, spec, methods, choice),
             [GUARD_SCORE, ""],
         )
+        if calibrator and _sharpens_on_little_evidence(
+            fitter, replace(methods[choice.method], spec=spec.with_stages(calibrator))
+        ):
+            spec, calibrator = spec.with_stages(""), ""
     built = next((each for each in methods.values() if each.spec.base == spec.base), None) or builder.build(spec)
 
     reason = "there are too few images to fit it on"
@@ -79,6 +86,20 @@ def _added_calibrator(context: RunContext, spec: MethodSpec, methods: Mapping[st
     calibrator = default_calibrator(context.task)
     name = spec.with_stages(calibrator).name
     return calibrator if name in choice.tied or name not in methods else ""
+
+
+def _sharpens_on_little_evidence(fitter: Fitter, method: Method) -> bool:
+    """Whether its calibrator makes the model far surer on the evidence of a few images.
+
+    If their one or two mistakes happen to be close calls, the best fit calls nearly every answer certain.
+    """
+    few = fitter.context.task.one_row_per_image and fitter.held_out.loader.groups < _FEW_GROUPS
+    if not few or not (fitted := fitter.fit([method])[0]):
+        return False
+    pipelines = fitted[method.spec.name].pipelines
+    rows = fitter.held_out.sample(pipelines, with_members=True)
+    calibrated = apply_stages(pipelines.full.stages, rows)
+    return bool(top_log_odds(calibrated.logits).median() > _MOST_SHARPENING * top_log_odds(rows.logits).median())
 
 
 def _robust_if_harmless(

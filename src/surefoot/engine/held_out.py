@@ -72,7 +72,9 @@ class HeldOut:
                     merged = replace(output, member_logits=None, features=None, channel_stds=None)
                     for with_members in {False, output.member_logits is not None}:
                         sample = samples[samplings, with_members]
-                        sample.add(task.rows_up_to(sample.highest, output if with_members else merged, found.batch))
+                        sample.add(
+                            task.calibration_rows(output if with_members else merged, found.batch, sample.highest)
+                        )
         for key, sample in samples.items():
             rows = sample.rows()
             by_class = rows.blocks_by_class[rows.labels] if task.classifies_images else None
@@ -124,7 +126,7 @@ class HeldOut:
             pipeline = Pipeline((NetworkPredictor(network),), task.merge_apart)
             with self.context.progress.step("Training images, for their features", len(loader)) as advance:
                 for found in self.context.store.predict(loader, advance):
-                    sample.add(task.rows(found.uncalibrated(pipeline), found.batch))
+                    sample.add(task.calibration_rows(found.uncalibrated(pipeline), found.batch))
             rows = sample.rows()
             assert rows.features is not None
             last_layer = _last_layer(network, rows.features.device)
@@ -144,7 +146,9 @@ class HeldOut:
                 batch = replace(found.batch, blocks=to_device(blocks[found.batch.positions], found.batch.blocks.device))
                 for family, number in FAMILIES.items():
                     copy = found.shifted_to(_under_family(task, batch, family, loader.seeds[batch.positions]))
-                    pieces.append(_of_family(task.rows(copy.uncalibrated(pipelines[found.fold]), copy.batch), number))
+                    pieces.append(
+                        _of_family(task.calibration_rows(copy.uncalibrated(pipelines[found.fold]), copy.batch), number)
+                    )
                     advance(len(batch))
         rows = LabelledPredictions.concatenate([piece.cpu() for piece in pieces])
         # A model that normalises each image has no answer for a blank one, which is no fault of the user's images.

@@ -33,7 +33,7 @@ from surefoot.engine.settings import Settings
 from surefoot.engine.splits import Splits, open_splits
 from surefoot.guard.guard import Guard
 from surefoot.models.members import check_distinct
-from surefoot.models.sources.catalogue import find_source
+from surefoot.models.registry import find_source
 from surefoot.shifts.catalogue import check_strength, find_shift
 from surefoot.shifts.custom import custom_shift
 from surefoot.tasks.loader import TaskLoader

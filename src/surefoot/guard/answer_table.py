@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot.conformal.promises import Positives, ScoredAnswers
-from surefoot.conformal.quantiles import CONFORMITIES
+from surefoot.conformal.quantiles import CONFORMITIES, group_weights
 from surefoot.core.columns import join_on_host
 from surefoot.core.devices import to_device
 from surefoot.core.images import Batch
@@ -59,9 +59,7 @@ class AnswerTable:
 
     def group_weights(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's group, counted from 0, and its weight: groups count equally, as do the images of a group."""
-        images, image, rows = np.unique(self.positions.numpy(), return_inverse=True, return_counts=True)
-        _, group, sizes = np.unique(self.groups.numpy()[images], return_inverse=True, return_counts=True)
-        return group[image], 1 / (rows * sizes[group])[image]
+        return group_weights(self.positions.numpy(), self.groups.numpy())
 
     def scored_answers(self, decider: Decider) -> ScoredAnswers:
         """The answers that this decider accepts, for setting a threshold on their score."""
@@ -98,9 +96,9 @@ class AnswerCollector:
 
     def add(self, output: Predictions, batch: Batch) -> None:
         most = min(DRAWN, max(16, _MOST_DRAWN // len(self.loader)))
-        self._add_rows(self.task.sample(output, batch, most), batch, _ANSWER)
+        self._add_rows(self.task.sample_answers(output, batch, most), batch, _ANSWER)
         for constraint, classes in enumerate(self.decider.tensors["constrained"]):
-            self._add_rows(self.task.positives(output, batch, most, classes), batch, constraint)
+            self._add_rows(self.task.sample_positives(output, batch, most, classes), batch, constraint)
         if (statistics := self.task.image_statistics(output, batch)) is not None:
             self._images.append({"statistics": statistics, "statistics_folds": self.loader.folds[batch.positions]})
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surefoot.conformal.bounds import RISK, fewest_flawless
 from surefoot.conformal.promises import ErrorPlan, bound_misses, control_misses, groups_to_clear_floor
-from surefoot.conformal.quantiles import FAR, NEVER, conformal_threshold, fewest_groups
+from surefoot.conformal.quantiles import FAR, NEVER, fewest_groups, least_conformity
 from surefoot.guard.answer_table import AnswerTable
 from surefoot.guard.info import Promise
 from surefoot.guard.options import GuardOptions
@@ -71,7 +71,7 @@ class Certifier:
             return decider
         answers, classes = table.answers, decider.tensors["constrained"].shape[1]
         parts = [answers.select(answers.truth == each) for each in range(classes)] if options.per_class else [answers]
-        least = [_least_conformity(each, options.coverage) for each in parts]
+        least = [least_conformity(each.conformity.numpy(), each.group_weights()[1], options.coverage) for each in parts]
         return decider.at(**{options.sets: least * (classes // len(least))})
 
     def _errors(self, rest: AnswerTable, decider: Decider, level: float, risk: float) -> tuple[float, Promise]:
@@ -114,14 +114,6 @@ class Certifier:
             return None
         images = sum(len(each.loader) for each in among if each)
         return int(float(f"{wanted * images / found / self.options.reserved_share:.2g}"))
-
-
-def _least_conformity(answers: AnswerTable, coverage: float) -> float:
-    """The threshold for prediction sets that reach this coverage both in the mean group and over all images."""
-    by_group = answers.group_weights()[1]
-    pooled = np.full(len(by_group), by_group.sum() / max(1, len(by_group)))
-    least = -max(conformal_threshold(-answers.conformity.numpy(), 1 - coverage, each) for each in (by_group, pooled))
-    return max(least, 0) * (1 - 1e-5)  # a little lower, so that rounding never breaks a tie the wrong way
 
 
 def _at_same_rank(limit: float, theirs: Tensor, own: Tensor) -> float:

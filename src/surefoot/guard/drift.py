@@ -47,15 +47,20 @@ def baseline_of(signals: Mapping[str, Tensor], groups: int) -> dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Survey:
-    """What `Guard.survey` can tell about some images without their labels. Printing it gives that in words.
+    """What a guard can tell about a set of images without their labels. `Guard.survey` returns it.
 
-    Args:
-        images: How many images were answered.
-        quality: The name of what is estimated, such as "accuracy".
-        estimate: Its value, from 0 to 1. None where there are no answers.
+    Attributes:
+        images: How many images were answered. Unreadable ones are left out.
+        quality: What `estimate` is an estimate of, such as "accuracy", or "precision" for a detector.
+        estimate: That figure, from 0 to 1, judged by the calibrated confidences. None if there are no answers.
         drifted: Whether the images differ measurably from the calibration images. None for fewer than 10 images.
-        changes: How they differ, as in "confidence is lower".
-        fitted_on: How many of them the guard recognises as its own calibration images.
+        changes: What has moved, such as "confidence is lower". Empty if nothing has.
+        fitted_on: How many of the images are recognised as the guard's own calibration images.
+
+    Example:
+        >>> survey = Survey(images=200, quality="accuracy", estimate=0.912, drifted=False)
+        >>> print(survey)
+        Estimated accuracy: 91.2%. No drift from the calibration data was found.
     """
 
     images: int

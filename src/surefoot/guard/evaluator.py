@@ -34,7 +34,7 @@ class GuardEvaluator:
 
     def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:
         decider, batch = self.decider.on(output.logits.device), batch.on_device_of(output.logits)
-        sample = self.task.sample(output, batch, DRAWN)
+        sample = self.task.sample_answers(output, batch, DRAWN)
         inputs, truth, images = decider.read(sample.output), sample.truth, sample.images
         decision = decider.decide(inputs)
         reserved = to_device(self.reserved, batch.seeds.device)
@@ -46,7 +46,7 @@ class GuardEvaluator:
         shares = {"answered": (answered, weights, blocks)}
         if sample.output.novelty is not None:
             shares["unfamiliar"] = weights * decision.unfamiliar, weights, blocks
-        for name, (parts, wholes) in self.task.image_decisions(output, batch, decider).items():
+        for name, (parts, wholes) in self.task.image_metrics(output, batch, decider).items():
             shares[name] = parts * included, wholes * included, batch.blocks
         means, by_class = {}, {}
         if decision.prediction_set is not None:
@@ -106,7 +106,7 @@ class GuardEvaluator:
 
     def _missed(self, decider: Decider, constraint: int, output: Predictions, batch: Batch, included: Tensor) -> Ratio:
         """For each true instance of the constrained classes: its weight if it is missed, its weight, and its block."""
-        positives = self.task.positives(output, batch, DRAWN, decider.tensors["constrained"][constraint])
+        positives = self.task.sample_positives(output, batch, DRAWN, decider.tensors["constrained"][constraint])
         missed = (
             decider.positive_scores(decider.read(positives.output))[:, constraint]
             <= decider.tensors["class_score"][constraint]

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from surefoot.conformal.quantiles import CONFORMITIES, FAR, NEVER
+from surefoot.conformal.quantiles import CONFORMITIES, FAR, NEVER, in_sets
 from surefoot.core.estimator import Estimator
 from surefoot.core.odds import log_odds_of_pair, top_class, top_log_odds
 from surefoot.core.predictions import Decision, LabelledPredictions, Predictions
@@ -117,8 +117,7 @@ class Decider(Estimator):
         sets = None
         for kind in CONFORMITIES.keys() & self.tensors.keys():
             assert inputs.probs is not None
-            conforms = CONFORMITIES[kind](inputs.probs) >= self.tensors[kind]
-            sets = conforms | (torch.arange(conforms.shape[1], device=conforms.device) == inputs.label[:, None])
+            sets = in_sets(inputs.probs, kind, self.tensors[kind], inputs.label)
         unfamiliar = inputs.novelty > self.tensors["novelty"]
         return Decision(inputs.label, inputs.confidence, self.accepts(inputs), unfamiliar, sets)
 

@@ -39,7 +39,7 @@ class Mahalanobis(FeatureScore):
         _, labels, counts = reference.labels.unique(return_inverse=True, return_counts=True)
         means = features.new_zeros(len(counts), features.shape[1]).index_add_(0, labels, features) / counts[:, None]
         origin = features.mean(0)
-        # Where classes are mostly single images, their spread is unknown, and that of the whole set stands in.
+        # Where classes are mostly single images, their covariance is unknown, and that of the whole set stands in.
         within = len(counts) <= len(features) / 2
         whitening = _whitening(features.sub_(means[labels] if within else origin))
         return {"origin": origin, "whitening": whitening, "centres": (means - origin) @ whitening}

@@ -11,9 +11,9 @@ from surefoot.core.errors import InputError, reading
 from surefoot.core.registry import Registry
 from surefoot.core.storage import AnyPath
 from surefoot.core.user_code import import_file
-from surefoot.methods import METHODS
 from surefoot.ood.registry import SCORES
 from surefoot.plugins.stages import Plugin, PluginCalibrator, PluginScore
+from surefoot.predictors.registry import METHODS
 
 __all__ = ["load_plugins", "register_calibrator", "register_score"]
 

@@ -117,3 +117,10 @@ def test_a_factory_takes_arguments_and_its_code_is_part_of_its_digest(tmp_path):
     assert digests[0] == digests[1] != digests[2]
     with pytest.raises(InputError, match=r"Cannot open.*width"):
         open_classifier(ModelOptions(name=f"{file}:make"))
+
+
+@pytest.mark.parametrize("side", [28, 29])
+def test_lenet_pools_at_inference_as_torch_does(side):
+    maps = torch.randn(2, 6, side, side)
+    with torch.inference_mode():
+        assert torch.equal(LeNet5().pool1(maps), torch.nn.functional.max_pool2d(maps, 2))

@@ -11,15 +11,28 @@ class _WholeConv2d(nn.Conv2d):
         return nn.functional.linear(features.flatten(1), self.weight.flatten(1), self.bias)[:, :, None, None]
 
 
+class _HalvingPool(nn.MaxPool2d):
+    """2 × 2 max pooling. At inference on a CPU it skips the indices that torch always computes, with equal results."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if torch.is_inference_mode_enabled() and features.is_cpu:
+            rows = torch.maximum(features[..., :-1:2, :], features[..., 1::2, :])
+            return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
+        return nn.functional.max_pool2d(features, 2)
+
+    def _get_name(self) -> str:
+        return "MaxPool2d"  # a network's repr is part of the cache key of its trained weights
+
+
 class LeNet5(nn.Module):
     def __init__(self, num_classes: int = 10, channels: int = 1) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(channels, 6, 5, padding=2)
         self.tanh1 = nn.Tanh()
-        self.pool1 = nn.MaxPool2d(2)
+        self.pool1 = _HalvingPool(2)
         self.conv2 = nn.Conv2d(6, 16, 5)
         self.tanh2 = nn.Tanh()
-        self.pool2 = nn.MaxPool2d(2)
+        self.pool2 = _HalvingPool(2)
         self.conv3 = _WholeConv2d(16, 120, 5)
         self.tanh3 = nn.Tanh()
         self.flatten = nn.Flatten()

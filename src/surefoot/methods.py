@@ -11,7 +11,7 @@ from surefoot.core.metric import Evaluation
 from surefoot.core.task import Task
 from surefoot.ood.registry import SCORES
 from surefoot.predictors.method import BaseMethod
-from surefoot.predictors.registry import METHODS
+from surefoot.predictors.registry import METHODS as METHODS
 
 BASELINE = "vanilla"  # the model as it is
 GUARD_SCORE = "gate"  # the score by which a guard detects unfamiliar inputs, unless the user names another

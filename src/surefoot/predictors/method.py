@@ -186,7 +186,7 @@ class BaseMethod:
     description: ClassVar[str]
     tables: ClassVar[Mapping[str, type[Options]]] = {}
     training: ClassVar[Training] = PLAIN
-    needs: ClassVar[Collection[Need]] = ("model",)
+    needs: ClassVar[tuple[Need, ...]] = ("model",)
     sampled: ClassVar[bool] = False
     ensemble: ClassVar[bool] = False
     stored: ClassVar[tuple[type[Head] | type[DerivedPredictor], ...]] = ()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from surefoot.core.pipeline import Pipeline
 from surefoot.core.storage import Entry
 from surefoot.data.loader import Loader
 from surefoot.predictors.dropout import dropout_sites
-from surefoot.predictors.method import PLAIN, BaseMethod, Costs, Resources, Training, TrainingPlan
+from surefoot.predictors.method import PLAIN, BaseMethod, Costs, Need, Resources, Training, TrainingPlan
 from surefoot.predictors.network import Network, NetworkPredictor, Placement
 from surefoot.predictors.options import DropoutOptions
 from surefoot.predictors.sampling.sampler import count_dropouts
@@ -43,7 +43,7 @@ _WITH_DROPOUT, _FINETUNED = _TrainingWithDropout("dropout"), _TrainingWithDropou
 
 class _DropoutMethod(BaseMethod):
     tables = MappingProxyType({"dropout": DropoutOptions})
-    needs: Any = ("model", "layers")
+    needs: ClassVar[tuple[Need, ...]] = ("model", "layers")
 
     def why_unavailable(self, run: Resources) -> str:
         if not self._uses_own_dropout(run):

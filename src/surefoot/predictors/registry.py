@@ -16,6 +16,7 @@ _FILES = (
     "dropout",
     "evidential",
     "learned_confidence",
+    "tta",
 )
 
 METHODS: Registry[BaseMethod] = Registry(

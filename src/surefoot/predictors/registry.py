@@ -17,6 +17,7 @@ _FILES = (
     "evidential",
     "learned_confidence",
     "tta",
+    "laplace",
 )
 
 METHODS: Registry[BaseMethod] = Registry(

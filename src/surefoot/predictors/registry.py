@@ -18,6 +18,7 @@ _FILES = (
     "learned_confidence",
     "tta",
     "laplace",
+    "swag",
 )
 
 METHODS: Registry[BaseMethod] = Registry(

@@ -19,6 +19,7 @@ _FILES = (
     "tta",
     "laplace",
     "swag",
+    "losses",
 )
 
 METHODS: Registry[BaseMethod] = Registry(

@@ -26,7 +26,8 @@ _INTRODUCTION = """\
 # API reference
 
 This page is generated from the docstrings by `make docs`, and its examples are run by the tests. `help(NAME)` shows the
-same text. To begin, read the [tutorial](tutorial.md).
+same text. The examples assume `import torch`, `from torch import nn` and `from surefoot import *`.
+To begin, read the [tutorial](tutorial.md).
 """
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import surefoot
 from surefoot.calibration.registry import CALIBRATORS
 from surefoot.metrics.registry import METRICS
 from surefoot.ood.registry import SCORES
@@ -16,8 +17,9 @@ from surefoot.shifts.registry import SHIFTS
 
 script = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "write_api_reference.py")))
 PUBLIC = {name: each for module in script.MODULES for name, each in script.public_objects(module).items()}
-# Nobody calls these: one is raised, one is returned, and one can only be fitted by a run.
-WITHOUT_EXAMPLES = {"surefoot.InputError", "surefoot.Prediction", "surefoot.calibration.ShiftAware"}
+ASSUMED = {"torch": torch, "nn": torch.nn} | {name: getattr(surefoot, name) for name in surefoot.__all__}
+# Nobody calls these: one is raised, and the other can only be fitted by a run.
+WITHOUT_EXAMPLES = {"surefoot.InputError", "surefoot.calibration.ShiftAware"}
 
 
 def with_members(name):
@@ -62,7 +64,9 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
         for key, target in targets.items():
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
-                example = doctest.DocTestParser().get_doctest(inspect.getdoc(target) or "", {}, key, None, None)
+                example = doctest.DocTestParser().get_doctest(
+                    inspect.getdoc(target) or "", dict(ASSUMED), key, None, None
+                )
                 runner.run(example, out=report.append)
     finally:
         for registry, before in registered:  # The examples of plug-ins register things.

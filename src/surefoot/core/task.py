@@ -303,12 +303,3 @@ class Task(ABC):
 
     def write_predictions(self, evidence: Evidence) -> None:  # noqa: B027
         """Write the recommended method's predictions to files, if the task's settings ask for that."""
-
-    rows = property(lambda self: self.calibration_rows)  # MOVED
-    sample = property(lambda self: self.sample_answers)  # MOVED
-    positives = property(lambda self: self.sample_positives)  # MOVED
-    fooled = property(lambda self: self.unknowns_gallery)  # MOVED
-    export = property(lambda self: self.write_predictions)  # MOVED
-    fitted_decider = property(lambda self: self.fit_decider)  # MOVED
-    image_decisions = property(lambda self: self.image_metrics)  # MOVED
-    rows_up_to = property(lambda self: lambda seed, *rest: self.calibration_rows(*rest, seed))  # MOVED

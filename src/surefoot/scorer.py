@@ -20,7 +20,7 @@ from surefoot.core.arrays import (
 )
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Batch
-from surefoot.core.metric import Estimate, Layout
+from surefoot.core.metric import Estimate, Layout, MetricType
 from surefoot.core.predictions import Predictions
 from surefoot.core.probabilities import ProbabilityCheck
 from surefoot.core.task import Task
@@ -84,7 +84,7 @@ class _State:
 
     def _metric_set_for(self, task: Task) -> MetricSet:
         if self.task is None or self.metric_set is None:
-            metric_types = [*task.metric_types("labelled"), *for_every_task()]
+            metric_types: list[MetricType] = [*task.metric_types("labelled"), *for_every_task()]
             if self.names is not None:
                 known = [name for each in metric_types for name in each.metrics]
                 if unknown := [name for name in self.names if name not in known]:

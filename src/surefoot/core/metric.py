@@ -171,14 +171,17 @@ class Metric(ABC):
             self.kept[name].extend(pieces)
 
 
-class MetricType(Protocol):
-    """Anything that makes an accumulator: a subclass of `Metric`, or a function that a user registered."""
+class MetricFactory(Protocol):
+    """Makes an accumulator when it is called, as a subclass of `Metric` does. A user's registered function is one."""
 
     @property
     def metrics(self) -> tuple[str, ...]:
         """The names of the metrics that the accumulator computes."""
 
     def __call__(self, layout: Layout, /) -> Metric: ...
+
+
+MetricType = type[Metric] | MetricFactory
 
 
 @dataclass(frozen=True)

@@ -28,12 +28,12 @@ def logits_and_labels(probs: Any, labels: Any, void: Void) -> tuple[Tensor, Tens
 
 
 def measure(name: str, accumulator: type[Metric], probs: Any, labels: Any, void: Void, bins: int = 15) -> float:
-    """Compute the metric `name` with the accumulator that reports it. The result is NaN if it is undefined."""
+    """Compute the metric `name` with its accumulator, or return NaN. Masks are ranked by histogram, as in a run."""
     check_bins(bins)
     logits, labels = logits_and_labels(probs, labels, void)
     are_masks, classes = logits.dim() > 2, logits.shape[1]
     ranking = HistogramRanking if are_masks else ExactRanking
-    metric_types = [ranking] if accumulator is Ranking else needed_for([name], [ranking, accumulator])
+    metric_types = needed_for([name], [ranking] if issubclass(accumulator, Ranking) else [ranking, accumulator])
     metric_set = MetricSet(metric_types, Layout(classes, blocks=1, bins=bins))
     rows, step = logits.transpose(0, 1).flatten(1).T, max(1, _PIECE_VALUES // classes)
     for piece, truth in zip(rows.split(step), labels.flatten().split(step), strict=True):

@@ -13,6 +13,7 @@ from surefoot.core.arrays import as_tensor
 from surefoot.core.errors import InputError, is_out_of_memory
 from surefoot.core.foreign_errors import summarise
 from surefoot.core.metric import Estimate, Evaluation, Layout, Metric, Outcomes, Resampling, condensed
+from surefoot.core.process import ignoring_warnings
 from surefoot.core.seeds import reseed
 from surefoot.metrics.intervals import in_unit_range, percentile, proportion
 from surefoot.metrics.registry import METRICS
@@ -28,7 +29,7 @@ PARAMETERS = {
     "correct": "correct",
 }
 
-_TRIAL_ROWS = 61  # the function is first tried on this many rows; a prime is unlikely to be the number of classes
+_PROBE_ROWS = 61  # the function is first tried on this many rows; a prime is unlikely to be the number of classes
 _MOST_PIXELS = 1 << 17  # in the sample that a function of the whole set is given
 _MOST_VALUES = 1 << 21  # rows × classes, in that sample and in any set that is bootstrapped
 _DRAWS = 100  # each costs one call of a function of the whole set
@@ -123,13 +124,13 @@ class _UserAccumulator(Metric):
 
     def _returns_rows(self, columns: Columns) -> bool:
         """Find out which form the function has, by trying it on the first rows, repeated if they are too few."""
-        trial = {}
+        probe = {}
         for name, column in columns.items():
-            first = column[:_TRIAL_ROWS].cpu()
-            trial[name] = first[torch.arange(_TRIAL_ROWS) % len(first)]
+            first = column[:_PROBE_ROWS].cpu()
+            probe[name] = first[torch.arange(_PROBE_ROWS) % len(first)]
         try:
-            with warnings.catch_warnings(action="ignore"):
-                return self.user_metric.apply(trial).dim() == 1
+            with ignoring_warnings():
+                return self.user_metric.apply(probe).dim() == 1
         except InputError as error:
             if isinstance(error.__cause__, _DEPENDS_ON_THE_ROWS):
                 return False  # if it fails on the whole set too, `compute` raises that error
@@ -220,7 +221,7 @@ class _UserAccumulator(Metric):
             raise self._inconsistent()
         draws = _DRAWS if len(blocks) * self._width <= _MOST_VALUES else 0
         resampling = replace(resampling, weights=resampling.weights[: 1 + draws])
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             drawn = [self._drawn(rows, weights.long()[blocks]) for weights in resampling.weights[1:]]
         values = torch.tensor([float(value), *drawn], dtype=torch.float64)
         if not ((values < 0) | (values > 1)).any():

@@ -13,7 +13,7 @@ from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.ood import OOD_AREAS
 from surefoot.metrics.overlap import dice_by_class, iou_by_class
-from surefoot.metrics.ranking import Ranked, Ranking
+from surefoot.metrics.ranking import ExactRanking, Ranked
 
 
 def accuracy(probs: Any, labels: Any, *, void: Void = None) -> float:
@@ -131,7 +131,7 @@ def adaptive_ece(probs: Any, labels: Any, *, bins: int = 15, void: Void = None) 
         >>> round(metrics.adaptive_ece([[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.4, 0.6]], [0, 1, 1, 0], bins=2), 3)
         0.25
     """
-    return measure("adaptive_ece", Ranking, probs, labels, void, bins)
+    return measure("adaptive_ece", ExactRanking, probs, labels, void, bins)
 
 
 def classwise_ece(probs: Any, labels: Any, *, bins: int = 15, void: Void = None) -> float:
@@ -202,7 +202,7 @@ def auroc(probs: Any, labels: Any, *, void: Void = None) -> float:
         >>> round(metrics.auroc([[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.4, 0.6]], [0, 1, 1, 0]), 3)
         0.75
     """
-    return measure("auroc", Ranking, probs, labels, void)
+    return measure("auroc", ExactRanking, probs, labels, void)
 
 
 def aupr(probs: Any, labels: Any, *, void: Void = None) -> float:
@@ -223,7 +223,7 @@ def aupr(probs: Any, labels: Any, *, void: Void = None) -> float:
         >>> round(metrics.aupr([[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.4, 0.6]], [0, 1, 1, 0]), 3)
         0.833
     """
-    return measure("aupr", Ranking, probs, labels, void)
+    return measure("aupr", ExactRanking, probs, labels, void)
 
 
 def aurc(probs: Any, labels: Any, *, void: Void = None) -> float:
@@ -246,7 +246,7 @@ def aurc(probs: Any, labels: Any, *, void: Void = None) -> float:
         >>> round(metrics.aurc([[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.4, 0.6]], [0, 1, 1, 0]), 3)
         0.333
     """
-    return measure("aurc", Ranking, probs, labels, void)
+    return measure("aurc", ExactRanking, probs, labels, void)
 
 
 def augrc(probs: Any, labels: Any, *, void: Void = None) -> float:
@@ -267,7 +267,7 @@ def augrc(probs: Any, labels: Any, *, void: Void = None) -> float:
         >>> round(metrics.augrc([[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.4, 0.6]], [0, 1, 1, 0]), 3)
         0.188
     """
-    return measure("augrc", Ranking, probs, labels, void)
+    return measure("augrc", ExactRanking, probs, labels, void)
 
 
 def ood_auroc(in_scores: Any, out_scores: Any) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from surefoot.core.arrays import Void, check_foreground_marks, checked_labels, foreground_marks
 from surefoot.core.errors import InputError
+from surefoot.core.metric import MetricType
 from surefoot.core.task import Task
 from surefoot.data.classes import numbered
 from surefoot.data.multi_label import multi_label_error
@@ -72,5 +73,7 @@ def task_for(logits: Tensor, background: int | None = 0) -> Task:
 
 def metric_names() -> list[str]:
     """List every metric that outputs in memory can have, whichever task they turn out to be for."""
-    own = [each for task in (Classification(()), Segmentation(())) for each in task.metric_types("labelled")]
+    own: list[MetricType] = [
+        each for task in (Classification(()), Segmentation(())) for each in task.metric_types("labelled")
+    ]
     return list(dict.fromkeys(name for each in (*own, *for_every_task()) for name in each.metrics))

@@ -18,6 +18,7 @@ import surefoot
 from surefoot.cli import main
 from surefoot.engine.cluster import client as cluster
 from surefoot.engine.cluster import local as local_cluster
+from surefoot.shifts.registry import SHIFTS
 
 if sys.platform == "win32":
     pytest.skip("needs fork and signals", allow_module_level=True)
@@ -262,3 +263,16 @@ def test_the_missing_extra_is_named(study, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(surefoot.InputError, match=r"pip install .*\[cluster\]"):
         surefoot.study(study, cluster="local")
+
+
+def test_a_registered_shift_runs_on_workers_that_never_registered_it(address, photos, tmp_path, monkeypatch):
+    monkeypatch.setitem(SHIFTS, "dusk", SHIFTS["blur"])  # so that both entries are removed afterwards
+    monkeypatch.setitem(SHIFTS, "dawn", SHIFTS["blur"])
+    surefoot.register_shift("dusk", strengths=[0.9])(lambda images, strength: images * (1 - strength))
+    (tmp_path / "dawn.py").write_text(
+        "import surefoot, torch\n@surefoot.register_shift('dawn', strengths=[0.9])\n"
+        "def lighter(images, strength):\n    return images + strength * torch.rand_like(images)\n"
+    )
+    options = {"shifts": "dusk,dawn", "plugins": [tmp_path / "dawn.py"], "device": "cpu"}
+    alone, shared = (audit(colour_net(), photos, cluster=each, **options) for each in (None, address))
+    assert shared.rows() == alone.rows() and "dawn" in str(shared.rows()) and "dusk" in str(shared.rows())

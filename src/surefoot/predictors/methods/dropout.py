@@ -228,7 +228,7 @@ def _held_out_losses(run: Resources, placement: Placement) -> Tensor:
 
 def _by_image(outcomes: Outcomes, loss: str, images: int) -> Tensor:
     """A row with each image's summed loss, and a row with its number of answers."""
-    columns = map(outcomes.weighed, (outcomes.losses[loss], None))
+    columns = map(outcomes.weighted, (outcomes.losses[loss], None))
     return torch.stack([sums_by_cell(outcomes.positions, images, each).double() for each in columns])
 
 

@@ -6,6 +6,12 @@ from pathlib import Path
 import pytest
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+REGISTRIES = {
+    "metrics.registry": "METRICS",
+    "ood.registry": "SCORES",
+    "calibration.registry": "CALIBRATORS",
+    "shifts.registry": "SHIFTS",
+}
 
 
 def pytest_addoption(parser):
@@ -19,12 +25,13 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _only_built_in_metrics_remain():
-    """A metric that a test or an example registers would otherwise be measured in every later test."""
+def _only_built_in_entries_remain():
+    """What a test or an example registers would otherwise show in every later test."""
     yield
-    if registry := sys.modules.get("surefoot.metrics.registry"):
-        for name in registry.METRICS.keys() - registry.METRICS.built_in:
-            del registry.METRICS[name]
+    for home, table in REGISTRIES.items():
+        if registry := getattr(sys.modules.get(f"surefoot.{home}"), table, None):
+            for name in registry.keys() - registry.built_in:
+                del registry[name]
 
 
 @pytest.fixture(scope="session")

@@ -122,3 +122,14 @@ def test_scores_that_do_not_come_straight_from_the_last_layer_are_refused(tmp_pa
     for net, data in cases:
         with pytest.raises(InputError, match="laplace cannot be used: the model's class scores do not come straight"):
             surefoot.audit(net, data, **QUIET)
+
+
+def test_a_layer_that_begins_as_the_identity_is_noticed_after_training(tmp_path):
+    write_folders(tmp_path / "train", 8)
+    layers = "nn.Flatten(), nn.Linear(432, 3), nn.BatchNorm1d(3)"
+    (tmp_path / "net.py").write_text(f"from torch import nn\ndef build():\n    return nn.Sequential({layers})\n")
+    study = 'model.name = "net.py:build"\ndata = { train = "train", test = 0.25, validation = 0.25 }'
+    (tmp_path / "study.toml").write_text(study)
+    settings = {"methods": "laplace", "shifts": "none", "training": {"epochs": 2, "learning_rate": 0.1}}
+    with pytest.raises(InputError, match="class scores do not come straight"):
+        surefoot.study(tmp_path / "study.toml", out=tmp_path / "run", settings=settings, progress=False)

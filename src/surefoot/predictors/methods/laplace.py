@@ -39,6 +39,7 @@ Tensors = Mapping[str, Tensor]
 
 _WIDEST_KRONECKER = 4096  # features or classes, beyond which a factor takes too long to decompose
 _PRIOR_RANGE = (1e-6, 1e9)
+_NO_LAYER = "the model's class scores do not come straight from one linear layer or 1×1 convolution"
 _BUFFER = "laplace_"  # the prefix of the posterior's tensors on a segmenter's last layer
 
 
@@ -174,8 +175,8 @@ class Laplace(BaseMethod):
     stored = (LaplacePredictor,)
 
     def why_unavailable(self, run: Resources) -> str:
-        if _layer_name(run) is None:
-            return "the model's class scores do not come straight from one linear layer or 1×1 convolution"
+        if _layer_name(run, run.start()) is None:
+            return _NO_LAYER
         if run.training_images is None and len(run.held_out.folds.unique()) < 2:
             return "there are too few images, or groups of them, to fit on some and judge on others. Give --train"
         return ""
@@ -205,8 +206,9 @@ def _images_to_read(run: Resources) -> Loader:
 def _fitted(run: Resources, folds: Sequence[int]) -> LaplacePredictor:
     """Fit on these folds of the held-out images. All training images count as fold 0."""
     options, network, loader = run.options(LaplaceOptions), run.network(PLAIN), _images_to_read(run)
-    name = _layer_name(run)
-    assert name is not None
+    # The check is repeated on the trained network: a layer after the last one may have begun as the identity.
+    if (name := run.once(_layer_name, lambda: _layer_name(run, network))) is None:
+        raise InputError(f"The method laplace cannot be used: {_NO_LAYER}.")
     layer: Any = network.module.get_submodule(name)
     structure = options.structure or ("kronecker" if max(layer.weight.shape) <= _WIDEST_KRONECKER else "diagonal")
     kind = "training images" if run.training_images else "held-out images"
@@ -263,10 +265,10 @@ def _sums_by_fold(
     return totals
 
 
-def _layer_name(run: Resources) -> str | None:
+def _layer_name(run: Resources, network: Network) -> str | None:
     """The name of the layer whose outputs are the logits, if there is one."""
     find = _classifiers_layer if run.model.feature_layer else _segmenters_layer
-    return run.once(find, lambda: find(run.start(), run.example.cpu()))
+    return find(network, run.example.cpu())
 
 
 @torch.no_grad()

@@ -19,7 +19,10 @@ MODULES = (surefoot, calibration, ood, conformal, metrics)
 # An estimator's other methods are for the engine. Its fitted attributes are described in the class's docstring.
 _OF_AN_ESTIMATOR = {"fit", "predict", "predict_proba", "predict_log_proba", "score_samples", "get_params", "set_params"}
 # In any other class, every member without a leading underscore is public, except these.
-_INTERNAL = {"Guard": {"answer", "answer_all", "check_loads", "open", "reader", "write"}}
+_INTERNAL = {
+    "Guard": {"answer", "answer_all", "check_loads", "open", "reader", "write"},
+    "Scorer": {"persistent", "set_dtype"},
+}
 
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises|Examples?):\n((?:(?:    .*)?\n)*)", re.MULTILINE)
 _INTRODUCTION = """\

@@ -98,6 +98,14 @@ def load_plugins(files: AnyPath | Iterable[AnyPath] | None) -> None:
 
     Args:
         files: One file, several, or None.
+
+    Example:
+        >>> import pathlib, tempfile, surefoot
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     file = pathlib.Path(folder, "mine.py")
+        ...     _ = file.write_text("print('A real plug-in would call surefoot.register_score here.')")
+        ...     surefoot.load_plugins(file)
+        A real plug-in would call surefoot.register_score here.
     """
     for file in [files] if isinstance(files, str | os.PathLike) else files or ():
         if not isinstance(file, str | os.PathLike):

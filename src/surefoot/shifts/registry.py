@@ -94,6 +94,7 @@ def register_shift(
         >>> @surefoot.register_shift("dusk", strengths=(0.3, 0.6), unit="share of the light lost", strongest=1)
         ... def dusk(images, strength):
         ...     return images * (1 - strength)
+        >>> from surefoot.shifts.registry import find_shift
         >>> find_shift("dusk").strengths
         (0.3, 0.6)
     """

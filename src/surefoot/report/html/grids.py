@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from surefoot.core.metric import Estimate
+from surefoot.core.metric import Estimate, MetricInfo
 from surefoot.engine.findings import CLEAN, Condition
 from surefoot.report.comparisons import change
-from surefoot.report.glossary import GLOSSARY, NUMBER, UNDEFINED, Metric, in_order, metric
+from surefoot.report.glossary import GLOSSARY, NUMBER, UNDEFINED, in_order, metric
 from surefoot.report.html.charts import Axis
 from surefoot.report.html.entries import ListedMethod
 
@@ -22,7 +22,7 @@ _TRADED = ("ct", "cf", "ut", "rar", "rer", "flagged_right", "flagged_wrong", "fl
 class Column:
     """One metric of every listed method."""
 
-    metric: Metric
+    metric: MetricInfo
     estimates: tuple[Estimate, ...]  # one for each entry
 
     def is_best(self, estimate: Estimate) -> bool:
@@ -48,7 +48,7 @@ def measured(entries: Sequence[ListedMethod], condition: Condition = CLEAN) -> l
 class Forest:
     """A forest plot of each method's paired difference from its baseline."""
 
-    metric: Metric
+    metric: MetricInfo
     changes: tuple[Estimate, ...]
     axis: Axis
 

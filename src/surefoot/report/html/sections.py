@@ -17,7 +17,7 @@ from surefoot.report.glossary import SHARE
 from surefoot.report.html import figures, grids
 from surefoot.report.html.charts import Axis, Chart, Series
 from surefoot.report.html.entries import ListedMethod
-from surefoot.report.words.guard import bound_under_shift, effects, rules
+from surefoot.report.words.guard import bound_under_shift, effects, measured_on, rules
 from surefoot.report.words.robustness import flagging
 from surefoot.report.words.thresholds import ThresholdTable, threshold_table
 from surefoot.report.words.verdict import Verdict
@@ -45,6 +45,7 @@ class ClassSection:
     rows: list[ClassRow]  # the lowest recall first
     hidden: int  # further classes, which are only in the CSV file
     marks: dict[str, str]  # the words that stand beside a class's name in every table
+    remark: str  # why the guard's columns may differ from the model's
 
 
 def class_section(findings: Findings, fitness: Fitness) -> ClassSection:
@@ -54,9 +55,10 @@ def class_section(findings: Findings, fitness: Fitness) -> ClassSection:
         cells = (guarded.get(result.name, {}).get(column) for column in ("answered", "wrong_of_answered"))
         return ClassRow(result, *(math.nan if cell is None else cell for cell in cells))
 
+    remark = measured_on(findings, findings.guard) if findings.guard else ""
     marks = {each.name: "almost never found" if each.recall.value else "never found" for each in fitness.never_found}
     shown = [each for place, each in enumerate(fitness.classes) if place < _MOST_ROWS or each.name in marks]
-    return ClassSection(member_units(findings), list(map(row, shown)), len(fitness.classes) - len(shown), marks)
+    return ClassSection(member_units(findings), list(map(row, shown)), len(fitness.classes) - len(shown), marks, remark)
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from surefoot.core.exhibits import plain_name
-from surefoot.core.metric import Estimate
+from surefoot.core.metric import Estimate, MetricInfo
 from surefoot.engine.findings import Choice, Findings
 from surefoot.report.assessment.calibration import harmful_remedy
 from surefoot.report.comparisons import best_on_test, change, is_contradicted, measurable
-from surefoot.report.glossary import SHARE, Metric
+from surefoot.report.glossary import SHARE
 from surefoot.report.words.wording import Point, capital, counted, listed, plain, sentences
 
 
@@ -107,7 +107,7 @@ def _against(findings: Findings, method: str, other: str, names: Iterable[str]) 
     return level and f"{opening} shows no measurable difference in {level} on the test images."
 
 
-def _effect(row: Metric, difference: Estimate) -> str:
+def _effect(row: MetricInfo, difference: Estimate) -> str:
     verb = "worsens" if row.gain(difference.value) < 0 else "cuts" if difference.value < 0 else "raises"
     return f"{verb} {row.phrase} by {row.change(difference)}"
 

@@ -6,8 +6,9 @@ from typing import Literal
 
 from surefoot.core.errors import some
 from surefoot.core.exhibits import plain_name
+from surefoot.core.metric import MetricInfo
 from surefoot.engine.findings import Findings
-from surefoot.report.glossary import Metric, metric
+from surefoot.report.glossary import metric
 
 Tone = Literal["good", "bad", "plain"]
 
@@ -42,7 +43,7 @@ class Point:
         return "\n".join([opening, *(f"  - {item}" for item in self.items)])
 
 
-def plain(name: str) -> Metric:
+def plain(name: str) -> MetricInfo:
     """Look up a metric, and give it the plain name that the verdict uses."""
     return replace(metric(name), phrase=_PLAIN[name]) if name in _PLAIN else metric(name)
 

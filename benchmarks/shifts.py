@@ -17,7 +17,7 @@ from PIL import Image
 from timing import best_seconds, show
 
 from surefoot.core.seeds import image_seeds
-from surefoot.shifts.catalogue import SHIFTS, apply_shift
+from surefoot.shifts.registry import SHIFTS, apply_shift
 
 # ours -> (theirs, our strength at 224 pixels that is near it)
 PAIRS = {

@@ -35,7 +35,7 @@ from surefoot.engine.study_file import read_study
 from surefoot.methods import MethodSpec
 from surefoot.predictors.network import Network, NetworkPredictor, Placement
 from surefoot.predictors.training import Trainer
-from surefoot.shifts.catalogue import find_shift
+from surefoot.shifts.registry import find_shift
 from surefoot.tasks.classification.opening import open_classifier
 from surefoot.tasks.classification.task import Classification
 

@@ -27,7 +27,7 @@ from surefoot.ood.registry import SCORES
 from surefoot.predictors.cuda_graph import GraphedBackward
 from surefoot.predictors.sampling.sampler import Optimisations, Sampler
 from surefoot.shifts.augment import AUGMENTATIONS
-from surefoot.shifts.catalogue import SHIFTS, apply_shift
+from surefoot.shifts.registry import SHIFTS, apply_shift
 
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs --gpu and a CUDA GPU")

@@ -24,7 +24,7 @@ from surefoot.core.metric import Estimate, Layout, MetricType
 from surefoot.core.predictions import Predictions
 from surefoot.core.probabilities import ProbabilityCheck
 from surefoot.core.task import Task
-from surefoot.data.saved.frames import read_frame
+from surefoot.data.saved.outputs import read_frame
 from surefoot.data.splits import MOST_BLOCKS
 from surefoot.data.tables.files import is_frame
 from surefoot.metrics.abstention import Terms, counts_at

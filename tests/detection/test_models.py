@@ -12,7 +12,7 @@ from surefoot.core.images import Preprocess
 from surefoot.engine.findings import Condition
 from surefoot.models.options import ModelOptions
 from surefoot.models.registry import load_detector
-from surefoot.shifts.catalogue import apply_shift, find_shift
+from surefoot.shifts.registry import apply_shift, find_shift
 from surefoot.tasks.detection.boxes import GONE, Found, Objects, as_table
 from surefoot.tasks.detection.models.adapters import SsdAdapter
 from surefoot.tasks.detection.models.heads import Anchored, Queries

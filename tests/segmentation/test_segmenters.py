@@ -15,7 +15,7 @@ from surefoot.engine.study_file import read_study
 from surefoot.models.logits import ScoreFormat
 from surefoot.models.unet import UNet
 from surefoot.predictors.sampling.fast.winograd import winograd_conv2d
-from surefoot.shifts.catalogue import SHIFTS, apply_shift
+from surefoot.shifts.registry import SHIFTS, apply_shift
 from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 
 MIXED = [(16, 24), (20, 12), (16, 24), (9, 31), (16, 16), (12, 12)]

@@ -148,7 +148,7 @@ class Task(ABC):
             batch: The N images that they are for.
         """
 
-    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
+    def merge_with_members(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         """Like `merge`, but also keep each pass's logits and any features, for the scores that need those."""
         return self.merge(passes, batch)
 

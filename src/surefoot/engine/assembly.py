@@ -13,13 +13,13 @@ from surefoot.core.predictions import Predictions
 from surefoot.core.task import Evidence
 from surefoot.core.version import __version__
 from surefoot.engine.abstention import unknown_classes
-from surefoot.engine.collapse import collapse_warnings
 from surefoot.engine.eval_sets import EvalSets, Evaluations
 from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, Sweep
 from surefoot.engine.method import Method
 from surefoot.engine.named_images import named_images
 from surefoot.engine.store import BatchPredictions
-from surefoot.shifts.batches import shifted
+from surefoot.methods import method_warnings
+from surefoot.shifts.registry import shifted
 from surefoot.tasks.pictures import picture
 
 
@@ -39,7 +39,7 @@ def assemble(
     warnings = (
         *splits.warnings,
         *task.warnings(evidence),
-        *(text for name in methods for text in collapse_warnings(methods[name].spec, each[name].evaluation)),
+        *(text for name in methods for text in method_warnings(methods[name].spec, each[name].evaluation)),
         *(f"{plain_name(name).capitalize()}: {stage.warning}" for name, stage in stages if stage.warning),
     )
     input_notes = tuple(dict.fromkeys(splits.notes))

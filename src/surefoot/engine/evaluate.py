@@ -21,8 +21,7 @@ from surefoot.engine.method import Method
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.metric_set import MetricSet
 from surefoot.metrics.registry import for_every_task
-from surefoot.shifts.batches import shifted
-from surefoot.shifts.catalogue import shift_digest
+from surefoot.shifts.registry import shift_digest, shifted
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from surefoot.engine.held_out import HeldOut, samplings_of
 from surefoot.engine.method import Method
 from surefoot.guard.stages import stages_entry, stages_from
 from surefoot.methods import BASELINE, MethodSpec
-from surefoot.shifts.catalogue import FAMILIES
+from surefoot.shifts.registry import FAMILIES
 
 # An estimator fitted on all the rows of a fold; and then, if it reads shifted copies, without each family of shift.
 Fits = CrossFitted[list[Estimator]]
@@ -68,7 +68,7 @@ class Fitter:
 
     def _keyed(self, method: Method) -> Method:
         spec, task = method.spec, self.context.task
-        merge = task.merge_apart if method.pipelines.full.sampling in self._with_members else task.merge
+        merge = task.merge_with_members if method.pipelines.full.sampling in self._with_members else task.merge
         pipelines = method.pipelines.map(lambda each: replace(each, merge=merge, stages=()))
         held_out = self.held_out.loader.key if spec.has_stages else None
         training = self.held_out.training.key if self.held_out.training and "training features" in spec.needs else None

@@ -24,8 +24,7 @@ from surefoot.engine.context import RunContext
 from surefoot.engine.cross_fit import CrossFitted
 from surefoot.models.features import head_weights
 from surefoot.predictors.network import Network, NetworkPredictor
-from surefoot.shifts.batches import shifted
-from surefoot.shifts.catalogue import FAMILIES, SHIFTS
+from surefoot.shifts.registry import FAMILIES, SHIFTS, shifted
 
 Pipelines = CrossFitted[Pipeline]
 Samplings = tuple[tuple[str, ...], ...]  # that of each of a method's pipelines
@@ -123,7 +122,7 @@ class HeldOut:
         if network.key not in self._training_features:
             assert self.training is not None
             task, loader, sample = self.context.task, self.training.random_part(_TRAINING_IMAGES), RowSample()
-            pipeline = Pipeline((NetworkPredictor(network),), task.merge_apart)
+            pipeline = Pipeline((NetworkPredictor(network),), task.merge_with_members)
             with self.context.progress.step("Training images, for their features", len(loader)) as advance:
                 for found in self.context.store.predict(loader, advance):
                     sample.add(task.calibration_rows(found.uncalibrated(pipeline), found.batch))

@@ -17,9 +17,8 @@ from surefoot.core.shift import Shift
 from surefoot.core.task import Task
 from surefoot.data.decode import unused_bands
 from surefoot.data.formats.dataset import is_dataset, prepared_like
-from surefoot.engine.building.builder import SavedOutputsBuilder
-from surefoot.engine.building.network_builder import NetworkBuilder
-from surefoot.engine.building.supply import NetworkSupply
+from surefoot.engine.building.builder import ModelBuilder, SavedOutputsBuilder
+from surefoot.engine.building.resources import RunResources
 from surefoot.engine.cache import Cache
 from surefoot.engine.context import RunContext
 from surefoot.engine.deploy import deploy
@@ -32,10 +31,9 @@ from surefoot.engine.run_folder import RunFolder
 from surefoot.engine.settings import Settings
 from surefoot.engine.splits import Splits, open_splits
 from surefoot.guard.guard import Guard
-from surefoot.models.members import check_distinct
 from surefoot.models.registry import find_source
-from surefoot.shifts.catalogue import check_strength, find_shift
-from surefoot.shifts.custom import custom_shift
+from surefoot.models.weights import check_distinct
+from surefoot.shifts.registry import check_strength, custom_shift, find_shift
 from surefoot.tasks.loader import TaskLoader
 from surefoot.tasks.mismatch import check_model_suits_data
 from surefoot.tasks.pictures import picture
@@ -67,8 +65,8 @@ def _run_model(
         shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]
         splits.notes.append("The network is costly, so each shift was tried at one strength. --shifts gives all three.")
     eval_sets = EvalSets(context, splits, model.preprocess, shifts)
-    supply = NetworkSupply(context, model, splits, eval_sets.held_out, from_scratch)
-    findings, fitted = run_experiment(eval_sets, NetworkBuilder(supply))
+    supply = RunResources(context, model, splits, eval_sets.held_out, from_scratch)
+    findings, fitted = run_experiment(eval_sets, ModelBuilder(supply))
     pixels = eval_sets.test.first().images
     assert pixels is not None
     seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")

@@ -4,10 +4,7 @@ import json
 from typing import Any
 
 from surefoot.engine.options import CommonSettings
-from surefoot.engine.options import DataOptions as DataOptions  # noqa: F401, PLC0414, I001  MOVED
-from surefoot.engine.options import OodSet as OodSet  # noqa: F401, PLC0414, I001  MOVED
 from surefoot.metrics.abstention import Terms
-from surefoot.predictors.options import DropoutOptions as DropoutOptions  # noqa: F401, PLC0414, I001  MOVED
 from surefoot.predictors.registry import MethodTables
 
 

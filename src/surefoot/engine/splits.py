@@ -11,11 +11,10 @@ from surefoot.core.errors import InputError, some
 from surefoot.core.exhibits import RoutineNote
 from surefoot.core.images import ImageSet
 from surefoot.core.predictions import FOLDS
-from surefoot.data.copies import copies_among, filler_among, groups_of, labels_at
+from surefoot.data.copies import copies_among, filler_among, groups_of, labels_at, with_copies_marked
 from surefoot.data.files import Split
-from surefoot.data.identical_outputs import with_copies_marked
 from surefoot.data.splits import found_in, group_ranks, hold_out, sample, subset
-from surefoot.engine.settings import DataOptions, OodSet
+from surefoot.engine.options import DataOptions, OodSet
 from surefoot.tasks.loader import TaskLoader
 
 LABELLED_SETS = ("train", "validation", "test")

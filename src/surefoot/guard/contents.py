@@ -120,5 +120,5 @@ def _assemble(
                 entry = entry_of(_NETWORK.format(number))
                 predictors[number] = predictor = weights.predictor_from(entry, member, model, bare, task)
                 weights.check_outputs(predictor, entry, manifest.inputs.shape, device)
-        pipeline = Pipeline(tuple(predictors), task.merge_apart if manifest.apart else task.merge, tuple(stages))
+        pipeline = Pipeline(tuple(predictors), task.merge_with_members if manifest.apart else task.merge, tuple(stages))
         return manifest, postprocessor, pipeline, entry_of(_BASELINE).tensors

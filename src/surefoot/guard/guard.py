@@ -20,11 +20,10 @@ from surefoot.core.storage import AnyPath, write_whole
 from surefoot.data.saved.logits import Kind
 from surefoot.guard import contents, drift, weights
 from surefoot.guard.folder import IN_A_RUN, MANIFEST, Commit, DamagedGuard, errors_as_damage
-from surefoot.guard.inputs import Opened, Reader
+from surefoot.guard.inputs import Axes, Opened, Reader
 from surefoot.guard.locks import lock_of
 from surefoot.guard.manifest import Manifest
 from surefoot.guard.saved_inputs import SavedReader
-from surefoot.guard.tensor_inputs import Axes
 from surefoot.guard.unreadable import Unreadable, answer_each, with_placeholders
 from surefoot.plugins import load_plugins
 from surefoot.tasks.answers import Answers

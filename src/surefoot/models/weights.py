@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from surefoot.core.copying import copy_module
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
-from surefoot.data.class_lists import listed_names
+from surefoot.data.classes import listed_names
 from surefoot.data.torch_files import read_torch_file
 from surefoot.models.structure import is_plain
 from surefoot.models.surgery import LAYERS, resize_layer

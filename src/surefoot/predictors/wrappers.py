@@ -13,8 +13,8 @@ from surefoot.core.errors import InputError
 from surefoot.core.process import library_call
 from surefoot.core.seeds import content_seeds
 from surefoot.models.logits import OutputPath, ScoreFormat, output_tensors, unwrap
-from surefoot.models.members import check_distinct
 from surefoot.models.output_kind import decide_kind, extreme_rows, traced_kinds
+from surefoot.models.weights import check_distinct
 from surefoot.predictors.mixture import entropy, mix
 from surefoot.predictors.sampling.sampler import Sampler
 

@@ -4,9 +4,7 @@ from dataclasses import replace
 from typing import get_args
 
 import surefoot.tasks.registry  # noqa: F401  (each task registers its own metrics when it is imported)
-from surefoot.core.metric import UNDEFINED as UNDEFINED  # noqa: F401, PLC0414, I001  MOVED
 from surefoot.core.metric import MetricInfo, Topic
-from surefoot.core.metric import MetricInfo as Metric  # noqa: F401, PLC0414, I001  MOVED
 from surefoot.metrics.registry import METRICS
 
 GLOSSARY = METRICS

@@ -11,8 +11,6 @@ from surefoot.core.images import Batch
 from surefoot.core.pipeline import Raw
 from surefoot.core.predictions import Predictions
 from surefoot.core.task import Task
-from surefoot.metrics.categorical import categorical_outcomes as categorical_outcomes  # noqa: F401, PLC0414, I001  MOVED
-from surefoot.metrics.categorical import likeliest as likeliest  # noqa: F401, PLC0414, I001  MOVED
 from surefoot.predictors.mixture import mix
 
 
@@ -38,7 +36,7 @@ class Categorical(Task):
         """Average the probabilities of these logits, which are (passes, N, classes, *spatial)."""
         return mix(passes, information=False)
 
-    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
+    def merge_with_members(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         held = list(passes)
         parts = [named_parts(raw) for raw in held]
         names = parts[0].keys() & {"logits", "features"}

@@ -13,11 +13,10 @@ from surefoot.core.arrays import Void, check_foreground_marks, checked_labels, f
 from surefoot.core.errors import InputError
 from surefoot.core.metric import MetricType
 from surefoot.core.task import Task
-from surefoot.data.classes import numbered
-from surefoot.data.multi_label import multi_label_error
+from surefoot.data.classes import multi_label_error, numbered
 from surefoot.metrics.registry import for_every_task
 from surefoot.tasks.classification.task import Classification
-from surefoot.tasks.segmentation.data.one_hot import without_one_hot
+from surefoot.tasks.segmentation.data.masks import without_one_hot
 from surefoot.tasks.segmentation.pixels import VOID, bands, shaped_for
 from surefoot.tasks.segmentation.task import Segmentation
 

@@ -16,7 +16,7 @@ from surefoot.engine.method import Method
 from surefoot.methods import MethodSpec
 from surefoot.predictors.method import PLAIN, BaseMethod, Costs, Training
 from surefoot.predictors.network import NetworkPredictor
-from surefoot.shifts.catalogue import FAMILIES
+from surefoot.shifts.registry import FAMILIES
 
 _TRAINING_COST = 4  # of an image in training, in forward passes of the folded network; bfloat16 on a GPU makes it 1
 

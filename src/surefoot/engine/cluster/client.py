@@ -27,7 +27,7 @@ from surefoot.engine.cluster.shipping import Parcel, pack
 from surefoot.engine.cluster.worker import WorkerSetup, work
 from surefoot.engine.context import RunContext
 from surefoot.engine.jobs import Job, Keep, Runner
-from surefoot.engine.settings import DataOptions
+from surefoot.engine.options import DataOptions
 
 TURN_SECONDS = 300.0  # after this long, a worker returns its job's checkpoint to be stored
 

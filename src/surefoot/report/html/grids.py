@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from surefoot.core.metric import Estimate, MetricInfo
+from surefoot.core.metric import UNDEFINED, Estimate, MetricInfo
 from surefoot.engine.findings import CLEAN, Condition
 from surefoot.report.comparisons import change
-from surefoot.report.glossary import GLOSSARY, NUMBER, UNDEFINED, in_order, metric
+from surefoot.report.glossary import GLOSSARY, NUMBER, in_order, metric
 from surefoot.report.html.charts import Axis
 from surefoot.report.html.entries import ListedMethod
 

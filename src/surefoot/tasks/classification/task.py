@@ -17,10 +17,11 @@ from surefoot.core.shift import Warp
 from surefoot.core.task import Criterion, Evidence, Scope
 from surefoot.metrics.by_image import ByImage
 from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
+from surefoot.metrics.categorical import categorical_outcomes
 from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import Confusion, PerClass
 from surefoot.metrics.ranking import ExactRanking
-from surefoot.tasks.categorical import Categorical, categorical_outcomes
+from surefoot.tasks.categorical import Categorical
 from surefoot.tasks.classification.report import class_table, fooled_gallery, mistakes_gallery, mistakes_table
 from surefoot.tasks.deciders import Decider, TopLabelDecider
 from surefoot.tasks.top_label import top_label_outcomes
@@ -48,8 +49,8 @@ class Classification(Categorical):
     def warp(self, targets: Any, warp: Warp) -> Any:
         return targets
 
-    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
-        output = super().merge_apart(passes, batch)
+    def merge_with_members(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
+        output = super().merge_with_members(passes, batch)
         if batch.images is None or batch.images.dim() < 4:
             return output
         # Downsampling in two steps exports to ONNX at any size, and reads only a few pixels of a large image.
@@ -109,7 +110,7 @@ class TopClassOnly(Classification):
         ((saved,),) = passes
         return Predictions(saved[:, :2], saved[:, 2].long())
 
-    def merge_apart(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
+    def merge_with_members(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         return self.merge(passes, batch)
 
     def calibration_rows(

@@ -17,8 +17,8 @@ from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch, ImageSet, Lazy
 from surefoot.core.predictions import Predictions
 from surefoot.data.saved.logits import Kind
+from surefoot.metrics.categorical import likeliest
 from surefoot.tasks.answers import Answers
-from surefoot.tasks.categorical import likeliest
 from surefoot.tasks.postprocessor import MapWriter, Origin, Postprocessor, Run, common_fields, decide
 from surefoot.tasks.segmentation.answers import Masks
 from surefoot.tasks.segmentation.data.names import stem

@@ -23,10 +23,12 @@ from surefoot.core.shift import Warp
 from surefoot.core.task import Criterion, Evidence, Scope
 from surefoot.metrics.by_image import SampledByImage
 from surefoot.metrics.calibration import ClasswiseCalibration
+from surefoot.metrics.categorical import categorical_outcomes
 from surefoot.metrics.means import Means
+from surefoot.metrics.overlap import dice_by_class
 from surefoot.metrics.ranking import HistogramRanking
 from surefoot.predictors.mixture import mix
-from surefoot.tasks.categorical import Categorical, categorical_outcomes
+from surefoot.tasks.categorical import Categorical
 from surefoot.tasks.deciders import Decider, PixelDecider
 from surefoot.tasks.segmentation.image_decision import (
     THRESHOLD,
@@ -35,7 +37,7 @@ from surefoot.tasks.segmentation.image_decision import (
     unfamiliar_share,
 )
 from surefoot.tasks.segmentation.metrics.counts import Piece, PixelCalibration, PixelsByClass
-from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, DiceCalibration, dice_by_class
+from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, DiceCalibration
 from surefoot.tasks.segmentation.metrics.overlap import Cases, Overlap, agreement
 from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
 from surefoot.tasks.segmentation.models.loss import cross_entropy, on_one_grid, soft_dice

@@ -24,7 +24,7 @@ from surefoot.models.registry import load_detector
 from surefoot.models.sources.huggingface import framing_of, is_huggingface_detector
 from surefoot.models.sources.torchvision_zoo import is_torchvision_detector
 from surefoot.models.surgery import resize_layer
-from surefoot.tasks.detection.data.classes import BACKGROUND, classes_of, shared_classes
+from surefoot.tasks.detection.data.annotations import BACKGROUND, classes_of, shared_classes
 from surefoot.tasks.detection.data.sources import holds_boxes
 from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, read_boxes
 from surefoot.tasks.detection.options import DetectionOptions

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from surefoot.core.odds import top_class
-from surefoot.metrics.overlap import dice_by_class as dice_by_class  # noqa: F401, PLC0414, I001  MOVED
 from surefoot.tasks.segmentation.pixels import BAND_VALUES
 
 _LEAST_PEAK, _LEAST_DICE = 1e-6, 1e-4  # they keep log-odds finite

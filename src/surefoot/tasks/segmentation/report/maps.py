@@ -10,7 +10,7 @@ from torch import Tensor
 from surefoot.core.images import Lazy
 from surefoot.core.predictions import Predictions
 from surefoot.core.task import Evidence
-from surefoot.tasks.categorical import likeliest
+from surefoot.metrics.categorical import likeliest
 from surefoot.tasks.segmentation.data.masks import MaskFile
 from surefoot.tasks.segmentation.pixels import Maps, entropy_share, maps_by_band, resized
 from surefoot.tasks.segmentation.report.map_folder import MapFolder

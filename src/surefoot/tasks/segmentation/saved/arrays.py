@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from surefoot.core.arrays import as_logits, check_not_probabilities
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.foreign_errors import as_input_error
@@ -25,7 +26,6 @@ from surefoot.data.files import listing
 from surefoot.data.saved.logits import Kind
 from surefoot.tasks.segmentation.data.names import stem
 from surefoot.tasks.segmentation.data.nifti import is_nifti, read_voxels
-from surefoot.tasks.tensors import as_logits, check_not_probabilities
 
 _KINDS: dict[str, Kind] = {"logits": "logits", "logit": "logits"}
 _KINDS |= dict.fromkeys(("probabilities", "probability", "probs", "softmax"), "probabilities")

@@ -14,6 +14,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from surefoot.core.arrays import as_logits
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.exhibits import RoutineNote
@@ -25,7 +26,7 @@ from surefoot.data.files import Split
 from surefoot.data.limits import MAX_MASK_CLASSES
 from surefoot.data.saved.logits import Kind
 from surefoot.data.threads import in_threads
-from surefoot.models.members import check_distinct
+from surefoot.models.weights import check_distinct
 from surefoot.tasks.loader import as_numbers, kind_for_guard, saved_paths
 from surefoot.tasks.segmentation.data.classes import joined
 from surefoot.tasks.segmentation.data.legend import Legend, find_legend
@@ -36,7 +37,6 @@ from surefoot.tasks.segmentation.data.sources import find_masks, grouped
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID, shaped_for, stretches_to
 from surefoot.tasks.segmentation.saved.arrays import SavedArray, arrays_in, files_by_case, folds_in
-from surefoot.tasks.tensors import as_logits
 
 _COMPARED_CASES = 8  # how many are compared with their masks, if only that can tell the order of the axes
 

@@ -7,7 +7,7 @@ from synthetic import colour_net, write_folders
 from torch import nn
 
 import surefoot
-from surefoot.predictors.training_options import TrainingOptions
+from surefoot.predictors.training import TrainingOptions
 
 
 class Memory(nn.Module):

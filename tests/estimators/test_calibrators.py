@@ -4,6 +4,7 @@ from sklearn.isotonic import IsotonicRegression
 from synthetic import logits_and_labels
 from torch.nn.functional import cross_entropy
 
+from surefoot.calibration import Auto
 from surefoot.calibration.registry import CALIBRATORS
 from surefoot.core.predictions import LabelledPredictions, Predictions
 
@@ -41,6 +42,13 @@ def test_each_undoes_its_own_distortion_and_auto_finds_it(name):
 @pytest.mark.parametrize("name", ["vector", "matrix", "auto"])
 def test_three_rows_a_class_do_not_overfit(name):
     assert excess_nll(name, DISTORTIONS["temperature"], rows=300, classes=100)[0] < 0.12
+
+
+def test_auto_keeps_to_a_temperature_on_copies_of_a_few_images():
+    for seed in range(20):
+        logits, labels = logits_and_labels(15, classes=5, seed=seed)
+        copies = torch.arange(15).repeat(10)
+        assert Auto().fit(logits[copies], labels[copies], groups=copies).chosen_ == "temperature"
 
 
 def test_isotonic_follows_scikit_learn_and_keeps_the_order():

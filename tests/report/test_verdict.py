@@ -67,6 +67,16 @@ def test_a_shift_breaks_at_its_mildest_material_strength():
     assert "no clear harm from fog" in text
 
 
+def test_a_few_calibrated_answers_under_a_shift_are_no_break():
+    breaks = 0
+    for seed in range(20):
+        logits, truth = calibrated(60, seed=seed)
+        findings = run({"vanilla": LOGITS}, TRUTH, shifted={("noise", 0.1): LOGITS})
+        few = {("vanilla", Condition("test", "noise", 0.1)): evaluate(logits, truth, len(TRUTH))}
+        breaks += "under noise at" in point(replace(findings, evaluations=findings.evaluations | few), BREAKAGE)
+    assert breaks <= 2
+
+
 @pytest.mark.parametrize(("strength", "word"), [(0.05, "mild"), (0.1, "moderate"), (0.3, "strong")])
 def test_a_built_in_shift_is_called_mild_or_strong(strength, word):
     findings = run({"vanilla": LOGITS}, TRUTH, shifted={("noise", strength): noisy(LOGITS, 6)})

@@ -14,12 +14,15 @@ from surefoot.calibration.temperature import Temperature
 from surefoot.core.estimator import Estimator
 from surefoot.core.predictions import LabelledPredictions, Predictions
 
+_FEWEST_BLOCKS = 20  # the standard error of a gain means little with fewer, and a wrong choice can reorder the answers
+
 
 class Auto(Calibrator):
     """Chooses a calibrator by its NLL under two-fold cross-validation, and fits that one on all the rows.
 
-    Temperature scaling, the hardest to overfit, gives way only to one that beats it by a standard error. A calibrator
-    with parameters for each class is tried only if no class is rare or missing, since it would learn to avoid those.
+    Temperature scaling, the hardest to overfit, gives way only to one that beats it by a standard error, and never with
+    fewer than 20 images or groups of images. A calibrator with parameters for each class is tried only if no class is
+    rare or missing, since it would learn to avoid those.
 
     Attributes:
         chosen_: The name of the calibrator that was chosen.
@@ -63,9 +66,10 @@ def _with_choice_noted(fitted: Estimator, choice: str) -> Estimator:
 
 
 def _best_calibrator(rows: LabelledPredictions) -> Calibrator:
-    half = rows.blocks.unique(return_inverse=True)[1] % 2 == 0
+    blocks, places = rows.blocks.unique(return_inverse=True)
+    half = places % 2 == 0
     chosen: Calibrator = Temperature()
-    if half.all():
+    if len(blocks) < _FEWEST_BLOCKS:
         return chosen
     others: list[Calibrator] = [Isotonic()]
     if rows.iou_targets is not None:

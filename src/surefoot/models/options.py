@@ -89,7 +89,7 @@ class ModelOptions(Options):
 
     def class_names(self) -> tuple[str, ...] | None:
         """The class names that the user stated, read from their file if need be. None if they stated none."""
-        from surefoot.data.class_lists import read_class_names  # not at the top, so that --help needs no readers
+        from surefoot.data.classes import read_class_names  # not at the top, so that --help needs no readers
 
         return read_class_names(self.classes) if isinstance(self.classes, str) else self.classes
 

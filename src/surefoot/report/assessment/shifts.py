@@ -41,6 +41,8 @@ def _is_harmed(findings: Findings, name: str, condition: Condition) -> bool:
     # Five points would be most of a quality that is low to begin with.
     material = min(MATERIAL, clean.value / 10) if row.better == "higher" else MATERIAL
     harm = -row.gain(change.value)
+    if name == "ece" and shifted.low <= clean.value:
+        return False  # chance alone raises the ECE of a few images, and only its own interval allows for that
     # Without an interval the size alone decides: a collapse must never pass for no harm.
     return (measurable(change) or math.isnan(change.low)) and harm >= material and harm > 0
 

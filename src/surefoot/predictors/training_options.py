@@ -1,1 +1,0 @@
-from surefoot.predictors.training import TrainingOptions as TrainingOptions

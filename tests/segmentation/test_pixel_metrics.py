@@ -222,7 +222,7 @@ def test_pixels_above_a_seed_are_left_out_and_no_others():
 
 def test_only_pixels_of_the_sought_classes_count():
     masks = torch.tensor([[[0, 2, VOID]], [[0, 1, VOID]]])
-    positives = Segmentation(("a", "b", "c")).positives(
+    positives = Segmentation(("a", "b", "c")).sample_positives(
         Predictions(torch.randn(2, 3, 1, 3)), batch_of(masks), 9, torch.arange(3) > 1
     )
     assert (positives.by_image(torch.ones(18), 2) > 0).tolist() == [True, False]

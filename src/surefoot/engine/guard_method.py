@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.odds import top_log_odds
 from surefoot.core.pipeline import apply_stages
+from surefoot.core.storage import Entry
 from surefoot.engine.building.builder import MethodBuilder
 from surefoot.engine.context import RunContext
 from surefoot.engine.eval_sets import EvalSets
@@ -96,10 +98,15 @@ def _sharpens_on_little_evidence(fitter: Fitter, method: Method) -> bool:
     few = fitter.context.task.one_row_per_image and fitter.held_out.loader.groups < _FEW_GROUPS
     if not few or not (fitted := fitter.fit([method])[0]):
         return False
-    pipelines = fitted[method.spec.name].pipelines
-    rows = fitter.held_out.sample(pipelines, with_members=True)
-    calibrated = apply_stages(pipelines.full.stages, rows)
-    return bool(top_log_odds(calibrated.logits).median() > _MOST_SHARPENING * top_log_odds(rows.logits).median())
+    method = fitted[method.spec.name]
+
+    def measure() -> Entry:
+        rows = fitter.held_out.sample(method.pipelines, with_members=True)
+        calibrated = apply_stages(method.pipelines.full.stages, rows)
+        before, after = (top_log_odds(each.logits).median() for each in (rows, calibrated))
+        return Entry({}, bool(after > _MOST_SHARPENING * before))
+
+    return fitter.context.cache.get_or_make(digest("sharpens", method.key), measure).info
 
 
 def _robust_if_harmless(

@@ -46,6 +46,11 @@ def test_reported_intervals_hold_what_the_saved_guard_does(benchmark_code):
     assert all(real <= bound + 0.03 for each in outcomes for pairs in each.promises.values() for bound, real in pairs)
 
 
+def test_a_few_mistakes_cannot_show_that_shift_aware_is_harmless(benchmark_code):
+    # On this seed both methods rank the held-out mistakes alike, and shift-aware ranks fresh ones far worse.
+    assert benchmark_code.check("10 classes, 3 each in 10 copies, promise", [218]).auroc_gains[0] > -0.01
+
+
 @pytest.mark.parametrize(("classes", "per_class", "present"), [(200, 1, None), (70, 3, None), (40, 12, 24)])
 def test_shift_aware_learns_nothing_from_which_class_was_left_out(benchmark_code, classes, per_class, present):
     world = benchmark_code.Images(classes, per_class, present, fresh=4000)

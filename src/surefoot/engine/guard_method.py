@@ -21,6 +21,9 @@ from surefoot.metrics.paired import difference
 
 _TOLERABLE_ECE_RISE = 0.01  # on clean images: a fair price for calibration under shift
 _TOLERABLE_AUROC_FALL = 0.01  # on clean images, at the low end of its interval
+_FEWEST_MISTAKES = (
+    20  # two methods may rank fewer alike by chance, and the interval of their difference is then too narrow
+)
 _FEW_GROUPS, _MOST_SHARPENING = 50, 2.5  # the latter is a factor on the log-odds of a typical answer
 
 
@@ -131,5 +134,7 @@ def _robust_if_harmless(
         difference(new[name], old[name], eval_set.resampling(context.settings.seed))
         for name in (context.task.profile.quality, "ece", "auroc")
     )
+    if (1 - old[context.task.profile.quality].value) * eval_set.loader.groups < _FEWEST_MISTAKES:
+        return spec
     harms = quality.high < 0 or (ece.low > 0 and ece.value > _TOLERABLE_ECE_RISE)
     return robust if auroc.low > -_TOLERABLE_AUROC_FALL and not harms else spec

@@ -121,9 +121,10 @@ def test_the_next_command_carries_a_plugin_that_the_guard_needs(forget_plugins, 
 
 def test_a_study_loads_its_plugins_from_beside_it_and_then_the_callers(forget_plugins, tmp_path):
     Path("study").mkdir()
-    Path("study/own.py").write_text("open('loaded.txt', 'a').write('file ')")
-    Path("given.py").write_text("open('loaded.txt', 'a').write('caller')")
+    log = tmp_path / "loaded.txt"
+    Path("study/own.py").write_text(f"open({str(log)!r}, 'a').write('file ')")
+    Path("given.py").write_text(f"open({str(log)!r}, 'a').write('caller')")
     Path("study/a.toml").write_text('plugins = ["own.py"]')
     with pytest.raises(surefoot.InputError, match="Unknown metric"):
         surefoot.study("study/a.toml", plugins=tmp_path / "given.py", fail_if="nonsense>1")
-    assert Path("loaded.txt").read_text() == "file caller"
+    assert log.read_text() == "file caller"

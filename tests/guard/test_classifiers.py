@@ -295,8 +295,8 @@ def test_a_file_of_a_few_small_logits_is_not_taken_for_probabilities(tmp_path):
 def test_a_stored_configuration_names_no_place_to_read_from():
     inner = {"model_type": "timm_backbone", "backbone": "resnet18"}
     outer = {"model_type": "detr", "backbone_config": inner}
-    assert huggingface._without_unsafe_keys(outer | {"backbone": "elsewhere", "backbone_kwargs": {"depth": 1}}) == outer
+    assert huggingface.without_unsafe_keys(outer | {"backbone": "elsewhere", "backbone_kwargs": {"depth": 1}}) == outer
     for kind, key in (("timm_backbone", "backbone"), ("timm_wrapper", "architecture")):
-        assert huggingface._without_unsafe_keys({"parts": [{"model_type": kind, key: "local-dir:.."}]})["parts"] == [
+        assert huggingface.without_unsafe_keys({"parts": [{"model_type": kind, key: "local-dir:.."}]})["parts"] == [
             {"model_type": kind}
         ]

@@ -97,3 +97,19 @@ class ModelOptions(Options):
     def wants_own_weights(self) -> bool:
         """Whether the source's pretrained weights will be used, and so are worth downloading."""
         return self.pretrained and not self.weights
+
+
+class EncoderOptions(Options):
+    """The [encoder] table: how a frozen general encoder is run. What is left as None is taken from the encoder."""
+
+    size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = (
+        None  # The side, or the height and width, of its input.
+    )
+    mean: tuple[float, float, float] | None = None
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    bfloat16: bool = False  # Multiplies with three digits of precision, which recent processors do much more quickly.
+
+    @property
+    def shape(self) -> tuple[int, int] | None:
+        """The input size as (height, width), if it is stated."""
+        return (self.size, self.size) if isinstance(self.size, int) else self.size

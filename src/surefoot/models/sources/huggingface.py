@@ -40,7 +40,7 @@ _INTERPOLATIONS = ("bilinear", "bicubic", "nearest-exact", "nearest", "lanczos")
 
 
 def _load(name: str, options: ModelOptions, auto_class: str = "") -> LoadedModel:
-    with _quiet_transformers() as transformers:
+    with quiet_transformers() as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options.arguments)
         auto_class = auto_class or _auto_class((config.architectures or [""])[0])
         kind = getattr(config, "problem_type", None)
@@ -77,7 +77,7 @@ def _auto_class(architecture: str) -> str:
 
 
 def _create(config: Any, auto_class: str) -> nn.Module:
-    with _quiet_transformers() as transformers:
+    with quiet_transformers() as transformers:
         return getattr(transformers, auto_class).from_config(
             copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
         )
@@ -86,26 +86,26 @@ def _create(config: Any, auto_class: str) -> nn.Module:
 def _stored(name: str, options: ModelOptions, module: Any) -> StoredArchitecture:
     """Store the whole configuration in place of the name, so that a guard needs neither the hub nor the folder."""
     config = json.loads(module.config.to_json_string(use_diff=False)) | {"architectures": [type(module).__name__]}
-    return StoredArchitecture(options.model_copy(update={"name": "", "arguments": {}}), _without_unsafe_keys(config))
+    return StoredArchitecture(options.model_copy(update={"name": "", "arguments": {}}), without_unsafe_keys(config))
 
 
 def from_stored_config(settings: dict[str, Any]) -> nn.Module:
     """Build an untrained network from the configuration that a guard stored."""
     (architecture,) = settings["architectures"]
-    with _quiet_transformers() as transformers:
-        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_without_unsafe_keys(settings))
+    with quiet_transformers() as transformers:
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(without_unsafe_keys(settings))
     detects = architecture.endswith("ForObjectDetection")
     return _create(config, "AutoModelForObjectDetection" if detects else _auto_class(architecture))
 
 
-def _without_unsafe_keys(settings: Any) -> Any:
+def without_unsafe_keys(settings: Any) -> Any:
     """Return a configuration without the keys that name a path, a download or code. Names in timm's list are safe."""
     if not isinstance(settings, dict):
-        return list(map(_without_unsafe_keys, settings)) if isinstance(settings, list) else settings
+        return list(map(without_unsafe_keys, settings)) if isinstance(settings, list) else settings
     name = _TIMM_NAMES.get(str(settings.get("model_type")))
     listed = re.fullmatch(r"[\w.-]+", str(settings.get(name)))
     return {
-        key: _without_unsafe_keys(each)
+        key: without_unsafe_keys(each)
         for key, each in settings.items()
         if (key == name and listed) or is_numeric_setting(key, each) or not _UNSAFE_KEYS.search(key)
     }
@@ -141,7 +141,7 @@ def from_huggingface(module: nn.Module, config: Any) -> LoadedModel:
 
 def find_processor(config: Any) -> Any:
     """Return the model's image processor, or None if it was saved without one."""
-    with _quiet_transformers() as transformers, suppress(OSError, ValueError):
+    with quiet_transformers() as transformers, suppress(OSError, ValueError):
         return transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
     return None
 
@@ -210,7 +210,7 @@ def _crop_rounds_down(processor: Any, preprocess: Preprocess) -> bool:
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[ModuleType]:
+def quiet_transformers() -> Iterator[ModuleType]:
     transformers = import_extra("transformers", "hf")
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()

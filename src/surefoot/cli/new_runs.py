@@ -31,6 +31,7 @@ def _command(verb: str, prepare: Callable[..., str], *examples: str) -> Callable
     def command(*inputs: Any, **given: Any) -> None:
         default_folder = Path("runs", prepare(*inputs, **given))
         given |= {name: numbers(words) for name, words in given.items() if options[name].flag.words == "numbers"}
+        given |= {name: words or True for name, words in given.items() if options[name].flag.words == "optional"}
         _run(verb, inputs, given | {"out": Path(given.get("out") or default_folder)})
 
     parameters = [as_flag(option, options) for option in options.values()]

@@ -24,7 +24,9 @@ from surefoot.core.predictions import LabelledPredictions, Predictions
 # - "features": what the last layer is given, in `features`; also `downsampled` and `channel_stds`.
 # - "training features": all that `familiar_features` needs.
 # - "shifted copies": further rows of the same images under random shifts, told apart by `shift_family`.
-Need = Literal["members", "features", "training features", "shifted copies"]
+# - "embedding": a frozen general encoder's view of each image, which `Task.with_embedding` puts into the predictions.
+# - "unknowns": the rows of unknown images, in `unknowns`, where the user lets the run learn from them.
+Need = Literal["members", "features", "training features", "shifted copies", "embedding", "unknowns"]
 
 
 class Inapplicable(Exception):

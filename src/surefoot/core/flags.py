@@ -26,7 +26,8 @@ class Flag:
         name: The keyword argument, if that is not the field's name.
         flag: The flag, if that is not the keyword argument with dashes.
         accepts: The type of the keyword argument, if validators let it be wider than the field's.
-        words: What follows the flag: one word, several, several numbers, or "none" if only Python has the option.
+        words: What follows the flag: one word, several, several numbers, an "optional" word without which it is True,
+            or "none" if only Python has the option.
         in_python: A further sentence for the docstrings alone.
     """
 
@@ -36,5 +37,5 @@ class Flag:
     name: str = ""
     flag: str = ""
     accepts: Any = None
-    words: Literal["one", "several", "numbers", "none"] = "one"
+    words: Literal["one", "several", "numbers", "optional", "none"] = "one"
     in_python: str = ""

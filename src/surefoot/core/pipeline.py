@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch
-from surefoot.core.predictions import Predictions
+from surefoot.core.predictions import Embedded, Predictions
 
 # What a network returns, before the task makes sense of it: a tensor, or a tuple, list or dict of tensors.
 Raw = Any
@@ -50,6 +50,18 @@ class SavedMember:
         return [saved[None] if isinstance(saved, Tensor) else saved]
 
 
+class Embedder(Protocol):
+    """Supplies the stages that need the "embedding" with a frozen general encoder's view of each image."""
+
+    @property
+    def key(self) -> str:
+        """A hash that changes whenever the embeddings could."""
+
+    def embed(self, batch: Batch) -> Embedded: ...
+
+    def attach(self, output: Predictions, embedded: Embedded, batch: Batch) -> Predictions: ...
+
+
 def apply_stages(
     stages: Iterable[Estimator],
     output: Predictions,
@@ -74,6 +86,7 @@ class Pipeline:
     predictors: tuple[Predictor, ...]
     merge: Callable[[Iterable[Raw], Batch], Predictions]
     stages: tuple[Estimator, ...] = ()
+    embedder: Embedder | None = None  # only if a stage needs it
 
     @property
     def sampling(self) -> tuple[str, ...]:
@@ -91,7 +104,16 @@ class Pipeline:
         return apply_stages(self.stages, self.uncalibrated(batch, {} if shared is None else shared))
 
     def uncalibrated(self, batch: Batch, shared: dict[Any, Any]) -> Predictions:
-        """The merged passes of its predictors, before any stage."""
+        """What its first stage is given: the merged passes, with the images' embeddings if a stage needs them."""
+        output = self.merged(batch, shared)
+        if self.embedder is None:
+            return output
+        if self.embedder.key not in shared:
+            shared[self.embedder.key] = self.embedder.embed(batch)
+        return self.embedder.attach(output, shared[self.embedder.key], batch)
+
+    def merged(self, batch: Batch, shared: dict[Any, Any]) -> Predictions:
+        """The merged passes of its predictors."""
         if self.sampling not in shared:
             passes = (raw for predictor in self.predictors for raw in predictor(batch, shared))
             shared[self.sampling] = self.merge(passes, batch)

@@ -45,6 +45,8 @@ class Predictions:
     features: Tensor | None = None  # (rows, members, width): what a classifier's last layer is given
     downsampled: Tensor | None = None  # (rows, 49): a classifier's input, in grey and at 7×7
     channel_stds: Tensor | None = None  # (rows, layers, channels): of the first network's early layers, without dropout
+    embedding: Tensor | None = None  # (rows, width): a frozen general encoder's view of the row's image
+    patches: Tensor | None = None  # (rows, width, grid rows, grid columns): its view of each part of that image
     full_size: bool = False  # the maps will be judged as they are, without being interpolated first
     decision: Decision | None = None  # from a guard's last stage
 
@@ -63,6 +65,13 @@ class Predictions:
             return {name: each.index_select(0, places.to(each.device)) for name, each in tensors}
 
         return replace(self, extras=taken(self.extras), **taken(vars(self)))
+
+
+class Embedded(NamedTuple):
+    """What a frozen general encoder makes of N images, in float32."""
+
+    vector: Tensor  # (N, width), for the whole image
+    patches: Tensor | None = None  # (N, width, rows, columns), which cover the whole image
 
 
 class LastLayer(NamedTuple):
@@ -98,6 +107,7 @@ class LabelledPredictions(Predictions):
     training: tuple[FeatureSet, ...] = ()  # empty if the run has no training images
     last_layers: tuple[LastLayer, ...] = ()
     reveals_images: bool = False  # an image could be read back from its features
+    unknowns: "LabelledPredictions | None" = None  # rows of classes that the model never learned, labelled -1
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -120,7 +130,8 @@ class LabelledPredictions(Predictions):
 
     def without(self, fold: int) -> Self:
         """The rows of the other folds."""
-        return self.select(self.blocks % FOLDS != fold)
+        rows = self.select(self.blocks % FOLDS != fold)
+        return rows if self.unknowns is None else replace(rows, unknowns=self.unknowns.without(fold))
 
     @property
     def blocks_by_class(self) -> Tensor:

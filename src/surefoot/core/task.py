@@ -27,7 +27,7 @@ from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch, ImageSet
 from surefoot.core.metric import Evaluation, Metric, Outcomes
 from surefoot.core.pipeline import Pipeline, Raw
-from surefoot.core.predictions import AnswerSample, LabelledPredictions, Predictions
+from surefoot.core.predictions import AnswerSample, Embedded, LabelledPredictions, Predictions
 from surefoot.core.shift import Warp
 
 # Which metrics a set gets: every detail for the clean test set, the main ones for other labelled sets, and only
@@ -82,6 +82,8 @@ class Task(ABC):
         one_row_per_image: `calibration_rows` gives exactly one row for each image, with that image's seed.
         takes_heads: An uncertainty head, such as the evidential one, can be trained. It needs `head_loss`.
         classifies_images: An answer is one class for a whole image.
+        second_opinion: The name of the score that `--second-opinion` adds. It is empty if the task has none.
+        embeds_patches: `with_embedding` reads the encoder's patch tokens as well as its vector.
         alarm_metric: The name of the metric that `false_alarms` counts.
         default_shifts: The shifts that an audit applies when the user names none.
         shift_notes: A caveat that the report must give if a shift is run, by that shift's name.
@@ -93,6 +95,8 @@ class Task(ABC):
     one_row_per_image: ClassVar[bool] = False
     takes_heads: ClassVar[bool] = False
     classifies_images: ClassVar[bool] = False
+    second_opinion: ClassVar[str] = ""
+    embeds_patches: ClassVar[bool] = False
     alarm_metric: ClassVar[str] = "false_alarms"
     default_shifts: ClassVar[tuple[str, ...]] = ("noise", "blur", "rotation")
     shift_notes: ClassVar[Mapping[str, str]] = {}
@@ -151,6 +155,18 @@ class Task(ABC):
     def merge_with_members(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
         """Like `merge`, but also keep each pass's logits and any features, for the scores that need those."""
         return self.merge(passes, batch)
+
+    def with_embedding(self, output: Predictions, embedded: Embedded, batch: Batch) -> Predictions:
+        """Add a general encoder's view to the predictions, for an estimator that needs the "embedding".
+
+        A task whose rows are not its images overrides this. An export traces it, so it is plain torch.
+
+        Args:
+            output: The merged predictions.
+            embedded: A vector for each of the batch's images, and their patch tokens if the task `embeds_patches`.
+            batch: The images.
+        """
+        return replace(output, embedding=embedded.vector, patches=embedded.patches)
 
     @abstractmethod
     def calibration_rows(

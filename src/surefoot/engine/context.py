@@ -21,6 +21,7 @@ from surefoot.engine.jobs import Runner
 from surefoot.engine.progress import Progress
 from surefoot.engine.settings import Settings
 from surefoot.engine.store import PredictionStore
+from surefoot.models.encoders import DEFAULT_ENCODER, TaskEmbedder, open_encoder
 
 Result = TypeVar("Result")
 
@@ -46,6 +47,12 @@ class RunContext:
     def key(self) -> str:
         """A part of every result's cache key. Trained weights leave it out, so they stay valid after an upgrade."""
         return digest(__version__, type(self.task).__name__, self.task, self.settings.tf32)
+
+    @cached_property
+    def embedder(self) -> TaskEmbedder:
+        """The run's frozen general encoder, which is opened when it is first asked for."""
+        encoder = open_encoder(self.settings.second_opinion or DEFAULT_ENCODER, self.settings.encoder)
+        return TaskEmbedder(encoder, self.task)
 
     def loader(self, images: ImageSet, preprocess: Preprocess) -> Loader:
         """Return a loader that batches these images for this run's device."""

@@ -52,6 +52,7 @@ def deploy(context: RunContext, fitted: FittedGuard, reading: Mapping[str, Any] 
         seed=context.settings.seed,
         inputs=inputs,
         architecture=network and describe(context.settings.model, network.model, network.module),
+        encoder=None if pipeline.embedder is None else context.embedder.encoder.description,
         apart=pipeline.merge == context.task.merge_with_members,
         members=tuple(map(_member, pipeline.predictors)),
     )

@@ -12,10 +12,10 @@ from surefoot.engine.evaluate import evaluate
 from surefoot.engine.findings import Findings
 from surefoot.engine.fit import Fitter
 from surefoot.engine.fit_guard import FittedGuard, check_guard_settings, fit_guard
-from surefoot.engine.guard_method import guard_method
+from surefoot.engine.guard_method import guard_method, requested_method
 from surefoot.engine.held_out import HeldOut
 from surefoot.engine.method import Method
-from surefoot.engine.plan import check_may_skip, select_methods
+from surefoot.engine.plan import check_embedding, check_may_skip, select_methods
 from surefoot.engine.progress import Plan
 from surefoot.methods import MethodSpec
 
@@ -27,6 +27,7 @@ def run_experiment(eval_sets: EvalSets, builder: MethodBuilder) -> tuple[Finding
 def _compare(eval_sets: EvalSets, builder: MethodBuilder) -> tuple[Findings, FittedGuard]:
     context, train = eval_sets.context, eval_sets.splits.train
     specs, skipped = select_methods(context, builder, eval_sets.held_out.groups, unknowns=bool(eval_sets.splits.ood))
+    check_embedding(context, [*specs, *filter(None, [requested_method(context, builder)])], eval_sets.held_out)
     _announce(eval_sets, builder, specs, skipped, check_guard_settings(context, builder))
     builder.prepare(specs)
     training = None if train is None else context.loader(train, eval_sets.preprocess)

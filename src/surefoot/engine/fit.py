@@ -11,6 +11,7 @@ from surefoot.core.estimator import Estimator, Inapplicable
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.predictions import FOLDS, LabelledPredictions
 from surefoot.core.storage import Entry
+from surefoot.engine.building.timing import seconds_to_embed
 from surefoot.engine.cross_fit import CrossFitted, Fold, cross_fit
 from surefoot.engine.held_out import HeldOut, samplings_of
 from surefoot.engine.method import Method
@@ -69,13 +70,15 @@ class Fitter:
     def _keyed(self, method: Method) -> Method:
         spec, task = method.spec, self.context.task
         merge = task.merge_with_members if method.pipelines.full.sampling in self._with_members else task.merge
-        pipelines = method.pipelines.map(lambda each: replace(each, merge=merge, stages=()))
+        embedder = self.context.embedder if "embedding" in spec.needs else None
+        pipelines = method.pipelines.map(lambda each: replace(each, merge=merge, stages=(), embedder=embedder))
         held_out = self.held_out.loader.key if spec.has_stages else None
         training = self.held_out.training.key if self.held_out.training and "training features" in spec.needs else None
         key = digest(
             self.context.key, samplings_of(pipelines), [each.key for each in spec.estimators], held_out, training
         )
-        return replace(method, pipelines=pipelines, key=key, unseen={})
+        seconds = 0 if embedder is None else seconds_to_embed(self.context)
+        return replace(method, pipelines=pipelines, key=key, unseen={}, embedding_seconds=seconds)
 
     def _unseen(self, *estimators: Estimator) -> Sequence[str]:
         """The families of shift under which these estimators are measured by fits that never saw them."""

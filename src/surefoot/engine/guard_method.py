@@ -15,7 +15,7 @@ from surefoot.engine.evaluate import evaluate
 from surefoot.engine.findings import Choice
 from surefoot.engine.fit import Fitter
 from surefoot.engine.method import Method
-from surefoot.engine.plan import FEWEST_GROUPS
+from surefoot.engine.plan import FEWEST_GROUPS, second_opinion
 from surefoot.methods import GUARD_SCORE, MethodSpec, default_calibrator
 from surefoot.metrics.paired import difference
 
@@ -41,14 +41,12 @@ def guard_method(
     eval_sets: EvalSets, fitter: Fitter, builder: MethodBuilder, methods: Mapping[str, Method], choice: Choice
 ) -> Method:
     """The guard's method, which is fitted here unless the run has it already."""
+    scores = [*filter(None, [second_opinion(eval_sets.context)]), GUARD_SCORE, ""]  # the first that can be fitted
     if spec := requested_method(eval_sets.context, builder):
-        calibrator, scores = spec.calibrator, [spec.score] if spec.score else [GUARD_SCORE, ""]
+        calibrator, scores = spec.calibrator, [spec.score] if spec.score else scores
     else:
         spec = _robust_if_harmless(eval_sets, fitter, methods, methods[choice.method])
-        calibrator, scores = (
-            spec.calibrator or _added_calibrator(fitter.context, spec, methods, choice),
-            [GUARD_SCORE, ""],
-        )
+        calibrator = spec.calibrator or _added_calibrator(fitter.context, spec, methods, choice)
         if calibrator and _sharpens_on_little_evidence(
             fitter, replace(methods[choice.method], spec=spec.with_stages(calibrator))
         ):

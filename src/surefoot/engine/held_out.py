@@ -39,8 +39,8 @@ def images_to_shift(shape: Sequence[int]) -> int:
 
 
 def samplings_of(pipelines: Pipelines) -> Samplings:
-    """Equal for methods that differ only in their stages."""
-    return tuple(each.sampling for each in pipelines)
+    """Equal for methods whose first stages are given the same predictions."""
+    return tuple(each.sampling if each.embedder is None else (*each.sampling, each.embedder.key) for each in pipelines)
 
 
 @dataclass

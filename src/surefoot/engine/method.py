@@ -32,6 +32,7 @@ class Method:
     trainings: int = 0  # networks that had to be trained, beyond the baseline's
     chosen: str = ""  # what its builder chose, such as a dropout rate, in words
     seconds: float | None = None  # of inference for one image
+    embedding_seconds: float = 0  # that the encoder adds to those, if a stage needs the embedding
     key: str = ""  # changes whenever its predictions could
     evaluators: CrossFitted[Evaluator] | None = None  # where it is not evaluated as the task evaluates
     # Where a stage is fitted on shifted copies: by family of shift, the pipelines that were fitted without it.
@@ -51,4 +52,8 @@ class Method:
         spec, pipeline = self.spec, self.pipelines.full
         fitted = "; ".join(filter(None, [self.chosen, *(stage.summary for stage in pipeline.stages)]))
         networks, passes = len(pipeline.predictors), sum(predictor.passes for predictor in pipeline.predictors)
-        return MethodInfo(spec.name, spec.description, networks, passes, self.trainings, self.seconds, fitted)
+        encoders = int(pipeline.embedder is not None)
+        seconds = None if self.seconds is None else self.seconds + self.embedding_seconds
+        return MethodInfo(
+            spec.name, spec.description, networks + encoders, passes + encoders, self.trainings, seconds, fitted
+        )

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from surefoot.core.flags import AUDIT_AND_SCORE, EVERY_VERB, Flag
 from surefoot.core.options import Options
 from surefoot.guard.options import GuardOptions
-from surefoot.models.options import ModelOptions
+from surefoot.models.options import DEFAULT_ENCODER, EncoderOptions, ModelOptions
 from surefoot.predictors.options import DropoutOptions, split_at_commas
 
 MOST_STRENGTHS = 1000
@@ -26,6 +26,16 @@ def as_paths(value: Any) -> Any:
     if not isinstance(files, list | tuple):
         return files
     return [os.fspath(file) if isinstance(file, os.PathLike) else file for file in files]
+
+
+def _encoder_name(value: Any) -> Any:
+    """True stands for the default encoder, and False for none. The command line gives a list of the words it found."""
+    if isinstance(value, bool):
+        return DEFAULT_ENCODER if value else ""
+    names = as_paths(value)
+    if isinstance(names, list) and len(names) > 1:
+        raise ValueError(f"It takes one encoder, not {' '.join(map(str, names))}. Put the option after the inputs.")
+    return names[0] if isinstance(names, list) and names else value
 
 
 class OodSet(Options):
@@ -107,6 +117,19 @@ class CommonSettings(Options):
             accepts=str | Sequence[str],
         ),
     ] = None
+    second_opinion: Annotated[
+        str,
+        BeforeValidator(_encoder_name),
+        Flag(
+            "Check each answer against a frozen general encoder, and use that in the guard. Alone, it takes "
+            f"{DEFAULT_ENCODER}; or name timm:NAME, a Hugging Face model or folder, or file.onnx.",
+            "What to compare",
+            EVERY_VERB,
+            accepts=bool | str | os.PathLike,
+            words="optional",
+            in_python="True takes the default.",
+        ),
+    ] = ""
     members: int = Field(5, ge=2, le=100)  # The size of an ensemble that the run trains.
     # Each entry is a shift's name or function, and its strengths. With no strengths, the shift's own are used.
     shifts: Annotated[
@@ -155,6 +178,7 @@ class CommonSettings(Options):
     ] = Field("", exclude=True)
     task: dict[str, Any] = Field(default_factory=dict)
     model: ModelOptions = Field(default_factory=ModelOptions)
+    encoder: EncoderOptions = Field(default_factory=EncoderOptions)
     data: DataOptions = Field(default_factory=DataOptions)
     guard: GuardOptions = Field(default_factory=GuardOptions)
     dropout: DropoutOptions = Field(default_factory=DropoutOptions)

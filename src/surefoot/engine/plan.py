@@ -1,9 +1,13 @@
 """Which methods a run compares."""
 
+from collections.abc import Sequence
+
 from surefoot.core.errors import InputError
+from surefoot.data.loader import Loader
 from surefoot.engine.building.builder import MethodBuilder
 from surefoot.engine.context import RunContext
 from surefoot.methods import BASELINE, MethodSpec, default_methods
+from surefoot.models.encoders import check_embeddable
 
 FEWEST_GROUPS = 5  # of held-out images, for a calibrator that the user did not name
 
@@ -27,6 +31,10 @@ def select_methods(
         has_training=builder.has_training,
         has_unknowns=unknowns,
     )
+    if score := second_opinion(context):
+        # It is added to each base method that was named. Of the usual ones, it is added to those that run as they are.
+        bases = (each for each in map(MethodSpec.parse, names) if asked or each.name == BASELINE or each.ensemble)
+        names = [*names, *(each.with_stages("", score).name for each in bases if not builder.why_unavailable(each))]
     specs: list[MethodSpec] = []
     skipped: dict[str, str] = {}
     for spec in sorted(dict.fromkeys(map(MethodSpec.parse, names)), key=lambda spec: spec.name != BASELINE):
@@ -39,6 +47,27 @@ def select_methods(
         else:
             specs.append(spec)
     return specs, skipped
+
+
+def second_opinion(context: RunContext) -> str:
+    """The name of the score that `--second-opinion` adds, or "" if the run does not ask for one."""
+    if context.settings.second_opinion and not context.task.second_opinion:
+        raise InputError(f"There is no second opinion for {context.task.profile.task}. Leave --second-opinion out.")
+    return context.task.second_opinion if context.settings.second_opinion else ""
+
+
+def check_embedding(context: RunContext, specs: Sequence[MethodSpec], held_out: Loader) -> None:
+    """If any of these methods needs the images' embeddings, make sure before any long work that they can be had."""
+    if not (needing := [spec for spec in specs if "embedding" in spec.needs]):
+        return
+    if needing[0].score != context.task.second_opinion:
+        raise InputError(f"The method {needing[0].name} cannot be used for {context.task.profile.task}.")
+    if held_out.images.images is None:
+        raise InputError("A second opinion looks at the images, so give those of these outputs too: --images FOLDER.")
+    check_embeddable(held_out.shape)
+    if held_out.preprocess.any_range:
+        raise InputError("A general image encoder takes pixels between black and white, but these files hold floats.")
+    context.embedder.embed(held_out.first())
 
 
 def check_may_skip(context: RunContext, name: str, reason: str) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch
-from surefoot.core.pipeline import Pipeline, apply_stages
-from surefoot.core.predictions import Predictions
+from surefoot.core.pipeline import Embedder, Pipeline, apply_stages
+from surefoot.core.predictions import Embedded, Predictions
 from surefoot.core.task import Task
 from surefoot.data.loader import Loader
 from surefoot.data.spool import Spool
@@ -72,8 +72,18 @@ class BatchPredictions:
         """Before any of the pipeline's stages."""
         if (sampling := pipeline.sampling) not in self.by_sampling:
             stored = None if self.is_shifted else self.store.spool.get((self.key, sampling))
-            self.by_sampling[sampling] = stored or pipeline.uncalibrated(self.batch, self._shared)
-        return self.by_sampling[sampling]
+            self.by_sampling[sampling] = stored or pipeline.merged(self.batch, self._shared)
+        output, embedder = self.by_sampling[sampling], pipeline.embedder
+        return output if embedder is None else embedder.attach(output, self.embedded(embedder), self.batch)
+
+    def embedded(self, embedder: Embedder) -> Embedded:
+        """The batch's embeddings. They cost so much that they are always stored, unless the batch is shifted."""
+        if (key := embedder.key) not in self._shared:
+            stored = None if self.is_shifted else self.store.spool.get((self.key, key))
+            self._shared[key] = stored or embedder.embed(self.batch)
+            if not self.is_shifted:
+                self.store.spool.put((self.key, key), self._shared[key])
+        return self._shared[key]
 
     def final(self, pipeline: Pipeline) -> Predictions:
         """After all of the pipeline's stages."""

@@ -17,12 +17,14 @@ from surefoot.guard import architecture, weights
 from surefoot.guard.folder import Commit, errors_as_damage, read_folder, write_folder
 from surefoot.guard.manifest import Architecture, Manifest
 from surefoot.guard.stages import guard_stages, stages_entry
+from surefoot.models.encoders import Encoder, EncoderDescription, TaskEmbedder, build_encoder, encoder_of
 from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.predictors.network import NetworkPredictor
 from surefoot.tasks.postprocessor import Postprocessor
 from surefoot.tasks.registry import POSTPROCESSORS
 
 _STAGES, _BASELINE, _GRAPH, _NETWORK = "stages.safetensors", "drift.safetensors", "model.onnx", "network-{}.safetensors"
+_ENCODER, _ENCODER_GRAPH = "encoder.safetensors", "encoder.onnx"
 
 
 Contents = tuple[Manifest, Postprocessor[Any], Pipeline, dict[str, Tensor]]
@@ -44,6 +46,8 @@ def write(
             yield part, entry_bytes(make())
         if isinstance(module := _module_of(pipeline), OnnxModule):
             yield _GRAPH, module.self_contained()
+        if (encoder := encoder_of(pipeline)) and isinstance(encoder.module, OnnxModule):
+            yield _ENCODER_GRAPH, encoder.module.self_contained()
 
     write_folder(folder, manifest, parts(), commit, spare)
 
@@ -57,7 +61,8 @@ def read(path: Path, given: Any, device: torch.device) -> Contents:
 
     if manifest.architecture is None and given is not None:
         raise InputError(f"{folder} was made by score, so it takes saved outputs. Leave the model out.")
-    return _assemble(str(folder), manifest, lambda part: read_entry(files[part]), build, device)
+    bare_encoder = partial(build_encoder, graph=files.get(_ENCODER_GRAPH))
+    return _assemble(str(folder), manifest, lambda part: read_entry(files[part]), build, bare_encoder, device)
 
 
 def reload(
@@ -78,7 +83,12 @@ def reload(
             return _module_of(pipeline)
         return architecture.build(stored, postprocessor, factory if stored.is_users_own else None, None, "The guard")
 
-    return _assemble("The guard", Manifest.model_validate_json(manifest.model_dump_json()), stored_entry, build, device)
+    def bare_encoder(description: EncoderDescription) -> Encoder:
+        own = encoder_of(pipeline)
+        return own if own and isinstance(own.module, OnnxModule) else build_encoder(description)
+
+    stored_manifest = Manifest.model_validate_json(manifest.model_dump_json())
+    return _assemble("The guard", stored_manifest, stored_entry, build, bare_encoder, device)
 
 
 def _entries(
@@ -90,6 +100,8 @@ def _entries(
         for number, predictor in enumerate(pipeline.predictors)
         if isinstance(predictor, NetworkPredictor)
     }
+    if encoder := encoder_of(pipeline):
+        networks[_ENCODER] = partial(weights.encoder_entry, encoder, device)
     return {_STAGES: partial(stages_entry, pipeline.stages), _BASELINE: partial(Entry, dict(baseline)), **networks}
 
 
@@ -103,6 +115,7 @@ def _assemble(
     manifest: Manifest,
     entry_of: Callable[[str], Entry],
     build: Callable[[Architecture, Postprocessor[Any]], nn.Module],
+    bare_encoder: Callable[[EncoderDescription], Encoder],
     device: torch.device,
 ) -> Contents:
     with errors_as_damage(name):
@@ -120,5 +133,9 @@ def _assemble(
                 entry = entry_of(_NETWORK.format(number))
                 predictors[number] = predictor = weights.predictor_from(entry, member, model, bare, task)
                 weights.check_outputs(predictor, entry, manifest.inputs.shape, device)
-        pipeline = Pipeline(tuple(predictors), task.merge_with_members if manifest.apart else task.merge, tuple(stages))
+        embedder = manifest.encoder and TaskEmbedder(
+            weights.with_encoder_weights(bare_encoder(manifest.encoder), entry_of(_ENCODER), device), task
+        )
+        merge = task.merge_with_members if manifest.apart else task.merge
+        pipeline = Pipeline(tuple(predictors), merge, tuple(stages), embedder)
         return manifest, postprocessor, pipeline, entry_of(_BASELINE).tensors

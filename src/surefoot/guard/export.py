@@ -16,6 +16,7 @@ from surefoot.core.output_file import OutputFile
 from surefoot.guard import graph
 from surefoot.guard.unreadable import Unreadable
 from surefoot.guard.weights import probe_for
+from surefoot.models.encoders import encoder_of
 from surefoot.models.preprocess import input_size
 from surefoot.models.sources.onnx_file import open_session
 from surefoot.predictors.network import DerivedPredictor, NetworkPredictor
@@ -86,6 +87,11 @@ def _check_exportable(guard: "Guard") -> None:
         raise InputError(
             f"The guard's method, {guard.method}, {reason}. "
             "Repeat the run with a guard that samples none: --set guard.method=vanilla+temperature."
+        )
+    if (encoder := encoder_of(guard.pipeline)) and encoder.description.bfloat16:
+        raise InputError(
+            "The guard was calibrated with its encoder in bfloat16, which an ONNX graph would not repeat. "
+            "Repeat the run without encoder.bfloat16."
         )
     if isinstance(predictors[0].network.module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be exported. Audit the PyTorch model that it was made from.")

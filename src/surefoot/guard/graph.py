@@ -18,6 +18,7 @@ from surefoot.core.foreign_errors import summarise
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline, Raw, apply_stages
 from surefoot.core.process import ignoring_warnings
+from surefoot.models.encoders import Encoder, encoder_of
 from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.predictors.network import NetworkPredictor
 from surefoot.tasks.postprocessor import Postprocessor
@@ -41,9 +42,15 @@ class _GuardModule(nn.Module):
             self.predictors.append(predictor)
             network = predictor.runner.network
             if isinstance(network.module, OnnxModule):
-                self.graphs.append(_Placeholder(network.module))
+                self.graphs.append(_Placeholder(network.module, "model"))
                 network = replace(network, module=self.graphs[-1])
             self.networks.append(network.runnable() if self.graphs else copy_module(network.runnable()).cpu())
+        self.encoder = encoder = encoder_of(pipeline)
+        if encoder and isinstance(encoder.module, OnnxModule):
+            self.graphs.append(_Placeholder(encoder.module, "encoder"))
+            self.encoder = Encoder(encoder.description, self.graphs[-1])
+        elif encoder:
+            self.encoder = Encoder(encoder.description, copy_module(encoder.module).cpu())
         *self.stages, self.decider = (
             stage.with_tensors({name: each.cpu().clone() for name, each in stage.tensors.items()})
             for stage in pipeline.stages
@@ -55,7 +62,10 @@ class _GuardModule(nn.Module):
         for predictor, network in zip(self.predictors, self.networks, strict=True):
             passes += predictor.outputs(partial(_one_pass, network), images)
         unused = torch.zeros(0)
-        output = self.merge(passes, Batch(images, None, unused, unused, unused))
+        batch, task = Batch(images, None, unused, unused, unused), self.postprocessor.task
+        output = self.merge(passes, batch)
+        if self.encoder:
+            output = task.with_embedding(output, self.encoder(images, task.embeds_patches), batch)
         output = apply_stages(self.stages, output, lambda stage, given: stage.apply(given))  # already on the CPU
         return self.postprocessor.graph_outputs(output, self.decider, images.shape[2:])
 
@@ -67,11 +77,11 @@ def _one_pass(network: nn.Module, images: Tensor) -> Raw:
 class _Placeholder(nn.Module):
     """Stands for a model that is an ONNX graph already. Each call becomes a node, which that graph then replaces."""
 
-    def __init__(self, module: OnnxModule) -> None:
+    def __init__(self, module: OnnxModule, role: str) -> None:
         super().__init__()
         if module.batch_size:
-            raise InputError("The ONNX model has a fixed batch size. Export it with a free one, and audit that.")
-        self.module = module
+            raise InputError(f"The ONNX {role} has a fixed batch size. Export it with a free one, and audit with that.")
+        self.module, self.role = module, role
 
     def forward(self, images: Tensor) -> Tensor:
         if not torch.compiler.is_exporting():
@@ -79,7 +89,7 @@ class _Placeholder(nn.Module):
             self.sides = values.shape[1:]
             return values
         given, shape = self.module.as_input(images), (images.shape[0], *self.sides)
-        return torch.onnx.ops.symbolic(f"{_DOMAIN}::Model", [given], dtype=torch.float32, shape=shape, version=1)
+        return torch.onnx.ops.symbolic(f"{_DOMAIN}::{self.role}", [given], dtype=torch.float32, shape=shape, version=1)
 
     def splice_into(self, whole: Any) -> None:
         """Put the model's graph in the place of each of its nodes. All the copies share the first one's weights."""
@@ -90,14 +100,14 @@ class _Placeholder(nn.Module):
             model = onnx.version_converter.convert_version(model, _opset(whole))
         nodes, calls = [], 0
         for node in whole.graph.node:
-            if node.domain != _DOMAIN:
+            if (node.domain, node.op_type) != (_DOMAIN, self.role):
                 nodes.append(node)
                 continue
-            prefix = f"model-{calls + 1}/" if calls else "model/"
+            prefix = f"{self.role}-{calls + 1}/" if calls else f"{self.role}/"
             own = onnx.compose.add_prefix(model, prefix)
             if calls:
-                weights = (each.name for each in model.graph.initializer)
-                nodes += [onnx.helper.make_node("Identity", [f"model/{name}"], [prefix + name]) for name in weights]
+                weights = [(f"{self.role}/{each.name}", prefix + each.name) for each in model.graph.initializer]
+                nodes += [onnx.helper.make_node("Identity", [first], [copy]) for first, copy in weights]
             else:
                 whole.graph.initializer.extend(own.graph.initializer)
             whole.functions.extend(own.functions)

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from surefoot.core.images import Preprocess
+from surefoot.models.encoders import EncoderDescription
 from surefoot.models.options import ModelOptions
 
 FORMAT = 2
@@ -66,6 +67,7 @@ class Manifest(Record):
     seed: int
     inputs: Inputs
     architecture: Architecture | None = None
+    encoder: EncoderDescription | None = None  # of the general encoder, if a stage needs the images' embeddings
     apart: bool  # the stages read each pass's own logits and features
     members: tuple[Member, ...] = Field(min_length=1)
     files: dict[str, str] = Field(default_factory=dict)  # the name of the file that holds each part, such as the stages

@@ -14,11 +14,13 @@ from surefoot.core.model import Model
 from surefoot.core.storage import Entry, grouped, prefixed
 from surefoot.core.task import Task
 from surefoot.guard.manifest import Member
+from surefoot.models.encoders import Encoder
 from surefoot.models.weights import load_state
 from surefoot.predictors.network import DerivedPredictor, Network, NetworkPredictor, Placement
 from surefoot.predictors.registry import STORED
 
 _TOLERANCE = 0.01  # of the outputs' size: wide enough for a weak box to come or go
+_BFLOAT16_TOLERANCE = 0.1  # each kind of processor rounds bfloat16 in its own way
 _LARGEST_PROBE = 1 << 18  # pixels or voxels. Of a larger shape, only so much of each side is tried:
 _PROBE_SIDES = {2: 256, 3: 64}
 
@@ -106,6 +108,30 @@ def check_outputs(predictor: NetworkPredictor, entry: Entry, shape: tuple[int, .
             "calibrated, so the guard's thresholds would not hold. Use the same architecture, and the same version of "
             "its library."
         )
+
+
+def encoder_entry(encoder: Encoder, device: torch.device) -> Entry:
+    """A general encoder's weights, with its embedding of a made-up image."""
+    return Entry(prefixed("network", _state(encoder.module)) | {"check/outputs": _probe_embedding(encoder, device)})
+
+
+def with_encoder_weights(encoder: Encoder, entry: Entry, device: torch.device) -> Encoder:
+    """Load an `encoder_entry` into a bare encoder, and refuse it unless it gives the stored embedding."""
+    encoder.module.load_state_dict(grouped(entry.tensors).get("network", {}))
+    expected = entry.tensors["check/outputs"]
+    tolerance = _BFLOAT16_TOLERANCE if encoder.description.bfloat16 else _TOLERANCE
+    if (_probe_embedding(encoder, device) - expected).norm() > tolerance * expected.norm():
+        raise InputError(
+            f"With the guard's weights, the encoder {encoder.name} gives other embeddings than when it was calibrated, "
+            "so the guard's thresholds would not hold. Use the same version of its library."
+        )
+    return encoder
+
+
+def _probe_embedding(encoder: Encoder, device: torch.device) -> Tensor:
+    images = probe_for((3, *encoder.size), device).images
+    assert images is not None
+    return encoder.embed(images).vector.cpu()
 
 
 def small_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,10 +3,11 @@
 import inspect
 import json
 import math
+from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,27 +17,22 @@ from surefoot.core.devices import batch_scale
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import as_input_error
-from surefoot.core.images import Preprocess
+from surefoot.core.images import Batch, Preprocess
 from surefoot.core.options import Options
+from surefoot.core.pipeline import Pipeline
+from surefoot.core.predictions import Embedded, Predictions
 from surefoot.core.process import keeping_generators
+from surefoot.core.task import Task
+from surefoot.models.options import DEFAULT_ENCODER as DEFAULT_ENCODER
 from surefoot.models.options import EncoderOptions, ModelOptions
 from surefoot.models.preprocess import Normalise, input_size
 from surefoot.models.registry import is_storable, load_model, stored_architecture, without_downloads
 from surefoot.models.sources.huggingface import find_processor, preprocess_of, quiet_transformers, without_unsafe_keys
 from surefoot.models.sources.onnx_file import OnnxModule
 
-DEFAULT_ENCODER = "facebook/dinov2-small"
-
 _IMAGENET = Preprocess(resize=(224, 224), mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 _PIXELS_AT_ONCE = 8 * 224 * 224  # on a CPU, whose cache larger batches outgrow
 _MOST_EXTRA_TOKENS = 16  # class and register tokens, which come before the patches
-
-
-class Embedded(NamedTuple):
-    """What an encoder makes of N images, in float32."""
-
-    vector: Tensor  # (N, width), for the whole image
-    patches: Tensor | None = None  # (N, width, rows, columns), which cover the whole image
 
 
 class EncoderDescription(Options):
@@ -134,6 +130,30 @@ class Encoder(nn.Module):
             if 0 <= tokens.shape[1] - rows * columns <= _MOST_EXTRA_TOKENS:
                 return tokens[:, -rows * columns :].transpose(1, 2).unflatten(2, (rows, columns))
         return None
+
+
+@dataclass(frozen=True)
+class TaskEmbedder:
+    """A pipeline's `Embedder`: an encoder, and the task that says how its view joins the predictions."""
+
+    encoder: Encoder
+    task: Task
+
+    @property
+    def key(self) -> str:
+        return self.encoder.key
+
+    def embed(self, batch: Batch) -> Embedded:
+        assert batch.images is not None
+        return self.encoder.embed(batch.images, self.task.embeds_patches)
+
+    def attach(self, output: Predictions, embedded: Embedded, batch: Batch) -> Predictions:
+        return self.task.with_embedding(output, embedded, batch)
+
+
+def encoder_of(pipeline: Pipeline) -> Encoder | None:
+    """The encoder that a pipeline runs, if any of its stages needs one."""
+    return pipeline.embedder.encoder if isinstance(pipeline.embedder, TaskEmbedder) else None
 
 
 def check_embeddable(shape: torch.Size | tuple[int, ...]) -> None:

@@ -9,6 +9,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from surefoot.core.flags import Flag
 from surefoot.core.options import Options
 
+DEFAULT_ENCODER = "facebook/dinov2-small"
+
 
 class ModelOptions(Options):
     """The user's settings for a model. A setting that is left as None is taken from the model itself."""

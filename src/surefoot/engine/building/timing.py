@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from surefoot.core.devices import batch_scale
 from surefoot.core.digest import digest
 from surefoot.core.storage import Entry
 from surefoot.data.loader import Loader
@@ -16,6 +17,25 @@ def seconds_per_image(context: RunContext, predictor: NetworkPredictor, loader: 
     key = digest("timing", *predictor.workload, loader.shape, str(context.device))
     if key not in context.timings:
         context.timings[key] = context.cache.get_or_make(key, lambda: Entry({}, _time(predictor, loader))).info
+    return context.timings[key]
+
+
+def seconds_to_embed(context: RunContext) -> float:
+    """The time that the run's encoder takes for one image. That does not depend on the image, so blank ones serve."""
+    encoder = context.embedder.encoder
+
+    def measure() -> Entry:
+        images, seconds = torch.zeros(4 * batch_scale(context.device), 3, *encoder.size, device=context.device), 0.0
+        for _ in range(2):  # the first call sets the kernels up
+            start = time.perf_counter()
+            encoder.embed(images)
+            if context.device.type != "cpu":
+                torch.accelerator.synchronize(context.device)
+            seconds = time.perf_counter() - start
+        return Entry({}, seconds / len(images))
+
+    if (key := digest("timing", encoder.key, str(context.device))) not in context.timings:
+        context.timings[key] = context.cache.get_or_make(key, measure).info
     return context.timings[key]
 
 

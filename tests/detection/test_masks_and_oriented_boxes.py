@@ -88,9 +88,8 @@ def test_a_model_that_predicts_masks(tmp_path):
         return [{"boxes": [[10, 8, 26, 24]], "scores": [0.9], "labels": [0], "masks": torch.ones(1, 1, 48, 64)}]
 
     data, options = squares(tmp_path, 1), {"classes": ["red", "green"], **QUICK}
-    for model in (segment, "torchvision:maskrcnn_resnet50_fpn"):
-        with pytest.raises(InputError, match="predicts instance masks"):
-            surefoot.audit(model, data, **options)
+    with pytest.raises(InputError, match="predicts instance masks"):
+        surefoot.audit(segment, data, **options)
     assert surefoot.audit(segment, data, settings=BOXES_ONLY, **options)["map"] == 1
 
 

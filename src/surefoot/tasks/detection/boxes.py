@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from surefoot.core.devices import constant, to_device
-
-Array = NDArray[Any]
+from surefoot.core.digest import OPTIONAL
+from surefoot.tasks.detection.shapes import Array as Array
+from surefoot.tasks.detection.shapes import Shapes
 
 # Finding a difficult object or a crowd earns nothing, and missing one costs nothing.
 ORDINARY, DIFFICULT, CROWD = 0, 1, 2
@@ -30,6 +30,7 @@ class Objects:
     # Once warped: (objects, 4, points, 3). Each side that the object touches, as points of x, y, and 1 for a point
     # that left the frame and was put back on its edge.
     sides: Tensor | None = field(default=None, compare=False)
+    shapes: Shapes | None = field(default=None, metadata=OPTIONAL)  # each object's mask or oriented box
 
     @property
     def frame(self) -> Tensor:
@@ -51,17 +52,20 @@ class Found:
     spread: Tensor | None = None  # the standard deviation of each corner, between passes or members
     probs: Tensor | None = None  # (boxes, classes), where the model has them
     logits: Tensor | None = None  # (boxes, classes), averaged over the passes that found the box
+    shapes: Shapes | None = field(default=None, metadata=OPTIONAL)  # each box's mask or oriented box
 
     def scaled(self, frame: Tensor) -> "Found":
+        """The boxes in the units of an image's `frame`, given in shares of it."""
         table = torch.cat([self.table[:, :4] * frame, self.table[:, 4:]], dim=1)
-        return replace(self, table=table, spread=None if self.spread is None else self.spread * frame)
+        spread = None if self.spread is None else self.spread * frame
+        return replace(self, table=table, spread=spread, shapes=self.shapes and self.shapes.scaled(*frame[:2].tolist()))
 
     def flipped(self, axes: tuple[int, ...]) -> "Found":
         """The boxes mirrored along the width (-1), the height (-2) or both. Corners must be shares of the image."""
         table = self.table.clone()
         for near in (-1 - axis for axis in axes):
             table[:, [near, near + 2]] = 1 - self.table[:, [near + 2, near]]
-        return replace(self, table=table)
+        return replace(self, table=table, shapes=self.shapes and self.shapes.flipped(axes))
 
 
 def width_and_height(images: Tensor) -> tuple[int, int]:

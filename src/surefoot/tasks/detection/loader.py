@@ -24,7 +24,7 @@ from surefoot.tasks.detection.saved import results
 from surefoot.tasks.detection.saved.numbering import guard_numbering
 from surefoot.tasks.detection.saved.reader import Joined, join_labelled, join_unlabelled
 from surefoot.tasks.detection.task import Detection
-from surefoot.tasks.detection.unsupported import masks_error
+from surefoot.tasks.detection.unsupported import masks_error, oriented_error
 from surefoot.tasks.loader import Saved, TaskLoader, output_for_blank_image, saved_paths
 
 
@@ -81,6 +81,8 @@ class DetectionLoader(TaskLoader):
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
         detector = open_detector(options, module, self.options, data, to_train)
+        if detector.shape != "box" and not self.options.boxes_only:
+            raise (masks_error if detector.shape == "mask" else oriented_error)(f"{detector.model.name} predicts")
         self._numbers = detector.numbers
         self.options = self.options.model_copy(update={"nms": detector.nms})
         return detector.model

@@ -27,7 +27,7 @@ from surefoot.tasks.detection.cut_off import CutOff, CutOffCheck, needed_cut_off
 from surefoot.tasks.detection.data import yolo
 from surefoot.tasks.detection.data.sources import open_set
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
-from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter
+from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, MaskRcnnAdapter, SsdAdapter, TransformerAdapter
 from surefoot.tasks.detection.saved.reader import open_for_guard
 from surefoot.tasks.detection.task import Detection
 from surefoot.tasks.postprocessor import Origin, Postprocessor, common_fields, decide
@@ -73,7 +73,7 @@ class Boxes(Answers):
 
 class DetectorPostprocessor(Postprocessor[Detection]):
     quality = "precision"
-    wrappers = (SsdAdapter, TransformerAdapter, BlackBoxAdapter)
+    wrappers = (SsdAdapter, TransformerAdapter, BlackBoxAdapter, MaskRcnnAdapter)
     exports_graph = False
     blank = Found(as_table([]))
 

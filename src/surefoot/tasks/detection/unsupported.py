@@ -47,12 +47,6 @@ def has_mask(entry: Mapping[str, Any]) -> bool:
     return any(shape) if isinstance(shape, list) else shape is not None
 
 
-def returns_masks(output: Any) -> bool:
-    """Whether a detector's output, which has an item for each image, holds instance masks."""
-    items = output if isinstance(output, list | tuple) else ()
-    return any(isinstance(each, Mapping) and each.get("masks") is not None for each in items)
-
-
 def is_oriented(entry: Mapping[str, Any]) -> bool:
     """Whether an entry of a COCO file is a rotated box, as Ultralytics, Detectron2, MMRotate or CVAT writes one."""
     attributes = entry.get("attributes")

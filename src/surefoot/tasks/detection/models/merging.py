@@ -5,7 +5,7 @@ Anchored heads are averaged anchor by anchor before NMS. Other detectors' finish
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -18,7 +18,9 @@ from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Raw
 from surefoot.tasks.detection.boxes import Found, overlap
 from surefoot.tasks.detection.models.heads import Anchored, FinishedBoxes, Heads, Queries
+from surefoot.tasks.detection.models.instances import At, FinishedInstances, RawShapes
 from surefoot.tasks.detection.options import DetectionOptions
+from surefoot.tasks.detection.shapes import OrientedBoxes, joined
 
 _CANDIDATES = (2, 6, 20)  # NMS is given so many candidates for each box wanted; more only if too few survive
 
@@ -85,12 +87,12 @@ class Merger:
     def _each_pass(self, chunk: Raw) -> list[list[Found]]:
         if isinstance(chunk, list):  # finished already, as saved boxes are
             return [chunk]
-        if isinstance(chunk, FinishedBoxes):
-            return [[self._renumbered(*image) for image in zip(*one, strict=True)] for one in zip(*chunk, strict=True)]
+        chunk, shapes = chunk if isinstance(chunk, FinishedInstances) else (chunk, None)
+        read = partial(self._finished, shapes=shapes) if isinstance(chunk, FinishedBoxes) else self._selected
         passes, images, _ = chunk.scores.shape
-        return [[self._selected(chunk, (one, image)) for image in range(images)] for one in range(passes)]
+        return [[read(chunk, (one, image)) for image in range(images)] for one in range(passes)]
 
-    def _selected(self, shortlist: Shortlist, at: tuple[int, int]) -> Found:
+    def _selected(self, shortlist: Shortlist, at: At) -> Found:
         """Return the boxes of one image in one pass, after the score floor and any NMS."""
         scores, cells, corners, probs, logits = (each[at] for each in shortlist[:5])
         cells = cells[~(scores < self.options.floor)]  # NaN passes, and is reported
@@ -116,15 +118,18 @@ class Merger:
                 break
         return kept[:most]
 
-    def _renumbered(self, corners: Tensor, labels: Tensor, scores: Tensor) -> Found:
-        table = torch.column_stack([corners, labels, scores])[scores >= self.options.floor].double()
+    def _finished(self, boxes: FinishedBoxes, at: At, shapes: RawShapes | None) -> Found:
+        """Return the boxes of one image in one pass, after the score floor, with their labels turned into classes."""
+        rows = (boxes.scores[at] >= self.options.floor).nonzero()[:, 0]
+        table = torch.column_stack([each[at][rows] for each in boxes]).double()
         if len(strays := table[(table[:, 4] < 0) | (table[:, 4] >= len(self.numbers)), 4]):
             raise InputError(
                 f"The detector gave the label {strays[0]:g}, but has {len(self.numbers)} class names. "
                 "Pass --classes with a name for each label, from label 0 on."
             )
         table[:, 4] = table.new_tensor(self.numbers)[table[:, 4].long()]
-        return Found(table[table[:, 4] >= 0])
+        table, rows = table[table[:, 4] >= 0], rows[table[:, 4] >= 0]
+        return Found(table, shapes=shapes.shapes(at, rows, table[:, :4]) if shapes else None)
 
 
 def _averaged(chunks: Iterable[Heads]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -146,17 +151,20 @@ def clustered(passes: Sequence[Found], least_iou: float, votes: int) -> Found:
     """Merge boxes of one class that overlap, at most one from each pass, into one box (Miller et al. 2018).
 
     Its score is the mean over all passes, where a pass that missed it counts as 0. A box that fewer than `votes` passes
-    found is dropped, and the `spread` of one that a single pass found is NaN.
+    found is dropped, and the `spread` of one that a single pass found is NaN. A mask or an oriented box is that of
+    the pass with the highest score.
     """
     table = torch.cat([found.table for found in passes])
     voters = np.repeat(np.arange(len(passes)), [len(found.table) for found in passes])
     corners = table[:, :4].numpy()
     labels = table[:, 4].numpy()
-    groups = np.full(len(table), -1)
+    groups, shapes = np.full(len(table), -1), joined([found.shapes for found in passes])
     for leader in table[:, 5].argsort(descending=True, stable=True).tolist():
         if groups[leader] < 0:
             free = np.flatnonzero((groups < 0) & (labels == labels[leader]) & (voters != voters[leader]))
             ious = overlap(corners[free], corners[leader])
+            if isinstance(shapes, OrientedBoxes) and len(free := free[ious > 0]):  # neighbours' upright boxes overlap
+                ious = shapes.take(free).overlap(shapes.take(np.array([leader])), np.zeros(1, dtype=bool))[:, 0]
             near = free[np.argsort(-ious, kind="stable")[: np.count_nonzero(ious >= least_iou)]]
             groups[leader] = groups[near[np.unique(voters[near], return_index=True)[1]]] = leader
     leaders, group, sizes = torch.from_numpy(groups).unique(return_inverse=True, return_counts=True)
@@ -174,4 +182,5 @@ def clustered(passes: Sequence[Found], least_iou: float, votes: int) -> Found:
         columns = [getattr(found, name) for found in passes]
         return None if columns[0] is None else (summed(torch.cat(columns)) / count)[kept]
 
-    return Found(merged[kept], spread[kept], averaged("probs", len(passes)), averaged("logits", sizes[:, None]))
+    by_class = averaged("probs", len(passes)), averaged("logits", sizes[:, None])
+    return Found(merged[kept], spread[kept], *by_class, shapes and shapes.take(leaders[kept].numpy()))

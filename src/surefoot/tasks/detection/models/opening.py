@@ -17,6 +17,7 @@ from surefoot.core.model import Model
 from surefoot.core.process import keeping_generators
 from surefoot.core.user_code import UserFunction
 from surefoot.data.classes import numbered
+from surefoot.data.decode import as_floats, prepare
 from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess
@@ -26,10 +27,19 @@ from surefoot.models.sources.torchvision_zoo import is_torchvision_detector
 from surefoot.models.surgery import resize_layer
 from surefoot.tasks.detection.data.annotations import BACKGROUND, classes_of, shared_classes
 from surefoot.tasks.detection.data.sources import holds_boxes
-from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, SsdAdapter, TransformerAdapter, read_boxes
+from surefoot.tasks.detection.models.adapters import (
+    BlackBoxAdapter,
+    MaskRcnnAdapter,
+    SsdAdapter,
+    TransformerAdapter,
+    read_detections,
+)
 from surefoot.tasks.detection.options import DetectionOptions
-from surefoot.tasks.detection.unsupported import BOXES_ONLY, masks_error, returns_masks
+from surefoot.tasks.detection.shapes import Shape
+from surefoot.tasks.detection.unsupported import BOXES_ONLY, masks_error
 from surefoot.tasks.opening import load_with_weights, members_differ_error
+
+_TRIED_IMAGES = 3
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Detector:
     model: Model
     numbers: tuple[int, ...]  # the class of each of the network's labels; -1 for one that the data does not annotate
     nms: float  # the IoU from which boxes suppress each other
+    shape: Shape = "box"  # what it gives, beside or in place of upright boxes
 
 
 @keeping_generators()
@@ -54,8 +65,6 @@ def open_detector(
         data: The test images, or the training images if the run trains.
         to_train: Whether the run trains. `Model.fresh` then makes a network for the data's classes.
     """
-    if options.name.lower().startswith("torchvision:maskrcnn") and not task.boxes_only:  # before any download
-        raise masks_error(f"{options.name} predicts")
     loaded = load_with_weights(options, given, to_train=to_train, load=load_detector)
     name, first = loaded.name, loaded.module
     if options.resize:
@@ -67,6 +76,7 @@ def open_detector(
         raise InputError(f"{name} gives finished boxes, so task.nms cannot reach its suppression. Set it in the model.")
     nms = task.nms or getattr(first, "nms_thresh", 0.5)
     wrap = _adapter(first, preprocess, task)
+    shape: Shape = "box"
     for member in loaded.members:
         _update_label_count(member)
         _keep_weak_boxes(member, task.floor, task.most_boxes, task.nms)
@@ -74,7 +84,8 @@ def open_detector(
         classes = tuple(label for label in options.class_names() or classes_of(data) if label != BACKGROUND)
         numbers = (-1, *range(len(classes)))
     else:
-        _try_out(name, wrap(first), preprocess, task.boxes_only)
+        shape = _try_out(name, wrap(first), preprocess, data)
+        wrap = _adapter(first, preprocess, task, None if task.boxes_only else shape)
         classes, numbers = shared_classes(_label_names(loaded, options, data), data)
     model = Model(
         name=name,
@@ -88,16 +99,20 @@ def open_detector(
         opaque=loaded.opaque,
         source_digest=digest(loaded.digest),
     )
-    return Detector(model, numbers, nms)
+    return Detector(model, numbers, nms, shape)
 
 
-def _adapter(module: Any, preprocess: Preprocess, task: DetectionOptions) -> Callable[[nn.Module], nn.Module]:
+def _adapter(
+    module: Any, preprocess: Preprocess, task: DetectionOptions, shape: Shape | None = None
+) -> Callable[[nn.Module], nn.Module]:
     if _is_ssd(module):
         return partial(SsdAdapter, preprocess=preprocess)
     if is_huggingface_detector(module):
         framing = None if preprocess.resize else framing_of(module.config)
         return partial(TransformerAdapter, preprocess=preprocess, framing=framing)
-    return partial(BlackBoxAdapter, preprocess=preprocess, most=task.most_boxes)
+    is_mask_rcnn = is_torchvision_detector(module) and hasattr(module, "roi_heads") and module.roi_heads.has_mask()
+    kind = MaskRcnnAdapter if is_mask_rcnn else BlackBoxAdapter
+    return partial(kind, preprocess=preprocess, most=task.most_boxes, shape=shape)
 
 
 def _label_names(loaded: LoadedModel, options: ModelOptions, data: ImageSet) -> tuple[str, ...]:
@@ -134,17 +149,25 @@ def _label_count(module: Any) -> int | None:
     return head.num_columns if _is_ssd(module) else head.num_classes
 
 
-def _try_out(name: str, adapter: Any, preprocess: Preprocess, boxes_only: bool) -> None:
-    """Run the detector on noise, so that a wrong input size or instance masks are refused before any long work."""
+@torch.no_grad()
+def _try_out(name: str, adapter: Any, preprocess: Preprocess, data: ImageSet) -> Shape:
+    """Run the detector on noise, so that a wrong input size is refused before any long work, and say what it gives.
+
+    A detector that finds nothing may leave out its masks too, so it is then given the first few images.
+    """
     height, width = preprocess.resize if isinstance(preprocess.resize, tuple) else (256, 256)
-    failure = f"{name} fails on an RGB image of {height}×{width}. State its input with --size"
-
-    def refuse_masks(module: nn.Module, inputs: Any, output: Any) -> None:
-        if not boxes_only and returns_masks(output):
-            raise masks_error(f"{name} predicts")
-
-    with as_input_error(failure), torch.no_grad(), adapter.module.register_forward_hook(refuse_masks):
-        adapter(torch.rand(1, 3, height, width))
+    with as_input_error(f"{name} fails on an RGB image of {height}×{width}. State its input with --size"):
+        noise = torch.rand(1, 3, height, width)
+        if not isinstance(adapter, BlackBoxAdapter):
+            adapter(noise)
+            return "box"
+        (found,) = read_detections(adapter.detect(noise), 1)
+    for position in range(min(len(data), _TRIED_IMAGES)):
+        if found.shape == "box" and not len(found.table) and data.images is not None:
+            image = as_floats(prepare(data.images[position], preprocess)[None])
+            with as_input_error(f"{name} fails on {data.ids[position]}"):
+                (found,) = read_detections(adapter.detect(image), 1)
+    return found.shape
 
 
 def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
@@ -178,7 +201,7 @@ def _returns_boxes(module: nn.Module, options: ModelOptions) -> bool:
         private = load_detector(options, module).module.eval()
         answer = private(torch.zeros(1, 3, *(options.shape or (256, 256))))
         if not (isinstance(answer, list) and isinstance(answer[0], Mapping)):
-            read_boxes(answer, 1)
+            read_detections(answer, 1)
         return True
     return False
 

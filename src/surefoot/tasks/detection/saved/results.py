@@ -23,7 +23,7 @@ from surefoot.tasks.detection.boxes import as_table, from_centres
 from surefoot.tasks.detection.data import coco, dota, yolo
 from surefoot.tasks.detection.data.annotations import check_boxes, class_positions
 from surefoot.tasks.detection.data.yolo import words_of
-from surefoot.tasks.detection.models.adapters import read_boxes
+from surefoot.tasks.detection.models.adapters import read_detections
 from surefoot.tasks.detection.unsupported import BOXES_ONLY, has_mask, is_oriented, masks_error, oriented_error
 
 _VOC_FILE = re.compile(r"(comp\d.*?_det_[a-z]+)_(.+)\.txt")  # the run, and the class
@@ -93,7 +93,7 @@ def read_in_memory(source: Any) -> SavedBoxes:
     listed = [source] if isinstance(source, Mapping) or _is_table(source) else source
     if isinstance(listed, list):
         listed = [(each[:, :4], each[:, 4], each[:, 5]) if _is_table(each) else each for each in listed]
-    tables = [table.double().cpu() for table in read_boxes(listed, len(listed) if isinstance(listed, list) else 1)]
+    tables = [each.table.double() for each in read_detections(listed, len(listed) if isinstance(listed, list) else 1)]
     images = list(numbered(len(tables)))
     owners = [image for image, table in zip(images, tables, strict=True) for _ in range(len(table))]
     table = torch.cat([as_table([]), *tables])

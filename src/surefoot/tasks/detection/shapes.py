@@ -1,0 +1,205 @@
+"""The exact shapes of one image's objects or detections, where they have more than a box: masks or oriented boxes.
+
+Detections with shapes are matched, calibrated and guarded as boxes are. Only their overlap with an object differs.
+Every kind of `Shapes` has a row for each box, and the same few methods.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Literal
+
+import numpy as np
+from hotcoco import mask as rle
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = Literal["box", "mask", "oriented"]  # what a detection is judged by
+Size = tuple[int, int]  # (height, width) in pixels, as in COCO's run-length codes
+
+_FARTHEST = 10  # that a polygon's corner may lie, in sides of its image
+_GRID = 640  # masks are drawn on a square of this side where the size of their image is unknown
+_ORDERS = np.array([[0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]])  # the ways of joining four corners
+
+
+@dataclass(frozen=True)
+class OrientedBoxes:
+    """Rotated boxes, or any quadrilaterals, in the units of their upright boxes."""
+
+    corners: Array  # (boxes, 4, 2): x and y, in order around each box
+
+    @classmethod
+    def of(cls, corners: Any) -> "OrientedBoxes":
+        """Make them from eight numbers a box, with the corners in any order."""
+        joined = np.asarray(corners, dtype=np.float64).reshape(-1, 4, 2)[:, _ORDERS]
+        areas = abs(_signed_areas(joined))  # sides that cross enclose less
+        return cls(joined[np.arange(len(joined)), areas.argmax(1)])
+
+    @classmethod
+    def joined(cls, parts: Sequence["OrientedBoxes"]) -> "OrientedBoxes":
+        return cls(np.concatenate([part.corners for part in parts]))
+
+    def take(self, rows: Array) -> "OrientedBoxes":
+        return OrientedBoxes(self.corners[rows])
+
+    def scaled(self, width: float, height: float) -> "OrientedBoxes":
+        """Convert shares of an image to its pixels."""
+        return OrientedBoxes(self.corners * [width, height])
+
+    def flipped(self, axes: tuple[int, ...]) -> "OrientedBoxes":
+        return OrientedBoxes(np.where([-1 in axes, -2 in axes], 1 - self.corners, self.corners))
+
+    @property
+    def bounds(self) -> Array:
+        """The (boxes, 4) corners of the upright box around each."""
+        return np.concatenate([self.corners.min(1), self.corners.max(1)], axis=1)
+
+    @cached_property
+    def areas(self) -> Array:
+        return abs(_signed_areas(self.corners))
+
+    def overlap(self, others: "OrientedBoxes", crowd: Array) -> Array:
+        """Return the (self, others) IoUs. With a crowd it is the share of the box that lies inside it."""
+        own, other = self.bounds[:, None], others.bounds
+        rows, columns = ((own[..., :2] < other[:, 2:]) & (other[:, :2] < own[..., 2:])).all(-1).nonzero()
+        shared, area = _shared_areas(self.corners[rows], others.corners[columns]), self.areas[rows]
+        ious = np.zeros((len(own), len(other)))
+        whole = np.where(crowd[columns], area, area + others.areas[columns] - shared)
+        ious[rows, columns] = np.where(whole > 0, shared / np.maximum(whole, 1e-300), 0).clip(0, 1)
+        return ious
+
+
+@dataclass(frozen=True)
+class Masks:
+    """Instance masks at the size of their image."""
+
+    codes: Sequence[dict[str, Any]]  # COCO's compressed run-length codes
+
+    @classmethod
+    def of(cls, pixels: Any) -> "Masks":
+        """Encode (masks, height, width) booleans."""
+        return cls([rle.encode(np.asarray(mask, dtype=bool)) for mask in pixels])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Masks"]) -> "Masks":
+        return cls([code for part in parts for code in part.codes])
+
+    def take(self, rows: Array) -> "Masks":
+        return Masks([self.codes[row] for row in rows.tolist()])
+
+    def scaled(self, width: float, height: float) -> "Masks":
+        """Resample the masks to another size of image."""
+        return UndrawnMasks(self.codes).scaled(width, height)
+
+    def flipped(self, axes: tuple[int, ...]) -> "Masks":
+        return Masks.of(np.flip(self.pixels(row), axes) for row in range(len(self.codes)))
+
+    def pixels(self, row: int) -> Array:
+        """Decode one mask into (height, width) booleans."""
+        return rle.decode(self.codes[row]).view(bool)
+
+    @property
+    def bounds(self) -> Array:
+        """The (masks, 4) corners of the upright box around each."""
+        return rle.toBbox(list(self.codes)).reshape(-1, 2, 2).cumsum(1).reshape(-1, 4)
+
+    @cached_property
+    def areas(self) -> Array:
+        return rle.area(list(self.codes)).astype(np.float64)
+
+    def overlap(self, others: "Masks", crowd: Array) -> Array:
+        """Return the (self, others) IoUs. With a crowd it is the share of the mask that lies inside it."""
+        return rle.iou(self.codes, others.codes, crowd).reshape(len(self.codes), len(others.codes))
+
+
+Source = Callable[[Size], Array] | list[Any] | dict[str, Any]
+
+
+@dataclass(frozen=True)
+class UndrawnMasks:
+    """Instance masks that are drawn once the size of their image is known, and only if they are needed by then."""
+
+    # For each mask: COCO's polygons, its run-length code, or a function from a size to so many booleans.
+    sources: Sequence[Source]
+    in_shares: bool = False  # the polygons are relative to the image's size
+
+    @classmethod
+    def joined(cls, parts: Sequence["UndrawnMasks"]) -> "UndrawnMasks":
+        return cls([source for part in parts for source in part.sources], parts[0].in_shares)
+
+    def take(self, rows: Array) -> "UndrawnMasks":
+        return UndrawnMasks([self.sources[row] for row in rows.tolist()], self.in_shares)
+
+    def scaled(self, width: float, height: float) -> Masks:
+        """Draw the masks on an image of this size. A size of 1 by 1 stands for an unknown one."""
+        size = (_GRID, _GRID) if (width, height) == (1, 1) else (round(height), round(width))
+        return Masks([self._code(source, size) for source in self.sources])
+
+    def flipped(self, axes: tuple[int, ...]) -> "UndrawnMasks":
+        return UndrawnMasks([partial(self._mirrored, source, axes) for source in self.sources])
+
+    def _mirrored(self, source: Source, axes: tuple[int, ...], size: Size) -> Array:
+        return np.flip(rle.decode(self._code(source, size)), axes)
+
+    def _code(self, source: Source, size: Size) -> dict[str, Any]:
+        if isinstance(source, list):
+            scale = size[::-1] if self.in_shares else (1, 1)
+            return _drawn_polygons([np.reshape(each, (-1, 2)) * scale for each in source if len(each) >= 6], size)
+        if callable(source):
+            return rle.encode(source(size))
+        if tuple(source["size"]) != size:
+            return rle.encode(resized(rle.decode(source), size))
+        return rle.frPyObjects(source, *size) if isinstance(source["counts"], list) else source
+
+
+Shapes = OrientedBoxes | Masks | UndrawnMasks
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """Concatenate shapes of one kind. The result is None if they are."""
+    return None if parts[0] is None else type(parts[0]).joined(parts)
+
+
+def resized(pixels: Array, size: Size) -> Array:
+    """Resample a (height, width) array, by taking the pixel under the centre of each new one."""
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(pixels.shape, size, strict=True))
+    return pixels.T.take(columns, 0).take(rows, 1).T  # run-length codes go column by column
+
+
+def _drawn_polygons(polygons: Sequence[Array], size: Size) -> dict[str, Any]:
+    """Encode the union of some (corners, 2) polygons, as COCO draws them."""
+    # Drawing takes time and memory for the whole outline, inside the image or not.
+    if not all(abs(polygon).max() <= _FARTHEST * max(size) for polygon in polygons):
+        raise ValueError("a polygon's corner lies far outside the image")
+    if not polygons:
+        return rle.encode(np.zeros(size, dtype=bool, order="F"))
+    return rle.merge([rle.frPoly(polygon.ravel().tolist(), *size) for polygon in polygons])
+
+
+def _signed_areas(corners: Array) -> Array:
+    x, y = np.moveaxis(corners - corners[..., :1, :], -1, 0)
+    return (x * np.roll(y, -1, -1) - y * np.roll(x, -1, -1)).sum(-1) / 2
+
+
+def _shared_areas(first: Array, second: Array) -> Array:
+    """Return the area that each pair of (pairs, corners, 2) polygons shares.
+
+    A polygon is a signed sum of the regions under its sides. Under two sides lies the integral of the lower one's
+    height, which is their mean less half their distance. The means cancel, since each polygon is closed, and that
+    leaves the distances. Unlike clipping, this has no special case for sides that touch or coincide.
+    """
+    sides = [(each, np.roll(each, -1, 1)) for each in (first[:, :, None], second[:, :, None])]
+    (start, end), (other_start, other_end) = sides[0], (each.swapaxes(1, 2) for each in sides[1])
+    left = np.maximum(np.minimum(start, end)[..., 0], np.minimum(other_start, other_end)[..., 0])
+    right = np.minimum(np.maximum(start, end)[..., 0], np.maximum(other_start, other_end)[..., 0])
+    near, far = (_height(start, end, x) - _height(other_start, other_end, x) for x in (left, right))
+    both = abs(near) + abs(far)
+    mean_distance = np.where(near * far < 0, (near**2 + far**2) / np.maximum(both, 1e-300), both) / 2
+    signs = np.sign((end - start)[..., 0]) * np.sign((other_end - other_start)[..., 0])
+    return abs((signs * np.maximum(right - left, 0) * mean_distance).sum((1, 2))) / 2
+
+
+def _height(start: Array, end: Array, x: Array) -> Array:
+    """Return the y of sides at these x, or at their nearer end."""
+    run, rise = np.moveaxis(end - start, -1, 0)
+    return start[..., 1] + rise * ((x - start[..., 0]) / np.where(run == 0, 1, run)).clip(0, 1)

@@ -1,12 +1,13 @@
 """A set of images, how they are prepared for a network, and a batch of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.core.devices import to_device
@@ -82,6 +83,20 @@ class Lazy:
 Column = Tensor | Lazy | Sequence[Any]
 
 
+@dataclass(frozen=True, eq=False)
+class Metadata:
+    """The columns of a user's table that describe each image, such as its site. `--by` makes slices from them."""
+
+    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # each is (N,) numbers or text
+    unused: tuple[str, ...] = ()  # the columns that were not read as ids, labels, groups or outputs
+
+    def select(self, positions: Sequence[int] | NDArray[Any]) -> Self:
+        return replace(self, columns={name: values.take(positions) for name, values in self.columns.items()})
+
+    def __or__(self, other: "Metadata") -> "Metadata":
+        return Metadata({**self.columns, **other.columns}, tuple(dict.fromkeys((*self.unused, *other.unused))))
+
+
 @dataclass(frozen=True)
 class ImageSet:
     """Images with what is known about them. Every column has one entry for each image."""
@@ -97,6 +112,7 @@ class ImageSet:
     preprocess: Preprocess | None = None  # set where the data itself says how it is prepared, as a Dataset does
     kinds: Sequence[str] | None = None  # the labels of out-of-distribution images, used only in the report
     outputs: tuple[Column, ...] = ()  # saved by one model or several, in place of the images
+    metadata: Metadata = field(default_factory=Metadata, compare=False)  # not in `key`, since no network sees it
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -113,7 +129,8 @@ class ImageSet:
         """Return the images at these positions as a set of their own."""
         columns = ("ids", "images", "targets", "digests", "groups", "kinds")
         outputs = tuple(_take(column, positions) for column in self.outputs)
-        return replace(self, outputs=outputs, **{name: _take(getattr(self, name), positions) for name in columns})
+        taken = {name: _take(getattr(self, name), positions) for name in columns}
+        return replace(self, outputs=outputs, metadata=self.metadata.select(positions), **taken)
 
 
 def _take(column: Column | None, positions: Sequence[int]) -> Any:

@@ -5,9 +5,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from surefoot.core.flags import AUDIT_AND_SCORE, EVERY_VERB, Flag
 from surefoot.core.options import Options
@@ -18,6 +19,7 @@ from surefoot.predictors.options import DropoutOptions, split_at_commas
 MOST_STRENGTHS = 1000
 
 _SEVERAL_SETS = "Give one path or Dataset, a list of paths, or a dict of named sets."
+_READ_DATA = ("audit", "score", "study")
 
 
 def as_paths(value: Any) -> Any:
@@ -36,6 +38,20 @@ def _encoder_name(value: Any) -> Any:
     if isinstance(names, list) and len(names) > 1:
         raise ValueError(f"It takes one encoder, not {' '.join(map(str, names))}. Put the option after the inputs.")
     return names[0] if isinstance(names, list) and names else value
+
+
+def _as_names(value: Any) -> Any:
+    """Accept "site,camera", or a list of names or of such texts."""
+    texts = [value] if isinstance(value, str) else value
+    if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
+        raise ValueError('Give the names of columns, or a dict of columns such as {"site": sites}.')
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
+def _as_tables(value: Any) -> Any:
+    """Accept one table or a list. A dict is wrapped, so that the stored settings do not hold its cells."""
+    tables = as_paths(value if isinstance(value, list | tuple) else [value])
+    return [MappingProxyType(table) if isinstance(table, Mapping) else table for table in tables]
 
 
 class OodSet(Options):
@@ -141,6 +157,30 @@ class CommonSettings(Options):
             in_python="It may also be a list of names and functions, or a dict of them with their strengths.",
         ),
     ] = None
+    by: Annotated[
+        tuple[str, ...],
+        BeforeValidator(_as_names),
+        Flag(
+            "Columns of the data's table, such as site and camera. Each figure is also given for each of their values.",
+            "What to compare",
+            _READ_DATA,
+            accepts=str | Sequence[str] | Mapping[str, Any],
+            words="several",
+            in_python='A dict gives the columns themselves, as in `{"site": sites}`, with a value for each image.',
+        ),
+    ] = ()
+    metadata: Annotated[
+        tuple[Any, ...],
+        BeforeValidator(_as_tables),
+        Flag(
+            "A table of file names with the columns for `by`, where the data has none. A second is for validation.",
+            "More data",
+            _READ_DATA,
+            accepts=Any,
+            words="several",
+            in_python="It may also be a data frame or a dict of columns.",
+        ),
+    ] = Field((), max_length=2)
     threshold: Annotated[
         float,
         Flag(
@@ -182,6 +222,15 @@ class CommonSettings(Options):
     data: DataOptions = Field(default_factory=DataOptions)
     guard: GuardOptions = Field(default_factory=GuardOptions)
     dropout: DropoutOptions = Field(default_factory=DropoutOptions)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_columns_from_by(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and isinstance(by := values.get("by"), Mapping)):
+            return values
+        if values.get("metadata") is not None:
+            raise ValueError("Give by= the names of columns of metadata=, or give it a dict of columns alone.")
+        return values | {"by": list(by), "metadata": by}
 
     @field_validator("shifts", mode="before")
     @classmethod

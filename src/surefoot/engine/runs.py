@@ -17,6 +17,7 @@ from surefoot.core.shift import Shift
 from surefoot.core.task import Task
 from surefoot.data.decode import unused_bands
 from surefoot.data.formats.dataset import is_dataset, prepared_like
+from surefoot.data.metadata import declaring_metadata
 from surefoot.engine.building.builder import ModelBuilder, SavedOutputsBuilder
 from surefoot.engine.building.resources import RunResources
 from surefoot.engine.cache import Cache
@@ -26,6 +27,7 @@ from surefoot.engine.eval_sets import EvalSets
 from surefoot.engine.experiment import run_experiment
 from surefoot.engine.findings import Findings
 from surefoot.engine.jobs import Runner
+from surefoot.engine.metadata import with_metadata
 from surefoot.engine.progress import Progress
 from surefoot.engine.run_folder import RunFolder
 from surefoot.engine.settings import Settings
@@ -45,7 +47,7 @@ SavedSource = tuple[Sequence[Any], Any]  # each member's outputs, and the truth
 
 def run_model(settings: Settings, module: nn.Module | None, folder: RunFolder | None, progress: Progress) -> Run:
     """Compare methods on a model and images. `module` is the model, unless the settings name it."""
-    with full_precision(settings.tf32), _runner(settings) as runner:
+    with full_precision(settings.tf32), declaring_metadata(settings.by), _runner(settings) as runner:
         return _run_model(settings, module, folder, progress, runner)
 
 
@@ -118,7 +120,7 @@ def _open_splits(
             )
 
     try:
-        splits = open_splits(task_loader, settings.data, settings.seed, from_scratch)
+        splits = open_splits(task_loader, settings, from_scratch)
     except InputError:
         check_model(None)
         raise
@@ -139,29 +141,31 @@ def run_saved(
     needing_a_model = {"model", "data", "training", "dropout", "shifts", "members", "cluster"}
     for table in sorted(settings.model_fields_set & needing_a_model):
         raise InputError(f"The setting '{table}' needs a model and images, which score does not have. Use audit.")
-    task_loader = choose_task_loader(settings.task, lambda each: each.recognises_saved(test[0][0], test[1]))
-    saved = task_loader.open_saved(*test, labelled=True)
+    with declaring_metadata(settings.by):
+        task_loader = choose_task_loader(settings.task, lambda each: each.recognises_saved(test[0][0], test[1]))
+        saved = task_loader.open_saved(*test, labelled=True)
     members, notes = saved.images.outputs, list(saved.notes)
     if len(members) > 1 and not isinstance(members[0], Lazy):
         check_distinct([digest(member) for member in members], saved.images.name)
 
     def beside(outputs: Sequence[Any], truth: Any, labelled: bool) -> ImageSet:
-        other = task_loader.open_saved(outputs, truth, labelled, like=saved)
+        with declaring_metadata(settings.by):
+            other = task_loader.open_saved(outputs, truth, labelled, like=saved)
         if len(other.images.outputs) != len(members):
             counts = f"{len(other.images.outputs)} models, but {saved.images.name} those of {len(members)}"
             raise InputError(f"{other.images.name} holds the outputs of {counts}. Give the same members for both.")
         notes.extend(other.notes)
         return other.images
 
-    held = beside(*validation, labelled=True) if validation else None
-    splits = Splits(
-        saved.images, held, ood={name: beside(each, None, False) for name, each in ood.items()}, notes=notes
-    )
+    held = with_metadata(beside(*validation, labelled=True), validation[1], "val", settings) if validation else None
+    unknown = {name: beside(each, None, False) for name, each in ood.items()}
+    splits = Splits(with_metadata(saved.images, test[1], "test", settings), held, ood=unknown, notes=notes)
     if held is not None and held.key == saved.images.key:
         raise InputError(
             f"{held.name} is the test set itself. Leave --validation out, and the test set is cross-fitted."
         )
     splits.keep_apart()
+    splits.slice_by(settings.by)
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
     splits.report_copies()
     splits.reserve(settings.guard.reserved_share, settings.seed)

@@ -1,6 +1,6 @@
 """Opening a run's sets of images, and keeping them apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ from surefoot.core.images import ImageSet
 from surefoot.core.predictions import FOLDS
 from surefoot.data.copies import copies_among, filler_among, groups_of, labels_at, with_copies_marked
 from surefoot.data.files import Split
+from surefoot.data.slicing import Slicing
 from surefoot.data.splits import found_in, group_ranks, hold_out, sample, subset
-from surefoot.engine.options import DataOptions, OodSet
+from surefoot.engine.metadata import make_slicings, with_metadata
+from surefoot.engine.options import CommonSettings, DataOptions, OodSet
 from surefoot.tasks.loader import TaskLoader
 
 LABELLED_SETS = ("train", "validation", "test")
@@ -33,6 +35,7 @@ class Splits:
     warnings: list[str] = field(default_factory=list)
     reserved: ImageSet | None = None  # only ever tests a promise
     unreserved: ImageSet | None = None  # the rest of the test set, where that had to give the reserve
+    slicings: list[Slicing] = field(default_factory=list)  # one for each column of `by`
 
     def __post_init__(self) -> None:
         for name in self.ood.keys() & set(LABELLED_SETS):
@@ -63,6 +66,11 @@ class Splits:
         for other, role in ((self.train, "training"), (self.validation, "validation")):
             if other is not None:
                 self.shifted = {name: self._without(each, name, other, role) for name, each in self.shifted.items()}
+
+    def slice_by(self, columns: Sequence[str]) -> None:
+        """Make slices from the test set's values of these columns, and note the columns that were ignored."""
+        self.slicings, notes = make_slicings(self.test, columns)
+        self.notes += notes
 
     def report_copies(self) -> None:
         """Note the identical images within each set. It reads their labels, so the classes must be settled first."""
@@ -142,20 +150,23 @@ class Splits:
         return subset(images, ~found)
 
 
-def open_splits(task_loader: TaskLoader, data: DataOptions, seed: int, from_scratch: bool) -> Splits:
+def open_splits(task_loader: TaskLoader, settings: CommonSettings, from_scratch: bool) -> Splits:
     """Open every set that the settings name.
 
     `from_scratch` says that no network has seen the training images yet, so some may be set aside for validation.
     """
+    data, seed = settings.data, settings.seed
     if data.test is None:
         raise InputError("There is no test set. Set data.test to a path, or to a share of data.train such as 0.2.")
     train = None if data.train is None else task_loader.open_data(data.train, "train", True)
+    if train is not None and isinstance(data.test, int | float):
+        train = with_metadata(train, data.train, "train", settings)
     whole = len(train or ())
 
     def part(role: str, source: Any, split: Split) -> ImageSet:
         nonlocal train
         if not isinstance(source, int | float):
-            return task_loader.open_data(source, split, True)
+            return with_metadata(task_loader.open_data(source, split, True), source, split, settings)
         if train is None or not from_scratch or not 0 < source * whole < len(train):
             raise InputError(
                 f"data.{role} = {source} should be a path or, where a study trains, a share of data.train."
@@ -180,6 +191,7 @@ def open_splits(task_loader: TaskLoader, data: DataOptions, seed: int, from_scra
     for name, count in splits.counts().items():
         if not count:
             raise InputError(f"No images are left in the set '{name}'. Check which classes the study takes.")
+    splits.slice_by(settings.by)
     return splits
 
 

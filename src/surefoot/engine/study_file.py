@@ -106,7 +106,12 @@ def _resolve_paths(settings: Settings, home: Path, given: Path | None) -> Settin
     if isinstance(model.classes, str):
         files["classes"] = beside_study(model.classes)
     changes = {"data": data.model_copy(update=sets), "model": model.model_copy(update=files)}
-    return settings.model_copy(update=changes | {"shifts": beside_study(settings.shifts)})
+    tables = tuple(each if _is_file(each) else under_root(each) for each in settings.metadata)
+    return settings.model_copy(update=changes | {"shifts": beside_study(settings.shifts), "metadata": tables})
+
+
+def _is_file(source: Any) -> bool:
+    return isinstance(source, str) and Path(source).expanduser().is_file()
 
 
 def _download(name: str) -> Path:

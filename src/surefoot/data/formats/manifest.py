@@ -14,6 +14,7 @@ from surefoot.core.images import ImageSet
 from surefoot.data.classes import multi_label_error, with_labels
 from surefoot.data.files import Split, find_entry, is_image, listing, name_as_text, of_split, split_named_in
 from surefoot.data.image_sets import set_of_files
+from surefoot.data.metadata import is_declared_metadata, metadata_of
 from surefoot.data.registry import Request
 from surefoot.data.saved.columns import find_class_labels, find_labels
 from surefoot.data.saved.truth import as_labels
@@ -45,7 +46,8 @@ def read(request: Request, path: Path) -> ImageSet:
     table.check_unique(files, names)
     groups = table.texts(group, rows=rows) if (group := table.find(GROUP)) else None
     paths = locate_listed(path, [names[row] for row in rows])
-    images = replace(set_of_files(path, path.parent, paths), groups=groups)
+    metadata = metadata_of(table, [files, _lone_column(table, files), *((labels and labels[1]) or ())]).select(rows)
+    images = replace(set_of_files(path, path.parent, paths), groups=groups, metadata=metadata)
     return images if labels is None else with_labels(images, *labels)
 
 
@@ -62,13 +64,19 @@ def _file_column(table: NamedColumns) -> str:
 
 def _labels(table: NamedColumns, files: str, rows: list[int]) -> tuple[list[Any], Sequence[str] | None]:
     """Return the labels of these rows. If each class has a column, they come with the classes' names."""
-    others = [name for name in table.columns if name not in (files, table.find(GROUP), table.find(["split"]))]
-    if table.find(LABEL) or len(others) == 1:
-        return table.texts(table.find(LABEL) or others[0], rows=rows), None
+    if column := table.find(LABEL) or _lone_column(table, files):
+        return table.texts(column, rows=rows), None
     if (found := find_labels(table) or find_class_labels(table, [files])) is None:
         return table.texts(table.require(LABEL), rows=rows), None
     labels = as_labels(*found, table.name)
     return labels.numbers[rows].tolist(), labels.names
+
+
+def _lone_column(table: NamedColumns, files: str) -> str | None:
+    """Return the only column that could hold the labels, where none is named so."""
+    others = [name for name in table.columns if name not in (files, table.find(GROUP), table.find(["split"]))]
+    others = [name for name in others if not is_declared_metadata(name)]
+    return others[0] if len(others) == 1 and not table.find(LABEL) else None
 
 
 def _check_one_label_each(table: NamedColumns, names: list[str], rows: list[int], labels: list[Any]) -> None:

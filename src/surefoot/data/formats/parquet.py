@@ -4,12 +4,13 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from pydantic_core import from_json
 
@@ -20,8 +21,9 @@ from surefoot.data.classes import with_labels
 from surefoot.data.decode import read_image
 from surefoot.data.files import listing, of_split
 from surefoot.data.image_sets import checked_digests
+from surefoot.data.metadata import metadata_of
 from surefoot.data.registry import Request
-from surefoot.data.tables.table import GROUP, LABEL, find_column, require_column
+from surefoot.data.tables.table import GROUP, LABEL, NamedColumns, find_column, require_column
 
 _CACHED_ROW_GROUPS = 8
 _reading = threading.Lock()  # so that threads that want the same row group wait for one read of it
@@ -63,6 +65,7 @@ def read(request: Request, path: Path) -> ImageSet:
         shards = [name for name in listing(path)[1] if name.lower().endswith(".parquet")]
         files = [path / name for name in of_split(path, shards, request.split)]
     row_groups, starts, class_lists, labels, groups = [], [0], set(), [], []
+    cells: dict[str, list[Any]] = {}
     for file in files:
         with _opened(file) as shard:
             schema = shard.schema_arrow
@@ -73,6 +76,8 @@ def read(request: Request, path: Path) -> ImageSet:
                 labels += shard.read([label])[0].to_pylist()
             if group := find_column(schema.names, GROUP):
                 groups += [str(each) for each in shard.read([group])[0].to_pylist()]
+            for name in filter(None, map(_plain_column, schema)):
+                cells.setdefault(name, []).extend(shard.read([name])[0].to_pylist())
             for number in range(shard.num_row_groups):
                 row_groups.append(_RowGroup(file.absolute(), file.stat().st_mtime_ns, number, images_in))
                 starts.append(starts[-1] + shard.metadata.row_group(number).num_rows)
@@ -83,6 +88,8 @@ def read(request: Request, path: Path) -> ImageSet:
     # A row group at a time, so that the threads do not push each other's out of the cache.
     digests = [one for start, end in pairwise(starts) for one in checked_digests(reader.encoded, rows[start:end])]
     images = ImageSet(str(path), [str(row) for row in rows], Lazy(reader, rows), None, digests, groups=groups or None)
+    table = NamedColumns(str(path), {name: np.array(values, dtype=object) for name, values in cells.items()})
+    images = replace(images, metadata=metadata_of(table, count=len(rows)))
     return with_labels(images, labels, class_lists.pop()) if request.labelled else images
 
 
@@ -115,6 +122,11 @@ def _image_column(schema: Any, file: Path) -> str:
     if len(found) != 1:
         raise InputError(f"{file} needs one column of encoded images, named image. It has {some(schema.names, 10)}.")
     return found[0]
+
+
+def _plain_column(field: Any) -> str | None:
+    """Return a column's name if each cell is a number, a date or text, rather than bytes or a list."""
+    return None if field.type.num_fields or "binary" in str(field.type) else str(field.name)
 
 
 def _class_names(schema: Any, label: str) -> tuple[str, ...] | None:

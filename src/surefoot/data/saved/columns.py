@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from surefoot.core.errors import InputError, some
 from surefoot.data.classes import name_key, numbered, parse_labels
+from surefoot.data.metadata import is_declared_metadata
 from surefoot.data.saved.logits import Kind
 from surefoot.data.tables.table import GROUP, ID, LABEL, PREDICTED, NamedColumns, column_key, words
 
@@ -65,7 +66,7 @@ def find_scores(table: NamedColumns) -> OutputColumns | None:
         if len(family := _columns_by_class(table, stem)) > 1:
             return _side_by_side(table, family, kind)
     taken = _one_hot(table)
-    others = [name for name in table.columns if column_key(name) not in _NOT_CLASSES and name not in taken]
+    others = [name for name in table.columns if _may_be_a_class(name) and name not in taken]
     if len(arrays := [name for name in others if table.columns[name].ndim > 1]) == 1:
         kind = next((kind for stem, kind in _STEMS.items() if arrays[0] in _named(table, stem)), None)
         return OutputColumns(table.numbers(arrays[0]), arrays, kind)
@@ -101,13 +102,22 @@ def find_class_labels(table: NamedColumns, taken: Collection[str | None] = ()) -
     names = [
         name
         for name, values in table.columns.items()
-        if name not in taken and column_key(name) not in _NOT_CLASSES
+        if name not in taken and _may_be_a_class(name)
         if values.ndim == 1 and values.dtype.kind in "biuf" and np.isin(values, (0, 1)).all()
     ]
     if len(names) < 2:
         return None
     labels = _side_by_side(table, {name: name for name in names}, None)
     return labels.values, list(labels.classes or ())
+
+
+def label_columns(table: NamedColumns, classes: Sequence[str] | None) -> list[str]:
+    """List the columns that one-hot labels of these classes may have been read from."""
+    return [*_one_hot(table), *(classes or ())]
+
+
+def _may_be_a_class(name: str) -> bool:
+    return column_key(name) not in _NOT_CLASSES and not is_declared_metadata(name)
 
 
 def _named(table: NamedColumns, stem: str) -> list[str]:

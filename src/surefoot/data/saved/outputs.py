@@ -1,7 +1,7 @@
 """Reading a classifier's saved outputs and their labels from a file, a data frame or an array."""
 
 from collections.abc import Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,7 +12,9 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, some, unknown_name
 from surefoot.core.exhibits import RoutineNote
+from surefoot.core.images import Metadata
 from surefoot.data.classes import align_labels, check_names, name_key, numbered
+from surefoot.data.metadata import metadata_of
 from surefoot.data.saved.columns import (
     CLASS_NAMES,
     CONFIDENCE,
@@ -20,12 +22,13 @@ from surefoot.data.saved.columns import (
     find_class_labels,
     find_labels,
     find_scores,
+    label_columns,
     without_ranks,
 )
 from surefoot.data.saved.logits import COULD_BE_LOGITS, STATED, Kind, refloored, to_logits
-from surefoot.data.saved.truth import IDS, ParsedLabels, as_labels, labels_in_memory, read_truth
+from surefoot.data.saved.truth import ParsedLabels, as_labels, labels_in_memory, read_truth, truth_metadata
 from surefoot.data.tables.files import as_array, frame_as_table, is_frame, read_table
-from surefoot.data.tables.table import GROUP, PREDICTED, NamedColumns
+from surefoot.data.tables.table import GROUP, IDS, PREDICTED, NamedColumns
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class SavedOutputs:
     floor: float | None = None  # the log-probability that stands for 0, where any is 0
     kind: Kind = "probabilities"  # what the numbers were read as
     could_be_logits: bool = False  # they were read as probabilities only because they lie in [0, 1]
+    metadata: Metadata = field(default_factory=Metadata)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -134,10 +138,10 @@ def read_outputs(
     table = without_ranks(_as_table(source, "The data frame"))
     ids, groups = table.optional_texts(IDS, unique=True), table.optional_texts(GROUP)
     scores = find_scores(table) or (None if top1 else _sigmoid_beside_prediction(table))
-    labels = None
+    labels, beside_labels = None, Metadata()
     if labelled and (isinstance(truth, str | PathLike) or is_frame(truth)):
-        labels, truth_groups = read_truth(_as_table(truth, "The data frame of labels"), ids)
-        groups = groups or truth_groups
+        labels, truth_groups = read_truth(truth_table := _as_table(truth, "The data frame of labels"), ids)
+        groups, beside_labels = groups or truth_groups, truth_metadata(truth_table, ids, labels)
     elif labelled and truth is not None:
         labels = labels_in_memory(truth, "The list of labels")
     elif labelled:
@@ -155,7 +159,10 @@ def read_outputs(
         )
     for column, what in ((ids, "ids"), (groups, "groups")):
         outputs.check_length(column, what, table.name)
-    return replace(outputs, ids=ids or outputs.ids, groups=groups)
+    used = [*(scores.columns if scores else ()), *label_columns(table, outputs.classes)]
+    used += [table.find(CONFIDENCE) or "", table.find(CLASS_NAMES) or ""]
+    metadata = metadata_of(table, used, len(outputs)) | beside_labels
+    return replace(outputs, ids=ids or outputs.ids, groups=groups, metadata=metadata)
 
 
 def _as_table(source: Any, name: str) -> NamedColumns:

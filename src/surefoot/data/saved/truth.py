@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surefoot.core.errors import InputError, some
+from surefoot.core.images import Metadata
 from surefoot.data.classes import multi_label_error, parse_labels
 from surefoot.data.files import is_image, name_as_text
-from surefoot.data.saved.columns import find_class_labels, find_labels
+from surefoot.data.metadata import is_declared_metadata, metadata_of
+from surefoot.data.saved.columns import find_class_labels, find_labels, label_columns
 from surefoot.data.tables.files import as_array, frame_as_table, is_frame
-from surefoot.data.tables.table import GROUP, ID, NamedColumns
-
-IDS = (*ID, "ids", "files", "filenames", "paths")
+from surefoot.data.tables.table import GROUP, IDS, NamedColumns
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def labels_in_memory(labels: Any, name: str) -> ParsedLabels:
 def read_truth(table: NamedColumns, ids: list[str] | None) -> tuple[ParsedLabels, list[str] | None]:
     """Read a table's labels and groups. If it has ids, and the outputs' `ids` are given, they follow that order."""
     path = table.name
-    others = [name for name in table.columns if name not in (table.find(IDS), table.find(GROUP))]
+    others = _unassigned(table)
     found = find_labels(table) or find_class_labels(table)
     if found is None and len(others) == 1:
         found = table.columns[others[0]], None
@@ -78,6 +78,20 @@ def read_truth(table: NamedColumns, ids: list[str] | None) -> tuple[ParsedLabels
         raise InputError(f"{path} has columns of different lengths. Give each a value for every image.")
     rows = _join(ids, own_ids, path)
     return replace(labels, numbers=labels.numbers[rows]), groups and [groups[row] for row in rows]
+
+
+def truth_metadata(table: NamedColumns, ids: list[str] | None, labels: ParsedLabels) -> Metadata:
+    """Return the columns of the table that `read_truth` read these labels from, in the same order."""
+    others = _unassigned(table)
+    used = [*label_columns(table, labels.names), *(others if len(others) == 1 else ())]
+    metadata, own_ids = metadata_of(table, used), table.optional_texts(IDS)
+    return metadata.select(_join(ids, own_ids, table.name)) if ids and own_ids else metadata
+
+
+def _unassigned(table: NamedColumns) -> list[str]:
+    """List the columns that could hold the labels."""
+    taken = table.find(IDS), table.find(GROUP)
+    return [name for name in table.columns if name not in taken and not is_declared_metadata(name)]
 
 
 def _stem(name: str) -> str:

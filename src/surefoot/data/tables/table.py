@@ -16,6 +16,7 @@ def words(text: str) -> tuple[str, ...]:
 
 # What columns are called, likeliest first, without case, spaces or punctuation.
 ID = words("file filename filepath path imagepath imgpath image img imagename imageid imgid sampleid id")
+IDS = (*ID, *words("ids files filenames paths"))  # as an array's name may be
 LABEL = words(
     "truelabel truelabels trueclass groundtruth ytrue gt gtlabel truth actual actuallabel true label labels "
     "finelabel target targets class classid classindex classidx labelid labelids classname labelname category "

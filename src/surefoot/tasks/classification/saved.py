@@ -5,6 +5,7 @@ what `score` settled.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from surefoot.core.images import ImageSet
 from surefoot.core.task import Task
 from surefoot.data.classes import name_key, numbered
 from surefoot.data.files import is_image
+from surefoot.data.metadata import declared_metadata, declaring_metadata
 from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
 from surefoot.data.tables.files import is_frame
@@ -48,7 +50,8 @@ def open_for_run(members: Sequence[Any], truth: Any, labelled: bool, kind: Kind 
     digests = _row_digests(first.ids, logits[0])
     images = ImageSet(first.name, first.ids, None, labels, digests, first.classes, first.groups, outputs=tuple(logits))
     notes = tuple(note for file in files for note in file.notes)
-    return Saved(task, images, notes, {"kind": first.kind, "stated": kind, "floor": floor})
+    reading = {"kind": first.kind, "stated": kind, "floor": floor, "metadata": declared_metadata()}
+    return Saved(task, replace(images, metadata=first.metadata), notes, reading)
 
 
 def open_for_guard(source: Any, kind: Kind | None, task: Task, reading: Mapping[str, Any]) -> ImageSet:
@@ -62,7 +65,8 @@ def open_for_guard(source: Any, kind: Kind | None, task: Task, reading: Mapping[
     """
     top1 = isinstance(task, TopClassOnly)
     source, kind = _checked_source(source, kind, task.classes, reading)
-    saved = _read(source, kind, top1=top1).floored_at(reading.get("floor"))
+    with declaring_metadata(reading.get("metadata", ())):
+        saved = _read(source, kind, top1=top1).floored_at(reading.get("floor"))
     if reading.get("kind") == "logits" and saved.could_be_logits:
         raise InputError(
             f"{saved.name}: the values lie in [0, 1] as probabilities do, but the guard was made from logits. "

@@ -32,10 +32,12 @@ from surefoot.metrics.arrays import check_bins
 from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.metric_set import MetricSet, needed_for
 from surefoot.metrics.registry import for_every_task
+from surefoot.metrics.screening import ScreeningScores
 from surefoot.metrics.torchmetrics_api import TorchMetric, calling_library
 from surefoot.tasks.in_memory import as_labels, given_labels, labelled_rows, metric_names, task_for
 
 _PASS_AS_PROBS = "Pass them as probs=, as in update(probs=p, labels=y), or make the Scorer with from_logits=False."
+_SHARED_SETTINGS = ("bins", "metrics", "background", "positive", "prevalence")
 _TORCHMETRICS_NAMES = {"preds": "logits", "target": "labels"}
 
 
@@ -88,10 +90,14 @@ class _State:
             if self.names is not None:
                 known = [name for each in metric_types for name in each.metrics]
                 if unknown := [name for name in self.names if name not in known]:
+                    if unknown[0] in ScreeningScores.metrics:
+                        raise InputError(f"{unknown[0]} is for classifiers with two classes, or with positive=NUMBER.")
                     raise unknown_name("metric", unknown[0], known)
                 metric_types = needed_for(self.names, metric_types)
             self.task = task
-            self.metric_set = MetricSet(metric_types, Layout(len(task.classes), MOST_BLOCKS, self.bins))
+            self.metric_set = MetricSet(
+                metric_types, Layout(len(task.classes), MOST_BLOCKS, self.bins, self.names is not None)
+            )
         if task != self.task:
             earlier, now = (f"{len(each.classes)} classes of {each.profile.units}" for each in (self.task, task))
             raise InputError(f"This Scorer counts {earlier}, but these outputs are for {now}. Use another Scorer.")
@@ -108,6 +114,9 @@ class Scorer(TorchMetric):
         metrics: The names of the metrics to compute, which saves the work of the others. The default is all.
         void: The label or labels of unlabelled pixels. The default is 255, unless that is a class; `()` means none.
         background: The class that the foreground metrics of masks leave out, or None.
+        positive: The number of the class that `sensitivity`, `class_auroc` and the like are about. With two classes,
+            the default is 1.
+        prevalence: The share of that class in use, for `ppv`, `npv`, `class_aupr` and `positive_ece`.
         from_logits: If False, the first argument of `update` holds probabilities, as torchmetrics' `preds` may.
         sync_on_compute: Whether results cover all the processes of `torch.distributed`. Every process must then ask
             for them, or the others wait. Set it to False if only one process evaluates.
@@ -127,6 +136,8 @@ class Scorer(TorchMetric):
         *,
         void: Void = None,
         background: int | None = 0,
+        positive: int | None = None,
+        prevalence: float | None = None,
         from_logits: bool = True,
         sync_on_compute: bool = True,
     ) -> None:
@@ -135,6 +146,7 @@ class Scorer(TorchMetric):
         metrics = [metrics] if isinstance(metrics, str) else metrics
         self.bins, self.metrics = bins, None if metrics is None else tuple(metrics)
         self.void, self.background = void, background
+        self.positive, self.prevalence = positive, prevalence
         self.from_logits, self.sync_on_compute = from_logits, sync_on_compute
         # Lightning logs only metrics that were submodules of the model from the start.
         self._parts = nn.ModuleList(_OneMetric(self, name) for name in self.metrics or metric_names())
@@ -202,7 +214,8 @@ class Scorer(TorchMetric):
                 state.check = ProbabilityCheck()  # a refused batch counts for nothing
                 raise check.error(_PASS_AS_PROBS)
         values = as_logits(outputs, labels, are_probabilities=not are_logits)
-        batch = task_for(values, self.background), values, as_labels(labels, values, self.void)
+        task = task_for(values, self.background, self.positive, self.prevalence)
+        batch = task, values, as_labels(labels, values, self.void)
         state.add(*batch)
         if 1 not in state.marks:
             state.marks |= foreground_marks(labels, values, self.void)
@@ -215,13 +228,13 @@ class Scorer(TorchMetric):
         Until it is reset, a Scorer that was merged by hand does not also gather those of other processes.
 
         Args:
-            other: A Scorer with the same `bins`, `metrics` and `background`.
+            other: A Scorer with the same `bins`, `metrics`, `background`, `positive` and `prevalence`.
 
         Returns:
             This Scorer.
         """
-        if (other.bins, other.metrics, other.background) != (self.bins, self.metrics, self.background):
-            raise InputError("Only Scorers with the same bins, metrics and background can be merged.")
+        if any(vars(other)[name] != vars(self)[name] for name in _SHARED_SETTINGS):
+            raise InputError(f"Only Scorers with the same {', '.join(_SHARED_SETTINGS)} can be merged.")
         self._state.merge(other._state)
         self._state.is_merged = True
         self._update_count += other._update_count

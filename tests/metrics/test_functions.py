@@ -15,7 +15,10 @@ from surefoot import metrics
 from surefoot.metrics.registry import METRICS
 from surefoot.report import glossary
 
-OF_PROBS = [name for name in metrics.__all__ if not name.startswith("ood_") and name not in ("miou", "dice")]
+OF_CLASSES = [name for name in metrics.__all__ if METRICS[name].topic == "classes"]  # see test_class_metrics.py
+OF_PROBS = [
+    name for name in metrics.__all__ if not name.startswith("ood_") and name not in ("miou", "dice", *OF_CLASSES)
+]
 
 
 @pytest.mark.parametrize("name", metrics.__all__)

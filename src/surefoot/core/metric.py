@@ -13,7 +13,9 @@ from torch import Tensor
 UNDEFINED = "–"  # how a value of NaN is printed
 
 # The groups in which metrics are listed, in that order.
-Topic = Literal["means", "calibration", "ranking", "ood", "abstention", "mix", "overlap", "map", "counts", "guard", ""]
+Topic = Literal[
+    "means", "classes", "calibration", "ranking", "ood", "abstention", "mix", "overlap", "map", "counts", "guard", ""
+]
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Layout:
     classes: int
     blocks: int
     bins: int = 15
+    by_name: bool = False  # its metrics were asked for by name, so none may be dropped to save memory
 
 
 @dataclass(frozen=True)

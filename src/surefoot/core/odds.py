@@ -53,6 +53,20 @@ def top_log_odds(logits: Tensor) -> Tensor:
     return -Odds.of(logits).against[:, 0]
 
 
+def log_odds_of_class(logits: Tensor, number: int) -> Tensor:
+    """Return the (rows,) log-odds of one class against all the others, from (rows, classes) logits."""
+    logits = logits.clamp(min=RULED_OUT)
+    return logits[:, number] - torch.cat([logits[:, :number], logits[:, number + 1 :]], 1).logsumexp(1)
+
+
+def all_log_odds(logits: Tensor) -> Tensor:
+    """Return each class's log-odds against all the others. Both the logits and the result are (rows, classes)."""
+    odds = Odds.of(logits)
+    against = odds.against
+    log_probs = odds.others - against.exp().log1p_()
+    return (log_probs - log_probs.clamp(min=NEGLIGIBLE).exp_().neg_().log1p_()).scatter_(1, odds.top, -against)
+
+
 def log_odds_of_pair(logits: Tensor) -> Tensor:
     """Return the log-odds of the second class, from the (rows, 2, *spatial) logits of a pair such as (wrong, right)."""
     return logits[:, 1] - logits[:, 0]

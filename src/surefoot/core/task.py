@@ -25,7 +25,7 @@ from surefoot.core.devices import to_device
 from surefoot.core.estimator import Estimator
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch, ImageSet
-from surefoot.core.metric import Evaluation, Metric, Outcomes
+from surefoot.core.metric import Evaluation, MetricType, Outcomes
 from surefoot.core.pipeline import Pipeline, Raw
 from surefoot.core.predictions import AnswerSample, Embedded, LabelledPredictions, Predictions
 from surefoot.core.shift import Warp
@@ -195,7 +195,7 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
+    def metric_types(self, scope: Scope) -> Sequence[MetricType]:
         """Return the metrics to compute on a set. One must be a `Ranking`, which the OOD metrics are made from."""
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 from surefoot.core.images import Batch
-from surefoot.core.metric import Metric, Outcomes
+from surefoot.core.metric import MetricType, Outcomes
 from surefoot.core.pipeline import Pipeline, Predictor
 from surefoot.core.predictions import Predictions
 from surefoot.core.shift import Shift
@@ -18,7 +18,7 @@ from surefoot.methods import MethodSpec
 class Evaluator(Protocol):
     """What turns predictions into metrics: the task itself, or a guard's stand-in for it."""
 
-    def metric_types(self, scope: Scope) -> Sequence[type[Metric]]: ...
+    def metric_types(self, scope: Scope) -> Sequence[MetricType]: ...
 
     def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]: ...
 

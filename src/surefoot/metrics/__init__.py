@@ -1,4 +1,4 @@
-"""Metrics of calibration, failure detection, out-of-distribution detection and segmentation.
+"""Metrics of classification, calibration, failure detection, out-of-distribution detection and segmentation.
 
 Each function takes NumPy arrays, lists or tensors, and returns a float, which is NaN where the metric is undefined.
 They run the same code as `surefoot.score` and `surefoot.Scorer`, which also give confidence intervals.
@@ -11,6 +11,15 @@ Example:
 
 # Importing a module here also registers the metrics that it defines.
 from surefoot.metrics import abstention, ratios  # noqa: F401
+from surefoot.metrics.class_functions import balanced_accuracy as balanced_accuracy
+from surefoot.metrics.class_functions import class_aupr as class_aupr
+from surefoot.metrics.class_functions import class_auroc as class_auroc
+from surefoot.metrics.class_functions import npv as npv
+from surefoot.metrics.class_functions import ppv as ppv
+from surefoot.metrics.class_functions import sensitivity as sensitivity
+from surefoot.metrics.class_functions import sensitivity_at_specificity as sensitivity_at_specificity
+from surefoot.metrics.class_functions import specificity as specificity
+from surefoot.metrics.class_functions import specificity_at_sensitivity as specificity_at_sensitivity
 from surefoot.metrics.functions import accuracy as accuracy
 from surefoot.metrics.functions import adaptive_ece as adaptive_ece
 from surefoot.metrics.functions import augrc as augrc

@@ -112,9 +112,19 @@ class Ranked:
 @reports(
     "ranking",
     MetricInfo(
-        "auroc", "AUROC", "higher", "decimal", "How often a right answer is surer than a wrong one; 0.5 is chance."
+        "auroc",
+        "right-vs-wrong AUROC",
+        "higher",
+        "decimal",
+        "How often a right answer is surer than a wrong one; 0.5 is chance. It is not the ROC area of a class.",
     ),
-    MetricInfo("aupr", "AUPR", "higher", "decimal", "The average precision of picking right answers by confidence."),
+    MetricInfo(
+        "aupr",
+        "right-vs-wrong AUPR",
+        "higher",
+        "decimal",
+        "The average precision of picking right answers by confidence.",
+    ),
     MetricInfo("aurc", "AURC", "lower", "fine", "The error among accepted answers, averaged over all coverages."),
     MetricInfo(
         "augrc", "AUGRC", "lower", "fine", "Accepted errors as a share of all answers, averaged over coverages."

@@ -12,6 +12,7 @@ from torch import Tensor
 from surefoot.core.arrays import Void, check_foreground_marks, checked_labels, foreground_marks
 from surefoot.core.errors import InputError
 from surefoot.core.metric import MetricType
+from surefoot.core.screening import Screening, screening_for
 from surefoot.core.task import Task
 from surefoot.data.classes import multi_label_error, numbered
 from surefoot.metrics.registry import for_every_task
@@ -62,17 +63,23 @@ def labelled_rows(logits: Tensor, labels: Tensor, void: Void) -> tuple[Tensor, T
     return torch.cat(rows), torch.cat(truths)
 
 
-def task_for(logits: Tensor, background: int | None = 0) -> Task:
+def task_for(
+    logits: Tensor, background: int | None = 0, positive: int | None = None, prevalence: float | None = None
+) -> Task:
     """Choose classification for (N, classes) logits, and segmentation for logits with spatial axes."""
     if logits.dim() > 5:
         raise InputError(f"The outputs have the shape {list(logits.shape)}. At most three axes may follow the classes.")
     classes = _numbered(logits.shape[1])
-    return Classification(classes) if logits.dim() == 2 else Segmentation(classes, background)
+    if logits.dim() == 2:
+        return Classification(classes, screening_for(len(classes), positive, prevalence))
+    if positive is not None or prevalence is not None:
+        raise InputError("positive and prevalence are for classifiers, and these outputs are masks. Leave them out.")
+    return Segmentation(classes, background)
 
 
 def metric_names() -> list[str]:
     """List every metric that outputs in memory can have, whichever task they turn out to be for."""
     own: list[MetricType] = [
-        each for task in (Classification(()), Segmentation(())) for each in task.metric_types("labelled")
+        each for task in (Classification((), Screening(1)), Segmentation(())) for each in task.metric_types("labelled")
     ]
     return list(dict.fromkeys(name for each in (*own, *for_every_task()) for name in each.metrics))

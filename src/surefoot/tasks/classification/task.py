@@ -1,26 +1,30 @@
 """Classification: each image is one outcome."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from surefoot.core.digest import OPTIONAL
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
-from surefoot.core.metric import Metric, Outcomes
+from surefoot.core.metric import MetricType, Outcomes
 from surefoot.core.pipeline import Raw
 from surefoot.core.predictions import AnswerSample, LabelledPredictions, Predictions
+from surefoot.core.screening import Screening
 from surefoot.core.shift import Warp
 from surefoot.core.task import Criterion, Evidence, Scope
 from surefoot.metrics.by_image import ByImage
 from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.categorical import categorical_outcomes
+from surefoot.metrics.class_ranking import BalancedAccuracy, ClassRanking
 from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import Confusion, PerClass
 from surefoot.metrics.ranking import ExactRanking
+from surefoot.metrics.screening import ScreeningAnswers, ScreeningCurves, ScreeningMetrics, ScreeningScores
 from surefoot.tasks.categorical import Categorical
 from surefoot.tasks.classification.report import class_table, fooled_gallery, mistakes_gallery, mistakes_table
 from surefoot.tasks.deciders import Decider, TopLabelDecider
@@ -29,8 +33,13 @@ from surefoot.tasks.top_label import top_label_outcomes
 
 @dataclass(frozen=True)
 class Classification(Categorical):
-    """Each image has exactly one class. The network's output is (N, classes) logits."""
+    """Each image has exactly one class. The network's output is (N, classes) logits.
 
+    Attributes:
+        screening: The positive class, if there are two classes or the user has named one.
+    """
+
+    screening: Screening | None = field(default=None, metadata=OPTIONAL)
     classifies_images = True
     one_row_per_image = True
 
@@ -68,11 +77,22 @@ class Classification(Categorical):
         outcomes = categorical_outcomes(output.logits, batch.targets, *batch.places)
         return [replace(outcomes, score=output.score)]
 
-    def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
+    def metric_types(self, scope: Scope) -> Sequence[MetricType]:
         if scope == "unlabelled":
             return [ExactRanking, ByImage]
         details = [PerClass, Confusion] if scope == "detailed" else []
-        return [Means, Calibration, ClasswiseCalibration, ExactRanking, *details]
+        return [Means, Calibration, ExactRanking, BalancedAccuracy, *self._class_metrics(scope), *details]
+
+    def _class_metrics(self, scope: Scope) -> Sequence[MetricType]:
+        """The metrics of each class's probability, or of the positive class."""
+        if self.screening is None:
+            return [ClasswiseCalibration, ClassRanking]
+        accumulator = ScreeningCurves if scope == "detailed" else ScreeningScores
+        return [ClasswiseCalibration, ScreeningMetrics(accumulator, self.screening)]
+
+    @property
+    def training_settings(self) -> object:
+        return replace(self, screening=None)
 
     @property
     def decider(self) -> Decider:
@@ -126,5 +146,5 @@ class TopClassOnly(Classification):
         correct = torch.zeros_like(batch.blocks, dtype=torch.bool) if truth is None else output.top_label == truth
         return [replace(top_label_outcomes(output, correct, *batch.places), truth=truth)]
 
-    def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
-        return [metric for metric in super().metric_types(scope) if metric is not ClasswiseCalibration]
+    def _class_metrics(self, scope: Scope) -> Sequence[MetricType]:
+        return [] if self.screening is None else [ScreeningMetrics(ScreeningAnswers, self.screening)]

@@ -44,7 +44,8 @@ def test_the_metrics_of_a_test_set(classes, sharpness, seed):
         "aurc": np.mean(errors / np.arange(1, 601)),
         "augrc": np.trapezoid([0, *errors / 600], dx=1 / 600),
     }
-    assert scorer.compute() == pytest.approx(expected, abs=2e-5)
+    found = scorer.compute()  # test_class_metrics.py has the others
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=2e-5)
     assert all(each.low <= each.value <= each.high for each in scorer.intervals().values())
 
 

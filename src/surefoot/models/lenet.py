@@ -24,20 +24,32 @@ class _HalvingPool(nn.MaxPool2d):
         return "MaxPool2d"  # a network's repr is part of the cache key of its trained weights
 
 
+class _Tanh(nn.Tanh):
+    """At inference on a CPU, the sigmoid is several times quicker than tanh. The results differ by about 1e-7."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if torch.is_inference_mode_enabled() and features.is_cpu and features.dtype == torch.float32:
+            return (features + features).sigmoid_().mul_(2).sub_(1)
+        return features.tanh()
+
+    def _get_name(self) -> str:
+        return "Tanh"
+
+
 class LeNet5(nn.Module):
     def __init__(self, num_classes: int = 10, channels: int = 1) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(channels, 6, 5, padding=2)
-        self.tanh1 = nn.Tanh()
+        self.tanh1 = _Tanh()
         self.pool1 = _HalvingPool(2)
         self.conv2 = nn.Conv2d(6, 16, 5)
-        self.tanh2 = nn.Tanh()
+        self.tanh2 = _Tanh()
         self.pool2 = _HalvingPool(2)
         self.conv3 = _WholeConv2d(16, 120, 5)
-        self.tanh3 = nn.Tanh()
+        self.tanh3 = _Tanh()
         self.flatten = nn.Flatten()
         self.fc1 = nn.Linear(120, 84)
-        self.tanh4 = nn.Tanh()
+        self.tanh4 = _Tanh()
         self.fc2 = nn.Linear(84, num_classes)
 
     def forward(self, images: Tensor) -> Tensor:

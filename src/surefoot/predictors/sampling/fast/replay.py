@@ -87,20 +87,11 @@ class Replay:
 
     def _operator(self, step: Step) -> Operator:
         """Return the step's operator, or one that gives the same values faster on a CPU."""
-        if step.op is torch.ops.aten.tanh.default:
-            return _tanh
         if self._winograd and step.op is torch.ops.aten.conv2d.default:
             weight = step.args[1]
             if isinstance(weight, Tensor) and weight.is_cpu and weight.dtype == torch.float32:
                 return winograd_conv2d
         return step.op
-
-
-def _tanh(values: Tensor) -> Tensor:
-    """In float32 on a CPU, the sigmoid is several times faster than tanh. The results differ by about 1e-7."""
-    if values.is_cpu and values.dtype == torch.float32:
-        return (values + values).sigmoid_().mul_(2).sub_(1)
-    return values.tanh()
 
 
 def split(passes: range, most: float) -> list[range]:

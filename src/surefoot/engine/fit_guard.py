@@ -59,8 +59,9 @@ def fit_guard(eval_sets: EvalSets, method: Method) -> FittedGuard:
     stages = stages_from(Entry(entry.tensors, entry.info[0]), context.device)
     deciders = CrossFitted.of(stage for stage in stages if isinstance(stage, Decider))
     left_out = reserved.seeds if reserved and eval_sets.cross_fitted else torch.zeros(0, dtype=torch.int64)
-    evaluators = deciders.map(lambda decider: GuardEvaluator(context.task, decider, tuple(constraints), left_out))
     info = _describe(eval_sets, method.spec, deciders.full, tuple(Promise(**each) for each in entry.info[1]))
+    margin = _novelty_margin(method, info.unfamiliar) if eval_sets.cross_fitted else 0
+    evaluators = deciders.map(lambda each: GuardEvaluator(context.task, each, tuple(constraints), left_out, margin))
     pipeline = replace(method.pipelines.full, stages=(*method.pipelines.full.stages, deciders.full))
     return FittedGuard(info, pipeline, replace(method, key=key, evaluators=evaluators), eval_sets.for_guard)
 
@@ -169,3 +170,11 @@ def _novelty_limits(method: Method, share: float) -> CrossFitted[float]:
 
     distinct = method.pipelines.full.familiar_novelty.round(decimals=3).unique()  # copies are no further evidence
     return CrossFitted.same(FAR) if math.isinf(conformal_threshold(distinct, share)) else method.pipelines.map(limit)
+
+
+def _novelty_margin(method: Method, share: float) -> float:
+    """The 95% margin of the share of new images that exceed the limit, which was set on a sample of novelties.
+
+    The folds' copies of the guard have limits of their own, so measuring them does not show this error.
+    """
+    return 1.96 * math.sqrt(share * (1 - share) / max(len(method.pipelines.full.familiar_novelty), 1))

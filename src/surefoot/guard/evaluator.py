@@ -28,6 +28,7 @@ class GuardEvaluator:
     decider: Decider
     constraints: tuple[str, ...]
     reserved: Tensor  # the seeds of the test images that chose a threshold, and so do not count
+    novelty_margin: float = 0  # how far the share of unfamiliar images may move if the limit is set on another sample
 
     def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
         return [Ratios]
@@ -80,7 +81,9 @@ class GuardEvaluator:
             for constraint, name in enumerate(self.constraints):
                 shares[f"missed:{name}"] = self._missed(decider, constraint, output, batch, included)
                 means |= self._false_alarms(decider, constraint, sample, inputs, batch, included)
-        extras = {"shares": shares, "means": means, "by_class": by_class}
+        moved = [name for name in shares if name.partition(":")[0] in ("answered", "unfamiliar")]
+        margins = dict.fromkeys(moved if self.novelty_margin else (), self.novelty_margin)
+        extras = {"shares": shares, "means": means, "by_class": by_class, "margins": margins}
         positions = to_device(batch.positions, images.device)[images]
         return [Outcomes(inputs.confidence, inputs.score, correct, inputs.label, positions, blocks, extras=extras)]
 

@@ -1,5 +1,7 @@
 """Shares and means that are a ratio of two sums over images, as all the metrics of a guard are."""
 
+import math
+
 import torch
 
 from surefoot.core.metric import Estimate, Evaluation, Metric, MetricInfo, Outcomes, Resampling
@@ -34,6 +36,8 @@ class Ratios(Metric):
 
     `shares` and `means` map a metric's name to (numerators, denominators, blocks). `by_class` maps a detail's name to
     (classes, values), and the detail is the sum of the values for each class.
+
+    A fourth dict, `margins`, widens the intervals of some shares by an error that resampling these images cannot show.
     """
 
     def update(self, outcomes: Outcomes) -> None:
@@ -43,6 +47,8 @@ class Ratios(Metric):
                 self.add(f"{kind} {name}", (2, self.layout.blocks), blocks + self.layout.blocks, wholes)
         for name, (classes, values) in outcomes.extras["by_class"].items():
             self.add(f"by_class {name}", (self.layout.classes,), classes, values)
+        for name, margin in outcomes.extras.get("margins", {}).items():
+            self.keep(**{f"margin {name}": torch.tensor([margin])})
 
     def compute(self, resampling: Resampling) -> Evaluation:
         evaluation = Evaluation()
@@ -57,5 +63,13 @@ class Ratios(Metric):
             estimate = percentile(values, resampling, Margin(margin, margin))
             if kind == "shares" and len(resampling.weights) > 1:
                 estimate = Estimate(*proportion(table[0], table[1], resampling).tolist())
+                if f"margin {name}" in self.kept:
+                    estimate = _widened(estimate, self.column(f"margin {name}").max().item())
             evaluation.metrics[name] = Estimate(estimate.value, estimate.low, estimate.high)
         return evaluation
+
+
+def _widened(share: Estimate, margin: float) -> Estimate:
+    """Add an independent error, whose own 95% interval is ± `margin`, to the interval of a share."""
+    below, above = (math.hypot(share.value - limit, margin) for limit in (share.low, share.high))
+    return Estimate(share.value, max(share.value - below, 0), min(share.value + above, 1))

@@ -23,9 +23,7 @@ from surefoot.ood.score import Score
 # each standard deviation beyond it. Chosen on the validation data of the four studies (docs/unknowns.md).
 TYPICAL, RISE = -3.75, 2.5
 _FEWEST_ROWS, _FEWEST_CLASSES = 20, 8  # log-probabilities can stand in for features from so many classes on
-# The size of the sample that gives the familiar distances. From a smaller one, the fits of the folds would set other
-# limits on novelty than the deployed fit, and the reported share of unfamiliar images would not be the real one.
-_MOST_ROWS = 4000
+_MOST_ROWS, _ENOUGH_ROWS, _MOST_LOGITS = 2000, 500, 1 << 19  # limits on the sample that gives the familiar distances
 _LEAST_TRUST = 0.2  # even a thin bank tells what is far from everything
 _ENOUGH = 100  # a bank of fewer images is trusted less
 _PARTS = 10  # the held-out images are split into so many, each measured against the class means of the others
@@ -91,7 +89,7 @@ class Gate(Score):
             return alone
         if len(held_out) < _FEWEST_ROWS or len(held_out.blocks.unique()) < 2:
             return alone
-        sample = held_out.sample(_MOST_ROWS)
+        sample = held_out.sample(min(_MOST_ROWS, max(_ENOUGH_ROWS, _MOST_LOGITS // held_out.logits.shape[1])))
         revealing = held_out.reveals_images
         revealing = revealing or (
             not references and reveals_images(_centred_log_probs(sample.logits), sample.downsampled)

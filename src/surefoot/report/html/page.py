@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemBytecodeCache, PackageLoader, StrictUndefined
 
 from surefoot.core.exhibits import plain_name
 from surefoot.engine.findings import Findings, Sweep
@@ -142,9 +142,13 @@ def _shared(runs: Iterable[Findings]) -> list[Sweep]:
 
 @cache
 def _templates() -> Environment:
-    loader = PackageLoader("surefoot.report")
     templates = Environment(
-        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=PackageLoader("surefoot.report"),
+        bytecode_cache=FileSystemBytecodeCache(),  # Compiling the templates takes longer than scoring a small file.
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     templates.globals.update(metric=metric, SHARE=SHARE, NUMBER=NUMBER, MOST_ROWS=grids.MOST_ROWS, FEW=figures.FEW)
     templates.globals.update(

@@ -16,12 +16,12 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import Batch, ImageSet, Preprocess
 from surefoot.core.predictions import FOLDS, Predictions
-from surefoot.core.seeds import image_seeds
+from surefoot.core.seeds import image_seeds, reseed
 from surefoot.data.batching import decode_and_stack, gather, make_batch, prefetched
 from surefoot.data.copies import copies_among
 from surefoot.data.decode import prepare
 from surefoot.data.formats.dataset import is_dataset
-from surefoot.data.splits import block_count, group_ranks, shuffled_ranks, subset, without_suffix
+from surefoot.data.splits import block_count, group_ranks, subset, without_suffix
 from surefoot.data.spool import Spool
 
 Piece = tuple[Tensor, Tensor | None, Any]  # the positions, pixels and targets of images of one size, on the CPU
@@ -126,7 +126,7 @@ class Loader:
         """Return a loader of at most so many random images, each of which keeps its fold."""
         if len(self) <= most:
             return self
-        keep = shuffled_ranks(self.images.ids, self.seed, "part") < most
+        keep = reseed(self.seeds, "part").unique(return_inverse=True)[1] < most
         return replace(self, images=subset(self.images, keep), given_folds=self.folds[keep])
 
     def own_part(self, images: ImageSet) -> Self:

@@ -165,7 +165,7 @@ class ClassRanking(Metric):
     def update(self, outcomes: Outcomes) -> None:
         assert outcomes.logits is not None and outcomes.truth is not None
         if self._has_room_for(len(outcomes.truth)):
-            self.keep(scores=against_the_rest(outcomes.logits), truth=outcomes.truth.clone(), blocks=outcomes.blocks)
+            self.keep(logits=outcomes.logits.clone(), truth=outcomes.truth.clone(), blocks=outcomes.blocks)
 
     def merge(self, other: Self) -> None:
         if self._has_room_for(other.rows):
@@ -182,6 +182,6 @@ class ClassRanking(Metric):
     def compute(self, resampling: Resampling) -> Evaluation:
         truth = self.column("truth")
         present = truth.unique()
-        scores = self.column("scores").T[present].T
+        scores = against_the_rest(self.column("logits")).T[present].T
         areas = areas_by_class(scores, (present[:, None] == truth).T, self.column("blocks"), resampling)
         return Evaluation({"class_auroc": areas.auroc, "class_aupr": areas.aupr})

@@ -14,6 +14,7 @@ from surefoot.core.probabilities import SLACK, ProbabilityCheck, misses_sum_of_o
 Void = int | Sequence[int] | None  # the labels of unlabelled pixels; None means 255, unless that is a class
 
 _VOID = -1  # what such a label becomes
+SUREST = 100.0  # the log-odds that stand for a probability of 1, and with a minus for 0
 _PASS_AS_LOGITS = "If they are logits, pass logits=."
 
 
@@ -80,9 +81,38 @@ def _log_probabilities(probs: Tensor, mend: str) -> Tensor:
     if probs.numel() and (probs.sum(1) - 1).abs().amax() > 2 * SLACK and misses_sum_of_one(probs.movedim(1, -1)).any():
         raise InputError(
             f"These probabilities do not sum to 1. {mend} If they are a multi-label model's independent sigmoids, "
-            "judge one label at a time."
+            "give surefoot.Scorer or calibration.PerLabel their multi-hot labels."
         )
     return probs.clamp(min=torch.finfo(torch.float32).tiny).log_()
+
+
+def as_log_odds(values: Tensor, are_probabilities: bool, mend: str = _PASS_AS_LOGITS) -> Tensor:
+    """Convert a multi-label model's outputs, each of a sigmoid of its own, to finite float32 log-odds."""
+    if values.numel() and not values.amax() <= (1 + SLACK if are_probabilities else torch.inf):
+        fault = "hold NaN" if values.isnan().any() else f"are above 1, so they are no probabilities. {mend}"
+        raise InputError(f"The outputs {fault.rstrip('.')}.")
+    if not are_probabilities:
+        return values.float().nan_to_num(posinf=SUREST, neginf=-SUREST)
+    if values.numel() and values.amin() < -SLACK:
+        raise InputError(f"The outputs are negative, so they are no probabilities. {mend}")
+    probs = values if values.dtype == torch.float64 else values.float()
+    return probs.clamp(0, 1).logit_().float().clamp_(-SUREST, SUREST)
+
+
+def as_multi_hot(labels: Tensor, outputs: Tensor) -> Tensor:
+    """Check that there is a 0 or a 1 for each of a multi-label model's outputs, and return them as booleans."""
+    if labels.shape != outputs.shape:
+        raise InputError(
+            f"Multi-label outputs of shape {list(outputs.shape)} need labels of that shape, not {list(labels.shape)}. "
+            "Give 1 where an image has a label, and 0 where it has not."
+        )
+    present = labels.bool()
+    if labels.dtype != torch.bool and not torch.equal(labels, present.to(labels.dtype)):
+        raise InputError(
+            f"The labels hold {labels[labels != present][0].item():g}, so they are neither one-hot nor multi-hot. "
+            "Give 1 where an image has a label, and 0 where it has not."
+        )
+    return present.to(outputs.device)
 
 
 def labels_for(labels: Tensor, logits: Tensor, void: Void = None) -> Tensor:

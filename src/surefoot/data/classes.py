@@ -23,6 +23,10 @@ _NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d*)?(?:e[+-]?\d+)?|nan", re.ASCII | re.IG
 YAML = (".yaml", ".yml")
 
 _FEWEST_FILED_TWICE, _SHARE_FILED_TWICE = 5, 0.2  # fewer duplicates are more likely to be labelling mistakes
+_STATE_MULTI_LABEL = (
+    'If an image may have any number of labels, this is multi-label data: give --task multilabel (task="multilabel"). '
+    "Otherwise give each image one class."
+)
 
 
 def numbered(count: int) -> tuple[str, ...]:
@@ -236,12 +240,17 @@ def _in_order(entries: dict[str, Any]) -> list[Any] | None:
     return None
 
 
-def multi_label_error(evidence: str) -> InputError:
-    """Make the error that refuses multi-label data. `evidence` is a sentence without its full stop."""
-    return InputError(
-        f"{evidence}. That is multi-label data, and surefoot judges one class an image. "
-        "Judge one label at a time: its own output, against labels of 0 and 1."
-    )
+class MultiLabelError(InputError):
+    """One class for each image was expected, and there are signs of several. A run may try the multi-label task."""
+
+    evidence = ""  # a clause that settles the task by itself; if it is empty, the labels must settle it
+
+
+def multi_label_error(sign: str, settles: bool = False, mend: str = _STATE_MULTI_LABEL) -> MultiLabelError:
+    """Make the error for signs of several labels an image. `sign` is a sentence without its full stop."""
+    error = MultiLabelError(f"{sign}. {mend}")
+    error.evidence = sign if settles else ""
+    return error
 
 
 def check_names(names: Sequence[str], source: str, suspects: Sequence[str] | None = None) -> None:
@@ -263,5 +272,6 @@ def check_filed_once(images: ImageSet) -> None:
     twice = {content: name for (name, content), labels in classes.items() if len(labels) > 1}
     if len(twice) >= max(_FEWEST_FILED_TWICE, _SHARE_FILED_TWICE * len(set(images.digests))):
         raise multi_label_error(
-            f"{images.name}: {len(twice):,} images, such as {some(twice.values(), 3)}, are in several classes at once"
+            f"{len(twice):,} images, such as {some(twice.values(), 3)}, are in several classes of {images.name}",
+            settles=True,
         )

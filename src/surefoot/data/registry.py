@@ -27,6 +27,11 @@ class Request:
     outer: Path | None = None  # the path that the user gave, if `path` is a folder inside it
 
     @property
+    def label_separator(self) -> str | None:
+        """None if an image has one class. Otherwise what separates its labels in a text, or "" to infer that."""
+        return self.options.get("label_separator")
+
+    @property
     def given(self) -> Path:
         """The path that the user gave."""
         return self.outer or self.path

@@ -8,9 +8,10 @@ from torch.utils.data import Dataset
 
 from surefoot.core.errors import InputError, reading
 from surefoot.core.images import ImageSet
-from surefoot.data.files import Split, existing_path, is_image, listing
+from surefoot.data.files import Split, existing_path, find_entry, is_image, listing
 from surefoot.data.formats import cifar, dataset, folders, idx, manifest, parquet, signs
 from surefoot.data.registry import FORMATS, Format, Request, TargetKind, find_format, holds, require_format
+from surefoot.data.tables.files import read_table
 
 CLASS_LABELS = TargetKind(
     missing=lambda request: "is in no known format",
@@ -31,19 +32,24 @@ FORMATS.register(
 FOLDERS_OF_IMAGES = {"image", "images", "img", "imgs", "jpegimages", "pngimages"}  # unlikely names for a class
 
 
-def open_images(source: str | Path | Dataset[Any], split: Split = "test", labelled: bool = True) -> ImageSet:
+def open_images(
+    source: str | Path | Dataset[Any], split: Split = "test", labelled: bool = True, label_separator: str | None = None
+) -> ImageSet:
     """Open a set of images, and check and hash each of them.
 
     Args:
         source: A path in any format that has class labels, or a torch Dataset.
         split: The split to take, if the path holds several.
         labelled: Whether to read the labels. If not, the set's `targets` is None.
+        label_separator: If given, an image may have any number of labels. The formats that can hold those then give
+            (images, labels) booleans as targets. It separates the labels in a text; "" infers what does.
     """
     with reading(source):
         if isinstance(source, str | Path):
-            images = require_format(CLASS_LABELS, Request(existing_path(source), split, labelled)).read()
+            request = Request(existing_path(source), split, labelled, {"label_separator": label_separator})
+            images = require_format(CLASS_LABELS, request).read()
         else:
-            images = dataset.read(source, labelled)
+            images = dataset.read(source, labelled, label_separator)
     if not len(images):
         raise InputError(f"{images.name} holds no images. Give a set that has some.")
     return images
@@ -60,6 +66,20 @@ def in_no_known_layout(source: Any) -> bool:
     if located and (located.format is not FORMATS["folders"] or _has_class_folders(located.location)):
         return False
     return not any(holds(kind, path) for kind in {each.kind for each in FORMATS.values()} - {CLASS_LABELS})
+
+
+def has_class_labels(source: Any) -> bool:
+    """Say whether a path that is annotated with objects also has labels for whole images."""
+    if not isinstance(source, str | PathLike):
+        return False
+    try:
+        located = find_format(CLASS_LABELS, Request(Path(source).expanduser()))
+    except InputError:  # it has splits, but no test split
+        return False
+    if located is None or located.format is not FORMATS["folders"]:
+        is_table = located is not None and located.format is FORMATS["manifest"]
+        return located is not None and not (is_table and len(read_table(located.location).columns) == 1)
+    return _has_class_folders(located.location) and not find_entry(located.location, "annotations", "labels")
 
 
 def _has_class_folders(path: Path) -> bool:

@@ -21,6 +21,7 @@ from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.data.classes import multi_label_error, with_labels
 from surefoot.data.decode import prepare
 from surefoot.data.image_sets import content_digest
+from surefoot.data.label_sets import parse_label_sets, with_label_sets
 from surefoot.data.tables.table import LABEL, find_column
 from surefoot.data.threads import in_threads
 
@@ -51,14 +52,16 @@ class _Seen:
     extremes: Tensor | None  # (2, channels): the least and greatest values of an image that came as floats
 
 
-def read(dataset: Any, labelled: bool) -> ImageSet:
+def read(dataset: Any, labelled: bool, label_separator: str | None = None) -> ImageSet:
+    """Read a Dataset. `open_images` describes the arguments."""
     name = f"The {type(dataset).__name__}"
     if isinstance(dataset, IterableDataset) or not is_indexable(dataset):
         raise InputError(
             f"{name} cannot be indexed. Give a path, or a Dataset with __len__ and __getitem__, such as loader.dataset."
         )
     positions = range(len(dataset))
-    seen = in_threads(lambda position: _look(dataset[position], f"{name}, item {position}", labelled), positions)
+    one_class = labelled and label_separator is None
+    seen = in_threads(lambda position: _look(dataset[position], f"{name}, item {position}", one_class), positions)
     base = dataset
     while isinstance(base, Subset):
         base = base.dataset
@@ -70,7 +73,12 @@ def read(dataset: Any, labelled: bool) -> ImageSet:
     origins = in_threads(lambda position: _stored_digest(dataset, position) or digests[position], positions)
     images = ImageSet(name, ids, Lazy(_Reader(dataset, preprocess), positions), None, origins, preprocess=preprocess)
     images = replace(images, target_digest=digest(b"".join(digests)))
-    return with_labels(images, [item.label for item in seen], _class_names(base)) if labelled else images
+    if not labelled:
+        return images
+    labels, names = [item.label for item in seen], _class_names(base)
+    if label_separator is None:
+        return with_labels(images, labels, names)
+    return with_label_sets(images, parse_label_sets(labels, name, names, label_separator))
 
 
 def prepared_like(images: ImageSet, reference: ImageSet, final: Preprocess) -> ImageSet:
@@ -145,7 +153,7 @@ def _channels_first(array: Any) -> Tensor:
     return image.float() if image.is_floating_point() else image
 
 
-def _look(item: Any, where: str, labelled: bool) -> _Seen:
+def _look(item: Any, where: str, one_class: bool) -> _Seen:
     image, label = _parts(item)
     pixels = prepare(image, Preprocess()) if isinstance(image, Image.Image) else image
     if not isinstance(pixels, Tensor) or pixels.ndim != 3 or pixels.dtype not in (torch.uint8, torch.float32):
@@ -155,7 +163,7 @@ def _look(item: Any, where: str, labelled: bool) -> _Seen:
         extremes = torch.stack([pixels.amin((1, 2)), pixels.amax((1, 2))])
         if not extremes.isfinite().all():
             raise InputError(f"{where} has pixels that are NaN or infinite. Mend or remove it.")
-    return _Seen(bytes.fromhex(digest(pixels)), _one_label(label, where) if labelled else None, extremes)
+    return _Seen(bytes.fromhex(digest(pixels)), _one_label(label, where) if one_class else label, extremes)
 
 
 def _one_label(label: Any, where: str) -> Any:
@@ -165,7 +173,10 @@ def _one_label(label: Any, where: str) -> Any:
     if len(values) > 1 and values.count(1) > 1 and values.count(0) + values.count(1) == len(values):
         raise multi_label_error(f"{where} has {values.count(1)} labels set")
     if len(values) != 1 or not isinstance(values[0], int | float | str):
-        raise InputError(f"{where} has no single class as its label. Yield (image, label) pairs.")
+        raise InputError(
+            f"{where} has no single class as its label. Yield (image, label) pairs, in which the label is a class, or "
+            "else one-hot or multi-hot."
+        )
     return values[0]
 
 
@@ -197,6 +208,7 @@ def _class_names(dataset: Any) -> list[str] | None:
     if getattr(dataset, "target_transform", None) is not None:  # the labels no longer index `classes`
         return None
     features = getattr(dataset, "features", None)
-    names = getattr(features.get("label"), "names", None) if isinstance(features, Mapping) else None
+    feature = features.get("label", features.get("labels")) if isinstance(features, Mapping) else None
+    names = getattr(getattr(feature, "feature", feature), "names", None)  # a list of labels has its own inside
     names = getattr(dataset, "classes", names)
     return None if names is None else [", ".join(name) if isinstance(name, tuple) else str(name) for name in names]

@@ -14,10 +14,11 @@ from surefoot.core.images import ImageSet
 from surefoot.data.classes import multi_label_error, with_labels
 from surefoot.data.files import Split, find_entry, is_image, listing, name_as_text, of_split, split_named_in
 from surefoot.data.image_sets import set_of_files
+from surefoot.data.label_sets import with_label_sets
 from surefoot.data.metadata import is_declared_metadata, metadata_of
 from surefoot.data.registry import Request
 from surefoot.data.saved.columns import find_class_labels, find_labels
-from surefoot.data.saved.truth import as_labels
+from surefoot.data.saved.truth import as_labels, read_label_sets
 from surefoot.data.tables.files import read_table
 from surefoot.data.tables.table import GROUP, ID, LABEL, NamedColumns, require_column
 
@@ -40,15 +41,24 @@ def read(request: Request, path: Path) -> ImageSet:
     files = _file_column(table)
     names = [posixpath.normpath(text.replace("\\", "/")) for text in table.texts(files)]
     rows = _rows_of_split(table, request.split)
+    if request.labelled and request.label_separator is not None:  # an image may then have a row for each of its labels
+        sets, columns = read_label_sets(table, [files], request.label_separator)
+        return with_label_sets(_listed(path, table, names, rows, [files, *columns]), sets.select(rows))
     labels = _labels(table, files, rows) if request.labelled else None
     if labels is not None and not labels[1]:
         _check_one_label_each(table, names, rows, labels[0])
     table.check_unique(files, names)
+    images = _listed(path, table, names, rows, [files, _lone_column(table, files), *((labels and labels[1]) or ())])
+    return images if labels is None else with_labels(images, *labels)
+
+
+def _listed(path: Path, table: NamedColumns, names: list[str], rows: list[int], used: list[str | None]) -> ImageSet:
+    """Open the images of these rows, without their labels. The columns that were not `used` are their metadata."""
     groups = table.texts(group, rows=rows) if (group := table.find(GROUP)) else None
     paths = locate_listed(path, [names[row] for row in rows])
-    metadata = metadata_of(table, [files, _lone_column(table, files), *((labels and labels[1]) or ())]).select(rows)
-    images = replace(set_of_files(path, path.parent, paths), groups=groups, metadata=metadata)
-    return images if labels is None else with_labels(images, *labels)
+    return replace(
+        set_of_files(path, path.parent, paths), groups=groups, metadata=metadata_of(table, used).select(rows)
+    )
 
 
 def _file_column(table: NamedColumns) -> str:

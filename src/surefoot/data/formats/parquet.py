@@ -17,13 +17,14 @@ from pydantic_core import from_json
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.bands import Bands
-from surefoot.data.classes import with_labels
+from surefoot.data.classes import multi_label_error, with_labels
 from surefoot.data.decode import read_image
 from surefoot.data.files import listing, of_split
 from surefoot.data.image_sets import checked_digests
+from surefoot.data.label_sets import parse_label_sets, with_label_sets
 from surefoot.data.metadata import metadata_of
 from surefoot.data.registry import Request
-from surefoot.data.tables.table import GROUP, LABEL, NamedColumns, find_column, require_column
+from surefoot.data.tables.table import GROUP, LABEL, LABEL_LIST, NamedColumns, find_column, require_column
 
 _CACHED_ROW_GROUPS = 8
 _reading = threading.Lock()  # so that threads that want the same row group wait for one read of it
@@ -71,7 +72,8 @@ def read(request: Request, path: Path) -> ImageSet:
             schema = shard.schema_arrow
             images_in = _image_column(schema, file)
             if request.labelled:
-                label = require_column(schema.names, LABEL, file)
+                wanted = LABEL if request.label_separator is None else LABEL_LIST
+                label = require_column(schema.names, wanted, file)
                 class_lists.add(_class_names(schema, label))
                 labels += shard.read([label])[0].to_pylist()
             if group := find_column(schema.names, GROUP):
@@ -90,7 +92,15 @@ def read(request: Request, path: Path) -> ImageSet:
     images = ImageSet(str(path), [str(row) for row in rows], Lazy(reader, rows), None, digests, groups=groups or None)
     table = NamedColumns(str(path), {name: np.array(values, dtype=object) for name, values in cells.items()})
     images = replace(images, metadata=metadata_of(table, count=len(rows)))
-    return with_labels(images, labels, class_lists.pop()) if request.labelled else images
+    if not request.labelled:
+        return images
+    if request.label_separator is not None:
+        return with_label_sets(
+            images, parse_label_sets(labels, images.name, class_lists.pop(), request.label_separator)
+        )
+    if any(isinstance(each, list) for each in labels):
+        raise multi_label_error(f"{path} has a list of labels for each image")
+    return with_labels(images, labels, class_lists.pop())
 
 
 @contextmanager
@@ -131,7 +141,8 @@ def _plain_column(field: Any) -> str | None:
 
 def _class_names(schema: Any, label: str) -> tuple[str, ...] | None:
     try:
-        names = from_json(schema.metadata[b"huggingface"])["info"]["features"][label]["names"]
-        return tuple(str(name) for name in names)
-    except (KeyError, TypeError, ValueError):
+        feature = from_json(schema.metadata[b"huggingface"])["info"]["features"][label]
+        inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # of a list of labels
+        return tuple(str(name) for name in inner["names"])
+    except (LookupError, TypeError, ValueError, AttributeError):
         return None

@@ -16,7 +16,7 @@ from surefoot.core.errors import InputError, some
 from surefoot.data.classes import name_key, numbered, parse_labels
 from surefoot.data.metadata import is_declared_metadata
 from surefoot.data.saved.logits import Kind
-from surefoot.data.tables.table import GROUP, ID, LABEL, PREDICTED, NamedColumns, column_key, words
+from surefoot.data.tables.table import GROUP, ID, LABEL, LABEL_LIST, PREDICTED, NamedColumns, column_key, words
 
 CONFIDENCE = words(
     "confidence confidences conf maxprob maxprobability topprob top1prob predprob prob probability score"
@@ -29,6 +29,7 @@ _STEMS: dict[str, Kind | None] = {
     "(?:y_?|pred_?)?(?:probabilit(?:y|ies)|prob[as]?|probas)|softmax|p": "probabilities",
     "(?:y_?)?(?:scores?|predictions?|preds?)|outputs?|values|confidences?|conf|class|z": None,
 }
+_LABEL_STEMS = "labels?|targets?|true|truth|gt|y_?true|y"
 _NOT_CLASSES = {*ID, *LABEL, *GROUP, *PREDICTED, *CONFIDENCE, *CLASS_NAMES}
 _NOT_CLASSES |= {*words("correct iscorrect loss nll entropy margin uncertainty fold epoch split seed ids files paths")}
 
@@ -111,6 +112,34 @@ def find_class_labels(table: NamedColumns, taken: Collection[str | None] = ()) -
     return labels.values, list(labels.classes or ())
 
 
+def find_multi_hot(table: NamedColumns, taken: Collection[str]) -> OutputColumns | None:
+    """Find multi-label truth with a column for each label: label_cat, or just cat where no column lists the labels.
+
+    A column with a few other values than 0 and 1 is taken too, so that its fault is reported and not passed over.
+    """
+    marks = {
+        name: column
+        for name, values in table.columns.items()
+        if name not in taken and not is_declared_metadata(name) and (column := _as_marks(values)) is not None
+    }
+    marked = replace(table, columns=marks)
+    family = _columns_by_class(marked, _LABEL_STEMS)
+    if len(family) < 2 and not table.find(LABEL_LIST):
+        family = {name: name for name in marks if _may_be_a_class(name)}
+    return _side_by_side(marked, family, None) if len(family) > 1 else None
+
+
+def _as_marks(values: NDArray[Any]) -> NDArray[Any] | None:
+    """Return a column if it seems meant to hold only 0 and 1. Where it has no 0 at all, an empty cell stands for 0."""
+    if values.ndim != 1 or values.dtype.kind not in "biuf":
+        return None
+    is_empty = values != values
+    if ((values == 1) | is_empty).all():
+        return ~is_empty
+    is_binary = np.isin(values, (0, 1))
+    return values if is_binary.mean() >= 0.9 or (is_binary | is_empty | (values == -1)).all() else None
+
+
 def label_columns(table: NamedColumns, classes: Sequence[str] | None) -> list[str]:
     """List the columns that one-hot labels of these classes may have been read from."""
     return [*_one_hot(table), *(classes or ())]
@@ -141,7 +170,7 @@ def _columns_by_class(table: NamedColumns, stem: str) -> dict[str, str]:
 
 
 def _one_hot(table: NamedColumns) -> dict[str, str]:
-    family = _columns_by_class(table, "labels?|targets?|true|truth|gt|y_?true|y")
+    family = _columns_by_class(table, _LABEL_STEMS)
     return {name: label for name, label in family.items() if np.isin(table.columns[name], (0, 1)).all()}
 
 

@@ -113,7 +113,7 @@ def _decided(scores: Tensor, kind: Kind | None, why: str, source: str) -> tuple[
     if several:
         cause = (
             "the values lie in [0, 1] but do not sum to 1. Give every class's probability, or say --kind logits. "
-            "If they are a multi-label model's independent sigmoids, score one label's column at a time"
+            "If they are a multi-label model's independent sigmoids, give --task multilabel"
         )
         _refuse(misses_sum_of_one(scores), source, cause)
     if kind is None:

@@ -135,12 +135,12 @@ def read_outputs(
         labelled: Whether labels are needed.
         top1: Whether a score beside a prediction is known to be its confidence.
     """
-    table = without_ranks(_as_table(source, "The data frame"))
+    table = without_ranks(outputs_table(source, "The data frame"))
     ids, groups = table.optional_texts(IDS, unique=True), table.optional_texts(GROUP)
     scores = find_scores(table) or (None if top1 else _sigmoid_beside_prediction(table))
     labels, beside_labels = None, Metadata()
     if labelled and (isinstance(truth, str | PathLike) or is_frame(truth)):
-        labels, truth_groups = read_truth(truth_table := _as_table(truth, "The data frame of labels"), ids)
+        labels, truth_groups = read_truth(truth_table := outputs_table(truth, "The data frame of labels"), ids)
         groups, beside_labels = groups or truth_groups, truth_metadata(truth_table, ids, labels)
     elif labelled and truth is not None:
         labels = labels_in_memory(truth, "The list of labels")
@@ -165,7 +165,8 @@ def read_outputs(
     return replace(outputs, ids=ids or outputs.ids, groups=groups, metadata=metadata)
 
 
-def _as_table(source: Any, name: str) -> NamedColumns:
+def outputs_table(source: Any, name: str) -> NamedColumns:
+    """Read a file or a data frame of outputs or labels. `name` is how messages refer to a data frame."""
     if is_frame(source):
         return frame_as_table(source, name)
     if (path := Path(source).expanduser()).is_dir() and not path.suffix:  # NAME.parquet may be a folder of shards

@@ -20,7 +20,16 @@ from surefoot.core.process import ignoring_warnings
 from surefoot.data.archives import opened_npz
 from surefoot.data.files import is_image
 from surefoot.data.limits import MAX_CLASSES
-from surefoot.data.tables.table import ID, LABEL, NUMBER, TEXT_COLUMNS, NamedColumns, column_key, find_column
+from surefoot.data.tables.table import (
+    ID,
+    LABEL,
+    LABEL_LIST,
+    NUMBER,
+    TEXT_COLUMNS,
+    NamedColumns,
+    column_key,
+    find_column,
+)
 from surefoot.data.torch_files import TORCH_SUFFIXES, PickledArray, read_torch_file
 
 _ROW_NUMBERS = re.compile(r"|unnamed0\d?|index|idx|indexlevel0|row|rownumber")
@@ -176,6 +185,8 @@ def _to_array(name: str, column: Any) -> NDArray[Any]:
         return column.to_numpy(zero_copy_only=False)
     lengths = column.value_lengths().fill_null(0).to_numpy()
     if len(uneven := np.flatnonzero(lengths != lengths[:1])):
+        if column_key(name) in LABEL_LIST:
+            return np.fromiter(column.to_pylist(), dtype=object, count=len(column))
         raise ValueError(f"{name} has {lengths[uneven[0]]} values in row {uneven[0] + 1}, but {lengths[0]} in row 1")
     values = _to_array(name, column.flatten())
     return values.reshape(len(column), lengths[0] if len(column) else 0, *values.shape[1:])
@@ -235,7 +246,11 @@ def _layout(lines: list[str]) -> tuple[str, list[str], int]:
     spaced = len(last) > 1 and all(NUMBER.fullmatch(cell) or is_image(cell) for cell in last)
     separators = _SEPARATORS + (" " if spaced else "")
     # One that does not occur is not tried, since a long line would then be one cell, too long for the csv module.
-    for separator in [each for each in separators if any(each in line for line in lines)] or separators[-1]:
+    occurring = [each for each in separators if any(each in line for line in lines)]
+    # One that is missing from the header may separate the labels within a cell, so it is tried last.
+    filled_lines = [line for line in lines if line.strip()]
+    in_header = [each for each in occurring if all(each in line for line in filled_lines)]
+    for separator in [*in_header, *occurring] or separators[-1]:
         rows = {number: next(csv.reader([line], delimiter=separator), []) for number, line in enumerate(lines)}
         rows = {number: [cell.strip() for cell in row] for number, row in rows.items() if "".join(row).strip()}
         widths = Counter(len(row) for row in reversed(rows.values()))

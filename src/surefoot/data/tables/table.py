@@ -22,13 +22,14 @@ LABEL = words(
     "finelabel target targets class classid classindex classidx labelid labelids classname labelname category "
     "y ytest yval"
 )
+LABEL_LIST = (*LABEL, *words("tags findinglabels"))  # a column with all of an image's labels
 PREDICTED = words(
     "predlabel predlabels predictedlabel predclass predictedclass ypred yhat "
     "predicted prediction predictions pred preds"
 )
 GROUP = words("group groups groupid patient patientid subject subjectid case caseid lesionid track trackid")
 
-TEXT_COLUMNS = {*ID, *LABEL, *GROUP}  # never parsed as numbers, which would turn the id 007 into 7
+TEXT_COLUMNS = {*ID, *LABEL_LIST, *GROUP}  # never parsed as numbers, which would turn the id 007 into 7
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 

@@ -163,7 +163,8 @@ class Segmentation(Categorical):
 
     def image_statistics(self, output: Predictions, batch: Batch) -> Tensor:
         """Return (images, 6, classes): the four fields of `ClassTotals`, each class's true pixels, and its Dice."""
-        return torch.stack([*ClassTotals.of(output.logits), *self._real_dice(output, batch)], dim=1)
+        totals, labels = ClassTotals.with_labels(output.logits)
+        return torch.stack([*totals, *self._real_dice(output, batch, labels)], dim=1)
 
     def fit_decider(self, decider: Estimator, statistics: Tensor) -> Estimator:
         *totals, _, dice = statistics[statistics[:, -2].sum(1) > 0].unbind(1)
@@ -173,23 +174,23 @@ class Segmentation(Categorical):
     def image_metrics(
         self, output: Predictions, batch: Batch, decider: Estimator
     ) -> Mapping[str, tuple[Tensor, Tensor]]:
-        totals, unfamiliar = ClassTotals.of(output.logits), unfamiliar_share(output, decider)
-        decision = decide_images(totals, unfamiliar, self.foreground, decider)
+        totals, labels = ClassTotals.with_labels(output.logits)
+        decision = decide_images(totals, unfamiliar_share(output, decider), self.foreground, decider)
         if batch.targets is None:
             return image_ratios(decision, None, decider)
-        true, dice = self._real_dice(output, batch)
+        true, dice = self._real_dice(output, batch, labels)
         return image_ratios(decision, dice.nanmean(1).nan_to_num(1).where(true.sum(1) > 0, torch.nan), decider)
 
-    def _real_dice(self, output: Predictions, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _real_dice(self, output: Predictions, batch: Batch, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return the true pixel counts and the Dice scores, each (images, classes), as the table of cases has them."""
-        device, images = output.logits.device, []
-        for index in range(len(batch)):
-            mask, counts = to_device(batch.targets[index], device).flatten(), []
-            for run, logits in _pieces(output, batch, index):
-                truth, label = mask[run].long(), top_class(logits[None])[0, 0]
-                columns = truth.where(truth == label, VOID), truth, label.where(truth != VOID, VOID)
-                counts.append(torch.stack([sums_by_cell(each - VOID, len(self.classes) + 1)[1:] for each in columns]))
-            images.append(torch.stack(counts).sum(0).float())
+        device, images, classes = output.logits.device, [], len(self.classes)
+        for index, label in enumerate(labels):
+            if batch.targets[index].shape != output.logits.shape[2:]:
+                label = torch.cat([top_class(logits[None])[0, 0].int() for _, logits in _pieces(output, batch, index)])
+            truth = to_device(batch.targets[index], device).flatten()
+            pairs = sums_by_cell(label.add(truth.int() - VOID, alpha=classes).long(), (classes + 1) * classes)
+            confusion = pairs.view(-1, classes)[1:]  # the first row is the void pixels'
+            images.append(torch.stack([confusion.diagonal(), confusion.sum(1), confusion.sum(0)]).float())
         hits, true, predicted = to_device(torch.stack(images), device).unbind(1)
         return true, dice_by_class(hits, true, predicted, to_device(self.foreground, device))
 

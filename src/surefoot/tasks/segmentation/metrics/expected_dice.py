@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from surefoot.core.odds import top_class
-from surefoot.tasks.segmentation.pixels import BAND_VALUES
+from surefoot.core.odds import CLASS_MARK
+from surefoot.core.tiles import LOG2_E, tiles
 
 _LEAST_PEAK, _LEAST_DICE = 1e-6, 1e-4  # they keep log-odds finite
 _FOLDS = 5
@@ -27,17 +27,29 @@ class ClassTotals(NamedTuple):
     predicted: Tensor  # the pixels that are predicted as the class
     overlap: Tensor  # its probability, summed over those pixels
     mass: Tensor  # its probability, summed over all pixels
-    peak: Tensor  # its highest probability
+    peak: Tensor  # its highest odds against the predicted class
 
     @classmethod
     def of(cls, logits: Tensor) -> Self:
-        """Summarise (images, classes, *spatial) logits, a bounded number of pixels at a time."""
-        classes = torch.arange(logits.shape[1], device=logits.device)[:, None]
-        parts = []
-        for run in logits.flatten(2).split(max(1, BAND_VALUES // len(classes)), dim=2):
-            probs, is_top = run.softmax(1), (top_class(run) == classes).float()
-            parts.append(cls(is_top.sum(2), (probs * is_top).sum(2), probs.sum(2), probs.amax(2)))
-        return cls.joined(parts)
+        """Summarise (images, classes, *spatial) logits."""
+        return cls.with_labels(logits)[0]
+
+    @classmethod
+    def with_labels(cls, logits: Tensor) -> tuple[Self, Tensor]:
+        """Also return the (images, pixels) predicted classes, from the same single pass over the logits."""
+        marks = torch.arange(logits.shape[1], device=logits.device)[:, None] * CLASS_MARK
+        parts, top_marks = [], []
+        for (tile,) in tiles(logits.flatten(2)):  # (threads, images, classes, pixels)
+            odds = tile.clone(memory_format=torch.contiguous_format)
+            odds.sub_(odds.amax(2, keepdim=True)).mul_(LOG2_E).add_(marks)
+            top_marks.append(odds.amax(2).transpose(0, 1).flatten(1))
+            confidence = odds.exp2_().sum(2).reciprocal_()[..., None]
+            mass, peak = (odds @ confidence)[..., 0], odds.amax(3)
+            is_top = odds.floor_()
+            parts.append(torch.stack([is_top.sum(3), (is_top @ confidence)[..., 0], mass, peak]))
+        predicted, overlap, mass, peak = torch.cat(parts, 1)
+        labels = (torch.cat(top_marks, 1) / CLASS_MARK).int().clamp(0, len(marks) - 1)  # NaN is reported later
+        return cls(predicted.sum(0), overlap.sum(0), mass.sum(0), peak.amax(0)), labels
 
     @classmethod
     def joined(cls, parts: "list[Self]") -> Self:
@@ -47,7 +59,7 @@ class ClassTotals(NamedTuple):
 
     @property
     def peak_log_odds(self) -> Tensor:
-        return _log_odds(self.peak.clamp(_LEAST_PEAK, 0.5))
+        return self.peak.clamp(_LEAST_PEAK, 1).log()
 
     @property
     def soft_dice(self) -> Tensor:
@@ -94,7 +106,7 @@ def expected_dice(totals: ClassTotals, foreground: Tensor, calibration: DiceCali
     """Estimate each image's Dice. Without a calibration, an unpredicted class is as likely as its likeliest pixel."""
     found = (totals.predicted > 0) & foreground
     dice = (totals.soft_dice if calibration is None else calibration.dice(totals)) * found
-    missed = (totals.peak if calibration is None else calibration.presence(totals)) * (foreground & ~found)
+    missed = (totals.peak_log_odds.sigmoid() if calibration is None else calibration.presence(totals)) * (foreground & ~found)
     nothing_missed = (1 - missed).clamp(min=1e-12).log().sum(1).exp()
     return torch.where(found.any(1), dice.sum(1) / (found + missed).sum(1).clamp(min=1), nothing_missed)
 

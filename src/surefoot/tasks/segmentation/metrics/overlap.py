@@ -125,7 +125,8 @@ class Cases(Metric):
         ]
         if not self.kept:
             self.keep(foreground=piece.foreground)
-        totals = ClassTotals(predicted, confidence.sum(1), mass, torch.stack(self._peaks).amax(0).to(table.device))
+        peak = torch.stack(self._peaks).amax(0).to(table.device).clamp(max=0.5)
+        totals = ClassTotals(predicted, confidence.sum(1), mass, peak / (1 - peak))
         self.keep(
             cases=torch.stack([piece.position[0].to(table.device), block[0], *figures])[None],
             totals=torch.stack(totals).float()[None],

@@ -1,7 +1,9 @@
-"""Runs `surefoot predict`, which writes a guard's answers for many files as they come."""
+"""Runs `surefoot predict`, which writes a guard's answers for many files."""
 
+import pickle
+import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from surefoot.core.digest import digest
@@ -12,7 +14,7 @@ from surefoot.engine.progress import Progress
 from surefoot.guard.guard import Guard
 from surefoot.guard.inputs import Opened
 from surefoot.report.predictions import Summary, csv_writer, json_writer
-from surefoot.tasks.answers import Answers
+from surefoot.tasks.answers import Answers, Row
 
 
 def predict(
@@ -47,19 +49,30 @@ def predict(
     with ExitStack() as stack:
         writers = [stack.enter_context(writer(file, summary)) for writer, file in files.items()]
         advance = stack.enter_context(progress.step("Answering", len(opened.files)))
+        # Rows that are listed worst first wait in a nameless database, which spills to disk, so that memory stays flat.
+        waiting = stack.enter_context(closing(sqlite3.connect("")))
+        waiting.execute("CREATE TABLE rows (rank, row)")
+
+        def write_row(row: Row) -> None:
+            for write in (*writers, summary.add):
+                write(row)
 
         def written() -> Iterator[Answers]:
             for answers in guard.answer_all(opened):
                 for row in answers.rows():
-                    for write in (*writers, summary.add):
-                        write(row)
-                summary.errors += answers.errors.values()
+                    if answers.rank is None:
+                        write_row(row)
+                    else:
+                        waiting.execute("INSERT INTO rows VALUES (?, ?)", (answers.rank(row), pickle.dumps(row)))
+                summary.add_images(answers)
                 if write_maps and not answers.errors:  # an unreadable image comes in a part of its own
                     write_maps(answers)
                 advance(len(answers))
                 yield answers
 
         summary.survey = guard.survey(written())
+        for (row,) in waiting.execute("SELECT row FROM rows ORDER BY rank, rowid"):
+            write_row(pickle.loads(row))
     return summary
 
 

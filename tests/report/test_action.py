@@ -150,12 +150,12 @@ def test_a_segmenter_that_never_finds_a_class(tmp_path):
     masks = torch.zeros(8, 20, 20, dtype=torch.long)
     masks[:, :8], masks[:, -1] = 1, 2
     logits = torch.eye(3)[masks.where(masks != 2, 0)].permute(0, 3, 1, 2) * 6
-    settings = {"task.min_expected_dice": 0.3}
+    settings = {"guard.min_quality": 0.3}
     results = surefoot.score(logits, masks, kind="logits", methods="vanilla", settings=settings, out=tmp_path)
     assert_named_everywhere(results, "2")
     found = stored(tmp_path)
     assert found["fitness"]["classes"][0]["iou"]["value"] == 0
-    assert found["guard"]["threshold_setting"] == "task.min_expected_dice"
+    assert found["guard"]["threshold_setting"] == "guard.min_quality"
     details = (tmp_path / "report.html").read_text(encoding="utf-8").split('id="guard"')[1].split("</section>")[0]
     for words in ("masks that it accepts have a mean Dice", "averaged over images", "For single pixels"):
         assert words in details and words not in results.verdict  # The advice is not to deploy it.

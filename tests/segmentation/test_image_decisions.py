@@ -66,7 +66,7 @@ def test_the_report_measures_what_the_guard_does_at_the_chosen_threshold(tmp_pat
     shares = []
     for least in (0, 0.95, 1):
         options = {"validation": tmp_path / "validation", "guard": "vanilla", "out": tmp_path / "run"}
-        results = audit(Threshold(), tmp_path / "test", {"min_expected_dice": least}, **options)
+        results = audit(Threshold(), tmp_path / "test", settings={"guard.min_quality": least}, **options)
         answers = results.guard([image for image, _ in pairs])
         accepted = [row["accepted"] for row in answers.rows()]
         assert accepted == (answers.expected_dice >= least).tolist()
@@ -96,7 +96,7 @@ def test_the_exported_graph_makes_the_same_decision(tmp_path):
     pytest.importorskip("onnxscript")
     images = torch.stack([image for image, _ in write_set(tmp_path / "set", [(8, 8)] * 40, noise=0.2)])
     model = Threshold(levels=(0.11, 0.52, 0.93))
-    guard = audit(model, tmp_path / "set", {"min_expected_dice": 0.75}, guard="vanilla", max_miss=0.2).guard
+    guard = audit(model, tmp_path / "set", min_dice=0.75, guard="vanilla", max_miss=0.2).guard
     guard.export(tmp_path / "guard.onnx")
     names = ["expected_dice", "image_accepted", "suspected"]
     found = runtime.InferenceSession(tmp_path / "guard.onnx").run(names, {"images": images.numpy()})

@@ -28,6 +28,14 @@ class Decision:
     suspected: Tensor | None = None
 
 
+class PerImage(NamedTuple):
+    """What is known of N images as a whole, where each has many answers. Each tensor has a row for each image."""
+
+    summary: Tensor | None = None  # of its answers, from `ImageQuality.summarise`
+    truth: Tensor | None = None  # how right they are, from the same
+    novelty: Tensor | None = None  # higher where the image is less like the held-out ones
+
+
 @dataclass(frozen=True)
 class Predictions:
     """A method's answers. Each tensor has a row for each image, or for each box that was found in one."""
@@ -47,6 +55,7 @@ class Predictions:
     channel_stds: Tensor | None = None  # (rows, layers, channels): of the first network's early layers, without dropout
     embedding: Tensor | None = None  # (rows, width): a frozen general encoder's view of the row's image
     patches: Tensor | None = None  # (rows, width, grid rows, grid columns): its view of each part of that image
+    per_image: PerImage = field(default_factory=PerImage)
     full_size: bool = False  # the maps will be judged as they are, without being interpolated first
     decision: Decision | None = None  # from a guard's last stage
 

@@ -24,6 +24,7 @@ from torch import Tensor
 from surefoot.core.devices import to_device
 from surefoot.core.estimator import Estimator
 from surefoot.core.exhibits import Gallery, Profile, Table
+from surefoot.core.image_quality import ImageQuality
 from surefoot.core.images import Batch, ImageSet
 from surefoot.core.metric import Evaluation, MetricType, Outcomes
 from surefoot.core.pipeline import Pipeline, Raw
@@ -226,18 +227,10 @@ class Task(ABC):
         assert sample.truth is not None
         return replace(sample, stands_for=to_device(classes, sample.truth.device)[sample.truth].float())
 
-    def image_statistics(self, output: Predictions, batch: Batch) -> Tensor | None:
-        """Return a row of numbers for each labelled image, for `fit_decider`. By default there are none."""
+    @property
+    def image_quality(self) -> ImageQuality | None:
+        """How a guard judges each image as a whole. It is None where an image has only one answer."""
         return None
-
-    def fit_decider(self, decider: Estimator, statistics: Tensor) -> Estimator:
-        """Return the decider with whatever it learns from whole images, such as a calibration of the expected Dice.
-
-        Args:
-            decider: The guard's last stage.
-            statistics: The `image_statistics` of the held-out images, joined. There may be no rows.
-        """
-        return decider
 
     def input_requirements(self, held_out: ImageSet, pipeline: Pipeline) -> tuple[str, Mapping[str, Any]]:
         """Say what a guard's new inputs must be like for its thresholds to apply.
@@ -250,22 +243,6 @@ class Task(ABC):
             A sentence for the guard's promise, and JSON that the task's `Postprocessor` later finds in its `reading`.
         """
         return "", {}
-
-    def image_metrics(
-        self, output: Predictions, batch: Batch, decider: Estimator
-    ) -> Mapping[str, tuple[Tensor, Tensor]]:
-        """Return the metrics of a guard that also accepts or refers whole images, as a segmenter's does.
-
-        Args:
-            output: The calibrated predictions.
-            batch: The images, which may be unlabelled.
-            decider: The guard's last stage.
-
-        Returns:
-            For each metric's name, (N,) numerators and (N,) denominators between 0 and 1. The metric is the sum of the
-            numerators over the sum of the denominators.
-        """
-        return {}
 
     def false_alarms(self, sample: AnswerSample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
         """Count what a `--max-miss` promise costs: the answers that are flagged although they are of no such class.

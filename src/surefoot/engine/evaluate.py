@@ -133,6 +133,7 @@ def _accumulate(context: RunContext, job: _EvaluationJob, advance: Callable[[int
             # A method uses its fold models on every set, so that its results are comparable with those on the test
             # set. On a set that shares no image with the test set, the guard is measured as it will be saved.
             fold = found.fold if eval_set.cross_fitted and not (eval_set.outside and method.evaluators) else None
-            output = found.checked(found.final(method.pipeline(fold, shift)))
+            pipeline = method.pipeline(fold, shift)
+            output = found.for_guard(pipeline) if method.evaluators else found.checked(found.final(pipeline))
             metric_sets[name].update(evaluators[name][fold].outcomes(output, found.batch))
     return metric_sets

@@ -23,10 +23,12 @@ from surefoot.engine.method import Method
 from surefoot.guard.answer_table import AnswerCollector, AnswerTable
 from surefoot.guard.certify import Certifier
 from surefoot.guard.evaluator import GuardEvaluator
-from surefoot.guard.info import GuardInfo, Promise
+from surefoot.guard.image_table import ImageTable
+from surefoot.guard.info import GuardInfo, ImageRule, Promise
 from surefoot.guard.stages import stages_entry, stages_from
 from surefoot.methods import MethodSpec
 from surefoot.tasks.deciders import Decider
+from surefoot.tasks.image_decision import least_accepted
 
 # A constraint is one --max-miss. By its name: the most that may be missed, and the classes that it is about.
 Constraints = Mapping[str, tuple[float, Sequence[int]]]
@@ -47,6 +49,7 @@ class FittedGuard:
 def check_guard_settings(context: RunContext, builder: MethodBuilder) -> tuple[str, ...]:
     """Check them before any long work, and return the name of each --max-miss."""
     requested_method(context, builder)
+    _tolerances(context)
     return tuple(_constraints(context))
 
 
@@ -68,6 +71,9 @@ def fit_guard(eval_sets: EvalSets, method: Method) -> FittedGuard:
 
 def _describe(eval_sets: EvalSets, spec: MethodSpec, decider: Decider, promises: tuple[Promise, ...]) -> GuardInfo:
     options, limits, held_out = eval_sets.context.settings.guard, decider.tensors, eval_sets.held_out
+    images = _image_rule(eval_sets.context, decider)
+    if images and images.stated:
+        promises = tuple(each if each.subject else replace(each, wrong_images=images.wrong) for each in promises)
     return GuardInfo(
         method=spec.name,
         description=spec.description,
@@ -85,7 +91,33 @@ def _describe(eval_sets: EvalSets, spec: MethodSpec, decider: Decider, promises:
         coverage=options.coverage,
         per_class=options.per_class,
         always_in_sets=int((limits[options.sets] == 0).sum()) if options.sets in limits else 0,
+        whole_images=images,
     )
+
+
+def _image_rule(context: RunContext, decider: Decider) -> ImageRule | None:
+    if (quality := context.task.image_quality) is None:
+        return None
+    return ImageRule(
+        expected=quality.expected_name,
+        least=round(float(least_accepted(decider)), 6),  # it was kept as a float32
+        wrong=quality.wrong_in_words(_tolerances(context)),
+        stated=decider.by_image,
+        unfamiliar=context.settings.guard.unfamiliar if decider.tensors["image_novelty"] < NEVER else 0,
+    )
+
+
+def _tolerances(context: RunContext) -> dict[str, float]:
+    """The options that say when a whole image is right, with the task's defaults for those that are not stated."""
+    quality, stated = context.task.image_quality, context.settings.guard.tolerances
+    usual = quality.tolerances if quality else {}
+    if others := sorted(stated.keys() - usual.keys()):
+        wrong, *own = (f"--{name.replace('_', '-')}" for name in (others[0], *usual))
+        mend = f"Use {' and '.join(own)}." if own else "Leave it out."
+        raise InputError(f"{wrong} does not apply to {context.task.profile.task}. {mend}")
+    if quality is None and context.settings.guard.min_quality is not None:
+        raise InputError("guard.min_quality is for masks and boxes. Use guard.confidence.")
+    return {**usual, **stated}
 
 
 def _constraints(context: RunContext) -> Constraints:
@@ -117,6 +149,8 @@ def _certify(eval_sets: EvalSets, method: Method, constraints: Constraints) -> E
         tables = _answer(context, eval_sets.reserved, frozen, blank, "Reserved images, for the promise")
         reserved = dict(zip(folds, tables, strict=True))
     blanks = _novelty_limits(method, options.unfamiliar).map(lambda limit: blank.at(novelty=limit))
+    if rest.images:
+        blanks = _judging_images(blanks, rest.images, options.unfamiliar)
     levels = {name: level for name, (level, _) in constraints.items()}
     certifier = Certifier(options, levels, blanks.full, reserved.get(None))
     deployed, promises = certifier.certify(rest)
@@ -126,8 +160,7 @@ def _certify(eval_sets: EvalSets, method: Method, constraints: Constraints) -> E
         if fold is not None and eval_sets.cross_fitted:
             decider = certifier.copy_for_fold(deployed, blanks[fold], rest, reserved.get(fold))
         answers = table.answers
-        decider = decider.with_pass_mark(answers.inputs.confidence, answers.inputs.label == answers.truth)
-        return decider if table.statistics is None else context.task.fit_decider(decider, table.statistics)
+        return decider.with_pass_mark(answers.inputs.confidence, answers.inputs.label == answers.truth)
 
     stages = stages_entry(list(cross_fit(fit, rest)))
     return Entry(stages.tensors, [stages.info, list(map(asdict, promises))])
@@ -139,9 +172,20 @@ def _accepting_all(context: RunContext, constraints: Constraints) -> Decider:
         row[list(classes)] = True
     decider, named = context.task.decider, context.settings.guard.method
     assert isinstance(decider, Decider)
-    decider = decider.accepting_all(constrained)
+    decider, options = decider.accepting_all(constrained), context.settings.guard
+    if quality := context.task.image_quality:
+        tolerances = _tolerances(context)
+        usual = quality.usual_threshold(tolerances, has_promise=bool(options.max_error and options.tolerances))
+        decider = decider.at(min_quality=usual if options.min_quality is None else options.min_quality, **tolerances)
+        decider = decider.at(by_image=1) if options.tolerances else decider
     # A score may give up some of the order among familiar answers to catch unknowns, so it must be asked for.
     return decider if named and MethodSpec.parse(named).score else decider.at(by_confidence=1)
+
+
+def _judging_images(blanks: CrossFitted[Decider], images: ImageTable, share: float) -> CrossFitted[Decider]:
+    """The deciders with a calibrated expected quality, and a novelty that this share of familiar images exceeds."""
+    limit = images.novelty_limit(share)
+    return cross_fit(lambda table, fold: table.calibrated(blanks[fold].at(image_novelty=limit)), images)
 
 
 def _answer(
@@ -153,7 +197,7 @@ def _answer(
         # Where these images are a part of the test set, that is yet to come.
         for found in context.store.predict(loader, advance, keep=bool(loader.whole)):
             for pipelines, collector in zip(methods, collectors, strict=True):
-                collector.add(found.checked(found.final(pipelines[found.fold])), found.batch)
+                collector.add(found.for_guard(pipelines[found.fold]), found.batch)
     return [collector.table() for collector in collectors]
 
 

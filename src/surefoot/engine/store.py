@@ -89,6 +89,21 @@ class BatchPredictions:
         """After all of the pipeline's stages."""
         return apply_stages(pipeline.stages, self.uncalibrated(pipeline), self._apply)
 
+    def for_guard(self, pipeline: Pipeline) -> Predictions:
+        """The checked final predictions, with each image's summary if the guard judges whole images.
+
+        A summary takes a pass over every pixel. It is stored, since a guard is often measured where it was fitted.
+        """
+        output, quality = self.checked(self.final(pipeline)), self.store.task.image_quality
+        if quality is None:
+            return output
+        key = self.key, pipeline.sampling, pipeline.stages
+        if self.is_shifted or (found := self.store.spool.get(key)) is None:
+            found = quality.summarise(output, self.batch)
+            if not self.is_shifted:
+                self.store.spool.put(key, found)
+        return replace(output, per_image=output.per_image._replace(summary=found[0], truth=found[1]))
+
     def checked(self, output: Predictions) -> Predictions:
         """The same predictions. If they hold NaN, the pass over the set ends in an error that names the image."""
         return self.loader.nan_check.checked(output, self.batch)
@@ -100,5 +115,6 @@ class BatchPredictions:
         if (found := self.store.spool.get((self.key, stage))) is not None:
             return replace(output, **found)
         output = stage(output)
-        self.store.spool.put((self.key, stage), {"score": output.score, "novelty": output.novelty})
+        kept = {"score": output.score, "novelty": output.novelty, "per_image": output.per_image}
+        self.store.spool.put((self.key, stage), kept)
         return output

@@ -17,6 +17,7 @@ from surefoot.core.predictions import AnswerSample, Predictions
 from surefoot.core.task import Task
 from surefoot.data.loader import Loader
 from surefoot.data.splits import group_ranks
+from surefoot.guard.image_table import ImageTable
 from surefoot.tasks.deciders import Decider, DecisionInputs
 
 DRAWN = 2048  # pixels an image, at most
@@ -37,20 +38,19 @@ class AnswerTable:
     stands_for: Tensor  # how many of its image's answers each row represents
     loader: Loader
     groups: Tensor  # of each of the loader's images
-    statistics: Tensor | None = None  # the task's `image_statistics`, a row an image
-    statistics_folds: Tensor | None = None
+    images: ImageTable | None = None  # where the guard also judges whole images
 
     def select(self, keep: Tensor) -> Self:
         inputs = DecisionInputs(**{name: each[keep] for name, each in vars(self.inputs).items() if each is not None})
         return replace(self, inputs=inputs, **{name: getattr(self, name)[keep] for name in _COLUMNS})
 
+    def among(self, images: Tensor) -> Self:
+        """The rows of the loader's images that these booleans mark."""
+        return replace(self.select(images[self.positions]), images=self.images and self.images.among(images))
+
     def without(self, fold: int) -> Self:
         """The rows of the images of the other folds."""
-        table = self.select(self.loader.folds[self.positions] != fold)
-        if self.statistics is None or self.statistics_folds is None:
-            return table
-        kept = self.statistics_folds != fold
-        return replace(table, statistics=self.statistics[kept], statistics_folds=self.statistics_folds[kept])
+        return self.among(self.loader.folds != fold)
 
     @cached_property
     def answers(self) -> Self:
@@ -61,8 +61,14 @@ class AnswerTable:
         """Each row's group, counted from 0, and its weight: groups count equally, as do the images of a group."""
         return group_weights(self.positions.numpy(), self.groups.numpy())
 
+    def scores(self, decider: Decider) -> Tensor:
+        """The score of every answer, or of every image if the decider's threshold is on those."""
+        return self.images.scores(decider) if self.images and decider.by_image else self.answers.inputs.score
+
     def scored_answers(self, decider: Decider) -> ScoredAnswers:
-        """The answers that this decider accepts, for setting a threshold on their score."""
+        """The answers, or else the whole images, that this decider accepts, for setting a threshold on their score."""
+        if self.images and decider.by_image:
+            return self.images.scored_answers(decider)
         shown = self.answers.select(self.answers.inputs.shown)
         inputs, (groups, weights), single = shown.inputs, shown.group_weights(), self._is_one_row_a_group(decider)
         kept = decider.accepts(inputs).numpy()
@@ -92,20 +98,20 @@ class AnswerCollector:
     loader: Loader
     sets: str  # the kind of prediction set, or "none"
     _rows: list[dict[str, Tensor]] = field(default_factory=list)
-    _images: list[dict[str, Tensor]] = field(default_factory=list)
+    _images: list[dict[str, Tensor | None]] = field(default_factory=list)
 
     def add(self, output: Predictions, batch: Batch) -> None:
         most = min(DRAWN, max(16, _MOST_DRAWN // len(self.loader)))
         self._add_rows(self.task.sample_answers(output, batch, most), batch, _ANSWER)
         for constraint, classes in enumerate(self.decider.tensors["constrained"]):
             self._add_rows(self.task.sample_positives(output, batch, most, classes), batch, constraint)
-        if (statistics := self.task.image_statistics(output, batch)) is not None:
-            self._images.append({"statistics": statistics, "statistics_folds": self.loader.folds[batch.positions]})
+        self._images.append(output.per_image._asdict() | {"positions": batch.positions})
 
     def table(self) -> AnswerTable:
         columns, groups = join_on_host(self._rows), group_ranks(self.loader.images, self.loader.seed, "blocks")
-        own = {name: columns.pop(name) for name in _COLUMNS} | (join_on_host(self._images) if self._images else {})
-        table = AnswerTable(DecisionInputs(**columns), loader=self.loader, groups=groups, **own)
+        own, quality = {name: columns.pop(name) for name in _COLUMNS}, self.task.image_quality
+        images = quality and ImageTable.of(quality, self._images, self.loader, groups)
+        table = AnswerTable(DecisionInputs(**columns), loader=self.loader, groups=groups, images=images, **own)
         return table if table.stands_for.all() else table.select(table.stands_for > 0)
 
     def _add_rows(self, sample: AnswerSample, batch: Batch, constraint: int) -> None:

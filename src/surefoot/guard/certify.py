@@ -1,7 +1,7 @@
 """Setting a guard's thresholds: from held-out answers and, for a promise, from reserved ones."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -52,16 +52,19 @@ class Certifier:
         much that the figures would describe other guards. `reserved` is those images again, as this copy answers them.
         """
 
-        def carried(name: str, *constraint: int) -> float:
-            limit = float(deployed.tensors[name][constraint])
+        def carried(limit: Tensor, scores: Callable[[AnswerTable, Decider], Tensor]) -> float:
             if not (self.reserved and reserved):
-                return limit
-            theirs, own = (getattr(each.answers.inputs, name)[:, *constraint] for each in (self.reserved, reserved))
-            return _at_same_rank(limit, theirs, own)
+                return float(limit)
+            return _at_same_rank(float(limit), scores(self.reserved, deployed), scores(reserved, blank))
 
-        decider = self._unpromised(blank, reserved or rest)
-        decider = decider.at(class_score=[carried("class_score", each) for each in range(len(self.levels))])
-        return decider.at(score=carried("score")) if self.options.max_error else decider
+        limits = [
+            carried(limit, partial(_class_scores, constraint))
+            for constraint, limit in enumerate(deployed.tensors["class_score"])
+        ]
+        decider = self._unpromised(blank, reserved or rest).at(class_score=limits)
+        if not self.options.max_error:
+            return decider
+        return decider.at(score=carried(deployed.tensors["score"], AnswerTable.scores))
 
     def _unpromised(self, blank: Decider, table: AnswerTable) -> Decider:
         """With the thresholds that a guard has even if it promises nothing: on the confidence, and for its sets."""
@@ -101,7 +104,7 @@ class Certifier:
                 floor = 0 if decider.can_find_all else seen.joined(positives).bound(-NEVER)
                 test = partial(control_misses, floor=floor) if decider.dense else bound_misses
                 limit, bound = test(positives, level, limit)
-                if self.options.max_error and decider.refers_suspects:
+                if self.options.max_error and decider.refers_suspects and not decider.by_image:
                     limit, choices = _lowered_to_grid(rest.answers, constraint, limit)
         # Half as many again as the fewest, since the number that falls into the reserve varies.
         needed = self._images_needed(1.5 * max(fewest, worth), seen.worth + worth, rest, self.reserved)
@@ -114,6 +117,10 @@ class Certifier:
             return None
         images = sum(len(each.loader) for each in among if each)
         return int(float(f"{wanted * images / found / self.options.reserved_share:.2g}"))
+
+
+def _class_scores(constraint: int, table: AnswerTable, _: Decider) -> Tensor:
+    return table.answers.inputs.class_score[:, constraint]
 
 
 def _at_same_rank(limit: float, theirs: Tensor, own: Tensor) -> float:

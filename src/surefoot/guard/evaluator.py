@@ -16,6 +16,7 @@ from surefoot.guard.answer_table import DRAWN
 from surefoot.guard.info import OTHER_THRESHOLDS
 from surefoot.metrics.ratios import Ratios
 from surefoot.tasks.deciders import Decider, DecisionInputs
+from surefoot.tasks.image_decision import image_ratios
 
 Ratio = tuple[Tensor, Tensor, Tensor]  # parts, wholes and their blocks, as `Ratios` reads them
 
@@ -47,8 +48,9 @@ class GuardEvaluator:
         shares = {"answered": (answered, weights, blocks)}
         if sample.output.novelty is not None:
             shares["unfamiliar"] = weights * decision.unfamiliar, weights, blocks
-        for name, (parts, wholes) in self.task.image_metrics(output, batch, decider).items():
-            shares[name] = parts * included, wholes * included, batch.blocks
+        if quality := self.task.image_quality:
+            for name, (parts, wholes) in image_ratios(quality, decider, output.per_image).items():
+                shares[name] = parts * included, wholes * included, batch.blocks
         means, by_class = {}, {}
         if decision.prediction_set is not None:
             means["set_size"] = weights * decision.prediction_set.count_nonzero(1), weights, blocks

@@ -116,7 +116,9 @@ class Guard:
         shape = weights.small_shape(self.manifest.inputs.shape)
         try:
             if self.manifest.architecture is None:
-                self.answer(*SavedReader(self.manifest, self.postprocessor, self.device).made_up(shape[1:]))
+                self.answer(
+                    *SavedReader(self.manifest, self.postprocessor, self.device).made_up([8 for _ in shape[1:]])
+                )
             else:
                 self.answer(weights.probe_for(shape, self.device), [Origin("a made-up image", shape[1:])])
         except DamagedGuard:

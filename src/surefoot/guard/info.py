@@ -18,6 +18,7 @@ class Promise:
     expected: bool  # it bounds an expectation, rather than holding with 95% confidence
     groups: int  # the reserved ones that bear on it
     needed: int | None  # held-out images in all for the level asked; None where more would not seem to help
+    wrong_images: str = ""  # for an error among whole images, what the wrong ones do, as in `ImageRule.wrong`
 
     @property
     def kept(self) -> bool:
@@ -25,11 +26,15 @@ class Promise:
 
     @property
     def metric(self) -> str:
-        return f"missed:{self.subject}" if self.subject else "answered_error"
+        if self.subject:
+            return f"missed:{self.subject}"
+        return "image_error" if self.wrong_images else "answered_error"
 
     def at_most(self, level: float) -> str:
         """A bound in words. It is rounded up, so that the words never promise more than the number."""
         share = f"at most {level * 100:g}%" if level == self.asked else f"at most {math.ceil(level * 1000) / 10:g}%"
+        if self.wrong_images:
+            return f"{share} of accepted images {self.wrong_images}"
         if not self.subject:
             return f"{share} of accepted answers are wrong"
         if self.expected:
@@ -40,6 +45,17 @@ class Promise:
         """The certified bound as a sentence, which is empty if there is none."""
         how = "On average" if self.expected else "With 95% confidence"
         return "" if self.bound is None else f"{how}, {self.at_most(self.bound)}."
+
+
+@dataclass(frozen=True)
+class ImageRule:
+    """How a guard decides on a whole image that has many answers."""
+
+    expected: str  # the name of what it decides by, such as "expected Dice"
+    least: float  # the least of that which it accepts
+    wrong: str  # what the wrong images do, such as "have a Dice under 0.7"
+    stated: bool  # the user said when an image is right
+    unfamiliar: float  # the share of familiar images that it refers as unfamiliar; 0 without such a test
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,7 @@ class GuardInfo:
     always_in_sets: int  # classes that too few images could rule out of any set
     by_score: bool = True  # a promise's threshold is on the method's score, rather than on the confidence
     named: str = ""  # the method that the user asked for, in place of the recommended one
+    whole_images: ImageRule | None = None
 
     @property
     def images(self) -> int:

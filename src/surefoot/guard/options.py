@@ -19,6 +19,7 @@ def _fraction(value: Any) -> float:
 
 
 Share = Annotated[float, BeforeValidator(_fraction)]
+Count = Annotated[int, Field(ge=0, le=1000)]
 
 
 class GuardOptions(Options):
@@ -49,6 +50,34 @@ class GuardOptions(Options):
             in_python='Give a dict, such as `{"defect": 0.05}`, or the number.',
         ),
     ] = Field(default_factory=dict)
+    min_dice: Annotated[
+        Share | None,
+        Flag(
+            "A segmented image is right from this Dice, such as 0.7. `max_error` is then about whole images.",
+            "The guard",
+            EVERY_VERB,
+            accepts=float | str,
+        ),
+    ] = None
+    allow_misses: Annotated[
+        Count | None,
+        Flag(
+            "A detector's image is right with at most so many missed objects. `max_error` is then about whole images.",
+            "The guard",
+            EVERY_VERB,
+            accepts=int,
+        ),
+    ] = None
+    allow_false_boxes: Annotated[
+        Count | None,
+        Flag(
+            "The same for false boxes. If only one of the two is given, the other is 0.",
+            "The guard",
+            EVERY_VERB,
+            accepts=int,
+        ),
+    ] = None
+    min_quality: float | None = Field(None, ge=0, le=1)  # The minimum expected quality of an accepted image.
     reserve: Share | None = None  # The share of the held-out groups that only tests the promises.
     confidence: float | None = Field(None, ge=0, le=1)  # The minimum confidence of an accepted answer.
     unfamiliar: float = Field(0.02, ge=0, lt=1)  # The share of familiar inputs that may be referred as unfamiliar.
@@ -72,6 +101,12 @@ class GuardOptions(Options):
         return self.reserve or (0.5 if self.max_error or self.max_miss else 0)
 
     @property
+    def tolerances(self) -> dict[str, float]:
+        """Those of the options that say when a whole image is right which are stated."""
+        return self.model_dump(include={"min_dice", "allow_misses", "allow_false_boxes"}, exclude_none=True)
+
+    @property
     def least_confidence(self) -> float:
-        """The default is 0.8, except with `max_error`, whose promise sets its own threshold."""
-        return (0 if self.max_error else 0.8) if self.confidence is None else self.confidence
+        """The default is 0.8, except where `max_error` is about single answers and so sets its own threshold."""
+        usual = 0 if self.max_error and not self.tolerances else 0.8
+        return usual if self.confidence is None else self.confidence

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -17,9 +18,10 @@ from surefoot.guard.drift import Survey
 from surefoot.guard.guard import Guard
 from surefoot.report.sheets import csv_cell
 from surefoot.report.terminal import plain_text
-from surefoot.tasks.answers import Row
+from surefoot.tasks.answers import Answers, Row
 
 _SHOWN, _ERRORS_SHOWN = 40, 5
+_NOT_SHOWN = "label", "accepted", "reason", "score", "image_accepted", "image_reason"
 _REASONS = "", "unsure", "unfamiliar", "unreadable"
 
 
@@ -33,6 +35,14 @@ class Summary:
     reasons: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_REASONS, 0))
     errors: list[str] = field(default_factory=list)  # one for each unreadable input
     survey: Survey | None = None
+    worst_first: bool = False
+    images: Counter[str] = field(default_factory=Counter)  # by their reason, where an image has a row for each box
+
+    def add_images(self, answers: Answers) -> None:
+        self.errors += answers.errors.values()
+        self.worst_first = answers.rank is not None
+        if "image_reason" in answers.columns:
+            self.images.update({row["file"]: row["image_reason"] for row in answers.rows()}.values())
 
     def add(self, row: Row) -> None:
         if self.rows < _SHOWN:
@@ -43,7 +53,7 @@ class Summary:
 
     def __rich__(self) -> RenderableType:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        shown = [name for name in self.first[0] if name not in ("label", "accepted", "reason", "score")]
+        shown = [name for name in self.first[0] if name not in _NOT_SHOWN]
         shown = [name for name in shown if any(row[name] is not None for row in self.first)]
         for name in (*shown, "decision"):
             table.add_column("Class" if name == "name" else name.replace("_", " ").capitalize(), overflow="fold")
@@ -57,7 +67,9 @@ class Summary:
         is_odd = sure and any(row["confidence"] > min(sure) for row in self.first if row["reason"] == "unsure")
         lines = [
             f"{self.rows - _SHOWN:,} more rows are not shown; --csv FILE holds them all." if self.rows > _SHOWN else "",
-            f"Accepted {accepted:,}. Referred {unsure:,} as unsure and {unfamiliar:,} as unfamiliar.",
+            "The images that most need checking come first." if self.worst_first and self.rows > 1 else "",
+            _totals(accepted, unsure, unfamiliar),
+            f"Whole images: {_totals(*whole)}" if any(whole := [self.images[each] for each in _REASONS[:3]]) else "",
             f"Referred {unreadable:,} as unreadable:" if unreadable else "",
             *(f"- {error}" for error in self.errors[:_ERRORS_SHOWN]),
             f"- and {unreadable - _ERRORS_SHOWN:,} more." if unreadable > _ERRORS_SHOWN else "",
@@ -66,6 +78,10 @@ class Summary:
             str(self.survey) if self.survey and self.survey.images > 1 else "",
         ]
         return Group(table, "", *map(plain_text, filter(None, lines)))
+
+
+def _totals(accepted: int, unsure: int, unfamiliar: int) -> str:
+    return f"Accepted {accepted:,}. Referred {unsure:,} as unsure and {unfamiliar:,} as unfamiliar."
 
 
 def _brief(value: Any) -> str:

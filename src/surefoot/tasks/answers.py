@@ -1,6 +1,6 @@
 """The base class of what a guard returns for some images. Each task has its own subclass."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate, groupby
 from typing import Any, ClassVar, Self
@@ -42,6 +42,8 @@ class Answers:
     errors: Mapping[int, str] = field(default_factory=dict, kw_only=True)
 
     columns: ClassVar[tuple[str, ...]] = ("file", "label", "name", "confidence", "accepted", "reason")
+    # `surefoot predict` lists the rows by this key, lowest first. Without one, it keeps the order of the inputs.
+    rank: ClassVar[Callable[[Row], float] | None] = None
 
     def __len__(self) -> int:
         return len(self.file)
@@ -93,8 +95,7 @@ class Answers:
             accepted: Whether the answer is accepted.
             unfamiliar: Whether it was referred as unfamiliar.
         """
-        reason = "" if accepted else "unfamiliar" if unfamiliar else "unsure"
-        values = file, label, self.classes[label], confidence, accepted, reason
+        values = file, label, self.classes[label], confidence, accepted, reason_for(accepted, unfamiliar)
         return dict(zip(Answers.columns, values, strict=True))
 
     @property
@@ -141,6 +142,11 @@ class Answers:
         starts = accumulate(map(len, parts[:-1]), initial=0)
         errors = {start + at: why for start, part in zip(starts, parts, strict=True) for at, why in part.errors.items()}
         return replace(first, signals=signals, errors=errors, **columns)
+
+
+def reason_for(accepted: bool, unfamiliar: bool) -> str:
+    """Say why an answer was referred, or return "" if it was accepted."""
+    return "" if accepted else "unfamiliar" if unfamiliar else "unsure"
 
 
 def _take(column: Any, positions: list[int]) -> Any:

@@ -35,6 +35,8 @@ class Decider(Estimator):
     - `by_confidence`, if present, makes the score the confidence's log-odds, whatever score an earlier stage has set.
     - `constrained`, as (constraints, classes) booleans, and `class_score`, the most that each constraint lets pass.
     - `lac` or `aps`, the least conformity that puts each class into a prediction set.
+    - `min_quality`, `image_novelty` and an `ImageQuality`'s own, by which `decide_images` judges whole images.
+    - `by_image`, if present, makes `score` a threshold on an image's expected quality, and not on each answer.
     - `pass_mark`, which decides nothing: the share of answers whose confidence reaches it estimates their accuracy.
     """
 
@@ -48,6 +50,11 @@ class Decider(Estimator):
     def fitted_to(self, held_out: LabelledPredictions) -> Self:
         """One that accepts everything. A `Certifier` sets the thresholds, since a promise needs reserved images."""
         return self.accepting_all(held_out.logits.new_zeros(0, held_out.logits.shape[1], dtype=torch.bool))
+
+    @property
+    def by_image(self) -> bool:
+        """Whether a promise on the error is about whole images."""
+        return "by_image" in self.tensors
 
     def accepting_all(self, constrained: Tensor) -> Self:
         decider = self.with_tensors({"constrained": constrained})
@@ -100,8 +107,8 @@ class Decider(Estimator):
         return self.flagged(inputs) & (inputs.class_score < FAR)
 
     def accepts(self, inputs: DecisionInputs) -> Tensor:
-        sure = (inputs.score >= self.tensors["score"]) & (inputs.confidence >= self.tensors["confidence"])
-        return sure & self.accepts_if_sure(inputs)
+        accepted = (inputs.confidence >= self.tensors["confidence"]) & self.accepts_if_sure(inputs)
+        return accepted if self.by_image else accepted & (inputs.score >= self.tensors["score"])
 
     def accepts_if_sure(self, inputs: DecisionInputs) -> Tensor:
         """The answers that only too low a score or confidence could refer."""

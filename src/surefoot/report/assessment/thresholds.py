@@ -29,7 +29,7 @@ class ThresholdOptions:
 
     @property
     def whole_images(self) -> bool:
-        """Whether the guard accepts or refers an image as a whole, by the Dice that it expects."""
+        """Whether the guard accepts or refers an image as a whole, by the quality that it expects."""
         return self.share == "images_answered"
 
     @property
@@ -46,9 +46,11 @@ def guard_thresholds(findings: Findings) -> ThresholdOptions | None:
     """Collect them from the guard's metrics. The result is None if the run has no guard."""
     if findings.guard is None:
         return None
-    if findings.estimate("images_answered", GUARD).defined:
-        setting, share, outcome = "task.min_expected_dice", "images_answered", "answered_dice"
-        own = round(findings.estimate("min_expected_dice", GUARD).value, 6)  # it was kept as a float32
+    images, has_dice = findings.guard.whole_images, findings.estimate("dice").defined
+    # A detector's boxes are of use one by one, so its verdict is about images only if the user said when one is right.
+    if images and (images.stated or has_dice):
+        setting, share, own = "guard.min_quality", "images_answered", images.least
+        outcome = "image_error" if images.stated else "answered_dice"
     else:
         setting, share, outcome = "guard.confidence", "answered", "answered_error"
         own = findings.guard.confidence
@@ -60,8 +62,9 @@ def guard_thresholds(findings: Findings) -> ThresholdOptions | None:
         )
         for level, suffix in sorted(suffixes.items())
     ]
-    has_promise = share == "answered" and any(not promise.subject for promise in findings.guard.promises)
-    rows = _within_promise(rows, findings.guard.by_score) if has_promise else rows
+    on_errors = (promise.metric for promise in findings.guard.promises if not promise.subject)
+    if has_promise := outcome in on_errors:
+        rows = _within_promise(rows, findings.guard.by_score and share == "answered")
     return ThresholdOptions(setting, share, outcome, rows, has_promise)
 
 

@@ -80,7 +80,8 @@ def guard_section(findings: Findings, verdict: Verdict) -> GuardSection | None:
         return None
     entry = ListedMethod("guarded", GUARD, findings, replace(findings.methods[0], name=GUARD), "", "", prominent=True)
     limited = [promise.metric for promise in info.promises if promise.subject]
-    names = ["images_answered", "answered_dice", "answered", "answered_error", *limited, "set_coverage", "set_size"]
+    whole = ["images_answered", "image_error", "answered_dice"]
+    names = [*whole, "answered", "answered_error", *limited, "set_coverage", "set_size"]
     certified = [promise for promise in info.promises if promise.bound is not None]
     levels = {promise.metric: promise.bound for promise in certified} | {"set_coverage": info.coverage}
     sweeps = []
@@ -91,12 +92,9 @@ def guard_section(findings: Findings, verdict: Verdict) -> GuardSection | None:
             for chart in figures.against_strength([entry], sweep, [name])
         ]
         sweeps.append((sweep, [bound_under_shift(findings, sweep, promise) for promise in certified], charts))
-    unknowns = [(name, grids.columns([entry], ["answered", "unfamiliar"], Condition(name))) for name in findings.ood]
+    stopped = ["images_answered", "images_unfamiliar", "answered", "unfamiliar"]
+    unknowns = [(name, grids.columns([entry], stopped, Condition(name))) for name in findings.ood]
     columns = grids.columns([entry], names)
-    said = list(rules(info))
-    if (least := entry.estimate("min_expected_dice")).defined:
-        whole = f"An image is accepted as a whole where its expected Dice is at least {least.value:.2g}."
-        said.insert(0, f"{whole} Below, and in the share answered and its error, an answer is one of its {info.units}.")
     told, table = [], None
     options, action = verdict.assessment.thresholds, verdict.assessment.action
     is_used = action is not None and action.kind == "use_guard"
@@ -104,7 +102,7 @@ def guard_section(findings: Findings, verdict: Verdict) -> GuardSection | None:
     if options and (is_used or not verdict.assessment.fitness.is_useless):
         told = [] if is_used else effects(findings, info, options)
         table = None if verdict.thresholds else threshold_table(findings, options)
-    return GuardSection(info, said, told, table, columns, unknowns, guard_classes.tables(findings), sweeps)
+    return GuardSection(info, list(rules(info)), told, table, columns, unknowns, guard_classes.tables(findings), sweeps)
 
 
 def _with_level(chart: Chart, level: float | None) -> Chart:

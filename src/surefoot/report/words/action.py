@@ -154,7 +154,8 @@ def _facts(findings: Findings, assessment: Assessment, action: Action, guard: Gu
     if thresholds is None or (assessment.fitness.is_useless and action.kind != "use_guard"):
         return promises
     if thresholds.whole_images:
-        promises = [replace(point, label=f"{point.label}, for {guard.units}") for point in promises]
+        units = ["images" if promise.wrong_images else guard.units for promise in guard.promises]
+        promises = [replace(point, label=f"{point.label}, for {of}") for point, of in zip(promises, units, strict=True)]
     facts = [*(guard_words.effects(findings, guard, thresholds) if action.kind == "use_guard" else ()), *promises]
     if action.kind not in ("retrain", "limit_misses") and (missed := _misses(findings, assessment, guard)):
         evidence = tuple(filter(None, [guard_words.measured_on(findings, guard)]))

@@ -46,7 +46,11 @@ def _benefit(findings: Findings, guard: GuardInfo, thresholds: ThresholdOptions)
     """Say how much better the guard's answers are than the model's."""
     own = thresholds.current
     if not own.outcome.defined:
-        return f"Nothing: none of the {'masks' if thresholds.whole_images else guard.units} is sure enough to accept."
+        return f"Nothing: none of the {'images' if thresholds.whole_images else guard.units} is sure enough to accept."
+    if guard.whole_images and guard.whole_images.stated:
+        among = f"Of the images that it accepts, {SHARE.quote(own.outcome)} {guard.whole_images.wrong}"
+        of_all = SHARE.show(of_guard(findings, "images_wrong").value)
+        return sentences(f"{among}, against {of_all} of all images.", _honesty(findings, guard))
     if thresholds.whole_images:
         referred = of_guard(findings, "referred_dice")
         against = f", against {NUMBER.show(referred.value)} for those that it refers" if referred.defined else ""
@@ -128,7 +132,7 @@ def _never_answered(findings: Findings, share: float) -> list[str]:
 
 
 def _by_pixel(findings: Findings, guard: GuardInfo) -> str:
-    """Say how good the map of accepted pixels is, for a guard that decides on whole images."""
+    """Say how good the accepted pixels or boxes are, for a guard that decides on whole images."""
     answered, error = (of_guard(findings, name) for name in ("answered", "answered_error"))
     if not error.defined:
         return ""
@@ -197,9 +201,14 @@ def inside_the_guard(findings: Findings, guard: GuardInfo) -> Point:
 
 def rules(guard: GuardInfo) -> Iterator[str]:
     """Yield sentences on how the guard decides, and on what its promises rest on."""
+    if images := guard.whole_images:
+        strange = f", unless it is stranger than all but {percent(images.unfamiliar)} of familiar images"
+        whole = f"An image is accepted as a whole where its {images.expected} is at least {images.least:.3g}"
+        yield f"{whole}{strange if images.unfamiliar else ''}. The wrong images are those that {images.wrong}."
+        yield f"Below, and in the share answered and its error, an answer is one of an image's {guard.units}."
     reasons = [f"its calibrated confidence is under {guard.confidence:.0%}"] if guard.confidence else []
     for promise in guard.promises:
-        if not promise.subject:
+        if promise.metric == "answered_error":
             score = "score" if guard.by_score else "calibrated confidence"
             reasons.append(f"its {score} is under the threshold for the error")
         elif not guard.dense:
@@ -256,7 +265,10 @@ def promise_beside_a_fault(findings: Findings, guard: GuardInfo, promise: Promis
         return point
     lead = f"It does not protect {quoted(classes, 3, 'or')}." if classes else "It does not make the model fit for use."
     why = ""
-    if not promise.subject and 1 - findings.estimate("accuracy").value <= promise.asked:
+    unguarded = (
+        of_guard(findings, "images_wrong").value if promise.wrong_images else 1 - findings.estimate("accuracy").value
+    )
+    if not promise.subject and unguarded <= promise.asked:
         why = "That is easily met: the model meets it with no guard at all."
     elif not promise.subject and classes:
         why = "That is over all classes together."
@@ -269,7 +281,8 @@ def _basis(guard: GuardInfo, promise: Promise) -> str:
     unit = "group" if guard.grouped else "image"
     if not guard.reserved:
         return f"There are too few {unit}s to reserve any."
-    having = f" with “{promise.subject}”" if promise.subject else (" with an answer" if guard.dense else "")
+    having = " with an answer" if guard.dense and not promise.wrong_images else ""
+    having = f" with “{promise.subject}”" if promise.subject else having
     return f"It was tested on {counted(promise.groups, f'reserved {unit}')}{having}."
 
 

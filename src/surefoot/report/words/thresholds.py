@@ -43,8 +43,11 @@ def threshold_table(findings: Findings, thresholds: ThresholdOptions) -> Thresho
     # Of several thresholds that come to the same, one row is enough.
     distinct = {figures(row): row for row in reversed(rows)} | {figures(thresholds.current): thresholds.current}
     rows = sorted(distinct.values(), key=lambda row: row.threshold)
+    is_dice = thresholds.outcome == "answered_dice"
     if thresholds.whole_images:
-        columns = "Minimum expected Dice", "Images accepted", "Their mean Dice"
+        assert findings.guard and findings.guard.whole_images
+        outcomes = "Their mean Dice" if is_dice else "Wrong among them"
+        columns = f"Minimum {findings.guard.whole_images.expected}", "Images accepted", outcomes
         levels = [f"{row.threshold:g}" for row in rows]
     else:
         columns = "Minimum confidence", f"{findings.profile.units.capitalize()} accepted", "Wrong among them"
@@ -53,7 +56,7 @@ def threshold_table(findings: Findings, thresholds: ThresholdOptions) -> Thresho
     example = current + 1 if current + 1 < len(rows) and rows[current + 1].answered.value else current - 1
     command = repeat_command(findings, Change.setting(thresholds.setting, rows[example].threshold))
     how = f"To choose {levels[example]}, for example, {'type' if findings.command else 'add this argument'}:"
-    remark = dice_remark(findings) if thresholds.whole_images else _always_referred(findings, rows[0])
+    remark = dice_remark(findings) if is_dice else _always_referred(findings, rows[0])
     cells = tuple((level, *figures(row)) for level, row in zip(levels, rows, strict=True))
     return ThresholdTable(columns, cells, current, sentences(remark, how), command)
 

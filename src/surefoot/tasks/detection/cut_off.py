@@ -16,6 +16,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
 from surefoot.tasks.detection.boxes import Found
+from surefoot.tasks.detection.quality import WEAKEST
 
 _MOST_KEPT = 1000  # how many calibration images' scores a guard stores
 _FEWEST_BOXES = 20  # A handful of confident boxes is never refused.
@@ -25,14 +26,15 @@ _LEVEL, _STREAM_LEVEL = 1e-6, 1e-9
 
 
 def needed_cut_off(decider: Estimator, threshold: float, floor: float) -> float:
-    """The lowest raw score that the decider shows, rounded down.
+    """The lowest raw score that the decider shows or judges an image by, rounded down.
 
     Args:
         decider: The guard's last stage.
         threshold: The score from which every box is shown.
         floor: The lowest score in the calibration data, under which no promise rests on any box.
     """
-    for_misses = max(floor, min(decider.tensors["class_score"].tolist(), default=threshold))
+    hints = [WEAKEST] if "by_image" in decider.tensors else []
+    for_misses = max(floor, min([*decider.tensors["class_score"].tolist(), *hints], default=threshold))
     return threshold if for_misses >= threshold else _rounded_down(for_misses)
 
 

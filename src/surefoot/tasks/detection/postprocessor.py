@@ -20,7 +20,7 @@ from surefoot.data.saved.logits import Kind
 from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
 from surefoot.models.registry import load_detector
-from surefoot.tasks.answers import Answers, Row
+from surefoot.tasks.answers import Answers, Row, reason_for
 from surefoot.tasks.detection.boxes import Found, as_table
 from surefoot.tasks.detection.calibration_table import calibration_table
 from surefoot.tasks.detection.cut_off import CutOff, CutOffCheck, needed_cut_off
@@ -30,16 +30,18 @@ from surefoot.tasks.detection.metrics.matched import MatchedBoxes
 from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, MaskRcnnAdapter, SsdAdapter, TransformerAdapter
 from surefoot.tasks.detection.saved.reader import open_for_guard
 from surefoot.tasks.detection.task import Detection
+from surefoot.tasks.image_decision import decide_images, judges_images
 from surefoot.tasks.postprocessor import Origin, Postprocessor, common_fields, decide
 
 _CORNERS = ("x1", "y1", "x2", "y2")
+_IMAGE_COLUMNS = ("image_confidence", "image_accepted", "image_reason")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Boxes(Answers):
     """A detector's boxes for N images, each box with the guard's decision to accept or refer it.
 
-    Each field but `classes` is a list with one entry for each image. B is the number of boxes in that image.
+    The fields of the boxes are lists with one entry for each image. B is the number of boxes in that image.
 
     Attributes:
         classes: The names of the classes.
@@ -50,6 +52,10 @@ class Boxes(Answers):
         unfamiliar: (B,) booleans. The box was referred because it is unlike those that the model knows.
         boxes: (B, 4) corners x1, y1, x2, y2, in the pixels of the original image.
         score: (B,) floats. The detector's own score, before calibration.
+        image_confidence: (N,) floats. The calibrated chance that the image is right as a whole: it has no more misses
+            and false boxes than the run allowed. This and the next two are None for a guard of version 0.2.0.
+        image_accepted: (N,) booleans. False means that a person should look at the image.
+        image_unfamiliar: (N,) booleans. The image was referred because it is unlike those that the model knows.
 
     Example:
         >>> answers = Guard.load("runs/detector")("street.jpg")  # doctest: +SKIP
@@ -58,17 +64,33 @@ class Boxes(Answers):
 
     boxes: list[Tensor]
     score: list[Tensor]
+    image_confidence: Tensor | None = None
+    image_accepted: Tensor | None = None
+    image_unfamiliar: Tensor | None = None
 
-    columns = (*Answers.columns, *_CORNERS, "score")
+    columns = (*Answers.columns, *_CORNERS, "score", *_IMAGE_COLUMNS)
 
     def answered_rows(self) -> Iterator[Row]:
-        """Yield a row for each box. An image with no box has one row, which holds only its file."""
+        """Yield a row for each box. An image with no box has one row, which holds only what is known of the image."""
         lists = self.label, self.confidence, self.accepted, self.unfamiliar, self.boxes, self.score
-        for file, *columns in zip(self.file, *lists, strict=True):
+        for file, image, *columns in zip(self.file, self._image_cells(), *lists, strict=True):
             if not len(columns[0]):
-                yield dict.fromkeys(self.columns) | {"file": file, "name": "", "reason": ""}
+                yield dict.fromkeys(self.columns) | {"file": file, "name": "", "reason": ""} | image
             for *values, corners, score in zip(*(each.tolist() for each in columns), strict=True):
-                yield self.row(file, *values) | dict(zip(_CORNERS, corners, strict=True)) | {"score": score}
+                yield self.row(file, *values) | dict(zip(_CORNERS, corners, strict=True)) | {"score": score} | image
+
+    def _image_cells(self) -> list[Row]:
+        if self.image_confidence is None or self.image_accepted is None or self.image_unfamiliar is None:
+            return [dict.fromkeys(_IMAGE_COLUMNS)] * len(self)
+        accepted = self.image_accepted.tolist()
+        reasons = map(reason_for, accepted, self.image_unfamiliar.tolist())
+        images = zip(self.image_confidence.tolist(), accepted, reasons, strict=True)
+        return [dict(zip(_IMAGE_COLUMNS, each, strict=True)) for each in images]
+
+    @staticmethod
+    def rank(row: Row) -> float:
+        """Order rows by their image: the referred ones first, and the least likely to be right first among those."""
+        return -1 if row["reason"] == "unreadable" else (row["image_confidence"] or 0) + bool(row["image_accepted"])
 
 
 class DetectorPostprocessor(Postprocessor[Detection]):
@@ -123,7 +145,18 @@ class DetectorPostprocessor(Postprocessor[Detection]):
         columns: dict[str, Any] = {name: [values[own] for own in each] for name, values in named.items()}
         boxes = [found.table[own, :4] * _stretch(shown, origin) for own, origin in zip(each, origins, strict=True)]
         files = [origin.file for origin in origins]
+        columns |= self.image_decisions(output, found.images, len(origins), decider)
         return Boxes(self.task.classes, files, boxes=boxes, **columns)
+
+    def image_decisions(
+        self, output: Predictions, image_of_box: Tensor, images: int, decider: Estimator
+    ) -> dict[str, Tensor]:
+        """Return the fields of the answers that are about whole images. It is plain torch, so it can be exported."""
+        if not judges_images(decider):
+            return {}
+        quality = self.task.image_quality
+        known = output.per_image._replace(summary=quality.summary(output, image_of_box, images))
+        return decide_images(quality, decider, known).as_fields("image_confidence")
 
     def calibration_table(self, stages: Sequence[Estimator]) -> dict[str, Any]:
         options, labels = self.task.options, self.reading.get("labels") or dict(enumerate(self.task.numbers))

@@ -38,6 +38,7 @@ from surefoot.tasks.detection.models.heads import Anchored
 from surefoot.tasks.detection.models.merging import Merger
 from surefoot.tasks.detection.models.ssd_loss import multibox_loss
 from surefoot.tasks.detection.options import DetectionOptions
+from surefoot.tasks.detection.quality import BoxQuality
 from surefoot.tasks.detection.report import galleries, tables, warnings
 from surefoot.tasks.detection.report.export import save_boxes
 from surefoot.tasks.detection.warping import warped
@@ -166,6 +167,10 @@ class Detection(Task):
     @property
     def decider(self) -> Decider:
         return BoxDecider().with_state({"shown": torch.tensor(with_slack(self.options.threshold))})
+
+    @property
+    def image_quality(self) -> BoxQuality:
+        return BoxQuality(self.options.threshold, is_saved=not self.numbers)
 
     def input_requirements(self, held_out: ImageSet, pipeline: Pipeline) -> tuple[str, Mapping[str, Any]]:
         """Require saved boxes down to the guard's cut-off. A guard with a network sets that cut-off itself."""

@@ -33,7 +33,7 @@ class Masks(Answers):
         foreground: A map of booleans: the predicted class is not the background.
         expected_dice: (N,) floats. The Dice score that each image's mask is expected to reach.
         image_accepted: (N,) booleans. The expected Dice reaches the guard's threshold. None if it has no threshold.
-        image_unfamiliar: (N,) booleans. Most of the image's pixels are unfamiliar. None if it has no threshold.
+        image_unfamiliar: (N,) booleans. The image is unlike those that the model knows. None if it has no threshold.
         suspected: (N, K, *spatial) booleans, with a map for each of the K `--max-miss` promises. It marks the pixels
             that got another label but are too likely to be of that promise's classes. None without such a promise.
         suspected_classes: What each of those K maps is about: a class name, or "foreground".
@@ -72,6 +72,11 @@ class Masks(Answers):
             counts = _sum(self.label[index], among, partial(torch.bincount, minlength=len(self.classes)))
             shares = {"foreground_share": _share(foreground), "referred_share": 1 - accepted}
             yield self.row(file, int(counts.argmax()), *decision) | shares | {"expected_dice": expected}
+
+    @staticmethod
+    def rank(row: Row) -> float:
+        """Order rows so that the referred images come first, and the lowest expected Dice first among those."""
+        return -1 if row["reason"] == "unreadable" else row["expected_dice"] + row["accepted"]
 
     @property
     def _per_image(self) -> list[str]:

@@ -103,9 +103,7 @@ class SegmentationLoader(TaskLoader):
         background = self._background(classes)
         if self.options.maps:
             MapFolder(Path(self.options.maps).expanduser(), "task.maps").check_for_run()
-        return Segmentation(
-            classes, background, self.options.dice_loss, self.options.maps, self.options.min_expected_dice
-        )
+        return Segmentation(classes, background, self.options.dice_loss, self.options.maps)
 
 
 def _are_maps(output: Any) -> bool:

@@ -7,8 +7,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from surefoot.core.options import Options
 from surefoot.data.saved.logits import Kind
 
-MIN_EXPECTED_DICE = 0.7  # the usual bar for good overlap
-
 Colour = Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
 
 
@@ -19,7 +17,6 @@ class SegmentationOptions(Options):
     first: int = Field(0, ge=0)  # the value of the first class; lower ones are void
     void: tuple[int | Colour, ...] | None = None  # values that mark unlabelled pixels; 255 unless stated
     background: NonNegativeInt | str | None = 0  # the class that the foreground metrics leave out; if unstated, by name
-    min_expected_dice: float = Field(MIN_EXPECTED_DICE, ge=0, le=1)  # the guard refers images below it
     groups: str = ""  # a pattern that finds the patient, say, in a file's name
     axes: str = ""  # a volume's axes, in the order in which the network or the saved array has them
     standardise: bool | None = None  # scale each image to mean 0 and std 1; the default when training on volumes

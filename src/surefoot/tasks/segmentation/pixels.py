@@ -17,6 +17,7 @@ from surefoot.predictors.mixture import entropy
 
 VOID = -1
 BAND_VALUES = 1 << 22  # how many of an image's logits are worked on at a time
+_PIECE_PIXELS, _PIECE_VALUES = 1 << 17, 1 << 22
 
 Maps = dict[str, Tensor]  # maps by name, such as "confidence"
 
@@ -92,6 +93,13 @@ def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[sl
         above, below = (rows[:, to_device(edge.long() - first, rows.device)] for edge in (part.floor(), part.ceil()))
         shares = to_device(part.frac().to(rows.dtype), rows.device)[:, None]
         yield slice(start * row, (start + step) * row), above.lerp_(below, shares).flatten(1)
+
+
+def pieces(logits: Tensor, size: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the `bands` of one image at this size, contiguous and small enough for the CPU's cache."""
+    pixels = max(1, min(_PIECE_PIXELS, _PIECE_VALUES // len(logits))) << (0 if logits.is_cpu else 5)
+    for run, band in bands(logits, size, pixels):
+        yield run, band.contiguous() if band.stride(1) > 1 else band
 
 
 def maps_by_band(logits: Tensor, size: Sequence[int], of_band: Callable[[slice, Tensor], Maps]) -> Maps:

@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 
 from surefoot.core.columns import join, join_on_host
-from surefoot.core.devices import to_cpu, to_device
+from surefoot.core.devices import to_cpu
 from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch, ImageSet, Lazy
-from surefoot.core.predictions import Predictions
+from surefoot.core.predictions import PerImage, Predictions
 from surefoot.data.saved.logits import Kind
 from surefoot.metrics.categorical import likeliest
 from surefoot.tasks.answers import Answers
+from surefoot.tasks.image_decision import decide_images, judges_images
 from surefoot.tasks.postprocessor import MapWriter, Origin, Postprocessor, Run, common_fields, decide
 from surefoot.tasks.segmentation.answers import Masks
 from surefoot.tasks.segmentation.data.names import stem
 from surefoot.tasks.segmentation.data.nifti import is_nifti
 from surefoot.tasks.segmentation.data.sources import open_folder, open_unlabelled
-from surefoot.tasks.segmentation.image_decision import THRESHOLD, decide_images, unfamiliar_share
 from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals
 from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 from surefoot.tasks.segmentation.pixels import BAND_VALUES, Maps, entropy_share, finite, maps_by_band, resized
@@ -106,8 +106,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
                 maps[name][..., rows, columns] = values[..., own_rows, own_columns]
             totals.append(ClassTotals.of(resized(finite(output.logits), images.shape[2:])[..., own_rows, own_columns]))
             signals.append(own_signals)
-        unfamiliar = to_device(maps["unfamiliar"].count_nonzero()[None] / size.numel(), batch.images.device)
-        decisions = to_cpu(self._decisions(ClassTotals.joined(totals), unfamiliar, decider))
+        decisions = to_cpu(self._decisions(ClassTotals.joined(totals), None, decider))
         means = {name: values.mean(0, keepdim=True) for name, values in join_on_host(signals).items()}
         return replace(self._masks([origin], maps | decisions, decider), signals=means)
 
@@ -117,7 +116,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         sizes = [origin.size or output.logits.shape[2:] for origin in origins]
         each = [self._maps(output, index, size, decider) for index, size in enumerate(sizes)]
         maps = {name: join([one[name][None] for one in each]) for name in each[0]}
-        decisions = to_cpu(self._decisions(ClassTotals.of(output.logits), unfamiliar_share(output, decider), decider))
+        decisions = to_cpu(self._decisions(ClassTotals.of(output.logits), output.per_image.novelty, decider))
         return self._masks(origins, maps | decisions, decider)
 
     def _masks(self, origins: Sequence[Origin], fields: Mapping[str, Any], decider: Estimator) -> Masks:
@@ -129,9 +128,11 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         constrained = [row.nonzero()[:, 0].tolist() for row in decider.tensors["constrained"].cpu()]
         return tuple(self.task.classes[numbers[0]] if len(numbers) == 1 else "foreground" for numbers in constrained)
 
-    def _decisions(self, totals: ClassTotals, unfamiliar: Tensor, decider: Estimator) -> dict[str, Tensor]:
-        decision = decide_images(totals, unfamiliar, self.task.foreground, decider)
-        return decision._asdict() if THRESHOLD in decider.tensors else {"expected_dice": decision.expected_dice}
+    def _decisions(self, totals: ClassTotals, novelty: Tensor | None, decider: Estimator) -> dict[str, Tensor]:
+        quality = self.task.image_quality
+        if not judges_images(decider):
+            return {"expected_dice": quality.expected(totals.stacked, {})}
+        return decide_images(quality, decider, PerImage(totals.stacked, novelty=novelty)).as_fields("expected_dice")
 
     def _maps(self, output: Predictions, index: int, size: Sequence[int], decider: Estimator) -> Maps:
         """Resize one image's logits to `size` and decide each pixel, a band at a time, just as evaluation does."""
@@ -147,7 +148,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
     def graph_outputs(self, output: Predictions, decider: Estimator, shown: Sequence[int]) -> dict[str, Tensor]:
         ranks: dict[str, Any] = _ranks_at(output, shown, slice(None))
         maps = _decided(Predictions(resized(finite(output.logits), shown), **ranks), decider)
-        return maps | self._decisions(ClassTotals.of(output.logits), unfamiliar_share(output, decider), decider)
+        return maps | self._decisions(ClassTotals.of(output.logits), output.per_image.novelty, decider)
 
     def map_writer(self, folder: Path, files: Sequence[str], method: str, overwrite: bool = False) -> MapWriter:
         cases = dict(zip(files, _case_names(files), strict=True))

@@ -1,6 +1,6 @@
 """Semantic segmentation: each pixel that is not void is one outcome."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,9 @@ from torch import Tensor
 
 from surefoot.core.columns import join
 from surefoot.core.devices import to_device
-from surefoot.core.estimator import Estimator
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.images import Batch
-from surefoot.core.metric import Metric, Outcomes, places_above, sums_by_cell
-from surefoot.core.odds import top_class
+from surefoot.core.metric import Metric, Outcomes, places_above
 from surefoot.core.pipeline import Raw
 from surefoot.core.predictions import AnswerSample, LabelledPredictions, Predictions
 from surefoot.core.row_sample import RowSample
@@ -25,29 +23,20 @@ from surefoot.metrics.by_image import SampledByImage
 from surefoot.metrics.calibration import ClasswiseCalibration
 from surefoot.metrics.categorical import categorical_outcomes
 from surefoot.metrics.means import Means
-from surefoot.metrics.overlap import dice_by_class
 from surefoot.metrics.ranking import HistogramRanking
 from surefoot.predictors.mixture import mix
 from surefoot.tasks.categorical import Categorical
 from surefoot.tasks.deciders import Decider, PixelDecider
-from surefoot.tasks.segmentation.image_decision import (
-    THRESHOLD,
-    decide_images,
-    image_ratios,
-    unfamiliar_share,
-)
 from surefoot.tasks.segmentation.metrics.counts import Piece, PixelCalibration, PixelsByClass
-from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals, DiceCalibration
 from surefoot.tasks.segmentation.metrics.overlap import Cases, Overlap, agreement
 from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
 from surefoot.tasks.segmentation.models.loss import cross_entropy, on_one_grid, soft_dice
-from surefoot.tasks.segmentation.options import MIN_EXPECTED_DICE
-from surefoot.tasks.segmentation.pixels import VOID, bands, resized, warped_masks
+from surefoot.tasks.segmentation.pixels import VOID, pieces, resized, warped_masks
+from surefoot.tasks.segmentation.quality import DiceQuality
 from surefoot.tasks.segmentation.report.galleries import case_galleries, fooled_gallery, risk_gallery
 from surefoot.tasks.segmentation.report.maps import write_maps
 from surefoot.tasks.segmentation.report.tables import case_table, class_table
 
-_PIECE_PIXELS, _PIECE_VALUES = 1 << 17, 1 << 22
 _BATCH_VALUES = 1 << 22
 
 
@@ -61,13 +50,11 @@ class Segmentation(Categorical):
         background: The class that the foreground metrics leave out, or None if there is no such class.
         dice_loss: The weight of the Dice loss in training. Cross-entropy has the weight 1.
         maps: A folder to write the recommended method's maps to.
-        min_expected_dice: The guard refers an image whose expected Dice is lower.
     """
 
     background: int | None = 0
     dice_loss: float = 0.0
     maps: str = field(default="", compare=False)  # not part of the cache keys
-    min_expected_dice: float = field(default=MIN_EXPECTED_DICE, compare=False)  # only the guard depends on it
     small_outputs = False
 
     @property
@@ -130,7 +117,7 @@ class Segmentation(Categorical):
         sample = RowSample()
         for index in range(len(batch)):
             mask = batch.targets[index].flatten()  # on the CPU, since held-out images are not shifted
-            for run, logits in _pieces(output, batch, index):
+            for run, logits in pieces(output.logits[index], batch.targets[index].shape):
                 pixels = to_device(places_above(mask[run], VOID), logits.device)
                 seeds = reseed(pixels + (batch.seeds[index] + run.start), "pixels")
                 if max_seed is not None:
@@ -149,7 +136,7 @@ class Segmentation(Categorical):
             size = _size(output, batch, index)
             scores = None if output.score is None else resized(output.score[index, None, None], size).flatten()
             mask = None if batch.targets is None else to_device(batch.targets[index], output.logits.device).flatten()
-            for run, logits in _pieces(output, batch, index):
+            for run, logits in pieces(output.logits[index], size):
                 truth, count = None if mask is None else mask[run].long(), logits.shape[1]
                 has_void = mask is not None and (not mask.is_cpu or int(mask[run].amin()) == VOID)
                 found = categorical_outcomes(logits.T, truth, position.expand(count), block.expand(count), has_void)
@@ -159,40 +146,11 @@ class Segmentation(Categorical):
 
     @property
     def decider(self) -> Decider:
-        return PixelDecider().with_state({THRESHOLD: torch.tensor(self.min_expected_dice)})
+        return PixelDecider()
 
-    def image_statistics(self, output: Predictions, batch: Batch) -> Tensor:
-        """Return (images, 6, classes): the four fields of `ClassTotals`, each class's true pixels, and its Dice."""
-        totals, labels = ClassTotals.with_labels(output.logits)
-        return torch.stack([*totals, *self._real_dice(output, batch, labels)], dim=1)
-
-    def fit_decider(self, decider: Estimator, statistics: Tensor) -> Estimator:
-        *totals, _, dice = statistics[statistics[:, -2].sum(1) > 0].unbind(1)
-        calibration = DiceCalibration.fit(ClassTotals(*totals), dice, self.foreground)
-        return decider.with_tensors(calibration._asdict())
-
-    def image_metrics(
-        self, output: Predictions, batch: Batch, decider: Estimator
-    ) -> Mapping[str, tuple[Tensor, Tensor]]:
-        totals, labels = ClassTotals.with_labels(output.logits)
-        decision = decide_images(totals, unfamiliar_share(output, decider), self.foreground, decider)
-        if batch.targets is None:
-            return image_ratios(decision, None, decider)
-        true, dice = self._real_dice(output, batch, labels)
-        return image_ratios(decision, dice.nanmean(1).nan_to_num(1).where(true.sum(1) > 0, torch.nan), decider)
-
-    def _real_dice(self, output: Predictions, batch: Batch, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the true pixel counts and the Dice scores, each (images, classes), as the table of cases has them."""
-        device, images, classes = output.logits.device, [], len(self.classes)
-        for index, label in enumerate(labels):
-            if batch.targets[index].shape != output.logits.shape[2:]:
-                label = torch.cat([top_class(logits[None])[0, 0].int() for _, logits in _pieces(output, batch, index)])
-            truth = to_device(batch.targets[index], device).flatten()
-            pairs = sums_by_cell(label.add(truth.int() - VOID, alpha=classes).long(), (classes + 1) * classes)
-            confusion = pairs.view(-1, classes)[1:]  # the first row is the void pixels'
-            images.append(torch.stack([confusion.diagonal(), confusion.sum(1), confusion.sum(0)]).float())
-        hits, true, predicted = to_device(torch.stack(images), device).unbind(1)
-        return true, dice_by_class(hits, true, predicted, to_device(self.foreground, device))
+    @property
+    def image_quality(self) -> DiceQuality:
+        return DiceQuality(self.foreground)
 
     @property
     def class_groups(self) -> Mapping[str, Sequence[int]]:
@@ -228,14 +186,6 @@ class Segmentation(Categorical):
     def write_predictions(self, evidence: Evidence) -> None:
         if self.maps:
             write_maps(Path(self.maps).expanduser(), evidence)
-
-
-def _pieces(output: Predictions, batch: Batch, index: int) -> Iterator[tuple[slice, Tensor]]:
-    """Yield one image's pixels in pieces that fit the CPU's cache: a slice, and its (classes, pixels) logits."""
-    logits = output.logits[index]
-    pixels = max(1, min(_PIECE_PIXELS, _PIECE_VALUES // len(logits))) << (0 if logits.is_cpu else 5)
-    for run, band in bands(logits, _size(output, batch, index), pixels):
-        yield run, band.contiguous() if band.stride(1) > 1 else band
 
 
 def _size(output: Predictions, batch: Batch, index: int) -> torch.Size:

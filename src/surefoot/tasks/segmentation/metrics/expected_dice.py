@@ -13,12 +13,14 @@ from torch import Tensor
 
 from surefoot.core.odds import CLASS_MARK
 from surefoot.core.tiles import LOG2_E, tiles
+from surefoot.tasks.regression import fit_glm, fit_presence, presence, with_offset
 
 _LEAST_PEAK, _LEAST_DICE = 1e-6, 1e-4  # they keep log-odds finite
 _FOLDS = 5
-# The means and standard deviations of the normal priors on an offset and a slope, which decide where cases are few.
-_DICE_PRIOR = (0.0, 1.0), (1.0, 0.25)
-_PRESENCE_PRIOR = (0.0, 0.5), (3.0, 0.5)
+# The line that all classes share has these means and standard deviations of its offset and slope as a prior. It is in
+# turn the mean of the prior on each class's own line.
+_SHARED_PRIOR, _CLASS_STDS = ((0.0, 1.0), (1.0, 0.25)), (1.0, 0.3)
+_DICE_WEIGHT = 10  # a Dice scatters about as much as the share of successes in so many trials
 
 
 class ClassTotals(NamedTuple):
@@ -58,8 +60,13 @@ class ClassTotals(NamedTuple):
         return cls(predicted.sum(0), overlap.sum(0), mass.sum(0), peak.amax(0))
 
     @property
+    def stacked(self) -> Tensor:
+        """The fields as one tensor of (images, 4, classes)."""
+        return torch.stack(self, 1)
+
+    @property
     def peak_log_odds(self) -> Tensor:
-        return self.peak.clamp(_LEAST_PEAK, 1).log()
+        return self.peak.clamp(min=_LEAST_PEAK).log()
 
     @property
     def soft_dice(self) -> Tensor:
@@ -74,39 +81,30 @@ class ClassTotals(NamedTuple):
 
 
 class DiceCalibration(NamedTuple):
-    """Two logistic functions, which all classes share. A guard stores the fields under these names."""
+    """Two logistic functions for each class. A guard stores the fields under these names."""
 
-    dice_line: Tensor  # offset and slope, from the log-odds of a predicted class's soft Dice to those of its real one
-    # These map the log-odds of an unpredicted class's peak probability to the log-odds that the image holds the class.
-    presence_offsets: Tensor  # one for each class, which follows the share of the images that hold it
-    presence_slope: Tensor
+    dice_lines: Tensor  # (classes, 2): from the log-odds of a predicted class's soft Dice to those of its real one
+    presence: Tensor  # from an unpredicted class's peak to the chance that the image holds it, by `fit_presence`
 
     @classmethod
-    def fit(cls, totals: ClassTotals, dice: Tensor, foreground: Tensor) -> Self:
-        """Fit on labelled images. `dice` is their true `dice_by_class`, and `foreground` marks the classes to use."""
+    def fit(cls, totals: ClassTotals, dice: Tensor) -> Self:
+        """Fit on labelled images. `dice` is their true `dice_by_class`."""
         found = (totals.predicted > 0) & ~dice.isnan()
-        dice_line = _logistic_fit(totals.soft_dice_log_odds[found], dice[found], _DICE_PRIOR)
+        design, weights = with_offset(totals.soft_dice_log_odds), found * _DICE_WEIGHT
+        shared = fit_glm(design[found], dice[found], weights[found], _SHARED_PRIOR)
+        lines = fit_glm(design.transpose(0, 1), dice.T, weights.T, (shared, _CLASS_STDS))
         present = (dice > 0) | ((dice == 0) & ~found)  # a prediction that overlaps nothing counts as a false alarm
-        usual = _log_odds((present.sum(0) + 0.5) / (len(dice) + 1))
-        missing = (totals.predicted == 0) & foreground
-        starts = usual.expand_as(missing)[missing]
-        offset, slope = _logistic_fit(totals.peak_log_odds[missing], present[missing], _PRESENCE_PRIOR, starts)
-        return cls(dice_line, usual + offset, slope)
-
-    def dice(self, totals: ClassTotals) -> Tensor:
-        """Estimate the Dice of each class that is predicted, as (images, classes)."""
-        return (self.dice_line[0] + self.dice_line[1] * totals.soft_dice_log_odds).sigmoid()
-
-    def presence(self, totals: ClassTotals) -> Tensor:
-        """Estimate the probability that an image holds a class that is not predicted, as (images, classes)."""
-        return (self.presence_offsets + self.presence_slope * totals.peak_log_odds).sigmoid()
+        return cls(lines, fit_presence(totals.peak_log_odds, present, totals.predicted == 0))
 
 
 def expected_dice(totals: ClassTotals, foreground: Tensor, calibration: DiceCalibration | None) -> Tensor:
     """Estimate each image's Dice. Without a calibration, an unpredicted class is as likely as its likeliest pixel."""
     found = (totals.predicted > 0) & foreground
-    dice = (totals.soft_dice if calibration is None else calibration.dice(totals)) * found
-    missed = (totals.peak_log_odds.sigmoid() if calibration is None else calibration.presence(totals)) * (foreground & ~found)
+    dice, held = totals.soft_dice, totals.peak_log_odds.sigmoid()
+    if calibration is not None:
+        dice = (with_offset(totals.soft_dice_log_odds) * calibration.dice_lines).sum(2).sigmoid()
+        held = presence(totals.peak_log_odds, calibration.presence)
+    dice, missed = dice * found, held * (foreground & ~found)
     nothing_missed = (1 - missed).clamp(min=1e-12).log().sum(1).exp()
     return torch.where(found.any(1), dice.sum(1) / (found + missed).sum(1).clamp(min=1), nothing_missed)
 
@@ -116,28 +114,10 @@ def cross_fitted_expected_dice(totals: ClassTotals, dice: Tensor, foreground: Te
     expected = torch.empty(len(blocks), dtype=totals.mass.dtype)
     for fold in (blocks % _FOLDS).unique():
         own = blocks % _FOLDS == fold
-        calibration = DiceCalibration.fit(totals.select(~own), dice[~own], foreground)
+        calibration = DiceCalibration.fit(totals.select(~own), dice[~own])
         expected[own] = expected_dice(totals.select(own), foreground, calibration)
     return expected
 
 
 def _log_odds(chances: Tensor) -> Tensor:
     return (chances / (1 - chances)).log()
-
-
-def _logistic_fit(
-    values: Tensor, targets: Tensor, prior: tuple[tuple[float, ...], ...], starts: Tensor | float = 0.0
-) -> Tensor:
-    """Fit the offset and slope (MAP) of a logistic model whose log-odds are `starts + offset + slope * values`."""
-    design = torch.stack([torch.ones_like(values), values], 1).double()
-    mean, std = design.new_tensor(prior)
-    line, precision = mean, std**-2
-    for _ in range(50 if len(design) else 0):  # Newton's method, in steps that are too short to overshoot far
-        chances = (starts + design @ line).sigmoid()
-        gradient = design.T @ (chances - targets.double()) + precision * (line - mean)
-        hessian = design.T * (chances * (1 - chances)) @ design + precision.diag()
-        step = torch.linalg.solve(hessian, gradient)
-        if (change := (design @ step).abs().max()) < 1e-3:
-            break
-        line = line - step / change.clamp(min=1)
-    return line.float()

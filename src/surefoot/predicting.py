@@ -60,10 +60,10 @@ def predict(
         def written() -> Iterator[Answers]:
             for answers in guard.answer_all(opened):
                 for row in answers.rows():
-                    if answers.rank is None:
+                    if (rank := answers.rank(row)) is None:
                         write_row(row)
                     else:
-                        waiting.execute("INSERT INTO rows VALUES (?, ?)", (answers.rank(row), pickle.dumps(row)))
+                        waiting.execute("INSERT INTO rows VALUES (?, ?)", (rank, pickle.dumps(row)))
                 summary.add_images(answers)
                 if write_maps and not answers.errors:  # an unreadable image comes in a part of its own
                     write_maps(answers)
@@ -73,6 +73,7 @@ def predict(
         summary.survey = guard.survey(written())
         for (row,) in waiting.execute("SELECT row FROM rows ORDER BY rank, rowid"):
             write_row(pickle.loads(row))
+            summary.worst_first = True
     return summary
 
 

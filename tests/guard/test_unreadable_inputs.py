@@ -115,6 +115,9 @@ def test_predict_writes_a_row_for_each_bad_input(audited, mixed, tmp_path, capsy
     maps = ["--maps", str(tmp_path / "maps")] if "segmenter" in audited[1][-1] else []
     assert main([*audited[1], str(mixed[0].parent), *files, *maps]) == 0
     rows = rows_of(tmp_path / "a.csv")
+    if "classifier" not in audited[1][-1]:  # whole images are listed worst first
+        assert [row["reason"] for row in rows[:3]] == ["unreadable"] * 3
+        rows.sort(key=lambda row: row["file"])
     assert [row["file"] for row in rows] == list(map(str, mixed))
     referred = [(row["label"], row["accepted"]) for row in rows if row["reason"] == "unreadable"]
     assert referred == [("", "false")] * 3 and all(row["confidence"] for row in rows[1:7])

@@ -40,7 +40,6 @@ class Summary:
 
     def add_images(self, answers: Answers) -> None:
         self.errors += answers.errors.values()
-        self.worst_first = answers.rank is not None
         if "image_reason" in answers.columns:
             self.images.update({row["file"]: row["image_reason"] for row in answers.rows()}.values())
 

@@ -1,6 +1,6 @@
 """The base class of what a guard returns for some images. Each task has its own subclass."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate, groupby
 from typing import Any, ClassVar, Self
@@ -42,8 +42,6 @@ class Answers:
     errors: Mapping[int, str] = field(default_factory=dict, kw_only=True)
 
     columns: ClassVar[tuple[str, ...]] = ("file", "label", "name", "confidence", "accepted", "reason")
-    # `surefoot predict` lists the rows by this key, lowest first. Without one, it keeps the order of the inputs.
-    rank: ClassVar[Callable[[Row], float] | None] = None
 
     def __len__(self) -> int:
         return len(self.file)
@@ -63,6 +61,14 @@ class Answers:
                 continue
             referred = dict.fromkeys(self.columns) | {"name": "", "accepted": False, "reason": "unreadable"}
             yield from (referred | {"file": self.file[position]} for position in run)
+
+    def rank(self, row: Row) -> float | None:
+        """Return the key by which `surefoot predict` lists a row, lowest first, or None to keep the inputs' order.
+
+        Args:
+            row: One of the `rows`.
+        """
+        return None
 
     @property
     def name(self) -> list[str]:

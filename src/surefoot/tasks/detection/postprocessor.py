@@ -87,10 +87,15 @@ class Boxes(Answers):
         images = zip(self.image_confidence.tolist(), accepted, reasons, strict=True)
         return [dict(zip(_IMAGE_COLUMNS, each, strict=True)) for each in images]
 
-    @staticmethod
-    def rank(row: Row) -> float:
-        """Order rows by their image: the referred ones first, and the least likely to be right first among those."""
-        return -1 if row["reason"] == "unreadable" else (row["image_confidence"] or 0) + bool(row["image_accepted"])
+    def rank(self, row: Row) -> float | None:
+        """Put the boxes of the referred images first, and those of the least likely to be right first among those.
+
+        Args:
+            row: One of the `rows`.
+        """
+        if self.image_accepted is None:
+            return None
+        return -1 if row["reason"] == "unreadable" else row["image_confidence"] + row["image_accepted"]
 
 
 class DetectorPostprocessor(Postprocessor[Detection]):

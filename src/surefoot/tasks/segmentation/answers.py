@@ -73,9 +73,14 @@ class Masks(Answers):
             shares = {"foreground_share": _share(foreground), "referred_share": 1 - accepted}
             yield self.row(file, int(counts.argmax()), *decision) | shares | {"expected_dice": expected}
 
-    @staticmethod
-    def rank(row: Row) -> float:
-        """Order rows so that the referred images come first, and the lowest expected Dice first among those."""
+    def rank(self, row: Row) -> float | None:
+        """Put the referred images first, and the lowest expected Dice first among those.
+
+        Args:
+            row: One of the `rows`.
+        """
+        if self.image_accepted is None:
+            return None
         return -1 if row["reason"] == "unreadable" else row["expected_dice"] + row["accepted"]
 
     @property

@@ -61,9 +61,9 @@ def test_unclear_graphs_are_refused(tmp_path):
             ModelOptions(name=str(graph(tmp_path / "b.onnx", [1, 3, 8, 8], kind=KINDS.UINT8)), mean=0.5, std=0.2)
         )
     model = onnx.load(tmp_path / "b.onnx")
-    onnx.helper.set_model_props(model, {"task": "detect"})
+    onnx.helper.set_model_props(model, {"task": "pose", "names": "{0: 'a'}", "imgsz": "[8, 8]"})
     onnx.save(model, tmp_path / "b.onnx")
-    with pytest.raises(InputError, match="is a detector"):
+    with pytest.raises(InputError, match="is a YOLO pose model"):
         load_model(ModelOptions(name=str(tmp_path / "b.onnx")))
 
 

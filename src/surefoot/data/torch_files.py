@@ -23,7 +23,7 @@ TORCH_SUFFIXES = (".pt", ".pth", ".safetensors")
 
 
 def read_torch_file(path: Path) -> Any:
-    """Return a file's tensors, numbers, text and `PickledArray`s, in the containers that they were saved in.
+    """Return a file's tensors, numbers, text, `PickledArray`s and `PickledObject`s, in their containers.
 
     A damaged file may raise any exception.
     """
@@ -54,9 +54,11 @@ def _check_container(path: Path) -> None:
                     raise ValueError("it holds links or devices")
 
 
-class _Inert:
-    """A stand-in for any class, function or object. It ignores all that the pickle does to it."""
+class PickledObject:
+    """A stand-in for any class, function or object. It keeps its saved state, and ignores all else."""
 
+    name = ""  # of what it stands for, with its module
+    state: Any = None  # for most objects, a dict of their attributes
     dump_patches = False  # torch asks this of a module's class in the older format
 
     def __init__(self, *_: object, **__: object) -> None:
@@ -65,7 +67,10 @@ class _Inert:
     def _ignore(self, *_: object) -> None:
         pass
 
-    __setstate__ = __setitem__ = __call__ = append = extend = add = _ignore
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    __setitem__ = __call__ = append = extend = add = _ignore
 
 
 class _PlainDict:
@@ -138,4 +143,5 @@ class _DataOnly(pickle.Unpickler):
             return torch.serialization.StorageType("ByteStorage")
         if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "dtype"):
             return type("Array", (PickledArray,), {})
-        return type("Inert", (_PlainDict if name.lower().endswith("dict") else _Inert,), {})
+        base = _PlainDict if name.lower().endswith("dict") else PickledObject
+        return type("Inert", (base,), {"name": f"{module}.{name}"})

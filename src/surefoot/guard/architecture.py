@@ -22,8 +22,7 @@ from surefoot.core.process import keeping_generators
 from surefoot.core.user_code import FUNCTION_ADDRESS
 from surefoot.guard.manifest import Architecture
 from surefoot.models.options import ModelOptions
-from surefoot.models.registry import is_storable, stored_architecture, without_downloads
-from surefoot.models.sources import huggingface
+from surefoot.models.registry import from_stored_config, is_storable, stored_architecture, without_downloads
 from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.models.surgery import suit_small_images
 from surefoot.tasks.postprocessor import Postprocessor
@@ -82,9 +81,9 @@ def build(
     elif given is not None:
         module = postprocessor.open_source(ModelOptions(name=architecture.title), given).module
     elif graph is not None:
-        return OnnxModule(graph)
+        return postprocessor.graph_type(graph)
     elif architecture.config is not None:
-        module = huggingface.from_stored_config(architecture.config)
+        module = from_stored_config(architecture.config)
     elif is_storable(options.name):
         module = postprocessor.open_source(without_downloads(options), None).module
     else:

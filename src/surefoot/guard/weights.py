@@ -1,7 +1,6 @@
 """Stores and rebuilds one predictor, and checks that the rebuilt network is the one that was calibrated."""
 
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from surefoot.core.storage import Entry, grouped, prefixed
 from surefoot.core.task import Task
 from surefoot.guard.manifest import Member
 from surefoot.models.encoders import Encoder
+from surefoot.models.structure import numeric_settings
 from surefoot.models.weights import load_state
 from surefoot.predictors.network import DerivedPredictor, Network, NetworkPredictor, Placement
 from surefoot.predictors.registry import STORED
@@ -56,9 +56,8 @@ def network_entry(predictor: NetworkPredictor, shape: tuple[int, ...], device: t
         tensors |= prefixed("head", network.head.state_dict())
     if isinstance(predictor, DerivedPredictor):
         tensors |= prefixed("predictor", predictor.tensors)
-    return Entry(
-        tensors, {name: found for name, layer in network.module.named_modules() if (found := _numeric_settings(layer))}
-    )
+    settings = {name: numeric_settings(vars(layer)) for name, layer in network.module.named_modules()}
+    return Entry(tensors, {name: found for name, found in settings.items() if found})
 
 
 def predictor_from(entry: Entry, member: Member, model: Model, bare: nn.Module, task: Task) -> NetworkPredictor:
@@ -73,7 +72,7 @@ def predictor_from(entry: Entry, member: Member, model: Model, bare: nn.Module, 
     load_state(module, {key: tensor for key, tensor in state.items() if key in own}, "The guard")
     for name, layer in module.named_modules():
         kept = entry.info.get(name, {})
-        for key in kept.keys() & _numeric_settings(layer).keys():
+        for key in kept.keys() & numeric_settings(vars(layer)).keys():
             setattr(layer, key, tuple(kept[key]) if isinstance(getattr(layer, key), tuple) else kept[key])
     head = member.head and STORED[member.head["name"]].from_description(member.head)
     if head:
@@ -164,13 +163,3 @@ def _state(module: nn.Module) -> dict[str, Tensor]:
     """The tensors that safetensors can hold. Others, such as quantised weights, come with the user's own module."""
     tensors = ((key, value) for key, value in module.state_dict().items() if isinstance(value, Tensor))
     return {key: value for key, value in tensors if value.layout == torch.strided and not value.is_quantized}
-
-
-def _numeric_settings(layer: nn.Module) -> dict[str, Any]:
-    """A layer's numeric settings, such as an epsilon or a score cut-off, which loading weights may have changed."""
-
-    def is_numeric(value: Any) -> bool:
-        return all(type(each) in (int, float, bool) for each in (value if type(value) in (list, tuple) else [value]))
-
-    settings = ((key, value) for key, value in vars(layer).items() if key != "training" and not key.startswith("_"))
-    return {key: value for key, value in settings if is_numeric(value)}

@@ -45,6 +45,9 @@ class LoadedModel:
         old_keys: Maps keys that a checkpoint may have to the module's own keys, where the two differ.
         opaque: Why it takes no dropout, training or other weights. Empty for an ordinary module.
         digest: A hash of whatever decides its outputs apart from its tensors, such as an ONNX file.
+        framing: The `Letterbox` or `Framing` by which a detector's adapter is to resize the images, if there is one.
+        load_member: Loads one file of `--weights`, where those are whole models and not state dicts.
+        notes: What the source decided about it, for the report.
     """
 
     module: nn.Module
@@ -63,6 +66,9 @@ class LoadedModel:
     old_keys: Mapping[str, str] | None = None
     opaque: str = ""
     digest: str = ""
+    framing: Any = None
+    load_member: Callable[[str], nn.Module] | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def members(self) -> tuple[nn.Module, ...]:
@@ -84,7 +90,7 @@ class StoredArchitecture(NamedTuple):
     """Plain data from which a guard builds its network again, without weights."""
 
     options: ModelOptions  # its name is empty if the user must pass the architecture again, or if `config` is set
-    config: dict[str, Any] | None = None  # a Hugging Face model's whole configuration
+    config: dict[str, Any] | None = None  # the whole configuration of a Hugging Face model or a YOLO
 
 
 Load = Callable[[str, ModelOptions], LoadedModel]

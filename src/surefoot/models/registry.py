@@ -10,7 +10,10 @@ from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.models.loaded import Family, LoadedModel, ModelSource, StoredArchitecture, is_numeric_setting
 from surefoot.models.options import ModelOptions
-from surefoot.models.sources import builtin, huggingface, onnx_file, python, timm_zoo, torchvision_zoo
+from surefoot.models.sources import builtin, huggingface, onnx_model, python, timm_zoo, torchvision_zoo
+from surefoot.models.sources.yolo import checkpoint as yolo
+from surefoot.models.sources.yolo.design import Design
+from surefoot.models.sources.yolo.network import YoloNetwork, build
 from surefoot.models.structure import is_plain
 
 # The first source whose pattern matches a name takes it.
@@ -19,12 +22,13 @@ SOURCES: list[ModelSource] = [
     huggingface.SOURCE,
     torchvision_zoo.SOURCE,
     python.SOURCE,
-    onnx_file.SOURCE,
+    onnx_model.SOURCE,
+    yolo.SOURCE,
     builtin.LENET,
     builtin.UNET,
 ]
 
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
+_CHECKPOINT_SUFFIXES = (".pth", ".ckpt", ".safetensors", ".bin")
 _DOWNLOAD_ARGUMENTS = re.compile(r"pretrained|weights|checkpoint|cache_dir|^backbone$")
 
 
@@ -33,16 +37,13 @@ def find_source(name: str) -> tuple[ModelSource, str]:
     if found := _match(name):
         return found
     if name.lower().endswith(_CHECKPOINT_SUFFIXES):
-        raise InputError(
-            f"'{name}' does not name a model, only its weights. Name the architecture first, as in timm:resnet18 or "
-            f"net.py:build, and add --weights {name}. For an Ultralytics model, give its saved boxes to surefoot score."
-        )
+        raise yolo.only_weights_error(name)
     forms = ", ".join(source.form for source in SOURCES)
     raise InputError(f"'{name}' does not name a model. Write one of {forms}, or hf:FOLDER.")
 
 
 def family_of(name: str) -> Family | None:
-    """Return the kind of network that a name stands for, or None if the name alone does not say."""
+    """Return the kind of network that a name or its file stands for, or None if only running it can say."""
     found = _match(name)
     return found[0].family(found[1]) if found else None
 
@@ -77,7 +78,9 @@ def stored_architecture(options: ModelOptions, module: nn.Module) -> StoredArchi
     Arguments that are objects are left out. If they mattered, loading the guard finds that the outputs differ.
     """
     config = None
-    if (found := _match(options.name)) and found[0].to_stored:
+    if isinstance(module, YoloNetwork):  # whether it came from a file or from an object
+        options, config = yolo.stored(options, module)
+    elif (found := _match(options.name)) and found[0].to_stored:
         options, config = found[0].to_stored(found[1], options, module)
     storable = is_storable(options.name)
     arguments = (without_downloads(options) if storable else options).arguments
@@ -87,6 +90,13 @@ def stored_architecture(options: ModelOptions, module: nn.Module) -> StoredArchi
         **options.model_dump(include={"channels", "size", "small_images"}),
     )
     return StoredArchitecture(kept, config)
+
+
+def from_stored_config(config: dict[str, Any]) -> nn.Module:
+    """Build an untrained network from the `config` of a `StoredArchitecture`."""
+    if config.get("library") == "ultralytics":
+        return build(Design.checked(config, "The guard"))
+    return huggingface.from_stored_config(config)
 
 
 def is_storable(name: str) -> bool:

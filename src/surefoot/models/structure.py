@@ -1,6 +1,8 @@
 """Hashing what decides a module's output apart from its state_dict."""
 
 import inspect
+from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -34,3 +36,13 @@ def is_plain(value: object, *also: type) -> bool:
     if isinstance(value, tuple | list | dict):
         return all(is_plain(each, *also) for each in (value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, (int, float, str, *also))
+
+
+def numeric_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick a layer's numeric settings, such as an epsilon or a score cut-off, from its attributes."""
+
+    def is_numeric(value: Any) -> bool:
+        return all(type(each) in (int, float, bool) for each in (value if type(value) in (list, tuple) else [value]))
+
+    settings = ((key, value) for key, value in attributes.items() if key != "training" and not key.startswith("_"))
+    return {key: value for key, value in settings if is_numeric(value)}

@@ -5,7 +5,7 @@ None of the code that a pickle may hold is run. A tensor that is missing, missha
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,13 +34,16 @@ _MEND = "Save the tensors alone, with torch.save(model.state_dict(), FILE)."
 
 
 def load_members(
-    module: nn.Module, files: Sequence[str], old_keys: Mapping[str, str] | None = None
+    module: nn.Module,
+    files: Sequence[str],
+    old_keys: Mapping[str, str] | None = None,
+    load: Callable[[str], nn.Module] | None = None,
 ) -> tuple[nn.Module, ...]:
     """Return a copy of the module for each file, with that file's weights and its number of classes.
 
-    `old_keys` maps keys that a file may have to the module's own keys.
+    `old_keys` maps keys that a file may have to the module's own keys. `load` reads a file that is a whole model.
     """
-    members = tuple(_load(copy_module(module), file, old_keys or {}) for file in files)
+    members = tuple(load(file) if load else _load(copy_module(module), file, old_keys or {}) for file in files)
     if len(members) > 1:
         check_distinct([digest(member.state_dict()) for member in members], ", ".join(files))
     return members

@@ -26,8 +26,9 @@ def add_dropout(model: nn.Module, p: float = 0.1, where: str | Sequence[str] = "
     Args:
         model: Any module. It is not changed, and the copy has the same `state_dict` keys.
         p: The dropout rate, at least 0 and below 1.
-        where: What the dropout follows: "blocks" (every repeated block), "late-blocks" (the last two), "activations",
-            or the names of modules, which may hold globs such as "layer4.*".
+        where: What the dropout follows: "blocks" (every repeated block), "late-blocks" (the last two, or those that
+            the model names in its `late_blocks`), "activations", or the names of modules, which may hold globs such as
+            "layer4.*".
 
     Returns:
         The copy. Its dropout is on in train mode and in `MCDropout`.
@@ -148,6 +149,6 @@ def _parent(model: nn.Module, name: str) -> nn.Module:
 
 _PLACES: dict[str, Callable[[nn.Module], list[str]]] = {
     "blocks": _blocks,
-    "late-blocks": lambda model: _blocks(model)[-2:],
+    "late-blocks": lambda model: getattr(model, "late_blocks", None) or _blocks(model)[-2:],
     "activations": _activations,
 }

@@ -17,9 +17,9 @@ from surefoot.tasks.segmentation.data.sources import holds_masks
 from surefoot.tasks.segmentation.loader import SegmentationLoader
 
 _NO_DETECTOR = (
-    "{model} is not a detector that surefoot can run, and {data} holds boxes. Give one of torchvision's or Hugging "
-    "Face's detectors, or a file.py:factory whose model returns boxes, scores and labels for each image "
-    "(--set task.name=detection shows why yours does not). For any other, such as an ONNX or Ultralytics detector, "
+    "{model} is not a detector that surefoot can run, and {data} holds boxes. Give a detector of Ultralytics, "
+    "torchvision or Hugging Face, an ONNX export of YOLO or DETR, or a file.py:factory whose model returns boxes, "
+    "scores and labels for each image (--set task.name=detection shows why yours does not). For any other, "
     "save its boxes and run: surefoot score BOXES --truth {data}"
 )
 _NO_SEGMENTER = (

@@ -50,7 +50,8 @@ def load_with_weights(
         raise InputError(f"{name}: {loaded.opaque}. Give the PyTorch model instead.")
     with as_input_error(f"Cannot adapt {name} to small images"):
         base = suit_small_images(loaded.module) if options.small_images else loaded.module
-    first, *others = (member.eval() for member in load_members(base, options.weights, loaded.old_keys) or [base])
+    members = load_members(base, options.weights, loaded.old_keys, loaded.load_member)
+    first, *others = (member.eval() for member in members or [base])
 
     trained = bool(options.weights) or (loaded.trained and not (to_train and loaded.always_builds))
     loaded = replace(
@@ -124,8 +125,8 @@ def classes_and_trained(
 
 
 def uses_published_preprocess(loaded: LoadedModel, options: ModelOptions, from_data: Preprocess | None) -> bool:
-    """Whether some of the preprocessing comes from the model's source, and not from the user or their Dataset."""
-    return bool(loaded.preprocess) and not (from_data or states_everything(options))
+    """Whether some of the preprocessing comes from the model's source, and not from the user or their own files."""
+    return bool(loaded.preprocess) and not (loaded.load_member or from_data or states_everything(options))
 
 
 def preprocessing_warnings(

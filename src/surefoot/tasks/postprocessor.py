@@ -21,6 +21,7 @@ from surefoot.data.sources import open_images
 from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
 from surefoot.models.registry import load_model
+from surefoot.models.sources.onnx_file import OnnxModule
 from surefoot.tasks.answers import Answers
 
 OwnTask = TypeVar("OwnTask", bound=Task)
@@ -46,6 +47,7 @@ class Postprocessor(ABC, Generic[OwnTask]):
         quality: What the mean calibrated confidence estimates, such as "accuracy".
         wrappers: The classes that `Model.wrap` may be made of. A guard stores one by its name.
         exports_graph: Whether the guard can be exported as an ONNX graph.
+        graph_type: The class of module that runs an ONNX model for this task.
         sensitive_to_size: Whether the network would misread an image of another size than the run's.
         blank: The saved output that stands for an image which an ensemble member's file leaves out. None if a file may
             leave none out.
@@ -57,6 +59,7 @@ class Postprocessor(ABC, Generic[OwnTask]):
     quality: ClassVar[str]
     wrappers: ClassVar[tuple[type[nn.Module], ...]]
     exports_graph: ClassVar[bool] = True
+    graph_type: ClassVar[type[OnnxModule]] = OnnxModule
     sensitive_to_size: ClassVar[bool] = False
     blank: ClassVar[Any] = None
 

@@ -62,6 +62,12 @@ def _load(name: str, options: ModelOptions, auto_class: str = "") -> LoadedModel
     )
 
 
+def read_config(name: str) -> Any:
+    """Return the configuration of a model on the hub or in a folder."""
+    with quiet_transformers() as transformers:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
 def _load_detector(name: str, options: ModelOptions) -> LoadedModel:
     return with_detector_framing(_load(name, options, "AutoModelForObjectDetection"))
 

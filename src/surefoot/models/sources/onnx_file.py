@@ -1,4 +1,4 @@
-"""file.onnx: a classifier or segmenter that onnxruntime runs."""
+"""A graph that onnxruntime runs, as a module."""
 
 import math
 from pathlib import Path
@@ -12,11 +12,12 @@ from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, import_extra, reading, some
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import Preprocess
-from surefoot.models.loaded import LoadedModel, ModelSource
+from surefoot.models.loaded import LoadedModel
 from surefoot.models.logits import SCORE_NAMES
 from surefoot.models.options import ModelOptions
 
 _TYPES = {"float": torch.float32, "float16": torch.float16, "double": torch.float64, "uint8": torch.uint8}
+_OTHER_TYPES = {"int64": torch.int64, "int32": torch.int32, "bool": torch.bool}  # of inputs besides the images
 _FLOAT_OUTPUTS = ("tensor(float)", "tensor(float16)", "tensor(double)")
 _CPU, _CUDA = torch.device("cpu"), "CUDAExecutionProvider"
 
@@ -24,18 +25,19 @@ _CPU, _CUDA = torch.device("cpu"), "CUDAExecutionProvider"
 class OnnxModule(nn.Module):
     """Runs an ONNX graph as a module. It takes (N, channels, *spatial) for any N, even if the graph's is fixed."""
 
+    further_inputs: tuple[str, ...] = ()  # the names of inputs besides the images, which a subclass's `feed` fills in
+
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path, session = path.resolve(), open_session(path)
         self._sessions = {_CPU: session}
-        if session.get_modelmeta().custom_metadata_map.get("task") in ("detect", "segment", "pose", "obb"):
-            raise InputError(f"{path} is a detector from Ultralytics. Give its saved boxes to surefoot score.")
-        inputs = session.get_inputs()
-        kind = inputs[0].type.removeprefix("tensor(").removesuffix(")") if len(inputs) == 1 else None
-        if kind not in _TYPES or len(inputs[0].shape) not in (4, 5):
+        self.metadata: dict[str, str] = session.get_modelmeta().custom_metadata_map
+        inputs = [each for each in session.get_inputs() if each.name not in self.further_inputs]
+        kind = type_of(inputs[0]) if len(inputs) == 1 else None
+        if kind is None or kind not in _TYPES.values() or len(inputs[0].shape) not in (4, 5):
             found = some(f"{entry.name}: {entry.type} {entry.shape}" for entry in inputs)
             raise InputError(f"{path} takes {found}. Export it with one input: a batch of images, as floats or bytes.")
-        self.input_name, self.input_type = inputs[0].name, _TYPES[kind]
+        self.input_name, self.input_type = inputs[0].name, kind
         self.batch_size, *sides = (side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape)
         many_last = sides[-1] is not None and sides[-1] < min(side or math.inf for side in sides[:-1])
         self.channels_last = sides[0] not in (1, 3) and (sides[-1] in (1, 3) or (many_last and len(sides) == 3))
@@ -52,10 +54,10 @@ class OnnxModule(nn.Module):
         return name
 
     def self_contained(self) -> bytes:
-        """Return the graph as one file, with its external tensors inside and the class scores as its only output."""
+        """Return the graph as one file, with its external tensors inside and only the outputs that are used."""
         with reading(self._path), as_input_error(f"{self._path} cannot be put into one file, which holds at most 2 GB"):
             model = import_extra("onnx", "onnx").load(self._path)
-            for other in [each for each in model.graph.output if each.name != self.output_name]:
+            for other in [each for each in model.graph.output if each.name not in self.output_names]:
                 model.graph.output.remove(other)
             return model.SerializeToString()
 
@@ -68,32 +70,48 @@ class OnnxModule(nn.Module):
             images = (images * 255).round().clamp(0, 255)
         return (images.movedim(1, -1) if self.channels_last else images).to(self.input_type)
 
+    def feed(self, images: Tensor) -> dict[str, Tensor]:
+        """Return the graph's inputs for these images, by name."""
+        return {self.input_name: self.as_input(images)}
+
+    def as_output(self, outputs: dict[str, Tensor]) -> Any:
+        """Return what the module gives for the graph's outputs: a dict, or the only tensor."""
+        return outputs if len(outputs) > 1 else outputs[self.output_name]
+
     def forward(self, images: Tensor) -> Any:
         device = images.device if images.is_cuda else _CPU
         if device not in self._sessions:
             self._sessions[device] = open_session(self._path, device)
         session = self._sessions[device]
-        batch = self.as_input(images.detach()).to(device if _CUDA in session.get_providers() else _CPU)
+        batch = images.detach().to(device if _CUDA in session.get_providers() else _CPU)
         size = self.batch_size or len(batch)
-        filled = torch.cat([batch, batch.new_zeros(-len(batch) % size, *batch.shape[1:])]).contiguous()
+        filled = torch.cat([batch, batch.new_zeros(-len(batch) % size, *batch.shape[1:])])
+        feeds = [{name: each.contiguous() for name, each in self.feed(part).items()} for part in filled.split(size)]
         if filled.is_cuda:  # onnxruntime works on a stream of its own, which knows nothing of torch's
             torch.cuda.current_stream(device).synchronize()
-        results = [self._run(session, part) for part in filled.split(size)]
+        results = [self._run(session, feed) for feed in feeds]
         outputs = {}
         for name, parts in zip(self.output_names, zip(*results, strict=True), strict=True):
             values = torch.cat(parts)[: len(images)] if parts[0].dim() else parts[0]
             outputs[name] = to_device(values.float() if values.is_floating_point() else values, images.device)
-        return outputs if len(outputs) > 1 else outputs[self.output_name]
+        return self.as_output(outputs)
 
-    def _run(self, session: Any, batch: Tensor) -> list[Tensor]:
+    def _run(self, session: Any, feed: dict[str, Tensor]) -> list[Tensor]:
         """Run one batch. It is bound in place, so a batch on a GPU is not copied to the CPU and back."""
-        binding, kind = session.io_binding(), torch.empty(0, dtype=batch.dtype).numpy().dtype.type
-        place = batch.device.type, batch.device.index or 0
-        binding.bind_input(self.input_name, *place, kind, tuple(batch.shape), batch.data_ptr())
+        binding = session.io_binding()
+        for name, values in feed.items():
+            place = values.device.type, values.device.index or 0
+            kind = torch.empty(0, dtype=values.dtype).numpy().dtype
+            binding.bind_input(name, *place, kind.type, tuple(values.shape), values.data_ptr())
         for name in self.output_names:
             binding.bind_output(name)
         session.run_with_iobinding(binding)
         return list(map(torch.from_numpy, binding.copy_outputs_to_cpu()))
+
+
+def type_of(entry: Any) -> torch.dtype | None:
+    """Return the type of one of a session's inputs, or None if no input may have it."""
+    return (_TYPES | _OTHER_TYPES).get(entry.type.removeprefix("tensor(").removesuffix(")"))
 
 
 def open_session(graph: Path | bytes, device: torch.device = _CPU) -> Any:
@@ -115,12 +133,12 @@ def _external_data_files(path: Path) -> list[Path]:
     return [path.parent / place for place in sorted(places)]
 
 
-def _load(name: str, options: ModelOptions) -> LoadedModel:
+def load(name: str, options: ModelOptions, kind: type[OnnxModule] = OnnxModule) -> LoadedModel:
+    """Load a graph as this kind of module, with what its input says about the preprocessing."""
     path = Path(name).expanduser()
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
-    module = OnnxModule(path)
-    module.output_names = module.all_outputs  # until the labels have shown which holds the class scores
+    module = kind(path)
     takes_bytes = module.input_type == torch.uint8
     if takes_bytes and Preprocess(mean=options.mean or (0,), std=options.std or (1,)).normalises:
         raise InputError(f"{path} takes pixels as bytes, so it normalises them itself. Leave out --mean and --std.")
@@ -135,6 +153,3 @@ def _load(name: str, options: ModelOptions) -> LoadedModel:
         opaque="an ONNX graph is fixed, so it takes no dropout, training or other weights",
         digest=digest([digest(part.read_bytes()) for part in (path, *_external_data_files(path))]),
     )
-
-
-SOURCE = ModelSource("file.onnx", r"(.+\.onnx)", _load)

@@ -20,12 +20,15 @@ from surefoot.models.options import ModelOptions
 from surefoot.models.sources.huggingface import from_huggingface, is_huggingface_detector, with_detector_framing
 from surefoot.models.sources.timm_zoo import from_timm
 from surefoot.models.sources.torchvision_zoo import from_torchvision_detector, is_torchvision_detector
+from surefoot.models.sources.yolo import checkpoint as yolo
 
 
 def from_module(module: Any, options: ModelOptions) -> LoadedModel:
     """Copy a module that gives class scores. It counts as trained unless the options say `pretrained=False`."""
     if not isinstance(module, nn.Module):
         raise InputError(f"A model is a name or a torch.nn.Module, not a {type(module).__name__}.")
+    if yolo.is_library_model(module):
+        return yolo.from_object("classifier", module, options)
     module = _private_copy(module)
     return replace(_recognised(module), trained=options.pretrained, build=partial(_reinitialised, module))
 
@@ -34,6 +37,8 @@ def from_detector(detector: Any, options: ModelOptions) -> LoadedModel:
     """Copy a detector's module, or wrap a plain function. Its `classes` attribute, if it has one, names its labels."""
     if not callable(detector):
         raise InputError(f"A detector is a name, a torch.nn.Module or a function, not a {type(detector).__name__}.")
+    if yolo.is_library_model(detector):
+        return yolo.from_object("detector", detector, options)
     names = getattr(detector, "classes", ())
     classes = tuple(map(str, [names[key] for key in sorted(names)] if isinstance(names, Mapping) else names))
     if isinstance(detector, nn.Module):

@@ -20,6 +20,7 @@ from surefoot.data.saved.logits import Kind
 from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
 from surefoot.models.registry import load_detector
+from surefoot.models.sources.onnx_model import OnnxDetector
 from surefoot.tasks.answers import Answers, Row, reason_for
 from surefoot.tasks.detection.boxes import Found, as_table
 from surefoot.tasks.detection.calibration_table import calibration_table
@@ -28,6 +29,8 @@ from surefoot.tasks.detection.data import yolo
 from surefoot.tasks.detection.data.sources import open_set
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
 from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, MaskRcnnAdapter, SsdAdapter, TransformerAdapter
+from surefoot.tasks.detection.models.graphs import GraphAdapter
+from surefoot.tasks.detection.models.yolo import YoloAdapter
 from surefoot.tasks.detection.saved.reader import open_for_guard
 from surefoot.tasks.detection.task import Detection
 from surefoot.tasks.image_decision import decide_images, judges_images
@@ -100,7 +103,8 @@ class Boxes(Answers):
 
 class DetectorPostprocessor(Postprocessor[Detection]):
     quality = "precision"
-    wrappers = (SsdAdapter, TransformerAdapter, BlackBoxAdapter, MaskRcnnAdapter)
+    wrappers = (SsdAdapter, TransformerAdapter, BlackBoxAdapter, MaskRcnnAdapter, YoloAdapter, GraphAdapter)
+    graph_type = OnnxDetector
     exports_graph = False
     blank = Found(as_table([]))
 

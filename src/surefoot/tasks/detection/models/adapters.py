@@ -44,6 +44,11 @@ class Adapter(nn.Module):
         self.module: Any = module
         self.normalise = normaliser(preprocess)
 
+    @property
+    def gives(self) -> Shape:
+        """What the detector is known to give, before it has been run."""
+        return "box"
+
 
 class SsdAdapter(Adapter):
     """torchvision's SSD and SSDlite, stopped before their score cut-off and NMS."""

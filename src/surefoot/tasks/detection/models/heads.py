@@ -53,6 +53,20 @@ class SigmoidQueries(NamedTuple):
         return from_centres(self.boxes), self.logits.sigmoid()
 
 
+class Cells(NamedTuple):
+    """YOLO's heads, with an anchor at each cell of a grid. An anchor names only its likeliest class."""
+
+    logits: Tensor  # (N, anchors, classes)
+    boxes: Tensor  # centres and sizes
+
+    def decoded(self) -> tuple[Tensor, Tensor]:
+        return from_centres(self.boxes), self.logits.sigmoid()
+
+
+class EndToEndCells(Cells):
+    """The heads of YOLOv10 and YOLO26 that were trained to give one box an object."""
+
+
 class FinishedBoxes(NamedTuple):
     """The boxes of a detector whose heads cannot be reached. Rows of padding have the score -1."""
 
@@ -61,4 +75,22 @@ class FinishedBoxes(NamedTuple):
     scores: Tensor
 
 
-Heads = Anchored | Queries | SigmoidQueries
+Heads = Anchored | Queries | SigmoidQueries | Cells
+
+
+class Selection(NamedTuple):
+    """How boxes are picked from one kind of heads."""
+
+    anchored: bool = False  # a row means the same place in every pass and member, so that rows can be averaged
+    one_class: bool = False  # a row gives a box only for its likeliest class
+    suppressed: bool = False  # NMS follows
+    clipped: bool = False  # the boxes that are kept are then cut off at the image's edges
+
+
+SELECTIONS: dict[type, Selection] = {
+    Anchored: Selection(anchored=True, suppressed=True),
+    Queries: Selection(one_class=True),
+    SigmoidQueries: Selection(),
+    Cells: Selection(anchored=True, one_class=True, suppressed=True, clipped=True),
+    EndToEndCells: Selection(anchored=True, clipped=True),
+}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.tasks.detection.models.heads import FinishedBoxes
+from surefoot.tasks.detection.models.heads import FinishedBoxes, Heads
 from surefoot.tasks.detection.shapes import Array, Masks, OrientedBoxes, Shapes, Size, UndrawnMasks
 
 At = tuple[int, int]  # a pass, and an image of the batch
@@ -76,6 +76,13 @@ class FinishedInstances(NamedTuple):
 
     boxes: FinishedBoxes
     shapes: RawShapes
+
+
+class ShapedHeads(NamedTuple):
+    """Heads, with a mask or an oriented box for each anchor."""
+
+    heads: Heads
+    shapes: Corners | Prototypes
 
 
 def _pasted(crop: Tensor, box: Sequence[float], size: Size) -> Array:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +17,15 @@ from surefoot.core.devices import constant, to_cpu
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Raw
 from surefoot.tasks.detection.boxes import Found, overlap
-from surefoot.tasks.detection.models.heads import Anchored, FinishedBoxes, Heads, Queries
-from surefoot.tasks.detection.models.instances import At, FinishedInstances, RawShapes
+from surefoot.tasks.detection.models.heads import SELECTIONS, FinishedBoxes, Selection
+from surefoot.tasks.detection.models.instances import At, Corners, FinishedInstances, Prototypes, RawShapes, ShapedHeads
+from surefoot.tasks.detection.models.oriented_nms import oriented_nms
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.shapes import OrientedBoxes, joined
 
 _CANDIDATES = (2, 6, 20)  # NMS is given so many candidates for each box wanted; more only if too few survive
+_CLASS_SPACING = 16  # in sides of the image
+_MASK_PASSES = 5  # masks are averaged over the first so many passes or members, whose prototypes are all held
 
 
 class Shortlist(NamedTuple):
@@ -34,7 +37,8 @@ class Shortlist(NamedTuple):
     probs: Tensor
     logits: Tensor
     spread: Tensor | None  # each corner's standard deviation between passes
-    suppress: bool  # whether NMS is needed
+    shapes: RawShapes | None
+    selection: Selection
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Merger:
     options: DetectionOptions
 
     @cached_property
-    def _labels(self) -> list[int]:
+    def labels(self) -> list[int]:
         """The network's label for each class. If two labels share a class, the first is an unused category heading."""
         last = {number: label for label, number in enumerate(self.numbers) if number >= 0}
         return [last[number] for number in sorted(last)]
@@ -54,16 +58,16 @@ class Merger:
         """Reduce the passes to their best candidates, in tensors of fixed shapes."""
         rest = iter(passes)
         first, merge = next(rest), self.options.merge
-        chunks, kind = chain([first], rest), type(first)
-        if not isinstance(first, Heads):
+        chunks, selection = chain([first], rest), SELECTIONS.get(type(_parts(first)[0]))
+        if selection is None:
             if merge != "heads":
                 return list(chunks)
             raise InputError("This detector gives only finished boxes, so it has no heads. Set task.merge = clusters.")
-        if merge == "heads" or (merge == "auto" and kind is Anchored):
-            return [self._shortlist(kind, *_averaged(chunks))]
-        decoded = ((*chunk.decoded(), chunk.logits) for chunk in chunks)
-        each = (self._shortlist(kind, corners, probs, logits, None) for corners, probs, logits in decoded)
-        if kind is Anchored:  # the anchors of all the passes are too many to hold
+        if merge == "heads" or (merge == "auto" and selection.anchored):
+            return [self._shortlist(selection, *_averaged(chunks))]
+        decoded = ((*heads.decoded(), heads.logits, None, shapes) for heads, shapes in map(_parts, chunks))
+        each = (self._shortlist(selection, *parts) for parts in decoded)
+        if selection.anchored:  # the anchors of all the passes are too many to hold
             return [found for shortlist in each for found in self._each_pass(to_cpu(shortlist))]
         return list(each)
 
@@ -75,14 +79,23 @@ class Merger:
         return [clustered(lists, self.options.cluster_iou, self.options.votes) for lists in zip(*by_pass, strict=True)]
 
     def _shortlist(
-        self, kind: type, corners: Tensor, probs: Tensor, logits: Tensor, spread: Tensor | None
+        self,
+        selection: Selection,
+        corners: Tensor,
+        probs: Tensor,
+        logits: Tensor,
+        spread: Tensor | None,
+        shapes: RawShapes | None,
     ) -> Shortlist:
-        unwanted = constant(self.numbers, probs) < 0
-        if kind is Queries:  # a query names only its likeliest class
-            unwanted = unwanted | (torch.arange(len(self.numbers), device=probs.device) != probs.argmax(-1, True))
-        scores = probs.masked_fill(unwanted, -1).flatten(2)
-        most = self.options.most_boxes * (_CANDIDATES[-1] if kind is Anchored else 1)
-        return Shortlist(*scores.topk(min(most, scores.shape[2])), corners, probs, logits, spread, kind is Anchored)
+        unwanted, count = constant(self.numbers, probs) < 0, len(self.numbers)
+        most = self.options.most_boxes * (_CANDIDATES[-1] if selection.suppressed else 1)
+        if selection.one_class:
+            scores, labels = probs.max(-1)
+            scores, rows = scores.masked_fill(unwanted[labels], -1).topk(min(most, scores.shape[2]))
+            cells = rows * count + labels.gather(2, rows)
+        else:
+            scores, cells = probs.masked_fill(unwanted, -1).flatten(2).topk(min(most, probs.shape[2] * count))
+        return Shortlist(scores, cells, corners, probs, logits, spread, shapes, selection)
 
     def _each_pass(self, chunk: Raw) -> list[list[Found]]:
         if isinstance(chunk, list):  # finished already, as saved boxes are
@@ -98,11 +111,20 @@ class Merger:
         cells = cells[~(scores < self.options.floor)]  # NaN passes, and is reported
         numbers, rows, labels = torch.tensor(self.numbers), cells // len(self.numbers), cells % len(self.numbers)
         table = torch.column_stack([corners[rows], numbers[labels], scores[: len(cells)]]).double()
-        if shortlist.suppress:
-            kept = self._nms(table[:, :4] + 2 * labels[:, None], table[:, 5])  # shifted apart by class
+        points = shortlist.shapes.points[at][rows].double() if isinstance(shortlist.shapes, Corners) else None
+        if points is not None:
+            table[:, :4] = torch.cat([points.amin(1), points.amax(1)], 1)
+        if shortlist.selection.suppressed:
+            if points is None:
+                kept = self._nms(apart_by_class(table[:, :4], labels), table[:, 5])
+            else:
+                kept = oriented_nms(points, labels, self.options.nms or 0.5, self.options.most_boxes)
             table, rows = table[kept], rows[kept]
-        by_class = (each[rows][:, self._labels] for each in (probs, logits))
-        return Found(table, None if shortlist.spread is None else shortlist.spread[at][rows].double(), *by_class)
+        if shortlist.selection.clipped and points is None:
+            table[:, :4].clamp_(0, 1)
+        spread = None if shortlist.spread is None else shortlist.spread[at][rows].double()
+        probs, logits = (each[rows][:, self.labels] for each in (probs, logits))
+        return Found(table, spread, probs, logits, shortlist.shapes and shortlist.shapes.shapes(at, rows, table[:, :4]))
 
     def _nms(self, corners: Tensor, scores: Tensor) -> Tensor:
         """Return the positions of the boxes that NMS keeps.
@@ -132,19 +154,47 @@ class Merger:
         return Found(table, shapes=shapes.shapes(at, rows, table[:, :4]) if shapes else None)
 
 
-def _averaged(chunks: Iterable[Heads]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Return each anchor's mean corners, probabilities and logits, and its corners' stds (Vlasák 2022)."""
+def _parts(chunk: Raw) -> tuple[Raw, Corners | Prototypes | None]:
+    return chunk if isinstance(chunk, ShapedHeads) else (chunk, None)
+
+
+def apart_by_class(corners: Tensor, labels: Tensor) -> Tensor:
+    """Move each class's boxes away from the others', so that one NMS serves all classes. A box may leave the image."""
+    return corners + _CLASS_SPACING * labels[..., None]
+
+
+def _averaged(chunks: Iterable[Raw]) -> tuple[Tensor, Tensor, Tensor, Tensor | None, RawShapes | None]:
+    """Return each anchor's mean corners, probabilities and logits, its corners' stds (Vlasák 2022), and its shape."""
     count, origin, sums = 0, None, [torch.zeros(())] * 4
-    for chunk in chunks:
-        corners, probs = chunk.decoded()
+    shapes: Any = None
+    for heads, more in map(_parts, chunks):
+        corners, probs = heads.decoded()
         origin = corners[0] if origin is None else origin  # offsets from one pass keep a small variance exact
         moved = corners - origin
-        parts = probs, chunk.logits, moved, moved.square()
+        parts = probs, heads.logits, moved, moved.square()
         sums = [total + part.sum(0, keepdim=True) for total, part in zip(sums, parts, strict=True)]
+        for one in range(len(corners)) if more else ():
+            shapes = _with_pass(shapes, more, one, count + one)
         count += len(corners)
     assert origin is not None
     probs, logits, moved, squares = (total / count for total in sums)
-    return origin + moved, probs, logits, (squares - moved.square()).clamp_(min=0).sqrt_() if count > 1 else None
+    spread = (squares - moved.square()).clamp_(min=0).sqrt_() if count > 1 else None
+    return origin + moved, probs, logits, spread, shapes
+
+
+def _with_pass(mean: Any, chunk: Any, one: int, count: int) -> Corners | Prototypes:
+    """Return the mean shapes of `count` passes and one more, which is at position `one` in a chunk."""
+    new = type(chunk)(*(each[one : one + 1] for each in chunk))
+    if mean is None:
+        return new
+    if isinstance(new, Corners):  # a box turned by a right angle, with its sides swapped, is the same box
+        turns = torch.stack([new.points.roll(steps, -2) for steps in range(4)])
+        nearest = (turns - mean.points).square().sum((-2, -1), keepdim=True).min(0, keepdim=True).indices
+        return Corners(mean.points.lerp(turns.take_along_dim(nearest, 0)[0], 1 / (count + 1)))
+    if count >= _MASK_PASSES:
+        return mean
+    # With both sets of prototypes, a mask's logit is the sum of the two, which has the sign of their mean.
+    return Prototypes(torch.cat([mean.weights, new.weights], -1), torch.cat([mean.planes, new.planes], 2), mean.region)
 
 
 def clustered(passes: Sequence[Found], least_iou: float, votes: int) -> Found:

@@ -18,12 +18,16 @@ from surefoot.core.process import keeping_generators
 from surefoot.core.user_code import UserFunction
 from surefoot.data.classes import numbered
 from surefoot.data.decode import as_floats, prepare
+from surefoot.models.letterbox import Letterbox
 from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess
 from surefoot.models.registry import load_detector
 from surefoot.models.sources.huggingface import framing_of, is_huggingface_detector
+from surefoot.models.sources.onnx_model import OnnxDetector
 from surefoot.models.sources.torchvision_zoo import is_torchvision_detector
+from surefoot.models.sources.yolo.checkpoint import family_of_object, is_library_model
+from surefoot.models.sources.yolo.network import YoloNetwork
 from surefoot.models.surgery import resize_layer
 from surefoot.tasks.detection.data.annotations import BACKGROUND, classes_of, shared_classes
 from surefoot.tasks.detection.data.sources import holds_boxes
@@ -34,12 +38,15 @@ from surefoot.tasks.detection.models.adapters import (
     TransformerAdapter,
     read_detections,
 )
+from surefoot.tasks.detection.models.graphs import GraphAdapter, Layout, choose_layout
+from surefoot.tasks.detection.models.yolo import YoloAdapter
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.shapes import Shape
 from surefoot.tasks.detection.unsupported import BOXES_ONLY, masks_error
 from surefoot.tasks.opening import load_with_weights, members_differ_error
 
 _TRIED_IMAGES = 3
+_YOLO_NMS = 0.7  # Ultralytics' default
 
 
 @dataclass(frozen=True)
@@ -71,11 +78,16 @@ def open_detector(
         raise InputError("A detector's images are never cropped. Give --size in place of --resize.")
     if to_train and not _is_ssd(first):
         raise InputError(f"{name} cannot be trained here: only torchvision's SSDs can. Set training.epochs = 0.")
-    preprocess, origin = choose_preprocess(loaded, options, None, trained=loaded.trained)
-    if task.nms and not is_torchvision_detector(first):
+    letterbox = loaded.framing if isinstance(loaded.framing, Letterbox) else None
+    stated = options.model_copy(update={"size": None}) if letterbox else options  # the letterbox has taken the size
+    preprocess, origin = choose_preprocess(loaded, stated, None, trained=loaded.trained)
+    layout = _graph_layout(loaded, preprocess, options, data) if isinstance(first, OnnxDetector) else None
+    is_raw_yolo = layout.form == "anchors" if layout else isinstance(first, YoloNetwork) and not first.design.end_to_end
+    if task.nms and not (is_raw_yolo or is_torchvision_detector(first)):
         raise InputError(f"{name} gives finished boxes, so task.nms cannot reach its suppression. Set it in the model.")
-    nms = task.nms or getattr(first, "nms_thresh", 0.5)
-    wrap = _adapter(first, preprocess, task)
+    nms = task.nms or (_YOLO_NMS if is_raw_yolo else getattr(first, "nms_thresh", 0.5))
+    adapter = partial(_adapter, loaded, preprocess, task, layout)
+    wrap = adapter()
     shape: Shape = "box"
     for member in loaded.members:
         _update_label_count(member)
@@ -85,8 +97,8 @@ def open_detector(
         numbers = (-1, *range(len(classes)))
     else:
         shape = _try_out(name, wrap(first), preprocess, data)
-        wrap = _adapter(first, preprocess, task, None if task.boxes_only else shape)
-        classes, numbers = shared_classes(_label_names(loaded, options, data), data)
+        wrap = adapter(None if task.boxes_only else shape)
+        classes, numbers = shared_classes(_label_names(loaded, options, data, layout), data)
     model = Model(
         name=name,
         trained=() if to_train else loaded.members,
@@ -97,14 +109,48 @@ def open_detector(
         classes=classes,
         assumed=bool(options.weights and preprocess.normalises) and not (options.mean and options.std),
         opaque=loaded.opaque,
-        source_digest=digest(loaded.digest),
+        source_digest=digest(loaded.digest, *filter(None, (loaded.framing, layout))),
+        notes=loaded.notes + _notes_on(layout),
     )
     return Detector(model, numbers, nms, shape)
 
 
+def _graph_layout(loaded: LoadedModel, preprocess: Preprocess, options: ModelOptions, data: ImageSet) -> Layout:
+    """Decide how an ONNX graph's outputs are read, and stop it from computing any others."""
+    assert data.images is not None and isinstance(loaded.module, OnnxDetector)
+    adapter = GraphAdapter(loaded.module, preprocess, **_framing(loaded))
+    names = len(options.class_names() or loaded.classes or classes_of(data))
+    image = as_floats(prepare(data.images[0], preprocess)[None])
+    with as_input_error(f"{loaded.name} fails on {data.ids[0]}. If it takes one size only, state --size"):
+        layout = choose_layout(loaded.name, adapter, image, names, options.arguments)
+    loaded.module.output_names = list(layout.outputs)
+    return layout
+
+
+def _framing(loaded: LoadedModel) -> dict[str, Any]:
+    return {"letterbox" if isinstance(loaded.framing, Letterbox) else "framing": loaded.framing}
+
+
+def _notes_on(layout: Layout | None) -> tuple[str, ...]:
+    if layout is None or layout.form not in ("softmax", "sigmoid"):
+        return ()
+    last = ", whose last column stands for no object" if layout.form == "softmax" else ""
+    return (f"The graph's output '{layout.outputs[0]}' was read as logits for a {layout.form}{last}.",)
+
+
 def _adapter(
-    module: Any, preprocess: Preprocess, task: DetectionOptions, shape: Shape | None = None
+    loaded: LoadedModel,
+    preprocess: Preprocess,
+    task: DetectionOptions,
+    layout: Layout | None,
+    shape: Shape | None = None,
 ) -> Callable[[nn.Module], nn.Module]:
+    module: Any = loaded.module
+    if layout:
+        settings = {"layout": layout, "masks": shape == "mask", "most": task.most_boxes, **_framing(loaded)}
+        return partial(GraphAdapter, preprocess=preprocess, **settings)
+    if isinstance(module, YoloNetwork):
+        return partial(YoloAdapter, preprocess=preprocess, letterbox=loaded.framing, masks=shape == "mask")
     if _is_ssd(module):
         return partial(SsdAdapter, preprocess=preprocess)
     if is_huggingface_detector(module):
@@ -115,9 +161,9 @@ def _adapter(
     return partial(kind, preprocess=preprocess, most=task.most_boxes, shape=shape)
 
 
-def _label_names(loaded: LoadedModel, options: ModelOptions, data: ImageSet) -> tuple[str, ...]:
+def _label_names(loaded: LoadedModel, options: ModelOptions, data: ImageSet, layout: Layout | None) -> tuple[str, ...]:
     """Return the name of each of the network's labels. Without names, they must be the data's classes in order."""
-    counts = [_label_count(member) for member in loaded.members]
+    counts = [layout.labels if layout else _label_count(member) for member in loaded.members]
     if len(set(counts)) > 1:
         raise members_differ_error(options, counts)
     count, own = counts[0], loaded.classes
@@ -139,6 +185,8 @@ def _label_names(loaded: LoadedModel, options: ModelOptions, data: ImageSet) -> 
 
 def _label_count(module: Any) -> int | None:
     """The number of labels that a detector can give, or None if it comes from no known library."""
+    if isinstance(module, YoloNetwork):
+        return module.design.classes
     if is_huggingface_detector(module):
         return module.config.num_labels
     if not is_torchvision_detector(module):
@@ -157,10 +205,10 @@ def _try_out(name: str, adapter: Any, preprocess: Preprocess, data: ImageSet) ->
     """
     height, width = preprocess.resize if isinstance(preprocess.resize, tuple) else (256, 256)
     with as_input_error(f"{name} fails on an RGB image of {height}×{width}. State its input with --size"):
-        noise = torch.rand(1, 3, height, width)
+        noise = torch.rand(1, preprocess.channels or 3, height, width)
         if not isinstance(adapter, BlackBoxAdapter):
             adapter(noise)
-            return "box"
+            return adapter.gives
         (found,) = read_detections(adapter.detect(noise), 1)
     for position in range(min(len(data), _TRIED_IMAGES)):
         if found.shape == "box" and not len(found.table) and data.images is not None:
@@ -172,6 +220,8 @@ def _try_out(name: str, adapter: Any, preprocess: Preprocess, data: ImageSet) ->
 
 def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
     """Whether a model is a detector. VOC and COCO folders hold masks too, so the data alone cannot say."""
+    if is_library_model(model):
+        return family_of_object(model) == "detector"
     if model is not None and (is_torchvision_detector(model) or is_huggingface_detector(model)):
         return True
     is_hub, is_factory = options.name.lower().startswith("hf:"), ".py:" in options.name.lower()

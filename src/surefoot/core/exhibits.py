@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
+from surefoot.core.screening import Screening
+
 # The name of the table of figures by class, from which the verdict learns which classes are missed. Its first two
 # columns are the class and how many images, pixels or objects it has. Among the others are `precision`, `recall`,
 # `recall_low` and `recall_high`, and for masks `iou`, `iou_low` and `iou_high`.
@@ -34,6 +36,7 @@ class Profile:
     brief: tuple[str, ...] = ()  # further metrics that even a summary must show
     background: int | None = None  # an easy class, which flatters every figure that is over all units
     pitfalls: tuple[str, ...] = ()  # further ways in which a good model comes to look as if it guessed
+    screening: Screening | None = None  # the positive class, if there is one
 
 
 @dataclass(frozen=True)

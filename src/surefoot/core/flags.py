@@ -6,7 +6,8 @@ Modules that use it must be importable without torch, since `surefoot --help` re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Group = Literal["The model", "More data", "What to compare", "The guard", "The run"]  # in the order of --help
+# The panels of --help, in their order.
+Group = Literal["The model", "More data", "What to compare", "The guard", "Screening", "The run"]
 
 AUDIT = ("audit",)
 AUDIT_AND_SCORE = ("audit", "score")

@@ -16,12 +16,12 @@ class Costs:
     Attributes:
         miss: A positive that is answered "no".
         alarm: A negative that is answered "yes".
-        refer: An image that goes to a person, who is taken to decide rightly. None if no image is referred as unsure.
+        refer: An image that goes to a person, who is taken to decide rightly.
     """
 
     miss: float
     alarm: float
-    refer: float | None = None
+    refer: float
 
     @property
     def break_even(self) -> float:
@@ -29,12 +29,13 @@ class Costs:
         return self.alarm / (self.alarm + self.miss)
 
     @property
-    def referral_pays(self) -> bool:
-        """Whether there is a probability at which a referral is cheaper than either answer."""
-        return self.refer is not None and self.refer < self.miss * self.break_even
+    def thresholds(self) -> tuple[float, float]:
+        """The probabilities up to which "no" is cheapest, and from which "yes" is. Between them a referral is."""
+        return min(self.refer / self.miss, self.break_even), max(1 - self.refer / self.alarm, self.break_even)
 
-    def __str__(self) -> str:
-        return ",".join(f"{name}={cost:g}" for name, cost in vars(self).items() if cost is not None)
+    def without_a_model(self, prevalence: float) -> float:
+        """The mean cost of treating all images alike, in the cheapest way."""
+        return min(self.miss * prevalence, self.alarm * (1 - prevalence), self.refer)
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,13 @@ class Screening:
         positive: That class's number.
         prevalence: Its share of the images in use. None stands for its share of the labelled images.
         costs: What the guard's thresholds should minimise, if anything.
+        only_limits_misses: Whether the guard's one promise is a limit on missing the positive class.
     """
 
     positive: int
     prevalence: float | None = None
     costs: Costs | None = None
+    only_limits_misses: bool = False
 
     @property
     def adapts_guard(self) -> bool:

@@ -16,15 +16,17 @@ from surefoot.engine.context import RunContext
 from surefoot.engine.fit_guard import FittedGuard
 from surefoot.guard import drift
 from surefoot.guard.architecture import describe
+from surefoot.guard.class_mix import ClassMix, class_weights
 from surefoot.guard.guard import Guard
 from surefoot.guard.manifest import Inputs, Manifest, Member
 from surefoot.guard.weights import member_of
 from surefoot.predictors.network import NetworkPredictor
-from surefoot.tasks.postprocessor import Postprocessor
+from surefoot.tasks.postprocessor import Postprocessor, decide
 from surefoot.tasks.registry import POSTPROCESSORS, stored_name
 
 # The drift baseline reads saved outputs again, so it takes only a part of them.
 _FEWEST_IMAGES, _MOST_IMAGES, _MOST_LOGITS = 100, 5000, 1 << 24
+_MOST_SCREENED = 100_000  # a larger part, since a positive class may be rare
 
 
 def deploy(context: RunContext, fitted: FittedGuard, reading: Mapping[str, Any] | None = None) -> Guard:
@@ -67,15 +69,26 @@ def _member(predictor: Predictor) -> Member:
 def _drift_baseline(context: RunContext, fitted: FittedGuard, postprocessor: Postprocessor[Any]) -> Entry:
     """The drift test's baseline, from out-of-fold predictions. The entry's info is the two commonest input shapes."""
     loader, signals, shapes = fitted.held_out, [], Counter[tuple[int, ...]]()
+    task, screening, answers = context.task, context.task.profile.screening, []
     if loader.images.images is None:
         values = fitted.pipeline.uncalibrated(loader.first(), {}).logits.numel()
-        loader = loader.random_part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_LOGITS // max(1, values))))
+        most = _MOST_SCREENED if screening else _MOST_IMAGES
+        loader = loader.random_part(min(most, max(_FEWEST_IMAGES, _MOST_LOGITS // max(1, values))))
     for found in context.store.predict(loader):
         pipeline, batch = fitted.method.pipelines[found.fold], found.batch
         output = found.final(pipeline)
         signals.append(drift.signals_of(postprocessor, found.uncalibrated(pipeline), output, len(batch)))
         shapes[tuple((output.logits if batch.images is None else batch.images).shape[1:])] += len(batch)
-    columns = join_on_host(signals)
-    if len(novelty := fitted.pipeline.familiar_novelty):  # each fold's fit has a scale of its own
+        if task.classifies_images:
+            decision = decide(fitted.pipeline.stages[-1], output)
+            answers.append({"label": decision.label, "confidence": decision.confidence, "truth": batch.targets})
+    columns, mix, weights = join_on_host(signals), None, None
+    if answers:
+        label, confidence, truth = join_on_host(answers).values()
+        mix = ClassMix.fit(label, confidence, truth, len(task.classes), loader.groups, screening)
+        weights = class_weights(truth, screening) if screening and screening.prevalence else None
+    # Each fold's fit has a scale of its own, so the full fit's sample is better. But it has no labels to weigh it by.
+    if weights is None and len(novelty := fitted.pipeline.familiar_novelty):
         columns["novelty"] = novelty
-    return Entry(drift.baseline_of(columns, loader.groups), [shape for shape, _ in shapes.most_common(2)])
+    baseline = drift.baseline_of(columns, loader.groups, weights) | (mix.stored() if mix else {})
+    return Entry(baseline, [shape for shape, _ in shapes.most_common(2)])

@@ -20,11 +20,13 @@ from surefoot.engine.cross_fit import CrossFitted, Fold, cross_fit
 from surefoot.engine.eval_sets import EvalSets
 from surefoot.engine.guard_method import requested_method
 from surefoot.engine.method import Method
+from surefoot.engine.screening import calibrated_for_screening
 from surefoot.guard.answer_table import AnswerCollector, AnswerTable
 from surefoot.guard.certify import Certifier
 from surefoot.guard.evaluator import GuardEvaluator
 from surefoot.guard.image_table import ImageTable
 from surefoot.guard.info import GuardInfo, ImageRule, Promise
+from surefoot.guard.screening_evaluator import ScreeningEvaluator
 from surefoot.guard.stages import stages_entry, stages_from
 from surefoot.methods import MethodSpec
 from surefoot.tasks.deciders import Decider
@@ -55,6 +57,7 @@ def check_guard_settings(context: RunContext, builder: MethodBuilder) -> tuple[s
 
 def fit_guard(eval_sets: EvalSets, method: Method) -> FittedGuard:
     """Set the thresholds of a guard with this method, and test its promises."""
+    method = calibrated_for_screening(eval_sets, method)
     context, constraints, reserved = eval_sets.context, _constraints(eval_sets.context), eval_sets.reserved
     sets = eval_sets.held_out.key, reserved and reserved.key, eval_sets.cross_fitted
     key = digest("guard", method.key, sets, repr(context.settings.guard), dict(context.task.decider.tensors))
@@ -64,7 +67,8 @@ def fit_guard(eval_sets: EvalSets, method: Method) -> FittedGuard:
     left_out = reserved.seeds if reserved and eval_sets.cross_fitted else torch.zeros(0, dtype=torch.int64)
     info = _describe(eval_sets, method.spec, deciders.full, tuple(Promise(**each) for each in entry.info[1]))
     margin = _novelty_margin(method, info.unfamiliar) if eval_sets.cross_fitted else 0
-    evaluators = deciders.map(lambda each: GuardEvaluator(context.task, each, tuple(constraints), left_out, margin))
+    evaluator = ScreeningEvaluator if context.task.profile.screening else GuardEvaluator
+    evaluators = deciders.map(lambda each: evaluator(context.task, each, tuple(constraints), left_out, margin))
     pipeline = replace(method.pipelines.full, stages=(*method.pipelines.full.stages, deciders.full))
     return FittedGuard(info, pipeline, replace(method, key=key, evaluators=evaluators), eval_sets.for_guard)
 

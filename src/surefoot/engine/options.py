@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from surefoot.core.flags import AUDIT_AND_SCORE, EVERY_VERB, Flag
 from surefoot.core.options import Options
 from surefoot.guard.options import GuardOptions
+from surefoot.guard.screening_options import ScreeningOptions
 from surefoot.models.options import DEFAULT_ENCODER, EncoderOptions, ModelOptions
 from surefoot.predictors.options import DropoutOptions, split_at_commas
 
@@ -221,6 +222,7 @@ class CommonSettings(Options):
     encoder: EncoderOptions = Field(default_factory=EncoderOptions)
     data: DataOptions = Field(default_factory=DataOptions)
     guard: GuardOptions = Field(default_factory=GuardOptions)
+    screening: ScreeningOptions = Field(default_factory=ScreeningOptions)
     dropout: DropoutOptions = Field(default_factory=DropoutOptions)
 
     @model_validator(mode="before")

@@ -30,6 +30,7 @@ from surefoot.engine.jobs import Runner
 from surefoot.engine.metadata import with_metadata
 from surefoot.engine.progress import Progress
 from surefoot.engine.run_folder import RunFolder
+from surefoot.engine.screening import with_screening
 from surefoot.engine.settings import Settings
 from surefoot.engine.splits import Splits, open_splits
 from surefoot.guard.guard import Guard
@@ -60,6 +61,7 @@ def _run_model(
     shifts = _shifts(settings, usual) if settings.shifts is None else named
     splits.notes += dict.fromkeys(task.shift_notes[each.name] for each in shifts if each.name in task.shift_notes)
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(splits.test.name).name}"})
+    task, settings = with_screening(task, settings, splits)
     context = _run_context(task, settings, folder, progress, runner)
     splits.report_copies()
     splits.reserve(settings.guard.reserved_share, settings.seed)
@@ -167,11 +169,12 @@ def run_saved(
     splits.keep_apart()
     splits.slice_by(settings.by)
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
+    task, settings = with_screening(saved.task, settings, splits)
     splits.report_copies()
     splits.reserve(settings.guard.reserved_share, settings.seed)
-    eval_sets = EvalSets(_run_context(saved.task, settings, folder, progress, Runner()), splits, Preprocess())
-    findings, fitted = run_experiment(eval_sets, SavedOutputsBuilder(saved.task, len(members)))
-    if requirement := saved.task.input_requirements(fitted.held_out.images, fitted.pipeline)[0]:
+    eval_sets = EvalSets(_run_context(task, settings, folder, progress, Runner()), splits, Preprocess())
+    findings, fitted = run_experiment(eval_sets, SavedOutputsBuilder(task, len(members)))
+    if requirement := task.input_requirements(fitted.held_out.images, fitted.pipeline)[0]:
         findings = replace(findings, notes=(*findings.notes, requirement))
     return findings, deploy(eval_sets.context, fitted, saved.reading)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from surefoot.core.columns import join_on_host
 from surefoot.core.predictions import Predictions
+from surefoot.guard.class_mix import ClassMix, ClassShare, answer_sums
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.postprocessor import Postprocessor
 
@@ -19,6 +20,7 @@ _LEVEL = 0.01  # of a false alarm, for all signals together
 # A small gap is no sign of drift: the baseline holds only some quantiles, of a fit that each image was left out of.
 _ALLOWANCE = 0.05
 _QUANTILES = 1000
+_MIX_MOVED = "the mix of classes has moved"
 _FITTED_ON = "fitted on"  # among the signals, though it is no sign of drift
 
 
@@ -34,8 +36,15 @@ def signals_of(
     return {name: values.float() for name, values in signals.items()}
 
 
-def baseline_of(signals: Mapping[str, Tensor], groups: int) -> dict[str, Tensor]:
-    """Each signal's quantiles, and the number of independent images behind them."""
+def baseline_of(signals: Mapping[str, Tensor], groups: int, weights: Tensor | None = None) -> dict[str, Tensor]:
+    """Each signal's quantiles, and the number of independent images behind them.
+
+    `weights` sum to 1 over the images. They give the images another mix of classes than their own.
+    """
+    if weights is not None:
+        groups = max(1, round(groups / len(weights) / float(weights.square().sum())))
+        drawn = torch.searchsorted(weights.cumsum(0), (torch.arange(4 * len(weights)) + 0.5) / (4 * len(weights)))
+        signals = {name: values[drawn] for name, values in signals.items()}
     baseline = {"groups": torch.tensor(groups)}
     for name, values in signals.items():
         if name == _FITTED_ON:
@@ -56,6 +65,10 @@ class Survey:
         drifted: Whether the images differ measurably from the calibration images. None for fewer than 10 images.
         changes: What has moved, such as "confidence is lower". Empty if nothing has.
         fitted_on: How many of the images are recognised as the guard's own calibration images.
+        class_mix: For a classifier, each class's estimated share of the images. An entry has the attributes `name`,
+            `estimate`, `low`, `high`, `expected`, `moved` and `precision`, which is how many of the answers that name
+            the class are right at that mix. It is empty for fewer than 10 images, and for more than 100 classes.
+        positive: The name of the guard's positive class, if it has one.
 
     Example:
         >>> survey = Survey(images=200, quality="accuracy", estimate=0.912, drifted=False)
@@ -69,6 +82,8 @@ class Survey:
     drifted: bool | None
     changes: tuple[str, ...] = ()
     fitted_on: int = 0
+    class_mix: tuple[ClassShare, ...] = ()
+    positive: str = ""
 
     def __str__(self) -> str:
         estimate = "" if self.estimate is None else f"Estimated {self.quality}: {self.estimate:.1%}. "
@@ -80,22 +95,52 @@ class Survey:
         if self.drifted is None:
             return f"{estimate}Drift cannot be judged on fewer than {FEWEST_IMAGES} images."
         if not self.drifted:
-            return f"{estimate}No drift from the calibration data was found."
-        return (
-            f"{estimate}The images have drifted from the calibration data: {', and '.join(self.changes)}. "
+            share = "".join(f"{each}. " for each in self.class_mix if each.name == self.positive)
+            return f"{estimate}{share}No drift from the calibration data was found."
+        others = [each for each in self.changes if each != _MIX_MOVED]
+        drift = (
+            f"The images have drifted from the calibration data: {', and '.join(others)}. "
             "The guard's promise does not cover them, and the estimate may be too high."
         )
+        if _MIX_MOVED not in self.changes:
+            return estimate + drift
+        doubt = f" {drift} Images that look different can also seem to be another mix." if others else ""
+        return f"{estimate}{self._moved_mix()}{doubt}"
+
+    def _moved_mix(self) -> str:
+        """Describe the positive class if it has moved, and otherwise the class that has moved most."""
+        moved = (each for each in self.class_mix if each.moved)
+        share = max(moved, key=lambda each: (each.name == self.positive, abs(each.estimate - each.expected)))
+        said = (
+            f"The mix of classes has moved: {share}, where the guard expects {share.expected:.1%}. "
+            "Its confidences, and any promise on the error, hold only at the mix that it expects."
+        )
+        if share.precision is not None and 0 < share.estimate < share.expected:
+            said += f" At this one, about {share.precision:.0%} of its “{share.name}” answers are right."
+        if share.name == self.positive and share.low > 0 and share.high < 1:
+            said += f" If that lasts, repeat the run with --prevalence {share.estimate:.2g}."
+        elif share.name == self.positive:
+            said += " If that lasts, repeat the run with --prevalence."
+        return said
 
 
 def survey(
-    answers: Iterable[Answers], baseline: Mapping[str, Tensor], quality: str, correctness: Callable[[Tensor], Tensor]
+    answers: Iterable[Answers],
+    baseline: Mapping[str, Tensor],
+    quality: str,
+    correctness: Callable[[Tensor], Tensor],
+    positive: str = "",
 ) -> Survey:
     """Estimate the answers' quality, and test them for drift.
 
     The estimate is their mean `correctness`. That is coarse for a few images, which get their mean confidence.
+    `positive` is the name of the guard's positive class, if it has one.
     """
     signals, images, total, correct, count = [], 0, 0.0, 0.0, 0
+    mix, sums, classes = ClassMix.of(baseline), torch.zeros(()), tuple[str, ...]()
     for part in answers:
+        if mix:
+            sums, classes = sums + answer_sums(part.label, part.confidence, len(part.classes)), part.classes
         signals.append(part.signals)
         images += len(part)
         for confidence in [part.confidence] if isinstance(part.confidence, Tensor) else part.confidence:
@@ -105,8 +150,9 @@ def survey(
     fitted_on = sum(int(each[_FITTED_ON].sum()) for each in signals if _FITTED_ON in each)
     if images < FEWEST_IMAGES:
         return Survey(images, quality, estimate, None, fitted_on=fitted_on)
-    found = changes(join_on_host(signals), baseline)
-    return Survey(images, quality, estimate, bool(found), found, fitted_on)
+    shares = mix.estimate(sums, images, classes) if mix else ()
+    found = changes(join_on_host(signals), baseline) + (_MIX_MOVED,) * any(each.moved for each in shares)
+    return Survey(images, quality, estimate, bool(found), found, fitted_on, shares, positive)
 
 
 def changes(signals: Mapping[str, Tensor], baseline: Mapping[str, Tensor]) -> tuple[str, ...]:

@@ -229,6 +229,8 @@ class Guard:
     def survey(self, answers: Answers | Iterable[Answers]) -> drift.Survey:
         """Estimate the accuracy of some answers without their labels, and test their images for drift.
 
+        For a classifier it also estimates the mix of classes, and tests whether that has moved.
+
         Args:
             answers: What this guard returned, or what its `stream` yields. The drift test needs 10 images.
 
@@ -241,9 +243,12 @@ class Guard:
         parts, decider = [answers] if isinstance(answers, Answers) else answers, self.pipeline.stages[-1]
         assert isinstance(decider, Decider)
         answered = (part.readable() for part in parts if len(part.errors) < len(part))
-        return drift.survey(
-            answered, self.baseline, self.postprocessor.quality, decider.on(torch.device("cpu")).estimated_correctness
+        screening, correctness = (
+            self.postprocessor.task.profile.screening,
+            decider.on(torch.device("cpu")).estimated_correctness,
         )
+        positive = self.classes[screening.positive] if screening else ""
+        return drift.survey(answered, self.baseline, self.postprocessor.quality, correctness, positive)
 
     @library_call()
     def export(

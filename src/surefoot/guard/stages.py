@@ -7,19 +7,26 @@ import torch
 from torch import Tensor
 
 from surefoot.calibration.boxes import BoxCalibrator
+from surefoot.calibration.prevalence import PositiveCalibrator
 from surefoot.calibration.registry import CALIBRATORS
 from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
 from surefoot.core.storage import Entry
 from surefoot.ood.registry import SCORES
 from surefoot.tasks.deciders import DECIDERS
+from surefoot.tasks.screening_decider import ScreeningDecider
 
+# The stages that are no suffix of a method, and so are found only in guards.
+_OF_GUARDS: dict[str, type[Estimator]] = {
+    **DECIDERS,
+    **{kind.name: kind for kind in (PositiveCalibrator, ScreeningDecider)},
+}
 _RENAMED = {"suspicion": "class_score", "watched": "constrained"}  # guard format 1 used these names for tensors
 
 
 def is_known(name: str) -> bool:
     """Say whether a stage of this name can be rebuilt."""
-    return name.removeprefix(BoxCalibrator.PREFIX) in {*CALIBRATORS, *SCORES, *DECIDERS}
+    return name.removeprefix(BoxCalibrator.PREFIX) in {*CALIBRATORS, *SCORES, *_OF_GUARDS}
 
 
 def stages_entry(stages: Sequence[Estimator]) -> Entry:
@@ -80,4 +87,4 @@ def guard_stages(entry: Entry, device: torch.device, guard: str, written_by: str
 def _unfitted(name: str, params: Mapping[str, Any]) -> Estimator:
     if name.startswith(BoxCalibrator.PREFIX):
         return BoxCalibrator(_unfitted(name.removeprefix(BoxCalibrator.PREFIX), params))
-    return {**CALIBRATORS, **SCORES, **DECIDERS}[name](**params)
+    return {**CALIBRATORS, **SCORES, **_OF_GUARDS}[name](**params)

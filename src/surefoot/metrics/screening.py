@@ -33,6 +33,14 @@ describe(
 )
 
 
+class ScreeningMetric(Metric):
+    """The base of accumulators that are told which class is positive. `ScreeningMetrics` makes them."""
+
+    def __init__(self, layout: Layout, screening: Screening) -> None:
+        super().__init__(layout)
+        self.screening = screening
+
+
 @reports(
     "classes",
     MetricInfo("sensitivity", "sensitivity", "higher", "percent", "The share of the positives that is not missed."),
@@ -40,7 +48,7 @@ describe(
     MetricInfo("ppv", "PPV", "higher", "percent", "Positive predictive value: how often a “yes” is right."),
     MetricInfo("npv", "NPV", "higher", "percent", "Negative predictive value: how often a “no” is right."),
 )
-class ScreeningAnswers(Metric):
+class ScreeningAnswers(ScreeningMetric):
     """Counts the negatives and the positives that are answered "no", referred, and answered "yes".
 
     Only a guard refers: its outcomes have the booleans `accepted` among their extras. A referred image is neither a
@@ -49,10 +57,6 @@ class ScreeningAnswers(Metric):
     """
 
     needs: ClassVar[tuple[str, ...]] = ("truth",)
-
-    def __init__(self, layout: Layout, screening: Screening) -> None:
-        super().__init__(layout)
-        self.screening = screening
 
     def update(self, outcomes: Outcomes) -> None:
         assert outcomes.truth is not None
@@ -67,9 +71,8 @@ class ScreeningAnswers(Metric):
         sides = _Sides(table.sum(2), resampling, self.screening.prevalence)
         metrics = sides.figures(no=table[..., 0], yes=table[..., 2])
         if costs := self.screening.costs:
-            refer = costs.refer or 0
             metrics["cost"] = sides.mean_cost(
-                table, table.new_tensor([[0, refer, costs.alarm], [costs.miss, refer, 0]])
+                table, table.new_tensor([[0, costs.refer, costs.alarm], [costs.miss, costs.refer, 0]])
             )
         return Evaluation(metrics, {"screening_counts": table.sum(0), "screening_shares": sides.rates(table)})
 
@@ -222,9 +225,9 @@ class ScreeningCurves(ScreeningScores):
 
 @dataclass(frozen=True)
 class ScreeningMetrics:
-    """Makes one of the accumulators above, for one positive class."""
+    """Makes an accumulator for one positive class."""
 
-    accumulator: type[ScreeningAnswers]
+    accumulator: type[ScreeningMetric]
     screening: Screening
 
     @property

@@ -18,7 +18,7 @@ from surefoot.guard.drift import Survey
 from surefoot.guard.guard import Guard
 from surefoot.report.sheets import csv_cell
 from surefoot.report.terminal import plain_text
-from surefoot.tasks.answers import Answers, Row
+from surefoot.tasks.answers import PROBABILITY_PREFIX, Answers, Row
 
 _SHOWN, _ERRORS_SHOWN = 40, 5
 _NOT_SHOWN = "label", "accepted", "reason", "score", "image_accepted", "image_reason"
@@ -53,9 +53,12 @@ class Summary:
     def __rich__(self) -> RenderableType:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         shown = [name for name in self.first[0] if name not in _NOT_SHOWN]
+        positive = PROBABILITY_PREFIX + (self.survey.positive if self.survey else "")
+        shown = [name for name in shown if name == positive or not name.startswith(PROBABILITY_PREFIX)]
         shown = [name for name in shown if any(row[name] is not None for row in self.first)]
         for name in (*shown, "decision"):
-            table.add_column("Class" if name == "name" else name.replace("_", " ").capitalize(), overflow="fold")
+            titles = {"name": "Class", positive: f"P({positive.removeprefix(PROBABILITY_PREFIX)})"}
+            table.add_column(plain_text(titles.get(name, name.replace("_", " ").capitalize())), overflow="fold")
         above = (f"{folder}/" for folder in PurePosixPath(self.first[0]["file"]).parents)
         folder = next((each for each in above if all(row["file"].startswith(each) for row in self.first)), "")
         for row in (each | {"file": each["file"].removeprefix(folder)} for each in self.first):

@@ -10,6 +10,7 @@ from surefoot.core.exhibits import Table
 from surefoot.engine.findings import CLEAN, Condition, Findings
 from surefoot.guard.info import GUARD
 from surefoot.report import abstention, guard_classes
+from surefoot.report.assessment import screening
 from surefoot.report.glossary import in_order
 
 _COLUMNS = ("method", "dataset", "shift", "strength", "metric", "value", "low", "high")
@@ -17,7 +18,12 @@ _COLUMNS = ("method", "dataset", "shift", "strength", "metric", "value", "low", 
 
 def csv_files(findings: Findings) -> dict[str, str]:
     """Give the text of every CSV file of a run, by the file's name."""
-    tables = (*findings.tables, *abstention.tables(findings), *guard_classes.tables(findings))
+    tables = (
+        *findings.tables,
+        *abstention.tables(findings),
+        *guard_classes.tables(findings),
+        *screening.tables(findings),
+    )
     return {"metrics.csv": metrics_csv(findings)} | {f"{table.name}.csv": table_csv(table) for table in tables}
 
 

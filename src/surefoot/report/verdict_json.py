@@ -12,8 +12,10 @@ from surefoot.engine.findings import CLEAN, Condition, Findings
 from surefoot.guard.info import GUARD, GuardInfo
 from surefoot.report.assessment.calibration import is_blind_to_mistakes
 from surefoot.report.assessment.classes import ClassResult, Weakest, member_units
+from surefoot.report.assessment.screening import screening_result
 from surefoot.report.assessment.shifts import breaking_point, is_broken, promise_breaks_at
 from surefoot.report.assessment.summary import Assessment
+from surefoot.report.glossary import metric
 from surefoot.report.words.verdict import Verdict
 from surefoot.report.words.wording import Point, sentences
 
@@ -34,6 +36,7 @@ def verdict_json(findings: Findings, verdict: Verdict) -> str:
         "fitness": _fitness(findings, assessment) | {"text": fitness},
         "calibration": _calibration(findings, assessment) | {"text": calibration},
         "robustness": _robustness(findings) | {"text": breakage},
+        "screening": _screening(findings),
         "action": _action(verdict),
         "guard": findings.guard and _guard(findings, findings.guard, assessment),
         "input_notes": findings.input_notes,
@@ -107,6 +110,25 @@ def _robustness(findings: Findings) -> dict[str, Any]:
         for name in findings.ood
     ]
     return {"shifts": shifts, "unknowns": unknowns}
+
+
+def _screening(findings: Findings) -> dict[str, Any] | None:
+    if (result := screening_result(findings)) is None:
+        return None
+    costs = result.terms.costs
+    model, guard = (
+        {name: estimate for name, estimate in each.metrics.items() if metric(name).topic == "classes"}
+        for each in (result.model, result.guard)
+    )
+    return {
+        "positive": result.name,
+        "prevalence": result.prevalence,
+        "test_prevalence": result.test_prevalence,
+        "costs": costs and asdict(costs),
+        "thresholds": costs and dict(zip(("no", "yes"), costs.thresholds, strict=True)),
+        "model": model,
+        "guard": guard,
+    }
 
 
 def _action(verdict: Verdict) -> dict[str, Any] | None:

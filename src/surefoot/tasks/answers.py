@@ -11,6 +11,7 @@ from torch import Tensor
 from surefoot.core.columns import join
 
 Row = dict[str, Any]
+PROBABILITY_PREFIX = "p_"  # begins the name of a column that holds one class's probability
 
 
 @dataclass(frozen=True, eq=False, repr=False)

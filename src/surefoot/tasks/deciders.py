@@ -82,8 +82,11 @@ class Decider(Estimator):
         return (confidence >= self.tensors["pass_mark"]).float() if "pass_mark" in self.tensors else confidence
 
     def read(self, output: Predictions) -> DecisionInputs:
-        logits = output.logits
-        label, probs = top_class(logits)[:, 0], logits.softmax(1)
+        return self.read_as(output, top_class(output.logits)[:, 0])
+
+    def read_as(self, output: Predictions, label: Tensor) -> DecisionInputs:
+        """Do what `read` does, for answers with these labels. The score is still that of the likeliest class."""
+        logits, probs = output.logits, output.logits.softmax(1)
         confidence = probs.gather(1, label[:, None])[:, 0]
         score = top_log_odds(logits) if output.score is None or "by_confidence" in self.tensors else output.score
         class_scores = []

@@ -17,6 +17,7 @@ from surefoot.report.assessment.shifts import breaking_point
 from surefoot.report.comparisons import measurable
 from surefoot.report.glossary import BY_ORDER, NUMBER, SHARE, metric
 from surefoot.report.html import entries, figures, grids
+from surefoot.report.html.screening import screening_section
 from surefoot.report.html.sections import class_section, guard_section, unknown_sections
 from surefoot.report.sharing import shareable, shareable_folder, shareable_label
 from surefoot.report.words import wording
@@ -88,6 +89,7 @@ def _page(
         rescored=comparisons.rescored(findings),
         verdict=said,
         classes=class_section(findings, said.assessment.fitness),
+        screening=screening_section(findings),
         beside=beside,
         page_id=page_id,
         withheld=withheld,

@@ -4,7 +4,9 @@ from surefoot.core.errors import some
 from surefoot.engine.findings import Findings
 from surefoot.report.assessment.classes import ALMOST_NEVER, ClassResult, member_units
 from surefoot.report.assessment.fitness import Fitness, is_near_chance
+from surefoot.report.assessment.screening import screening_result
 from surefoot.report.glossary import NUMBER, SHARE
+from surefoot.report.words.screening import model_figures
 from surefoot.report.words.wording import Point, Tone, listed, plain, quoted, sentences
 
 _NO_BETTER = "is no better than always giving the commonest answer"
@@ -77,6 +79,8 @@ def fitness_point(findings: Findings, fitness: Fitness) -> Point:
         lead, tone = "Judge it class by class.", "plain"
     parts = _quality(findings, fitness), _by_class(findings, fitness)
     text = sentences(*(reversed(parts) if fitness.never_found else parts))
+    if not fitness.never_found and (result := screening_result(findings)) and (figures := model_figures(result)):
+        text = sentences(parts[0], figures, parts[1] if len(fitness.classes) > 2 else "")  # they give both recalls
     return Point("Is it fit for use?", text, tone=tone, lead=lead)
 
 

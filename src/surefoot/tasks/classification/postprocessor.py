@@ -1,7 +1,7 @@
 """A classifier's guard: it answers with a label for each image."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -11,10 +11,12 @@ from surefoot.core.images import ImageSet
 from surefoot.core.predictions import Predictions
 from surefoot.data.saved.logits import Kind
 from surefoot.models.logits import Classifier
-from surefoot.tasks.answers import Answers, Row
+from surefoot.tasks.answers import PROBABILITY_PREFIX, Answers, Row
 from surefoot.tasks.classification import saved
 from surefoot.tasks.classification.task import Classification
 from surefoot.tasks.postprocessor import Origin, Postprocessor, common_fields, decide
+
+_MOST_COLUMNS = 50
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +33,7 @@ class Labels(Answers):
         probs: (N, C) calibrated probabilities. None if only the top class was saved.
         prediction_set: (N, C) booleans that mark a conformal set of classes. None if the guard makes no sets.
         novelty: (N,) log-odds that the image is unfamiliar. None if the guard cannot detect unknown inputs.
+        positive: The number of the positive class. None if the guard has none.
 
     Example:
         >>> import torch, surefoot
@@ -44,8 +47,26 @@ class Labels(Answers):
     probs: Tensor | None
     prediction_set: Tensor | None
     novelty: Tensor | None
+    positive: int | None = field(default=None, kw_only=True)
 
     columns = (*Answers.columns, "prediction_set")
+
+    def rows(self) -> Iterator[Row]:
+        """Yield the rows that `surefoot predict --csv` writes, as dicts: one for each image.
+
+        A row ends in each class's probability, as `p_NAME`. Of more than 50 classes, only a positive one has that.
+        """
+        if self.probs is None:
+            yield from super().rows()
+            return
+        shown = [*range(len(self.classes))] if len(self.classes) <= _MOST_COLUMNS else [*{self.positive} - {None}]
+        names = [PROBABILITY_PREFIX + self.classes[number] for number in shown]
+        for position, (row, probs) in enumerate(zip(super().rows(), self.probs[:, shown].tolist(), strict=True)):
+            yield row | (dict.fromkeys(names) if position in self.errors else dict(zip(names, probs, strict=True)))
+
+    @property
+    def _per_image(self) -> list[str]:
+        return [name for name in super()._per_image if name != "positive"]
 
     def answered_rows(self) -> Iterator[Row]:
         """Yield a row for each image, with the names of the classes in its prediction set."""
@@ -83,4 +104,5 @@ class ClassifierPostprocessor(Postprocessor[Classification]):
         found["probs"] = output.logits.softmax(1) if output.top_label is None else None
         on_cpu: dict[str, Any] = {name: None if each is None else each.cpu() for name, each in found.items()}
         files = [origin.file for origin in origins]
-        return Labels(self.task.classes, files, **on_cpu)
+        positive = self.task.screening.positive if self.task.screening else None
+        return Labels(self.task.classes, files, **on_cpu, positive=positive)

@@ -1,6 +1,6 @@
 """Classification: each image is one outcome."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from surefoot.core.digest import OPTIONAL
 from surefoot.core.exhibits import Gallery, Profile, Table
-from surefoot.core.images import Batch
+from surefoot.core.images import Batch, ImageSet
 from surefoot.core.metric import MetricType, Outcomes
-from surefoot.core.pipeline import Raw
+from surefoot.core.pipeline import Pipeline, Raw
 from surefoot.core.predictions import AnswerSample, LabelledPredictions, Predictions
 from surefoot.core.screening import Screening
 from surefoot.core.shift import Warp
@@ -28,6 +28,7 @@ from surefoot.metrics.screening import ScreeningAnswers, ScreeningCurves, Screen
 from surefoot.tasks.categorical import Categorical
 from surefoot.tasks.classification.report import class_table, fooled_gallery, mistakes_gallery, mistakes_table
 from surefoot.tasks.deciders import Decider, TopLabelDecider
+from surefoot.tasks.screening_decider import ScreeningDecider
 from surefoot.tasks.top_label import top_label_outcomes
 
 
@@ -47,7 +48,10 @@ class Classification(Categorical):
     def profile(self) -> Profile:
         headline = ("accuracy", "nll", "ece", "auroc")
         swept = ("accuracy", "confidence", "ece", "nll", "brier", "auroc")
-        return Profile("classification", "images", "accuracy", "nll", headline, swept, 1 / len(self.classes))
+        if self.screening:
+            headline, swept = (*headline, "class_auroc"), (*swept, "class_auroc", "sensitivity", "specificity")
+        chance = 1 / len(self.classes)
+        return Profile("classification", "images", "accuracy", "nll", headline, swept, chance, screening=self.screening)
 
     def loss(self, raw: Raw, batch: Batch) -> Tensor:
         return functional.cross_entropy(raw, batch.targets)
@@ -96,7 +100,13 @@ class Classification(Categorical):
 
     @property
     def decider(self) -> Decider:
-        return Decider()
+        return ScreeningDecider.of(self.screening) if self.screening and self.screening.adapts_guard else Decider()
+
+    def input_requirements(self, held_out: ImageSet, pipeline: Pipeline) -> tuple[str, Mapping[str, Any]]:
+        if self.screening is None or self.screening.prevalence is None:
+            return "", {}
+        positives = f"{self.screening.prevalence * 100:g}% are “{self.classes[self.screening.positive]}”"
+        return f"The guard's probabilities are for images of which {positives}.", {}
 
     def sample_answers(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
         return AnswerSample(output, batch.targets, torch.arange(len(batch), device=output.logits.device))

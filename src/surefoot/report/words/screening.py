@@ -1,0 +1,57 @@
+"""The positive class, in words."""
+
+from surefoot.core.metric import Estimate
+from surefoot.core.screening import Costs
+from surefoot.report.assessment.screening import ScreeningResult
+from surefoot.report.glossary import NUMBER, SHARE
+from surefoot.report.words.wording import percent, sentences
+
+
+def model_figures(result: ScreeningResult) -> str:
+    """Say how many positives the model finds, and how far its two answers can be trusted."""
+    sensitivity, specificity = (result.model.metrics[name] for name in ("sensitivity", "specificity"))
+    if not (sensitivity.defined and specificity.defined):
+        return ""
+    return sentences(
+        f"It finds {SHARE.quote(sensitivity)} of the “{result.name}” images (sensitivity), and clears "
+        f"{SHARE.quote(specificity)} of the others (specificity).",
+        _predictive_value(result, result.model.metrics["ppv"]),
+    )
+
+
+def _predictive_value(result: ScreeningResult, ppv: Estimate) -> str:
+    if not ppv.defined:
+        return ""
+    return f"{at_prevalence(result)}, {SHARE.quote(ppv)} of its “{result.name}” answers are right."
+
+
+def at_prevalence(result: ScreeningResult) -> str:
+    """Begin a sentence with the prevalence that its figures are for."""
+    if result.terms.prevalence is None:
+        return f"At the test set's prevalence of {SHARE.show(result.prevalence)}"
+    return f"At your prevalence of {percent(result.prevalence)}"
+
+
+def guard_benefit(result: ScreeningResult) -> str:
+    """Say what a guard with costs or a prevalence decides, and how that turns out."""
+    own, missed = result.guard.metrics, Estimate(*result.guard.details["screening_shares"][:, 1, 0].tolist())
+    outcome = sentences(
+        f"It answers “no” to {SHARE.quote(missed)} of the “{result.name}” images." if missed.defined else "",
+        _predictive_value(result, own["ppv"]),
+    )
+    if (costs := result.terms.costs) is None:
+        return sentences("Its probabilities allow for how rare the class is in use.", outcome)
+    against = f"{NUMBER.show(result.model.metrics['cost'].value)} for the model's own answers"
+    against += f", and {NUMBER.show(costs.without_a_model(result.prevalence))} with no model"
+    return sentences(f"An image costs {NUMBER.quote(own['cost'])} on average, against {against}.", outcome)
+
+
+def cost_rule(result: ScreeningResult, costs: Costs) -> str:
+    """Say which decision costs least at which probability."""
+    no, yes = (f"{each:.3g}%" for each in (100 * costs.thresholds[0], 100 * costs.thresholds[1]))
+    rule = f"It answers “no” up to a chance of “{result.name}” of {no}"
+    if no == yes:
+        rule += f", and “yes” above that. At {costs.refer:g}, a referral is never the cheapest decision."
+    else:
+        rule += f", “yes” from {yes}, and refers the images between."
+    return rule

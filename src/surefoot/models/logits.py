@@ -17,6 +17,8 @@ OutputPath = tuple[int | str, ...]  # the positions and keys that lead to one te
 # The usual names of the output that holds the class scores, the likeliest first.
 SCORE_NAMES = ("logits", "logit", "out", "output", "scores", "probabilities", "probs")
 
+_QUERIES = ("class_queries_logits", "masks_queries_logits")  # the outputs of MaskFormer and its successors
+
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -73,6 +75,8 @@ def unwrap(output: Any) -> Any:
     """Pick the class scores by convention: the only output, the one with a usual name, or the first of a tuple."""
     if isinstance(output, Tensor):
         return output
+    if _has_queries(output):
+        return _combined_queries(*(output[name] for name in _QUERIES))
     if isinstance(output, Mapping):
         keys = list(output) if len(output) == 1 else [key for key in SCORE_NAMES if key in output]
         return unwrap(output[keys[0]]) if keys else output
@@ -81,10 +85,24 @@ def unwrap(output: Any) -> Any:
     return unwrap(output[0]) if isinstance(output, tuple | list) and output else output
 
 
+def _has_queries(output: Any) -> bool:
+    return isinstance(output, Mapping) and all(name in output for name in _QUERIES)
+
+
+def _combined_queries(classes: Tensor, masks: Tensor) -> Tensor:
+    """Return (N, classes, *spatial) logits by MaskFormer's semantic inference (Cheng et al. 2021).
+
+    A pixel's score for a class is the sum, over the queries, of the chance that the query is of that class times the
+    chance that its mask holds the pixel. The last class stands for no object.
+    """
+    scores = torch.einsum("nqc,nq...->nc...", classes.float().softmax(-1)[..., :-1], masks.float().sigmoid())
+    return scores.clamp_min(_TINY).log()
+
+
 def output_tensors(output: Any, path: OutputPath = ()) -> Iterator[tuple[OutputPath, Tensor]]:
     """Yield the path and value of every tensor in a network's output, through any tuples, dicts and dataclasses."""
-    if isinstance(output, Tensor):
-        yield path, output
+    if isinstance(output, Tensor) or _has_queries(output):
+        yield path, unwrap(output)
         return
     parts: Any = ()
     if isinstance(output, Mapping):

@@ -33,8 +33,9 @@ import surefoot
 from surefoot import InputError
 from surefoot.data.classes import read_class_names
 from surefoot.tasks.detection.data.sources import open_set
-from surefoot.tasks.segmentation.data.nifti import write_like
 from surefoot.tasks.segmentation.data.sources import open_labelled
+from surefoot.tasks.segmentation.data.volumes import write_like
+from surefoot.tasks.segmentation.options import SegmentationOptions
 
 APART = normalize("NFD", "café 1")
 TURNED = Image.Exif()
@@ -158,7 +159,7 @@ def test_what_cannot_be_read_is_named_on_opening(tmp_path):
         masks(write(tmp_path / "stack", {"images/a.png": IMAGE, "masks/a.tif": stack}))
     for name in PAIRS:
         with pytest.raises(InputError, match=name):
-            open_labelled(write(tmp_path / "pairs", PAIRS | {name: IMAGE[:50]}), "test", "")
+            open_labelled(write(tmp_path / "pairs", PAIRS | {name: IMAGE[:50]}), "test", SegmentationOptions())
     with pytest.raises(InputError, match=r"missing .*b\.jpg"):
         files = {"data.yaml": YAML.replace("images", "val.txt"), "val.txt": "images/a.png\nimages/b.jpg"}
         open_set(write(tmp_path / "listed", YOLO | files), "test", True)
@@ -169,9 +170,9 @@ def test_volumes_are_checked_on_opening_and_a_map_fits_one_with_channels(tmp_pat
     affine, voxels = np.diag([2.0, -1, 3, 1]), np.ones((2, 3, 4, 2), np.float32)
     volume, mask = (nibabel.Nifti1Image(each, affine).to_bytes() for each in (voxels, voxels[..., 0]))
     write(tmp_path, {"images/a.NII": volume, "masks/a.nii": mask})
-    assert open_labelled(tmp_path, "test", "").images[0].shape == (2, 4, 3, 2)
+    assert open_labelled(tmp_path, "test", SegmentationOptions()).images[0].shape == (2, 4, 3, 2)
     write_like(tmp_path / "map.nii", torch.ones(4, 3, 2).numpy(), tmp_path / "images/a.NII")
     written = nibabel.load(tmp_path / "map.nii")
     assert written.shape == (2, 3, 4) and (written.affine == affine).all()
     with pytest.raises(InputError, match=r"a\.NII cannot be read"):
-        open_labelled(write(tmp_path, {"images/a.NII": volume[:-8]}), "test", "")
+        open_labelled(write(tmp_path, {"images/a.NII": volume[:-8]}), "test", SegmentationOptions())

@@ -9,8 +9,9 @@ from nibabel import Nifti1Image as Volume
 
 import surefoot
 from surefoot import InputError
-from surefoot.tasks.segmentation.data.nifti import write_like
 from surefoot.tasks.segmentation.data.sources import open_labelled, open_unlabelled
+from surefoot.tasks.segmentation.data.volumes import write_like
+from surefoot.tasks.segmentation.options import SegmentationOptions
 
 PLACED = np.array([[-2, 0, 0, 30], [0, 2, 0, -9], [0, 0, 3, 4], [0, 0, 0, 1.0]])
 MASK = np.random.default_rng(0).integers(0, 3, (5, 6, 7)).astype(np.int16)
@@ -33,7 +34,7 @@ def opened(root, image, mask, suffix=".nii"):
     for folder, volume in (("images", image), ("masks", mask)):
         (root / folder).mkdir()
         volume.to_filename(root / folder / f"a{suffix}")
-    return open_labelled(root, "test", "")
+    return open_labelled(root, "test", SegmentationOptions())
 
 
 @pytest.mark.parametrize(

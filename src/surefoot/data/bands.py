@@ -1,4 +1,4 @@
-"""Reading image files of which Pillow would lose something: many bands, colour of more than 8 bits, and floats."""
+"""Reading image files of which Pillow would lose something: many bands, deep colour, floats and DICOM."""
 
 import io
 import re
@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from surefoot.core.errors import InputError, import_extra
+from surefoot.data import dicom
 from surefoot.data.limits import MAX_ASPECT, MAX_BANDS, MAX_PIXELS, MAX_VOXELS
 
 _WHITE = 65535  # for integers of more than 8 bits
@@ -56,6 +57,8 @@ def read_bands(content: bytes, name: str) -> Bands | None:
 
 
 def _reader_for(content: bytes) -> Callable[[bytes], Bands | None] | None:
+    if dicom.is_dicom(content):  # first, since a DICOM file may also start as a TIFF
+        return _read_dicom
     if content.startswith(_TIFF_STARTS):
         return _read_tiff
     if content.startswith(b"\x89PNG") and content[24:26] in (b"\x10\x02", b"\x10\x04", b"\x10\x06"):
@@ -112,6 +115,13 @@ def _band_axis(axes: str, shape: tuple[int, ...]) -> int | None:
     if len(axes) > 2 and not set(axes) & set("SC"):
         raise ValueError("it is a volume; save it as NIfTI, or each slice by itself")
     return next((at for at, letter in enumerate(axes) if letter in "SC"), None)
+
+
+def _read_dicom(content: bytes) -> Bands:
+    dataset = dicom.read_dataset(content)
+    _check_size(dataset.Rows, dataset.Columns, dataset.SamplesPerPixel)
+    values = np.atleast_3d(dicom.pixels_of(dataset))
+    return _as_bands(values, 1, is_rgb=values.shape[2] == 3, has_alpha=False)
 
 
 def _read_png(content: bytes) -> Bands:

@@ -15,9 +15,11 @@ from torch.nn import functional
 from surefoot.core.errors import InputError, reading
 from surefoot.core.images import Interpolation, Preprocess
 from surefoot.data.bands import Bands, read_bands
+from surefoot.data.files import DICOM_SUFFIXES
 from surefoot.data.limits import MAX_ASPECT, MAX_PIXELS
 
 _WHITE = {"I": 65535, "F": 1}  # the value of white in Pillow's modes of more than 8 bits, by their first letter
+_MAY_HAVE_BANDS = (".tif", ".tiff", ".jp2", ".j2k", *DICOM_SUFFIXES)
 _LUMA = (19595, 38470, 7471)  # ITU-R 601 weights in 16-bit fixed point, as Pillow has them
 
 
@@ -55,9 +57,7 @@ def check_image(content: bytes, name: str) -> None:
 
 def upright_size(file: Path) -> tuple[int, int, bool]:
     """Return the width and height that `read_image` gives, and whether the EXIF orientation swapped them."""
-    if file.suffix.lower() in (".tif", ".tiff", ".jp2", ".j2k") and isinstance(
-        bands := read_image(file, str(file)), Bands
-    ):
+    if file.suffix.lower() in _MAY_HAVE_BANDS and isinstance(bands := read_image(file, str(file)), Bands):
         return bands.width, bands.height, False
     with _opened(file, str(file)) as image:
         turned, size = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8), image.size

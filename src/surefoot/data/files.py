@@ -13,8 +13,11 @@ Split = Literal["train", "val", "test"]
 
 _READABLE = ".jpg .jpeg .jpe .jfif .mpo .png .apng .bmp .gif .tif .tiff .webp .avif .jp2 .j2k .ppm .pgm .pbm .pnm .tga"
 # Listed so that they are named in an error rather than passed over.
-_UNREADABLE = ".heic .heif .hif .jxl .dcm .dicom .exr"
-IMAGE_SUFFIXES = tuple(f"{_READABLE} {_UNREADABLE}".split())
+_UNREADABLE = ".heic .heif .hif .jxl .exr"
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+IMAGE_SUFFIXES = (*_READABLE.split(), *DICOM_SUFFIXES, *_UNREADABLE.split())
+NIFTI_SUFFIXES = (".nii.gz", ".nii")
+VOLUME_SUFFIXES = (*NIFTI_SUFFIXES, ".nrrd", ".nhdr", ".mha", ".mhd")
 
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 _SPLITS = {"train": "train(?:ing)?", "test": "test(?:ing)?|t10k", "val": "val(?:id|idation)?"}

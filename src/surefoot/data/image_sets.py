@@ -17,7 +17,8 @@ from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.bands import Bands
 from surefoot.data.decode import check_image, read_image
-from surefoot.data.files import name_as_text
+from surefoot.data.dicom import patients_of
+from surefoot.data.files import DICOM_SUFFIXES, name_as_text
 from surefoot.data.threads import in_threads
 
 _DEFERRED = ContextVar("deferred", default=False)
@@ -79,7 +80,10 @@ def set_of_files(name: Path, root: Path, paths: Sequence[str]) -> ImageSet:
 
     ids, paths = list(map(name_as_text, paths)), [_as_stored(root, path) for path in paths]
     images = Lazy(partial(_read, root.absolute()), paths, file_of=root.absolute().joinpath)
-    return ImageSet(str(name), ids, images, None, checked_digests(load, paths))
+    digests = checked_digests(load, paths)
+    are_dicom = bool(digests) and paths[0].lower().endswith(DICOM_SUFFIXES)
+    groups = patients_of([root / path for path in paths]) if are_dicom else None
+    return ImageSet(str(name), ids, images, None, digests, groups=groups)
 
 
 def set_of_pixels(name: Path, pixels: Tensor) -> ImageSet:

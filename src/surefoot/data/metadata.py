@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Metadata
-from surefoot.data.files import is_image, name_as_text
+from surefoot.data.files import VOLUME_SUFFIXES, is_image, name_as_text
 from surefoot.data.tables.table import GROUP, IDS, LABEL, PREDICTED, NamedColumns, column_key, words
 
 # These columns have a role in reading the table, or only restate the outputs. Passing over them is not worth a note.
 _HAVE_A_ROLE = {*IDS, *LABEL, *GROUP, *PREDICTED, *words("split correct iscorrect loss nll entropy margin arr1")}
 _DECLARED: ContextVar[frozenset[str]] = ContextVar("declared", default=frozenset())
-_VOLUME_SUFFIXES = (".nii.gz", ".nii", ".npz", ".npy")
+_OTHER_SUFFIXES = (*VOLUME_SUFFIXES, ".npz", ".npy")
 
 
 @contextmanager
@@ -115,6 +115,6 @@ def _rows_by_name(images: ImageSet, table: NamedColumns, column: str) -> NDArray
 def _path_parts(name: str) -> tuple[str, ...]:
     """Split a path, without its file's suffix. A number loses its leading zeros, as it may have in a spreadsheet."""
     *folders, file = PurePosixPath(name_as_text(name.strip()).replace("\\", "/")).parts or ("",)
-    suffix = next((each for each in _VOLUME_SUFFIXES if file.lower().endswith(each)), "")
+    suffix = next((each for each in _OTHER_SUFFIXES if file.lower().endswith(each)), "")
     stem = file[: len(file) - len(suffix)] if suffix or not is_image(file) else file.rpartition(".")[0]
     return *folders, stem.lstrip("0") or "0" if stem.isdecimal() else stem

@@ -80,7 +80,8 @@ class Reader:
         if isinstance(source, str | os.PathLike):
             path = existing_path(source)
             with reading(path), deferring_checks():
-                found = self.postprocessor.open_images(path)
+                takes_volumes = len(self.manifest.inputs.shape) == 4
+                found = (self.postprocessor.open_volumes if takes_volumes else self.postprocessor.open_images)(path)
             assert found.images is not None
             pairs = enumerate(zip(paths_of(found, path), found.ids, strict=True))
             read, packed = found.images.__getitem__, getattr(found.images, "file_of", None) is None
@@ -144,7 +145,7 @@ class Reader:
             if image.is_floating_point() and image.shape[-2:] == input_size(preprocess):
                 preprocess = Preprocess(channels=preprocess.channels)
         elif (image.dim() - 1 if isinstance(image, Tensor) else 2) != dimensions:
-            raise InputError(f"{name}: this guard takes {'NIfTI volumes' if dimensions == 3 else 'flat images'}.")
+            raise InputError(f"{name}: this guard takes {'volumes' if dimensions == 3 else 'flat images'}.")
         pixels = prepare(image, preprocess)
         if inputs.one_size and pixels.shape[-dimensions:] != inputs.shape[1:]:
             raise InputError(

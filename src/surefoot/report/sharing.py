@@ -9,13 +9,13 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from surefoot.core.exhibits import CLASS_TABLE, Picture
-from surefoot.data.files import IMAGE_SUFFIXES
+from surefoot.data.files import IMAGE_SUFFIXES, VOLUME_SUFFIXES
 from surefoot.engine.findings import Findings
 from surefoot.report.assessment.commands import ANY_RUN, stored_settings
 
 WITHHELD = "[name withheld]"
 
-_SUFFIX = "|".join(re.escape(suffix) for suffix in (*IMAGE_SUFFIXES, ".nii.gz", ".nii"))
+_SUFFIX = "|".join(re.escape(suffix) for suffix in (*IMAGE_SUFFIXES, *VOLUME_SUFFIXES))
 _NAME = r"""[^\s,;"“”()<>]"""  # a character of a path that stands in a sentence
 _ROOT = r"(?:~?/(?!/)|[A-Za-z]:[\\/]|\\\\)"
 _IMAGE_FILE = re.compile(rf"(?:(?<=such as )[^,;]*?|(?<!{_NAME}){_NAME}*[\w\]])(?:{_SUFFIX})\b", re.IGNORECASE)

@@ -38,30 +38,32 @@ def locate(request: Request) -> Path | None:
 
 def read(request: Request, path: Path) -> ImageSet:
     table = read_table(path)
-    files = _file_column(table)
+    files = file_column(table)
     names = [posixpath.normpath(text.replace("\\", "/")) for text in table.texts(files)]
     rows = _rows_of_split(table, request.split)
     if request.labelled and request.label_separator is not None:  # an image may then have a row for each of its labels
         sets, columns = read_label_sets(table, [files], request.label_separator)
-        return with_label_sets(_listed(path, table, names, rows, [files, *columns]), sets.select(rows))
+        return with_label_sets(listed_images(path, table, names, rows, [files, *columns]), sets.select(rows))
     labels = _labels(table, files, rows) if request.labelled else None
     if labels is not None and not labels[1]:
         _check_one_label_each(table, names, rows, labels[0])
     table.check_unique(files, names)
-    images = _listed(path, table, names, rows, [files, _lone_column(table, files), *((labels and labels[1]) or ())])
+    images = listed_images(
+        path, table, names, rows, [files, _lone_column(table, files), *((labels and labels[1]) or ())]
+    )
     return images if labels is None else with_labels(images, *labels)
 
 
-def _listed(path: Path, table: NamedColumns, names: list[str], rows: list[int], used: list[str | None]) -> ImageSet:
+def listed_images(
+    path: Path, table: NamedColumns, names: list[str], rows: list[int], used: list[str | None]
+) -> ImageSet:
     """Open the images of these rows, without their labels. The columns that were not `used` are their metadata."""
-    groups = table.texts(group, rows=rows) if (group := table.find(GROUP)) else None
-    paths = locate_listed(path, [names[row] for row in rows])
-    return replace(
-        set_of_files(path, path.parent, paths), groups=groups, metadata=metadata_of(table, used).select(rows)
-    )
+    images = set_of_files(path, path.parent, locate_listed(path, [names[row] for row in rows]))
+    groups = table.texts(group, rows=rows) if (group := table.find(GROUP)) else images.groups
+    return replace(images, groups=groups, metadata=metadata_of(table, used).select(rows))
 
 
-def _file_column(table: NamedColumns) -> str:
+def file_column(table: NamedColumns) -> str:
     """Find the column that names the images: by its content if possible, since an `id` column may not hold paths."""
     holding = [name for name, column in table.columns.items() if is_image(str(column[0]).strip())]
     if len(holding) == 1:

@@ -1,6 +1,5 @@
 """Opening a segmenter's data, models and saved outputs."""
 
-import re
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -13,21 +12,21 @@ from surefoot.core.errors import InputError, reading
 from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
 from surefoot.core.task import Task
-from surefoot.data.files import Split
+from surefoot.data.files import VOLUME_SUFFIXES, Split
 from surefoot.data.sources import in_no_known_layout
 from surefoot.models.options import ModelOptions
 from surefoot.models.registry import family_of
 from surefoot.tasks.loader import Saved, TaskLoader, output_for_blank_image
 from surefoot.tasks.segmentation.data.classes import background_note, background_of, class_number, joined, own_classes
 from surefoot.tasks.segmentation.data.names import SeveralTruths
-from surefoot.tasks.segmentation.data.sources import grouped, holds_masks, open_labelled, open_unlabelled
+from surefoot.tasks.segmentation.data.sources import grouped, holds_masks, holds_volumes, open_labelled, open_unlabelled
 from surefoot.tasks.segmentation.models.opening import SegmenterModel, open_segmenter
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.report.map_folder import MapFolder
 from surefoot.tasks.segmentation.saved.reader import open_folders, open_tensors
 from surefoot.tasks.segmentation.task import Segmentation
 
-_ARRAYS = re.compile(r"\.(np[yz]|nii(\.gz)?)$", re.IGNORECASE)
+_ARRAYS = (".npy", ".npz", *VOLUME_SUFFIXES)
 
 
 class SegmentationLoader(TaskLoader):
@@ -35,13 +34,14 @@ class SegmentationLoader(TaskLoader):
     options_type = SegmentationOptions
     options: SegmentationOptions
     _truth: Any  # the test set's masks, set once its saved outputs are open
+    _has_volumes = False  # the labelled images are volumes, so a folder of DICOM slices without masks is one too
 
     @classmethod
     def recognises_saved(cls, predictions: Any, truth: Any) -> bool:
         if not isinstance(predictions, str | PathLike):
             return getattr(predictions, "ndim", 0) > 3 or getattr(truth, "ndim", 0) > 2
         folder = Path(predictions).expanduser()
-        return folder.is_dir() and any(_ARRAYS.search(file.name) for file in folder.rglob("*.[nN]*"))
+        return folder.is_dir() and any(file.name.lower().endswith(_ARRAYS) for file in folder.rglob("*.[nNmM]*"))
 
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
         in_folders = isinstance(members[0], str | PathLike)
@@ -73,14 +73,15 @@ class SegmentationLoader(TaskLoader):
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
         with reading(source):
             if not labelled:
-                return open_unlabelled(source, split)
+                return open_unlabelled(source, split, self._has_volumes)
             try:
-                images = open_labelled(source, split, self.options.masks, self.options.mask_tag)
+                images = open_labelled(source, split, self.options)
             except InputError as error:
                 # The task is not in doubt if the user set one of its options, or the folder has several kinds of mask.
                 if self.options.model_fields_set or isinstance(error, SeveralTruths):
                     raise
                 raise InputError(f"{error} If the task is not segmentation, state it as task.name.") from error
+            self._has_volumes = holds_volumes(images)
             return grouped(images, self.options.groups)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:

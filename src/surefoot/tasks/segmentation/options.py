@@ -1,6 +1,6 @@
 """The settings of a segmentation run: the [task] table of a study file."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
@@ -13,6 +13,7 @@ Colour = Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")]
 class SegmentationOptions(Options):
     masks: str = ""  # the name of the masks' folder, where it is unusual or there are several
     mask_tag: str = ""  # a part of the true masks' names, where each image has several kinds in one folder
+    run_order: Literal["columns", "rows"] | None = None  # which way the runs of a table of run-length codes go
     values: tuple[int | Colour, ...] | None = Field(None, min_length=2)  # what stands for each class in a mask
     first: int = Field(0, ge=0)  # the value of the first class; lower ones are void
     void: tuple[int | Colour, ...] | None = None  # values that mark unlabelled pixels; 255 unless stated

@@ -23,8 +23,8 @@ from surefoot.tasks.image_decision import decide_images, judges_images
 from surefoot.tasks.postprocessor import MapWriter, Origin, Postprocessor, Run, common_fields, decide
 from surefoot.tasks.segmentation.answers import Masks
 from surefoot.tasks.segmentation.data.names import stem
-from surefoot.tasks.segmentation.data.nifti import is_nifti
 from surefoot.tasks.segmentation.data.sources import open_folder, open_unlabelled
+from surefoot.tasks.segmentation.data.volumes import is_volume
 from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals
 from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 from surefoot.tasks.segmentation.pixels import BAND_VALUES, Maps, entropy_share, finite, maps_by_band, resized
@@ -47,6 +47,9 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
 
     def open_images(self, path: Path) -> ImageSet:
         return open_folder(path) or open_unlabelled(path, "test")
+
+    def open_volumes(self, path: Path) -> ImageSet:
+        return open_folder(path, series=True) or open_unlabelled(path, "test", series=True)
 
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
         return open_for_guard(source, kind, len(self.task.classes), dimensions, self.reading)
@@ -163,7 +166,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
                 found |= {"confidence": answers.confidence[index], "entropy": answers.uncertainty[index]}
                 for number, kind in enumerate(_suspected_folders(answers.suspected_classes)):
                     found[kind] = answers.suspected[index][number]
-                maps.write(cases[file], found, Path(file) if is_nifti(file) else None, Path(file))
+                maps.write(cases[file], found, Path(file) if is_volume(Path(file)) else None, Path(file))
 
         return write
 
@@ -199,5 +202,5 @@ def _case_names(files: Sequence[str]) -> list[str]:
     paths = [Path(os.path.abspath(file)) for file in files]  # noqa: PTH100
     shared = os.path.commonpath([path.parent for path in paths])
     names = [path.relative_to(shared).as_posix() for path in paths]
-    stems = [stem(name) for name in names]
+    stems = [name if path.is_dir() else stem(name) for name, path in zip(names, paths, strict=True)]
     return stems if len(set(stems)) == len(set(names)) else names

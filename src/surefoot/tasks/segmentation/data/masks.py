@@ -26,7 +26,7 @@ from surefoot.data.limits import MAX_MASK_CLASSES
 from surefoot.data.threads import in_threads
 from surefoot.tasks.segmentation.data.encoding import colour_codes
 from surefoot.tasks.segmentation.data.legend import Legend
-from surefoot.tasks.segmentation.data.nifti import is_nifti, read_classes
+from surefoot.tasks.segmentation.data.volumes import is_volume, read_classes
 
 _LARGEST = 65535
 
@@ -51,7 +51,7 @@ class MaskFile:
         if self.path.suffix.lower() == ".npy":
             with as_input_error(f"{self} cannot be read as .npy"):
                 return flat_values(np.load(self.path), str(self))
-        if not is_nifti(self.path.name):
+        if not is_volume(self.path):
             return self._picture()
         if len(voxels := read_classes(self.path)) > 1:
             return class_numbers(voxels, str(self))

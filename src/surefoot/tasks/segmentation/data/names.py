@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from pathlib import Path
 
 from surefoot.core.errors import InputError, some
-from surefoot.data.files import is_image, listing, name_as_text, split_named_in
-from surefoot.tasks.segmentation.data.nifti import is_nifti
+from surefoot.data.dicom import dicom_files
+from surefoot.data.files import VOLUME_SUFFIXES, is_image, listing, name_as_text, split_named_in
 
 _CHANNEL = re.compile(r"_00\d\d$")  # nnU-Net keeps a file for each channel, with this ending
-_OTHER_VOLUMES = (".hdr", ".img", ".img.gz", ".nrrd", ".mha", ".mhd", ".mgz")
+_OTHER_VOLUMES = (".hdr", ".img", ".img.gz", ".mgz")
 
 MASK_WORDS = (
     *("masks", "mask", "labels", "label", "segmentationclass", "segmentations", "segmentation", "segs", "seg"),
@@ -31,7 +31,7 @@ Affixes = tuple[str, str]  # a prefix and a suffix
 
 
 def is_case(name: str) -> bool:
-    return is_image(name) or is_nifti(name)
+    return is_image(name) or name.lower().endswith(VOLUME_SUFFIXES)
 
 
 def is_other_volume(name: str) -> bool:
@@ -69,6 +69,23 @@ def files_below(folder: Path, wanted: Callable[[str], bool] = is_case) -> list[P
             raise InputError(f"{place / other} is in a format that is not read. Convert the volumes to .nii.gz.")
         found += own
     return found
+
+
+def series_below(folder: Path) -> dict[str, Path]:
+    """Find the folders of DICOM slices, by case.
+
+    A case is named for the highest folder that holds no other series, so patient/study/series is named "patient".
+    """
+    found = [place for place, _, names in walk(folder) if dicom_files(place, names)]
+    if folder in found:
+        return {name_as_text(folder.absolute().name): folder} if len(found) == 1 else {}
+    held = Counter(above for place in found for above in (place, *place.parents))
+
+    def case(place: Path) -> str:
+        top = next(each for each in (*reversed(place.parents), place) if held[each] == 1 and folder in each.parents)
+        return name_as_text(top.relative_to(folder).as_posix())
+
+    return {case(place): place for place in found if held[place] == 1}
 
 
 def by_case(files: Iterable[Path], root: Path) -> dict[str, Path]:

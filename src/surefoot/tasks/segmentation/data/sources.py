@@ -1,6 +1,5 @@
 """Opening images with their masks, and registering the formats that have masks."""
 
-import hashlib
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -10,10 +9,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import read_image, upright_size
-from surefoot.data.files import Split, existing_path, name_as_text
+from surefoot.data.dicom import patients_of
+from surefoot.data.files import VOLUME_SUFFIXES, Split, existing_path, name_as_text
 from surefoot.data.image_sets import checks_are_deferred, set_of_files
 from surefoot.data.registry import (
     FORMATS,
@@ -29,7 +30,7 @@ from surefoot.data.sources import open_images
 from surefoot.data.threads import in_threads
 from surefoot.tasks.annotated.coco import locate as locate_coco
 from surefoot.tasks.annotated.files import listed_in
-from surefoot.tasks.segmentation.data import coco
+from surefoot.tasks.segmentation.data import coco, run_lengths
 from surefoot.tasks.segmentation.data.layouts import Folders, find_folders, images_below, mask_files
 from surefoot.tasks.segmentation.data.legend import Legend, legend_of_files
 from surefoot.tasks.segmentation.data.masks import DatasetMask, MaskFile, MaskSource, with_masks, yields_masks
@@ -39,10 +40,12 @@ from surefoot.tasks.segmentation.data.names import (
     files_below,
     masks_for,
     same_named,
+    series_below,
     stem,
     with_channels,
 )
-from surefoot.tasks.segmentation.data.nifti import check_same_grid, is_nifti, read_volume
+from surefoot.tasks.segmentation.data.volumes import check_same_grid, is_volume, read_volume
+from surefoot.tasks.segmentation.options import SegmentationOptions
 
 Cases = Mapping[str, tuple[Path, ...]]  # each case's file, or its files if there is one a channel
 
@@ -81,6 +84,11 @@ def _read_coco_masks(request: Request, annotations: Path, cases: Sequence[str]) 
     return FoundMasks(found, found, legend)
 
 
+def _read_run_length_masks(request: Request, table: Path, cases: Sequence[str]) -> FoundMasks:
+    masks, legend = run_lengths.read_masks(request, table)
+    return FoundMasks(masks, masks, legend)
+
+
 def _missing(request: Request) -> str:
     folder = request.options.get("masks")
     return f"holds no images with masks in {folder}" if folder else "holds no images with masks"
@@ -96,6 +104,14 @@ FORMATS.register("mask-folders", Format(MASKS, _FOLDERS, _locate_folders, _read_
 FORMATS.register(
     "coco-masks", Format(MASKS, "COCO annotations", locate_coco, _read_coco, _read_coco_masks, coco.has_segmentations)
 )
+FORMATS.register(
+    "run-lengths",
+    Format(MASKS, "a CSV file of run-length codes", run_lengths.locate, run_lengths.read, _read_run_length_masks),
+)
+
+
+def holds_volumes(images: ImageSet) -> bool:
+    return isinstance(images.images, Lazy) and images.images.read is read_volume
 
 
 def holds_masks(source: Any) -> bool:
@@ -103,30 +119,27 @@ def holds_masks(source: Any) -> bool:
     return holds(MASKS, source)
 
 
-def open_labelled(source: Any, split: Split, masks: str, tag: str = "") -> ImageSet:
+def open_labelled(source: Any, split: Split, options: SegmentationOptions) -> ImageSet:
     """Open a set of images or volumes with their masks. The masks' values are not yet mapped to classes.
 
     Args:
         source: A path in any format that has masks, or a torch Dataset.
         split: The split to take, if the path holds several.
-        masks: The name of the folder of masks (`task.masks`), or "" to find it.
-        tag: Text in the name of every mask that counts as the truth (`task.mask_tag`), or "".
+        options: The task's settings, some of which say where the masks are and how to read them.
     """
     if not isinstance(source, str | PathLike):
         images = open_unlabelled(source, split)
         return with_masks(images, [DatasetMask(source, position) for position in range(len(images))], Legend())[0]
-    return require_format(
-        MASKS, Request(existing_path(source), split, options={"masks": masks, "mask_tag": tag})
-    ).read()
+    return require_format(MASKS, Request(existing_path(source), split, options=options.model_dump())).read()
 
 
-def find_masks(path: Path, cases: Sequence[str], split: Split, masks: str, tag: str) -> FoundMasks:
+def find_masks(path: Path, cases: Sequence[str], split: Split, options: SegmentationOptions) -> FoundMasks:
     """Find the masks of these cases without opening any image. The path may also be a bare folder of masks."""
-    if located := find_format(MASKS, Request(path, split, options={"masks": masks, "mask_tag": tag})):
+    if located := find_format(MASKS, Request(path, split, options=options.model_dump())):
         return located.read_targets(cases)
     if not path.is_dir():
         raise InputError(f"{path} is a file. Give --truth the folder of masks, or COCO annotations.")
-    return _masks_in(path, cases, tag)
+    return _masks_in(path, cases, options.mask_tag)
 
 
 def _masks_in(folder: Path, cases: Sequence[str], tag: str, affixes: tuple[tuple[str, str], ...] = ()) -> FoundMasks:
@@ -136,38 +149,44 @@ def _masks_in(folder: Path, cases: Sequence[str], tag: str, affixes: tuple[tuple
     return FoundMasks({case: MaskFile(file) for case, file in files.items()}, held, legend)
 
 
-def open_unlabelled(source: Any, split: Split) -> ImageSet:
-    """Open images or volumes alone. Any masks beside them are not taken for images."""
+def open_unlabelled(source: Any, split: Split, series: bool = False) -> ImageSet:
+    """Open images or volumes alone, and not any masks beside them. With `series`, DICOM slices make up volumes."""
     if isinstance(source, str | PathLike):
         path = existing_path(source)
         if folders := find_folders(path, split):
             return _images(path, folders.images, _cases(folders, mask_files(folders.candidates[0], folders.affixes)))
-        cases = (
-            by_case(files_below(path), path) if path.is_dir() and any(path.rglob("*.nii*")) else {stem(path.name): path}
-        )
-        if volumes := {name: file for name, file in cases.items() if is_nifti(file.name)}:
+        files = files_below(path, _is_volume_file) if path.is_dir() else [path] if is_volume(path) else []
+        volumes = by_case(files, path if path.is_dir() else path.parent)
+        if volumes := volumes or (series_below(path) if series and path.is_dir() else {}):
             return _images(path, path, with_channels(volumes))
     return open_images(source, split, labelled=False)
 
 
-def open_folder(path: Path) -> ImageSet | None:
+def _is_volume_file(name: str) -> bool:
+    return name.lower().endswith(VOLUME_SUFFIXES)
+
+
+def open_folder(path: Path, series: bool = False) -> ImageSet | None:
     """List all the pictures or volumes below a folder, without their masks, for a guard to answer. None is read yet.
 
     They are named from the deepest folder that holds them all, as a run names the images beside a folder of masks.
+    With `series`, each folder of DICOM slices is one volume.
     """
+    if series and path.is_dir() and (folders := series_below(path)):
+        return _images(path, path, with_channels(folders))
     if not path.is_dir() or not (files := images_below(path)):
         return None
     root = Path(os.path.commonpath([each.parent for each in files]))
     names = [name_as_text(file.relative_to(root).as_posix()) for file in files]
     stems = list(map(stem, names))
     cases = dict(zip(stems if len(set(stems)) == len(stems) else names, files, strict=True))
-    volumes = with_channels({name: file for name, file in cases.items() if is_nifti(file.name)})
-    found = {name: (file,) for name, file in cases.items() if not is_nifti(file.name)} | volumes
+    volumes = with_channels({name: file for name, file in cases.items() if is_volume(file)})
+    found = {name: (file,) for name, file in cases.items() if not is_volume(file)} | volumes
     return ImageSet(str(path), list(found), Lazy(_read_case, list(found.values()), file_of=itemgetter(0)), None, ())
 
 
 def _read_case(files: Sequence[Path]) -> Any:
-    return read_volume(files) if is_nifti(files[0].name) else read_image(files[0], str(files[0]))
+    return read_volume(files) if is_volume(files[0]) else read_image(files[0], str(files[0]))
 
 
 def grouped(images: ImageSet, pattern: str) -> ImageSet:
@@ -184,7 +203,9 @@ def grouped(images: ImageSet, pattern: str) -> ImageSet:
 
 
 def _cases(folders: Folders, masks: Mapping[str, Path]) -> Cases:
-    files = folders.image_files()
+    # DICOM slices are flat images beside flat masks, and make up volumes beside masks that are volumes.
+    series = series_below(folders.images) if any(map(is_volume, list(masks.values())[:1])) else {}
+    files = series or folders.image_files()
     if not files:
         raise InputError(f"{folders.images} holds no images. Give a set that has some.")
     if folders.listed:
@@ -213,30 +234,28 @@ def _paired(name: Path, folders: Folders, tag: str) -> ImageSet:
 
 def _images(name: Path, root: Path, cases: Cases) -> ImageSet:
     files = list(cases.values())
-    if all(is_nifti(path.name) for paths in files for path in paths):
+    if all(is_volume(path) for paths in files for path in paths):
         volumes = Lazy(read_volume, files, file_of=itemgetter(0))  # a case goes by its first channel's file
         digests = [] if checks_are_deferred() else in_threads(_checked_digest, files)
-        return ImageSet(str(name), list(cases), volumes, None, digests)
+        groups = patients_of([paths[0] for paths in files]) if digests else None
+        return ImageSet(str(name), list(cases), volumes, None, digests, groups=groups)
     for first, *others in files:
-        if others or is_nifti(first.name):
-            raise InputError(f"{first}: a set is either all NIfTI, or all pictures with one file for each image.")
+        if others or is_volume(first):
+            raise InputError(f"{first}: a set is either all volumes, or all pictures with one file for each image.")
     return replace(set_of_files(name, root, [str(path.relative_to(root)) for (path,) in files]), ids=list(cases))
 
 
 def _checked_digest(paths: Sequence[Path]) -> bytes:
-    read_volume(paths)  # so that a damaged volume is named now, and not deep into the run
-    state = hashlib.sha256()
-    for path in paths:
-        state.update(path.read_bytes())
-    return state.digest()[:16]
+    """Read the volume, so that a damaged one is named before the run starts, and hash its voxels."""
+    return bytes.fromhex(digest(read_volume(paths)))
 
 
 def _check_fit(files: Sequence[Path], mask: Path, size: tuple[int, ...]) -> None:
     """Refuse a mask that does not fit its image. A picture's mask may differ in resolution, but not in shape."""
     for file in files:
-        if is_nifti(file.name) != is_nifti(mask.name):
-            raise InputError(f"{file} and its mask {mask} must both be NIfTI, or both be pictures.")
-        if is_nifti(file.name):
+        if is_volume(file) != is_volume(mask):
+            raise InputError(f"{file} and its mask {mask} must both be volumes, or both be pictures.")
+        if is_volume(file):
             check_same_grid(file, mask)
             continue
         width, height, turned = upright_size(file)

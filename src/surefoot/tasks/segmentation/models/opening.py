@@ -177,7 +177,7 @@ def _find_presentation(
     takes_volumes = any(isinstance(layer, nn.Conv3d) for layer in convolutions)
     takes_volumes |= isinstance(module, OnnxModule) and len(module.size) == 3
     if takes_volumes and not is_volume:
-        raise InputError(f"{name} takes volumes, but the images are flat. Give NIfTI files.")
+        raise InputError(f"{name} takes volumes, but the images are flat. Give volumes, such as NIfTI files.")
     axes = (task.axes or ("xyz" if takes_volumes else "xy")) if is_volume else ""
     dimensions = len(axes) or 2
     channels = preprocess.channels or (convolutions[0].in_channels if convolutions else shape[0])

@@ -1,4 +1,4 @@
-"""A folder of maps, as KIND/CASE.png, or KIND/CASE.nii.gz beside NIfTI files. Nothing in it is replaced unasked."""
+"""A folder of maps, as KIND/CASE.png, or KIND/CASE.nii.gz for volumes. Nothing in it is replaced unasked."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from surefoot.core.errors import InputError, some
 from surefoot.data.files import listing
 from surefoot.tasks.segmentation.data.encoding import voc_colours
 from surefoot.tasks.segmentation.data.layouts import MAP_LIST
-from surefoot.tasks.segmentation.data.nifti import write_like
+from surefoot.tasks.segmentation.data.volumes import write_like
 
 # The folder's list has the method, and then a line for each file that was written: its name and its `_Record`.
 _LINE = re.compile(r"(.*?)(?:\t(\w+)\t(\w+))?", re.DOTALL)
@@ -86,7 +86,7 @@ class MapFolder:
             (self._folder / MAP_LIST).write_bytes(os.fsencode("\n".join(lines) + "\n"))
 
     def write(self, case: str, maps: Mapping[str, Tensor], like: Path | None, image: Path | None = None) -> None:
-        """Write one case's maps. A volume copies the affine of the NIfTI file `like`. `image` is `predict`'s input."""
+        """Write one case's maps. A volume copies the affine of the volume `like`. `image` is `predict`'s input."""
         with self._writing(), TemporaryDirectory(prefix=".", dir=self._folder) as scratch:
             source, drafts = _digest_of(image) if image else _RUN, {}
             for kind, values in maps.items():
@@ -161,7 +161,9 @@ def _line(name: Path, record: _Record) -> str:
 
 
 def _digest_of(file: Path) -> str:
-    """Hash a file's content, or the name of an image that lies inside another file."""
+    """Hash a file's content, the files of a DICOM series, or the name of an image that lies inside another file."""
+    if file.is_dir():
+        return digest([_digest_of(file / name) for name in listing(file)[1]])
     return digest(file.read_bytes() if file.is_file() else str(file.absolute()))
 
 

@@ -22,10 +22,10 @@ from surefoot.core.errors import InputError, some
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.probabilities import ProbabilityCheck, in_unit_range
 from surefoot.data.archives import opened_npz, read_array, read_header
-from surefoot.data.files import listing
+from surefoot.data.files import VOLUME_SUFFIXES, listing
 from surefoot.data.saved.logits import Kind
 from surefoot.tasks.segmentation.data.names import stem
-from surefoot.tasks.segmentation.data.nifti import is_nifti, read_voxels
+from surefoot.tasks.segmentation.data.volumes import is_volume, read_voxels
 
 _KINDS: dict[str, Kind] = {"logits": "logits", "logit": "logits"}
 _KINDS |= dict.fromkeys(("probabilities", "probability", "probs", "softmax"), "probabilities")
@@ -106,7 +106,7 @@ class SavedArray:
         if dimensions == 3:
             values = values.permute(0, *(1 + axes.index(axis) for axis in "zyx"))
         try:
-            if self.logits_by_name and in_unit_range(values[..., :1]):  # real logits fail this cheap test already
+            if self.logits_by_name and in_unit_range(values[:, :1]):  # real logits fail this cheap test already
                 check_not_probabilities(values[None], ProbabilityCheck(), "Give --kind probabilities or --kind logits.")
             return as_logits(values[None].contiguous(), None, self.kind == "probabilities")[0]
         except InputError as error:
@@ -114,7 +114,7 @@ class SavedArray:
 
 
 def _read_alone(path: Path) -> NDArray[Any]:
-    if not is_nifti(path.name):
+    if not is_volume(path):
         with as_input_error(f"{path} cannot be read as .npy"):
             return np.asarray(np.lib.format.open_memmap(path, "c"))
     voxels = read_voxels(path)
@@ -149,7 +149,7 @@ def folds_in(folder: Path) -> list[Path]:
 def arrays_in(folder: Path) -> dict[str, Path]:
     """List a folder's outputs by case. Only the first file type is taken, since nnU-Net keeps masks beside its .npz."""
     names = listing(folder)[1]
-    kinds = ([name for name in names if name.lower().endswith(end)] for end in (".npz", ".npy", (".nii", ".nii.gz")))
+    kinds = ([name for name in names if name.lower().endswith(end)] for end in (".npz", ".npy", VOLUME_SUFFIXES))
     return {stem(name): folder / name for name in next(filter(None, kinds), list[str]())}
 
 

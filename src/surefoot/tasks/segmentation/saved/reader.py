@@ -32,8 +32,8 @@ from surefoot.tasks.segmentation.data.classes import joined
 from surefoot.tasks.segmentation.data.legend import Legend, find_legend
 from surefoot.tasks.segmentation.data.masks import MaskArray, MaskFile, MaskSource, with_masks, without_one_hot
 from surefoot.tasks.segmentation.data.names import stem
-from surefoot.tasks.segmentation.data.nifti import Grid, check_same_grid, directions, is_nifti
 from surefoot.tasks.segmentation.data.sources import find_masks, grouped
+from surefoot.tasks.segmentation.data.volumes import Grid, check_same_grid, directions, is_volume
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID, shaped_for, stretches_to
 from surefoot.tasks.segmentation.saved.arrays import SavedArray, arrays_in, files_by_case, folds_in
@@ -203,7 +203,7 @@ def _masks(
         raise InputError("Outputs in a folder need their masks in files. Give the folder of masks as their truth.")
     if not (path := Path(truth).expanduser()).exists():
         raise InputError(f"{truth} does not exist. Give --truth the folder of masks.")
-    found, held, legend = find_masks(path, cases, split, options.masks, options.mask_tag)
+    found, held, legend = find_masks(path, cases, split, options)
     if missing := [case for case in cases if case not in found]:
         names = some(held, 3) or "none"
         raise InputError(f"{path} has no mask for {some(missing)}; it holds {names}. Name each mask as its outputs.")
@@ -231,7 +231,7 @@ def check_size(array: SavedArray, mask: MaskSource, size: tuple[int, ...], axes:
 
     A flat image's may be smaller, and are then resized. A volume's must match, since a smaller one may be a crop.
     """
-    if isinstance(mask, MaskFile) and is_nifti(mask.path.name) and is_nifti(array.path.name):
+    if isinstance(mask, MaskFile) and is_volume(mask.path) and is_volume(array.path):
         check_same_grid(array.path, mask.path)
     shape = array.shaped(len(size))
     fits = stretches_to(shape, size) if len(size) == 2 else tuple(shape[1 + axes.index(axis)] for axis in "zyx") == size
@@ -259,7 +259,7 @@ def choose_axes(
 
     If the shapes fit both ways, the order whose predictions match the masks better is taken.
     """
-    if is_nifti(arrays[0].path.name):
+    if is_volume(arrays[0].path):
         return "zyx"
     if len(options.axes) == 3:
         return options.axes

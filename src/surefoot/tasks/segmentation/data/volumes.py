@@ -1,6 +1,9 @@
-"""NIfTI files. In memory a volume is (z, y, x): the file's own order, which is also nnU-Net's."""
+"""Volumes: NIfTI, NRRD and MetaImage files, and folders of DICOM slices. All are opened as NIfTI images.
 
-from collections.abc import Iterator, Sequence
+In memory a volume is (z, y, x): the file's own order, which is also nnU-Net's.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
@@ -14,18 +17,22 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, import_extra
 from surefoot.core.foreign_errors import summarise
+from surefoot.data.dicom import Series
+from surefoot.data.files import NIFTI_SUFFIXES, VOLUME_SUFFIXES
 from surefoot.data.limits import MAX_VOXELS
 
 _ROUNDING = 0.01  # the relative error allowed in a voxel's position, since its sides may have only two digits
+_LPS_TO_RAS = np.diag([-1, -1, 1, 1])  # DICOM and ITK count x and y the other way from NIfTI
 
 
-def is_nifti(name: str) -> bool:
-    return name.lower().endswith((".nii", ".nii.gz"))
+def is_volume(path: Path) -> bool:
+    """Say whether a case's path is a volume. A case that is a folder is a DICOM series."""
+    return path.name.lower().endswith(VOLUME_SUFFIXES) or path.is_dir()
 
 
 def read_voxels(path: Path) -> NDArray[Any]:
     """Read a file as (channels, z, y, x), scaled as its header says."""
-    with _opened(path) as file:
+    with _opened(path, with_voxels=True) as file:
         return np.asarray(file.dataobj).T.reshape(-1, *_size(file))
 
 
@@ -33,7 +40,7 @@ def read_classes(path: Path) -> NDArray[Any]:
     """Read a mask, and round it if it was saved as scaled integers, which miss whole numbers by half a step."""
     voxels = read_voxels(path)
     with _opened(path) as file:
-        step = abs(file.dataobj.slope)
+        step = abs(getattr(file.dataobj, "slope", 1))
     return np.where(abs(voxels - voxels.round()) < 0.51 * step, voxels.round(), voxels) if step < 0.5 else voxels
 
 
@@ -112,14 +119,51 @@ def _size(file: Any) -> tuple[int, ...]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, with_voxels: bool = False) -> Iterator[Any]:
+    """Open a volume as a nibabel image. Unless its voxels are asked for, only its header may be used."""
     nibabel = import_extra("nibabel", "nifti")
     try:
-        file = nibabel.load(path, mmap=False)
-        if np.prod(file.shape, dtype=float) > MAX_VOXELS:
-            raise ValueError(f"it should hold at most {MAX_VOXELS:,} numbers")
+        if path.name.lower().endswith(NIFTI_SUFFIXES):
+            file = nibabel.load(path, mmap=False)
+            _check_count(file.shape)
+        else:
+            size, affine, read = _dicom_header(path) if path.is_dir() else _itk_header(path)
+            _check_count(size)
+            voxels = read().reshape(*size[2::-1], -1).transpose(2, 1, 0, 3) if with_voxels else np.broadcast_to(0, size)
+            file = nibabel.Nifti1Image(voxels, _LPS_TO_RAS @ affine, dtype=voxels.dtype)
         if file.get_data_dtype().kind not in "iuf":
             raise ValueError("its voxels are RGB or complex, and should be real, with channels as a fourth axis")
         yield file
+    except InputError:
+        raise
     except Exception as error:  # gzip, the header and the data each fail in their own ways
-        raise InputError(f"{path} cannot be read as NIfTI ({summarise(error)}). Replace or remove it.") from error
+        kind = "a DICOM series" if path.is_dir() else "NIfTI" if ".nii" in path.name.lower() else "a volume"
+        raise InputError(f"{path} cannot be read as {kind} ({summarise(error)}). Replace or remove it.") from error
+
+
+def _check_count(shape: Sequence[int]) -> None:
+    if np.prod(shape, dtype=float) > MAX_VOXELS:
+        raise ValueError(f"it should hold at most {MAX_VOXELS:,} numbers")
+
+
+# The size as (x, y, z) with any channels after it, the affine into LPS coordinates, and what reads the voxels.
+_Header = tuple[Sequence[int], NDArray[Any], Callable[[], NDArray[Any]]]
+
+
+def _dicom_header(folder: Path) -> _Header:
+    series = Series.of(folder)
+    return series.size, series.affine, series.voxels
+
+
+def _itk_header(path: Path) -> _Header:
+    itk = import_extra("SimpleITK", "itk")
+    reader = itk.ImageFileReader()
+    reader.SetFileName(str(path))
+    reader.ReadImageInformation()
+    if (axes := reader.GetDimension()) > 3:
+        raise ValueError(f"it has {axes} axes; save its channels as the components of a 3-D image, or as files")
+    affine = np.eye(4)
+    affine[:axes, :axes] = np.reshape(reader.GetDirection(), (axes, axes)) * reader.GetSpacing()
+    affine[:axes, 3] = reader.GetOrigin()
+    size = (*reader.GetSize(), 1, 1)[:3]
+    return (*size, reader.GetNumberOfComponents()), affine, lambda: itk.GetArrayFromImage(reader.Execute())

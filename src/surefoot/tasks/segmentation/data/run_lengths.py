@@ -1,0 +1,220 @@
+"""Masks from a CSV file of run-length codes, as Kaggle's competitions publish them.
+
+A code is pairs of a start and a length. The files do not say whether runs go down the columns or along the rows, so
+that is decided from the masks and their images.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.core.errors import InputError, some
+from surefoot.core.foreign_errors import as_input_error
+from surefoot.core.images import ImageSet, Preprocess
+from surefoot.data.decode import prepare, read_image, upright_size
+from surefoot.data.files import files_in, is_image, of_split
+from surefoot.data.formats.manifest import file_column, listed_images, locate_listed
+from surefoot.data.limits import MAX_MASK_CLASSES, MAX_PIXELS
+from surefoot.data.registry import Request
+from surefoot.data.tables.files import read_table
+from surefoot.data.tables.table import LABEL, NamedColumns, column_key, words
+from surefoot.data.threads import in_threads
+from surefoot.tasks.segmentation.data.legend import Legend, find_legend
+from surefoot.tasks.segmentation.data.masks import with_masks
+from surefoot.tasks.segmentation.data.names import stem
+
+Order = Literal["columns", "rows"]
+
+_CODES = words("encodedpixels rle rlemask maskrle rleencoding runlength")
+_MAYBE_CODES = words("segmentation mask encoding annotation pixels")  # these count if the file holds runs
+_SNIFFED_BYTES, _SNIFFED_LINES = 1 << 20, 10
+_COMPARED = 40  # so many masks decide the order of the runs
+_ADVICE = "Give --set task.run_order=columns if runs go down the columns, or task.run_order=rows."
+
+
+@dataclass(frozen=True, eq=False)
+class RunLengthMask:
+    """One image's runs, which are drawn as a mask when it is needed."""
+
+    name: str
+    size: tuple[int, int]
+    objects: Sequence[tuple[int, NDArray[Any]]]  # each object's class, and its (runs, 2) starts from 0 and lengths
+    order: Order = "columns"
+
+    def __str__(self) -> str:
+        return self.name
+
+    def values(self) -> NDArray[Any]:
+        """Draw the mask. Smaller objects lie on top."""
+        drawn = np.zeros(math.prod(self.size), np.int16)
+        for number, runs in sorted(self.objects, key=lambda pair: -pair[1][:, 1].sum()):
+            starts, lengths = runs.T
+            if (starts + lengths).max() > len(drawn):
+                raise InputError(f"{self} has a run beyond its {self.size[1]}×{self.size[0]} pixels. Was it resized?")
+            drawn[np.repeat(starts - lengths.cumsum() + lengths, lengths) + np.arange(lengths.sum())] = number
+        return drawn.reshape(self.size, order="F" if self.order == "columns" else "C")
+
+
+def locate(request: Request) -> Path | None:
+    """Return the table of run-length codes that the path is, or that lies directly in it."""
+    path = request.path
+    tables = files_in(path, ".csv") if path.is_dir() else [path] if path.suffix.lower() in (".csv", ".tsv") else []
+    names = [table.name for table in tables if "submission" not in table.name.lower() and _holds_runs(table)]
+    if not names or not path.is_dir():
+        return path if names else None
+    if len(names) > 1 and len(names := of_split(path, names, request.split)) > 1:
+        raise InputError(f"{path} holds several tables of run-length codes: {some(names)}. Give one of them.")
+    return path / names[0]
+
+
+def read(request: Request, path: Path) -> ImageSet:
+    """Open the images that the table lists, with their masks."""
+    table = read_table(path)
+    rows, masks, legend = _read(table, path, request.options["run_order"])
+    images = listed_images(path, table, _names_and_labels(table)[0], list(rows.values()), [*_columns(table)])
+    return with_masks(replace(images, ids=list(masks)), list(masks.values()), legend)[0]
+
+
+def read_masks(request: Request, path: Path) -> tuple[dict[str, RunLengthMask], Legend]:
+    """Read the masks by case, for saved outputs. The images are needed only for what the table does not say."""
+    return _read(read_table(path), path, request.options["run_order"])[1:]
+
+
+def _holds_runs(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(_SNIFFED_BYTES).decode(errors="replace")
+    cells = {column_key(cell) for line in start.splitlines()[:_SNIFFED_LINES] for cell in re.split("[,;\t|]", line)}
+    has_runs = re.search(r'[,;\t|]"? ?\d+ \d+ \d+ \d+', start) is not None
+    return not cells.isdisjoint(_CODES) or (has_runs and not cells.isdisjoint(_MAYBE_CODES))
+
+
+def _columns(table: NamedColumns) -> tuple[str, str]:
+    """Return the columns of the images and of the codes."""
+    return file_column(table), table.require([*_CODES, *_MAYBE_CODES])
+
+
+def _read(
+    table: NamedColumns, path: Path, order: Order | None
+) -> tuple[dict[str, int], dict[str, RunLengthMask], Legend]:
+    """Return each listed image's first row, the masks by case, and their legend."""
+    names, labels = _names_and_labels(table)
+    codes = _runs(table)
+    numbers, legend = _classes({label for label, runs in zip(labels, codes, strict=True) if label or len(runs)}, path)
+    rows: dict[str, int] = {}
+    objects = defaultdict(list)
+    for row, (name, label, runs) in enumerate(zip(names, labels, codes, strict=True)):
+        rows.setdefault(name, row)
+        objects[name] += [(numbers[label], runs)] if len(runs) else []
+    files = [path.parent / file for file in locate_listed(path, list(rows))]
+    sizes = _sizes(table, list(rows.values()), files)
+    masks = [
+        RunLengthMask(f"{path}, image {name},", size, objects[name]) for name, size in zip(rows, sizes, strict=True)
+    ]
+    order = order or _likelier_order(masks, files, path)
+    cases = [stem(name) if is_image(name) else name for name in rows]
+    if len(set(cases)) < len(cases):
+        raise InputError(f"{path} lists images whose names differ only in their suffix. Rename them.")
+    source = f"{path.name}, for the {len(rows):,} images that it lists, with runs that follow the {order}"
+    by_case = {case: replace(mask, order=order) for case, mask in zip(cases, masks, strict=True)}
+    return rows, by_case, replace(legend, source=source)
+
+
+def _names_and_labels(table: NamedColumns) -> tuple[list[str], list[str]]:
+    """Return each row's image and class. The class is "" if the table has none, and may be joined to the name."""
+    column = _columns(table)[0]
+    names = table.texts(column)
+    if classes := table.find(LABEL):
+        return names, ["" if cell is None or cell != cell else str(cell).strip() for cell in table.columns[classes]]
+    joined = [re.fullmatch(r"(.+\.\w+)_(.+)", name) for name in names]  # such as 0002cc93b.jpg_1
+    if all(match and is_image(match[1]) for match in joined):
+        return [match[1] for match in joined if match], [match[2] for match in joined if match]
+    return names, [""] * len(names)
+
+
+def _classes(labels: set[str], path: Path) -> tuple[dict[str, int], Legend]:
+    """Give each label its value in the masks. Numbers from 1 are kept, and names follow the background in order."""
+    listed = find_legend(path.parent)
+    if labels <= {""}:
+        return {"": 1}, listed
+    if "" in labels or len(labels) > MAX_MASK_CLASSES:
+        raise InputError(f"{path} should give each run-length code a class, of at most {MAX_MASK_CLASSES:,} in all.")
+    if all(label.isdecimal() and int(label) < MAX_MASK_CLASSES for label in labels):
+        shift = min(map(int, labels)) == 0  # what no run covers is the background, so 0 names the first other class
+        return {label: int(label) + shift for label in labels}, listed
+    classes = (
+        listed.classes if listed.classes and labels <= set(listed.classes[1:]) else ("background", *sorted(labels))
+    )
+    return {label: classes.index(label) for label in labels}, Legend(classes)
+
+
+def _runs(table: NamedColumns) -> list[NDArray[Any]]:
+    """Parse each row's code into (runs, 2) starts from 0 and lengths. An empty cell, or -1, has no run."""
+    column, codes = _columns(table)[1], []
+    for row, cell in enumerate(table.columns[column].tolist()):
+        is_empty = cell is None or cell != cell or str(cell).strip() in ("", "-1", "-1.0")
+        with as_input_error(f"{table.name}, row {row + 1}: {column} should be pairs of a start and a length"):
+            codes.append(np.array([] if is_empty else str(cell).split(), np.int64).reshape(-1, 2))
+            if not ((codes[-1] >= 0) & (codes[-1] <= MAX_PIXELS)).all():
+                raise ValueError("one of them is negative or too large")
+    out_of_order = [bool((np.diff(runs[:, 0]) < runs[:-1, 1]).any()) for runs in codes if len(runs) > 2]
+    if 2 * sum(out_of_order) > len(out_of_order):  # each start counts from the end of the run before, as in SIIM-ACR
+        return [np.stack([runs.sum(1).cumsum() - runs[:, 1], runs[:, 1]], 1) for runs in codes]
+    first = min(1, *(runs[:, 0].min(initial=1) for runs in codes))
+    return [runs - (first, 0) for runs in codes]
+
+
+def _sizes(table: NamedColumns, rows: list[int], files: list[Path]) -> list[tuple[int, int]]:
+    """Return each mask's height and width: from the table's columns if it has them, or else from its image."""
+    height, width = (table.find([side, f"img{side}", f"image{side}"]) for side in ("height", "width"))
+    if height and width:
+        sizes = np.stack([table.numbers(height), table.numbers(width)], 1)[rows]
+        if not ((sizes >= 1).all() and (sizes.astype(float).prod(1) <= MAX_PIXELS).all()):
+            raise InputError(f"{table.name} should give each image a size of from 1 to {MAX_PIXELS:,} pixels.")
+        return [(int(each[0]), int(each[1])) for each in sizes]
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise InputError(
+            f"{table.name} lists {some(missing)}, which are not in its folder or below it. "
+            "Put the images there or, for saved outputs, add the columns height and width."
+        )
+    return [(height, width) for width, height, _ in in_threads(upright_size, files)]
+
+
+def _likelier_order(masks: Sequence[RunLengthMask], files: Sequence[Path], path: Path) -> Order:
+    """Decide whether runs go down the columns or along the rows, or ask.
+
+    In the wrong order, a mask that is not square falls into shreds. A square one is only mirrored, and then its
+    outline no longer follows the edges in its image.
+    """
+    pairs = [(mask, file) for mask, file in zip(masks, files, strict=True) if mask.objects]
+    pairs = pairs[:: max(1, len(pairs) // _COMPARED)]
+    outlines = [[_outline(replace(mask, order=order).values()) for order in ("columns", "rows")] for mask, _ in pairs]
+    if all(np.array_equal(*each) for each in outlines):
+        return "columns"
+    by_columns, by_rows = np.array([[outline.sum() for outline in each] for each in outlines]).sum(0)
+    if max(by_columns, by_rows) > 1.5 * min(by_columns, by_rows):
+        return "columns" if by_columns < by_rows else "rows"
+    gains = []
+    for (mask, file), each in zip(pairs, outlines, strict=True):
+        if file.is_file() and all(outline.any() for outline in each):
+            edges = _edges(file, mask.size)
+            gains.append(np.sign(edges[each[0]].mean() - edges[each[1]].mean()))
+    if abs(sum(gains)) <= 3 * math.sqrt(np.count_nonzero(gains)):  # a sign test, at three standard deviations
+        raise InputError(f"The masks in {path} fit their images whichever way the runs go. {_ADVICE}")
+    return "columns" if sum(gains) > 0 else "rows"
+
+
+def _outline(mask: NDArray[Any]) -> NDArray[Any]:
+    return (mask[:-1, :-1] != mask[1:, :-1]) | (mask[:-1, :-1] != mask[:-1, 1:])
+
+
+def _edges(file: Path, size: tuple[int, int]) -> NDArray[Any]:
+    """Return how much the brightness changes at each pixel of an image, on the grid of `_outline`."""
+    grey = prepare(read_image(file, str(file)), Preprocess(resize=size, any_range=True)).float().mean(0).numpy()
+    return np.hypot(*np.gradient(grey))[:-1, :-1]

@@ -1,0 +1,93 @@
+"""Masks in a CSV file of run-length codes give the results of the same masks as PNG files."""
+
+from itertools import groupby
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import surefoot
+
+QUICK = {"methods": "vanilla", "progress": False}
+FIGURES = ("miou", "nll")
+
+
+def scenes(root, size, visible=True):
+    """Write images with two boxes each, and their masks and saved logits. Every fifth image is empty."""
+    random, masks = np.random.default_rng(0), {}
+    for folder in ("images", "masks", "logits"):
+        (root / folder).mkdir()
+    for number in range(20):
+        mask = np.zeros(size, np.uint8)
+        for label in (1, 2) if number % 5 else ():
+            top, left = random.integers(0, 20, 2)
+            mask[top : top + 6, left : left + 11] = label
+        Image.fromarray((90 * mask * visible + random.integers(40, size=size)).astype(np.uint8)).save(
+            root / "images" / f"{number:03}.png"
+        )
+        Image.fromarray(mask).save(root / "masks" / f"{number:03}.png")
+        logits = 2 * np.eye(3)[mask].transpose(2, 0, 1) + random.normal(size=(3, *size))
+        np.savez(root / "logits" / f"{number:03}.npz", logits=logits)
+        masks[f"{number:03}"] = mask
+    return masks
+
+
+def code(marked, order="F", first=1, relative=False):
+    numbers, place, end = [], 0, 0
+    for is_marked, run in groupby(marked.ravel(order)):
+        length = len(list(run))
+        if is_marked:
+            numbers += [place - end if relative else place + first, length]
+            end = place + length
+        place += length
+    return " ".join(map(str, numbers))
+
+
+FORMS = {
+    "usual": ("ImageId,ClassId,EncodedPixels", lambda name, label, mask: f"{name}.png,{label},{code(mask)}"),
+    "joined": ("ImageId_ClassId,EncodedPixels", lambda name, label, mask: f"{name}.png_{label},{code(mask)}"),
+    "rows": ("id;class;segmentation", lambda name, label, mask: f"{name};{label};{code(mask, 'C')}"),
+    "relative": ("id,class, rle", lambda name, label, mask: f"{name},{label}, {code(mask, relative=True) or -1}"),
+    "classes from 0": ("img,label,rle_mask", lambda name, label, mask: f"{name},{label - 1},{code(mask)}"),
+}
+
+
+def write_table(root, masks, form):
+    header, line = FORMS[form]
+    lines = [line(name, label, mask == label) for name, mask in masks.items() for label in (1, 2)]
+    (root / "train.csv").write_text("\n".join([header, *lines]))
+    return root / "train.csv"
+
+
+@pytest.mark.parametrize("size", [(32, 32), (32, 47)])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_figures_of_png_masks(tmp_path, form, size):
+    table = write_table(tmp_path, scenes(tmp_path, size), form)
+    coded, drawn = (surefoot.score(tmp_path / "logits", truth, **QUICK) for truth in (table, tmp_path / "masks"))
+    assert [coded[name] for name in FIGURES] == pytest.approx([drawn[name] for name in FIGURES])
+
+
+def test_an_audit_finds_the_task_and_the_images_from_the_table(tmp_path):
+    table = write_table(tmp_path, scenes(tmp_path, (32, 47)), "rows")
+    torch.manual_seed(0)
+    network, options = nn.Conv2d(1, 3, 3, padding=1), {"mean": 0, "std": 1, "shifts": "none", **QUICK}
+    coded, drawn = (surefoot.audit(network, data, **options) for data in (table, tmp_path / "images"))
+    assert [coded[name] for name in FIGURES] == pytest.approx([drawn[name] for name in FIGURES])
+
+
+def test_the_order_is_asked_for_where_nothing_shows_it(tmp_path):
+    table = write_table(tmp_path, scenes(tmp_path, (32, 32), visible=False), "rows")
+    with pytest.raises(surefoot.InputError, match=r"task\.run_order=rows"):
+        surefoot.score(tmp_path / "logits", table, **QUICK)
+    stated = surefoot.score(tmp_path / "logits", table, settings={"task.run_order": "rows"}, **QUICK)
+    assert stated["miou"] == pytest.approx(surefoot.score(tmp_path / "logits", tmp_path / "masks", **QUICK)["miou"])
+
+
+@pytest.mark.parametrize(("runs", "message"), [("1 2 3", "row 41"), ("1 2 x 4", "row 41"), ("1020 9", "run beyond")])
+def test_a_faulty_code_is_named(tmp_path, runs, message):
+    table = write_table(tmp_path, scenes(tmp_path, (32, 32)), "usual")
+    table.write_text(f"{table.read_text()}\n001.png,1,{runs}")
+    with pytest.raises(surefoot.InputError, match=message):
+        surefoot.score(tmp_path / "logits", table, **QUICK)

@@ -136,13 +136,13 @@ def test_timm_names_given_as_a_map_and_a_padding_that_is_not_followed():
         open_classifier(ModelOptions(name="timm:test_resnet", pretrained=False, arguments=padded))
 
 
-def test_a_processor_that_crops_first_and_a_multi_label_model_are_refused(tmp_path):
+def test_a_processor_that_crops_first_and_a_regression_model_are_refused(tmp_path):
     transformers = pytest.importorskip("transformers")
     transformers.PerceiverImageProcessor().save_pretrained(tmp_path)
     with pytest.raises(InputError, match="way of its own"):
         from_huggingface(torch.nn.Identity(), transformers.ViTConfig(name_or_path=str(tmp_path)))
-    transformers.ViTConfig(problem_type="multi_label_classification", num_labels=3).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="exclude each other"):
+    transformers.ViTConfig(problem_type="regression", num_labels=3).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="trained for regression"):
         open_classifier(ModelOptions(name=f"hf:{tmp_path}"))
 
 

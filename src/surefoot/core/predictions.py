@@ -106,6 +106,7 @@ class LabelledPredictions(Predictions):
     labels: Tensor  # the column of `logits` that came true
     blocks: Tensor  # rows of one block may depend on each other, so they are left out together
     seeds: Tensor  # one a row, derived from its image's. Where rows are too many, those with the lowest are kept.
+    multi_hot: Tensor | None = None  # (rows, labels) booleans, where each column of `logits` is a sigmoid's own
     iou_targets: Tensor | None = None  # for boxes: the overlap with the matched object, or 0
     shift_family: Tensor | None = (
         None  # among shifted copies: 0 for a clean image, else the number of its shift's family

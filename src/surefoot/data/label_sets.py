@@ -38,6 +38,13 @@ class LabelSets(NamedTuple):
     def select(self, rows: Sequence[int]) -> Self:
         return self._replace(present=self.present[list(rows)])
 
+    def joined(self, owners: Sequence[int]) -> Self:
+        """Move each row's labels to the row that `owners` gives for it, where several rows are of one image."""
+        rows, labels = self.present.nonzero().unbind(1)
+        present = torch.zeros_like(self.present)
+        present[torch.tensor(owners)[rows], labels] = True
+        return self._replace(present=present)
+
 
 def with_label_sets(images: ImageSet, labels: LabelSets) -> ImageSet:
     """Return the set with these labels as its targets."""
@@ -104,6 +111,22 @@ def separator_in(texts: Collection[str]) -> str:
         if 2 * sum(fitting) >= len(fitting) > 0 and are_combined:
             return separator
     return ""
+
+
+def listing_several(names: Sequence[str]) -> str:
+    """Return one of these class names if they are plainly lists of labels, such as "cat;dog", and otherwise "".
+
+    Names such as "tomato early blight" share words too, but do not make many more combinations than there are words.
+    """
+    separator = separator_in(names)
+    split = {name: _parts(name, separator) for name in names}
+    if separator == " " and len(names) < 2 * len(set(chain.from_iterable(split.values()))):
+        return ""
+    return (
+        next((name for name, parts in split.items() if len(parts) > 1), "")
+        if len(set(map(len, split.values()))) > 1
+        else ""
+    )
 
 
 def _split(cells: list[Any], separator: str) -> list[list[str]]:

@@ -121,16 +121,23 @@ class ClasswiseCalibration(Metric):
 
     def update(self, outcomes: Outcomes) -> None:
         assert outcomes.probs is not None and outcomes.truth is not None
-        probs, truth, bins = outcomes.probs(), outcomes.truth, self.layout.bins
-        blocks = condensed(outcomes.blocks) % self._blocks
+        probs, truth, blocks = outcomes.probs(), outcomes.truth, condensed(outcomes.blocks)
+        self.add_probabilities(probs, blocks, outcomes.weights)
+        self.add_members(probs.T.gather(0, truth[None])[0], truth, blocks, outcomes.weights)
+
+    def add_probabilities(self, probs: Tensor, blocks: Tensor, weights: Tensor | None = None) -> None:
+        """Add (answers, classes) probabilities. `blocks` has an entry for each answer, or one for them all."""
+        blocks = blocks % self._blocks
         # Nearly all probabilities lie in the first bin, so only the larger ones are binned. The first bin's sum is the
         # total less theirs.
         self._add_mass(probs, blocks)
         self._add_large(probs, blocks)
-        rows = truth + blocks * self.layout.classes
-        hits = bin_of(probs.T.gather(0, truth[None])[0], bins).add_(rows, alpha=bins)
-        self.add("hits", self._shape, hits, outcomes.weights)
-        self.add("count", (self._blocks,), blocks.expand(len(truth)), outcomes.weights)
+        self.add("count", (self._blocks,), blocks.expand(len(probs)), weights)
+
+    def add_members(self, probs: Tensor, classes: Tensor, blocks: Tensor, weights: Tensor | None = None) -> None:
+        """Add true members of these classes, each with the probability that it was given for its class."""
+        rows, bins = classes + blocks % self._blocks * self.layout.classes, self.layout.bins
+        self.add("hits", self._shape, bin_of(probs, bins).add_(rows, alpha=bins), weights)
 
     def _add_mass(self, probs: Tensor, blocks: Tensor) -> None:
         added = probs.T.sum(1)[None] if len(blocks) == 1 else probs

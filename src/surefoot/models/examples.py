@@ -28,12 +28,14 @@ class Examples:
         labels: From a model's number of classes, returns each image's label or mask in the model's numbering, with void
             pixels negative. It returns None if the data's classes do not match such a model.
         expected: What the output should hold, for an error message. It completes "It should hold ...".
+        multi_label: Each output is to be a sigmoid of its own. Otherwise the classes exclude each other.
     """
 
     batches: Sequence[Tensor] | Lazy
     arrange: Callable[[Tensor, Tensor], Tensor | None]
     labels: Callable[[int], Sequence[Tensor] | None] = lambda classes: None
     expected: str = "a row of class scores for each image"
+    multi_label: bool = False
 
 
 def on_grid(values: Tensor, leading: int) -> Tensor:

@@ -40,6 +40,7 @@ class LoadedModel:
         num_outputs: The published model's number of outputs. A network with another number was retrained, perhaps
             with another preprocessing.
         reduces_labels: Whether it was trained with 0 in a mask as void, and the classes counted from 1.
+        multi_label: Whether its source says that each output is a sigmoid of its own.
         untrained_head: Whether its last layers are random, although its backbone is trained.
         always_builds: Whether training starts from `build` even if `module` is trained.
         old_keys: Maps keys that a checkpoint may have to the module's own keys, where the two differ.
@@ -61,6 +62,7 @@ class LoadedModel:
     classes: tuple[str, ...] = ()
     num_outputs: int | None = None
     reduces_labels: bool = False
+    multi_label: bool = False
     untrained_head: bool = False
     always_builds: bool = False
     old_keys: Mapping[str, str] | None = None

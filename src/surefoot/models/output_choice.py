@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from surefoot.core.errors import InputError, some
 from surefoot.core.exhibits import RoutineNote
 from surefoot.core.probabilities import in_unit_range
+from surefoot.data.classes import multi_label_error
 from surefoot.models.examples import Accuracy, Examples, on_grid, run_batches
 from surefoot.models.logits import SCORE_NAMES, Kind, OutputPath, ScoreFormat, output_tensors
 from surefoot.models.options import ModelOptions
@@ -101,7 +102,9 @@ def choose_output(
             return decide_kind(
                 output.rows, traced.get(output.path), partial(extreme_rows, scores_of, images, output.width)
             )
-        return "logits" if options.kind == "logits" else "softmax" if output.width > 1 else "sigmoid"
+        if options.kind == "logits":
+            return "logits"
+        return "softmax" if output.width > 1 and not examples.multi_label else "sigmoid"
 
     candidates = [replace(each, kind=kind_of(each)) for each in candidates]
     chosen, warnings = candidates[0], []
@@ -114,6 +117,7 @@ def choose_output(
             "To judge another, give --set model.output=NAME."
         )
     kind = _checked_kind(name, chosen, trained)
+    _check_suits_task(name, chosen, trained, examples.multi_label)
     if isinstance(module, OnnxModule) and chosen.path:
         module.output_names = [str(chosen.path[0])]
     reason = "as you stated" if options.kind else "judging by its values on your images"
@@ -210,7 +214,7 @@ def _likeliest(candidates: list[_Candidate], traced: dict[OutputPath, Kind | Non
 
 
 def _checked_kind(name: str, output: _Candidate, trained: bool) -> Kind:
-    """Return the kind of the chosen output, or refuse one that is NaN, of unclear kind, or multi-label."""
+    """Return the kind of the chosen output, or refuse one that is NaN or of unclear kind."""
     # Where a trained model fails on only some images, the pass over the whole set stops with their names.
     if not (output.is_valid.any() if trained else output.is_valid.all()):
         raise InputError(f"{name} returns NaN or infinite scores. Check its weights and its normalisation.")
@@ -220,11 +224,21 @@ def _checked_kind(name: str, output: _Candidate, trained: bool) -> Kind:
             f"It is unclear whether {name} returns logits or probabilities: its values run from {lowest:.3g} to "
             f"{highest:.3g}, which does not fit the way in which they are made. {_STATE_KIND}"
         )
-    if output.kind == "sigmoid" and output.width > 1 and trained:
+    return output.kind
+
+
+def _check_suits_task(name: str, output: _Candidate, trained: bool, multi_label: bool) -> None:
+    """Refuse several sigmoids where the classes exclude each other, and anything but those where they do not."""
+    if multi_label and (output.kind == "softmax" or (output.width == 1 and trained)):
+        fault = "has one output" if output.width == 1 else "ends in a softmax, so its classes exclude each other"
         raise InputError(
-            f"{name} ends in {output.width} sigmoids that do not sum to 1, so it is a multi-label model, whose classes "
-            "may overlap. surefoot judges classes that exclude each other. Judge one label at a time, with a model "
-            "that returns only that label's output. If exactly one class is always right, give "
+            f"{name} {fault}, but the task is multi-label. Give a model with a sigmoid or a logit for each label, or "
+            "data with one class for each image."
+        )
+    if not multi_label and output.kind == "sigmoid" and output.width > 1 and trained:
+        mend = (
+            "So it is a multi-label model. For whole images, give --task multilabel. A segmenter's classes must "
+            "exclude each other, so judge one of its outputs at a time. If exactly one class is always right, give "
             "--set model.kind=probabilities, which rescales the outputs to sum to 1."
         )
-    return output.kind
+        raise multi_label_error(f"{name} ends in {output.width} sigmoids that do not sum to 1", True, mend)

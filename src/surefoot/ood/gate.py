@@ -123,9 +123,13 @@ class Gate(Score):
         novelty, fitted_on = _novelty(self.tensors, familiarities, output.logits), None
         if (ranks := self.tensors.get("ranks")) is not None:
             fitted_on = (nearest.cosine > SAME_IMAGE) & (ranks[1] > ranks[0])
-        # The odds against are those of wrong and familiar, right and unfamiliar, or wrong and unfamiliar.
-        score = -torch.stack([-right, novelty, novelty - right]).logsumexp(0)
-        return replace(output, score=score, novelty=novelty, fitted_on=fitted_on)
+        return replace(output, score=right_and_familiar(right, novelty), novelty=novelty, fitted_on=fitted_on)
+
+
+def right_and_familiar(right: Tensor, novelty: Tensor) -> Tensor:
+    """Join the log-odds of being right and those of being unfamiliar into the log-odds of being right and familiar."""
+    # The odds against are those of wrong and familiar, right and unfamiliar, or wrong and unfamiliar.
+    return -torch.stack([-right, novelty.expand_as(right), novelty - right]).logsumexp(0)
 
 
 def _is_thin(rows: LabelledPredictions) -> bool:

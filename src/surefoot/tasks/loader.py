@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,9 +21,10 @@ from surefoot.core.task import Task
 from surefoot.data.files import Split
 from surefoot.data.saved.logits import Kind
 from surefoot.models.options import ModelOptions
+from surefoot.models.preprocess import input_size
 from surefoot.models.registry import load_model
 
-_BLANK_SIDE = 128
+_BLANK_SIZES = (128, 128), (224, 224)  # the second is for the many classifiers that take only that
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,9 @@ class TaskLoader(ABC):
     name: ClassVar[str]
     options_type: ClassVar[type[Options]] = Options
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        """Check `options`, which is the user's [task] table."""
+    def __init__(self, options: Mapping[str, Any], is_stated: bool = False) -> None:
+        """Check `options`, which is the user's [task] table. `is_stated` says that the user named the task."""
+        self.is_stated = is_stated
         self.options = self.options_type.parse(dict(options), self.name)
         self.notes: list[str] = []  # for the report, on how the data was read
 
@@ -101,13 +104,17 @@ def saved_paths(members: Sequence[Any]) -> list[Path]:
 def output_for_blank_image(options: ModelOptions, module: nn.Module | None) -> Any:
     """Return what a copy of the model gives for a blank image, or None if it cannot be opened or run.
 
-    This is only for data in no known layout. The output tells which task's formats the error should list.
+    The output tells the task where the data cannot: data in no known layout, or with several kinds of truth.
     """
     with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():  # the user's code may raise anything
-        network = load_model(options, module).module.eval()
-        for channels in [options.channels] if options.channels else [3, 1]:
+        loaded = load_model(options, module)
+        network = loaded.module.eval()
+        stated = options.shape or (loaded.preprocess and input_size(loaded.preprocess))
+        for size, channels in product(
+            [stated] if stated else _BLANK_SIZES, [options.channels] if options.channels else [3, 1]
+        ):
             with suppress(Exception):
-                return network(torch.zeros(1, channels, *(options.shape or (_BLANK_SIDE, _BLANK_SIDE))))
+                return network(torch.zeros(1, channels, *size))
     return None
 
 

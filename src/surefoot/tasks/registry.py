@@ -5,6 +5,7 @@ from typing import Any
 
 from surefoot.core.errors import unknown_name
 from surefoot.core.task import Task
+from surefoot.data.classes import name_key
 from surefoot.tasks.classification.loader import ClassificationLoader
 from surefoot.tasks.classification.postprocessor import ClassifierPostprocessor
 from surefoot.tasks.classification.task import Classification, TopClassOnly
@@ -43,9 +44,9 @@ def choose_task_loader(table: Mapping[str, Any], fits: Callable[[type[TaskLoader
         ]
         return (knowing[0] if len(knowing) == 1 else next(filter(fits, TASK_LOADERS)))(options)
     known = {task_loader.name: task_loader for task_loader in TASK_LOADERS}
-    if name not in known:
+    if (key := name_key(str(name))) not in known:
         raise unknown_name("task", str(name), known)
-    return known[name](options)
+    return known[key](options, is_stated=True)
 
 
 def stored_name(task: Task) -> str:

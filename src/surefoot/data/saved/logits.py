@@ -46,7 +46,7 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
         why: The reason for a given `kind`, as a clause that follows "because".
         source: How messages refer to the numbers.
     """
-    scores = _shaped(values, source)
+    scores = shaped(values, source)
     lowest, highest = map(float, scores.aminmax())
     if math.isnan(lowest) or highest == math.inf:
         faulty = ~(scores < math.inf).all(-1)
@@ -76,7 +76,8 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
     return Logits(logits, floor, kind, why)
 
 
-def _shaped(values: NDArray[Any], source: str) -> Tensor:
+def shaped(values: NDArray[Any], source: str) -> Tensor:
+    """Check saved numbers, and return them as (members, N, width) floats."""
     if values.dtype.kind not in "biuf" or not 1 <= values.ndim <= 3 or not values.size:
         raise InputError(
             f"{source} holds {values.dtype} values of shape {values.shape}. "

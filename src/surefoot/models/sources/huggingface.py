@@ -43,11 +43,10 @@ def _load(name: str, options: ModelOptions, auto_class: str = "") -> LoadedModel
     with quiet_transformers() as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **options.arguments)
         auto_class = auto_class or _auto_class((config.architectures or [""])[0])
-        kind = getattr(config, "problem_type", None)
-        if kind == "regression" or (kind == "multi_label_classification" and config.num_labels > 1):
+        if getattr(config, "problem_type", None) == "regression":
             raise InputError(
-                f"{name} was trained for {kind}, so its outputs are not the chances of classes that exclude each "
-                "other. If they are, give --set model.arguments.problem_type=single_label_classification."
+                f"{name} was trained for regression, so its outputs are not the chances of classes. "
+                "If they are, give --set model.arguments.problem_type=single_label_classification."
             )
         build = partial(_create, config, auto_class)
         if not options.wants_own_weights:
@@ -132,8 +131,9 @@ def from_huggingface(module: nn.Module, config: Any) -> LoadedModel:
     classes = tuple(str(name) for _, name in sorted(config.id2label.items()))
     if all(name.startswith("LABEL_") for name in classes):  # transformers' placeholders
         classes = ()
+    multi_label = getattr(config, "problem_type", None) == "multi_label_classification" and config.num_labels > 1
     if (processor := find_processor(config)) is None:  # the user will be asked for the preprocessing
-        return LoadedModel(module, classes=classes)
+        return LoadedModel(module, classes=classes, multi_label=multi_label)
     reduces = bool(getattr(processor, "do_reduce_labels", False) or getattr(processor, "reduce_labels", None) is True)
     return LoadedModel(
         module,
@@ -142,6 +142,7 @@ def from_huggingface(module: nn.Module, config: Any) -> LoadedModel:
         knows_normalisation=True,
         classes=classes,
         reduces_labels=reduces,
+        multi_label=multi_label,
     )
 
 

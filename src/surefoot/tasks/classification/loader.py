@@ -12,8 +12,9 @@ from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
 from surefoot.core.options import Options
 from surefoot.core.task import Task
-from surefoot.data.classes import align, check_filed_once, name_key, numbered
+from surefoot.data.classes import align, check_filed_once, multi_label_error, name_key, numbered
 from surefoot.data.files import Split
+from surefoot.data.label_sets import listing_several
 from surefoot.data.saved.logits import Kind
 from surefoot.data.sources import open_images
 from surefoot.data.splits import subset
@@ -56,7 +57,16 @@ class ClassificationLoader(TaskLoader):
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
         check_filed_once(data)
         classes = (options.class_names() or _classes(data)) if to_train else None
-        return open_classifier(options, module, train_classes=classes, data_preprocess=data.preprocess, data=data)
+        if to_train and not self.is_stated and (example := listing_several(data.classes or ())):
+            raise multi_label_error(f"{data.name} has the label '{example}', which lists several classes")
+        return open_classifier(
+            options,
+            module,
+            train_classes=classes,
+            data_preprocess=data.preprocess,
+            data=data,
+            multi_label=False if self.is_stated else None,
+        )
 
     def align(self, images: ImageSet, model: Model) -> ImageSet:
         return align(images, model.classes, model.aliases)

@@ -16,7 +16,7 @@ from surefoot.core.foreign_errors import summarise
 from surefoot.core.images import ImageSet, Lazy, Preprocess
 from surefoot.core.model import Model
 from surefoot.core.process import keeping_generators
-from surefoot.data.classes import align
+from surefoot.data.classes import align, multi_label_error
 from surefoot.data.decode import as_floats, is_unbounded, native_shape, prepare
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.data.splits import shuffled_ranks
@@ -53,6 +53,7 @@ def open_classifier(
     train_classes: tuple[str, ...] | None = None,
     data_preprocess: Preprocess | None = None,
     data: ImageSet | None = None,
+    multi_label: bool | None = None,
 ) -> Model:
     """Load a classifier, and try it on a few images to learn how it must be run.
 
@@ -62,9 +63,13 @@ def open_classifier(
         train_classes: The classes to train on, if the run trains. `Model.fresh` then makes a network for them.
         data_preprocess: What the user's Dataset does to its images itself, if it is one.
         data: Labelled images, which show what the model's outputs mean. Without them, noise is used.
+        multi_label: Whether each output is a sigmoid of its own. None reads the model as single-label, but raises a
+            `MultiLabelError` if its source says otherwise.
     """
     loaded = load_with_weights(options, module, to_train=train_classes is not None)
     name = loaded.name
+    if multi_label is None and loaded.multi_label and train_classes is None:
+        raise multi_label_error(f"the configuration of {name} says that it is a multi-label model", settles=True)
     first = None if data is None or data.images is None else data.images[0]
     preprocess, origin = choose_preprocess(
         loaded, options, data_preprocess, trained=loaded.trained, unbounded_files=is_unbounded(first)
@@ -80,6 +85,7 @@ def open_classifier(
     if data is not None:
         sampled = SampledImages(data, preprocess)
         examples = Examples(sampled.inputs(preprocess), as_rows, partial(sampled.labels, names_of))
+    examples = replace(examples, multi_label=bool(multi_label))
     scores, notes, warnings = choose_outputs(loaded, options, examples, to_train=train_classes is not None)
     loaded = _named_by_checkpoint(loaded, saved, scores.classes)
     arguments = {}

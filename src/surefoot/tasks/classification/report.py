@@ -1,5 +1,9 @@
 """A classifier's tables and pictures."""
 
+from collections.abc import Callable
+
+from torch import Tensor
+
 from surefoot.core.exhibits import CLASS_TABLE, Gallery, Table, cell, plain_name
 from surefoot.core.task import Evidence
 from surefoot.metrics.by_image import KeptAnswers
@@ -7,6 +11,10 @@ from surefoot.metrics.per_class import PerClass
 from surefoot.tasks.pictures import FOOLED_TITLE, picture
 
 _PICTURES = 16
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    return logits.softmax(0)
 
 
 def class_table(evidence: Evidence, classes: tuple[str, ...]) -> Table:
@@ -44,13 +52,16 @@ def mistakes_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
     return Gallery("The most confident mistakes", explanation, tuple(pictures))
 
 
-def fooled_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
+def fooled_gallery(
+    evidence: Evidence, classes: tuple[str, ...], to_probs: Callable[[Tensor], Tensor] = _softmax
+) -> Gallery:
+    """Picture the unknown images with the surest answers. `to_probs` turns one image's logits into probabilities."""
     positions = KeptAnswers.of(evidence.evaluation).surest(_PICTURES)
     kinds = evidence.images.kinds
     pictures = []
     for position, (batch, run) in zip(positions, evidence.replay(positions), strict=True):
         assert batch.images is not None
-        confidence, predicted = run().logits[0].softmax(0).max(0)
+        confidence, predicted = to_probs(run().logits[0]).max(0)
         really = f"really “{kinds[position]}”" if kinds else evidence.images.ids[position]
         pictures.append(picture(batch.images[0], f"“{classes[predicted]}” at {confidence:.1%}\n{really}"))
     explanation = f"Those on which {plain_name(evidence.method)} was surest, and what it took them for."

@@ -47,7 +47,7 @@ def open_for_run(members: Sequence[Any], truth: Any, labelled: bool, kind: Kind 
         if like is not None:
             labels, top_label = (_renumbered(like.task.classes, first.classes, side) for side in (labels, top_label))
         logits = [_top_label_rows(logits[0], top_label)]
-    digests = _row_digests(first.ids, logits[0])
+    digests = row_digests(first.ids, logits[0])
     images = ImageSet(first.name, first.ids, None, labels, digests, first.classes, first.groups, outputs=tuple(logits))
     notes = tuple(note for file in files for note in file.notes)
     reading = {"kind": first.kind, "stated": kind, "floor": floor, "metadata": declared_metadata()}
@@ -87,26 +87,30 @@ def open_for_guard(source: Any, kind: Kind | None, task: Task, reading: Mapping[
 def _read(
     source: Any, kind: Kind | None, truth: Any = None, labelled: bool = False, top1: bool = False
 ) -> SavedOutputs:
-    if _is_table(source):
+    if is_table(source):
         return read_outputs(source, truth, kind, labelled, top1)
     if labelled and (truth is None or isinstance(truth, str | PathLike)):
         raise InputError("Outputs in memory need their labels in memory: score(outputs, labels).")
     return outputs_from_arrays(source, truth, kind)
 
 
-def _is_table(source: Any) -> bool:
+def is_table(source: Any) -> bool:
+    """Say whether outputs are in a file or a data frame, and not in a plain array."""
     return isinstance(source, str | PathLike) or is_frame(source)
+
+
+def guard_input(source: Any, classes: Sequence[str]) -> Any:
+    """Refuse images in place of outputs, and turn one row of a data frame into a data frame."""
+    if isinstance(source, str | PathLike) and ((path := Path(source).expanduser()).is_dir() or is_image(path.name)):
+        raise InputError(f"{path}: this guard has no model, so it takes a file of outputs, as score does.")
+    return source.to_frame("0").T.reset_index(drop=True) if _is_row_of_frame(source, classes) else source
 
 
 def _checked_source(
     source: Any, kind: Kind | None, classes: Sequence[str], reading: Mapping[str, Any]
 ) -> tuple[Any, Kind | None]:
     """Return a guard's input as a table or a batch of rows, with the kind of its values if that is known."""
-    if isinstance(source, str | PathLike) and ((path := Path(source).expanduser()).is_dir() or is_image(path.name)):
-        raise InputError(f"{path}: this guard has no model, so it takes a file of outputs, as score does.")
-    if _is_row_of_frame(source, classes):
-        source = source.to_frame("0").T.reset_index(drop=True)
-    if _is_table(source):
+    if is_table(source := guard_input(source, classes)):
         return source, kind or reading.get("stated")
     values = as_numbers(source)
     if values.dim() == 1 and len(classes) > 2:
@@ -152,7 +156,7 @@ def _top_label_rows(logits: Tensor, top_label: Tensor) -> Tensor:
     return torch.cat([logits, top_label[:, None].float()], dim=1)
 
 
-def _row_digests(ids: Sequence[str], logits: Tensor) -> list[bytes]:
+def row_digests(ids: Sequence[str], logits: Tensor) -> list[bytes]:
     """Identify each row by its id and its outputs, so that it is known in another file. Bare row numbers give none."""
     if ids[0] == "0":
         return []

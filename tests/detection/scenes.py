@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+from hotcoco import mask as rle
 from PIL import Image
 
 import surefoot
@@ -86,3 +87,28 @@ def voc_xml(objects, size=(64, 48)):
 
     body = "".join(entry(*each) for each in objects)
     return f"<annotation><size><width>{size[0]}</width><height>{size[1]}</height></size>{body}</annotation>"
+
+
+def blob_scene(seed, images=12, size=(200, 150)):
+    """COCO's truth and results for ragged masks of every size. Crowds are uncompressed run-length codes."""
+    random, objects, shapes, results = np.random.default_rng(seed), [], [], []
+
+    def blob(centre, radius):
+        points = centre + radius * random.uniform(0.7, 1.1, 9) * np.exp(2j * np.pi * np.arange(9) / 9)
+        polygon = [np.column_stack([points.real, points.imag]).round(1).ravel().tolist()]
+        return polygon, rle.merge(rle.frPyObjects(polygon, *size[::-1]))
+
+    for image in range(images):
+        for _ in range(random.integers(0, 6)):
+            centre, radius = complex(*random.uniform(30, 130, 2)), random.choice([12, 30, 70])
+            (polygon, code), label, is_crowd = blob(centre, radius), int(random.integers(1, 3)), random.random() < 0.2
+            edges = np.flatnonzero(np.diff(rle.decode(code).ravel("F"), prepend=0))
+            runs = {"size": size[::-1], "counts": np.diff([0, *edges, size[0] * size[1]]).tolist()}
+            objects.append((image, label, rle.toBbox(code).tolist(), int(is_crowd)))
+            shapes.append({"segmentation": runs if is_crowd else polygon, "area": int(rle.area(code))})
+            for _ in range(random.integers(0, 4)):
+                _, code = blob(centre + complex(*random.normal(0, radius / 12, 2)), radius * random.choice([1, 1, 0.6]))
+                (entry,) = results_of([(image, label, rle.toBbox(code).tolist(), int(random.integers(1, 21)) / 20)])
+                results.append(entry | {"segmentation": code | {"counts": code["counts"].decode()}})
+    truth = truth_of(objects, images, [(1, "a"), (2, "b")], size)
+    return truth | {"annotations": [one | two for one, two in zip(truth["annotations"], shapes, strict=True)]}, results

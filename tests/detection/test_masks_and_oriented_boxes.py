@@ -1,16 +1,29 @@
-"""Instance masks and oriented boxes are refused by name, unless the user asks for upright boxes alone."""
+"""Instance masks and oriented boxes are matched by their own IoU, as pycocotools and shapely compute it."""
 
+import contextlib
+import io
+import json
+
+import numpy as np
 import pytest
 import torch
-from detection.scenes import results_of, squares, truth_of, voc_xml, written
+from detection.scenes import blob_scene, results_of, squares, table, truth_of, values, voc_xml, written
+from PIL import Image, ImageDraw
+from pycocotools import mask as rle
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from shapely import Polygon
 
 import surefoot
 from surefoot import InputError
+from surefoot.engine.findings import CLEAN, Condition
 
 OBJECTS = [(image, 1, [20, 20, 40, 40]) for image in range(3)]
 TRUTH, RESULTS = truth_of(OBJECTS, 3, size=(100, 100)), results_of((*each, 0.9) for each in OBJECTS)
-RLE = {"size": [100, 100], "counts": "0" * 200_000}
-DIAMOND = ".4 .2 .6 .4 .4 .6 .2 .4"
+DIAMOND, HEXAGON = ".4 .2 .6 .4 .4 .6 .2 .4", ".3 .2 .5 .2 .6 .4 .5 .6 .3 .6 .2 .4"
+OUTLINED = TRUTH | {
+    "annotations": [each | {"segmentation": [[40, 20, 60, 40, 40, 60]]} for each in TRUTH["annotations"]]
+}
 BOXES_ONLY = {"task.boxes_only": True}
 QUICK = {"methods": "vanilla", "shifts": "none", "progress": False}
 
@@ -28,12 +41,32 @@ def score(folder, boxes=RESULTS, truth=TRUTH, settings=None):
     return surefoot.score(*paths, methods="vanilla", settings=settings or {})
 
 
-@pytest.mark.parametrize("shape", [RLE, [[40, 20, 60, 40, 40, 60, 20, 40]]])
-def test_saved_masks_are_judged_by_their_boxes_only_if_asked(tmp_path, shape):
-    masks = [each | {"segmentation": shape} for each in RESULTS]
-    with pytest.raises(InputError, match=r"found\.json holds instance masks.*task\.boxes_only=true"):
-        score(tmp_path, masks)
-    assert score(tmp_path, masks, settings=BOXES_ONLY)["map"] == 1
+def coco_stats(truth, results, kind):
+    """mAP, mAP50, mAP75, and the mAP of small, medium and large objects."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        annotations = COCO(truth)
+        evaluation = COCOeval(annotations, annotations.loadRes(json.loads(json.dumps(results))), kind)
+        evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+    return evaluation.stats[:6].tolist()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_mask_map_equals_pycocotools(tmp_path, seed):
+    truth, results = blob_scene(seed)
+    bare = [{key: value for key, value in each.items() if key != "bbox"} for each in results]
+    found = score(tmp_path, bare if seed else results, truth)
+    ours = [found[name] for name in ("mask_map", "mask_map50", "mask_map75")]
+    ours += [row["mask_map"] for row in table(found.findings, "by_size")]
+    assert ours == pytest.approx(coco_stats(tmp_path / "truth.json", bare, "segm"), abs=1e-9)
+    assert found["map"] == pytest.approx(coco_stats(tmp_path / "truth.json", results, "bbox")[0], abs=1e-9)
+    assert 0 < found["mask_map"] != found["map"]
+
+
+def test_right_boxes_with_wrong_masks_are_false_alarms(tmp_path):
+    other_half = [each | {"segmentation": [[40, 20, 40, 60, 20, 40]]} for each in RESULTS]
+    found = score(tmp_path, other_half, OUTLINED)
+    assert [found[name] for name in ("map", "mask_map", "accuracy", "recall")] == [1, 0, 0, 0]
+    assert score(tmp_path, other_half, OUTLINED, BOXES_ONLY)["accuracy"] == 1
 
 
 @pytest.mark.parametrize("shape", [None, [], [[]], [[20, 20, 60, 20, 60, 60, 20, 60]]])
@@ -41,58 +74,188 @@ def test_a_segmentation_that_adds_nothing_to_the_box_is_no_mask(tmp_path, shape)
     assert score(tmp_path, [each | {"segmentation": shape} for each in RESULTS])["map"] == 1
 
 
-@pytest.mark.parametrize(
-    ("boxes", "kind"),
-    [
-        ([{"image_id": 0, "category_id": 1, "score": 0.9, "segmentation": RLE}], "instance masks"),
-        ({"0.txt": f"0 {DIAMOND} .3 .3 .9\n0 {DIAMOND} .3 .3 .3 .2 .8"}, "instance masks"),
-        ({"0.txt": f"0 {DIAMOND} .3 .3 .9"}, "instance masks"),
-        ({"0.txt": f"0 {DIAMOND} .9"}, "oriented"),
-        ([{"image_id": 0, "category_id": 1, "score": 0.9, "rbox": [40, 40, 20, 20, 1]}] * 3000, "oriented"),
-        ([each | {"bbox": [40, 40, 20, 20, 30]} for each in RESULTS], "oriented"),
-        ({"Task1_plane.txt": "P0001 0.9 40 20 60 40 40 60 20 40"}, "oriented"),
-    ],
-)
-def test_other_saved_shapes_are_named(tmp_path, boxes, kind):
-    with pytest.raises(InputError, match=kind):
-        score(tmp_path, boxes)
+def test_an_object_with_no_outline_is_not_judged(tmp_path):
+    truth = OUTLINED | {"annotations": [*OUTLINED["annotations"][:2], TRUTH["annotations"][2]]}
+    found = score(tmp_path, [each | {"segmentation": [[40, 20, 60, 40, 40, 60]]} for each in RESULTS], truth)
+    assert (found["tp"], found["fp"], found["fn"]) == (2, 0, 0)
+    assert any("1 objects" in note and "no outline" in note for note in found.findings.notes)
+
+
+def test_yolo_outlines_are_masks(tmp_path):
+    """The second outline has the hexagon's box and under half of its area. The last mask is empty."""
+    lines = {"0.txt": f"0 {HEXAGON} .9", "1.txt": "0 .2 .2 .3 .2 .6 .6 .55 .6 .2 .25 .8\n0 .4"}
+    found = score(tmp_path, lines, {f"labels/{name}": f"0 {HEXAGON}" for name in lines})
+    assert (found["map50"], found["tp"], found["fp"], found["fn"]) == (1, 1, 2, 1)
+
+
+def rotated(random, count):
+    centres, sides = random.uniform(30, 70, (count, 1, 2)), random.uniform(5, 28, (count, 1, 2))
+    angles = random.uniform(0, np.pi, count) * (random.random(count) < 0.8)
+    turns = np.array([[np.cos(angles), np.sin(angles)], [-np.sin(angles), np.cos(angles)]]).transpose(2, 0, 1)
+    return (centres + np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * sides / 2 @ turns).round(2)
+
+
+def text(corners, scale=1):
+    return " ".join(f"{value / scale:.6f}" for value in corners.ravel())
+
+
+@pytest.mark.parametrize("form", ["yolo", "dota", "task1", "json"])
+def test_oriented_boxes_are_matched_by_shapelys_iou(tmp_path, form):
+    random = np.random.default_rng(0)
+    true = rotated(random, 60)
+    found = (true + random.normal(0, 1.5, true.shape) * (np.arange(60) > 4)[:, None, None] / 2).round(2)
+    found = (found + random.normal(0, 2, (60, 1, 2)) * (np.arange(60) > 2)[:, None, None]).round(2)
+    found[::2] = found[::2, ::-1]
+    truth = {f"labelTxt/{at}.txt": f"gsd:0.1\n{text(each)} small vehicle 0" for at, each in enumerate(true)}
+    boxes = {
+        "yolo": {f"{at}.txt": f"0 {text(each, 100)} .9" for at, each in enumerate(found)},
+        "dota": {f"{at}.txt": f"{text(each)} small vehicle .9" for at, each in enumerate(found)},
+        "task1": {"Task1_small vehicle.txt": "\n".join(f"{at} .9 {text(each)}" for at, each in enumerate(found))},
+        "json": [
+            {"image_id": at, "category_id": 0, "score": 0.9, "rbox": [0] * 5, "poly": each.ravel().tolist()}
+            for at, each in enumerate(found)
+        ],
+    }[form]
+    if form == "yolo":
+        truth = {f"labels/{at}.txt": f"0 {text(each, 100)}" for at, each in enumerate(true)}
+    pairs = [(Polygon(first), Polygon(second)) for first, second in zip(true, found, strict=True)]
+    ious = np.array([first.intersection(second).area / first.union(second).area for first, second in pairs])
+    rows = table(score(tmp_path, boxes, truth).findings, "boxes")
+    assert 10 < (ious >= 0.5).sum() < 55
+    ours = [row["iou"] for row in sorted(rows, key=lambda row: int(row["id"].removesuffix(".txt")))]
+    assert ours == pytest.approx(np.where(ious >= 0.5, ious, 0), abs=1e-9)
+
+
+def test_a_difficult_object_of_dota_is_ignored(tmp_path):
+    truth = {"labelTxt/a.txt": "40 20 60 40 40 60 20 40 ship 0\n1 1 9 2 8 9 0 8 ship 1"}
+    assert score(tmp_path, {"Task1_ship.txt": "a .9 40 20 60 40 40 60 20 40"}, truth)["map"] == 1
 
 
 TURNED = "<attributes><attribute><name>rotation</name><value>30.0</value></attribute></attributes>"
+BOX_LINE = {"0.txt": "0 .4 .4 .4 .4 .9"}
+
+
+def with_masks(shape):
+    return [each | {"segmentation": shape} for each in RESULTS]
 
 
 @pytest.mark.parametrize(
-    "truth",
+    ("boxes", "truth", "message"),
     [
-        {"labels/0.txt": f"0 {DIAMOND}"},
-        {"labelTxt/0.txt": "imagesource:GoogleEarth\ngsd:0.1\n40 20 60 40 40 60 20 40 small-vehicle 0"},
-        {"0.xml": voc_xml([("a", (1, 1, 9, 9), "<robndbox><angle>1</angle></robndbox>")])},
-        {"0.xml": voc_xml([("a", (1, 1, 9, 9), TURNED)])},
-        TRUTH | {"annotations": [each | {"attributes": {"rotation": 30.0}} for each in TRUTH["annotations"]]},
+        (with_masks([[40, 20, 60, 40, 40, 60]]), TRUTH, r"only boxes.*task\.boxes_only=true"),
+        (with_masks({"size": [50, 50], "counts": [2500]}), OUTLINED, "mask of 50×50, but the image is 100×100"),
+        (with_masks({"size": [100, 100], "counts": "!?"}), OUTLINED, r"found\.json, image 0\.png, has a mask that"),
+        (with_masks([[0, 0, 1e9, 0, 5, 5]]), OUTLINED, "far outside the image"),
+        (with_masks("abc"), OUTLINED, "has a mask that cannot be read"),
+        ({"0.txt": f"0 {HEXAGON}"}, OUTLINED, "save_conf=True"),
+        ({"0.txt": f"0 {DIAMOND} .9"}, {"labels/0.txt": "0 .4 .4 .4 .4"}, r"four corners.*task\.boxes_only=true"),
+        ([each | {"bbox": [40, 40, 20, 20, 30]} for each in RESULTS], TRUTH, "by their angles"),
+        (BOX_LINE, {"labels/0.txt": f"0 {DIAMOND}"}, r"are oriented.*task\.boxes_only=true"),
+        (BOX_LINE, {"labelTxt/0.txt": "40 20 60 40 40 60 20 40 ship 0\n40 20 ship"}, "a line should be"),
+        (BOX_LINE, {"0.xml": voc_xml([("a", (1, 1, 9, 9), "<robndbox><angle>1</angle></robndbox>")])}, "angles"),
+        (BOX_LINE, {"0.xml": voc_xml([("a", (1, 1, 9, 9), TURNED)])}, "angles"),
+        (RESULTS, TRUTH | {"annotations": [TRUTH["annotations"][0] | {"attributes": {"rotation": 30}}]}, "angles"),
     ],
 )
-def test_oriented_ground_truth_is_named(tmp_path, truth):
-    with pytest.raises(InputError, match=r"oriented \(rotated\) boxes"):
-        score(tmp_path, {"0.txt": "0 .4 .4 .4 .4 .9"}, truth)
+def test_what_cannot_be_judged_is_named(tmp_path, boxes, truth, message):
+    with pytest.raises(InputError, match=message):
+        score(tmp_path, boxes, truth)
+
+
+def test_keypoints_are_not_read_as_an_outlines_box(tmp_path):
+    with pytest.raises(InputError, match="keypoints"):
+        score(tmp_path, {"0.txt": "0 .4 .4 .4 .4 .3 .3 1 .5 .5 1 .9"}, {"labels/0.txt": "0 .4 .4 .4 .4"}, BOXES_ONLY)
 
 
 @pytest.mark.parametrize(
-    ("outline", "settings"), [(DIAMOND, BOXES_ONLY), (f"{DIAMOND} .3 .3", {}), (".2 .2 .6 .2 .6 .6 .2 .6", {})]
+    ("outline", "settings"), [(DIAMOND, BOXES_ONLY), (HEXAGON, {}), (".2 .2 .6 .2 .6 .6 .2 .6", {})]
 )
 def test_yolo_outlines_are_truth_for_boxes(tmp_path, outline, settings):
-    assert score(tmp_path, {"0.txt": "0 .4 .4 .4 .4 .9"}, {"labels/0.txt": f"0 {outline}"}, settings)["map"] == 1
+    assert score(tmp_path, BOX_LINE, {"labels/0.txt": f"0 {outline}"}, settings)["map"] == 1
 
 
-def test_a_model_that_predicts_masks(tmp_path):
+def bars(folder, count=10):
+    """A YOLO set of black images of 120 by 90, each with one white, tilted bar."""
+    for number in range(count):
+        turn = np.exp(1j * (0.3 + number / 4))
+        points = 55 + number + 45j + turn * np.array([-25 - 9j, 25 - 9j, 25 + 9j, -25 + 9j])
+        corners = np.column_stack([points.real, points.imag])
+        image = Image.new("RGB", (480, 360))
+        ImageDraw.Draw(image).polygon((corners * 4).ravel().tolist(), "white")
+        written(folder / "labels" / f"{number}.txt", f"0 {text(corners / [120, 90])}")
+        (folder / "images").mkdir(exist_ok=True)
+        image.reduce(4).save(folder / "images" / f"{number}.png")
+    return folder
+
+
+def bright_mask(images):
+    """Finds the bright pixels. On noise it finds nothing, and then gives no masks either."""
+    found = []
+    for mask in images[:, 0] > 0.5:
+        points = mask.nonzero().flip(1)
+        box = torch.cat([points.amin(0), points.amax(0) + 1])[None] if 0 < mask.float().mean() < 0.3 else None
+        found.append(([], [], []) if box is None else (box, [0.9], [0], mask[None, None].float()))
+    return found
+
+
+def bright_bar(images):
+    """Fits a rectangle to the bright pixels, by their moments."""
+    found = []
+    for mask in images[:, 0] > 0.5:
+        points = mask.nonzero().flip(1) + 0.5
+        variances, axes = torch.linalg.eigh(points.T.cov())
+        corners = torch.tensor([[-1.0, -1], [1, -1], [1, 1], [-1, 1]]) * (3 * variances).sqrt() @ axes.T
+        found.append({"boxes": (corners + points.mean(0))[None], "scores": [0.9], "labels": [0]})
+    return found
+
+
+@pytest.mark.parametrize(("model", "metric"), [(bright_mask, "mask_map"), (bright_bar, "map")])
+def test_a_right_model_stays_right_when_mirrored_or_warped(tmp_path, model, metric):
+    shifts = {"rotation": [30], "elastic": [1]}
+    found = surefoot.audit(model, bars(tmp_path), classes=["bar"], methods="vanilla,tta", shifts=shifts, progress=False)
+    # A bar that is bent is no longer quite a quadrilateral.
+    for condition, iou in ((CLEAN, 75), (Condition("test", "rotation", 30), 75), (Condition("test", "elastic", 1), 50)):
+        assert [values(found.findings, method, condition)[f"{metric}{iou}"] for method in ("vanilla", "tta")] == [1, 1]
+    assert not any("generous" in note for note in found.findings.notes)
+
+
+def test_masks_are_judged_at_the_annotated_size(tmp_path):
+    assert surefoot.audit(bright_mask, bars(tmp_path), classes=["bar"], size=(60, 80), **QUICK)["mask_map75"] == 1
+
+
+def test_a_models_masks_need_outlines_or_boxes_only(tmp_path):
     def segment(images):
-        return [{"boxes": [[10, 8, 26, 24]], "scores": [0.9], "labels": [0], "masks": torch.ones(1, 1, 48, 64)}]
+        return [{"boxes": [[10, 8, 26, 24]], "scores": [0.9], "labels": [0], "masks": images[:1, 0]}]
 
     data, options = squares(tmp_path, 1), {"classes": ["red", "green"], **QUICK}
-    with pytest.raises(InputError, match="predicts instance masks"):
+    with pytest.raises(InputError, match="only boxes"):
         surefoot.audit(segment, data, **options)
     assert surefoot.audit(segment, data, settings=BOXES_ONLY, **options)["map"] == 1
 
 
-def test_a_model_that_predicts_oriented_boxes(tmp_path):
-    with pytest.raises(InputError, match="oriented"):
+def test_a_model_that_gives_angles(tmp_path):
+    with pytest.raises(InputError, match="four corners"):
         surefoot.audit(lambda _: [([[9, 9, 4, 4, 0.5]], [0.9], [0])], squares(tmp_path, 1), classes=["red"], **QUICK)
+
+
+def test_mask_rcnn_gives_torchvisions_own_masks(tmp_path):
+    """An untrained network is judged on a Dataset of its own output, so any pixel that differs would lower the IoU."""
+    from torchvision.models.detection import MaskRCNN
+    from torchvision.models.detection.rpn import AnchorGenerator
+    from torchvision.ops import MultiScaleRoIAlign
+
+    torch.manual_seed(0)
+    backbone = torch.nn.Conv2d(3, 8, 4, 4)
+    backbone.out_channels = 8
+    pools = {f"{name}_roi_pool": MultiScaleRoIAlign(["0"], size, 2) for name, size in (("box", 3), ("mask", 4))}
+    sizes = {"min_size": 48, "max_size": 64, "rpn_post_nms_top_n_test": 4, "box_score_thresh": 0.001}
+    model = MaskRCNN(backbone, 2, rpn_anchor_generator=AnchorGenerator(((24,),), ((1.0,),)), **pools, **sizes).eval()
+    model.roi_heads.mask_predictor.mask_fcn_logits.bias.data.zero_()
+    images = torch.rand(2, 3, 48, 64)
+    with torch.no_grad():
+        targets = [each | {"masks": each["masks"][:, 0] > 0.5} for each in model(images)]
+    data = torch.utils.data.Subset(list(zip(images, targets, strict=True)), range(2))
+    found = surefoot.audit(model, data, settings={"task.threshold": 0.01}, **QUICK)
+    assert all(rle.area(rle.encode(np.asfortranarray(mask))) > 0 for each in targets for mask in each["masks"])
+    assert found["fp"] == found["fn"] == 0
+    assert min(row["iou"] for row in table(found.findings, "boxes")) > 0.99

@@ -33,7 +33,7 @@ def yolo_text(folder, line="{label} {x} 0.65 0.4 0.3 0.9\n"):
     [
         ([each | {"bbox": [40, 50, 80, 80]} for each in RESULTS], TRUTH, "x, y, width, height.*outside their images"),
         ([each | {"bbox": [0.4, 0.5, 0.4, 0.3]} for each in RESULTS], TRUTH, "first two pixels"),
-        ([{"image_id": 0, "category_id": 1, "score": 1, "segmentation": {}}], TRUTH, "needs .*bbox"),
+        ([{"image_id": 0, "category_id": 1, "score": 1, "segmentation": {}}], TRUTH, "instance masks.*only boxes"),
         (RESULTS, TRUTH | {"annotations": [{"image_id": 0, "segments_info": []}]}, "panoptic"),
         (RESULTS, TRUTH | {"images": [each | {"neg_category_ids": []} for each in TRUTH["images"]]}, "LVIS"),
     ],

@@ -87,7 +87,6 @@ class Task(ABC):
         embeds_patches: `with_embedding` reads the encoder's patch tokens as well as its vector.
         alarm_metric: The name of the metric that `false_alarms` counts.
         default_shifts: The shifts that an audit applies when the user names none.
-        shift_notes: A caveat that the report must give if a shift is run, by that shift's name.
     """
 
     classes: tuple[str, ...]
@@ -100,7 +99,6 @@ class Task(ABC):
     embeds_patches: ClassVar[bool] = False
     alarm_metric: ClassVar[str] = "false_alarms"
     default_shifts: ClassVar[tuple[str, ...]] = ("noise", "blur", "rotation")
-    shift_notes: ClassVar[Mapping[str, str]] = {}
 
     @property
     @abstractmethod
@@ -134,6 +132,11 @@ class Task(ABC):
             targets: The batch's labels, masks or boxes, or None if it is unlabelled.
             warp: How each image was moved. Class labels do not change under it.
         """
+
+    @property
+    def shift_notes(self) -> Mapping[str, str]:
+        """A caveat that the report must give if a shift is run, by that shift's name."""
+        return {}
 
     def flipped_back(self, raw: Raw, axes: tuple[int, ...]) -> Raw:
         """Undo, in a network's output, a mirroring of its images. A class for a whole image needs no change.

@@ -66,7 +66,8 @@ def class_results(findings: Findings) -> list[ClassResult]:
             row["recall"] = row["boxes"] * (row["precision"] or 0) / support
         trials = min(support, blocks.get(name, findings.groups))
         iou = _estimate(row, "iou") if "iou" in row else None
-        precision, average_precision = (_estimate(row, column).value for column in ("precision", "map50"))
+        ap_column = f"{findings.profile.quality}50"  # map50 or mask_map50, for a detector
+        precision, average_precision = (_estimate(row, column).value for column in ("precision", ap_column))
         results.append(ClassResult(name, support, trials, _estimate(row, "recall"), precision, iou, average_precision))
     return sorted(results, key=lambda result: (result.recall.value, -result.support))
 

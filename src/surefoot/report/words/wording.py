@@ -23,6 +23,7 @@ _PLAIN = {
     "miou": "overlap with the truth (mIoU)",
     "foreground_iou": "overlap with the true foreground",
     "map": "average precision (mAP)",
+    "mask_map": "average precision of the masks (mask mAP)",
 }
 
 

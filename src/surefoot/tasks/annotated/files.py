@@ -1,12 +1,23 @@
 """Finding the images that annotations name, and PASCAL VOC's lists of the images in each split."""
 
+import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
 from surefoot.core.errors import InputError, some
 from surefoot.data.documents import read_lines
-from surefoot.data.files import Split, files_in, find_entry, find_images, name_as_text, of_split, split_named_in
+from surefoot.data.files import (
+    IMAGE_SUFFIXES,
+    Split,
+    files_in,
+    find_entry,
+    find_images,
+    is_image,
+    name_as_text,
+    of_split,
+    split_named_in,
+)
 
 
 def find_files(names: Sequence[str], folders: Sequence[Path], source: object) -> tuple[Path, list[str]]:
@@ -31,6 +42,14 @@ def find_files(names: Sequence[str], folders: Sequence[Path], source: object) ->
         f"{source} annotates images that are missing from {some(places or folders, 3)}, or are there twice: "
         f"{some(fewest)}. Put each there once."
     )
+
+
+def find_file(name: str, folders: Sequence[Path]) -> Path | None:
+    """Find one image by its path, with or without a suffix, if it is there. No folder is searched or listed."""
+    suffixes = [""] if is_image(name) else [case(each) for each in IMAGE_SUFFIXES for case in (str.lower, str.upper)]
+    names = dict.fromkeys([name, PurePosixPath(name).name])
+    files = (folder / (each + suffix) for folder in folders for each in names for suffix in suffixes)
+    return next(filter(os.path.isfile, files), None)  # unlike `Path.is_file`, this raises for no name
 
 
 def find_list(root: Path, kind: str, split: Split, annotated: Collection[str]) -> Path | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -31,6 +32,9 @@ class Objects:
     # that left the frame and was put back on its edge.
     sides: Tensor | None = field(default=None, compare=False)
     shapes: Shapes | None = field(default=None, metadata=OPTIONAL)  # each object's mask or oriented box
+    # The area that COCO states for each object, which decides its size in place of its box's. 0 where it states none.
+    areas: tuple[float, ...] = field(default=(), metadata=OPTIONAL)
+    folders: Sequence[Path] = field(default=(), compare=False)  # beside saved boxes: where the image may be found
 
     @property
     def frame(self) -> Tensor:

@@ -17,14 +17,15 @@ from surefoot.models.options import ModelOptions
 from surefoot.models.registry import family_of
 from surefoot.tasks.detection.data.annotations import aligned
 from surefoot.tasks.detection.data.sources import open_set
+from surefoot.tasks.detection.data.true_shapes import with_shapes
 from surefoot.tasks.detection.models.opening import is_detector, open_detector
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.report.export import check_destination
 from surefoot.tasks.detection.saved import results
 from surefoot.tasks.detection.saved.numbering import guard_numbering
 from surefoot.tasks.detection.saved.reader import Joined, join_labelled, join_unlabelled
+from surefoot.tasks.detection.shapes import Shape
 from surefoot.tasks.detection.task import Detection
-from surefoot.tasks.detection.unsupported import masks_error, oriented_error
 from surefoot.tasks.loader import Saved, TaskLoader, output_for_blank_image, saved_paths
 
 
@@ -33,6 +34,7 @@ class DetectionLoader(TaskLoader):
     options_type = DetectionOptions
     options: DetectionOptions
     _numbers: tuple[int, ...] = ()  # each model label's class, or -1; set once a model is open
+    _shape: Shape = "box"  # what the detections are judged by; set with the model or the saved test set
     _test: Joined  # the test set, once its saved boxes are open
 
     @classmethod
@@ -48,11 +50,9 @@ class DetectionLoader(TaskLoader):
         boxes_only = self.options.boxes_only
         with reading(members[0]):
             files = [results.read(path, self.options.names) for path in saved_paths(members)]
-            for file in files:
-                if file.has_masks and not boxes_only:
-                    raise masks_error(f"{file.path} holds")
             if like is None:
                 joined = self._test = join_labelled(files, truth, None, boxes_only)
+                self._shape = joined.shape
             elif labelled:
                 joined = join_labelled(files, truth, self._test, boxes_only)
             else:
@@ -77,23 +77,23 @@ class DetectionLoader(TaskLoader):
 
     def open_data(self, source: Any, split: Split, labelled: bool) -> ImageSet:
         with reading(source):
-            return open_set(source, split, labelled, self.options.boxes_only)
+            return open_set(source, split, labelled)
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
         detector = open_detector(options, module, self.options, data, to_train)
-        if detector.shape != "box" and not self.options.boxes_only:
-            raise (masks_error if detector.shape == "mask" else oriented_error)(f"{detector.model.name} predicts")
-        self._numbers = detector.numbers
+        self._numbers, self._shape = detector.numbers, "box" if self.options.boxes_only else detector.shape
         self.options = self.options.model_copy(update={"nms": detector.nms})
         return detector.model
 
     def align(self, images: ImageSet, model: Model) -> ImageSet:
+        images, notes = with_shapes(images, self._shape, self.options.boxes_only)
+        self.notes += notes
         return aligned(images, model.classes)
 
     def task(self, classes: tuple[str, ...]) -> Task:
         if self.options.save:
             check_destination(Path(self.options.save).expanduser())
-        return Detection(classes, self._numbers, self.options)
+        return Detection(classes, self._numbers, self.options, self._shape)
 
 
 def _are_boxes(output: Any) -> bool:

@@ -1,17 +1,20 @@
 """The exact shapes of one image's objects or detections, where they have more than a box: masks or oriented boxes.
 
 Detections with shapes are matched, calibrated and guarded as boxes are. Only their overlap with an object differs.
-Every kind of `Shapes` has a row for each box, and the same few methods.
+Every kind of `Shapes` has a row for each box, and those that can be compared have `take`, `areas` and `overlap`.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 from hotcoco import mask as rle
+from hotcoco.primitives import bbox_iou
 from numpy.typing import NDArray
+
+from surefoot.core.digest import digest
 
 Array = NDArray[Any]
 Shape = Literal["box", "mask", "oriented"]  # what a detection is judged by
@@ -20,6 +23,19 @@ Size = tuple[int, int]  # (height, width) in pixels, as in COCO's run-length cod
 _FARTHEST = 10  # that a polygon's corner may lie, in sides of its image
 _GRID = 640  # masks are drawn on a square of this side where the size of their image is unknown
 _ORDERS = np.array([[0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]])  # the ways of joining four corners
+
+
+@dataclass(frozen=True)
+class UprightBoxes:
+    """Plain boxes, for the code that treats all shapes alike."""
+
+    table: Array  # (boxes, 4): x, y, width and height
+
+    def take(self, rows: Array) -> "UprightBoxes":
+        return UprightBoxes(self.table[rows])
+
+    def overlap(self, others: "UprightBoxes", crowd: Array) -> Array:
+        return bbox_iou(self.table, others.table, crowd)
 
 
 @dataclass(frozen=True)
@@ -73,7 +89,13 @@ class OrientedBoxes:
 class Masks:
     """Instance masks at the size of their image."""
 
-    codes: Sequence[dict[str, Any]]  # COCO's compressed run-length codes
+    codes: Sequence[dict[str, Any]] = field(compare=False)  # COCO's compressed run-length codes, as bytes
+    areas: Array = field(init=False, compare=False)
+    key: str = field(init=False)  # hashing this is much quicker than hashing each code
+
+    def __post_init__(self) -> None:
+        areas = rle.area(list(self.codes)).astype(np.float64)  # raises a ValueError for a damaged code
+        vars(self).update(areas=areas, key=digest(b" ".join([code["counts"] for code in self.codes])))
 
     @classmethod
     def of(cls, pixels: Any) -> "Masks":
@@ -88,7 +110,9 @@ class Masks:
         return Masks([self.codes[row] for row in rows.tolist()])
 
     def scaled(self, width: float, height: float) -> "Masks":
-        """Resample the masks to another size of image."""
+        """Resample the masks, if this is another size of image."""
+        if not self.codes or tuple(self.codes[0]["size"]) == _size_of(width, height):
+            return self
         return UndrawnMasks(self.codes).scaled(width, height)
 
     def flipped(self, axes: tuple[int, ...]) -> "Masks":
@@ -98,14 +122,8 @@ class Masks:
         """Decode one mask into (height, width) booleans."""
         return rle.decode(self.codes[row]).view(bool)
 
-    @property
-    def bounds(self) -> Array:
-        """The (masks, 4) corners of the upright box around each."""
-        return rle.toBbox(list(self.codes)).reshape(-1, 2, 2).cumsum(1).reshape(-1, 4)
-
-    @cached_property
-    def areas(self) -> Array:
-        return rle.area(list(self.codes)).astype(np.float64)
+    def as_json(self, row: int) -> dict[str, Any]:
+        return UndrawnMasks(self.codes).as_json(row)
 
     def overlap(self, others: "Masks", crowd: Array) -> Array:
         """Return the (self, others) IoUs. With a crowd it is the share of the mask that lies inside it."""
@@ -131,12 +149,21 @@ class UndrawnMasks:
         return UndrawnMasks([self.sources[row] for row in rows.tolist()], self.in_shares)
 
     def scaled(self, width: float, height: float) -> Masks:
-        """Draw the masks on an image of this size. A size of 1 by 1 stands for an unknown one."""
-        size = (_GRID, _GRID) if (width, height) == (1, 1) else (round(height), round(width))
+        """Draw the masks on an image of this size."""
+        size = _size_of(width, height)
         return Masks([self._code(source, size) for source in self.sources])
 
     def flipped(self, axes: tuple[int, ...]) -> "UndrawnMasks":
         return UndrawnMasks([partial(self._mirrored, source, axes) for source in self.sources])
+
+    def as_json(self, row: int) -> dict[str, Any]:
+        """Return a saved mask as it was given: COCO's run-length code, or `polygons` in their own units."""
+        source = self.sources[row]
+        assert not callable(source)
+        if isinstance(source, list):
+            return {"polygons": [np.ravel(polygon).tolist() for polygon in source]}
+        counts = source["counts"]
+        return {"size": list(source["size"]), "counts": counts.decode() if isinstance(counts, bytes) else counts}
 
     def _mirrored(self, source: Source, axes: tuple[int, ...], size: Size) -> Array:
         return np.flip(rle.decode(self._code(source, size)), axes)
@@ -149,21 +176,34 @@ class UndrawnMasks:
             return rle.encode(source(size))
         if tuple(source["size"]) != size:
             return rle.encode(resized(rle.decode(source), size))
-        return rle.frPyObjects(source, *size) if isinstance(source["counts"], list) else source
+        if isinstance(counts := source["counts"], list):
+            return rle.frPyObjects(source, *size)
+        return {"size": list(size), "counts": counts.encode()} if isinstance(counts, str) else source
 
 
 Shapes = OrientedBoxes | Masks | UndrawnMasks
+NO_SHAPES: dict[Shape, Shapes | None] = {
+    "box": None,
+    "mask": UndrawnMasks([]),
+    "oriented": OrientedBoxes(np.zeros((0, 4, 2))),
+}
 
 
 def joined(parts: Sequence[Any]) -> Any:
-    """Concatenate shapes of one kind. The result is None if they are."""
-    return None if parts[0] is None else type(parts[0]).joined(parts)
+    """Concatenate shapes of one kind, passing over the None of an image with no boxes. None if there are no shapes."""
+    present = [part for part in parts if part is not None]
+    return type(present[0]).joined(present) if present else None
 
 
 def resized(pixels: Array, size: Size) -> Array:
     """Resample a (height, width) array, by taking the pixel under the centre of each new one."""
     rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(pixels.shape, size, strict=True))
     return pixels.T.take(columns, 0).take(rows, 1).T  # run-length codes go column by column
+
+
+def _size_of(width: float, height: float) -> Size:
+    """An image of 1 by 1 is one of unknown size, whose coordinates are shares."""
+    return (_GRID, _GRID) if (width, height) == (1, 1) else (round(height), round(width))
 
 
 def _drawn_polygons(polygons: Sequence[Array], size: Size) -> dict[str, Any]:

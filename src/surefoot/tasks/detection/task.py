@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, cast
 
 import torch
@@ -29,18 +28,21 @@ from surefoot.metrics.ranking import ExactRanking
 from surefoot.tasks.deciders import BoxDecider, Decider
 from surefoot.tasks.detection.boxes import ORDINARY, Found, width_and_height
 from surefoot.tasks.detection.cut_off import CutOff
+from surefoot.tasks.detection.metrics.breakdown import Breakdown, CalibrationBySize, MistakeLists
 from surefoot.tasks.detection.metrics.counts import BoxCounts, BoxDetails, FalseAlarms, LocalisedCalibration
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes, with_slack
 from surefoot.tasks.detection.metrics.matching import HIT, IGNORED, stacked
-from surefoot.tasks.detection.metrics.precision import AveragePrecision
-from surefoot.tasks.detection.metrics.thresholds import Thresholds
+from surefoot.tasks.detection.metrics.precision import AveragePrecision, BoxPrecision, MaskPrecision
+from surefoot.tasks.detection.metrics.thresholds import MaskThresholds, Thresholds
 from surefoot.tasks.detection.models.heads import Anchored
 from surefoot.tasks.detection.models.merging import Merger
 from surefoot.tasks.detection.models.ssd_loss import multibox_loss
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.quality import BoxQuality
 from surefoot.tasks.detection.report import galleries, tables, warnings
+from surefoot.tasks.detection.report.breakdown import breakdown_tables
 from surefoot.tasks.detection.report.export import save_boxes
+from surefoot.tasks.detection.shapes import Shape
 from surefoot.tasks.detection.warping import warped
 from surefoot.tasks.top_label import top_label_outcomes
 
@@ -54,30 +56,36 @@ class Detection(Task):
     Attributes:
         numbers: The class of each of the network's labels, or -1 for a label that is ignored. Empty for saved boxes.
         options: The user's settings.
+        shape: What a detection and an object are compared by: their upright boxes, masks or oriented boxes.
     """
 
     numbers: tuple[int, ...]
     options: DetectionOptions
+    shape: Shape = "box"
     alarm_metric = "false_boxes"
     merges_slowly = True
     default_shifts = ("noise", "blur")  # without outlines, rotated boxes can only be judged generously
-    shift_notes = MappingProxyType(
-        dict.fromkeys(
-            ("rotation", "elastic"),
-            "Under rotation and elastic shifts, a detection is compared with the nearest box that its object could "
-            "have, since a box does not give the object's shape. Those figures are generous: mAP may even rise, "
-            "and a small fall may be hidden.",
-        )
-    )
 
     @property
     def profile(self) -> Profile:
-        headline = ("map", "map50", "hit_nll", "ece", "laece", "lrp")
+        ap, units = self._ap_name, "masks" if self.shape == "mask" else "boxes"
+        headline = (ap, f"{ap}50", "hit_nll", "ece", "laece", "lrp")
         # Shifts may see only some of the images, so counts are drawn for one image.
-        swept = ("map", "map50", "ece", "tp_per_image", "fp_per_image", "fn_per_image")
-        return Profile(
-            "detection", "boxes", "map", "hit_nll", headline, swept, 0, ("platt", "isotonic"), selective=True
+        swept = (ap, f"{ap}50", "ece", "tp_per_image", "fp_per_image", "fn_per_image")
+        return Profile("detection", units, ap, "hit_nll", headline, swept, 0, ("platt", "isotonic"), selective=True)
+
+    @property
+    def _ap_name(self) -> str:
+        return "mask_map" if self.shape == "mask" else "map"
+
+    @property
+    def shift_notes(self) -> Mapping[str, str]:
+        note = (
+            "Under rotation and elastic shifts, a detection is compared with the nearest box that its object could "
+            "have, since a box does not give the object's shape. Those figures are generous: mAP may even rise, "
+            "and a small fall may be hidden."
         )
+        return dict.fromkeys(("rotation", "elastic"), note) if self.shape == "box" else {}
 
     @property
     def training_settings(self) -> object:
@@ -104,11 +112,13 @@ class Detection(Task):
             (merger.shortlists(passes), batch.targets and stacked(batch.targets), torch.cat(moved) if moved else None)
         )
         found = merger.boxes(shortlists)
+        if self.shape == "box":
+            found = [replace(each, shapes=None) if each.shapes else each for each in found]
         if batch.images is not None:
             shown = torch.tensor(width_and_height(batch.images) * 2)
             frames = [objects.frame for objects in batch.targets] if batch.targets else [shown] * len(found)
             found = [each.scaled(frame) for each, frame in zip(found, frames, strict=True)]
-        matched = MatchedBoxes.of(found, truth, self.options.cap, sides)
+        matched = MatchedBoxes.of(found, batch.targets or (), truth, self.options.cap, sides)
         log_odds = matched.scores.logit(1e-7).float()
         wrong_or_right = pair_of_logits(log_odds)
         by_class = None if matched.logits is None else matched.logits[:, None].float()
@@ -156,10 +166,14 @@ class Detection(Task):
             else outcomes.confidence,
             "image_blocks": blocks,
             "object_cells": object_cells[matched.objects[:, 5] == ORDINARY],
-            "for_ap": matched.for_ap | {"images": torch.column_stack([sizes, positions, blocks])},
+            "images": torch.column_stack([sizes, positions, blocks]),
+            "for_ap": matched.for_ap,
+            "for_box_ap": matched.for_box_ap,
             "for_thresholds": matched.for_thresholds,
             "over_cap": int((matched.matches.coco[0][matched.matches.place >= cap] == HIT).sum()),
             "wanted_precision": self.options.precision,
+            "matched": matched,
+            "threshold": self.options.threshold,
             "described": partial(matched.described, rows, positions),
         }
         return [replace(outcomes, extras=extras)]
@@ -210,7 +224,11 @@ class Detection(Task):
     def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
         if scope == "unlabelled":
             return [ExactRanking, FalseAlarms, ByImage]
-        ranked = [Thresholds, BoxDetails] if scope == "detailed" else [AveragePrecision]
+        ranked: list[type[Metric]] = [Thresholds if scope == "detailed" else AveragePrecision]
+        if self.shape == "mask":
+            ranked = [MaskThresholds if scope == "detailed" else MaskPrecision, BoxPrecision]
+        if scope == "detailed":
+            ranked += [BoxDetails, Breakdown, CalibrationBySize, MistakeLists]
         return [Means, Calibration, ExactRanking, FalseAlarms, BoxCounts, LocalisedCalibration, *ranked]
 
     def batch_size(self, image_shape: Sequence[int]) -> int:
@@ -220,13 +238,15 @@ class Detection(Task):
     def tables(self, evidence: Evidence) -> Sequence[Table]:
         return [
             tables.threshold_table(evidence, self.classes, self.options),
-            tables.class_table(evidence, self.classes),
+            tables.class_table(evidence, self.classes, self._ap_name),
+            *breakdown_tables(evidence, self.classes, self._ap_name),
             tables.box_table(tables.with_spread(evidence), self.classes),
         ]
 
     def galleries(self, evidence: Evidence) -> Sequence[Gallery]:
         drawn = galleries.box_gallery(tables.with_spread(evidence), self.classes, self.options.threshold)
-        return [drawn, galleries.reliability_gallery(evidence, self.classes)]
+        unlabelled = galleries.unlabelled_gallery(evidence, self.classes)
+        return [drawn, unlabelled, galleries.reliability_gallery(evidence, self.classes)]
 
     def unknowns_gallery(self, evidence: Evidence) -> Gallery:
         return galleries.fooled_gallery(evidence, self.classes, self.options.threshold)
@@ -236,7 +256,8 @@ class Detection(Task):
             save_boxes(Path(self.options.save).expanduser(), evidence, self.classes)
 
     def notes(self, evidence: Evidence) -> Sequence[str]:
-        return tables.notes(evidence, self.options)
+        return tables.notes(evidence, self.options, self.shape)
 
     def warnings(self, evidence: Evidence) -> Sequence[str]:
-        return [*warnings.about_gaps(evidence), *warnings.about_settings(evidence, self.options)]
+        about_labels = list(warnings.about_gaps(evidence)) or warnings.about_unlabelled(evidence)
+        return [*about_labels, *warnings.about_settings(evidence, self.options)]

@@ -1,9 +1,9 @@
-"""Instance masks and oriented boxes, which are refused by name.
+"""Telling instance masks and oriented boxes from upright boxes, and refusing by name the forms that cannot be read.
 
 Judged by upright boxes, either would get figures that say little about what the model is used for.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,16 @@ from surefoot.tasks.detection.boxes import Array
 BOXES_ONLY = "--set task.boxes_only=true"
 
 
-def masks_error(subject: str, mend: str = f"To judge its boxes alone, add {BOXES_ONLY}.") -> InputError:
-    """The error for instance masks. `subject` starts its sentence, as in "results.json holds"."""
+def masks_error(subject: str, mend: str) -> InputError:
+    """The error for a model whose masks cannot be reached. `subject` starts its sentence, as in "DETR predicts"."""
+    return InputError(f"{subject} instance masks in a form that surefoot cannot run. {mend}")
+
+
+def oriented_error(subject: str, mend: str = "Convert them to YOLO-OBB or DOTA labels first.") -> InputError:
+    """The error for boxes that are given by an angle. `subject` starts its sentence, as in "results.json holds"."""
     return InputError(
-        f"{subject} instance masks, which surefoot cannot judge, and good boxes do not imply good masks. {mend}"
+        f"{subject} oriented (rotated) boxes by their angles, which tools measure in different ways. {mend}"
     )
-
-
-def oriented_error(subject: str, mend: str = "Convert them to the upright boxes around them first.") -> InputError:
-    """The error for oriented boxes. `subject` starts its sentence, as in "results.json holds"."""
-    return InputError(f"{subject} oriented (rotated) boxes, and surefoot judges only upright ones. {mend}")
 
 
 def are_oriented(polygons: Sequence[Array]) -> bool:
@@ -43,15 +43,23 @@ def has_mask(entry: Mapping[str, Any]) -> bool:
     """Whether an entry of COCO results has a real mask, and not an empty one or just its box as a polygon."""
     shape = entry.get("segmentation")
     if isinstance(shape, list) and len(shape) == 1 and isinstance(shape[0], list) and len(shape[0]) in (8, 10):
-        return not _is_upright_box(np.array(shape[0], dtype=np.float64).reshape(-1, 2))
+        return "bbox" not in entry or not _is_upright_box(np.array(shape[0], dtype=np.float64).reshape(-1, 2))
     return any(shape) if isinstance(shape, list) else shape is not None
 
 
-def is_oriented(entry: Mapping[str, Any]) -> bool:
-    """Whether an entry of a COCO file is a rotated box, as Ultralytics, Detectron2, MMRotate or CVAT writes one."""
+def any_oriented(entries: Sequence[Mapping[str, Any]], keys: Set[str]) -> bool:
+    """Whether a COCO file has a rotated box, as Ultralytics, Detectron2, MMRotate or CVAT writes one.
+
+    `keys` are all that its entries use. Without those of an angle, the first entry stands for the others.
+    """
+    return any(map(_is_oriented, entries if keys & {"attributes", "rbox"} else entries[:1]))
+
+
+def _is_oriented(entry: Mapping[str, Any]) -> bool:
     attributes = entry.get("attributes")
     is_turned = isinstance(attributes, dict) and is_tilt(attributes.get("rotation"))
-    return is_turned or "rbox" in entry or (isinstance(entry.get("bbox"), list) and len(entry["bbox"]) in (5, 8))
+    has_corners = "rbox" in entry or ("poly" in entry and "score" in entry)
+    return is_turned or has_corners or (isinstance(entry.get("bbox"), list) and len(entry["bbox"]) in (5, 8))
 
 
 def is_tilt(degrees: Any) -> bool:

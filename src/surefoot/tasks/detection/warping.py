@@ -1,8 +1,9 @@
-"""The true boxes of objects in an image that was rotated or deformed.
+"""The true objects in an image that was rotated or deformed.
 
-A box does not say where its object lies within it. A rotated square fills the box around its rotated corners, while a
-rotated disc keeps its size. What is certain is that the object stays inside its moved box and touches all four of its
-sides. So a detection is compared with the nearest box that meets those two conditions.
+Masks and oriented boxes are simply moved. An upright box does not say where its object lies within it. A rotated square
+fills the box around its rotated corners, while a rotated disc keeps its size. What is certain is that the object stays
+inside its moved box and touches all four of its sides. So a detection is compared with the nearest box that meets those
+two conditions.
 """
 
 from collections.abc import Sequence
@@ -14,11 +15,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from surefoot.core.devices import constant, to_device
+from surefoot.core.devices import constant, to_cpu, to_device
 from surefoot.core.shift import Warp
 from surefoot.tasks.detection.boxes import DIFFICULT, GONE, Array, Objects, area, padded
+from surefoot.tasks.detection.shapes import Masks, OrientedBoxes, resized
 
 _LEAST_VISIBLE = 0.4  # an object with less of its box left in the frame becomes difficult
+_LEAST_OF_ORIENTED = 0.7  # the same for an oriented box, which is kept whole, as when DOTA's images are cut up
 _POINTS = 32  # on each side of a box, and in an outline
 _SLACK = 1.0  # pixels by which resampling the image may move an object's edge
 _ANGLES = np.linspace(0, 2 * np.pi, _POINTS, endpoint=False)
@@ -59,10 +62,49 @@ def warped(targets: Sequence[Objects], warp: Warp) -> list[Objects]:
     sides = sides.clamp(inside[..., None, None, :2], inside[..., None, None, 2:]) * frames[..., None, None, :2]
     sides = torch.cat([sides, is_out], dim=-1).masked_fill(mostly_out[..., None, None, None], torch.nan)
     table = torch.cat([inside * frames, table[..., 4:5], kinds[..., None]], dim=-1)
-    return [
+    moved = [
         replace(each, table=rows[: len(each.table)], outlines=None, sides=own[: len(each.table)])
         for each, rows, own in zip(targets, table, sides, strict=True)
     ]
+    if not any(each.shapes for each in targets):
+        return moved
+    affine, displacement = to_cpu((warp.affine, warp.displacement))
+    own_warps = (
+        Warp(affine[at, None], warp.size, None if displacement is None else displacement[at, None])
+        for at in range(len(moved))
+    )
+    return list(map(_with_moved_shapes, moved, own_warps))
+
+
+def _with_moved_shapes(objects: Objects, warp: Warp) -> Objects:
+    """Move one image's masks or oriented boxes. Those of which too little stays in the frame become difficult."""
+    shapes = objects.shapes
+    if isinstance(shapes, OrientedBoxes):
+        points = torch.from_numpy(shapes.corners / objects.size * 2 - 1).float()[None]
+        corners = _moved(points, warp)[0].numpy() if points.numel() else shapes.corners
+        shapes, frame = OrientedBoxes.of(corners), OrientedBoxes.of([0, 0, 1, 0, 1, 1, 0, 1])
+        mostly_out = shapes.overlap(frame, crowd=np.ones(1, dtype=bool))[:, 0] < _LEAST_OF_ORIENTED
+        shapes = shapes.scaled(*objects.size)
+    else:
+        assert isinstance(shapes, Masks)
+        whole = shapes.areas / abs(float(warp.affine[0, :, :2].det()))
+        shapes = _moved_masks(shapes, warp)
+        mostly_out = shapes.areas < _LEAST_VISIBLE * whole
+    kinds = objects.table[:, 5:].maximum(constant(DIFFICULT * mostly_out[:, None], objects.table))
+    return replace(objects, table=torch.cat([objects.table[:, :5], kinds], dim=1), shapes=shapes)
+
+
+def _moved_masks(masks: Masks, warp: Warp) -> Masks:
+    """Warp the pixels' own coordinates once, and look each mask up at those."""
+    if not masks.codes:
+        return masks
+    height, width = masks.codes[0]["size"]
+    places = torch.stack(torch.meshgrid(torch.arange(1.0, height + 1), torch.arange(1.0, width + 1), indexing="ij"))
+    rows, columns = (
+        resized(each, (height, width)) - 1 for each in warp.sample(places[None], "nearest")[0].long().numpy()
+    )
+    sources, inside = (columns * height + rows).T.clip(0), rows.T >= 0  # column by column, as run-length codes go
+    return Masks.of((masks.pixels(row).T.take(sources) & inside).T for row in range(len(masks.codes)))
 
 
 def nearest_possible(boxes: Array, largest: Array, sides: Array) -> Array:

@@ -33,7 +33,9 @@ class Annotations:
     image_ids: Sequence[str] = ()  # the images' ids, by which saved boxes may name them
     class_ids: Mapping[int, int] = field(default_factory=dict)  # a file's own number for a class -> its position
     first_pixel: int = 0  # 1 where the files count whole pixels from 1, as VOC does
-    polygons: Sequence[Sequence[Any]] = ()  # by image and object: its outline as COCO's [[x, y, ...], ...], or None
+    polygons: Sequence[
+        Sequence[Any]
+    ] = ()  # by image and object: COCO's [[x, y, ...], ...], its run-length code, or None
     oriented: bool = False  # the objects are rotated boxes, and `objects` has the upright ones around them
     is_yolo: bool = False  # the labels are YOLO's, so the classes are numbered as the model's are, from 0
 

@@ -15,13 +15,13 @@ from surefoot.data.registry import Request
 from surefoot.tasks.annotated import coco
 from surefoot.tasks.detection.boxes import CROWD, DIFFICULT, Objects
 from surefoot.tasks.detection.data.annotations import Annotations, by_image, check_boxes, class_positions
-from surefoot.tasks.detection.unsupported import is_oriented, oriented_error
+from surefoot.tasks.detection.unsupported import any_oriented, oriented_error
 
 
 @gc_paused()
 def read(request: Request, file: Path) -> Annotations:
     content = coco.read(file)
-    if any(map(is_oriented, content.entries)):
+    if any_oriented(content.entries, set().union(*content.entries)):
         raise oriented_error(f"{file} holds")
     kinds = [CROWD if _is_set(entry, "iscrowd") else DIFFICULT * _is_set(entry, "ignore") for entry in content.entries]
     owners, table = read_entries(file, content.entries, kinds)
@@ -29,10 +29,12 @@ def read(request: Request, file: Path) -> Annotations:
     table[:, 4] = class_positions(table[:, 4], class_ids, file, "its categories")
     places = {name: number for number, name in enumerate(content.ids)}
     tables = by_image(table, owners, places, len(places), file, "its images")
-    objects = [Objects(part, size) for part, size in zip(tables, content.sizes, strict=True)]
-    polygons: list[list[Any]] = [[] for _ in objects]
+    entries: list[list[Any]] = [[] for _ in tables]
     for owner, entry in zip(owners, content.entries, strict=True):
-        polygons[places[owner]].append(entry.get("segmentation"))
+        entries[places[owner]].append(entry)
+    polygons = [[entry.get("segmentation") for entry in own] for own in entries]
+    areas = [() if request.split == "train" else tuple(map(_area, own)) for own in entries]
+    objects = [Objects(part, size, areas=own) for part, size, own in zip(tables, content.sizes, areas, strict=True)]
     return Annotations(classes, content.names, objects, content.folders, content.ids, class_ids, polygons=polygons)
 
 
@@ -47,6 +49,10 @@ def _classes(categories: Mapping[int, str], used: Set[float]) -> tuple[tuple[str
     same_as = {number: number if number in used else meant[name_key(name)] for number, name in categories.items()}
     kept = {number: position for position, number in enumerate(sorted(set(same_as.values())))}
     return tuple(categories[number] for number in kept), {number: kept[each] for number, each in same_as.items()}
+
+
+def _area(entry: dict[str, Any]) -> float:
+    return area if isinstance(area := entry.get("area"), int | float) else 0
 
 
 def _is_set(entry: dict[str, Any], flag: str) -> bool:

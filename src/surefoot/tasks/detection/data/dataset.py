@@ -1,4 +1,7 @@
-"""A torch Dataset of (image, {"boxes": corners in pixels, "labels": numbers}), as torchvision's detectors train on."""
+"""A torch Dataset of (image, {"boxes": corners in pixels, "labels": numbers}), as torchvision's detectors train on.
+
+The dict may also hold `masks`, of shape (objects, height, width).
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,6 +19,7 @@ from surefoot.data.sources import open_images
 from surefoot.data.threads import in_threads
 from surefoot.tasks.detection.boxes import CROWD, Objects
 from surefoot.tasks.detection.data.annotations import check_boxes
+from surefoot.tasks.detection.shapes import Masks
 
 
 def yields_boxes(source: Any) -> bool:
@@ -39,11 +43,14 @@ def read(source: Any) -> ImageSet:
             boxes, labels = (torch.as_tensor(target[key]).as_subclass(torch.Tensor) for key in ("boxes", "labels"))
             kinds = torch.as_tensor(target.get("iscrowd", torch.zeros_like(labels))).bool() * CROWD
             table = torch.column_stack([box_convert(boxes.double().view(-1, 4), layout, "xyxy"), labels, kinds])
+            masks = Masks.of(torch.as_tensor(target["masks"]).cpu().numpy()) if "masks" in target else None
+            if masks and len(masks.codes) != len(table):
+                raise ValueError(f"it has {len(masks.codes)} masks for {len(table)} boxes")
         if ((labels < 0) | (labels >= (len(classes or ()) or MAX_CLASSES))).any():
             raise InputError(f"{where} has a label that is not one of its classes. Number them from 0.")
         assert images.images is not None
         shown = image if isinstance(getattr(image, "size", None), tuple) else images.images[position]
         size = (shown.shape[-1], shown.shape[-2]) if isinstance(shown, torch.Tensor) else shown.size
-        return Objects(check_boxes(table, Path(where)), size)
+        return Objects(check_boxes(table, Path(where)), size, shapes=masks and masks.scaled(*size))
 
     return replace(images, targets=in_threads(objects, range(len(images))), classes=classes)

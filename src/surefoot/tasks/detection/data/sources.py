@@ -22,7 +22,7 @@ from surefoot.tasks.annotated.files import find_files
 from surefoot.tasks.detection.boxes import Objects
 from surefoot.tasks.detection.data import coco, dataset, dota, voc, yolo
 from surefoot.tasks.detection.data.annotations import Annotations, objects_of, vertices
-from surefoot.tasks.detection.unsupported import BOXES_ONLY, oriented_error
+from surefoot.tasks.detection.data.true_shapes import with_outlines
 from surefoot.tasks.detection.warping import outlines_of
 
 
@@ -50,7 +50,7 @@ BOXES = TargetKind(lambda request: "holds no boxes", dataset.yields_boxes, _inne
 
 FORMATS.register("voc-boxes", _box_format("a VOC folder", voc.locate, voc.read))
 FORMATS.register("coco-boxes", _box_format("a COCO JSON file", locate_coco, coco.read))
-FORMATS.register("dota", _box_format("", dota.locate, dota.read))
+FORMATS.register("dota", _box_format("DOTA's text", dota.locate, dota.read))
 FORMATS.register("yolo", _box_format("YOLO's YAML or labels", yolo.locate, yolo.read))
 
 
@@ -59,50 +59,45 @@ def holds_boxes(source: Any) -> bool:
     return any(map(holds_boxes, source.values())) if isinstance(source, Mapping) else holds(BOXES, source)
 
 
-def read_truth(source: str | PathLike[str], split: Split, boxes_only: bool = False) -> Annotations:
+def read_truth(source: str | PathLike[str], split: Split) -> Annotations:
     """Read a set's annotations without opening its images.
 
     Args:
         source: A path in any format that has boxes.
         split: The split to take, if the path holds several.
-        boxes_only: Whether to read oriented boxes as the upright ones around them. If not, they are refused.
     """
-    return _located(source, split, boxes_only).read_targets()
+    return _located(source, split).read_targets()
 
 
-def open_set(source: Any, split: Split, labelled: bool, boxes_only: bool = False) -> ImageSet:
+def open_set(source: Any, split: Split, labelled: bool) -> ImageSet:
     """Open a set of images with their objects.
 
     Args:
         source: A path in any format that has boxes, a torch Dataset, or a mapping of several by name, which are joined.
         split: The split to take, if the path holds several.
         labelled: Whether to read the objects. If not, any folder of images will do.
-        boxes_only: Whether to read oriented boxes as the upright ones around them. If not, they are refused.
     """
     if isinstance(source, Mapping):
-        return _joined({name: open_set(part, split, labelled, boxes_only) for name, part in source.items()})
+        return _joined({name: open_set(part, split, labelled) for name, part in source.items()})
     if not isinstance(source, str | PathLike):
         return dataset.read(source) if labelled else open_images(source, split, labelled=False)
     if labelled:
-        return _located(source, split, boxes_only).read()
+        return _located(source, split).read()
     try:  # the annotations, if there are any, say which images make up the split
-        truth = read_truth(source, split, boxes_only=True)
+        truth = read_truth(source, split)
         root, files = find_files(truth.names, truth.folders, source)
     except InputError:
         return open_images(Path(source), split, labelled=False)
     return set_of_files(Path(source), root, files)
 
 
-def _located(source: str | PathLike[str], split: Split, boxes_only: bool) -> Located:
-    return require_format(BOXES, Request(existing_path(source), split, options={"boxes_only": boxes_only}))
+def _located(source: str | PathLike[str], split: Split) -> Located:
+    return require_format(BOXES, Request(existing_path(source), split))
 
 
 def _checked(truth: Annotations, request: Request) -> Annotations:
     if not truth.names:
         raise InputError(f"{request.given} lists no images. Give a set that has some.")
-    if truth.oriented and not request.options["boxes_only"]:
-        mend = f"To judge a detector of upright boxes against the upright boxes around them, add {BOXES_ONLY}."
-        raise oriented_error(f"The labels of {request.given} are", mend)
     return truth
 
 
@@ -116,7 +111,7 @@ def _with_images(truth: Annotations, request: Request) -> ImageSet:
             for objects, polygons in zip(targets, truth.polygons, strict=True)
         ]
         images = replace(images, target_digest=digest([objects.outlines for objects in targets]))
-    return replace(images, targets=targets, classes=truth.classes)
+    return replace(images, targets=with_outlines(truth, targets), classes=truth.classes)
 
 
 def in_image_pixels(truth: Annotations, root: Path, files: Sequence[str]) -> list[Objects]:

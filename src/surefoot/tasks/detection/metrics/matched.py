@@ -3,13 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.tasks.detection.boxes import GONE, ORDINARY, Array, Found
-from surefoot.tasks.detection.metrics.matching import HIT, IGNORED, Matches, match, stacked
+from surefoot.tasks.detection.boxes import CROWD, DIFFICULT, GONE, ORDINARY, Array, Found, Objects, area
+from surefoot.tasks.detection.metrics.errors import Errors, errors_of
+from surefoot.tasks.detection.metrics.matching import FALSE, HIT, IGNORED, Matches, Pairs, match, near_pairs, stacked
+from surefoot.tasks.detection.shapes import Masks, OrientedBoxes, Shapes, UprightBoxes
+
+SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}  # COCO's ranges of area, in pixels
 
 
 @dataclass(frozen=True)
@@ -25,26 +31,107 @@ class MatchedBoxes:
     object_images: Tensor
     objects: Tensor
     cap: int  # the most boxes of one class in one image that COCO's AP counts
+    shapes: Sequence[Shapes | None]  # the masks or oriented boxes of each image's detections
+    true_shapes: Sequence[Shapes | None]  # those of its objects; empty if the images are unlabelled
+    shape_pairs: Pairs | None  # the `near_pairs` of those shapes
+    box_matches: Matches | None  # those of the boxes around masks. `matches` are then the masks' own.
+    stated_areas: Array  # of each object: `Objects.areas`, or 0
+    in_pixels: bool  # whether the size of every image is known
 
     @classmethod
     def of(
-        cls, found: Sequence[Found], truth: tuple[Tensor, Array] | None, cap: int, sides: Tensor | None = None
+        cls,
+        found: Sequence[Found],
+        targets: Sequence[Objects],
+        truth: tuple[Tensor, Array] | None,
+        cap: int,
+        sides: Tensor | None = None,
     ) -> "MatchedBoxes":
-        """Match boxes to objects. `truth` comes from `stacked`, and `sides` is given if the objects were warped."""
+        """Match detections to objects.
+
+        Args:
+            found: Each image's detections.
+            targets: Each image's objects, or nothing if the images are unlabelled.
+            truth: The `stacked` targets, on the CPU.
+            cap: See the attribute.
+            sides: The `Objects.sides` of the targets, joined and on the CPU, if they were warped.
+        """
         boxes, images = stacked(found)
         objects, object_images = truth or (boxes[:0], images[:0])
-        present = objects[:, 5] != GONE
-        objects, object_images = objects[present].double(), object_images[present.numpy()]
-        spread, probs, logits = (
-            _joined([getattr(each, name) for each in found]) for name in ("spread", "probs", "logits")
-        )
+        present = (objects[:, 5] != GONE).numpy()
+        shapes, true_shapes = [each.shapes for each in found], [each.shapes for each in targets]
+        if not present.all():
+            kept = _by_image(present, object_images, len(targets))
+            true_shapes = [each and each.take(own.nonzero()[0]) for each, own in zip(true_shapes, kept, strict=True)]
+        areas = np.array([own for each in targets for own in each.areas or [0] * each.table.shape[0]])[present]
+        objects, object_images = objects[present].double(), object_images[present]
+        tables = boxes.numpy(), images, objects.numpy(), object_images
+        near = _near_pairs(shapes, true_shapes, *tables[1:]) if any(true_shapes) else None
         moved = None if sides is None else sides[present].numpy()
-        matches, tensor = match(boxes.numpy(), images, objects.numpy(), object_images, moved), torch.from_numpy
-        return cls(tensor(images), boxes, spread, probs, logits, matches, tensor(object_images), objects, cap)
+        return cls(
+            torch.from_numpy(images),
+            boxes,
+            _joined([each.spread for each in found]),
+            _joined([each.probs for each in found]),
+            _joined([each.logits for each in found]),
+            match(*tables, moved, near),
+            torch.from_numpy(object_images),
+            objects,
+            cap,
+            shapes,
+            true_shapes,
+            near,
+            match(*tables, moved) if any(isinstance(each, Masks) for each in true_shapes) else None,
+            areas,
+            in_pixels=all(each.size != (1, 1) for each in targets),
+        )
+
+    @cached_property
+    def near(self) -> Pairs:
+        """The pairs of a detection and an object of any class that overlap at all closely."""
+        if self.shape_pairs is not None:
+            return self.shape_pairs
+        images, objects, owners = self.images.numpy(), self.objects.numpy(), self.object_images.numpy()
+        found, truth = (
+            list(map(UprightBoxes, _by_image(_with_sizes(table), rows, len(self.shapes))))
+            for table, rows in ((self.table.numpy(), images), (objects, owners))
+        )
+        return _near_pairs(found, truth, images, objects, owners)
+
+    @cached_property
+    def errors(self) -> Errors:
+        return errors_of(self.table.numpy(), self.objects.numpy(), self.matches, self.near, self.cap)
+
+    @cached_property
+    def areas(self) -> Array:
+        """The area of each detection, in pixels. It is NaN if the images' sizes are unknown."""
+        return self._areas(self.table, self.shapes)
+
+    @cached_property
+    def object_sizes(self) -> Array:
+        """(sizes, objects) booleans: whether each object is of each of `SIZES`."""
+        return _sizes(np.where(self.stated_areas > 0, self.stated_areas, self._areas(self.objects, self.true_shapes)))
+
+    @cached_property
+    def statuses_by_size(self) -> Tensor:
+        """(boxes, sizes, IoU thresholds): COCO's statuses where objects and false alarms of other sizes are ignored."""
+        kinds, by_size = self.objects[:, 5].numpy().astype(int), []
+        for objects, boxes in zip(self.object_sizes, _sizes(self.areas), strict=True):
+            statuses = self.matches.coco_among(np.maximum(kinds, DIFFICULT * ~objects))
+            by_size.append(self.capped(np.where((statuses == FALSE) & ~boxes, np.int8(IGNORED), statuses)).T)
+        return torch.from_numpy(np.stack(by_size, axis=1))
+
+    def _areas(self, table: Tensor, shapes: Sequence[Shapes | None]) -> Array:
+        own = [each.areas for each in shapes if isinstance(each, Masks | OrientedBoxes)]
+        return (np.concatenate(own) if own else area(table.numpy())) * (1 if self.in_pixels else np.nan)
 
     @cached_property
     def labels(self) -> Tensor:
         return self.table[:, 4].long()
+
+    @cached_property
+    def object_labels(self) -> Tensor:
+        return self.objects[:, 4].long()
 
     @cached_property
     def scores(self) -> Tensor:
@@ -72,8 +159,19 @@ class MatchedBoxes:
 
         `statuses` is (boxes, IoU thresholds): first by COCO's rules, which ignore boxes over the cap, then by VOC's.
         """
-        coco = np.where(self.matches.place < self.cap, self.matches.coco, np.int8(IGNORED))
-        statuses = torch.from_numpy(np.ascontiguousarray(np.concatenate([coco, self.matches.voc]).T))
+        return self._for_ap(self.matches)
+
+    @cached_property
+    def for_box_ap(self) -> dict[str, Tensor]:
+        """The same for the boxes around masks. It is empty for any other shape."""
+        return self._for_ap(self.box_matches) if self.box_matches else {}
+
+    def capped(self, statuses: Array) -> Array:
+        """Ignore the boxes over COCO's cap, in (..., boxes) statuses."""
+        return np.where(self.matches.place < self.cap, statuses, np.int8(IGNORED))
+
+    def _for_ap(self, matches: Matches) -> dict[str, Tensor]:
+        statuses = torch.from_numpy(np.ascontiguousarray(np.concatenate([self.capped(matches.coco), matches.voc]).T))
         return {"score": self.scores, "label": self.labels.int(), "statuses": statuses}
 
     @cached_property
@@ -90,7 +188,7 @@ class MatchedBoxes:
         """Tabulate some boxes for the report.
 
         The columns are the score, image, class, whether it is a hit, IoU, four corners, their four standard deviations,
-        and the likeliest other class with its probability.
+        the likeliest other class with its probability, and the type of its error.
         """
         unknown = self.table.new_full((len(rows), 4), torch.nan)
         rival = unknown[:, :2]
@@ -98,12 +196,32 @@ class MatchedBoxes:
             rival = torch.column_stack(self.probs[rows].scatter(1, self.labels[rows, None], -1).max(1)[::-1])
         known = [self.scores[rows], positions[self.images[rows]], self.labels[rows], self.status[rows] == HIT]
         spread = unknown if self.spread is None else self.spread[rows]
-        return torch.column_stack([*known, self.iou[rows], self.table[rows, :4], spread, rival])
+        error = torch.from_numpy(self.errors.types)[rows]
+        return torch.column_stack([*known, self.iou[rows], self.table[rows, :4], spread, rival, error])
 
 
 def with_slack(threshold: float) -> float:
     """Lower a threshold slightly, so that an equal score still meets it after being rounded to float32."""
     return threshold * (1 - 1e-7)
+
+
+def _near_pairs(found: Sequence[Any], truth: Sequence[Any], images: Array, objects: Array, owners: Array) -> Pairs:
+    crowds = _by_image(objects[:, 5] == CROWD, owners, len(found))
+    return near_pairs(found, truth, np.bincount(images, minlength=len(found)), crowds)
+
+
+def _by_image(rows: Array, images: Array, count: int) -> list[Array]:
+    """Split rows, which are in the order of their images, among so many images."""
+    ends = np.bincount(images, minlength=count).cumsum().tolist()
+    return [rows[start:end] for start, end in pairwise([0, *ends])]
+
+
+def _sizes(areas: Array) -> Array:
+    return np.stack([(areas >= least) & (areas <= most) for least, most in SIZES.values()])
+
+
+def _with_sizes(table: Array) -> Array:
+    return np.hstack([table[:, :2], table[:, 2:4] - table[:, :2]])
 
 
 def _joined(columns: Sequence[Tensor | None]) -> Tensor | None:

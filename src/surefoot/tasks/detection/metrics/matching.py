@@ -1,8 +1,11 @@
-"""Matches boxes to objects by COCO's rules and by VOC's, for all the images of a batch at once."""
+"""Matches detections to objects by COCO's rules and by VOC's, for all the images of a batch at once.
+
+Matching starts from the pairs that overlap. How those are found is all that differs between boxes and other shapes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +16,29 @@ from surefoot.tasks.detection.warping import nearest_possible
 COCO_IOUS = np.linspace(0.5, 0.95, 10)
 VOC_IOUS = (0.5, 0.75)
 FALSE, HIT, IGNORED = 0, 1, 2  # a box's status
+NEAR = 0.1  # under this IoU, a detection has nothing to do with an object
+_MOST_CELLS = 1 << 20  # of one image's table of overlaps that are computed at a time
 _MOST_PAIRS = 1 << 16  # overlaps are computed for this many pairs at a time
+
+
+class Pairs(NamedTuple):
+    """Pairs of a detection and an object, each by its row in the batch, with their IoUs."""
+
+    box: Array
+    object: Array
+    iou: Array
+
+    def take(self, which: Array) -> "Pairs":
+        return Pairs(*(column[which] for column in self))
+
+    def best(self, count: int, of_objects: bool = False) -> tuple[Array, Array]:
+        """For each of `count` boxes, return its highest IoU and that pair's object, or 0 and -1. Or the reverse."""
+        own, other = (self.object, self.box) if of_objects else (self.box, self.object)
+        iou, partner = np.zeros(count), np.full(count, -1)
+        np.maximum.at(iou, own, self.iou)
+        highest = np.flatnonzero(self.iou == iou[own])[::-1]  # of equals, the first is written last
+        partner[own[highest]] = other[highest]
+        return iou, partner
 
 
 @dataclass(frozen=True)
@@ -25,15 +50,12 @@ class Matches:
     partner: Array  # the object that a hit at IoU 0.5 found, counted through the batch; else -1
     iou: Array  # the IoU with that object, or 0
     place: Array  # its place by score among the boxes of its class in its image
+    groups: Array  # a number for its class in its image
+    pairs: Pairs  # those that could match: of one class, and with an IoU of at least 0.5
 
-
-class _Pairs(NamedTuple):
-    box: Array
-    object: Array
-    iou: Array
-
-    def take(self, which: Array) -> "_Pairs":
-        return _Pairs(*(column[which] for column in self))
+    def coco_among(self, kinds: Array) -> Array:
+        """Return what `coco` would be if the objects were of these kinds."""
+        return _coco(self.pairs, self.groups, self.place, kinds)[0]
 
 
 def stacked(images: Sequence[Found] | Sequence[Objects]) -> tuple[torch.Tensor, Array]:
@@ -42,8 +64,45 @@ def stacked(images: Sequence[Found] | Sequence[Objects]) -> tuple[torch.Tensor, 
     return torch.cat([image.table for image in images]), owners
 
 
-def match(boxes: Array, box_images: Array, objects: Array, object_images: Array, sides: Array | None = None) -> Matches:
-    """Match each box to the objects of its image and class. For warped objects, give their `Objects.sides`."""
+def near_pairs(found: Sequence[Any], truth: Sequence[Any], sizes: Array, crowds: Sequence[Array]) -> Pairs:
+    """List the pairs of a detection and an object of any class whose IoU is at least `NEAR`.
+
+    Args:
+        found: The shapes of each image's detections.
+        truth: The shapes of each image's objects, of the same kind.
+        sizes: The number of each image's detections.
+        crowds: Whether each of an image's objects is a crowd.
+    """
+    parts, first_box, first_object = [Pairs(np.zeros(0, dtype=int), np.zeros(0, dtype=int), np.zeros(0))], 0, 0
+    for own, objects, size, crowd in zip(found, truth, sizes.tolist(), crowds, strict=True):
+        step = max(1, _MOST_CELLS // max(1, len(crowd)))
+        for start in range(0, size if len(crowd) else 0, step):
+            some = own if size <= step else own.take(np.arange(start, min(start + step, size)))
+            ious = some.overlap(objects, crowd)
+            rows, columns = (ious >= NEAR).nonzero()
+            parts.append(Pairs(rows + (first_box + start), columns + first_object, ious[rows, columns]))
+        first_box, first_object = first_box + size, first_object + len(crowd)
+    return Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def match(
+    boxes: Array,
+    box_images: Array,
+    objects: Array,
+    object_images: Array,
+    sides: Array | None = None,
+    near: Pairs | None = None,
+) -> Matches:
+    """Match each detection to the objects of its image and class.
+
+    Args:
+        boxes: The detections' `stacked` tables.
+        box_images: The image of each.
+        objects: The objects' `stacked` tables.
+        object_images: The image of each.
+        sides: For warped objects, their `Objects.sides`.
+        near: The `near_pairs` of their masks or oriented boxes. Without them, the upright boxes are compared.
+    """
     # A group is one class in one image. Only a box and an object of the same group can match.
     span = int(max(boxes[:, 4].max(initial=0), objects[:, 4].max(initial=0))) + 1
     groups = box_images * span + boxes[:, 4].astype(int)
@@ -52,10 +111,13 @@ def match(boxes: Array, box_images: Array, objects: Array, object_images: Array,
     order = np.argsort(groups - 1j * boxes[:, 5], kind="stable")
     place = np.empty(len(boxes), dtype=int)
     place[order] = _places(groups[order])
-    pairs = _overlapping(boxes, groups, objects, object_groups, sides)
+    if near is None:
+        pairs = _overlapping(boxes, groups, objects, object_groups, sides)
+    else:
+        pairs = near.take((near.iou >= 0.5) & (groups[near.box] == object_groups[near.object]))
     kinds = objects[:, 5].astype(int)
     coco, partner, iou = _coco(pairs, groups, place, kinds)
-    return Matches(coco, _voc(pairs, place, kinds), partner, iou, place)
+    return Matches(coco, _voc(pairs, place, kinds), partner, iou, place, groups, pairs)
 
 
 def _starts(keys: Array) -> Array:
@@ -69,7 +131,7 @@ def _places(keys: Array) -> Array:
     return np.arange(len(keys)) - np.repeat(starts, np.diff(starts, append=len(keys)))
 
 
-def _overlapping(boxes: Array, groups: Array, objects: Array, object_groups: Array, sides: Array | None) -> _Pairs:
+def _overlapping(boxes: Array, groups: Array, objects: Array, object_groups: Array, sides: Array | None) -> Pairs:
     """List the pairs of a box and an object of the same group whose IoU is at least 0.5."""
     order = np.argsort(object_groups, kind="stable")
     first, last = (np.searchsorted(object_groups[order], groups, side) for side in ("left", "right"))
@@ -83,12 +145,12 @@ def _overlapping(boxes: Array, groups: Array, objects: Array, object_groups: Arr
             close = overlap(own, rows, crowd=True) > 0.25  # no other pair can reach 0.5, so they are spared the work
             fitted = np.flatnonzero(close & (rows[:, 5] != CROWD))
             rows[fitted, :4] = nearest_possible(own[fitted, :4], rows[fitted, :4], sides[other[fitted]])
-        pairs = _Pairs(box, other, overlap(own, rows, rows[:, 5] == CROWD))
+        pairs = Pairs(box, other, overlap(own, rows, rows[:, 5] == CROWD))
         parts.append(pairs.take(pairs.iou >= 0.5))
-    return _Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+    return Pairs(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _coco(pairs: _Pairs, groups: Array, place: Array, kinds: Array) -> tuple[Array, Array, Array]:
+def _coco(pairs: Pairs, groups: Array, place: Array, kinds: Array) -> tuple[Array, Array, Array]:
     """Let each box in turn take the best free object, preferring ordinary ones. All groups take their turns at once."""
     contenders = np.unique(pairs.box)
     contenders = contenders[np.lexsort((place[contenders], groups[contenders]))]
@@ -114,7 +176,7 @@ def _coco(pairs: _Pairs, groups: Array, place: Array, kinds: Array) -> tuple[Arr
     return statuses, partner, iou
 
 
-def _voc(pairs: _Pairs, place: Array, kinds: Array) -> Array:
+def _voc(pairs: Pairs, place: Array, kinds: Array) -> Array:
     """Each box tries only the object that it overlaps most, and is false if a better box got there first."""
     pairs = pairs.take(np.lexsort((pairs.object, -pairs.iou, kinds[pairs.object] == CROWD, pairs.box)))
     pairs = pairs.take(_starts(pairs.box))

@@ -1,5 +1,6 @@
 """Mean average precision, as COCO (Lin et al. 2014) and VOC (Everingham et al. 2010) define it."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,18 +17,18 @@ from surefoot.tasks.detection.boxes import Array
 from surefoot.tasks.detection.metrics.matching import COCO_IOUS, FALSE, HIT
 
 _LEVELS = len(COCO_IOUS)
-_COCO_RECALLS, _VOC_RECALLS = np.linspace(0, 1, 101), np.arange(11) / 10
+COCO_RECALLS, _VOC_RECALLS = np.linspace(0, 1, 101), np.arange(11) / 10
 # Each metric's rows of the statuses (COCO's thresholds, then VOC's), and the recalls at which it reads the precision.
 METRICS: dict[str, tuple[range, Array | None]] = {
-    "map": (range(_LEVELS), _COCO_RECALLS),
-    "map50": (range(1), _COCO_RECALLS),
-    "map75": (range(5, 6), _COCO_RECALLS),
+    "map": (range(_LEVELS), COCO_RECALLS),
+    "map50": (range(1), COCO_RECALLS),
+    "map75": (range(5, 6), COCO_RECALLS),
     "map_voc07": (range(_LEVELS, _LEVELS + 1), _VOC_RECALLS),
     "map_voc12": (range(_LEVELS, _LEVELS + 1), None),
     "map75_voc07": (range(_LEVELS + 1, _LEVELS + 2), _VOC_RECALLS),
 }
 _BANDS = 16  # for the bootstrap, a class's curve is cut into this many bands with equal numbers of hits
-LAST_RESULT: dict[str, Evaluation] = {}
+LAST_RESULT: dict[type, tuple[str, Evaluation]] = {}  # for each kind of `Ranked`, with the key of its input
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,32 @@ class Ranks:
         return np.split(order, np.cumsum(np.bincount(labels, minlength=self.classes))[:-1])
 
 
+class Ranked(Metric):
+    """The base of the accumulators that keep every box, and measure the boxes in the order of their raw scores."""
+
+    kept_from = "for_ap"  # the columns that are kept, by their name among the outcomes' extras
+
+    def update(self, outcomes: Outcomes) -> None:
+        self.keep(**outcomes.extras[self.kept_from], images=outcomes.extras["images"])
+        self.add("objects", (self.layout.blocks, self.layout.classes), outcomes.extras["object_cells"])
+
+    def compute(self, resampling: Resampling) -> Evaluation:
+        """Calibrators leave the raw scores alone, so the methods on top of one detector share one result."""
+        key = digest([digest(self.column(name)) for name in self.kept], self.sums, resampling)
+        last, found = LAST_RESULT.get(type(self), ("", Evaluation()))
+        if last != key:
+            sizes, *of_images = self.column("images").int().numpy().T
+            scores, labels = (self.column(name).numpy() for name in ("score", "label"))
+            positions, blocks = (column.repeat(sizes) for column in of_images)
+            found = self.measure(Ranks(scores, labels, positions, blocks, self.layout.classes), resampling)
+            LAST_RESULT[type(self)] = key, found
+        return found
+
+    @abstractmethod
+    def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
+        """Compute the metrics, given the order of all the boxes."""
+
+
 @reports(
     "map",
     MetricInfo("map", "mAP", "higher", "decimal", "COCO's mean average precision, over IoU from 0.5 to 0.95."),
@@ -60,30 +87,13 @@ class Ranks:
     MetricInfo("map_voc12", "VOC12 mAP", "higher", "decimal", "VOC's all-point mean average precision at IoU 0.5."),
     MetricInfo("map75_voc07", "VOC07 mAP75", "higher", "decimal", "VOC's 11-point mean average precision at IoU 0.75."),
 )
-class AveragePrecision(Metric):
+class AveragePrecision(Ranked):
     """Computes every `map`: the area under precision against recall, averaged over the classes that have objects.
 
     The detail `ap` has a row for each class and a column for each of `METRICS`.
     """
 
-    def update(self, outcomes: Outcomes) -> None:
-        self.keep(**outcomes.extras["for_ap"])
-        self.add("objects", (self.layout.blocks, self.layout.classes), outcomes.extras["object_cells"])
-
-    def compute(self, resampling: Resampling) -> Evaluation:
-        """Calibrators leave the raw scores alone, so the methods on top of one detector share one result."""
-        key = digest(type(self), [digest(self.column(name)) for name in self.kept], self.total("objects"), resampling)
-        if (found := LAST_RESULT.get(key)) is None:
-            sizes, *of_images = self.column("images").int().numpy().T
-            scores, labels = (self.column(name).numpy() for name in ("score", "label"))
-            positions, blocks = (column.repeat(sizes) for column in of_images)
-            found = self.measure(Ranks(scores, labels, positions, blocks, self.layout.classes), resampling)
-            LAST_RESULT.clear()
-            LAST_RESULT[key] = found
-        return found
-
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
-        """Compute the metrics, given the order of all the boxes."""
         objects = self.total("objects")
         all_statuses = self.column("statuses").numpy()
         weights = resampling.weights.float()
@@ -111,6 +121,31 @@ class AveragePrecision(Metric):
                 values, resampling, by_class, sample_size, step / max(1, int(sample_size.count_nonzero()))
             )
         return Evaluation(metrics, {"ap": ap})
+
+
+@reports(
+    "map",
+    MetricInfo("mask_map", "mask mAP", "higher", "decimal", "COCO's mAP of the masks, over IoU from 0.5 to 0.95."),
+    MetricInfo("mask_map50", "mask mAP50", "higher", "decimal", "COCO's mAP of the masks at IoU 0.5."),
+    MetricInfo("mask_map75", "mask mAP75", "higher", "decimal", "COCO's mAP of the masks at IoU 0.75."),
+)
+class MaskPrecision(AveragePrecision):
+    """An `AveragePrecision` under the names that it has where detections are matched by their masks."""
+
+    metrics = ()
+
+    def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
+        found = super().measure(ranks, resampling)
+        return Evaluation({name: found.metrics[name.removeprefix("mask_")] for name in self.metrics}, found.details)
+
+
+class BoxPrecision(AveragePrecision):
+    """Computes every `map` of the boxes around masks, and leaves the details to `MaskPrecision`."""
+
+    kept_from = "for_box_ap"
+
+    def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
+        return Evaluation(super().measure(ranks, resampling).metrics)
 
 
 def _envelope(statuses: Array) -> Array:

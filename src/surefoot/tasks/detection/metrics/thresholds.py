@@ -11,7 +11,7 @@ from surefoot.core.predictions import FOLDS
 from surefoot.tasks.detection.boxes import Array
 from surefoot.tasks.detection.metrics.counts import localisation_error, lrp
 from surefoot.tasks.detection.metrics.matching import HIT, IGNORED
-from surefoot.tasks.detection.metrics.precision import AveragePrecision, Ranks
+from surefoot.tasks.detection.metrics.precision import AveragePrecision, MaskPrecision, Ranks
 
 FEWEST_OBJECTS = 10  # a class with fewer objects gets the threshold of all classes together
 
@@ -93,3 +93,7 @@ class Thresholds(AveragePrecision):
         evaluation = super().measure(ranks, resampling)
         evaluation.details["thresholds"] = torch.from_numpy(table)
         return evaluation
+
+
+class MaskThresholds(MaskPrecision, Thresholds):
+    """`Thresholds`, where detections are matched by their masks."""

@@ -10,6 +10,7 @@ from surefoot.core.predictions import Predictions
 from surefoot.core.storage import check_replaceable, replacing
 from surefoot.core.task import Evidence
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
+from surefoot.tasks.detection.shapes import Masks, OrientedBoxes
 
 _OPENING = '{"info": {"written_by": "surefoot"'
 _NEGLIGIBLE = 1e-3  # class probabilities under this are left out
@@ -37,10 +38,15 @@ def save_boxes(path: Path, evidence: Evidence, classes: tuple[str, ...]) -> None
 
 def _boxes(output: Predictions, classes: tuple[str, ...]) -> Iterator[dict[str, Any]]:
     matched: MatchedBoxes = output.extras["boxes"]
+    shapes = matched.shapes[0]
     confidences = output.logits.softmax(1)[:, 1].tolist()
     for row, (x1, y1, x2, y2, label, score) in enumerate(matched.table.tolist()):
         box = {"category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
         box["confidence"] = confidences[row]
+        if isinstance(shapes, Masks):
+            box["segmentation"] = shapes.as_json(row)
+        elif isinstance(shapes, OrientedBoxes):
+            box["poly"] = shapes.corners[row].ravel().tolist()
         if "expected_iou" in output.extras:
             box["expected_iou"] = float(output.extras["expected_iou"][row])
         if matched.spread is not None and matched.spread[row].isfinite().all():

@@ -1,48 +1,98 @@
 """A detector's pictures: its boxes on the images, and a reliability diagram for each class."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
+import numpy as np
 import torch
-from PIL import Image, ImageDraw
-from torch import Tensor
+from PIL import Image
 
+from surefoot.core.errors import InputError
 from surefoot.core.exhibits import Curve, Gallery, Picture, Plot, plain_name
+from surefoot.core.images import Batch, Preprocess
 from surefoot.core.task import Evidence
+from surefoot.data.decode import as_floats, prepare, read_image
 from surefoot.metrics.by_image import KeptAnswers
-from surefoot.tasks.detection.boxes import width_and_height
+from surefoot.tasks.annotated.files import find_file
+from surefoot.tasks.detection.boxes import Objects, width_and_height
+from surefoot.tasks.detection.data.annotations import objects_of
 from surefoot.tasks.detection.metrics.counts import BoxDetails
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
 from surefoot.tasks.detection.metrics.matching import HIT
+from surefoot.tasks.detection.report.drawing import Mark, drawn, shape_at
 from surefoot.tasks.pictures import FOOLED_TITLE, picture, to_pillow
 
 _IMAGES, _DIAGRAMS, _SIDE, _GAP = 6, 12, 560, 8
+_CROPS, _CROP_SIDE = 12, 200
 _FALSE_SHOWN = 10  # More false alarms than this would hide the image.
 _FEWEST_BOXES = 20  # A class with fewer boxes gets no diagram.
 _HIT, _FALSE, _MISS = (0, 114, 255), (255, 40, 40), (255, 200, 0)
 
 
 def box_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) -> Gallery:
-    """Draw the hits, false alarms and misses on the images with the most confident false alarms."""
-    boxes = evidence.evaluation.details["boxes"]
-    false_alarms = boxes[boxes[:, BoxDetails.HIT] == 0]
-    worst = [*false_alarms[:, BoxDetails.IMAGE].long().tolist(), *range(min(len(evidence.images), _IMAGES))]
-    chosen = [] if evidence.images.images is None else list(dict.fromkeys(worst))[:_IMAGES]
+    """Draw the hits, false alarms and misses on the images with the surest false alarms and the largest misses."""
+    boxes, misses = (evidence.evaluation.details[name] for name in ("boxes", "misses"))
+    false_alarms = list(dict.fromkeys(boxes[boxes[:, BoxDetails.HIT] == 0, BoxDetails.IMAGE].long().tolist()))
+    worst = [*false_alarms[: _IMAGES - 2], *misses[:, 1].long().tolist(), *false_alarms]
+    chosen = list(dict.fromkeys([*worst, *range(min(len(evidence.images), _IMAGES))]))[:_IMAGES]
     panels = []
     for position, (batch, run) in zip(chosen, evidence.replay(chosen), strict=True):
-        assert batch.images is not None
+        if (image := _image_of(evidence, position, batch)) is None:
+            continue
         matched: MatchedBoxes = run().extras["boxes"]
         hits = matched.status[matched.counted(threshold)] == HIT
         missed = matched.missed(threshold)
         counts = f"hits {int(hits.sum())}, false alarms {int((~hits).sum())}, misses {int(missed.sum())}"
-        drawn = _drawn(batch.images[0], batch.targets[0].size, matched, classes, threshold)
-        panels.append((drawn, f"{evidence.images.ids[position]}: {counts}."))
+        panel = _drawn(image, _units(batch.targets[0], image), matched, classes, threshold)
+        panels.append((panel, f"{evidence.images.ids[position]}: {counts}."))
     pictures = [_side_by_side(panels[start : start + 2]) for start in range(0, len(panels), 2)]
     explanation = (
-        f"The images with the surest false alarms of {plain_name(evidence.method)}. "
-        f"Hits are blue, misses yellow, and false alarms (the {_FALSE_SHOWN} surest) red. "
-        "Where passes or members disagree, a pale band spans two standard deviations either side of an edge."
+        f"The images with the surest false alarms and the largest misses of {plain_name(evidence.method)}. "
+        f"Hits are blue, misses yellow, and false alarms (the {_FALSE_SHOWN} surest) red. A label is left out where it "
+        "would hide a small object."
     )
+    if boxes[:, BoxDetails.SPREAD].isfinite().any():
+        explanation += " A pale band spans two standard deviations, over passes or members, either side of an edge."
     return Gallery("Hits, false alarms and misses", explanation, tuple(pictures), wide=True)
+
+
+def unlabelled_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:
+    """Show the surroundings of the surest false alarms that are probably objects without a label."""
+    rows, pictures = evidence.evaluation.details["unlabelled"][:_CROPS].numpy(), []
+    positions = rows[:, 1].astype(int).tolist()
+    for row, position, (batch, _) in zip(rows, positions, evidence.replay(positions), strict=True):
+        if (image := _image_of(evidence, position, batch)) is None:
+            continue
+        objects = batch.targets[0]
+        scale = np.tile(np.divide(image.size, _units(objects, image)), 2)
+        box = row[3:] * scale
+        sides = np.minimum(max(2 * (box[2:] - box[:2]).max(), 48), image.size)
+        start = ((box[:2] + box[2:] - sides) / 2).clip(0, image.size - sides)
+        shown = np.maximum(1, np.rint(sides * _CROP_SIDE / sides.max()).astype(int))
+        crop = image.resize(tuple(shown), box=(*start, *np.minimum(start + sides, image.size)))
+        labelled = [Mark(each * scale - np.tile(start, 2), _MISS) for each in objects.table[:, :4].numpy()]
+        marked = drawn(crop, sides, [Mark(box - np.tile(start, 2), _FALSE), *labelled])
+        pictures.append(picture(marked, f"“{classes[int(row[2])]}” at {row[0]:.0%}\n{evidence.images.ids[position]}"))
+    explanation = "The surest of them, in red. The objects that do have a label are yellow."
+    return Gallery("False alarms that are probably unlabelled objects", explanation, tuple(pictures))
+
+
+def _image_of(evidence: Evidence, position: int, batch: Batch) -> Image.Image | None:
+    """Return the image of a batch of one. For saved boxes it is looked for beside the labels, and may not be there."""
+    if batch.images is not None:
+        return to_pillow(batch.images[0])
+    objects = objects_of(evidence.images)[position]
+    if file := find_file(evidence.images.ids[position], objects.folders):
+        with suppress(InputError):
+            image = to_pillow(as_floats(prepare(read_image(file, str(file)), Preprocess(channels=3))))
+            if objects.size in (image.size, (0, 0), (1, 1)):  # else it is another image of that name
+                return image
+    return None
+
+
+def _units(objects: Objects, image: Image.Image) -> Sequence[float]:
+    """Return the image's width and height in the units of its objects, which are pixels if no size is stated."""
+    return image.size if 0 in objects.size else objects.size
 
 
 def fooled_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: float) -> Gallery:
@@ -53,13 +103,13 @@ def fooled_gallery(evidence: Evidence, classes: tuple[str, ...], threshold: floa
         assert batch.images is not None
         size = batch.targets[0].size if batch.targets else width_and_height(batch.images)
         matched: MatchedBoxes = run().extras["boxes"]
-        drawn = _drawn(batch.images[0], size, matched, classes, threshold)
+        panel = _drawn(to_pillow(batch.images[0]), size, matched, classes, threshold)
         surest = [
             f"“{classes[matched.labels[at]]}” at {matched.scores[at]:.1%}" for at in matched.scores.argsort()[-1:]
         ]
         passed = answered.accepted[answered.positions == position]
         caption = f"{evidence.images.ids[position]}: false alarms {len(passed)}, accepted {int(passed.sum())}"
-        pictures.append(picture(drawn, "\n".join([*surest, caption]), _SIDE))
+        pictures.append(picture(panel, "\n".join([*surest, caption]), _SIDE))
     explanation = f"Those with the surest boxes of {plain_name(evidence.method)}. Up to {_FALSE_SHOWN} are drawn."
     return Gallery(FOOLED_TITLE, explanation, tuple(pictures), wide=True)
 
@@ -72,33 +122,30 @@ def _side_by_side(panels: list[tuple[Image.Image, str]]) -> Picture:
 
 
 def _drawn(
-    pixels: Tensor, size: Sequence[float], matched: MatchedBoxes, classes: tuple[str, ...], threshold: float
+    image: Image.Image, size: Sequence[float], matched: MatchedBoxes, classes: tuple[str, ...], threshold: float
 ) -> Image.Image:
-    scale = _SIDE / max(size)
-    image = to_pillow(pixels).resize((max(1, round(size[0] * scale)), max(1, round(size[1] * scale))))
-    pen = ImageDraw.Draw(image, "RGBA")
+    scale = _SIDE / max(image.size)
+    shown = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
+    return drawn(shown, size, list(_marks(matched, classes, threshold)))
 
-    def outline(corners: Tensor, colour: tuple[int, int, int], words: str) -> None:
-        pen.rectangle(corners.tolist(), outline=colour, width=2)
-        at = max(0.0, float(corners[0])) + 2, max(0.0, float(corners[1])) + 1
-        pen.rectangle(pen.textbbox(at, words, font_size=13), fill=(0, 0, 0, 170))
-        pen.text(at, words, fill="white", font_size=13)
 
-    for row in matched.objects[matched.missed(threshold)]:
-        outline(row[:4] * scale, _MISS, classes[int(row[4])])
+def _marks(matched: MatchedBoxes, classes: tuple[str, ...], threshold: float) -> Iterator[Mark]:
+    """Yield one image's surest false alarms, its misses and then its hits."""
+
+    def detection(row: int, colour: tuple[int, int, int]) -> Mark:
+        score = f"{matched.scores[row]:.2f}"
+        band = None if matched.spread is None else 2 * matched.spread[row].nan_to_num().numpy()
+        labels = f"{classes[int(matched.labels[row])]} {score}", score
+        return Mark(matched.table[row, :4].numpy(), colour, labels, shape_at(matched.shapes[0], row), band)
+
     rows = matched.counted(threshold)
     rows = rows[matched.scores[rows].argsort(descending=True)]
     hits = matched.status[rows] == HIT
-    for index in rows[hits | ((~hits).cumsum(0) <= _FALSE_SHOWN)].flip(0).tolist():
-        corners = matched.table[index, :4] * scale
-        colour = _HIT if matched.status[index] == HIT else _FALSE
-        if matched.spread is not None:
-            for edge, reach in enumerate((2 * scale * matched.spread[index].nan_to_num()).tolist()):
-                band = corners.tolist()
-                band[edge % 2], band[edge % 2 + 2] = band[edge] - reach, band[edge] + reach
-                pen.rectangle(band, fill=(*colour, 70))
-        outline(corners, colour, f"{classes[int(matched.labels[index])]} {matched.scores[index]:.2f}")
-    return image
+    yield from (detection(row, _FALSE) for row in rows[~hits][:_FALSE_SHOWN].tolist())
+    for row in matched.missed(threshold).nonzero()[:, 0].tolist():
+        name = classes[int(matched.object_labels[row])]
+        yield Mark(matched.objects[row, :4].numpy(), _MISS, [name], shape_at(matched.true_shapes[0], row))
+    yield from (detection(row, _HIT) for row in rows[hits].tolist())
 
 
 def reliability_gallery(evidence: Evidence, classes: tuple[str, ...]) -> Gallery:

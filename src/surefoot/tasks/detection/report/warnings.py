@@ -12,6 +12,7 @@ from surefoot.tasks.detection.options import DetectionOptions
 
 _CUT_OFF = 0.02  # a detector that lists all its boxes goes well below this score
 _FEWEST = 5  # Fewer images than this cannot show a pattern.
+_UNLABELLED_SHARE = 0.02  # of the number of objects
 
 
 def about_settings(evidence: Evidence, options: DetectionOptions) -> Iterator[str]:
@@ -34,6 +35,17 @@ def about_settings(evidence: Evidence, options: DetectionOptions) -> Iterator[st
         yield (
             f"COCO's mAP looks at {options.cap} boxes of a class in an image, and that cap left out {over:,} hits. "
             f"To count them, raise it: --set task.cap={3 * options.cap}."
+        )
+
+
+def about_unlabelled(evidence: Evidence) -> Iterator[str]:
+    """Warn where objects that nobody labelled seem common enough to distort the figures."""
+    details = evidence.evaluation.details
+    count, objects = int(details["unlabelled_count"]), int(details["thresholds"][:, 0].sum())
+    if count >= max(2 * _FEWEST, _UNLABELLED_SHARE * objects):
+        yield (
+            f"{count:,} confident false alarms lie where no object is labelled, and are probably objects that the "
+            "labels leave out. Those make the detector look worse than it is: check them in unlabelled.csv."
         )
 
 

@@ -37,9 +37,11 @@ from surefoot.tasks.detection.data.annotations import (
     positions,
 )
 from surefoot.tasks.detection.data.sources import in_image_pixels, read_truth
+from surefoot.tasks.detection.data.true_shapes import drawn_masks, with_outlines, with_shapes
 from surefoot.tasks.detection.saved import results
 from surefoot.tasks.detection.saved.numbering import first_category, guard_classes, indexes_a_list
 from surefoot.tasks.detection.saved.results import SavedBoxes
+from surefoot.tasks.detection.shapes import Shape, UndrawnMasks
 
 _IMAGES, _BOXES = 200, 3  # the most that are looked at: the first images, and the best boxes in each
 _FEWEST = 20  # boxes that can show a pattern
@@ -55,6 +57,7 @@ class Joined:
     truth: Annotations
     notes: list[str]
     first: int = 0  # the category id of the first class, where the ids are positions in a list of names
+    shape: Shape = "box"  # what the detections are judged by
 
 
 def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None, boxes_only: bool) -> Joined:
@@ -64,17 +67,19 @@ def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None,
         files: Each member's boxes.
         source: The path of the ground truth.
         like: The test set, if these are validation boxes.
-        boxes_only: Whether to read oriented boxes as the upright ones around them.
+        boxes_only: Whether to judge masks and oriented boxes by the upright boxes around them.
     """
     name = str(files[0].path)
     if not isinstance(source, str | PathLike):
         flag = "--truth" if like is None else "--validation-truth"
         raise InputError(f"{name} holds boxes. Give their ground truth with {flag}: COCO JSON, VOC or YOLO.")
     notes: list[str] = [RoutineNote(f"{file.path} was read as {file.layout}.") for file in files]
-    truth = _truth_for(files, source, like is None, boxes_only, notes)
+    shape = like.shape if like else "box" if boxes_only else next((f.shape for f in files if f.shapes), "box")
+    files = [file.as_shape(shape, "the other detections are") for file in files]
+    truth = _truth_for(files, source, like is None, notes)
     first = like.first if like else 0
     if like is None and (listing := [file for file in files if indexes_a_list(file, truth)]):
-        as_written = _by_image(listing[0], listing[0].table.clone(), truth, source)
+        as_written = _by_image(replace(listing[0], shapes=None), listing[0].table.clone(), truth, source)
         first = first_category(listing, truth, count_confusions(as_written, truth.objects))
         if first:
             notes.append(f"{name} numbers its categories from 1, as Ultralytics does.")
@@ -83,7 +88,10 @@ def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None,
     digests = [
         digest(image, each.table[:, :4]).encode() for image, each in zip(truth.names, truth.objects, strict=True)
     ]
-    images = ImageSet(name, truth.names, None, list(truth.objects), digests, truth.classes)
+    objects = with_outlines(truth, [replace(each, folders=truth.folders) for each in truth.objects])
+    images = ImageSet(str(source), truth.names, None, objects, digests, truth.classes)
+    images, more_notes = with_shapes(images, shape, boxes_only)
+    images, notes = replace(images, name=name), notes + more_notes
     highest = max((int(file.table[:, 4].max()) for file in files if len(file.table)), default=0)
     classes = truth.classes or files[0].names or numbered(max(len(classes_of(images)), min(highest + 1, MAX_CLASSES)))
     images = aligned(images, classes if like is None else like.images.classes or ())
@@ -96,7 +104,7 @@ def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None,
         check_reading(file, found, objects_of(images), images.classes or ())
         if bare := sum(not len(each.table) for each in found):
             notes.append(f"{file.path} has no box in {bare:,} of the {len(found):,} images; their objects are misses.")
-    return Joined(replace(images, outputs=tuple(outputs)), truth, notes, first)
+    return Joined(replace(images, outputs=tuple(outputs)), truth, notes, first, shape)
 
 
 def join_unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined) -> Joined:
@@ -106,7 +114,7 @@ def join_unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined
         raise InputError(f"{path} names {len(named):,} images. Say how many there were: --set task.ood_images=N.")
     ids = [*named, *(f"(nothing found {at})" for at in range(len(named), count or 0))]
     truth = replace(like.truth, names=ids, objects=[], image_ids=ids)
-    files = [_counted_from(like.first, file, truth) for file in files]
+    files = [_counted_from(like.first, replace(file, shapes=None), truth) for file in files]
     classes = like.images.classes or ()
     unsure = f"{path} is taken to cover only the {len(ids):,} images that it names; task.ood_images says otherwise."
     notes = [] if count else [unsure]
@@ -114,13 +122,16 @@ def join_unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined
     return Joined(ImageSet(str(path), ids, None, None, (), classes, outputs=outputs), truth, notes)
 
 
-def open_for_guard(source: Any, classes: tuple[str, ...], numbering: Mapping[str, Any]) -> ImageSet:
+def open_for_guard(
+    source: Any, classes: tuple[str, ...], numbering: Mapping[str, Any], shape: Shape = "box"
+) -> ImageSet:
     """Open new boxes, with their classes numbered as the guard's are. Boxes of other classes are left out.
 
     Args:
         source: A file or folder of saved boxes; or in memory, a dict or an (n, 6) array for each image.
         classes: The guard's classes.
         numbering: What `guard_numbering` returned for the guard's run.
+        shape: What the guard's run judged.
     """
     if isinstance(source, str | PathLike):
         path = Path(source).expanduser()
@@ -132,6 +143,7 @@ def open_for_guard(source: Any, classes: tuple[str, ...], numbering: Mapping[str
             file = results.read(path, "")
     else:
         file = results.read_in_memory(source)
+    file = file.as_shape(shape, "the guard was calibrated on")
     known = guard_classes(file, classes, numbering)
     mend = "Give boxes of the detector that it scored."
     table = file.table.clone()
@@ -143,19 +155,32 @@ def open_for_guard(source: Any, classes: tuple[str, ...], numbering: Mapping[str
 
 
 def _truth_for(
-    files: Sequence[SavedBoxes], source: str | PathLike[str], is_test: bool, boxes_only: bool, notes: list[str]
+    files: Sequence[SavedBoxes], source: str | PathLike[str], is_test: bool, notes: list[str]
 ) -> Annotations:
-    first, truth = files[0], read_truth(source, "test" if is_test else "val", boxes_only)
+    first, truth = files[0], read_truth(source, "test" if is_test else "val")
     if is_test and first.images and _image_positions(first, truth).keys().isdisjoint(first.images):
         with suppress(InputError):  # Ultralytics' val, for one, takes that split even where there is a test split
-            truth = read_truth(source, "val", boxes_only)
+            truth = read_truth(source, "val")
             notes.append(
                 f"{first.path} names no image of the test split, so it was joined to the val split of {source}."
             )
     sizes = {objects.size for objects in truth.objects}
-    if any(((0, 0) if file.in_shares else (1, 1)) in sizes for file in files):  # only the images can convert the units
-        return replace(truth, objects=in_image_pixels(truth, *find_files(truth.names, truth.folders, source)))
+    unknown = {(0, 0) for file in files if file.in_shares or file.shape == "mask"}
+    if sizes & (unknown | {(1, 1) for file in files if not file.in_shares}):  # only the images can convert the units
+        return _in_pixels(truth, source)
+    if (1, 1) in sizes:  # they are not needed, but they tell the objects' sizes
+        with suppress(InputError):
+            return _in_pixels(truth, source)
     return truth
+
+
+def _in_pixels(truth: Annotations, source: str | PathLike[str]) -> Annotations:
+    if truth.is_yolo and not is_image(truth.names[0]):
+        raise InputError(
+            f"The labels of {source} are in shares of their images, and the boxes are in pixels. Put the images in "
+            "images/, beside labels/, so that their sizes are known."
+        )
+    return replace(truth, objects=in_image_pixels(truth, *find_files(truth.names, truth.folders, source)))
 
 
 def _counted_from(first: int, file: SavedBoxes, truth: Annotations) -> SavedBoxes:
@@ -210,6 +235,10 @@ def _by_image(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) 
     if not (file.in_shares or file.numbered_as_truth):
         table[:, :2] -= truth.first_pixel
     found = _split(file, table, _image_positions(file, truth), len(truth.names), f"those of {source}")
+    for at, (each, objects) in enumerate(zip(found, truth.objects, strict=False)):
+        if isinstance(each.shapes, UndrawnMasks):
+            masks = drawn_masks(each.shapes, objects.size, f"{file.path}, image {truth.names[at]},")
+            found[at] = replace(each, shapes=masks)
     if file.in_shares and truth.objects:
         return [each.scaled(objects.frame) for each, objects in zip(found, truth.objects, strict=True)]
     return found
@@ -217,9 +246,14 @@ def _by_image(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) 
 
 def _split(file: SavedBoxes, table: Tensor, places: Mapping[str, int], count: int, among: str) -> list[Found]:
     """Divide the rows among `count` images, and leave out those whose class is -1."""
+    if file.shapes:
+        table = torch.column_stack([table, torch.arange(len(table))])
     parts = by_image(table, file.owners, places, count, file.path, among)
-    all_known = bool((table[:, 4] >= 0).all())
-    return [Found(part if all_known else part[part[:, 4] >= 0]) for part in parts]
+    if not (table[:, 4] >= 0).all():
+        parts = [part[part[:, 4] >= 0] for part in parts]
+    if file.shapes:
+        return [Found(part[:, :6], shapes=file.shapes.take(part[:, 6].long().numpy())) for part in parts]
+    return list(map(Found, parts))
 
 
 def _stem(name: str) -> str:

@@ -1,0 +1,97 @@
+"""COCO's mAP with a jackknife interval, for the many variants of it in the breakdowns by error and by size.
+
+Bootstrapping each variant, as the headline mAP is, would take longer than the rest of a run. The jackknife leaves out
+each of a few sets of blocks in turn, and one pass over the boxes gives all of its values.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.core.metric import Estimate, Resampling
+from surefoot.metrics.small_samples import effective_sample_size, zero_count_bound
+from surefoot.tasks.detection.boxes import Array
+from surefoot.tasks.detection.metrics.matching import HIT, IGNORED
+from surefoot.tasks.detection.metrics.precision import COCO_RECALLS, Ranks
+
+_PARTS = 10
+# The 97.5% point of Student's t, by the number of parts.
+_STUDENT = (math.nan, math.nan, 12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
+
+
+class Jackknife:
+    """Computes mAP on all the images, and without each part of them."""
+
+    def __init__(self, ranks: Ranks, resampling: Resampling) -> None:
+        self._ranks, self._resampling = ranks, resampling
+        self._parts = min(_PARTS, resampling.groups)
+
+    def mean_ap(self, statuses: Array, objects: Tensor, labels: Array | None = None) -> Array:
+        """Return 1 + parts values of mAP, of which the first is on all the images.
+
+        Args:
+            statuses: (boxes, IoU thresholds). The result is the mean over those thresholds.
+            objects: (blocks, classes), the number of objects.
+            labels: The class of each box, if it is not the detector's own.
+        """
+        ranks = self._ranks
+        labels = ranks.labels if labels is None else labels
+        order = ranks.overall[(statuses != IGNORED).any(1)[ranks.overall]]
+        order = order[np.argsort(labels[order].astype(np.min_scalar_type(ranks.classes)), kind="stable")]
+        labels, parts = labels[order], ranks.blocks[order] % self._parts
+        counts = _without_each(np.stack([objects[part :: self._parts].sum(0) for part in range(self._parts)]))
+        levels = np.ascontiguousarray(statuses[order].T)
+        sums = sum(_summed_ap(level, labels, parts, counts) for level in levels) / len(levels)
+        classes = np.count_nonzero(counts, axis=1)
+        return np.where(classes > 0, sums / classes.clip(1), math.nan)
+
+    def estimate(self, values: Array, objects: Tensor) -> Estimate:
+        """Give values of `mean_ap`, or their differences, an interval. `objects` is what they were measured on."""
+        value, others = float(values[0]), values[1:][np.isfinite(values[1:])]
+        if len(others) < 2 or math.isnan(value):
+            return Estimate(value)
+        half_width = _STUDENT[len(others)] * math.sqrt((len(others) - 1) * others.var())
+        unseen = zero_count_bound(effective_sample_size(objects.sum(1), self._resampling)).item()
+        down, up = (math.hypot(half_width, unseen * room) for room in (value, 1 - value))
+        return Estimate(value, max(0.0, value - down), min(1.0, value + up))
+
+
+def _without_each(by_part: Array) -> Array:
+    """Turn (parts, ...) counts into their total, followed by the total without each part."""
+    total = by_part.sum(0, keepdims=True)
+    return np.concatenate([total, total - by_part])
+
+
+def _summed_ap(statuses: Array, labels: Array, parts: Array, objects: Array) -> Array:
+    """Sum AP over the classes, for each row of the (1 + parts, classes) objects.
+
+    The boxes are sorted by class and then by falling score. They are counted in slots that each end with a hit, apart
+    from a last one for each class.
+    """
+    is_hit, count = statuses == HIT, len(objects) - 1
+    sizes = np.bincount(labels[is_hit], minlength=objects.shape[1]) + 1
+    owners, starts = np.repeat(np.arange(len(sizes)), sizes), sizes.cumsum() - sizes
+    cells = parts * len(owners) + (is_hit.cumsum() - is_hit + labels)
+
+    def running(which: Array) -> Array:
+        table = _without_each(np.bincount(cells[which], minlength=count * len(owners)).reshape(count, -1))
+        sums = table.cumsum(1)
+        return sums - (sums[:, starts] - table[:, starts]).repeat(sizes, axis=1)
+
+    hits = running(is_hit)
+    # Lowering each class below the one before it keeps the running maximum from crossing between them.
+    lowered = hits / running(statuses != IGNORED).clip(1) - 2 * owners
+    envelope = np.maximum.accumulate(lowered[:, ::-1], axis=1)[:, ::-1] + 2 * owners
+    recall = hits / objects.clip(1).repeat(sizes, axis=1)
+    nearest = np.rint(recall * (len(COCO_RECALLS) - 1)).astype(int)
+    reached = (nearest + (COCO_RECALLS[nearest] <= recall)) * (hits > 0)  # how many of the recalls are behind it
+    steps = np.diff(reached, prepend=0)
+    steps[:, starts] = reached[:, starts]
+    return (steps * envelope).sum(1) / len(COCO_RECALLS)
+
+
+def as_rows(estimates: list[Estimate]) -> Tensor:
+    """Stack estimates as rows of a value and the two ends of its interval."""
+    return torch.tensor([(each.value, each.low, each.high) for each in estimates], dtype=torch.float64)

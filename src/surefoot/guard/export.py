@@ -1,4 +1,4 @@
-"""Exports a guard: as one ONNX file that is checked against it or, for a detector, its calibration as JSON."""
+"""Exports a guard: as one ONNX file that is checked against it, or a detector's calibration as JSON."""
 
 import json
 from collections.abc import Iterator
@@ -24,9 +24,6 @@ from surefoot.tasks.postprocessor import Origin
 
 if TYPE_CHECKING:
     from surefoot.guard.guard import Guard
-
-_TOLERANCE = 2e-3
-_BORDERLINE = 0.005  # the share of decisions that rounding may tip
 
 
 def write_json(guard: "Guard", path: Path, overwrite: bool) -> None:
@@ -66,7 +63,8 @@ def write_onnx(guard: "Guard", path: Path, size: Any, check: Any, overwrite: boo
             _compare(guard, session, images)
     with file.writing() as partial:
         partial.write_bytes(content)
-    return f"exactly {'×'.join(map(str, ('N', *shape)))} {notes['input']}"
+    count = session.get_inputs()[0].shape[0]
+    return f"exactly {'×'.join(map(str, (count if isinstance(count, int) else 'N', *shape)))} {notes['input']}"
 
 
 def _identity(guard: "Guard") -> str:
@@ -78,10 +76,8 @@ def _identity(guard: "Guard") -> str:
 
 
 def _check_exportable(guard: "Guard") -> None:
-    if not guard.postprocessor.exports_graph:
-        raise InputError("A detector has no one graph to export. Export its calibration and thresholds: --json FILE.")
-    if guard.manifest.architecture is None:
-        raise InputError("This guard was made by score, so it has no model to export. Make one with surefoot audit.")
+    architecture = guard.manifest.architecture
+    guard.postprocessor.check_exportable(architecture and architecture.wrapper)
     predictors = [each for each in guard.pipeline.predictors if isinstance(each, NetworkPredictor)]
     for reason in filter(None, (each.why_not_exported for each in predictors)):
         raise InputError(
@@ -133,19 +129,12 @@ def _samples(guard: "Guard", shape: tuple[int, ...], check: Any) -> Iterator[Ten
 
 def _compare(guard: "Guard", session: Any, images: Tensor) -> None:
     """Raise an InputError if onnxruntime and the guard answer differently for these images."""
+    size = session.get_inputs()[0].shape[0]
+    size = size if isinstance(size, int) else len(images)
     names = [output.name for output in session.get_outputs()]
-    found = dict(zip(names, map(torch.from_numpy, session.run(None, {"images": images.numpy()})), strict=True))
-    batch = guard.reader.batch(images, [None] * len(images))
-    answers = guard.answer(batch, [Origin("a sample image", tuple(images.shape[2:]))] * len(images))
-    for name, values in found.items():
-        expected = getattr(answers, name)
-        if values.shape != expected.shape:
-            raise InputError(f"The graph's '{name}' has a fixed batch size, so no file was written. {graph.MEND}")
-        if values.dim() == 1 < found["label"].dim():  # a mask's own figures jump if rounding tips one of its pixels
-            same = (found["label"] == answers.label).flatten(1).all(1)
-            values, expected = values[same], expected[same]
-        differs = values != expected
-        if values.is_floating_point():
-            differs = ~torch.isclose(values, expected, _TOLERANCE, _TOLERANCE)
-        if differs.float().mean().nan_to_num() > (0 if values.is_floating_point() else _BORDERLINE):
+    for part in torch.cat([images, images[:1].expand(-len(images) % size, *images.shape[1:])]).split(size):
+        found = dict(zip(names, map(torch.from_numpy, session.run(None, {"images": part.numpy()})), strict=True))
+        batch = guard.reader.batch(part, [None] * size)
+        answers = guard.answer(batch, [Origin("a sample image", tuple(images.shape[2:]))] * size)
+        if name := guard.postprocessor.graph_difference(found, answers, guard.pipeline, batch):
             raise InputError(f"The graph's '{name}' differs from the guard's, so no file was written. {graph.MEND}")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from surefoot.core.copying import copy_module
 from surefoot.core.errors import InputError
@@ -55,7 +55,7 @@ class _GuardModule(nn.Module):
             stage.with_tensors({name: each.cpu().clone() for name, each in stage.tensors.items()})
             for stage in pipeline.stages
         )
-        self.merge, self.postprocessor = pipeline.merge, postprocessor
+        self.pipeline, self.postprocessor = pipeline, postprocessor
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         passes: list[Raw] = []
@@ -63,7 +63,7 @@ class _GuardModule(nn.Module):
             passes += predictor.outputs(partial(_one_pass, network), images)
         unused = torch.zeros(0)
         batch, task = Batch(images, None, unused, unused, unused), self.postprocessor.task
-        output = self.merge(passes, batch)
+        output = self.postprocessor.graph_predictions(self.pipeline, passes, batch)
         if self.encoder:
             output = task.with_embedding(output, self.encoder(images, task.embeds_patches), batch)
         output = apply_stages(self.stages, output, lambda stage, given: stage.apply(given))  # already on the CPU
@@ -79,17 +79,22 @@ class _Placeholder(nn.Module):
 
     def __init__(self, module: OnnxModule, role: str) -> None:
         super().__init__()
-        if module.batch_size:
-            raise InputError(f"The ONNX {role} has a fixed batch size. Export it with a free one, and audit with that.")
         self.module, self.role = module, role
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Any:
+        names, feed = self.module.output_names, self.module.feed(images)
         if not torch.compiler.is_exporting():
-            values = self.module(images)
-            self.sides = values.shape[1:]
-            return values
-        given, shape = self.module.as_input(images), (images.shape[0], *self.sides)
-        return torch.onnx.ops.symbolic(f"{_DOMAIN}::{self.role}", [given], dtype=torch.float32, shape=shape, version=1)
+            output = self.module(images)
+            self.inputs, self.sides = list(feed), [each.shape[1:] for each in tree_leaves(output)]
+            return output
+        outputs = torch.onnx.ops.symbolic_multi_out(
+            f"{_DOMAIN}::{self.role}",
+            list(feed.values()),
+            dtypes=[torch.float32] * len(names),
+            shapes=[(images.shape[0], *sides) for sides in self.sides],
+            version=1,
+        )
+        return self.module.as_output(dict(zip(names, outputs, strict=True)))
 
     def splice_into(self, whole: Any) -> None:
         """Put the model's graph in the place of each of its nodes. All the copies share the first one's weights."""
@@ -112,25 +117,31 @@ class _Placeholder(nn.Module):
                 whole.graph.initializer.extend(own.graph.initializer)
             whole.functions.extend(own.functions)
             calls += 1
-            into = onnx.helper.make_node("Identity", node.input, [prefix + self.module.input_name])
-            scores = prefix + self.module.output_name
-            out = onnx.helper.make_node("Cast", [scores], node.output, to=onnx.TensorProto.FLOAT)
-            nodes += [into, *own.graph.node, out]
-        imports = {each.domain: each for each in (*whole.opset_import, *model.opset_import) if each.domain != _DOMAIN}
-        del whole.graph.node[:], whole.opset_import[:]
+            for given, name in zip(node.input, self.inputs, strict=True):
+                nodes.append(onnx.helper.make_node("Identity", [given], [prefix + name]))
+            nodes += own.graph.node
+            for name, taken in zip(self.module.output_names, node.output, strict=True):
+                nodes.append(onnx.helper.make_node("Cast", [prefix + name], [taken], to=onnx.TensorProto.FLOAT))
+        del whole.graph.node[:]
         whole.graph.node.extend(nodes)
-        whole.opset_import.extend(imports.values())
+        whole.opset_import.extend(model.opset_import)
 
 
 def build(
     pipeline: Pipeline, postprocessor: Postprocessor[Any], shape: tuple[int, ...], notes: Mapping[str, str]
 ) -> bytes:
-    """The ONNX file for any number of images of this (channels, *spatial) shape, with `notes` as its metadata."""
+    """The ONNX file for images of this (channels, *spatial) shape, with `notes` as its metadata.
+
+    It takes any number of them, unless it holds an ONNX model that does not.
+    """
     import onnx
 
     with torch.inference_mode(False), torch.no_grad():
         whole = _GuardModule(pipeline, postprocessor).eval()
-        example = torch.rand(2, *shape, generator=torch.Generator())
+        fixed, *others = {each.module.batch_size for each in whole.graphs} - {None} or {None}
+        if others:
+            raise InputError("The ONNX model and encoder have different fixed batch sizes. Give one a free size.")
+        example = torch.rand(fixed or 2, *shape, generator=torch.Generator())
         opset = max([_OPSET, *(_opset(onnx.load_from_string(each.module.self_contained())) for each in whole.graphs)])
         with _exporting():
             program = torch.onnx.export(
@@ -138,7 +149,7 @@ def build(
                 (example,),
                 input_names=["images"],
                 output_names=list(whole(example)),
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                dynamic_shapes=None if fixed else ({0: torch.export.Dim("batch")},),
                 opset_version=opset,
                 verbose=False,
             )
@@ -146,10 +157,25 @@ def build(
             model = program.model_proto
             for placeholder in whole.graphs:
                 placeholder.splice_into(model)
+            model = _with_functions(model, postprocessor.graph_functions)
             _scrub(model.graph)
             model.producer_name = MARK
             onnx.helper.set_model_props(model, dict(notes))
             return model.SerializeToString()
+
+
+def _with_functions(model: Any, functions: tuple[str, ...]) -> Any:
+    """Return the model with these functions written out as standard nodes, and without surefoot's own domains."""
+    import onnx.inliner
+
+    if functions:
+        texts = (each.replace("OPSET", str(_opset(model))) for each in functions)
+        model.functions.extend(map(onnx.parser.parse_function, texts))
+        model = onnx.inliner.inline_local_functions(model)
+    imports = {each.domain: each for each in model.opset_import if not each.domain.startswith(_DOMAIN)}
+    del model.opset_import[:]
+    model.opset_import.extend(imports.values())
+    return model
 
 
 def _opset(model: Any) -> int:
@@ -173,6 +199,8 @@ def _exporting() -> Iterator[None]:
     try:
         with ignoring_warnings(), redirect_stderr(StringIO()):
             yield
+    except InputError:
+        raise
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:

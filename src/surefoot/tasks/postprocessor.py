@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from surefoot.core.devices import to_cpu
 from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch, ImageSet
+from surefoot.core.pipeline import Pipeline, Raw
 from surefoot.core.predictions import Decision, Predictions
 from surefoot.core.task import Task
 from surefoot.data.files import find_images
@@ -28,6 +30,9 @@ OwnTask = TypeVar("OwnTask", bound=Task)
 MapWriter = Callable[[Answers], None]
 # Runs all stages but the last on a batch. It returns their output, and the signals of the drift test.
 Run = Callable[[Batch], tuple[Predictions, dict[str, Tensor]]]
+
+_TOLERANCE = 2e-3  # of an exported graph's values
+_BORDERLINE = 0.005  # the share of its decisions that rounding may tip
 
 
 class Origin(NamedTuple):
@@ -46,7 +51,7 @@ class Postprocessor(ABC, Generic[OwnTask]):
         reading: JSON on how the run read its saved outputs, so that the guard reads new ones in the same way.
         quality: What the mean calibrated confidence estimates, such as "accuracy".
         wrappers: The classes that `Model.wrap` may be made of. A guard stores one by its name.
-        exports_graph: Whether the guard can be exported as an ONNX graph.
+        graph_functions: ONNX functions, as text, that an exported graph may call. OPSET stands for its version.
         graph_type: The class of module that runs an ONNX model for this task.
         sensitive_to_size: Whether the network would misread an image of another size than the run's.
         blank: The saved output that stands for an image which an ensemble member's file leaves out. None if a file may
@@ -58,7 +63,7 @@ class Postprocessor(ABC, Generic[OwnTask]):
 
     quality: ClassVar[str]
     wrappers: ClassVar[tuple[type[nn.Module], ...]]
-    exports_graph: ClassVar[bool] = True
+    graph_functions: ClassVar[tuple[str, ...]] = ()
     graph_type: ClassVar[type[OnnxModule]] = OnnxModule
     sensitive_to_size: ClassVar[bool] = False
     blank: ClassVar[Any] = None
@@ -140,6 +145,31 @@ class Postprocessor(ABC, Generic[OwnTask]):
         output, signals = run(batch)
         shown = () if batch.images is None else batch.images.shape[2:]
         return replace(self.answers(output, decider, shown, origins), signals=to_cpu(signals))
+
+    def check_exportable(self, wrapper: str | None) -> None:
+        """Refuse a guard that no ONNX graph can hold. `wrapper` names its network's wrapper, if it has a network."""
+        if wrapper is None:
+            raise InputError("This guard was made by score, so it has no model to export. Run surefoot audit.")
+
+    def graph_predictions(self, pipeline: Pipeline, passes: Sequence[Raw], batch: Batch) -> Predictions:
+        """Merge the passes in an exported graph. A task overrides this if its own merge cannot be traced."""
+        return pipeline.merge(passes, batch)
+
+    def graph_difference(self, found: Mapping[str, Tensor], answers: Answers, pipeline: Pipeline, batch: Batch) -> str:
+        """Name an output in which an exported graph differs from the guard's answers to a batch, or return ""."""
+        for name, values in found.items():
+            expected = getattr(answers, name)
+            if values.shape != expected.shape:
+                return name
+            if values.dim() == 1 < found["label"].dim():  # a mask's own figures jump if rounding tips one of its pixels
+                same = (found["label"] == answers.label).flatten(1).all(1)
+                values, expected = values[same], expected[same]
+            differs = values != expected
+            if values.is_floating_point():
+                differs = ~torch.isclose(values, expected, _TOLERANCE, _TOLERANCE)
+            if differs.float().mean().nan_to_num() > (0 if values.is_floating_point() else _BORDERLINE):
+                return name
+        return ""
 
     def graph_outputs(self, output: Predictions, decider: Estimator, shown: Sequence[int]) -> dict[str, Tensor]:
         """Return the outputs of an exported ONNX graph, which are named as the fields of the answers are."""

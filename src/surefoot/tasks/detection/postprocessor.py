@@ -3,7 +3,7 @@
 It shows the boxes whose raw score reaches the threshold at which the run counted them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,8 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError, some
 from surefoot.core.estimator import Estimator
-from surefoot.core.images import ImageSet
+from surefoot.core.images import Batch, ImageSet
+from surefoot.core.pipeline import Pipeline, Raw
 from surefoot.core.predictions import Predictions
 from surefoot.data.saved.logits import Kind
 from surefoot.models.loaded import LoadedModel
@@ -22,6 +23,7 @@ from surefoot.models.options import ModelOptions
 from surefoot.models.registry import load_detector
 from surefoot.models.sources.onnx_model import OnnxDetector
 from surefoot.tasks.answers import Answers, Row, reason_for
+from surefoot.tasks.detection import graph
 from surefoot.tasks.detection.boxes import Found, as_table
 from surefoot.tasks.detection.calibration_table import calibration_table
 from surefoot.tasks.detection.cut_off import CutOff, CutOffCheck, needed_cut_off
@@ -30,6 +32,7 @@ from surefoot.tasks.detection.data.sources import open_set
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
 from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, MaskRcnnAdapter, SsdAdapter, TransformerAdapter
 from surefoot.tasks.detection.models.graphs import GraphAdapter
+from surefoot.tasks.detection.models.merging import Merger
 from surefoot.tasks.detection.models.yolo import YoloAdapter
 from surefoot.tasks.detection.saved.reader import open_for_guard
 from surefoot.tasks.detection.task import Detection
@@ -105,7 +108,7 @@ class DetectorPostprocessor(Postprocessor[Detection]):
     quality = "precision"
     wrappers = (SsdAdapter, TransformerAdapter, BlackBoxAdapter, MaskRcnnAdapter, YoloAdapter, GraphAdapter)
     graph_type = OnnxDetector
-    exports_graph = False
+    graph_functions = (graph.KEEP,)
     blank = Found(as_table([]))
 
     @property
@@ -166,6 +169,26 @@ class DetectorPostprocessor(Postprocessor[Detection]):
         quality = self.task.image_quality
         known = output.per_image._replace(summary=quality.summary(output, image_of_box, images))
         return decide_images(quality, decider, known).as_fields("image_confidence")
+
+    def check_exportable(self, wrapper: str | None) -> None:
+        if wrapper is None:
+            raise InputError(f"This guard was made by score, so it has no model to export. {graph.USE_JSON}")
+        if wrapper in (BlackBoxAdapter.__name__, MaskRcnnAdapter.__name__):
+            raise InputError(f"This detector picks boxes in its own code, which no graph holds. {graph.USE_JSON}")
+
+    def graph_predictions(self, pipeline: Pipeline, passes: Sequence[Raw], batch: Batch) -> Predictions:
+        return graph.fixed_rows(Merger(self.task.numbers, self.task.options), passes)
+
+    def graph_outputs(self, output: Predictions, decider: Estimator, shown: Sequence[int]) -> dict[str, Tensor]:
+        """Return (N, rows, ...) tensors of the boxes, of which those that are `shown` are the guard's answers."""
+        decision, extras = decide(decider, output), output.extras
+        assert decision.shown is not None
+        boxes, images = extras["corners"] * torch.tensor([shown[1], shown[0]] * 2), extras["image_count"]
+        columns = common_fields(decision) | {"boxes": boxes, "score": extras["raw"], "shown": decision.shown}
+        return graph.by_image(columns, images) | self.image_decisions(output, extras["images"], images, decider)
+
+    def graph_difference(self, found: Mapping[str, Tensor], answers: Answers, pipeline: Pipeline, batch: Batch) -> str:
+        return graph.difference(found, answers, pipeline.uncalibrated(batch, {}).extras["boxes"], batch)
 
     def calibration_table(self, stages: Sequence[Estimator]) -> dict[str, Any]:
         options, labels = self.task.options, self.reading.get("labels") or dict(enumerate(self.task.numbers))

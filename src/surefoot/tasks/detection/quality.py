@@ -110,7 +110,7 @@ def _log_odds_within(summary: Tensor, tensors: Tensors) -> Tensor:
     hits, false, weak = _features(summary, tensors)
     few_misses = _log_poisson_cdf(with_offset(hits, weak) @ tensors["miss_line"], tensors["allow_misses_factorials"])
     few_false = _log_poisson_cdf(with_offset(false) @ tensors["false_line"], tensors["allow_false_boxes_factorials"])
-    log_chance = (few_misses + few_false).clamp(-60, -1e-4)
+    log_chance = (few_misses + few_false).clamp(-60.0, -1e-4)
     return log_chance - (1 - log_chance.exp()).log()
 
 

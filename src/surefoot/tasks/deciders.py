@@ -179,7 +179,9 @@ class BoxDecider(TopLabelDecider):
         return torch.where(self.flagged(inputs).any(1, keepdim=True), FAR, inputs.class_score)
 
     def decide(self, inputs: DecisionInputs) -> Decision:
-        return replace(super().decide(inputs), shown=inputs.shown | self.flagged(inputs).any(1))
+        # In onnxruntime, `any` over no constraints is true.
+        shown = inputs.shown | self.flagged(inputs).any(1) if len(self.tensors["constrained"]) else inputs.shown
+        return replace(super().decide(inputs), shown=shown)
 
 
 DECIDERS = {kind.name: kind for kind in (Decider, PixelDecider, TopLabelDecider, BoxDecider)}

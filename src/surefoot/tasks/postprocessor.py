@@ -83,6 +83,10 @@ class Postprocessor(ABC, Generic[OwnTask]):
             return set_of_files(path, path, images)
         return self.open_set(path)
 
+    def open_volumes(self, path: Path) -> ImageSet:
+        """Open a path as `open_images` does, for a guard whose model takes volumes."""
+        return self.open_images(path)
+
     def open_set(self, path: Path) -> ImageSet:
         """Open a data set in one of the task's formats, without its labels."""
         return open_images(path, labelled=False)

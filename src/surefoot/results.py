@@ -17,7 +17,7 @@ from surefoot.guard.folder import IN_A_RUN, MANIFEST, copy_folder
 from surefoot.guard.guard import Guard
 from surefoot.guard.info import GUARD
 from surefoot.invocation import warn
-from surefoot.report import abstention
+from surefoot.report import abstention, slices
 from surefoot.report.checks import Check
 from surefoot.report.sheets import metric_rows
 from surefoot.report.words.verdict import verdict
@@ -180,6 +180,14 @@ class Results:
             A pandas DataFrame with the columns of `rows`.
         """
         return import_extra("pandas", "pandas").DataFrame(self.rows())
+
+    def slices(self) -> list[dict[str, Any]]:
+        """Give the rows of slices.csv: each figure for each value of the columns that `by` named.
+
+        Returns:
+            Dicts with the keys `by`, `slice`, `count`, `method`, `metric`, `value`, `low` and `high`.
+        """
+        return [dict(zip(slices.COLUMNS, row, strict=True)) for row in slices.slice_rows(self.findings)]
 
     def failures(self, *conditions: str) -> list[str]:
         """Test conditions on this run, as `fail_if` does.

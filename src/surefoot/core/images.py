@@ -157,6 +157,7 @@ class Batch:
     seeds: Tensor  # one for each image, from which all its random numbers derive
     outputs: tuple[Any, ...] | None = None  # each model's saved outputs, stacked as the targets are
     on_host: Tensor | None = None  # (N, 2): a copy of the blocks and the seeds
+    areas: Tensor | None = None  # on the CPU: each image's pixels before any resizing, where it was decoded by itself
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -174,6 +175,22 @@ class Batch:
         if self.on_host is None or not answers.is_cpu:
             return self
         return replace(self, blocks=self.on_host[:, 0], seeds=self.on_host[:, 1])
+
+    def select(self, places: Tensor) -> Self:
+        """Return the images at these places in the batch, which are given on the CPU."""
+
+        def taken(column: Any) -> Any:
+            if isinstance(column, Tensor):
+                return column.index_select(0, to_device(places, column.device))
+            return _take(column, places.tolist())
+
+        columns = {name: taken(column) for name, column in vars(self).items() if name != "outputs"}
+        return replace(self, outputs=self.outputs and tuple(map(taken, self.outputs)), **columns)
+
+    def in_blocks(self, blocks: Tensor) -> Self:
+        """Return the batch with other blocks, which are given on the CPU."""
+        on_host = None if self.on_host is None else torch.column_stack([blocks, self.on_host[:, 1]])
+        return replace(self, blocks=to_device(blocks, self.blocks.device), on_host=on_host)
 
     def __getitem__(self, part: slice) -> Self:
         assert self.outputs is None  # only training cuts batches

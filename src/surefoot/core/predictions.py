@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from surefoot.core.devices import to_device
+
 FOLDS = 5
 # Groups of images. With fewer, leaving one out changes too much of what is known about its class: a fit could learn
 # from that change, which no new image shares.
@@ -34,6 +36,10 @@ class PerImage(NamedTuple):
     summary: Tensor | None = None  # of its answers, from `ImageQuality.summarise`
     truth: Tensor | None = None  # how right they are, from the same
     novelty: Tensor | None = None  # higher where the image is less like the held-out ones
+
+    def select(self, places: Tensor) -> "PerImage":
+        """The rows of the images at these places in the batch, which are given on the CPU."""
+        return PerImage(*(None if each is None else each[to_device(places, each.device)] for each in self))
 
 
 @dataclass(frozen=True)

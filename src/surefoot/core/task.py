@@ -198,6 +198,23 @@ class Task(ABC):
             What the metrics are updated with. It may come in several pieces, so that each fits in the CPU's cache.
         """
 
+    def missed(self, output: Predictions, batch: Batch) -> Tensor | None:
+        """Count, for each labelled image, what is there but got no answer, such as the objects that no box found.
+
+        It is None for a task that answers everything. When slices are compared, these count as errors.
+        """
+        return None
+
+    def select_images(self, output: Predictions, places: Tensor) -> Predictions:
+        """Return the predictions for some of a batch's images. A task whose rows are not its images overrides this.
+
+        Args:
+            output: The calibrated predictions for the whole batch.
+            places: The places of those images in the batch, ascending and on the CPU.
+        """
+        rows = output.select(to_device(places, output.logits.device))
+        return replace(rows, per_image=output.per_image.select(places))
+
     @abstractmethod
     def metric_types(self, scope: Scope) -> Sequence[MetricType]:
         """Return the metrics to compute on a set. One must be a `Ranking`, which the OOD metrics are made from."""

@@ -24,7 +24,8 @@ from surefoot.data.formats.dataset import is_dataset
 from surefoot.data.splits import block_count, group_ranks, subset, without_suffix
 from surefoot.data.spool import Spool
 
-Piece = tuple[Tensor, Tensor | None, Any]  # the positions, pixels and targets of images of one size, on the CPU
+# The positions, pixels, targets and original areas of images of one size, on the CPU.
+Piece = tuple[Tensor, Tensor | None, Any, Tensor | None]
 
 _RESIDENT_BYTES = 2 << 30
 
@@ -91,17 +92,18 @@ class Loader:
         return digest(self.images.key, self.preprocess, self.seed, self.folds)
 
     @cached_property
-    def _ranks(self) -> Tensor:
+    def group_numbers(self) -> Tensor:
+        """The group of each image. Groups are numbered from 0, in a random order."""
         return group_ranks(self.images, self.seed, "blocks")
 
     @cached_property
     def groups(self) -> int:
         """The number of independent groups."""
-        return int(self._ranks.max()) + 1
+        return int(self.group_numbers.max()) + 1
 
     @cached_property
     def blocks(self) -> Tensor:
-        return self._ranks % block_count(self.groups)
+        return self.group_numbers % block_count(self.groups)
 
     @cached_property
     def folds(self) -> Tensor:
@@ -206,7 +208,7 @@ class Loader:
         pieces = []
         for positions in torch.arange(len(self)).split(self.batch_size(self.shape)):
             pieces += self._pieces(positions)
-            size = sum(pixels.nbytes for _, pixels, _ in pieces if pixels is not None)
+            size = sum(pixels.nbytes for _, pixels, *_ in pieces if pixels is not None)
             if size / (int(positions[-1]) + 1) * len(self) > _RESIDENT_BYTES:
                 return self
         pixels, targets = (join([piece[column] for piece in pieces]) for column in (1, 2))
@@ -229,18 +231,25 @@ class Loader:
         images, targets = self.images.images, self.images.targets
         if images is None or isinstance(images, Tensor):
             stacked = None if images is None else prepare(gather(images, positions), self.preprocess)
-            return [(positions, stacked, gather(targets, positions))]
+            return [(positions, stacked, gather(targets, positions), None)]
         pieces: list[Piece] = []
-        for places, pixels in decode_and_stack(lambda at: prepare(images[at], self.preprocess), positions.tolist()):
+        areas: dict[int, int] = {}
+
+        def decode(position: int) -> Tensor:
+            image = images[position]
+            areas[position] = image.shape[1:].numel() if isinstance(image, Tensor) else image.width * image.height
+            return prepare(image, self.preprocess)
+
+        for places, pixels in decode_and_stack(decode, positions.tolist()):
             if isinstance(pixels, InputError):
                 raise pixels
             part = positions.new_tensor(places)
-            pieces.append((part, pixels, gather(targets, part)))
+            pieces.append((part, pixels, gather(targets, part), torch.tensor([areas[at] for at in places])))
         return pieces
 
     def _batch(self, piece: Piece) -> Batch:
-        positions, pixels, targets = piece
+        positions, pixels, targets, areas = piece
         blocks, seeds = self.blocks[positions], self.seeds[positions]
         outputs = [gather(column, positions) for column in self.images.outputs]
         batch = make_batch(self.device, positions, blocks, seeds, pixels=pixels, outputs=outputs, targets=targets)
-        return replace(batch, on_host=torch.column_stack([blocks, seeds]))
+        return replace(batch, on_host=torch.column_stack([blocks, seeds]), areas=areas)

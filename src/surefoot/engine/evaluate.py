@@ -18,6 +18,7 @@ from surefoot.engine.cross_fit import CrossFitted
 from surefoot.engine.entries import evaluation_entry, evaluation_from
 from surefoot.engine.jobs import Entries, finish
 from surefoot.engine.method import Method
+from surefoot.engine.slice_recording import Recorder, Slices
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.metric_set import MetricSet
 from surefoot.metrics.registry import for_every_task
@@ -36,6 +37,7 @@ class EvalSet:
     strength: float = 0
     keep: bool = False  # a later step will want these predictions again
     outside: bool = False  # it shares no image with the test set, so the guard that is saved can itself be measured
+    slices: Slices | None = None  # only on the clean test images, where a `Recorder` notes where each method fails
 
     @property
     def key(self) -> str:
@@ -62,7 +64,8 @@ def evaluate_all(
 
     def key(eval_set: EvalSet, method: Method) -> str:
         added = codes if _takes_registered_metrics(eval_set, method) else []
-        return digest("evaluate", method.key, eval_set.key, context.settings.bins, added)
+        recorded = eval_set.slices and Recorder.key(eval_set.slices, method, context.settings)
+        return digest("evaluate", method.key, eval_set.key, context.settings.bins, added, recorded)
 
     planned = [(each, {name: key(each, method) for name, method in methods.items()}) for each in eval_sets]
     jobs = [_EvaluationJob(each, {keys[name]: methods[name] for name in keys}, registered) for each, keys in planned]
@@ -99,8 +102,10 @@ class _EvaluationJob:
 
     def results(self, context: RunContext, advance: Callable[[int], None]) -> Iterator[Entries]:
         eval_set, entries = self.eval_set, {}
-        for key, metric_set in _accumulate(context, self, advance).items():
-            evaluation = metric_set.compute(eval_set.resampling(context.settings.seed))
+        metric_sets, recorders = _accumulate(context, self, advance)
+        for key, metric_set in metric_sets.items():
+            evaluation = metric_set.compute(resampling := eval_set.resampling(context.settings.seed))
+            evaluation |= recorders[key].compute(resampling) if recorders else Evaluation()
             entries[key] = evaluation_entry(
                 evaluation if eval_set.shift is None else _without_details(evaluation, context.task)
             )
@@ -115,17 +120,22 @@ def _without_details(evaluation: Evaluation, task: Task) -> Evaluation:
 
 
 @torch.inference_mode()
-def _accumulate(context: RunContext, job: _EvaluationJob, advance: Callable[[int], None]) -> dict[str, MetricSet]:
+def _accumulate(
+    context: RunContext, job: _EvaluationJob, advance: Callable[[int], None]
+) -> tuple[dict[str, MetricSet], dict[str, Recorder]]:
     """Go through the set once, adding each method's outcomes to its own accumulators."""
     task, eval_set, loader = context.task, job.eval_set, job.eval_set.loader
     # Methods that sample go first, because they also compute the plain pass that the others can reuse.
     methods = dict(sorted(job.methods.items(), key=lambda item: not item[1].spec.sampled))
     layout = Layout(len(task.classes), block_count(loader.groups), context.settings.bins)
     evaluators = {name: method.evaluators or CrossFitted.same(task) for name, method in methods.items()}
-    metric_sets = {}
+    metric_sets, recorders = {}, {}
     for name, method in methods.items():
         added = job.registered if _takes_registered_metrics(eval_set, method) else ()
         metric_sets[name] = MetricSet([*evaluators[name].full.metric_types(eval_set.scope), *added], layout)
+        if eval_set.slices is not None:
+            in_a_slice = [*evaluators[name].full.metric_types("labelled"), *added]
+            recorders[name] = Recorder(context, loader, eval_set.slices, method, in_a_slice)
     for clean in context.store.predict(loader, advance, keep=eval_set.keep):
         shift = eval_set.shift
         found = clean.shifted_to(shifted(task, clean.batch, shift, eval_set.strength)) if shift else clean
@@ -135,5 +145,8 @@ def _accumulate(context: RunContext, job: _EvaluationJob, advance: Callable[[int
             fold = found.fold if eval_set.cross_fitted and not (eval_set.outside and method.evaluators) else None
             pipeline = method.pipeline(fold, shift)
             output = found.for_guard(pipeline) if method.evaluators else found.checked(found.final(pipeline))
-            metric_sets[name].update(evaluators[name][fold].outcomes(output, found.batch))
-    return metric_sets
+            outcomes = evaluators[name][fold].outcomes(output, found.batch)
+            if recorders:
+                outcomes = recorders[name].recording(outcomes, evaluators[name][fold], output, found)
+            metric_sets[name].update(outcomes)
+    return metric_sets, recorders

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from surefoot.core.exhibits import Gallery, Picture, Profile, Table
 from surefoot.core.metric import Estimate, Evaluation, Resampling
@@ -82,6 +82,36 @@ class Advice:
 
 
 @dataclass(frozen=True)
+class Slice:
+    """Some of the test images, and how the baseline does on them beside the others."""
+
+    by: str  # the user's column; for a slice that was found, "brightness", "sharpness", "size" or "cluster"
+    name: str
+    count: int  # of images
+    error: tuple[float, float, float]  # with its interval; `Findings.slice_error` says what it is the share of
+    error_elsewhere: float
+    overconfidence: float  # the mean confidence less the accuracy
+    overconfidence_elsewhere: float
+    state: Literal["not_worse", "worse", "overconfident", "too_few_groups"] = "not_worse"
+    is_private: bool = False  # its name is that of a group of images, such as a patient
+    ids: tuple[str, ...] = field(default=(), repr=False)  # only a slice that was found has these, and pictures
+    pictures: tuple[Picture, ...] = field(default=(), repr=False)
+
+    @property
+    def stands_out(self) -> bool:
+        return self.state in ("worse", "overconfident")
+
+
+@dataclass(frozen=True)
+class LabelNoise:
+    """How many of the test set's labels look wrong."""
+
+    share: tuple[float, float, float]  # with its interval
+    probably_wrong: int  # the rows of label_errors.csv that are more likely wrong than right
+    of_images: bool  # a label is an image's class, rather than a pixel's or a box
+
+
+@dataclass(frozen=True)
 class Findings:
     """Its fields are the run format, so a new one needs a default."""
 
@@ -115,6 +145,10 @@ class Findings:
     guard_needs_model: bool = False  # the architecture is the user's own code, which `predict` must be given again
     routine_notes: tuple[str, ...] = ()  # those of the input notes that raise no doubt, which the verdict folds away
     guard_plugins: tuple[str, ...] = ()  # the plug-in files that `predict` must be given again
+    slices: tuple[Slice, ...] = ()  # of the `by` columns; `slice_estimates` reads each method's figures in them
+    weak_slices: tuple[Slice, ...] = ()  # those that were found, the clearest first
+    slice_error: str = ""  # the words that follow a slice's error, such as "of images are wrong"
+    label_noise: LabelNoise | None = None
 
     @property
     def baseline(self) -> str:

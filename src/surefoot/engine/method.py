@@ -33,6 +33,7 @@ class Method:
     chosen: str = ""  # what its builder chose, such as a dropout rate, in words
     seconds: float | None = None  # of inference for one image
     embedding_seconds: float = 0  # that the encoder adds to those, if a stage needs the embedding
+    is_baseline: bool = False  # the first method, whose failures the report looks into
     key: str = ""  # changes whenever its predictions could
     evaluators: CrossFitted[Evaluator] | None = None  # where it is not evaluated as the task evaluates
     # Where a stage is fitted on shifted copies: by family of shift, the pipelines that were fitted without it.

@@ -31,9 +31,14 @@ class SampledByImage(ByImage):
     """Keeps an evenly spread sample of each piece of an image's pixels."""
 
     def sample(self, column: Tensor) -> Tensor:
-        if len(column) <= _SAMPLED:
-            return column
-        return column[((torch.arange(_SAMPLED, device=column.device) * _GOLDEN).frac() * len(column)).long()]
+        return evenly_sampled(column)
+
+
+def evenly_sampled(column: Tensor) -> Tensor:
+    """Return an evenly spread sample of a run of pixels. Columns of one length give the same pixels."""
+    if len(column) <= _SAMPLED:
+        return column
+    return column[((torch.arange(_SAMPLED, device=column.device) * _GOLDEN).frac() * len(column)).long()]
 
 
 @dataclass(frozen=True)

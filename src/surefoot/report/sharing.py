@@ -50,6 +50,11 @@ def shareable(findings: Findings) -> Findings:
         routine_notes=tuple(map(remark, findings.routine_notes)),
         guard_plugins=tuple(map(_clean_value, findings.guard_plugins)),
         named_images=(),
+        slices=tuple(
+            replace(each, name=f"number {number}" if each.is_private else _clean_value(each.name))
+            for number, each in enumerate(findings.slices, 1)
+        ),
+        weak_slices=tuple(replace(each, ids=(), pictures=()) for each in findings.weak_slices),
         command=shlex.join(map(_clean_value, shlex.split(findings.command))),
         settings=findings.settings
         and json.dumps(_clean_settings(stored_settings(findings)), indent=1, ensure_ascii=False),

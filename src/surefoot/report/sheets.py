@@ -9,7 +9,7 @@ from typing import Any
 from surefoot.core.exhibits import Table
 from surefoot.engine.findings import CLEAN, Condition, Findings
 from surefoot.guard.info import GUARD
-from surefoot.report import abstention, guard_classes
+from surefoot.report import abstention, guard_classes, slices
 from surefoot.report.assessment import screening
 from surefoot.report.glossary import in_order
 
@@ -22,6 +22,7 @@ def csv_files(findings: Findings) -> dict[str, str]:
         *findings.tables,
         *abstention.tables(findings),
         *guard_classes.tables(findings),
+        *slices.tables(findings),
         *screening.tables(findings),
     )
     return {"metrics.csv": metrics_csv(findings)} | {f"{table.name}.csv": table_csv(table) for table in tables}

@@ -10,6 +10,7 @@ import numpy as np
 from surefoot.core.metric import Estimate
 from surefoot.engine.findings import CLEAN, Condition, Findings
 from surefoot.guard.info import GUARD, GuardInfo
+from surefoot.report import slices
 from surefoot.report.assessment.calibration import is_blind_to_mistakes
 from surefoot.report.assessment.classes import ClassResult, Weakest, member_units
 from surefoot.report.assessment.screening import screening_result
@@ -24,7 +25,7 @@ FORMAT = 1  # raised when a key is removed or changes its meaning
 
 def verdict_json(findings: Findings, verdict: Verdict) -> str:
     assessment = verdict.assessment
-    fitness, calibration, breakage = map(_words, verdict.answers)
+    fitness, calibration, breakage, *failures = map(_words, verdict.answers)
     content = {
         "surefoot_verdict": FORMAT,
         "title": findings.title,
@@ -37,6 +38,7 @@ def verdict_json(findings: Findings, verdict: Verdict) -> str:
         "calibration": _calibration(findings, assessment) | {"text": calibration},
         "robustness": _robustness(findings) | {"text": breakage},
         "screening": _screening(findings),
+        "failures": slices.as_json(findings) | {"text": sentences(*failures)},
         "action": _action(verdict),
         "guard": findings.guard and _guard(findings, findings.guard, assessment),
         "input_notes": findings.input_notes,

@@ -20,8 +20,10 @@ from surefoot.report.html import entries, figures, grids
 from surefoot.report.html.screening import screening_section
 from surefoot.report.html.sections import class_section, guard_section, unknown_sections
 from surefoot.report.sharing import shareable, shareable_folder, shareable_label
+from surefoot.report.slices import column_tables
 from surefoot.report.words import wording
 from surefoot.report.words.robustness import break_sentence
+from surefoot.report.words.slices import found_figures, found_title
 from surefoot.report.words.verdict import ALTERNATIVES_HEADING, INPUT_HEADING, verdict
 
 EXAMPLES_FILE = "report-examples.js"
@@ -159,5 +161,7 @@ def _templates() -> Environment:
     templates.filters.update(plain_name=plain_name, plot_chart=figures.plot_chart, break_sentence=break_sentence)
     templates.filters.update(counted=wording.counted, duration=wording.duration, percent=wording.percent)
     templates.filters.update(cell=grids.cell, heading=grids.heading, split_at_ranges=_RANGE.split)
+    templates.filters.update(column_tables=column_tables, found_title=found_title, found_figures=found_figures)
+    templates.filters.update(capital=wording.capital)
     templates.tests.update(measurable=measurable)
     return templates

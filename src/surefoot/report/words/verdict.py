@@ -12,6 +12,7 @@ from surefoot.report.words.fitness import fault_clause, fitness_point, quality_c
 from surefoot.report.words.guard import inside_the_guard
 from surefoot.report.words.recommendation import advice_points, disagreement, passed_over
 from surefoot.report.words.robustness import best_for_unknowns, best_under_shift, breakage_point
+from surefoot.report.words.slices import labels_point, slices_point
 from surefoot.report.words.thresholds import ThresholdTable, threshold_table
 from surefoot.report.words.wording import Point, capital, counted, sentences, subject
 
@@ -71,6 +72,7 @@ def verdict(findings: Findings, folder: Path | None = None) -> Verdict:
         fitness_point(findings, fitness),
         calibration_point(findings, assessment.calibration, fitness),
         breakage_point(findings),
+        *filter(None, (slices_point(findings), labels_point(findings))),
     )
     alternatives = (
         inside_the_guard(findings, findings.guard) if findings.guard else None,

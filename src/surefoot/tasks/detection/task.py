@@ -178,6 +178,17 @@ class Detection(Task):
         }
         return [replace(outcomes, extras=extras)]
 
+    def missed(self, output: Predictions, batch: Batch) -> Tensor:
+        matched: MatchedBoxes = output.extras["boxes"]
+        return matched.object_images[matched.missed(self.options.threshold)].bincount(minlength=len(batch))
+
+    def select_images(self, output: Predictions, places: Tensor) -> Predictions:
+        matched: MatchedBoxes = output.extras["boxes"]
+        rows = output.select(torch.isin(matched.images, places))
+        return replace(
+            rows, extras={**rows.extras, "boxes": matched.of_images(places)}, per_image=output.per_image.select(places)
+        )
+
     @property
     def decider(self) -> Decider:
         return BoxDecider().with_state({"shown": torch.tensor(with_slack(self.options.threshold))})

@@ -1,7 +1,7 @@
 """Holds a batch's boxes with their matches, which are found once and shared by all calibrators of a detector."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -124,6 +124,30 @@ class MatchedBoxes:
     def _areas(self, table: Tensor, shapes: Sequence[Shapes | None]) -> Array:
         own = [each.areas for each in shapes if isinstance(each, Masks | OrientedBoxes)]
         return (np.concatenate(own) if own else area(table.numpy())) * (1 if self.in_pixels else np.nan)
+
+    def of_images(self, places: Tensor) -> "MatchedBoxes":
+        """Keep the boxes and objects of the images at these ascending places, as if they were a batch of their own."""
+        rows, objects = (torch.isin(each, places) for each in (self.images, self.object_images))
+        kept, chosen = (rows.numpy(), objects.numpy()), places.tolist()
+        spread, probs, logits = (
+            None if each is None else each[rows] for each in (self.spread, self.probs, self.logits)
+        )
+        return replace(
+            self,
+            images=torch.searchsorted(places, self.images[rows]),
+            table=self.table[rows],
+            spread=spread,
+            probs=probs,
+            logits=logits,
+            matches=self.matches.among(*kept),
+            object_images=torch.searchsorted(places, self.object_images[objects]),
+            objects=self.objects[objects],
+            shapes=[self.shapes[at] for at in chosen],
+            true_shapes=self.true_shapes and [self.true_shapes[at] for at in chosen],
+            shape_pairs=self.shape_pairs and self.shape_pairs.among(*kept),
+            box_matches=self.box_matches and self.box_matches.among(*kept),
+            stated_areas=self.stated_areas[kept[1]],
+        )
 
     @cached_property
     def labels(self) -> Tensor:

@@ -31,6 +31,11 @@ class Pairs(NamedTuple):
     def take(self, which: Array) -> "Pairs":
         return Pairs(*(column[which] for column in self))
 
+    def among(self, boxes: Array, objects: Array) -> "Pairs":
+        """Keep the pairs of the boxes and objects of some whole images, which two masks mark, and number them anew."""
+        kept = self.take(boxes[self.box])
+        return kept._replace(box=boxes.cumsum()[kept.box] - 1, object=objects.cumsum()[kept.object] - 1)
+
     def best(self, count: int, of_objects: bool = False) -> tuple[Array, Array]:
         """For each of `count` boxes, return its highest IoU and that pair's object, or 0 and -1. Or the reverse."""
         own, other = (self.object, self.box) if of_objects else (self.box, self.object)
@@ -52,6 +57,12 @@ class Matches:
     place: Array  # its place by score among the boxes of its class in its image
     groups: Array  # a number for its class in its image
     pairs: Pairs  # those that could match: of one class, and with an IoU of at least 0.5
+
+    def among(self, boxes: Array, objects: Array) -> "Matches":
+        """Keep the boxes and objects of some whole images, which two masks mark, and number them anew."""
+        numbers = np.append(objects.cumsum() - 1, -1)  # the last stands for no partner
+        columns = {name: column[..., boxes] for name, column in vars(self).items() if name != "pairs"}
+        return Matches(**columns | {"partner": numbers[columns["partner"]]}, pairs=self.pairs.among(boxes, objects))
 
     def coco_among(self, kinds: Array) -> Array:
         """Return what `coco` would be if the objects were of these kinds."""

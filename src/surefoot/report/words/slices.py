@@ -1,0 +1,98 @@
+"""The verdict's words on where the model fails: slices that are worse than the rest, and labels that look wrong."""
+
+from surefoot.core.metric import Estimate
+from surefoot.engine.findings import Findings, Slice
+from surefoot.guard.info import GUARD
+from surefoot.metrics.disparity import FEWEST_GROUPS
+from surefoot.report.glossary import SHARE
+from surefoot.report.slices import estimates
+from surefoot.report.words.wording import Point, capital, counted, listed, points, quoted, sentences
+
+_LABEL = "Where does it fail?"
+_MOST_NAMED = 4
+_NOTABLE_NOISE = 0.01  # the verdict speaks of wrong labels if at least this share surely is
+
+
+def slices_point(findings: Findings) -> Point | None:
+    """Name the worst of the user's slices, and the clearest of those that were found. Without either, say nothing."""
+    standing_out = [(number, each) for number, each in enumerate(findings.slices) if each.stands_out]
+    standing_out.sort(key=lambda pair: (pair[1].state != "worse", pair[1].error_elsewhere - pair[1].error[1]))
+    found = _found(findings) if findings.weak_slices else ""
+    if not standing_out:
+        text = sentences(_none_worse(findings) if findings.slices else "", found)
+        return Point(_LABEL, text, tone="bad" if found else "plain") if text else None
+    (number, worst), *others = standing_out
+    named = [f"{each.by} “{each.name}”" for _, each in others[:_MOST_NAMED]]
+    named += [f"{len(others) - _MOST_NAMED:,} more in slices.csv"] * (len(others) > _MOST_NAMED)
+    also = f"Also worse than the rest: {listed(named)}." if others else ""
+    lead = f"It is measurably {'worse' if worst.state == 'worse' else 'more overconfident'} where {_where(worst)}."
+    return Point(
+        _LABEL, sentences(_compared(findings, worst), _guard(findings, number), also, found), tone="bad", lead=lead
+    )
+
+
+def labels_point(findings: Findings) -> Point | None:
+    """Speak of wrong labels only where each image has one. Pixels and boxes disagree for many other reasons."""
+    noise = findings.label_noise
+    if noise is None or not noise.of_images or noise.share[1] < _NOTABLE_NOISE or not noise.probably_wrong:
+        return None
+    text = (
+        f"About {SHARE.quote(Estimate(*noise.share))} of the labels look wrong, judging by how often the surest "
+        "answers disagree with them. Check label_errors.csv from the top: wrong labels make the model look worse."
+    )
+    return Point("Labels", text, tone="bad")
+
+
+def found_title(found: Slice) -> str:
+    """Name a slice that was found, as in "the darkest 5% of the images"."""
+    return f"a group of similar images ({found.name})" if found.by == "cluster" else f"the {found.name} of the images"
+
+
+def found_figures(findings: Findings, found: Slice) -> str:
+    return f"{SHARE.quote(Estimate(*found.error))} {findings.slice_error}, against {SHARE.show(found.error_elsewhere)}"
+
+
+def _where(given: Slice) -> str:
+    return f"{given.by} is “{given.name}”"
+
+
+def _compared(findings: Findings, given: Slice) -> str:
+    among = f"In those {counted(given.count, 'image')}"
+    if given.state == "worse":
+        return f"{among}, {found_figures(findings, given)} elsewhere."
+    elsewhere = (
+        f"{points(abs(given.overconfidence_elsewhere))} {'above' if given.overconfidence_elsewhere > 0 else 'below'}"
+    )
+    return f"{among}, its confidence is {points(given.overconfidence)} above its accuracy; elsewhere it is {elsewhere}."
+
+
+def _guard(findings: Findings, number: int) -> str:
+    """Say so if the guard does not make up for the slice."""
+    there, overall = (
+        estimates(findings, number, GUARD).get("answered_error"),
+        findings.estimate("answered_error", GUARD),
+    )
+    if there is None or not there.low > overall.value:
+        return ""
+    wrong = f"{SHARE.quote(there)} are wrong, against {SHARE.show(overall.value)} overall"
+    return f"Of the answers that the guard accepts there, {wrong}."
+
+
+def _none_worse(findings: Findings) -> str:
+    columns = list(dict.fromkeys(each.by for each in findings.slices))
+    untested = sum(each.state == "too_few_groups" for each in findings.slices)
+    units = "images" if findings.groups == findings.images["test"] else "independent groups"
+    why = f"that takes at least {FEWEST_GROUPS} {units} in a slice and as many outside it"
+    if untested == len(findings.slices):
+        return f"The slices by {quoted(columns)} cannot be compared: {why}."
+    rest = f"{untested:,} of {len(findings.slices):,} could not be compared: {why}." if untested else ""
+    return sentences(f"No slice by {quoted(columns, joint='or')} is measurably worse than the rest.", rest)
+
+
+def _found(findings: Findings) -> str:
+    """Prefer a slice that a word describes to a cluster, which only pictures do."""
+    first = min(findings.weak_slices, key=lambda each: each.by == "cluster")
+    shown = "it" if len(findings.weak_slices) == 1 else f"all {len(findings.weak_slices)} weak slices"
+    return (
+        f"{capital(f'in {found_title(first)}')}, {found_figures(findings, first)} elsewhere. The report shows {shown}."
+    )

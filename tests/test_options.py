@@ -60,8 +60,8 @@ def test_an_unknown_keyword_is_refused_by_name(verb, inputs):
 
 
 def test_a_new_option_is_one_field(monkeypatch):
-    class WithPrevalence(CommonSettings):
-        prevalence: Annotated[float, Flag("How common positives are; see `bins`.", "More data")] = 0.5
+    class WithRarity(CommonSettings):
+        rarity: Annotated[float, Flag("How common positives are; see `bins`.", "More data")] = 0.5
 
     def audit(**given):
         """Judge.
@@ -71,15 +71,15 @@ def test_a_new_option_is_one_field(monkeypatch):
         """
         return options.Request.parse("audit", given)
 
-    monkeypatch.setattr(options, "CommonSettings", WithPrevalence)
+    monkeypatch.setattr(options, "CommonSettings", WithRarity)
     monkeypatch.setattr(options, "OPTIONS", {})
     audit = options.with_options(audit)
-    assert str(inspect.signature(audit).parameters["prevalence"]) == "prevalence: float = 0.5"
-    assert "prevalence: How common positives are" in audit.__doc__
-    assert audit(prevalence=0.1, dropout=0.2, seed=None).keys == {"prevalence": 0.1, "dropout.p": 0.2}
+    assert str(inspect.signature(audit).parameters["rarity"]) == "rarity: float = 0.5"
+    assert "rarity: How common positives are" in audit.__doc__
+    assert audit(rarity=0.1, dropout=0.2, seed=None).keys == {"rarity": 0.1, "dropout.p": 0.2}
     known = {option.name: option for option in options.OPTIONS["audit"]}
-    flag = as_flag(known["prevalence"], known).annotation.__metadata__[0]
-    assert (flag.name, flag.help) == (("--prevalence",), "How common positives are; see --bins.")
+    flag = as_flag(known["rarity"], known).annotation.__metadata__[0]
+    assert (flag.name, flag.help) == (("--rarity",), "How common positives are; see --bins.")
 
 
 def test_only_the_flags_that_were_typed_are_passed_on():

@@ -33,6 +33,8 @@ class Model:
     feature_layer: str = ""  # the name of the layer whose input is an image's features, if there is one
     early_layers: tuple[str, ...] = ()  # the names of the layers whose inputs' channel stds are recorded
     arguments: Mapping[str, Any] = field(default_factory=dict)  # constructor arguments that surefoot inferred
+    frozen: bool = False  # its head is a probe or was made from class names, so by default nothing finetunes it
+    needs_probe: bool = False  # its last layer is blank, and is yet to be fitted on the training images
     notes: tuple[str, ...] = ()  # what was decided about it, for the report
     warnings: tuple[str, ...] = ()  # those decisions that are important enough for the verdict
 

@@ -12,6 +12,7 @@ from surefoot.core.devices import batch_scale
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Lazy, Preprocess
+from surefoot.core.predictions import FeatureSet
 from surefoot.core.task import Task
 from surefoot.core.version import __version__
 from surefoot.data.loader import Loader
@@ -40,6 +41,7 @@ class RunContext:
     def __post_init__(self) -> None:
         self.spool = Spool(self.cache.folder)
         self.store = PredictionStore(self.task, self.spool)
+        self.training_features: dict[str, FeatureSet] = {}  # by the key of the network
         self.timings: dict[str, float] = {}
         self._most_images, self._largest_batch = sys.maxsize, 1
 

@@ -29,7 +29,7 @@ from surefoot.shifts.registry import FAMILIES, SHIFTS, shifted
 Pipelines = CrossFitted[Pipeline]
 Samplings = tuple[tuple[str, ...], ...]  # that of each of a method's pipelines
 
-_TRAINING_IMAGES = 10_000
+TRAINING_IMAGES = 10_000
 _SHIFTED_VALUES, _FEWEST_SHIFTED, _MOST_SHIFTED = 250 * 224 * 224 * 3, 50, 3000
 
 
@@ -51,7 +51,6 @@ class HeldOut:
     loader: Loader
     training: Loader | None = None
     _samples: dict[tuple[Samplings, bool], LabelledPredictions] = field(default_factory=dict)
-    _training_features: dict[str, FeatureSet] = field(default_factory=dict)
 
     def collect(self, wanted: Sequence[Pipelines]) -> None:
         """Sample the predictions of all these methods in one pass over the held-out images."""
@@ -119,9 +118,9 @@ class HeldOut:
 
     def _on_training_images(self, network: Network) -> FeatureSet:
         network = replace(network, dropout=None)
-        if network.key not in self._training_features:
+        if network.key not in self.context.training_features:
             assert self.training is not None
-            task, loader, sample = self.context.task, self.training.random_part(_TRAINING_IMAGES), RowSample()
+            task, loader, sample = self.context.task, self.training.random_part(TRAINING_IMAGES), RowSample()
             pipeline = Pipeline((NetworkPredictor(network),), task.merge_with_members)
             with self.context.progress.step("Training images, for their features", len(loader)) as advance:
                 for found in self.context.store.predict(loader, advance):
@@ -129,8 +128,8 @@ class HeldOut:
             rows = sample.rows()
             assert rows.features is not None
             last_layer = _last_layer(network, rows.features.device)
-            self._training_features[network.key] = FeatureSet(rows.features[:, 0], rows.labels, last_layer)
-        return self._training_features[network.key]
+            self.context.training_features[network.key] = FeatureSet(rows.features[:, 0], rows.labels, last_layer)
+        return self.context.training_features[network.key]
 
     def _with_shifted_copies(self, clean: LabelledPredictions, pipelines: Pipelines) -> LabelledPredictions:
         """On the CPU: the clean rows, then those of some of their images under one shift of each family."""

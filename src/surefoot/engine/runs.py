@@ -26,8 +26,11 @@ from surefoot.engine.deploy import deploy
 from surefoot.engine.eval_sets import EvalSets
 from surefoot.engine.experiment import run_experiment
 from surefoot.engine.findings import Findings
+from surefoot.engine.fit_guard import check_guard_settings
 from surefoot.engine.jobs import Runner
 from surefoot.engine.metadata import with_metadata
+from surefoot.engine.plan import select_methods
+from surefoot.engine.probe import with_fitted_probe
 from surefoot.engine.progress import Progress
 from surefoot.engine.run_folder import RunFolder
 from surefoot.engine.screening import with_screening
@@ -69,12 +72,26 @@ def _run_model(
         shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]
         splits.notes.append("The network is costly, so each shift was tried at one strength. --shifts gives all three.")
     eval_sets = EvalSets(context, splits, model.preprocess, shifts)
+    if model.needs_probe:
+        model = _with_probe(eval_sets, model)
     supply = RunResources(context, model, splits, eval_sets.held_out, from_scratch)
     findings, fitted = run_experiment(eval_sets, ModelBuilder(supply))
     pixels = eval_sets.test.first().images
     assert pixels is not None
     seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")
     return replace(findings, seen=seen, assumed=model.assumed and not from_scratch), deploy(context, fitted)
+
+
+def _with_probe(eval_sets: EvalSets, model: Model) -> Model:
+    """Fit the model's linear probe. That takes long, so the names in the settings are checked first."""
+    context, splits = eval_sets.context, eval_sets.splits
+    builder = ModelBuilder(RunResources(context, model, splits, eval_sets.held_out, from_scratch=False))
+    check_guard_settings(context, builder)
+    select_methods(context, builder, eval_sets.held_out.groups, unknowns=bool(splits.ood))
+    assert splits.train is not None
+    model, note = with_fitted_probe(context, model, splits.train)
+    splits.notes.append(note)
+    return model
 
 
 def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Splits, bool]:
@@ -90,7 +107,12 @@ def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Sp
     from_scratch = data.train is not None and settings.training.epochs > 0
     splits = _open_splits(task_loader, settings, module, source, from_scratch)
     reference = splits.train if splits.train and from_scratch else splits.test
-    model = task_loader.open_model(settings.model, module, reference, from_scratch)
+    if from_scratch and (settings.model.prompts or settings.model.probe):
+        raise InputError("model.prompts and model.probe keep the network frozen. Set training.epochs = 0.")
+    if from_scratch:
+        model = task_loader.open_model(settings.model, module, reference, to_train=True)
+    else:
+        model = task_loader.open_frozen(settings.model, module, splits.test, splits.train)
     if from_scratch and model.opaque:
         raise InputError(f"{model.name} cannot be trained: {model.opaque.rstrip('.')}. Set training.epochs = 0.")
     if not from_scratch and not model.trained:

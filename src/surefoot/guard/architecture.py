@@ -21,6 +21,7 @@ from surefoot.core.model import Model
 from surefoot.core.process import keeping_generators
 from surefoot.core.user_code import FUNCTION_ADDRESS
 from surefoot.guard.manifest import Architecture
+from surefoot.models.backbones import WithHead
 from surefoot.models.options import ModelOptions
 from surefoot.models.registry import from_stored_config, is_storable, stored_architecture, without_downloads
 from surefoot.models.sources.onnx_file import OnnxModule
@@ -48,6 +49,7 @@ def describe(options: ModelOptions, model: Model, module: nn.Module) -> Architec
         options=stored.options,
         config=stored.config,
         graph=isinstance(module, OnnxModule),
+        probe_width=module.head.in_features if type(module) is WithHead else 0,
         wrapper=model.wrap.func.__name__,
         wrapper_arguments={
             key: TypeAdapter(hints[key]).dump_python(value, mode="json") for key, value in model.wrap.keywords.items()
@@ -91,7 +93,8 @@ def build(
             f"{guard} holds the weights of your own {architecture.title}, but never code. Pass the architecture again: "
             "--model file.py:factory, or in Python, Guard.load(run, model=module)."
         )
-    return suit_small_images(module) if options.small_images else module
+    module = suit_small_images(module) if options.small_images else module
+    return WithHead(module, architecture.probe_width) if architecture.probe_width else module
 
 
 def model_of(architecture: Architecture, postprocessor: Postprocessor[Any], preprocess: Preprocess) -> Model:

@@ -24,6 +24,7 @@ class Architecture(Record):
     options: ModelOptions
     config: dict[str, Any] | None = None  # of a Hugging Face model
     graph: bool = False  # the guard holds an ONNX file
+    probe_width: int = Field(0, ge=0, le=1 << 20)  # of the features, where a probe follows the user's own backbone
     wrapper: str
     wrapper_arguments: dict[str, Any]
     feature_layer: str = ""

@@ -81,10 +81,10 @@ class ScreeningAnswers(ScreeningMetric):
     "classes",
     MetricInfo(
         "positive_ece",
-        "ECE of the positive class",
+        "positive ECE",
         "lower",
         "percent",
-        "How far its probability is from its frequency.",
+        "How far the positive class's probability is from how often it is true.",
     ),
 )
 class ScreeningScores(ScreeningAnswers):

@@ -1,5 +1,6 @@
 """Class names: ImageNet's, and the other names by which a folder may call a class."""
 
+import re
 from collections import Counter
 from functools import cache
 
@@ -11,6 +12,13 @@ _IMAGENET_CLASSES = 1000
 def imagenet_names(subset: str = "imagenet-1k") -> tuple[str, ...]:
     """Return ImageNet's class names, each the first of its synonyms."""
     return tuple(synonyms.partition(",")[0] for _, synonyms in _synsets(subset))
+
+
+def imagenet_name_of(name: str) -> str:
+    """Turn one of ImageNet's WordNet ids, such as n02099601, into its name. Any other text is returned as it is."""
+    if not re.fullmatch(r"n\d{8}", name):
+        return name
+    return dict(_synsets("imagenet-1k")).get(name, name).partition(",")[0]
 
 
 def with_aliases(names: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[tuple[str, ...], ...]]:

@@ -10,6 +10,7 @@ from surefoot.core.flags import Flag
 from surefoot.core.options import Options
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
+DEFAULT_PROMPT = "a photo of a {}."
 
 
 class ModelOptions(Options):
@@ -35,6 +36,20 @@ class ModelOptions(Options):
             in_python="It may also be a list of the names.",
         ),
     ] = None
+    prompts: Annotated[
+        tuple[str, ...],
+        Flag(
+            f"For CLIP, SigLIP and the like: sentences with {{}} for a class's name. The default is '{DEFAULT_PROMPT}'",
+            "The model",
+            name="prompt",
+            accepts=str | Sequence[str],
+            words="several",
+        ),
+    ] = ()
+    probe: Annotated[
+        bool,
+        Flag("Freeze the model, and fit a linear head on `train`. One without a head gets that anyway.", "The model"),
+    ] = False
     size: Annotated[
         PositiveInt | tuple[PositiveInt, PositiveInt] | None,
         Flag(
@@ -77,12 +92,19 @@ class ModelOptions(Options):
     def _path_as_text(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    @field_validator("weights", "bands", "mean", "std", mode="before")
+    @field_validator("weights", "prompts", "bands", "mean", "std", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         if isinstance(value, str | os.PathLike | int | float):
             value = [value]
         return [cls._path_as_text(item) for item in value] if isinstance(value, list | tuple) else value
+
+    @field_validator("prompts")
+    @classmethod
+    def _with_a_place(cls, prompts: tuple[str, ...]) -> tuple[str, ...]:
+        for prompt in (each for each in prompts if "{}" not in each):
+            raise ValueError(f"'{prompt}' has no {{}} for the class's name. Write, in quotes: '{DEFAULT_PROMPT}'")
+        return prompts
 
     @property
     def shape(self) -> tuple[int, int] | None:

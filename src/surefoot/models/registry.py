@@ -8,6 +8,7 @@ from torch import nn
 
 from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import as_input_error
+from surefoot.models import backbones
 from surefoot.models.loaded import Family, LoadedModel, ModelSource, StoredArchitecture, is_numeric_setting
 from surefoot.models.options import ModelOptions
 from surefoot.models.sources import builtin, huggingface, onnx_model, python, timm_zoo, torchvision_zoo
@@ -96,6 +97,8 @@ def from_stored_config(config: dict[str, Any]) -> nn.Module:
     """Build an untrained network from the `config` of a `StoredArchitecture`."""
     if config.get("library") == "ultralytics":
         return build(Design.checked(config, "The guard"))
+    if config["architectures"] == [backbones.HubBackbone.__name__]:
+        return backbones.from_stored_config(config)
     return huggingface.from_stored_config(config)
 
 

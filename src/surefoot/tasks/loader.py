@@ -78,6 +78,15 @@ class TaskLoader(ABC):
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
         """Open the model. If `to_train`, `data` is the training set, and `Model.fresh` uses its classes."""
 
+    def open_frozen(
+        self, options: ModelOptions, module: nn.Module | None, test: ImageSet, train: ImageSet | None
+    ) -> Model:
+        """Open a model that the run does not train. A task overrides this if it can put a head on a bare backbone."""
+        if options.prompts or options.probe:
+            flag = "--prompt" if options.prompts else "--probe"
+            raise InputError(f"{flag} is for classifiers that give an image one class, and this run is of {self.name}.")
+        return self.open_model(options, module, test, to_train=False)
+
     @abstractmethod
     def align(self, images: ImageSet, model: Model) -> ImageSet:
         """Return the set with its targets in the model's class numbers, and the best names that either has for them."""

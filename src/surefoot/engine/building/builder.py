@@ -68,7 +68,8 @@ class ModelBuilder(MethodBuilder):
 
     def __init__(self, run: RunResources) -> None:
         self._run = run
-        self.has_model, self.members, self.has_training = True, run.members, run.training_images is not None
+        self.has_model, self.members = True, run.members
+        self.has_training = run.training_images is not None and not run.model.frozen
 
     def why_unavailable(self, spec: MethodSpec) -> str:
         run, method = self._run, spec.method

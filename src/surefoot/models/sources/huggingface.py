@@ -61,10 +61,10 @@ def _load(name: str, options: ModelOptions, auto_class: str = "") -> LoadedModel
     )
 
 
-def read_config(name: str) -> Any:
+def read_config(name: str, **arguments: Any) -> Any:
     """Return the configuration of a model on the hub or in a folder."""
     with quiet_transformers() as transformers:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **arguments)
 
 
 def _load_detector(name: str, options: ModelOptions) -> LoadedModel:

@@ -13,7 +13,7 @@ from surefoot.report.assessment.screening import ScreeningResult, screening_resu
 from surefoot.report.glossary import metric
 from surefoot.report.html.charts import XY, Axis, Chart, Role, Series
 from surefoot.report.html.figures import FEW
-from surefoot.report.words.screening import at_prevalence, cost_rule
+from surefoot.report.words.screening import cost_rule
 
 _COLUMNS = (*POINT_FIGURES, "class_auroc", "class_aupr", "positive_ece", "cost")
 _MODEL, _GUARD = Role("curve0", "your model"), Role("curve1", "the guard")
@@ -26,7 +26,6 @@ class ScreeningSection:
     """What the template shows."""
 
     result: ScreeningResult
-    at_prevalence: str
     rule: str  # how costs set the guard's thresholds, if they do
     columns: list[MetricInfo]
     rows: list[tuple[Role, list[Estimate]]]
@@ -46,7 +45,6 @@ def screening_section(findings: Findings) -> ScreeningSection | None:
     curved = [(role, each) for role, each in drawn if "positive_curve" in each.details]
     return ScreeningSection(
         result,
-        at_prevalence(result),
         cost_rule(result, result.terms.costs) if result.terms.costs else "",
         list(map(metric, names)),
         [(role, [each.metrics[name] for name in names]) for role, each in drawn],
@@ -82,7 +80,7 @@ def _roc(result: ScreeningResult, drawn: Drawn) -> Chart:
         # A guard has two thresholds: where its "yes" begins, and where its "no" ends.
         (false_no, _, false_yes), (missed, _, true_yes) = result.guard.details["screening_shares"][0].tolist()
         series.append(Series(_GUARD, dots=[(false_yes, true_yes), (1 - false_no, 1 - missed)]))
-    note = f"area {metric('class_auroc').quote(figures['class_auroc'])}"
+    note = f"area {metric('class_auroc').show(figures['class_auroc'].value)}"
     return Chart(f"ROC of “{result.name}”", _unit("1 − specificity"), _unit("Sensitivity"), series, note, diagonal=True)
 
 
@@ -94,7 +92,7 @@ def _precision(result: ScreeningResult, drawn: Drawn) -> Chart:
         Series(_MODEL, line=_points(found, precision), dots=[(figures["sensitivity"].value, figures["ppv"].value)]),
         Series(Role("reference", "guessing"), line=[(0, prevalence), (1, prevalence)]),
     ]
-    note = f"area {metric('class_aupr').quote(figures['class_aupr'])}"
+    note = f"area {metric('class_aupr').show(figures['class_aupr'].value)}"
     return Chart("Precision and recall", _unit("Sensitivity (recall)"), _unit("PPV (precision)"), series, note)
 
 
@@ -105,7 +103,7 @@ def _reliability(result: ScreeningResult, drawn: Drawn) -> Chart:
         solid, faint = bins[1:, bins[0] >= FEW], bins[1:, bins[0] < FEW]
         points, spans = _points(solid[0], solid[1]), [(x, low, high) for x, _, low, high in solid.T.tolist()]
         series.append(Series(role, line=points, dots=points, faint_dots=_points(faint[0], faint[1]), whiskers=spans))
-    x, y = _unit(f"Stated chance of “{result.name}”"), _unit("Share that is")
+    x, y = _unit(f"Stated chance of “{result.name}”"), _unit(f"Really “{result.name}”")
     return Chart("Calibration", x, y, series, "the diagonal is honest", diagonal=True)
 
 

@@ -22,10 +22,10 @@ def model_figures(result: ScreeningResult) -> str:
 def _predictive_value(result: ScreeningResult, ppv: Estimate) -> str:
     if not ppv.defined:
         return ""
-    return f"{at_prevalence(result)}, {SHARE.quote(ppv)} of its “{result.name}” answers are right."
+    return f"{_at_prevalence(result)}, {SHARE.quote(ppv)} of its “{result.name}” answers are right."
 
 
-def at_prevalence(result: ScreeningResult) -> str:
+def _at_prevalence(result: ScreeningResult) -> str:
     """Begin a sentence with the prevalence that its figures are for."""
     if result.terms.prevalence is None:
         return f"At the test set's prevalence of {SHARE.show(result.prevalence)}"

@@ -54,7 +54,19 @@ class ClassificationLoader(TaskLoader):
             return open_images(source, split, labelled=False)
         return images if labelled else _unlabelled(images)
 
-    def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
+    def open_frozen(
+        self, options: ModelOptions, module: nn.Module | None, test: ImageSet, train: ImageSet | None
+    ) -> Model:
+        return self.open_model(options, module, test, to_train=False, probe_data=train)
+
+    def open_model(
+        self,
+        options: ModelOptions,
+        module: nn.Module | None,
+        data: ImageSet,
+        to_train: bool,
+        probe_data: ImageSet | None = None,
+    ) -> Model:
         check_filed_once(data)
         classes = (options.class_names() or _classes(data)) if to_train else None
         if to_train and not self.is_stated and (example := listing_several(data.classes or ())):
@@ -65,6 +77,7 @@ class ClassificationLoader(TaskLoader):
             train_classes=classes,
             data_preprocess=data.preprocess,
             data=data,
+            probe_data=probe_data,
             multi_label=False if self.is_stated else None,
         )
 

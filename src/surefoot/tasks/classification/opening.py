@@ -26,9 +26,11 @@ from surefoot.models.loaded import LoadedModel
 from surefoot.models.logits import Classifier, ScoreFormat, as_rows
 from surefoot.models.names import with_aliases
 from surefoot.models.options import ModelOptions
+from surefoot.models.output_choice import OutputChoice
 from surefoot.models.preprocess import choose_preprocess, input_size, normaliser
 from surefoot.models.surgery import NewHead, head_names, stem_channels
 from surefoot.models.weights import saved_classes
+from surefoot.tasks.classification.new_head import Headed, load_classifier, with_blank_head
 from surefoot.tasks.opening import (
     choose_outputs,
     class_names,
@@ -53,6 +55,7 @@ def open_classifier(
     train_classes: tuple[str, ...] | None = None,
     data_preprocess: Preprocess | None = None,
     data: ImageSet | None = None,
+    probe_data: ImageSet | None = None,
     multi_label: bool | None = None,
 ) -> Model:
     """Load a classifier, and try it on a few images to learn how it must be run.
@@ -63,12 +66,16 @@ def open_classifier(
         train_classes: The classes to train on, if the run trains. `Model.fresh` then makes a network for them.
         data_preprocess: What the user's Dataset does to its images itself, if it is one.
         data: Labelled images, which show what the model's outputs mean. Without them, noise is used.
+        probe_data: Training images, whose classes a backbone without a head is given a linear probe for.
         multi_label: Whether each output is a sigmoid of its own. None reads the model as single-label, but raises a
             `MultiLabelError` if its source says otherwise.
     """
-    loaded = load_with_weights(options, module, to_train=train_classes is not None)
-    name = loaded.name
-    if multi_label is None and loaded.multi_label and train_classes is None:
+    if train_classes is not None or multi_label:
+        headed = Headed(load_with_weights(options, module, to_train=train_classes is not None))
+    else:
+        headed = load_classifier(options, module, data, probe_data)
+    loaded, name, needs_probe = headed.loaded, headed.loaded.name, bool(headed.probe_classes)
+    if multi_label is None and loaded.multi_label and train_classes is None and not needs_probe:
         raise multi_label_error(f"the configuration of {name} says that it is a multi-label model", settles=True)
     first = None if data is None or data.images is None else data.images[0]
     preprocess, origin = choose_preprocess(
@@ -76,7 +83,10 @@ def open_classifier(
     )
     images = _accepted_input(name, loaded.module, preprocess, None if first is None else native_shape(first))
     preprocess = replace(preprocess, channels=images.shape[1])
-    saved = saved_classes(options.weights) if options.classes is None else ()
+    saved = saved_classes(options.weights) if options.classes is None and not needs_probe else ()
+    is_frozen = needs_probe or headed.is_zero_shot
+    if needs_probe:
+        loaded = with_blank_head(headed, images)
 
     def names_of(count: int) -> tuple[str, ...]:
         return class_names(_named_by_checkpoint(loaded, saved, count), options, count)
@@ -86,7 +96,10 @@ def open_classifier(
         sampled = SampledImages(data, preprocess)
         examples = Examples(sampled.inputs(preprocess), as_rows, partial(sampled.labels, names_of))
     examples = replace(examples, multi_label=bool(multi_label))
-    scores, notes, warnings = choose_outputs(loaded, options, examples, to_train=train_classes is not None)
+    if is_frozen:  # the head is surefoot's own, so there is nothing to find out about it
+        scores, notes, warnings = OutputChoice(ScoreFormat("logits", len(loaded.classes), True), loaded.notes, ())
+    else:
+        scores, notes, warnings = choose_outputs(loaded, options, examples, to_train=train_classes is not None)
     loaded = _named_by_checkpoint(loaded, saved, scores.classes)
     arguments = {}
     if data is not None and _input_transform_is_unknown(options, loaded):
@@ -113,11 +126,13 @@ def open_classifier(
         source_digest=digest(loaded.digest, scores, *arguments.items()),
         feature_layer=last_layer,
         early_layers=early_layers(loaded.module, images) if last_layer else (),
+        frozen=is_frozen,
+        needs_probe=needs_probe,
         notes=notes,
         warnings=warnings,
         arguments=arguments,
     )
-    if train_classes is not None:
+    if train_classes is not None or is_frozen:
         return model
     return replace(model, warnings=preprocessing_warnings(model, loaded, scores, examples) + warnings)
 

@@ -90,6 +90,17 @@ class Table:
     rows: tuple[tuple[str | int | float | None, ...], ...]  # None is undefined
     shareable: bool = False  # it names no test image
 
+    def columns_with_intervals(self) -> list[tuple[int, tuple[int, ...]]]:
+        """The position of each column that a page shows, with those of its NAME_low and NAME_high if it has them."""
+        places = {name: at for at, name in enumerate(self.columns)}
+        ends = {
+            name: (places[f"{name}_low"], places[f"{name}_high"])
+            for name in places
+            if {f"{name}_low", f"{name}_high"} <= places.keys()
+        }
+        folded = {at for pair in ends.values() for at in pair}
+        return [(at, ends.get(name, ())) for at, name in enumerate(self.columns) if at not in folded]
+
     def records(self) -> list[dict[str, Any]]:
         """Each row, with its cells under the names of their columns."""
         return [dict(zip(self.columns, row, strict=True)) for row in self.rows]

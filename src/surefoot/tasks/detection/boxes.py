@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from surefoot.core.devices import constant, to_device
 from surefoot.core.digest import OPTIONAL
 from surefoot.tasks.detection.shapes import Array as Array
-from surefoot.tasks.detection.shapes import Shapes
+from surefoot.tasks.detection.shapes import Masks, Shapes, UndrawnMasks
 
 # Finding a difficult object or a crowd earns nothing, and missing one costs nothing.
 ORDINARY, DIFFICULT, CROWD = 0, 1, 2
@@ -62,7 +62,17 @@ class Found:
         """The boxes in the units of an image's `frame`, given in shares of it."""
         table = torch.cat([self.table[:, :4] * frame, self.table[:, 4:]], dim=1)
         spread = None if self.spread is None else self.spread * frame
-        return replace(self, table=table, spread=spread, shapes=self.shapes and self.shapes.scaled(*frame[:2].tolist()))
+        shapes = self.shapes and self.shapes.scaled(*frame[:2].tolist())
+        found = replace(self, table=table, spread=spread, shapes=shapes)
+        if isinstance(self.shapes, UndrawnMasks) and self.shapes.drops_empty and isinstance(shapes, Masks):
+            return found.take(np.flatnonzero(shapes.areas))
+        return found
+
+    def take(self, rows: Array) -> "Found":
+        spread, probs, logits = (
+            each if each is None else each[rows] for each in (self.spread, self.probs, self.logits)
+        )
+        return Found(self.table[rows], spread, probs, logits, self.shapes and self.shapes.take(rows))
 
     def flipped(self, axes: tuple[int, ...]) -> "Found":
         """The boxes mirrored along the width (-1), the height (-2) or both. Corners must be shares of the image."""

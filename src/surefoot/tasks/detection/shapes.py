@@ -5,7 +5,7 @@ Every kind of `Shapes` has a row for each box, and those that can be compared ha
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -140,13 +140,14 @@ class UndrawnMasks:
     # For each mask: COCO's polygons, its run-length code, or a function from a size to so many booleans.
     sources: Sequence[Source]
     in_shares: bool = False  # the polygons are relative to the image's size
+    drops_empty: bool = False  # a detection whose mask has no pixel is no detection, as in Ultralytics
 
     @classmethod
     def joined(cls, parts: Sequence["UndrawnMasks"]) -> "UndrawnMasks":
-        return cls([source for part in parts for source in part.sources], parts[0].in_shares)
+        return replace(parts[0], sources=[source for part in parts for source in part.sources])
 
     def take(self, rows: Array) -> "UndrawnMasks":
-        return UndrawnMasks([self.sources[row] for row in rows.tolist()], self.in_shares)
+        return replace(self, sources=[self.sources[row] for row in rows.tolist()])
 
     def scaled(self, width: float, height: float) -> Masks:
         """Draw the masks on an image of this size."""
@@ -154,7 +155,7 @@ class UndrawnMasks:
         return Masks([self._code(source, size) for source in self.sources])
 
     def flipped(self, axes: tuple[int, ...]) -> "UndrawnMasks":
-        return UndrawnMasks([partial(self._mirrored, source, axes) for source in self.sources])
+        return replace(self, sources=[partial(self._mirrored, source, axes) for source in self.sources])
 
     def as_json(self, row: int) -> dict[str, Any]:
         """Return a saved mask as it was given: COCO's run-length code, or `polygons` in their own units."""

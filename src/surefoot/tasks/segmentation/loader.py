@@ -17,12 +17,12 @@ from surefoot.data.sources import in_no_known_layout
 from surefoot.models.options import ModelOptions
 from surefoot.models.registry import family_of
 from surefoot.tasks.loader import Saved, TaskLoader, output_for_blank_image
+from surefoot.tasks.map_folder import MapFolder
 from surefoot.tasks.segmentation.data.classes import background_note, background_of, class_number, joined, own_classes
 from surefoot.tasks.segmentation.data.names import SeveralTruths
 from surefoot.tasks.segmentation.data.sources import grouped, holds_masks, holds_volumes, open_labelled, open_unlabelled
 from surefoot.tasks.segmentation.models.opening import SegmenterModel, open_segmenter
 from surefoot.tasks.segmentation.options import SegmentationOptions
-from surefoot.tasks.segmentation.report.map_folder import MapFolder
 from surefoot.tasks.segmentation.saved.reader import open_folders, open_tensors
 from surefoot.tasks.segmentation.task import Segmentation
 

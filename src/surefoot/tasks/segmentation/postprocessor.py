@@ -1,7 +1,6 @@
 """A segmenter's guard: it answers with a mask and its maps for each image, at the image's own size."""
 
 import math
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +19,7 @@ from surefoot.data.saved.logits import Kind
 from surefoot.metrics.categorical import likeliest
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.image_decision import decide_images, judges_images
+from surefoot.tasks.map_folder import MapFolder, case_names
 from surefoot.tasks.postprocessor import MapWriter, Origin, Postprocessor, Run, common_fields, decide
 from surefoot.tasks.segmentation.answers import Masks
 from surefoot.tasks.segmentation.data.names import stem
@@ -28,7 +28,7 @@ from surefoot.tasks.segmentation.data.volumes import is_volume
 from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals
 from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter
 from surefoot.tasks.segmentation.pixels import BAND_VALUES, Maps, entropy_share, finite, maps_by_band, resized
-from surefoot.tasks.segmentation.report.map_folder import MapFolder
+from surefoot.tasks.segmentation.report.maps import as_files
 from surefoot.tasks.segmentation.saved.arrays import arrays_in
 from surefoot.tasks.segmentation.saved.reader import open_for_guard
 from surefoot.tasks.segmentation.task import Segmentation
@@ -154,7 +154,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         return maps | self._decisions(ClassTotals.of(output.logits), output.per_image.novelty, decider)
 
     def map_writer(self, folder: Path, files: Sequence[str], method: str, overwrite: bool = False) -> MapWriter:
-        cases = dict(zip(files, _case_names(files), strict=True))
+        cases = dict(zip(files, case_names(files, stem), strict=True))
         maps = MapFolder(folder, "--maps", overwrite)
         maps.check_for_images({case: Path(file) for file, case in cases.items()})
         maps.start(method)
@@ -166,7 +166,7 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
                 found |= {"confidence": answers.confidence[index], "entropy": answers.uncertainty[index]}
                 for number, kind in enumerate(_suspected_folders(answers.suspected_classes)):
                     found[kind] = answers.suspected[index][number]
-                maps.write(cases[file], found, Path(file) if is_volume(Path(file)) else None, Path(file))
+                maps.write(cases[file], as_files(found, Path(file) if is_volume(Path(file)) else None), Path(file))
 
         return write
 
@@ -195,12 +195,3 @@ def _ranks_at(output: Predictions, size: Sequence[int], rows: slice) -> dict[str
 
     found = {"score": output.score, "novelty": output.novelty}
     return {name: fitted(values[rows]) for name, values in found.items() if values is not None}
-
-
-def _case_names(files: Sequence[str]) -> list[str]:
-    """Name each file by its path below the folder that all share. Suffixes are kept only if names would clash."""
-    paths = [Path(os.path.abspath(file)) for file in files]  # noqa: PTH100
-    shared = os.path.commonpath([path.parent for path in paths])
-    names = [path.relative_to(shared).as_posix() for path in paths]
-    stems = [name if path.is_dir() else stem(name) for name, path in zip(names, paths, strict=True)]
-    return stems if len(set(stems)) == len(set(names)) else names

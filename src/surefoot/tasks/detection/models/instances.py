@@ -65,7 +65,9 @@ class Prototypes(NamedTuple):
         """Return the masks of some rows of the weights. Each is cut to its row of the (rows, 4) `boxes`."""
         planes, region = self.planes[at].float(), self.region[at].tolist()
         pairs = zip(self.weights[at][rows].float(), boxes.tolist(), strict=True)
-        return UndrawnMasks([partial(_combined, weights, planes, region, box) for weights, box in pairs])
+        return UndrawnMasks(
+            [partial(_combined, weights, planes, region, box) for weights, box in pairs], drops_empty=True
+        )
 
 
 RawShapes = Corners | PackedMasks | MaskCrops | Prototypes

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from surefoot.core.exhibits import Table, cell, plain_name
 from surefoot.core.task import Evidence
+from surefoot.metrics.registry import METRICS
 from surefoot.tasks.detection.metrics.breakdown import APART, CAUSES, MOST_LISTED
 from surefoot.tasks.detection.metrics.errors import ERRORS
 from surefoot.tasks.detection.metrics.matched import SIZES
@@ -33,17 +34,17 @@ def _with_interval(*names: str) -> tuple[str, ...]:
 
 
 def _errors(evidence: Evidence, ap_name: str) -> Table:
-    figures = evidence.evaluation.details["errors"].tolist()
+    figures, metric = evidence.evaluation.details["errors"].tolist(), METRICS[f"{ap_name}50"].phrase
     rows = [
         (name, meaning, int(count), int(counted), *map(cell, cost))
         for name, meaning, (count, counted, *cost) in zip(ERRORS, _MEANINGS, figures, strict=True)
     ]
     explanation = (
-        f"For {plain_name(evidence.method)}, costliest first. The cost is how much {ap_name}50 would rise if that type "
-        "of error alone were mended (TIDE, Bolya et al. 2020), with its 95% interval; the costs need not add up. They "
-        "are over the detections of any score. Those at the threshold are the false alarms and misses counted above."
+        f"For {plain_name(evidence.method)}, costliest first. The cost is how much {metric} would rise if that type of "
+        "error alone were mended (TIDE, Bolya et al. 2020), with its 95% interval. Like mAP, it is over the detections "
+        "of any score, and the costs need not add up. Those at the threshold are all the false alarms and misses."
     )
-    columns = ("error", "meaning", "at_any_score", "at_threshold", *_with_interval("cost"))
+    columns = ("error", "meaning", "at_any_score", "at_threshold", *_with_interval("cost_in_ap"))
     costliest_first = tuple(sorted(rows, key=lambda row: -float(row[4] or 0)))
     return Table("errors", "What went wrong", explanation, columns, costliest_first, shareable=True)
 

@@ -15,6 +15,7 @@ import numpy as np
 from surefoot.core.errors import InputError, some
 from surefoot.data.files import Split, listing, of_split, split_named_in
 from surefoot.tasks.annotated.files import find_list
+from surefoot.tasks.map_folder import MAP_LIST
 from surefoot.tasks.segmentation.data.masks import MaskFile
 from surefoot.tasks.segmentation.data.names import (
     MASK_TAG,
@@ -32,8 +33,6 @@ from surefoot.tasks.segmentation.data.names import (
     walk,
     with_channels,
 )
-
-MAP_LIST = "surefoot-maps.txt"  # marks a folder of maps that surefoot wrote
 
 _DEEPEST = 3
 _CITYSCAPES_TAGS = ("_labelIds", "_labelTrainIds")  # Cityscapes has several kinds of mask; these hold the classes

@@ -1,19 +1,26 @@
 """Turns a method's output into maps for each pixel, and writes those as files that lie exactly over the masks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from surefoot.core.images import Lazy
 from surefoot.core.predictions import Predictions
 from surefoot.core.task import Evidence
 from surefoot.metrics.categorical import likeliest
+from surefoot.tasks.map_folder import MapFile, MapFolder
+from surefoot.tasks.segmentation.data.encoding import voc_colours
 from surefoot.tasks.segmentation.data.masks import MaskFile
+from surefoot.tasks.segmentation.data.volumes import write_like
 from surefoot.tasks.segmentation.pixels import Maps, entropy_share, maps_by_band, resized
-from surefoot.tasks.segmentation.report.map_folder import MapFolder
+
+_ROWS = 512  # This many rows of a map are converted at a time.
 
 
 @torch.inference_mode()
@@ -38,4 +45,33 @@ def write_maps(folder: Path, evidence: Evidence) -> None:
     masks = images.targets.keys if isinstance(images.targets, Lazy) else [None] * len(images)
     for case, mask, (batch, run) in zip(images.ids, masks, evidence.replay(range(len(images))), strict=True):
         found = maps_of(run(), batch.targets[0].shape, with_entropy=True)
-        maps.write(case, found, mask.path if isinstance(mask, MaskFile) else None)
+        maps.write(case, as_files(found, mask.path if isinstance(mask, MaskFile) else None))
+
+
+def as_files(maps: Mapping[str, Tensor], like: Path | None) -> dict[str, MapFile]:
+    """Make each map a PNG file. That of a volume is NIfTI with the affine of the volume `like`, or else an array."""
+    volume = ".nii.gz" if like else ".npy"
+    return {
+        kind: MapFile(".png" if values.dim() < 3 else volume, partial(_save, values=values, like=like))
+        for kind, values in maps.items()
+    }
+
+
+def _save(path: Path, values: Tensor, like: Path | None) -> None:
+    if values.dim() == 3:
+        voxels = (values if values.is_floating_point() else values.short()).numpy()
+        if like:
+            write_like(path, voxels, like)
+        else:
+            np.save(path, voxels)
+    elif values.is_floating_point():
+        levels = np.empty(values.shape, np.uint16)
+        for start in range(0, len(values), _ROWS):
+            levels[start : start + _ROWS] = values[start : start + _ROWS].clamp(0, 1).mul_(65535).round_().numpy()
+        Image.fromarray(levels).save(path)
+    elif int(values.max()) > 255:
+        Image.fromarray(values.numpy().astype(np.uint16)).save(path)
+    else:
+        image = Image.fromarray(values.byte().numpy())
+        image.putpalette(voc_colours().tobytes())
+        image.save(path)

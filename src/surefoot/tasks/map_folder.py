@@ -1,29 +1,30 @@
-"""A folder of maps, as KIND/CASE.png, or KIND/CASE.nii.gz for volumes. Nothing in it is replaced unasked."""
+"""A folder of a segmenter's maps or a detector's overlays, as KIND/CASE.SUFFIX. Nothing in it is replaced unasked."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
-from torch import Tensor
-
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
 from surefoot.data.files import listing
-from surefoot.tasks.segmentation.data.encoding import voc_colours
-from surefoot.tasks.segmentation.data.layouts import MAP_LIST
-from surefoot.tasks.segmentation.data.volumes import write_like
 
+MAP_LIST = "surefoot-maps.txt"  # marks a folder of maps that surefoot wrote
 # The folder's list has the method, and then a line for each file that was written: its name and its `_Record`.
 _LINE = re.compile(r"(.*?)(?:\t(\w+)\t(\w+))?", re.DOTALL)
-_ROWS = 512  # This many rows of a map are converted at a time.
 _RUN = "run"
-_SUFFIXES = (".png", ".nii.gz", ".npy")
+_SUFFIXES = (".png", ".nii.gz", ".npy", ".jpg")
+_KINDS = ("prediction", "confidence", "entropy", "accepted", "suspected", "overlay")
+
+
+class MapFile(NamedTuple):
+    """One map that is yet to be written."""
+
+    suffix: str
+    save: Callable[[Path], None]
 
 
 class _Record(NamedTuple):
@@ -85,14 +86,14 @@ class MapFolder:
             lines = [method, *(_line(name, record) for name, record in self._listed.items())]
             (self._folder / MAP_LIST).write_bytes(os.fsencode("\n".join(lines) + "\n"))
 
-    def write(self, case: str, maps: Mapping[str, Tensor], like: Path | None, image: Path | None = None) -> None:
-        """Write one case's maps. A volume copies the affine of the volume `like`. `image` is `predict`'s input."""
+    def write(self, case: str, maps: Mapping[str, MapFile], image: Path | None = None) -> None:
+        """Write one case's maps, by their kinds. `image` is `predict`'s input."""
         with self._writing(), TemporaryDirectory(prefix=".", dir=self._folder) as scratch:
             source, drafts = _digest_of(image) if image else _RUN, {}
-            for kind, values in maps.items():
-                name = _name(kind, case, ".png" if values.dim() < 3 else ".nii.gz" if like else ".npy")
-                drafts[name] = Path(scratch, kind + "".join(name.suffixes[-2:]))
-                _save(drafts[name], values, like)
+            for kind, (suffix, save) in maps.items():
+                name = _name(kind, case, suffix)
+                drafts[name] = Path(scratch, kind + suffix)
+                save(drafts[name])
                 self._check_replaceable(name, drafts[name])
             for name in self._existing(case) if self._overwrite else ():  # a kind that this guard lacks would be stale
                 self._remove(name)
@@ -146,6 +147,15 @@ class MapFolder:
             raise InputError(f"{self._folder} cannot be written ({error.strerror}). {mend}") from error
 
 
+def case_names(files: Sequence[str], stem: Callable[[str], str]) -> list[str]:
+    """Name each file by its path below the folder that all share. Suffixes are kept only if names would clash."""
+    paths = [Path(os.path.abspath(file)) for file in files]  # noqa: PTH100
+    shared = os.path.commonpath([path.parent for path in paths])
+    names = [path.relative_to(shared).as_posix() for path in paths]
+    stems = [name if path.is_dir() else stem(name) for name, path in zip(names, paths, strict=True)]
+    return stems if len(set(stems)) == len(set(names)) else names
+
+
 def _name(kind: str, case: str, suffix: str) -> Path:
     *above, last = [part for part in re.split(r"[/\\:]", case) if part.strip(".")] or ["_"]
     return Path(kind, *above, last + suffix)
@@ -153,7 +163,7 @@ def _name(kind: str, case: str, suffix: str) -> Path:
 
 def _is_map(name: Path, listed: Mapping[Path, _Record]) -> bool:
     """Whether a file is a map. A user's own folder beside the maps, such as one of corrected masks, holds none."""
-    return name in listed or name.parts[0].startswith(("prediction", "confidence", "entropy", "accepted", "suspected"))
+    return name in listed or name.parts[0].startswith(_KINDS)
 
 
 def _line(name: Path, record: _Record) -> str:
@@ -165,23 +175,3 @@ def _digest_of(file: Path) -> str:
     if file.is_dir():
         return digest([_digest_of(file / name) for name in listing(file)[1]])
     return digest(file.read_bytes() if file.is_file() else str(file.absolute()))
-
-
-def _save(path: Path, values: Tensor, like: Path | None) -> None:
-    if values.dim() == 3:
-        voxels = (values if values.is_floating_point() else values.short()).numpy()
-        if like:
-            write_like(path, voxels, like)
-        else:
-            np.save(path, voxels)
-    elif values.is_floating_point():
-        levels = np.empty(values.shape, np.uint16)
-        for start in range(0, len(values), _ROWS):
-            levels[start : start + _ROWS] = values[start : start + _ROWS].clamp(0, 1).mul_(65535).round_().numpy()
-        Image.fromarray(levels).save(path)
-    elif int(values.max()) > 255:
-        Image.fromarray(values.numpy().astype(np.uint16)).save(path)
-    else:
-        image = Image.fromarray(values.byte().numpy())
-        image.putpalette(voc_colours().tobytes())
-        image.save(path)

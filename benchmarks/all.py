@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 # Any other script here runs once, without arguments. A word in braces is an option of this command.
 ARGUMENTS = {
     "mc_dropout": ["resnet18", "mobilenet_v2", "error {photos}"],
-    "mc_dropout_detection": ["ssd300 detr"],
+    "mc_dropout_detection": ["ssd300 detr yolo11n"],
     "pixel_metrics": ["speed", "memory"],
     "promises": ["{outputs}"],
 }

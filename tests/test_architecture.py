@@ -18,6 +18,7 @@ PACKAGES += ["predictors", "methods", "plugins", "tasks", "guard", "engine", "re
 TOP_LEVEL = ["invocation", "progress_display", "predicting", "scorer", "results", "api", "__init__", "cli", "__main__"]
 ORDER = PACKAGES + TOP_LEVEL
 TASKS = [path.parent.name for path in ROOT.glob("tasks/*/task.py")]
+BUILDS_ON = {"multilabel": ("classification", "detection")}  # a classifier, whose labels may come from boxes
 TELLS = {*TASKS, "pixels", "boxes", "top class"}  # a task's name, its stored name, or its units
 
 
@@ -84,7 +85,8 @@ def test_no_task_is_imported_from_outside_tasks_or_by_another(modules):
     assert len(TASKS) >= 3
     for path, tree in modules.items():
         for other in (other for other in imported(tree) if other[0] == "tasks" and set(other[1:2]) & set(TASKS)):
-            assert path[0] == "tasks" and (len(path) == 2 or path[1] == other[1]), (path, other)
+            allowed = path[0] == "tasks" and (len(path) == 2 or other[1] in (path[1], *BUILDS_ON.get(path[1], ())))
+            assert allowed, (path, other)
 
 
 def test_nothing_outside_tasks_branches_on_one(modules):

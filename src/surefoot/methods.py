@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from surefoot.calibration.registry import CALIBRATORS
 from surefoot.core.errors import InputError, unknown_name
-from surefoot.core.estimator import Estimator, Need
+from surefoot.core.estimator import Estimator, Inapplicable, Need
 from surefoot.core.exhibits import Profile
 from surefoot.core.metric import Evaluation
 from surefoot.core.task import Task
@@ -91,6 +91,14 @@ class MethodSpec:
     def needs(self) -> frozenset[Need]:
         """Everything that its calibrator and score ask for."""
         return frozenset(need for estimator in self.estimators for need in estimator.needs)
+
+    def why_unsuited(self, task: Task) -> str:
+        """Why its calibrator or score cannot serve this task, as the end of a sentence. Empty if they can."""
+        try:
+            list(map(task.adapted, self.estimators))
+        except Inapplicable as reason:
+            return str(reason)
+        return ""
 
     @property
     def ranks_by_log_odds(self) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, distributed, nn
 from surefoot.calibration.temperature import best_temperature
 from surefoot.core.arrays import (
     Void,
+    as_log_odds,
     as_logits,
     check_foreground_marks,
     check_not_probabilities,
@@ -21,7 +22,6 @@ from surefoot.core.arrays import (
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Batch
 from surefoot.core.metric import Estimate, Layout, MetricType
-from surefoot.core.predictions import Predictions
 from surefoot.core.probabilities import ProbabilityCheck
 from surefoot.core.task import Task
 from surefoot.data.saved.outputs import read_frame
@@ -34,7 +34,16 @@ from surefoot.metrics.metric_set import MetricSet, needed_for
 from surefoot.metrics.registry import for_every_task
 from surefoot.metrics.screening import ScreeningScores
 from surefoot.metrics.torchmetrics_api import TorchMetric, calling_library
-from surefoot.tasks.in_memory import as_labels, given_labels, labelled_rows, metric_names, task_for
+from surefoot.tasks.in_memory import (
+    are_multi_hot,
+    as_labels,
+    as_predictions,
+    given_labels,
+    labelled_rows,
+    metric_names,
+    multi_label_batch,
+    task_for,
+)
 
 _PASS_AS_PROBS = "Pass them as probs=, as in update(probs=p, labels=y), or make the Scorer with from_logits=False."
 _SHARED_SETTINGS = ("bins", "metrics", "background", "positive", "prevalence")
@@ -54,6 +63,7 @@ class _State:
     classes: tuple[str, ...] | None = None  # as the columns of data frames named them
     check: ProbabilityCheck = field(default_factory=ProbabilityCheck)
     marks: set[int] = field(default_factory=set)  # see `foreground_marks`
+    only_one_hot: bool = True  # no image so far has shown that its multi-hot labels are not merely one-hot
     is_merged: bool = False  # the user has joined Scorers by hand
 
     def add(self, task: Task, logits: Tensor, labels: Tensor) -> None:
@@ -63,7 +73,8 @@ class _State:
         blocks = (positions + (self.filled - self.images)) % MOST_BLOCKS
         if len(logits):
             metric_set.move_to(logits.device)
-            metric_set.update(task.outcomes(Predictions(logits), Batch(None, labels, positions, blocks, positions)))
+            batch = Batch(None, labels, positions, blocks, positions)
+            metric_set.update(task.outcomes(as_predictions(task, logits), batch))
         self.images += len(logits)
         self.filled += len(logits)
 
@@ -76,6 +87,7 @@ class _State:
             self._metric_set_for(other.task).merge(other.metric_set)
             self.images += other.images
             self.marks |= other.marks
+            self.only_one_hot &= other.only_one_hot
             self.filled = max(self.filled, other.filled)
 
     def estimates(self, draws: int, names: Sequence[str] | None) -> dict[str, Estimate]:
@@ -107,11 +119,14 @@ class _State:
 class Scorer(TorchMetric):
     """Accumulates a classifier's or a segmenter's metrics batch by batch. The batch size never changes the result.
 
+    Labels of 0 and 1 in the (N, labels) shape of the outputs are multi-label, and give `map`, `macro_f1` and the like.
+
     It also works as a torchmetrics metric: in a `MetricCollection`, and in Lightning's `self.log` and `self.log_dict`.
 
     Args:
         bins: The number of confidence bins of the calibration errors.
         metrics: The names of the metrics to compute, which saves the work of the others. The default is all.
+        multilabel: States that the labels are multi-label. It is needed only if every image has exactly one.
         void: The label or labels of unlabelled pixels. The default is 255, unless that is a class; `()` means none.
         background: The class that the foreground metrics of masks leave out, or None.
         positive: The number of the class that `sensitivity`, `class_auroc` and the like are about. With two classes,
@@ -134,6 +149,7 @@ class Scorer(TorchMetric):
         bins: int = 15,
         metrics: str | Sequence[str] | None = None,
         *,
+        multilabel: bool = False,
         void: Void = None,
         background: int | None = 0,
         positive: int | None = None,
@@ -145,7 +161,7 @@ class Scorer(TorchMetric):
         check_bins(bins)
         metrics = [metrics] if isinstance(metrics, str) else metrics
         self.bins, self.metrics = bins, None if metrics is None else tuple(metrics)
-        self.void, self.background = void, background
+        self.multilabel, self.void, self.background = multilabel, void, background
         self.positive, self.prevalence = positive, prevalence
         self.from_logits, self.sync_on_compute = from_logits, sync_on_compute
         # Lightning logs only metrics that were submodules of the model from the start.
@@ -176,7 +192,7 @@ class Scorer(TorchMetric):
             logits: (N, classes, *spatial). A single sigmoid output needs no class axis. The columns of data frames are
                 matched by name from batch to batch.
             labels: (N, *spatial) class numbers, or class names beside a data frame. Masks may be one-hot, and may be
-                larger than the outputs.
+                larger than the outputs. A multi-label model's are (N, labels), with 1 for each label of an image.
             probs: Probabilities, in the same shapes as `logits`.
         """
         self._add(logits, labels, probs)
@@ -205,22 +221,45 @@ class Scorer(TorchMetric):
             raise InputError("Give labels= and either logits= or probs=.")
         state, are_logits = self._state, probs is None and self.from_logits
         outputs = probs if logits is None else logits
+        is_multi_label = self.multilabel or are_multi_hot(labels, outputs, state.task)
+        batch = (self._read_labels if is_multi_label else self._read_classes)(outputs, labels, are_logits)
+        state.add(*batch)
+        self._update_count += 1
+        return batch
+
+    def _read_classes(self, outputs: Any, labels: Any, are_logits: bool) -> tuple[Task, Tensor, Tensor]:
+        """Check a batch in which each image or pixel has one class."""
+        state = self._state
         if is_frame(outputs):
             outputs, labels, state.classes = read_frame(outputs, labels, state.classes)
         labels = given_labels(labels, outputs)
         if are_logits:
             outputs = with_class_axis(outputs, labels)
-            if (check := state.check).update(outputs.movedim(1, -1)):
-                state.check = ProbabilityCheck()  # a refused batch counts for nothing
-                raise check.error(_PASS_AS_PROBS)
+            self._check_are_logits(outputs.movedim(1, -1))
         values = as_logits(outputs, labels, are_probabilities=not are_logits)
         task = task_for(values, self.background, self.positive, self.prevalence)
-        batch = task, values, as_labels(labels, values, self.void)
-        state.add(*batch)
+        numbers = as_labels(labels, values, self.void)
+        state.only_one_hot = False
         if 1 not in state.marks:
             state.marks |= foreground_marks(labels, values, self.void)
-        self._update_count += 1
-        return batch
+        return task, values, numbers
+
+    def _read_labels(self, outputs: Any, labels: Any, are_logits: bool) -> tuple[Task, Tensor, Tensor]:
+        """Check a multi-label batch."""
+        if self.positive is not None or self.prevalence is not None:
+            raise InputError("positive and prevalence are about one class, and these labels are multi-label.")
+        state = self._state
+        task, values, present, state.classes = multi_label_batch(outputs, labels, state.classes)
+        if are_logits:
+            self._check_are_logits(values.reshape(-1, 1))
+        log_odds = as_log_odds(values, are_probabilities=not are_logits)
+        state.only_one_hot = state.only_one_hot and not self.multilabel and bool((present.count_nonzero(1) == 1).all())
+        return task, log_odds, present
+
+    def _check_are_logits(self, values: Tensor) -> None:
+        if (check := self._state.check).update(values):
+            self._state.check = ProbabilityCheck()  # a refused batch counts for nothing
+            raise check.error(_PASS_AS_PROBS)
 
     def merge(self, other: Self) -> Self:
         """Add what another Scorer has seen, such as another worker's.
@@ -315,6 +354,11 @@ class Scorer(TorchMetric):
         if not whole.images:
             raise InputError("The Scorer has seen nothing. Call update first.")
         check_foreground_marks(whole.marks)
+        if whole.only_one_hot:
+            raise InputError(
+                "Every image has exactly one label, so these labels may be one-hot. If the classes exclude each other, "
+                "pass labels.argmax(1). If the model is multi-label, make the Scorer with multilabel=True."
+            )
         for state in states:
             if state.check.is_evident:
                 raise state.check.error(_PASS_AS_PROBS)

@@ -131,7 +131,7 @@ def _flagged_settings(table: type[Options], verb: str, prefix: str = "") -> Iter
                 if default is None and annotation is not Any:
                     annotation = annotation | None
                 parameter = inspect.Parameter(flag.name or name, _KEYWORD_ONLY, default=default, annotation=annotation)
-                yield Option(parameter, flag, prefix + name)
+                yield Option(parameter, flag, flag.key or prefix + name)
 
 
 def _without_metadata(annotation: Any) -> Any:

@@ -26,6 +26,7 @@ class Flag:
         verbs: The verbs that take it.
         name: The keyword argument, if that is not the field's name.
         flag: The flag, if that is not the keyword argument with dashes.
+        key: The key of the settings that it sets, if that is not the field's own.
         accepts: The type of the keyword argument, if validators let it be wider than the field's.
         words: What follows the flag: one word, several, several numbers, an "optional" word without which it is True,
             or "none" if only Python has the option.
@@ -37,6 +38,7 @@ class Flag:
     verbs: tuple[str, ...] = AUDIT
     name: str = ""
     flag: str = ""
+    key: str = ""
     accepts: Any = None
     words: Literal["one", "several", "numbers", "optional", "none"] = "one"
     in_python: str = ""

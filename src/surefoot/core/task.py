@@ -17,8 +17,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from surefoot.core.devices import to_device
@@ -26,7 +27,7 @@ from surefoot.core.estimator import Estimator
 from surefoot.core.exhibits import Gallery, Profile, Table
 from surefoot.core.image_quality import ImageQuality
 from surefoot.core.images import Batch, ImageSet
-from surefoot.core.metric import Evaluation, MetricType, Outcomes
+from surefoot.core.metric import Evaluation, MetricType, Outcomes, sums_by_cell
 from surefoot.core.pipeline import Pipeline, Raw
 from surefoot.core.predictions import AnswerSample, Embedded, LabelledPredictions, Predictions
 from surefoot.core.shift import Warp
@@ -59,6 +60,7 @@ class Evidence:
         replay: Loads single images of the set and predicts on them again.
         others: The same for each other method. Only the baseline's evidence has them.
         recommended: The name of the method that the run recommends.
+        stages: The method's calibrator and score, as they would be deployed.
     """
 
     method: str
@@ -67,6 +69,15 @@ class Evidence:
     replay: Rerun
     others: tuple["Evidence", ...] = ()
     recommended: str = ""
+    stages: tuple[Estimator, ...] = ()
+
+
+class ImageOutcomes(NamedTuple):
+    """What a guard does to N images that its answers alone do not show."""
+
+    events: Mapping[str, Tensor]  # (N,) booleans, by the name of the metric that is their share
+    members: Tensor | None = None  # (N, classes): how many true instances of each class an image has
+    missed: Tensor | None = None  # how many of those are neither answered nor referred
 
 
 @dataclass(frozen=True)
@@ -172,6 +183,10 @@ class Task(ABC):
         """
         return replace(output, embedding=embedded.vector, patches=embedded.patches)
 
+    def adapted(self, estimator: Estimator) -> Estimator:
+        """Return what this task fits in place of a calibrator or score, or raise Inapplicable. By default, itself."""
+        return estimator
+
     @abstractmethod
     def calibration_rows(
         self, output: Predictions, batch: Batch, max_seed: Tensor | None = None
@@ -214,6 +229,20 @@ class Task(ABC):
         """
         rows = output.select(to_device(places, output.logits.device))
         return replace(rows, per_image=output.per_image.select(places))
+
+    def losses_by_image(self, output: Predictions, batch: Batch, images: int) -> Tensor:
+        """Return a row with each image's sum of the profile's `ranked_by` loss, and one with its number of terms.
+
+        Args:
+            output: The predictions.
+            batch: Labelled images.
+            images: The size of their set. The result has a column for each of its images.
+        """
+        total: Any = 0
+        for outcomes in self.outcomes(output, batch):
+            columns = map(outcomes.weighted, (outcomes.losses[self.profile.ranked_by], None))
+            total = total + torch.stack([sums_by_cell(outcomes.positions, images, each).double() for each in columns])
+        return total
 
     @abstractmethod
     def metric_types(self, scope: Scope) -> Sequence[MetricType]:
@@ -264,11 +293,25 @@ class Task(ABC):
         """
         return "", {}
 
+    def image_outcomes(self, output: Predictions, batch: Batch, decider: Estimator) -> ImageOutcomes:
+        """Return what else a guard is measured by, where it also refers things that are no answers.
+
+        Args:
+            output: The calibrated predictions.
+            batch: The images, which may be unlabelled.
+            decider: The guard's last stage.
+        """
+        return ImageOutcomes({})
+
+    def sample_negatives(self, output: Predictions, batch: Batch, classes: Tensor) -> AnswerSample | None:
+        """Return all that could be a false alarm of these classes, for `false_alarms`. None stands for the answers."""
+        return None
+
     def false_alarms(self, sample: AnswerSample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
         """Count what a `--max-miss` promise costs: the answers that are flagged although they are of no such class.
 
         Args:
-            sample: The batch's answers, from `sample_answers`.
+            sample: The batch's answers, from `sample_negatives` or else `sample_answers`.
             raised: A boolean for each answer: the guard flagged it as possibly one of the classes.
             classes: (classes,) booleans that mark the classes which must not be missed.
             images: The number of images in the batch.

@@ -104,6 +104,7 @@ class Fitter:
     def _cross_fit(self, estimator: Estimator, method: Method, earlier: Sequence[Fits]) -> Fits:
         # A score may read the members without needing them, so it gets them wherever they cost little.
         with_members = estimator.name == method.spec.score and self.context.task.small_outputs
+        estimator = self.context.task.adapted(estimator)
         families = [FAMILIES[family] for family in self._unseen(estimator)]
 
         def after_earlier(rows: LabelledPredictions, fold: Fold) -> LabelledPredictions:

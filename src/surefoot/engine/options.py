@@ -217,7 +217,16 @@ class CommonSettings(Options):
     cluster: Annotated[
         str, Flag("Share the work out: local, or the address of a Dask scheduler.", verbs=("audit", "study"))
     ] = Field("", exclude=True)
-    task: dict[str, Any] = Field(default_factory=dict)
+    task: Annotated[
+        dict[str, Any],
+        Flag(
+            "classification, multilabel, segmentation or detection. By default, the model and the labels decide.",
+            "More data",
+            _READ_DATA,
+            key="task.name",
+            accepts=str,
+        ),
+    ] = Field(default_factory=dict)
     model: ModelOptions = Field(default_factory=ModelOptions)
     encoder: EncoderOptions = Field(default_factory=EncoderOptions)
     data: DataOptions = Field(default_factory=DataOptions)

@@ -38,7 +38,7 @@ def select_methods(
     specs: list[MethodSpec] = []
     skipped: dict[str, str] = {}
     for spec in sorted(dict.fromkeys(map(MethodSpec.parse, names)), key=lambda spec: spec.name != BASELINE):
-        reason = builder.why_unavailable(spec)
+        reason = builder.why_unavailable(spec) or spec.why_unsuited(context.task)
         if spec.has_stages and groups < (2 if asked else FEWEST_GROUPS):
             reason = reason or "there are too few images, or groups of them, to fit on some and judge on others"
         if reason:

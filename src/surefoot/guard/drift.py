@@ -143,7 +143,7 @@ def survey(
             sums, classes = sums + answer_sums(part.label, part.confidence, len(part.classes)), part.classes
         signals.append(part.signals)
         images += len(part)
-        for confidence in [part.confidence] if isinstance(part.confidence, Tensor) else part.confidence:
+        for confidence in part.surveyed:
             total, count = total + float(confidence.sum()), count + confidence.numel()
             correct += float(correctness(confidence).sum())
     estimate = (total if images < _FEWEST_FOR_PASS_MARK else correct) / count if count else None

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.calibration.boxes import BoxCalibrator
 from surefoot.calibration.prevalence import PositiveCalibrator
 from surefoot.calibration.registry import CALIBRATORS
 from surefoot.core.errors import InputError
@@ -14,19 +13,20 @@ from surefoot.core.estimator import Estimator
 from surefoot.core.storage import Entry
 from surefoot.ood.registry import SCORES
 from surefoot.tasks.deciders import DECIDERS
+from surefoot.tasks.registry import TASK_STAGES, WRAPPERS
 from surefoot.tasks.screening_decider import ScreeningDecider
 
 # The stages that are no suffix of a method, and so are found only in guards.
 _OF_GUARDS: dict[str, type[Estimator]] = {
     **DECIDERS,
-    **{kind.name: kind for kind in (PositiveCalibrator, ScreeningDecider)},
+    **{kind.name: kind for kind in (PositiveCalibrator, ScreeningDecider, *TASK_STAGES)},
 }
 _RENAMED = {"suspicion": "class_score", "watched": "constrained"}  # guard format 1 used these names for tensors
 
 
 def is_known(name: str) -> bool:
     """Say whether a stage of this name can be rebuilt."""
-    return name.removeprefix(BoxCalibrator.PREFIX) in {*CALIBRATORS, *SCORES, *_OF_GUARDS}
+    return _unwrapped(name) in {*CALIBRATORS, *SCORES, *_OF_GUARDS}
 
 
 def stages_entry(stages: Sequence[Estimator]) -> Entry:
@@ -70,7 +70,7 @@ def guard_stages(entry: Entry, device: torch.device, guard: str, written_by: str
         written_by: The version of surefoot that stored it.
     """
     for each in entry.info:
-        name, kind = each["name"].removeprefix(BoxCalibrator.PREFIX), each.get("plugin")
+        name, kind = _unwrapped(each["name"]), each.get("plugin")
         if kind and not (is_known(name) and _unfitted(name, {}).plugin_kind == kind):
             raise InputError(
                 f"{guard} needs the plug-in {kind} '{name}', and a guard holds no code. Give the file that registers "
@@ -84,7 +84,13 @@ def guard_stages(entry: Entry, device: torch.device, guard: str, written_by: str
     return stages
 
 
+def _unwrapped(name: str) -> str:
+    """Return the name of the stage inside a wrapper, or the name itself."""
+    return next((name.removeprefix(each.PREFIX) for each in WRAPPERS if name.startswith(each.PREFIX)), name)
+
+
 def _unfitted(name: str, params: Mapping[str, Any]) -> Estimator:
-    if name.startswith(BoxCalibrator.PREFIX):
-        return BoxCalibrator(_unfitted(name.removeprefix(BoxCalibrator.PREFIX), params))
+    for wrapper in WRAPPERS:
+        if name.startswith(wrapper.PREFIX):
+            return wrapper(_unfitted(name.removeprefix(wrapper.PREFIX), params))
     return {**CALIBRATORS, **SCORES, **_OF_GUARDS}[name](**params)

@@ -82,6 +82,11 @@ class Answers:
         return self._column("reason")
 
     @property
+    def surveyed(self) -> list[Tensor]:
+        """The confidences from which `Guard.survey` estimates the answers' quality, in one or more tensors."""
+        return [self.confidence] if isinstance(self.confidence, Tensor) else self.confidence
+
+    @property
     def unreadable(self) -> Tensor:
         """(N,) booleans: the image could not be read, or the model gave NaN for it. `errors` has the causes."""
         return torch.tensor([position in self.errors for position in range(len(self))], dtype=torch.bool)

@@ -1,11 +1,14 @@
 """The table of tasks: which one an input calls for, and the name under which a guard stores each."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from surefoot.core.errors import unknown_name
+from surefoot.calibration.boxes import BoxCalibrator
+from surefoot.calibration.per_label import PerLabel
+from surefoot.core.errors import InputError, unknown_name
+from surefoot.core.estimator import Estimator
 from surefoot.core.task import Task
-from surefoot.data.classes import name_key
+from surefoot.data.classes import MultiLabelError, name_key
 from surefoot.tasks.classification.loader import ClassificationLoader
 from surefoot.tasks.classification.postprocessor import ClassifierPostprocessor
 from surefoot.tasks.classification.task import Classification, TopClassOnly
@@ -13,19 +16,30 @@ from surefoot.tasks.detection.loader import DetectionLoader
 from surefoot.tasks.detection.postprocessor import DetectorPostprocessor
 from surefoot.tasks.detection.task import Detection
 from surefoot.tasks.loader import TaskLoader
+from surefoot.tasks.multilabel.estimators import EachLabel, TagGate
+from surefoot.tasks.multilabel.loader import MultiLabelLoader, TooLittleEvidence
+from surefoot.tasks.multilabel.postprocessor import MultiLabelPostprocessor
+from surefoot.tasks.multilabel.tags import TagDecider
+from surefoot.tasks.multilabel.task import MultiLabel
 from surefoot.tasks.postprocessor import Postprocessor
 from surefoot.tasks.segmentation.loader import SegmentationLoader
 from surefoot.tasks.segmentation.postprocessor import SegmenterPostprocessor
 from surefoot.tasks.segmentation.task import Segmentation
 
 # The first that recognises an input takes it. Classification takes anything, so it comes last.
-TASK_LOADERS: list[type[TaskLoader]] = [DetectionLoader, SegmentationLoader, ClassificationLoader]
+TASK_LOADERS: list[type[TaskLoader]] = [DetectionLoader, MultiLabelLoader, SegmentationLoader, ClassificationLoader]
 POSTPROCESSORS: dict[str, tuple[type[Task], type[Postprocessor[Any]]]] = {
     "classification": (Classification, ClassifierPostprocessor),
     "top class": (TopClassOnly, ClassifierPostprocessor),
+    "multilabel": (MultiLabel, MultiLabelPostprocessor),
     "segmentation": (Segmentation, SegmenterPostprocessor),
     "detection": (Detection, DetectorPostprocessor),
 }
+# What the tasks' `adapted` and `decider` may return, so that a guard can rebuild it. A wrapper holds another stage.
+TASK_STAGES: tuple[type[Estimator], ...] = (PerLabel, TagGate, TagDecider)
+WRAPPERS = BoxCalibrator, EachLabel
+
+Opened = TypeVar("Opened")
 
 
 def choose_task_loader(table: Mapping[str, Any], fits: Callable[[type[TaskLoader]], bool]) -> TaskLoader:
@@ -47,6 +61,33 @@ def choose_task_loader(table: Mapping[str, Any], fits: Callable[[type[TaskLoader
     if (key := name_key(str(name))) not in known:
         raise unknown_name("task", str(name), known)
     return known[key](options, is_stated=True)
+
+
+def open_by_evidence(
+    table: Mapping[str, Any], fits: Callable[[type[TaskLoader]], bool], open_with: Callable[[TaskLoader], Opened]
+) -> Opened:
+    """Open a run's inputs with the loader that `choose_task_loader` gives, and return what `open_with` makes of them.
+
+    Only a classifier's labels or outputs show whether it is multi-label. So input that cannot be read as single-label
+    is tried as multi-label, unless the user named the task. If that finds no evidence, the first error stands.
+    """
+    task_loader = choose_task_loader(table, fits)
+    try:
+        return open_with(task_loader)
+    except InputError as error:
+        if task_loader.is_stated or not isinstance(task_loader, ClassificationLoader):
+            raise
+        refusal = error
+    shows_several = isinstance(refusal, MultiLabelError)
+    second = MultiLabelLoader(table, evidence=getattr(refusal, "evidence", ""), on_trial=True)
+    try:
+        return open_with(second)
+    except InputError as error:
+        if isinstance(error, TooLittleEvidence) or not (second.evidence or shows_several):
+            raise refusal from refusal.__cause__
+        if second.evidence:
+            raise InputError(f"{error} (The run is multi-label, because {second.evidence}.)") from error
+        raise
 
 
 def stored_name(task: Task) -> str:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from surefoot.core.errors import InputError
-from surefoot.core.metric import Outcomes, sums_by_cell
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.storage import Entry
 from surefoot.data.loader import Loader
@@ -218,18 +217,11 @@ def _held_out_losses(run: Resources, placement: Placement) -> Tensor:
             shared: dict[Any, Any] = {}
             for row, pipeline in ((1, on), (0, off)):  # sampling leaves the plain pass in `shared`
                 output = loader.nan_check.checked(pipeline.uncalibrated(batch, shared), batch)
-                for outcomes in task.outcomes(output, batch):
-                    totals[row] += _by_image(outcomes, task.profile.ranked_by, len(loader))
+                totals[row] += task.losses_by_image(output, batch, len(loader))
         return Entry({"losses": mean_losses(*torch.stack(totals, 1).cpu())})
 
     key = "dropout search", on.sampling, loader.key
     return run.once(key, lambda: run.cached(key, measure)).tensors["losses"]
-
-
-def _by_image(outcomes: Outcomes, loss: str, images: int) -> Tensor:
-    """A row with each image's summed loss, and a row with its number of answers."""
-    columns = map(outcomes.weighted, (outcomes.losses[loss], None))
-    return torch.stack([sums_by_cell(outcomes.positions, images, each).double() for each in columns])
 
 
 def _best_for_training(run: Resources) -> Placement:

@@ -63,12 +63,7 @@ class Classification(Categorical):
         return targets
 
     def merge_with_members(self, passes: Iterable[Raw], batch: Batch) -> Predictions:
-        output = super().merge_with_members(passes, batch)
-        if batch.images is None or batch.images.dim() < 4:
-            return output
-        # Downsampling in two steps exports to ONNX at any size, and reads only a few pixels of a large image.
-        small = functional.interpolate(batch.images.flatten(1, -3), (28, 28), mode="bilinear")
-        return replace(output, downsampled=functional.avg_pool2d(small, 4).mean(1).flatten(1).float())
+        return with_downsampled_input(super().merge_with_members(passes, batch), batch)
 
     def calibration_rows(
         self, output: Predictions, batch: Batch, max_seed: Tensor | None = None
@@ -158,3 +153,12 @@ class TopClassOnly(Classification):
 
     def _class_metrics(self, scope: Scope) -> Sequence[MetricType]:
         return [] if self.screening is None else [ScreeningMetrics(ScreeningAnswers, self.screening)]
+
+
+def with_downsampled_input(output: Predictions, batch: Batch) -> Predictions:
+    """Add each image in grey and at 7×7, if the batch has images."""
+    if batch.images is None or batch.images.dim() < 4:
+        return output
+    # Downsampling in two steps exports to ONNX at any size, and reads only a few pixels of a large image.
+    small = functional.interpolate(batch.images.flatten(1, -3), (28, 28), mode="bilinear")
+    return replace(output, downsampled=functional.avg_pool2d(small, 4).mean(1).flatten(1).float())

@@ -30,7 +30,7 @@ class TagDecider(BoxDecider):
     """
 
     name = "decide tags"
-    can_find_all = True
+    can_find_all, limits_raw_scores = True, False  # which labels are tags depends on fitted thresholds
 
     def read(self, output: Predictions) -> DecisionInputs:
         inputs = TopLabelDecider.read(self, output)

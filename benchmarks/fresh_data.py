@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 from sklearn.metrics import roc_auc_score
-from worlds import Boxes, Images, Logits, Masks
+from worlds import Boxes, Images, Logits, Masks, TaggedImages, Tags
 
 import surefoot
 
@@ -55,6 +55,14 @@ REGIMES = {
         Logits(4, 300, uneven=True),
         {"validation": True, "max_miss": {1: 0.1}},
     ),
+    "tags, 20 labels, 100 images": (Tags(20, 100), {}),
+    "tags, 80 labels, 1,000 images, validation": (Tags(80, 1000, fresh=10_000), {"validation": True}),
+    "tags, promises": (Tags(10, 1500), {"max_error": 0.1, "max_miss": {1: 0.1, "labels": 0.1}}),
+    "tags, uneven groups, promises": (
+        Tags(10, 500, uneven=True, fresh=10_000),
+        {"max_error": 0.15, "max_miss": {0: 0.1}},
+    ),
+    "tags, audit, unknowns": (TaggedImages(6, 50, unknowns=120, fresh=5000), {}),
     "masks, 10 images": (Masks(10), {}),
     "masks, 60 images, validation": (Masks(60), {"validation": True}),
     "masks, 100 images, promises": (Masks(100), {"max_error": 0.1, "max_miss": 0.1}),

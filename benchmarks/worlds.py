@@ -275,3 +275,64 @@ class Boxes:
         )  # weaker boxes are shown only so that less is missed
         columns = (each[counted] for each in (right, accepted, confidence, right, score))
         return (Fresh(*columns, {"missed:objects": missed}),) * 2
+
+
+def of_tags(answers, logits, truth):
+    """From a multi-label model's answers, its own logits and the truth. The bare model ranks the same tags."""
+    tags, missed = answers.label, truth & ~answers.label & answers.accepted
+    figures = {f"missed:{each}": (missed[:, each].sum() / truth[:, each].sum()).item() for each in (0, 1)}
+    figures["missed"] = (missed.sum() / truth.sum()).item()
+    figures["missed:labels"] = (missed.sum(1) / truth.sum(1)).nanmean().item()
+    figures["images_referred"] = (~answers.accepted).any(1).double().mean().item()
+    figures["unfamiliar"] = answers.unfamiliar.double().mean().item()
+    columns = truth, answers.accepted, answers.probs, truth, logits
+    return Fresh(*(each[tags].numpy() for each in columns), figures)
+
+
+@dataclass(frozen=True)
+class Tags:
+    """A multi-label model's saved logits. Label n is about n + 1 times as rare as label 0, and miscalibrated in its own
+    way. Some images are hard for all labels at once. With `uneven`, they come in patients, as those of `Logits` do."""
+
+    labels: int
+    units: int
+    uneven: bool = False
+    fresh: int = 20_000
+
+    def draw(self, units, rng):
+        sizes = np.where(rng.random(units) < 0.1, 30, 2) if self.uneven else np.ones(units, int)
+        group, rates = np.arange(units).repeat(sizes), 0.4 / np.arange(1, self.labels + 1)
+        truth = (rng.random((units, self.labels)) < rates)[group]
+        signal = (3 + 0.6 * rng.normal(size=units) - 0.7 * (sizes == 30))[group, None]
+        log_odds = 3 * (signal * (truth - 0.5) + rng.standard_normal(truth.shape)) + np.log(rates / (1 - rates))
+        scales, offsets = np.random.default_rng(self.labels).normal([[1.5], [0]], [[0.3], [1.5]], (2, self.labels))
+        drawn = {"logits": (scales * log_odds + offsets).astype(np.float32), "labels": truth}
+        return drawn | ({"group": group} if self.uneven else {})
+
+    run, fresh_set = Logits.run, cached_property(Logits.fresh_set.func)
+
+    def apply(self, guard):
+        return (of_tags(guard(self.fresh_set[0]), *self.fresh_set),) * 2
+
+
+@dataclass(frozen=True)
+class TaggedImages(Images):
+    """A multi-label model's audit. An image is the sum of its labels' centres, and each label is on one in four."""
+
+    @cached_property
+    def network(self):
+        network = Images.network.func(self)
+        network[-1].bias -= 0.9 * self.parts[0].square().sum(1) + 1
+        return network
+
+    def labelled(self, count, classes, generator):
+        truth = torch.rand(count, classes, generator=generator) < 0.25
+        return self.images(truth.float() @ self.parts[0], generator), truth
+
+    @torch.no_grad()
+    def apply(self, guard):
+        (images, truth), _, unknown = self.fresh_sets
+        found = of_tags(guard(images), self.network(images), truth)
+        if unknown is not None:
+            found.figures["unfamiliar@unknown"] = guard(unknown).unfamiliar.double().mean().item()
+        return found, found

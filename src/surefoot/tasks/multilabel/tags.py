@@ -39,6 +39,10 @@ class TagDecider(BoxDecider):
         class_score = torch.stack(scores, 1) if scores else inputs.class_score
         return replace(inputs, shown=output.extras["tagged"], class_score=class_score)
 
+    def positive_scores(self, inputs: DecisionInputs) -> Tensor:
+        """Every label of an unfamiliar image is referred, so none of them is missed."""
+        return torch.where((inputs.novelty > self.tensors["novelty"])[:, None], FAR, super().positive_scores(inputs))
+
 
 def every_label(output: Predictions) -> Predictions:
     """Restate each label of each image as a box is stated: a class, with the logits of (wrong, right).
@@ -79,7 +83,6 @@ class LabelDecisions(NamedTuple):
     """What a guard does with each label of each image. All but the last are (images, labels) booleans."""
 
     tagged: Tensor
-    raised: Tensor  # tagged, or else too likely to be dropped unseen
     accepted: Tensor  # the guard stands by the tag, or by its absence
     unfamiliar: Tensor  # (images,)
 
@@ -90,4 +93,4 @@ class LabelDecisions(NamedTuple):
         assert decision.shown is not None
         raised = decision.shown | labels.extras["kept"]
         accepted = decision.accepted | ~(raised | decision.unfamiliar)
-        return cls(labels.extras["tagged"], raised, accepted, decision.unfamiliar[:, 0])
+        return cls(labels.extras["tagged"], accepted, decision.unfamiliar[:, 0])

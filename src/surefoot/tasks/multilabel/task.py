@@ -170,7 +170,9 @@ class MultiLabel(Categorical):
         events = {"images_referred": ~decisions.accepted.all(1)}
         if output.novelty is not None:  # an unfamiliar image is referred even if it has no tag
             events["unfamiliar"] = decisions.unfamiliar
-        return ImageOutcomes(events, present, None if present is None else present & ~decisions.raised)
+        return ImageOutcomes(
+            events, present, None if present is None else present & ~decisions.tagged & decisions.accepted
+        )
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:
         return report.tables(evidence, self.classes, self.tag_threshold)

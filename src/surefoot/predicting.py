@@ -15,6 +15,7 @@ from surefoot.guard.guard import Guard
 from surefoot.guard.inputs import Opened
 from surefoot.report.predictions import Summary, csv_writer, json_writer
 from surefoot.tasks.answers import Answers, Row
+from surefoot.tasks.postprocessor import MapRequest
 
 
 def predict(
@@ -25,6 +26,7 @@ def predict(
     csv: Path | None = None,
     json: Path | None = None,
     maps: Path | None = None,
+    draw_on: Path | None = None,
     kind: Kind | None = None,
     overwrite: bool = False,
 ) -> Summary:
@@ -36,16 +38,22 @@ def predict(
         progress: Where to show the progress.
         csv: A file for all the rows. It appears only once it is whole.
         json: A file for the same rows and the survey. It too appears only once it is whole.
-        maps: A folder for a segmenter's maps.
+        maps: A folder for a segmenter's maps, or a detector's overlays.
+        draw_on: The folder of the images that saved boxes are drawn on.
         kind: What saved outputs are, where they do not say.
         overwrite: Replace files that were edited, or that hold the results for other inputs.
     """
     if csv and json and csv.resolve() == json.resolve():
         raise InputError(f"--csv and --json both name {csv}. Give each its own file.")
+    if draw_on and not (maps and guard.manifest.architecture is None):
+        raise InputError("--draw-on names the images of saved boxes, for --maps. Give both, or leave it out.")
     summary, opened = Summary(guard), guard.open(list(inputs), kind=kind)
     wanted = ((csv_writer, csv, "--csv"), (json_writer, json, "--json"))
     files = {writer: _output_file(path.expanduser(), flag, opened, overwrite) for writer, path, flag in wanted if path}
-    write_maps = maps and guard.postprocessor.map_writer(maps.expanduser(), opened.files, guard.method, overwrite)
+    request = maps and MapRequest(
+        maps.expanduser(), opened.files, guard.method, overwrite, draw_on and draw_on.expanduser()
+    )
+    write_maps = request and guard.postprocessor.map_writer(request)
     with ExitStack() as stack:
         writers = [stack.enter_context(writer(file, summary)) for writer, file in files.items()]
         advance = stack.enter_context(progress.step("Answering", len(opened.files)))

@@ -3,8 +3,9 @@
 import json
 
 import numpy as np
+import torch
 from hotcoco import mask as rle
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import surefoot
 from surefoot.engine.findings import CLEAN
@@ -112,3 +113,42 @@ def blob_scene(seed, images=12, size=(200, 150)):
                 results.append(entry | {"segmentation": code | {"counts": code["counts"].decode()}})
     truth = truth_of(objects, images, [(1, "a"), (2, "b")], size)
     return truth | {"annotations": [one | two for one, two in zip(truth["annotations"], shapes, strict=True)]}, results
+
+
+def text(corners, scale=1):
+    return " ".join(f"{value / scale:.6f}" for value in corners.ravel())
+
+
+def bars(folder, count=10):
+    """A YOLO set of black images of 120 by 90, each with one white, tilted bar."""
+    for number in range(count):
+        turn = np.exp(1j * (0.3 + number / 4))
+        points = 55 + number + 45j + turn * np.array([-25 - 9j, 25 - 9j, 25 + 9j, -25 + 9j])
+        corners = np.column_stack([points.real, points.imag])
+        image = Image.new("RGB", (480, 360))
+        ImageDraw.Draw(image).polygon((corners * 4).ravel().tolist(), "white")
+        written(folder / "labels" / f"{number}.txt", f"0 {text(corners / [120, 90])}")
+        (folder / "images").mkdir(exist_ok=True)
+        image.reduce(4).save(folder / "images" / f"{number}.png")
+    return folder
+
+
+def bright_mask(images):
+    """Finds the bright pixels. On noise it finds nothing, and then gives no masks either."""
+    found = []
+    for mask in images[:, 0] > 0.5:
+        points = mask.nonzero().flip(1)
+        box = torch.cat([points.amin(0), points.amax(0) + 1])[None] if 0 < mask.float().mean() < 0.3 else None
+        found.append(([], [], []) if box is None else (box, [0.9], [0], mask[None, None].float()))
+    return found
+
+
+def bright_bar(images):
+    """Fits a rectangle to the bright pixels, by their moments."""
+    found = []
+    for mask in images[:, 0] > 0.5:
+        points = mask.nonzero().flip(1) + 0.5
+        variances, axes = torch.linalg.eigh(points.T.cov())
+        corners = torch.tensor([[-1.0, -1], [1, -1], [1, 1], [-1, 1]]) * (3 * variances).sqrt() @ axes.T
+        found.append({"boxes": (corners + points.mean(0))[None], "scores": [0.9], "labels": [0]})
+    return found

@@ -7,8 +7,20 @@ import json
 import numpy as np
 import pytest
 import torch
-from detection.scenes import blob_scene, results_of, squares, table, truth_of, values, voc_xml, written
-from PIL import Image, ImageDraw
+from detection.scenes import (
+    bars,
+    blob_scene,
+    bright_bar,
+    bright_mask,
+    results_of,
+    squares,
+    table,
+    text,
+    truth_of,
+    values,
+    voc_xml,
+    written,
+)
 from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -33,8 +45,8 @@ def score(folder, boxes=RESULTS, truth=TRUTH, settings=None):
     paths = []
     for name, content in (("found", boxes), ("truth", truth)):
         if isinstance(content, dict) and "images" not in content:
-            for file, text in content.items():
-                written(folder / name / file, text)
+            for file, lines in content.items():
+                written(folder / name / file, lines)
             paths.append(folder / name)
         else:
             paths.append(written(folder / f"{name}.json", content))
@@ -93,10 +105,6 @@ def rotated(random, count):
     angles = random.uniform(0, np.pi, count) * (random.random(count) < 0.8)
     turns = np.array([[np.cos(angles), np.sin(angles)], [-np.sin(angles), np.cos(angles)]]).transpose(2, 0, 1)
     return (centres + np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * sides / 2 @ turns).round(2)
-
-
-def text(corners, scale=1):
-    return " ".join(f"{value / scale:.6f}" for value in corners.ravel())
 
 
 @pytest.mark.parametrize("form", ["yolo", "dota", "task1", "json"])
@@ -172,41 +180,6 @@ def test_keypoints_are_not_read_as_an_outlines_box(tmp_path):
 )
 def test_yolo_outlines_are_truth_for_boxes(tmp_path, outline, settings):
     assert score(tmp_path, BOX_LINE, {"labels/0.txt": f"0 {outline}"}, settings)["map"] == 1
-
-
-def bars(folder, count=10):
-    """A YOLO set of black images of 120 by 90, each with one white, tilted bar."""
-    for number in range(count):
-        turn = np.exp(1j * (0.3 + number / 4))
-        points = 55 + number + 45j + turn * np.array([-25 - 9j, 25 - 9j, 25 + 9j, -25 + 9j])
-        corners = np.column_stack([points.real, points.imag])
-        image = Image.new("RGB", (480, 360))
-        ImageDraw.Draw(image).polygon((corners * 4).ravel().tolist(), "white")
-        written(folder / "labels" / f"{number}.txt", f"0 {text(corners / [120, 90])}")
-        (folder / "images").mkdir(exist_ok=True)
-        image.reduce(4).save(folder / "images" / f"{number}.png")
-    return folder
-
-
-def bright_mask(images):
-    """Finds the bright pixels. On noise it finds nothing, and then gives no masks either."""
-    found = []
-    for mask in images[:, 0] > 0.5:
-        points = mask.nonzero().flip(1)
-        box = torch.cat([points.amin(0), points.amax(0) + 1])[None] if 0 < mask.float().mean() < 0.3 else None
-        found.append(([], [], []) if box is None else (box, [0.9], [0], mask[None, None].float()))
-    return found
-
-
-def bright_bar(images):
-    """Fits a rectangle to the bright pixels, by their moments."""
-    found = []
-    for mask in images[:, 0] > 0.5:
-        points = mask.nonzero().flip(1) + 0.5
-        variances, axes = torch.linalg.eigh(points.T.cov())
-        corners = torch.tensor([[-1.0, -1], [1, -1], [1, 1], [-1, 1]]) * (3 * variances).sqrt() @ axes.T
-        found.append({"boxes": (corners + points.mean(0))[None], "scores": [0.9], "labels": [0]})
-    return found
 
 
 @pytest.mark.parametrize(("model", "metric"), [(bright_mask, "mask_map"), (bright_bar, "map")])

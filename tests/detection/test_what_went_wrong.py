@@ -14,7 +14,7 @@ from pycocotools.cocoeval import COCOeval
 
 import surefoot
 from surefoot.tasks.detection.boxes import overlap
-from surefoot.tasks.detection.report.drawing import Mark, placed_labels
+from surefoot.tasks.detection.drawing import Mark, placed_labels
 
 TIDE = {
     "wrong class": "Cls",

@@ -21,7 +21,8 @@ def predict(
     *,
     csv: Path | None = None,
     json: Path | None = None,
-    maps: Path | None = None,
+    maps: Annotated[Path | None, Parameter(name=["--maps", "--overlays"])] = None,
+    draw_on: Path | None = None,
     model: OwnModel = None,
     plugin: Plugins = None,
     kind: Literal["logits", "probabilities"] | None = None,
@@ -35,11 +36,12 @@ def predict(
         images: Files, or folders of them at any depth. For a guard from score, saved outputs.
         csv: A file for all the answers.
         json: The same, with the estimated accuracy and the drift test.
-        maps: A folder for a segmenter's masks and uncertainty maps.
+        maps: A folder for a segmenter's masks and uncertainty maps, or for a detector's overlays.
+        draw_on: For the overlays of saved boxes, the folder of their images.
         kind: What saved outputs are, where their names do not say.
         device: auto, cpu, cuda, cuda:1 or mps.
     """
-    check_exist(run, *images)
+    check_exist(run, *images, *filter(None, [draw_on]))
     with starting_up():
         from rich.console import Console
 
@@ -48,7 +50,9 @@ def predict(
 
         guard = Guard.load(run, model, device, plugin)
     files = {"csv": csv, "json": json, "maps": maps}
-    Console().print(predicting.predict(guard, images, TerminalProgress(), kind=kind, overwrite=overwrite, **files))
+    Console().print(
+        predicting.predict(guard, images, TerminalProgress(), draw_on=draw_on, kind=kind, overwrite=overwrite, **files)
+    )
     if written := [str(path) for path in files.values() if path]:
         print(printable(f"Wrote {' and '.join(written)}."))
 

@@ -28,6 +28,7 @@ class Decision:
     # For pixels, as (rows, constraints, *spatial) with one map for each --max-miss: the pixel has another label, but is
     # too likely to be of that constraint's classes. It is referred.
     suspected: Tensor | None = None
+    margin: Tensor | None = None  # for boxes: how far to move each side outward, as a share of the width or height
 
 
 class PerImage(NamedTuple):

@@ -21,7 +21,7 @@ from surefoot.report.terminal import plain_text
 from surefoot.tasks.answers import PROBABILITY_PREFIX, Answers, Row
 
 _SHOWN, _ERRORS_SHOWN = 40, 5
-_NOT_SHOWN = "label", "accepted", "reason", "score", "image_accepted", "image_reason"
+_NOT_SHOWN = "label", "accepted", "reason", "score", "image_accepted", "image_reason", "margin_x", "margin_y", "shape"
 _REASONS = "", "unsure", "unfamiliar", "unreadable"
 
 
@@ -119,6 +119,8 @@ def _cell(value: Any) -> Any:
         return str(value).lower()
     if isinstance(value, float):
         return f"{value:z.7g}"  # all that a float32 holds
+    if isinstance(value, dict):
+        return json.dumps(value, separators=(",", ":"))
     return csv_cell("|".join(value) if isinstance(value, list) else value)
 
 

@@ -44,6 +44,7 @@ class Decider(Estimator):
     # Where an image has many answers, what is not marked is missed. Where it has one, a person sees it if referred.
     dense: ClassVar[bool] = False
     gives_sets: ClassVar[bool] = True
+    gives_margins: ClassVar[bool] = False  # its task's `sample_answers` then has the extra `needed_margin`
     refers_suspects: ClassVar[bool] = True  # so that a constraint's threshold changes what is accepted
     can_find_all: ClassVar[bool] = True  # at a low enough threshold, nothing of a constrained class is missed
 
@@ -164,10 +165,11 @@ class BoxDecider(TopLabelDecider):
     """Decides on boxes. A box is an answer if its raw score, `extras["raw"]`, reaches the tensor `shown`.
 
     A weaker box of a constrained class is shown too, and referred, if its raw score exceeds the constraint's threshold.
+    The tensor `margin`, if present, has each class's conformal margin.
     """
 
     name = "decide and show"
-    dense, refers_suspects, can_find_all = True, False, False
+    dense, refers_suspects, can_find_all, gives_margins = True, False, False, True
 
     def read(self, output: Predictions) -> DecisionInputs:
         inputs, raw = super().read(output), output.extras["raw"]
@@ -181,7 +183,8 @@ class BoxDecider(TopLabelDecider):
     def decide(self, inputs: DecisionInputs) -> Decision:
         # In onnxruntime, `any` over no constraints is true.
         shown = inputs.shown | self.flagged(inputs).any(1) if len(self.tensors["constrained"]) else inputs.shown
-        return replace(super().decide(inputs), shown=shown)
+        margin = self.tensors["margin"][inputs.label] if "margin" in self.tensors else None
+        return replace(super().decide(inputs), shown=shown, margin=margin)
 
 
 DECIDERS = {kind.name: kind for kind in (Decider, PixelDecider, TopLabelDecider, BoxDecider)}

@@ -42,6 +42,16 @@ class Origin(NamedTuple):
     size: tuple[int, ...] | None = None  # before any resizing; None for saved outputs
 
 
+class MapRequest(NamedTuple):
+    """What `predict --maps` is to write."""
+
+    folder: Path
+    files: Sequence[str]  # what the answers will call the inputs
+    method: str
+    overwrite: bool = False
+    images: Path | None = None  # the folder of the images that saved boxes are to be drawn on
+
+
 @dataclass(frozen=True)
 class Postprocessor(ABC, Generic[OwnTask]):
     """Turns a guard's predictions into the answers of one task. Each task has a subclass.
@@ -185,9 +195,10 @@ class Postprocessor(ABC, Generic[OwnTask]):
         """Return the calibration and the thresholds as JSON, for `export --json`. Only a detector has such a table."""
         raise InputError(f"--json is for detectors, and this guard is for {self.task.profile.task}. Use --onnx FILE.")
 
-    def map_writer(self, folder: Path, files: Sequence[str], method: str, overwrite: bool = False) -> MapWriter:
-        """Return a function that writes answers' maps to a folder, for `predict --maps`. Only a segmenter has maps."""
-        raise InputError(f"--maps is for segmenters, and this guard is for {self.task.profile.task}. Leave it out.")
+    def map_writer(self, request: MapRequest) -> MapWriter:
+        """Return a function that writes answers' maps or overlays to a folder, for `predict --maps`."""
+        task = self.task.profile.task
+        raise InputError(f"--maps is for segmenters and detectors, and this guard is for {task}. Leave it out.")
 
 
 def decide(decider: Estimator, output: Predictions) -> Decision:

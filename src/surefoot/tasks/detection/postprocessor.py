@@ -3,8 +3,8 @@
 It shows the boxes whose raw score reaches the threshold at which the run counted them.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from surefoot.conformal.quantiles import NEVER
 from surefoot.core.errors import InputError, some
 from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch, ImageSet
@@ -22,8 +23,9 @@ from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
 from surefoot.models.registry import load_detector
 from surefoot.models.sources.onnx_model import OnnxDetector
-from surefoot.tasks.answers import Answers, Row, reason_for
+from surefoot.tasks.answers import Answers
 from surefoot.tasks.detection import graph
+from surefoot.tasks.detection.answers import Boxes
 from surefoot.tasks.detection.boxes import Found, as_table
 from surefoot.tasks.detection.calibration_table import calibration_table
 from surefoot.tasks.detection.cut_off import CutOff, CutOffCheck, needed_cut_off
@@ -34,74 +36,12 @@ from surefoot.tasks.detection.models.adapters import BlackBoxAdapter, MaskRcnnAd
 from surefoot.tasks.detection.models.graphs import GraphAdapter
 from surefoot.tasks.detection.models.merging import Merger
 from surefoot.tasks.detection.models.yolo import YoloAdapter
+from surefoot.tasks.detection.report.overlays import overlay_writer
 from surefoot.tasks.detection.saved.reader import open_for_guard
+from surefoot.tasks.detection.shapes import NO_SHAPES, OrientedBoxes
 from surefoot.tasks.detection.task import Detection
 from surefoot.tasks.image_decision import decide_images, judges_images
-from surefoot.tasks.postprocessor import Origin, Postprocessor, common_fields, decide
-
-_CORNERS = ("x1", "y1", "x2", "y2")
-_IMAGE_COLUMNS = ("image_confidence", "image_accepted", "image_reason")
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Boxes(Answers):
-    """A detector's boxes for N images, each box with the guard's decision to accept or refer it.
-
-    The fields of the boxes are lists with one entry for each image. B is the number of boxes in that image.
-
-    Attributes:
-        classes: The names of the classes.
-        file: Each image's file, or its position if it was passed in memory.
-        label: (B,) int64. The class of each box.
-        confidence: (B,) floats. The calibrated probability that the box matches an object of that class.
-        accepted: (B,) booleans. False means that a person should look at the box.
-        unfamiliar: (B,) booleans. The box was referred because it is unlike those that the model knows.
-        boxes: (B, 4) corners x1, y1, x2, y2, in the pixels of the original image.
-        score: (B,) floats. The detector's own score, before calibration.
-        image_confidence: (N,) floats. The calibrated chance that the image is right as a whole: it has no more misses
-            and false boxes than the run allowed. This and the next two are None for a guard of version 0.2.0.
-        image_accepted: (N,) booleans. False means that a person should look at the image.
-        image_unfamiliar: (N,) booleans. The image was referred because it is unlike those that the model knows.
-
-    Example:
-        >>> answers = Guard.load("runs/detector")("street.jpg")  # doctest: +SKIP
-        >>> sure = answers.boxes[0][answers.accepted[0]]  # doctest: +SKIP
-    """
-
-    boxes: list[Tensor]
-    score: list[Tensor]
-    image_confidence: Tensor | None = None
-    image_accepted: Tensor | None = None
-    image_unfamiliar: Tensor | None = None
-
-    columns = (*Answers.columns, *_CORNERS, "score", *_IMAGE_COLUMNS)
-
-    def answered_rows(self) -> Iterator[Row]:
-        """Yield a row for each box. An image with no box has one row, which holds only what is known of the image."""
-        lists = self.label, self.confidence, self.accepted, self.unfamiliar, self.boxes, self.score
-        for file, image, *columns in zip(self.file, self._image_cells(), *lists, strict=True):
-            if not len(columns[0]):
-                yield dict.fromkeys(self.columns) | {"file": file, "name": "", "reason": ""} | image
-            for *values, corners, score in zip(*(each.tolist() for each in columns), strict=True):
-                yield self.row(file, *values) | dict(zip(_CORNERS, corners, strict=True)) | {"score": score} | image
-
-    def _image_cells(self) -> list[Row]:
-        if self.image_confidence is None or self.image_accepted is None or self.image_unfamiliar is None:
-            return [dict.fromkeys(_IMAGE_COLUMNS)] * len(self)
-        accepted = self.image_accepted.tolist()
-        reasons = map(reason_for, accepted, self.image_unfamiliar.tolist())
-        images = zip(self.image_confidence.tolist(), accepted, reasons, strict=True)
-        return [dict(zip(_IMAGE_COLUMNS, each, strict=True)) for each in images]
-
-    def rank(self, row: Row) -> float | None:
-        """Put the boxes of the referred images first, and those of the least likely to be right first among those.
-
-        Args:
-            row: One of the `rows`.
-        """
-        if self.image_accepted is None:
-            return None
-        return -1 if row["reason"] == "unreadable" else row["image_confidence"] + row["image_accepted"]
+from surefoot.tasks.postprocessor import MapRequest, MapWriter, Origin, Postprocessor, common_fields, decide
 
 
 class DetectorPostprocessor(Postprocessor[Detection]):
@@ -128,7 +68,7 @@ class DetectorPostprocessor(Postprocessor[Detection]):
         self._check_cut_off([found.table for found in cast(list[Found], saved.outputs[0])], saved.name)
 
     def open_outputs(self, source: Any, kind: Kind | None, dimensions: int) -> ImageSet:
-        return open_for_guard(source, self.task.classes, self.reading)
+        return open_for_guard(source, self.task.classes, self.reading, self.task.shape)
 
     @cached_property
     def _check_cut_off(self) -> CutOffCheck:
@@ -158,7 +98,29 @@ class DetectorPostprocessor(Postprocessor[Detection]):
         boxes = [found.table[own, :4] * _stretch(shown, origin) for own, origin in zip(each, origins, strict=True)]
         files = [origin.file for origin in origins]
         columns |= self.image_decisions(output, found.images, len(origins), decider)
+        if (margin := decision.margin) is not None:
+            columns["margin"] = [_in_pixels(margin[own], corners) for own, corners in zip(each, boxes, strict=True)]
+        if self.task.shape != "box":
+            starts = torch.searchsorted(found.images, torch.arange(len(origins)))
+            columns["masks" if self.task.shape == "mask" else "corners"] = [
+                self._answered_shapes(shapes, own - start, shown, origin)
+                for shapes, own, start, origin in zip(found.shapes, each, starts, origins, strict=True)
+            ]
         return Boxes(self.task.classes, files, boxes=boxes, **columns)
+
+    def _answered_shapes(self, shapes: Any, rows: Tensor, shown: Sequence[int], origin: Origin) -> Any:
+        """Return some of an image's masks or oriented boxes as `Boxes` holds them, at the image's original size."""
+        shapes = (shapes or NO_SHAPES[self.task.shape]).take(rows.numpy())
+        if isinstance(shapes, OrientedBoxes):
+            return torch.from_numpy(shapes.corners) * _stretch(shown, origin)[:2]
+        masks = shapes if origin.size is None else shapes.scaled(*origin.size[::-1])
+        return list(map(masks.as_json, range(len(rows))))
+
+    def map_writer(self, request: MapRequest) -> MapWriter:
+        is_saved = not self.task.numbers
+        if is_saved and not request.images:
+            raise InputError("This guard is given saved boxes, so --maps needs their images too: --draw-on FOLDER.")
+        return overlay_writer(request)
 
     def image_decisions(
         self, output: Predictions, image_of_box: Tensor, images: int, decider: Estimator
@@ -185,6 +147,8 @@ class DetectorPostprocessor(Postprocessor[Detection]):
         assert decision.shown is not None
         boxes, images = extras["corners"] * torch.tensor([shown[1], shown[0]] * 2), extras["image_count"]
         columns = common_fields(decision) | {"boxes": boxes, "score": extras["raw"], "shown": decision.shown}
+        if decision.margin is not None:
+            columns["margin"] = _in_pixels(decision.margin, boxes)
         return graph.by_image(columns, images) | self.image_decisions(output, extras["images"], images, decider)
 
     def graph_difference(self, found: Mapping[str, Tensor], answers: Answers, pipeline: Pipeline, batch: Batch) -> str:
@@ -197,6 +161,11 @@ class DetectorPostprocessor(Postprocessor[Detection]):
         else:
             needed = needed_cut_off(stages[-1], options.threshold, options.floor)
         return {"cut_off": needed, **calibration_table(self.task, stages, labels)}
+
+
+def _in_pixels(margin: Tensor, boxes: Tensor) -> Tensor:
+    """Turn (boxes,) margins, as shares of each box's sides, into (boxes, 2) margins across and down."""
+    return (margin[:, None] * (boxes[:, 2:] - boxes[:, :2])).where(margin[:, None] < NEVER, torch.inf)
 
 
 def _stretch(shown: Sequence[int], origin: Origin) -> Tensor:

@@ -212,6 +212,7 @@ class Detection(Task):
     def sample_answers(self, output: Predictions, batch: Batch, most: int) -> AnswerSample:
         matched: MatchedBoxes = output.extras["boxes"]
         truth = None if batch.targets is None else matched.labels.where(matched.status == HIT, -1)
+        output = replace(output, extras={**output.extras, "needed_margin": matched.needed_margins})
         return AnswerSample(output, truth, matched.images).select(matched.status != IGNORED)
 
     def sample_positives(self, output: Predictions, batch: Batch, most: int, classes: Tensor) -> AnswerSample:

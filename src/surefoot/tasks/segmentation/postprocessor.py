@@ -12,6 +12,7 @@ from torch import Tensor
 
 from surefoot.core.columns import join, join_on_host
 from surefoot.core.devices import to_cpu
+from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch, ImageSet, Lazy
 from surefoot.core.predictions import PerImage, Predictions
@@ -20,7 +21,7 @@ from surefoot.metrics.categorical import likeliest
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.image_decision import decide_images, judges_images
 from surefoot.tasks.map_folder import MapFolder, case_names
-from surefoot.tasks.postprocessor import MapWriter, Origin, Postprocessor, Run, common_fields, decide
+from surefoot.tasks.postprocessor import MapRequest, MapWriter, Origin, Postprocessor, Run, common_fields, decide
 from surefoot.tasks.segmentation.answers import Masks
 from surefoot.tasks.segmentation.data.names import stem
 from surefoot.tasks.segmentation.data.sources import open_folder, open_unlabelled
@@ -153,7 +154,10 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         maps = _decided(Predictions(resized(finite(output.logits), shown), **ranks), decider)
         return maps | self._decisions(ClassTotals.of(output.logits), output.per_image.novelty, decider)
 
-    def map_writer(self, folder: Path, files: Sequence[str], method: str, overwrite: bool = False) -> MapWriter:
+    def map_writer(self, request: MapRequest) -> MapWriter:
+        folder, files, method, overwrite, images = request
+        if images:
+            raise InputError("--draw-on is for a detector's saved boxes. Leave it out.")
         cases = dict(zip(files, case_names(files, stem), strict=True))
         maps = MapFolder(folder, "--maps", overwrite)
         maps.check_for_images({case: Path(file) for file, case in cases.items()})

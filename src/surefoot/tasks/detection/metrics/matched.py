@@ -203,6 +203,16 @@ class MatchedBoxes:
         """The further columns that are kept for choosing score thresholds."""
         return {"status": self.status.clone(), "iou": self.iou}
 
+    @cached_property
+    def needed_margins(self) -> Tensor:
+        """For each hit, the least margin at which it holds its object's box, as a share of its sides. Else NaN."""
+        partners = torch.from_numpy(self.matches.partner)
+        boxes, objects = self.table[partners >= 0, :4], self.objects[partners[partners >= 0], :4]
+        beyond = torch.maximum(boxes[:, :2] - objects[:, :2], objects[:, 2:] - boxes[:, 2:]).clamp(min=0)
+        margins = torch.full((len(partners),), torch.nan)
+        margins[partners >= 0] = (beyond / (boxes[:, 2:] - boxes[:, :2]).clamp(min=1e-9)).amax(1).float()
+        return margins
+
     def missed(self, threshold: float) -> Tensor:
         """Mark the ordinary objects that no counted box found."""
         partners = torch.from_numpy(self.matches.partner)[self.counted(threshold)]

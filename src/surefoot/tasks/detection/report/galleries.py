@@ -9,17 +9,16 @@ from PIL import Image
 
 from surefoot.core.errors import InputError
 from surefoot.core.exhibits import Curve, Gallery, Picture, Plot, plain_name
-from surefoot.core.images import Batch, Preprocess
+from surefoot.core.images import Batch
 from surefoot.core.task import Evidence
-from surefoot.data.decode import as_floats, prepare, read_image
 from surefoot.metrics.by_image import KeptAnswers
 from surefoot.tasks.annotated.files import find_file
 from surefoot.tasks.detection.boxes import Objects, width_and_height
 from surefoot.tasks.detection.data.annotations import objects_of
+from surefoot.tasks.detection.drawing import Mark, drawn, read_picture, shape_at
 from surefoot.tasks.detection.metrics.counts import BoxDetails
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes
 from surefoot.tasks.detection.metrics.matching import HIT
-from surefoot.tasks.detection.report.drawing import Mark, drawn, shape_at
 from surefoot.tasks.pictures import FOOLED_TITLE, picture, to_pillow
 
 _IMAGES, _DIAGRAMS, _SIDE, _GAP = 6, 12, 560, 8
@@ -84,7 +83,7 @@ def _image_of(evidence: Evidence, position: int, batch: Batch) -> Image.Image | 
     objects = objects_of(evidence.images)[position]
     if file := find_file(evidence.images.ids[position], objects.folders):
         with suppress(InputError):
-            image = to_pillow(as_floats(prepare(read_image(file, str(file)), Preprocess(channels=3))))
+            image = read_picture(file)
             if objects.size in (image.size, (0, 0), (1, 1)):  # else it is another image of that name
                 return image
     return None

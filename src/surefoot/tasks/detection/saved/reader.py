@@ -122,9 +122,7 @@ def join_unlabelled(files: Sequence[SavedBoxes], count: int | None, like: Joined
     return Joined(ImageSet(str(path), ids, None, None, (), classes, outputs=outputs), truth, notes)
 
 
-def open_for_guard(
-    source: Any, classes: tuple[str, ...], numbering: Mapping[str, Any], shape: Shape = "box"
-) -> ImageSet:
+def open_for_guard(source: Any, classes: tuple[str, ...], numbering: Mapping[str, Any], shape: Shape) -> ImageSet:
     """Open new boxes, with their classes numbered as the guard's are. Boxes of other classes are left out.
 
     Args:

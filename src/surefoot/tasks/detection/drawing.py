@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from surefoot.core.images import Preprocess
+from surefoot.data.decode import as_floats, prepare, read_image
 from surefoot.tasks.detection.boxes import Array, overlap
 from surefoot.tasks.detection.shapes import Masks, OrientedBoxes, Shapes, resized
+from surefoot.tasks.pictures import to_pillow
 
 Colour = tuple[int, int, int]
 
@@ -25,6 +29,11 @@ class Mark:
     labels: Sequence[str] = ()  # the first one for which there is room is written
     shape: Shapes | None = None  # its mask or oriented box, as a single row
     band: Array | None = None  # how far a pale band reaches to either side of each edge
+
+
+def read_picture(file: Path) -> Image.Image:
+    """Read an image file as a detector is shown it: upright, and in RGB."""
+    return to_pillow(as_floats(prepare(read_image(file, str(file)), Preprocess(channels=3))))
 
 
 def shape_at(shapes: Shapes | None, row: int) -> Shapes | None:

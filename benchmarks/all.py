@@ -20,6 +20,7 @@ ARGUMENTS = {
     "mc_dropout_detection": ["ssd300 detr yolo11n"],
     "pixel_metrics": ["speed", "memory"],
     "promises": ["{outputs}"],
+    "screening": ["{outputs}"],
 }
 FOR_GPUS = ("audit", "guard", "mc_dropout", "pixel_metrics", "study", "temperature")
 SHARED = ("all", "generated", "peer_metrics", "stopwatch", "timing", "worlds")
@@ -47,7 +48,7 @@ def run(names, folders):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"only some of {', '.join(NAMES)}")
-    parser.add_argument("--outputs", help="a folder of classifiers' saved outputs, for promises.py")
+    parser.add_argument("--outputs", help="a folder of classifiers' saved outputs, for promises.py and screening.py")
     parser.add_argument("--photos", help="a folder of photographs, for the error of balanced masks")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):

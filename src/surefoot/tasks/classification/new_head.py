@@ -119,7 +119,7 @@ def _zero_shot(options: ModelOptions, config: Any, test: ImageSet | None) -> Loa
     loaded = _load_backbone(options, config, words, prompts)
     example = prompts[0].replace("{}", words[0])
     others = f", averaged with {len(prompts) - 1} more" if len(prompts) > 1 else ""
-    note = f"The classifier was made from the class names, in sentences such as “{example}”{others}."
+    note = f"The classifier was made from the class names, in sentences such as “{example.rstrip('.')}”{others}."
     note = RoutineNote(note) if options.prompts else f"{note} --prompt changes the wording."
     return replace(loaded, classes=classes, notes=(note,))
 

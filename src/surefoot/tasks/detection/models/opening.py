@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from surefoot.core.digest import digest
-from surefoot.core.errors import InputError, import_extra
+from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.model import Model
@@ -23,7 +23,7 @@ from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
 from surefoot.models.preprocess import choose_preprocess
 from surefoot.models.registry import load_detector
-from surefoot.models.sources.huggingface import framing_of, is_huggingface_detector
+from surefoot.models.sources.huggingface import framing_of, is_huggingface_detector, read_config
 from surefoot.models.sources.onnx_model import OnnxDetector
 from surefoot.models.sources.torchvision_zoo import is_torchvision_detector
 from surefoot.models.sources.yolo.checkpoint import family_of_object, is_library_model
@@ -227,9 +227,7 @@ def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
     is_hub, is_factory = options.name.lower().startswith("hf:"), ".py:" in options.name.lower()
     if model is None and is_hub:
         with as_input_error(f"Cannot open {options.name}"):
-            config = import_extra("transformers", "hf").AutoConfig.from_pretrained(
-                options.name[3:], trust_remote_code=False
-            )
+            config = read_config(options.name[3:])
         architectures = config.architectures or ()
         gives_masks = any(name.endswith(("ForSegmentation", "ForInstanceSegmentation")) for name in architectures)
         if gives_masks and holds_boxes(data):

@@ -13,6 +13,7 @@ from surefoot.engine.splits import Splits
 from surefoot.tasks.pictures import picture
 
 _MOST_TRAINING_IMAGES = 200_000
+_HARMLESS_SHARE = 0.01  # so many copies lower the error by at most a hundredth of itself
 _PAIRS_SHOWN = 8
 
 
@@ -57,20 +58,18 @@ def _find(context: RunContext, held_out: dict[str, ImageSet], train: ImageSet) -
 
 
 def _without(images: ImageSet, role: str, copies: list[NearCopy], splits: Splits) -> ImageSet:
-    """Drop the copies, and say so. If they are the whole set, there would be nothing to report on, so they stay."""
-    said = f"{len(copies):,} of {len(images):,} {role} images"
-    if len(copies) == len(images):
-        splits.warnings.append(
-            f"All {said} are near-copies of training images, so the figures flatter the model. near_copies.csv lists "
-            "them. Test on images that it has not seen."
-        )
+    """Drop the copies, and say so. They stay if they are very few, as in most standard test sets, or are all."""
+    are = "is a near-copy of a training image" if len(copies) == 1 else "are near-copies of training images"
+    said = f"{len(copies):,} of {len(images):,} {role} images {are}"
+    if len(copies) < _HARMLESS_SHARE * len(images):
+        splits.notes.append(RoutineNote(f"{said}, too few to flatter a figure. near_copies.csv lists the pairs."))
         return images
-    are, were = ("is a near-copy", "was") if len(copies) == 1 else ("are near-copies", "were")
-    note = f"{said} {are} of a training image, and {were} left out. near_copies.csv lists the pairs."
-    if len(copies) < len(images) / 100:
-        splits.notes.append(RoutineNote(note))
-    else:
-        splits.warnings.append(note)
+    if len(copies) == len(images):
+        splits.warnings.append(f"{said}, so the figures flatter the model. Test on images that it has not seen.")
+        return images
+    splits.warnings.append(
+        f"{said}, and {'was' if len(copies) == 1 else 'were'} left out. near_copies.csv lists the pairs."
+    )
     keep = torch.ones(len(images), dtype=torch.bool)
     keep[[each.position for each in copies]] = False
     return subset(images, keep)

@@ -23,12 +23,13 @@ from surefoot.core.metric import Evaluation, Metric, Outcomes, Resampling, conde
 from surefoot.metrics.by_image import evenly_sampled
 from surefoot.metrics.disparity import Array
 
-_NOISE_LEVELS = np.geomspace(1e-5, 0.45, 160)
+_NOISE_LEVELS = np.geomspace(1e-4, 0.45, 128)
 _PRIOR = 1, 50  # as if so many labels had been seen to be wrong and right
-_BANDS, _STEPS, _RIDGE = 100, 25, 1e-2
+_BANDS, _STEPS, _RIDGE = 64, 25, 1e-2
 _SUREST = 60.0  # log-odds beyond this are all alike
 _PROFILE_DROP = 1.92  # in log-likelihood, which bounds a 95% interval
 _LEAST_PROBABILITY, _LEAST_AREA, _MOST_LISTED = 0.01, 0.02, 10_000
+_DEPTH = 10  # the list has at most so many rows for each label that is expected to be wrong
 
 
 class NoiseFit(NamedTuple):
@@ -52,9 +53,10 @@ class JudgedAnswers:
 
     def fit(self, independent: int) -> NoiseFit:
         """Maximise the likelihood at each level of noise. `independent` is the most that the answers count as."""
-        ranks, order = self.rank.double().clamp(-_SUREST, _SUREST).sort()
-        bands = torch.arange(len(ranks)) * _BANDS // len(ranks)
-        counts, right, summed = (bands.bincount(each).numpy() for each in (None, self.correct[order].double(), ranks))
+        ranks = self.rank.numpy().clip(-_SUREST, _SUREST)
+        order, bands = ranks.argsort(), np.arange(len(ranks)) * _BANDS // len(ranks)
+        bands = bands[np.searchsorted(ranks[order], ranks[order])]  # equal ranks stay together
+        counts, right, summed = (np.bincount(bands, each) for each in (None, self.correct.numpy()[order], ranks[order]))
         centres, scale = summed / counts.clip(min=1), min(1.0, independent / len(ranks))
         likelihood, weights = _profile(centres, counts * scale, right * scale, self.rivals)
         best = (likelihood + _PRIOR[0] * np.log(_NOISE_LEVELS) + _PRIOR[1] * np.log1p(-_NOISE_LEVELS)).argmax()
@@ -72,7 +74,7 @@ class JudgedAnswers:
         scores = -functional.logsigmoid(-sure) - slope * self.label_share[wrong].clamp(-2 * _SUREST, 0)
         # The scores are log-odds but for a constant, which is set so that the probabilities add up as the fit says.
         low, high = -400.0, 100.0
-        for _ in range(30):
+        for _ in range(20):
             middle = (low + high) / 2
             low, high = (middle, high) if (scores + middle).sigmoid().sum() < expected else (low, middle)
         return scores + low
@@ -93,7 +95,9 @@ def _profile(ranks: Array, counts: Array, right: Array, rivals: float) -> tuple[
         score = (leverage * (right - counts * agree)) @ inputs - _RIDGE * weights
         information = ((leverage * gradient * counts) @ products).reshape(-1, 2, 2) + _RIDGE * np.eye(2)
         step = np.linalg.solve(information, score[..., None])[..., 0]
-        weights += step / np.linalg.norm(step, axis=1, keepdims=True).clip(min=1)
+        if (step * score).sum(1).max() < 1e-3:  # about twice what the step would add to the log-likelihood
+            break
+        weights += step / (np.linalg.norm(step, axis=1, keepdims=True) / 2).clip(min=1)
     return np.log(agree) @ right + np.log1p(-agree) @ (counts - right), weights / [spread, 1]
 
 
@@ -142,8 +146,8 @@ class LabelErrors(Metric):
             areas = kept["stands_for"] / kept["position"].bincount(kept["stands_for"])[kept["position"]]
             details["label_error_areas"] = _largest_areas(rows[odds > 0, :3], areas[wrong][odds > 0])
         else:
-            rows = rows[odds.argsort(descending=True, stable=True)]
-            details["label_errors"] = rows[rows[:, 3] >= _LEAST_PROBABILITY][:_MOST_LISTED]
+            rows, most = rows[odds.argsort(descending=True, stable=True)], _DEPTH * math.ceil(rows[:, 3].sum())
+            details["label_errors"] = rows[rows[:, 3] >= _LEAST_PROBABILITY][: min(most, _MOST_LISTED)]
         return Evaluation(details=details)
 
 

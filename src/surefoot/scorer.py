@@ -47,6 +47,7 @@ from surefoot.tasks.in_memory import (
 
 _PASS_AS_PROBS = "Pass them as probs=, as in update(probs=p, labels=y), or make the Scorer with from_logits=False."
 _SHARED_SETTINGS = ("bins", "metrics", "background", "positive", "prevalence")
+_MOST_WAITING, _ENOUGH_VALUES = 64, 1 << 17  # batches, and their logits, that are counted in one step
 _TORCHMETRICS_NAMES = {"preds": "logits", "target": "labels"}
 
 
@@ -65,6 +66,24 @@ class _State:
     marks: set[int] = field(default_factory=set)  # see `foreground_marks`
     only_one_hot: bool = True  # no image so far has shown that its multi-hot labels are not merely one-hot
     is_merged: bool = False  # the user has joined Scorers by hand
+    waiting: list[tuple[Tensor, Tensor]] = field(
+        default_factory=list
+    )  # the logits and labels of batches not yet counted
+
+    def add_later(self, task: Task, logits: Tensor, labels: Tensor) -> None:
+        """Keep a checked batch until there are enough to count quickly. Nothing else may change its tensors."""
+        self._metric_set_for(task)
+        if self.waiting and self.waiting[0][0].device != logits.device:
+            self.catch_up()
+        self.waiting.append((logits, labels))
+        if len(self.waiting) == _MOST_WAITING or len(self.waiting) * logits.numel() >= _ENOUGH_VALUES:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Count the batches that are waiting."""
+        if self.task is not None and self.waiting:
+            (logits, labels), self.waiting = map(torch.cat, zip(*self.waiting, strict=True)), []
+            self.add(self.task, logits, labels)
 
     def add(self, task: Task, logits: Tensor, labels: Tensor) -> None:
         """Count a batch that has been checked."""
@@ -83,6 +102,8 @@ class _State:
         if len({self.classes, other.classes} - {None}) > 1:
             raise InputError("These Scorers saw their classes in different orders. Give both the same columns.")
         self.classes = self.classes or other.classes
+        for state in (self, other):
+            state.catch_up()
         if other.task is not None and other.metric_set is not None:
             self._metric_set_for(other.task).merge(other.metric_set)
             self.images += other.images
@@ -223,7 +244,7 @@ class Scorer(TorchMetric):
         outputs = probs if logits is None else logits
         is_multi_label = self.multilabel or are_multi_hot(labels, outputs, state.task)
         batch = (self._read_labels if is_multi_label else self._read_classes)(outputs, labels, are_logits)
-        state.add(*batch)
+        (state.add_later if is_multi_label else state.add)(*batch)
         self._update_count += 1
         return batch
 
@@ -339,6 +360,7 @@ class Scorer(TorchMetric):
 
     def _seen(self) -> _State:
         """Return the checked state of this Scorer, joined with those of the other processes if there are any."""
+        self._state.catch_up()
         states = [self._state]
         if self.sync_on_compute and not self._state.is_merged and _processes() > 1:
             if self._state.metric_set is not None:
@@ -384,6 +406,7 @@ class Scorer(TorchMetric):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
+        self._state.catch_up()
         if self._state.metric_set is not None and self.device.type == "cpu":  # this frees the GPU's memory
             self._state.metric_set.move_to(self.device)
         return self

@@ -112,7 +112,7 @@ def as_multi_hot(labels: Tensor, outputs: Tensor) -> Tensor:
             f"The labels hold {labels[labels != present][0].item():g}, so they are neither one-hot nor multi-hot. "
             "Give 1 where an image has a label, and 0 where it has not."
         )
-    return present.to(outputs.device)
+    return present.to(outputs.device, copy=present is labels)  # the caller may fill its own tensor again
 
 
 def labels_for(labels: Tensor, logits: Tensor, void: Void = None) -> Tensor:

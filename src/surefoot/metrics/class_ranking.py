@@ -86,8 +86,12 @@ def areas_by_class(
     members, places = np.zeros((classes, block_count)), blocks.long().numpy()
     for number, (column, marks) in enumerate(zip(scores.T.contiguous(), positives.T.contiguous(), strict=True)):
         if (is_positive := marks.numpy()).any():
-            areas[number], by_answer = _areas(column.numpy(), is_positive, prevalence)
-            influence[number] = [np.bincount(places, each, block_count) for each in by_answer]
+            cuts, counts = _levels(values := column.numpy(), is_positive)
+            areas[number], by_level = _areas(counts, prevalence)
+            if len(resampling.weights) > 1:  # finding each answer's level takes most of the time
+                below = np.searchsorted(cuts, values)
+                cells = 2 * below + (cuts.take(below, mode="clip") == values) + is_positive * counts.shape[1]
+                influence[number] = [np.bincount(places, each.take(cells), block_count) for each in by_level]
             members[number] = np.bincount(places[is_positive], minlength=block_count)
     exact, by_block, held = (torch.from_numpy(each) for each in (areas, influence, members))
     others = blocks.long().bincount(minlength=block_count) - held
@@ -101,14 +105,22 @@ def areas_by_class(
     return ClassAreas(auroc, aupr, (exact[..., None] + by_block @ changes).clamp_(0, 1), sizes, resampling)
 
 
-def _areas(scores: np.ndarray, is_positive: np.ndarray, prevalence: float | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return one class's two areas, and as (2, answers) their derivatives in the weight of each answer."""
-    # Only the positives' scores need sorting. An answer's level is such a score, or the gap between two of them.
-    cuts = np.unique(scores[is_positive])
-    below = np.searchsorted(cuts, scores)
-    width = 2 * len(cuts) + 1
-    cells = 2 * below + (cuts.take(below, mode="clip") == scores) + is_positive * width
-    negatives, positives = counts = np.bincount(cells, minlength=2 * width).reshape(2, width).astype(float)
+def _levels(scores: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positives' distinct scores, and as (2, levels) the negatives and the positives at each level.
+
+    A level is such a score, or the gap below, between or above them. The lowest comes first.
+    """
+    (cuts, positives), in_order = np.unique(scores[is_positive], return_counts=True), np.sort(scores)
+    edges = np.stack([np.searchsorted(in_order, cuts), np.searchsorted(in_order, cuts, side="right")], 1)
+    counts = np.zeros((2, 2 * len(cuts) + 1))
+    counts[1, 1::2] = positives
+    counts[0] = np.diff(np.concatenate([[0], edges.ravel(), [len(scores)]])) - counts[1]
+    return cuts, counts
+
+
+def _areas(counts: np.ndarray, prevalence: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return one class's two areas, and their derivatives in the weight of an answer in each cell of `counts`."""
+    negatives, positives = counts
     alarms, found = counts[:, ::-1].cumsum(1)[:, ::-1]  # at each level or above it
     with np.errstate(divide="ignore", invalid="ignore"):
         outranked_by, outranks = (found - positives / 2) / found[0], 1 - (alarms - negatives / 2) / alarms[0]
@@ -122,7 +134,7 @@ def _areas(scores: np.ndarray, is_positive: np.ndarray, prevalence: float | None
         of_aupr = np.stack([-lowers, precision - aupr + raises]) / found[0]
         if prevalence is not None:  # the mix is fixed, so more of all positives, or of all negatives, changes nothing
             of_aupr -= (of_aupr * counts).sum(1, keepdims=True) / counts.sum(1, keepdims=True)
-    return np.array([auroc, aupr]), np.stack([of_auroc, of_aupr]).reshape(2, -1).take(cells, axis=1)
+    return np.array([auroc, aupr]), np.stack([of_auroc, of_aupr]).reshape(2, -1)
 
 
 def against_the_rest(logits: Tensor, only: int | None = None) -> Tensor:

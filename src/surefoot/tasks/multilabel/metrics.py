@@ -1,7 +1,7 @@
 """The metrics of a multi-label model that count every label of every image, and not only the tags."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from surefoot.metrics.class_ranking import ClassAreas, areas_by_class
 from surefoot.metrics.intervals import in_unit_range, mean_over_classes, percentile, proportion
 from surefoot.metrics.registry import describe, reports
 from surefoot.metrics.small_samples import Margin, effective_sample_size, zero_count_bound
+from surefoot.tasks.multilabel.tags import marked_places
 
 _MOST_MISTAKES = 1000
 
@@ -22,7 +23,8 @@ describe(
 )
 
 
-class LabelOutcomes(NamedTuple):
+@dataclass(frozen=True)
+class LabelOutcomes:
     """A batch's every label, which `Outcomes.extras["labels"]` holds. The first four are (images, labels)."""
 
     log_odds: Tensor
@@ -31,7 +33,11 @@ class LabelOutcomes(NamedTuple):
     present: Tensor
     positions: Tensor
     blocks: Tensor
-    positives: tuple[Tensor, Tensor]  # the images and labels at which `present` is true
+
+    @cached_property
+    def positives(self) -> tuple[Tensor, Tensor]:
+        """The images and the labels at which `present` is true."""
+        return marked_places(self.present)
 
 
 def _labels(outcomes: Outcomes) -> LabelOutcomes:
@@ -186,7 +192,7 @@ class DetailedLabelRanking(LabelRanking):
 
     def details(self, areas: ClassAreas, raw: Tensor, present: Tensor) -> dict[str, Tensor]:
         against = torch.where(present, -raw, raw)
-        images, labels = (against > 0).nonzero().unbind(1)
+        images, labels = marked_places(against > 0)
         worst = against[images, labels].argsort(descending=True, stable=True)[:_MOST_MISTAKES]
         images, labels = images[worst], labels[worst]
         columns = self.column("positions")[images], labels, present[images, labels], raw[images, labels].sigmoid()

@@ -61,9 +61,17 @@ def every_label(output: Predictions) -> Predictions:
     )
 
 
+def marked_places(marked: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the images and the labels that (images, labels) booleans mark. On a CPU, NumPy is far quicker at that."""
+    flat = marked.flatten()
+    places = torch.from_numpy(flat.numpy().nonzero()[0]) if flat.is_cpu else flat.nonzero()[:, 0]
+    images = places // marked.shape[1]
+    return images, places.sub(images, alpha=marked.shape[1])
+
+
 def marked_labels(output: Predictions, marked: Tensor, present: Tensor | None) -> AnswerSample:
     """Return a row for each label that the (images, labels) booleans mark. An absent label has the truth -1."""
-    images, labels = marked.nonzero().unbind(1)
+    images, labels = marked_places(marked)
 
     def at_marks(values: Tensor | None) -> Tensor | None:
         return None if values is None else values[images] if values.dim() == 1 else values[images, labels]

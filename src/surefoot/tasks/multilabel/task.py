@@ -126,9 +126,8 @@ class MultiLabel(Categorical):
         outcomes = top_label_outcomes(tags.output, correct, positions[tags.images], blocks[tags.images])
         if present is None:
             return [outcomes]
-        images, labels = present.nonzero().unbind(1)
         tables = output.logits, output.extras["raw"], output.extras["tagged"], present
-        return [replace(outcomes, extras={"labels": LabelOutcomes(*tables, positions, blocks, (images, labels))})]
+        return [replace(outcomes, extras={"labels": LabelOutcomes(*tables, positions, blocks)})]
 
     def missed(self, output: Predictions, batch: Batch) -> Tensor:
         return (to_device(batch.targets, output.logits.device) & ~output.extras["tagged"]).sum(1)

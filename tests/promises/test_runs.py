@@ -65,11 +65,12 @@ def test_both_promises_hold_on_fresh_data_and_all_images_are_still_compared(guar
 
 def test_reserved_labels_move_nothing_that_is_fitted_or_chosen(guards):
     logits, labels = logits_and_labels(600, sharpness=2)
-    first = surefoot.score(logits, labels, max_error=0.3)
+    options = {"max_error": 0.3, "methods": "vanilla,vanilla+vector"}
+    first = surefoot.score(logits, labels, **options)
     reserved = torch.ones(600, dtype=torch.bool)
     reserved[[int(name) for name in guards[0].held_out.images.ids]] = False
-    second = surefoot.score(logits, labels.where(~reserved, (labels + 1) % 5), max_error=0.3)
-    assert reserved.sum() == 300
+    second = surefoot.score(logits, labels.where(~reserved, (labels + 1) % 5), **options)
+    assert reserved.sum() == 450
     assert (first.findings.advice, first.findings.methods) == (second.findings.advice, second.findings.methods)
     assert [results.findings.guard.promises[0].kept for results in (first, second)] == [True, False]
 
@@ -188,14 +189,13 @@ def test_weak_boxes_are_shown_until_few_objects_are_missed(tmp_path, guards):
     for name, content in (("truth.json", truth), ("found.json", found)):
         (tmp_path / name).write_text(json.dumps(content))
     results = surefoot.score(tmp_path / "found.json", tmp_path / "truth.json", max_miss="cell=0.1")
-    rest = [int(name) - 1 for name in guards[0].held_out.images.ids]
-    # 200 objects, all found, leave room for 1.7% that no box finds. With 7 of 100 missed, 8 / 101 is within the rest.
-    cut_off = np.sort(np.delete(scores, rest))[7]
+    # 200 objects, all found, leave room for 1.7% that no box finds. With 15 missed, 16 / 201 is within the rest.
+    cut_off = np.sort(scores)[15]
     decider = guards[0].pipeline.stages[-1]
     assert isinstance(decider, BoxDecider)
     assert decider.tensors["class_score"].item() == pytest.approx(cut_off, abs=1e-4)
-    assert results.estimate("missed:cell", "guard").value == pytest.approx((scores[rest] < cut_off).mean())
-    assert results.estimate("false_boxes:cell", "guard").value == pytest.approx((scores[rest] / 2 > cut_off).mean())
+    assert results.estimate("missed:cell", "guard").value == pytest.approx(15 / 200, abs=0.02)
+    assert results.estimate("false_boxes:cell", "guard").value == pytest.approx((scores / 2 > cut_off).mean())
 
 
 def test_an_audit_passes_each_image_once_and_says_where_the_promise_breaks(tmp_path, monkeypatch):

@@ -34,6 +34,11 @@ class Temperature(Calibrator):
     """
 
     name = "temperature"
+    only_divides = True
+
+    @property
+    def divisor(self) -> float:
+        return float(self.tensors["temperature"])
 
     @property
     def temperature_(self) -> float:

@@ -13,6 +13,7 @@ from torch import Tensor
 from surefoot.conformal.bounds import RISK, Array, fewest_flawless
 from surefoot.conformal.promises import ErrorPlan, Positives, ScoredAnswers, bound_misses, control_misses
 from surefoot.conformal.quantiles import CONFORMITIES, FAR, fewest_groups, group_weights, in_sets, least_conformity
+from surefoot.conformal.ranked import certify_ranked
 from surefoot.core.arrays import Void, as_tensor
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.estimator import BaseEstimator
@@ -144,18 +145,20 @@ class PredictionSets(_Threshold):
 class ErrorControl(_Threshold):
     """A threshold on the confidence, above which at most a given share of the answers is wrong.
 
-    This is the promise of `--max-error`. `fit` orders the candidate thresholds on one part of the data, and tests them
-    in that order on the rest. If none can be certified, it warns, and `predict` accepts nothing.
+    This is the promise of `--max-error`. Independent images all test the threshold. With groups or pixels, `fit` orders
+    the candidate thresholds on one part of the data, and tests them in that order on the rest. If none can be
+    certified, it warns, and `predict` accepts nothing.
 
     Args:
         max_error: The share of the accepted answers that may be wrong.
         risk: The chance that the data given to `fit` misleads it, so that the true share is higher.
-        reserve: The share of the groups that is reserved for the test.
+        reserve: The share of the groups that is reserved for the test. By default it is three quarters, and
+            independent images are not divided at all.
 
     Attributes:
         certified_: Whether a threshold passed the test.
         threshold_: The least confidence, or score, that is accepted. It is infinite if none passed.
-        bound_: `max_error` if a threshold passed, and otherwise the higher share that the first candidate reached.
+        bound_: `max_error` if a threshold passed, and otherwise the higher share that could be certified.
 
     Example:
         >>> from surefoot import conformal
@@ -167,7 +170,7 @@ class ErrorControl(_Threshold):
         array([ True, False])
     """
 
-    def __init__(self, max_error: float = 0.05, risk: float = RISK, reserve: float = 0.5) -> None:
+    def __init__(self, max_error: float = 0.05, risk: float = RISK, reserve: float | None = None) -> None:
         self.max_error, self.risk, self.reserve = max_error, risk, reserve
 
     def check_params(self) -> None:
@@ -209,11 +212,15 @@ class ErrorControl(_Threshold):
             pooled = None if rows.is_independent else np.ones(len(group))
             return ScoredAnswers(score, wrong, doubt, group, weights, round(weights.sum()), rows.is_independent, pooled)
 
-        reserved = rows.groups[rows.images] < self.reserve * (rows.groups.max() + 1)
-        if reserved.all() or not reserved.any():
-            raise InputError("There are too few independent images to reserve some of them for the test.")
-        plan = ErrorPlan(answers(~reserved), self.max_error, self.risk)
-        threshold, bound = plan.certify(answers(reserved))
+        if rows.is_independent and self.reserve is None:
+            plan = ErrorPlan(answers(rows.labels >= 0), self.max_error, self.risk)
+            threshold, bound = certify_ranked(plan.rest, self.max_error, self.risk)
+        else:
+            reserved = rows.groups[rows.images] < int((self.reserve or 0.75) * (rows.groups.max() + 1))
+            if reserved.all() or not reserved.any():
+                raise InputError("There are too few independent images to reserve some of them for the test.")
+            plan = ErrorPlan(answers(~reserved), self.max_error, self.risk)
+            threshold, bound = plan.certify(answers(reserved))
         assert bound is not None
         self.certified_, self.bound_ = bool(bound <= self.max_error), float(bound)
         lowest = 0.0 if scores is None else -math.inf  # the last candidate accepts everything

@@ -3,22 +3,27 @@
 Only groups of answers are independent: a patient's images, or an image's boxes. A promise must hold both for the mean
 group and for all answers pooled, where a large group counts for more. No finite sample can rule out a rare group of
 enormous size, so the pooled bound takes it that no group is larger than the largest that was held out.
+
+Copies of an image are either an accident of the data set, or a sign that such images are common. So single answers are
+tested twice where there are copies: once with one of each, and once with them all.
 """
 
 import math
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.conformal.bounds import RISK, Array, binomial_bound, fewest_flawless, upper_bound
-from surefoot.conformal.quantiles import FAR, NEVER, conformal_threshold
+from surefoot.conformal.quantiles import FAR, NEVER, conformal_threshold, group_weights
 
 # The candidate thresholds are those that accept these shares of the answers.
 _SHARES = np.concatenate([np.arange(1, 49) / 50, [0.97, 0.98, 0.99, 0.995, 1]])
+ROUNDING = 1e-5  # another batch size or device moves a score by less than this, relative to its size
 
 
 class Certified(NamedTuple):
@@ -38,8 +43,38 @@ class ScoredAnswers:
     groups: NDArray[np.int64]
     weights: Array  # with the answers that are referred anyway, they sum to 1 in each group
     count: int  # of groups
-    single: bool  # whether every group is one answer
+    single: bool  # whether every group is one answer, or copies of it. One of those then has all the weight.
     pooled: Array | None = None  # where a group can hold several answers: how many of them each entry represents
+    images: Array | None = None  # in each group, and then in each of the groups that gave no answer. By default, one.
+
+    @classmethod
+    def of(
+        cls,
+        columns: Sequence[Array],
+        kept: NDArray[np.bool_],
+        images: NDArray[np.int64],
+        groups: NDArray[np.int64],
+        single: bool,
+    ) -> Self:
+        """Weigh some answers by their groups.
+
+        Args:
+            columns: Each answer's score, whether it is wrong, its doubt, and how many answers it represents.
+            kept: The answers that are accepted unless their score is too low.
+            images: The number of each answer's image.
+            groups: The group of each image, by its number, including the images that gave no answer.
+            single: Whether every group is one answer, or copies of it.
+        """
+        (group, weights), sizes = group_weights(images, groups, single), np.bincount(groups).astype(np.float64)
+        answered = np.bincount(groups[images], minlength=len(sizes)) > 0
+        scores, wrong, doubt, stands_for = (each[kept] for each in columns)
+        pooled = None if single and sizes.max() == 1 else stands_for
+        sizes = np.append(sizes[answered], sizes[~answered])
+        return cls(scores, wrong, doubt, group[kept], weights[kept], int(answered.sum()), single, pooled, sizes)
+
+    @property
+    def sizes(self) -> Array:
+        return np.ones(self.count) if self.images is None else self.images
 
     def shares(self, values: Array, thresholds: Array, largest: Array | float = 1) -> Array:
         """Sum the values over the answers that each of the falling thresholds accepts.
@@ -55,14 +90,42 @@ class ScoredAnswers:
 
     def largest(self, thresholds: Array) -> Array:
         """Return the most answers that any one group has accepted, at each threshold. It is at least 1."""
-        if self.pooled is None:
+        if self.single or self.pooled is None:
             return np.ones(len(thresholds))
         return self._sums(self.pooled, thresholds).max(0, initial=1)
 
-    def _sums(self, values: Array, thresholds: Array) -> Array:
-        rows, width = 1 if self.single else self.count, len(thresholds) + 1
-        cells = np.searchsorted(-thresholds, -self.scores) + (0 if self.single else self.groups * width)
+    def accepted(self, thresholds: Array) -> Array:
+        """Count the answers that each threshold accepts, as (groups, thresholds), for each group in `sizes`."""
+        return self._sums(self.weights if self.pooled is None else self.pooled, thresholds, len(self.sizes))
+
+    def forecast(self, thresholds: Array) -> tuple[Array, Array]:
+        """Estimate the share that each threshold answers and its error, both as (weightings, thresholds)."""
+        total, seen, foreseen = (
+            self.shares(each, thresholds, self.largest(thresholds)).sum(0)
+            for each in (np.ones(1), self.wrong, self.doubt)
+        )
+        # A few errors say little, so the model's own doubt counts too, for as much as one error. But a model
+        # that is sure of its mistakes, as under a shift, may at most halve the error that is seen.
+        error = (seen + 1) / np.maximum(total + total / np.maximum(foreseen, 1e-9), seen + 1)
+        return total / max(1, self.count), np.maximum(error, seen / np.maximum(2 * total, 1e-9))
+
+    def error_bounds(self, thresholds: Array, rest: "ScoredAnswers", risk: float) -> Array:
+        """Bound the error at each threshold, under both weightings. `rest` only shows how large a group can be."""
+        largest = np.maximum(rest.largest(thresholds), self.largest(thresholds))
+        wrong, total = (self.shares(each, thresholds, largest) for each in (self.wrong, np.ones(1)))
+        return upper_bound(wrong, total, self.single, risk).max(0)
+
+    def _sums(self, values: Array, thresholds: Array, rows: int | None = None) -> Array:
+        merged = self.single and rows is None
+        rows, width = 1 if merged else rows or self.count, len(thresholds) + 1
+        cells = np.searchsorted(-thresholds, -self.scores) + (0 if merged else self.groups * width)
         return np.bincount(cells, values, rows * width).reshape(rows, width)[:, :-1].cumsum(1)
+
+
+def evidence_against(level: float, error: Array) -> Array:
+    """The evidence that one accepted answer is expected to add that the error is under the level: a KL divergence."""
+    error = error.clip(1e-12, level)
+    return error * np.log(error / level) + (1 - error) * np.log((1 - error) / (1 - level))
 
 
 @dataclass(frozen=True)
@@ -74,32 +137,27 @@ class ErrorPlan:
     risk: float = RISK
 
     @cached_property
-    def _forecast(self) -> tuple[Array, Array, Array]:
-        """Falling thresholds, with the share that each answers and its error, both as (weightings, thresholds)."""
-        rest = self.rest
-        if not len(rest.scores):
-            return np.array([-FAR]), np.zeros((1, 1)), np.ones((1, 1))
-        thresholds = np.unique(np.append(np.quantile(rest.scores, 1 - _SHARES[:-1], method="lower"), -FAR))[::-1]
-        total, seen, foreseen = (
-            rest.shares(each, thresholds, rest.largest(thresholds)).sum(0)
-            for each in (np.ones(1), rest.wrong, rest.doubt)
-        )
-        # A few errors say little, so the model's own doubt counts too, for as much as one error.
-        error = (seen + 1) / (total + total / np.maximum(foreseen, 1e-9))
-        return thresholds, total / rest.count, error
+    def thresholds(self) -> Array:
+        """The candidates, in falling order. The last accepts everything."""
+        scores = self.rest.scores
+        quantiles = np.quantile(scores, 1 - _SHARES[:-1], method="lower") if len(scores) else []
+        return np.unique(np.append(quantiles, -FAR))[::-1]
+
+    @cached_property
+    def _forecast(self) -> tuple[Array, Array]:
+        return self.rest.forecast(self.thresholds)
 
     def sequence(self, groups: int) -> Array:
         """Return the thresholds to test: from the likeliest to pass on so many groups, down to accepting everything."""
-        thresholds, share, error = self._forecast
+        share, error = self._forecast
         bounds = binomial_bound(groups * share * error, groups * share, self.risk).max(0)
-        return thresholds[np.argmax(self._evidence) if bounds.min() <= self.level else np.argmin(bounds) :]
+        return self.thresholds[np.argmax(self._evidence) if bounds.min() <= self.level else np.argmin(bounds) :]
 
     @property
     def _evidence(self) -> Array:
-        """The evidence that one group is expected to add at each threshold: the KL divergence of error from level."""
-        _, share, error = self._forecast
-        error, level = error.clip(1e-12, self.level), self.level
-        return (share * (error * np.log(error / level) + (1 - error) * np.log((1 - error) / (1 - level)))).min(0)
+        """The evidence that one group is expected to add at each threshold."""
+        share, error = self._forecast
+        return (share * evidence_against(self.level, error)).min(0)
 
     @property
     def groups_needed(self) -> float:
@@ -115,9 +173,7 @@ class ErrorPlan:
         fails, its own bound still holds, and is what can be promised.
         """
         thresholds = self.sequence(reserved.count)
-        largest = np.maximum(self.rest.largest(thresholds), reserved.largest(thresholds))
-        wrong, total = (reserved.shares(each, thresholds, largest) for each in (reserved.wrong, np.ones(1)))
-        bounds = upper_bound(wrong, total, reserved.single, self.risk).max(0)
+        bounds = reserved.error_bounds(thresholds, self.rest, self.risk)
         last_passed = max(int(np.cumprod(bounds <= self.level).sum()) - 1, 0)
         return Certified(float(thresholds[last_passed]), max(self.level, float(bounds[last_passed])))
 
@@ -129,7 +185,7 @@ class Positives:
     scores: Array
     groups: NDArray[np.int64]  # numbered from 0, among those that have any
     weights: Array  # sum to 1 in each group
-    single: bool  # whether every group is one instance
+    single: bool  # whether every group is one instance, or copies of it. One of those then has all the weight.
     pooled: Array | None = None  # sum to 1 in each image, where groups can hold several images
     largest_elsewhere: float = 1  # the most such images that a group has among the other held-out ones
 
@@ -140,7 +196,9 @@ class Positives:
     @property
     def largest(self) -> float:
         """The most images with such instances that any held-out group has."""
-        return 1 if self.pooled is None else np.bincount(self.groups, self.pooled).max(initial=self.largest_elsewhere)
+        if self.single or self.pooled is None:
+            return 1
+        return np.bincount(self.groups, self.pooled).max(initial=self.largest_elsewhere)
 
     @cached_property
     def _weightings(self) -> list[Array]:
@@ -155,7 +213,7 @@ class Positives:
     @property
     def lost(self) -> float:
         """The share that no threshold finds, such as objects with no box at all."""
-        return float(self.weights[self.scores <= -NEVER].sum() / max(1, self.count))
+        return self.missed(-NEVER)
 
     def joined(self, other: "Positives") -> "Positives":
         """Return these instances together with those of other groups."""
@@ -166,10 +224,21 @@ class Positives:
     def bound(self, threshold: float, risk: float = RISK) -> float:
         """Return an upper bound on the share that this threshold misses. It is wrong with a chance of `risk`."""
         missed, total = (
-            np.stack([np.bincount(self.groups, each * among, self.count).clip(max=1) for each in self._weightings], 1)
+            np.stack([np.bincount(self.groups, each * among, self.count) for each in self._weightings], 1)
             for among in (self.scores <= threshold, 1)
         )
-        return float(upper_bound(missed, total, self.single, risk).max())
+        most = np.inf if self.single else 1  # rounding may take a group's sum past 1
+        return float(upper_bound(missed.clip(max=most), total.clip(max=most), self.single, risk).max())
+
+    def missed(self, threshold: float) -> float:
+        """Return the share of these instances that the threshold misses."""
+        return float(self.weights[self.scores <= threshold].sum() / max(1, self.count))
+
+    def missing(self, share: float) -> float:
+        """Return the highest threshold that misses no more than this share of these instances."""
+        order = np.argsort(self.scores)
+        beyond = self.scores[order][self.weights[order].cumsum() > share * self.count + 1e-9]
+        return max(_just_under(beyond[0]), -NEVER) if len(beyond) else NEVER
 
     def aim(self, level: float) -> float:
         """Return the threshold that misses about this share beyond what is lost anyway. It promises nothing."""
@@ -189,7 +258,8 @@ def bound_misses(reserved: Positives, level: float, aimed: float, risk: float = 
     """
     thresholds, bound = [_just_under(score) for score in np.unique(reserved.scores)], partial(reserved.bound, risk=risk)
     if reserved.count < fewest_flawless(level, reserved.single, risk) or bound(thresholds[0]) > level:
-        return Certified(aimed, max(level, bound(aimed)) if reserved.count else None)
+        # A weaker bound has no slack at all, so it takes only half of the risk.
+        return Certified(aimed, max(level, reserved.bound(aimed, risk / 2)) if reserved.count else None)
     return Certified(thresholds[bisect_right(thresholds, level, key=bound) - 1], level)
 
 
@@ -216,4 +286,4 @@ def groups_to_clear_floor(level: float, lost: float) -> float:
 
 def _just_under(score: float) -> float:
     """Lower a score by more than another batch size or device could move it."""
-    return min(float(score - 1e-5 * max(1, abs(score))), NEVER)
+    return min(float(score - ROUNDING * max(1, abs(score))), NEVER)

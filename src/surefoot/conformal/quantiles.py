@@ -45,16 +45,20 @@ CONFORMITIES = {"lac": lac, "aps": aps}
 
 
 def group_weights(
-    images: NDArray[np.int64], groups: NDArray[np.int64]
+    images: NDArray[np.int64], groups: NDArray[np.int64], copies: bool = False
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """Return each row's group, numbered from 0, and its weight. Groups count equally, as do the images of a group.
 
     Args:
         images: The number of each row's image.
         groups: The group of each image, by its number.
+        copies: The rows of a group are copies of one answer, so its first row gets all the weight.
     """
     present, image, rows = np.unique(images, return_inverse=True, return_counts=True)
     _, group, sizes = np.unique(groups[present], return_inverse=True, return_counts=True)
+    if copies and len(sizes) < len(images):
+        first = np.unique(group[image], return_index=True)[1]
+        return group[image], np.bincount(first, minlength=len(images)).astype(np.float64)
     return group[image], 1 / (rows * sizes[group])[image]
 
 

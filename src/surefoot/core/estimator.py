@@ -113,6 +113,7 @@ class Estimator(BaseEstimator, ABC):
     needs: frozenset[Need] = frozenset()
     keeps_features = False  # whether its tensors hold the features of single images
     is_slow = False  # whether the score and novelty that it sets are worth keeping between passes over a set
+    only_divides = False  # whether all that it does is to divide the logits by `divisor`, which a guard can undo
     plugin_kind = ""  # "score" or "calibrator" if it runs a user's code, which a stored guard does not hold
 
     tensors: Mapping[str, Tensor] = {}
@@ -146,6 +147,11 @@ class Estimator(BaseEstimator, ABC):
     def familiar_novelty(self) -> Tensor | None:
         """A sample of the `Predictions.novelty` that it gives to new familiar images, or None if it sets none."""
         return None
+
+    @property
+    def divisor(self) -> float:
+        """The number that a stage divides the logits by, if it `only_divides`."""
+        return 1
 
     @property
     def key(self) -> str:

@@ -30,6 +30,11 @@ def group_ranks(images: ImageSet, seed: int, purpose: str) -> Tensor:
     return shuffled_ranks(groups_of(images), seed, purpose)
 
 
+def has_stated_groups(images: ImageSet) -> bool:
+    """Say whether the user put several images into one group. Copies of an image that were found do not count."""
+    return images.groups is not None and 0 < len(set(images.groups)) < len(images)
+
+
 def hold_out(images: ImageSet, share: float, seed: int) -> tuple[ImageSet, ImageSet]:
     """Split off about `share` of the groups, and return (the rest, those). Each side gets a group if there are two."""
     ranks = group_ranks(images, seed, "hold out")
@@ -64,6 +69,12 @@ def found_in(images: ImageSet, other: ImageSet) -> Tensor:
         theirs = set(linked[len(images) :])
         found |= torch.tensor([name in theirs for name in linked[: len(images)]])
     return found
+
+
+def same_names(images: ImageSet, other: ImageSet) -> Tensor:
+    """Say which images have the name of one in the other set, as a shifted copy of it would."""
+    names = set(map(without_suffix, other.ids))
+    return torch.tensor([without_suffix(name) in names for name in images.ids])
 
 
 def subset(images: ImageSet, keep: Tensor) -> ImageSet:

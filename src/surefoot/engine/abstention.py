@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.conformal.conditions import mixed_error
 from surefoot.core.allocator import release_memory
 from surefoot.core.images import ImageSet
-from surefoot.core.metric import Evaluation, Resampling
+from surefoot.core.metric import Estimate, Evaluation, Resampling
 from surefoot.data.loader import Loader
 from surefoot.engine.context import RunContext
 from surefoot.engine.evaluate import EvalSet
 from surefoot.engine.findings import CLEAN, Condition
 from surefoot.engine.method import Method
+from surefoot.guard.info import GUARD
 from surefoot.metrics.abstention import on_mix, on_pure_set
 from surefoot.metrics.by_image import KeptAnswers
 from surefoot.metrics.intervals import proportion
@@ -46,7 +49,29 @@ def with_abstention(
                 judged.details["by_class"] = _by_class(KeptAnswers.of(judged), numbers, eval_set.loader, own_draws)
             judged.details.pop("curve", None)  # it compares right with wrong answers, and here none is right
             found[name, condition] = separation(*sets) | judged
+        found[GUARD, condition] |= _guard_on_mix(found[GUARD, CLEAN], found[GUARD, condition], settings.ood_share)
     return found
+
+
+def _guard_on_mix(known: Evaluation, unknown: Evaluation, share: float) -> Evaluation:
+    """The error among what the guard accepts, where this share of the images is unknown.
+
+    The interval joins those of its three parts, by adding the squares of how far each can move it.
+    """
+    mixed, answers = Evaluation(), "answers_per_image" if "answers_per_image" in known.metrics else "answered"
+    kinds = {"mixed_error": ("answered_error", answers), "mixed_image_error": ("image_error", "images_answered")}
+    for name, (error, accepted) in kinds.items():
+        if error not in known.metrics:
+            continue
+        parts = known.metrics[error], known.metrics[accepted], unknown.metrics[accepted]
+        values = np.tile(np.nan_to_num([each.value for each in parts]), (7, 1))
+        for number, each in enumerate(parts):
+            values[1 + 2 * number : 3 + 2 * number, number] = each.low, each.high
+        if values[0, 1:].any():
+            value, *ends = mixed_error(values[:, 0], values[:, 1], values[:, 2], share)
+            below, above = (np.linalg.norm((sign * (ends - value)).clip(min=0)) for sign in (-1, 1))
+            mixed.metrics[name] = Estimate(float(value), float(max(value - below, 0)), float(min(value + above, 1)))
+    return mixed
 
 
 def unknown_classes(images: ImageSet) -> tuple[tuple[str, ...], Tensor]:

@@ -47,7 +47,7 @@ def assemble(
     labelled = (
         images for images in (splits.test, splits.validation, splits.reserved, splits.train) if images is not None
     )
-    every_set = (*labelled, *splits.ood.values(), *splits.shifted.values())
+    every_set = (*labelled, *splits.ood.values(), *splits.shifted.values(), *splits.reserved_sets.values())
     return Findings(
         title=context.settings.title,
         profile=task.profile,
@@ -124,7 +124,7 @@ def _notes(eval_sets: EvalSets, methods: dict[str, Method]) -> Iterator[str]:
         yield "With no validation set, each fifth of the test images was calibrated on the other four fifths."
     elif fitted:
         yield "Calibrators were fitted, and methods chosen, on the validation images alone."
-    if eval_sets.cross_fitted and eval_sets.test.groups == 1 and eval_sets.context.settings.guard.reserved_share:
+    if eval_sets.cross_fitted and eval_sets.test.groups == 1 and eval_sets.context.settings.guard.is_tested:
         yield "With one group, the guard was measured on the images that set its thresholds, which flatters it."
     if eval_sets.guard_test is not eval_sets.test:
         yield f"With no promise asked, the guard was measured on a random {len(eval_sets.guard_test):,} test images."

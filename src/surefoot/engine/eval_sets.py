@@ -11,7 +11,7 @@ from surefoot.core.metric import Evaluation
 from surefoot.core.shift import Shift
 from surefoot.core.task import Scope
 from surefoot.data.loader import Loader
-from surefoot.data.splits import found_in, without_suffix
+from surefoot.data.splits import found_in, same_names
 from surefoot.engine.abstention import with_abstention
 from surefoot.engine.context import RunContext
 from surefoot.engine.evaluate import EvalSet, evaluate, evaluate_all
@@ -60,7 +60,7 @@ class EvalSets:
 
     def _bounded_for_guard(self, loader: Loader) -> Loader:
         """A random part of very many saved outputs, which is enough for a guard that makes no promise."""
-        asked = self.context.settings.guard.reserved_share or self.context.settings.guard.per_class
+        asked = self.context.settings.guard.is_tested or self.context.settings.guard.per_class
         if asked or loader.images.images is not None:
             return loader
         first = loader.images.outputs[0][0]
@@ -103,7 +103,7 @@ class EvalSets:
         test = self.splits.test
         shares_images = bool(found_in(images, test).any())
         if scope == "labelled":  # a shifted copy of a test image is known by its name
-            shares_images |= not set(map(without_suffix, test.ids)).isdisjoint(map(without_suffix, images.ids))
+            shares_images |= bool(same_names(images, test).any())
         return EvalSet(title, self.test.with_same_folds(images), scope, self.cross_fitted, outside=not shares_images)
 
     @cached_property

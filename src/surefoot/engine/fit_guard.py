@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.estimator import Estimator
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.predictions import FOLDS
+from surefoot.core.shift import Shift
 from surefoot.core.storage import Entry
 from surefoot.data.loader import Loader
 from surefoot.engine.building.builder import MethodBuilder
@@ -20,15 +22,17 @@ from surefoot.engine.cross_fit import CrossFitted, Fold, cross_fit
 from surefoot.engine.eval_sets import EvalSets
 from surefoot.engine.guard_method import requested_method
 from surefoot.engine.method import Method
+from surefoot.engine.promise_conditions import ConditionSets, condition_sets
 from surefoot.engine.screening import calibrated_for_screening
 from surefoot.guard.answer_table import AnswerCollector, AnswerTable
-from surefoot.guard.certify import Certifier
+from surefoot.guard.certify import Certifier, ConditionTables
 from surefoot.guard.evaluator import GuardEvaluator
 from surefoot.guard.image_table import ImageTable
-from surefoot.guard.info import GuardInfo, ImageRule, Promise
+from surefoot.guard.info import GuardInfo, ImageRule, Promise, PromiseCondition
 from surefoot.guard.screening_evaluator import ScreeningEvaluator
 from surefoot.guard.stages import stages_entry, stages_from
 from surefoot.methods import MethodSpec
+from surefoot.shifts.registry import shifted
 from surefoot.tasks.deciders import Decider
 from surefoot.tasks.image_decision import least_accepted
 
@@ -59,18 +63,31 @@ def fit_guard(eval_sets: EvalSets, method: Method) -> FittedGuard:
     """Set the thresholds of a guard with this method, and test its promises."""
     method = calibrated_for_screening(eval_sets, method)
     context, constraints, reserved = eval_sets.context, _constraints(eval_sets.context), eval_sets.reserved
-    sets = eval_sets.held_out.key, reserved and reserved.key, eval_sets.cross_fitted
-    key = digest("guard", method.key, sets, repr(context.settings.guard), dict(context.task.decider.tensors))
+    sets = eval_sets.held_out.key, reserved and reserved.key, eval_sets.cross_fitted, eval_sets.splits.tested_on_all
+    conditions = [each.key for each in condition_sets(eval_sets)]
+    key = digest(
+        "guard", method.key, sets, conditions, repr(context.settings.guard), dict(context.task.decider.tensors)
+    )
     entry = context.cache.get_or_make(key, lambda: _certify(eval_sets, method, constraints))
     stages = stages_from(Entry(entry.tensors, entry.info[0]), context.device)
     deciders = CrossFitted.of(stage for stage in stages if isinstance(stage, Decider))
     left_out = reserved.seeds if reserved and eval_sets.cross_fitted else torch.zeros(0, dtype=torch.int64)
-    info = _describe(eval_sets, method.spec, deciders.full, tuple(Promise(**each) for each in entry.info[1]))
+    info = _describe(eval_sets, method.spec, deciders.full, _promises(entry.info[1]))
     margin = _novelty_margin(method, info.unfamiliar) if eval_sets.cross_fitted else 0
     evaluator = ScreeningEvaluator if context.task.profile.screening else GuardEvaluator
     evaluators = deciders.map(lambda each: evaluator(context.task, each, tuple(constraints), left_out, margin))
     pipeline = replace(method.pipelines.full, stages=(*method.pipelines.full.stages, deciders.full))
-    return FittedGuard(info, pipeline, replace(method, key=key, evaluators=evaluators), eval_sets.for_guard)
+    # Under a shift that it promises something on, the guard is measured as it is deployed.
+    promised = {each.shift.family for each in condition_sets(eval_sets) if each.shift}
+    unseen = {family: each for family, each in method.unseen.items() if family not in promised}
+    return FittedGuard(
+        info, pipeline, replace(method, key=key, evaluators=evaluators, unseen=unseen), eval_sets.for_guard
+    )
+
+
+def _promises(stored: Sequence[dict[str, Any]]) -> tuple[Promise, ...]:
+    promises = ((Promise(**each), each["conditions"]) for each in stored)
+    return tuple(replace(each, conditions=tuple(PromiseCondition(**on) for on in own)) for each, own in promises)
 
 
 def _describe(eval_sets: EvalSets, spec: MethodSpec, decider: Decider, promises: tuple[Promise, ...]) -> GuardInfo:
@@ -96,6 +113,7 @@ def _describe(eval_sets: EvalSets, spec: MethodSpec, decider: Decider, promises:
         per_class=options.per_class,
         always_in_sets=int((limits[options.sets] == 0).sum()) if options.sets in limits else 0,
         whole_images=images,
+        tested_on_all=eval_sets.splits.tested_on_all,
     )
 
 
@@ -143,8 +161,9 @@ def _constraints(context: RunContext) -> Constraints:
 def _certify(eval_sets: EvalSets, method: Method, constraints: Constraints) -> Entry:
     """A decider for each fold and the one to deploy; and the promises."""
     context, options = eval_sets.context, eval_sets.context.settings.guard
-    blank = _accepting_all(context, constraints)
-    (rest,) = _answer(context, eval_sets.for_guard, [method.pipelines], blank, "Held-out images, for the guard")
+    blank, on_all = _accepting_all(eval_sets, constraints), eval_sets.splits.tested_on_all
+    methods = [method.pipelines, *[method.pipelines.map(lambda each: replace(each, stages=()))] * on_all]
+    rest, *uncalibrated = _answer(context, eval_sets.for_guard, methods, blank, "Held-out images, for the guard")
     reserved: dict[Fold, AnswerTable] = {}
     if eval_sets.reserved:
         # No fit has seen these images. Where the folds' copies are measured, each of those answers them all too.
@@ -152,17 +171,23 @@ def _certify(eval_sets: EvalSets, method: Method, constraints: Constraints) -> E
         frozen = [CrossFitted.same(method.pipelines[fold]) for fold in folds]
         tables = _answer(context, eval_sets.reserved, frozen, blank, "Reserved images, for the promise")
         reserved = dict(zip(folds, tables, strict=True))
-    blanks = _novelty_limits(method, options.unfamiliar).map(lambda limit: blank.at(novelty=limit))
+    # A gate that was fitted on the images that test the error must refer nothing.
+    novelty = _novelty_limits(method, 0 if on_all and options.max_error else options.unfamiliar)
+    blanks = novelty.map(lambda limit: blank.at(novelty=limit))
+    if on_all:
+        divisors = method.pipelines.map(lambda each: math.prod(stage.divisor for stage in each.stages))
+        blanks = CrossFitted.of(each.at(temperature=divisor) for each, divisor in zip(blanks, divisors, strict=True))
     if rest.images:
         blanks = _judging_images(blanks, rest.images, options.unfamiliar)
     levels = {name: level for name, (level, _) in constraints.items()}
-    certifier = Certifier(options, levels, blanks.full, reserved.get(None))
+    conditions = [_under(context, each, method, blank, rest, reserved[None]) for each in condition_sets(eval_sets)]
+    certifier = Certifier(options, levels, blanks.full, reserved.get(None), next(iter(uncalibrated), None), conditions)
     deployed, promises = certifier.certify(rest)
 
     def fit(table: AnswerTable, fold: Fold) -> Estimator:
         decider = deployed
         if fold is not None and eval_sets.cross_fitted:
-            decider = certifier.copy_for_fold(deployed, blanks[fold], rest, reserved.get(fold))
+            decider = certifier.copy_for_fold(deployed, fold, blanks[fold], rest, reserved.get(fold))
         answers = table.answers
         return decider.with_pass_mark(answers.inputs.confidence, answers.inputs.label == answers.truth)
 
@@ -170,7 +195,22 @@ def _certify(eval_sets: EvalSets, method: Method, constraints: Constraints) -> E
     return Entry(stages.tensors, [stages.info, list(map(asdict, promises))])
 
 
-def _accepting_all(context: RunContext, constraints: Constraints) -> Decider:
+def _under(
+    context: RunContext, sets: ConditionSets, method: Method, blank: Decider, rest: AnswerTable, reserved: AnswerTable
+) -> ConditionTables:
+    """The answers under one condition. `rest` and `reserved` are the clean ones, of which a slice is a part."""
+    if sets.members:
+        return ConditionTables(sets.condition, rest.among(sets.members[0]), reserved.among(sets.members[1]))
+    strength, title = sets.condition.strength, f"Images for the promise: {sets.condition.name}"
+    parts = (sets.rest, method.pipelines), (sets.reserved, CrossFitted.same(method.pipelines.full))
+    tables = (
+        _answer(context, loader, [pipelines], blank, title, sets.shift, strength)[0] for loader, pipelines in parts
+    )
+    return ConditionTables(sets.condition, *tables)
+
+
+def _accepting_all(eval_sets: EvalSets, constraints: Constraints) -> Decider:
+    context = eval_sets.context
     constrained = torch.zeros(len(constraints), len(context.task.classes), dtype=torch.bool)
     for row, (_, classes) in zip(constrained, constraints.values(), strict=True):
         row[list(classes)] = True
@@ -183,7 +223,8 @@ def _accepting_all(context: RunContext, constraints: Constraints) -> Decider:
         decider = decider.at(min_quality=usual if options.min_quality is None else options.min_quality, **tolerances)
         decider = decider.at(by_image=1) if options.tolerances else decider
     # A score may give up some of the order among familiar answers to catch unknowns, so it must be asked for.
-    return decider if named and MethodSpec.parse(named).score else decider.at(by_confidence=1)
+    on_unknowns = any(each.kind == "unknown set" for each in eval_sets.splits.conditions)
+    return decider if on_unknowns or (named and MethodSpec.parse(named).score) else decider.at(by_confidence=1)
 
 
 def _judging_images(blanks: CrossFitted[Decider], images: ImageTable, share: float) -> CrossFitted[Decider]:
@@ -193,13 +234,20 @@ def _judging_images(blanks: CrossFitted[Decider], images: ImageTable, share: flo
 
 
 def _answer(
-    context: RunContext, loader: Loader, methods: Sequence[CrossFitted[Pipeline]], decider: Decider, title: str
+    context: RunContext,
+    loader: Loader,
+    methods: Sequence[CrossFitted[Pipeline]],
+    decider: Decider,
+    title: str,
+    shift: Shift | None = None,
+    strength: float = 0,
 ) -> list[AnswerTable]:
     """A table for each of the methods, from one pass over the images."""
     collectors = [AnswerCollector(context.task, decider, loader, context.settings.guard.sets) for _ in methods]
     with context.progress.step(title, len(loader)) as advance:
         # Where these images are a part of the test set, that is yet to come.
-        for found in context.store.predict(loader, advance, keep=bool(loader.whole)):
+        for clean in context.store.predict(loader, advance, keep=bool(loader.whole)):
+            found = clean.shifted_to(shifted(context.task, clean.batch, shift, strength)) if shift else clean
             for pipelines, collector in zip(methods, collectors, strict=True):
                 collector.add(found.for_guard(pipelines[found.fold]), found.batch)
     return [collector.table() for collector in collectors]

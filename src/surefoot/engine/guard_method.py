@@ -16,7 +16,7 @@ from surefoot.engine.findings import Choice
 from surefoot.engine.fit import Fitter
 from surefoot.engine.method import Method
 from surefoot.engine.plan import FEWEST_GROUPS, second_opinion
-from surefoot.methods import GUARD_SCORE, MethodSpec, default_calibrator
+from surefoot.methods import BASELINE, GUARD_SCORE, MethodSpec, default_calibrator
 from surefoot.metrics.paired import difference
 
 _TOLERABLE_ECE_RISE = 0.01  # on clean images: a fair price for calibration under shift
@@ -45,7 +45,11 @@ def guard_method(
     if spec := requested_method(eval_sets.context, builder):
         calibrator, scores = spec.calibrator, [spec.score] if spec.score else scores
     else:
-        spec = _robust_if_harmless(eval_sets, fitter, methods, methods[choice.method])
+        if eval_sets.splits.tested_on_all:
+            choice = _settled_beforehand(methods, choice)
+            spec = MethodSpec.parse(BASELINE)
+        else:
+            spec = _robust_if_harmless(eval_sets, fitter, methods, methods[choice.method])
         calibrator = spec.calibrator or _added_calibrator(fitter.context, spec, methods, choice)
         if calibrator and _sharpens_on_little_evidence(
             fitter, replace(methods[choice.method], spec=spec.with_stages(calibrator))
@@ -69,6 +73,13 @@ def guard_method(
     if spec.has_stages:
         raise _unusable(spec, reason)
     return fitter.fit([replace(built, spec=spec)])[0][spec.name]
+
+
+def _settled_beforehand(methods: Mapping[str, Method], choice: Choice) -> Choice:
+    """The model as it is, since the images that test the promises must not have chosen what answers them."""
+    plain = min((name for name, each in methods.items() if each.spec.base == BASELINE), key=len)
+    # Where it is not among the best, the run has not shown that a calibrator harms it.
+    return replace(choice, method=plain, tied=choice.tied if plain in choice.tied else tuple(methods))
 
 
 def _check_keeps_no_image(fitter: Fitter, method: Method) -> None:

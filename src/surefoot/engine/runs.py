@@ -32,6 +32,8 @@ from surefoot.engine.metadata import with_metadata
 from surefoot.engine.plan import select_methods
 from surefoot.engine.probe import with_fitted_probe
 from surefoot.engine.progress import Progress
+from surefoot.engine.promise_conditions import shifts_to_add
+from surefoot.engine.reserve import reserve_images
 from surefoot.engine.run_folder import RunFolder
 from surefoot.engine.screening import with_screening
 from surefoot.engine.settings import Settings
@@ -67,10 +69,11 @@ def _run_model(
     task, settings = with_screening(task, settings, splits)
     context = _run_context(task, settings, folder, progress, runner)
     splits.report_copies()
-    splits.reserve(settings.guard.reserved_share, settings.seed)
     if settings.shifts is None and model.is_costly(context.loader(splits.test, model.preprocess).shape):
         shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]
         splits.notes.append("The network is costly, so each shift was tried at one strength. --shifts gives all three.")
+    shifts += _shifts(settings, [(name, ()) for name in shifts_to_add(settings, splits, shifts)])
+    reserve_images(context, splits, shifts, len(model.trained))
     eval_sets = EvalSets(context, splits, model.preprocess, shifts)
     if model.needs_probe:
         model = _with_probe(eval_sets, model)
@@ -193,8 +196,9 @@ def run_saved(
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
     task, settings = with_screening(saved.task, settings, splits)
     splits.report_copies()
-    splits.reserve(settings.guard.reserved_share, settings.seed)
-    eval_sets = EvalSets(_run_context(task, settings, folder, progress, Runner()), splits, Preprocess())
+    context = _run_context(task, settings, folder, progress, Runner())
+    reserve_images(context, splits, (), len(members))
+    eval_sets = EvalSets(context, splits, Preprocess())
     findings, fitted = run_experiment(eval_sets, SavedOutputsBuilder(task, len(members)))
     if requirement := task.input_requirements(fitted.held_out.images, fitted.pipeline)[0]:
         findings = replace(findings, notes=(*findings.notes, requirement))

@@ -5,18 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from surefoot.core.errors import InputError, some
 from surefoot.core.exhibits import RoutineNote
 from surefoot.core.images import ImageSet
-from surefoot.core.predictions import FOLDS
 from surefoot.data.copies import copies_among, filler_among, groups_of, labels_at, with_copies_marked
 from surefoot.data.files import Split
 from surefoot.data.slicing import Slicing
-from surefoot.data.splits import found_in, group_ranks, hold_out, sample, subset
+from surefoot.data.splits import found_in, hold_out, sample, subset
 from surefoot.engine.metadata import make_slicings, with_metadata
 from surefoot.engine.options import CommonSettings, DataOptions, OodSet
+from surefoot.guard.info import PromiseCondition
 from surefoot.tasks.loader import TaskLoader
 
 LABELLED_SETS = ("train", "validation", "test")
@@ -35,6 +33,10 @@ class Splits:
     warnings: list[str] = field(default_factory=list)
     reserved: ImageSet | None = None  # only ever tests a promise
     unreserved: ImageSet | None = None  # the rest of the test set, where that had to give the reserve
+    tested_on_all: bool = False  # nothing is reserved, since the promises rest on nothing that is fitted
+    conditions: tuple[PromiseCondition, ...] = ()  # those of --promise-on
+    # The reserved part of each unknown or shifted set among those. `ood` and `shifted` hold only the other part.
+    reserved_sets: dict[PromiseCondition, ImageSet] = field(default_factory=dict)
     slicings: list[Slicing] = field(default_factory=list)  # one for each column of `by`
 
     def __post_init__(self) -> None:
@@ -119,25 +121,6 @@ class Splits:
                 f"In the set '{name}', copies of the same image have different labels: {some(conflicts)}. "
                 "Check these labels, since no model can be right on every copy."
             )
-
-    def reserve(self, share: float, seed: int) -> None:
-        """Set this share of the held-out groups aside to test a promise, before anything is trained, fitted or chosen.
-
-        The last groups are taken, which leaves every other group in its fold.
-        """
-        source = self.validation or self.test
-        ranks = group_ranks(source, seed, "blocks") if share else torch.zeros(1)
-        left = max(FOLDS, round((1 - share) * (int(ranks.max()) + 1)))
-        if ranks.max() < left:
-            return
-        rest, self.reserved = subset(source, ranks < left), subset(source, ranks >= left)
-        self.validation, self.unreserved = (rest, None) if self.validation else (None, rest)
-        role = "validation" if self.validation else "test"
-        note = (
-            f"{len(self.reserved):,} of the {len(source):,} {role} images were reserved for the guard's promise: "
-            "nothing was fitted or chosen on them."
-        )
-        self.notes.append(RoutineNote(note))
 
     def _without(self, images: ImageSet, role: str, other: ImageSet, other_role: str) -> ImageSet:
         found = found_in(images, other)

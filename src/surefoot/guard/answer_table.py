@@ -16,7 +16,7 @@ from surefoot.core.images import Batch
 from surefoot.core.predictions import AnswerSample, Predictions
 from surefoot.core.task import Task
 from surefoot.data.loader import Loader
-from surefoot.data.splits import group_ranks
+from surefoot.data.splits import group_ranks, has_stated_groups
 from surefoot.guard.image_table import ImageTable
 from surefoot.tasks.deciders import Decider, DecisionInputs
 
@@ -70,23 +70,31 @@ class AnswerTable:
         if self.images and decider.by_image:
             return self.images.scored_answers(decider)
         shown = self.answers.select(self.answers.inputs.shown)
-        inputs, (groups, weights), single = shown.inputs, shown.group_weights(), self._is_one_row_a_group(decider)
-        kept = decider.accepts(inputs).numpy()
-        columns = inputs.score, inputs.label != shown.truth, 1 - inputs.confidence
-        scores, wrong, doubt = (column.double().numpy()[kept] for column in columns)
-        pooled = None if single else shown.stands_for.double().numpy()[kept]
-        return ScoredAnswers(scores, wrong, doubt, groups[kept], weights[kept], round(weights.sum()), single, pooled)
+        inputs, single = shown.inputs, self._is_one_row_a_group(decider)
+        columns = inputs.score, inputs.label != shown.truth, 1 - inputs.confidence, shown.stands_for
+        kept, positions = decider.accepts(inputs).numpy(), shown.positions.numpy()
+        return ScoredAnswers.of(
+            [each.double().numpy() for each in columns], kept, positions, self.groups.numpy(), single
+        )
+
+    def answered(self, decider: Decider) -> float:
+        """The share of the answers, or else of the whole images, that this decider accepts."""
+        if self.images and decider.by_image:
+            return len(self.images.scored_answers(decider).scores) / len(self.images.positions)
+        inputs, weights = self.answers.inputs, self.answers.stands_for
+        return float(weights[decider.accepts(inputs)].sum() / weights[inputs.shown].sum().clamp(min=1))
 
     def positives(self, decider: Decider, constraint: int) -> Positives:
         """The true instances of one constraint's classes, for setting the threshold that finds them."""
-        table = self.select(self.constraint == constraint)
+        table, single = self.select(self.constraint == constraint), self._is_one_row_a_group(decider)
         scores = decider.positive_scores(table.inputs)[:, constraint].double().numpy()
         _, image, rows = np.unique(table.positions.numpy(), return_inverse=True, return_counts=True)
         pooled = None if self.loader.groups == len(self.loader) else 1 / rows[image]
-        return Positives(scores, *table.group_weights(), self._is_one_row_a_group(decider), pooled)
+        return Positives(scores, *group_weights(table.positions.numpy(), self.groups.numpy(), single), single, pooled)
 
     def _is_one_row_a_group(self, decider: Decider) -> bool:
-        return not decider.dense and self.loader.groups == len(self.loader)
+        """Whether each group is one answer, apart from any copies of it."""
+        return not decider.dense and not has_stated_groups(self.loader.images)
 
 
 @dataclass
@@ -103,7 +111,7 @@ class AnswerCollector:
     def add(self, output: Predictions, batch: Batch) -> None:
         most = min(DRAWN, max(16, _MOST_DRAWN // len(self.loader)))
         self._add_rows(self.task.sample_answers(output, batch, most), batch, _ANSWER)
-        for constraint, classes in enumerate(self.decider.tensors["constrained"]):
+        for constraint, classes in enumerate(() if batch.targets is None else self.decider.tensors["constrained"]):
             self._add_rows(self.task.sample_positives(output, batch, most, classes), batch, constraint)
         self._images.append(output.per_image._asdict() | {"positions": batch.positions})
 
@@ -115,14 +123,14 @@ class AnswerCollector:
         return table if table.stands_for.all() else table.select(table.stands_for > 0)
 
     def _add_rows(self, sample: AnswerSample, batch: Batch, constraint: int) -> None:
-        assert sample.truth is not None
+        truth = torch.full_like(sample.images, -1) if sample.truth is None else sample.truth  # unknown, so never right
         inputs = self.decider.on(sample.output.logits.device).read(sample.output)
         conformity = inputs.confidence
         if self.decider.gives_sets and inputs.probs is not None and self.sets in CONFORMITIES:
-            conformity = CONFORMITIES[self.sets](inputs.probs).gather(1, sample.truth[:, None])[:, 0]
+            conformity = CONFORMITIES[self.sets](inputs.probs).gather(1, truth.clamp(min=0)[:, None])[:, 0]
         own = {
             "constraint": torch.full((len(conformity),), constraint),
-            "truth": sample.truth,
+            "truth": truth,
             "conformity": conformity,
             "positions": to_device(batch.positions, sample.images.device)[sample.images],
             "stands_for": sample.weights,

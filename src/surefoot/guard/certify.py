@@ -1,33 +1,62 @@
-"""Setting a guard's thresholds: from held-out answers and, for a promise, from reserved ones."""
+"""Setting a guard's thresholds: from held-out answers and, for a promise, from those that test it.
+
+All that it reads is tables of answers, so a guard can be certified again from stored predictions.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from surefoot.conformal.bounds import RISK, fewest_flawless
-from surefoot.conformal.promises import ErrorPlan, bound_misses, control_misses, groups_to_clear_floor
+from surefoot.conformal.conditions import Labelled, Mixture, Population, certify_on
+from surefoot.conformal.promises import (
+    ROUNDING,
+    Certified,
+    ErrorPlan,
+    Positives,
+    bound_misses,
+    control_misses,
+    groups_to_clear_floor,
+)
 from surefoot.conformal.quantiles import FAR, NEVER, fewest_groups, least_conformity
+from surefoot.conformal.ranked import certify_ranked
 from surefoot.guard.answer_table import AnswerTable
-from surefoot.guard.info import Promise
+from surefoot.guard.info import Promise, PromiseCondition
 from surefoot.guard.options import GuardOptions
-from surefoot.tasks.deciders import Decider
+from surefoot.tasks.deciders import WITHOUT_FOLD, Decider
 
 # Beside max_error, a constraint's threshold is one that this share of the answers exceeds.
 _GRID_SHARES = np.linspace(0, 1, 30) ** 2
 
 
+class ConditionTables(NamedTuple):
+    """The answers under one condition of --promise-on."""
+
+    condition: PromiseCondition
+    rest: AnswerTable
+    reserved: AnswerTable
+
+
 @dataclass(frozen=True)
 class Certifier:
-    """In its methods, `rest` is the table of the held-out images that are not reserved."""
+    """In its methods, `rest` is the table of the held-out images that are not reserved.
+
+    A promise is tested on `reserved`, which nothing was fitted on. Or else it is tested on `uncalibrated`: all the
+    held-out images as the network itself answers them. `blank` must then read the outputs as they were before
+    calibration too.
+    """
 
     options: GuardOptions
     levels: Mapping[str, float]  # the most that each constraint may miss, in the decider's order
     blank: Decider  # accepts everything that is familiar
     reserved: AnswerTable | None
+    uncalibrated: AnswerTable | None = None
+    conditions: Sequence[ConditionTables] = ()
 
     def certify(self, rest: AnswerTable) -> tuple[Decider, tuple[Promise, ...]]:
         """The decider to deploy, and what could be promised of it."""
@@ -44,7 +73,7 @@ class Certifier:
         return decider.at(score=limit), (promise, *promises)
 
     def copy_for_fold(
-        self, deployed: Decider, blank: Decider, rest: AnswerTable, reserved: AnswerTable | None
+        self, deployed: Decider, fold: int, blank: Decider, rest: AnswerTable, reserved: AnswerTable | None
     ) -> Decider:
         """The decider of the copy of the guard that was fitted without one fold, and which judges that fold.
 
@@ -62,9 +91,9 @@ class Certifier:
             for constraint, limit in enumerate(deployed.tensors["class_score"])
         ]
         decider = self._unpromised(blank, reserved or rest).at(class_score=limits)
-        if not self.options.max_error:
-            return decider
-        return decider.at(score=carried(deployed.tensors["score"], AnswerTable.scores))
+        if self.options.max_error:
+            decider = decider.at(score=carried(deployed.tensors["score"], AnswerTable.scores))
+        return _unflattered(decider, self.uncalibrated, fold) if self.uncalibrated else decider
 
     def _unpromised(self, blank: Decider, table: AnswerTable) -> Decider:
         """With the thresholds that a guard has even if it promises nothing: on the confidence, and for its sets."""
@@ -81,11 +110,47 @@ class Certifier:
         """The threshold on the score, and the promise."""
         plan = ErrorPlan(rest.scored_answers(decider), level, risk)
         limit, bound, groups = float(plan.sequence(plan.rest.count)[0]), None, 0
-        if self.reserved:
+        conditions = [each.condition for each in self.conditions]
+        if self.uncalibrated:
+            answers = self.uncalibrated.scored_answers(decider)
+            (limit, bound), groups = certify_ranked(answers, level, risk, ROUNDING), answers.count
+        elif self.reserved:
             answers = self.reserved.scored_answers(decider)
             (limit, bound), groups = plan.certify(answers), answers.count
-        needed = self._images_needed(max(plan.groups_needed, 1.5 * groups), plan.rest.count, rest)
-        return limit, Promise("", level, _unless_vacuous(bound), False, groups, None if bound == level else needed)
+            if conditions:
+                (limit, bound), conditions = self._errors_on(plan, rest, decider, limit)
+        needed = None
+        if bound != level:
+            needed = self._images_needed(
+                max(plan.groups_needed, 1.5 * groups), plan.rest.count / len(rest.loader), rest
+            )
+        return limit, Promise("", level, _unless_vacuous(bound), False, groups, needed, conditions=tuple(conditions))
+
+    def _errors_on(
+        self, plan: ErrorPlan, rest: AnswerTable, decider: Decider, usual: float
+    ) -> tuple[Certified, list[PromiseCondition]]:
+        """Certify the error under the conditions too. `usual` is the threshold that it would have without them."""
+
+        def labelled(rest: AnswerTable, reserved: AnswerTable) -> Labelled:
+            scale = reserved.loader.groups / rest.loader.groups
+            return Labelled(rest.scored_answers(decider), reserved.scored_answers(decider), scale)
+
+        assert self.reserved is not None
+        clean = labelled(rest, self.reserved)
+        populations: list[Population] = []
+        for condition, own_rest, own_reserved in self.conditions:
+            own = labelled(own_rest, own_reserved)
+            populations.append(Mixture(clean, own, condition.strength) if condition.kind == "unknown set" else own)
+        certified, outcomes = certify_on(plan, clean, populations)
+        return certified, [
+            replace(
+                each.condition,
+                bound=_unless_vacuous(outcome.bound),
+                cost=self._cost(decider.at(score=usual), decider.at(score=outcome.alone)),
+                within_reach=outcome.within_reach,
+            )
+            for each, outcome in zip(self.conditions, outcomes, strict=True)
+        ]
 
     def _misses(self, rest: AnswerTable, decider: Decider, constraint: int, name: str) -> tuple[float, int, Promise]:
         """The threshold, the number of thresholds that the error's test must allow for, and the promise."""
@@ -93,30 +158,93 @@ class Certifier:
         fewest: float = fewest_groups(level) if decider.dense else fewest_flawless(level, seen.single)
         if not decider.can_find_all:
             fewest = groups_to_clear_floor(level, seen.lost)
-        limit, bound, choices, groups, worth = seen.aim(level), None, 1, 0, 0.0
-        if self.reserved:
-            positives = replace(self.reserved.positives(decider, constraint), largest_elsewhere=seen.largest)
-            groups, worth = positives.count, positives.worth
+        limit, bound, choices, tested = seen.aim(level), None, 1, None
+        on = [each for each in self.conditions if each.condition.kind != "unknown set"]  # those have nothing to miss
+        conditions = [each.condition for each in on]
+        if self.uncalibrated:
+            # What is referred for being unsure or unfamiliar is not counted on. It can only lower the misses.
+            tested = self.uncalibrated.positives(decider.at(confidence=0, novelty=FAR), constraint)
+            limit, bound = _test_misses(decider, tested, None, level, tested.aim(level if decider.dense else 0))
+        elif self.reserved:
+            tested = replace(self.reserved.positives(decider, constraint), largest_elsewhere=seen.largest)
             foreseen = seen.worth * len(self.reserved.loader) / len(rest.loader)
             if self.options.max_error and not decider.dense and foreseen < fewest / 2:
-                bound = max(level, positives.bound(limit))  # it is out of reach, so it should cost the error nothing
+                bound = max(level, tested.bound(limit))  # it is out of reach, so it should cost the error nothing
             else:
-                floor = 0 if decider.can_find_all else seen.joined(positives).bound(-NEVER)
-                test = partial(control_misses, floor=floor) if decider.dense else bound_misses
-                limit, bound = test(positives, level, limit)
+                usual, bound = _test_misses(decider, tested, seen, level, limit)
+                found = [self._misses_on(each, decider, constraint, level, usual) for each in on]
+                limit, conditions = min([usual, *(own for own, _ in found)]), [each for _, each in found]
                 if self.options.max_error and decider.refers_suspects and not decider.by_image:
                     limit, choices = _lowered_to_grid(rest.answers, constraint, limit)
-        # Half as many again as the fewest, since the number that falls into the reserve varies.
-        needed = self._images_needed(1.5 * max(fewest, worth), seen.worth + worth, rest, self.reserved)
-        needed = None if bound == level else needed
-        return limit, choices, Promise(name, level, _unless_vacuous(bound), decider.dense, groups, needed)
+        groups, worth, needed = tested.count if tested else 0, tested.worth if tested else 0, None
+        if bound != level:
+            reserved_images, reserved_worth = (len(self.reserved.loader), worth) if self.reserved else (0, 0)
+            an_image = (seen.worth + reserved_worth) / (len(rest.loader) + reserved_images)
+            # Half as many again as the fewest, since the number that a sample holds varies.
+            needed = self._images_needed(1.5 * max(fewest, worth), an_image, rest)
+        promise = Promise(
+            name, level, _unless_vacuous(bound), decider.dense, groups, needed, conditions=tuple(conditions)
+        )
+        return limit, choices, promise
 
-    def _images_needed(self, wanted: float, found: float, *among: AnswerTable | None) -> int | None:
-        """The held-out images in all that would put `wanted` groups into the reserve, if these tables hold `found`."""
-        if not found or math.isinf(wanted):
+    def _misses_on(
+        self, tables: ConditionTables, decider: Decider, constraint: int, level: float, usual: float
+    ) -> tuple[float, PromiseCondition]:
+        """The threshold that keeps the level under one more condition, or the `usual` one if none does."""
+        seen, tested = (each.positives(decider, constraint) for each in (tables.rest, tables.reserved))
+        tested = replace(tested, largest_elsewhere=seen.largest)
+        limit, bound = _test_misses(decider, tested, seen, level, usual)
+        if bound != level:
+            return usual, replace(tables.condition, within_reach=tested.lost < level)
+        limit = min(limit, usual)
+        before, after = (
+            decider.at(class_score=[own if each == constraint else NEVER for each in range(len(self.levels))])
+            for own in (usual, limit)
+        )
+        return limit, replace(tables.condition, bound=level, cost=self._cost(before, after))
+
+    def _cost(self, before: Decider, after: Decider) -> float:
+        """The share of the clean answers that the first decider accepts, less the share that the second does."""
+        assert self.reserved is not None
+        return max(0, self.reserved.answered(before) - self.reserved.answered(after))
+
+    def _images_needed(self, wanted: float, an_image: float, rest: AnswerTable) -> int | None:
+        """The held-out images in all that would give the test `wanted` groups, if each image gives this many."""
+        if not an_image or math.isinf(wanted):
             return None
-        images = sum(len(each.loader) for each in among if each)
-        return int(float(f"{wanted * images / found / self.options.reserved_share:.2g}"))
+        share = 1 if self.uncalibrated else self.options.reserve or 0.5
+        if self.reserved:
+            share = len(self.reserved.loader) / (len(self.reserved.loader) + len(rest.loader))
+        return int(float(f"{wanted / an_image / share:.2g}"))
+
+
+def _test_misses(
+    decider: Decider, tested: Positives, others: Positives | None, level: float, aimed: float
+) -> Certified:
+    """Bound the misses. `others` are further held-out instances, which help to bound those that nothing finds."""
+    if not decider.dense:
+        return bound_misses(tested, level, aimed)
+    floor = 0 if decider.can_find_all else (others.joined(tested) if others else tested).bound(-NEVER)
+    return control_misses(tested, level, aimed, floor)
+
+
+def _unflattered(decider: Decider, tested: AnswerTable, fold: int) -> Decider:
+    """Change a fold's copy of a decider that all the images tested, so that no label counts in its own favour.
+
+    The error's test stopped at a mistake, which it would have passed if it had not seen that label. So the copy accepts
+    that answer too. Misses are counted at thresholds that miss the same share, but were set without this fold.
+    """
+    scores, limit = tested.answers.inputs.score.double().numpy(), float(decider.tensors["score"])
+    if len(referred := scores[scores < limit]):
+        lower = referred.max() - ROUNDING * max(1, abs(referred.max()))
+        decider = decider.at(score=lower) if (referred >= lower).sum() == 1 else decider
+    plain = decider.at(score=-FAR, confidence=0, novelty=FAR, class_score=[NEVER] * len(decider.tensors["class_score"]))
+    others = tested.without(fold)
+    limits = [
+        others.positives(plain, constraint).missing(tested.positives(plain, constraint).missed(limit))
+        for constraint, limit in enumerate(decider.tensors["class_score"].tolist())
+    ]
+    return decider.at(**{WITHOUT_FOLD: limits})
 
 
 def _class_scores(constraint: int, table: AnswerTable, _: Decider) -> Tensor:

@@ -15,7 +15,7 @@ from surefoot.core.task import Scope, Task
 from surefoot.guard.answer_table import DRAWN
 from surefoot.guard.info import OTHER_THRESHOLDS
 from surefoot.metrics.ratios import Ratios
-from surefoot.tasks.deciders import Decider, DecisionInputs
+from surefoot.tasks.deciders import WITHOUT_FOLD, Decider, DecisionInputs
 from surefoot.tasks.image_decision import image_ratios
 
 Ratio = tuple[Tensor, Tensor, Tensor]  # parts, wholes and their blocks, as `Ratios` reads them
@@ -52,6 +52,12 @@ class GuardEvaluator:
             for name, (parts, wholes) in image_ratios(quality, decider, output.per_image).items():
                 shares[name] = parts * included, wholes * included, batch.blocks
         means, by_class = {}, {}
+        if decider.dense:
+            means["answers_per_image"] = (
+                sample.by_image(inputs.shown * decision.accepted, len(batch)) * included,
+                1.0 * included,
+                batch.blocks,
+            )
         if decision.prediction_set is not None:
             means["set_size"] = weights * decision.prediction_set.count_nonzero(1), weights, blocks
         correct = inputs.label == truth if truth is not None else torch.zeros_like(inputs.shown)
@@ -111,6 +117,9 @@ class GuardEvaluator:
 
     def _missed(self, decider: Decider, constraint: int, output: Predictions, batch: Batch, included: Tensor) -> Ratio:
         """For each true instance of the constrained classes: its weight if it is missed, its weight, and its block."""
+        decider = decider.with_tensors(
+            {"class_score": decider.tensors.get(WITHOUT_FOLD, decider.tensors["class_score"])}
+        )
         positives = self.task.sample_positives(output, batch, DRAWN, decider.tensors["constrained"][constraint])
         missed = (
             decider.positive_scores(decider.read(positives.output))[:, constraint]

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from surefoot.conformal.promises import ScoredAnswers
-from surefoot.conformal.quantiles import FAR, conformal_threshold, group_weights
+from surefoot.conformal.quantiles import FAR, conformal_threshold
 from surefoot.core.columns import join_on_host
 from surefoot.core.image_quality import ImageQuality
 from surefoot.core.predictions import PerImage
 from surefoot.data.loader import Loader
+from surefoot.data.splits import has_stated_groups
 from surefoot.tasks.deciders import Decider
 from surefoot.tasks.image_decision import decide_images
 
@@ -73,10 +74,9 @@ class ImageTable:
         if self.images.truth is not None:
             real, wrong = self.quality.real(self.images.truth, decider.tensors)
             labelled = ~real.isnan()
-        groups, weights = group_weights(self.positions[labelled].numpy(), self.groups.numpy())
-        kept, single = decision.accepted[labelled].numpy(), self.loader.groups == len(self.loader)
-        scores, errors = (each[labelled].double().numpy()[kept] for each in (decision.expected, wrong))
-        pooled = None if single else np.ones(len(scores))
-        return ScoredAnswers(
-            scores, errors, 1 - scores, groups[kept], weights[kept], round(weights.sum()), single, pooled
+        scores, errors = (each[labelled].double().numpy() for each in (decision.expected, wrong))
+        kept, positions = decision.accepted[labelled].numpy(), self.positions[labelled].numpy()
+        columns = scores, errors, 1 - scores, np.ones(len(scores))
+        return ScoredAnswers.of(
+            columns, kept, positions, self.groups.numpy(), not has_stated_groups(self.loader.images)
         )

@@ -1,11 +1,33 @@
 """What a guard does and what it promises, as plain data and in words."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+from surefoot.core.errors import some
 
 GUARD = "guard"  # the method name that its own metrics go by
 # The guard's evaluation also has `answered:0.9` and `answered_error:0.9` for each of these least confidences.
 OTHER_THRESHOLDS = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+
+
+@dataclass(frozen=True)
+class PromiseCondition:
+    """One condition of --promise-on, and what could be certified under it."""
+
+    kind: Literal["unknown set", "shifted set", "shift", "slice"]
+    name: str  # of the set, the shift or the column
+    value: str = ""  # of the column
+    strength: float = 0  # of the shift, or the share of unknown images
+    bound: float | None = None  # as in `Promise`
+    cost: float = 0  # the share of clean answers that it alone takes away, beyond what the promise costs anyway
+    within_reach: bool = False  # more images might be enough to certify it
+
+
+def _joined(words: Sequence[str], conjunction: str) -> str:
+    return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else words[0]
 
 
 @dataclass(frozen=True)
@@ -16,13 +38,47 @@ class Promise:
     asked: float
     bound: float | None  # what was certified: the level asked for, a higher one, or nothing
     expected: bool  # it bounds an expectation, rather than holding with 95% confidence
-    groups: int  # the reserved ones that bear on it
+    groups: int  # the ones that tested it
     needed: int | None  # held-out images in all for the level asked; None where more would not seem to help
     wrong_images: str = ""  # for an error among whole images, what the wrong ones do, as in `ImageRule.wrong`
+    conditions: tuple[PromiseCondition, ...] = ()  # under which it was also asked for
 
     @property
     def kept(self) -> bool:
+        """Whether all that was asked for is certified."""
+        return self.kept_on_clean and not self.unmet
+
+    @property
+    def kept_on_clean(self) -> bool:
         return self.bound is not None and self.bound <= self.asked
+
+    @property
+    def met(self) -> tuple[PromiseCondition, ...]:
+        """The conditions under which the level that was asked for is certified."""
+        return tuple(each for each in self.conditions if each.bound is not None and each.bound <= self.asked)
+
+    @property
+    def unmet(self) -> tuple[PromiseCondition, ...]:
+        met = self.met
+        return tuple(each for each in self.conditions if each not in met)
+
+    def in_words(self, conditions: Sequence[PromiseCondition], joint: str = "and") -> str:
+        """Some of its conditions as one phrase, such as "under noise 0.05 or 0.1 and on images like “night”"."""
+        phrases = []
+        for (kind, name), group in groupby(conditions, lambda each: (each.kind, each.name)):
+            parts = list(group)
+            if kind == "unknown set":
+                phrases.append(f"with {parts[0].strength * 100:g}% unknown images like “{name}”")
+            elif kind == "shifted set":
+                phrases.append(f"on images like “{name}”")
+            elif kind == "shift":
+                phrases.append(f"under {name} {_joined([f'{each.strength:g}' for each in parts], 'or')}")
+            elif len(parts) == sum((each.kind, each.name) == (kind, name) for each in self.conditions):
+                phrases.append(f"in each of the {len(parts)} slices by {name}")
+            else:
+                values = [f"“{each.value}”" for each in parts]
+                phrases.append(f"where {name} is {_joined(values, 'or') if len(values) <= 6 else some(values, 5)}")
+        return _joined(phrases, joint)
 
     @property
     def metric(self) -> str:
@@ -44,7 +100,8 @@ class Promise:
     def __str__(self) -> str:
         """The certified bound as a sentence, which is empty if there is none."""
         how = "On average" if self.expected else "With 95% confidence"
-        return "" if self.bound is None else f"{how}, {self.at_most(self.bound)}."
+        also = f", also {self.in_words(self.met)}" if self.met else ""
+        return "" if self.bound is None else f"{how}, {self.at_most(self.bound)}{also}."
 
 
 @dataclass(frozen=True)
@@ -79,6 +136,7 @@ class GuardInfo:
     by_score: bool = True  # a promise's threshold is on the method's score, rather than on the confidence
     named: str = ""  # the method that the user asked for, in place of the recommended one
     whole_images: ImageRule | None = None
+    tested_on_all: bool = False  # no image was reserved, since the promises rest on nothing that was fitted
 
     @property
     def images(self) -> int:

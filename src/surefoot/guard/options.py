@@ -1,10 +1,13 @@
 """The [guard] table: what is deployed, and what it must promise."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from surefoot.core.flags import EVERY_VERB, Flag
 from surefoot.core.options import Options
@@ -50,6 +53,16 @@ class GuardOptions(Options):
             in_python='Give a dict, such as `{"defect": 0.05}`, or the number.',
         ),
     ] = Field(default_factory=dict)
+    promise_on: Annotated[
+        tuple[str, ...],
+        Flag(
+            "Also keep the promises on these: sets of unknown or shifted images, shifts, or columns of slices.",
+            "The guard",
+            EVERY_VERB,
+            accepts=str | os.PathLike | Sequence[str | os.PathLike[str]],
+            words="several",
+        ),
+    ] = ()
     min_dice: Annotated[
         Share | None,
         Flag(
@@ -95,10 +108,24 @@ class GuardOptions(Options):
         pairs = (str(entry).rpartition("=") for entry in entries)
         return {name.strip(): level.strip() for name, _, level in pairs}
 
+    @field_validator("promise_on", mode="before")
+    @classmethod
+    def _as_names(cls, value: Any) -> Any:
+        """Accept a name, "noise,blur", a path, or a list of such."""
+        entries = value if isinstance(value, list | tuple) else [value]
+        names = (each.split(",") if isinstance(each, str) and not Path(each).exists() else [each] for each in entries)
+        return [os.fspath(name).strip() if isinstance(name, str | os.PathLike) else name for name in chain(*names)]
+
+    @model_validator(mode="after")
+    def _has_a_promise_for_its_conditions(self) -> Self:
+        if self.promise_on and not (self.max_error or self.max_miss):
+            raise ValueError("--promise-on needs --max-error or --max-miss, to say what is to be promised.")
+        return self
+
     @property
-    def reserved_share(self) -> float:
-        """By default, half is reserved where a promise is asked for, and otherwise nothing."""
-        return self.reserve or (0.5 if self.max_error or self.max_miss else 0)
+    def is_tested(self) -> bool:
+        """Whether held-out images test its thresholds: for a promise, or for exact prediction sets."""
+        return bool(self.reserve or self.max_error or self.max_miss)
 
     @property
     def tolerances(self) -> dict[str, float]:

@@ -22,6 +22,17 @@ describe(
     MetricInfo("images_unfamiliar", "images called unfamiliar", "", "percent", "Referred as a whole for that."),
     MetricInfo("answered_dice", "Dice when accepted", "higher", "decimal", "The mean Dice of the accepted images."),
     MetricInfo("referred_dice", "Dice when referred", "", "decimal", "The mean Dice of the images that a person gets."),
+    MetricInfo(
+        "answers_per_image", "accepted answers an image", "", "decimal", "Such as its accepted pixels or boxes."
+    ),
+    MetricInfo("mixed_error", "error among unknowns", "lower", "percent", "When answering, with this set mixed in."),
+    MetricInfo(
+        "mixed_image_error",
+        "wrong images among unknowns",
+        "lower",
+        "percent",
+        "Of those accepted, with this set mixed in.",
+    ),
     MetricInfo("missed", "misses", "lower", "percent", "Neither given this label nor referred."),
     MetricInfo("false_alarms", "false alarms", "lower", "percent", "Of all else, what is labelled or suspected so."),
     MetricInfo("false_boxes", "false boxes an image", "lower", "decimal", "Boxes that are shown, and match no object."),

@@ -116,6 +116,9 @@ def failed_conditions(findings: Findings, checks: Sequence[Check]) -> list[str]:
 
 def _unmet(promise: Promise) -> str:
     """Say what was asked, what was certified in its place, and what to do."""
+    if promise.kept_on_clean:
+        asked, where = promise.at_most(promise.asked), promise.in_words(promise.unmet, "or")
+        return f"it cannot be promised {where} that {asked}. Ask for a higher level, or leave that out of --promise-on"
     certified = "Nothing was certified in its place."
     if promise.bound is not None:
         certified = f"All that was certified is that {promise.at_most(promise.bound)}."

@@ -17,6 +17,7 @@ from surefoot.report.assessment.screening import screening_result
 from surefoot.report.assessment.shifts import breaking_point, is_broken, promise_breaks_at
 from surefoot.report.assessment.summary import Assessment
 from surefoot.report.glossary import metric
+from surefoot.report.words.conditions import measured_under
 from surefoot.report.words.verdict import Verdict
 from surefoot.report.words.wording import Point, sentences
 
@@ -107,6 +108,7 @@ def _robustness(findings: Findings) -> dict[str, Any]:
         {
             "set": name,
             "ood_auroc": findings.estimate("ood_auroc", condition=Condition(name)),
+            "mixed_error": findings.estimate("mixed_error", GUARD, Condition(name)),
             "accepted_by_guard": findings.estimate("answered", GUARD, Condition(name)),
         }
         for name in findings.ood
@@ -157,6 +159,10 @@ def _guard(findings: Findings, guard: GuardInfo, assessment: Assessment) -> dict
             "images_needed": promise.needed,
             "measured": findings.estimate(promise.metric, GUARD),
             "contradicted": is_broken(findings, promise, CLEAN),
+            "conditions": [
+                asdict(each) | {"kept": each in promise.met, "measured": measured_under(findings, promise, each)}
+                for each in promise.conditions
+            ],
             "breaks_at": {
                 sweep.shift: where.strength
                 for sweep in findings.sweeps

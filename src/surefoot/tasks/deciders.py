@@ -11,6 +11,9 @@ from surefoot.core.estimator import Estimator
 from surefoot.core.odds import log_odds_of_pair, top_class, top_log_odds
 from surefoot.core.predictions import Decision, LabelledPredictions, Predictions
 
+# The name of a tensor that only a fold's copy of a decider has: the `class_score` at which its misses are counted.
+WITHOUT_FOLD = "class_score_without_fold"
+
 
 @dataclass(frozen=True)
 class DecisionInputs:
@@ -33,6 +36,8 @@ class Decider(Estimator):
 
     - `score` and `confidence`, the least that are accepted, and `novelty`, the most.
     - `by_confidence`, if present, makes the score the confidence's log-odds, whatever score an earlier stage has set.
+    - `temperature`, if present, is the calibrator's. It is undone for `score` and `class_score`, where a promise was
+      tested on the images that it was fitted on.
     - `constrained`, as (constraints, classes) booleans, and `class_score`, the most that each constraint lets pass.
     - `lac` or `aps`, the least conformity that puts each class into a prediction set.
     - `min_quality`, `image_novelty` and an `ImageQuality`'s own, by which `decide_images` judges whole images.
@@ -46,6 +51,7 @@ class Decider(Estimator):
     gives_sets: ClassVar[bool] = True
     gives_margins: ClassVar[bool] = False  # its task's `sample_answers` then has the extra `needed_margin`
     refers_suspects: ClassVar[bool] = True  # so that a constraint's threshold changes what is accepted
+    limits_raw_scores: ClassVar[bool] = False  # no calibrator changes what a constraint's threshold is compared with
     can_find_all: ClassVar[bool] = True  # at a low enough threshold, nothing of a constrained class is missed
 
     def fitted_to(self, held_out: LabelledPredictions) -> Self:
@@ -87,7 +93,7 @@ class Decider(Estimator):
 
     def read_as(self, output: Predictions, label: Tensor) -> DecisionInputs:
         """Do what `read` does, for answers with these labels. The score is still that of the likeliest class."""
-        logits, probs = output.logits, output.logits.softmax(1)
+        logits, probs = self._uncalibrated(output.logits), output.logits.softmax(1)
         confidence = probs.gather(1, label[:, None])[:, 0]
         score = top_log_odds(logits) if output.score is None or "by_confidence" in self.tensors else output.score
         class_scores = []
@@ -96,6 +102,9 @@ class Decider(Estimator):
             odds = inside.logsumexp(1) - outside.logsumexp(1)
             class_scores.append(torch.where(members.flatten()[label], FAR, odds.clamp(max=1e4)))
         return replace(_inputs(output, label, confidence, score, class_scores), probs=probs)
+
+    def _uncalibrated(self, logits: Tensor) -> Tensor:
+        return logits * self.tensors["temperature"] if "temperature" in self.tensors else logits
 
     def _broadcast(self, name: str, like: Tensor, axis: int = 0) -> Tensor:
         """The named tensor with a new axis here, and one for each spatial axis of `like`."""
@@ -156,7 +165,7 @@ class TopLabelDecider(Decider):
     def read(self, output: Predictions) -> DecisionInputs:
         assert output.top_label is not None
         odds = log_odds_of_pair(output.logits)
-        score = odds if output.score is None or "by_confidence" in self.tensors else output.score
+        score = self._uncalibrated(odds) if output.score is None or "by_confidence" in self.tensors else output.score
         class_scores = [torch.where(members[output.top_label], FAR, -score) for members in self.tensors["constrained"]]
         return _inputs(output, output.top_label, odds.sigmoid(), score, class_scores)
 
@@ -169,6 +178,7 @@ class BoxDecider(TopLabelDecider):
     """
 
     name = "decide and show"
+    limits_raw_scores = True
     dense, refers_suspects, can_find_all, gives_margins = True, False, False, True
 
     def read(self, output: Predictions) -> DecisionInputs:

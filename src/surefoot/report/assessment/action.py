@@ -25,6 +25,7 @@ Kind = Literal[
     "limit_misses",
     "label_more_images",
     "ask_weaker_promise",
+    "avoid_condition",
     "check_validation_set",
     "lower_threshold",
     "improve_model",
@@ -50,7 +51,7 @@ def choose_action(
     if fitness.seems_misloaded:
         return Action("check_loading")
     promises = guard.promises if guard else ()
-    limited = {promise.subject: promise.kept for promise in promises if promise.subject}
+    limited = {promise.subject: promise.kept_on_clean for promise in promises if promise.subject}
     unfound = tuple(result for result in fitness.never_found if not limited.get(result.name))
     if len(fitness.classes) > FEW_CLASSES and len(unfound) < len(fitness.classes) / 10:
         unfound = ()  # the model is still of use for nearly all of its many classes
@@ -111,6 +112,8 @@ def _hides_misses(guard: GuardInfo, fitness: Fitness, most_missed: Weakest) -> b
 
 def _for_unkept(findings: Findings, promise: Promise) -> Action:
     """Choose the action for a promise that could not be certified."""
+    if promise.kept_on_clean:
+        return Action("avoid_condition", promise=promise)
     if promise.needed or not promise.groups:
         return Action("label_more_images", promise=promise)
     if promise.bound is None or (level := math.ceil(promise.bound * 100) / 100) >= 0.5:

@@ -86,6 +86,11 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
         case "ask_weaker_promise":
             lead = "Ask for a promise that this model can keep, if that is good enough for your task."
             return "It cannot keep the promise that you asked for.", lead, _WHAT_IT_IS, "Repeat this run"
+        case "avoid_condition":
+            assert action.promise is not None
+            lead = f"Do not count on the promise {action.promise.in_words(action.promise.unmet, 'or')}."
+            prompt = "With more such images or a better model, or without that condition, repeat this run"
+            return "Its promise does not hold everywhere that you asked for.", lead, _WHAT_IT_IS, prompt
         case "check_validation_set":
             lead = "Do not use the guard yet. Give it enough validation images, and ones that are like the test images."
             brief = "The test images contradict " + ("the promise." if action.promise else "the validation images.")

@@ -18,6 +18,7 @@ from surefoot.report.assessment.shifts import is_broken, promise_breaks_at
 from surefoot.report.assessment.thresholds import ThresholdOptions
 from surefoot.report.comparisons import change, ends_in_score, measurable
 from surefoot.report.glossary import NUMBER, SHARE, metric
+from surefoot.report.words.conditions import condition_costs, measured_at, not_covered, unmet_conditions
 from surefoot.report.words.robustness import at_strength
 from surefoot.report.words.wording import Point, Tone, counted, listed, percent, points, quoted, sentences
 
@@ -184,7 +185,14 @@ class _Suffixes(NamedTuple):
 
 def inside_the_guard(findings: Findings, guard: GuardInfo) -> Point:
     """Say what the guard is made of, and how it differs from the method that was recommended or named."""
-    names = guard.named or findings.advice.any_cost.method, guard.method
+    advised = findings.advice.any_cost.method
+    # The images that test a promise may not choose what answers them, so the guard may differ from the advice.
+    is_settled = (
+        guard.tested_on_all
+        and not guard.named
+        and advised not in (BASELINE, guard.method.removesuffix(f"+{Gate.name}"))
+    )
+    names = guard.named or (BASELINE if is_settled else advised), guard.method
     start, end = (_Suffixes.of(findings, name) for name in names)
     steps = [f"starts from {plain_name(start.name)}" + (" (your choice)" if guard.named else "")]
     if end.calibrator != start.calibrator:
@@ -194,6 +202,8 @@ def inside_the_guard(findings: Findings, guard: GuardInfo) -> Point:
     if end.score == Gate.name != start.score and guard.unfamiliar:
         steps.append("refers inputs that look unfamiliar")
     text = f"It {listed(steps)}." if len(steps) > 1 else f"It is {plain_name(start.name)}, with a threshold."
+    if is_settled:
+        text += " That was settled beforehand, so that every label could test the promise."
     if not guard.unfamiliar:
         text += " It has no test for unfamiliar inputs."
     return Point("Inside the guard", f"{text} The option --guard METHOD builds it from another method.")
@@ -209,7 +219,7 @@ def rules(guard: GuardInfo) -> Iterator[str]:
     reasons = [f"its calibrated confidence is under {guard.confidence:.0%}"] if guard.confidence else []
     for promise in guard.promises:
         if promise.metric == "answered_error":
-            score = "score" if guard.by_score else "calibrated confidence"
+            score = "score" if guard.by_score else f"{'un' * guard.tested_on_all}calibrated confidence"
             reasons.append(f"its {score} is under the threshold for the error")
         elif not guard.dense:
             reasons.append(f"it could be “{promise.subject}” but is labelled otherwise")
@@ -232,6 +242,11 @@ def rules(guard: GuardInfo) -> Iterator[str]:
     if guard.reserved:
         tested = f"{guard.reserved:,} others, reserved beforehand, then tested its thresholds"
         yield f"It was fitted on {counted(guard.held_out, 'image')}, and frozen. {tested}."
+    if guard.tested_on_all:
+        yield (
+            f"All {guard.images:,} held-out images tested its promises. Those rest on the model's uncalibrated "
+            "outputs, so nothing that was fitted on these images can break them."
+        )
     if guard.promises and (guard.grouped or guard.dense):
         unit, parts = ("group", "images") if guard.grouped else ("image", guard.units)
         yield f"The {parts} of one {unit} are not independent, so a promise is tested on whole {unit}s."
@@ -239,14 +254,18 @@ def rules(guard: GuardInfo) -> Iterator[str]:
 
 def promise_point(findings: Findings, guard: GuardInfo, promise: Promise) -> Point:
     """Say what is promised, what that costs, and where it stops holding."""
-    if promise.kept:
-        label, lead, opening = "Promise", str(promise), "That holds for images like those that it was tested on."
+    if promise.kept_on_clean:
+        label, lead = "Promise" if promise.kept else "Promised in part", str(promise)
+        opening = "That holds for images like those that it was tested on."
+        opening = sentences(opening, condition_costs(guard, promise), unmet_conditions(findings, promise))
     else:
         label, lead = "Not promised", f"It cannot be promised that {promise.at_most(promise.asked)}."
         opening = _shortfall(guard, promise)
     breaks = {sweep: where for sweep in findings.sweeps if (where := promise_breaks_at(findings, sweep, promise))}
-    places = listed([at_strength(sweep, where.strength) for sweep, where in breaks.items()])
-    text = sentences(opening, _false_alarms(findings, promise), places and f"It breaks under {places}.")
+    unmet = {measured_at(each) for each in promise.unmet} if promise.kept_on_clean else set()
+    places = listed([at_strength(sweep, where.strength) for sweep, where in breaks.items() if where not in unmet])
+    breaking = places and f"It breaks under {places}."
+    text = sentences(opening, _false_alarms(findings, promise), breaking, not_covered(findings, promise))
     figures = (f"{at_strength(sweep, at.strength)}: {_figure(findings, promise, at)}" for sweep, at in breaks.items())
     doubts: tuple[str, ...] = ()
     if is_broken(findings, promise, CLEAN):
@@ -279,11 +298,11 @@ def promise_beside_a_fault(findings: Findings, guard: GuardInfo, promise: Promis
 
 def _basis(guard: GuardInfo, promise: Promise) -> str:
     unit = "group" if guard.grouped else "image"
-    if not guard.reserved:
+    if not (guard.reserved or guard.tested_on_all):
         return f"There are too few {unit}s to reserve any."
     having = " with an answer" if guard.dense and not promise.wrong_images else ""
     having = f" with “{promise.subject}”" if promise.subject else having
-    return f"It was tested on {counted(promise.groups, f'reserved {unit}')}{having}."
+    return f"It was tested on {counted(promise.groups, f'reserved {unit}' if guard.reserved else unit)}{having}."
 
 
 def _shortfall(guard: GuardInfo, promise: Promise) -> str:
@@ -324,6 +343,8 @@ def bound_under_shift(findings: Findings, sweep: Sweep, promise: Promise) -> str
         fates.append(f"is in doubt from {place}, at {_figure(findings, promise, over[0])}")
     if broken:
         fates.append(f"breaks under {at_strength(sweep, broken.strength)}: {_figure(findings, promise, broken)}")
+    if promised := [each for each in promise.met if measured_at(each) in sweep.conditions]:
+        fates.insert(0, f"is promised {promise.in_words(promised)}")
     fate = ", and ".join(fates) or "is not exceeded at the strengths tried"
     return f"The bound on the {metric(promise.metric).phrase} {fate}."
 

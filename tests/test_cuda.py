@@ -168,6 +168,7 @@ def stage_output(name, device):
     rows = LabelledPredictions(
         members.mean(1), labels=labels, blocks=numbers, seeds=numbers, member_logits=members, features=features
     )
+    rows = replace(rows, embedding=features[:, 1])
     stage = {**SCORES, **CALIBRATORS}[name]().fitted_to(
         replace(rows, last_layers=(LastLayer(weight, weight[:, 0] * 0),))
     )

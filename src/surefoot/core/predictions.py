@@ -1,5 +1,6 @@
 """What a method says about some images, with or without the right answers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -62,6 +63,7 @@ class Predictions:
     channel_stds: Tensor | None = None  # (rows, layers, channels): of the first network's early layers, without dropout
     embedding: Tensor | None = None  # (rows, width): a frozen general encoder's view of the row's image
     patches: Tensor | None = None  # (rows, width, grid rows, grid columns): its view of each part of that image
+    encoder_label: Tensor | None = None  # the class that a stage gives the image from its embedding alone
     per_image: PerImage = field(default_factory=PerImage)
     full_size: bool = False  # the maps will be judged as they are, without being interpolated first
     decision: Decision | None = None  # from a guard's last stage
@@ -124,6 +126,9 @@ class LabelledPredictions(Predictions):
     training: tuple[FeatureSet, ...] = ()  # empty if the run has no training images
     last_layers: tuple[LastLayer, ...] = ()
     reveals_images: bool = False  # an image could be read back from its features
+    image_values: float = math.inf  # the number of values in one image
+    # For an estimator that also needs the "embedding": those of some training images, if the held-out ones are few.
+    training_embeddings: FeatureSet | None = None
     unknowns: "LabelledPredictions | None" = None  # rows of classes that the model never learned, labelled -1
 
     def __len__(self) -> int:

@@ -36,9 +36,9 @@ class RowSample:
     @property
     def _room(self) -> int:
         first = self._pieces[0]
-        wide = first.member_logits, first.features, first.channel_stds
+        wide = first.member_logits, first.features, first.channel_stds, first.embedding
         values_per_row = sum(each.shape[1:].numel() for each in wide if each is not None)
-        rows = _MOST_ROWS if first.features is None else _MOST_WITH_FEATURES
+        rows = _MOST_ROWS if first.features is None and first.embedding is None else _MOST_WITH_FEATURES
         return min(rows, most_rows(first.logits.shape[1]), _MOST_MEMBER_VALUES // max(1, values_per_row))
 
     def _prune(self) -> None:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ Pipelines = CrossFitted[Pipeline]
 Samplings = tuple[tuple[str, ...], ...]  # that of each of a method's pipelines
 
 TRAINING_IMAGES = 10_000
+_EMBEDDED_OF_A_CLASS, _MOST_EMBEDDED = 30, 2000  # held-out and training images together
 _SHIFTED_VALUES, _FEWEST_SHIFTED, _MOST_SHIFTED = 250 * 224 * 224 * 3, 50, 3000
 
 
@@ -50,6 +52,7 @@ class HeldOut:
     context: RunContext
     loader: Loader
     training: Loader | None = None
+    unknown: Sequence[Loader] = ()  # the sets of unknown images that an estimator may learn from
     _samples: dict[tuple[Samplings, bool], LabelledPredictions] = field(default_factory=dict)
 
     def collect(self, wanted: Sequence[Pipelines]) -> None:
@@ -93,8 +96,12 @@ class HeldOut:
         if "shifted copies" in needs:
             for fold in range(FOLDS):
                 estimator.check(rows.without(fold))
-            rows = self._with_shifted_copies(rows, pipelines)
+            rows = self._with_shifted_copies(replace(rows, embedding=None), pipelines.map(_without_embedder))
             release_memory()
+        if "unknowns" in needs and self.unknown:
+            rows = replace(rows, unknowns=self._unknown_rows(pipelines))
+        if {"training features", "embedding"} <= needs and self.context.task.classifies_images:
+            rows = replace(rows, training_embeddings=self._training_embeddings)
         return self._with_familiar_features(rows, pipelines.full) if "training features" in needs else rows
 
     def _worth_reading(self, pipeline: Pipeline) -> Tensor | None:
@@ -106,6 +113,7 @@ class HeldOut:
         return loader.seeds <= loader.seeds.kthvalue(min(most, len(loader))).values
 
     def _with_familiar_features(self, rows: LabelledPredictions, pipeline: Pipeline) -> LabelledPredictions:
+        rows = replace(rows, image_values=math.prod(self.loader.shape))
         if rows.features is None:
             return rows
         networks = [each.network for each in pipeline.predictors if isinstance(each, NetworkPredictor)]
@@ -113,7 +121,7 @@ class HeldOut:
             rows,
             training=tuple(map(self._on_training_images, networks)) if self.training else (),
             last_layers=tuple(_last_layer(network, rows.features.device) for network in networks),
-            reveals_images=reveals_images(rows.features[:, 0], rows.downsampled, math.prod(self.loader.shape)),
+            reveals_images=reveals_images(rows.features[:, 0], rows.downsampled, rows.image_values),
         )
 
     def _on_training_images(self, network: Network) -> FeatureSet:
@@ -130,6 +138,31 @@ class HeldOut:
             last_layer = _last_layer(network, rows.features.device)
             self.context.training_features[network.key] = FeatureSet(rows.features[:, 0], rows.labels, last_layer)
         return self.context.training_features[network.key]
+
+    @cached_property
+    def _training_embeddings(self) -> FeatureSet | None:
+        """Embedding is costly, so training images only make up for what the held-out ones lack."""
+        wanted = min(_EMBEDDED_OF_A_CLASS * len(self.context.task.classes), _MOST_EMBEDDED) - len(self.loader)
+        if self.training is None or wanted <= 0:
+            return None
+        loader, embedder, pairs = self.training.random_part(wanted), self.context.embedder, []
+        with self.context.progress.step("Training images, for their embeddings", len(loader)) as advance:
+            for found in self.context.store.predict(loader, advance):
+                pairs.append((found.embedded(embedder).vector, found.batch.targets))
+        return FeatureSet(*map(torch.cat, zip(*pairs, strict=True)))
+
+    def _unknown_rows(self, pipelines: Pipelines) -> LabelledPredictions:
+        """A sample of the predictions on unknown images. Each row's block is its fold."""
+        sample, task = RowSample(), self.context.task
+        title, images = "Unknown images, to learn from", sum(map(len, self.unknown))
+        with self.context.progress.step(title, images) as advance, torch.inference_mode():
+            for found in (
+                each for loader in self.unknown for each in self.context.store.predict(loader, advance, True)
+            ):
+                blocks = torch.full_like(found.batch.blocks, found.fold)
+                batch = replace(found.batch, targets=torch.full_like(blocks, -1), blocks=blocks)
+                sample.add(task.calibration_rows(found.checked(found.uncalibrated(pipelines[found.fold])), batch))
+        return sample.rows()
 
     def _with_shifted_copies(self, clean: LabelledPredictions, pipelines: Pipelines) -> LabelledPredictions:
         """On the CPU: the clean rows, then those of some of their images under one shift of each family."""
@@ -152,6 +185,10 @@ class HeldOut:
         # A model that normalises each image has no answer for a blank one, which is no fault of the user's images.
         answered = rows.logits.amax(1).isfinite()
         return rows if answered.all() else rows.select(answered)
+
+
+def _without_embedder(pipeline: Pipeline) -> Pipeline:
+    return replace(pipeline, embedder=None)
 
 
 def _last_layer(network: Network, device: torch.device) -> LastLayer:

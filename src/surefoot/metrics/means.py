@@ -44,6 +44,7 @@ class Means(Metric):
         # the runner-up.
         mistake = means.pop("log-odds")[0].item() + math.log(max(2, self.layout.classes))
         largest = {"accuracy": 1.0, "confidence": 1.0, "brier": 2.0, "brier_per_class": 2 / self.layout.classes}
+        largest["encoder_accuracy"] = 1.0
         if "brier" in means:
             means["brier_per_class"] = means["brier"] / self.layout.classes
         share = zero_count_bound(effective_sample_size(count, resampling, self.total("accuracy"))).item()
@@ -62,4 +63,15 @@ class Means(Metric):
 describe(
     "means",
     MetricInfo("hit_nll", "hit NLL", "lower", "decimal", "The NLL of the confidence, as a forecast of right or wrong."),
+)
+# Only a method with a second opinion has this one.
+describe(
+    "means",
+    MetricInfo(
+        "encoder_accuracy",
+        "encoder's accuracy",
+        "higher",
+        "percent",
+        "How often the second opinion's encoder, by itself, names the right class.",
+    ),
 )

@@ -10,6 +10,7 @@ from surefoot.ood.logits import Energy, MaxLogit, PNorm
 from surefoot.ood.mahalanobis import Mahalanobis
 from surefoot.ood.probabilities import GEN, Entropy, MaxSoftmax, MutualInformation
 from surefoot.ood.score import Score
+from surefoot.ood.second_opinion import SecondOpinion
 
 __all__ = [
     "FDBD",
@@ -24,5 +25,6 @@ __all__ = [
     "MutualInformation",
     "PNorm",
     "Score",
+    "SecondOpinion",
     "ViM",
 ]

@@ -89,7 +89,7 @@ class Gate(Score):
             return alone
         if len(held_out) < _FEWEST_ROWS or len(held_out.blocks.unique()) < 2:
             return alone
-        sample = held_out.sample(min(_MOST_ROWS, max(_ENOUGH_ROWS, _MOST_LOGITS // held_out.logits.shape[1])))
+        sample = familiar_sample(held_out)
         revealing = held_out.reveals_images
         revealing = revealing or (
             not references and reveals_images(_centred_log_probs(sample.logits), sample.downsampled)
@@ -130,6 +130,16 @@ def right_and_familiar(right: Tensor, novelty: Tensor) -> Tensor:
     """Join the log-odds of being right and those of being unfamiliar into the log-odds of being right and familiar."""
     # The odds against are those of wrong and familiar, right and unfamiliar, or wrong and unfamiliar.
     return -torch.stack([-right, novelty.expand_as(right), novelty - right]).logsumexp(0)
+
+
+def familiar_sample(rows: LabelledPredictions) -> LabelledPredictions:
+    """Return the held-out rows whose novelties a gate keeps as `familiar`, in that order."""
+    return rows.sample(min(_MOST_ROWS, max(_ENOUGH_ROWS, _MOST_LOGITS // rows.logits.shape[1])))
+
+
+def upper_deviation(novelties: Tensor) -> Tensor:
+    """Return the standard deviation that the stranger half of some values shows. Near copies crowd the other half."""
+    return (2 * (novelties - novelties.median()).relu().square().mean()).sqrt()
 
 
 def _is_thin(rows: LabelledPredictions) -> bool:
@@ -240,14 +250,10 @@ def _trust(bank: _Bank, rows: LabelledPredictions) -> float:
 
 
 def _novelty_line(familiar: Tensor, rise: float) -> dict[str, Tensor] | None:
-    """Fit the weights and offset that turn familiarities into novelty. Return None if the familiarities never vary.
-
-    The scale is that of the less familiar half, since near copies crowd the other.
-    """
+    """Fit the weights and offset that turn familiarities into novelty. Return None if the familiarities never vary."""
     weights = 1 / familiar.std(0).clamp(min=1e-3)
     joined = familiar @ weights
-    median = joined.median()
-    deviation = (2 * (median - joined).relu().square().mean()).sqrt()
+    median, deviation = joined.median(), upper_deviation(-joined)
     if not deviation > 1e-2:
         return None
     return {"weights": -weights * rise / deviation, "offset": TYPICAL + median * rise / deviation}

@@ -10,6 +10,7 @@ from surefoot.ood.logits import Energy, MaxLogit, PNorm
 from surefoot.ood.mahalanobis import Mahalanobis
 from surefoot.ood.probabilities import GEN, Entropy, MaxSoftmax, MutualInformation
 from surefoot.ood.score import Score
+from surefoot.ood.second_opinion import SecondOpinion
 
 _BUILT_IN: tuple[type[Score], ...] = (
     MaxSoftmax,
@@ -24,5 +25,6 @@ _BUILT_IN: tuple[type[Score], ...] = (
     ViM,
     FDBD,
     Gate,
+    SecondOpinion,
 )
 SCORES = Registry[Callable[..., Score]]("score", {kind.name: kind for kind in _BUILT_IN})

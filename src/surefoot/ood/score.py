@@ -23,7 +23,7 @@ Inputs = dict[str, Any]  # the arrays that were passed, by the name of their arg
 
 
 class Score(Estimator):
-    """Gives each answer a number that is higher the more familiar its input is. It changes no probability.
+    """Gives each answer a number that is higher the more familiar its input is. It changes no answer.
 
     The methods take NumPy arrays, lists or tensors. They return tensors, on the same device, for tensors, and otherwise
     NumPy arrays. A score ignores the inputs that it does not read, so all scores can be called alike. A subclass
@@ -39,6 +39,7 @@ class Score(Estimator):
     """
 
     is_log_odds = False  # whether a threshold on it can be given as a probability
+    sets_confidence = False  # whether it also corrects the probabilities, as a calibrator does
     main_input = "logits"  # what an array that is passed without a name is taken for
     needs_fit = False  # whether `score_samples` needs `fit` first
     needs_raw_logits = False  # whether it reads what softmax discards

@@ -25,6 +25,7 @@ from surefoot.metrics.means import Means
 from surefoot.metrics.per_class import Confusion, PerClass
 from surefoot.metrics.ranking import ExactRanking
 from surefoot.metrics.screening import ScreeningAnswers, ScreeningCurves, ScreeningMetrics, ScreeningScores
+from surefoot.ood.second_opinion import SecondOpinion
 from surefoot.tasks.categorical import Categorical
 from surefoot.tasks.classification.report import class_table, fooled_gallery, mistakes_gallery, mistakes_table
 from surefoot.tasks.deciders import Decider, TopLabelDecider
@@ -43,6 +44,7 @@ class Classification(Categorical):
     screening: Screening | None = field(default=None, metadata=OPTIONAL)
     classifies_images = True
     one_row_per_image = True
+    second_opinion = SecondOpinion.name
 
     @property
     def profile(self) -> Profile:
@@ -68,12 +70,15 @@ class Classification(Categorical):
     def calibration_rows(
         self, output: Predictions, batch: Batch, max_seed: Tensor | None = None
     ) -> LabelledPredictions:
-        names = "logits", "member_logits", "features", "downsampled", "channel_stds"
+        names = "logits", "member_logits", "features", "downsampled", "channel_stds", "embedding"
         columns: dict[str, Any] = {name: getattr(output, name) for name in names}
         return LabelledPredictions(**columns, labels=batch.targets, blocks=batch.blocks, seeds=batch.seeds)
 
     def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:
         outcomes = categorical_outcomes(output.logits, batch.targets, *batch.places)
+        if output.encoder_label is not None and batch.targets is not None:
+            by_encoder = {"encoder_accuracy": (output.encoder_label == batch.targets).float()}
+            outcomes = replace(outcomes, losses={**outcomes.losses, **by_encoder})
         return [replace(outcomes, score=output.score)]
 
     def metric_types(self, scope: Scope) -> Sequence[MetricType]:
@@ -122,6 +127,8 @@ class TopClassOnly(Classification):
 
     Each saved row holds the logit of being wrong, the logit of being right, and the class.
     """
+
+    second_opinion = ""
 
     @property
     def profile(self) -> Profile:

@@ -11,13 +11,13 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
+from surefoot.calibration.regression import fit_glm, fit_presence, presence, with_offset
 from surefoot.core.image_quality import ImageQuality, Tensors, Tolerances
 from surefoot.core.images import Batch
 from surefoot.core.odds import log_odds_of_pair
 from surefoot.core.predictions import Predictions
 from surefoot.tasks.detection.metrics.matched import MatchedBoxes, with_slack
 from surefoot.tasks.detection.metrics.matching import HIT
-from surefoot.tasks.regression import fit_glm, fit_presence, presence, with_offset
 
 WEAKEST = 0.05  # the least raw score of a box that hints at a miss
 _LITTLE = 0.05  # of a box; it keeps logarithms finite

@@ -11,9 +11,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from surefoot.calibration.regression import fit_glm, fit_presence, presence, with_offset
 from surefoot.core.odds import CLASS_MARK
 from surefoot.core.tiles import LOG2_E, tiles
-from surefoot.tasks.regression import fit_glm, fit_presence, presence, with_offset
 
 _LEAST_PEAK, _LEAST_DICE = 1e-6, 1e-4  # they keep log-odds finite
 _FOLDS = 5

@@ -1,4 +1,4 @@
-"""Small regressions with normal priors, by which an expected quality is calibrated even on a few images."""
+"""Small regressions with normal priors, which calibrate a chance or a count even on a few images."""
 
 from typing import Literal
 

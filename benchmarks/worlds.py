@@ -170,11 +170,19 @@ class Logits:
         return (of_labels(guard(self.fresh_set[0]), *self.fresh_set),) * 2
 
 
+def of_images(accepted, wrong):
+    """The figures of a guard that decides on whole images, from a boolean of each kind for each image."""
+    means = {"images_answered": accepted, "images_wrong": wrong, "image_error": wrong[accepted]}
+    return {name: each.double().mean().item() for name, each in means.items()}
+
+
 @dataclass(frozen=True)
 class Masks:
     """A segmenter's saved logits. Images differ in how hard they are, and the last class is rare."""
 
     images: int
+    empty: float = 0  # the share of images in which the model finds nothing. A third of those do hold objects.
+    min_dice: float | None = None
     fresh: int = 1000
 
     def draw(self, count, generator):
@@ -184,13 +192,18 @@ class Masks:
 
         truth = smooth(3) - torch.tensor([0, 0.5, 1.5]).view(3, 1, 1)
         difficulty = 0.1 + 0.5 * torch.rand(count, 1, 1, 1, generator=generator)
-        return 8 * (truth + difficulty * smooth(3)), truth.argmax(1)
+        logits, masks = 8 * (truth + difficulty * smooth(3)), truth.argmax(1)
+        if self.empty:
+            chance = torch.rand(count, generator=generator)
+            logits[chance < self.empty, 0] = logits[chance < self.empty].amax(1) + 6
+            masks[chance < self.empty * 2 / 3] = 0
+        return logits, masks
 
     def run(self, seed, validation, folder, **options):
         generator = torch.Generator().manual_seed(seed)
         if validation:
             options["validation"], options["validation_truth"] = self.draw(self.images, generator)
-        surefoot.score(*self.draw(self.images, generator), out=folder, **options)
+        surefoot.score(*self.draw(self.images, generator), min_dice=self.min_dice, out=folder, **options)
         return surefoot.Guard.load(folder)
 
     @cached_property
@@ -200,7 +213,10 @@ class Masks:
     def apply(self, guard):
         logits, truth = self.fresh_set
         answers, bare = guard(logits), logits.double().softmax(1).max(1)
-        figures = {"images_answered": np.mean([row["accepted"] for row in answers.rows()])}
+        true, predicted = (functional.one_hot(each.long(), 3)[..., 1:].flatten(1, 2) for each in (truth, answers.label))
+        dice = (2 * (true * predicted).sum(1) / (true + predicted).sum(1)).nanmean(1).nan_to_num(1)
+        figures = of_images(answers.image_accepted, dice < (self.min_dice or 0.7))
+        figures["answered_dice"] = dice[answers.image_accepted].mean().item()
         if getattr(answers, "suspected", None) is not None:
             missed = (truth > 0) & (answers.label == 0) & ~answers.suspected.view_as(truth).bool()
             figures["missed:foreground"] = (missed.sum((1, 2)) / (truth > 0).sum((1, 2))).nanmean().item()
@@ -215,6 +231,7 @@ class Boxes:
     images: int
     crowded: float = 0  # the share of images that have 20 harder objects, rather than one to three
     lost: float = 0.01  # the share of objects that get no box at any score
+    allowed: int | None = None  # the misses, and the false boxes, with which an image is still right
     fresh: int = 3000
 
     def draw(self, count, rng):
@@ -255,6 +272,7 @@ class Boxes:
         if validation:
             files = self.save(self.draw(self.images, rng), self.images + 1, folder, "validation")
             options["validation"], options["validation_truth"] = files
+        options |= {"allow_misses": self.allowed, "allow_false_boxes": self.allowed}
         surefoot.score(*self.save(self.draw(self.images, rng), 1, folder, "test"), out=folder, **options)
         return surefoot.Guard.load(folder)
 
@@ -270,11 +288,15 @@ class Boxes:
         right, accepted, confidence, score = (
             torch.cat(each).numpy() for each in (hits, answers.accepted, answers.confidence, answers.score)
         )
-        counted = (
-            score >= guard.postprocessor.task.options.threshold
-        )  # weaker boxes are shown only so that less is missed
+        threshold = guard.postprocessor.task.options.threshold  # weaker boxes are shown only so that less is missed
+        counted, by_image = (
+            score >= threshold,
+            [hit[own >= threshold] for hit, own in zip(hits, answers.score, strict=True)],
+        )
+        errors = torch.tensor([[count - hit.sum(), (~hit).sum()] for hit, count in zip(by_image, objects, strict=True)])
+        figures = of_images(answers.image_accepted, errors.amax(1) > (self.allowed or 0))
         columns = (each[counted] for each in (right, accepted, confidence, right, score))
-        return (Fresh(*columns, {"missed:objects": missed}),) * 2
+        return (Fresh(*columns, figures | {"missed:objects": missed}),) * 2
 
 
 def of_tags(answers, logits, truth):

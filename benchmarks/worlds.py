@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import onnx.parser
 import torch
 from torch import nn
 from torch.nn import functional
@@ -58,6 +59,8 @@ class Images:
     copies: int = 1
     unknowns: int = 0
     on_pixels: bool = False  # the network is linear, so its features are its pixels
+    blind: int = 0  # the network ignores so many of the latent dimensions
+    encoder: str = ""  # the kind of `write_encoder` that gives a second opinion, if any does
     fresh: int = 10_000
 
     @cached_property
@@ -71,11 +74,30 @@ class Images:
     @cached_property
     def network(self):
         centres, patterns = self.parts
+        centres = centres * (torch.arange(LATENT) >= self.blind)
         read, both_signs = patterns.T / 0.1, torch.cat([torch.eye(LATENT), -torch.eye(LATENT)])
         if self.on_pixels:
             return nn.Sequential(nn.Flatten(), _linear(1.8 * centres @ read, 0.5)).eval()
         layers = _linear(both_signs @ read, 0.5), nn.ReLU(), _linear(1.8 * centres @ both_signs.T)
         return nn.Sequential(nn.Flatten(), *layers).eval()
+
+    def write_encoder(self, file, kind="latent"):
+        """Write a linear encoder as ONNX, which reads noisy latent values, only their noise, or the pixels."""
+        patterns = self.parts[1]
+        noise = torch.randn(len(patterns), 48, generator=torch.Generator().manual_seed(0)) / 24
+        noise -= patterns @ patterns.T @ noise
+        mixed = functional.pad(patterns, (0, 16)) + noise
+        weight = {"latent": mixed, "noise": noise, "pixels": torch.eye(len(patterns))}[kind]
+        text = f"""<ir_version: 9, opset_import: ["" : 17]>
+            encoder (float[N, 3, 24, 24] images) => (float[N, {weight.shape[1]}] embedding) {{
+                grey = ReduceMean <axes = [1]> (images)
+                flat = Flatten(grey)
+                embedding = MatMul(flat, weight)
+            }}"""
+        model = onnx.parser.parse_model(text)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight.contiguous().numpy(), "weight"))
+        onnx.save(model, file)
+        return file
 
     def images(self, centres, generator):
         """Some images are harder than others, and all have detail that the network ignores."""
@@ -104,6 +126,8 @@ class Images:
 
         options |= {"validation": dataset()} if validation else {}
         options |= {"ood": {"unknown": TensorDataset(self.unknown(self.unknowns, generator))}} if self.unknowns else {}
+        if self.encoder:
+            options["second_opinion"] = self.write_encoder(folder.with_name("encoder.onnx"), self.encoder)
         surefoot.audit(self.network, dataset(), mean=0, std=1, shifts="none", progress=False, out=folder, **options)
         return surefoot.Guard.load(folder, self.network)
 

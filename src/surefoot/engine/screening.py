@@ -1,15 +1,19 @@
 """A screening run's part in the engine: its terms, and the further stage that costs or a prevalence give its guard."""
 
+import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
+from surefoot.core.images import ImageSet
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.predictions import Predictions
 from surefoot.core.row_sample import RowSample
+from surefoot.core.screening import Screening
 from surefoot.core.storage import Entry
 from surefoot.core.task import Task
 from surefoot.engine.cross_fit import CrossFitted, cross_fit
@@ -17,9 +21,12 @@ from surefoot.engine.eval_sets import EvalSets
 from surefoot.engine.method import Method
 from surefoot.engine.settings import Settings
 from surefoot.engine.splits import Splits
+from surefoot.guard.class_mix import NOTABLE_ODDS
 from surefoot.guard.stages import stages_entry, stages_from
 from surefoot.tasks.screening import for_screening, guard_calibrator
 
+_FEWEST_OF_A_SIDE = 10  # positives, and negatives, on which the positive class's probability is calibrated
+_RESERVE = 0.5  # less than a promise would otherwise take, so that enough of a rare class is left for that
 _ABOUT_SETS = {"sets", "coverage", "per_class"}
 
 
@@ -37,6 +44,13 @@ def with_screening(task: Task, settings: Settings, splits: Splits) -> tuple[Task
     splits.notes += notes
     if (screening := task.profile.screening) is None:
         return task, settings
+    name = task.classes[screening.positive]
+    if screening.adapts_guard:
+        if (options.max_error or options.max_miss) and options.reserve is None:
+            options = options.model_copy(update={"reserve": _RESERVE})
+        _check_enough_to_calibrate(_sides(images, screening), name, options.reserve or 0)
+    if splits.validation is not None and screening.prevalence is None:
+        splits.notes += _note_on_mixes(_sides(splits.validation, screening), _sides(splits.test, screening), name)
     if screening.costs and options.confidence is None:  # the costs say what is sure enough
         options = options.model_copy(update={"confidence": 0})
     if not options.model_fields_set & _ABOUT_SETS and (len(task.classes) == 2 or screening.adapts_guard):
@@ -45,6 +59,33 @@ def with_screening(task: Task, settings: Settings, splits: Splits) -> tuple[Task
     elif screening.prevalence is not None:  # only coverage within each class holds at another prevalence
         options = options.model_copy(update={"per_class": True})
     return task, settings.model_copy(update={"guard": options})
+
+
+def _sides(images: ImageSet, screening: Screening) -> Tensor:
+    """Count a set's negatives and positives."""
+    assert isinstance(images.targets, Tensor)
+    return (images.targets == screening.positive).long().bincount(minlength=2)
+
+
+def _check_enough_to_calibrate(sides: Tensor, name: str, reserve: float) -> None:
+    if sides.min() < (fewest := math.ceil(round(_FEWEST_OF_A_SIDE / (1 - reserve), 6))):
+        raise InputError(
+            f"Costs and a prevalence need at least {fewest:,} labelled images of “{name}” and as many others, and "
+            f"there are {int(sides[1]):,} and {int(sides[0]):,}. Label more, or leave those options out."
+        )
+
+
+def _note_on_mixes(validation: Tensor, test: Tensor, name: str) -> list[str]:
+    """Say so if the guard is calibrated for another prevalence than the one at which it is measured."""
+    counts = torch.stack([validation, test]) + 0.5
+    log_odds_ratio, standard_error = counts.log().diff(dim=1).diff(dim=0).abs(), counts.reciprocal().sum().sqrt()
+    if log_odds_ratio < max(3 * standard_error, math.log(NOTABLE_ODDS)):
+        return []
+    own, other = (float(each[1] / each.sum()) for each in (validation, test))
+    return [
+        f"“{name}” is {own:.1%} of the validation images, for which the guard is calibrated, but {other:.1%} of the "
+        "test images. Give --prevalence with its share in use."
+    ]
 
 
 def calibrated_for_screening(eval_sets: EvalSets, method: Method) -> Method:

@@ -26,7 +26,7 @@ _PREFIX = "class mix/"  # of its tensors in a guard's drift baseline
 _MOST_CLASSES = 100
 _WORST_CONDITION = 1000  # beyond this, the answers hardly tell some classes apart
 _LEVEL = 0.005  # of a false alarm, for all classes together
-_NOTABLE_ODDS = 1.5  # a smaller change in a class's odds is not worth an alarm, however sure it is
+NOTABLE_ODDS = 1.5  # a smaller change in a class's odds is not worth an alarm, however sure it is
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class ClassMix:
         skewed = torch.where((found > expected) == (expected < 0.5), independent, held_out)
         of_expected = torch.where(self.is_stated, 0, expected * (1 - expected) / held_out)
         margin = self._margin(expected, independent, z, skewed, of_expected)
-        is_notable = (found.logit(1e-6) - expected.logit(1e-6)).abs() > math.log(_NOTABLE_ODDS)
+        is_notable = (found.logit(1e-6) - expected.logit(1e-6)).abs() > math.log(NOTABLE_ODDS)
         return is_notable & ((found - expected).abs() > margin)
 
     def _margin(

@@ -81,7 +81,9 @@ class Check:
                 yield f"{self.text}: no promise was asked for. Give --max-error or --max-miss"
             yield from (f"{self.text}: {_unmet(each)}" for each in promises if not each.kept)
             return
-        method = self.method or (GUARD if findings.estimate(self.metric, GUARD).defined else findings.baseline)
+        of_model = self.metric in findings.evaluations[findings.baseline, CLEAN].metrics
+        of_guard = findings.estimate(self.metric, GUARD).defined and not of_model
+        method = self.method or (GUARD if of_guard else findings.baseline)
         if method not in (known := dict.fromkeys(name for name, _ in findings.evaluations)):
             raise unknown_name("method of this run", method, known)
         for condition in self._conditions(findings):

@@ -15,7 +15,6 @@ from surefoot.core.task import Task
 from surefoot.data.classes import name_key, numbered
 from surefoot.tasks.classification.task import Classification, TopClassOnly
 
-_FEWEST_OF_A_SIDE = 10  # labelled positives, and negatives, on which the positive class's probability is calibrated
 _CLEARLY_RARER = 0.4  # a share of the images
 _SAYS_NEGATIVE = re.compile(
     r"(ok|okay|good|pass(ed)?|normal|healthy|benign|clean|intact|neg(ative)?|none|false|absent|control|empty|rest"
@@ -61,8 +60,11 @@ def for_screening(
         only_miss == str(number) and only_miss not in task.classes
     )
     screening = Screening(number, prevalence, costs, only_limits_misses)
-    if screening.adapts_guard:
-        _check_calibration_data(task, "--costs" if costs else "--prevalence", number, counts)
+    if screening.adapts_guard and isinstance(task, TopClassOnly):
+        raise InputError(
+            f"Costs and a prevalence need the probability of “{task.classes[number]}” for every image, and these "
+            "outputs hold only the top class. Save the logits or the probabilities of all the classes."
+        )
     return replace(task, screening=screening), notes
 
 
@@ -98,17 +100,3 @@ def _likely_positive(classes: tuple[str, ...], counts: Tensor) -> tuple[int, lis
     if counts.min() < _CLEARLY_RARER * counts.sum():
         return int(counts.argmin()), [note(int(counts.argmin()), "since it is the rarer one")]
     return 1, [note(1, "since it comes second")]
-
-
-def _check_calibration_data(task: Classification, flag: str, positive: int, counts: Tensor) -> None:
-    name, positives = task.classes[positive], int(counts[positive])
-    if isinstance(task, TopClassOnly):
-        raise InputError(
-            f"{flag} needs the probability of “{name}” for every image, and these outputs hold only the top class. "
-            "Save the logits or the probabilities of all the classes."
-        )
-    if min(positives, negatives := int(counts.sum()) - positives) < _FEWEST_OF_A_SIDE:
-        raise InputError(
-            f"{flag} needs at least {_FEWEST_OF_A_SIDE} labelled images of “{name}” and as many others to calibrate "
-            f"on, and there are {positives:,} and {negatives:,}. Label more, or leave {flag} out."
-        )

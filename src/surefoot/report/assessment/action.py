@@ -10,6 +10,7 @@ from surefoot.report.assessment.calibration import harmful_remedy, is_blind_to_m
 from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest, class_results
 from surefoot.report.assessment.commands import Change
 from surefoot.report.assessment.fitness import Fitness
+from surefoot.report.assessment.screening import with_costs
 from surefoot.report.assessment.shifts import is_broken
 from surefoot.report.assessment.thresholds import ThresholdOptions
 
@@ -52,6 +53,8 @@ def choose_action(
         return Action("check_loading")
     promises = guard.promises if guard else ()
     limited = {promise.subject: promise.kept_on_clean for promise in promises if promise.subject}
+    if costed := with_costs(findings):  # the user has weighed the misses of that class
+        limited.setdefault(costed.name, costed.guard_saves)
     unfound = tuple(result for result in fitness.never_found if not limited.get(result.name))
     if len(fitness.classes) > FEW_CLASSES and len(unfound) < len(fitness.classes) / 10:
         unfound = ()  # the model is still of use for nearly all of its many classes
@@ -73,6 +76,8 @@ def choose_action(
             return Action("check_validation_set", promise=promise)
     if harmful_remedy(findings) and not (promises or guard.named):
         return Action("check_validation_set")
+    if costed:
+        return Action("use_guard" if costed.guard_saves or promises else "improve_model")
     lowers_error = findings.estimate("answered_error", GUARD).high < 1 - findings.estimate("accuracy").value
     if is_blind_to_mistakes(findings) and not (promises or lowers_error or thresholds.whole_images):
         return Action("improve_model")

@@ -31,6 +31,7 @@ class ScreeningResult:
     name: str  # of the positive class
     model: Evaluation
     guard: Evaluation
+    has_promise: bool
 
     @property
     def test_prevalence(self) -> float:
@@ -70,12 +71,15 @@ def screening_result(findings: Findings) -> ScreeningResult | None:
     if (terms := findings.profile.screening) is None:
         return None
     model, guard = (findings.evaluations.get((name, CLEAN), Evaluation()) for name in (findings.baseline, GUARD))
-    return ScreeningResult(terms, findings.classes[terms.positive], model, guard)
+    return ScreeningResult(
+        terms, findings.classes[terms.positive], model, guard, bool(findings.guard and findings.guard.promises)
+    )
 
 
-def has_costs(findings: Findings) -> bool:
-    """Whether the user's costs set the guard's thresholds."""
-    return findings.profile.screening is not None and findings.profile.screening.costs is not None
+def with_costs(findings: Findings) -> ScreeningResult | None:
+    """The same, but None unless the user's costs set the guard's thresholds."""
+    result = screening_result(findings)
+    return result if result and result.terms.costs else None
 
 
 def tables(findings: Findings) -> list[Table]:

@@ -45,7 +45,7 @@ def screening_section(findings: Findings) -> ScreeningSection | None:
     curved = [(role, each) for role, each in drawn if "positive_curve" in each.details]
     return ScreeningSection(
         result,
-        cost_rule(result, result.terms.costs) if result.terms.costs else "",
+        cost_rule(result),
         list(map(metric, names)),
         [(role, [each.metrics[name] for name in names]) for role, each in drawn],
         decisions,

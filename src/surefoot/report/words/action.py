@@ -8,6 +8,7 @@ from surefoot.guard.info import GuardInfo
 from surefoot.report.assessment.action import Action, limit_on_misses
 from surefoot.report.assessment.classes import ClassResult
 from surefoot.report.assessment.commands import ANY_RUN, predict_command, repeat_command, takes_images
+from surefoot.report.assessment.screening import screening_result, with_costs
 from surefoot.report.assessment.summary import Assessment
 from surefoot.report.words import guard as guard_words
 from surefoot.report.words.fitness import loading_checks
@@ -102,11 +103,14 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
             reason = (
                 "cannot keep the promise that you asked for" if action.promise else "cannot pick out answers to trust"
             )
+            if with_costs(findings) and not action.promise:
+                reason = "saves next to nothing, at your costs, over treating all images alike"
             lead = f"Improve the model before you deploy it: a guard {reason}."
             return "Improve it before you deploy it.", lead, _WHAT_IT_IS, "With a better model, repeat this run"
         case "use_guard":
             brief = "Use it with the guard described below."
             limited = [promise.subject for promise in findings.guard.promises] if findings.guard else []
+            limited += [costed.name] if (costed := with_costs(findings)) else []
             if any(result.name not in limited for result in assessment.fitness.never_found):
                 brief = "For its other classes, use it with the guard described below."
             elif assessment.fitness.state != "no_fault_found":
@@ -177,6 +181,8 @@ def _misses(findings: Findings, assessment: Assessment, guard: GuardInfo) -> str
     subjects = {promise.subject for promise in guard.promises} - {""}
     # Where there is only one class, a limit on all foreground or all objects is a limit on that class.
     is_limited = worst.result.name in subjects or (bool(subjects) and not guard_words.has_several_classes(findings))
+    if (result := screening_result(findings)) and result.terms.adapts_guard and not limits_error:
+        is_limited |= worst.result.name == result.name  # the guard's benefit gives that figure
     if is_limited or not (limits_error or (worst.stands_out and worst.result.missed >= _NOTABLE_MISS)):
         return ""
     change = limit_on_misses(findings, worst.result).spelt_for(findings)

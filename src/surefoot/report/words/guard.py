@@ -14,12 +14,14 @@ from surefoot.guard.info import GUARD, GuardInfo, Promise
 from surefoot.methods import BASELINE, METHODS, MethodSpec
 from surefoot.ood.gate import Gate
 from surefoot.report.assessment.classes import ClassResult, member_units
+from surefoot.report.assessment.screening import screening_result
 from surefoot.report.assessment.shifts import is_broken, promise_breaks_at
 from surefoot.report.assessment.thresholds import ThresholdOptions
 from surefoot.report.comparisons import change, ends_in_score, measurable
 from surefoot.report.glossary import NUMBER, SHARE, metric
 from surefoot.report.words.conditions import condition_costs, measured_at, not_covered, unmet_conditions
 from surefoot.report.words.robustness import at_strength
+from surefoot.report.words.screening import cost_rule, guard_benefit
 from surefoot.report.words.wording import Point, Tone, counted, listed, percent, points, quoted, sentences
 
 _EXPECTED = 5  # If a class should have this many accepted answers and has none, that is not chance.
@@ -34,9 +36,12 @@ def of_guard(findings: Findings, name: str, condition: Condition = CLEAN) -> Est
 def effects(findings: Findings, guard: GuardInfo, thresholds: ThresholdOptions) -> list[Point]:
     """Say what the guard gains, and what it costs."""
     evidence = tuple(filter(None, [measured_on(findings, guard)]))
+    benefit, rule = _benefit(findings, guard, thresholds), ""
+    if (result := screening_result(findings)) and result.terms.adapts_guard:
+        benefit, rule = guard_benefit(result), cost_rule(result)
     found = [
-        Point("Benefit", _benefit(findings, guard, thresholds), evidence=evidence),
-        Point("Cost", _cost(findings, guard, thresholds)),
+        Point("Benefit", benefit, evidence=evidence),
+        Point("Cost", sentences(rule, _cost(findings, guard, thresholds))),
     ]
     if thresholds.whole_images and (pixels := _by_pixel(findings, guard)):
         found.append(Point(f"For single {guard.units}", pixels))
@@ -199,6 +204,10 @@ def inside_the_guard(findings: Findings, guard: GuardInfo) -> Point:
         step = f"swaps {start.calibrator} for {end.calibrator}" if start.calibrator else f"adds {end.calibrator}"
         purpose = "in case images change" if end.calibrator == ShiftAware.name else "to correct its confidence"
         steps.append(f"{step} {purpose}" if end.calibrator else f"leaves out {start.calibrator}")
+    if (result := screening_result(findings)) and result.terms.adapts_guard:
+        steps.append(
+            f"calibrates the chance of “{result.name}” for your {'costs' if result.terms.costs else 'prevalence'}"
+        )
     if end.score == Gate.name != start.score and guard.unfamiliar:
         steps.append("refers inputs that look unfamiliar")
     text = f"It {listed(steps)}." if len(steps) > 1 else f"It is {plain_name(start.name)}, with a threshold."

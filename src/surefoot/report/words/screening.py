@@ -1,7 +1,6 @@
 """The positive class, in words."""
 
 from surefoot.core.metric import Estimate
-from surefoot.core.screening import Costs
 from surefoot.report.assessment.screening import ScreeningResult
 from surefoot.report.glossary import NUMBER, SHARE
 from surefoot.report.words.wording import percent, sentences
@@ -40,18 +39,20 @@ def guard_benefit(result: ScreeningResult) -> str:
         _predictive_value(result, own["ppv"]),
     )
     if (costs := result.terms.costs) is None:
-        return sentences("Its probabilities allow for how rare the class is in use.", outcome)
+        return sentences("Its probabilities are calibrated for your prevalence.", outcome)
     against = f"{NUMBER.show(result.model.metrics['cost'].value)} for the model's own answers"
     against += f", and {NUMBER.show(costs.without_a_model(result.prevalence))} with no model"
     return sentences(f"An image costs {NUMBER.quote(own['cost'])} on average, against {against}.", outcome)
 
 
-def cost_rule(result: ScreeningResult, costs: Costs) -> str:
-    """Say which decision costs least at which probability."""
-    no, yes = (f"{each:.3g}%" for each in (100 * costs.thresholds[0], 100 * costs.thresholds[1]))
-    rule = f"It answers “no” up to a chance of “{result.name}” of {no}"
-    if no == yes:
-        rule += f", and “yes” above that. At {costs.refer:g}, a referral is never the cheapest decision."
-    else:
+def cost_rule(result: ScreeningResult) -> str:
+    """Say which decision costs least at which probability. It is empty if the run has no costs."""
+    if (costs := result.terms.costs) is None:
+        return ""
+    no, yes = (f"{100 * each:.3g}%" for each in costs.thresholds)
+    rule = f"By your costs, it answers “no” where the chance of “{result.name}” is under {no}"
+    if no != yes:
         rule += f", “yes” from {yes}, and refers the images between."
-    return rule
+    else:
+        rule += ", and otherwise “yes”: a referral is never the cheapest decision."
+    return sentences(rule, "The promise overrules that where it must, at a higher cost." if result.has_promise else "")

@@ -47,14 +47,14 @@ def scene(random):
     return objects, np.column_stack([np.vstack([near, np.column_stack([places(rest), labels])]), scores])
 
 
-def ours(found, targets, draws):
+def ours(found, targets, draws, shape="box"):
     LAST_RESULT.clear()  # or a repeat would find its AP ready
-    task, count = Detection(numbered(CLASSES), (), DetectionOptions()), len(found)
+    task, count = Detection(numbered(CLASSES), (), DetectionOptions(), shape), len(found)
     positions, blocks = torch.arange(count), block_count(count)
     batch = Batch(None, targets, positions, positions % blocks, positions)
     metric_set = MetricSet(task.metric_types("labelled"), Layout(CLASSES, blocks))
     metric_set.update(task.outcomes(task.merge([found], batch), batch))
-    return metric_set.compute(resample(blocks, count, draws=draws)).metrics["map"].value
+    return metric_set.compute(resample(blocks, count, draws=draws)).metrics[task.profile.quality].value
 
 
 def as_coco(scenes):
@@ -75,8 +75,8 @@ def as_coco(scenes):
     return truth, [entry | {"score": score} for entry, score in entries(1)]
 
 
-def peer(evaluator, truth, results, usual):
-    evaluation = evaluator(truth, results, "bbox")
+def peer(evaluator, truth, results, usual, kind="bbox"):
+    evaluation = evaluator(truth, results, kind)
     if not usual:
         params = evaluation.params
         params.areaRng, params.areaRngLbl, params.maxDets = [[0, 1e10]], ["all"], [100]

@@ -1,0 +1,88 @@
+"""surefoot's metrics of instance masks against pycocotools' mask AP, on generated images of 100 masks and 80 classes.
+
+    python benchmarks/mask_metrics.py [--images 1000]
+
+Everyone starts from COCO's own forms, already in memory: true polygons, and run-length codes for the detections. We
+also compute the boxes' AP, calibration and the counts, all with intervals. pycocotools is timed as people call it, and
+pared down to what `mask_map` needs. The last case is the whole of `surefoot.score`, from the files to the report.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from detection_metrics import as_coco, ours, peer, scene
+from hotcoco import mask as rle
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from timing import best_seconds, show
+
+import surefoot
+from surefoot.metrics.intervals import DRAWS
+from surefoot.tasks.detection.boxes import Found, Objects, as_table
+from surefoot.tasks.detection.shapes import UndrawnMasks
+
+SIDE, CORNERS = 640, 24
+CIRCLE = np.column_stack([wave(np.linspace(0, 2 * np.pi, CORNERS, endpoint=False)) for wave in (np.cos, np.sin)])
+
+
+def outlines(random, table):
+    """A ragged ellipse in each box, as COCO's polygons."""
+    near, far = table[:, None, :2], table[:, None, 2:4]
+    points = (near + far + (far - near) * CIRCLE * random.uniform(0.85, 1, (len(table), CORNERS, 1))) / 2
+    return points.round(1).reshape(len(table), 1, -1).tolist()
+
+
+def code_of(polygons):
+    return {"size": [SIDE, SIDE], "counts": rle.frPoly(polygons[0], SIDE, SIDE)["counts"].decode()}
+
+
+def main(images, folder):
+    random, maps = np.random.default_rng(0), {}
+    scenes = [scene(random) for _ in range(images)]
+    polygons = [outlines(random, objects) for objects, _ in scenes]
+    codes = [list(map(code_of, outlines(random, boxes))) for _, boxes in scenes]
+    truth, results = as_coco(scenes)
+    files = folder / "found.json", folder / "truth.json"
+    for file, content, entries, shapes in zip(
+        files, (results, truth), (results, truth["annotations"]), (codes, polygons), strict=True
+    ):
+        for entry, shape in zip(entries, (each for own in shapes for each in own), strict=True):
+            entry["segmentation"] = shape
+        file.write_text(json.dumps(content))
+
+    def metrics():
+        true, found = ([UndrawnMasks(each).scaled(SIDE, SIDE) for each in side] for side in (polygons, codes))
+        targets = [Objects(as_table(rows), shapes=masks) for (rows, _), masks in zip(scenes, true, strict=True)]
+        boxes = [Found(as_table(rows), shapes=masks) for (_, rows), masks in zip(scenes, found, strict=True)]
+        maps["ours"] = ours(boxes, targets, DRAWS, "mask")
+
+    def load():
+        annotations = COCO(files[1])
+        return annotations, annotations.loadRes(str(files[0]))
+
+    def evaluate(loaded, usual):
+        maps["pycocotools"] = peer(COCOeval, *loaded, usual, "segm")
+
+    once = partial(best_seconds, repeats=1, warm_up=False)
+    with contextlib.redirect_stdout(io.StringIO()):
+        (own,) = best_seconds(metrics, repeats=2, warm_up=False)
+        # pycocotools keeps the masks that it has drawn, so it loads afresh each time.
+        usual, pared = (once(partial(evaluate, load(), usual))[0] for usual in (True, False))
+        loading, whole = once(load, partial(surefoot.score, *files, out=folder / "run"))
+    show(f"{images:,} images, all metrics with intervals", own, "pycocotools", usual)
+    show(f"{images:,} images, all metrics with intervals", own, "pycocotools, pared", pared)
+    show("    score from files, with calibrators, guard and report", whole, "pycocotools", loading + usual)
+    print("mask mAP:", ", ".join(f"{name} {value:.9f}" for name, value in maps.items()))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--images", type=int, default=1000)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(parser.parse_args().images, Path(scratch))

@@ -75,6 +75,24 @@ def least_conformity(conformity: NDArray[np.floating], weights: NDArray[np.float
     return max(least, 0) * (1 - 1e-5)  # a little lower, so that rounding never breaks a tie the wrong way
 
 
+def least_margin(
+    needed: NDArray[np.floating], groups: NDArray[np.int64], weights: NDArray[np.float64], coverage: float
+) -> float:
+    """Return the margin that suffices for this share of new boxes, both in the mean group and over all boxes.
+
+    Only groups are independent. Over all boxes, this is conformal risk control in which the next group is as large as
+    the largest so far, and none of its boxes is covered. The margin is infinite if the groups are too few for that.
+
+    Args:
+        needed: The least margin at which each held-out box holds its object.
+        groups: Each box's group, from `group_weights`.
+        weights: Each box's weight, from the same.
+        coverage: The share of boxes that must hold their object.
+    """
+    pooled = np.full(len(needed), 1 / np.bincount(groups).max(initial=1))
+    return max(conformal_threshold(needed, 1 - coverage, each) for each in (weights, pooled))
+
+
 def in_sets(probs: Tensor, method: str, thresholds: Tensor, always: Tensor | None) -> Tensor:
     """Return (rows, classes, *spatial) booleans that say which classes are in each prediction set.
 

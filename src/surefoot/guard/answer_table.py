@@ -33,7 +33,7 @@ class AnswerTable:
     inputs: DecisionInputs
     constraint: Tensor  # the number of the constraint that a positive belongs to, and -1 for an answer
     truth: Tensor
-    conformity: Tensor  # of the true class
+    conformity: Tensor  # of the true class; for a box that is a hit, the margin that it needs
     positions: Tensor  # of each row's image
     stands_for: Tensor  # how many of its image's answers each row represents
     loader: Loader
@@ -125,7 +125,7 @@ class AnswerCollector:
     def _add_rows(self, sample: AnswerSample, batch: Batch, constraint: int) -> None:
         truth = torch.full_like(sample.images, -1) if sample.truth is None else sample.truth  # unknown, so never right
         inputs = self.decider.on(sample.output.logits.device).read(sample.output)
-        conformity = inputs.confidence
+        conformity = sample.output.extras.get("needed_margin", inputs.confidence)
         if self.decider.gives_sets and inputs.probs is not None and self.sets in CONFORMITIES:
             conformity = CONFORMITIES[self.sets](inputs.probs).gather(1, truth.clamp(min=0)[:, None])[:, 0]
         own = {

@@ -23,7 +23,7 @@ from surefoot.conformal.promises import (
     control_misses,
     groups_to_clear_floor,
 )
-from surefoot.conformal.quantiles import FAR, NEVER, fewest_groups, least_conformity
+from surefoot.conformal.quantiles import FAR, NEVER, fewest_groups, least_conformity, least_margin
 from surefoot.conformal.ranked import certify_ranked
 from surefoot.guard.answer_table import AnswerTable
 from surefoot.guard.info import Promise, PromiseCondition
@@ -66,7 +66,7 @@ class Certifier:
             risk /= choices
             limits.append(limit)
             promises.append(promise)
-        decider = decider.at(class_score=limits)
+        decider = self._with_margin(decider.at(class_score=limits), self.reserved or rest)
         if not self.options.max_error:
             return decider, tuple(promises)
         limit, promise = self._errors(rest, decider, self.options.max_error, risk)
@@ -91,6 +91,8 @@ class Certifier:
             for constraint, limit in enumerate(deployed.tensors["class_score"])
         ]
         decider = self._unpromised(blank, reserved or rest).at(class_score=limits)
+        if "margin" in deployed.tensors:
+            decider = self._with_margin(decider, reserved or rest.without(fold))
         if self.options.max_error:
             decider = decider.at(score=carried(deployed.tensors["score"], AnswerTable.scores))
         return _unflattered(decider, self.uncalibrated, fold) if self.uncalibrated else decider
@@ -105,6 +107,18 @@ class Certifier:
         parts = [answers.select(answers.truth == each) for each in range(classes)] if options.per_class else [answers]
         least = [least_conformity(each.conformity.numpy(), each.group_weights()[1], options.coverage) for each in parts]
         return decider.at(**{options.sets: least * (classes // len(least))})
+
+    def _with_margin(self, decider: Decider, table: AnswerTable) -> Decider:
+        """With the conformal margin of the boxes that it shows, if it decides on boxes and the images are enough."""
+        if not decider.gives_margins:
+            return decider
+        answers, classes = table.answers, decider.tensors["constrained"].shape[1]
+        shown = decider.decide(answers.inputs).shown
+        assert shown is not None
+        hits = answers.select(shown & (answers.truth >= 0))
+        parts = [hits.select(hits.truth == each) for each in range(classes)] if self.options.per_class else [hits]
+        least = [least_margin(each.conformity.numpy(), *each.group_weights(), self.options.coverage) for each in parts]
+        return decider.at(margin=least * (classes // len(least))) if math.isfinite(min(least)) else decider
 
     def _errors(self, rest: AnswerTable, decider: Decider, level: float, risk: float) -> tuple[float, Promise]:
         """The threshold on the score, and the promise."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from surefoot.conformal.quantiles import FAR
+from surefoot.conformal.quantiles import FAR, NEVER
 from surefoot.core.devices import to_device
 from surefoot.core.images import Batch
 from surefoot.core.metric import Metric, Outcomes
@@ -86,6 +86,11 @@ class GuardEvaluator:
                 covered = weights * decision.prediction_set.gather(1, truth[:, None])[:, 0]
                 shares["set_coverage"] = covered, weights, blocks
                 by_class["covered"] = filed_under, covered
+            if decision.margin is not None and decision.shown is not None:
+                hits = sample.weights * (decision.shown & correct & included[images] & (decision.margin < NEVER))
+                held = hits * (sample.output.extras["needed_margin"] <= decision.margin)
+                shares["margin_coverage"] = held, hits, blocks
+                by_class |= {"held": (filed_under, held), "with_margin": (filed_under, hits)}
             for constraint, name in enumerate(self.constraints):
                 shares[f"missed:{name}"] = self._missed(decider, constraint, output, batch, included)
                 means |= self._false_alarms(decider, constraint, sample, inputs, batch, included)

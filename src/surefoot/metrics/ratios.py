@@ -40,6 +40,7 @@ describe(
         "estimated_accuracy", "estimated accuracy", "", "percent", "What `predict` would estimate without labels."
     ),
     MetricInfo("set_coverage", "set coverage", "", "percent", "How often the prediction set holds the true class."),
+    MetricInfo("margin_coverage", "margin coverage", "", "percent", "Hits whose margin holds the whole true box."),
     MetricInfo("set_size", "set size", "lower", "decimal", "The mean number of classes in a prediction set."),
 )
 

@@ -14,6 +14,7 @@ _SHARES = {
     "missed": ("wrong", "all"),
     "wrong_when_named": ("misnamed", "named"),
     "set_coverage": ("covered", "all"),
+    "margin_coverage": ("held", "with_margin"),
 }
 
 
@@ -31,7 +32,7 @@ def tables(findings: Findings) -> list[Table]:
         "Then the error among the accepted answers that name it."
     )
     if findings.profile.selective:  # a false answer has no true class, and a miss is no answer at all
-        shares = {name: shares[name] for name in ("answered", "wrong_of_answered")}
+        shares = {name: shares[name] for name in ("answered", "wrong_of_answered", "margin_coverage") if name in shares}
         explanation = f"Of the {findings.profile.units} of each class: the share answered, and the error among those."
     figures = torch.stack(list(shares.values()), 1).tolist()
     # A class that the model never answers with gives the guard nothing to count, and must not vanish for that.

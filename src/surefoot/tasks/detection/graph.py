@@ -120,7 +120,8 @@ def difference(found: Mapping[str, Tensor], answers: Any, every: MatchedBoxes, b
         count = int(shown.sum())
         same = torch.ones(count, len(answers.label[image]), dtype=torch.bool)
         for name in (name for name, each in found.items() if each.dim() > 1 and name != "shown"):
-            gaps = (found[name][image][shown].double()[:, None] - getattr(answers, name)[image].double()).abs()
+            ours, theirs = found[name][image][shown].double()[:, None], getattr(answers, name)[image].double()
+            gaps = (ours - theirs).abs().where(ours != theirs, 0)  # a margin may be infinite
             same &= (gaps.amax(-1) / max(batch.images.shape[2:]) if gaps.dim() == 3 else gaps) <= _TOLERANCE
             if (tipped := max((~same.any(1)).sum(), (~same.any(0)).sum())) > 1 + _BORDERLINE * count:
                 return name

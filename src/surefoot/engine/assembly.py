@@ -17,6 +17,7 @@ from surefoot.engine.eval_sets import EvalSets, Evaluations
 from surefoot.engine.findings import CLEAN, Advice, Condition, Findings, Sweep
 from surefoot.engine.method import Method
 from surefoot.engine.named_images import named_images
+from surefoot.engine.plan import offers_second_opinion
 from surefoot.engine.store import BatchPredictions
 from surefoot.methods import method_warnings
 from surefoot.shifts.registry import shifted
@@ -64,6 +65,7 @@ def assemble(
         unknown_classes={name: unknown_classes(images)[0] for name, images in splits.ood.items()},
         fooled=dict(_fooled(eval_sets, methods[baseline.method], evaluations)),
         terms=context.settings.terms,
+        offers_second_opinion=offers_second_opinion(context, eval_sets.test),
         skipped=skipped,
         warnings=warnings,
         notes=notes,

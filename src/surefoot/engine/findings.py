@@ -144,6 +144,7 @@ class Findings:
     paths: tuple[str, ...] = field(default=(), repr=False)  # of its sets of images, as messages spell them
     guard_needs_model: bool = False  # the architecture is the user's own code, which `predict` must be given again
     routine_notes: tuple[str, ...] = ()  # those of the input notes that raise no doubt, which the verdict folds away
+    offers_second_opinion: bool = False  # the run has none, but could have had one
     guard_plugins: tuple[str, ...] = ()  # the plug-in files that `predict` must be given again
     slices: tuple[Slice, ...] = ()  # of the `by` columns; `slice_estimates` reads each method's figures in them
     weak_slices: tuple[Slice, ...] = ()  # those that were found, the clearest first

@@ -6,8 +6,9 @@ from surefoot.core.errors import InputError
 from surefoot.data.loader import Loader
 from surefoot.engine.building.builder import MethodBuilder
 from surefoot.engine.context import RunContext
+from surefoot.engine.settings import Settings
 from surefoot.methods import BASELINE, MethodSpec, default_methods
-from surefoot.models.encoders import check_embeddable
+from surefoot.models.encoders import check_embeddable, is_embeddable
 
 FEWEST_GROUPS = 5  # of held-out images, for a calibrator that the user did not name
 
@@ -54,6 +55,21 @@ def second_opinion(context: RunContext) -> str:
     if context.settings.second_opinion and not context.task.second_opinion:
         raise InputError(f"There is no second opinion for {context.task.profile.task}. Leave --second-opinion out.")
     return context.task.second_opinion if context.settings.second_opinion else ""
+
+
+def offers_second_opinion(context: RunContext, test: Loader) -> bool:
+    """Whether a run without a second opinion could be repeated with one."""
+    if wants_embedding(context.settings) or not context.task.second_opinion:
+        return False
+    if test.images.images is None:
+        return context.task.one_row_per_image
+    return is_embeddable(test.shape) and not test.preprocess.any_range
+
+
+def wants_embedding(settings: Settings) -> bool:
+    """Whether the settings ask for a second opinion, by that option or by the name of a method."""
+    names = filter(None, [*(settings.methods or ()), settings.guard.method])
+    return bool(settings.second_opinion) or any("embedding" in MethodSpec.parse(name).needs for name in names)
 
 
 def check_embedding(context: RunContext, specs: Sequence[MethodSpec], held_out: Loader) -> None:

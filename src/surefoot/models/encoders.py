@@ -156,9 +156,14 @@ def encoder_of(pipeline: Pipeline) -> Encoder | None:
     return pipeline.embedder.encoder if isinstance(pipeline.embedder, TaskEmbedder) else None
 
 
-def check_embeddable(shape: torch.Size | tuple[int, ...]) -> None:
-    """Raise an InputError unless this is the (channels, height, width) of a grey or colour image."""
-    if len(shape) != 3 or shape[0] not in (1, 3):
+def is_embeddable(shape: tuple[int, ...]) -> bool:
+    """Whether this is the (channels, height, width) of a grey or colour image."""
+    return len(shape) == 3 and shape[0] in (1, 3)
+
+
+def check_embeddable(shape: tuple[int, ...]) -> None:
+    """Raise an InputError unless an encoder takes images of this shape."""
+    if not is_embeddable(shape):
         found = "volumes" if len(shape) > 3 else f"images of {shape[0]} bands"
         raise InputError(f"A general image encoder takes grey or colour images, but these are {found}.")
 

@@ -70,7 +70,9 @@ def rescored(findings: Findings) -> dict[str, str]:
     kept = {findings.baseline, *recommended(findings)}
     first = {name: name for name in names}  # For each name without its score, the first method that has it.
     for name in names:
-        stem = name.rpartition("+")[0]
+        stem, _, suffix = name.rpartition("+")
+        if suffix in SCORES and SCORES[suffix]().sets_confidence:
+            continue
         if ends_in_score(findings, name) and first.setdefault(stem, name) != name and name not in kept:
             found[name] = first[stem]
     return found

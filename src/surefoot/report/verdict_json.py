@@ -18,6 +18,7 @@ from surefoot.report.assessment.shifts import breaking_point, is_broken, promise
 from surefoot.report.assessment.summary import Assessment
 from surefoot.report.glossary import metric
 from surefoot.report.words.conditions import measured_under
+from surefoot.report.words.second_opinion import better_encoder, leaking_set
 from surefoot.report.words.verdict import Verdict
 from surefoot.report.words.wording import Point, sentences
 
@@ -40,6 +41,7 @@ def verdict_json(findings: Findings, verdict: Verdict) -> str:
         "robustness": _robustness(findings) | {"text": breakage},
         "screening": _screening(findings),
         "failures": slices.as_json(findings) | {"text": sentences(*failures)},
+        "second_opinion": {"suggested_for": leaking_set(findings), "better_accuracy": better_encoder(findings)},
         "action": _action(verdict),
         "guard": findings.guard and _guard(findings, findings.guard, assessment),
         "input_notes": findings.input_notes,

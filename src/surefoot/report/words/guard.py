@@ -13,6 +13,7 @@ from surefoot.engine.findings import CLEAN, Condition, Findings, Sweep
 from surefoot.guard.info import GUARD, GuardInfo, Promise
 from surefoot.methods import BASELINE, METHODS, MethodSpec
 from surefoot.ood.gate import Gate
+from surefoot.ood.second_opinion import SecondOpinion
 from surefoot.report.assessment.classes import ClassResult, member_units
 from surefoot.report.assessment.screening import screening_result
 from surefoot.report.assessment.shifts import is_broken, promise_breaks_at
@@ -123,10 +124,17 @@ def _cost(findings: Findings, guard: GuardInfo, thresholds: ThresholdOptions) ->
     if not thresholds.whole_images and (referred := _never_answered(findings, answered)):
         said.append(f"It refers all of {quoted(referred)}.")
     base = guard.method.partition("+")[0]
-    passes = max((method.passes for method in findings.methods if method.name.partition("+")[0] == base), default=1)
+    alike = (method for method in findings.methods if method.name.partition("+")[0] == base)
+    passes = max((method.passes - _has_second_opinion(method.name) for method in alike), default=1)
     if passes > 1:
         said.append(f"It runs a network {passes} times for each image.")
+    if _has_second_opinion(guard.method):
+        said.append("It also runs a general encoder on each image, for its second opinion.")
     return sentences(*said)
+
+
+def _has_second_opinion(method: str) -> bool:
+    return method.endswith(f"+{SecondOpinion.name}")
 
 
 def _never_answered(findings: Findings, share: float) -> list[str]:
@@ -208,6 +216,8 @@ def inside_the_guard(findings: Findings, guard: GuardInfo) -> Point:
         steps.append(
             f"calibrates the chance of “{result.name}” for your {'costs' if result.terms.costs else 'prevalence'}"
         )
+    if end.score == SecondOpinion.name != start.score:
+        steps.append("asks a general encoder for a second opinion")
     if end.score == Gate.name != start.score and guard.unfamiliar:
         steps.append("refers inputs that look unfamiliar")
     text = f"It {listed(steps)}." if len(steps) > 1 else f"It is {plain_name(start.name)}, with a threshold."

@@ -12,6 +12,7 @@ from surefoot.report.words.fitness import fault_clause, fitness_point, quality_c
 from surefoot.report.words.guard import inside_the_guard
 from surefoot.report.words.recommendation import advice_points, disagreement, passed_over
 from surefoot.report.words.robustness import best_for_unknowns, best_under_shift, breakage_point
+from surefoot.report.words.second_opinion import with_better_encoder, with_suggestion
 from surefoot.report.words.slices import labels_point, slices_point
 from surefoot.report.words.thresholds import ThresholdTable, threshold_table
 from surefoot.report.words.wording import Point, capital, counted, sentences, subject
@@ -69,9 +70,9 @@ def verdict(findings: Findings, folder: Path | None = None) -> Verdict:
         _few_groups(findings),
     )
     answers = (
-        fitness_point(findings, fitness),
+        with_better_encoder(findings, fitness_point(findings, fitness)),
         calibration_point(findings, assessment.calibration, fitness),
-        breakage_point(findings),
+        with_suggestion(findings, breakage_point(findings)),
         *filter(None, (slices_point(findings), labels_point(findings))),
     )
     alternatives = (

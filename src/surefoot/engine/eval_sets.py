@@ -17,6 +17,7 @@ from surefoot.engine.context import RunContext
 from surefoot.engine.evaluate import EvalSet, evaluate, evaluate_all
 from surefoot.engine.findings import CLEAN, Condition
 from surefoot.engine.method import Method
+from surefoot.engine.slice_recording import Slices
 from surefoot.engine.splits import Splits
 from surefoot.guard.info import GUARD
 
@@ -88,7 +89,8 @@ class EvalSets:
     @cached_property
     def by_condition(self) -> dict[Condition, EvalSet]:
         cross_fitted = self.cross_fitted
-        eval_sets = {CLEAN: EvalSet("Clean test images", self.test, "detailed", cross_fitted)}
+        slices = Slices.of(self.splits.slicings, self.test)
+        eval_sets = {CLEAN: EvalSet("Clean test images", self.test, "detailed", cross_fitted, slices=slices)}
         for name, images in self.splits.ood.items():
             eval_sets[Condition(name)] = self._other_set(f"Out of distribution: {name}", images, "unlabelled")
         for name, images in self.splits.shifted.items():
@@ -122,6 +124,7 @@ class EvalSets:
             eval_set = eval_sets.pop(CLEAN)
             clean = dict(judged) if eval_set is self.for_advice else evaluate(self.context, eval_set, methods)
             eval_set = replace(eval_set, title=f"{eval_set.title}, through the guard", loader=self.guard_test)
+            eval_set = replace(eval_set, slices=Slices.of(self.splits.slicings, self.guard_test))
             clean |= evaluate(self.context, eval_set, {GUARD: guard})
             evaluations = {(name, CLEAN): evaluation for name, evaluation in clean.items()}
         found = evaluate_all(self.context, eval_sets.values(), {**methods, GUARD: guard})

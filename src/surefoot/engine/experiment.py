@@ -17,6 +17,7 @@ from surefoot.engine.held_out import HeldOut
 from surefoot.engine.method import Method
 from surefoot.engine.plan import check_embedding, check_may_skip, select_methods
 from surefoot.engine.progress import Plan
+from surefoot.engine.slice_analysis import with_slices
 from surefoot.methods import MethodSpec
 
 
@@ -32,7 +33,8 @@ def _compare(eval_sets: EvalSets, builder: MethodBuilder) -> tuple[Findings, Fit
     builder.prepare(specs)
     training = None if train is None else context.loader(train, eval_sets.preprocess)
     fitter = Fitter(HeldOut(context, eval_sets.held_out, training), [shift.family for shift in eval_sets.shifts])
-    methods, judged, unfit = _fit_and_judge(eval_sets, fitter, [builder.build(spec) for spec in specs])
+    built = [replace(builder.build(spec), is_baseline=spec is specs[0]) for spec in specs]
+    methods, judged, unfit = _fit_and_judge(eval_sets, fitter, built)
     advice = advise(
         [method.info for method in methods.values()],
         judged,
@@ -43,7 +45,7 @@ def _compare(eval_sets: EvalSets, builder: MethodBuilder) -> tuple[Findings, Fit
     guard = fit_guard(eval_sets, guard_method(eval_sets, fitter, builder, methods, advice.any_cost))
     del fitter  # its samples are the largest things held
     findings = assemble(eval_sets, methods, eval_sets.evaluate(methods, guard.method, judged), advice, skipped | unfit)
-    return replace(findings, guard=guard.info), guard
+    return replace(with_slices(findings, eval_sets), guard=guard.info), guard
 
 
 def _fit_and_judge(

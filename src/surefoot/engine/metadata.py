@@ -58,8 +58,7 @@ def make_slicings(test: ImageSet, by: Sequence[str]) -> tuple[list[Slicing], lis
     ]
     if ignored := [name for name in test.metadata.unused if all(name != each.column for each in slicings)]:
         columns, were = ("column", "was") if len(ignored) == 1 else ("columns", "were")
-        note = f"The {columns} {some(ignored, 8)} {were} ignored. --by COLUMN gives the figures for each value."
-        notes.append(RoutineNote(note) if by else note)
+        notes.append(f"The {columns} {some(ignored, 8)} {were} ignored. --by COLUMN gives the figures for each value.")
     return slicings, notes
 
 

@@ -29,6 +29,7 @@ from surefoot.engine.findings import Findings
 from surefoot.engine.fit_guard import check_guard_settings
 from surefoot.engine.jobs import Runner
 from surefoot.engine.metadata import with_metadata
+from surefoot.engine.near_copies import leave_out_near_copies
 from surefoot.engine.plan import select_methods
 from surefoot.engine.probe import with_fitted_probe
 from surefoot.engine.progress import Progress
@@ -68,6 +69,7 @@ def _run_model(
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(splits.test.name).name}"})
     task, settings = with_screening(task, settings, splits)
     context = _run_context(task, settings, folder, progress, runner)
+    tables, galleries = leave_out_near_copies(context, splits)
     splits.report_copies()
     if settings.shifts is None and model.is_costly(context.loader(splits.test, model.preprocess).shape):
         shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]
@@ -79,6 +81,7 @@ def _run_model(
         model = _with_probe(eval_sets, model)
     supply = RunResources(context, model, splits, eval_sets.held_out, from_scratch)
     findings, fitted = run_experiment(eval_sets, ModelBuilder(supply))
+    findings = replace(findings, tables=(*findings.tables, *tables), galleries=(*findings.galleries, *galleries))
     pixels = eval_sets.test.first().images
     assert pixels is not None
     seen = picture(pixels[0], f"{model.preprocess.describe().capitalize()}: {model.preprocess_origin}.")

@@ -20,7 +20,7 @@ from surefoot.engine.findings import CLEAN, Findings, LabelNoise, Slice
 from surefoot.engine.slice_recording import TRANSIENT, recorded_by_image, searched_images
 from surefoot.metrics.disparity import Array, Rates, critical_score
 from surefoot.metrics.intervals import proportion, resample
-from surefoot.metrics.weak_slices import FEWEST_IMAGES, Candidate, candidates, weak_slices
+from surefoot.metrics.weak_slices import FEWEST_IMAGES, MOST_OF_A_SLICE, Candidate, candidates, likeness, weak_slices
 from surefoot.tasks.pictures import picture
 
 _RISK_OF_WORSE, _RISK_OF_OVERCONFIDENT = (
@@ -125,7 +125,10 @@ def _found_slices(totals: _Totals, classes: Sequence[str], has_one_label: bool) 
     for number, candidate in enumerate(found, 1):
         inside = searched.copy()
         inside[searched] = candidate.inside
-        name = candidate.name or f"cluster {number}{_mostly(loader, inside, classes) if has_one_label else ''}"
+        if not (name := candidate.name):
+            extreme = likeness(candidate, tried)
+            mostly = f"among the {extreme}" if extreme else has_one_label and _main_classes(loader, inside, classes)
+            name = f"cluster {number}, mostly {mostly}" if mostly else f"cluster {number}"
         yield replace(
             totals.described(candidate.by, name, inside, searched & ~first_half),
             state="worse",
@@ -134,14 +137,14 @@ def _found_slices(totals: _Totals, classes: Sequence[str], has_one_label: bool) 
         )
 
 
-def _mostly(loader: Loader, inside: Array, classes: Sequence[str]) -> str:
+def _main_classes(loader: Loader, inside: Array, classes: Sequence[str]) -> str:
     """Name the one or two classes that make up most of a slice, if there are such."""
     assert isinstance(loader.images.targets, Tensor)
     counts = np.bincount(loader.images.targets.numpy(force=True)[inside])
     order = np.argsort(-counts, kind="stable")
-    needed = 1 + int(np.searchsorted(counts[order].cumsum(), counts.sum() * 2 / 3))
+    needed = 1 + int(np.searchsorted(counts[order].cumsum(), counts.sum() * MOST_OF_A_SLICE))
     names = " and ".join(f"“{classes[label]}”" for label in order[:needed])
-    return f", mostly {names}" if needed <= min(2, len(classes) - 1) else ""
+    return names if needed <= min(2, len(classes) - 1) else ""
 
 
 def _examples(totals: _Totals, candidate: Candidate) -> tuple[Picture, ...]:

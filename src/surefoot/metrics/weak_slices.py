@@ -23,6 +23,7 @@ PROPERTIES = {
     "size": ("smallest", "largest"),
 }
 FEWEST_IMAGES = 100
+MOST_OF_A_SLICE = 2 / 3
 
 _RISK, _RISK_IN_A_HALF = 0.05, 0.1
 _SHARES = (0.05, 0.1, 0.25)
@@ -131,6 +132,12 @@ def _k_means(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
         nearest = torch.from_numpy((points @ centres.T).numpy().argmax(1))
         centres = functional.normalize((centres * 1e-3).index_add_(0, nearest, points))
     return centres
+
+
+def likeness(cluster: Candidate, tried: list[Candidate]) -> str:
+    """Name the smallest extreme, such as "darkest 10%", that holds most of a cluster. It is empty if none does."""
+    holding = [each for each in tried if each.name and each.inside[cluster.inside].mean() >= MOST_OF_A_SLICE]
+    return min(holding, key=lambda each: each.inside.sum()).name if holding else ""
 
 
 def weak_slices(errors: Rates, tried: list[Candidate], first_half: Array) -> list[Candidate]:

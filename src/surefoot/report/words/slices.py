@@ -6,10 +6,11 @@ from surefoot.guard.info import GUARD
 from surefoot.metrics.disparity import FEWEST_GROUPS
 from surefoot.report.glossary import SHARE
 from surefoot.report.slices import estimates
-from surefoot.report.words.wording import Point, capital, counted, listed, points, quoted, sentences
+from surefoot.report.words.wording import Point, counted, listed, points, quoted, sentences
 
-_LABEL = "Where does it fail?"
+_LABEL = "Is it worse on some images?"
 _MOST_NAMED = 4
+_NOTABLE_RATIO = 2  # of a cluster's error to the rest's; nearly every model has some clusters that are a little harder
 _NOTABLE_NOISE = 0.01  # the verdict speaks of wrong labels if at least this share surely is
 
 
@@ -17,7 +18,7 @@ def slices_point(findings: Findings) -> Point | None:
     """Name the worst of the user's slices, and the clearest of those that were found. Without either, say nothing."""
     standing_out = [(number, each) for number, each in enumerate(findings.slices) if each.stands_out]
     standing_out.sort(key=lambda pair: (pair[1].state != "worse", pair[1].error_elsewhere - pair[1].error[1]))
-    found = _found(findings) if findings.weak_slices else ""
+    found = _found(findings)
     if not standing_out:
         text = sentences(_none_worse(findings) if findings.slices else "", found)
         return Point(_LABEL, text, tone="bad" if found else "plain") if text else None
@@ -91,8 +92,10 @@ def _none_worse(findings: Findings) -> str:
 
 def _found(findings: Findings) -> str:
     """Prefer a slice that a word describes to a cluster, which only pictures do."""
-    first = min(findings.weak_slices, key=lambda each: each.by == "cluster")
-    shown = "it" if len(findings.weak_slices) == 1 else f"all {len(findings.weak_slices)} weak slices"
-    return (
-        f"{capital(f'in {found_title(first)}')}, {found_figures(findings, first)} elsewhere. The report shows {shown}."
-    )
+    named = [each for each in findings.weak_slices if each.by != "cluster"]
+    notable = named or [each for each in findings.weak_slices if each.error[0] >= _NOTABLE_RATIO * each.error_elsewhere]
+    if not notable:
+        return ""
+    first, others = notable[0], len(findings.weak_slices) - 1
+    shown = f"examples, and {counted(others, 'other weak slice')}" if others else "examples"
+    return f"In {found_title(first)}, {found_figures(findings, first)} elsewhere. The report shows {shown}."

@@ -38,6 +38,7 @@ class PerImage(NamedTuple):
     summary: Tensor | None = None  # of its answers, from `ImageQuality.summarise`
     truth: Tensor | None = None  # how right they are, from the same
     novelty: Tensor | None = None  # higher where the image is less like the held-out ones
+    patches: Tensor | None = None  # (N, width, grid rows, grid columns): a general encoder's view of each part of it
 
     def select(self, places: Tensor) -> "PerImage":
         """The rows of the images at these places in the batch, which are given on the CPU."""
@@ -62,8 +63,8 @@ class Predictions:
     downsampled: Tensor | None = None  # (rows, 49): a classifier's input, in grey and at 7×7
     channel_stds: Tensor | None = None  # (rows, layers, channels): of the first network's early layers, without dropout
     embedding: Tensor | None = None  # (rows, width): a frozen general encoder's view of the row's image
-    patches: Tensor | None = None  # (rows, width, grid rows, grid columns): its view of each part of that image
     encoder_label: Tensor | None = None  # the class that a stage gives the image from its embedding alone
+    regions: Tensor | None = None  # (rows, 5): a box's image, and its corners in shares of that image
     per_image: PerImage = field(default_factory=PerImage)
     full_size: bool = False  # the maps will be judged as they are, without being interpolated first
     decision: Decision | None = None  # from a guard's last stage
@@ -130,6 +131,7 @@ class LabelledPredictions(Predictions):
     # For an estimator that also needs the "embedding": those of some training images, if the held-out ones are few.
     training_embeddings: FeatureSet | None = None
     unknowns: "LabelledPredictions | None" = None  # rows of classes that the model never learned, labelled -1
+    patch_rows: "LabelledPredictions | None" = None  # for masks and boxes: a row with an `embedding` for each patch
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -153,7 +155,10 @@ class LabelledPredictions(Predictions):
     def without(self, fold: int) -> Self:
         """The rows of the other folds."""
         rows = self.select(self.blocks % FOLDS != fold)
-        return rows if self.unknowns is None else replace(rows, unknowns=self.unknowns.without(fold))
+        unknowns, patch_rows = (
+            None if each is None else each.without(fold) for each in (self.unknowns, self.patch_rows)
+        )
+        return replace(rows, unknowns=unknowns, patch_rows=patch_rows)
 
     @property
     def blocks_by_class(self) -> Tensor:

@@ -181,7 +181,18 @@ class Task(ABC):
             embedded: A vector for each of the batch's images, and their patch tokens if the task `embeds_patches`.
             batch: The images.
         """
-        return replace(output, embedding=embedded.vector, patches=embedded.patches)
+        if self.embeds_patches:
+            return replace(output, per_image=output.per_image._replace(patches=embedded.patches))
+        return replace(output, embedding=embedded.vector)
+
+    def known_patches(self, batch: Batch, grid: Sequence[int]) -> Tensor:
+        """Mark the patches that show only what the model was taught, as (N, *grid) booleans on the CPU.
+
+        Args:
+            batch: Labelled held-out images.
+            grid: The rows and columns of patches that cover each image.
+        """
+        return torch.ones(len(batch), *grid, dtype=torch.bool)
 
     def adapted(self, estimator: Estimator) -> Estimator:
         """Return what this task fits in place of a calibrator or score, or raise Inapplicable. By default, itself."""

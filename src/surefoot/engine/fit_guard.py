@@ -27,7 +27,6 @@ from surefoot.engine.screening import calibrated_for_screening
 from surefoot.guard.answer_table import AnswerCollector, AnswerTable
 from surefoot.guard.certify import Certifier, ConditionTables
 from surefoot.guard.evaluator import GuardEvaluator
-from surefoot.guard.image_table import ImageTable
 from surefoot.guard.info import GuardInfo, ImageRule, Promise, PromiseCondition
 from surefoot.guard.screening_evaluator import ScreeningEvaluator
 from surefoot.guard.stages import stages_entry, stages_from
@@ -73,7 +72,7 @@ def fit_guard(eval_sets: EvalSets, method: Method) -> FittedGuard:
     deciders = CrossFitted.of(stage for stage in stages if isinstance(stage, Decider))
     left_out = reserved.seeds if reserved and eval_sets.cross_fitted else torch.zeros(0, dtype=torch.int64)
     info = _describe(eval_sets, method.spec, deciders.full, _promises(entry.info[1]))
-    margin = _novelty_margin(method, info.unfamiliar) if eval_sets.cross_fitted else 0
+    margin = _novelty_margin(method, info) if eval_sets.cross_fitted else 0
     evaluator = ScreeningEvaluator if context.task.profile.screening else GuardEvaluator
     evaluators = deciders.map(lambda each: evaluator(context.task, each, tuple(constraints), left_out, margin))
     pipeline = replace(method.pipelines.full, stages=(*method.pipelines.full.stages, deciders.full))
@@ -178,7 +177,7 @@ def _certify(eval_sets: EvalSets, method: Method, constraints: Constraints) -> E
         divisors = method.pipelines.map(lambda each: math.prod(stage.divisor for stage in each.stages))
         blanks = CrossFitted.of(each.at(temperature=divisor) for each, divisor in zip(blanks, divisors, strict=True))
     if rest.images:
-        blanks = _judging_images(blanks, rest.images, options.unfamiliar)
+        blanks = _judging_images(blanks, rest, options.unfamiliar)
     levels = {name: level for name, (level, _) in constraints.items()}
     conditions = [_under(context, each, method, blank, rest, reserved[None]) for each in condition_sets(eval_sets)]
     certifier = Certifier(options, levels, blanks.full, reserved.get(None), next(iter(uncalibrated), None), conditions)
@@ -227,10 +226,16 @@ def _accepting_all(eval_sets: EvalSets, constraints: Constraints) -> Decider:
     return decider if on_unknowns or (named and MethodSpec.parse(named).score) else decider.at(by_confidence=1)
 
 
-def _judging_images(blanks: CrossFitted[Decider], images: ImageTable, share: float) -> CrossFitted[Decider]:
-    """The deciders with a calibrated expected quality, and a novelty that this share of familiar images exceeds."""
-    limit = images.novelty_limit(share)
-    return cross_fit(lambda table, fold: table.calibrated(blanks[fold].at(image_novelty=limit)), images)
+def _judging_images(blanks: CrossFitted[Decider], rest: AnswerTable, share: float) -> CrossFitted[Decider]:
+    """The deciders with a calibrated expected quality, and with limits on the novelty of images and of their answers.
+
+    This share of the held-out images exceeds the first limit, and of their pixels or boxes the second.
+    """
+    assert rest.images is not None
+    limits, inputs = {"image_novelty": rest.images.novelty_limit(share)}, rest.answers.inputs
+    if share and rest.images.images.novelty is not None:
+        limits["novelty"] = conformal_threshold(inputs.novelty[inputs.shown], share) + _ROUNDING
+    return cross_fit(lambda table, fold: table.calibrated(blanks[fold].at(**limits)), rest.images)
 
 
 def _answer(
@@ -268,9 +273,10 @@ def _novelty_limits(method: Method, share: float) -> CrossFitted[float]:
     return CrossFitted.same(FAR) if math.isinf(conformal_threshold(distinct, share)) else method.pipelines.map(limit)
 
 
-def _novelty_margin(method: Method, share: float) -> float:
+def _novelty_margin(method: Method, info: GuardInfo) -> float:
     """The 95% margin of the share of new images that exceed the limit, which was set on a sample of novelties.
 
     The folds' copies of the guard have limits of their own, so measuring them does not show this error.
     """
-    return 1.96 * math.sqrt(share * (1 - share) / max(len(method.pipelines.full.familiar_novelty), 1))
+    share, sample = info.unfamiliar, len(method.pipelines.full.familiar_novelty) or info.held_out
+    return 1.96 * math.sqrt(share * (1 - share) / sample)

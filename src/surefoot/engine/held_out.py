@@ -63,6 +63,7 @@ class HeldOut:
         task, only = self.context.task, self._worth_reading(next(iter(missing.values())).full)
         # Members take room, and a calibrator's rows must not depend on whether a score wants them.
         samples: dict[tuple[Samplings, bool], RowSample] = defaultdict(RowSample)
+        patches: dict[Samplings, RowSample] = defaultdict(RowSample)
         with (
             self.context.progress.step("Held-out images, to calibrate on", len(self.loader)) as advance,
             torch.inference_mode(),
@@ -70,6 +71,8 @@ class HeldOut:
             for found in self.context.store.predict(self.loader, advance, keep=True, only=only):
                 for samplings, pipelines in missing.items():
                     output = found.checked(found.uncalibrated(pipelines[found.fold]))
+                    if output.per_image.patches is not None:
+                        patches[samplings].add(_patch_rows(task, output.per_image.patches, found.batch))
                     merged = replace(output, member_logits=None, features=None, channel_stds=None)
                     for with_members in {False, output.member_logits is not None}:
                         sample = samples[samplings, with_members]
@@ -79,7 +82,8 @@ class HeldOut:
         for key, sample in samples.items():
             rows = sample.rows()
             by_class = rows.blocks_by_class[rows.labels] if task.classifies_images else None
-            self._samples[key] = replace(rows, class_blocks=by_class)
+            patch_rows = patches[key[0]].rows() if key[0] in patches else None
+            self._samples[key] = replace(rows, class_blocks=by_class, patch_rows=patch_rows)
 
     def sample(self, pipelines: Pipelines, with_members: bool = False) -> LabelledPredictions:
         """With `with_members`, it has each pass's logits and features where there are any, and may be smaller."""
@@ -189,6 +193,20 @@ class HeldOut:
 
 def _without_embedder(pipeline: Pipeline) -> Pipeline:
     return replace(pipeline, embedder=None)
+
+
+def _patch_rows(task: Task, patches: Tensor, batch: Batch) -> LabelledPredictions:
+    """A row for each patch that shows only what the model was taught. It has an embedding, and no answer."""
+    known = task.known_patches(batch, patches.shape[2:]).flatten(1)
+    images, places = to_device(known.nonzero().T, patches.device)
+    batch = batch.on_device_of(patches)
+    return LabelledPredictions(
+        patches.new_zeros(len(images), 1),
+        embedding=patches.flatten(2)[images, :, places],
+        labels=torch.zeros_like(images),
+        blocks=batch.blocks[images],
+        seeds=reseed(batch.seeds[images] + places, "patches"),
+    )
 
 
 def _last_layer(network: Network, device: torch.device) -> LastLayer:

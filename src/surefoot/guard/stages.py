@@ -11,6 +11,7 @@ from surefoot.calibration.registry import CALIBRATORS
 from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
 from surefoot.core.storage import Entry
+from surefoot.ood.patches import PatchNovelty
 from surefoot.ood.registry import SCORES
 from surefoot.tasks.deciders import DECIDERS
 from surefoot.tasks.registry import TASK_STAGES, WRAPPERS
@@ -19,6 +20,7 @@ from surefoot.tasks.screening_decider import ScreeningDecider
 # The stages that are no suffix of a method, and so are found only in guards.
 _OF_GUARDS: dict[str, type[Estimator]] = {
     **DECIDERS,
+    PatchNovelty.name: PatchNovelty,
     **{kind.name: kind for kind in (PositiveCalibrator, ScreeningDecider, *TASK_STAGES)},
 }
 _RENAMED = {"suspicion": "class_score", "watched": "constrained"}  # guard format 1 used these names for tensors

@@ -8,7 +8,7 @@ recipe, and says on which data its constants were chosen.
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from surefoot.core.storage import grouped, prefixed
 from surefoot.ood.class_centres import Likeness, fit_centres, likeness, whitened
 from surefoot.ood.features import Tensors, unit
 from surefoot.ood.gate import RISE, TYPICAL, Gate, familiar_sample, right_and_familiar, upper_deviation
+from surefoot.ood.patches import PatchNovelty
 from surefoot.ood.score import Inputs, Score
 
 _FEWEST_ROWS = 20
@@ -97,9 +98,11 @@ class SecondOpinion(Score):
     def _parts(self) -> dict[str, dict[str, Tensor]]:
         return grouped(self.tensors)
 
-    def fitted_to(self, held_out: LabelledPredictions) -> Self:
-        if held_out.embedding is None or held_out.top_label is not None:
-            raise Inapplicable("it needs each image's embedding, and the model's output for every class")
+    def fitted_to(self, held_out: LabelledPredictions) -> Score:
+        if held_out.embedding is None:  # the rows are pixels or boxes
+            return PatchNovelty().fitted_to(held_out)
+        if held_out.top_label is not None:
+            raise Inapplicable("it needs the model's output for every class")
         if len(held_out) < _FEWEST_ROWS or len(held_out.blocks.unique()) < 2:
             raise Inapplicable(f"it needs {_FEWEST_ROWS} images, of two groups or more, besides those being judged")
         temperature = held_out.logits.new_tensor(best_temperature(held_out.logits, held_out.labels).temperature)

@@ -17,7 +17,7 @@ from surefoot.core.images import Batch, ImageSet
 from surefoot.core.metric import Metric, Outcomes
 from surefoot.core.odds import pair_of_logits
 from surefoot.core.pipeline import Pipeline, Raw
-from surefoot.core.predictions import AnswerSample, LabelledPredictions, Predictions
+from surefoot.core.predictions import AnswerSample, Embedded, LabelledPredictions, Predictions
 from surefoot.core.seeds import reseed
 from surefoot.core.shift import Warp
 from surefoot.core.task import Evidence, Scope, Task
@@ -25,6 +25,7 @@ from surefoot.metrics.by_image import ByImage
 from surefoot.metrics.calibration import Calibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.ranking import ExactRanking
+from surefoot.ood.second_opinion import SecondOpinion
 from surefoot.tasks.deciders import BoxDecider, Decider
 from surefoot.tasks.detection.boxes import ORDINARY, Found, width_and_height
 from surefoot.tasks.detection.cut_off import CutOff
@@ -64,6 +65,7 @@ class Detection(Task):
     shape: Shape = "box"
     alarm_metric = "false_boxes"
     merges_slowly = True
+    second_opinion, embeds_patches = SecondOpinion.name, True
     default_shifts = ("noise", "blur")  # without outlines, rotated boxes can only be judged generously
 
     @property
@@ -115,9 +117,7 @@ class Detection(Task):
         if self.shape == "box":
             found = [replace(each, shapes=None) if each.shapes else each for each in found]
         if batch.images is not None:
-            shown = torch.tensor(width_and_height(batch.images) * 2)
-            frames = [objects.frame for objects in batch.targets] if batch.targets else [shown] * len(found)
-            found = [each.scaled(frame) for each, frame in zip(found, frames, strict=True)]
+            found = [each.scaled(frame) for each, frame in zip(found, _frames(batch), strict=True)]
         matched = MatchedBoxes.of(found, batch.targets or (), truth, self.options.cap, sides)
         log_odds = matched.scores.logit(1e-7).float()
         wrong_or_right = pair_of_logits(log_odds)
@@ -128,6 +128,15 @@ class Detection(Task):
             extras={"boxes": matched, "raw": matched.scores.float()},
             member_logits=by_class,
         )
+
+    def with_embedding(self, output: Predictions, embedded: Embedded, batch: Batch) -> Predictions:
+        """Add the patches, on the CPU as the boxes are, and say which of them lie under each box."""
+        if (matched := output.extras.get("boxes")) is None:  # the rows of an exported graph
+            images, corners = output.extras["images"], output.extras["corners"]
+        else:
+            images, corners = matched.images, matched.table[:, :4] / torch.stack(_frames(batch))[matched.images]
+        regions = torch.cat([images[:, None].float(), corners.float()], 1)
+        return replace(super().with_embedding(output, to_cpu(embedded), batch), regions=regions)
 
     def calibration_rows(
         self, output: Predictions, batch: Batch, max_seed: Tensor | None = None
@@ -273,3 +282,11 @@ class Detection(Task):
     def warnings(self, evidence: Evidence) -> Sequence[str]:
         about_labels = list(warnings.about_gaps(evidence)) or warnings.about_unlabelled(evidence)
         return [*about_labels, *warnings.about_settings(evidence, self.options)]
+
+
+def _frames(batch: Batch) -> list[Tensor]:
+    """Return what turns each image's corners from shares into pixels: of its annotation, or else as it is shown."""
+    if batch.targets:
+        return [objects.frame for objects in batch.targets]
+    assert batch.images is not None
+    return [torch.tensor(width_and_height(batch.images) * 2)] * len(batch)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot.conformal.quantiles import NEVER
 from surefoot.core.columns import join, join_on_host
 from surefoot.core.devices import to_cpu
 from surefoot.core.errors import InputError
@@ -86,6 +87,8 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
         """Answer for a batch. A flat image whose logits would take too much memory is answered a tile at a time."""
         size = () if batch.images is None else tuple(batch.images.shape[2:])
         is_large = len(size) == 2 and math.prod(size) * len(self.task.classes) > _MOST_LOGITS
+        # The encoder saw the calibration images whole, so every tile would look unfamiliar.
+        is_large = is_large and bool(decider.tensors["novelty"] > NEVER)
         if is_large and all(origin.size == size for origin in origins):
             wanted = Presentation(**wrapper_arguments["presentation"])
             if (tile := wanted.tile_for(size)) and not wanted.standardise:  # that would need the whole image

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from surefoot.core.columns import join
 from surefoot.core.devices import to_device
@@ -24,6 +25,7 @@ from surefoot.metrics.calibration import ClasswiseCalibration
 from surefoot.metrics.categorical import categorical_outcomes
 from surefoot.metrics.means import Means
 from surefoot.metrics.ranking import HistogramRanking
+from surefoot.ood.second_opinion import SecondOpinion
 from surefoot.predictors.mixture import mix
 from surefoot.tasks.categorical import Categorical
 from surefoot.tasks.deciders import Decider, PixelDecider
@@ -38,6 +40,7 @@ from surefoot.tasks.segmentation.report.maps import write_maps
 from surefoot.tasks.segmentation.report.tables import case_table, class_table
 
 _BATCH_VALUES = 1 << 22
+_MOST_VOID = 0.01  # the share of a patch that may be void
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Segmentation(Categorical):
     dice_loss: float = 0.0
     maps: str = field(default="", compare=False)  # not part of the cache keys
     small_outputs = False
+    second_opinion, embeds_patches = SecondOpinion.name, True
 
     @property
     def profile(self) -> Profile:
@@ -104,6 +108,11 @@ class Segmentation(Categorical):
         return replace(
             output, extras=extras, full_size=all(each.shape == output.logits.shape[2:] for each in batch.targets)
         )
+
+    def known_patches(self, batch: Batch, grid: Sequence[int]) -> Tensor:
+        """Leave out the patches with void pixels, since those may show the very things that the model does not know."""
+        void = ((mask == VOID).float()[None] for mask in batch.targets)
+        return torch.cat([functional.adaptive_avg_pool2d(each, (grid[0], grid[1])) for each in void]) <= _MOST_VOID
 
     def calibration_rows(
         self, output: Predictions, batch: Batch, max_seed: Tensor | None = None

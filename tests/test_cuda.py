@@ -83,6 +83,13 @@ def test_classification(gpu, tmp_path, waited):
     assert waited == {}
 
 
+def test_screening_with_a_linear_probe(gpu, tmp_path, waited):
+    photos, train = write_folders(tmp_path / "photos", 22), write_folders(tmp_path / "train", 6, 1)
+    terms = {"positive": 1, "prevalence": 0.05, "costs": "miss=20,alarm=1,refer=0.3", "max_miss": {1: 0.4}}
+    assert_same_figures(gpu, colour_net(), photos, train=train, probe=True, methods="vanilla", **terms)
+    assert waited == {}
+
+
 def test_shift_aware_calibration_under_a_promise(gpu, tmp_path, waited):
     options = {
         "methods": "shift-aware",

@@ -79,7 +79,7 @@ def _note_on_mixes(validation: Tensor, test: Tensor, name: str) -> list[str]:
     """Say so if the guard is calibrated for another prevalence than the one at which it is measured."""
     counts = torch.stack([validation, test]) + 0.5
     log_odds_ratio, standard_error = counts.log().diff(dim=1).diff(dim=0).abs(), counts.reciprocal().sum().sqrt()
-    if log_odds_ratio < max(3 * standard_error, math.log(NOTABLE_ODDS)):
+    if float(log_odds_ratio) < max(3 * float(standard_error), math.log(NOTABLE_ODDS)):
         return []
     own, other = (float(each[1] / each.sum()) for each in (validation, test))
     return [

@@ -90,4 +90,5 @@ class ScreeningOptions(Options):
     @property
     def stated_costs(self) -> Costs | None:
         """The costs, with that of a referral filled in."""
-        return self.costs and Costs(self.costs.miss, self.costs.alarm, self.costs.refer or self.costs.alarm)
+        costs = self.costs
+        return None if costs is None else Costs(costs.miss, costs.alarm, costs.refer or costs.alarm)

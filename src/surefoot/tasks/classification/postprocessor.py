@@ -59,7 +59,8 @@ class Labels(Answers):
         if self.probs is None:
             yield from super().rows()
             return
-        shown = [*range(len(self.classes))] if len(self.classes) <= _MOST_COLUMNS else [*{self.positive} - {None}]
+        are_few = len(self.classes) <= _MOST_COLUMNS
+        shown = [number for number in range(len(self.classes)) if are_few or number == self.positive]
         names = [PROBABILITY_PREFIX + self.classes[number] for number in shown]
         for position, (row, probs) in enumerate(zip(super().rows(), self.probs[:, shown].tolist(), strict=True)):
             yield row | (dict.fromkeys(names) if position in self.errors else dict(zip(names, probs, strict=True)))

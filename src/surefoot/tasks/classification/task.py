@@ -48,8 +48,8 @@ class Classification(Categorical):
 
     @property
     def profile(self) -> Profile:
-        headline = ("accuracy", "nll", "ece", "auroc")
-        swept = ("accuracy", "confidence", "ece", "nll", "brier", "auroc")
+        headline: tuple[str, ...] = ("accuracy", "nll", "ece", "auroc")
+        swept: tuple[str, ...] = ("accuracy", "confidence", "ece", "nll", "brier", "auroc")
         if self.screening:
             headline, swept = (*headline, "class_auroc"), (*swept, "class_auroc", "sensitivity", "specificity")
         chance = 1 / len(self.classes)

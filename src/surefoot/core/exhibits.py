@@ -37,6 +37,7 @@ class Profile:
     background: int | None = None  # an easy class, which flatters every figure that is over all units
     pitfalls: tuple[str, ...] = ()  # further ways in which a good model comes to look as if it guessed
     screening: Screening | None = None  # the positive class, if there is one
+    truths: str = ""  # what the members of all classes together are called, if not what those of one class are
 
 
 @dataclass(frozen=True)

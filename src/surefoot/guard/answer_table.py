@@ -70,7 +70,7 @@ class AnswerTable:
         if self.images and decider.by_image:
             return self.images.scored_answers(decider)
         shown = self.answers.select(self.answers.inputs.shown)
-        inputs, single = shown.inputs, self._is_one_row_a_group(decider)
+        inputs, single = shown.inputs, self._is_one_row_a_group(decider.dense)
         columns = inputs.score, inputs.label != shown.truth, 1 - inputs.confidence, shown.stands_for
         kept, positions = decider.accepts(inputs).numpy(), shown.positions.numpy()
         return ScoredAnswers.of(
@@ -86,15 +86,16 @@ class AnswerTable:
 
     def positives(self, decider: Decider, constraint: int) -> Positives:
         """The true instances of one constraint's classes, for setting the threshold that finds them."""
-        table, single = self.select(self.constraint == constraint), self._is_one_row_a_group(decider)
+        table = self.select(self.constraint == constraint)
+        single = self._is_one_row_a_group(decider.has_many_positives(constraint))
         scores = decider.positive_scores(table.inputs)[:, constraint].double().numpy()
         _, image, rows = np.unique(table.positions.numpy(), return_inverse=True, return_counts=True)
         pooled = None if self.loader.groups == len(self.loader) else 1 / rows[image]
         return Positives(scores, *group_weights(table.positions.numpy(), self.groups.numpy(), single), single, pooled)
 
-    def _is_one_row_a_group(self, decider: Decider) -> bool:
-        """Whether each group is one answer, apart from any copies of it."""
-        return not decider.dense and not has_stated_groups(self.loader.images)
+    def _is_one_row_a_group(self, has_many: bool) -> bool:
+        """Whether each group is one row, apart from any copies of it. `has_many` says that an image can have many."""
+        return not has_many and not has_stated_groups(self.loader.images)
 
 
 @dataclass

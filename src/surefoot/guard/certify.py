@@ -70,7 +70,7 @@ class Certifier:
         if not self.options.max_error:
             return decider, tuple(promises)
         limit, promise = self._errors(rest, decider, self.options.max_error, risk)
-        return decider.at(score=limit), (promise, *promises)
+        return decider.at(score=limit), (replace(promise, wording=decider.wording()), *promises)
 
     def copy_for_fold(
         self, deployed: Decider, fold: int, blank: Decider, rest: AnswerTable, reserved: AnswerTable | None
@@ -169,7 +169,8 @@ class Certifier:
     def _misses(self, rest: AnswerTable, decider: Decider, constraint: int, name: str) -> tuple[float, int, Promise]:
         """The threshold, the number of thresholds that the error's test must allow for, and the promise."""
         level, seen = self.levels[name], rest.positives(decider, constraint)
-        fewest: float = fewest_groups(level) if decider.dense else fewest_flawless(level, seen.single)
+        many = decider.has_many_positives(constraint)
+        fewest: float = fewest_groups(level) if many else fewest_flawless(level, seen.single)
         if not decider.can_find_all:
             fewest = groups_to_clear_floor(level, seen.lost)
         limit, bound, choices, tested = seen.aim(level), None, 1, None
@@ -178,14 +179,14 @@ class Certifier:
         if self.uncalibrated:
             # What is referred for being unsure or unfamiliar is not counted on. It can only lower the misses.
             tested = self.uncalibrated.positives(decider.at(confidence=0, novelty=FAR), constraint)
-            limit, bound = _test_misses(decider, tested, None, level, tested.aim(level if decider.dense else 0))
+            limit, bound = _test_misses(decider, constraint, tested, None, level, tested.aim(level if many else 0))
         elif self.reserved:
             tested = replace(self.reserved.positives(decider, constraint), largest_elsewhere=seen.largest)
             foreseen = seen.worth * len(self.reserved.loader) / len(rest.loader)
             if self.options.max_error and not decider.dense and foreseen < fewest / 2:
                 bound = max(level, tested.bound(limit))  # it is out of reach, so it should cost the error nothing
             else:
-                usual, bound = _test_misses(decider, tested, seen, level, limit)
+                usual, bound = _test_misses(decider, constraint, tested, seen, level, limit)
                 found = [self._misses_on(each, decider, constraint, level, usual) for each in on]
                 limit, conditions = min([usual, *(own for own, _ in found)]), [each for _, each in found]
                 if self.options.max_error and decider.refers_suspects and not decider.by_image:
@@ -197,7 +198,14 @@ class Certifier:
             # Half as many again as the fewest, since the number that a sample holds varies.
             needed = self._images_needed(1.5 * max(fewest, worth), an_image, rest)
         promise = Promise(
-            name, level, _unless_vacuous(bound), decider.dense, groups, needed, conditions=tuple(conditions)
+            name,
+            level,
+            _unless_vacuous(bound),
+            many,
+            groups,
+            needed,
+            conditions=tuple(conditions),
+            wording=decider.wording(name, constraint),
         )
         return limit, choices, promise
 
@@ -207,7 +215,7 @@ class Certifier:
         """The threshold that keeps the level under one more condition, or the `usual` one if none does."""
         seen, tested = (each.positives(decider, constraint) for each in (tables.rest, tables.reserved))
         tested = replace(tested, largest_elsewhere=seen.largest)
-        limit, bound = _test_misses(decider, tested, seen, level, usual)
+        limit, bound = _test_misses(decider, constraint, tested, seen, level, usual)
         if bound != level:
             return usual, replace(tables.condition, within_reach=tested.lost < level)
         limit = min(limit, usual)
@@ -233,10 +241,10 @@ class Certifier:
 
 
 def _test_misses(
-    decider: Decider, tested: Positives, others: Positives | None, level: float, aimed: float
+    decider: Decider, constraint: int, tested: Positives, others: Positives | None, level: float, aimed: float
 ) -> Certified:
     """Bound the misses. `others` are further held-out instances, which help to bound those that nothing finds."""
-    if not decider.dense:
+    if not decider.has_many_positives(constraint):
         return bound_misses(tested, level, aimed)
     floor = 0 if decider.can_find_all else (others.joined(tested) if others else tested).bound(-NEVER)
     return control_misses(tested, level, aimed, floor)

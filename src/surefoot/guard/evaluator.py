@@ -51,6 +51,10 @@ class GuardEvaluator:
         if quality := self.task.image_quality:
             for name, (parts, wholes) in image_ratios(quality, decider, output.per_image).items():
                 shares[name] = parts * included, wholes * included, batch.blocks
+        of_images = self.task.image_outcomes(output, batch, decider)
+        shares |= {
+            name: (1.0 * (event & included), 1.0 * included, batch.blocks) for name, event in of_images.events.items()
+        }
         means, by_class = {}, {}
         if decider.dense:
             means["answers_per_image"] = (
@@ -91,9 +95,16 @@ class GuardEvaluator:
                 held = hits * (sample.output.extras["needed_margin"] <= decision.margin)
                 shares["margin_coverage"] = held, hits, blocks
                 by_class |= {"held": (filed_under, held), "with_margin": (filed_under, hits)}
+            if of_images.members is not None and of_images.missed is not None:
+                missed, members = (1.0 * each * included[:, None] for each in (of_images.missed, of_images.members))
+                shares["missed"] = missed.sum(1), members.sum(1), batch.blocks
+                classes = torch.arange(members.shape[1], device=members.device)
+                by_class |= {"missed": (classes, missed.sum(0)), "members": (classes, members.sum(0))}
             for constraint, name in enumerate(self.constraints):
                 shares[f"missed:{name}"] = self._missed(decider, constraint, output, batch, included)
-                means |= self._false_alarms(decider, constraint, sample, inputs, batch, included)
+                negatives = self.task.sample_negatives(output, batch, decider.tensors["constrained"][constraint])
+                others = (sample, inputs) if negatives is None else (negatives, decider.read(negatives.output))
+                means |= self._false_alarms(decider, constraint, *others, batch, included)
         moved = [name for name in shares if name.partition(":")[0] in ("answered", "unfamiliar")]
         margins = dict.fromkeys(moved if self.novelty_margin else (), self.novelty_margin)
         extras = {"shares": shares, "means": means, "by_class": by_class, "margins": margins}
@@ -131,6 +142,6 @@ class GuardEvaluator:
             <= decider.tensors["class_score"][constraint]
         )
         weights = positives.weights * included[positives.images]
-        if decider.dense:  # the promise is about the share that is missed in an image, so each image counts equally
+        if self.decider.has_many_positives(constraint):  # the promise is about the mean image, so each counts equally
             weights = weights * DRAWN / positives.by_image(weights > 0, len(batch)).clamp(min=1e-9)[positives.images]
         return weights * missed, weights, batch.blocks[positives.images]

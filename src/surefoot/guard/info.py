@@ -42,6 +42,7 @@ class Promise:
     needed: int | None  # held-out images in all for the level asked; None where more would not seem to help
     wrong_images: str = ""  # for an error among whole images, what the wrong ones do, as in `ImageRule.wrong`
     conditions: tuple[PromiseCondition, ...] = ()  # under which it was also asked for
+    wording: str = ""  # what follows the share in its sentence, where the task has words of its own
 
     @property
     def kept(self) -> bool:
@@ -89,6 +90,8 @@ class Promise:
     def at_most(self, level: float) -> str:
         """A bound in words. It is rounded up, so that the words never promise more than the number."""
         share = f"at most {level * 100:g}%" if level == self.asked else f"at most {math.ceil(level * 1000) / 10:g}%"
+        if self.wording:
+            return f"{share} {self.wording}"
         if self.wrong_images:
             return f"{share} of accepted images {self.wrong_images}"
         if not self.subject:

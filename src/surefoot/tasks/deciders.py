@@ -63,6 +63,14 @@ class Decider(Estimator):
         """Whether a promise on the error is about whole images."""
         return "by_image" in self.tensors
 
+    def has_many_positives(self, constraint: int) -> bool:
+        """Whether an image can hold many instances of a constraint's classes, so that their mean share is bounded."""
+        return self.dense
+
+    def wording(self, subject: str = "", constraint: int = 0) -> str:
+        """The words after "at most 5%" in the promise on the error, or on a constraint. Empty for the usual ones."""
+        return ""
+
     def accepting_all(self, constrained: Tensor) -> Self:
         decider = self.with_tensors({"constrained": constrained})
         return decider.at(score=-FAR, confidence=0, novelty=FAR, class_score=[NEVER] * len(constrained))

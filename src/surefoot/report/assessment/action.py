@@ -1,13 +1,13 @@
 """Chooses the one thing that the user should do next."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.guard.info import GUARD, GuardInfo, Promise
 from surefoot.report.assessment.calibration import harmful_remedy, is_blind_to_mistakes
-from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest, class_results
+from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest, class_results, guard_results
 from surefoot.report.assessment.commands import Change
 from surefoot.report.assessment.fitness import Fitness
 from surefoot.report.assessment.screening import with_costs
@@ -56,6 +56,8 @@ def choose_action(
     if costed := with_costs(findings):  # the user has weighed the misses of that class
         limited.setdefault(costed.name, costed.guard_saves)
     unfound = tuple(result for result in fitness.never_found if not limited.get(result.name))
+    if findings.profile.selective:
+        unfound = _still_missed(findings, unfound)
     if len(fitness.classes) > FEW_CLASSES and len(unfound) < len(fitness.classes) / 10:
         unfound = ()  # the model is still of use for nearly all of its many classes
     if unfound and not limited and all(result.average_precision >= _WORTH_HAVING for result in unfound):
@@ -89,6 +91,13 @@ def choose_action(
             else Action("improve_model")
         )
     return Action("use_guard")
+
+
+def _still_missed(findings: Findings, unfound: tuple[ClassResult, ...]) -> tuple[ClassResult, ...]:
+    """Give these classes the guard's recall, and drop those that only needed the lower threshold which it has."""
+    recalls = {result.name: result.recall for result in guard_results(findings)}
+    guarded = (replace(result, recall=recalls.get(result.name, result.recall)) for result in unfound)
+    return tuple(each for each in guarded if each.missed >= _MANY_MISSED or not each.average_precision >= _WORTH_HAVING)
 
 
 def limit_on_misses(findings: Findings, result: ClassResult) -> Change:

@@ -66,7 +66,7 @@ def class_results(findings: Findings) -> list[ClassResult]:
             row["recall"] = row["boxes"] * (row["precision"] or 0) / support
         trials = min(support, blocks.get(name, findings.groups))
         iou = _estimate(row, "iou") if "iou" in row else None
-        ap_column = f"{findings.profile.quality}50"  # map50 or mask_map50, for a detector
+        ap_column = "ap" if "ap" in row else f"{findings.profile.quality}50"  # map50 or mask_map50, for a detector
         precision, average_precision = (_estimate(row, column).value for column in ("precision", ap_column))
         results.append(ClassResult(name, support, trials, _estimate(row, "recall"), precision, iou, average_precision))
     return sorted(results, key=lambda result: (result.recall.value, -result.support))
@@ -79,12 +79,13 @@ def _estimate(row: dict[str, Any], column: str) -> Estimate:
 
 
 def guard_results(findings: Findings) -> list[ClassResult]:
-    """List the same results with the guard in place. A member is missed only if it is accepted under a wrong label."""
+    """List the same results with the guard in place. A member that the guard refers is not missed."""
     results = class_results(findings)
     evaluation = findings.evaluations.get((GUARD, CLEAN))
-    if findings.profile.selective or evaluation is None or "wrong" not in evaluation.details:
+    whole, lost = ("members", "missed") if findings.profile.selective else ("all", "wrong")
+    if evaluation is None or lost not in evaluation.details:
         return results  # The guard cannot refer an object that has no box.
-    sums = zip(evaluation.details["all"].tolist(), evaluation.details["wrong"].tolist(), strict=True)
+    sums = zip(evaluation.details[whole].tolist(), evaluation.details[lost].tolist(), strict=True)
     by_name = dict(zip(findings.classes, sums, strict=True))
     guarded = []
     for result in results:

@@ -52,7 +52,7 @@ def quality_clause(findings: Findings) -> str:
     if dice.defined:
         return f"draws masks that overlap the true ones with a Dice of {dice.value:.2f} out of 1"
     if findings.profile.selective and recall.defined:
-        return f"finds {SHARE.show(recall.value)} of the {member_units(findings)}"
+        return f"finds {SHARE.show(recall.value)} of the {findings.profile.truths or member_units(findings)}"
     return (
         f"is right on {SHARE.show(accuracy.value)} of {findings.profile.units}"
         if accuracy.defined
@@ -94,7 +94,9 @@ def _quality(findings: Findings, fitness: Fitness) -> str:
         )
     if findings.profile.selective and recall.defined:
         right = f", and {SHARE.quote(accuracy)} of its {units} are right" if accuracy.defined else ""
-        said.append(f"It finds {SHARE.quote(recall)} of all {member_units(findings)}{right}.")
+        said.append(
+            f"It finds {SHARE.quote(recall)} of all {findings.profile.truths or member_units(findings)}{right}."
+        )
     elif accuracy.defined:
         said.append(f"It is right on {SHARE.quote(accuracy)} of {units}.")
     if commonest := fitness.commonest:

@@ -91,7 +91,7 @@ class MultiLabelLoader(TaskLoader):
 
     def open_model(self, options: ModelOptions, module: nn.Module | None, data: ImageSet, to_train: bool) -> Model:
         assert data.classes is not None
-        classes = (options.class_names() or tuple(data.classes)) if to_train else None
+        classes = (options.class_names() or real_labels(data.classes)) if to_train else None
         model = open_classifier(
             options,
             module,

@@ -39,6 +39,14 @@ class TagDecider(BoxDecider):
         class_score = torch.stack(scores, 1) if scores else inputs.class_score
         return replace(inputs, shown=output.extras["tagged"], class_score=class_score)
 
+    def has_many_positives(self, constraint: int) -> bool:
+        return bool(self.tensors["constrained"][constraint].sum() > 1)
+
+    def wording(self, subject: str = "", constraint: int = 0) -> str:
+        if not subject:
+            return "of accepted tags are false"
+        return "of an image's labels are missed" if self.has_many_positives(constraint) else f"of “{subject}” is missed"
+
     def positive_scores(self, inputs: DecisionInputs) -> Tensor:
         """Every label of an unfamiliar image is referred, so none of them is missed."""
         return torch.where((inputs.novelty > self.tensors["novelty"])[:, None], FAR, super().positive_scores(inputs))

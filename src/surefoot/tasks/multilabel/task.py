@@ -73,6 +73,7 @@ class MultiLabel(Categorical):
             selective=True,
             telltale="class_auroc",
             brief=("macro_f1",),
+            truths="true labels",
         )
 
     @property

@@ -78,6 +78,11 @@ def _listed_once(images: ImageSet) -> ImageSet:
     return with_label_sets(images, joined).select(list(first.values()))
 
 
+def real_labels(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Leave out any word that stands for having no label, such as "No Finding"."""
+    return tuple(name for name in names if name_key(name) not in _NO_LABEL)
+
+
 def _places(names: tuple[str, ...], classes: tuple[str, ...], source: str) -> tuple[list[int], tuple[str, ...]]:
     """Return the position of each of the data's labels among the model's, or -1; and the best names for the latter."""
     is_listed = isinstance(names, ListedLabels)
@@ -88,9 +93,9 @@ def _places(names: tuple[str, ...], classes: tuple[str, ...], source: str) -> tu
                 "Give a label for each output, or name the labels of both."
             )
         return list(range(len(names))), classes
-    real = [name for name in names if name_key(name) not in _NO_LABEL]
+    real = real_labels(names)
     if classes == numbered(len(classes)) and len(real) == len(classes):
-        return [real.index(name) if name in real else -1 for name in names], tuple(real)
+        return [real.index(name) if name in real else -1 for name in names], real
     return join_classes(names, classes, source)
 
 

@@ -29,7 +29,9 @@ def assemble(
 ) -> Findings:
     context, splits = eval_sets.context, eval_sets.splits
     each = {
-        name: Evidence(name, evaluations[name, CLEAN], splits.test, _Replay(eval_sets, method))
+        name: Evidence(
+            name, evaluations[name, CLEAN], splits.test, _Replay(eval_sets, method), stages=method.pipelines.full.stages
+        )
         for name, method in methods.items()
     }
     baseline, *others = each.values()

@@ -32,7 +32,7 @@ def requested_method(context: RunContext, builder: MethodBuilder) -> MethodSpec 
     if not (name := context.settings.guard.method):
         return None
     spec = MethodSpec.parse(name)
-    if reason := builder.why_unavailable(spec):
+    if reason := builder.why_unavailable(spec) or spec.why_unsuited(context.task):
         raise _unusable(spec, reason)
     return spec
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ from surefoot.shifts.registry import check_strength, custom_shift, find_shift
 from surefoot.tasks.loader import TaskLoader
 from surefoot.tasks.mismatch import check_model_suits_data
 from surefoot.tasks.pictures import picture
-from surefoot.tasks.registry import choose_task_loader
+from surefoot.tasks.registry import open_by_evidence
 
 Run = tuple[Findings, Guard]
 SavedSource = tuple[Sequence[Any], Any]  # each member's outputs, and the truth
@@ -109,8 +110,14 @@ def _open(settings: Settings, module: nn.Module | None) -> tuple[Task, Model, Sp
     if module is None:
         find_source(settings.model.name)  # a wrong name would otherwise show as data of the wrong task
     source = data.train if isinstance(data.test, int | float | None) else data.test
-    task_loader = choose_task_loader(settings.task, lambda each: each.recognises(settings.model, module, source))
-    from_scratch = data.train is not None and settings.training.epochs > 0
+    open_with = partial(_open_with, settings, module, source)
+    return open_by_evidence(settings.task, lambda each: each.recognises(settings.model, module, source), open_with)
+
+
+def _open_with(
+    settings: Settings, module: nn.Module | None, source: Any, task_loader: TaskLoader
+) -> tuple[Task, Model, Splits, bool]:
+    from_scratch = settings.data.train is not None and settings.training.epochs > 0
     splits = _open_splits(task_loader, settings, module, source, from_scratch)
     reference = splits.train if splits.train and from_scratch else splits.test
     if from_scratch and (settings.model.prompts or settings.model.probe):
@@ -172,8 +179,11 @@ def run_saved(
     for table in sorted(settings.model_fields_set & needing_a_model):
         raise InputError(f"The setting '{table}' needs a model and images, which score does not have. Use audit.")
     with declaring_metadata(settings.by):
-        task_loader = choose_task_loader(settings.task, lambda each: each.recognises_saved(test[0][0], test[1]))
-        saved = task_loader.open_saved(*test, labelled=True)
+        task_loader, saved = open_by_evidence(
+            settings.task,
+            lambda each: each.recognises_saved(test[0][0], test[1]),
+            lambda each: (each, each.open_saved(*test, labelled=True)),
+        )
     members, notes = saved.images.outputs, list(saved.notes)
     if len(members) > 1 and not isinstance(members[0], Lazy):
         check_distinct([digest(member) for member in members], saved.images.name)

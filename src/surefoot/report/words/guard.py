@@ -23,7 +23,7 @@ from surefoot.report.glossary import NUMBER, SHARE, metric
 from surefoot.report.words.conditions import condition_costs, measured_at, not_covered, unmet_conditions
 from surefoot.report.words.robustness import at_strength
 from surefoot.report.words.screening import cost_rule, guard_benefit
-from surefoot.report.words.wording import Point, Tone, counted, listed, percent, points, quoted, sentences
+from surefoot.report.words.wording import Point, Tone, counted, listed, percent, points, quoted, sentences, singular
 
 _EXPECTED = 5  # If a class should have this many accepted answers and has none, that is not chance.
 _ALARMS = ("false_alarms", "false_boxes")
@@ -121,6 +121,8 @@ def _cost(findings: Findings, guard: GuardInfo, thresholds: ThresholdOptions) ->
         said = [f"It refers {'none' if answered == 1 else 'next to none'} of the {units} to a person."]
     elif answered == 0:
         said = [f"A person has to check all the {units}."]
+    if (images := of_guard(findings, "images_referred")).defined:
+        said.append(f"In all, {SHARE.show(images.value)} of images have something to check.")
     if not thresholds.whole_images and (referred := _never_answered(findings, answered)):
         said.append(f"It refers all of {quoted(referred)}.")
     base = guard.method.partition("+")[0]
@@ -169,7 +171,9 @@ def misses(findings: Findings, result: ClassResult) -> str:
     """Say how much of one class is missed with the guard in place."""
     members = f"of the “{result.name}” {member_units(findings)}"
     if findings.profile.selective:
-        return f"{result.missed:.0%} {members} get no box, so nobody is asked to check them"
+        return (
+            f"{result.missed:.0%} {members} get no {singular(findings.profile.units)}, so nobody is asked to check them"
+        )
     # A guard that accepts whole images only marks the pixels that it is sure of.
     fate = "marked as sure" if of_guard(findings, "images_answered").defined else "accepted"
     return f"{'all' if result.missed == 1 else SHARE.show(result.missed)} {members} are {fate} under a wrong label"
@@ -245,10 +249,9 @@ def rules(guard: GuardInfo) -> Iterator[str]:
     if reasons:
         yield f"An answer is referred as unsure where {listed(reasons, 'or')}."
     if guard.dense and any(promise.subject for promise in guard.promises):
-        yield (
-            f"To miss less, it marks more {guard.units} than the model would, and refers those. That bound comes from "
-            "conformal risk control, and is on an expectation: one image, or one guard, may miss more."
-        )
+        yield f"To miss less, it marks more {guard.units} than the model would, and refers those."
+    if any(promise.expected for promise in guard.promises):
+        yield "A bound “on average” comes from conformal risk control: one image, or one guard, may miss more."
     if guard.unfamiliar:
         rare = percent(guard.unfamiliar)
         yield f"An input is referred as unfamiliar where it is stranger than all but {rare} of familiar ones."

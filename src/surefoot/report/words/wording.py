@@ -83,6 +83,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
+def singular(plural: str) -> str:
+    return plural.removesuffix("es" if plural.endswith("xes") else "s")
+
+
 def percent(setting: float) -> str:
     """Format a setting or a tick without rounding it, as in 2% or 0.25%."""
     return f"{setting * 100:g}%"

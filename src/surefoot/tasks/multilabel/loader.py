@@ -25,7 +25,14 @@ from surefoot.tasks.loader import Saved, TaskLoader, output_for_blank_image
 from surefoot.tasks.multilabel.options import MultiLabelOptions
 from surefoot.tasks.multilabel.saved import SavedSigmoids, kind_note, softmax_note, with_truth
 from surefoot.tasks.multilabel.task import MultiLabel
-from surefoot.tasks.multilabel.truth import aligned, has_only_objects, judged_outputs, only_labels, open_labelled
+from surefoot.tasks.multilabel.truth import (
+    aligned,
+    has_only_objects,
+    judged_outputs,
+    only_labels,
+    open_labelled,
+    real_labels,
+)
 
 # With fewer images that have several labels, those are more likely to be faults in single-label data.
 _FEWEST_WITH_SEVERAL, _LEAST_SHARE = 2, 0.01

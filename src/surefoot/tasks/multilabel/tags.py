@@ -18,22 +18,21 @@ from surefoot.conformal.quantiles import FAR
 from surefoot.core.estimator import Estimator
 from surefoot.core.odds import log_odds_of_pair, pair_of_logits
 from surefoot.core.predictions import AnswerSample, Predictions
-from surefoot.tasks.deciders import BoxDecider, DecisionInputs, TopLabelDecider
-from surefoot.tasks.postprocessor import decide
+from surefoot.tasks.deciders import DecisionInputs, TopLabelDecider
 
 
-class TagDecider(BoxDecider):
-    """Decides on labels as on boxes. A tag is accepted or referred, and any other label is dropped unless it is raised.
+class TagDecider(TopLabelDecider):
+    """Decides on labels. A tag is accepted or referred, and any other label is dropped unless it is flagged.
 
-    A label is raised, and referred, if the model itself gave it or if it exceeds the threshold of a `--max-miss`.
-    It reads what `every_label` or `marked_labels` gives.
+    A label is flagged, and referred, if the model itself gave it or if it exceeds the threshold of a `--max-miss`.
+    The decider reads what `every_label` or `marked_labels` gives.
     """
 
     name = "decide tags"
-    can_find_all, limits_raw_scores = True, False  # which labels are tags depends on fitted thresholds
+    dense, refers_suspects = True, False
 
     def read(self, output: Predictions) -> DecisionInputs:
-        inputs = TopLabelDecider.read(self, output)
+        inputs = super().read(output)
         score = torch.where(output.extras["kept"], FAR, log_odds_of_pair(output.logits))
         scores = [torch.where(members[inputs.label], score, -FAR) for members in self.tensors["constrained"]]
         class_score = torch.stack(scores, 1) if scores else inputs.class_score
@@ -47,9 +46,13 @@ class TagDecider(BoxDecider):
             return "of accepted tags are false"
         return "of an image's labels are missed" if self.has_many_positives(constraint) else f"of “{subject}” is missed"
 
+    def is_referred_anyway(self, inputs: DecisionInputs) -> Tensor:
+        """Mark the labels that a person sees even if they are no tags: flagged ones, and all of an unfamiliar image."""
+        referred = inputs.novelty > self.tensors["novelty"]
+        return referred | self.flagged(inputs).any(1) if len(self.tensors["constrained"]) else referred
+
     def positive_scores(self, inputs: DecisionInputs) -> Tensor:
-        """Every label of an unfamiliar image is referred, so none of them is missed."""
-        return torch.where((inputs.novelty > self.tensors["novelty"])[:, None], FAR, super().positive_scores(inputs))
+        return torch.where(self.is_referred_anyway(inputs)[:, None], FAR, inputs.class_score)
 
 
 def every_label(output: Predictions) -> Predictions:
@@ -104,9 +107,8 @@ class LabelDecisions(NamedTuple):
 
     @classmethod
     def of(cls, output: Predictions, decider: Estimator) -> "LabelDecisions":
-        labels = every_label(output)
-        decision = decide(decider, labels)
-        assert decision.shown is not None
-        raised = decision.shown | labels.extras["kept"]
-        accepted = decision.accepted | ~(raised | decision.unfamiliar)
-        return cls(labels.extras["tagged"], accepted, decision.unfamiliar[:, 0])
+        labels, decider = every_label(output), decider.on(output.logits.device)
+        assert isinstance(decider, TagDecider)
+        inputs = decider.read(labels)
+        decision, is_dropped = decider.decide(inputs), ~(labels.extras["kept"] | decider.is_referred_anyway(inputs))
+        return cls(inputs.shown, decision.accepted | is_dropped, decision.unfamiliar[:, 0])

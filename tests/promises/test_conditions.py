@@ -25,11 +25,11 @@ def drawn(rng, count, floor=0.0, slope=0.0, top=1.0):
 
 
 def labelled(rng, **world):
-    return Labelled(drawn(rng, 300, **world), drawn(rng, 900, **world), scale=3)
+    return Labelled(drawn(rng, 500, **world), drawn(rng, 1500, **world), scale=3)
 
 
 def test_all_that_is_promised_holds_together_in_95_per_cent():
-    rng, level, trials, untrue, kept = np.random.default_rng(0), 0.08, 300, 0, []
+    rng, level, trials, untrue, kept, answered = np.random.default_rng(0), 0.08, 300, 0, [], []
     for _ in range(trials):
         clean = labelled(rng, slope=0.2)
         others = [labelled(rng, slope=0.25), Mixture(clean, labelled(rng, floor=1, top=0.55), 0.15)]
@@ -40,8 +40,10 @@ def test_all_that_is_promised_holds_together_in_95_per_cent():
         bounds = [bound, *(each.bound for each in outcomes)]
         untrue += any(own is not None and error > own for error, own in zip(errors, bounds, strict=True))
         kept.append([own == level for own in bounds])
+        answered.append(share)
     assert untrue <= stats.binom.ppf(0.99, trials, 0.05)
     assert np.mean(kept, 0)[:3].min() > 0.5
+    assert np.mean(answered) > 0.3  # of the 0.5 that an oracle would, although one condition fails its test
     assert np.mean(kept, 0)[3:].max() < 0.05
 
 

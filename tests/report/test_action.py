@@ -210,7 +210,23 @@ def test_a_guard_that_refers_some_of_a_weak_class_says_how_much_it_lets_through(
 def test_the_table_of_thresholds_gives_a_whole_command_and_explains_its_first_row(here):
     logits, labels = calibrated(1500)
     np.savez("test.npz", logits=logits.numpy(), labels=labels.numpy())
-    assert main(["score", "test.npz", "--methods", "vanilla", "--max-error", "0.15", "--out", "run"]) == 0
+    assert (
+        main(
+            [
+                "score",
+                "test.npz",
+                "--methods",
+                "vanilla",
+                "--max-error",
+                "0.15",
+                "--set",
+                "guard.reserve=0.5",
+                "--out",
+                "run",
+            ]
+        )
+        == 0
+    )
     verdict = surefoot.Results.load("run").verdict
     assert re.search(r"Minimum confidence.*\n +none +\d\d\.\d%", verdict)
     assert "would put a promise at risk are always referred" in verdict

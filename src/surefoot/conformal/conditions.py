@@ -1,11 +1,13 @@
 """An error promise that must hold under several conditions at once, such as a shift or unknown images mixed in.
 
-All the tests form one fixed sequence: each threshold in turn, and at each one every condition. So the 95% is for all
-that is promised together, and needs no correction for the number of conditions.
+A threshold passes only if it passes under every condition, which needs no correction for their number. In case the
+hardest conditions fail, a little of the risk is kept for the same test without them. So the 95% is for all that is
+promised together.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +17,7 @@ from surefoot.conformal.promises import Certified, ErrorPlan, ScoredAnswers, evi
 
 # The forecast is rough, so a condition is tested if its bound is forecast to be within this multiple of the level.
 _WORTH_TESTING = 1.5
+_SPARE_RISK = 0.2  # the share that the tests without the hardest one, two, ... conditions divide among them
 # A mixture's risk is divided among the error on known images, and the answers accepted on known and unknown ones.
 _ERROR_RISK, _KNOWN_RISK, _UNKNOWN_RISK = 0.45, 0.1, 0.45
 
@@ -95,7 +98,7 @@ def _answers_per_image(answers: ScoredAnswers, thresholds: Array, most: Array, r
 class Outcome(NamedTuple):
     """What could be certified under one condition."""
 
-    bound: float | None  # as in `Certified`
+    bound: float | None  # the level, or None
     alone: float  # the threshold that this condition would need if it were the only one
     within_reach: bool  # some threshold seems to reach the level, so that more images may be all that it takes
 
@@ -110,29 +113,45 @@ def certify_on(plan: ErrorPlan, clean: Labelled, conditions: Sequence[Population
     forecasts = [each.forecast(thresholds) for each in populations]
     foreseen = np.array([binomial_bound(count * error, count, plan.risk).max(0) for count, error in forecasts])
     evidence = np.array([(count * evidence_against(level, error)).min(0) for count, error in forecasts])
-    bounds = np.array([each.bounds(thresholds, plan.risk) for each in populations])
 
-    def test(among: Sequence[int]) -> tuple[float, dict[int, float]]:
-        order, start = _plan_sequence(foreseen, evidence, among, level)
-        passed = int(np.logical_and.accumulate(bounds[order, start:].T.ravel() <= level).sum())
-        if passed >= len(order):
-            return float(thresholds[start + passed // len(order) - 1]), dict.fromkeys(order, level)
-        # The first test to fail still has its own bound. Those after it were never reached.
-        return float(thresholds[start]), {each: max(level, float(bounds[each, start])) for each in order[: passed + 1]}
+    @cache
+    def bounds(number: int, risk: float) -> Array:
+        return populations[number].bounds(thresholds, risk)
+
+    def test(order: Sequence[int], start: int, risk: float) -> tuple[int, Certified]:
+        """Test each threshold in turn, and at each every population. It also returns how many of those are kept."""
+        in_sequence = np.stack([bounds(number, risk)[start:] for number in order], 1).ravel()
+        passed = int(np.logical_and.accumulate(in_sequence <= level).sum())
+        threshold = float(thresholds[start + max(passed // len(order) - 1, 0)])
+        return min(passed, len(order)), Certified(threshold, max(level, float(in_sequence[0])))
 
     numbers = range(1, len(populations))
-    threshold, found = test(numbers)
-    # Too few answers, even at the lowest threshold, cannot show that a condition is hopeless.
-    within_reach = [bool(error.max(0).min() < level or count.max() * level < 3) for count, error in forecasts]
-    return Certified(threshold, found[0]), [Outcome(found.get(n), test([n])[0], within_reach[n]) for n in numbers]
+    *shorter, (order, start) = _plan_sequences(foreseen, evidence, numbers, level)
+    risk = plan.risk * (1 - _SPARE_RISK * bool(shorter))
+    kept, certified = test(order, start, risk)
+    # Where a condition fails, the first threshold is all that the others have, and it is needlessly strict for them.
+    for fewer, own_start in shorter[max(kept - 1, 0) :]:
+        own_kept, own = test(fewer, own_start, plan.risk * _SPARE_RISK / len(shorter))
+        if own_kept and (own_kept, -own.threshold) > (kept, -certified.threshold):
+            kept, certified = own_kept, own
+    outcomes = []
+    for number, (count, error) in zip(numbers, forecasts[1:], strict=True):
+        alone = test(*_plan_sequences(foreseen, evidence, [number], level)[-1], risk)[1].threshold
+        # Too few answers, even at the lowest threshold, cannot show that a condition is hopeless.
+        within_reach = bool(error.max(0).min() < level or count.max() * level < 3)
+        outcomes.append(Outcome(level if number in order[:kept] else None, alone, within_reach))
+    return certified, outcomes
 
 
-def _plan_sequence(foreseen: Array, evidence: Array, among: Sequence[int], level: float) -> tuple[list[int], int]:
-    """Choose the conditions to test, with the clean images first and then the easiest; and the first threshold."""
+def _plan_sequences(
+    foreseen: Array, evidence: Array, among: Sequence[int], level: float
+) -> list[tuple[list[int], int]]:
+    """The populations and the first threshold of each test: the clean one alone, and then with ever harder ones."""
     order, possible = [0], foreseen[0] <= max(level, foreseen[0].min())
-    for number in sorted(among, key=lambda each: foreseen[each].min()):
+    sequences = [(order, int(np.where(possible, evidence[0], -1).argmax()))]
+    for number in sorted(among, key=lambda each: (-evidence[each].max(), foreseen[each].min())):
         best = foreseen[number, possible].min()
         if best <= _WORTH_TESTING * level:
-            order.append(number)
-            possible = possible & (foreseen[number] <= max(level, best))
-    return order, int(np.where(possible, evidence[order].min(0), -1).argmax())
+            order, possible = [*order, number], possible & (foreseen[number] <= max(level, best))
+            sequences.append((order, int(np.where(possible, evidence[order].min(0), -1).argmax())))
+    return sequences

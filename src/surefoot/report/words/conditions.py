@@ -43,7 +43,9 @@ def unmet_conditions(findings: Findings, promise: Promise) -> str:
         first, *others = conditions = list(group)
         figure, where = measured_under(findings, promise, first), promise.in_words(conditions)
         at = f" at {first.strength:g}" if others else ""
-        seen = f", where the figure{at} is {SHARE.quote(figure)}" if figure.defined else ""
+        seen = (
+            f", where {SHARE.quote(figure)} is {'missed' if promise.subject else 'wrong'}{at}" if figure.defined else ""
+        )
         said.append(f"It cannot be promised {where}{seen}.")
     if any(each.within_reach for each in promise.unmet):
         said.append("More images of that kind may be enough.")

@@ -107,7 +107,7 @@ def _places_around(box: Array, width: float, height: float, size: tuple[int, int
 
 def _paint(pixels: Array, mask: Masks, colour: Colour, width: int) -> None:
     """Tint the pixels of a mask, and draw its edge in full colour."""
-    inside = resized(mask.pixels(0), pixels.shape[:2])
+    inside = resized(next(mask.pixels()), pixels.shape[:2])
     rows, columns = np.flatnonzero(inside.any(1)), np.flatnonzero(inside.any(0))
     if not len(rows):
         return

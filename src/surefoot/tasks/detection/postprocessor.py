@@ -113,8 +113,7 @@ class DetectorPostprocessor(Postprocessor[Detection]):
         shapes = (shapes or NO_SHAPES[self.task.shape]).take(rows.numpy())
         if isinstance(shapes, OrientedBoxes):
             return torch.from_numpy(shapes.corners) * _stretch(shown, origin)[:2]
-        masks = shapes if origin.size is None else shapes.scaled(*origin.size[::-1])
-        return list(map(masks.as_json, range(len(rows))))
+        return (shapes if origin.size is None else shapes.scaled(*origin.size[::-1])).as_json()
 
     def map_writer(self, request: MapRequest) -> MapWriter:
         is_saved = not self.task.numbers

@@ -4,8 +4,8 @@ Detections with shapes are matched, calibrated and guarded as boxes are. Only th
 Every kind of `Shapes` has a row for each box, and those that can be compared have `take`, `areas` and `overlap`.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -13,8 +13,6 @@ import numpy as np
 from hotcoco import mask as rle
 from hotcoco.primitives import bbox_iou
 from numpy.typing import NDArray
-
-from surefoot.core.digest import digest
 
 Array = NDArray[Any]
 Shape = Literal["box", "mask", "oriented"]  # what a detection is judged by
@@ -89,45 +87,52 @@ class OrientedBoxes:
 class Masks:
     """Instance masks at the size of their image."""
 
-    codes: Sequence[dict[str, Any]] = field(compare=False)  # COCO's compressed run-length codes, as bytes
-    areas: Array = field(init=False, compare=False)
-    key: str = field(init=False)  # hashing this is much quicker than hashing each code
-
-    def __post_init__(self) -> None:
-        areas = rle.area(list(self.codes)).astype(np.float64)  # raises a ValueError for a damaged code
-        vars(self).update(areas=areas, key=digest(b" ".join([code["counts"] for code in self.codes])))
+    # COCO's compressed run lengths of each mask, each followed by a space. One string is quick to hash and to store.
+    counts: bytes
+    size: Size
 
     @classmethod
-    def of(cls, pixels: Any) -> "Masks":
-        """Encode (masks, height, width) booleans."""
-        return cls([rle.encode(np.asarray(mask, dtype=bool)) for mask in pixels])
+    def of(cls, pixels: Iterable[Any]) -> "Masks":
+        """Encode masks of (height, width) booleans."""
+        codes = [rle.encode(np.asarray(mask, dtype=bool)) for mask in pixels]
+        return cls(_in_one([code["counts"] for code in codes]), tuple(codes[0]["size"]) if codes else (0, 0))
 
     @classmethod
     def joined(cls, parts: Sequence["Masks"]) -> "Masks":
-        return cls([code for part in parts for code in part.codes])
+        return cls(b"".join(part.counts for part in parts), max(part.size for part in parts))
+
+    @property
+    def codes(self) -> list[dict[str, Any]]:
+        """Each mask as COCO's run-length code."""
+        size = list(self.size)
+        return [{"size": size, "counts": counts} for counts in self.counts.split(b" ")[:-1]]
 
     def take(self, rows: Array) -> "Masks":
-        return Masks([self.codes[row] for row in rows.tolist()])
+        each = self.counts.split(b" ")
+        return Masks(_in_one([each[row] for row in rows.tolist()]), self.size)
 
     def scaled(self, width: float, height: float) -> "Masks":
         """Resample the masks, if this is another size of image."""
-        if not self.codes or tuple(self.codes[0]["size"]) == _size_of(width, height):
-            return self
-        return UndrawnMasks(self.codes).scaled(width, height)
+        return self if self.size == _size_of(width, height) else UndrawnMasks(self.codes).scaled(width, height)
 
     def flipped(self, axes: tuple[int, ...]) -> "Masks":
-        return Masks.of(np.flip(self.pixels(row), axes) for row in range(len(self.codes)))
+        return Masks.of(np.flip(mask, axes) for mask in self.pixels())
 
-    def pixels(self, row: int) -> Array:
-        """Decode one mask into (height, width) booleans."""
-        return rle.decode(self.codes[row]).view(bool)
+    def pixels(self) -> Iterator[Array]:
+        """Decode each mask in turn, into (height, width) booleans."""
+        return (rle.decode(code).view(bool) for code in self.codes)
 
-    def as_json(self, row: int) -> dict[str, Any]:
-        return UndrawnMasks(self.codes).as_json(row)
+    def as_json(self) -> list[dict[str, Any]]:
+        return UndrawnMasks(self.codes).as_json()
+
+    @cached_property
+    def areas(self) -> Array:
+        """The number of pixels in each mask. Reading it raises a ValueError if a code is damaged."""
+        return rle.area(self.codes).astype(np.float64)
 
     def overlap(self, others: "Masks", crowd: Array) -> Array:
         """Return the (self, others) IoUs. With a crowd it is the share of the mask that lies inside it."""
-        return rle.iou(self.codes, others.codes, crowd).reshape(len(self.codes), len(others.codes))
+        return rle.iou(self.codes, others.codes, crowd)
 
 
 Source = Callable[[Size], Array] | list[Any] | dict[str, Any]
@@ -152,34 +157,29 @@ class UndrawnMasks:
     def scaled(self, width: float, height: float) -> Masks:
         """Draw the masks on an image of this size."""
         size = _size_of(width, height)
-        return Masks([self._code(source, size) for source in self.sources])
+        return Masks(_in_one([self._counts(source, size) for source in self.sources]), size)
 
     def flipped(self, axes: tuple[int, ...]) -> "UndrawnMasks":
         return replace(self, sources=[partial(self._mirrored, source, axes) for source in self.sources])
 
-    def as_json(self, row: int) -> dict[str, Any]:
-        """Return a saved mask as it was given: COCO's run-length code, or `polygons` in their own units."""
-        source = self.sources[row]
-        assert not callable(source)
-        if isinstance(source, list):
-            return {"polygons": [np.ravel(polygon).tolist() for polygon in source]}
-        counts = source["counts"]
-        return {"size": list(source["size"]), "counts": counts.decode() if isinstance(counts, bytes) else counts}
+    def as_json(self) -> list[dict[str, Any]]:
+        """Return saved masks as they were given: COCO's run-length codes, or `polygons` in their own units."""
+        return list(map(_as_json, self.sources))
 
     def _mirrored(self, source: Source, axes: tuple[int, ...], size: Size) -> Array:
-        return np.flip(rle.decode(self._code(source, size)), axes)
+        return np.flip(rle.decode({"size": list(size), "counts": self._counts(source, size)}), axes)
 
-    def _code(self, source: Source, size: Size) -> dict[str, Any]:
+    def _counts(self, source: Source, size: Size) -> bytes:
+        if isinstance(source, dict):
+            if tuple(source["size"]) != size:
+                return rle.encode(resized(rle.decode(source), size))["counts"]
+            if isinstance(counts := source["counts"], str):
+                return counts.encode()
+            return rle.frPyObjects(source, *size)["counts"] if isinstance(counts, list) else counts
         if isinstance(source, list):
             scale = size[::-1] if self.in_shares else (1, 1)
             return _drawn_polygons([np.reshape(each, (-1, 2)) * scale for each in source if len(each) >= 6], size)
-        if callable(source):
-            return rle.encode(source(size))
-        if tuple(source["size"]) != size:
-            return rle.encode(resized(rle.decode(source), size))
-        if isinstance(counts := source["counts"], list):
-            return rle.frPyObjects(source, *size)
-        return {"size": list(size), "counts": counts.encode()} if isinstance(counts, str) else source
+        return rle.encode(source(size))["counts"]
 
 
 Shapes = OrientedBoxes | Masks | UndrawnMasks
@@ -202,19 +202,30 @@ def resized(pixels: Array, size: Size) -> Array:
     return pixels.T.take(columns, 0).take(rows, 1).T  # run-length codes go column by column
 
 
+def _in_one(counts: list[bytes]) -> bytes:
+    return b" ".join([*counts, b""])
+
+
+def _as_json(source: Any) -> dict[str, Any]:
+    if isinstance(source, list):
+        return {"polygons": [np.ravel(polygon).tolist() for polygon in source]}
+    counts = source["counts"]
+    return {"size": list(source["size"]), "counts": counts.decode() if isinstance(counts, bytes) else counts}
+
+
 def _size_of(width: float, height: float) -> Size:
     """An image of 1 by 1 is one of unknown size, whose coordinates are shares."""
     return (_GRID, _GRID) if (width, height) == (1, 1) else (round(height), round(width))
 
 
-def _drawn_polygons(polygons: Sequence[Array], size: Size) -> dict[str, Any]:
+def _drawn_polygons(polygons: Sequence[Array], size: Size) -> bytes:
     """Encode the union of some (corners, 2) polygons, as COCO draws them."""
     # Drawing takes time and memory for the whole outline, inside the image or not.
     if not all(abs(polygon).max() <= _FARTHEST * max(size) for polygon in polygons):
         raise ValueError("a polygon's corner lies far outside the image")
     if not polygons:
-        return rle.encode(np.zeros(size, dtype=bool, order="F"))
-    return rle.merge([rle.frPoly(polygon.ravel().tolist(), *size) for polygon in polygons])
+        return rle.encode(np.zeros(size, dtype=bool, order="F"))["counts"]
+    return rle.merge([rle.frPoly(polygon.ravel().tolist(), *size) for polygon in polygons])["counts"]
 
 
 def _signed_areas(corners: Array) -> Array:

@@ -96,15 +96,15 @@ def _with_moved_shapes(objects: Objects, warp: Warp) -> Objects:
 
 def _moved_masks(masks: Masks, warp: Warp) -> Masks:
     """Warp the pixels' own coordinates once, and look each mask up at those."""
-    if not masks.codes:
+    if not masks.counts:
         return masks
-    height, width = masks.codes[0]["size"]
+    height, width = masks.size
     places = torch.stack(torch.meshgrid(torch.arange(1.0, height + 1), torch.arange(1.0, width + 1), indexing="ij"))
     rows, columns = (
         resized(each, (height, width)) - 1 for each in warp.sample(places[None], "nearest")[0].long().numpy()
     )
     sources, inside = (columns * height + rows).T.clip(0), rows.T >= 0  # column by column, as run-length codes go
-    return Masks.of((masks.pixels(row).T.take(sources) & inside).T for row in range(len(masks.codes)))
+    return Masks.of((mask.T.take(sources) & inside).T for mask in masks.pixels())
 
 
 def nearest_possible(boxes: Array, largest: Array, sides: Array) -> Array:

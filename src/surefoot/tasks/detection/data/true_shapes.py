@@ -100,4 +100,7 @@ def drawn_masks(masks: UndrawnMasks, size: tuple[float, float], where: str) -> M
                 f"{where} has a mask of {'×'.join(map(str, other.pop()))}, but the image is {size[0]:g}×{size[1]:g}. "
                 "Save the masks at the size of the annotated image."
             )
-        return masks.scaled(*size)
+        drawn = masks.scaled(*size)
+        if len(drawn.areas) != len(masks.sources):
+            raise ValueError("a run-length code holds a space")
+        return drawn

@@ -8,7 +8,7 @@ from surefoot.core.metric import Evaluation, Metric, Outcomes, Resampling
 from surefoot.metrics.calibration import Binned, calibration_error
 from surefoot.metrics.intervals import proportion
 from surefoot.tasks.detection.boxes import ORDINARY, Array
-from surefoot.tasks.detection.metrics.errors import ERRORS, MISS, NONE
+from surefoot.tasks.detection.metrics.errors import ERRORS, MISS, NONE, WRONG_CLASS
 from surefoot.tasks.detection.metrics.jackknife import Jackknife, as_rows
 from surefoot.tasks.detection.metrics.matched import SIZES, MatchedBoxes
 from surefoot.tasks.detection.metrics.matching import FALSE, HIT, IGNORED
@@ -51,12 +51,12 @@ class Breakdown(Ranked):
             self.add(f"{size} found", shape[:1], blocks[of_size & ~missed])
 
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
-        jackknife, by_size = Jackknife(ranks, resampling), self.column("by_size").numpy()
+        jackknife, by_size = Jackknife(ranks, resampling), torch.cat(self.kept["by_size"], dim=-1).numpy()
         aps, recalls = [], []
         for at, size in enumerate(SIZES):
             objects = self.total(f"{size} objects")
-            values = (jackknife.mean_ap(statuses, objects) for statuses in (by_size[:, at], by_size[:, at, :1]))
-            aps.append(as_rows([jackknife.estimate(each, objects) for each in values]))
+            by_level = jackknife.mean_ap(by_size[at], objects)
+            aps.append(as_rows([jackknife.estimate(each, objects) for each in (by_level.mean(0), by_level[0])]))
             recall = proportion(self.total(f"{size} found"), objects.sum(1), resampling)
             recalls.append(torch.cat([objects.sum()[None], recall]))
         details = {"size_ap": torch.stack(aps), "size_recall": torch.stack(recalls)}
@@ -66,14 +66,15 @@ class Breakdown(Ranked):
         """Mend each type of error alone: its boxes become hits or are dropped, or its objects are not expected."""
         objects, unexplained = self.total("objects"), self.total("unexplained")
         statuses, types, mended = (self.column(name).numpy() for name in ("statuses", "types", "mended"))
-        statuses, gains = statuses[:, :1], []
+        statuses, gains = statuses[:, 0].copy(), []
         for error in range(MISS):
-            found = (types == error) & (mended != NONE)
-            own = np.select([found[:, None], types[:, None] == error], [HIT, IGNORED], statuses)
-            gains.append(jackknife.mean_ap(own, objects, np.where(found, mended, ranks.labels)))
-        gains.append(jackknife.mean_ap(statuses, objects - unexplained))
-        plain = jackknife.mean_ap(statuses, objects)
-        costs = [jackknife.estimate((each - plain).clip(0), objects) for each in gains]
+            own, found = statuses.copy(), (types == error) & (mended != NONE)
+            own[types == error], own[found] = IGNORED, HIT
+            labels = np.where(found, mended, ranks.labels) if error == WRONG_CLASS else None
+            gains.append(jackknife.mean_ap(own[None], objects, labels))
+        gains.append(jackknife.mean_ap(statuses[None], objects - unexplained))
+        plain = jackknife.mean_ap(statuses[None], objects)
+        costs = [jackknife.estimate((each - plain)[0].clip(0), objects) for each in gains]
         counts = torch.tensor([*np.bincount(types[types != NONE], minlength=MISS).tolist(), unexplained.sum().item()])
         return torch.column_stack([counts, self.total("counted"), as_rows(costs)])
 
@@ -114,11 +115,12 @@ class MistakeLists(Metric):
         missed, rows = matched.missed(threshold), matched.counted(threshold)
         objects = matched.objects[missed]
         sizes = (objects[:, 2:4] - objects[:, :2]).prod(1)
-        causes, scores = (torch.from_numpy(each)[missed] for each in _causes(matched, threshold))
+        causes, scores = map(torch.from_numpy, _causes(matched, threshold, missed.numpy()))
         places = positions[matched.object_images[missed]], objects[:, 4], objects[:, :4]
         self.keep(misses=_highest(torch.column_stack([sizes, *places, causes, scores])))
-        nearest, _ = matched.near.best(len(matched.table))
-        apart = rows[(matched.status[rows] == FALSE) & torch.from_numpy(nearest < APART)[rows]]
+        is_apart = matched.matches.coco[0] == FALSE
+        is_apart[matched.near.box[matched.near.iou >= APART]] = False
+        apart = rows[torch.from_numpy(is_apart)[rows]]
         places = positions[matched.images[apart]], matched.labels[apart], matched.table[apart, :4]
         self.keep(apart=torch.column_stack([matched.scores[apart], *places]))
         self.keep(scores=matched.scores[rows], labels=outcomes.predicted, hits=outcomes.correct)
@@ -145,19 +147,20 @@ class MistakeLists(Metric):
         return torch.from_numpy(np.where(np.isnan(bars), bar(np.arange(len(scores))), bars))
 
 
-def _causes(matched: MatchedBoxes, threshold: float) -> tuple[Array, Array]:
-    """For each object, return why it would have been missed, and the score of the box that shows it, or NaN."""
+def _causes(matched: MatchedBoxes, threshold: float, missed: Array) -> tuple[Array, Array]:
+    """For each missed object, return why it was missed, and the score of the box that shows it, or NaN."""
     near, count, partners = matched.near, len(matched.objects), matched.matches.partner
     weak = np.full(count, -1)
     weak[partners[partners >= 0]] = np.flatnonzero(partners >= 0)
-    shown = near.take(matched.at_least(threshold).numpy()[near.box])
+    shown = near.take(missed[near.object])
+    shown = shown.take(matched.at_least(threshold).numpy()[shown.box])
     same_class = matched.labels.numpy()[shown.box] == matched.object_labels.numpy()[shown.object]
     is_false, fits = matched.matches.coco[0][shown.box] == FALSE, shown.iou >= 0.5
     evidence = ~same_class & is_false & fits, same_class & is_false, same_class & ~is_false & (shown.iou >= APART)
     boxes = np.stack([weak, *(shown.take(which).best(count, of_objects=True)[1] for which in evidence)])
     causes = np.where((boxes >= 0).any(0), (boxes >= 0).argmax(0), len(boxes))
     box = boxes[causes.clip(max=len(boxes) - 1), np.arange(count)]
-    return causes, np.append(matched.scores.numpy(), np.nan)[box]
+    return causes[missed], np.append(matched.scores.numpy(), np.nan)[box[missed]]
 
 
 def _highest(rows: Tensor) -> Tensor:

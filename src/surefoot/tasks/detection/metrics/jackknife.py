@@ -13,7 +13,7 @@ from torch import Tensor
 from surefoot.core.metric import Estimate, Resampling
 from surefoot.metrics.small_samples import effective_sample_size, zero_count_bound
 from surefoot.tasks.detection.boxes import Array
-from surefoot.tasks.detection.metrics.matching import HIT, IGNORED
+from surefoot.tasks.detection.metrics.matching import FALSE, HIT, IGNORED
 from surefoot.tasks.detection.metrics.precision import COCO_RECALLS, Ranks
 
 _PARTS = 10
@@ -27,23 +27,27 @@ class Jackknife:
     def __init__(self, ranks: Ranks, resampling: Resampling) -> None:
         self._ranks, self._resampling = ranks, resampling
         self._parts = min(_PARTS, resampling.groups)
+        self._order = np.concatenate(ranks.by_class)
+        self._part_of = ranks.blocks % self._parts
 
     def mean_ap(self, statuses: Array, objects: Tensor, labels: Array | None = None) -> Array:
-        """Return 1 + parts values of mAP, of which the first is on all the images.
+        """Return (IoU thresholds, 1 + parts) values of mAP, of which the first column is on all the images.
 
         Args:
-            statuses: (boxes, IoU thresholds). The result is the mean over those thresholds.
+            statuses: (IoU thresholds, boxes).
             objects: (blocks, classes), the number of objects.
             labels: The class of each box, if it is not the detector's own.
         """
-        ranks = self._ranks
-        labels = ranks.labels if labels is None else labels
-        order = ranks.overall[(statuses != IGNORED).any(1)[ranks.overall]]
-        order = order[np.argsort(labels[order].astype(np.min_scalar_type(ranks.classes)), kind="stable")]
-        labels, parts = labels[order], ranks.blocks[order] % self._parts
+        ranks, order = self._ranks, self._order
+        if labels is None:
+            labels = ranks.labels
+        else:
+            keys = labels[ranks.overall].astype(np.min_scalar_type(ranks.classes))
+            order = ranks.overall[np.argsort(keys, kind="stable")]
+        order = order[(statuses != IGNORED).any(0)[order]]
+        labels, parts = labels[order], self._part_of[order]
         counts = _without_each(np.stack([objects[part :: self._parts].sum(0) for part in range(self._parts)]))
-        levels = np.ascontiguousarray(statuses[order].T)
-        sums = sum(_summed_ap(level, labels, parts, counts) for level in levels) / len(levels)
+        sums = np.stack([_summed_ap(level.take(order), labels, parts, counts) for level in statuses])
         classes = np.count_nonzero(counts, axis=1)
         return np.where(classes > 0, sums / classes.clip(1), math.nan)
 
@@ -70,19 +74,22 @@ def _summed_ap(statuses: Array, labels: Array, parts: Array, objects: Array) -> 
     The boxes are sorted by class and then by falling score. They are counted in slots that each end with a hit, apart
     from a last one for each class.
     """
-    is_hit, count = statuses == HIT, len(objects) - 1
-    sizes = np.bincount(labels[is_hit], minlength=objects.shape[1]) + 1
+    hit_rows, false_rows = np.flatnonzero(statuses == HIT), np.flatnonzero(statuses == FALSE)
+    sizes, count = np.bincount(labels[hit_rows], minlength=objects.shape[1]) + 1, len(objects) - 1
     owners, starts = np.repeat(np.arange(len(sizes)), sizes), sizes.cumsum() - sizes
-    cells = parts * len(owners) + (is_hit.cumsum() - is_hit + labels)
+    hits_before = np.arange(len(hit_rows) + 1).repeat(
+        np.diff(false_rows.searchsorted(hit_rows), prepend=0, append=len(false_rows))
+    )
 
-    def running(which: Array) -> Array:
-        table = _without_each(np.bincount(cells[which], minlength=count * len(owners)).reshape(count, -1))
-        sums = table.cumsum(1)
-        return sums - (sums[:, starts] - table[:, starts]).repeat(sizes, axis=1)
+    def running(rows: Array, before: Array) -> Array:
+        cells = parts[rows] * len(owners) + before + labels[rows]
+        table = _without_each(np.bincount(cells, minlength=count * len(owners)).reshape(count, -1))
+        table[:, starts[1:]] -= np.add.reduceat(table, starts, axis=1)[:, :-1]  # each class starts from 0
+        return table.cumsum(1, dtype=np.float64)
 
-    hits = running(is_hit)
+    hits = running(hit_rows, np.arange(len(hit_rows)))
     # Lowering each class below the one before it keeps the running maximum from crossing between them.
-    lowered = hits / running(statuses != IGNORED).clip(1) - 2 * owners
+    lowered = hits / np.maximum(hits + running(false_rows, hits_before), 1) - 2 * owners
     envelope = np.maximum.accumulate(lowered[:, ::-1], axis=1)[:, ::-1] + 2 * owners
     recall = hits / objects.clip(1).repeat(sizes, axis=1)
     nearest = np.rint(recall * (len(COCO_RECALLS) - 1)).astype(int)

@@ -114,12 +114,14 @@ class MatchedBoxes:
 
     @cached_property
     def statuses_by_size(self) -> Tensor:
-        """(boxes, sizes, IoU thresholds): COCO's statuses where objects and false alarms of other sizes are ignored."""
-        kinds, by_size = self.objects[:, 5].numpy().astype(int), []
-        for objects, boxes in zip(self.object_sizes, _sizes(self.areas), strict=True):
-            statuses = self.matches.coco_among(np.maximum(kinds, DIFFICULT * ~objects))
-            by_size.append(self.capped(np.where((statuses == FALSE) & ~boxes, np.int8(IGNORED), statuses)).T)
-        return torch.from_numpy(np.stack(by_size, axis=1))
+        """(sizes, IoU thresholds, boxes): COCO's statuses where objects and false alarms of other sizes are ignored."""
+        kinds = self.objects[:, 5].numpy().astype(int)
+        statuses = np.stack(
+            [self.matches.coco_among(np.maximum(kinds, DIFFICULT * ~each)) for each in self.object_sizes]
+        )
+        statuses += ((statuses == FALSE) & ~_sizes(self.areas)[:, None]) * np.int8(IGNORED - FALSE)
+        statuses[..., self.matches.place >= self.cap] = IGNORED
+        return torch.from_numpy(statuses)
 
     def _areas(self, table: Tensor, shapes: Sequence[Shapes | None]) -> Array:
         own = [each.areas for each in shapes if isinstance(each, Masks | OrientedBoxes)]
@@ -190,12 +192,9 @@ class MatchedBoxes:
         """The same for the boxes around masks. It is empty for any other shape."""
         return self._for_ap(self.box_matches) if self.box_matches else {}
 
-    def capped(self, statuses: Array) -> Array:
-        """Ignore the boxes over COCO's cap, in (..., boxes) statuses."""
-        return np.where(self.matches.place < self.cap, statuses, np.int8(IGNORED))
-
     def _for_ap(self, matches: Matches) -> dict[str, Tensor]:
-        statuses = torch.from_numpy(np.ascontiguousarray(np.concatenate([self.capped(matches.coco), matches.voc]).T))
+        coco = np.where(matches.place < self.cap, matches.coco, np.int8(IGNORED))
+        statuses = torch.from_numpy(np.ascontiguousarray(np.concatenate([coco, matches.voc]).T))
         return {"score": self.scores, "label": self.labels.int(), "statuses": statuses}
 
     @cached_property

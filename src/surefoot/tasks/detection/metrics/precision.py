@@ -63,7 +63,7 @@ class Ranked(Metric):
 
     def compute(self, resampling: Resampling) -> Evaluation:
         """Calibrators leave the raw scores alone, so the methods on top of one detector share one result."""
-        key = digest([digest(self.column(name)) for name in self.kept], self.sums, resampling)
+        key = digest([piece.numpy() for pieces in self.kept.values() for piece in pieces], self.sums, resampling)
         last, found = LAST_RESULT.get(type(self), ("", Evaluation()))
         if last != key:
             sizes, *of_images = self.column("images").int().numpy().T

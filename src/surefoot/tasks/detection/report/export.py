@@ -39,12 +39,13 @@ def save_boxes(path: Path, evidence: Evidence, classes: tuple[str, ...]) -> None
 def _boxes(output: Predictions, classes: tuple[str, ...]) -> Iterator[dict[str, Any]]:
     matched: MatchedBoxes = output.extras["boxes"]
     shapes = matched.shapes[0]
+    masks = shapes.as_json() if isinstance(shapes, Masks) else None
     confidences = output.logits.softmax(1)[:, 1].tolist()
     for row, (x1, y1, x2, y2, label, score) in enumerate(matched.table.tolist()):
         box = {"category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
         box["confidence"] = confidences[row]
-        if isinstance(shapes, Masks):
-            box["segmentation"] = shapes.as_json(row)
+        if masks:
+            box["segmentation"] = masks[row]
         elif isinstance(shapes, OrientedBoxes):
             box["poly"] = shapes.corners[row].ravel().tolist()
         if "expected_iou" in output.extras:

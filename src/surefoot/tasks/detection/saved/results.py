@@ -132,7 +132,7 @@ def read_in_memory(source: Any) -> SavedBoxes:
 
 def _shapes_in_memory(found: Detections) -> Shapes | None:
     if found.shape == "mask":
-        return Masks.of(found.masks(range(len(found.table))))
+        return UndrawnMasks(Masks.of(found.masks(range(len(found.table)))).codes)  # the images may differ in size
     return OrientedBoxes.of(found.details.numpy()) if found.shape == "oriented" else None
 
 

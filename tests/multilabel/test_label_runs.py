@@ -50,6 +50,19 @@ def test_an_ensemble_averages_each_label_s_probability(run):
     assert run.estimate("precision", "vanilla", shift="brightness", strength=0.5).value < run["precision"]
 
 
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_the_wrappers_average_each_label(sigmoid):
+    members, images = [tagger(seed, sigmoid) for seed in range(2)], PIXELS[:20] / 255
+    with torch.no_grad():
+        each = torch.stack([tagger(seed)(images).sigmoid() for seed in range(2)])
+    prediction = surefoot.Ensemble(members, multilabel=True)(images)
+    entropies = [torch.distributions.Bernoulli(probs).entropy() for probs in (each.mean(0), each)]
+    torch.testing.assert_close(prediction.probs, each.mean(0), atol=1e-5, rtol=0)
+    torch.testing.assert_close(prediction.mutual_information, entropies[0] - entropies[1].mean(0), atol=1e-4, rtol=0)
+    sampled = surefoot.MCDropout(members[0].insert(4, torch.nn.Dropout(0.1)), multilabel=True)(images)
+    assert sampled.label.shape == (20, 3) and sampled.mutual_information.max() > 0
+
+
 def test_the_saved_guard_its_csv_and_its_graph_agree(run, tmp_path):
     guard, (pixels, _) = surefoot.Guard.load(run.folder, tagger()), pixels_and_truth(20, seed=1)
     answers = guard(pixels)

@@ -19,6 +19,14 @@ def entropy(log_probs: Tensor, dim: int = 1) -> Tensor:
     return -(floored * LOG2_E).exp2_().mul_(floored).sum(dim)
 
 
+def with_absent_class(log_odds: Tensor) -> Tensor:
+    """Turn (passes, N, labels, *spatial) log-odds of sigmoids into logits for `mix`, of the classes (absent, present).
+
+    The labels then count as a further spatial axis.
+    """
+    return torch.stack([torch.zeros_like(log_odds), log_odds], 2)
+
+
 def mix(passes: Iterable[Tensor], information: bool = True, votes: bool = False) -> Predictions:
     """Average the probabilities of several passes or members, keeping only running sums in memory.
 

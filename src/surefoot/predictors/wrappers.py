@@ -15,13 +15,15 @@ from surefoot.core.seeds import content_seeds
 from surefoot.models.logits import OutputPath, ScoreFormat, output_tensors, unwrap
 from surefoot.models.output_kind import decide_kind, extreme_rows, traced_kinds
 from surefoot.models.weights import check_distinct
-from surefoot.predictors.mixture import entropy, mix
+from surefoot.predictors.mixture import entropy, mix, with_absent_class
 from surefoot.predictors.sampling.sampler import Sampler
 
 
 @dataclass(frozen=True)
 class Prediction:
     """What `MCDropout` and `Ensemble` return for each image, or for each pixel of it.
+
+    With `multilabel`, every field is (N, labels, *spatial), and `label` is 1 where a probability is above 0.5.
 
     Args:
         probs: (N, classes, *spatial) probabilities, averaged over the passes or members.
@@ -50,6 +52,7 @@ class MCDropout:
         network: A classifier or segmenter that has dropout; `add_dropout` inserts some. It is copied as it is now.
         passes: The number of forward passes, at least 2.
         seed: An image's dropout masks depend only on this seed and the image's pixels.
+        multilabel: Each output is a sigmoid of its own, and is averaged by itself.
 
     Example:
         >>> network = nn.Sequential(nn.Flatten(), nn.Dropout(0.2), nn.Linear(12, 3))
@@ -57,7 +60,7 @@ class MCDropout:
         torch.Size([4, 3])
     """
 
-    def __init__(self, network: nn.Module, passes: int = 20, seed: int = 0) -> None:
+    def __init__(self, network: nn.Module, passes: int = 20, seed: int = 0, *, multilabel: bool = False) -> None:
         if passes < 2:
             raise InputError(f"MC dropout needs at least 2 passes, not {passes}.")
         if any(isinstance(layer, torch.jit.ScriptModule) for layer in network.modules()):
@@ -65,7 +68,7 @@ class MCDropout:
                 "MC dropout cannot switch on the dropout of a TorchScript module, which was fixed when it was traced "
                 "or scripted. Give the PyTorch model that it was made from."
             )
-        self._member, self._seed = _Member(network, passes), seed
+        self._member, self._seed = _Member(network, multilabel, passes), seed
 
     @library_call()
     def __call__(self, images: Tensor) -> Prediction:
@@ -74,7 +77,7 @@ class MCDropout:
         Args:
             images: (N, channels, *spatial), preprocessed as the network expects. It runs on their device.
         """
-        return _prediction(self._member(images, content_seeds(self._seed, images)))
+        return _prediction(self._member(images, content_seeds(self._seed, images)), self._member.multilabel)
 
 
 class Ensemble:
@@ -82,6 +85,7 @@ class Ensemble:
 
     Args:
         networks: At least two classifiers or segmenters with the same classes. They are copied as they are now.
+        multilabel: Each output is a sigmoid of its own, and is averaged by itself.
 
     Example:
         >>> members = [nn.Sequential(nn.Flatten(), nn.Linear(12, 3)) for _ in range(3)]
@@ -89,12 +93,12 @@ class Ensemble:
         torch.Size([4])
     """
 
-    def __init__(self, networks: Sequence[nn.Module]) -> None:
+    def __init__(self, networks: Sequence[nn.Module], *, multilabel: bool = False) -> None:
         keys = [digest(network) for network in networks]
         if len(keys) < 2:
             raise InputError(f"An ensemble needs at least 2 networks, not {len(keys)}.")
         check_distinct(keys, "The ensemble")
-        self._members = [_Member(network) for network in networks]
+        self._members = [_Member(network, multilabel) for network in networks]
 
     @library_call()
     def __call__(self, images: Tensor) -> Prediction:
@@ -103,14 +107,15 @@ class Ensemble:
         Args:
             images: (N, channels, *spatial), preprocessed as the networks expect. They run on their device.
         """
-        return _prediction(logits for member in self._members for logits in member(images))
+        passes = (logits for member in self._members for logits in member(images))
+        return _prediction(passes, self._members[0].multilabel)
 
 
 class _Member:
     """Yields one network's passes as (passes, N, classes, *spatial) logits, whatever form its output has."""
 
-    def __init__(self, network: nn.Module, passes: int = 1) -> None:
-        self._network, self._passes = copy_module(network).eval(), passes
+    def __init__(self, network: nn.Module, multilabel: bool, passes: int = 1) -> None:
+        self._network, self.multilabel, self._passes = copy_module(network).eval(), multilabel, passes
         self._sampler: Sampler | None = None
 
     def __call__(self, images: Tensor, seeds: Tensor | None = None) -> Iterator[Tensor]:
@@ -140,10 +145,11 @@ class _Member:
         kind = decide_kind(rows, traced_kinds(network, images[:2]).get(path), extremes)
         if kind is None:
             raise InputError("It is unclear whether the network returns logits or probabilities. Return its logits.")
-        if kind == "sigmoid" and values.shape[1] > 1:
+        if self.multilabel and (kind == "softmax" or values.shape[1] == 1):
+            raise InputError("The network ends in a softmax or has one output, so it is not multi-label.")
+        if kind == "sigmoid" and values.shape[1] > 1 and not self.multilabel:
             raise InputError(
-                f"The network ends in {values.shape[1]} sigmoids, so it is a multi-label model, whose classes may "
-                "overlap. Wrap it in a module that returns one label's output."
+                f"The network ends in {values.shape[1]} sigmoids, so it is a multi-label model. Pass multilabel=True."
             )
         return ScoreFormat(kind, values.shape[1], is_matrix=values.dim() == 2)
 
@@ -164,12 +170,15 @@ def _with_classes(values: Tensor) -> Tensor:
     return values[:, None] if values.dim() == 1 else values
 
 
-def _prediction(passes: Iterable[Tensor]) -> Prediction:
-    output = mix(_of_one_shape(passes))
+def _prediction(passes: Iterable[Tensor], multilabel: bool) -> Prediction:
+    passes = _of_one_shape(passes)
+    output = mix(map(with_absent_class, passes) if multilabel else passes)
     assert output.mutual_information is not None
     probs = output.logits.softmax(1).contiguous()
     confidence, label = probs.max(1)
-    return Prediction(probs, label, confidence, entropy(output.logits), output.mutual_information)
+    return Prediction(
+        probs[:, 1] if multilabel else probs, label, confidence, entropy(output.logits), output.mutual_information
+    )
 
 
 def _of_one_shape(passes: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -34,6 +34,10 @@ def tables(findings: Findings) -> list[Table]:
     if findings.profile.selective:  # a false answer has no true class, and a miss is no answer at all
         shares = {name: shares[name] for name in ("answered", "wrong_of_answered", "margin_coverage") if name in shares}
         explanation = f"Of the {findings.profile.units} of each class: the share answered, and the error among those."
+        if "members" in sums:
+            shares["missed"] = sums["missed"] / sums["members"]
+            order = shares["missed"].nan_to_num(-1).argsort(descending=True, stable=True)
+            explanation += " Then the share of the class's images in which it is neither answered nor referred."
     figures = torch.stack(list(shares.values()), 1).tolist()
     # A class that the model never answers with gives the guard nothing to count, and must not vanish for that.
     shown = [each for each in order.tolist() if sums["all"][each] or findings.classes[each] in present]

@@ -1,1 +1,1 @@
-"""All that differs between classification, segmentation and detection."""
+"""All that differs between classification, multi-label classification, segmentation and detection."""

@@ -81,7 +81,17 @@ def guard_section(findings: Findings, verdict: Verdict) -> GuardSection | None:
     entry = ListedMethod("guarded", GUARD, findings, replace(findings.methods[0], name=GUARD), "", "", prominent=True)
     limited = [promise.metric for promise in info.promises if promise.subject]
     whole = ["images_answered", "image_error", "answered_dice"]
-    names = [*whole, "answered", "answered_error", *limited, "set_coverage", "set_size", "margin_coverage"]
+    names = [
+        *whole,
+        "answered",
+        "answered_error",
+        "images_referred",
+        "missed",
+        *limited,
+        "set_coverage",
+        "set_size",
+        "margin_coverage",
+    ]
     certified = [promise for promise in info.promises if promise.bound is not None]
     levels = {promise.metric: promise.bound for promise in certified} | dict.fromkeys(
         ("set_coverage", "margin_coverage"), info.coverage

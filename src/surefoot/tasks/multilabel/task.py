@@ -22,7 +22,7 @@ from surefoot.metrics.by_image import ByImage
 from surefoot.metrics.calibration import Calibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.ranking import ExactRanking
-from surefoot.predictors.mixture import mix
+from surefoot.predictors.mixture import mix, with_absent_class
 from surefoot.tasks.categorical import Categorical
 from surefoot.tasks.classification.report import fooled_gallery
 from surefoot.tasks.classification.task import with_downsampled_input
@@ -93,7 +93,7 @@ class MultiLabel(Categorical):
 
     def mixed(self, passes: Iterable[Tensor], batch: Batch) -> Predictions:
         """Average each label's probability, as that of the second of two classes."""
-        pairs = (torch.stack([torch.zeros_like(each), each], 2) for each in map(self._judged, passes))
+        pairs = (with_absent_class(self._judged(each)) for each in passes)
         return self.predictions(log_odds_of_pair(mix(pairs, information=False).logits))
 
     def predictions(self, log_odds: Tensor) -> Predictions:

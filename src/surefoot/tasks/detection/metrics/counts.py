@@ -38,7 +38,7 @@ def _boxes_per_image(boxes: Tensor, images: Tensor, resampling: Resampling, extr
     MetricInfo("tp", "hits", "higher", "count", "Detections that match an object at IoU 0.5 (true positives)."),
     MetricInfo("fp", "false alarms", "lower", "count", "Detections that match no object (false positives)."),
     MetricInfo("fn", "misses", "lower", "count", "Objects that no detection matches (false negatives)."),
-    MetricInfo("recall", "recall", "higher", "percent", "The share of objects that a detection matches."),
+    MetricInfo("recall", "recall", "higher", "percent", "The share of the true objects, or labels, that are found."),
     MetricInfo("tp_per_image", "hits an image", "higher", "decimal", "Hits, divided by the number of images."),
     MetricInfo("fn_per_image", "misses an image", "lower", "decimal", "Misses, divided by the number of images."),
     MetricInfo("lrp", "LRP", "lower", "decimal", "One error for loose fits, false alarms and misses together."),

@@ -80,7 +80,13 @@ class Ranked(Metric):
 
 @reports(
     "map",
-    MetricInfo("map", "mAP", "higher", "decimal", "COCO's mean average precision, over IoU from 0.5 to 0.95."),
+    MetricInfo(
+        "map",
+        "mAP",
+        "higher",
+        "decimal",
+        "Average precision, averaged over classes. For boxes it is COCO's, over IoU from 0.5 to 0.95.",
+    ),
     MetricInfo("map50", "mAP50", "higher", "decimal", "COCO's mean average precision at IoU 0.5."),
     MetricInfo("map75", "mAP75", "higher", "decimal", "COCO's mean average precision at IoU 0.75."),
     MetricInfo("map_voc07", "VOC07 mAP", "higher", "decimal", "VOC's 11-point mean average precision at IoU 0.5."),

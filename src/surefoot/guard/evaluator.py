@@ -105,7 +105,9 @@ class GuardEvaluator:
                 negatives = self.task.sample_negatives(output, batch, decider.tensors["constrained"][constraint])
                 others = (sample, inputs) if negatives is None else (negatives, decider.read(negatives.output))
                 means |= self._false_alarms(decider, constraint, *others, batch, included)
-        moved = [name for name in shares if name.partition(":")[0] in ("answered", "unfamiliar")]
+        moved = [
+            name for name in shares if name.partition(":")[0].removeprefix("images_") in ("answered", "unfamiliar")
+        ]
         margins = dict.fromkeys(moved if self.novelty_margin else (), self.novelty_margin)
         extras = {"shares": shares, "means": means, "by_class": by_class, "margins": margins}
         positions = to_device(batch.positions, images.device)[images]

@@ -57,12 +57,14 @@ def _benefit(findings: Findings, guard: GuardInfo, thresholds: ThresholdOptions)
     if guard.whole_images and guard.whole_images.stated:
         among = f"Of the images that it accepts, {SHARE.quote(own.outcome)} {guard.whole_images.wrong}"
         of_all = SHARE.show(of_guard(findings, "images_wrong").value)
-        return sentences(f"{among}, against {of_all} of all images.", _honesty(findings, guard))
+        return sentences(
+            f"{among}, against {of_all} of all images.", _honesty(findings, guard), _stops(findings, thresholds)
+        )
     if thresholds.whole_images:
         referred = of_guard(findings, "referred_dice")
         against = f", against {NUMBER.show(referred.value)} for those that it refers" if referred.defined else ""
         masks = f"The masks that it accepts have a mean Dice of {NUMBER.quote(own.outcome)}{against}."
-        return sentences(masks, dice_remark(findings), _honesty(findings, guard))
+        return sentences(masks, dice_remark(findings), _honesty(findings, guard), _stops(findings, thresholds))
     without = 1 - findings.estimate("accuracy").value
     errors = f"{SHARE.quote(own.outcome)} of the {guard.units if guard.dense else 'answers'} that it accepts are wrong"
     if thresholds.accepts_all:
@@ -71,9 +73,14 @@ def _benefit(findings: Findings, guard: GuardInfo, thresholds: ThresholdOptions)
         said = [f"{errors}, which is not measurably fewer than the {SHARE.show(without)} without it."]
     else:
         said = [f"Fewer mistakes: {errors}, against {SHARE.show(without)} without it."]
-    said += [_on_foreground(findings), _honesty(findings, guard)]
+    return sentences(*said, _on_foreground(findings), _honesty(findings, guard), _stops(findings, thresholds))
+
+
+def _stops(findings: Findings, thresholds: ThresholdOptions) -> str:
+    """Say how much of each set of unknown inputs the guard refers."""
+    said = []
     for name in findings.ood:
-        if (passed := of_guard(findings, "answered", Condition(name))).defined:
+        if (passed := of_guard(findings, thresholds.share, Condition(name))).defined:
             said.append(f"It stops {SHARE.show(1 - passed.value)} of the set “{name}”, and lets the rest through.")
     return sentences(*said)
 

@@ -65,8 +65,18 @@ class Matches:
         return Matches(**columns | {"partner": numbers[columns["partner"]]}, pairs=self.pairs.among(boxes, objects))
 
     def coco_among(self, kinds: Array) -> Array:
-        """Return what `coco` would be if the objects were of these kinds."""
-        return _coco(self.pairs, self.groups, self.place, kinds)[0]
+        """Return what `coco` would be if the objects were of these kinds, which make some ordinary ones difficult.
+
+        Only the groups in which a box has a choice of objects can be matched differently.
+        """
+        pairs, statuses = self.pairs, self.coco.copy()
+        on_ignored = pairs.box[kinds[pairs.object] != ORDINARY]
+        statuses[:, on_ignored] = (statuses[:, on_ignored] != FALSE) * np.int8(IGNORED)
+        has_choice = np.bincount(pairs.box)[pairs.box] > 1
+        again = pairs.take(np.isin(self.groups[pairs.box], self.groups[pairs.box[has_choice]]))
+        boxes, renumbered = np.unique(again.box, return_inverse=True)
+        statuses[:, boxes] = _coco(again._replace(box=renumbered), self.groups[boxes], self.place[boxes], kinds)[0]
+        return statuses
 
 
 def stacked(images: Sequence[Found] | Sequence[Objects]) -> tuple[torch.Tensor, Array]:

@@ -26,8 +26,8 @@ def predict(
     csv: Path | None = None,
     json: Path | None = None,
     maps: Path | None = None,
-    draw_on: Path | None = None,
     kind: Kind | None = None,
+    images: Path | None = None,
     overwrite: bool = False,
 ) -> Summary:
     """Answer for files and folders. Whether the results may be written is settled before any image is answered.
@@ -39,15 +39,16 @@ def predict(
         csv: A file for all the rows. It appears only once it is whole.
         json: A file for the same rows and the survey. It too appears only once it is whole.
         maps: A folder for a segmenter's maps, or a detector's overlays.
-        draw_on: The folder of the images that saved boxes are drawn on.
         kind: What saved outputs are, where they do not say.
+        images: The images that saved outputs are for: a second opinion looks at them, and boxes are drawn on them.
         overwrite: Replace files that were edited, or that hold the results for other inputs.
     """
     if csv and json and csv.resolve() == json.resolve():
         raise InputError(f"--csv and --json both name {csv}. Give each its own file.")
+    to_embed, draw_on = (images, None) if guard.manifest.encoder else (None, images)
     if draw_on and not (maps and guard.manifest.architecture is None):
         raise InputError("--draw-on names the images of saved boxes, for --maps. Give both, or leave it out.")
-    summary, opened = Summary(guard), guard.open(list(inputs), kind=kind)
+    summary, opened = Summary(guard), guard.open(list(inputs), kind=kind, with_images=to_embed)
     wanted = ((csv_writer, csv, "--csv"), (json_writer, json, "--json"))
     files = {writer: _output_file(path.expanduser(), flag, opened, overwrite) for writer, path, flag in wanted if path}
     request = maps and MapRequest(

@@ -56,6 +56,21 @@ def score(
         ),
     ] = None,
     validation_truth: Annotated[Any, Flag("The labels of the `validation` outputs.", "More data")] = None,
+    images: Annotated[
+        Any,
+        Flag(
+            "For `second_opinion`, the folder or file of the images, unless the rows' names are their paths.",
+            "More data",
+            in_python="It may also be a Dataset, an array or a list of files, in the order of the rows.",
+        ),
+    ] = None,
+    validation_images: Annotated[
+        Any, Flag("The images of the `validation` outputs, if they are not among `images`.", "More data")
+    ] = None,
+    ood_images: Annotated[
+        Any,
+        Flag("The images of each set of `ood` outputs, if they are not among `images`.", "More data", words="several"),
+    ] = None,
     kind: Annotated[
         Literal["logits", "probabilities"] | None, Flag("What the numbers are, where that is not clear.", "More data")
     ] = None,
@@ -79,6 +94,7 @@ def score(
         'vanilla+temperature'
     """
     from surefoot.api.running import score_outputs
+    from surefoot.data.saved.images import ImageSources
 
     request = _with_keys(Request.parse("score", options), {"task.kind": kind})
     held_out = None if validation is None else (_as_list(validation), validation_truth)
@@ -86,7 +102,8 @@ def score(
     if len(test[0]) > 1 and not isinstance(ood, Mapping | None):
         ood = {_set_name(_as_list(ood)[0]): ood}  # It is one set, with a file for each member of the ensemble.
     unknown = {name: _as_list(outputs) for name, outputs in (_named_sets(ood) or {}).items()}
-    return score_outputs(request, test, held_out, unknown, progress)
+    sources = ImageSources(images, validation_images, _for_each_set(ood_images, list(unknown)))
+    return score_outputs(request, test, held_out, unknown, sources, progress)
 
 
 @with_options
@@ -239,6 +256,18 @@ def _named_sets(sets: Any) -> Mapping[str, Any] | None:
         name = _set_name(source)
         named[f"{name}-{len(named) + 1}" if name in named else name] = source
     return named
+
+
+def _for_each_set(images: Any, names: Sequence[str]) -> Mapping[str, Any]:
+    """Pair the images of unknown sets with those sets: by name if they come as a dict, and else in order."""
+    if images is None or (isinstance(images, Mapping) and images.keys() <= set(names)):
+        return images or {}
+    sources = _as_list(images)
+    if len(names) == 1 < len(sources):  # the files of the one set
+        sources = [images]
+    if isinstance(images, Mapping) or len(sources) != len(names):
+        raise InputError(f"--ood-images should have one entry for each set of --ood: {', '.join(names) or 'none'}.")
+    return dict(zip(names, sources, strict=True))
 
 
 def _set_name(source: Any) -> str:

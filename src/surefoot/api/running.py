@@ -18,6 +18,7 @@ from surefoot.core.output_file import OutputFile
 from surefoot.core.process import keeping_generators
 from surefoot.core.storage import AnyPath
 from surefoot.core.user_code import FUNCTION_ADDRESS
+from surefoot.data.saved.images import ImageSources
 from surefoot.engine.findings import Findings
 from surefoot.engine.options import as_paths
 from surefoot.engine.progress import Plan, Progress
@@ -41,10 +42,11 @@ def score_outputs(
     test: SavedSource,
     validation: SavedSource | None,
     ood: Mapping[str, Sequence[Any]],
+    images: ImageSources,
     progress: bool,
 ) -> Results:
     """Run `score` on saved outputs."""
-    return _carry_out(partial(run_saved, _settings(request), test, validation, ood), request, progress)
+    return _carry_out(partial(run_saved, _settings(request), test, validation, ood, images), request, progress)
 
 
 def audit_model(request: Request, module: Any, progress: bool) -> Results:

@@ -22,7 +22,7 @@ def predict(
     csv: Path | None = None,
     json: Path | None = None,
     maps: Annotated[Path | None, Parameter(name=["--maps", "--overlays"])] = None,
-    draw_on: Path | None = None,
+    with_images: Annotated[Path | None, Parameter(name=["--images", "--draw-on"])] = None,
     model: OwnModel = None,
     plugin: Plugins = None,
     kind: Literal["logits", "probabilities"] | None = None,
@@ -37,11 +37,11 @@ def predict(
         csv: A file for all the answers.
         json: The same, with the estimated accuracy and the drift test.
         maps: A folder for a segmenter's masks and uncertainty maps, or for a detector's overlays.
-        draw_on: For the overlays of saved boxes, the folder of their images.
+        with_images: The folder of saved outputs' images, for a second opinion or for the overlays of boxes.
         kind: What saved outputs are, where their names do not say.
         device: auto, cpu, cuda, cuda:1 or mps.
     """
-    check_exist(run, *images, *filter(None, [draw_on]))
+    check_exist(run, *images, *filter(None, [with_images]))
     with starting_up():
         from rich.console import Console
 
@@ -51,7 +51,9 @@ def predict(
         guard = Guard.load(run, model, device, plugin)
     files = {"csv": csv, "json": json, "maps": maps}
     Console().print(
-        predicting.predict(guard, images, TerminalProgress(), draw_on=draw_on, kind=kind, overwrite=overwrite, **files)
+        predicting.predict(
+            guard, images, TerminalProgress(), images=with_images, kind=kind, overwrite=overwrite, **files
+        )
     )
     if written := [str(path) for path in files.values() if path]:
         print(printable(f"Wrote {' and '.join(written)}."))

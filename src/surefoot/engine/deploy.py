@@ -78,7 +78,9 @@ def _drift_baseline(context: RunContext, fitted: FittedGuard, postprocessor: Pos
         pipeline, batch = fitted.method.pipelines[found.fold], found.batch
         output = found.final(pipeline)
         signals.append(drift.signals_of(postprocessor, found.uncalibrated(pipeline), output, len(batch)))
-        shapes[tuple((output.logits if batch.images is None else batch.images).shape[1:])] += len(batch)
+        shapes[
+            tuple((batch.images if batch.images is not None and batch.outputs is None else output.logits).shape[1:])
+        ] += len(batch)
         if task.classifies_images:
             decision = decide(fitted.pipeline.stages[-1], output)
             answers.append({"label": decision.label, "confidence": decision.confidence, "truth": batch.targets})

@@ -1,22 +1,26 @@
 """The sets and shifts that a run evaluates its methods on."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
+from surefoot.core.errors import InputError
 from surefoot.core.images import ImageSet, Preprocess
 from surefoot.core.metric import Evaluation
+from surefoot.core.predictions import FOLDS
 from surefoot.core.shift import Shift
 from surefoot.core.task import Scope
 from surefoot.data.loader import Loader
 from surefoot.data.splits import found_in, same_names
-from surefoot.engine.abstention import with_abstention
+from surefoot.engine.abstention import unknown_classes, with_abstention
 from surefoot.engine.context import RunContext
 from surefoot.engine.evaluate import EvalSet, evaluate, evaluate_all
 from surefoot.engine.findings import CLEAN, Condition
 from surefoot.engine.method import Method
+from surefoot.engine.plan import wants_embedding
 from surefoot.engine.slice_recording import Slices
 from surefoot.engine.splits import Splits
 from surefoot.guard.info import GUARD
@@ -92,7 +96,7 @@ class EvalSets:
         slices = Slices.of(self.splits.slicings, self.test)
         eval_sets = {CLEAN: EvalSet("Clean test images", self.test, "detailed", cross_fitted, slices=slices)}
         for name, images in self.splits.ood.items():
-            eval_sets[Condition(name)] = self._other_set(f"Out of distribution: {name}", images, "unlabelled")
+            eval_sets[Condition(name)] = self._unknown_set(name, images)
         for name, images in self.splits.shifted.items():
             eval_sets[Condition("test", name, 1)] = self._other_set(f"Shifted: {name}", images, "labelled")
         for shift in self.shifts:
@@ -100,6 +104,22 @@ class EvalSets:
                 title, condition = f"Shift: {shift.name} {strength:g}", Condition("test", shift.name, strength)
                 eval_sets[condition] = EvalSet(title, self.under_shift, "labelled", cross_fitted, shift, strength)
         return eval_sets
+
+    def _unknown_set(self, name: str, images: ImageSet) -> EvalSet:
+        """If the run learns from it, each of its classes lies in one fold, and is judged by a fit that lacks it."""
+        eval_set = self._other_set(f"Out of distribution: {name}", images, "unlabelled")
+        if not self.context.settings.learn_unknowns:
+            return eval_set
+        if not eval_set.outside:
+            raise InputError(f"The set '{name}' shares images with the test set. Remove them, or --learn-unknowns.")
+        loader, classes = eval_set.loader, unknown_classes(images)[1]
+        if classes.any() and not images.groups:
+            loader = replace(loader, given_folds=classes % FOLDS)
+            how = "Each of its classes was judged by a fit that saw no image of that class."
+        else:
+            how = "Each image was judged by a fit that saw others of the set, so other kinds of unknown may fare worse."
+        self.splits.notes.append(f"The second opinion learned from the set '{name}'. {how}")
+        return replace(eval_set, loader=loader, learned=True)
 
     def _other_set(self, title: str, images: ImageSet, scope: Scope) -> EvalSet:
         test = self.splits.test
@@ -111,7 +131,10 @@ class EvalSets:
     @cached_property
     def under_shift(self) -> Loader:
         """The test images that each shift is applied to."""
-        usual = max(50, _SHIFTED_VALUES // torch.Size(self.test.shape).numel())
+        values = math.prod(self.test.shape)
+        if wants_embedding(self.context.settings):  # the encoder enlarges small images, and then takes most of the time
+            values = max(values, 3 * math.prod(self.context.embedder.encoder.size))
+        usual = max(50, _SHIFTED_VALUES // values)
         return self.test.random_part(self.context.settings.data.shift_limit or usual)
 
     def evaluate(self, methods: dict[str, Method], guard: Method, judged: Mapping[str, Evaluation]) -> Evaluations:

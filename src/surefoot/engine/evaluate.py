@@ -37,6 +37,7 @@ class EvalSet:
     strength: float = 0
     keep: bool = False  # a later step will want these predictions again
     outside: bool = False  # it shares no image with the test set, so the guard that is saved can itself be measured
+    learned: bool = False  # an estimator that needs "unknowns" is fitted on it, so its folds' fits must judge it
     slices: Slices | None = None  # only on the clean test images, where a `Recorder` notes where each method fails
 
     @property
@@ -143,6 +144,8 @@ def _accumulate(
             # A method uses its fold models on every set, so that its results are comparable with those on the test
             # set. On a set that shares no image with the test set, the guard is measured as it will be saved.
             fold = found.fold if eval_set.cross_fitted and not (eval_set.outside and method.evaluators) else None
+            if eval_set.learned and "unknowns" in method.spec.needs:
+                fold = found.fold
             pipeline = method.pipeline(fold, shift)
             output = found.for_guard(pipeline) if method.evaluators else found.checked(found.final(pipeline))
             outcomes = evaluators[name][fold].outcomes(output, found.batch)

@@ -7,6 +7,7 @@ from surefoot.core.metric import Evaluation
 from surefoot.engine.advice import advise
 from surefoot.engine.assembly import assemble
 from surefoot.engine.building.builder import MethodBuilder
+from surefoot.engine.building.timing import seconds_to_embed
 from surefoot.engine.eval_sets import EvalSets
 from surefoot.engine.evaluate import evaluate
 from surefoot.engine.findings import Findings
@@ -15,7 +16,7 @@ from surefoot.engine.fit_guard import FittedGuard, check_guard_settings, fit_gua
 from surefoot.engine.guard_method import guard_method, requested_method
 from surefoot.engine.held_out import HeldOut
 from surefoot.engine.method import Method
-from surefoot.engine.plan import check_embedding, check_may_skip, select_methods
+from surefoot.engine.plan import check_embedding, check_may_learn, check_may_skip, select_methods, wants_embedding
 from surefoot.engine.progress import Plan
 from surefoot.engine.slice_analysis import with_slices
 from surefoot.methods import MethodSpec
@@ -28,11 +29,16 @@ def run_experiment(eval_sets: EvalSets, builder: MethodBuilder) -> tuple[Finding
 def _compare(eval_sets: EvalSets, builder: MethodBuilder) -> tuple[Findings, FittedGuard]:
     context, train = eval_sets.context, eval_sets.splits.train
     specs, skipped = select_methods(context, builder, eval_sets.held_out.groups, unknowns=bool(eval_sets.splits.ood))
+    if context.settings.learn_unknowns:
+        check_may_learn(context, bool(eval_sets.splits.ood))
     check_embedding(context, [*specs, *filter(None, [requested_method(context, builder)])], eval_sets.held_out)
     _announce(eval_sets, builder, specs, skipped, check_guard_settings(context, builder))
     builder.prepare(specs)
     training = None if train is None else context.loader(train, eval_sets.preprocess)
-    fitter = Fitter(HeldOut(context, eval_sets.held_out, training), [shift.family for shift in eval_sets.shifts])
+    unknown = [each.loader for each in eval_sets.by_condition.values() if each.learned]
+    fitter = Fitter(
+        HeldOut(context, eval_sets.held_out, training, unknown), [shift.family for shift in eval_sets.shifts]
+    )
     built = [replace(builder.build(spec), is_baseline=spec is specs[0]) for spec in specs]
     methods, judged, unfit = _fit_and_judge(eval_sets, fitter, built)
     advice = advise(
@@ -75,6 +81,10 @@ def _announce(
 ) -> None:
     context, splits, preprocess = eval_sets.context, eval_sets.splits, eval_sets.preprocess
     images = sum(len(eval_set.loader) for eval_set in eval_sets.by_condition.values()) + len(splits.validation or ())
+    seconds = builder.estimate_seconds(specs, images)
+    if wants_embedding(context.settings):
+        least, most = (each + images * seconds_to_embed(context) for each in seconds or (0, 0))
+        seconds = least, most
     plan = Plan(
         title=context.settings.title,
         images=splits.counts(),
@@ -84,7 +94,7 @@ def _announce(
         shifts={shift.name: shift.strengths for shift in eval_sets.shifts},
         shifted_images=len(eval_sets.under_shift),
         device=str(context.device),
-        seconds=builder.estimate_seconds(specs, images),
+        seconds=seconds,
         other_sets=(*splits.ood, *splits.shifted),
         constraints=constraints,
     )

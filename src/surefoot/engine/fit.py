@@ -74,6 +74,8 @@ class Fitter:
         pipelines = method.pipelines.map(lambda each: replace(each, merge=merge, stages=(), embedder=embedder))
         held_out = self.held_out.loader.key if spec.has_stages else None
         training = self.held_out.training.key if self.held_out.training and "training features" in spec.needs else None
+        if self.held_out.unknown and "unknowns" in spec.needs:
+            held_out = digest(held_out, [each.key for each in self.held_out.unknown])
         key = digest(
             self.context.key, samplings_of(pipelines), [each.key for each in spec.estimators], held_out, training
         )

@@ -147,6 +147,14 @@ class CommonSettings(Options):
             in_python="True takes the default.",
         ),
     ] = ""
+    learn_unknowns: Annotated[
+        bool,
+        Flag(
+            "Let the second opinion learn from the `ood` images. They are then judged by fits that did not see them.",
+            "What to compare",
+            AUDIT_AND_SCORE,
+        ),
+    ] = False
     members: int = Field(5, ge=2, le=100)  # The size of an ensemble that the run trains.
     # Each entry is a shift's name or function, and its strengths. With no strengths, the shift's own are used.
     shifts: Annotated[

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from surefoot.core.errors import InputError
 from surefoot.data.loader import Loader
 from surefoot.engine.building.builder import MethodBuilder
+from surefoot.engine.building.timing import seconds_to_embed
 from surefoot.engine.context import RunContext
 from surefoot.engine.settings import Settings
 from surefoot.methods import BASELINE, MethodSpec, default_methods
@@ -78,12 +79,16 @@ def check_embedding(context: RunContext, specs: Sequence[MethodSpec], held_out: 
         return
     if needing[0].score != context.task.second_opinion:
         raise InputError(f"The method {needing[0].name} cannot be used for {context.task.profile.task}.")
-    if held_out.images.images is None:
-        raise InputError("A second opinion looks at the images, so give those of these outputs too: --images FOLDER.")
     check_embeddable(held_out.shape)
     if held_out.preprocess.any_range:
         raise InputError("A general image encoder takes pixels between black and white, but these files hold floats.")
-    context.embedder.embed(held_out.first())
+    seconds_to_embed(context)  # This opens the encoder, and runs it.
+
+
+def check_may_learn(context: RunContext, has_unknowns: bool) -> None:
+    """Refuse --learn-unknowns where nothing would learn, or where there is nothing to learn from."""
+    if not (wants_embedding(context.settings) and has_unknowns and context.task.classifies_images):
+        raise InputError("--learn-unknowns is for a classifier, and needs --second-opinion and --ood.")
 
 
 def check_may_skip(context: RunContext, name: str, reason: str) -> None:

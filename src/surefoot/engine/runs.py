@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from surefoot.core.task import Task
 from surefoot.data.decode import unused_bands
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.data.metadata import declaring_metadata
+from surefoot.data.saved.images import ImageSources, has_names, with_images
 from surefoot.engine.building.builder import ModelBuilder, SavedOutputsBuilder
 from surefoot.engine.building.resources import RunResources
 from surefoot.engine.cache import Cache
@@ -31,7 +33,7 @@ from surefoot.engine.fit_guard import check_guard_settings
 from surefoot.engine.jobs import Runner
 from surefoot.engine.metadata import with_metadata
 from surefoot.engine.near_copies import leave_out_near_copies
-from surefoot.engine.plan import select_methods
+from surefoot.engine.plan import select_methods, wants_embedding
 from surefoot.engine.probe import with_fitted_probe
 from surefoot.engine.progress import Progress
 from surefoot.engine.promise_conditions import shifts_to_add
@@ -171,6 +173,7 @@ def run_saved(
     test: SavedSource,
     validation: SavedSource | None,
     ood: Mapping[str, Sequence[Any]],
+    images: ImageSources,
     folder: RunFolder | None,
     progress: Progress,
 ) -> Run:
@@ -204,6 +207,10 @@ def run_saved(
         raise InputError(
             f"{held.name} is the test set itself. Leave --validation out, and the test set is cross-fitted."
         )
+    if embeds := wants_embedding(settings):
+        _add_images(splits, saved.task, images)
+    elif any(each is not None for each in (images.test, images.validation, *images.ood.values())):
+        raise InputError("The images serve only a second opinion. Add --second-opinion, or leave them out.")
     splits.keep_apart()
     splits.slice_by(settings.by)
     settings = settings.model_copy(update={"title": settings.title or Path(saved.images.name).name})
@@ -211,11 +218,26 @@ def run_saved(
     splits.report_copies()
     context = _run_context(task, settings, folder, progress, Runner())
     reserve_images(context, splits, (), len(members))
-    eval_sets = EvalSets(context, splits, Preprocess())
+    preprocess = Preprocess(context.embedder.encoder.size, None, "bicubic", channels=3) if embeds else Preprocess()
+    eval_sets = EvalSets(context, splits, preprocess)
     findings, fitted = run_experiment(eval_sets, SavedOutputsBuilder(task, len(members)))
     if requirement := task.input_requirements(fitted.held_out.images, fitted.pipeline)[0]:
         findings = replace(findings, notes=(*findings.notes, requirement))
     return findings, deploy(eval_sets.context, fitted, saved.reading)
+
+
+def _add_images(splits: Splits, task: Task, sources: ImageSources) -> None:
+    """Join each set of saved outputs to its images."""
+    if not (task.second_opinion and task.one_row_per_image):
+        raise InputError("score has a second opinion only for a classifier, with an output for every class. Use audit.")
+
+    def joined(saved: ImageSet, own: Any, option: str) -> ImageSet:
+        is_among_all = own is None and has_names(saved) and isinstance(sources.test, str | PathLike)
+        return with_images(saved, sources.test if is_among_all else own, option)
+
+    splits.test = with_images(splits.test, sources.test, "--images")
+    splits.validation = splits.validation and joined(splits.validation, sources.validation, "--validation-images")
+    splits.ood = {name: joined(each, sources.ood.get(name), "--ood-images") for name, each in splits.ood.items()}
 
 
 def _run_context(

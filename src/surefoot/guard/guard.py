@@ -176,7 +176,13 @@ class Guard:
 
     @library_call()
     def __call__(
-        self, images: Any, *, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
+        self,
+        images: Any,
+        *,
+        normalised: bool | None = None,
+        kind: Kind | None = None,
+        axes: Axes | None = None,
+        with_images: Any = None,
     ) -> Answers:
         """Predict on some images, and decide which answers to accept.
 
@@ -192,6 +198,8 @@ class Guard:
             kind: For a guard from `score`, "logits" or "probabilities". By default, what the run's outputs were.
             axes: The order of a volume's axes, in the tensor and in the maps that come back: "xyz" as in nibabel, or
                 "zyx". The maps of files are "zyx" by default.
+            with_images: For a guard from `score` that has a second opinion, the images that the outputs are for, in any
+                form that `score` takes as `images`. It is not needed if the rows' names are the images' paths.
 
         Returns:
             `Labels` for a classifier, `Masks` for a segmenter or `Boxes` for a detector, with one entry an image.
@@ -203,11 +211,17 @@ class Guard:
             >>> answers = guard(["cat.jpg", "dog.jpg"])  # doctest: +SKIP
             >>> answers.name, answers.confidence, answers.accepted  # doctest: +SKIP
         """
-        parts = list(self.stream(images, normalised=normalised, kind=kind, axes=axes))
+        parts = list(self.stream(images, normalised=normalised, kind=kind, axes=axes, with_images=with_images))
         return type(parts[0]).joined(parts)
 
     def stream(
-        self, images: Any, *, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
+        self,
+        images: Any,
+        *,
+        normalised: bool | None = None,
+        kind: Kind | None = None,
+        axes: Axes | None = None,
+        with_images: Any = None,
     ) -> Iterator[Answers]:
         """Yield the answers of a call to the guard in order, a batch at a time, so that memory use stays flat.
 
@@ -216,6 +230,7 @@ class Guard:
             normalised: Whether you have normalised the tensors yourself.
             kind: For a guard from `score`, "logits" or "probabilities".
             axes: The order of a volume's axes, "xyz" or "zyx".
+            with_images: For a guard from `score` that has a second opinion, the images that the outputs are for.
 
         Example:
             >>> referred = sum(int((~part.accepted).sum()) for part in guard.stream("photos/"))  # doctest: +SKIP
@@ -223,7 +238,7 @@ class Guard:
         takes_volumes = self.manifest.architecture and len(self.manifest.inputs.shape) == 4
         if axes is not None and not (takes_volumes and axes in ("xyz", "zyx")):
             raise InputError('axes is "xyz" or "zyx", and only for a guard whose model takes volumes.')
-        return self.answer_all(self.open(images, normalised, kind, axes), transposed=axes == "xyz")
+        return self.answer_all(self.open(images, normalised, kind, axes, with_images), transposed=axes == "xyz")
 
     @library_call()
     def survey(self, answers: Answers | Iterable[Answers]) -> drift.Survey:
@@ -289,7 +304,12 @@ class Guard:
 
     @library_call()
     def open(
-        self, images: Any, normalised: bool | None = None, kind: Kind | None = None, axes: Axes | None = None
+        self,
+        images: Any,
+        normalised: bool | None = None,
+        kind: Kind | None = None,
+        axes: Axes | None = None,
+        with_images: Any = None,
     ) -> Opened:
         """Find and count the inputs without reading them yet. It is the first half of `stream`.
 
@@ -298,9 +318,12 @@ class Guard:
             normalised: Whether you have normalised the tensors yourself.
             kind: For a guard from `score`, "logits" or "probabilities".
             axes: The order of a volume's axes, "xyz" or "zyx".
+            with_images: For a guard from `score` that has a second opinion, the images that the outputs are for.
         """
+        if with_images is not None and (self.manifest.architecture or not self.manifest.encoder):
+            raise InputError("Only a guard from score with a second opinion takes --images beside its outputs.")
         if self.manifest.architecture is None:
-            return SavedReader(self.manifest, self.postprocessor, self.device, kind).outputs(images)
+            return SavedReader(self.manifest, self.postprocessor, self.device, kind, with_images).outputs(images)
         if kind is not None:
             raise InputError("This guard has a model, so it takes images. Leave kind out: it is for saved outputs.")
         return replace(self.reader, axes=axes).images(images, normalised)

@@ -15,14 +15,19 @@ from torch.utils._pytree import tree_leaves
 from surefoot.core.errors import InputError, reading
 from surefoot.core.images import Column, ImageSet, Lazy
 from surefoot.data.batching import gather, make_batch
+from surefoot.data.decode import as_floats, prepare
 from surefoot.data.files import listing
 from surefoot.data.image_sets import deferring_checks
+from surefoot.data.saved.images import with_images
 from surefoot.data.saved.logits import Kind
 from surefoot.data.tables.files import is_frame
+from surefoot.data.threads import in_threads
 from surefoot.guard.inputs import Opened, Part
 from surefoot.guard.manifest import Manifest
 from surefoot.guard.unreadable import Unreadable
 from surefoot.tasks.postprocessor import Origin, Postprocessor
+
+_IMAGES_OPTION = "--images (in Python, with_images=)"
 
 
 class _SavedImage(NamedTuple):
@@ -41,6 +46,7 @@ class SavedReader:
     postprocessor: Postprocessor[Any]
     device: torch.device
     kind: Kind | None = None
+    images: Any = None  # where the outputs' images are, for a guard with a second opinion
 
     def outputs(self, given: Any) -> Opened:
         """List the outputs. Several files are an ensemble's members if the guard has several, and else more images."""
@@ -57,6 +63,9 @@ class SavedReader:
             opened = [(joined, [names[name] for name in joined.ids])]
         if not (files := [file for _, names in opened for file in names]):
             raise InputError("The guard was given no outputs.")
+        if self.manifest.encoder is not None:
+            with deferring_checks():
+                opened = [(with_images(saved, self.images, _IMAGES_OPTION), names) for saved, names in opened]
         paths = (Path(each).expanduser() for each in sources if isinstance(each, str | os.PathLike))
         read = [file for path in paths for file in self._files_at(path)]
         return Opened(files, (part for pair in opened for part in self._batches(*pair)), read)
@@ -134,19 +143,31 @@ class SavedReader:
             return entries
 
     def _batches(self, saved: ImageSet, files: list[str]) -> Iterator[Part | Unreadable]:
-        for rows in torch.arange(len(saved)).split(self.postprocessor.task.batch_size(())) if len(saved) else ():
+        for rows in (
+            torch.arange(len(saved)).split(self.postprocessor.task.batch_size(self._image_shape)) if len(saved) else ()
+        ):
             yield from self._gathered(saved, files, rows)
 
     def _gathered(self, saved: ImageSet, files: list[str], rows: Tensor) -> list[Part | Unreadable]:
         try:
             columns = [gather(column, rows) for column in saved.outputs[: len(self.manifest.members)]]
+            pixels = None if saved.images is None else self._pixels(saved.images, rows)
         except InputError as error:
             if len(rows) == 1:
                 return [Unreadable(files[int(rows)], error)]
             return [part for row in rows.split(1) for part in self._gathered(saved, files, row)]
         positions = torch.arange(len(rows), device=self.device)
         origins = [Origin(files[row]) for row in rows.tolist()]
-        return [(make_batch(self.device, positions, positions, positions, outputs=columns), origins)]
+        return [(make_batch(self.device, positions, positions, positions, pixels=pixels, outputs=columns), origins)]
+
+    @property
+    def _image_shape(self) -> tuple[int, ...]:
+        """That of the images that come with the outputs, which is () if the guard takes none."""
+        return () if self.manifest.encoder is None else (3, *self.manifest.encoder.size)
+
+    def _pixels(self, images: Column, rows: Tensor) -> Tensor:
+        preprocess = self.manifest.inputs.preprocess
+        return torch.stack(in_threads(lambda row: as_floats(prepare(images[row], preprocess)), rows.tolist()))
 
     def made_up(self, spatial: Sequence[int]) -> Part:
         """Make up one image's outputs for each member, to try the guard's stages on."""
@@ -154,7 +175,8 @@ class SavedReader:
         if self.postprocessor.blank is None:
             logits = torch.linspace(-2, 2, len(self.postprocessor.task.classes)).view(1, -1, *[1] * len(spatial))
             column = replace(self, kind="logits")._read(logits.repeat(1, 1, *spatial)).outputs[0]
-        saved = ImageSet("Made-up outputs", ["0"], None, None, (), outputs=(column,) * len(self.manifest.members))
+        images = None if self.manifest.encoder is None else torch.zeros(1, *self._image_shape)
+        saved = ImageSet("Made-up outputs", ["0"], images, None, (), outputs=(column,) * len(self.manifest.members))
         (part,) = self._batches(saved, [saved.name])
         assert not isinstance(part, Unreadable)
         return part

@@ -45,6 +45,12 @@ class EncoderDescription(Options):
     config: dict[str, Any] | None = None  # of a Hugging Face model
     pooled: bool = True  # whether the checkpoint has the weights of that model's pooling layer
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The (height, width) to which the encoder resizes images."""
+        assert isinstance(self.preprocess.resize, tuple)
+        return self.preprocess.resize
+
 
 class Encoder(nn.Module):
     """A frozen encoder that takes grey or RGB images in [0, 1], of any size, and resizes and normalises them itself.
@@ -65,8 +71,7 @@ class Encoder(nn.Module):
     @property
     def size(self) -> tuple[int, int]:
         """The (height, width) to which it resizes images."""
-        assert isinstance(self.description.preprocess.resize, tuple)
-        return self.description.preprocess.resize
+        return self.description.size
 
     @cached_property
     def key(self) -> str:

@@ -54,7 +54,7 @@ class SavedOutputsBuilder(MethodBuilder):
 
     def why_unavailable(self, spec: MethodSpec) -> str:
         needs = spec.method.needs
-        if "model" in needs:
+        if "model" in needs or "shifted copies" in spec.needs:
             return "it needs the model itself; use surefoot audit"
         return "it needs the outputs of several models" if "several networks" in needs and self.members == 1 else ""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.engine.findings import Findings
+from surefoot.ood.second_opinion import SecondOpinion
 
 ANY_RUN = Path("RUN")  # stands for a folder whose path is not to be shown
 
@@ -50,12 +51,21 @@ def takes_images(findings: Findings) -> bool:
     return stored_settings(findings).get("data", {}).get("test") is not None
 
 
+def _takes_images_too(findings: Findings) -> bool:
+    """Whether the guard takes saved outputs, and their images for a second opinion."""
+    return not takes_images(findings) and findings.guard is not None and SecondOpinion.name in findings.guard.method
+
+
 def predict_command(findings: Findings, folder: Path | None) -> str:
     """Give the command that applies the guard, or the Python call if the run was not saved."""
+    if folder is None and _takes_images_too(findings):
+        return "answers = results.guard(outputs, with_images=images)"
     if folder is None:
         return f"answers = results.guard({'images' if takes_images(findings) else 'outputs'})"
     place = f"./{folder}" if str(folder).startswith("-") else str(folder)
     words = ["surefoot", "predict", place, "IMAGES" if takes_images(findings) else "OUTPUTS"]
+    if _takes_images_too(findings):
+        words += ["--images", "FOLDER"]
     if findings.guard_needs_model:
         words += ["--model", stored_settings(findings).get("model", {}).get("name") or "FILE.py:FACTORY"]
     if findings.guard_plugins:

@@ -75,7 +75,7 @@ def test_saved_boxes_are_drawn_on_the_images_that_are_named_and_nothing_is_overw
     (tmp_path / "other").mkdir()
     with pytest.raises(InputError, match="lacks the images"):
         run(images=tmp_path / "other")
-    run(images=truth.parent), run(draw_on=truth.parent)
+    run(images=truth.parent), run(images=truth.parent)
     drawn = np.array(Image.open(maps / "overlay/0.jpg"), dtype=int)
     assert abs(drawn[160, 99] - BLUE).max() < 30 and drawn[160, 180, 0] > 240
     (maps / "overlay/0001.jpg").write_text("edited")

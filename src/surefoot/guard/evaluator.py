@@ -9,7 +9,7 @@ from torch import Tensor
 from surefoot.conformal.quantiles import FAR, NEVER
 from surefoot.core.devices import to_device
 from surefoot.core.images import Batch
-from surefoot.core.metric import Metric, Outcomes
+from surefoot.core.metric import MetricType, Outcomes
 from surefoot.core.predictions import AnswerSample, Predictions
 from surefoot.core.task import Scope, Task
 from surefoot.guard.answer_table import DRAWN
@@ -31,7 +31,7 @@ class GuardEvaluator:
     reserved: Tensor  # the seeds of the test images that chose a threshold, and so do not count
     novelty_margin: float = 0  # how far the share of unfamiliar images may move if the limit is set on another sample
 
-    def metric_types(self, scope: Scope) -> Sequence[type[Metric]]:
+    def metric_types(self, scope: Scope) -> Sequence[MetricType]:
         return [Ratios]
 
     def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:

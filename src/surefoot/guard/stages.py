@@ -1,6 +1,6 @@
 """Converts fitted estimators to tensors and JSON, and back. Guards and the cache both store them in this form."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,9 @@ from surefoot.tasks.screening_decider import ScreeningDecider
 _OF_GUARDS: dict[str, type[Estimator]] = {
     **DECIDERS,
     PatchNovelty.name: PatchNovelty,
-    **{kind.name: kind for kind in (PositiveCalibrator, ScreeningDecider, *TASK_STAGES)},
+    PositiveCalibrator.name: PositiveCalibrator,
+    ScreeningDecider.name: ScreeningDecider,
+    **{kind.name: kind for kind in TASK_STAGES},
 }
 _RENAMED = {"suspicion": "class_score", "watched": "constrained"}  # guard format 1 used these names for tensors
 
@@ -95,4 +97,5 @@ def _unfitted(name: str, params: Mapping[str, Any]) -> Estimator:
     for wrapper in WRAPPERS:
         if name.startswith(wrapper.PREFIX):
             return wrapper(_unfitted(name.removeprefix(wrapper.PREFIX), params))
-    return {**CALIBRATORS, **SCORES, **_OF_GUARDS}[name](**params)
+    kinds: dict[str, Callable[..., Estimator]] = {**CALIBRATORS, **SCORES, **_OF_GUARDS}
+    return kinds[name](**params)

@@ -15,7 +15,7 @@ from surefoot.methods import BASELINE, METHODS, MethodSpec
 from surefoot.ood.gate import Gate
 from surefoot.ood.second_opinion import SecondOpinion
 from surefoot.report.assessment.classes import ClassResult, member_units
-from surefoot.report.assessment.screening import screening_result
+from surefoot.report.assessment.screening import screening_result, with_costs
 from surefoot.report.assessment.shifts import is_broken, promise_breaks_at
 from surefoot.report.assessment.thresholds import ThresholdOptions
 from surefoot.report.comparisons import change, ends_in_score, measurable
@@ -356,7 +356,7 @@ def _false_alarms(findings: Findings, promise: Promise) -> str:
             row, said = metric(kind), []
             if missed.defined:
                 said.append(f"On the test images {SHARE.show(missed.value)} is missed.")
-            if now.value > before.value:
+            if now.value > before.value and not with_costs(findings):  # the guard's benefit weighs them
                 said.append(f"The cost: {row.phrase} go from {row.show(before.value)} to {row.show(now.value)}.")
             return sentences(*said)
     return ""

@@ -138,7 +138,10 @@ def on_unknowns(findings: Findings) -> list[Point]:
             continue
         skill, tone = _skill(auroc)
         text = skill.format(f"the set “{name}”")
-        if (flagged := findings.estimate("flagged_ood", condition=Condition(name))).defined:
+        flagged = findings.estimate("flagged_ood", condition=Condition(name))
+        if findings.profile.selective and tone == "bad" and flagged.value == 1:  # it says too little there to be ranked
+            text, tone = f"None of its {findings.profile.units} on the set “{name}” is confident", "plain"
+        elif flagged.defined:
             text += f": {SHARE.show(1 - flagged.value)} of its answers there are still confident"
         score = f"On “{name}”, its {_auroc.phrase} is {_auroc.quote(auroc)}, where 0.5 is chance and 1 is perfect."
         score += f" An answer counts as confident from {percent(findings.terms.threshold)}."

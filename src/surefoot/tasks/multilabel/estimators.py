@@ -89,6 +89,8 @@ def for_labels(estimator: Estimator) -> Estimator:
         return PerLabel()
     if type(estimator) is Gate:
         return TagGate()
+    if type(estimator) is KNN:  # a row has only one of its image's labels, so the rows cannot show that one is missing
+        estimator.needs_every_class = False
     if type(estimator) in (KNN, ViM, Energy, MaxLogit):  # they judge the whole image, and use no class
         return estimator
     mixes_classes = isinstance(estimator, Calibrator) and getattr(estimator, "mixes_classes", False)

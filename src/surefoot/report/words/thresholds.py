@@ -48,7 +48,7 @@ def threshold_table(findings: Findings, thresholds: ThresholdOptions) -> Thresho
         assert findings.guard and findings.guard.whole_images
         outcomes = "Their mean Dice" if is_dice else "Wrong among them"
         columns = f"Minimum {findings.guard.whole_images.expected}", "Images accepted", outcomes
-        levels = [f"{row.threshold:g}" for row in rows]
+        levels = [f"{row.threshold:.3g}" for row in rows]
     else:
         columns = "Minimum confidence", f"{findings.profile.units.capitalize()} accepted", "Wrong among them"
         levels = [percent(row.threshold) if row.threshold else "none" for row in rows]

@@ -50,6 +50,8 @@ def guard_method(
             spec = MethodSpec.parse(BASELINE)
         else:
             spec = _robust_if_harmless(eval_sets, fitter, methods, methods[choice.method])
+        if "embedding" in (recommended := methods[choice.method].spec).needs:  # it was named among the methods
+            scores = [recommended.score, *scores]
         calibrator = spec.calibrator or _added_calibrator(fitter.context, spec, methods, choice)
         if calibrator and _sharpens_on_little_evidence(
             fitter, replace(methods[choice.method], spec=spec.with_stages(calibrator))

@@ -73,7 +73,7 @@ def predict(
                         write_row(row)
                     else:
                         waiting.execute("INSERT INTO rows VALUES (?, ?)", (rank, pickle.dumps(row)))
-                summary.add_images(answers)
+                summary.errors += answers.errors.values()
                 if write_maps and not answers.errors:  # an unreadable image comes in a part of its own
                     write_maps(answers)
                 advance(len(answers))

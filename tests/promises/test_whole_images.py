@@ -90,7 +90,7 @@ def test_each_class_has_its_own_line_from_soft_to_real_dice():
     assert guard(logits[[0, -1]]).expected_dice.tolist() == pytest.approx([1, 2 / 3], abs=0.06)
 
 
-def test_predict_lists_the_worst_images_first(worlds, tmp_path):
+def test_predict_lists_the_worst_images_first(worlds, tmp_path, capsys):
     masks, boxes = worlds.Masks(30, fresh=20), worlds.Boxes(60, crowded=0.15, allowed=1)
     (tmp_path / "new").mkdir()
     for number, logits in enumerate(masks.fresh_set[0]):
@@ -103,6 +103,8 @@ def test_predict_lists_the_worst_images_first(worlds, tmp_path):
             listed = {row["file"]: float(row[column]) for row in csv.DictReader(lines)}
         assert list(listed.values()) == sorted(listed.values()) != list(getattr(guard(tmp_path / new), column))
         assert len(listed) == len(Guard.load(tmp_path / column)(tmp_path / new))
+    accepted = int(guard(tmp_path / new).image_accepted.sum())
+    assert f"Whole images: Accepted {accepted}. Referred {60 - accepted} as unsure" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from surefoot.guard.drift import Survey
 from surefoot.guard.guard import Guard
 from surefoot.report.sheets import csv_cell
 from surefoot.report.terminal import plain_text
-from surefoot.tasks.answers import PROBABILITY_PREFIX, Answers, Row
+from surefoot.tasks.answers import PROBABILITY_PREFIX, Row
 
 _SHOWN, _ERRORS_SHOWN = 40, 5
 _NOT_SHOWN = "label", "accepted", "reason", "score", "image_accepted", "image_reason", "margin_x", "margin_y", "shape"
@@ -37,16 +37,15 @@ class Summary:
     survey: Survey | None = None
     worst_first: bool = False
     images: Counter[str] = field(default_factory=Counter)  # by their reason, where an image has a row for each box
-
-    def add_images(self, answers: Answers) -> None:
-        self.errors += answers.errors.values()
-        if "image_reason" in answers.columns:
-            self.images.update({row["file"]: row["image_reason"] for row in answers.rows()}.values())
+    _last_file: str | None = None
 
     def add(self, row: Row) -> None:
         if self.rows < _SHOWN:
             self.first.append(row)
         self.rows += 1
+        if "image_reason" in row and row["file"] != self._last_file:  # an image's rows come together
+            self.images[row["image_reason"]] += 1
+        self._last_file = row["file"]
         if row["accepted"] is not None:
             self.reasons[row["reason"]] += 1
 

@@ -54,27 +54,24 @@ def load_classifier(
     if options.probe and train is None:
         raise InputError("--probe fits a new head, so it needs labelled images to fit it on: --train FOLDER.")
     if is_zero_shot:
-        return Headed(
-            load_with_weights(options, None, to_train=False, load=lambda *_: _zero_shot(options, config, test)), True
-        )
+        return Headed(_with_weights(_zero_shot(options, config, test), options), is_zero_shot=True)
     loaded = load_model(options, module) if config is None else _load_backbone(options, config)
     is_own = module is not None or loaded.always_builds
-    lacks_head = (loaded.trained and loaded.untrained_head and not options.weights) or (
-        is_own and _is_headless(loaded.module)
-    )
+    has_random_head = loaded.trained and loaded.untrained_head and not options.weights
+    lacks_head = has_random_head or (is_own and _is_headless(loaded.module))
     if lacks_head and train is None:
         raise InputError(
             f"{loaded.name} comes without a trained head. Give --train FOLDER to fit a linear probe on its features, "
             "give your own head with --weights FILE, or train it in a study."
         )
     if not (lacks_head or options.probe):
-        return Headed(load_with_weights(options, module, to_train=False, load=lambda *_: loaded))
+        return Headed(_with_weights(loaded, options))
     if loaded.opaque or len(options.weights) > 1:
         reason = loaded.opaque or "an ensemble's members would each need their own"
         raise InputError(f"{loaded.name} cannot be given a linear probe: {reason}.")
     assert train is not None
     classes = _probe_classes(options, train)
-    loaded = load_with_weights(options, module, to_train=False, load=lambda *_: replace(loaded, untrained_head=False))
+    loaded = _with_weights(replace(loaded, untrained_head=False), options)
     return Headed(loaded, probe_classes=classes, appends_head=is_own)
 
 
@@ -91,6 +88,10 @@ def with_blank_head(headed: Headed, images: Tensor) -> LoadedModel:
     layer: Any = module.get_submodule(name)
     set_head(layer, torch.zeros(count, layer.weight[0].numel()), torch.zeros(count))
     return replace(loaded, module=module, classes=headed.probe_classes, num_outputs=None)
+
+
+def _with_weights(loaded: LoadedModel, options: ModelOptions) -> LoadedModel:
+    return load_with_weights(options, None, to_train=False, load=lambda *_: loaded)
 
 
 def _config_of_bare_model(options: ModelOptions) -> Any:

@@ -172,6 +172,31 @@ def test_a_promise_holds_within_every_slice(tmp_path, capsys):
     assert errors[1] <= 0.1 < errors[0]
 
 
+def masks(count, seed, sharpness=6):
+    """The logits of small masks, and the truth. The lower the sharpness, the less sure they are."""
+    generator = torch.Generator().manual_seed(seed)
+    odds = sharpness * torch.randn(count, 1, 8, 8, generator=generator)
+    return torch.cat([0 * odds, odds], 1), torch.bernoulli(odds[:, 0].sigmoid(), generator=generator).long()
+
+
+@pytest.mark.parametrize("options", [{}, {"min_dice": 0.8}])
+def test_pixels_and_whole_masks_are_promised_among_unknown_images(options):
+    unknown = {"blank": masks(50, 1, sharpness=0.5)[0]}
+    results = surefoot.score(
+        *masks(100, 0), ood=unknown, max_error=0.2, promise_on="blank", methods="vanilla", **options
+    )
+    assert results.findings.guard.promises[0].kept
+    (logits, truth), strange = masks(170, 2), results.guard(masks(30, 3, sharpness=0.5)[0])
+    answers = results.guard(logits)
+    if options:
+        dice = 2 * (answers.label * truth).sum((1, 2)) / (answers.label + truth).sum((1, 2))
+        wrong, accepted, let_through = dice < 0.8, answers.image_accepted, strange.image_accepted.sum()
+    else:
+        wrong, accepted, let_through = answers.label != truth, answers.accepted, strange.accepted.sum()
+    assert ((wrong & accepted).sum() + let_through) / (accepted.sum() + let_through) <= 0.2
+    assert accepted.float().mean() > 0.5
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -28,7 +28,7 @@ def measured_under(findings: Findings, promise: Promise, condition: PromiseCondi
 def condition_costs(guard: GuardInfo, promise: Promise) -> str:
     """Say how many more of the clean answers go to a person because of each set, shift or column."""
     costs = {name: max(each.cost for each in own) for name, own in groupby(promise.met, lambda each: each.name)}
-    if not costs or (promise.subject and guard.dense):  # there the cost is in false alarms
+    if not costs or (promise.subject and guard.dense and not any(costs.values())):  # the cost is in false alarms
         return ""
     units = guard.units if guard.dense and not promise.wrong_images else "images"
     shares = listed([f"{cost:.0%} for “{name}”" for name, cost in costs.items()])
@@ -47,8 +47,9 @@ def unmet_conditions(findings: Findings, promise: Promise) -> str:
             f", where {SHARE.quote(figure)} is {'missed' if promise.subject else 'wrong'}{at}" if figure.defined else ""
         )
         said.append(f"It cannot be promised {where}{seen}.")
-    if any(each.within_reach for each in promise.unmet):
-        said.append("More images of that kind may be enough.")
+    if near := [each for each in promise.unmet if each.within_reach]:
+        where = "for that" if len(near) == len(promise.unmet) else promise.in_words(near)
+        said.append(f"More images may be enough {where}.")
     return sentences(*said)
 
 

@@ -142,7 +142,7 @@ def test_ids_that_fit_two_folders_are_a_question_and_a_missing_one_is_named(tmp_
         audit(Colours(), tmp_path / "list.csv")
 
 
-def test_several_labels_an_image_are_refused_by_name(tmp_path):
+def test_a_single_label_run_refuses_several_labels_by_name(tmp_path):
     images_in(tmp_path / "set" / "images")
     hot = np.eye(3, dtype=int)[COLOURS] | np.eye(3, dtype=int)[COLOURS // 2]
     tables = [
@@ -154,16 +154,16 @@ def test_several_labels_an_image_are_refused_by_name(tmp_path):
     for table in tables:
         table.to_csv(tmp_path / "set" / "labels.csv", index=False)
         with pytest.raises(InputError, match="multi-label"):
-            audit(Colours(), tmp_path / "set")
+            audit(Colours(), tmp_path / "set", task="classification")
     folders = class_folders(tmp_path / "folders")
     for file in (folders / "ant").iterdir():
         (folders / "bee" / file.name).write_bytes(file.read_bytes())
     for attempt in (
-        lambda: audit(Colours(), folders),
-        lambda: audit(Colours(), list(zip(PIXELS, hot, strict=True))),
-        lambda: score(LOGITS[:36], hot),
+        lambda: audit(Colours(), folders, task="classification"),
+        lambda: audit(Colours(), list(zip(PIXELS, hot, strict=True)), task="classification"),
+        lambda: score(LOGITS[:36], hot, task="classification"),
         lambda: score(LOGITS.sigmoid(), LABELS),
-        lambda: surefoot.Scorer().update(LOGITS[:36], hot),
+        lambda: surefoot.fit_temperature(LOGITS[:36], hot),
     ):
         with pytest.raises(InputError, match="multi-label"):
             attempt()

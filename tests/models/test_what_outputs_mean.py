@@ -95,10 +95,12 @@ def test_values_that_contradict_their_sigmoid_are_a_question():
 
 @pytest.mark.parametrize("scripted", [False, True])
 @pytest.mark.parametrize("sureness", [1, 100])
-def test_a_multi_label_model_is_refused_by_name(sureness, scripted):
+def test_a_multi_label_model_is_known_by_its_sigmoids(sureness, scripted):
     model = Colours(lambda z: (sureness * (z + 0.3)).sigmoid()).eval()
+    model = torch.jit.trace(model, FLOATS) if scripted else model
+    assert "sigmoids that do not sum to 1" in audit(model).verdict
     with pytest.raises(InputError, match="multi-label"):
-        audit(torch.jit.trace(model, FLOATS) if scripted else model)
+        audit(model, task="classification")
 
 
 def calibrated(classes, rows=400):

@@ -65,6 +65,8 @@ def test_lists_of_numbers_that_are_equally_long_are_not_multi_hot():
     ("names", "found"),
     [
         (["cat", "dog", "cat;dog"], "cat;dog"),
+        (["cat", "dog", "either|or"], ""),
+        (["car", "red car", "blue car", "bus", "red bus", "blue bus"], ""),
         (["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"], ""),
         (["red car", "blue car", "red bus", "blue bus", "green car", "green bus"], ""),
         ([f"{plant} {state}" for plant in ("tomato", "potato") for state in ("early blight", "late blight", "ok")], ""),
@@ -229,6 +231,14 @@ def test_labels_that_are_neither_one_hot_nor_multi_hot(tmp_path, files, value):
             surefoot.score(LOGITS, marks, task=task)
     with pytest.raises(InputError, match="neither one-hot nor multi-hot"):
         surefoot.Scorer().update(LOGITS, marks)
+
+
+def test_a_fault_of_single_label_data_is_not_blamed_on_the_task(tmp_path, files):
+    names = [f"{colour} {thing}" for colour in ("red", "blue", "green") for thing in ("car", "bus")]
+    table = write_csv(tmp_path / "test.csv", ["file", "label"], zip(files, names * 7, strict=False))
+    with pytest.raises(InputError, match=r"has 6 classes .* but the model has 3") as raised:
+        surefoot.audit(tagger(), table, **QUICK)
+    assert "multi" not in str(raised.value)
 
 
 def test_a_stray_second_label_is_a_question_and_no_evidence():

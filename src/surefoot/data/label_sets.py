@@ -22,6 +22,7 @@ from surefoot.data.tables.files import as_array
 from surefoot.data.tables.table import NUMBER
 
 _MOST_CELLS = 1 << 31  # images × labels
+_LONGEST_NAME = 6  # words
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 
 
@@ -96,37 +97,37 @@ def parse_label_sets(cells: Any, source: str, names: Sequence[str] | None = None
 
 
 def separator_in(texts: Collection[str]) -> str:
-    """Infer what separates several labels in these distinct texts. The result is empty if each is one name.
-
-    A name may itself hold a space or a comma, so those count only if most parts also occur in other texts.
-    """
+    """Infer what separates several labels in these distinct texts. The result is empty if each is one name."""
     for separator in ";|,+ ":
-        split = [parts for text in texts if len(parts := _parts(text, separator)) > 1]
-        if split and separator in ";|":
-            return separator
-        times = Counter(part for text in texts for part in set(_parts(text, separator)))
-        fitting = [all(times[part] > 1 or NUMBER.fullmatch(part) for part in parts) for parts in split]
-        # Names of several words often share some, but seldom make up so many combinations, or stand alone too.
-        are_combined = separator != " " or len(times) <= len(texts) or all(map(NUMBER.fullmatch, times))
-        if 2 * sum(fitting) >= len(fitting) > 0 and are_combined:
+        lists = [_parts(text, separator) for text in texts]
+        if max(map(len, lists), default=0) > 1 and (separator in ";|" or _are_lists(lists, separator == " ")):
             return separator
     return ""
 
 
-def listing_several(names: Sequence[str]) -> str:
-    """Return one of these class names if they are plainly lists of labels, such as "cat;dog", and otherwise "".
+def _are_lists(lists: list[list[str]], are_words: bool) -> bool:
+    """Say whether texts that were split are lists of labels, and not names that hold the separator themselves.
 
-    Names such as "tomato early blight" share words too, but do not make many more combinations than there are words.
+    The parts of most lists occur in other lists too. So do the words of names such as "tomato early blight", but those
+    seldom stand alone, and make few combinations.
     """
+    times = Counter(part for parts in lists for part in set(parts))
+    if all(map(NUMBER.fullmatch, times)):
+        return True
+    recur = [all(times[part] > 1 for part in parts) for parts in lists if len(parts) > 1]
+    alone = sum(len(parts) == 1 for parts in lists)
+    are_combined = 4 * alone >= len(times) or len(lists) >= 2 * len(times) or max(map(len, lists)) > _LONGEST_NAME
+    return 2 * sum(recur) >= len(recur) > 0 and (are_combined or not are_words)
+
+
+def listing_several(names: Sequence[str]) -> str:
+    """Return one of these class names if they are plainly lists of labels, such as "cat;dog", and otherwise ""."""
     separator = separator_in(names)
-    split = {name: _parts(name, separator) for name in names}
-    if separator == " " and len(names) < 2 * len(set(chain.from_iterable(split.values()))):
+    lists = [_parts(name, separator) for name in names]
+    is_plain = separator != " " or len(names) >= 2 * len(set(chain.from_iterable(lists)))
+    if not (is_plain and len(set(map(len, lists))) > 1 and _are_lists(lists, are_words=False)):
         return ""
-    return (
-        next((name for name, parts in split.items() if len(parts) > 1), "")
-        if len(set(map(len, split.values()))) > 1
-        else ""
-    )
+    return next((name for name, parts in zip(names, lists, strict=True) if len(parts) > 1), "")
 
 
 def _split(cells: list[Any], separator: str) -> list[list[str]]:

@@ -75,6 +75,8 @@ def open_by_evidence(
     try:
         return open_with(task_loader)
     except InputError as error:
+        if not task_loader.is_stated and isinstance(task_loader, MultiLabelLoader):
+            raise task_loader.explained(error) from error.__cause__
         if task_loader.is_stated or not isinstance(task_loader, ClassificationLoader):
             raise
         refusal = error
@@ -83,11 +85,9 @@ def open_by_evidence(
     try:
         return open_with(second)
     except InputError as error:
-        if isinstance(error, TooLittleEvidence) or not (second.evidence or shows_several):
-            raise refusal from refusal.__cause__
-        if second.evidence:
-            raise InputError(f"{error} (The run is multi-label, because {second.evidence}.)") from error
-        raise
+        is_multi_label = (second.evidence or shows_several) and not isinstance(error, TooLittleEvidence)
+        failure = second.explained(error) if is_multi_label else refusal
+        raise failure from failure.__cause__
 
 
 def stored_name(task: Task) -> str:

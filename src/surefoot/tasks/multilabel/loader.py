@@ -89,6 +89,12 @@ class MultiLabelLoader(TaskLoader):
         self._weigh(images)
         return only_labels(images, self.options.labels)
 
+    def explained(self, error: InputError) -> InputError:
+        """Add to an error why the run was taken for multi-label, since that may be the real fault."""
+        if self.evidence:
+            error.args = (f"{error} (The run is multi-label, because {self.evidence}.)",)
+        return error
+
     def _weigh(self, images: ImageSet) -> None:
         """Take the labels as evidence, if there is none yet."""
         if self.on_trial and not self.evidence:
@@ -138,7 +144,8 @@ class MultiLabelLoader(TaskLoader):
         return MultiLabel(classes, outputs, self.options.tag_threshold)
 
     def open_saved(self, members: Sequence[Any], truth: Any, labelled: bool, like: Saved | None = None) -> Saved:
-        files = [SavedSigmoids.read(source, self.options.kind, like and like.reading["kind"]) for source in members]
+        expected = like.reading["kind"] if like else None
+        files = [SavedSigmoids.read(source, self.options.kind, expected) for source in members]
         first, said = files[0], len(self.notes)
         classes = self._classes if like else first.classes
         limits = like.reading["limits"] if like else first.limits
@@ -156,7 +163,7 @@ class MultiLabelLoader(TaskLoader):
                 self._weigh(images)
                 self._settle_labels(images, classes)
             images = self._aligned(images)
-        notes = (*self.notes[said:], *map(kind_note, files), *filter(None, [not like and softmax_note(first)]))
+        notes = (*self.notes[said:], *map(kind_note, files), *filter(None, ["" if like else softmax_note(first)]))
         run = {"kind": first.kind, "stated": self.options.kind, "limits": limits, "outputs": self._classes}
         task = like.task if like else self.task(images.classes or ())
         return Saved(task, images, notes, run | {"metadata": declared_metadata()})

@@ -80,7 +80,7 @@ class SavedSigmoids:
 
     @property
     def ids(self) -> list[str] | None:
-        return self.table and self.table.optional_texts(IDS, unique=True)
+        return self.table.optional_texts(IDS, unique=True) if self.table else None
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -92,7 +92,8 @@ class SavedSigmoids:
         """Return an unlabelled set with a column of outputs for each of the model's labels, in their order."""
         log_odds = self._in_order(classes)
         log_odds = log_odds.masked_fill(log_odds == -SUREST, limits[0]).masked_fill_(log_odds == SUREST, limits[1])
-        ids, groups = self.ids or numbered(log_odds.shape[1]), self.table and self.table.optional_texts(GROUP)
+        ids = self.ids or numbered(log_odds.shape[1])
+        groups = self.table.optional_texts(GROUP) if self.table else None
         if {len(ids), len(groups or ids)} != {log_odds.shape[1]}:
             raise InputError(f"{self.name} has columns of different lengths. Give each a value for every image.")
         return ImageSet(self.name, ids, None, None, row_digests(ids, log_odds[0]), groups=groups, outputs=(*log_odds,))
@@ -160,7 +161,7 @@ def with_truth(images: ImageSet, saved: SavedSigmoids, truth: Any, separator: st
         truth: A table or its file, a path of annotated objects, labels in memory, or None if they are with the outputs.
         separator: What separates the labels in a cell, or "" to infer that.
     """
-    used, beside = [*saved.columns, *filter(None, [saved.table and saved.table.find(CLASS_NAMES)])], Metadata()
+    used, beside = [*saved.columns, saved.table.find(CLASS_NAMES) if saved.table else None], Metadata()
     if truth is None:
         if saved.table is None:
             raise InputError("Outputs in memory need their labels too: score(outputs, labels).")
@@ -171,10 +172,11 @@ def with_truth(images: ImageSet, saved: SavedSigmoids, truth: Any, separator: st
     elif is_frame(truth) or isinstance(truth, str | PathLike):
         table = outputs_table(truth, "The data frame of labels")
         labels, columns = read_label_sets(table, (), separator)
+        count = len(labels.present)
         labels, rows = _in_order_of(saved.ids, table, labels)
         groups = table.optional_texts(GROUP)
         images = replace(images, groups=images.groups or (groups and [groups[row] for row in rows]))
-        beside = metadata_of(table, columns, len(labels.present) if saved.ids is None else None).select(rows)
+        beside = metadata_of(table, columns, count).select(rows)
     else:
         labels = parse_label_sets(truth, "The list of labels", separator=separator)
     own = Metadata() if saved.table is None else metadata_of(saved.table, used, len(images))

@@ -133,7 +133,7 @@ def judged_outputs(
         raise InputError(
             f"{data.name} has labels that the model does not know ({some(unknown)}), and lacks some of the model's "
             f"({some(lacking)}). Rename them, give the model's names with --classes, or choose the labels to judge: "
-            "--set task.labels=cat,dog."
+            "--set task.labels=cat,dog. If a list was split wrongly, set task.separator."
         )
     notes = []
     if classes == numbered(len(classes)) != names:

@@ -16,6 +16,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 # Any other script here runs once, without arguments. A word in braces is an option of this command.
 ARGUMENTS = {
+    "label_errors": ["{outputs}"],
     "mc_dropout": ["resnet18", "mobilenet_v2", "error {photos}"],
     "mc_dropout_detection": ["ssd300 detr yolo11n"],
     "pixel_metrics": ["speed", "memory"],
@@ -48,7 +49,9 @@ def run(names, folders):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"only some of {', '.join(NAMES)}")
-    parser.add_argument("--outputs", help="a folder of classifiers' saved outputs, for promises.py and screening.py")
+    parser.add_argument(
+        "--outputs", help="a folder of classifiers' saved outputs, for promises.py and label_errors.py and screening.py"
+    )
     parser.add_argument("--photos", help="a folder of photographs, for the error of balanced masks")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):

@@ -19,7 +19,7 @@ from pyarrow import parquet
 from torchvision.transforms.v2 import functional
 
 from surefoot.metrics.disparity import Rates, critical_score
-from surefoot.metrics.weak_slices import candidates, colour_and_sharpness, weak_slices
+from surefoot.metrics.weak_slices import candidates, colour_and_sharpness, narrowed, weak_slices
 
 IMAGES, PLANTED, POOL, CHANGED = 2000, 100, 3000, 200
 ERRORS = (0.05, 0.1, 0.2)
@@ -73,7 +73,7 @@ def real_pools(file):
 
 
 def candidates_of(rows, seed):
-    return candidates(rows[:, :4], torch.ones(len(rows)), rows[:, 4:], seed)
+    return candidates(rows[:, :4], torch.ones(len(rows)), narrowed(rows[:, 4:]), seed)
 
 
 def search(tried, chances, random, groups=None):

@@ -72,6 +72,12 @@ def _manifest(path):
     path.write_text("file,label\n" + "".join(f"{file},{file.parent.name}\n" for file in files))
 
 
+def _manifest_with_sites(path):
+    files = sorted(write_folders(Path("visits"), 6).rglob("*.png"))
+    rows = (f"{file},{file.parent.name},{'ab'[row % 2]},{20 + 3 * row}\n" for row, file in enumerate(files))
+    path.write_text("file,label,site,age\n" + "".join(rows))
+
+
 def _parquet(path):
     Image.new("RGB", (12, 12), "grey").save(encoded := io.BytesIO(), "png")
     pq.write_table(pa.table({"image": [{"bytes": encoded.getvalue(), "path": "grey.png"}] * 3}), path)
@@ -125,6 +131,7 @@ _FILES = {
     "new/": lambda path: write_folders(path, 1, seed=2),
     "strangers/": lambda path: write_folders(path, 4, seed=3, classes=("grey",)),
     "test.csv": _manifest,
+    "visits.csv": _manifest_with_sites,
     "sketches.parquet": _parquet,
     **dict.fromkeys(("test.npz", "outputs.npz", "strangers.npz"), _logits),
     **dict.fromkeys(("seed0.csv", "seed1.csv", "seed2.csv"), _member),

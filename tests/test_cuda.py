@@ -79,7 +79,9 @@ def training(**more):
 def test_classification(gpu, tmp_path, waited):
     photos, other = write_folders(tmp_path / "photos", 10), write_folders(tmp_path / "other", 5, 1, ["grey"])
     methods = "vanilla,dropout-inference+temperature"
-    assert_same_figures(gpu, colour_net(), photos, methods=methods, ood=other, shifts="rotation=20", **DROPOUT)
+    files = [f"{file.parent.name}/{file.name}" for file in photos.rglob("*.png")]
+    options = {"by": "site", "metadata": {"file": files, "site": ["north", "south"] * 15}, **DROPOUT}
+    assert_same_figures(gpu, colour_net(), photos, methods=methods, ood=other, shifts="rotation=20", **options)
     assert waited == {}
 
 

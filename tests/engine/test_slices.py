@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from pyarrow import parquet
-from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
+from sklearn.metrics import accuracy_score, average_precision_score, log_loss, roc_auc_score
 from synthetic import colour_net, logits_and_labels, write_folders
 from torch import nn
 
@@ -68,6 +68,39 @@ def test_a_table_of_outputs_gives_each_figure_by_slice_and_names_the_worse_one(t
     listed = json.loads((run / "verdict.json").read_text())["failures"]["slices"]
     assert [each["slice"] for each in listed if each["state"] == "worse"] == ["south"]
     assert estimates(results.findings, 0)["accuracy"].draws is not None  # for comparing two runs later
+
+
+@pytest.mark.parametrize("output", ["prob_sick", "score"])
+def test_measurements_beside_a_lone_probability_are_not_taken_for_classes(output):
+    random = np.random.default_rng(0)
+    chance, age = random.random(100), random.integers(20, 90, 100)
+    is_sick = random.random(100) < chance
+    frame = pandas.DataFrame({output: chance, "label": is_sick * 1, "age": age, "bmi": random.normal(25, 3, 100)})
+    results = surefoot.score(frame, methods="vanilla")
+    assert results["accuracy"] == pytest.approx(accuracy_score(is_sick, chance > 0.5))
+    assert "The columns age, bmi were ignored" in results.verdict
+
+
+def test_a_slice_of_a_multi_label_model_has_its_own_map():
+    random, site = np.random.default_rng(0), np.array(["new", "old"] * 100)
+    present = random.random((200, 4)) < 0.3
+    logits = 4 * present - 2 + random.normal(size=(200, 4)) * np.where(site == "old", 3, 1)[:, None]
+    results = surefoot.score(logits, present * 1, kind="logits", methods="vanilla", by={"site": site})
+    assert figures(results, "old")["map"] == pytest.approx(average_precision_score(present[1::2], logits[1::2]))
+    assert states(results) == {"new": "not_worse", "old": "worse"}
+
+
+def test_a_study_takes_its_slices_to_the_test_set_that_it_cuts(tmp_path):
+    files = sorted(write_folders(tmp_path / "photos").rglob("*.png"))
+    rows = "".join(f"{file.parent.name}/{file.name},{file.parent.name == 'red'}\n" for file in files)
+    (tmp_path / "sites.csv").write_text("file,indoors\n" + rows)
+    sets, training = '[data]\ntrain = "photos"\ntest = 0.5\n', '[model]\nname = "lenet5"\n[training]\nepochs = 1\n'
+    (tmp_path / "study.toml").write_text(
+        'metadata = "sites.csv"\nmethods = "vanilla"\nshifts = "none"\n' + sets + training
+    )
+    results = surefoot.study(tmp_path / "study.toml", by="indoors", progress=False)
+    assert [each.name for each in results.findings.slices] == ["False", "True"]
+    assert sum(each.count for each in results.findings.slices) == 30
 
 
 def test_other_columns_in_the_same_folder_give_other_slices(tmp_path):

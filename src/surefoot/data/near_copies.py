@@ -36,6 +36,11 @@ class NearCopy(NamedTuple):
     similarity: float
 
 
+def has_pictures(images: ImageSet) -> bool:
+    """Say whether a set's images have a height and a width. A Dataset may hold signals or flat vectors instead."""
+    return images.images is not None and _pixels(images.images[0]).dim() >= 3
+
+
 def fingerprints(images: ImageSet, advance: Callable[[int], None]) -> Tensor:
     """Return each image's thumbnail as a row with a mean of 0 and a length of 1. A blank image gives zeros."""
     column, rows = images.images, []

@@ -6,7 +6,7 @@ from surefoot.core.digest import digest
 from surefoot.core.exhibits import Gallery, Picture, RoutineNote, Table
 from surefoot.core.images import ImageSet
 from surefoot.core.storage import Entry
-from surefoot.data.near_copies import NearCopy, fingerprints, near_copies, pixels_at
+from surefoot.data.near_copies import NearCopy, fingerprints, has_pictures, near_copies, pixels_at
 from surefoot.data.splits import sample, subset
 from surefoot.engine.context import RunContext
 from surefoot.engine.splits import Splits
@@ -19,7 +19,7 @@ _PAIRS_SHOWN = 8
 
 def leave_out_near_copies(context: RunContext, splits: Splits) -> tuple[tuple[Table, ...], tuple[Gallery, ...]]:
     """Drop them from the test and validation sets, as identical images were, and return what shows the pairs."""
-    if splits.train is None:
+    if splits.train is None or not has_pictures(splits.train):
         return (), ()
     train = sample(splits.train, _MOST_TRAINING_IMAGES, context.settings.seed)
     if len(train) < len(splits.train):

@@ -6,7 +6,7 @@ among the details of the method's evaluation.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -28,12 +28,12 @@ from surefoot.metrics.abstention import Terms, on_pure_set
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.label_errors import LabelErrors
 from surefoot.metrics.metric_set import MetricSet
-from surefoot.metrics.weak_slices import colour_and_sharpness, thumbnails
+from surefoot.metrics.weak_slices import colour_and_sharpness, narrowed, thumbnails
 
 TRANSIENT = "by image:"  # starts the names of the details that have a row for each image, which a run does not store
 
 _FIGURES, _DRAWS = "by slice:", "draws by slice:"
-_MOST_SEARCHED, _WIDEST = 20_000, 256  # the images among which weak slices are sought, and their features
+_MOST_SEARCHED = 20_000  # the images among which weak slices are sought
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,15 +186,15 @@ class _ByImage:
 
     def describe(self, output: Predictions, batch: Batch) -> None:
         """Measure the images, and keep the model's features for them."""
-        if batch.images is None:
+        if batch.images is None or batch.images.dim() < 4:  # a Dataset may hold signals rather than pictures
             return
         has_features = output.features is not None and len(output.features) == len(batch)
         features = output.features.mean(1) if output.features is not None and has_features else thumbnails(batch.images)
         areas = torch.ones(len(batch)) if batch.areas is None else batch.areas
-        self._keep(batch, properties=colour_and_sharpness(batch.images), areas=areas, features=_narrowed(features))
+        self._keep(batch, properties=colour_and_sharpness(batch.images), areas=areas, features=narrowed(features))
 
     def keep_embedding(self, embedding: Tensor, batch: Batch) -> None:
-        self._keep(batch, embedding=_narrowed(embedding))
+        self._keep(batch, embedding=narrowed(embedding))
 
     def details(self, resampling: Resampling) -> dict[str, Tensor]:
         found = self._totals.compute(resampling).details
@@ -223,14 +223,3 @@ def searched_images(loader: Loader) -> Tensor:
 def recorded_by_image(details: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Pick out what a `Recorder` left among an evaluation's details."""
     return {name.removeprefix(TRANSIENT): each for name, each in details.items() if name.startswith(TRANSIENT)}
-
-
-def _narrowed(features: Tensor) -> Tensor:
-    """Project wide features at random, which roughly keeps their distances."""
-    width = features.shape[1]
-    return features.float() if width <= _WIDEST else features.float() @ _projection(width, features.device)
-
-
-@lru_cache(maxsize=2)
-def _projection(width: int, device: torch.device) -> Tensor:
-    return to_device(torch.randn(width, _WIDEST, generator=torch.Generator().manual_seed(0)) / width**0.5, device)

@@ -8,12 +8,14 @@ chance of a false report.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from surefoot.core.devices import to_device
 from surefoot.metrics.disparity import Array, Rates, critical_score
 
 # For each property, what the images with its lowest and with its highest values are called.
@@ -32,7 +34,7 @@ _COMPONENTS, _FITTED_ON, _STEPS, _REFINEMENTS = 32, 4000, 12, 4
 _LEAST_RATIO = 1.5  # of a slice's error to the rest's; in a large set, far smaller differences are significant
 _NAMED_BONUS = 1.2  # of two slices that are much the same, the one that a word describes is reported
 _MOST_FOUND = 4
-_SHARPNESS_SIDE = 256
+_SHARPNESS_SIDE, _WIDEST = 256, 256  # of the centre crop that is measured, and of the features that are kept
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,17 @@ def colour_and_sharpness(images: Tensor) -> Tensor:
 def thumbnails(images: Tensor) -> Tensor:
     """Return each image's colours on a 4×4 grid, as (N, 48). They stand in where a model has no features."""
     return functional.avg_pool2d(functional.interpolate(_in_colour(images), (32, 32)), 8).flatten(1)
+
+
+def narrowed(features: Tensor) -> Tensor:
+    """Project wide features at random, which roughly keeps their distances."""
+    width = features.shape[1]
+    return features.float() if width <= _WIDEST else features.float() @ _projection(width, features.device)
+
+
+@lru_cache(maxsize=2)
+def _projection(width: int, device: torch.device) -> Tensor:
+    return to_device(torch.randn(width, _WIDEST, generator=torch.Generator().manual_seed(0)) / width**0.5, device)
 
 
 def _in_colour(images: Tensor) -> Tensor:

@@ -71,6 +71,8 @@ def find_scores(table: NamedColumns) -> OutputColumns | None:
     if len(arrays := [name for name in others if table.columns[name].ndim > 1]) == 1:
         kind = next((kind for stem, kind in _STEMS.items() if arrays[0] in _named(table, stem)), None)
         return OutputColumns(table.numbers(arrays[0]), arrays, kind)
+    if _only_describe_images(table, others):
+        others = []
     if len(by_class := _class_columns(table, others)) > 1 and not _is_top1(table, by_class):
         return _side_by_side(table, {name: name for name in by_class}, None)
     if table.find(PREDICTED) and table.find(CONFIDENCE):
@@ -172,6 +174,21 @@ def _columns_by_class(table: NamedColumns, stem: str) -> dict[str, str]:
 def _one_hot(table: NamedColumns) -> dict[str, str]:
     family = _columns_by_class(table, _LABEL_STEMS)
     return {name: label for name, label in family.items() if np.isin(table.columns[name], (0, 1)).all()}
+
+
+def _only_describe_images(table: NamedColumns, names: list[str]) -> bool:
+    """Say whether a lone output, such as prob_sick, stands beside numbers that are all like an age or a sex.
+
+    Those are never negative, and are whole or exceed 1. Neither a class's logits nor its probabilities are like that.
+    """
+    numeric = {name: each for name, each in table.columns.items() if each.ndim == 1 and each.dtype.kind in "iuf"}
+    lone = _lone_sigmoid(replace(table, columns=numeric), [])
+    if lone is None or len(column_key(lone.columns[0])) == 1:  # "p" may be a class among the other letters
+        return False
+    beside = [numeric[name] for name in names if name in numeric and name not in lone.columns]
+    if len(beside) > 1 and len(set(map(len, beside))) == 1 and np.allclose(sum(beside), 100, atol=5):  # percentages
+        return False
+    return not any((each < 0).any() or ((each % 1 > 0).any() and not (each > 1).any()) for each in beside)
 
 
 def _class_columns(table: NamedColumns, names: list[str]) -> list[str]:

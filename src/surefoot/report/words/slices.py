@@ -4,6 +4,7 @@ from surefoot.core.metric import Estimate
 from surefoot.engine.findings import Findings, Slice
 from surefoot.guard.info import GUARD
 from surefoot.metrics.disparity import FEWEST_GROUPS
+from surefoot.report.assessment.commands import stored_settings
 from surefoot.report.glossary import SHARE
 from surefoot.report.slices import estimates
 from surefoot.report.words.wording import Point, counted, listed, points, quoted, sentences
@@ -76,7 +77,9 @@ def _guard(findings: Findings, number: int) -> str:
     if there is None or not there.low > overall.value:
         return ""
     wrong = f"{SHARE.quote(there)} are wrong, against {SHARE.show(overall.value)} overall"
-    return f"Of the answers that the guard accepts there, {wrong}."
+    is_promised = stored_settings(findings).get("guard", {}).get("promise_on")
+    mend = "" if is_promised else "With --max-error, --promise-on COLUMN keeps the limit within every slice."
+    return sentences(f"Of the answers that the guard accepts there, {wrong}.", mend)
 
 
 def _none_worse(findings: Findings) -> str:

@@ -31,7 +31,7 @@ class Jackknife:
         self._part_of = ranks.blocks % self._parts
 
     def mean_ap(self, statuses: Array, objects: Tensor, labels: Array | None = None) -> Array:
-        """Return (IoU thresholds, 1 + parts) values of mAP, of which the first column is on all the images.
+        """Return a row of mAPs for each IoU threshold: on all the images, without each part, and last a cautious one.
 
         Args:
             statuses: (IoU thresholds, boxes).
@@ -48,18 +48,22 @@ class Jackknife:
         labels, parts = labels[order], self._part_of[order]
         counts = _without_each(np.stack([objects[part :: self._parts].sum(0) for part in range(self._parts)]))
         sums = np.stack([_summed_ap(level.take(order), labels, parts, counts) for level in statuses])
-        classes = np.count_nonzero(counts, axis=1)
+        classes = np.count_nonzero(counts, axis=1)[[*range(len(counts)), 0]]
         return np.where(classes > 0, sums / classes.clip(1), math.nan)
 
     def estimate(self, values: Array, objects: Tensor) -> Estimate:
-        """Give values of `mean_ap`, or their differences, an interval. `objects` is what they were measured on."""
-        value, others = float(values[0]), values[1:][np.isfinite(values[1:])]
+        """Give values of `mean_ap`, or their differences, an interval. `objects` is what they were measured on.
+
+        AP flatters a small sample: it takes the best precision to the right of each hit, and counts the hit itself. So
+        the interval reaches down from the cautious value, which does neither.
+        """
+        value, others = float(values[0]), values[1:-1][np.isfinite(values[1:-1])]
         if len(others) < 2 or math.isnan(value):
             return Estimate(value)
         half_width = _STUDENT[len(others)] * math.sqrt((len(others) - 1) * others.var())
         unseen = zero_count_bound(effective_sample_size(objects.sum(1), self._resampling)).item()
         down, up = (math.hypot(half_width, unseen * room) for room in (value, 1 - value))
-        return Estimate(value, max(0.0, value - down), min(1.0, value + up))
+        return Estimate(value, max(0.0, min(value, float(values[-1])) - down), min(1.0, value + up))
 
 
 def _without_each(by_part: Array) -> Array:
@@ -69,7 +73,7 @@ def _without_each(by_part: Array) -> Array:
 
 
 def _summed_ap(statuses: Array, labels: Array, parts: Array, objects: Array) -> Array:
-    """Sum AP over the classes, for each row of the (1 + parts, classes) objects.
+    """Sum AP over the classes, for each row of the (1 + parts, classes) objects, and then the cautious AP of the first.
 
     The boxes are sorted by class and then by falling score. They are counted in slots that each end with a hit, apart
     from a last one for each class.
@@ -88,15 +92,17 @@ def _summed_ap(statuses: Array, labels: Array, parts: Array, objects: Array) -> 
         return table.cumsum(1, dtype=np.float64)
 
     hits = running(hit_rows, np.arange(len(hit_rows)))
+    boxes = hits + running(false_rows, hits_before)
     # Lowering each class below the one before it keeps the running maximum from crossing between them.
-    lowered = hits / np.maximum(hits + running(false_rows, hits_before), 1) - 2 * owners
+    lowered = hits / np.maximum(boxes, 1) - 2 * owners
     envelope = np.maximum.accumulate(lowered[:, ::-1], axis=1)[:, ::-1] + 2 * owners
     recall = hits / objects.clip(1).repeat(sizes, axis=1)
     nearest = np.rint(recall * (len(COCO_RECALLS) - 1)).astype(int)
     reached = (nearest + (COCO_RECALLS[nearest] <= recall)) * (hits > 0)  # how many of the recalls are behind it
     steps = np.diff(reached, prepend=0)
     steps[:, starts] = reached[:, starts]
-    return (steps * envelope).sum(1) / len(COCO_RECALLS)
+    cautious = steps[0] @ ((hits[0] - 1) / np.maximum(boxes[0] - 1, 1))
+    return np.append((steps * envelope).sum(1), cautious) / len(COCO_RECALLS)
 
 
 def as_rows(estimates: list[Estimate]) -> Tensor:

@@ -94,6 +94,7 @@ def _describe(eval_sets: EvalSets, spec: MethodSpec, decider: Decider, promises:
     images = _image_rule(eval_sets.context, decider)
     if images and images.stated:
         promises = tuple(each if each.subject else replace(each, wrong_images=images.wrong) for each in promises)
+    margins = tuple(each for each in map(float, limits.get("margin", ())) if each < NEVER)
     return GuardInfo(
         method=spec.name,
         description=spec.description,
@@ -112,6 +113,7 @@ def _describe(eval_sets: EvalSets, spec: MethodSpec, decider: Decider, promises:
         per_class=options.per_class,
         always_in_sets=int((limits[options.sets] == 0).sum()) if options.sets in limits else 0,
         whole_images=images,
+        margins=margins if decider.gives_margins else None,
         tested_on_all=eval_sets.splits.tested_on_all,
     )
 

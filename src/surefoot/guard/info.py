@@ -139,6 +139,7 @@ class GuardInfo:
     by_score: bool = True  # a promise's threshold is on the method's score, rather than on the confidence
     named: str = ""  # the method that the user asked for, in place of the recommended one
     whole_images: ImageRule | None = None
+    margins: tuple[float, ...] | None = None  # for boxes: of the classes that have one, as shares of a box's sides
     tested_on_all: bool = False  # no image was reserved, since the promises rest on nothing that was fitted
 
     @property

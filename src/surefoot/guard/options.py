@@ -95,7 +95,7 @@ class GuardOptions(Options):
     confidence: float | None = Field(None, ge=0, le=1)  # The minimum confidence of an accepted answer.
     unfamiliar: float = Field(0.02, ge=0, lt=1)  # The share of familiar inputs that may be referred as unfamiliar.
     sets: Literal["lac", "aps", "none"] = "lac"  # How prediction sets are formed.
-    coverage: Share = 0.95  # How often a prediction set holds the true class.
+    coverage: Share = 0.95  # How often a prediction set holds the true class, and a box's margin the true box.
     per_class: bool = False  # Whether that coverage holds for each class, rather than over all.
 
     @field_validator("max_miss", mode="before")

@@ -24,7 +24,7 @@ _NO_DETECTOR = (
 )
 _NO_SEGMENTER = (
     "{model} is not a segmenter that surefoot can run, and {data} holds masks. Give a model that returns a score for "
-    "each class at each pixel. Instance masks, such as those of Mask R-CNN, cannot be judged."
+    "each class at each pixel. A model of instance masks, such as Mask R-CNN, needs COCO or YOLO labels."
 )
 
 

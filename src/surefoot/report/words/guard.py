@@ -266,6 +266,8 @@ def rules(guard: GuardInfo) -> Iterator[str]:
         often = f"at least {percent(guard.coverage)} of the time" + (", for each class" if guard.per_class else "")
         rough = " With no reserved images they rest on out-of-fold scores, so that level is approximate."
         yield f"Prediction sets ({guard.sets.upper()}) hold the true class {often}." + ("" if guard.reserved else rough)
+    if guard.margins is not None:
+        yield _margin_rule(guard, guard.margins)
     if guard.always_in_sets:
         yield f"There were too few images to rule {counted(guard.always_in_sets, 'class')} out of any set."
     if guard.reserved:
@@ -279,6 +281,21 @@ def rules(guard: GuardInfo) -> Iterator[str]:
     if guard.promises and (guard.grouped or guard.dense):
         unit, parts = ("group", "images") if guard.grouped else ("image", guard.units)
         yield f"The {parts} of one {unit} are not independent, so a promise is tested on whole {unit}s."
+
+
+def _margin_rule(guard: GuardInfo, margins: tuple[float, ...]) -> str:
+    rate = percent(guard.coverage)
+    if not margins:
+        return (
+            f"There were too few images to give boxes a margin that holds the true box {rate} of the time. "
+            "A lower guard.coverage needs fewer."
+        )
+    sizes = " to ".join(dict.fromkeys(SHARE.show(each) for each in (min(margins), max(margins))))
+    classes = " in each class with enough images" if guard.per_class else ", over all classes"
+    return (
+        f"Each box has a margin of {sizes} of its width and height on every side. Of the boxes that match an object, "
+        f"at least {rate} then hold all of its true box, on average{classes}."
+    )
 
 
 def promise_point(findings: Findings, guard: GuardInfo, promise: Promise) -> Point:

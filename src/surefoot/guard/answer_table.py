@@ -119,7 +119,7 @@ class AnswerCollector:
     def table(self) -> AnswerTable:
         columns, groups = join_on_host(self._rows), group_ranks(self.loader.images, self.loader.seed, "blocks")
         own, quality = {name: columns.pop(name) for name in _COLUMNS}, self.task.image_quality
-        images = quality and ImageTable.of(quality, self._images, self.loader, groups)
+        images = None if quality is None else ImageTable.of(quality, self._images, self.loader, groups)
         table = AnswerTable(DecisionInputs(**columns), loader=self.loader, groups=groups, images=images, **own)
         return table if table.stands_for.all() else table.select(table.stands_for > 0)
 

@@ -40,7 +40,7 @@ class PatchNovelty(Score):
         rows = held_out.patch_rows.sample(_BANK)
         assert rows.embedding is not None
         if len(rows) - (int(rows.blocks.bincount().max()) if len(rows) else 0) < _FEWEST_PATCHES:
-            raise Inapplicable("too few patches of the held-out images are labelled throughout")
+            raise Inapplicable("it needs more held-out images, with patches that hold no void pixels")
         bank = unit(rows.embedding)
         usual = _distance((bank @ bank.T).masked_fill_(rows.blocks[:, None] == rows.blocks, -1))
         spread = usual.std().clamp(min=0.01)

@@ -174,7 +174,7 @@ class Score(Estimator):
 
     # The rest is what a run calls, and what `fit` and `score_samples` are built on.
 
-    def fitted_to(self, held_out: LabelledPredictions) -> Self:
+    def fitted_to(self, held_out: LabelledPredictions) -> "Score":
         """Return the fitted stage. By default there is nothing to fit."""
         return self.with_state({})
 

@@ -41,8 +41,9 @@ def of_labels(answers, logits, labels):
     wrong_and_accepted = (answers.accepted & (answers.label != labels)).double()
     figures = {f"missed:{each}": wrong_and_accepted[labels == each].mean().item() for each in (0, 1)}
     figures["unfamiliar"] = answers.unfamiliar.double().mean().item()
-    figures["set_coverage"] = answers.prediction_set.gather(1, labels[:, None]).double().mean().item()
-    figures["set_size"] = answers.prediction_set.sum(1).double().mean().item()
+    if answers.prediction_set is not None:
+        figures["set_coverage"] = answers.prediction_set.gather(1, labels[:, None]).double().mean().item()
+        figures["set_size"] = answers.prediction_set.sum(1).double().mean().item()
     bare = logits.double().softmax(1).max(1)
     columns = answers.label == labels, answers.accepted, answers.confidence, bare.indices == labels, bare.values
     return Fresh(*(each.numpy() for each in columns), figures)

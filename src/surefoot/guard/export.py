@@ -40,7 +40,9 @@ def write_onnx(guard: "Guard", path: Path, size: Any, check: Any, overwrite: boo
     _check_exportable(guard)
     file = OutputFile(path, "--onnx", _identity(guard), overwrite)
     shape = _input_shape(guard, size)
-    samples = list(_samples(guard, shape, check))
+    sizes = guard.postprocessor.free_sizes(guard.pipeline) if size is None else ()
+    shapes = [(shape[0], *each) for each in sizes] or [shape]
+    samples = list(_samples(guard, shapes, check))
     steps = asdict(guard.preprocess)
     inside = {name: steps.pop(name) for name in ("mean", "std", "bgr")}
     values = (
@@ -56,7 +58,7 @@ def write_onnx(guard: "Guard", path: Path, size: Any, check: Any, overwrite: boo
         "method": guard.method,
         "promise": guard.promise,
     }
-    content = graph.build(guard.pipeline, guard.postprocessor, shape, notes)
+    content = graph.build(guard.pipeline, guard.postprocessor, shapes[0], notes, any_size=bool(sizes))
     with as_input_error("The exported graph does not run in onnxruntime, so no file was written"):
         session = open_session(content)
         for images in samples:
@@ -64,7 +66,8 @@ def write_onnx(guard: "Guard", path: Path, size: Any, check: Any, overwrite: boo
     with file.writing() as partial:
         partial.write_bytes(content)
     count = session.get_inputs()[0].shape[0]
-    return f"exactly {'×'.join(map(str, (count if isinstance(count, int) else 'N', *shape)))} {notes['input']}"
+    sides = (count if isinstance(count, int) else "N", shape[0], *(("height", "width") if sizes else shape[1:]))
+    return f"{'' if sizes else 'exactly '}{'×'.join(map(str, sides))} {notes['input']}"
 
 
 def _identity(guard: "Guard") -> str:
@@ -110,18 +113,22 @@ def _input_shape(guard: "Guard", size: Any) -> tuple[int, ...]:
     return channels, *sides
 
 
-def _samples(guard: "Guard", shape: tuple[int, ...], check: Any) -> Iterator[Tensor]:
-    """The batches on which the graph is checked: made-up ones of two sizes, and then the user's own images."""
+def _samples(guard: "Guard", shapes: list[tuple[int, ...]], check: Any) -> Iterator[Tensor]:
+    """The batches on which the graph is checked: made-up ones, and then the user's own images.
+
+    A graph that takes any size has several `shapes`.
+    """
+    shape = shapes[0]
     pattern = probe_for((3, *shape), torch.device("cpu")).images
     assert pattern is not None
     yield pattern[0] * torch.tensor([1, 0.2, 0.6]).view(-1, *[1] * len(shape))
-    yield torch.rand(1, *shape, generator=torch.Generator().manual_seed(0))
+    yield from (torch.rand(1, *each, generator=torch.Generator().manual_seed(0)) for each in shapes)
     for part in () if check is None else guard.open(check, axes="zyx").batches:
         if isinstance(part, Unreadable):
             raise part.error
         batch, origins = part
         assert batch.images is not None
-        if batch.images.shape[1:] != shape:
+        if len(shapes) == 1 and batch.images.shape[1:] != shape:
             found = list(batch.images.shape[1:])
             raise InputError(f"{origins[0].file} is {found}, but the graph takes {list(shape)}. State its --size.")
         yield batch.images.cpu()

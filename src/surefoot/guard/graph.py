@@ -128,11 +128,15 @@ class _Placeholder(nn.Module):
 
 
 def build(
-    pipeline: Pipeline, postprocessor: Postprocessor[Any], shape: tuple[int, ...], notes: Mapping[str, str]
+    pipeline: Pipeline,
+    postprocessor: Postprocessor[Any],
+    shape: tuple[int, ...],
+    notes: Mapping[str, str],
+    any_size: bool,
 ) -> bytes:
     """The ONNX file for images of this (channels, *spatial) shape, with `notes` as its metadata.
 
-    It takes any number of them, unless it holds an ONNX model that does not.
+    It takes any number of them, unless it holds an ONNX model that does not. With `any_size`, their sides are free too.
     """
     import onnx
 
@@ -142,6 +146,8 @@ def build(
         if others:
             raise InputError("The ONNX model and encoder have different fixed batch sizes. Give one a free size.")
         example = torch.rand(fixed or 2, *shape, generator=torch.Generator())
+        free = {} if fixed else {0: "batch"}
+        free |= dict(enumerate(("depth", "height", "width")[1 - len(shape) :], 2)) if any_size else {}
         opset = max([_OPSET, *(_opset(onnx.load_from_string(each.module.self_contained())) for each in whole.graphs)])
         with _exporting():
             program = torch.onnx.export(
@@ -149,7 +155,7 @@ def build(
                 (example,),
                 input_names=["images"],
                 output_names=list(whole(example)),
-                dynamic_shapes=None if fixed else ({0: torch.export.Dim("batch")},),
+                dynamic_shapes=(free,),
                 opset_version=opset,
                 verbose=False,
             )

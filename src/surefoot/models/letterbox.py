@@ -1,8 +1,10 @@
 """Fitting an image into a detector's input without changing its proportions, and finding it there again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -57,14 +59,24 @@ class Letterbox:
     def __call__(self, images: Tensor) -> tuple[Tensor, Window]:
         """Return (N, channels, height, width) images in [0, 1] on their canvas, and where they lie on it."""
         sides = images.shape[-2:]
-        scale = min(room / side for room, side in zip(self.size, sides, strict=True))
-        height, width = self.size if self.stretch else (max(1, round(side * scale)) for side in sides)
-        rows, columns = self.size[0] - height, self.size[1] - width
-        if self.stride:
-            rows, columns = rows % self.stride, columns % self.stride
-        if (height, width) != sides:  # as OpenCV resized the training images: without antialiasing, and to bytes
+        height, width = self.size if self.stretch else (_fitted(sides, self.size, axis) for axis in (0, 1))
+        step = self.stride
+        whole = [(side + step - 1) // step * step for side in (height, width)] if step else self.size
+        rows, columns = whole[0] - height, whole[1] - width
+        if torch.compiler.is_exporting() or (height, width) != sides:
+            # As OpenCV resized the training images: without antialiasing, and to bytes.
             images = functional.interpolate(images, (height, width), mode="bilinear")
             images = (images * 255 + _HALF_UP).floor() / 255
         top, left = rows // 2, columns // 2
         canvas = functional.pad(images, (left, columns - left, top, rows - top), value=_GREY)
-        return canvas, Window(left, top, width, height, (height + rows, width + columns))
+        return canvas, Window(left, top, width, height, (whole[0], whole[1]))
+
+
+def _fitted(sides: Sequence[int], room: Sequence[int], axis: int) -> int:
+    """Return one side of an image that is scaled to fit the room, with a half rounded to even.
+
+    It takes only whole numbers and no branch, so that an exported graph can take images of any size.
+    """
+    scaled, divisor = sides[axis] * room[1 - axis], sides[1 - axis]
+    rounded = (2 * scaled + divisor - 1 + scaled // divisor % 2) // (2 * divisor)
+    return torch.sym_max(1, torch.sym_min(room[axis], rounded))

@@ -165,6 +165,10 @@ class Postprocessor(ABC, Generic[OwnTask]):
         if wrapper is None:
             raise InputError("This guard was made by score, so it has no model to export. Run surefoot audit.")
 
+    def free_sizes(self, pipeline: Pipeline) -> Sequence[tuple[int, ...]]:
+        """If an exported graph can take any size, return one to trace it at, and then others to check it at."""
+        return ()
+
     def graph_predictions(self, pipeline: Pipeline, passes: Sequence[Raw], batch: Batch) -> Predictions:
         """Merge the passes in an exported graph. A task overrides this if its own merge cannot be traced."""
         return pipeline.merge(passes, batch)

@@ -57,14 +57,16 @@ def _load_factory(name: str, options: ModelOptions) -> LoadedModel:
     factory = UserFunction.named(name)
     build = partial(_call, factory, options.arguments)
     key = digest(code_digest(factory), options.arguments)
+    if yolo.is_library_model(module := build()):
+        return yolo.from_object("classifier", module, options.model_copy(update={"arguments": {}}))
     # A factory may load weights of its own. Whether it did cannot be seen, so the options are believed.
-    return replace(_recognised(build()), trained=options.pretrained, build=build, always_builds=True, digest=key)
+    return replace(_recognised(module), trained=options.pretrained, build=build, always_builds=True, digest=key)
 
 
 def _load_detector_factory(name: str, options: ModelOptions) -> LoadedModel:
     factory = UserFunction.named(name)
     build = partial(factory, **options.arguments)
-    loaded = from_detector(build(), options)
+    loaded = from_detector(build(), options.model_copy(update={"arguments": {}}))
     key = digest(loaded.digest, code_digest(factory), options.arguments)
     return replace(loaded, build=build, always_builds=True, digest=key)
 

@@ -19,10 +19,12 @@ from surefoot.core.images import Batch, ImageSet
 from surefoot.core.pipeline import Pipeline, Raw
 from surefoot.core.predictions import Predictions
 from surefoot.data.saved.logits import Kind
+from surefoot.models.encoders import encoder_of
 from surefoot.models.loaded import LoadedModel
 from surefoot.models.options import ModelOptions
 from surefoot.models.registry import load_detector
 from surefoot.models.sources.onnx_model import OnnxDetector
+from surefoot.predictors.network import NetworkPredictor
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.detection import graph
 from surefoot.tasks.detection.answers import Boxes
@@ -136,6 +138,14 @@ class DetectorPostprocessor(Postprocessor[Detection]):
             raise InputError(f"This guard was made by score, so it has no model to export. {graph.USE_JSON}")
         if wrapper in (BlackBoxAdapter.__name__, MaskRcnnAdapter.__name__):
             raise InputError(f"This detector picks boxes in its own code, which no graph holds. {graph.USE_JSON}")
+
+    def free_sizes(self, pipeline: Pipeline) -> Sequence[tuple[int, ...]]:
+        """A letterbox that fills one canvas hides an image's size from the network, though not from an encoder."""
+        network = cast(NetworkPredictor, pipeline.predictors[0]).network
+        letterbox = getattr(network.wrap(network.module), "letterbox", None)
+        if letterbox is None or letterbox.stride or encoder_of(pipeline):
+            return ()
+        return (301, 437), (530, 190), (96, 96)
 
     def graph_predictions(self, pipeline: Pipeline, passes: Sequence[Raw], batch: Batch) -> Predictions:
         return graph.fixed_rows(Merger(self.task.numbers, self.task.options), passes)

@@ -33,6 +33,7 @@ _OTHER_FORMATS = {
     "yolov6.": "in YOLOv6's own format",
     "super_gradients.": "a YOLO-NAS model",
 }
+_LEAST_STRIDE = 32  # the library pads to a multiple of this even for a network that needs less
 _MOST_MODULES = 20_000  # a pickle may hold a module that contains itself
 
 
@@ -193,7 +194,7 @@ def _load(family: Family, saved: _Saved, options: ModelOptions) -> LoadedModel:
     if saved.design.kind == "classify":
         preprocess = classifier_preprocess(saved.size, saved.design.channels, **_normalisation(saved))
     else:
-        stride = int(_attributes(saved.model).get("stride", torch.tensor(32)).max())
+        stride = max(_LEAST_STRIDE, *map(int, _attributes(saved.model).get("stride", [0])))
         height, width = (math.ceil(side / stride) * stride for side in options.shape or saved.size)
         letterbox = Letterbox((height, width), stride)
         origin = f"{letterbox.describe()}, as Ultralytics predicts"

@@ -239,6 +239,8 @@ def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
     if model is None:
         with as_input_error(f"Cannot open {options.name}"):
             model = UserFunction.named(options.name)(**options.arguments)
+    if is_library_model(model):
+        return family_of_object(model) == "detector"
     return not isinstance(model, nn.Module) or is_huggingface_detector(model) or _returns_boxes(model, options)
 
 

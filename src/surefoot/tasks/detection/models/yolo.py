@@ -46,14 +46,15 @@ def in_shares(output: Mapping[str, Tensor], window: Window, masks: bool) -> tupl
         masks: Whether masks are wanted.
     """
     boxes = output["boxes"]
+    sizes = boxes[..., 2:].clamp(min=0)  # YOLO26 can give a weak box a negative side
     origin, sides = constant([window.left, window.top], boxes), constant([window.width, window.height], boxes)
     centres = (boxes[..., :2] - origin) / sides
     if "angles" in output:
-        along, across = (boxes[..., None, 2:] / 2 * constant(_CORNER_SIGNS, boxes)).unbind(-1)
+        along, across = (sizes[..., None, :] / 2 * constant(_CORNER_SIGNS, boxes)).unbind(-1)
         cos, sin = output["angles"].cos(), output["angles"].sin()
         reach = torch.stack([along * cos - across * sin, along * sin + across * cos], -1) / sides
         return torch.cat([centres, 2 * reach.amax(-2)], -1), Corners(centres[..., None, :] + reach)
-    shares = torch.cat([centres, boxes[..., 2:] / sides], -1)
+    shares = torch.cat([centres, sizes / sides], -1)
     if not masks or "prototypes" not in output:
         return shares, None
     region = constant(window.region, boxes).repeat(boxes.shape[0], 1)

@@ -190,8 +190,12 @@ def test_saved_outputs_are_joined_to_their_images(world, encoder, tmp_path, monk
         with pytest.raises(InputError, match=fault):
             by_name.guard(logits, **given)
     Path("new/0/000.png").unlink()
-    with pytest.raises(InputError, match="could be"):
+    with pytest.raises(
+        InputError, match="has no image for 1 of the rows"
+    ):  # although other classes have a file of that name
         by_name.guard("new.csv", with_images="new")
+    with pytest.raises(InputError, match="lead to test images"):
+        surefoot.score("old.csv", ood="new.csv", images="old", second_opinion=encoder)
 
 
 def test_faults_are_named_before_any_work(world, encoder):

@@ -153,7 +153,8 @@ class HeldOut:
         with self.context.progress.step("Training images, for their embeddings", len(loader)) as advance:
             for found in self.context.store.predict(loader, advance):
                 pairs.append((found.embedded(embedder).vector, found.batch.targets))
-        return FeatureSet(*map(torch.cat, zip(*pairs, strict=True)))
+        embeddings, labels = map(torch.cat, zip(*pairs, strict=True))
+        return FeatureSet(embeddings, labels)
 
     def _unknown_rows(self, pipelines: Pipelines) -> LabelledPredictions:
         """A sample of the predictions on unknown images. Each row's block is its fold."""

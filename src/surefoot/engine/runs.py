@@ -232,8 +232,12 @@ def _add_images(splits: Splits, task: Task, sources: ImageSources) -> None:
         raise InputError("score has a second opinion only for a classifier, with an output for every class. Use audit.")
 
     def joined(saved: ImageSet, own: Any, option: str) -> ImageSet:
-        is_among_all = own is None and has_names(saved) and isinstance(sources.test, str | PathLike)
-        return with_images(saved, sources.test if is_among_all else own, option)
+        if own is not None or not (has_names(saved) and isinstance(sources.test, str | PathLike)):
+            return with_images(saved, own, option)
+        found = with_images(saved, sources.test, option)
+        if not set(found.digests).isdisjoint(splits.test.digests):  # two sets may well use the same file names
+            raise InputError(f"Under --images, the names in {saved.name} lead to test images. Give {option}.")
+        return found
 
     splits.test = with_images(splits.test, sources.test, "--images")
     splits.validation = splits.validation and joined(splits.validation, sources.validation, "--validation-images")

@@ -105,6 +105,9 @@ def _resolve_paths(settings: Settings, home: Path, given: Path | None) -> Settin
     files = {"name": beside_study(model.name), "weights": beside_study(model.weights)}
     if isinstance(model.classes, str):
         files["classes"] = beside_study(model.classes)
+    encoder = home / settings.second_opinion  # a file or a folder, unless it is a name
+    if settings.second_opinion and encoder.exists():
+        settings = settings.model_copy(update={"second_opinion": str(encoder)})
     changes = {"data": data.model_copy(update=sets), "model": model.model_copy(update=files)}
     tables = tuple(each if _is_file(each) else under_root(each) for each in settings.metadata)
     return settings.model_copy(update=changes | {"shifts": beside_study(settings.shifts), "metadata": tables})

@@ -133,9 +133,10 @@ def _assemble(
                 entry = entry_of(_NETWORK.format(number))
                 predictors[number] = predictor = weights.predictor_from(entry, member, model, bare, task)
                 weights.check_outputs(predictor, entry, manifest.inputs.shape, device)
-        embedder = manifest.encoder and TaskEmbedder(
-            weights.with_encoder_weights(bare_encoder(manifest.encoder), entry_of(_ENCODER), device), task
-        )
+        embedder = None
+        if manifest.encoder is not None:
+            encoder = weights.with_encoder_weights(bare_encoder(manifest.encoder), entry_of(_ENCODER), device)
+            embedder = TaskEmbedder(encoder, task)
         merge = task.merge_with_members if manifest.apart else task.merge
         pipeline = Pipeline(tuple(predictors), merge, tuple(stages), embedder)
         return manifest, postprocessor, pipeline, entry_of(_BASELINE).tensors

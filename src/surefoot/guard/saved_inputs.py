@@ -143,9 +143,8 @@ class SavedReader:
             return entries
 
     def _batches(self, saved: ImageSet, files: list[str]) -> Iterator[Part | Unreadable]:
-        for rows in (
-            torch.arange(len(saved)).split(self.postprocessor.task.batch_size(self._image_shape)) if len(saved) else ()
-        ):
+        size = self.postprocessor.task.batch_size(self._image_shape)
+        for rows in torch.arange(len(saved)).split(size) if len(saved) else ():
             yield from self._gathered(saved, files, rows)
 
     def _gathered(self, saved: ImageSet, files: list[str], rows: Tensor) -> list[Part | Unreadable]:

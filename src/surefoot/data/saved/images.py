@@ -34,7 +34,7 @@ def with_images(saved: ImageSet, source: Any, option: str) -> ImageSet:
     """Return the saved outputs with an image for each row.
 
     Args:
-        saved: The outputs. Rows that have names are joined to their images by name, and others by their order.
+        saved: The outputs. Rows that have names are joined to files by name. Anything else is joined by its order.
         source: A folder, a file of images, a Dataset, an (N, channels, height, width) array or a list of files. With
             None, the rows' names must be the paths of their images.
         option: What messages call the source.
@@ -53,6 +53,10 @@ def with_images(saved: ImageSet, source: Any, option: str) -> ImageSet:
             images = set_of_files(path, path, files) if files else open_images(path, labelled=False)
         if is_named and not files:
             images = images.select(_places(saved, images.ids, path))
+    elif isinstance(source, list | tuple) and source and isinstance(source[0], str | PathLike):
+        files = [fspath(Path(each).expanduser()) for each in source]
+        files = [files[place] for place in _places(saved, files, option)] if is_named else files
+        images = set_of_files(Path(option), Path(), files)
     else:
         images = _in_memory(source, option)
     if len(images) != len(saved):
@@ -74,8 +78,6 @@ def _at_own_paths(saved: ImageSet, option: str) -> ImageSet:
 
 
 def _in_memory(source: Any, option: str) -> ImageSet:
-    if isinstance(source, list | tuple) and source and isinstance(source[0], str | PathLike):
-        return set_of_files(Path(option), Path(), [fspath(Path(each).expanduser()) for each in source])
     if not isinstance(source, Tensor | np.ndarray):
         return open_images(source, labelled=False)
     images = open_images(TensorDataset(torch.as_tensor(source)), labelled=False)
@@ -90,22 +92,23 @@ def _parts(name: str) -> tuple[str, ...]:
     return tuple((name.rpartition(".")[0] if is_image(name) else name).split("/"))
 
 
-def _places(saved: ImageSet, names: Sequence[str], source: Path) -> list[int]:
-    """For each row, the position of the one name that shares the longest ending with the row's."""
-    exact, by_ending = {name: place for place, name in enumerate(names)}, defaultdict(list)
+def _places(saved: ImageSet, names: Sequence[str], source: Path | str) -> list[int]:
+    """For each row, the position of the one name that ends in the row's, or else the longest that the row's ends in."""
+    exact, by_whole, by_ending = {name: place for place, name in enumerate(names)}, defaultdict(list), defaultdict(list)
     for place, parts in enumerate(map(_parts, names)):
+        by_whole[parts].append(place)
         for start in range(len(parts)):
             by_ending[parts[start:]].append(place)
 
     def candidates(name: str) -> list[int]:
         parts = _parts(name)
-        endings = (by_ending.get(parts[start:]) for start in range(len(parts)))
-        return [exact[name]] if name in exact else next(filter(None, endings), [])
+        fitting = [by_ending.get(parts), *(by_whole.get(parts[start:]) for start in range(1, len(parts)))]
+        return [exact[name]] if name in exact else next(filter(None, fitting), [])
 
     found = dict(zip(saved.ids, map(candidates, saved.ids), strict=True))
     if missing := [name for name, places in found.items() if not places]:
         raise InputError(
-            f"{source} has no image for {len(missing):,} rows of {saved.name}, such as {some(missing, 3)}."
+            f"{source} has no image for {len(missing):,} of the rows of {saved.name}, such as {some(missing, 3)}."
         )
     row_of: dict[int, str] = {}
     for name, (place, *others) in found.items():

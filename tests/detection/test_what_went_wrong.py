@@ -55,7 +55,7 @@ def test_errors_and_their_costs_equal_hotcocos(tmp_path, seed):
     expected, rows, metrics = tide.tide_errors(), table(findings, "errors"), values(findings)
     for row in rows:
         assert row["at_any_score"] == expected["counts"].get(TIDE[row["error"]], 0)
-        assert row["cost_in_ap"] == pytest.approx(expected["delta_ap"][TIDE[row["error"]]], abs=1e-9)
+        assert row["gain_if_mended"] == pytest.approx(expected["delta_ap"][TIDE[row["error"]]], abs=1e-9)
     assert sum(row["at_threshold"] for row in rows) == metrics["fp"] + metrics["fn"]
     assert len(table(findings, "misses")) == metrics["fn"]
 

@@ -42,7 +42,7 @@ from surefoot.tasks.detection.models.graphs import GraphAdapter, Layout, choose_
 from surefoot.tasks.detection.models.yolo import YoloAdapter
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.shapes import Shape
-from surefoot.tasks.detection.unsupported import BOXES_ONLY, masks_error
+from surefoot.tasks.detection.unsupported import masks_error
 from surefoot.tasks.opening import load_with_weights, members_differ_error
 
 _TRIED_IMAGES = 3
@@ -231,7 +231,7 @@ def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
         architectures = config.architectures or ()
         gives_masks = any(name.endswith(("ForSegmentation", "ForInstanceSegmentation")) for name in architectures)
         if gives_masks and holds_boxes(data):
-            mend = f"To judge its boxes alone, save them as COCO results for surefoot score, and add {BOXES_ONLY}."
+            mend = "Save its masks as COCO results, and give those to surefoot score."
             raise masks_error(f"{options.name} predicts", mend)
         return any(name.endswith("ForObjectDetection") for name in architectures)
     if not (model is not None or is_factory) or not holds_boxes(data):

@@ -40,11 +40,11 @@ def _errors(evidence: Evidence, ap_name: str) -> Table:
         for name, meaning, (count, counted, *cost) in zip(ERRORS, _MEANINGS, figures, strict=True)
     ]
     explanation = (
-        f"For {plain_name(evidence.method)}, costliest first. The cost is how much {metric} would rise if that type of "
-        "error alone were mended (TIDE, Bolya et al. 2020), with its 95% interval. Like mAP, it is over the detections "
-        "of any score, and the costs need not add up. Those at the threshold are all the false alarms and misses."
+        f"For {plain_name(evidence.method)}, costliest first. A type's cost is the gain in {metric} if it alone were "
+        "mended (TIDE, Bolya et al. 2020), with its 95% interval. Like mAP, it is over the detections of any score, "
+        "and the gains need not add up. The counts at the threshold are all the false alarms and misses."
     )
-    columns = ("error", "meaning", "at_any_score", "at_threshold", *_with_interval("cost_in_ap"))
+    columns = ("error", "meaning", "at_any_score", "at_threshold", *_with_interval("gain_if_mended"))
     costliest_first = tuple(sorted(rows, key=lambda row: -float(row[4] or 0)))
     return Table("errors", "What went wrong", explanation, columns, costliest_first, shareable=True)
 

@@ -101,8 +101,8 @@ def ranking_curves(entries: Sequence[ListedMethod]) -> list[Chart]:
     error, right = fitted("Error among accepted", risk, 0), fitted("Right among accepted", precision, 1)
     charts = (
         Chart("Risk and coverage", coverage, error, risk, "lower is better"),
-        Chart("ROC", _unit("Wrong answers accepted"), kept, roc, "higher is better", diagonal=True),
-        Chart("Precision and recall", kept, right, precision, "higher is better"),
+        Chart("Right-vs-wrong ROC", _unit("Wrong answers accepted"), kept, roc, "higher is better", diagonal=True),
+        Chart("Right-vs-wrong precision", kept, right, precision, "higher is better"),
     )
     return [chart for chart in charts if chart.series]
 

@@ -181,8 +181,12 @@ def test_saved_outputs_in_every_form(tmp_path):
     frame.assign(labels=CELLS["semicolons"]).to_csv(tmp_path / "lists.csv")
     frame.assign(labels=LISTS).to_parquet(tmp_path / "lists.parquet")
     frame.assign(**{f"label_{name}": marks[:, at] for at, name in enumerate(LABELS)}).to_csv(tmp_path / "wide.csv")
+    frame.assign(**dict(zip(LABELS, np.where(marks.T, "Yes", "no"), strict=True))).to_csv(tmp_path / "words.csv")
+    torch.save((LOGITS, TRUTH), tmp_path / "pair.pt")
     truth = pd.DataFrame(marks, columns=LABELS).assign(file=ids).iloc[::-1, ::-1]
-    inputs = [(tmp_path / name,) for name in ("both.npz", "lists.csv", "lists.parquet", "wide.csv")]
+    inputs = [
+        (tmp_path / name,) for name in ("both.npz", "lists.csv", "lists.parquet", "wide.csv", "words.csv", "pair.pt")
+    ]
     for given in [*inputs, (LOGITS, TRUTH), (probs, marks.tolist()), (frame, LISTS), (frame, truth)]:
         assert surefoot.score(*given, methods="vanilla")["map"] == mean_ap()
 
@@ -254,6 +258,8 @@ def test_what_cannot_be_judged_is_refused():
     data = TensorDataset(PIXELS, TRUTH)
     with pytest.raises(InputError, match="ends in a softmax"):
         surefoot.audit(tagger().append(torch.nn.Softmax(1)), data, **QUICK)
+    with pytest.raises(InputError, match="no image has any"):
+        surefoot.score(LOGITS, TRUTH & False, task="multilabel")
     with pytest.raises(InputError, match="3 labels with no names, but the model has 6 outputs"):
         surefoot.score(logits_and_truth(40)[0], TRUTH)
     frame = pd.DataFrame(LOGITS.numpy(), columns=["logit_sky", "logit_green", "logit_red"])
@@ -263,3 +269,17 @@ def test_what_cannot_be_judged_is_refused():
     assert chosen["map"] == mean_ap(columns=[1, 2])
     with pytest.raises(InputError, match="needs classes that exclude each other"):
         surefoot.score(LOGITS, TRUTH, methods="vanilla+matrix")
+
+
+def test_real_coco_annotations_by_image_id_and_with_voc_s_names(real_data):
+    file = real_data("coco-val2017-subset.tar.xz") / "coco" / "annotations" / "instances_val2017.json"
+    content = json.loads(file.read_text())
+    categories = {"person": 1, "motorbike": 4, "sofa": 63, "diningtable": 67}
+    pairs = {(each["image_id"], each["category_id"]) for each in content["annotations"]}
+    ids = [each["id"] for each in content["images"]]
+    truth = np.array([[(image, category) in pairs for category in categories.values()] for image in ids])
+    logits = 2 * truth - 1 + np.random.default_rng(0).normal(size=truth.shape)
+    outputs = pd.DataFrame(logits, columns=[f"logit_{name}" for name in categories]).assign(image_id=ids)
+    assert surefoot.score(outputs, file, methods="vanilla")["map"] == pytest.approx(
+        average_precision_score(truth, logits)
+    )

@@ -112,6 +112,7 @@ def test_the_guard_never_drops_a_tag_of_the_model_unseen():
     logits, truth = logits_and_truth(2000, offsets=6.0)  # as from training with a large weight on the positives
     answers = surefoot.score(logits, truth).guard(logits)
     assert (answers.label | ~answers.accepted)[logits > 0].all() and (~answers.label)[logits > 0].any()
+    assert answers.confidence[answers.accepted].min() >= 0.8
     stricter = surefoot.score(logits, truth, settings={"task.tag_threshold": 0.99}).guard(logits)
     assert stricter.accepted.sum() > answers.accepted.sum()
 

@@ -29,9 +29,12 @@ _STEMS: dict[str, Kind | None] = {
     "(?:y_?|pred_?)?(?:probabilit(?:y|ies)|prob[as]?|probas)|softmax|p": "probabilities",
     "(?:y_?)?(?:scores?|predictions?|preds?)|outputs?|values|confidences?|conf|class|z": None,
 }
+_MARKS = dict.fromkeys(words("yes y x true 1"), 1) | dict.fromkeys((*words("no n false 0"), ""), 0)
 _LABEL_STEMS = "labels?|targets?|true|truth|gt|y_?true|y"
 _NOT_CLASSES = {*ID, *LABEL, *GROUP, *PREDICTED, *CONFIDENCE, *CLASS_NAMES}
-_NOT_CLASSES |= {*words("correct iscorrect loss nll entropy margin uncertainty fold epoch split seed ids files paths")}
+_NOT_CLASSES |= {
+    *words("correct iscorrect loss nll entropy margin uncertainty fold epoch split seed ids files paths arr1")
+}
 
 _SCORE = re.compile(r"(pred)?(prob(a|s|ability|abilities)?|conf(idences?)?|scores?|p|logits?)")
 _CLASS = re.compile(r"(pred(icted|iction)?s?)?(labels?|class(es)?|index|indices|idx|names?|category)?(id|name)?")
@@ -132,7 +135,13 @@ def find_multi_hot(table: NamedColumns, taken: Collection[str]) -> OutputColumns
 
 
 def _as_marks(values: NDArray[Any]) -> NDArray[Any] | None:
-    """Return a column if it seems meant to hold only 0 and 1. Where it has no 0 at all, an empty cell stands for 0."""
+    """Return a column if it seems meant to hold only 0 and 1, or yes and no.
+
+    Where it has no 0 at all, an empty cell stands for 0.
+    """
+    if values.ndim == 1 and values.dtype.kind in "OU":
+        marks = [_MARKS.get(str(cell or "").strip().lower()) for cell in values.tolist()]
+        return None if None in marks or not any(values) else np.array(marks)
     if values.ndim != 1 or values.dtype.kind not in "biuf":
         return None
     is_empty = values != values

@@ -106,7 +106,7 @@ def as_array(values: Any) -> NDArray[Any]:
 def _read_tensors(path: Path) -> dict[str, NDArray[Any]]:
     """Read one tensor, a dict of them, or a pair of outputs and labels, which are named as np.savez would name them."""
     content = read_torch_file(path)
-    if isinstance(content, list | tuple) and len(content) == 2 and as_array(content[1]).ndim == 1:
+    if isinstance(content, list | tuple) and len(content) == 2 and _may_be_labels(as_array(content[1])):
         content = {"arr_0": content[0], "arr_1": content[1]}
     elif isinstance(content, Tensor | PickledArray):
         content = {"values": content}
@@ -116,6 +116,10 @@ def _read_tensors(path: Path) -> dict[str, NDArray[Any]]:
         raise InputError(f"{path} is a model's checkpoint, not its outputs. Use surefoot audit, with --weights {path}.")
     kinds = Tensor, PickledArray, list, tuple
     return {str(key): as_array(values) for key, values in content.items() if isinstance(values, kinds)}
+
+
+def _may_be_labels(values: NDArray[Any]) -> bool:
+    return values.ndim == 1 or (values.ndim == 2 and bool(np.isin(values, (0, 1)).all()))
 
 
 def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:

@@ -124,6 +124,9 @@ class MultiLabelLoader(TaskLoader):
                 "Judge a single label as a classifier with two classes."
             )
         judged = aligned(data, self._classes, self._judged)[0]
+        assert isinstance(judged.targets, Tensor)
+        if not judged.targets.any():
+            raise InputError(f"{data.name}: no image has any of the model's labels. Give images that have some.")
         if self.on_trial and not _with_several_labels(judged):  # the others were columns of 0 and 1, but no labels
             raise TooLittleEvidence
         if self.evidence and not self.is_stated:

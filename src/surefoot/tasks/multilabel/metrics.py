@@ -173,8 +173,6 @@ class LabelRanking(Metric):
 
     def compute(self, resampling: Resampling) -> Evaluation:
         raw, present = self.column("raw"), self.column("present")
-        if not present.any():
-            return Evaluation()
         areas = areas_by_class(raw, present, self.column("blocks"), resampling)
         metrics = {"map": areas.aupr, "class_auroc": areas.auroc, "class_aupr": areas.aupr}
         return Evaluation(metrics, self.details(areas, raw, present))

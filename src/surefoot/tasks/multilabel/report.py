@@ -128,8 +128,8 @@ def notes(evidence: Evidence, classes: tuple[str, ...], tag_threshold: float) ->
         f"A tag is a label that is given. The model as it is gives those above a probability of {tag_threshold:g}. "
         "Accuracy, confidence, ECE and the right-or-wrong curves are over the tags, so accuracy equals precision. "
         "NLL, the Brier score and the class-wise ECE are over every label of every image.",
-        "The guard accepts or refers each tag, and drops the other labels. It refers, and never drops, a label that "
-        "the model itself gives and any label of an unfamiliar image.",
+        "The guard's share answered and its error are over the tags. It also refers other labels: those whose absence "
+        "is not sure enough, those that the model itself gives, and all those of an unfamiliar image.",
     ]
     positives = evidence.evaluation.details["label_counts"][:, 0].tolist()
     if absent := [name for name, count in zip(classes, positives, strict=True) if not count]:

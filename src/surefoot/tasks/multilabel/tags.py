@@ -22,7 +22,7 @@ from surefoot.tasks.deciders import DecisionInputs, TopLabelDecider
 
 
 class TagDecider(TopLabelDecider):
-    """Decides on labels. A tag is accepted or referred, and any other label is dropped unless it is flagged.
+    """Decides on labels. A tag is accepted or referred, and any other label is dropped or referred.
 
     A label is flagged, and referred, if the model itself gave it or if it exceeds the threshold of a `--max-miss`.
     The decider reads what `every_label` or `marked_labels` gives.
@@ -47,8 +47,11 @@ class TagDecider(TopLabelDecider):
         return "of an image's labels are missed" if self.has_many_positives(constraint) else f"of “{subject}” is missed"
 
     def is_referred_anyway(self, inputs: DecisionInputs) -> Tensor:
-        """Mark the labels that a person sees even if they are no tags: flagged ones, and all of an unfamiliar image."""
-        referred = inputs.novelty > self.tensors["novelty"]
+        """Mark the labels that a person sees even if they are no tags.
+
+        Those are the flagged ones, those whose absence is not sure enough, and all those of an unfamiliar image.
+        """
+        referred = (1 - inputs.confidence < self.tensors["confidence"]) | (inputs.novelty > self.tensors["novelty"])
         return referred | self.flagged(inputs).any(1) if len(self.tensors["constrained"]) else referred
 
     def positive_scores(self, inputs: DecisionInputs) -> Tensor:

@@ -22,7 +22,7 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 with_stand_ins = pytest.mark.parametrize("page", sorted({*PAGES} - {TUTORIAL}), ids=lambda page: page.name)
 
 # These need a download, a cluster, real data or long training, or hold a placeholder.
-ONLY_PARSED = re.compile(r"\b(study|hf:|torchvision:|nnUNet)|--cluster|\b(MODEL|RUN|FILE)\b|^compare")
+ONLY_PARSED = re.compile(r"\b(study|hf:|torchvision:|nnUNet)|--cluster|audit best\.pt|\b(MODEL|RUN|FILE)\b|^compare")
 NEEDS_A_CLUSTER = re.compile(r"from dask_")
 # A toy stands in for timm's networks, and is spared the slower methods and the shifts.
 STAND_INS = {r"timm:\S+": "toy.py:build", r"--size \d+": "--size 12"}

@@ -111,7 +111,7 @@ def audit(
     model: Annotated[
         Callable[..., Any] | str | PathLike[str],
         Flag(
-            "The model: timm:NAME, hf:NAME, torchvision:NAME, file.py:factory or file.onnx.",
+            "The model: timm:NAME, hf:NAME, torchvision:NAME, file.py:factory, file.onnx or a YOLO's best.pt.",
             in_python="It may also be a module, which is never changed.",
         ),
     ],

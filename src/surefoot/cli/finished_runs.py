@@ -75,8 +75,8 @@ def export(
 
     Args:
         run: The run's folder, or its guard's.
-        onnx: For a classifier or segmenter: the file to write.
-        json: For a detector: the file to write.
+        onnx: The graph to write.
+        json: For a detector: the table of its calibration to write.
         size: The graph's input, where the preprocessing fixes none: a side, height and width, or z, y and x.
         check: Images of yours to compare the graph with the guard on, beside made-up ones.
     """

@@ -278,8 +278,8 @@ class Guard:
         """Write the guard for a runtime without surefoot or torch. Name either `onnx` or `json`.
 
         Args:
-            onnx: For a classifier or segmenter, the ONNX file to write. The graph takes (N, channels, height, width)
-                float32 images in [0, 1], and its outputs are named as the fields of the guard's answers.
+            onnx: The ONNX file to write. The graph takes (N, channels, height, width) float32 images in [0, 1], and its
+                outputs are named as the fields of the guard's answers.
             json: For a detector, the file to write its calibration and thresholds to.
             size: The graph's input size where the preprocessing fixes none: one side, or (height, width).
             check: Images on which to compare the graph with the guard, besides the made-up ones that are always used.

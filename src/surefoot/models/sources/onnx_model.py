@@ -6,6 +6,7 @@ What its outputs mean is decided by the task, which tries it on the user's image
 import ast
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -67,30 +68,35 @@ def literal(metadata: dict[str, str], key: str) -> Any:
 def _family(name: str) -> Family | None:
     """Recognise a detector by its metadata or its outputs. A file that cannot be read is reported when it is loaded."""
     try:
-        model = import_extra("onnx", "onnx").load(Path(name).expanduser(), load_external_data=False)
+        status = (path := Path(name).expanduser().resolve()).stat()
+        metadata, inputs, outputs = _signature(path, status.st_mtime_ns, status.st_size)
     except Exception:
         return None
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    shapes = {
-        each.name: [side.dim_value or None for side in each.type.tensor_type.shape.dim]
-        for each in (*model.graph.input, *model.graph.output)
-    }
-    outputs = {each.name: shapes[each.name] for each in model.graph.output}
-    if is_from_ultralytics(metadata):
-        head, task = metadata.get("head", ""), metadata["task"]
-        if not head.startswith("RTDETR") and task not in HEADS.values():
-            check_head(head or task, name)
-        return "classifier" if task == "classify" else "detector"
+    if _is_from_ultralytics(metadata):
+        if (task := metadata["task"]) in ("pose", "depth"):
+            check_head(task, name)
+        return "classifier" if task == "classify" else "detector" if task in HEADS.values() else None
     first = next(iter(outputs.values()), [])
     if {"names", "stride"} <= metadata.keys() and len(first) == 3:
         raise InputError(f"{name} was exported from YOLOv5's own format. {SUPPORTED} {SAVE_BOXES}")
-    image = next((shape for shape in shapes.values() if len(shape) == 4), [None] * 4)
+    image = next((shape for shape in inputs.values() if len(shape) == 4), [None] * 4)
     has_boxes = any("box" in key.lower() or (len(shape) == 3 and shape[2] == 4) for key, shape in outputs.items())
     is_yolo = len(outputs) == 1 and _is_yolo_output(first, image)
     return "detector" if is_yolo or (has_boxes and len(outputs) > 1) else None
 
 
-def is_from_ultralytics(metadata: dict[str, str]) -> bool:
+@lru_cache(maxsize=1)  # each task asks in turn, and the file may be large
+def _signature(path: Path, *version: int) -> tuple[dict[str, str], dict[str, Shape], dict[str, Shape]]:
+    """Return a graph's metadata, and the shapes of its inputs and outputs. `version` changes with the file."""
+    model = import_extra("onnx", "onnx").load(path, load_external_data=False)
+    inputs, outputs = (
+        {each.name: [side.dim_value or None for side in each.type.tensor_type.shape.dim] for each in entries}
+        for entries in (model.graph.input, model.graph.output)
+    )
+    return {entry.key: entry.value for entry in model.metadata_props}, inputs, outputs
+
+
+def _is_from_ultralytics(metadata: dict[str, str]) -> bool:
     return {"task", "names", "imgsz"} <= metadata.keys()
 
 
@@ -123,7 +129,7 @@ def _size(module: Any, options: ModelOptions, name: str) -> tuple[int, int] | No
 def _load_detector(name: str, options: ModelOptions) -> LoadedModel:
     loaded = onnx_file.load(name, options, OnnxDetector)
     module: Any = loaded.module
-    if len(module.output_names) > 1 and not is_from_ultralytics(module.metadata):
+    if len(module.output_names) > 1 and not _is_from_ultralytics(module.metadata):
         return _with_huggingface_files(loaded, Path(name).expanduser(), options)
     if (size := _size(module, options, name)) is None:
         raise InputError(f"{name} does not say at what image size it was trained. State it, as in --size 640.")
@@ -169,12 +175,12 @@ def _with_huggingface_files(loaded: LoadedModel, path: Path, options: ModelOptio
 
 def _load(name: str, options: ModelOptions) -> LoadedModel:
     """Load a classifier or segmenter. One of Ultralytics' classifiers has its names and size in its metadata."""
-    if _family(name) == "detector":
+    if (family := _family(name)) == "detector":
         raise InputError(f"{name} is a detector. Give it images that are labelled with boxes.")
     loaded = onnx_file.load(name, options)
     module: Any = loaded.module
     module.output_names = module.all_outputs  # until the labels have shown which holds the class scores
-    if not is_from_ultralytics(module.metadata) or not (size := _size(module, options, name)):
+    if family != "classifier" or not (size := _size(module, options, name)):
         return loaded
     return replace(
         loaded,

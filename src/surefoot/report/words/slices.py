@@ -59,7 +59,7 @@ def _where(given: Slice) -> str:
 
 
 def _compared(findings: Findings, given: Slice) -> str:
-    among = f"In those {counted(given.count, 'image')}"
+    among = f"In that slice ({counted(given.count, 'image')})"
     if given.state == "worse":
         return f"{among}, {found_figures(findings, given)} elsewhere."
     elsewhere = (

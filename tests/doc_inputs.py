@@ -9,6 +9,7 @@ import pixel_toys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from multilabel.tag_toys import logits_and_truth
 from PIL import Image
 from synthetic import CLASSES, colour_net, logits_and_labels, write_folders
 from torchvision.datasets import ImageFolder
@@ -88,6 +89,11 @@ def _logits(path):
     np.savez(path, logits=logits, labels=labels, classes=["fine", "defect", "dust"])
 
 
+def _tags(path):
+    rows = np.column_stack(logits_and_truth(300, 2))
+    np.savetxt(path, rows, "%g", delimiter=",", header="logit_cat,logit_dog,cat,dog", comments="")
+
+
 def _member(path):
     logits, labels = logits_and_labels(100, 3)
     np.savetxt(path, logits * (1 + int(path.stem[-1])), delimiter=",", header="logit_0,logit_1,logit_2", comments="")
@@ -131,6 +137,7 @@ _FILES = {
     "new/": lambda path: write_folders(path, 1, seed=2),
     "strangers/": lambda path: write_folders(path, 4, seed=3, classes=("grey",)),
     "test.csv": _manifest,
+    "tags.csv": _tags,
     "visits.csv": _manifest_with_sites,
     "sketches.parquet": _parquet,
     **dict.fromkeys(("test.npz", "outputs.npz", "strangers.npz"), _logits),

@@ -231,7 +231,9 @@ def _is_rounded(top: Array) -> bool:
     """Say whether the rows' largest values lie on a grid: as logits, as probabilities, or as differences of logits."""
     sample = top[:: 1 + len(top) // 200]
     probabilities = np.exp(sample[(sample < -1e-3) & (sample > -12)])
-    return any(_on_a_grid(np.unique(each)) for each in (sample, probabilities, sample[:, :1] - sample[:, 1:]))
+    sigmoids = probabilities / (1 + probabilities)  # of a multi-label model
+    readings = sample, probabilities, sigmoids, sample[:, :1] - sample[:, 1:]
+    return any(_on_a_grid(np.unique(each)) for each in readings)
 
 
 def _on_a_grid(values: Array) -> bool:

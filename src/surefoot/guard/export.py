@@ -80,7 +80,7 @@ def _identity(guard: "Guard") -> str:
 
 def _check_exportable(guard: "Guard") -> None:
     architecture = guard.manifest.architecture
-    guard.postprocessor.check_exportable(architecture and architecture.wrapper)
+    guard.postprocessor.check_exportable(architecture.wrapper if architecture else None)
     predictors = [each for each in guard.pipeline.predictors if isinstance(each, NetworkPredictor)]
     for reason in filter(None, (each.why_not_exported for each in predictors)):
         raise InputError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -79,4 +79,4 @@ def _fitted(sides: Sequence[int], room: Sequence[int], axis: int) -> int:
     """
     scaled, divisor = sides[axis] * room[1 - axis], sides[1 - axis]
     rounded = (2 * scaled + divisor - 1 + scaled // divisor % 2) // (2 * divisor)
-    return torch.sym_max(1, torch.sym_min(room[axis], rounded))
+    return cast(int, torch.sym_max(1, torch.sym_min(room[axis], rounded)))

@@ -79,7 +79,7 @@ def _family(name: str) -> Family | None:
     first = next(iter(outputs.values()), [])
     if {"names", "stride"} <= metadata.keys() and len(first) == 3:
         raise InputError(f"{name} was exported from YOLOv5's own format. {SUPPORTED} {SAVE_BOXES}")
-    image = next((shape for shape in inputs.values() if len(shape) == 4), [None] * 4)
+    image: Shape = next((shape for shape in inputs.values() if len(shape) == 4), [None] * 4)
     has_boxes = any("box" in key.lower() or (len(shape) == 3 and shape[2] == 4) for key, shape in outputs.items())
     is_yolo = len(outputs) == 1 and _is_yolo_output(first, image)
     return "detector" if is_yolo or (has_boxes and len(outputs) > 1) else None

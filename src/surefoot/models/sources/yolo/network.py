@@ -39,11 +39,14 @@ class YoloNetwork(nn.Module):
     @property
     def late_blocks(self) -> list[str]:
         """Where dropout reaches the boxes and scores of every scale at the least cost: before their last layers."""
-        head = f"model.{len(self.model) - 1}"
-        if not isinstance(self.model[-1], _Head):
+        if not isinstance(head := self.model[-1], _Head):
             return []
-        branches = [(name, branch) for name, branch in self.model[-1].named_children() if name.endswith(_BRANCHES[:2])]
-        return [f"{head}.{name}.{at}.{len(part) - 2}" for name, each in branches for at, part in each.named_children()]
+        return [
+            f"model.{len(self.model) - 1}.{name}.{scale}.{len(list(layers.children())) - 2}"
+            for name, branch in head.named_children()
+            if name.endswith(_BRANCHES[:2])
+            for scale, layers in branch.named_children()
+        ]
 
     def forward(self, images: Tensor) -> Any:
         outputs: dict[int, Any] = {}

@@ -65,8 +65,7 @@ class Merger:
             raise InputError("This detector gives only finished boxes, so it has no heads. Set task.merge = clusters.")
         if merge == "heads" or (merge == "auto" and selection.anchored):
             return [self._shortlist(selection, *_averaged(chunks))]
-        decoded = ((*heads.decoded(), heads.logits, None, shapes) for heads, shapes in map(_parts, chunks))
-        each = (self._shortlist(selection, *parts) for parts in decoded)
+        each = (self._shortlist(selection, *_decoded(chunk)) for chunk in chunks)
         if selection.anchored:  # the anchors of all the passes are too many to hold
             return [found for shortlist in each for found in self._each_pass(to_cpu(shortlist))]
         return list(each)
@@ -116,7 +115,7 @@ class Merger:
             table[:, :4] = torch.cat([points.amin(1), points.amax(1)], 1)
         if shortlist.selection.suppressed:
             if points is None:
-                kept = self._nms(apart_by_class(table[:, :4], labels), table[:, 5])
+                kept = self._nms(_apart_by_class(table[:, :4], labels), table[:, 5])
             else:
                 kept = oriented_nms(points, labels, self.options.nms or 0.5, self.options.most_boxes)
             table, rows = table[kept], rows[kept]
@@ -158,7 +157,14 @@ def _parts(chunk: Raw) -> tuple[Raw, Corners | Prototypes | None]:
     return chunk if isinstance(chunk, ShapedHeads) else (chunk, None)
 
 
-def apart_by_class(corners: Tensor, labels: Tensor) -> Tensor:
+def _decoded(chunk: Raw) -> tuple[Tensor, Tensor, Tensor, None, RawShapes | None]:
+    """Return what `_averaged` does, but for each pass by itself."""
+    heads, shapes = _parts(chunk)
+    corners, probs = heads.decoded()
+    return corners, probs, heads.logits, None, shapes
+
+
+def _apart_by_class(corners: Tensor, labels: Tensor) -> Tensor:
     """Move each class's boxes away from the others', so that one NMS serves all classes. A box may leave the image."""
     return corners + _CLASS_SPACING * labels[..., None]
 

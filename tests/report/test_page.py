@@ -109,7 +109,7 @@ def test_many_classes_get_their_commonest_confusions_instead_of_a_matrix():
 def test_the_drawn_roc_curve_encloses_the_true_area():
     charts = {chart.title: chart for chart in figures.ranking_curves(entries.of_run(run({"vanilla": LOGITS}, TRUTH)))}
     confidence, predicted = LOGITS.softmax(1).max(1)
-    area = auc(*zip(*charts["ROC"].series[0].line, strict=True))
+    area = auc(*zip(*charts["Right-vs-wrong ROC"].series[0].line, strict=True))
     assert area == pytest.approx(roc_auc_score(predicted == TRUTH, confidence), abs=1e-3)
     assert charts["Risk and coverage"].series[0].line[-1] == pytest.approx((1, int((predicted != TRUTH).sum()) / 400))
 

@@ -121,7 +121,7 @@ def screened(seed, count, prevalence, copies=1, draws=200):
     labels = (torch.rand(count, generator=generator) < 0.1).long()
     log_odds = 2 * torch.randn(count, generator=generator) + 5 * labels - 4
     logits = torch.stack([torch.zeros(count), log_odds], 1).repeat(copies, 1)
-    positions, screening = torch.arange(count * copies), Screening(1, prevalence, Costs(20, 1))
+    positions, screening = torch.arange(count * copies), Screening(1, prevalence, Costs(20, 1, 1))
     batch = Batch(None, labels.repeat(copies), positions, positions % count % 50, positions)
     metric_types = [ScreeningMetrics(ScreeningCurves, screening), class_ranking.BalancedAccuracy]
     metric_set = MetricSet(metric_types, Layout(2, 50))

@@ -66,7 +66,7 @@ def with_table_joined(images: ImageSet, table: NamedColumns) -> ImageSet | None:
         if list(images.ids) != list(map(str, range(len(images)))) or len(table) != len(images):
             return None
         rows = np.arange(len(images))
-    if missing := [images.ids[position] for position in np.flatnonzero(rows < 0)]:
+    if missing := [images.ids[position] for position in np.flatnonzero(rows < 0).tolist()]:
         raise InputError(f"{table.name} has no row for {some(missing)} of {images.name}. Give each image a row.")
     return replace(images, metadata=images.metadata | metadata_of(table, naming).select(rows))
 
@@ -107,7 +107,7 @@ def _rows_by_name(images: ImageSet, table: NamedColumns, column: str) -> NDArray
         rows[position] = found[0]
     taken, times = np.unique(rows[rows >= 0], return_counts=True)
     if len(shared := taken[times > 1]):
-        names = some(images.ids[position] for position in np.flatnonzero(rows == shared[0]))
+        names = some(images.ids[position] for position in np.flatnonzero(rows == shared[0]).tolist())
         raise InputError(f"{table.name}, row {shared[0] + 1} could be any of {names}. List each image by its path.")
     return rows
 

@@ -57,7 +57,8 @@ def fingerprints(images: ImageSet, advance: Callable[[int], None]) -> Tensor:
 
 def near_copies(images: ImageSet, prints: Tensor, train: ImageSet, train_prints: Tensor) -> list[NearCopy]:
     """Find the images that nearly copy a training image, the closest first. The prints are the sets' `fingerprints`."""
-    neighbour, shortlist = min(_NEIGHBOUR, (len(train) + 3) // 2, len(train)), []
+    neighbour = min(_NEIGHBOUR, (len(train) + 3) // 2, len(train))
+    shortlist: list[tuple[int, int]] = []
     coarse, train_coarse = _halved(prints), _halved(train_prints)
     chunk = max(1, _MOST_PAIRS // len(train))
     closest = torch.cat([(rows @ train_coarse.T).amax(1) for rows in coarse.split(chunk)])

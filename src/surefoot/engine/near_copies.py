@@ -9,11 +9,13 @@ from surefoot.core.storage import Entry
 from surefoot.data.near_copies import NearCopy, fingerprints, has_pictures, near_copies, pixels_at
 from surefoot.data.splits import sample, subset
 from surefoot.engine.context import RunContext
+from surefoot.engine.progress import Progress
 from surefoot.engine.splits import Splits
 from surefoot.tasks.pictures import picture
 
 _MOST_TRAINING_IMAGES = 200_000
 _HARMLESS_SHARE = 0.01  # so many copies lower the error by at most a hundredth of itself
+_WORTH_A_STEP = 2000  # fewer images are searched too quickly to show in the progress
 _PAIRS_SHOWN = 8
 
 
@@ -47,7 +49,8 @@ def _find(context: RunContext, held_out: dict[str, ImageSet], train: ImageSet) -
     key = digest("near-copies", context.key, train.key, {role: images.key for role, images in held_out.items()})
     if (entry := context.cache.get(key)) is None:
         count = len(train) + sum(map(len, held_out.values()))
-        with context.progress.step("Looking for near-copies of training images", count) as advance:
+        progress = context.progress if count >= _WORTH_A_STEP else Progress()
+        with progress.step("Looking for near-copies of training images", count) as advance:
             prints = fingerprints(train, advance)
             found = {
                 role: near_copies(images, fingerprints(images, advance), train, prints)

@@ -132,7 +132,7 @@ def _found_slices(totals: _Totals, classes: Sequence[str], has_one_label: bool) 
         yield replace(
             totals.described(candidate.by, name, inside, searched & ~first_half),
             state="worse",
-            ids=tuple(loader.images.ids[position] for position in np.flatnonzero(inside)),
+            ids=tuple(loader.images.ids[position] for position in np.flatnonzero(inside).tolist()),
             pictures=_examples(totals, replace(candidate, inside=inside)),
         )
 

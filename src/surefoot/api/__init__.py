@@ -94,7 +94,7 @@ def score(
         'vanilla+temperature'
     """
     from surefoot.api.running import score_outputs
-    from surefoot.data.saved.images import ImageSources
+    from surefoot.data.saved_images import ImageSources
 
     request = _with_keys(Request.parse("score", options), {"task.kind": kind})
     held_out = None if validation is None else (_as_list(validation), validation_truth)

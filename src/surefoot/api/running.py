@@ -18,7 +18,7 @@ from surefoot.core.output_file import OutputFile
 from surefoot.core.process import keeping_generators
 from surefoot.core.storage import AnyPath
 from surefoot.core.user_code import FUNCTION_ADDRESS
-from surefoot.data.saved.images import ImageSources
+from surefoot.data.saved_images import ImageSources
 from surefoot.engine.findings import Findings
 from surefoot.engine.options import as_paths
 from surefoot.engine.progress import Plan, Progress

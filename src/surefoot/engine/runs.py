@@ -20,7 +20,7 @@ from surefoot.core.task import Task
 from surefoot.data.decode import unused_bands
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.data.metadata import declaring_metadata
-from surefoot.data.saved.images import ImageSources, has_names, with_images
+from surefoot.data.saved_images import ImageSources, has_names, with_images
 from surefoot.engine.building.builder import ModelBuilder, SavedOutputsBuilder
 from surefoot.engine.building.resources import RunResources
 from surefoot.engine.cache import Cache

@@ -18,8 +18,8 @@ from surefoot.data.batching import gather, make_batch
 from surefoot.data.decode import as_floats, prepare
 from surefoot.data.files import listing
 from surefoot.data.image_sets import deferring_checks
-from surefoot.data.saved.images import with_images
 from surefoot.data.saved.logits import Kind
+from surefoot.data.saved_images import with_images
 from surefoot.data.tables.files import is_frame
 from surefoot.data.threads import in_threads
 from surefoot.guard.inputs import Opened, Part

@@ -2,6 +2,7 @@
 
 import math
 from statistics import NormalDist
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -108,7 +109,7 @@ class Calibration(Binned):
 class ClasswiseCalibration(Metric):
     """Computes `classwise_ece`: the ECE of each class's probability over all answers, averaged over classes."""
 
-    needs = ("probs", "truth")
+    needs: ClassVar[tuple[str, ...]] = ("probs", "truth")
 
     @property
     def _blocks(self) -> int:

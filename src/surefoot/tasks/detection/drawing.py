@@ -40,7 +40,7 @@ def shape_at(shapes: Shapes | None, row: int) -> Shapes | None:
     return shapes and shapes.take(np.array([row]))
 
 
-def drawn(image: Image.Image, size: Sequence[float], marks: Sequence[Mark]) -> Image.Image:
+def drawn(image: Image.Image, size: Sequence[float] | Array, marks: Sequence[Mark]) -> Image.Image:
     """Return a copy of an image with these marks, of which the first lie on top and get their labels first.
 
     Args:

@@ -112,7 +112,8 @@ class DetectorPostprocessor(Postprocessor[Detection]):
 
     def _answered_shapes(self, shapes: Any, rows: Tensor, shown: Sequence[int], origin: Origin) -> Any:
         """Return some of an image's masks or oriented boxes as `Boxes` holds them, at the image's original size."""
-        shapes = (shapes or NO_SHAPES[self.task.shape]).take(rows.numpy())
+        shapes = shapes or NO_SHAPES[self.task.shape]
+        shapes = shapes.take(rows.numpy())
         if isinstance(shapes, OrientedBoxes):
             return torch.from_numpy(shapes.corners) * _stretch(shown, origin)[:2]
         return (shapes if origin.size is None else shapes.scaled(*origin.size[::-1])).as_json()

@@ -75,7 +75,7 @@ class OrientedBoxes:
     def overlap(self, others: "OrientedBoxes", crowd: Array) -> Array:
         """Return the (self, others) IoUs. With a crowd it is the share of the box that lies inside it."""
         own, other = self.bounds[:, None], others.bounds
-        rows, columns = ((own[..., :2] < other[:, 2:]) & (other[:, :2] < own[..., 2:])).all(-1).nonzero()
+        rows, columns = np.nonzero(((own[..., :2] < other[:, 2:]) & (other[:, :2] < own[..., 2:])).all(-1))
         shared, area = _shared_areas(self.corners[rows], others.corners[columns]), self.areas[rows]
         ious = np.zeros((len(own), len(other)))
         whole = np.where(crowd[columns], area, area + others.areas[columns] - shared)

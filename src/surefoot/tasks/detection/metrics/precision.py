@@ -138,7 +138,7 @@ class AveragePrecision(Ranked):
 class MaskPrecision(AveragePrecision):
     """An `AveragePrecision` under the names that it has where detections are matched by their masks."""
 
-    metrics = ()
+    metrics: tuple[str, ...] = ()
 
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
         found = super().measure(ranks, resampling)

@@ -74,7 +74,7 @@ def join_labelled(files: Sequence[SavedBoxes], source: Any, like: Joined | None,
         flag = "--truth" if like is None else "--validation-truth"
         raise InputError(f"{name} holds boxes. Give their ground truth with {flag}: COCO JSON, VOC or YOLO.")
     notes: list[str] = [RoutineNote(f"{file.path} was read as {file.layout}.") for file in files]
-    shape = like.shape if like else "box" if boxes_only else next((f.shape for f in files if f.shapes), "box")
+    shape: Shape = like.shape if like else "box" if boxes_only else next((f.shape for f in files if f.shapes), "box")
     files = [file.as_shape(shape, "the other detections are") for file in files]
     truth = _truth_for(files, source, like is None, notes)
     first = like.first if like else 0

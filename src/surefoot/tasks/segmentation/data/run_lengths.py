@@ -108,7 +108,7 @@ def _read(
     codes = _runs(table)
     numbers, legend = _classes({label for label, runs in zip(labels, codes, strict=True) if label or len(runs)}, path)
     rows: dict[str, int] = {}
-    objects = defaultdict(list)
+    objects: dict[str, list[tuple[int, NDArray[Any]]]] = defaultdict(list)
     for row, (name, label, runs) in enumerate(zip(names, labels, codes, strict=True)):
         rows.setdefault(name, row)
         objects[name] += [(numbers[label], runs)] if len(runs) else []
@@ -195,7 +195,7 @@ def _likelier_order(masks: Sequence[RunLengthMask], files: Sequence[Path], path:
     pairs = [(mask, file) for mask, file in zip(masks, files, strict=True) if mask.objects]
     pairs = pairs[:: max(1, len(pairs) // _COMPARED)]
     outlines = [[_outline(replace(mask, order=order).values()) for order in ("columns", "rows")] for mask, _ in pairs]
-    if all(np.array_equal(*each) for each in outlines):
+    if all(np.array_equal(first, second) for first, second in outlines):
         return "columns"
     by_columns, by_rows = np.array([[outline.sum() for outline in each] for each in outlines]).sum(0)
     if max(by_columns, by_rows) > 1.5 * min(by_columns, by_rows):

@@ -29,6 +29,7 @@ from shapely import Polygon
 import surefoot
 from surefoot import InputError
 from surefoot.engine.findings import CLEAN, Condition
+from surefoot.tasks.detection.models.instances import Prototypes
 
 OBJECTS = [(image, 1, [20, 20, 40, 40]) for image in range(3)]
 TRUTH, RESULTS = truth_of(OBJECTS, 3, size=(100, 100)), results_of((*each, 0.9) for each in OBJECTS)
@@ -232,3 +233,24 @@ def test_mask_rcnn_gives_torchvisions_own_masks(tmp_path):
     assert all(rle.area(rle.encode(np.asfortranarray(mask))) > 0 for each in targets for mask in each["masks"])
     assert found["fp"] == found["fn"] == 0
     assert min(row["iou"] for row in table(found.findings, "boxes")) > 0.99
+
+
+def test_an_ensemble_keeps_the_mask_of_its_surest_member(tmp_path):
+    right, wrong = [[40, 20, 60, 40, 40, 60]], [[40, 20, 40, 60, 20, 40]]
+    members = [with_masks(right), [each | {"score": 0.5} for each in with_masks(wrong)[1:]]]
+    files = [written(tmp_path / f"{at}.json", member) for at, member in enumerate(members)]
+    found = surefoot.score(files[::-1], written(tmp_path / "truth.json", OUTLINED), methods="ensemble")
+    assert values(found.findings, "ensemble")["mask_map"] == 1
+    assert found.guard(files[::-1]).masks == [[{"polygons": right}]] * 3
+
+
+def test_prototype_masks_equal_their_enlargement_as_a_whole():
+    """The image covers all but the planes' first and last row, which are padding."""
+    torch.manual_seed(0)
+    weights, planes, box = torch.randn(3, 4), torch.randn(4, 10, 12), torch.tensor([0.2, 0, 1, 0.75]).expand(3, 4)
+    raw = Prototypes(weights[None, None], planes[None, None], torch.tensor([[[0, 0.1, 1, 0.9]]], dtype=torch.float64))
+    masks = np.stack(list(raw.shapes((0, 0), torch.arange(3), box).scaled(64, 40).pixels()))
+    logits = torch.einsum("nk,khw->nhw", weights, planes[:, 1:-1])
+    expected = (torch.nn.functional.interpolate(logits[None], (40, 64), mode="bilinear")[0] > 0).numpy()
+    expected[:, 30:], expected[..., :13] = False, False
+    assert (masks == expected).all()

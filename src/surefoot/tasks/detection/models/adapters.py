@@ -60,7 +60,7 @@ class SsdAdapter(Adapter):
         maps = list(maps.values()) if isinstance(maps, Mapping) else [maps]
         heads = self.module.head(maps)
         anchors = self.module.anchor_generator._grid_default_boxes([each.shape[-2:] for each in maps], [height, width])
-        anchors = to_device(anchors, images.device).expand(len(images), -1, -1)
+        anchors = to_device(anchors, images.device).expand(images.shape[0], -1, -1)
         return Anchored(heads["cls_logits"], heads["bbox_regression"], anchors)
 
 

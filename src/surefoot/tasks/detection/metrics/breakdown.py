@@ -34,16 +34,11 @@ class Breakdown(Ranked):
         matched: MatchedBoxes = outcomes.extras["matched"]
         types, mended, unexplained = map(torch.from_numpy, matched.errors)
         self.keep(types=types, mended=mended, by_size=matched.statuses_by_size)
-        shape, blocks = (
-            (self.layout.blocks, self.layout.classes),
-            outcomes.extras["image_blocks"][matched.object_images],
-        )
-        cells, missed = (
-            blocks * self.layout.classes + matched.object_labels,
-            matched.missed(outcomes.extras["threshold"]),
-        )
+        shape, threshold = (self.layout.blocks, self.layout.classes), outcomes.extras["threshold"]
+        blocks = outcomes.extras["image_blocks"][matched.object_images]
+        cells = blocks * self.layout.classes + matched.object_labels
         self.add("unexplained", shape, cells[unexplained])
-        counted = types[matched.counted(outcomes.extras["threshold"])].long()
+        counted, missed = types[matched.counted(threshold)].long(), matched.missed(threshold)
         self.add("counted", (len(ERRORS),), torch.cat([counted[counted != NONE], torch.full_like(cells[missed], MISS)]))
         for size, of_size in zip(SIZES, torch.from_numpy(matched.object_sizes), strict=True):
             of_size = of_size & (matched.objects[:, 5] == ORDINARY)

@@ -31,6 +31,9 @@ class Preprocess:
     crop_rounds_down: bool = field(default=False, metadata=OPTIONAL)
     any_range: bool = field(default=False, metadata=OPTIONAL)  # files of floats may hold values outside [0, 1]
     bgr: bool = field(default=False, metadata=OPTIONAL)  # red and blue are swapped last, so `mean` and `std` are RGB
+    # Where `resize` is the shorter side: the most that the longer side may be, and what both are then rounded up to.
+    longest_side: int | None = field(default=None, metadata=OPTIONAL)
+    side_multiple: int = field(default=1, metadata=OPTIONAL)
 
     @property
     def normalises(self) -> bool:
@@ -50,6 +53,8 @@ class Preprocess:
         steps = [f"bands {', '.join(map(str, self.bands))}"] if self.bands else []
         if isinstance(self.resize, int):
             steps.append(f"shorter side resized to {self.resize} ({self.interpolation})")
+            steps += [f"longer side at most {self.longest_side}"] if self.longest_side else []
+            steps += [f"both stretched to a multiple of {self.side_multiple}"] if self.side_multiple > 1 else []
         elif self.resize:
             steps.append(f"resized to {self.resize[0]}×{self.resize[1]} ({self.interpolation})")
         if self.crop:

@@ -227,7 +227,11 @@ def _resized_size(height: int, width: int, preprocess: Preprocess) -> tuple[int,
     side = preprocess.resize
     if not isinstance(side, int):
         return side or (height, width)
-    return (int(side * height / width), side) if width <= height else (side, int(side * width / height))
+    short, long = sorted((height, width))
+    wanted = min(side, preprocess.longest_side * short / long) if preprocess.longest_side else side
+    scaled = max(1, round(wanted)), int(wanted * long / short)
+    short, long = (each + -each % preprocess.side_multiple for each in scaled)
+    return (long, short) if width <= height else (short, long)
 
 
 def _resize(pixels: Tensor, size: tuple[int, int], interpolation: Interpolation) -> Tensor:

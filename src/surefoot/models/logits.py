@@ -1,11 +1,12 @@
 """Turning whatever a network returns into (N, classes, *spatial) logits."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from surefoot.core.digest import OPTIONAL
 from surefoot.core.images import Preprocess
@@ -35,13 +36,13 @@ class ScoreFormat:
     def classes(self) -> int:
         return max(self.width, 2)
 
-    def select(self, raw: Any) -> Tensor:
-        """Pick the class scores from all that the network returned."""
+    def select(self, raw: Any, size: Sequence[int] = ()) -> Tensor:
+        """Pick the class scores from all that the network returned. `size` is as for `unwrap`."""
         for step in self.output:
             if isinstance(raw, Tensor):
                 break
             raw = getattr(raw, step) if isinstance(step, str) and not isinstance(raw, Mapping) else raw[step]
-        return unwrap(raw)
+        return unwrap(raw, size)
 
     def to_logits(self, values: Tensor) -> Tensor:
         """Convert (N, width, *spatial) scores to logits. Further channels belong to a head, and are left unchanged."""
@@ -71,12 +72,15 @@ class Classifier(nn.Module):
         return self.scores.to_logits(values)
 
 
-def unwrap(output: Any) -> Any:
-    """Pick the class scores by convention: the only output, the one with a usual name, or the first of a tuple."""
+def unwrap(output: Any, size: Sequence[int] = ()) -> Any:
+    """Pick the class scores by convention: the only output, the one with a usual name, or the first of a tuple.
+
+    A query-based segmenter's are combined from its queries, at `size` if that of its input is given.
+    """
     if isinstance(output, Tensor):
         return output
     if _has_queries(output):
-        return _combined_queries(*(output[name] for name in _QUERIES))
+        return _combined_queries(output[_QUERIES[0]], output[_QUERIES[1]], size)
     if isinstance(output, Mapping):
         keys = list(output) if len(output) == 1 else [key for key in SCORE_NAMES if key in output]
         return unwrap(output[keys[0]]) if keys else output
@@ -89,14 +93,18 @@ def _has_queries(output: Any) -> bool:
     return isinstance(output, Mapping) and all(name in output for name in _QUERIES)
 
 
-def _combined_queries(classes: Tensor, masks: Tensor) -> Tensor:
+def _combined_queries(classes: Tensor, masks: Tensor, size: Sequence[int]) -> Tensor:
     """Return (N, classes, *spatial) logits by MaskFormer's semantic inference (Cheng et al. 2021).
 
     A pixel's score for a class is the sum, over the queries, of the chance that the query is of that class times the
-    chance that its mask holds the pixel. The last class stands for no object.
+    chance that its mask holds the pixel. The last class stands for no object. The scores are scaled to sum to 1.
     """
+    if size:
+        masks = functional.interpolate(masks, tuple(size), mode="bilinear" if len(size) == 2 else "trilinear")
     scores = torch.einsum("nqc,nq...->nc...", classes.float().softmax(-1)[..., :-1], masks.float().sigmoid())
-    return scores.clamp_min(_TINY).log()
+    if scores.shape[1] == 1:  # the score is that of the only class against the background, as a sigmoid's is
+        return scores.logit(eps=1e-7)
+    return scores.clamp_min(_TINY).log().log_softmax(1)
 
 
 def output_tensors(output: Any, path: OutputPath = ()) -> Iterator[tuple[OutputPath, Tensor]]:

@@ -34,6 +34,7 @@ _UNSAFE_KEYS = re.compile(
     r"|^(backbone|architecture|backbone_kwargs|use_timm_backbone)$"
 )
 _WRAP_ADVICE = "Wrap the model in a module that does the same, and name it as file.py:factory."
+_QUERY_SEGMENTERS = ("Mask2FormerForUniversalSegmentation", "MaskFormerForInstanceSegmentation")
 _TIMM_NAMES = {"timm_backbone": "backbone", "timm_wrapper": "architecture"}  # by model type, the key of a timm name
 
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest-exact", "nearest", "lanczos")
@@ -72,10 +73,13 @@ def _load_detector(name: str, options: ModelOptions) -> LoadedModel:
 
 
 def _auto_class(architecture: str) -> str:
-    if architecture.endswith(("UniversalSegmentation", "InstanceSegmentation")):
+    if architecture in _QUERY_SEGMENTERS:
+        return "AutoModelForUniversalSegmentation"
+    if architecture.endswith(("UniversalSegmentation", "InstanceSegmentation", "ForSegmentation")):
         raise InputError(
-            f"{architecture} answers with queries, not with scores for each pixel. "
-            "Wrap it in a module that combines them, and name that as file.py:factory."
+            f"{architecture} answers with queries, and of such models only Mask2Former and MaskFormer open by name. "
+            "Wrap it in a module that takes images and returns class_queries_logits and masks_queries_logits in a "
+            "dict, and name that as file.py:factory."
         )
     segments = architecture.endswith("SemanticSegmentation")
     return "AutoModelForSemanticSegmentation" if segments else "AutoModelForImageClassification"
@@ -190,12 +194,23 @@ def preprocess_of(processor: Any) -> Preprocess:
         bgr=bgr,
     )
     preprocess = replace(preprocess, crop_rounds_down=crops and _crop_rounds_down(processor, preprocess))
+    if isinstance(resize, int) and hasattr(processor, "post_process_instance_segmentation"):
+        preprocess = _with_limited_sides(processor, preprocess)
     ramp = Image.linear_gradient("L").rotate(90).resize((600, 300)).convert("RGB")
     theirs = _unnormalised_pixels(processor, preprocess, ramp, **usual)
     theirs, ours = (adaptive_avg_pool2d(each, (1, 4)) for each in (theirs, as_floats(prepare(ramp, preprocess))))
     if not torch.allclose(theirs, ours, atol=0.03):
         raise InputError(f"{type(processor).__name__} frames the images in a way of its own. {_WRAP_ADVICE}")
     return preprocess
+
+
+def _with_limited_sides(processor: Any, preprocess: Preprocess) -> Preprocess:
+    """Add MaskFormer's limit on the longer side, and its rounding of both sides, which no single image reveals."""
+    size, multiple = dict(processor.size), getattr(processor, "size_divisor", None) or 1
+    if not size.get("shortest_edge"):
+        return preprocess
+    shortest, longest = size["shortest_edge"], size.get("longest_edge")
+    return replace(preprocess, resize=shortest, longest_side=longest, side_multiple=multiple)
 
 
 def _unnormalised_pixels(processor: Any, preprocess: Preprocess, image: Image.Image, **settings: bool) -> torch.Tensor:

@@ -5,8 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
 from surefoot.core.errors import InputError, reading
 from surefoot.core.images import ImageSet
@@ -14,6 +13,7 @@ from surefoot.core.model import Model
 from surefoot.core.task import Task
 from surefoot.data.files import VOLUME_SUFFIXES, Split
 from surefoot.data.sources import in_no_known_layout
+from surefoot.models.logits import output_tensors
 from surefoot.models.options import ModelOptions
 from surefoot.models.registry import family_of
 from surefoot.tasks.loader import Saved, TaskLoader, output_for_blank_image
@@ -109,5 +109,5 @@ class SegmentationLoader(TaskLoader):
 
 def _are_maps(output: Any) -> bool:
     """Say whether a model's output is (N, classes, height, width), and too large to be a classifier's feature map."""
-    tensors = [each for each in tree_leaves(output) if isinstance(each, Tensor)]
+    tensors = [each for _, each in output_tensors(output)]
     return bool(tensors) and all(each.dim() == 4 for each in tensors) and min(tensors[0].shape[2:]) >= 8

@@ -229,9 +229,13 @@ def is_detector(options: ModelOptions, model: Any, data: Any) -> bool:
         with as_input_error(f"Cannot open {options.name}"):
             config = read_config(options.name[3:])
         architectures = config.architectures or ()
-        gives_masks = any(name.endswith(("ForSegmentation", "ForInstanceSegmentation")) for name in architectures)
+        with_masks = ("ForSegmentation", "ForInstanceSegmentation", "ForUniversalSegmentation")
+        gives_masks = any(name.endswith(with_masks) for name in architectures)
         if gives_masks and holds_boxes(data):
-            mend = "Save its masks as COCO results, and give those to surefoot score."
+            mend = (
+                "Save its masks as COCO results, and give those to surefoot score. "
+                "To judge a Mask2Former or MaskFormer by each pixel's class instead, give --task segmentation."
+            )
             raise masks_error(f"{options.name} predicts", mend)
         return any(name.endswith("ForObjectDetection") for name in architectures)
     if not (model is not None or is_factory) or not holds_boxes(data):

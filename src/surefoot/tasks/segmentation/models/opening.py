@@ -96,7 +96,9 @@ def open_segmenter(
         fresh = NewHead(loaded.new_network, head_names(loaded.module, example, scores.select), scores.width)
         failure = f"{loaded.name} cannot be given {scores.width} classes. Build it with so many"
         with as_input_error(failure), torch.no_grad():
-            fresh().eval()(example)
+            maps = as_maps(scores.select(fresh().eval()(example)), example)
+        if maps is None or maps.shape[1] != scores.width:  # as where a query's classes include one for no object
+            raise InputError(f"{failure}.")
     model = SegmenterModel(
         name=loaded.name,
         trained=trained,
@@ -152,7 +154,8 @@ def _preprocess(
     if options.resize and options.size:
         raise InputError("A segmenter's images are never cropped. Give --size, or --resize for the shorter side.")
     whole = None if task.tile and not options.size else preprocess.crop or preprocess.resize
-    return replace(replace(preprocess, resize=whole, crop=None), **own), origin
+    longest = None if options.resize else preprocess.longest_side
+    return replace(replace(preprocess, resize=whole, crop=None, longest_side=longest), **own), origin
 
 
 def _described(presentation: Presentation) -> list[str]:

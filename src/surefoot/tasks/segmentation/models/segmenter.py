@@ -104,7 +104,8 @@ class Segmenter(nn.Module):
         return resized(self._logits(larger), larger.shape[2:])[tuple(map(slice, (None, None, *images.shape[2:])))]
 
     def _logits(self, images: Tensor) -> Tensor:
-        return self.scores.to_logits(classes_first(self.scores.select(self.bare(images)), images.shape[2:]))
+        size = images.shape[2:]
+        return self.scores.to_logits(classes_first(self.scores.select(self.bare(images), size), size))
 
 
 def standardised(images: Tensor) -> Tensor:

@@ -140,6 +140,29 @@ def test_a_class_of_unknowns_is_judged_by_a_fit_that_saw_none_of_it(world, encod
     assert any("saw no image of that class" in note for note in results.findings.notes)
 
 
+def test_the_unknowns_that_test_a_promise_are_not_learned_from_under_another_name(world, encoder):
+    sets = {"all": TensorDataset(strangers(world)), "some": TensorDataset(strangers(world)[:40])}
+    options = PLAIN | {"second_opinion": encoder, "learn_unknowns": True, "max_error": 0.2, "promise_on": "some"}
+    with pytest.raises(InputError, match="'all' shares images with the set 'some'"):
+        surefoot.audit(world.network, TensorDataset(*draw(world, 200)), ood=sets, **options)
+
+
+def test_one_that_is_only_named_as_a_method_is_not_fitted_on_the_images_that_test_a_promise(
+    world, encoder, monkeypatch
+):
+    monkeypatch.setattr("surefoot.engine.context.DEFAULT_ENCODER", str(encoder))
+    options = PLAIN | {"methods": METHOD, "max_miss": {1: 0.2}}
+    guard = surefoot.audit(world.network, TensorDataset(*draw(world, 200)), **options).findings.guard
+    assert guard.method.endswith("+second-opinion")
+    assert (guard.tested_on_all, guard.reserved) == (False, 100)
+
+
+def test_the_verdict_says_if_the_images_are_too_few_for_one(world, encoder):
+    options = {"mean": 0, "std": 1, "shifts": "none", "progress": False, "second_opinion": encoder}
+    results = surefoot.audit(world.network, TensorDataset(*draw(world, 15)), **options)
+    assert "The guard has no second opinion: it needs 20 images" in results.verdict
+
+
 def test_it_stays_right_on_fresh_data(benchmark_code):
     regimes = ["second opinion, 20 classes, 8 missing", "second opinion, 100 classes, 1 each, unknowns"]
     outcomes = [benchmark_code.check(regime, range(1)) for regime in regimes]

@@ -110,8 +110,14 @@ class EvalSets:
         eval_set = self._other_set(f"Out of distribution: {name}", images, "unlabelled")
         if not self.context.settings.learn_unknowns:
             return eval_set
-        if not eval_set.outside:
-            raise InputError(f"The set '{name}' shares images with the test set. Remove them, or --learn-unknowns.")
+        others = {"the test set": self.splits.test}
+        others |= {f"the set '{own}'": each for own, each in self.splits.ood.items() if own != name}
+        others |= {f"the reserved part of '{on.name}'": each for on, each in self.splits.reserved_sets.items()}
+        for other in (other for other, each in others.items() if found_in(images, each).any()):
+            raise InputError(
+                f"The set '{name}' shares images with {other}, which would then be learned from too. "
+                "Remove them, or leave out --learn-unknowns."
+            )
         loader, classes = eval_set.loader, unknown_classes(images)[1]
         if classes.any() and not images.groups:
             loader = replace(loader, given_folds=classes % FOLDS)

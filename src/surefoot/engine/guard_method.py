@@ -69,6 +69,8 @@ def guard_method(
             if fitted:
                 return fitted[name]
             reason = unfit[name]
+            if wanted.spec.score == second_opinion(eval_sets.context) != "":
+                eval_sets.splits.warnings.append(f"The guard has no second opinion: {reason.rstrip('.')}.")
 
     if spec.name in methods:
         return methods[spec.name]

@@ -16,6 +16,7 @@ from surefoot.core.predictions import FOLDS
 from surefoot.core.shift import Shift
 from surefoot.data.splits import found_in, group_ranks, has_stated_groups, same_names, subset
 from surefoot.engine.context import RunContext
+from surefoot.engine.plan import wants_embedding
 from surefoot.engine.promise_conditions import named_conditions
 from surefoot.engine.splits import Splits
 from surefoot.methods import BASELINE, MethodSpec, default_calibrator
@@ -61,7 +62,9 @@ def _nothing_fitted_decides(context: RunContext, splits: Splits, members: int) -
     """Whether the promises can rest on the uncalibrated outputs of a network that is known beforehand."""
     settings, guard, decider = context.settings, context.settings.guard, context.task.decider
     assert isinstance(decider, Decider)
-    if splits.train or settings.second_opinion or not guard.model_dump(exclude_defaults=True).keys() <= _UNFITTED_KEYS:
+    if splits.train or wants_embedding(settings):
+        return False
+    if not guard.model_dump(exclude_defaults=True).keys() <= _UNFITTED_KEYS:
         return False
     if (screening := context.task.profile.screening) and screening.adapts_guard:
         return False

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy import stats
 from synthetic import logits_and_labels
 from torch import nn
@@ -147,6 +148,24 @@ def test_shifted_copies_of_fitted_images_never_certify(monkeypatch):
     images, labels = photos(20_000, 9, noise=0.1)
     answers = results.guard(images)
     assert (answers.accepted & (answers.label != 1))[labels == 1].double().mean() <= 0.05
+
+
+def test_shifted_copies_in_other_folders_keep_the_groups_of_their_originals(tmp_path, monkeypatch):
+    seen, run = [], runs.run_experiment
+    monkeypatch.setattr(runs, "run_experiment", lambda sets, builder: seen.append(sets.splits) or run(sets, builder))
+    (images, labels), rows = photos(200, 0), ["file,label,patient"]
+    for number, (image, label) in enumerate(zip((255 * images[:, 0]).byte().numpy(), labels.tolist(), strict=True)):
+        for name, pixels in ((f"images/{number}.png", image), (f"night/{label}/{number}.bmp", image // 2)):
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(tmp_path / name)
+        rows.append(f"images/{number}.png,{label},{number // 10}")
+    (tmp_path / "test.csv").write_text("\n".join(rows))
+    options = {"shifted": tmp_path / "night", "promise_on": "night", "max_error": 0.3, "shifts": "none", **USUAL}
+    surefoot.audit(NETWORK, tmp_path / "test.csv", **options)
+    (splits,) = seen
+    (certifying,) = splits.reserved_sets.values()
+    assert sorted(certifying.groups) == sorted(splits.reserved.groups)
+    assert sorted(splits.shifted["night"].groups) == sorted(splits.unreserved.groups)
 
 
 def sites(count, seed):

@@ -21,7 +21,7 @@ from surefoot.data.batching import decode_and_stack, gather, make_batch, prefetc
 from surefoot.data.copies import copies_among
 from surefoot.data.decode import prepare
 from surefoot.data.formats.dataset import is_dataset
-from surefoot.data.splits import block_count, group_ranks, subset, without_suffix
+from surefoot.data.splits import block_count, group_ranks, namesakes, subset
 from surefoot.data.spool import Spool
 
 # The positions, pixels, targets and original areas of images of one size, on the CPU.
@@ -142,10 +142,8 @@ class Loader:
         """Return a loader of another set. Groups and images that are in both, by content or id, keep their folds."""
         other = replace(self, images=images, given_folds=None, whole="")
         folds = self.folds.tolist()
-        known = {without_suffix(name): fold for name, fold in zip(self.images.ids, folds, strict=True)}
-        known |= zip(self.images.ids, folds, strict=True)
-        pairs = zip(images.ids, other.folds.tolist(), strict=True)
-        given = [known.get(name, known.get(without_suffix(name), own)) for name, own in pairs]
+        pairs = zip(namesakes(images, self.images), other.folds.tolist(), strict=True)
+        given = [own if position is None else folds[position] for position, own in pairs]
         for ours, theirs in ((self.images.groups, images.groups), (self.images.digests, images.digests)):
             if ours and theirs:
                 fold_of: dict[object, int] = dict(zip(ours, folds, strict=True))

@@ -4,7 +4,9 @@ The division depends on the images' ids and the seed, never on the order of the 
 """
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -71,10 +73,38 @@ def found_in(images: ImageSet, other: ImageSet) -> Tensor:
     return found
 
 
+def namesakes(images: ImageSet, other: ImageSet) -> list[int | None]:
+    """For each image, the position in the other set of the one with its name, which it may be a shifted copy of.
+
+    The format may differ. So may the folders, as long as what is left of the path names one image in each set.
+    """
+    exact = {name: position for position, name in enumerate(other.ids)}
+    ours, theirs = (list(map(without_suffix, each.ids)) for each in (images, other))
+    position_of = {name: position for position, name in enumerate(theirs)}
+    found = [exact.get(name, position_of.get(bare)) for name, bare in zip(images.ids, ours, strict=True)]
+    for parts in (2, 1) if any("/" in name for name in (*ours, *theirs)) else ():
+        ours, theirs = (["/".join(name.split("/")[-parts:]) for name in each] for each in (ours, theirs))
+        uses = Counter(ours) | Counter(theirs)
+        position_of = {name: position for position, name in enumerate(theirs) if uses[name] == 1}
+        found = [position_of.get(name) if each is None else each for name, each in zip(ours, found, strict=True)]
+    return found
+
+
 def same_names(images: ImageSet, other: ImageSet) -> Tensor:
     """Say which images have the name of one in the other set, as a shifted copy of it would."""
-    names = set(map(without_suffix, other.ids))
-    return torch.tensor([without_suffix(name) in names for name in images.ids])
+    return torch.tensor([position is not None for position in namesakes(images, other)])
+
+
+def with_groups_of(images: ImageSet, originals: ImageSet) -> ImageSet:
+    """Give shifted copies that have no groups those of their originals, since they show the same patients, say.
+
+    Row numbers count as names only between sets of one size.
+    """
+    if images.groups or not originals.groups or (images.ids[0] == "0" and len(images) != len(originals)):
+        return images
+    pairs = zip(images.ids, namesakes(images, originals), strict=True)
+    groups = [name if position is None else originals.groups[position] for name, position in pairs]
+    return images if groups == list(images.ids) else replace(images, groups=groups)
 
 
 def subset(images: ImageSet, keep: Tensor) -> ImageSet:

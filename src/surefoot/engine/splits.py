@@ -11,7 +11,7 @@ from surefoot.core.images import ImageSet
 from surefoot.data.copies import copies_among, filler_among, groups_of, labels_at, with_copies_marked
 from surefoot.data.files import Split
 from surefoot.data.slicing import Slicing
-from surefoot.data.splits import found_in, hold_out, sample, subset
+from surefoot.data.splits import found_in, hold_out, sample, subset, with_groups_of
 from surefoot.engine.metadata import make_slicings, with_metadata
 from surefoot.engine.options import CommonSettings, DataOptions, OodSet
 from surefoot.guard.info import PromiseCondition
@@ -170,6 +170,8 @@ def open_splits(task_loader: TaskLoader, settings: CommonSettings, from_scratch:
         splits.change_labelled(lambda images: task_loader.without_classes(images, data.unknown, strict=False)[0])
         splits.notes.append(f"The unknown classes, kept out of every other set, are {', '.join(data.unknown)}.")
     splits.keep_apart()
+    for originals in filter(None, [splits.test, splits.validation]):
+        splits.shifted = {name: with_groups_of(each, originals) for name, each in splits.shifted.items()}
     _limit(splits, data, seed)
     for name, count in splits.counts().items():
         if not count:

@@ -68,6 +68,8 @@ def read_entries(file: Path, entries: Any, last: list[Any] | None = None) -> tup
         table[:, :4] = np.array([entry["bbox"] for entry in entries], dtype=np.float64).reshape(len(entries), 4)
         table[:, 4] = [entry["category_id"] for entry in entries]
         table[:, 5] = [entry["score"] for entry in entries] if last is None else last
-        owners = [coco.image_key(entry["image_id"]) for entry in entries]
+        ids = [entry["image_id"] for entry in entries]
+        keys = {each: coco.image_key(each) for each in set(ids)}
+        owners = list(map(keys.__getitem__, ids))
     table[:, 2:4] += table[:, :2]
     return owners, check_boxes(torch.from_numpy(table), file)

@@ -224,8 +224,9 @@ def _image_positions(file: SavedBoxes, truth: Annotations) -> dict[str, int]:
     if not truth.image_ids:  # COCO's results give 000042.jpg the id 42
         places = {str(int(stem)): at for stem, at in places.items() if stem.isdecimal()} | places
     places |= {name: at for at, name in enumerate(truth.names)}
-    places = {owner: places[_stem(owner)] for owner in file.images if _stem(owner) in places} | places
-    return places | {name: at for at, name in enumerate(truth.image_ids) if file.numbered_as_truth}
+    ids = {name: at for at, name in enumerate(truth.image_ids) if file.numbered_as_truth}
+    others = {owner: _stem(owner) for owner in file.images if owner not in ids and owner not in places}
+    return {owner: places[stem] for owner, stem in others.items() if stem in places} | places | ids
 
 
 def _by_image(file: SavedBoxes, table: Tensor, truth: Annotations, source: Any) -> list[Found]:

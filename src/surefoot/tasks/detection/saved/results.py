@@ -151,10 +151,9 @@ def _read_results(file: Path, names: tuple[str, ...] | None) -> SavedBoxes:
         files = {
             image_key(each["id"]): image_key(each.get("file_name") or each["id"]) for each in whole.get("images", ())
         }
-        named = [
-            str(entry.get("file_name") or files.get(owner, owner))
-            for entry, owner in zip(whole["annotations"], owners, strict=True)
-        ]
+        named = list(map(files.get, owners, owners)) if files else owners
+        if any(own := [entry.get("file_name") for entry in whole["annotations"]]):
+            named = [str(name or other) for name, other in zip(own, named, strict=True)]
         if len(set(named)) < len(set(owners)):  # unless images share one, as those of several folders may
             files, named = {each: each for each in files}, owners
         owners = named

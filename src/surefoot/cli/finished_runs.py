@@ -77,7 +77,7 @@ def export(
         run: The run's folder, or its guard's.
         onnx: The graph to write.
         json: For a detector: the table of its calibration to write.
-        size: The graph's input, where the preprocessing fixes none: a side, height and width, or z, y and x.
+        size: Fixes the graph's input, where the preprocessing does not: a side, height and width, or z, y and x.
         check: Images of yours to compare the graph with the guard on, beside made-up ones.
     """
     check_exist(run)

@@ -1,7 +1,8 @@
 """Exports a guard: as one ONNX file that is checked against it, or a detector's calibration as JSON."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,8 @@ from surefoot.tasks.postprocessor import Origin
 if TYPE_CHECKING:
     from surefoot.guard.guard import Guard
 
+_STAYS_FIXED = "No graph of free size agreed with the guard. For another size, give --size"
+
 
 def write_json(guard: "Guard", path: Path, overwrite: bool) -> None:
     """Write a detector's calibration and thresholds. `Guard.export` documents the arguments."""
@@ -40,9 +43,9 @@ def write_onnx(guard: "Guard", path: Path, size: Any, check: Any, overwrite: boo
     _check_exportable(guard)
     file = OutputFile(path, "--onnx", _identity(guard), overwrite)
     shape = _input_shape(guard, size)
-    sizes = guard.postprocessor.free_sizes(guard.pipeline) if size is None else ()
-    shapes = [(shape[0], *each) for each in sizes] or [shape]
-    samples = list(_samples(guard, shapes, check))
+    is_open = size is None and input_size(guard.preprocess) is None
+    sizes = guard.postprocessor.free_sizes(guard.pipeline, shape[1:]) if is_open else ()
+    own = list(_own_batches(guard, check))
     steps = asdict(guard.preprocess)
     inside = {name: steps.pop(name) for name in ("mean", "std", "bgr")}
     values = (
@@ -58,16 +61,33 @@ def write_onnx(guard: "Guard", path: Path, size: Any, check: Any, overwrite: boo
         "method": guard.method,
         "promise": guard.promise,
     }
-    content = graph.build(guard.pipeline, guard.postprocessor, shapes[0], notes, any_size=bool(sizes))
-    with as_input_error("The exported graph does not run in onnxruntime, so no file was written"):
-        session = open_session(content)
-        for images in samples:
-            _compare(guard, session, images)
+    free = None
+    if sizes:
+        with suppress(InputError):  # a network's own code may tie it to one size, which only trying shows
+            free = _checked_graph(guard, [(shape[0], *each) for each in sizes], notes, own)
+    content, count = free or _checked_graph(guard, [shape], notes, own)
     with file.writing() as partial:
         partial.write_bytes(content)
+    sides = (count, shape[0], *(graph.side_names(shape) if free else shape[1:]))
+    takes = f"{'' if free else 'exactly '}{'×'.join(map(str, sides))} {notes['input']}"
+    return f"{takes}. {_STAYS_FIXED}" if sizes and not free else takes
+
+
+def _checked_graph(
+    guard: "Guard", shapes: list[tuple[int, ...]], notes: Mapping[str, str], own: Sequence[tuple[str, Tensor]]
+) -> tuple[bytes, int | str]:
+    """Return a graph that agrees with the guard, and its batch size. With several `shapes`, its sides are free."""
+    for name, images in own if len(shapes) == 1 else ():
+        if images.shape[1:] != shapes[0]:
+            found, taken = list(images.shape[1:]), list(shapes[0])
+            raise InputError(f"{name} is {found}, but the graph takes {taken}. State its --size.")
+    content = graph.build(guard.pipeline, guard.postprocessor, shapes[0], notes, any_size=len(shapes) > 1)
+    with as_input_error("The exported graph does not run in onnxruntime, so no file was written"):
+        session = open_session(content)
+        for images in (*_made_up_batches(shapes), *(images for _, images in own)):
+            _compare(guard, session, images)
     count = session.get_inputs()[0].shape[0]
-    sides = (count if isinstance(count, int) else "N", shape[0], *(("height", "width") if sizes else shape[1:]))
-    return f"{'' if sizes else 'exactly '}{'×'.join(map(str, sides))} {notes['input']}"
+    return content, count if isinstance(count, int) else "N"
 
 
 def _identity(guard: "Guard") -> str:
@@ -113,25 +133,23 @@ def _input_shape(guard: "Guard", size: Any) -> tuple[int, ...]:
     return channels, *sides
 
 
-def _samples(guard: "Guard", shapes: list[tuple[int, ...]], check: Any) -> Iterator[Tensor]:
-    """The batches on which the graph is checked: made-up ones, and then the user's own images.
-
-    A graph that takes any size has several `shapes`.
-    """
+def _made_up_batches(shapes: list[tuple[int, ...]]) -> Iterator[Tensor]:
+    """The batches on which every graph is checked: a pattern of the first shape, and noise of each."""
     shape = shapes[0]
     pattern = probe_for((3, *shape), torch.device("cpu")).images
     assert pattern is not None
     yield pattern[0] * torch.tensor([1, 0.2, 0.6]).view(-1, *[1] * len(shape))
     yield from (torch.rand(1, *each, generator=torch.Generator().manual_seed(0)) for each in shapes)
+
+
+def _own_batches(guard: "Guard", check: Any) -> Iterator[tuple[str, Tensor]]:
+    """The user's images to check the graph on, in batches, each after the name of its first file."""
     for part in () if check is None else guard.open(check, axes="zyx").batches:
         if isinstance(part, Unreadable):
             raise part.error
         batch, origins = part
         assert batch.images is not None
-        if len(shapes) == 1 and batch.images.shape[1:] != shape:
-            found = list(batch.images.shape[1:])
-            raise InputError(f"{origins[0].file} is {found}, but the graph takes {list(shape)}. State its --size.")
-        yield batch.images.cpu()
+        yield origins[0].file, batch.images.cpu()
 
 
 def _compare(guard: "Guard", session: Any, images: Tensor) -> None:

@@ -86,15 +86,21 @@ class _Placeholder(nn.Module):
         if not torch.compiler.is_exporting():
             output = self.module(images)
             self.inputs, self.sides = list(feed), [each.shape[1:] for each in tree_leaves(output)]
+            self.size = images.shape[2:]
             return output
         outputs = torch.onnx.ops.symbolic_multi_out(
             f"{_DOMAIN}::{self.role}",
             list(feed.values()),
             dtypes=[torch.float32] * len(names),
-            shapes=[(images.shape[0], *sides) for sides in self.sides],
+            shapes=[self._shape(sides, images) for sides in self.sides],
             version=1,
         )
         return self.module.as_output(dict(zip(names, outputs, strict=True)))
+
+    def _shape(self, sides: torch.Size, images: Tensor) -> tuple[int, ...]:
+        """An output's shape. A map that had the example's size follows the size of the images, which may be free."""
+        axes = len(self.size)
+        return images.shape[0], *((*sides[:-axes], *images.shape[2:]) if sides[-axes:] == self.size else sides)
 
     def splice_into(self, whole: Any) -> None:
         """Put the model's graph in the place of each of its nodes. All the copies share the first one's weights."""
@@ -147,7 +153,7 @@ def build(
             raise InputError("The ONNX model and encoder have different fixed batch sizes. Give one a free size.")
         example = torch.rand(fixed or 2, *shape, generator=torch.Generator())
         free = {} if fixed else {0: "batch"}
-        free |= dict(enumerate(("depth", "height", "width")[1 - len(shape) :], 2)) if any_size else {}
+        free |= dict(enumerate(side_names(shape), 2)) if any_size else {}
         opset = max([_OPSET, *(_opset(onnx.load_from_string(each.module.self_contained())) for each in whole.graphs)])
         with _exporting():
             program = torch.onnx.export(
@@ -168,6 +174,11 @@ def build(
             model.producer_name = MARK
             onnx.helper.set_model_props(model, dict(notes))
             return model.SerializeToString()
+
+
+def side_names(shape: tuple[int, ...]) -> tuple[str, ...]:
+    """Name the spatial axes of a (channels, *spatial) shape."""
+    return ("depth", "height", "width")[1 - len(shape) :]
 
 
 def _with_functions(model: Any, functions: tuple[str, ...]) -> Any:

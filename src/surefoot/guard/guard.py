@@ -281,7 +281,8 @@ class Guard:
             onnx: The ONNX file to write. The graph takes (N, channels, height, width) float32 images in [0, 1], and its
                 outputs are named as the fields of the guard's answers.
             json: For a detector, the file to write its calibration and thresholds to.
-            size: The graph's input size where the preprocessing fixes none: one side, or (height, width).
+            size: Fixes the graph's input size where the preprocessing fixes none: one side, or (height, width).
+                Without it, a segmenter's graph takes any size if its network does.
             check: Images on which to compare the graph with the guard, besides the made-up ones that are always used.
             overwrite: Replace the file even if it was edited or holds another guard.
 

@@ -165,8 +165,11 @@ class Postprocessor(ABC, Generic[OwnTask]):
         if wrapper is None:
             raise InputError("This guard was made by score, so it has no model to export. Run surefoot audit.")
 
-    def free_sizes(self, pipeline: Pipeline) -> Sequence[tuple[int, ...]]:
-        """If an exported graph can take any size, return one to trace it at, and then others to check it at."""
+    def free_sizes(self, pipeline: Pipeline, usual: Sequence[int]) -> Sequence[tuple[int, ...]]:
+        """If an exported graph may take any size, return one to trace it at, and then others to check it at.
+
+        `usual` is the size of the calibration images.
+        """
         return ()
 
     def graph_predictions(self, pipeline: Pipeline, passes: Sequence[Raw], batch: Batch) -> Predictions:

@@ -140,7 +140,7 @@ class DetectorPostprocessor(Postprocessor[Detection]):
         if wrapper in (BlackBoxAdapter.__name__, MaskRcnnAdapter.__name__):
             raise InputError(f"This detector picks boxes in its own code, which no graph holds. {graph.USE_JSON}")
 
-    def free_sizes(self, pipeline: Pipeline) -> Sequence[tuple[int, ...]]:
+    def free_sizes(self, pipeline: Pipeline, usual: Sequence[int]) -> Sequence[tuple[int, ...]]:
         """A letterbox that fills one canvas hides an image's size from the network, though not from an encoder."""
         network = cast(NetworkPredictor, pipeline.predictors[0]).network
         letterbox = getattr(network.wrap(network.module), "letterbox", None)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,9 +16,11 @@ from surefoot.core.devices import to_cpu
 from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
 from surefoot.core.images import Batch, ImageSet, Lazy
+from surefoot.core.pipeline import Pipeline
 from surefoot.core.predictions import PerImage, Predictions
 from surefoot.data.saved.logits import Kind
 from surefoot.metrics.categorical import likeliest
+from surefoot.predictors.network import NetworkPredictor
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.image_decision import decide_images, judges_images
 from surefoot.tasks.map_folder import MapFolder, case_names
@@ -37,6 +39,9 @@ from surefoot.tasks.segmentation.task import Segmentation
 from surefoot.tasks.segmentation.tiling import Tile, tiles_of
 
 _MOST_LOGITS = 1 << 26  # an image with more logits than this is answered in tiles
+# By dimensions, the size at which a graph of free size is traced, and then others to check it at. The first needs
+# padding, and one of its sides stays odd however a network halves them. The second needs none.
+_TRIED_SIZES = {2: ((127, 193), (128, 64), (150, 77)), 3: ((47, 33, 63), (32, 64, 32), (38, 52, 35))}
 
 
 class SegmenterPostprocessor(Postprocessor[Segmentation]):
@@ -151,6 +156,13 @@ class SegmenterPostprocessor(Postprocessor[Segmentation]):
 
         maps = maps_by_band(output.logits[index], size, of_band)
         return maps | {"foreground": self.task.foreground[maps["label"]]}
+
+    def free_sizes(self, pipeline: Pipeline, usual: Sequence[int]) -> Sequence[tuple[int, ...]]:
+        """A network that is run in tiles gets a fixed size, since a graph holds a copy of it for each tile."""
+        network = cast(NetworkPredictor, pipeline.predictors[0]).network
+        wanted = cast(Segmenter, network.wrap(network.module)).presentation
+        seen = wanted.slice_size or [usual[axis] for axis in wanted.axis_order][-(len(wanted.axes) or 2) :]
+        return () if wanted.tile_for(seen) else (*_TRIED_SIZES[len(usual)], tuple(usual))
 
     def graph_outputs(self, output: Predictions, decider: Estimator, shown: Sequence[int]) -> dict[str, Tensor]:
         ranks: dict[str, Any] = _ranks_at(output, shown, slice(None))

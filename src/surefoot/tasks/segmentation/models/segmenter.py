@@ -75,9 +75,11 @@ class Segmenter(nn.Module):
     def _sliced(self, slices: Tensor) -> Tensor:
         """Run a 2D network on each slice of (N, depth, channels, height, width) volumes."""
         size = self.presentation.slice_size or slices.shape[3:]
+        at_once = torch.compiler.is_exporting()  # a loop over the slices would fix a graph's depth
+        stacks = [slices] if at_once else slices.split(max(1, _SLICE_PIXELS // math.prod(size)), dim=1)
         parts = [
-            self._tiled(resized(part.flatten(0, 1), size).contiguous()).unflatten(0, part.shape[:2])
-            for part in slices.split(max(1, _SLICE_PIXELS // math.prod(size)), dim=1)
+            self._tiled(resized(stack.flatten(0, 1), size).contiguous()).unflatten(0, stack.shape[:2])
+            for stack in stacks
         ]
         return torch.cat(parts, dim=1).transpose(1, 2)
 
@@ -116,7 +118,8 @@ def standardised(images: Tensor) -> Tensor:
 
 def padded(images: Tensor, multiples: Sequence[int]) -> Tensor:
     """Pad (N, channels, *spatial) images with zeros at the far end of each side, up to these multiples."""
-    margins = [-side % multiple for side, multiple in zip(images.shape[2:], multiples, strict=True)]
+    # The exporter can tell that a side which is rounded up in this way halves evenly. With a remainder, it cannot.
+    margins = [(side + step - 1) // step * step - side for side, step in zip(images.shape[2:], multiples, strict=True)]
     return (
         functional.pad(images, [each for margin in reversed(margins) for each in (0, margin)])
         if any(margins)

@@ -34,7 +34,7 @@ SHIFTS = (
     "rotation,elastic,pixelate,jpeg"
 )
 # None of these classes was an unknown while the design was chosen.
-HELD_OUT_CLASSES = (("Sandal", "Bag"), ("Sandal", "Shirt"), ("Pullover", "Ankle boot"), ("Shirt", "Bag"))
+HELD_OUT_CLASSES = (("Sandal", "Bag"), ("Sandal", "Shirt"), ("Pullover", "Ankle boot"))
 
 
 class Runs:

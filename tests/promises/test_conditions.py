@@ -127,6 +127,8 @@ def test_a_shift_is_promised_at_each_strength_that_can_be_had_and_the_others_are
     assert fresh_error(asked.guard, 0.1) <= 0.08 < fresh_error(plain.guard, 0.1)
     assert "also under noise 0.05 or 0.1." in asked.guard.promise
     assert "cannot be promised under noise 1" in asked.verdict
+    assert f"It accepts {asked.estimate('answered', 'guard').value:.1%} of images" in asked.verdict
+    assert "only if it names such images" in str(asked.guard.survey(asked.guard(photos(500, 9, 1)[0])))
     assert len(asked.failed) == 1
     verdict = json.loads((tmp_path / "run" / "verdict.json").read_text())
     assert not verdict["action"]["deploy"]

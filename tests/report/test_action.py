@@ -94,6 +94,14 @@ def test_every_error_promise_has_a_word_on_misses_beside_it(classes):
     assert ("too few images of each class" in line) == (classes == 200)
 
 
+def test_a_limit_above_the_misses_that_were_seen_is_not_offered_as_their_remedy():
+    logits, labels = calibrated(300, classes=3, spread=25)
+    verdict = surefoot.score(logits, labels, kind="logits", methods="vanilla", max_error=0.2).verdict
+    missed, level = re.search(r"Still missed: .*? ([\d.]+)% of .*max_miss=.*?: ([\d.]+)}", verdict).groups()
+    assert float(missed) / 100 < float(level)
+    assert "If that is too many" not in verdict
+
+
 @pytest.mark.parametrize(("classes", "each"), [(1000, 1), (100, 3), (10, 1)])
 def test_no_class_is_blamed_for_bad_luck(classes, each, tmp_path):
     labels = torch.arange(classes).repeat(each)

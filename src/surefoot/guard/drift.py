@@ -100,7 +100,7 @@ class Survey:
         others = [each for each in self.changes if each != _MIX_MOVED]
         drift = (
             f"The images have drifted from the calibration data: {', and '.join(others)}. "
-            "The guard's promise does not cover them, and the estimate may be too high."
+            "A promise covers them only if it names such images, and the estimate may be too high."
         )
         if _MIX_MOVED not in self.changes:
             return estimate + drift

@@ -154,7 +154,7 @@ def _no_remedy(findings: Findings, assessment: Assessment, action: Action) -> st
 
 
 def _facts(findings: Findings, assessment: Assessment, action: Action, guard: GuardInfo) -> list[Point]:
-    """Say what the guard promises. What it gains and costs is told only where the advice is to use it."""
+    """Say what the guard promises. What it gains and costs is told only where it can be used."""
     thresholds, names = assessment.thresholds, [result.name for result in action.classes]
     if action.kind in ("check_loading", "retrain", "limit_misses"):
         promises = [guard_words.promise_beside_a_fault(findings, guard, each, names) for each in guard.promises]
@@ -165,7 +165,8 @@ def _facts(findings: Findings, assessment: Assessment, action: Action, guard: Gu
     if thresholds.whole_images:
         units = ["images" if promise.wrong_images else guard.units for promise in guard.promises]
         promises = [replace(point, label=f"{point.label}, for {of}") for point, of in zip(promises, units, strict=True)]
-    facts = [*(guard_words.effects(findings, guard, thresholds) if action.kind == "use_guard" else ()), *promises]
+    is_usable = action.kind in ("use_guard", "avoid_condition")
+    facts = [*(guard_words.effects(findings, guard, thresholds) if is_usable else ()), *promises]
     if action.kind not in ("retrain", "limit_misses") and (missed := _misses(findings, assessment, guard)):
         evidence = tuple(filter(None, [guard_words.measured_on(findings, guard)]))
         facts.append(Point("Still missed", missed, evidence=evidence))
@@ -185,11 +186,14 @@ def _misses(findings: Findings, assessment: Assessment, guard: GuardInfo) -> str
         is_limited |= worst.result.name == result.name  # the guard's benefit gives that figure
     if is_limited or not (limits_error or (worst.stands_out and worst.result.missed >= _NOTABLE_MISS)):
         return ""
-    change = limit_on_misses(findings, worst.result).spelt_for(findings)
+    change = limit_on_misses(findings, worst.result)
     which = "its worst class" if worst.stands_out else "the class that does worst, perhaps by chance"
     missed = guard_words.misses(findings, worst.result)
     where = "the command that you ran" if findings.command else "the call"
-    return f"In {which}, {missed}. If that is too many, add {change} to {where}."
+    add = f"add {change.spelt_for(findings)} to {where}"
+    if change.level < worst.result.missed:
+        return f"In {which}, {missed}. If that is too many, {add}."
+    return f"In {which}, {missed}. For a promise on that, {add}; a lower limit would need more images of it."
 
 
 def _predict_prompt(findings: Findings, folder: Path | None) -> str:

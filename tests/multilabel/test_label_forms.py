@@ -16,6 +16,8 @@ from torch.utils.data import TensorDataset
 import surefoot
 from surefoot import InputError
 from surefoot.data.label_sets import listing_several, parse_label_sets
+from surefoot.models.options import ModelOptions
+from surefoot.tasks.classification.loader import ClassificationLoader
 
 PIXELS, TRUTH = pixels_and_truth(40)
 LISTS = listed(TRUTH)
@@ -66,6 +68,10 @@ def test_lists_of_numbers_that_are_equally_long_are_not_multi_hot():
     [
         (["cat", "dog", "cat;dog"], "cat;dog"),
         (["cat", "dog", "either|or"], ""),
+        (["benign", *(f"{first}+{second}" for first in "345" for second in "345")], ""),
+        (["beach, sunny", "beach, cloudy", "forest, sunny", "forest, cloudy", "other"], ""),
+        (["CD4+", "CD8+", "CD4+CD8+"], ""),
+        (["0,5", "1", "1,5"], ""),
         (["car", "red car", "blue car", "bus", "red bus", "blue bus"], ""),
         (["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"], ""),
         (["red car", "blue car", "red bus", "blue bus", "green car", "green bus"], ""),
@@ -243,6 +249,36 @@ def test_a_fault_of_single_label_data_is_not_blamed_on_the_task(tmp_path, files)
     with pytest.raises(InputError, match=r"has 6 classes .* but the model has 3") as raised:
         surefoot.audit(tagger(), table, **QUICK)
     assert "multi" not in str(raised.value)
+
+
+def test_a_faulty_row_does_not_make_a_classifier_s_outputs_multi_label():
+    logits, _ = logits_and_truth(100, 5)
+    one_hot = torch.eye(5)[torch.arange(100) % 5]
+    one_hot[1:4, 0] = 1
+    with pytest.raises(InputError, match=r"row 2.*--task multilabel"):
+        surefoot.score(logits.softmax(1), one_hot)
+    names = ["red car", "red bus", "blue car", "blue bus", "car"]
+    frame = pd.DataFrame(logits.numpy(), columns=[f"logit_{name}" for name in names])
+    with pytest.raises(InputError, match="row 1: the label is missing"):
+        surefoot.score(frame.assign(label=[None, *names[1:], *names * 19]))
+
+
+def test_two_unnamed_outputs_beside_two_columns_of_0_and_1_are_a_question(tmp_path, files):
+    rows = [(name, *row[:2]) for name, row in zip(files, TRUTH.int().tolist(), strict=True)]
+    table = write_csv(tmp_path / "test.csv", ["file", "cancer", "implant"], rows)
+    network = tagger().append(torch.nn.Linear(3, 2))
+    with pytest.raises(InputError, match="two classes of one label"):
+        surefoot.audit(network, table, **QUICK)
+    assert surefoot.audit(network, table, task="multilabel", **QUICK).guard.classes == ("cancer", "implant")
+
+
+def test_class_folders_are_trained_on_whatever_their_names(tmp_path):
+    names = ("rust", "rust+scab", "scab")
+    for name, pixels in zip(names, PIXELS.chunk(3), strict=True):
+        write_images(tmp_path / name, pixels)
+    loader = ClassificationLoader({})
+    data = loader.open_data(tmp_path, "train", labelled=True)
+    assert loader.open_model(ModelOptions(mean=0, std=1), tagger(), data, to_train=True).classes == names
 
 
 def test_a_stray_second_label_is_a_question_and_no_evidence():

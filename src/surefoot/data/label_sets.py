@@ -121,10 +121,16 @@ def _are_lists(lists: list[list[str]], are_words: bool) -> bool:
 
 
 def listing_several(names: Sequence[str]) -> str:
-    """Return one of these class names if they are plainly lists of labels, such as "cat;dog", and otherwise ""."""
+    """Return one of these class names if they are plainly lists of labels, such as "cat;dog", and otherwise "".
+
+    Labels make many combinations, or else occur alone too. The parts of a name such as "beach, sunny" do neither, and
+    those of a grade such as "3+3" repeat.
+    """
     separator = separator_in(names)
     lists = [_parts(name, separator) for name in names]
-    is_plain = separator != " " or len(names) >= 2 * len(set(chain.from_iterable(lists)))
+    labels = set(chain.from_iterable(lists))
+    is_plain = len(names) >= 2 * len(labels) or (separator != " " and 2 * len(labels & set(names)) >= len(labels))
+    is_plain &= separator in ";|" or all(len(set(parts)) == len(parts) for parts in lists)
     if not (is_plain and len(set(map(len, lists))) > 1 and _are_lists(lists, are_words=False)):
         return ""
     return next((name for name, parts in zip(names, lists, strict=True) if len(parts) > 1), "")

@@ -69,7 +69,8 @@ class ClassificationLoader(TaskLoader):
     ) -> Model:
         check_filed_once(data)
         classes = (options.class_names() or _classes(data)) if to_train else None
-        if to_train and not self.is_stated and (example := listing_several(data.classes or ())):
+        example = listing_several(data.classes or ()) if to_train and not self.is_stated else ""
+        if example and not any(example in name.split("/") for name in data.ids):  # a folder's name is never a list
             raise multi_label_error(f"{data.name} has the label '{example}', which lists several classes")
         return open_classifier(
             options,

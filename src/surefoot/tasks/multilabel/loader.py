@@ -1,5 +1,6 @@
 """Opening a multi-label model, its data and its saved outputs, and weighing the evidence that it is one."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -8,12 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
 from surefoot.core.task import Task
+from surefoot.data.classes import numbered
 from surefoot.data.files import Split
 from surefoot.data.image_sets import deferring_checks
+from surefoot.data.label_sets import ListedLabels
 from surefoot.data.metadata import declared_metadata
 from surefoot.data.sources import open_images
 from surefoot.data.splits import subset
@@ -117,6 +120,8 @@ class MultiLabelLoader(TaskLoader):
 
     def _settle_labels(self, data: ImageSet, classes: tuple[str, ...]) -> tuple[str, ...]:
         """Name the model's labels, decide which of them are judged, and return the names of those."""
+        if self.on_trial:
+            _check_outputs_are_labels(data, classes)
         self._classes, self._judged, notes = judged_outputs(data, classes, self.options.labels)
         if len(self._judged) < 2:
             raise InputError(
@@ -150,6 +155,9 @@ class MultiLabelLoader(TaskLoader):
         expected = like.reading["kind"] if like else None
         files = [SavedSigmoids.read(source, self.options.kind, expected) for source in members]
         first, said = files[0], len(self.notes)
+        softmax = "" if like else softmax_note(first)
+        if softmax and self.on_trial:
+            raise TooLittleEvidence
         classes = self._classes if like else first.classes
         limits = like.reading["limits"] if like else first.limits
         images, *others = (file.as_set(classes, limits) for file in files)
@@ -166,7 +174,7 @@ class MultiLabelLoader(TaskLoader):
                 self._weigh(images)
                 self._settle_labels(images, classes)
             images = self._aligned(images)
-        notes = (*self.notes[said:], *map(kind_note, files), *filter(None, ["" if like else softmax_note(first)]))
+        notes = (*self.notes[said:], *map(kind_note, files), *filter(None, [softmax]))
         run = {"kind": first.kind, "stated": self.options.kind, "limits": limits, "outputs": self._classes}
         task = like.task if like else self.task(images.classes or ())
         return Saved(task, images, notes, run | {"metadata": declared_metadata()})
@@ -177,6 +185,19 @@ def _with_several_labels(images: ImageSet) -> int:
     assert isinstance(images.targets, Tensor)
     count = int((images.targets.count_nonzero(1) > 1).sum())
     return count if count >= max(_FEWEST_WITH_SEVERAL, _LEAST_SHARE * len(images)) else 0
+
+
+def _check_outputs_are_labels(data: ImageSet, classes: tuple[str, ...]) -> None:
+    """Stop where the labels suggest several an image, but the model's outputs suggest an ordinary classifier."""
+    labels = set(data.classes or ())
+    if any(name not in labels and set(re.split(r"[\s,;|+]+", name)) <= labels for name in classes):
+        raise TooLittleEvidence  # what was split into labels is the name of one class, such as "red car"
+    if classes == numbered(2) != data.classes and len(labels) == 2 and not isinstance(data.classes, ListedLabels):
+        raise InputError(
+            f"{data.name} has 0 and 1 under {some(data.classes or ())}, and the model has two outputs with no names. "
+            "If they are the two classes of one label, name that label's column 'label'. If each is a label of its "
+            "own, give --task multilabel."
+        )
 
 
 def _one_class_each(data: ImageSet) -> ImageSet:

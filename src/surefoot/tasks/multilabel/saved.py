@@ -32,6 +32,7 @@ from surefoot.tasks.loader import as_numbers
 from surefoot.tasks.multilabel.truth import classes_present, has_only_objects
 
 _TINY_SET = 20  # so few values may lie in [0, 1] by chance
+_FAULTY_SHARE = 0.02  # so many of a softmax's rows may have been spoilt
 _LEAST_LIMIT = math.log(999)  # a saved 0 or 1 is at least as sure as a probability of 0.001 or 0.999
 
 
@@ -143,9 +144,9 @@ def _kind(
 def softmax_note(saved: SavedSigmoids) -> str:
     """Return a note if the probabilities are evidently a softmax's, whose labels exclude each other."""
     probs = saved.log_odds[0, :1000].sigmoid()
-    if saved.kind == "logits" or len(probs) < _TINY_SET or misses_sum_of_one(probs).any():
+    if saved.kind == "logits" or len(probs) < _TINY_SET or misses_sum_of_one(probs).float().mean() > _FAULTY_SHARE:
         return ""
-    return f"{saved.name}: every row sums to 1, as a softmax's does, so the model cannot be sure of two labels at once."
+    return f"{saved.name}: the rows sum to 1, as a softmax's do, so the model cannot be sure of two labels at once."
 
 
 def kind_note(saved: SavedSigmoids) -> str:

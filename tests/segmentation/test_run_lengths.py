@@ -1,5 +1,6 @@
 """Masks in a CSV file of run-length codes give the results of the same masks as PNG files."""
 
+import csv
 from itertools import groupby
 
 import numpy as np
@@ -50,6 +51,8 @@ FORMS = {
     "joined": ("ImageId_ClassId,EncodedPixels", lambda name, label, mask: f"{name}.png_{label},{code(mask)}"),
     "rows": ("id;class;segmentation", lambda name, label, mask: f"{name};{label};{code(mask, 'C')}"),
     "relative": ("id,class, rle", lambda name, label, mask: f"{name},{label}, {code(mask, relative=True) or -1}"),
+    "from R": ("id,class,rle", lambda name, label, mask: f"{int(name)},{label}.0,{code(mask) or 'NA'}"),
+    "lists": ("id,class,rle", lambda name, label, mask: f'{name},{label},"[{code(mask).replace(" ", ", ")}]"'),
     "classes from 0": ("img,label,rle_mask", lambda name, label, mask: f"{name},{label - 1},{code(mask)}"),
 }
 
@@ -91,3 +94,28 @@ def test_a_faulty_code_is_named(tmp_path, runs, message):
     table.write_text(f"{table.read_text()}\n001.png,1,{runs}")
     with pytest.raises(surefoot.InputError, match=message):
         surefoot.score(tmp_path / "logits", table, **QUICK)
+
+
+@pytest.mark.parametrize("names", [("0", "1", "2"), ("background", "Car", "bus"), ("sky", "road", "car")])
+def test_a_table_that_covers_every_pixel_gets_no_extra_background(tmp_path, names):
+    masks = scenes(tmp_path, (32, 47))
+    (tmp_path / "classes.txt").write_text("\n".join(names))
+    for name, mask in masks.items():
+        mask[:2] = 255  # void, which no run covers
+        Image.fromarray(mask).save(tmp_path / "masks" / f"{name}.png")
+    lines = [f"{name},{names[label]},{code(mask == label)}" for name, mask in masks.items() for label in range(3)]
+    (table := tmp_path / "train.csv").write_text("\n".join(["id,class,rle", *lines]))
+    coded, drawn = (surefoot.score(tmp_path / "logits", truth, **QUICK) for truth in (table, tmp_path / "masks"))
+    assert [coded[name] for name in FIGURES] == pytest.approx([drawn[name] for name in FIGURES])
+
+
+def test_a_code_may_be_very_long(tmp_path):
+    mask = np.zeros((100, 1000), np.uint8)
+    mask[10:90:4] = 1
+    (tmp_path / "logits").mkdir()
+    for name in "ab":
+        np.savez(tmp_path / "logits" / f"{name}.npz", logits=np.stack([0.5 - mask, mask - 0.5]))
+    runs = code(mask)
+    assert len(runs) > csv.field_size_limit()
+    (table := tmp_path / "train.csv").write_text(f"id,encoding,height,width\na,{runs},100,1000\nb,{runs},100,1000")
+    assert surefoot.score(tmp_path / "logits", table, settings={"task.run_order": "columns"}, **QUICK)["miou"] == 1

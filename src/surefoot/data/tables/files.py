@@ -36,6 +36,7 @@ _ROW_NUMBERS = re.compile(r"|unnamed0\d?|index|idx|indexlevel0|row|rownumber")
 
 _SEPARATORS = "\t;|,"  # a comma may be a decimal one, so it is the last resort
 _LINES_TO_HEADER = 50
+_LONG_CODE = re.compile(r"(\d[\d ]{100})[\d ]+")
 
 
 def read_table(path: Path) -> NamedColumns:
@@ -219,6 +220,8 @@ def read_csv(path: Path, content: bytes | None = None) -> Any:
 
     with path.open(encoding="utf-8-sig") if content is None else io.StringIO(content.decode()) as text:
         lines = list(islice(text, _LINES_TO_HEADER))
+    # A run-length code can be longer than the csv module allows, and the layout shows without its end.
+    lines = [_LONG_CODE.sub(r"\1", line) if any(each in line for each in _SEPARATORS) else line for line in lines]
     try:
         separator, names, skipped = _layout(lines)
     except csv.Error as error:

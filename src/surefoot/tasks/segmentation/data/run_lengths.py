@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from surefoot.core.errors import InputError, some
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.core.images import ImageSet, Preprocess
+from surefoot.data.classes import name_key
 from surefoot.data.decode import prepare, read_image, upright_size
 from surefoot.data.files import files_in, is_image, of_split
 from surefoot.data.formats.manifest import file_column, listed_images, locate_listed
@@ -29,6 +30,7 @@ from surefoot.data.threads import in_threads
 from surefoot.tasks.segmentation.data.legend import Legend, find_legend
 from surefoot.tasks.segmentation.data.masks import with_masks
 from surefoot.tasks.segmentation.data.names import stem
+from surefoot.tasks.synonyms import BACKGROUND_NAMES
 
 Order = Literal["columns", "rows"]
 
@@ -36,6 +38,9 @@ _CODES = words("encodedpixels rle rlemask maskrle rleencoding runlength")
 _MAYBE_CODES = words("segmentation mask encoding annotation pixels")  # these count if the file holds runs
 _SNIFFED_BYTES, _SNIFFED_LINES = 1 << 20, 10
 _COMPARED = 40  # so many masks decide the order of the runs
+_EMPTY = ("", "-", "-1", "-1.0", "na", "nan", "none", "0 0")
+_COVERED = 0.9  # if the runs cover this share of all pixels, the rest are unlabelled and not a background
+_UNLABELLED = 255
 _ADVICE = "Give --set task.run_order=columns if runs go down the columns, or task.run_order=rows."
 
 
@@ -47,13 +52,14 @@ class RunLengthMask:
     size: tuple[int, int]
     objects: Sequence[tuple[int, NDArray[Any]]]  # each object's class, and its (runs, 2) starts from 0 and lengths
     order: Order = "columns"
+    uncovered: int = 0  # the value of the pixels that no run covers
 
     def __str__(self) -> str:
         return self.name
 
     def values(self) -> NDArray[Any]:
         """Draw the mask. Smaller objects lie on top."""
-        drawn = np.zeros(math.prod(self.size), np.int16)
+        drawn = np.full(math.prod(self.size), self.uncovered, np.int16)
         for number, runs in sorted(self.objects, key=lambda pair: -pair[1][:, 1].sum()):
             starts, lengths = runs.T
             if (starts + lengths).max() > len(drawn):
@@ -106,19 +112,25 @@ def _read(
     """Return each listed image's first row, the masks by case, and their legend."""
     names, labels = _names_and_labels(table)
     codes = _runs(table)
-    numbers, legend = _classes({label for label, runs in zip(labels, codes, strict=True) if label or len(runs)}, path)
     rows: dict[str, int] = {}
-    objects: dict[str, list[tuple[int, NDArray[Any]]]] = defaultdict(list)
-    for row, (name, label, runs) in enumerate(zip(names, labels, codes, strict=True)):
+    for row, name in enumerate(names):
         rows.setdefault(name, row)
-        objects[name] += [(numbers[label], runs)] if len(runs) else []
     files = [path.parent / file for file in locate_listed(path, list(rows))]
     sizes = _sizes(table, list(rows.values()), files)
+    covers_all = sum(runs[:, 1].sum() for runs in codes) >= _COVERED * sum(map(math.prod, sizes))
+    used = {label for label, runs in zip(labels, codes, strict=True) if label or len(runs)}
+    numbers, legend = _classes(used, path, covers_all and len(used) < _UNLABELLED)
+    objects: dict[str, list[tuple[int, NDArray[Any]]]] = defaultdict(list)
+    for name, label, runs in zip(names, labels, codes, strict=True):
+        objects[name] += [(numbers[label], runs)] if len(runs) else []
     masks = [
-        RunLengthMask(f"{path}, image {name},", size, objects[name]) for name, size in zip(rows, sizes, strict=True)
+        RunLengthMask(f"{path}, image {name},", size, objects[name], uncovered=legend.ignored or 0)
+        for name, size in zip(rows, sizes, strict=True)
     ]
     order = order or _likelier_order(masks, files, path)
-    cases = [stem(name) if is_image(name) else name for name in rows]
+    # A column of numbers may have lost the leading zeros that the files' names have.
+    cases = [stem(file.name) if name.isdecimal() else name for name, file in zip(rows, files, strict=True)]
+    cases = [stem(name) if is_image(name) else name for name in cases]
     if len(set(cases)) < len(cases):
         raise InputError(f"{path} lists images whose names differ only in their suffix. Rename them.")
     source = f"{path.name}, for the {len(rows):,} images that it lists, with runs that follow the {order}"
@@ -131,36 +143,49 @@ def _names_and_labels(table: NamedColumns) -> tuple[list[str], list[str]]:
     column = _columns(table)[0]
     names = table.texts(column)
     if classes := table.find(LABEL):
-        return names, ["" if cell is None or cell != cell else str(cell).strip() for cell in table.columns[classes]]
+        return names, [_text(cell).removesuffix(".0") for cell in table.columns[classes]]  # pandas writes 1.0
     joined = [re.fullmatch(r"(.+\.\w+)_(.+)", name) for name in names]  # such as 0002cc93b.jpg_1
     if all(match and is_image(match[1]) for match in joined):
         return [match[1] for match in joined if match], [match[2] for match in joined if match]
     return names, [""] * len(names)
 
 
-def _classes(labels: set[str], path: Path) -> tuple[dict[str, int], Legend]:
-    """Give each label its value in the masks. Numbers from 1 are kept, and names follow the background in order."""
-    listed = find_legend(path.parent)
+def _text(cell: Any) -> str:
+    return "" if cell is None or cell != cell else str(cell).strip()
+
+
+def _classes(labels: set[str], path: Path, covers_all: bool) -> tuple[dict[str, int], Legend]:
+    """Give each label its value in the masks. Numbers from 1 are kept, and names are in listed or sorted order.
+
+    What no run covers is a background that comes before those classes, unless the runs cover nearly all. Then the
+    table has every class, and the legend's `ignored` is the value of the rest.
+    """
+    listed = Legend(find_legend(path.parent).classes)
     if labels <= {""}:
         return {"": 1}, listed
     if "" in labels or len(labels) > MAX_MASK_CLASSES:
         raise InputError(f"{path} should give each run-length code a class, of at most {MAX_MASK_CLASSES:,} in all.")
     if all(label.isdecimal() and int(label) < MAX_MASK_CLASSES for label in labels):
-        shift = min(map(int, labels)) == 0  # what no run covers is the background, so 0 names the first other class
-        return {label: int(label) + shift for label in labels}, listed
-    classes = (
-        listed.classes if listed.classes and labels <= set(listed.classes[1:]) else ("background", *sorted(labels))
-    )
-    return {label: classes.index(label) for label in labels}, Legend(classes)
+        starts_at_0 = min(map(int, labels)) == 0
+        if starts_at_0 and covers_all:
+            return {label: int(label) for label in labels}, replace(listed, ignored=_UNLABELLED)
+        return {label: int(label) + starts_at_0 for label in labels}, listed
+    classes = listed.classes if listed.classes and labels <= set(listed.classes) else ()
+    classes = classes or tuple(sorted(labels, key=lambda name: (name_key(name) not in BACKGROUND_NAMES, name)))
+    lists_background = name_key(classes[0]) in BACKGROUND_NAMES or classes[0] not in labels
+    if not (covers_all or lists_background):
+        classes = ("background", *classes)
+    ignored = _UNLABELLED if covers_all and classes[0] in labels else None
+    return {label: classes.index(label) for label in labels}, Legend(classes, ignored)
 
 
 def _runs(table: NamedColumns) -> list[NDArray[Any]]:
-    """Parse each row's code into (runs, 2) starts from 0 and lengths. An empty cell, or -1, has no run."""
+    """Parse each row's code into (runs, 2) starts from 0 and lengths. An empty cell, - or -1 has no run."""
     column, codes = _columns(table)[1], []
     for row, cell in enumerate(table.columns[column].tolist()):
-        is_empty = cell is None or cell != cell or str(cell).strip() in ("", "-1", "-1.0")
+        text = _text(cell).replace(",", " ").strip("[] ")
         with as_input_error(f"{table.name}, row {row + 1}: {column} should be pairs of a start and a length"):
-            codes.append(np.array([] if is_empty else str(cell).split(), np.int64).reshape(-1, 2))
+            codes.append(np.array([] if text.lower() in _EMPTY else text.split(), np.int64).reshape(-1, 2))
             if not ((codes[-1] >= 0) & (codes[-1] <= MAX_PIXELS)).all():
                 raise ValueError("one of them is negative or too large")
     out_of_order = [bool((np.diff(runs[:, 0]) < runs[:-1, 1]).any()) for runs in codes if len(runs) > 2]

@@ -1,5 +1,7 @@
 """DICOM, NRRD and MetaImage files give the results that the same voxels give as NIfTI. SimpleITK is the oracle."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 
 import surefoot
 from surefoot.cli import main
+from surefoot.data.decode import read_image
 from surefoot.data.sources import open_images
 
 itk = pytest.importorskip("SimpleITK")
@@ -160,3 +163,27 @@ def test_the_images_of_one_patient_are_one_group(tmp_path, anonymous):
         ids = {"PatientID": "ANON" if anonymous else f"p{number // 3}", "StudyInstanceUID": f"1.2.{number // 2}"}
         write_dicom(tmp_path / str(number % 2) / f"{number}.dcm", np.full((8, 8), number, np.uint8), 8, **ids)
     assert len(set(open_images(tmp_path, "test").groups)) == (6 if anonymous else 4)
+
+
+def test_series_and_files_of_volumes_in_one_folder_are_all_read(tmp_path, as_nifti):
+    images = write_set(tmp_path, "series.dcm", ".nii.gz") / "images"
+    shutil.rmtree(images / "1.2.3")
+    shutil.copy(as_nifti[0] / "images" / "1.2.3.nii.gz", images)
+    results = surefoot.audit(threshold_network(nn.Conv3d), tmp_path, **UNITS, **QUICK)
+    assert results["dice"] == pytest.approx(as_nifti[1]["dice"])
+    write_series(images, case(0)[0])
+    write_series(images / "1.2.4" / "study" / "second", case(1)[0])
+    answers = results.guard(images)
+    assert len(answers) == 10 and "unreadable" not in answers.reason
+
+
+def test_a_compression_without_a_decoder_is_named(tmp_path):
+    if pydicom.pixels.get_decoder(pydicom.uid.JPEGLosslessSV1).is_available:
+        pytest.skip("a decoder is installed")
+    write_dicom(file := tmp_path / "a.dcm", np.zeros((8, 8), np.uint16))
+    dataset = pydicom.dcmread(file)
+    dataset.file_meta.TransferSyntaxUID = pydicom.uid.JPEGLosslessSV1
+    dataset.PixelData = pydicom.encaps.encapsulate([b"00"])
+    dataset.save_as(file)
+    with pytest.raises(surefoot.InputError, match=r"JPEG Lossless.*pip install python-gdcm"):
+        read_image(file, file.name)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.core.errors import import_extra
+from surefoot.core.errors import InputError, import_extra
 from surefoot.data.files import DICOM_SUFFIXES, is_image, listing
 
 _MAGIC, _MAGIC_AT = b"DICM", 128
@@ -40,6 +40,9 @@ def pixels_of(dataset: Any) -> NDArray[Any]:
     Colour and plain 8-bit images are unsigned integers. Any other is float32 in its own units, such as Hounsfield's.
     """
     pixels = import_extra("pydicom.pixels", "dicom")
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if not pixels.get_decoder(syntax).is_available:
+        raise InputError(f"It is compressed as '{syntax.name}', which needs a decoder: pip install python-gdcm")
     values = dataset.pixel_array
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         return pixels.apply_color_lut(values, dataset)
@@ -55,7 +58,7 @@ def dicom_files(folder: Path, names: Sequence[str] | None = None) -> list[Path]:
     """List the DICOM files directly in a folder. Scanners often give them no suffix, so those are looked into."""
 
     def holds_dicom(name: str) -> bool:
-        if is_image(name) or name.upper() == "DICOMDIR":
+        if is_image(name) or name.upper().startswith("DICOMDIR"):
             return name.lower().endswith(DICOM_SUFFIXES)
         with (folder / name).open("rb") as file:
             return is_dicom(file.read(_MAGIC_AT + len(_MAGIC)))

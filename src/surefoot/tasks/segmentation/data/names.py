@@ -77,15 +77,13 @@ def series_below(folder: Path) -> dict[str, Path]:
     A case is named for the highest folder that holds no other series, so patient/study/series is named "patient".
     """
     found = [place for place, _, names in walk(folder) if dicom_files(place, names)]
-    if folder in found:
-        return {name_as_text(folder.absolute().name): folder} if len(found) == 1 else {}
     held = Counter(above for place in found for above in (place, *place.parents))
 
     def case(place: Path) -> str:
-        top = next(each for each in (*reversed(place.parents), place) if held[each] == 1 and folder in each.parents)
-        return name_as_text(top.relative_to(folder).as_posix())
+        top = next((each for each in reversed(place.parents) if held[each] == 1 and folder in each.parents), place)
+        return name_as_text(folder.absolute().name if top == folder else top.relative_to(folder).as_posix())
 
-    return {case(place): place for place in found if held[place] == 1}
+    return {case(place): place for place in found}
 
 
 def by_case(files: Iterable[Path], root: Path) -> dict[str, Path]:

@@ -14,7 +14,7 @@ from surefoot.core.errors import InputError, some
 from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.decode import read_image, upright_size
 from surefoot.data.dicom import patients_of
-from surefoot.data.files import VOLUME_SUFFIXES, Split, existing_path, name_as_text
+from surefoot.data.files import DICOM_SUFFIXES, VOLUME_SUFFIXES, Split, existing_path, name_as_text
 from surefoot.data.image_sets import checks_are_deferred, set_of_files
 from surefoot.data.registry import (
     FORMATS,
@@ -172,14 +172,22 @@ def open_folder(path: Path, series: bool = False) -> ImageSet | None:
     They are named from the deepest folder that holds them all, as a run names the images beside a folder of masks.
     With `series`, each folder of DICOM slices is one volume.
     """
-    if series and path.is_dir() and (folders := series_below(path)):
-        return _images(path, path, with_channels(folders))
-    if not path.is_dir() or not (files := images_below(path)):
+    if not path.is_dir():
+        return None
+    files = images_below(path)
+    if series and (folders := series_below(path)):
+        others = by_case((file for file in files if not file.name.lower().endswith(DICOM_SUFFIXES)), path)
+        others = {file.relative_to(path).as_posix() if name in folders else name: file for name, file in others.items()}
+        return _unread(path, folders | others)
+    if not files:
         return None
     root = Path(os.path.commonpath([each.parent for each in files]))
     names = [name_as_text(file.relative_to(root).as_posix()) for file in files]
     stems = list(map(stem, names))
-    cases = dict(zip(stems if len(set(stems)) == len(stems) else names, files, strict=True))
+    return _unread(path, dict(zip(stems if len(set(stems)) == len(stems) else names, files, strict=True)))
+
+
+def _unread(path: Path, cases: Mapping[str, Path]) -> ImageSet:
     volumes = with_channels({name: file for name, file in cases.items() if is_volume(file)})
     found = {name: (file,) for name, file in cases.items() if not is_volume(file)} | volumes
     return ImageSet(str(path), list(found), Lazy(_read_case, list(found.values()), file_of=itemgetter(0)), None, ())
@@ -205,7 +213,7 @@ def grouped(images: ImageSet, pattern: str) -> ImageSet:
 def _cases(folders: Folders, masks: Mapping[str, Path]) -> Cases:
     # DICOM slices are flat images beside flat masks, and make up volumes beside masks that are volumes.
     series = series_below(folders.images) if any(map(is_volume, list(masks.values())[:1])) else {}
-    files = series or folders.image_files()
+    files = {name: file for name, file in folders.image_files().items() if not series or is_volume(file)} | series
     if not files:
         raise InputError(f"{folders.images} holds no images. Give a set that has some.")
     if folders.listed:

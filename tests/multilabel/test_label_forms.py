@@ -179,6 +179,17 @@ def test_the_classes_present_in_files_of_objects(tmp_path, write):
     assert surefoot.score(outputs[::-1], data, methods="vanilla")["map"] == mean_ap()
 
 
+def test_a_segmenter_that_also_classifies_stays_a_segmenter(tmp_path):
+    class TwoHeads(torch.nn.Conv2d):
+        def forward(self, images):
+            maps = super().forward(images)
+            return {"classes": maps.mean((2, 3)), "out": maps}
+
+    data = write_coco(tmp_path, write_images(tmp_path / "JPEGImages", PIXELS))
+    results = surefoot.audit(TwoHeads(3, 4, 1), data, classes=("background", *LABELS), **QUICK)
+    assert results.findings.profile.task == "segmentation"
+
+
 def test_saved_outputs_in_every_form(tmp_path):
     probs, marks = LOGITS.double().sigmoid().numpy(), TRUTH.int().numpy()
     ids = [f"{number}.jpg" for number in range(40)]

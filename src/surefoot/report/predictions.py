@@ -55,6 +55,8 @@ class Summary:
         positive = PROBABILITY_PREFIX + (self.survey.positive if self.survey else "")
         shown = [name for name in shown if name == positive or not name.startswith(PROBABILITY_PREFIX)]
         shown = [name for name in shown if any(row[name] is not None for row in self.first)]
+        if "expected_dice" in shown and all(row["confidence"] == row["expected_dice"] for row in self.first):
+            shown.remove("confidence")
         for name in (*shown, "decision"):
             titles = {"name": "Class", positive: f"P({positive.removeprefix(PROBABILITY_PREFIX)})"}
             table.add_column(plain_text(titles.get(name, name.replace("_", " ").capitalize())), overflow="fold")
@@ -64,13 +66,14 @@ class Summary:
             decision = {True: "accept", False: f"refer: {row['reason']}", None: "nothing found"}[row["accepted"]]
             table.add_row(*(plain_text(_brief(row[name])) for name in shown), decision)
         accepted, unsure, unfamiliar, unreadable = self.reasons.values()
+        whole = [self.images[each] for each in _REASONS[:3]]
         sure = [row["confidence"] for row in self.first if row["accepted"]]
         is_odd = sure and any(row["confidence"] > min(sure) for row in self.first if row["reason"] == "unsure")
         lines = [
             f"{self.rows - _SHOWN:,} more rows are not shown; --csv FILE holds them all." if self.rows > _SHOWN else "",
             "The images that most need checking come first." if self.worst_first and self.rows > 1 else "",
-            _totals(accepted, unsure, unfamiliar),
-            f"Whole images: {_totals(*whole)}" if any(whole := [self.images[each] for each in _REASONS[:3]]) else "",
+            ("Boxes: " if any(whole) else "") + _totals(accepted, unsure, unfamiliar),
+            f"Whole images: {_totals(*whole)}" if any(whole) else "",
             f"Referred {unreadable:,} as unreadable:" if unreadable else "",
             *(f"- {error}" for error in self.errors[:_ERRORS_SHOWN]),
             f"- and {unreadable - _ERRORS_SHOWN:,} more." if unreadable > _ERRORS_SHOWN else "",

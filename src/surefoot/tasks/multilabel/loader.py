@@ -212,6 +212,6 @@ def _one_class_each(data: ImageSet) -> ImageSet:
 
 
 def _are_rows(output: Any) -> bool:
-    """Say whether a model's output is a row of scores for each image."""
+    """Say whether a model's output is a row of scores for each image. One that also gives maps may be a segmenter."""
     tensors = [each for each in tree_leaves(output) if isinstance(each, Tensor)]
-    return bool(tensors) and tensors[0].dim() == 2 and len(tensors[0]) == 1
+    return bool(tensors) and tensors[0].shape[:-1] == (1,) and all(each.dim() < 4 for each in tensors)

@@ -96,6 +96,16 @@ def test_a_drop_within_luck_is_no_break():
 
 
 @pytest.mark.parametrize(
+    ("scale", "spread", "words"),
+    [(0.05, 2.5, "(0.0%), but it is unsure of many familiar images too."), (16, 0.2, "on the set “odd”, but ")],
+)
+def test_the_share_that_is_confident_does_not_contradict_the_drop(scale, spread, words):
+    ood = {"odd": scale * calibrated(500, seed=7, spread=spread)[0]}
+    results = surefoot.score(scale * LOGITS, TRUTH, ood=ood, kind="logits", methods="vanilla", progress=False)
+    assert words in point(results.findings, BREAKAGE)
+
+
+@pytest.mark.parametrize(
     ("spread", "words"), [(0.2, "drops clearly"), (3, "does not measurably drop"), (12, "surer of")]
 )
 def test_unfamiliar_inputs(spread, words):

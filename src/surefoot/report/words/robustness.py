@@ -29,6 +29,7 @@ _SKILLS: tuple[tuple[float, str, Tone], ...] = (
     (0, "drops too little", "bad"),
 )
 _ALIKE = 0.1  # two rates are called the same only if the interval of their difference stays within this
+_FEW = 0.1  # a share of the answers
 _auroc = plain("ood_auroc")
 
 
@@ -142,13 +143,21 @@ def on_unknowns(findings: Findings) -> list[Point]:
         if findings.profile.selective and tone == "bad" and flagged.value == 1:  # it says too little there to be ranked
             text, tone = f"None of its {findings.profile.units} on the set “{name}” is confident", "plain"
         elif flagged.defined:
-            text += f": {SHARE.show(1 - flagged.value)} of its answers there are still confident"
+            text += _still_confident(1 - flagged.value, tone)
         score = f"On “{name}”, its {_auroc.phrase} is {_auroc.quote(auroc)}, where 0.5 is chance and 1 is perfect."
         score += f" An answer counts as confident from {percent(findings.terms.threshold)}."
         found.append(
             Point(name, f"{text}.", tone=tone, evidence=tuple(filter(None, (score, flagging(findings, name)))))
         )
     return found
+
+
+def _still_confident(share: float, tone: Tone) -> str:
+    """End the sentence on a drop in confidence. The share is at one threshold, so it may point the other way."""
+    shown = SHARE.show(share)
+    if tone == "bad" and share < _FEW:
+        return f". Few of its answers there are confident ({shown}), but it is unsure of many familiar images too"
+    return f"{', but' if tone == 'good' and share > _FEW else ':'} {shown} of its answers there are still confident"
 
 
 def _skill(auroc: Estimate) -> tuple[str, Tone]:

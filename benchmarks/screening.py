@@ -17,6 +17,7 @@ import surefoot
 
 IMAGES, PREVALENCE, MISS = 2000, 0.01, 0.1
 COSTS = {"miss": 20, "alarm": 1, "refer": 0.3}
+ERROR_LIMITS = (0.01, 0.01), (0.3, 0.05)  # a prevalence, and --max-error
 SURVEYS, SURVEYED = 10, (100, 300, 1000)
 rng = np.random.default_rng(0)
 
@@ -55,6 +56,18 @@ def with_costs(logits, labels, found):
     found["The bound on misses is untrue"].append(bool(missed > results.findings.guard.promises[0].bound))
 
 
+def with_error_limit(logits, labels, found):
+    for prevalence, level in ERROR_LIMITS:
+        weights = np.where(labels, prevalence / labels.sum(), (1 - prevalence) / (1 - labels).sum())
+        results = score(logits, labels, prevalence=prevalence, max_error=level)
+        answers, promise = results.guard(logits), results.findings.guard.promises[0]
+        accepted, title = weights * answers.accepted.numpy(), f"An error of {level:.0%} at {prevalence:.0%}"
+        found[f"{title} is certified"].append(promise.kept)
+        found[f"{title}: the share answered"].append(accepted.sum())
+        wrong = accepted @ (answers.label.numpy() != labels)
+        found[f"{title}: the bound is untrue"].append(wrong > (promise.bound or 1) * accepted.sum())
+
+
 def class_mix(logits, labels, found):
     guard, sides = score(logits, labels).guard, [np.flatnonzero(labels == side) for side in (0, 1)]
     for images in SURVEYED:
@@ -76,6 +89,7 @@ def main(folder, runs=20):
             logits, labels = np.stack([0 * log_odds, log_odds], 1), (saved["ground_truth"].ravel() == run % 10) * 1
             with_costs(logits, labels, found)
             class_mix(logits, labels, found)
+            with_error_limit(logits, labels, found)
         print(path.stem)
         for title, values in found.items():
             print(f"| {title} | {np.mean(values):.3f} | of {len(values):,} |")

@@ -165,6 +165,24 @@ def test_a_promise_holds_beside_costs(options):
     assert accepted.all() == (options.get("max_miss") == {1: 0.02} and options["costs"]["refer"] == 2)
 
 
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize(("labelled", "in_use", "level"), [(0.3, 0.01, 0.006), (0.15, 0.5, 0.05)])
+def test_an_error_is_promised_at_the_prevalence_in_use(labelled, in_use, level, grouped):
+    logits, labels = population(8000, labelled)
+    table = {
+        "logit_0": logits[:, 0],
+        "logit_1": logits[:, 1],
+        "label": labels,
+        "group": np.arange(8000) // (1 + grouped),
+    }
+    results = score(pytest.importorskip("pandas").DataFrame(table), prevalence=in_use, max_error=level)
+    logits, labels = population(200_000, in_use, seed=1)
+    answers = results.guard(logits)
+    accepted = answers.accepted.numpy()
+    assert not results.failed and f"are wrong at a prevalence of {in_use:.0%}." in results.verdict
+    assert (answers.label.numpy() != labels)[accepted].mean() <= level and accepted.mean() > 0.6
+
+
 def test_a_fall_from_a_tenth_to_a_hundredth_is_reported(plain, tmp_path, capsys):
     logits, labels = population(2000, 0.01, seed=2)
     np.save(tmp_path / "new.npy", logits)
@@ -223,7 +241,7 @@ def test_one_of_several_classes_through_an_audit_and_onnx(tmp_path):
         ({"prevalence": 0}, "no share between 0 and 1"),
         ({"prevalence": 1}, "no share between 0 and 1"),
         ({"prevalence": "rare"}, "no share between 0 and 1"),
-        ({"prevalence": 0.01, "max_error": 0.05}, "Use --max-miss"),
+        ({"prevalence": 0.01, "max_error": 0.05, "ood": {"odd": np.eye(2)}, "promise_on": "odd"}, "Leave one"),
         ({"positive": "defect"}, "defect"),
         ({"costs": "20,1,2"}, "name each cost once"),
         ({"costs": "miss=20"}, "both a miss and a false alarm"),

@@ -94,6 +94,9 @@ def _describe(eval_sets: EvalSets, spec: MethodSpec, decider: Decider, promises:
     images = _image_rule(eval_sets.context, decider)
     if images and images.stated:
         promises = tuple(each if each.subject else replace(each, wrong_images=images.wrong) for each in promises)
+    if (screening := eval_sets.context.task.profile.screening) and screening.prevalence:
+        wording = f"of accepted answers are wrong at a prevalence of {screening.prevalence * 100:g}%"
+        promises = tuple(each if each.subject else replace(each, wording=wording) for each in promises)
     margins = tuple(each for each in map(float, limits.get("margin", ())) if each < NEVER)
     return GuardInfo(
         method=spec.name,

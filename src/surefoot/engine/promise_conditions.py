@@ -75,6 +75,15 @@ def named_conditions(settings: Settings, splits: Splits, shifts: Sequence[Shift]
             raise _unmatched(name, splits, shifts)
         if not settings.guard.max_error and all(each.kind == "unknown set" for each in found):
             raise InputError(f"--promise-on {name} needs --max-error, since unknown images hold no class to miss.")
+        if (
+            settings.screening.prevalence
+            and settings.guard.max_error
+            and any(each.kind == "unknown set" for each in found)
+        ):
+            raise InputError(
+                f"--promise-on {name}: an error cannot be promised both at a --prevalence and with unknown images "
+                "mixed in. Leave one of them out."
+            )
         conditions += found
     for slicing in splits.slicings:
         if splits.validation and any(each.kind == "slice" and each.name == slicing.column for each in conditions):

@@ -33,11 +33,6 @@ _ABOUT_SETS = {"sets", "coverage", "per_class"}
 def with_screening(task: Task, settings: Settings, splits: Splits) -> tuple[Task, Settings]:
     """Give the task its positive class, if it has one, and suit the guard's defaults to that."""
     options, terms = settings.guard, settings.screening
-    if terms.prevalence and options.max_error:
-        raise InputError(
-            "--max-error cannot be promised at another --prevalence, since the error depends on the mix of classes and "
-            "the labelled images have their own. Use --max-miss, for one class or for each: it holds at any prevalence."
-        )
     only_miss = next(iter(options.max_miss)) if len(options.max_miss) == 1 and not options.max_error else ""
     images = splits.validation or splits.test
     task, notes = for_screening(task, images, terms.positive, terms.prevalence, terms.stated_costs, only_miss)

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.conformal.prevalence import answers_at_prevalence
 from surefoot.conformal.promises import Positives, ScoredAnswers
 from surefoot.conformal.quantiles import CONFORMITIES, group_weights
 from surefoot.core.columns import join_on_host
 from surefoot.core.devices import to_device
 from surefoot.core.images import Batch
 from surefoot.core.predictions import AnswerSample, Predictions
+from surefoot.core.screening import Screening
 from surefoot.core.task import Task
 from surefoot.data.loader import Loader
 from surefoot.data.splits import group_ranks, has_stated_groups
@@ -39,6 +41,7 @@ class AnswerTable:
     loader: Loader
     groups: Tensor  # of each of the loader's images
     images: ImageTable | None = None  # where the guard also judges whole images
+    screening: Screening | None = None
 
     def select(self, keep: Tensor) -> Self:
         inputs = DecisionInputs(**{name: each[keep] for name, each in vars(self.inputs).items() if each is not None})
@@ -73,9 +76,10 @@ class AnswerTable:
         inputs, single = shown.inputs, self._is_one_row_a_group(decider.dense)
         columns = inputs.score, inputs.label != shown.truth, 1 - inputs.confidence, shown.stands_for
         kept, positions = decider.accepts(inputs).numpy(), shown.positions.numpy()
-        return ScoredAnswers.of(
-            [each.double().numpy() for each in columns], kept, positions, self.groups.numpy(), single
-        )
+        answers = [each.double().numpy() for each in columns], kept, positions, self.groups.numpy(), single
+        if (terms := self.screening) and terms.prevalence:
+            return answers_at_prevalence(terms.prevalence, shown.truth.numpy() == terms.positive, *answers)
+        return ScoredAnswers.of(*answers)
 
     def answered(self, decider: Decider) -> float:
         """The share of the answers, or else of the whole images, that this decider accepts."""
@@ -120,7 +124,8 @@ class AnswerCollector:
         columns, groups = join_on_host(self._rows), group_ranks(self.loader.images, self.loader.seed, "blocks")
         own, quality = {name: columns.pop(name) for name in _COLUMNS}, self.task.image_quality
         images = None if quality is None else ImageTable.of(quality, self._images, self.loader, groups)
-        table = AnswerTable(DecisionInputs(**columns), loader=self.loader, groups=groups, images=images, **own)
+        inputs, screening = DecisionInputs(**columns), self.task.profile.screening
+        table = AnswerTable(inputs, loader=self.loader, groups=groups, images=images, screening=screening, **own)
         return table if table.stands_for.all() else table.select(table.stands_for > 0)
 
     def _add_rows(self, sample: AnswerSample, batch: Batch, constraint: int) -> None:

@@ -333,7 +333,8 @@ def promise_beside_a_fault(findings: Findings, guard: GuardInfo, promise: Promis
     unguarded = (
         of_guard(findings, "images_wrong").value if promise.wrong_images else 1 - findings.estimate("accuracy").value
     )
-    if not promise.subject and unguarded <= promise.asked:
+    is_at_own_mix = not ((terms := findings.profile.screening) and terms.prevalence)
+    if not promise.subject and is_at_own_mix and unguarded <= promise.asked:
         why = "That is easily met: the model meets it with no guard at all."
     elif not promise.subject and classes:
         why = "That is over all classes together."

@@ -32,7 +32,7 @@ from surefoot.engine.findings import Findings
 from surefoot.engine.fit_guard import check_guard_settings
 from surefoot.engine.jobs import Runner
 from surefoot.engine.metadata import with_metadata
-from surefoot.engine.near_copies import leave_out_near_copies
+from surefoot.engine.near_copies import list_near_copies
 from surefoot.engine.plan import select_methods, wants_embedding
 from surefoot.engine.probe import with_fitted_probe
 from surefoot.engine.progress import Progress
@@ -72,7 +72,7 @@ def _run_model(
     settings = settings.model_copy(update={"title": settings.title or f"{model.name} on {Path(splits.test.name).name}"})
     task, settings = with_screening(task, settings, splits)
     context = _run_context(task, settings, folder, progress, runner)
-    tables, galleries = leave_out_near_copies(context, splits)
+    tables, galleries = list_near_copies(context, splits)
     splits.report_copies()
     if settings.shifts is None and model.is_costly(context.loader(splits.test, model.preprocess).shape):
         shifts = [replace(shift, strengths=shift.strengths[1:2]) for shift in shifts]

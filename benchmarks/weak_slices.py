@@ -19,7 +19,7 @@ from pyarrow import parquet
 from torchvision.transforms.v2 import functional
 
 from surefoot.metrics.disparity import Rates, critical_score
-from surefoot.metrics.weak_slices import candidates, colour_and_sharpness, narrowed, weak_slices
+from surefoot.metrics.weak_slices import candidates, class_candidates, colour_and_sharpness, narrowed, weak_slices
 
 IMAGES, PLANTED, POOL, CHANGED = 2000, 100, 3000, 200
 ERRORS = (0.05, 0.1, 0.2)
@@ -47,7 +47,8 @@ def simulated_pools():
         properties = torch.column_stack(
             [brightness + 0.1 * torch.randn(count, 1) + 0.03 * torch.randn(count, 3), torch.randn(count)]
         )
-        return torch.column_stack([properties, centres[torch.randint(10, (count,))] + torch.randn(count, 64) + offset])
+        labels = torch.randint(10, (count,))
+        return torch.column_stack([properties, centres[labels] + torch.randn(count, 64) + offset, labels])
 
     return pool(POOL), {"dark": pool(CHANGED, brightness=0.1), "offset": pool(CHANGED, centres[10])}
 
@@ -60,20 +61,22 @@ def real_pools(file):
     network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     mean, std = network.pretrained_cfg["mean"], network.pretrained_cfg["std"]
 
-    def pool(pixels):
+    def pool(pixels, labels):
         features = [
             network(functional.normalize(functional.resize(each, [128, 128]), mean, std)) for each in pixels.split(100)
         ]
-        return torch.column_stack([colour_and_sharpness(pixels), torch.cat(features)])
+        return torch.column_stack([colour_and_sharpness(pixels), torch.cat(features), labels])
 
-    clean, is_truck = pool(images[:POOL]), torch.tensor(table["label"].to_pylist()[:POOL]) == 9
-    return clean[~is_truck], {name: pool(change(images[POOL:])) for name, change in CHANGES.items()} | {
-        "trucks": clean[is_truck]
-    }
+    labels = torch.tensor(table["label"].to_pylist())
+    clean, is_truck = pool(images[:POOL], labels[:POOL]), labels[:POOL] == 9
+    changed = {name: pool(change(images[POOL:]), labels[POOL:]) for name, change in CHANGES.items()}
+    return clean[~is_truck], changed | {"trucks": clean[is_truck]}
 
 
 def candidates_of(rows, seed):
-    return candidates(rows[:, :4], torch.ones(len(rows)), narrowed(rows[:, 4:]), seed)
+    """A row holds an image's colour and sharpness, its features, and its label."""
+    classes = class_candidates(rows[:, -1].long().numpy(), list("0123456789"))
+    return candidates(rows[:, :4], torch.ones(len(rows)), narrowed(rows[:, 4:-1]), seed) + classes
 
 
 def search(tried, chances, random, groups=None):
@@ -83,7 +86,7 @@ def search(tried, chances, random, groups=None):
 
 
 def measure(title, clean, planted_pools, trials):
-    random, planted = np.random.default_rng(0), np.arange(IMAGES) < PLANTED
+    random, planted = np.random.default_rng(1), np.arange(IMAGES) < PLANTED
     print(
         f"\n{title}: {trials} trials of each; the other images' error is {', '.join(f'{each:.0%}' for each in ERRORS)}"
     )

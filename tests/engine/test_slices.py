@@ -17,6 +17,8 @@ from torch import nn
 import surefoot
 from surefoot.cli import main
 from surefoot.core.errors import InputError
+from surefoot.metrics.disparity import Rates
+from surefoot.metrics.weak_slices import Candidate, weak_slices
 from surefoot.report.slices import estimates
 
 QUICK = {"mean": 0, "std": 1, "methods": "vanilla", "shifts": "none", "progress": False}
@@ -243,6 +245,27 @@ def test_a_weak_slice_is_found_without_a_column(tmp_path, weakness):
     assert picture not in (tmp_path / "run" / "report.html").read_text()
 
 
+def test_a_weak_class_is_shown_as_itself_and_named_once(tmp_path):
+    random = np.random.default_rng(0)
+    labels = np.arange(300) % 3
+    colours = (labels + (random.random(300) < np.where(labels == 2, 0.4, 0.03))) % 3
+    images = torch.from_numpy(random.uniform(0.2, 0.6, (300, 3, 8, 8)) + 0.3 * np.eye(3)[colours, :, None, None])
+    data = torch.utils.data.TensorDataset(images.float(), torch.from_numpy(labels))
+    results = surefoot.audit(StrongestColour(), data, methods="vanilla", shifts="none", progress=False, out=tmp_path)
+    assert [(each.by, each.name, each.count) for each in results.findings.weak_slices] == [("class", "2", 100)]
+    assert "“2”" in results.verdict and "Is it worse on some images?" not in results.verdict
+    assert "The “2” images" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("named_size", "reported"), [(120, "sharpness"), (200, "cluster")])
+def test_a_named_slice_stands_in_for_a_cluster_only_if_they_are_much_the_same(named_size, reported):
+    places = np.arange(2000)
+    wrong = places // 2 % 10 < np.select([places < 100, places < 200], [5, 2], 1)
+    tried = [Candidate("sharpness", "sharpest", places < named_size), Candidate("cluster", "", places < 100)]
+    found = weak_slices(Rates(wrong * 1.0, np.ones(2000), places), tried, places % 2 == 0)
+    assert found[0].by == reported
+
+
 @pytest.mark.parametrize("flipped_share", [0, 0.05])
 def test_flipped_labels_come_first_and_their_share_is_estimated(tmp_path, flipped_share):
     random = np.random.default_rng(0)
@@ -272,7 +295,7 @@ def test_a_mask_with_a_wrong_region_is_listed(tmp_path):
     assert (first["id"], float(first["area"])) == ("17", pytest.approx(0.45, abs=0.1))
 
 
-def test_reencoded_and_resized_training_images_are_listed_and_left_out(tmp_path):
+def test_reencoded_and_resized_training_images_are_listed_and_kept(tmp_path):
     random = np.random.default_rng(0)
     made = {}
     for split, count in (("train", 60), ("test", 30)):
@@ -288,5 +311,18 @@ def test_reencoded_and_resized_training_images_are_listed_and_left_out(tmp_path)
     results = surefoot.audit(colour_net(), tmp_path / "test", **options, **QUICK)
     pairs = {row["id"]: row["training_id"] for row in rows_of(tmp_path / "run" / "near_copies.csv")}
     assert pairs == {"blue/again.jpg": "blue/0.png", "green/larger.jpg": "green/4.png", "red/smaller.png": "red/5.png"}
-    assert results.findings.images["test"] == 30
-    assert "3 of 33 test images are near-copies" in results.verdict
+    assert results.findings.images["test"] == 33
+    assert "3 of 33 test images look like near-copies" in results.verdict
+
+
+def test_defective_parts_that_look_like_training_images_stay_in_the_figures(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    parts = nn.functional.interpolate(torch.rand(560, 3, 4, 4, generator=generator), 32, mode="bilinear")
+    train, test = parts[:60], torch.cat([parts[60:], parts[:4]])
+    test[-4:, :, 9, 9] = 0  # the same parts on the same fixture, but with a pinhole
+    labels = torch.arange(60) % 2, torch.cat([torch.arange(500) % 2, torch.full((4,), 2)])
+    train, test = (torch.utils.data.TensorDataset(*each) for each in zip((train, test), labels, strict=True))
+    options = {"methods": "vanilla", "shifts": "none", "progress": False}
+    results = surefoot.audit(StrongestColour(), test, train=train, classes=["bolt", "nut", "defect"], **options)
+    assert results.findings.images["test"] == 504
+    assert "among them 4 of the 4 “defect” images. They were kept" in results.verdict

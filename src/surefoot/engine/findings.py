@@ -85,7 +85,7 @@ class Advice:
 class Slice:
     """Some of the test images, and how the baseline does on them beside the others."""
 
-    by: str  # the user's column; for a slice that was found, "brightness", "sharpness", "size" or "cluster"
+    by: str  # the user's column; for a slice that was found, "brightness", "sharpness", "size", "cluster" or "class"
     name: str
     count: int  # of images
     error: tuple[float, float, float]  # with its interval; `Findings.slice_error` says what it is the share of

@@ -20,7 +20,15 @@ from surefoot.engine.findings import CLEAN, Findings, LabelNoise, Slice
 from surefoot.engine.slice_recording import TRANSIENT, recorded_by_image, searched_images
 from surefoot.metrics.disparity import Array, Rates, critical_score
 from surefoot.metrics.intervals import proportion, resample
-from surefoot.metrics.weak_slices import FEWEST_IMAGES, MOST_OF_A_SLICE, Candidate, candidates, likeness, weak_slices
+from surefoot.metrics.weak_slices import (
+    FEWEST_IMAGES,
+    MOST_OF_A_SLICE,
+    Candidate,
+    candidates,
+    class_candidates,
+    likeness,
+    weak_slices,
+)
 from surefoot.tasks.pictures import picture
 
 _RISK_OF_WORSE, _RISK_OF_OVERCONFIDENT = (
@@ -120,6 +128,7 @@ def _found_slices(totals: _Totals, classes: Sequence[str], has_one_label: bool) 
     searched = searched_images(loader).numpy()
     features = recorded.get("embedding", recorded["features"])
     tried = candidates(recorded["properties"], recorded["areas"], features, loader.seed)
+    tried += class_candidates(_labels(loader)[searched], classes) if has_one_label else []
     first_half = totals.errors.groups % 2 == 0  # the groups are numbered at random
     found = weak_slices(totals.errors.select(searched), tried, first_half[searched])
     for number, candidate in enumerate(found, 1):
@@ -127,7 +136,9 @@ def _found_slices(totals: _Totals, classes: Sequence[str], has_one_label: bool) 
         inside[searched] = candidate.inside
         if not (name := candidate.name):
             extreme = likeness(candidate, tried)
-            mostly = f"among the {extreme}" if extreme else has_one_label and _main_classes(loader, inside, classes)
+            mostly = (
+                f"among the {extreme}" if extreme else has_one_label and _main_classes(_labels(loader)[inside], classes)
+            )
             name = f"cluster {number}, mostly {mostly}" if mostly else f"cluster {number}"
         yield replace(
             totals.described(candidate.by, name, inside, searched & ~first_half),
@@ -137,10 +148,14 @@ def _found_slices(totals: _Totals, classes: Sequence[str], has_one_label: bool) 
         )
 
 
-def _main_classes(loader: Loader, inside: Array, classes: Sequence[str]) -> str:
-    """Name the one or two classes that make up most of a slice, if there are such."""
+def _labels(loader: Loader) -> Array:
     assert isinstance(loader.images.targets, Tensor)
-    counts = np.bincount(loader.images.targets.numpy(force=True)[inside])
+    return loader.images.targets.numpy(force=True)
+
+
+def _main_classes(labels: Array, classes: Sequence[str]) -> str:
+    """Name the one or two classes that make up most of a slice, if there are such."""
+    counts = np.bincount(labels)
     order = np.argsort(-counts, kind="stable")
     needed = 1 + int(np.searchsorted(counts[order].cumsum(), counts.sum() * MOST_OF_A_SLICE))
     names = " and ".join(f"“{classes[label]}”" for label in order[:needed])

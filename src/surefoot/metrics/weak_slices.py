@@ -1,12 +1,12 @@
 """Finding slices of the images on which a model is weak, without being told where to look.
 
-The candidates are the extremes of a few properties, such as brightness, and clusters of the images' features. They are
-made without the labels. A candidate is reported if its error stands out on one half of the groups, does so again on the
-other half, and is significant on the whole set after allowing for the number of candidates. That last test bounds the
-chance of a false report.
+The candidates are the extremes of a few properties, such as brightness, clusters of the images' features, and the true
+classes. They are made without knowing which answers are wrong. A candidate is reported if its error stands out on one
+half of the groups, does so again on the other half, and is significant on the whole set after allowing for the number
+of candidates. That last test bounds the chance of a false report.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -30,10 +30,10 @@ MOST_OF_A_SLICE = 2 / 3
 _RISK, _RISK_IN_A_HALF = 0.05, 0.1
 _SHARES = (0.05, 0.1, 0.25)
 _LARGE_CLUSTERS, _SMALLEST_CLUSTER = (5, 10), 25  # the values of k, and a number of images
-_COMPONENTS, _FITTED_ON, _STEPS, _REFINEMENTS = 32, 4000, 12, 4
+_COMPONENTS, _FITTED_ON, _STEPS, _REFINEMENTS = 32, 4000, 12, 12
 _LEAST_RATIO = 1.5  # of a slice's error to the rest's; in a large set, far smaller differences are significant
-_NAMED_BONUS = 1.2  # of two slices that are much the same, the one that a word describes is reported
-_MOST_FOUND = 4
+_MOST_FOUND, _MOST_CLASSES = 4, 2  # classes are counted apart, since nearly every model has some weak ones
+_SMALLEST_CLASS = 0.025  # a share of the images
 _SHARPNESS_SIDE, _WIDEST = 256, 256  # of the centre crop that is measured, and of the features that are kept
 
 
@@ -41,8 +41,8 @@ _SHARPNESS_SIDE, _WIDEST = 256, 256  # of the centre crop that is measured, and 
 class Candidate:
     """Some images that might be a weak slice."""
 
-    by: str  # a key of `PROPERTIES`, or "cluster"
-    name: str  # such as "darkest 5%"; empty for a cluster
+    by: str  # a key of `PROPERTIES`, "cluster" or "class"
+    name: str  # such as "darkest 5%", or the name of the class; empty for a cluster
     inside: Array  # (N,) booleans
 
 
@@ -87,6 +87,12 @@ def candidates(measured: Tensor, areas: Tensor, features: Tensor, seed: int) -> 
     colours = measured[:, :3]
     properties = {"size": areas, "brightness": colours.mean(1), "sharpness": measured[:, 3]}  # enlarged images blur too
     return [*_extremes({by: each.numpy() for by, each in properties.items()}), *_clusters(features, colours, seed)]
+
+
+def class_candidates(labels: Array, classes: Sequence[str]) -> list[Candidate]:
+    """List the images of each class that is large enough to test. Clusters follow a class only roughly."""
+    is_large = np.bincount(labels) >= max(_SMALLEST_CLUSTER, _SMALLEST_CLASS * len(labels))
+    return [Candidate("class", classes[number], labels == number) for number in np.flatnonzero(is_large).tolist()]
 
 
 def _extremes(properties: Mapping[str, Array]) -> Iterator[Candidate]:
@@ -149,16 +155,17 @@ def _k_means(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
 
 def likeness(cluster: Candidate, tried: list[Candidate]) -> str:
     """Name the smallest extreme, such as "darkest 10%", that holds most of a cluster. It is empty if none does."""
-    holding = [each for each in tried if each.name and each.inside[cluster.inside].mean() >= MOST_OF_A_SLICE]
+    extremes = (each for each in tried if each.by in PROPERTIES)
+    holding = [each for each in extremes if each.inside[cluster.inside].mean() >= MOST_OF_A_SLICE]
     return min(holding, key=lambda each: each.inside.sum()).name if holding else ""
 
 
 def weak_slices(errors: Rates, tried: list[Candidate], first_half: Array) -> list[Candidate]:
-    """Return the candidates that are confirmed to be weak, the clearest first. One that repeats another is left out.
+    """Return the candidates that are confirmed to be weak, the clearest first and classes last, without repeats.
 
     Args:
         errors: Each image's wrong answers, all its answers, and its group.
-        tried: Candidates that were made without the labels.
+        tried: Candidates that were made without knowing which answers are wrong.
         first_half: (N,) booleans that mark the half of the groups on which slices are found.
     """
     halves = [(errors.select(half), half) for half in (first_half, ~first_half)]
@@ -169,12 +176,21 @@ def weak_slices(errors: Rates, tried: list[Candidate], first_half: Array) -> lis
         matters = inside.mean() <= 0.5 and errors.pooled(inside) >= _LEAST_RATIO * errors.pooled(~inside)
         is_confirmed = matters and all(rates.excess(inside[half]) > in_a_half for rates, half in halves)
         if is_confirmed and (score := errors.excess(inside)) > in_all:
-            scored.append((score * (_NAMED_BONUS if candidate.name else 1), candidate))
+            scored.append((score, candidate))
+    named = [candidate for _, candidate in scored if candidate.name]
     found: list[Candidate] = []
     covered = np.zeros(len(first_half), bool)
     for _, candidate in sorted(scored, key=lambda pair: -pair[0]):
+        # Of two slices that are much the same, the one that a word describes is reported.
+        if not candidate.name and any(_are_alike(candidate.inside, each.inside) for each in named):
+            continue
         # It must still stand out among the images that no clearer slice holds.
-        if len(found) < _MOST_FOUND and errors.select(~covered).excess(candidate.inside[~covered]) > in_all:
+        if errors.select(~covered).excess(candidate.inside[~covered]) > in_all:
             found.append(candidate)
             covered |= candidate.inside
-    return found
+    classes, others = ([each for each in found if (each.by == "class") == wanted] for wanted in (True, False))
+    return others[:_MOST_FOUND] + classes[:_MOST_CLASSES]
+
+
+def _are_alike(first: Array, second: Array) -> bool:
+    return bool((first & second).sum() >= MOST_OF_A_SLICE * max(first.sum(), second.sum()))

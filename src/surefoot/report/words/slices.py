@@ -4,6 +4,7 @@ from surefoot.core.metric import Estimate
 from surefoot.engine.findings import Findings, Slice
 from surefoot.guard.info import GUARD
 from surefoot.metrics.disparity import FEWEST_GROUPS
+from surefoot.metrics.weak_slices import PROPERTIES
 from surefoot.report.assessment.commands import stored_settings
 from surefoot.report.glossary import SHARE
 from surefoot.report.slices import estimates
@@ -47,7 +48,8 @@ def labels_point(findings: Findings) -> Point | None:
 
 def found_title(found: Slice) -> str:
     """Name a slice that was found, as in "the darkest 5% of the images"."""
-    return f"a group of similar images ({found.name})" if found.by == "cluster" else f"the {found.name} of the images"
+    titles = {"cluster": f"a group of similar images ({found.name})", "class": f"the “{found.name}” images"}
+    return titles.get(found.by, f"the {found.name} of the images")
 
 
 def found_figures(findings: Findings, found: Slice) -> str:
@@ -94,9 +96,10 @@ def _none_worse(findings: Findings) -> str:
 
 
 def _found(findings: Findings) -> str:
-    """Prefer a slice that a word describes to a cluster, which only pictures do."""
-    named = [each for each in findings.weak_slices if each.by != "cluster"]
-    notable = named or [each for each in findings.weak_slices if each.error[0] >= _NOTABLE_RATIO * each.error_elsewhere]
+    """Prefer a slice that a word describes to a cluster, which only pictures do. A weak class is named elsewhere."""
+    named = [each for each in findings.weak_slices if each.by in PROPERTIES]
+    clusters = (each for each in findings.weak_slices if each.by == "cluster")
+    notable = named or [each for each in clusters if each.error[0] >= _NOTABLE_RATIO * each.error_elsewhere]
     if not notable:
         return ""
     first, others = notable[0], len(findings.weak_slices) - 1

@@ -59,6 +59,11 @@ def test_a_list_in_a_cell(form):
     assert torch.equal(sets.present[:, [name != "No Finding" for name in sets.names]], TRUTH)
 
 
+def test_the_keys_of_a_dict_are_not_labels():
+    with pytest.raises(InputError, match="has a dict"):
+        surefoot.score(LOGITS, [dict(zip(LABELS, row, strict=True)) for row in TRUTH.tolist()], task="multilabel")
+
+
 def test_lists_of_numbers_that_are_equally_long_are_not_multi_hot():
     assert parse_label_sets([[0, 2], [1, 2]], "The list").present.tolist() == [[True, False, True], [False, True, True]]
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -74,7 +74,10 @@ def parse_label_sets(cells: Any, source: str, names: Sequence[str] | None = None
         return _multi_hot(cells, source, names)
     if getattr(cells, "ndim", 1) not in (1, 2):
         raise InputError(f"{source} has labels of shape {cells.shape}. Give each image one row of 0 and 1.")
-    rows = _split(cells.tolist() if isinstance(cells, np.ndarray) else list(cells), separator)
+    cells = cells.tolist() if isinstance(cells, np.ndarray) else list(cells)
+    if any(isinstance(cell, Mapping) for cell in cells):  # its keys would pass for labels that are all present
+        raise InputError(f"{source} has a dict for an image's labels. Give a list of names, or a row of 0 and 1.")
+    rows = _split(cells, separator)
     distinct = set(chain.from_iterable(rows))
     if not distinct:
         raise InputError(f"{source}: no image has a label. Check that the right column holds them.")

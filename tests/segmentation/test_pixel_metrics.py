@@ -10,7 +10,6 @@ from torch.nn import functional
 from surefoot import InputError, Scorer, fit_temperature
 from surefoot.core.images import Batch
 from surefoot.core.predictions import Predictions
-from surefoot.predictors.methods.dropout import _by_image
 from surefoot.predictors.mixture import mix
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized_mask, stretches_to
 from surefoot.tasks.segmentation.task import Segmentation
@@ -231,8 +230,7 @@ def test_only_pixels_of_the_sought_classes_count():
 
 def test_void_pixels_do_not_sway_the_choice_of_dropout():
     logits, masks = torch.randn(1, 3, 6, 7), torch.randint(VOID, 3, (1, 6, 7))
-    (outcomes,) = Segmentation(("a", "b", "c")).outcomes(Predictions(logits), batch_of(masks))
-    total, count = _by_image(outcomes, "nll", 1)[:, 0]
+    total, count = Segmentation(("a", "b", "c")).losses_by_image(Predictions(logits), batch_of(masks), 1)[:, 0]
     assert total / count == pytest.approx(functional.cross_entropy(logits, masks, ignore_index=VOID).item())
 
 

@@ -1,6 +1,7 @@
 """Opening a segmenter's data, models and saved outputs."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,14 @@ from surefoot.models.options import ModelOptions
 from surefoot.models.registry import family_of
 from surefoot.tasks.loader import Saved, TaskLoader, output_for_blank_image
 from surefoot.tasks.map_folder import MapFolder
-from surefoot.tasks.segmentation.data.classes import background_note, background_of, class_number, joined, own_classes
+from surefoot.tasks.segmentation.data.classes import (
+    background_note,
+    background_of,
+    class_number,
+    joined,
+    own_classes,
+    region_in,
+)
 from surefoot.tasks.segmentation.data.names import SeveralTruths
 from surefoot.tasks.segmentation.data.sources import grouped, holds_masks, holds_volumes, open_labelled, open_unlabelled
 from surefoot.tasks.segmentation.models.opening import SegmenterModel, open_segmenter
@@ -61,7 +69,10 @@ class SegmentationLoader(TaskLoader):
             raise InputError(f"{images.name} and {like.images.name} differ in their classes. Save both from one model.")
         if like is None:
             notes.append(background_note(images.classes, self._background(images.classes)))
-        return Saved(self.task(images.classes), images, tuple(notes), {"kind": kind, "stated": self.options.kind})
+        how: dict[str, Any] = {"kind": kind, "stated": self.options.kind}
+        if labelled and (region := region_in(images, self.options)):
+            how["region"] = asdict(region)
+        return Saved(self.task(images.classes), images, tuple(notes), how)
 
     @classmethod
     def recognises(cls, model: ModelOptions, module: nn.Module | None, data: Any) -> bool:

@@ -18,6 +18,9 @@ class SegmentationOptions(Options):
     first: int = Field(0, ge=0)  # the value of the first class; lower ones are void
     void: tuple[int | Colour, ...] | None = None  # values that mark unlabelled pixels; 255 unless stated
     background: NonNegativeInt | str | None = 0  # the class that the foreground metrics leave out; if unstated, by name
+    # Overlapping regions in the outputs' order: each one's values in a mask, or the names of the masks' channels.
+    regions: dict[str, Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]] | tuple[str, ...] = ()
+    region: str = ""  # the name of the one to judge
     groups: str = ""  # a pattern that finds the patient, say, in a file's name
     axes: str = ""  # a volume's axes, in the order in which the network or the saved array has them
     standardise: bool | None = None  # scale each image to mean 0 and std 1; the default when training on volumes
@@ -37,9 +40,9 @@ class SegmentationOptions(Options):
     def _none_in_words(cls, value: Any) -> Any:
         return None if value == "none" else value
 
-    @field_validator("maps", mode="before")
+    @field_validator("maps", "region", mode="before")
     @classmethod
-    def _path_as_text(cls, value: Any) -> str:
+    def _as_text(cls, value: Any) -> str:
         return str(value)
 
     @field_validator("axes")

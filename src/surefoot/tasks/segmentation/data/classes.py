@@ -5,13 +5,20 @@ from dataclasses import replace
 
 from surefoot.core.errors import InputError, some, unknown_name
 from surefoot.core.exhibits import RoutineNote
-from surefoot.core.images import ImageSet
+from surefoot.core.images import ImageSet, Lazy
 from surefoot.data.classes import name_key, numbered
-from surefoot.tasks.segmentation.data.encoding import ADE20K_CLASSES, choose_encoding, count_classes
+from surefoot.tasks.segmentation.data.encoding import (
+    ADE20K_CLASSES,
+    Encoding,
+    choose_encoding,
+    count_classes,
+    region_encoding,
+)
 from surefoot.tasks.segmentation.data.legend import CAMVID_CLASSES, CITYSCAPES_CLASSES, options_for
-from surefoot.tasks.segmentation.data.masks import MaskReader, decoded, reader_of
+from surefoot.tasks.segmentation.data.masks import DatasetMask, MaskArray, MaskFile, MaskReader, decoded, reader_of
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID
+from surefoot.tasks.segmentation.regions import Region, region_of
 from surefoot.tasks.synonyms import BACKGROUND_NAMES, join_classes
 
 # What a first class is called that has no name of its own: a number, a word for the rest, or "no road" and its like.
@@ -30,9 +37,18 @@ def own_classes(images: ImageSet, options: SegmentationOptions) -> tuple[str, ..
     return reader.legend.classes or numbered(count_classes(reader.found, options))
 
 
+def region_in(images: ImageSet, options: SegmentationOptions) -> Region | None:
+    """Return the region that is judged on a set with masks, or None if its classes exclude each other."""
+    return region_of(options, reader_of(images).legend.regions)
+
+
 def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOptions) -> tuple[ImageSet, str]:
     """Return the set with its masks in these classes' numbers, and a note on how they were read."""
     reader = reader_of(images)
+    if options.void is None and reader.legend.ignored is not None:
+        options = options.model_copy(update={"void": (reader.legend.ignored,)})
+    if region := region_in(images, options):
+        return _as_region(images, region, options)
     if reader.legend.ids:
         table, names, note = _categories(reader, classes, images.name)
         note += " Objects that have only a box are void." if VOID in reader.found else ""
@@ -40,20 +56,45 @@ def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOpti
     own = reader.legend.classes or classes
     if options.first and len(own) == len(classes) + options.first:  # the list of names begins with the void values
         own = own[options.first :]
-    if options.void is None and reader.legend.ignored is not None:
-        options = options.model_copy(update={"void": (reader.legend.ignored,)})
     stated, options = options, options_for(reader.legend.known, reader.found, len(own), options)
     encoding = choose_encoding(reader.found, len(own), options)
     if options.values != stated.values:
         own = tuple(CITYSCAPES_CLASSES) if own == numbered(len(own)) else own
         encoding = replace(encoding, described="Cityscapes' label ids, with all but its 19 evaluated classes void")
-    if set(encoding.classes.values()) == {VOID}:
-        raise InputError(f"{images.name}: every pixel of every mask is void. Check task.void.")
+    _check_labelled(encoding, images.name)
     _check_unstated(reader, len(own), options)
     positions, names = join_classes(own, classes, images.name, set(encoding.classes.values()))
     table = {value: VOID if number == VOID else positions[number] for value, number in encoding.classes.items()}
+    return decoded(images, table, names), RoutineNote(_reading_note(reader, encoding))
+
+
+def _as_region(images: ImageSet, region: Region, options: SegmentationOptions) -> tuple[ImageSet, str]:
+    """Return the set with masks of this region against all the rest, and a note on that."""
+    assert isinstance(images.targets, Lazy)
+    reader = reader_of(images)
+    if not isinstance(images.targets.keys[0], MaskFile | DatasetMask | MaskArray):
+        raise InputError(
+            f"{images.name}: overlapping regions are not read from COCO annotations or run-length codes. "
+            "Save masks with a channel for each region."
+        )
+    if region.inside:
+        encoding = region_encoding(reader.found, region, options)
+    else:
+        encoding = choose_encoding(reader.found, 2, options)
+        _check_unstated(reader, 2, options)
+    _check_labelled(encoding, images.name)
+    note = f"Only the region “{region.name}” was judged, which is output {region.number + 1} of {region.count}."
+    return decoded(images, encoding.classes, region.classes), f"{note} {_reading_note(reader, encoding)}"
+
+
+def _reading_note(reader: MaskReader, encoding: Encoding) -> str:
     truth = f"The truth is the masks in {reader.legend.source}. " if reader.legend.source else ""
-    return decoded(images, table, names), RoutineNote(f"{truth}The masks were read as {encoding.described}.")
+    return f"{truth}The masks were read as {encoding.described}."
+
+
+def _check_labelled(encoding: Encoding, name: str) -> None:
+    if set(encoding.classes.values()) == {VOID}:
+        raise InputError(f"{name}: every pixel of every mask is void. Check task.void.")
 
 
 def _check_unstated(reader: MaskReader, count: int, options: SegmentationOptions) -> None:

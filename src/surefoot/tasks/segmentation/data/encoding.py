@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from surefoot.core.arrays import ONE_REGION_AT_A_TIME
 from surefoot.core.errors import InputError, some
 from surefoot.data.limits import MAX_MASK_CLASSES
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID
+from surefoot.tasks.segmentation.regions import Region
 
 ADE20K_CLASSES = 150  # its masks have 0 for void, and start the classes at 1
 
 _WHITE, _COLOURED = 255, 1 << 24
+_MOST_NESTED = 8  # a model with more outputs than this is hardly one of nested regions
 _STATE_VALUES = (
     "State what stands for each class, in order, as in --set 'task.values=[0,128,255]', and any void as task.void."
 )
@@ -54,15 +57,35 @@ def choose_encoding(found: Mapping[int, str], count: int, options: SegmentationO
     readings = [(table | stated, words) for table, words in _readings(set(found) - set(stated), count, options)]
     for table, words in readings:
         if found.keys() <= table.keys():
-            void = [_as_text(value) for value in found if table[value] == VOID]
-            left_out = f"; pixels of value {some(void)} count as unlabelled and are left out" if void else ""
-            return Encoding({value: table[value] for value in found}, words + left_out)
+            return _described({value: table[value] for value in found}, words)
     stray = min(found.keys() - readings[0][0].keys())
     mend = _advice_on_one_too_many(count, 0 in found) if stray == count and not options.first else _STATE_VALUES
+    if 0 in found and len(found.keys() - {0, _WHITE}) == count <= _MOST_NESTED:  # no output is for the background
+        mend += f" {ONE_REGION_AT_A_TIME}"
     raise InputError(
         f"{found[stray]} holds the value {_as_text(stray)}, which is none of the {count} classes. "
         f"The masks hold {some(map(_as_text, sorted(found)), 12)}. {mend}"
     )
+
+
+def region_encoding(found: Mapping[int, str], region: Region, options: SegmentationOptions) -> Encoding:
+    """Read masks of class numbers as a region and all the rest. Arguments are as for `choose_encoding`."""
+    table = {_WHITE: VOID} if options.void is None else {}
+    table |= dict.fromkeys(region.outside, 0) | dict.fromkeys(region.inside, 1)
+    table |= {_code(value): VOID for value in options.void or ()}
+    if strays := found.keys() - table.keys():
+        raise InputError(
+            f"{found[min(strays)]} holds the value {_as_text(min(strays))}, which is in none of the regions. "
+            "Add it to those that it belongs to in task.regions, or name it in task.void."
+        )
+    words = f"class numbers, with the region made up of {some(map(str, region.inside), 12)}"
+    return _described({value: table[value] for value in found}, words)
+
+
+def _described(classes: Mapping[int, int], words: str) -> Encoding:
+    void = [_as_text(value) for value, number in classes.items() if number == VOID]
+    left_out = f"; pixels of value {some(void)} count as unlabelled and are left out" if void else ""
+    return Encoding(classes, words + left_out)
 
 
 def _advice_on_one_too_many(count: int, holds_zero: bool) -> str:

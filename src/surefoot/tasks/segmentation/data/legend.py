@@ -1,18 +1,18 @@
 """The class names that come with a set of masks, and the numbering of public sets such as Cityscapes and CamVid."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import as_input_error
 from surefoot.data.classes import listed_names, name_key, numbered, read_class_names
 from surefoot.data.documents import read_json, read_lines
 from surefoot.data.files import find_entry, split_named_in
 from surefoot.tasks.segmentation.data.names import TOKEN, stem
 from surefoot.tasks.segmentation.options import SegmentationOptions
+from surefoot.tasks.segmentation.regions import Regions
 
 VOC_CLASSES = (
     *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
@@ -41,6 +41,7 @@ class Legend:
     reoriented: bool = False  # nnU-Net turned the volumes to RAS, and turns its masks back but not its probabilities
     source: str = ""  # the masks' folder or file, as the report names it
     known: KnownSet = ""
+    regions: Regions = ()  # nnU-Net's labels that are lists of values, and so may overlap
 
 
 def legend_of_files(folder: Path, case: str, mask: Path) -> Legend:
@@ -91,13 +92,21 @@ def _from_dataset_json(path: Path) -> Legend:
     labels = content.get("labels") if isinstance(content, dict) else None
     if not labels or not isinstance(labels, dict):
         return Legend()
-    if any(isinstance(value, list) and len(value) != 1 for value in labels.values()):
-        raise InputError(f"{path} cannot be used: its labels are regions that overlap, and a pixel has one class.")
-    labels = {name: value[0] if isinstance(value, list) else value for name, value in labels.items()}
+    has_regions = any(isinstance(value, list) and len(value) != 1 for value in labels.values())
+    labels = {name: each[0] if isinstance(each, list) and len(each) == 1 else each for name, each in labels.items()}
     with as_input_error(f"{path} should give its `ignore` label a number"):
         ignored = int(labels.pop("ignore")) if "ignore" in labels else None
     reoriented = "Reorient" in str(content.get("overwrite_image_reader_writer"))
+    if has_regions:
+        return Legend(tuple(labels), ignored, reoriented=reoriented, regions=_regions(labels, path))
     return Legend(listed_names(labels, path), ignored, reoriented=reoriented)
+
+
+def _regions(labels: Mapping[str, Any], path: Path) -> Regions:
+    """Return nnU-Net's regions. Its network has an output for each label but the background, in the file's order."""
+    with as_input_error(f"{path} should give each label a number, or a list of numbers"):
+        values = {name: tuple(map(int, each if isinstance(each, list) else [each])) for name, each in labels.items()}
+    return tuple((name, each) for name, each in values.items() if any(each))
 
 
 def known_set(folder: Path, mask: Path) -> KnownSet:

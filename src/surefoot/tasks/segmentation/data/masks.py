@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from surefoot.core.arrays import ONE_REGION_AT_A_TIME
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError
 from surefoot.core.foreign_errors import as_input_error
@@ -27,8 +28,10 @@ from surefoot.data.threads import in_threads
 from surefoot.tasks.segmentation.data.encoding import colour_codes
 from surefoot.tasks.segmentation.data.legend import Legend
 from surefoot.tasks.segmentation.data.volumes import is_volume, read_classes
+from surefoot.tasks.segmentation.regions import Region
 
 _LARGEST = 65535
+_MOST_REGIONS = 8  # an axis that is this short, and far shorter than the others, may hold regions and not slices
 
 _MASK_KEYS = ("mask", "masks", "label", "labels", "segmentation", "seg", "annotation", "target")
 
@@ -43,6 +46,7 @@ class MaskSource(Protocol):
 @dataclass(frozen=True)
 class MaskFile:
     path: Path
+    region: Region | None = None  # the one whose channel is read, if the mask has a channel for each
 
     def __str__(self) -> str:
         return str(self.path)
@@ -50,10 +54,13 @@ class MaskFile:
     def values(self) -> NDArray[Any]:
         if self.path.suffix.lower() == ".npy":
             with as_input_error(f"{self} cannot be read as .npy"):
-                return flat_values(np.load(self.path), str(self))
+                return flat_values(np.load(self.path), str(self), self.region)
         if not is_volume(self.path):
             return self._picture()
-        if len(voxels := read_classes(self.path)) > 1:
+        voxels = read_classes(self.path)
+        if self.region:
+            return whole_numbers(self.region.of_mask(voxels, str(self)), str(self))
+        if len(voxels) > 1:
             return class_numbers(voxels, str(self))
         return whole_numbers(voxels[0], str(self))
 
@@ -61,8 +68,8 @@ class MaskFile:
         """Read an image file. A TIFF may have a band for each class, some of which Pillow would drop."""
         is_tiff = self.path.suffix.lower() in (".tif", ".tiff")
         if is_tiff and isinstance(bands := read_image(self.path, str(self)), Bands) and len(bands.pixels) > 1:
-            return flat_values(np.asarray(bands.pixels), str(self))
-        return picture_values(open_image(self.path, str(self)), str(self))
+            return flat_values(np.asarray(bands.pixels), str(self), self.region)
+        return picture_values(open_image(self.path, str(self)), str(self), self.region)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +84,10 @@ class MaskArray:
         return whole_numbers(self.array, str(self))
 
 
-def picture_values(image: Image.Image, name: str) -> NDArray[Any]:
+def picture_values(image: Image.Image, name: str, region: Region | None = None) -> NDArray[Any]:
     """Return a mask image's values. A palette gives its indices, and a mask drawn in alpha alone gives its alpha."""
+    if region:
+        return flat_values(np.asarray(image), name, region)
     if image.format == "JPEG":
         grey = np.asarray(image.convert("L"))
         if ((grey > 40) & (grey < 215)).mean() > 0.02 or 0 < grey.max() < 128:
@@ -94,8 +103,13 @@ def picture_values(image: Image.Image, name: str) -> NDArray[Any]:
     return colours
 
 
-def flat_values(values: NDArray[Any], name: str) -> NDArray[Any]:
-    """Return a (height, width) mask from class numbers, colours or one-hot channels, which may be first or last."""
+def flat_values(values: NDArray[Any], name: str, region: Region | None = None) -> NDArray[Any]:
+    """Return a (height, width) mask from class numbers, colours or one-hot channels, which may be first or last.
+
+    With a `region`, the mask has a channel for each region, and that one's is returned.
+    """
+    if region:
+        return flat_values(region.of_mask(values if values.ndim > 2 else values[None], name), name)
     if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):
         values = values[0] if len(values) == 1 else values[..., 0]
     if values.ndim == 3 and values.shape[2] == 3 and values.dtype == np.uint8:
@@ -187,6 +201,7 @@ def yields_masks(source: Any) -> bool:
 class DatasetMask:
     dataset: Any
     position: int
+    region: Region | None = None  # as in `MaskFile`
 
     def __str__(self) -> str:
         return f"The mask of item {self.position}"
@@ -194,8 +209,9 @@ class DatasetMask:
     def values(self) -> NDArray[Any]:
         mask = _mask_in(self.dataset[self.position])
         if isinstance(mask, Image.Image):
-            return picture_values(mask, str(self))
-        return flat_values(np.asarray(mask.detach().cpu() if isinstance(mask, Tensor) else mask), str(self))
+            return picture_values(mask, str(self), self.region)
+        values = np.asarray(mask.detach().cpu() if isinstance(mask, Tensor) else mask)
+        return flat_values(values, str(self), self.region)
 
 
 def _mask_in(item: Any) -> Any:
@@ -215,12 +231,13 @@ def class_numbers(channels: NDArray[Any], name: str) -> NDArray[Any]:
     marks = marked.sum(0, dtype=np.int16)
     if marks.max() > 1:
         raise InputError(
-            f"{name} marks some pixels in several channels, but a pixel has one class. Judge one at a time."
+            f"{name} marks some pixels in several channels, but a pixel has one class. {ONE_REGION_AT_A_TIME}"
         )
     if marks.min() == 0:
         raise InputError(
             f"{name} has {len(channels)} channels, and marks some pixels in none of them. If those are the background, "
-            "add a channel for it. If they are unlabelled, give class numbers instead, with 255 for them."
+            "add a channel for it. If they are unlabelled, give class numbers instead, with 255 for them. "
+            + ONE_REGION_AT_A_TIME
         )
     return marked.argmax(0).astype(np.int16)
 
@@ -236,6 +253,7 @@ def without_one_hot(labels: Tensor, outputs: Any) -> Tensor:
     """Convert a batch of masks to class numbers, if they are one-hot for these (N, classes, *spatial) outputs.
 
     Masks of the outputs' own shape may instead be the binary volumes of one sigmoid. Their values tell which.
+    Those that may have a channel for each of several overlapping regions are refused.
     """
     shape = tuple(np.shape(outputs))
     if labels.dim() != len(shape) or len(shape) < 4 or shape[1] < 2 or not labels.numel():
@@ -250,6 +268,9 @@ def without_one_hot(labels: Tensor, outputs: Any) -> Tensor:
         )
     elif not same_shape and labels.shape[-1] == shape[1] and labels.shape[1] > 1:
         channels = labels.movedim(-1, 1)
+    elif same_shape and (len(shape) > 4 or shape[1] <= min(_MOST_REGIONS, min(shape[2:]) / 4)):
+        thin = " If the second axis is a volume's slices, give the outputs as x[:, None]." if len(shape) == 4 else ""
+        raise InputError(f"The masks of shape {list(shape)} are not one-hot. {ONE_REGION_AT_A_TIME}{thin}")
     else:
         return labels
     values = channels.transpose(0, 1).float().numpy(force=True)

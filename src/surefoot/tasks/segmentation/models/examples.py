@@ -69,7 +69,16 @@ class SampledCases:
                     return [self._mask(masks[number], place) for number, place in enumerate(self._places)]
             return None
 
-        return Examples(self._inputs, as_maps, labels, expected="class scores for each pixel")
+        region = self._presentation.region
+        expected = f"a map for each of the {region.count} regions" if region else "class scores for each pixel"
+        return Examples(self._inputs, self._arrange, labels, expected=expected)
+
+    def _arrange(self, values: Tensor, images: Tensor) -> Tensor | None:
+        """Do as `as_maps` does, but keep only the channel of any region that is judged."""
+        maps, region = as_maps(values, images), self._presentation.region
+        if maps is None or region is None:
+            return maps
+        return maps[:, region.number, None] if maps.shape[1] == region.count else None
 
     def _add(self, image: Tensor, mask: Tensor | None) -> None:
         wanted = self._presentation

@@ -29,6 +29,7 @@ from surefoot.tasks.opening import (
     preprocessing_warnings,
     uses_published_preprocess,
 )
+from surefoot.tasks.segmentation.data.classes import region_in
 from surefoot.tasks.segmentation.models.examples import SampledCases
 from surefoot.tasks.segmentation.models.segmenter import Presentation, Segmenter, as_maps
 from surefoot.tasks.segmentation.options import SegmentationOptions
@@ -64,6 +65,9 @@ def open_segmenter(
         train_classes: The classes to train on, if the run trains. `Model.fresh` then makes a network for them.
     """
     assert data.images is not None
+    region = None if data.targets is None else region_in(data, task)
+    if region and train_classes is not None:
+        raise InputError("surefoot does not train on overlapping regions. Audit a network that has learned them.")
     shape = native_shape(data.images[0])
     if options.name.lower() in ("unet", "unet3d") and not options.channels:
         options = options.model_copy(
@@ -72,6 +76,7 @@ def open_segmenter(
     loaded = load_with_weights(options, module, to_train=train_classes is not None)
     preprocess, origin = _preprocess(loaded, options, task, data, is_volume=len(shape) == 4)
     presentation, example, any_size = _find_presentation(loaded, options, task, preprocess, shape)
+    presentation = replace(presentation, region=region)
     for member in loaded.members:
         _check_gives_maps(loaded.name, member, example)
     # Volumes are adapted by the Segmenter, since decoding knows only flat images.
@@ -83,12 +88,14 @@ def open_segmenter(
         reading = task if first is None else task.model_copy(update={"first": first})
         return cases.examples(partial(class_names, loaded, options), reading)
 
-    is_stated = task.values or "first" in task.model_fields_set
+    is_stated = region or task.values or "first" in task.model_fields_set
     first = 1 if loaded.reduces_labels and train_classes is None and not is_stated else None
     scores, notes, warnings = choose_outputs(loaded, options, examples_from(first), train_classes is not None)
     if first:
         first, note = _first_value(loaded.module, scores, examples_from(1), examples_from(0))
         notes += (note,)
+    if region:
+        options = options.model_copy(update={"classes": region.classes})
     classes, trained = classes_and_trained(loaded, options, scores.classes, train_classes)
     fresh = None if train_classes is None else loaded.new_network
     if len(classes) != scores.classes:

@@ -26,6 +26,7 @@ from surefoot.data.files import VOLUME_SUFFIXES, listing
 from surefoot.data.saved.logits import Kind
 from surefoot.tasks.segmentation.data.names import stem
 from surefoot.tasks.segmentation.data.volumes import is_volume, read_voxels
+from surefoot.tasks.segmentation.regions import Region
 
 _KINDS: dict[str, Kind] = {"logits": "logits", "logit": "logits"}
 _KINDS |= dict.fromkeys(("probabilities", "probability", "probs", "softmax"), "probabilities")
@@ -43,6 +44,7 @@ class SavedArray:
     slow: bool  # it has to be decompressed, or turned into logits
     logits_by_name: bool = False  # only the array's name says that it holds logits
     checked: bool = False  # its checksum has been verified
+    region: Region | None = None  # the one whose channel is read, if it holds overlapping regions
 
     @classmethod
     def found_in(cls, path: Path, kind: Kind | None) -> Self:
@@ -87,6 +89,13 @@ class SavedArray:
         return cls(path, entry, taken, shape, checksum, packed or taken != "logits", not kind and taken == "logits")
 
     def shaped(self, dimensions: int) -> tuple[int, ...]:
+        """Return the (channels, *spatial) of what is read, which for a region is one channel."""
+        shape = self._stored_shape(dimensions)
+        if self.region:
+            self.region.check_count(shape, str(self.path))
+        return (1, *shape[1:]) if self.region else shape
+
+    def _stored_shape(self, dimensions: int) -> tuple[int, ...]:
         """Return (channels, *spatial), without a batch axis of 1 or nnU-Net's depth of 1 for a flat image."""
         shape = list(self.shape)
         while len(shape) > dimensions + 1 and 1 in shape[:2]:
@@ -100,7 +109,9 @@ class SavedArray:
         stored = read_array(self.path, self.entry, self.checked) if self.entry else _read_alone(self.path)
         self.checked = True
         precise = np.float64 if stored.dtype.itemsize > 4 else np.float32
-        values = torch.from_numpy(np.require(stored, precise, ["W", "A"])).reshape(self.shaped(dimensions))
+        values = torch.from_numpy(np.require(stored, precise, ["W", "A"])).reshape(self._stored_shape(dimensions))
+        if self.region:
+            values = self.region.of_batch(values[None], "the outputs")[0]
         if self.kind == "probabilities" and stored.dtype.kind == "f":
             values = _unsaturated(values, np.finfo(stored.dtype))
         if dimensions == 3:

@@ -28,14 +28,22 @@ from surefoot.data.saved.logits import Kind
 from surefoot.data.threads import in_threads
 from surefoot.models.weights import check_distinct
 from surefoot.tasks.loader import as_numbers, kind_for_guard, saved_paths
-from surefoot.tasks.segmentation.data.classes import joined
+from surefoot.tasks.segmentation.data.classes import joined, region_in
 from surefoot.tasks.segmentation.data.legend import Legend, find_legend
-from surefoot.tasks.segmentation.data.masks import MaskArray, MaskFile, MaskSource, with_masks, without_one_hot
+from surefoot.tasks.segmentation.data.masks import (
+    MaskArray,
+    MaskFile,
+    MaskSource,
+    reader_of,
+    with_masks,
+    without_one_hot,
+)
 from surefoot.tasks.segmentation.data.names import stem
 from surefoot.tasks.segmentation.data.sources import find_masks, grouped
 from surefoot.tasks.segmentation.data.volumes import Grid, check_same_grid, directions, is_volume
 from surefoot.tasks.segmentation.options import SegmentationOptions
 from surefoot.tasks.segmentation.pixels import VOID, shaped_for, stretches_to
+from surefoot.tasks.segmentation.regions import Region, channel_of, region_of
 from surefoot.tasks.segmentation.saved.arrays import SavedArray, arrays_in, files_by_case, folds_in
 
 _COMPARED_CASES = 8  # how many are compared with their masks, if only that can tell the order of the axes
@@ -73,10 +81,13 @@ def open_folders(
         return _with_truth(images, members, folders[0], truth, options, like, notes), kind, notes
     assert like is not None and like.targets is not None
     dimensions, tested = like.targets[0].dim(), like.outputs[0]
+    region = region_in(like, options)
+    members = [_of_region(member, region) for member in members]
     class_count(members, dimensions, like)
     read = tested.read if isinstance(tested, Lazy) else _logit_reader(dimensions)
     outputs = tuple(Lazy(read, member) for member in members)
-    return replace(images, classes=like.classes, outputs=outputs), kind, notes
+    key = digest(images.target_digest, region) if region else images.target_digest
+    return replace(images, classes=like.classes, outputs=outputs, target_digest=key), kind, notes
 
 
 def _with_truth(
@@ -93,9 +104,11 @@ def _with_truth(
         images = _with_test_digests(images, masks, like)
     if (own := find_legend(folder)).reoriented:
         check_ras(masks)
-    images, sizes = with_masks(
-        images, masks, legend if legend.classes else replace(own, source=legend.source, known=legend.known)
-    )
+    legend = legend if legend.classes else replace(own, source=legend.source, known=legend.known)
+    regions = own.regions or legend.regions or (reader_of(like).legend.regions if like else ())
+    region = region_of(options, regions)
+    members = [_of_region(member, region) for member in members]
+    images, sizes = with_masks(images, masks, replace(legend, regions=regions))
     dimensions = len(sizes[0])
     count = class_count(members, dimensions, like)
     classes = own.classes if own.classes and len(own.classes) == count else numbered(count)
@@ -107,7 +120,7 @@ def _with_truth(
     notes += [note, *([f"The saved volumes were read as (class, {', '.join(axes)})."] if dimensions == 3 else [])]
     read = _logit_reader(dimensions, axes)
     outputs = tuple(Lazy(read, member, member[0].slow) for member in members)
-    key = digest(images.target_digest, axes)
+    key = digest(images.target_digest, axes, *([region] if region else []))
     return grouped(replace(images, outputs=outputs, target_digest=key), options.groups)
 
 
@@ -117,6 +130,9 @@ def open_tensors(values: Any, truth: Any, options: SegmentationOptions) -> tuple
         raise InputError("Outputs in memory need their masks in memory: score(outputs, masks).")
     with as_input_error("Outputs and masks in memory should each be one array, with the images along its first axis"):
         values, truth = (each if each is None else torch.as_tensor(each).cpu() for each in (values, truth))
+    if region := region_of(options):
+        values = region.of_batch(values, "the outputs")
+        truth = region.of_batch(truth, "the masks") if truth is not None and not region.inside else truth
     truth = None if truth is None else without_one_hot(truth, values)
     kind: Kind = options.kind or ("probabilities" if in_unit_range(values) else "logits")
     images = _set_of_tensor(values, kind, truth)
@@ -141,8 +157,10 @@ def open_for_guard(
         dimensions: How many axes one of its masks has.
         reading: The `Saved.reading` of the guard's run.
     """
+    region = Region(**reading["region"]) if "region" in reading else None
     if not isinstance(source, str | PathLike):
         values = as_numbers(source)
+        values = region.of_batch(values, "the outputs") if region else values
         _check_shape(values.shape[1:], classes, dimensions, "The outputs")
         return _set_of_tensor(values, kind_for_guard(values, kind, reading))
     path = Path(source).expanduser()
@@ -151,7 +169,7 @@ def open_for_guard(
         raise InputError(
             f"{path} holds no .npz, .npy or NIfTI files. This guard has no model, so it takes saved outputs."
         )
-    arrays = _find_arrays(list(files.values()), kind or reading.get("stated"))
+    arrays = _of_region(_find_arrays(list(files.values()), kind or reading.get("stated")), region)
     for array in arrays:
         _check_shape(array.shaped(dimensions), classes, dimensions, str(array.path))
     return ImageSet(str(path), list(files), None, None, (), outputs=(Lazy(_logit_reader(dimensions), arrays),))
@@ -159,6 +177,10 @@ def open_for_guard(
 
 def _find_arrays(files: Sequence[Path], kind: Kind | None) -> list[SavedArray]:
     return in_threads(partial(SavedArray.found_in, kind=kind), files)
+
+
+def _of_region(arrays: Sequence[SavedArray], region: Region | None) -> list[SavedArray]:
+    return [replace(array, region=region) for array in arrays]
 
 
 def _logit_reader(dimensions: int, axes: str = "zyx") -> Callable[[SavedArray], Tensor]:
@@ -210,7 +232,8 @@ def _masks(
     case_of = {str(found[case]): case for case in cases}
     if pair := next(((case, other) for case in cases if (other := case_of[str(found[case])]) != case), None):
         raise InputError(f"{some(pair)} are both outputs for {found[pair[0]]}. Keep one for each image in a folder.")
-    return [found[case] for case in cases], legend
+    masks, channel = [found[case] for case in cases], channel_of(options)
+    return [replace(mask, region=channel) if isinstance(mask, MaskFile) else mask for mask in masks], legend
 
 
 def class_count(members: Sequence[Sequence[SavedArray]], dimensions: int, like: ImageSet | None) -> int:

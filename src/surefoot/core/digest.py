@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -21,8 +21,7 @@ _CRC_BYTES = 1 << 21
 def digest(*parts: Any) -> str:
     """A hash of plain values, bytes, arrays and modules, in any nesting of sequences, mappings and dataclasses."""
     state = hashlib.sha256()
-    for piece in _pieces(parts):
-        state.update(piece)
+    _feed(parts, state.update)
     return state.hexdigest()[:32]
 
 
@@ -38,28 +37,28 @@ def _bytes(values: Tensor) -> memoryview:
     return values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
-def _pieces(value: Any) -> Iterator[bytes | memoryview]:
+def _feed(value: Any, add: Callable[[bytes | memoryview], None]) -> None:
+    """Pass the bytes that stand for a value to `add`."""
     if isinstance(value, Tensor):
-        yield f"{value.dtype}{tuple(value.shape)}".encode()
-        yield _bytes(value)
-    elif isinstance(value, np.ndarray):  # its repr rounds, and leaves out the middle
-        yield from _pieces([value.dtype, value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()])
-    elif isinstance(value, nn.Module):
-        yield from _pieces([repr(value), value.state_dict()])
-    elif isinstance(value, bytes):
-        yield b"%d:" % len(value)
-        yield value
-    elif is_dataclass(value):
-        counted = [field for field in fields(value) if field.compare]
-        unset = [
-            field for field in counted if field.metadata == OPTIONAL and getattr(value, field.name) == field.default
-        ]
-        yield from _pieces({field.name: getattr(value, field.name) for field in counted if field not in unset})
-    elif isinstance(value, Mapping):
-        yield from _pieces(sorted(value.items(), key=lambda item: str(item[0])))
+        add(f"{value.dtype}{tuple(value.shape)}".encode())
+        add(_bytes(value))
     elif isinstance(value, list | tuple):
-        yield b"[%d" % len(value)
+        add(b"[%d" % len(value))
         for item in value:
-            yield from _pieces(item)
+            _feed(item, add)
+    elif value is None or isinstance(value, str | int | float):  # the commonest values skip the slower tests below
+        add(f"{value!r};".encode())
+    elif isinstance(value, np.ndarray):  # its repr rounds, and leaves out the middle
+        _feed([value.dtype, value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()], add)
+    elif isinstance(value, nn.Module):
+        _feed([repr(value), value.state_dict()], add)
+    elif isinstance(value, bytes):
+        add(b"%d:" % len(value))
+        add(value)
+    elif is_dataclass(value):
+        held = ((field, getattr(value, field.name)) for field in fields(value) if field.compare)
+        _feed({field.name: each for field, each in held if field.metadata != OPTIONAL or each != field.default}, add)
+    elif isinstance(value, Mapping):
+        _feed(sorted(value.items(), key=lambda item: str(item[0])), add)
     else:
-        yield f"{value!r};".encode()
+        add(f"{value!r};".encode())

@@ -23,7 +23,7 @@ class Detector(nn.Module):
     [
         (nn.Conv2d(3, 2, 1), "no images with masks.*images/ and masks/"),
         (nn.Conv2d(1, 2, 1), "no images with masks"),
-        (Detector(), "holds no boxes. Give a VOC folder, a COCO JSON file, or YOLO"),
+        (Detector(), "holds no boxes. Give a VOC folder, a COCO JSON file, DOTA's text, or YOLO"),
         (nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(3, 2, 1)), "no class folder"),
     ],
 )

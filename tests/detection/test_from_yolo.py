@@ -45,7 +45,7 @@ def test_ci_can_check_the_guard(run, condition, fails):
 
 def test_the_guards_table_does_not_call_false_boxes_misses(run, tmp_path):
     run[0].save(tmp_path / "run")
-    assert (tmp_path / "run/guard_classes.csv").read_text().startswith("class,answered,wrong_of_answered\n")
+    assert (tmp_path / "run/guard_classes.csv").read_text().startswith("class,answered,wrong_of_answered,")
 
 
 def test_the_manuals_recipe_decides_as_the_guard_does(run, tmp_path):

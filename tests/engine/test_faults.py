@@ -96,7 +96,7 @@ def test_a_study_that_is_stopped_again_and_again_ends_with_the_same_figures(unbr
 def test_a_kill_while_the_marker_or_a_checkpoint_is_written_leaves_a_run(unbroken, tmp_path):
     endings = [unbroken.start(tmp_path, partial(kill_at_change, tmp_path, 0)).wait()]
     assert list(tmp_path.glob(".run.json.*")) and not (tmp_path / "run.json").exists()
-    endings.append(unbroken.start(tmp_path, partial(kill_at_change, tmp_path / "cache", 4)).wait())
+    endings.append(unbroken.start(tmp_path, partial(kill_at_change, tmp_path / "cache", 6)).wait())
     assert list(tmp_path.glob("cache/*.partial")) and endings[-1].begun[-1].startswith("Training")
     endings.append(unbroken.start(tmp_path).wait())
     assert metrics(tmp_path) == unbroken.metrics

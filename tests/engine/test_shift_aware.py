@@ -91,7 +91,7 @@ def test_saved_outputs_and_few_images_are_turned_down_with_the_reason(tmp_path):
     (saved := tmp_path / "outputs.csv").write_text(
         "true_label,pred_label,confidence\n" + "".join(f"{row % 2},{row % 3 % 2},0.{row}\n" for row in range(50, 99))
     )
-    with pytest.raises(InputError, match="can be run on shifted images"):
+    with pytest.raises(InputError, match="needs the model itself"):
         surefoot.score(saved, methods=["shift-aware"], progress=False)
     with pytest.raises(InputError, match="needs 40 images"):
         audit(methods=["shift-aware"], shifts="none", limit=45)

@@ -67,10 +67,10 @@ def test_the_form_is_told_apart_at_any_batch_size(size):
             raise ValueError("only one class")
         return sk.f1_score(labels, predicted, average="macro")
 
-    surefoot.register_metric("f1")(picky)
+    surefoot.register_metric("picky")(picky)
     surefoot.register_metric("squeezed")(lambda probs: probs.amax(1, keepdim=True).squeeze())
     found = scored(LOGITS[:30], LABELS[:30], size).compute()
-    assert found["f1"] == pytest.approx(sk.f1_score(LABELS[:30], LOGITS[:30].argmax(1), average="macro"))
+    assert found["picky"] == pytest.approx(sk.f1_score(LABELS[:30], LOGITS[:30].argmax(1), average="macro"))
     assert found["squeezed"] == pytest.approx(found["confidence"])
 
 

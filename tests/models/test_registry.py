@@ -56,5 +56,5 @@ def test_a_file_that_is_called_unet_is_not_taken_for_the_built_in_one():
 
 
 def test_a_source_without_detectors_is_refused_with_those_that_have_them():
-    with pytest.raises(surefoot.InputError, match=r"does not name a detector.*hf:NAME, torchvision:NAME or file.py"):
+    with pytest.raises(surefoot.InputError, match=r"does not name a detector.*hf:NAME, torchvision:NAME, file.py"):
         registry.load_detector(ModelOptions(name="timm:resnet18"))

@@ -130,7 +130,10 @@ def _modules(saved: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _read(name: str) -> _Saved:
     path = Path(name).expanduser()
     if not path.is_file():
-        raise InputError(f"{name}: no such file. Name a checkpoint that you have, since none is downloaded.")
+        raise InputError(
+            f"{name}: no such file, and none is downloaded. Give a YOLO checkpoint that you have. For any other model, "
+            f"name its architecture first, and add --weights {name}."
+        )
     with as_input_error(f"{name} is damaged, or is no checkpoint that can be read safely"):
         content = read_torch_file(path)
         entries = content if isinstance(content, Mapping) else {"model": content}

@@ -245,6 +245,19 @@ def test_a_weak_slice_is_found_without_a_column(tmp_path, weakness):
     assert picture not in (tmp_path / "run" / "report.html").read_text()
 
 
+def test_a_site_that_misses_a_rare_class_is_named_though_its_error_is_no_higher(tmp_path):
+    places = np.arange(3000)
+    site, is_defect = places % 3, places < 90
+    is_wrong = np.where(is_defect, (site == 0) & (places < 54), places // 3 % np.where(site == 0, 33, 20) == 0)
+    chance = np.where(is_defect != is_wrong, 0.9, 0.1) + np.random.default_rng(0).uniform(-0.05, 0.05, 3000)
+    sites = np.array(["Porto", "Lyon", "Graz"])[site]
+    results = surefoot.score(chance, is_defect * 1, by={"site": sites}, progress=False, out=tmp_path)
+    assert states(results) == {"Porto": "misses_more", "Lyon": "not_worse", "Graz": "not_worse"}
+    assert "It misses measurably more where site is “Porto”" in results.verdict
+    assert "it finds 40.0% (" in results.verdict and "“1” images, against 100.0% elsewhere" in results.verdict
+    assert surefoot.Results.load(tmp_path).findings.slices == results.findings.slices
+
+
 def test_a_weak_class_is_shown_as_itself_and_named_once(tmp_path):
     random = np.random.default_rng(0)
     labels = np.arange(300) % 3

@@ -92,14 +92,15 @@ class Slice:
     error_elsewhere: float
     overconfidence: float  # the mean confidence less the accuracy
     overconfidence_elsewhere: float
-    state: Literal["not_worse", "worse", "overconfident", "too_few_groups"] = "not_worse"
+    state: Literal["not_worse", "misses_more", "worse", "overconfident", "too_few_groups"] = "not_worse"
+    sensitivity_elsewhere: float | None = None  # only for a slice that misses more of the positive class
     is_private: bool = False  # its name is that of a group of images, such as a patient
     ids: tuple[str, ...] = field(default=(), repr=False)  # only a slice that was found has these, and pictures
     pictures: tuple[Picture, ...] = field(default=(), repr=False)
 
     @property
     def stands_out(self) -> bool:
-        return self.state in ("worse", "overconfident")
+        return self.state in ("misses_more", "worse", "overconfident")
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from surefoot.core.exhibits import Gallery, Picture, Table, plain_name
 from surefoot.core.metric import Evaluation
+from surefoot.core.screening import Screening
 from surefoot.data.loader import Loader
 from surefoot.data.slicing import Slicing
 from surefoot.data.splits import block_count
@@ -31,10 +32,8 @@ from surefoot.metrics.weak_slices import (
 )
 from surefoot.tasks.pictures import picture
 
-_RISK_OF_WORSE, _RISK_OF_OVERCONFIDENT = (
-    0.03,
-    0.01,
-)  # the chances of naming any slice where none differs; under 5% in all
+# The chances of naming any slice where none differs. They come to 5%.
+_RISK_OF_WORSE, _RISK_OF_MISSING_MORE, _RISK_OF_OVERCONFIDENT = 0.03, 0.01, 0.01
 _PICTURES = 8
 _NOTHING = "(nothing)"
 
@@ -52,7 +51,7 @@ def with_slices(findings: Findings, eval_sets: EvalSets) -> Findings:
     return replace(
         findings,
         evaluations={key: _without_rows_by_image(each) for key, each in findings.evaluations.items()},
-        slices=tuple(_given_slices(totals, eval_sets.splits.slicings)),
+        slices=tuple(_given_slices(totals, eval_sets.splits.slicings, findings.profile.screening)),
         weak_slices=tuple(_found_slices(totals, findings.classes, has_one_label)),
         slice_error=f"of {foreground}{findings.profile.units} are wrong{' or missing' * ('missed' in recorded)}",
         label_noise=noise,
@@ -89,6 +88,11 @@ class _Totals:
         answers = self._column("answers")
         return Rates((self._column("confidence") - self._column("right") + answers) / 2, answers, self.errors.groups)
 
+    def misses(self, positive: int) -> Rates:
+        """The errors on the images of one class."""
+        is_positive = _labels(self.loader) == positive
+        return Rates(self.errors.parts * is_positive, self.errors.wholes * is_positive, self.errors.groups)
+
     def described(self, by: str, name: str, inside: Array, measured_on: Array | bool = True) -> Slice:
         """Describe the images that a mask marks. The figures are those of the images in `measured_on`."""
         own, others = inside & measured_on, ~inside & measured_on
@@ -102,7 +106,9 @@ class _Totals:
         return Slice(by, name, int(inside.sum()), error, self.errors.pooled(others), gap, gap_elsewhere)
 
 
-def _given_slices(totals: _Totals, slicings: Sequence[Slicing]) -> Iterator[Slice]:
+def _given_slices(totals: _Totals, slicings: Sequence[Slicing], screening: Screening | None) -> Iterator[Slice]:
+    """The misses of a positive class get a test of their own, since those of a rare one hardly move the error."""
+    misses = totals.misses(screening.positive) if screening else None
     tests = sum(len(slicing.names) for slicing in slicings)
     for slicing in slicings:
         numbers = slicing.assign(totals.loader.images).numpy()
@@ -112,6 +118,8 @@ def _given_slices(totals: _Totals, slicings: Sequence[Slicing]) -> Iterator[Slic
             is_further_off = found.overconfidence > abs(found.overconfidence_elsewhere)
             if math.isnan(score):
                 found = replace(found, state="too_few_groups")
+            elif misses and misses.excess(inside) > critical_score(_RISK_OF_MISSING_MORE, tests):
+                found = replace(found, state="misses_more", sensitivity_elsewhere=1 - misses.pooled(~inside))
             elif score > critical_score(_RISK_OF_WORSE, tests):
                 found = replace(found, state="worse")
             elif is_further_off and totals.overconfidence.excess(inside) > critical_score(
@@ -204,7 +212,10 @@ def _suspect_labels(
         if loader.images.images is None
         else _pictures(loader, [int(row[0]) for row in listed[: len(captions)]], captions)
     )
-    gallery = Gallery("Labels that are probably wrong", f"The worst first. All are in {table.name}.csv.", pictures)
+    caution = "Look before you relabel: what the model cannot see, such as a faint defect, gives the same sign."
+    gallery = Gallery(
+        "Labels that are probably wrong", f"The worst first. All are in {table.name}.csv. {caution}", pictures
+    )
     value, low, high = details.get("label_noise", torch.zeros(3)).tolist()
     noise = LabelNoise((value, low, high), len(probable), has_one_label) if "label_noise" in details else None
     return noise, [table], [gallery] if pictures else []

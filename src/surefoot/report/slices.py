@@ -53,8 +53,9 @@ class ColumnTable:
 
 def column_tables(findings: Findings) -> Iterator[ColumnTable]:
     """Make a table for each column. Of many slices, it shows those that stand out and then those with most errors."""
-    own = [name for name in (findings.profile.quality, "ece") if name != "accuracy"]
-    wanted = [(findings.baseline, name) for name in own] + [(GUARD, "answered"), (GUARD, "answered_error")]
+    own = ("sensitivity", "specificity") if findings.profile.screening else (findings.profile.quality, "ece")
+    wanted = [(findings.baseline, name) for name in own if name != "accuracy"]
+    wanted += [(GUARD, "answered"), (GUARD, "answered_error")]
     wanted = [(method, name) for method, name in wanted if findings.estimate(name, method).defined]
     metrics = tuple(("the guard" if method == GUARD else "your model", metric(name)) for method, name in wanted)
     for by, of_column in groupby(enumerate(findings.slices), lambda pair: pair[1].by):

@@ -11,6 +11,11 @@ from surefoot.report.slices import estimates
 from surefoot.report.words.wording import Point, counted, listed, points, quoted, sentences
 
 _LABEL = "Is it worse on some images?"
+_LEADS = {  # by a slice's state, the gravest first
+    "misses_more": "It misses measurably more",
+    "worse": "It is measurably worse",
+    "overconfident": "It is measurably more overconfident",
+}
 _MOST_NAMED = 4
 _NOTABLE_RATIO = 2  # of a cluster's error to the rest's; nearly every model has some clusters that are a little harder
 _NOTABLE_NOISE = 0.01  # the verdict speaks of wrong labels if at least this share surely is
@@ -19,7 +24,7 @@ _NOTABLE_NOISE = 0.01  # the verdict speaks of wrong labels if at least this sha
 def slices_point(findings: Findings) -> Point | None:
     """Name the worst of the user's slices, and the clearest of those that were found. Without either, say nothing."""
     standing_out = [(number, each) for number, each in enumerate(findings.slices) if each.stands_out]
-    standing_out.sort(key=lambda pair: (pair[1].state != "worse", pair[1].error_elsewhere - pair[1].error[1]))
+    standing_out.sort(key=lambda pair: (list(_LEADS).index(pair[1].state), pair[1].error_elsewhere - pair[1].error[1]))
     found = _found(findings)
     if not standing_out:
         text = sentences(_none_worse(findings) if findings.slices else "", found)
@@ -28,9 +33,12 @@ def slices_point(findings: Findings) -> Point | None:
     named = [f"{each.by} “{each.name}”" for _, each in others[:_MOST_NAMED]]
     named += [f"{len(others) - _MOST_NAMED:,} more in slices.csv"] * (len(others) > _MOST_NAMED)
     also = f"Also worse than the rest: {listed(named)}." if others else ""
-    lead = f"It is measurably {'worse' if worst.state == 'worse' else 'more overconfident'} where {_where(worst)}."
+    lead = f"{_LEADS[worst.state]} where {_where(worst)}."
     return Point(
-        _LABEL, sentences(_compared(findings, worst), _guard(findings, number), also, found), tone="bad", lead=lead
+        _LABEL,
+        sentences(_compared(findings, worst, number), _guard(findings, number, worst), also, found),
+        tone="bad",
+        lead=lead,
     )
 
 
@@ -60,8 +68,12 @@ def _where(given: Slice) -> str:
     return f"{given.by} is “{given.name}”"
 
 
-def _compared(findings: Findings, given: Slice) -> str:
+def _compared(findings: Findings, given: Slice, number: int) -> str:
     among = f"In that slice ({counted(given.count, 'image')})"
+    if (screening := findings.profile.screening) and given.sensitivity_elsewhere is not None:
+        own, others = SHARE.quote(estimates(findings, number)["sensitivity"]), SHARE.show(given.sensitivity_elsewhere)
+        name = findings.classes[screening.positive]
+        return f"{among}, it finds {own} of the “{name}” images, against {others} elsewhere."
     if given.state == "worse":
         return f"{among}, {found_figures(findings, given)} elsewhere."
     elsewhere = (
@@ -70,7 +82,7 @@ def _compared(findings: Findings, given: Slice) -> str:
     return f"{among}, its confidence is {points(given.overconfidence)} above its accuracy; elsewhere it is {elsewhere}."
 
 
-def _guard(findings: Findings, number: int) -> str:
+def _guard(findings: Findings, number: int, worst: Slice) -> str:
     """Say so if the guard does not make up for the slice."""
     there, overall = (
         estimates(findings, number, GUARD).get("answered_error"),
@@ -80,7 +92,8 @@ def _guard(findings: Findings, number: int) -> str:
         return ""
     wrong = f"{SHARE.quote(there)} are wrong, against {SHARE.show(overall.value)} overall"
     is_promised = stored_settings(findings).get("guard", {}).get("promise_on")
-    mend = "" if is_promised else "With --max-error, --promise-on COLUMN keeps the limit within every slice."
+    limit = "--max-miss" if worst.state == "misses_more" else "--max-error"
+    mend = "" if is_promised else f"With {limit}, --promise-on COLUMN keeps the limit within every slice."
     return sentences(f"Of the answers that the guard accepts there, {wrong}.", mend)
 
 

@@ -118,7 +118,7 @@ class Fitter:
             return estimator.fitted_without(after_earlier(rows, fold), families)
 
         def fit_like_folds(rows: LabelledPredictions, by_fold: Sequence[list[Estimator]]) -> list[Estimator] | None:
-            fitted = estimator.fitted_like(rows, [fits[0] for fits in by_fold])
+            fitted = estimator.fitted_like(after_earlier(rows, None), [fits[0] for fits in by_fold])
             return None if fitted is None else [fitted]
 
         return cross_fit(fit, self.held_out.supply(estimator, method.pipelines, with_members), fit_like_folds)

@@ -6,7 +6,7 @@ recipe, and says on which data its constants were chosen.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from torch import Tensor
 from surefoot.calibration.regression import fit_glm, with_offset
 from surefoot.calibration.temperature import best_temperature
 from surefoot.core.errors import InputError
-from surefoot.core.estimator import Inapplicable
+from surefoot.core.estimator import Estimator, Inapplicable
 from surefoot.core.estimator_arrays import ArrayStyle
 from surefoot.core.odds import NEGLIGIBLE, Odds, top_log_odds
 from surefoot.core.predictions import FEWEST_OF_A_CLASS, LabelledPredictions, Predictions
@@ -113,6 +113,18 @@ class SecondOpinion(Score):
             tensors |= prefixed(name, part)
         return self.with_state(tensors, _summary(held_out, parts))
 
+    def fitted_like(self, held_out: LabelledPredictions, by_fold: Sequence[Estimator]) -> Score | None:
+        """Weigh agreement and novelty as the folds' fits do on average, since the reported figures come from those.
+
+        On thin evidence, a fit of its own could leave agreement out where most folds use it.
+        """
+        if held_out.embedding is None:
+            return None
+        tensors = dict(self.fitted_to(held_out).tensors)
+        tensors["right/line"] = torch.stack([each.tensors["right/line"] for each in by_fold]).mean(0)
+        tensors["right/slack"] = torch.stack([each.tensors["right/slack"] for each in by_fold]).median()
+        return self.with_state(tensors, _summary(held_out, grouped(tensors)))
+
     def score(self, output: Predictions) -> Tensor:
         score = self.apply(output).score
         assert score is not None
@@ -151,9 +163,9 @@ def _summary(rows: LabelledPredictions, parts: Mapping[str, Tensors]) -> str:
     source = f"{len(rows):,} held-out"
     source += f" and {len(rows.training_embeddings.labels):,} training" if rows.training_embeddings else ""
     source += " images" + (f", and {len(rows.unknowns):,} unknowns" if rows.unknowns else "")
-    if parts["right"]["line"][2] > 0:
+    if parts.get("centres") and parts["right"]["line"][2] > 0:
         return f"agreement and novelty, from {source}"
-    why = "agreement showed no gain" if parts["centres"] else f"no two classes have {FEWEST_OF_A_CLASS} images"
+    why = "agreement showed no gain" if parts.get("centres") else f"no two classes have {FEWEST_OF_A_CLASS} images"
     return f"novelty alone, from {source} ({why})"
 
 

@@ -81,7 +81,8 @@ def _stops(findings: Findings, thresholds: ThresholdOptions) -> str:
     said = []
     for name in findings.ood:
         if (passed := of_guard(findings, thresholds.share, Condition(name))).defined:
-            said.append(f"It stops {SHARE.show(1 - passed.value)} of the set “{name}”, and lets the rest through.")
+            rest = ", and lets the rest through" if passed.value else ""
+            said.append(f"It stops {SHARE.show(1 - passed.value)} of the set “{name}”{rest}.")
     return sentences(*said)
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from scipy import stats
 from synthetic import logits_and_labels
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -30,7 +29,7 @@ def labelled(rng, **world):
 
 
 def test_all_that_is_promised_holds_together_in_95_per_cent():
-    rng, level, trials, untrue, kept, answered = np.random.default_rng(0), 0.08, 300, 0, [], []
+    rng, level, trials, untrue, kept, answered = np.random.default_rng(0), 0.08, 1000, 0, [], []
     for _ in range(trials):
         clean = labelled(rng, slope=0.2)
         others = [labelled(rng, slope=0.25), Mixture(clean, labelled(rng, floor=1, top=0.55), 0.15)]
@@ -42,7 +41,7 @@ def test_all_that_is_promised_holds_together_in_95_per_cent():
         untrue += any(own is not None and error > own for error, own in zip(errors, bounds, strict=True))
         kept.append([own == level for own in bounds])
         answered.append(share)
-    assert untrue <= stats.binom.ppf(0.99, trials, 0.05)
+    assert untrue <= 0.05 * trials
     assert np.mean(kept, 0)[:3].min() > 0.5
     assert np.mean(answered) > 0.3  # of the 0.5 that an oracle would, although one condition fails its test
     assert np.mean(kept, 0)[3:].max() < 0.05

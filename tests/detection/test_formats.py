@@ -65,6 +65,19 @@ def test_yolo_by_any_of_its_paths(yolo, entry):
     assert [each.table[:, :5].tolist() for each in images.targets] == [[[24, 12, 40, 36, 1]], [[16, 12, 48, 36, 0]], []]
 
 
+@pytest.mark.parametrize(
+    ("path", "file"), [("datasets/set", "configs/a.yaml"), ("set", "configs/a.yaml"), ("set", "a.yaml")]
+)
+def test_a_relative_path_is_found_where_ultralytics_finds_it(yolo, tmp_path, monkeypatch, path, file):
+    """The images beside the file are those of another set."""
+    (tmp_path / "datasets").mkdir()
+    yolo.rename(tmp_path / "datasets/set")
+    file = written(tmp_path / file, f"path: {path}\nval: images/val\ntest:\nnames: [dog, cat]\n")
+    blank(file.parent / "images/val/other.jpg")
+    monkeypatch.chdir(tmp_path)
+    assert list(open_set(file, "test", True).ids) == ["a.jpg", "b.jpg", "c.jpg"]
+
+
 def test_yolo_text_with_scores(yolo, tmp_path):
     written(tmp_path / "found/labels/a.txt", "1 0.5 0.5 0.25 0.5 0.9\n")
     written(tmp_path / "found/labels/c.txt", "0 0.5 0.5 0.25 0.5 0.8\n")

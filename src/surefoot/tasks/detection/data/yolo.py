@@ -142,12 +142,14 @@ def _listed_images(file: Path, config: dict[str, Any], split: Split) -> list[Pat
     given = next((config[key] for key in _SPLIT_KEYS[split] if config.get(key) not in (None, "", "null")), None)
     if given is None:
         raise InputError(f"{file} names no {split} images. Add that key.")
-    home, images = file.absolute().parent, []
+    home, root, images = file.absolute().parent, _as_posix(config.get("path") or ""), []
+    # Ultralytics looks for a relative `path` in the working folder, and then in its folder of data sets.
+    starts = [home, Path.cwd(), home / "datasets", Path.cwd() / "datasets"] if root else []
     for entry in map(_as_posix, given if isinstance(given, list) else [given]):
         # `path` is often that of another machine, and Roboflow writes ../ where it means beside the file.
-        places = [home / _as_posix(config.get("path", "")) / entry, home / entry, home / entry.removeprefix("../")]
+        places = [*(start / root / entry for start in starts), home / entry, home / entry.removeprefix("../")]
         if (place := next(filter(Path.exists, places), None)) is None:
-            raise InputError(f"{file} names {entry}, which is not in {home}. Mend its path.")
+            raise InputError(f"{file} names {entry}, which is not in {home / root}. Mend its path.")
         lines = read_lines(place) if place.is_file() else find_images(place)
         folder = place.parent if place.is_file() else place
         images += [Path(os.path.normpath(folder / _as_posix(line))) for line in lines]

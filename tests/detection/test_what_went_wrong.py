@@ -76,6 +76,14 @@ def test_ap_by_size_equals_pycocotools(tmp_path, seed):
     assert sum(row["objects"] * row["recall"] for row in sizes) == pytest.approx(values(findings)["tp"])
 
 
+def test_a_class_with_one_object_widens_the_interval_by_its_share_of_the_mean(tmp_path):
+    """Two classes are always found. The third has one object, which is missed, and could have any AP."""
+    found = [(image, label, [300 * label, 0, 200, 200]) for image in range(200) for label in (1, 2)]
+    truth = truth_of([*found, (0, 3, [0, 300, 200, 200])], 200, [(1, "a"), (2, "b"), (3, "c")])
+    (large,) = table(scored(tmp_path, truth, [(*each, 0.9) for each in found]), "by_size")
+    assert [large[f"map50{end}"] for end in ("_low", "", "_high")] == pytest.approx([2 / 3, 2 / 3, 1], abs=0.02)
+
+
 def test_calibration_by_size(tmp_path):
     """Every box is 90% sure. The large ones are all right, and half of the small ones."""
     objects = [(image, 1, [0, 0, 200, 200]) for image in range(10)] + [(n, 1, [300, 0, 9, 9]) for n in range(5)]

@@ -50,8 +50,8 @@ class Breakdown(Ranked):
         aps, recalls = [], []
         for at, size in enumerate(SIZES):
             objects = self.total(f"{size} objects")
-            by_level = jackknife.mean_ap(by_size[at], objects)
-            aps.append(as_rows([jackknife.estimate(each, objects) for each in (by_level.mean(0), by_level[0])]))
+            by_level = jackknife.class_ap(by_size[at], objects)
+            aps.append(as_rows([jackknife.mean_ap(each, objects) for each in (by_level.mean(0), by_level[0])]))
             recall = proportion(self.total(f"{size} found"), objects.sum(1), resampling)
             recalls.append(torch.cat([objects.sum()[None], recall]))
         details = {"size_ap": torch.stack(aps), "size_recall": torch.stack(recalls)}
@@ -66,10 +66,10 @@ class Breakdown(Ranked):
             own, found = statuses.copy(), (types == error) & (mended != NONE)
             own[types == error], own[found] = IGNORED, HIT
             labels = np.where(found, mended, ranks.labels) if error == WRONG_CLASS else None
-            gains.append(jackknife.mean_ap(own[None], objects, labels))
-        gains.append(jackknife.mean_ap(statuses[None], objects - unexplained))
-        plain = jackknife.mean_ap(statuses[None], objects)
-        costs = [jackknife.estimate((each - plain)[0].clip(0), objects) for each in gains]
+            gains.append(jackknife.class_ap(own[None], objects, labels)[0])
+        gains.append(jackknife.class_ap(statuses[None], objects - unexplained)[0])
+        plain = jackknife.class_ap(statuses[None], objects)[0]
+        costs = [jackknife.gain(each, plain, objects) for each in gains]
         counts = torch.tensor([*np.bincount(types[types != NONE], minlength=MISS).tolist(), unexplained.sum().item()])
         return torch.column_stack([counts, self.total("counted"), as_rows(costs)])
 

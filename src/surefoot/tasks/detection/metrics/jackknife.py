@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.metric import Estimate, Resampling
-from surefoot.metrics.small_samples import effective_sample_size, zero_count_bound
+from surefoot.metrics.small_samples import Margin, effective_sample_size, zero_count_bound
 from surefoot.tasks.detection.boxes import Array
 from surefoot.tasks.detection.metrics.matching import FALSE, HIT, IGNORED
 from surefoot.tasks.detection.metrics.precision import COCO_RECALLS, Ranks
@@ -30,8 +30,10 @@ class Jackknife:
         self._order = np.concatenate(ranks.by_class)
         self._part_of = ranks.blocks % self._parts
 
-    def mean_ap(self, statuses: Array, objects: Tensor, labels: Array | None = None) -> Array:
-        """Return a row of mAPs for each IoU threshold: on all the images, without each part, and last a cautious one.
+    def class_ap(self, statuses: Array, objects: Tensor, labels: Array | None = None) -> Array:
+        """Return (IoU thresholds, rows, classes) APs: on all the images, without each part, and last a cautious one.
+
+        A class with no object among a row's images has NaN.
 
         Args:
             statuses: (IoU thresholds, boxes).
@@ -47,12 +49,26 @@ class Jackknife:
         order = order[(statuses != IGNORED).any(0)[order]]
         labels, parts = labels[order], self._part_of[order]
         counts = _without_each(np.stack([objects[part :: self._parts].sum(0) for part in range(self._parts)]))
-        sums = np.stack([_summed_ap(level.take(order), labels, parts, counts) for level in statuses])
-        classes = np.count_nonzero(counts, axis=1)[[*range(len(counts)), 0]]
-        return np.where(classes > 0, sums / classes.clip(1), math.nan)
+        aps = np.stack([_class_ap(level.take(order), labels, parts, counts) for level in statuses])
+        return np.where(counts[[*range(len(counts)), 0]] > 0, aps, math.nan)
 
-    def estimate(self, values: Array, objects: Tensor) -> Estimate:
-        """Give values of `mean_ap`, or their differences, an interval. `objects` is what they were measured on.
+    def mean_ap(self, aps: Array, objects: Tensor) -> Estimate:
+        """Average one threshold's `class_ap` over the classes, with an interval.
+
+        A class whose objects all lie in one part would leave the mean with that part, which the jackknife would take
+        for a vast spread in both directions. It keeps its AP instead, and the interval allows for any other.
+        """
+        lone = aps[0][np.isfinite(aps[0]) & np.isnan(aps).any(0)]
+        classes = max(1, np.count_nonzero(np.isfinite(aps[0])))
+        margin = Margin(*(float(np.linalg.norm(room)) / classes for room in (lone, 1 - lone)))
+        return self._estimate(_mean(np.where(np.isnan(aps), aps[0], aps)), objects, margin)
+
+    def gain(self, aps: Array, before: Array, objects: Tensor) -> Estimate:
+        """Return how far the mean of one threshold's `class_ap` lies above that of another's, with an interval."""
+        return self._estimate((_mean(aps) - _mean(before)).clip(0), objects, Margin())
+
+    def _estimate(self, values: Array, objects: Tensor, margin: Margin) -> Estimate:
+        """Give the rows' values an interval. `objects` is what they were measured on.
 
         AP flatters a small sample: it takes the best precision to the right of each hit, and counts the hit itself. So
         the interval reaches down from the cautious value, which does neither.
@@ -62,8 +78,14 @@ class Jackknife:
             return Estimate(value)
         half_width = _STUDENT[len(others)] * math.sqrt((len(others) - 1) * others.var())
         unseen = zero_count_bound(effective_sample_size(objects.sum(1), self._resampling)).item()
-        down, up = (math.hypot(half_width, unseen * room) for room in (value, 1 - value))
+        down = math.hypot(half_width, unseen * value, margin.down)
+        up = math.hypot(half_width, unseen * (1 - value), margin.up)
         return Estimate(value, max(0.0, min(value, float(values[-1])) - down), min(1.0, value + up))
+
+
+def _mean(aps: Array) -> Array:
+    """Average (rows, classes) APs over the classes that have one."""
+    return torch.from_numpy(aps).nanmean(1).numpy()
 
 
 def _without_each(by_part: Array) -> Array:
@@ -72,8 +94,8 @@ def _without_each(by_part: Array) -> Array:
     return np.concatenate([total, total - by_part])
 
 
-def _summed_ap(statuses: Array, labels: Array, parts: Array, objects: Array) -> Array:
-    """Sum AP over the classes, for each row of the (1 + parts, classes) objects, and then the cautious AP of the first.
+def _class_ap(statuses: Array, labels: Array, parts: Array, objects: Array) -> Array:
+    """Return each class's AP for each row of the (1 + parts, classes) objects, and then the cautious AP of the first.
 
     The boxes are sorted by class and then by falling score. They are counted in slots that each end with a hit, apart
     from a last one for each class.
@@ -101,8 +123,8 @@ def _summed_ap(statuses: Array, labels: Array, parts: Array, objects: Array) -> 
     reached = (nearest + (COCO_RECALLS[nearest] <= recall)) * (hits > 0)  # how many of the recalls are behind it
     steps = np.diff(reached, prepend=0)
     steps[:, starts] = reached[:, starts]
-    cautious = steps[0] @ ((hits[0] - 1) / np.maximum(boxes[0] - 1, 1))
-    return np.append((steps * envelope).sum(1), cautious) / len(COCO_RECALLS)
+    cautious = steps[0] * (hits[0] - 1) / np.maximum(boxes[0] - 1, 1)
+    return np.add.reduceat(np.vstack([steps * envelope, cautious]), starts, axis=1) / len(COCO_RECALLS)
 
 
 def as_rows(estimates: list[Estimate]) -> Tensor:

@@ -44,7 +44,7 @@ def shrunken(random, images):
 def run(folder, images, **guard):
     truth, results = shrunken(np.random.default_rng(1), images)
     files = written(folder / "found.json", results), written(folder / "truth.json", truth)
-    return surefoot.score(*files, methods="vanilla", settings={"guard": guard})
+    return surefoot.score(*files, methods="vanilla", settings={"guard": guard}, out=folder / "run")
 
 
 @pytest.mark.parametrize("per_class", [False, True])
@@ -56,6 +56,7 @@ def test_the_guard_keeps_the_rate_that_its_report_measured(tmp_path, per_class):
     assert 0.88 < held.mean() < 0.95
     assert values(results.findings, GUARD)["margin_coverage"] == pytest.approx(float(held.mean()), abs=0.03)
     assert (float(held[labels == 1].mean()) > 0.88) == per_class
+    assert ("For “b” only" in (tmp_path / "run/report.html").read_text(encoding="utf-8")) != per_class
 
     results.guard.export(json=tmp_path / "table.json")
     shares = torch.tensor([each["margin"] for each in json.loads((tmp_path / "table.json").read_text())["classes"]])

@@ -34,6 +34,8 @@ def tables(findings: Findings) -> list[Table]:
     if findings.profile.selective:  # a false answer has no true class, and a miss is no answer at all
         shares = {name: shares[name] for name in ("answered", "wrong_of_answered", "margin_coverage") if name in shares}
         explanation = f"Of the {findings.profile.units} of each class: the share answered, and the error among those."
+        if "margin_coverage" in shares:
+            explanation += " Then the share of its hits whose margin holds the true box."
         if "members" in sums:
             shares["missed"] = sums["missed"] / sums["members"]
             order = shares["missed"].nan_to_num(-1).argsort(descending=True, stable=True)

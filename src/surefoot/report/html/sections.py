@@ -114,7 +114,8 @@ def guard_section(findings: Findings, verdict: Verdict) -> GuardSection | None:
     if options and (is_used or not verdict.assessment.fitness.is_useless):
         told = [] if is_used else effects(findings, info, options)
         table = None if verdict.thresholds else threshold_table(findings, options)
-    return GuardSection(info, list(rules(info)), told, table, columns, unknowns, guard_classes.tables(findings), sweeps)
+    by_class = guard_classes.tables(findings)
+    return GuardSection(info, list(rules(findings, info)), told, table, columns, unknowns, by_class, sweeps)
 
 
 def _with_level(chart: Chart, level: float | None) -> Chart:

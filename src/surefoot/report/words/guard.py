@@ -12,6 +12,7 @@ from surefoot.core.metric import Estimate
 from surefoot.engine.findings import CLEAN, Condition, Findings, Sweep
 from surefoot.guard.info import GUARD, GuardInfo, Promise
 from surefoot.methods import BASELINE, METHODS, MethodSpec
+from surefoot.metrics.intervals import Z95
 from surefoot.ood.gate import Gate
 from surefoot.ood.second_opinion import SecondOpinion
 from surefoot.report.assessment.classes import ClassResult, member_units
@@ -26,6 +27,7 @@ from surefoot.report.words.screening import cost_rule, guard_benefit
 from surefoot.report.words.wording import Point, Tone, counted, listed, percent, points, quoted, sentences, singular
 
 _EXPECTED = 5  # If a class should have this many accepted answers and has none, that is not chance.
+_FEWEST_HITS = 10  # of a class, to say that the margin fails it
 _ALARMS = ("false_alarms", "false_boxes")
 
 
@@ -240,7 +242,7 @@ def inside_the_guard(findings: Findings, guard: GuardInfo) -> Point:
     return Point("Inside the guard", f"{text} The option --guard METHOD builds it from another method.")
 
 
-def rules(guard: GuardInfo) -> Iterator[str]:
+def rules(findings: Findings, guard: GuardInfo) -> Iterator[str]:
     """Yield sentences on how the guard decides, and on what its promises rest on."""
     if images := guard.whole_images:
         strange = f", unless it is stranger than all but {percent(images.unfamiliar)} of familiar images"
@@ -268,7 +270,7 @@ def rules(guard: GuardInfo) -> Iterator[str]:
         rough = " With no reserved images they rest on out-of-fold scores, so that level is approximate."
         yield f"Prediction sets ({guard.sets.upper()}) hold the true class {often}." + ("" if guard.reserved else rough)
     if guard.margins is not None:
-        yield _margin_rule(guard, guard.margins)
+        yield sentences(_margin_rule(guard, guard.margins), _margin_shortfall(findings, guard))
     if guard.always_in_sets:
         yield f"There were too few images to rule {counted(guard.always_in_sets, 'class')} out of any set."
     if guard.reserved:
@@ -296,6 +298,21 @@ def _margin_rule(guard: GuardInfo, margins: tuple[float, ...]) -> str:
     return (
         f"Each box has a margin of {sizes} of its width and height on every side. Of the boxes that match an object, "
         f"at least {rate} then hold all of its true box, on average{classes}."
+    )
+
+
+def _margin_shortfall(findings: Findings, guard: GuardInfo) -> str:
+    """Name the class whose boxes the margin fails most clearly, if they fail more often than chance explains."""
+    sums, rate = findings.evaluations[GUARD, CLEAN].details, guard.coverage
+    if "held" not in sums or guard.per_class:
+        return ""
+    held, hits = sums["held"], sums["with_margin"]
+    shortfall = ((rate * hits - held) / (rate * (1 - rate) * hits).sqrt()).where(hits >= _FEWEST_HITS, 0)
+    if shortfall[worst := int(shortfall.argmax())] < Z95:
+        return ""
+    return (
+        f"For “{findings.classes[worst]}” only {held[worst]:,.0f} of {hits[worst]:,.0f} did. "
+        "The setting guard.per_class=true gives each class with enough images a margin of its own."
     )
 
 

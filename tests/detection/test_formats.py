@@ -78,6 +78,21 @@ def test_a_relative_path_is_found_where_ultralytics_finds_it(yolo, tmp_path, mon
     assert list(open_set(file, "test", True).ids) == ["a.jpg", "b.jpg", "c.jpg"]
 
 
+@pytest.mark.parametrize("start", [".", "set"])
+def test_a_list_of_images_starts_beside_itself_or_in_the_working_folder(yolo, tmp_path, monkeypatch, start):
+    written(yolo / "val.txt", f"{start}/images/val/a.jpg\n{start}/images/val/c.jpg\n")
+    written(yolo / "data.yaml", "val: val.txt\nnames: [dog, cat]\n")
+    monkeypatch.chdir(tmp_path)
+    assert [len(each.table) for each in open_set(yolo / "data.yaml", "test", True).targets] == [1, 0]
+
+
+def test_a_test_split_without_labels_points_to_val(yolo):
+    blank(yolo / "images/test/d.jpg")
+    written(yolo / "data.yaml", "val: images/val\ntest: images/test\nnames: [dog, cat]\n")
+    with pytest.raises(InputError, match="remove its test key to use val"):
+        open_set(yolo / "data.yaml", "test", True)
+
+
 def test_yolo_text_with_scores(yolo, tmp_path):
     written(tmp_path / "found/labels/a.txt", "1 0.5 0.5 0.25 0.5 0.9\n")
     written(tmp_path / "found/labels/c.txt", "0 0.5 0.5 0.25 0.5 0.8\n")

@@ -60,7 +60,8 @@ def read(request: Request, located: Path) -> Annotations:
     if images:
         if not any(labels := _labels_of(images)):
             expected = _swap_folder(images[0].parent, "images", "labels") / f"{images[0].stem}.txt"
-            raise InputError(f"{path}: no image has a file of labels, such as {expected}. Put them there.")
+            other = ", or remove its test key to use val" if split == "test" and config.get("test") else ""
+            raise InputError(f"{path}: no image has a file of labels, such as {expected}. Put them there{other}.")
     else:  # labels alone are enough to judge saved boxes
         images = labels = label_files(_swap_folder(located, "images", "labels"))
     root = Path(os.path.commonpath([image.parent for image in images] or [located]))
@@ -151,9 +152,15 @@ def _listed_images(file: Path, config: dict[str, Any], split: Split) -> list[Pat
         if (place := next(filter(Path.exists, places), None)) is None:
             raise InputError(f"{file} names {entry}, which is not in {home / root}. Mend its path.")
         lines = read_lines(place) if place.is_file() else find_images(place)
-        folder = place.parent if place.is_file() else place
+        folder = _start_of(lines, place) if place.is_file() else place
         images += [Path(os.path.normpath(folder / _as_posix(line))) for line in lines]
     return list(dict.fromkeys(images))
+
+
+def _start_of(lines: Sequence[str], listed_in: Path) -> Path:
+    """Find where a list's relative paths start: beside it, or else in the working folder, as Ultralytics reads them."""
+    folders = listed_in.parent, Path.cwd()
+    return next((each for line in lines[:1] for each in folders if (each / _as_posix(line)).exists()), folders[0])
 
 
 def _as_posix(path: Any) -> str:

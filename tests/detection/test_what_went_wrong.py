@@ -13,6 +13,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import surefoot
+from surefoot.cli import main
 from surefoot.tasks.detection.boxes import overlap
 from surefoot.tasks.detection.drawing import Mark, placed_labels
 
@@ -129,6 +130,24 @@ def test_objects_whose_labels_were_removed_are_found_unless_the_detector_is_poor
     if is_warned:
         places = Counter((row["x1"], row["y1"]) for row in table(findings, "unlabelled"))
         assert places.keys() == {(0, 0)} and places[0, 0] >= 12
+
+
+@pytest.mark.parametrize(("bound", "is_easy"), [(0.26, False), (0.5, True)])
+def test_a_promise_is_not_called_easy_where_the_model_only_just_meets_it(tmp_path, bound, is_easy):
+    """A quarter of the boxes are false, and those are the weak ones. The second class is never found."""
+    objects = [(image, label, [300 * label, 0, 50, 50]) for image in range(300) for label in (1, 2)]
+    boxes = [(*each, 0.9) for each in objects[::2]] + [(image, 1, [0, 500, 50, 50], 0.4) for image in range(100)]
+    truth = written(tmp_path / "truth.json", truth_of(objects, 300, [(1, "a"), (2, "b")]))
+    verdict = surefoot.score(written(tmp_path / "found.json", results_of(boxes)), truth, max_error=bound).verdict
+    assert "It does not protect “b”" in verdict and ("easily met" in verdict) == is_easy
+
+
+def test_predict_shows_a_corner_at_the_edge_in_whole_pixels(tmp_path, capsys):
+    objects = [(image, 1, [0.536 + 40 * image, 10, 50, 50]) for image in range(10)]
+    found = written(tmp_path / "found.json", results_of((*each, 0.9) for each in objects))
+    surefoot.score(found, written(tmp_path / "truth.json", truth_of(objects, 10)), out=tmp_path / "run")
+    assert main(["predict", str(tmp_path / "run"), str(found)]) == 0
+    assert ["1", "10", "51", "60"] in [line.split()[3:7] for line in capsys.readouterr().out.splitlines()]
 
 
 def test_score_draws_on_the_images_that_it_can_find(tmp_path):

@@ -62,9 +62,10 @@ class Summary:
             table.add_column(plain_text(titles.get(name, name.replace("_", " ").capitalize())), overflow="fold")
         above = (f"{folder}/" for folder in PurePosixPath(self.first[0]["file"]).parents)
         folder = next((each for each in above if all(row["file"].startswith(each) for row in self.first)), "")
+        largest = {name: max(_magnitude(row[name]) for row in self.first) for name in shown}
         for row in (each | {"file": each["file"].removeprefix(folder)} for each in self.first):
             decision = {True: "accept", False: f"refer: {row['reason']}", None: "nothing found"}[row["accepted"]]
-            table.add_row(*(plain_text(_brief(row[name])) for name in shown), decision)
+            table.add_row(*(plain_text(_brief(row[name], largest[name])) for name in shown), decision)
         accepted, unsure, unfamiliar, unreadable = self.reasons.values()
         whole = [self.images[each] for each in _REASONS[:3]]
         sure = [row["confidence"] for row in self.first if row["accepted"]]
@@ -88,11 +89,16 @@ def _totals(accepted: int, unsure: int, unfamiliar: int) -> str:
     return f"Accepted {accepted:,}. Referred {unsure:,} as unsure and {unfamiliar:,} as unfamiliar."
 
 
-def _brief(value: Any) -> str:
+def _magnitude(value: Any) -> float:
+    return abs(value) if isinstance(value, float) else 0
+
+
+def _brief(value: Any, largest: float) -> str:
+    """Shorten a cell. A column whose `largest` number is 2 or more, such as one of pixels, has no decimals."""
     if isinstance(value, list):
         return ", ".join(value) if len(", ".join(value)) < 30 or len(value) == 1 else f"{len(value)} classes"
     if isinstance(value, float):
-        return f"{value:.0f}" if abs(value) >= 2 else f"{value:z.3f}"
+        return f"{value:z.0f}" if largest >= 2 else f"{value:z.3f}"
     return "" if value is None else value
 
 

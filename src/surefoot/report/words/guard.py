@@ -348,8 +348,8 @@ def promise_beside_a_fault(findings: Findings, guard: GuardInfo, promise: Promis
         return point
     lead = f"It does not protect {quoted(classes, 3, 'or')}." if classes else "It does not make the model fit for use."
     why = ""
-    unguarded = (
-        of_guard(findings, "images_wrong").value if promise.wrong_images else 1 - findings.estimate("accuracy").value
+    unguarded = (  # the upper end of its interval
+        of_guard(findings, "images_wrong").high if promise.wrong_images else 1 - findings.estimate("accuracy").low
     )
     is_at_own_mix = not ((terms := findings.profile.screening) and terms.prevalence)
     if not promise.subject and is_at_own_mix and unguarded <= promise.asked:

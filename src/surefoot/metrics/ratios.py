@@ -5,7 +5,7 @@ import math
 import torch
 
 from surefoot.core.metric import Estimate, Evaluation, Metric, MetricInfo, Outcomes, Resampling
-from surefoot.metrics.intervals import percentile, proportion
+from surefoot.metrics.intervals import in_unit_range, percentile, proportion
 from surefoot.metrics.registry import describe
 from surefoot.metrics.small_samples import Margin, effective_sample_size, zero_count_bound
 
@@ -43,6 +43,8 @@ describe(
     MetricInfo("margin_coverage", "margin coverage", "", "percent", "Hits whose margin holds the whole true box."),
     MetricInfo("set_size", "set size", "lower", "decimal", "The mean number of classes in a prediction set."),
 )
+# These are means of a score between 0 and 1, which varies far less than a success or failure with the same mean would.
+_MEAN_SCORES = ("answered_dice", "referred_dice")
 
 
 class Ratios(Metric):
@@ -73,9 +75,12 @@ class Ratios(Metric):
                 continue
             values = torch.div(*(table @ resampling.weights.T))
             # An unobserved answer is taken to lie one unit from the mean, such as one more class in a prediction set.
-            margin = zero_count_bound(effective_sample_size(table[1], resampling)).item()
+            sample_size = effective_sample_size(table[1], resampling)
+            margin = zero_count_bound(sample_size).item()
             estimate = percentile(values, resampling, Margin(margin, margin))
-            if kind == "shares" and len(resampling.weights) > 1:
+            if name.partition(":")[0] in _MEAN_SCORES:
+                estimate = in_unit_range(values, resampling, sample_size)
+            elif kind == "shares" and len(resampling.weights) > 1:
                 estimate = Estimate(*proportion(table[0], table[1], resampling).tolist())
                 if f"margin {name}" in self.kept:
                     estimate = _widened(estimate, self.column(f"margin {name}").max().item())

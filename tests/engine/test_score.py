@@ -99,7 +99,7 @@ def test_top_class_files_give_what_they_allow(tmp_path):
 def test_the_command_line(saved, tmp_path, capsys):
     run = tmp_path / "run"
     assert main(["score", saved(), "--ood", saved("odd", sharpness=1.0, seed=1), "--out", str(run)]) == 0
-    assert "+temperature *" in capsys.readouterr().out
+    assert "+temperature*" in capsys.readouterr().out
     metrics = read_metrics(run)
     assert all(low <= value <= high for value, low, high in metrics.values())
     assert metrics["vanilla", "odd", "none", "0", "ood_auroc"][0] > 0.7

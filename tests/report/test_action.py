@@ -293,3 +293,44 @@ def test_a_method_that_buys_accuracy_with_a_class_is_explained():
     advice = replace(results.findings.advice, passed_over=(PassedOver("vanilla+vector", 2, "recall", 0.6, 0.1, True),))
     verdict = replace(results, findings=replace(results.findings, advice=advice)).verdict
     assert "vector looks better overall, but on “2” it lowers the share found from 60.0% to 10.0%" in verdict
+
+
+def test_a_model_is_not_called_fit_above_the_advice_not_to_deploy_it(tmp_path):
+    outputs = calibrated(150)
+    assert "Yes, if" in surefoot.score(*outputs, kind="logits", methods="vanilla").verdict
+    results = surefoot.score(*outputs, kind="logits", methods="vanilla", max_error=0.01, out=tmp_path)
+    assert not stored(tmp_path)["action"]["deploy"]
+    assert "Is it fit for use? Not yet" in results.verdict
+
+
+def test_a_rare_class_is_in_the_headline_and_its_misses_are_beside_the_guard(tmp_path):
+    results = surefoot.score(rare_defects(tmp_path / "a.csv", 8000, 0.05, 4), methods="vanilla", out=tmp_path / "run")
+    assert results.verdict.startswith(f"Your model finds {results['sensitivity']:.1%} of the “defect” images and")
+    missed = stored(tmp_path / "run")["guard"]["worst_class"]["missed"]
+    assert missed < 0.1 and f"Still missed: In its worst class, {missed:.1%} of the “defect”" in results.verdict
+
+
+def test_a_guard_that_accepts_few_images_says_so_under_the_advice_not_to_deploy(tmp_path):
+    score_cells(tmp_path, 0.01)
+    results = surefoot.score(tmp_path / "boxes.json", tmp_path / "truth.json", methods="vanilla", allow_misses=0)
+    assert "Do not deploy" in results.verdict and "the guard accepts no images" in results.verdict
+
+
+def test_a_tagger_is_told_what_its_guard_misses_and_why_it_errs_otherwise_with_no_threshold():
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(400, 4, generator=generator) * 3 - 4
+    labels = torch.bernoulli(logits.sigmoid(), generator=generator).long()
+    results = surefoot.score(logits - 2, labels, task="multilabel", methods="vanilla,+platt", guard="+platt")
+    assert "“none” is still the guard, which gives other tags" in results.verdict
+    assert f"Still missed: {results.estimate('missed', 'guard').value:.0%} of the true labels" in results.verdict
+
+
+def test_the_interval_of_the_accepted_dice_follows_the_spread_of_the_scores():
+    masks = torch.zeros(100, 10, 10, dtype=torch.long)
+    masks[:, :4] = 1
+    drawn = torch.zeros_like(masks)
+    drawn[:, :2] = 1  # Every image has a Dice of 2/3.
+    logits = torch.eye(2)[drawn].permute(0, 3, 1, 2) * 6
+    results = surefoot.score(logits, masks, kind="logits", methods="vanilla", settings={"guard.min_quality": 0.3})
+    dice, unseen = results.estimate("answered_dice", "guard"), 1 - 0.025 ** (1 / 100)
+    assert (dice.low, dice.high) == pytest.approx((2 / 3 * (1 - unseen), 2 / 3 + unseen / 3), abs=0.002)

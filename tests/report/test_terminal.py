@@ -18,7 +18,7 @@ def test_a_long_name_and_its_figures_fit_one_line_of_80_columns():
     logits, truth = calibrated()
     findings = run({"vanilla": logits * 3, "dropout-ensemble+temperature": logits}, truth)
     text = printed(findings)
-    row = next(line for line in text.splitlines() if line.startswith("dropout-ensemble+temperature *"))
+    row = next(line for line in text.splitlines() if line.startswith("dropout-ensemble+temperature*"))
     assert f"{findings.estimate('ece', 'dropout-ensemble+temperature').value:.1%}" in row
     assert "overconfident" in text
 

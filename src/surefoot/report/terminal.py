@@ -123,7 +123,7 @@ def _methods(findings: Findings) -> Table:
         figures = [row.show(findings.estimate(row.name, method.name).value) if row in own else "" for row in rows]
         figures += [row.show(mean_over_unknowns(findings, row.name, method.name).value) for row in unknowns]
         table.add_row(
-            plain_text((method.name.removeprefix("vanilla") or plain_name(method.name)) + (" *" if marked else "")),
+            plain_text((method.name.removeprefix("vanilla") or plain_name(method.name)) + ("*" if marked else "")),
             *figures,
             str(method.passes),
             style="bold" if marked else "",

@@ -14,7 +14,7 @@ from surefoot.report.assessment.screening import with_costs
 from surefoot.report.assessment.shifts import is_broken
 from surefoot.report.assessment.thresholds import ThresholdOptions
 
-_NEXT_TO_NOTHING, _WORTH_HAVING = 0.05, 0.2  # shares that a guard answers, or average precisions
+NEXT_TO_NOTHING, WORTH_HAVING = 0.05, 0.2  # shares that a guard answers, or average precisions
 _MANY_MISSED = 0.25  # a share of a class
 # A level should allow this many misses among the reserved images. If it allowed fewer than three, even a guard that
 # missed nothing could not be certified.
@@ -60,7 +60,7 @@ def choose_action(
         unfound = _still_missed(findings, unfound)
     if len(fitness.classes) > FEW_CLASSES and len(unfound) < len(fitness.classes) / 10:
         unfound = ()  # the model is still of use for nearly all of its many classes
-    if unfound and not limited and all(result.average_precision >= _WORTH_HAVING for result in unfound):
+    if unfound and not limited and all(result.average_precision >= WORTH_HAVING for result in unfound):
         # The boxes are there, with scores too low to count. A limit on the misses lowers that threshold.
         return Action("limit_misses", limit_on_misses(findings, unfound[0]), unfound[:1])
     if unfound or (fitness.is_useless and not any(limited.values())):
@@ -83,8 +83,8 @@ def choose_action(
     lowers_error = findings.estimate("answered_error", GUARD).high < 1 - findings.estimate("accuracy").value
     if is_blind_to_mistakes(findings) and not (promises or lowers_error or thresholds.whole_images):
         return Action("improve_model")
-    if not thresholds.current.answered.value >= _NEXT_TO_NOTHING:
-        lower = [row.threshold for row in thresholds.rows if row.threshold and row.answered.value >= _WORTH_HAVING]
+    if not thresholds.current.answered.value >= NEXT_TO_NOTHING:
+        lower = [row.threshold for row in thresholds.rows if row.threshold and row.answered.value >= WORTH_HAVING]
         return (
             Action("lower_threshold", Change.setting(thresholds.setting, lower[-1]))
             if lower
@@ -97,7 +97,7 @@ def _still_missed(findings: Findings, unfound: tuple[ClassResult, ...]) -> tuple
     """Give these classes the guard's recall, and drop those that only needed the lower threshold which it has."""
     recalls = {result.name: result.recall for result in guard_results(findings)}
     guarded = (replace(result, recall=recalls.get(result.name, result.recall)) for result in unfound)
-    return tuple(each for each in guarded if each.missed >= _MANY_MISSED or not each.average_precision >= _WORTH_HAVING)
+    return tuple(each for each in guarded if each.missed >= _MANY_MISSED or not each.average_precision >= WORTH_HAVING)
 
 
 def limit_on_misses(findings: Findings, result: ClassResult) -> Change:

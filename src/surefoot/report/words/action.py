@@ -3,19 +3,22 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from surefoot.engine.findings import Findings
-from surefoot.guard.info import GuardInfo
+from surefoot.engine.findings import CLEAN, Findings
+from surefoot.guard.info import GUARD, GuardInfo
 from surefoot.report.assessment.action import Action, limit_on_misses
-from surefoot.report.assessment.classes import ClassResult
+from surefoot.report.assessment.classes import ClassResult, member_units
 from surefoot.report.assessment.commands import ANY_RUN, predict_command, repeat_command, takes_images
 from surefoot.report.assessment.screening import screening_result, with_costs
 from surefoot.report.assessment.summary import Assessment
+from surefoot.report.assessment.thresholds import ThresholdOptions
+from surefoot.report.glossary import SHARE
 from surefoot.report.words import guard as guard_words
 from surefoot.report.words.fitness import loading_checks
-from surefoot.report.words.wording import Point, percent, quoted, sentences
+from surefoot.report.words.wording import Point, percent, quoted, sentences, singular
 
 _WHAT_IT_IS = "This run has made a guard: a filter that accepts sure answers, and hands the rest to a person to check."
 _NOTABLE_MISS = 0.1  # a share of a class
+_FEW_ACCEPTED = 0.5  # A guard that accepts less says so, whatever the advice is.
 
 
 @dataclass(frozen=True)
@@ -154,7 +157,7 @@ def _no_remedy(findings: Findings, assessment: Assessment, action: Action) -> st
 
 
 def _facts(findings: Findings, assessment: Assessment, action: Action, guard: GuardInfo) -> list[Point]:
-    """Say what the guard promises. What it gains and costs is told only where it can be used."""
+    """Say what the guard promises. What it gains is told only where it can be used."""
     thresholds, names = assessment.thresholds, [result.name for result in action.classes]
     if action.kind in ("check_loading", "retrain", "limit_misses"):
         promises = [guard_words.promise_beside_a_fault(findings, guard, each, names) for each in guard.promises]
@@ -166,11 +169,36 @@ def _facts(findings: Findings, assessment: Assessment, action: Action, guard: Gu
         units = ["images" if promise.wrong_images else guard.units for promise in guard.promises]
         promises = [replace(point, label=f"{point.label}, for {of}") for point, of in zip(promises, units, strict=True)]
     is_usable = action.kind in ("use_guard", "avoid_condition")
-    facts = [*(guard_words.effects(findings, guard, thresholds) if is_usable else ()), *promises]
-    if action.kind not in ("retrain", "limit_misses") and (missed := _misses(findings, assessment, guard)):
+    effects = guard_words.effects(findings, guard, thresholds) if is_usable else _few_accepted(guard, thresholds)
+    facts = [*effects, *promises]
+    missed = _misses(findings, assessment, guard) or (_unanswered(findings, guard) if is_usable else "")
+    if missed and action.kind not in ("retrain", "limit_misses"):
         evidence = tuple(filter(None, [guard_words.measured_on(findings, guard)]))
         facts.append(Point("Still missed", missed, evidence=evidence))
     return facts
+
+
+def _few_accepted(guard: GuardInfo, thresholds: ThresholdOptions) -> list[Point]:
+    """Say so if the guard leaves most of the work to a person, which following the advice may not change."""
+    share = thresholds.current.answered.value
+    if not share < _FEW_ACCEPTED:
+        return []
+    units = "images" if thresholds.whole_images else guard.units
+    accepts = f"only {SHARE.show(share)} of {units}" if share else f"no {units}"
+    check = "the rest" if share else "them all"
+    return [Point("Cost", f"As it stands, the guard accepts {accepts}, so a person has to check {check}.")]
+
+
+def _unanswered(findings: Findings, guard: GuardInfo) -> str:
+    """Say how much of the truth gets no box or tag. The guard's error leaves that out, and no referral shows it."""
+    sums = findings.evaluations[GUARD, CLEAN].details
+    if not findings.profile.selective or "missed" not in sums or any(promise.subject for promise in guard.promises):
+        return ""
+    share = float(sums["missed"].sum() / sums["members"].sum())
+    if not share >= _NOTABLE_MISS:
+        return ""
+    truths = findings.profile.truths or member_units(findings)
+    return f"{share:.0%} of the {truths} get no {singular(guard.units)}, so nobody is asked to check them."
 
 
 def _misses(findings: Findings, assessment: Assessment, guard: GuardInfo) -> str:
@@ -182,9 +210,11 @@ def _misses(findings: Findings, assessment: Assessment, guard: GuardInfo) -> str
     subjects = {promise.subject for promise in guard.promises} - {""}
     # Where there is only one class, a limit on all foreground or all objects is a limit on that class.
     is_limited = worst.result.name in subjects or (bool(subjects) and not guard_words.has_several_classes(findings))
-    if (result := screening_result(findings)) and result.terms.adapts_guard and not limits_error:
-        is_limited |= worst.result.name == result.name  # the guard's benefit gives that figure
-    if is_limited or not (limits_error or (worst.stands_out and worst.result.missed >= _NOTABLE_MISS)):
+    is_notable = worst.result.missed >= _NOTABLE_MISS
+    if (result := screening_result(findings)) and worst.result.name == result.name:
+        is_notable = True  # it is the class that the user looks for
+        is_limited |= result.terms.adapts_guard and not limits_error  # the guard's benefit gives that figure
+    if is_limited or not (limits_error or (worst.stands_out and is_notable)):
         return ""
     change = limit_on_misses(findings, worst.result)
     which = "its worst class" if worst.stands_out else "the class that does worst, perhaps by chance"

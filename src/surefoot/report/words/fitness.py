@@ -2,15 +2,17 @@
 
 from surefoot.core.errors import some
 from surefoot.engine.findings import Findings
+from surefoot.report.assessment.action import Action
 from surefoot.report.assessment.classes import ALMOST_NEVER, ClassResult, member_units
 from surefoot.report.assessment.fitness import Fitness, is_near_chance
 from surefoot.report.assessment.screening import screening_result
 from surefoot.report.glossary import NUMBER, SHARE
-from surefoot.report.words.screening import model_figures
+from surefoot.report.words.screening import finds_and_clears, model_figures
 from surefoot.report.words.wording import Point, Tone, listed, plain, quoted, sentences
 
 _NO_BETTER = "is no better than always giving the commonest answer"
 _ABOUT_EVEN = 1.2  # The largest class is at most this many times the average one.
+_RARE = 0.2  # Below this prevalence, accuracy is mostly about the images that are not looked for.
 
 
 def fault_clause(findings: Findings, fitness: Fitness) -> str:
@@ -51,6 +53,8 @@ def quality_clause(findings: Findings) -> str:
     dice, recall, accuracy = (findings.estimate(name) for name in ("dice", "recall", "accuracy"))
     if dice.defined:
         return f"draws masks that overlap the true ones with a Dice of {dice.value:.2f} out of 1"
+    if (result := screening_result(findings)) and result.prevalence < _RARE and (found := finds_and_clears(result)):
+        return found
     if findings.profile.selective and recall.defined:
         return f"finds {SHARE.show(recall.value)} of the {findings.profile.truths or member_units(findings)}"
     return (
@@ -60,7 +64,7 @@ def quality_clause(findings: Findings) -> str:
     )
 
 
-def fitness_point(findings: Findings, fitness: Fitness) -> Point:
+def fitness_point(findings: Findings, fitness: Fitness, action: Action | None) -> Point:
     # Masks are judged by their overlap, which the commonest answer cannot reach.
     is_proven = fitness.commonest is None or fitness.commonest.beaten or findings.estimate("dice").defined
     tone: Tone = "bad"
@@ -73,6 +77,8 @@ def fitness_point(findings: Findings, fitness: Fitness) -> Point:
         lead = lead if len(fitness.never_found) <= 3 else f"Not for {len(fitness.never_found)} of its classes."
     elif fitness.state == "weak_class" and fitness.weakest:
         lead = f"Not for “{fitness.weakest.result.name}”."
+    elif action and action.kind != "use_guard":
+        lead = "Not yet, for the reason given under “What to do”."
     elif is_proven and findings.estimate(findings.profile.quality).defined:
         lead, tone = "Yes, if these figures are good enough for your task.", "good"
     else:

@@ -19,7 +19,7 @@ from surefoot.shifts.registry import SHIFTS
 
 _LABEL = "Where does it break?"
 _EXPLAINED = {
-    "map": "score for finding objects and boxing them tightly (mAP, where 1 is perfect)",
+    "map": "score for finding what each image holds (mAP, where 1 is perfect)",
     "mask_map": "score for finding objects and outlining them closely (mask mAP, where 1 is perfect)",
     "miou": "overlap with the truth (mIoU, where 1 is perfect)",
 }

@@ -6,6 +6,15 @@ from surefoot.report.glossary import NUMBER, SHARE
 from surefoot.report.words.wording import percent, sentences
 
 
+def finds_and_clears(result: ScreeningResult) -> str:
+    """Give the model's sensitivity and specificity as a clause for the headline. It is empty if either is unknown."""
+    found, cleared = (result.model.metrics[name] for name in ("sensitivity", "specificity"))
+    if not (found.defined and cleared.defined):
+        return ""
+    finds = f"finds {SHARE.show(found.value)} of the “{result.name}” images"
+    return f"{finds} and clears {SHARE.show(cleared.value)} of the others"
+
+
 def model_figures(result: ScreeningResult) -> str:
     """Say how many positives the model finds, and how far its two answers can be trusted."""
     sensitivity, specificity = (result.model.metrics[name] for name in ("sensitivity", "specificity"))

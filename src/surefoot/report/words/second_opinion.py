@@ -46,6 +46,5 @@ def with_suggestion(findings: Findings, breakage: Point) -> Point:
         return breakage
     options = ["--second-opinion", "--images FOLDER"] if findings.command else ["second_opinion=True", "images="]
     option = options[0] if takes_images(findings) else " with ".join(options)
-    share = SHARE.show(findings.estimate("answered", GUARD, Condition(name)).value)
-    said = f"The guard lets {share} of “{name}” through: try {option}, which shows each image to a general model too."
+    said = f"The guard lets much of “{name}” through: try {option}, which shows each image to a general model too."
     return replace(breakage, text=sentences(breakage.text, said))

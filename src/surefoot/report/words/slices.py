@@ -1,5 +1,7 @@
 """The verdict's words on where the model fails: slices that are worse than the rest, and labels that look wrong."""
 
+from shlex import quote
+
 from surefoot.core.metric import Estimate
 from surefoot.engine.findings import Findings, Slice
 from surefoot.guard.info import GUARD
@@ -93,7 +95,7 @@ def _guard(findings: Findings, number: int, worst: Slice) -> str:
     wrong = f"{SHARE.quote(there)} are wrong, against {SHARE.show(overall.value)} overall"
     is_promised = stored_settings(findings).get("guard", {}).get("promise_on")
     limit = "--max-miss" if worst.state == "misses_more" else "--max-error"
-    mend = "" if is_promised else f"With {limit}, --promise-on COLUMN keeps the limit within every slice."
+    mend = "" if is_promised else f"To limit that in every slice, give {limit} with --promise-on {quote(worst.by)}."
     return sentences(f"Of the answers that the guard accepts there, {wrong}.", mend)
 
 

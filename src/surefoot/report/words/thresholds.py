@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 from surefoot.engine.findings import Findings
+from surefoot.report.assessment.action import NEXT_TO_NOTHING, WORTH_HAVING
 from surefoot.report.assessment.commands import Change, repeat_command
 from surefoot.report.assessment.thresholds import ThresholdOptions, ThresholdRow
 from surefoot.report.glossary import SHARE, metric
 from surefoot.report.words.guard import dice_remark
 from surefoot.report.words.wording import listed, percent, sentences
+
+_VISIBLE_GAP = 0.005  # between two errors
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,28 @@ def threshold_table(findings: Findings, thresholds: ThresholdOptions) -> Thresho
         columns = "Minimum confidence", f"{findings.profile.units.capitalize()} accepted", "Wrong among them"
         levels = [percent(row.threshold) if row.threshold else "none" for row in rows]
     current = rows.index(thresholds.current)
-    example = current + 1 if current + 1 < len(rows) and rows[current + 1].answered.value else current - 1
+    useful = [number for number in range(current) if rows[number].answered.value >= WORTH_HAVING]
+    lower = useful[-1] if useful else current - 1
+    example = current + 1 if current + 1 < len(rows) and rows[current + 1].answered.value >= NEXT_TO_NOTHING else lower
     command = repeat_command(findings, Change.setting(thresholds.setting, rows[example].threshold))
     how = f"To choose {levels[example]}, for example, {'type' if findings.command else 'add this argument'}:"
     remark = dice_remark(findings) if is_dice else _always_referred(findings, rows[0])
+    if not thresholds.whole_images:
+        remark = sentences(_not_the_model(findings, rows[0]), remark)
     cells = tuple((level, *figures(row)) for level, row in zip(levels, rows, strict=True))
     return ThresholdTable(columns, cells, current, sentences(remark, how), command)
+
+
+def _not_the_model(findings: Findings, lowest: ThresholdRow) -> str:
+    """Say why the row with no minimum confidence has another error than the model has without the guard."""
+    alone = 1 - findings.estimate("accuracy").value
+    if lowest.threshold or not abs(lowest.outcome.value - alone) >= _VISIBLE_GAP:
+        return ""
+    units = findings.profile.units
+    why = (
+        f", which gives other {units} than your model alone" if findings.profile.selective else ", not your model alone"
+    )
+    return f"The row “none” is still the guard{why}."
 
 
 def _always_referred(findings: Findings, lowest: ThresholdRow) -> str:

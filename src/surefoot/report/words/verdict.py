@@ -70,7 +70,7 @@ def verdict(findings: Findings, folder: Path | None = None) -> Verdict:
         _few_groups(findings),
     )
     answers = (
-        with_better_encoder(findings, fitness_point(findings, fitness)),
+        with_better_encoder(findings, fitness_point(findings, fitness, action)),
         calibration_point(findings, assessment.calibration, fitness),
         with_suggestion(findings, breakage_point(findings)),
         *filter(None, (slices_point(findings), labels_point(findings))),

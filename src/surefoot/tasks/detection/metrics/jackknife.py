@@ -59,7 +59,7 @@ class Jackknife:
         for a vast spread in both directions. It keeps its AP instead, and the interval allows for any other.
         """
         lone = aps[0][np.isfinite(aps[0]) & np.isnan(aps).any(0)]
-        classes = max(1, np.count_nonzero(np.isfinite(aps[0])))
+        classes = max(1, int(np.isfinite(aps[0]).sum()))
         margin = Margin(*(float(np.linalg.norm(room)) / classes for room in (lone, 1 - lone)))
         return self._estimate(_mean(np.where(np.isnan(aps), aps[0], aps)), objects, margin)
 

@@ -72,9 +72,9 @@ def fit_guard(eval_sets: EvalSets, method: Method) -> FittedGuard:
     deciders = CrossFitted.of(stage for stage in stages if isinstance(stage, Decider))
     left_out = reserved.seeds if reserved and eval_sets.cross_fitted else torch.zeros(0, dtype=torch.int64)
     info = _describe(eval_sets, method.spec, deciders.full, _promises(entry.info[1]))
-    margin = _novelty_margin(method, info) if eval_sets.cross_fitted else 0
+    margins = (_novelty_margin(method, info), entry.info[2]) if eval_sets.cross_fitted else ()
     evaluator = ScreeningEvaluator if context.task.profile.screening else GuardEvaluator
-    evaluators = deciders.map(lambda each: evaluator(context.task, each, tuple(constraints), left_out, margin))
+    evaluators = deciders.map(lambda each: evaluator(context.task, each, tuple(constraints), left_out, *margins))
     pipeline = replace(method.pipelines.full, stages=(*method.pipelines.full.stages, deciders.full))
     # Under a shift that it promises something on, the guard is measured as it is deployed.
     promised = {each.shift.family for each in condition_sets(eval_sets) if each.shift}
@@ -163,7 +163,7 @@ def _constraints(context: RunContext) -> Constraints:
 
 @torch.inference_mode()
 def _certify(eval_sets: EvalSets, method: Method, constraints: Constraints) -> Entry:
-    """A decider for each fold and the one to deploy; and the promises."""
+    """A decider for each fold and the one to deploy; the promises; and the margin of the share of accepted images."""
     context, options = eval_sets.context, eval_sets.context.settings.guard
     blank, on_all = _accepting_all(eval_sets, constraints), eval_sets.splits.tested_on_all
     methods = [method.pipelines, *[method.pipelines.map(lambda each: replace(each, stages=()))] * on_all]
@@ -195,8 +195,9 @@ def _certify(eval_sets: EvalSets, method: Method, constraints: Constraints) -> E
         answers = table.answers
         return decider.with_pass_mark(answers.inputs.confidence, answers.inputs.label == answers.truth)
 
-    stages = stages_entry(list(cross_fit(fit, rest)))
-    return Entry(stages.tensors, [stages.info, list(map(asdict, promises))])
+    deciders = cross_fit(fit, rest)
+    stages = stages_entry(list(deciders))
+    return Entry(stages.tensors, [stages.info, list(map(asdict, promises)), _image_margin(deciders, rest)])
 
 
 def _under(
@@ -285,3 +286,14 @@ def _novelty_margin(method: Method, info: GuardInfo) -> float:
     """
     share, sample = info.unfamiliar, len(method.pipelines.full.familiar_novelty) or info.held_out
     return 1.96 * math.sqrt(share * (1 - share) / sample)
+
+
+def _image_margin(deciders: CrossFitted[Decider], rest: AnswerTable) -> float:
+    """The 95% margin by which the folds' copies differ from the deployed guard in the share of images that they accept.
+
+    It is large where many images have an expected quality close to the threshold.
+    """
+    if rest.images is None:
+        return 0
+    *of_folds, deployed = map(rest.images.share_accepted, deciders)
+    return 1.96 * math.dist(of_folds, [deployed] * FOLDS) / math.sqrt(FOLDS)

@@ -1,5 +1,6 @@
 """Measuring a guard: the share that it answers, its errors, its misses and its prediction sets."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -30,6 +31,7 @@ class GuardEvaluator:
     constraints: tuple[str, ...]
     reserved: Tensor  # the seeds of the test images that chose a threshold, and so do not count
     novelty_margin: float = 0  # how far the share of unfamiliar images may move if the limit is set on another sample
+    image_margin: float = 0  # how far the share of accepted images may move if the expected quality is fitted again
 
     def metric_types(self, scope: Scope) -> Sequence[MetricType]:
         return [Ratios]
@@ -109,6 +111,8 @@ class GuardEvaluator:
             name for name in shares if name.partition(":")[0].removeprefix("images_") in ("answered", "unfamiliar")
         ]
         margins = dict.fromkeys(moved if self.novelty_margin else (), self.novelty_margin)
+        if self.image_margin and "images_answered" in shares:
+            margins["images_answered"] = math.hypot(self.novelty_margin, self.image_margin)
         extras = {"shares": shares, "means": means, "by_class": by_class, "margins": margins}
         positions = to_device(batch.positions, images.device)[images]
         return [Outcomes(inputs.confidence, inputs.score, correct, inputs.label, positions, blocks, extras=extras)]

@@ -67,6 +67,9 @@ class ImageTable:
         """Each image's expected quality, on which a promise sets its threshold."""
         return decide_images(self.quality, decider, self.images).expected
 
+    def share_accepted(self, decider: Decider) -> float:
+        return float(decide_images(self.quality, decider, self.images).accepted.float().mean())
+
     def scored_answers(self, decider: Decider) -> ScoredAnswers:
         """The images that this decider accepts, each as one answer, for setting a threshold on their score."""
         decision = decide_images(self.quality, decider, self.images)

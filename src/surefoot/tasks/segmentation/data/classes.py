@@ -39,7 +39,10 @@ def own_classes(images: ImageSet, options: SegmentationOptions) -> tuple[str, ..
 
 def region_in(images: ImageSet, options: SegmentationOptions) -> Region | None:
     """Return the region that is judged on a set with masks, or None if its classes exclude each other."""
-    return region_of(options, reader_of(images).legend.regions)
+    try:
+        return region_of(options, reader_of(images).legend.regions)
+    except InputError as error:
+        raise InputError(f"{images.name}: {error}") from error
 
 
 def joined(images: ImageSet, classes: tuple[str, ...], options: SegmentationOptions) -> tuple[ImageSet, str]:

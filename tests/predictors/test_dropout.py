@@ -69,9 +69,7 @@ def hugging_face_resnet():
         (Functional, 2, "fc1"),
     ],
 )
-def test_blocks_are_found(build, count, last, monkeypatch):
-    for name in ("kaiming_normal_", "kaiming_uniform_", "normal_", "trunc_normal_"):  # only the structure matters
-        monkeypatch.setattr(nn.init, name, lambda tensor, *args, **kwargs: tensor)
+def test_blocks_are_found(build, count, last):
     model = build()
     sites = dropout_sites(model)
     assert (len(sites), sites[-1]) == (count, last)

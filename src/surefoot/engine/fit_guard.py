@@ -10,7 +10,6 @@ import torch
 from surefoot.conformal.quantiles import FAR, NEVER, conformal_threshold
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, unknown_name
-from surefoot.core.estimator import Estimator
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.predictions import FOLDS
 from surefoot.core.shift import Shift
@@ -188,7 +187,7 @@ def _certify(eval_sets: EvalSets, method: Method, constraints: Constraints) -> E
     certifier = Certifier(options, levels, blanks.full, reserved.get(None), next(iter(uncalibrated), None), conditions)
     deployed, promises = certifier.certify(rest)
 
-    def fit(table: AnswerTable, fold: Fold) -> Estimator:
+    def fit(table: AnswerTable, fold: Fold) -> Decider:
         decider = deployed
         if fold is not None and eval_sets.cross_fitted:
             decider = certifier.copy_for_fold(deployed, fold, blanks[fold], rest, reserved.get(fold))

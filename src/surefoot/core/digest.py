@@ -4,7 +4,8 @@ import hashlib
 import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -56,9 +57,15 @@ def _feed(value: Any, add: Callable[[bytes | memoryview], None]) -> None:
         add(b"%d:" % len(value))
         add(value)
     elif is_dataclass(value):
-        held = ((field, getattr(value, field.name)) for field in fields(value) if field.compare)
-        _feed({field.name: each for field, each in held if field.metadata != OPTIONAL or each != field.default}, add)
+        held = ((field, getattr(value, field.name)) for field in _compared_fields(type(value)))
+        _feed([(field.name, each) for field, each in held if field.metadata != OPTIONAL or each != field.default], add)
     elif isinstance(value, Mapping):
         _feed(sorted(value.items(), key=lambda item: str(item[0])), add)
     else:
         add(f"{value!r};".encode())
+
+
+@cache
+def _compared_fields(kind: Any) -> list[Field[Any]]:
+    """Return the fields of a dataclass that are hashed, in the order that a mapping's keys would have."""
+    return sorted((field for field in fields(kind) if field.compare), key=lambda field: field.name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from functools import cache
 from typing import Any, get_type_hints
 
 import pydantic
@@ -48,6 +49,7 @@ def findings_from(entry: Entry) -> Findings:
     return Findings(evaluations=evaluations, **plain)
 
 
+@cache
 def _adapters() -> dict[str, pydantic.TypeAdapter[Any]]:
     types = get_type_hints(Findings)
     return {

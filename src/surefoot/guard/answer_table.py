@@ -45,8 +45,11 @@ class AnswerTable:
     screening: Screening | None = None
 
     def select(self, keep: Tensor) -> Self:
-        inputs = DecisionInputs(**{name: each[keep] for name, each in vars(self.inputs).items() if each is not None})
-        return replace(self, inputs=inputs, **{name: getattr(self, name)[keep] for name in _COLUMNS})
+        """The rows that these booleans mark."""
+        rows = keep.nonzero()[:, 0]
+        inputs = {name: each.index_select(0, rows) for name, each in vars(self.inputs).items() if each is not None}
+        columns = {name: getattr(self, name).index_select(0, rows) for name in _COLUMNS}
+        return replace(self, inputs=DecisionInputs(**inputs), **columns)
 
     def among(self, images: Tensor) -> Self:
         """The rows of the loader's images that these booleans mark."""

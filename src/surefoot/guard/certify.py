@@ -23,7 +23,15 @@ from surefoot.conformal.promises import (
     control_misses,
     groups_to_clear_floor,
 )
-from surefoot.conformal.quantiles import FAR, NEVER, covering_threshold, fewest_groups, least_conformity, least_margin
+from surefoot.conformal.quantiles import (
+    FAR,
+    NEVER,
+    covering_threshold,
+    fewest_groups,
+    group_weights,
+    least_conformity,
+    least_margin,
+)
 from surefoot.conformal.ranked import certify_ranked
 from surefoot.guard.answer_table import AnswerTable
 from surefoot.guard.info import Promise, PromiseCondition
@@ -120,14 +128,16 @@ class Certifier:
         answers, classes = table.answers, decider.tensors["constrained"].shape[1]
         shown = decider.decide(answers.inputs).shown
         assert shown is not None
-        hits = answers.select(shown & (answers.truth >= 0))
-        coverage = self.options.coverage
-        if (overall := least_margin(hits.conformity.numpy(), *hits.group_weights(), coverage)) == math.inf:
+        hits, groups, coverage = shown & (answers.truth >= 0), answers.groups.numpy(), self.options.coverage
+        conformity, truth, images = (
+            each[hits].numpy() for each in (answers.conformity, answers.truth, answers.positions)
+        )
+        if (overall := least_margin(conformity, *group_weights(images, groups), coverage)) == math.inf:
             return decider
         margins, pooled = [], []
-        for of_class in (hits.select(hits.truth == each) for each in range(classes)):
-            needed = of_class.conformity.numpy()
-            own = covering_threshold(needed, of_class.group_weights()[1], coverage)
+        for of_class in (truth == each for each in range(classes)):
+            needed = conformity[of_class]
+            own = covering_threshold(needed, group_weights(images[of_class], groups)[1], coverage)
             pooled.append(float(own == math.inf))
             margins.append(float(needed.max(initial=overall)) if own == math.inf else max(own, overall))
         return decider.at(margin=margins, pooled_margin=pooled)

@@ -8,10 +8,12 @@ A trial that certifies nothing counts as answering nothing.
 
 The first table runs the test alone. The second runs `surefoot.score` with its defaults, on the first network whose name
 has "wideresnet" in it, and applies the guard to the rows that were not drawn. The exit status is 1 if either misses a
-target.
+target. The third follows the advice of runs that had too few images.
 """
 
 import argparse
+import contextlib
+import io
 import logging
 import sys
 import warnings
@@ -30,6 +32,8 @@ from surefoot.core.odds import top_log_odds
 # By the number of held-out rows and the error: the least share that the WideResNet's guard should answer.
 TARGETS = {(300, 0.05): 0.78, (1000, 0.05): 0.86, (1000, 0.02): 0.68}
 MISS, COVERAGE, PREVALENCE = 0.05, 0.95, 0.02
+TOO_FEW = ((100, 0.05), (300, 0.02), (300, 0.01))  # rows and errors that often fail
+ADVICE = ("So many images are needed", "So many, but the level may be out of reach", "No threshold seems to reach it")
 # MAPIE's own thresholds stop at a confidence of 0.99, so it also gets these, which reach into an overconfident model's.
 FINER = 1 - np.geomspace(0.5, 1e-6, 20)
 
@@ -96,6 +100,28 @@ def whole_runs(population, count, level, runs):
     return np.mean(found, 0)
 
 
+def following_advice(population, count, level, runs):
+    """For each run that fails: what it says of more images, and whether a run on so many new ones is then certified.
+
+    Where it advises no more images, the second run gets 300 / level of them.
+    """
+    rng = np.random.default_rng(0)
+
+    def promise_on(images):
+        rows = torch.from_numpy(rng.integers(len(population.truth), size=images))
+        # A little noise keeps rows that were drawn twice from counting as copies of one image.
+        logits = population.probs[rows].clamp(min=1e-30).log()
+        logits = logits + torch.from_numpy(rng.normal(0, 1e-3, logits.shape))
+        options = {"kind": "logits", "methods": "vanilla+temperature", "max_error": level}
+        with contextlib.redirect_stderr(io.StringIO()):
+            return surefoot.score(logits, population.truth[rows], **options).findings.guard.promises[0]
+
+    for promise in (promise_on(count) for _ in range(runs)):
+        if not promise.kept:
+            advice = ADVICE[2 if promise.needed is None else promise.may_be_out_of_reach]
+            yield advice, promise_on(promise.needed or round(300 / level)).kept
+
+
 def misses_and_sets(population, count, trials):
     """How often a bound on the hardest class's misses is untrue where it is rare; and each kind of set's coverage."""
     rng, untrue = np.random.default_rng(0), []
@@ -137,6 +163,16 @@ def main(folder, trials, runs):
     for (count, level), target in TARGETS.items() if runs else ():
         show(f"{count:,}", f"{level:.0%}", figures=(figures := whole_runs(main_one, count, level, runs)))
         missed |= figures[0] < target
+    print("\n| The verdict | Runs | Certified with those images |")
+    followed = [
+        each
+        for population in populations
+        for count, level in TOO_FEW
+        for each in following_advice(population, count, level, runs // 10)
+    ]
+    for advice in ADVICE if followed else ():
+        kept = [is_kept for said, is_kept in followed if said == advice]
+        show(advice, str(len(kept)), figures=[np.mean(kept)])
     print("\n| Outputs | Rows | Miss bound untrue | LAC coverage | APS coverage |")
     for population in populations:
         for count in (600, 10_000):

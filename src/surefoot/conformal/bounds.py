@@ -46,3 +46,23 @@ def fewest_flawless(level: float, single: bool, risk: float = RISK) -> int:
     if single:
         return math.ceil(math.log(risk) / math.log1p(-level))
     return math.ceil(-math.log(risk * _STAKE_WEIGHTS[0]) / math.log1p(_STAKES[0] * level / (1 - level)))
+
+
+def most_errors(count: Array, level: float, single: bool, risk: Array, size: float = 1) -> Array:
+    """Return how many of so many groups may hold errors while the bound stays within the level. It may be negative.
+
+    Args:
+        count: The number of groups that are answered.
+        level: The most that the bound may be.
+        single: Whether every group is one answer.
+        risk: The chance that the bound is wrong.
+        size: If the groups are not single, the share of a group's answers that are wrong where any are.
+    """
+    from scipy.special import bdtrik
+
+    if single:
+        return np.where(
+            count * math.log1p(-level) <= np.log(risk), np.floor(bdtrik(risk, count.clip(min=1), level)), -1
+        )
+    gain, loss = (np.log1p(_STAKES * (level - wrong) / (1 - level)) for wrong in (0, size))
+    return np.floor((count[:, None] * gain + np.log(risk[:, None] * _STAKE_WEIGHTS)) / (gain - loss)).max(1)

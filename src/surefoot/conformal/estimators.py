@@ -14,6 +14,7 @@ from surefoot.conformal.bounds import RISK, Array, fewest_flawless
 from surefoot.conformal.promises import ErrorPlan, Positives, ScoredAnswers, bound_misses, control_misses
 from surefoot.conformal.quantiles import CONFORMITIES, FAR, fewest_groups, group_weights, in_sets, least_conformity
 from surefoot.conformal.ranked import certify_ranked
+from surefoot.conformal.sample_size import sample_size
 from surefoot.core.arrays import Void, as_tensor
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.estimator import BaseEstimator
@@ -217,20 +218,21 @@ class ErrorControl(_Threshold):
 
         if rows.is_independent and self.reserve is None:
             plan = ErrorPlan(answers(rows.labels >= 0), self.max_error, self.risk)
-            threshold, bound = certify_ranked(plan.rest, self.max_error, self.risk)
+            (threshold, bound), tested = certify_ranked(plan.rest, self.max_error, self.risk), None
         else:
             reserved = rows.groups[rows.images] < int((self.reserve or 0.75) * (rows.groups.max() + 1))
             if reserved.all() or not reserved.any():
                 raise InputError("There are too few independent images to reserve some of them for the test.")
             plan = ErrorPlan(answers(~reserved), self.max_error, self.risk)
-            threshold, bound = plan.certify(answers(reserved))
+            threshold, bound = plan.certify(tested := answers(reserved))
         assert bound is not None
         self.certified_, self.bound_ = bool(bound <= self.max_error), float(bound)
         lowest = 0.0 if scores is None else -math.inf  # the last candidate accepts everything
         self.threshold_ = (threshold if threshold > -FAR else lowest) if self.certified_ else math.inf
         self.n_features_in_, self.uses_scores_ = rows.given.values.shape[1], scores is not None
         if not self.certified_:
-            mend = "More data may help" if plan.groups_needed < math.inf else "No threshold seems to reach it"
+            needed = sample_size(plan, tested, ranked=tested is None).groups
+            mend = "More data may help" if needed < math.inf else "No threshold seems to reach it"
             message = f"An error of {self.max_error:g} cannot be certified, only {bound:.3g}, so nothing is accepted."
             warnings.warn(f"{message} {mend}; or raise max_error.", stacklevel=2)
         return self

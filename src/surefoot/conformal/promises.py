@@ -159,16 +159,6 @@ class ErrorPlan:
         share, error = self._forecast
         return (share * evidence_against(self.level, error)).min(0)
 
-    @property
-    def groups_needed(self) -> float:
-        """The reserved groups with which the test passes about four times in five. Infinite if no threshold would.
-
-        That includes one that would take over a thousand times the groups that a flawless model needs. Its error is
-        then so near the level that the forecast is mere noise.
-        """
-        best, of_flawless = self._evidence.max(), -math.log1p(-self.level)
-        return -math.log(self.risk / (1 if self.rest.single else 2)) / best if best > of_flawless / 1000 else math.inf
-
     def certify(self, reserved: ScoredAnswers) -> Certified:
         """Test the thresholds in order on the reserved answers, and return the last that passes.
 

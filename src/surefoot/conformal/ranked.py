@@ -76,7 +76,7 @@ class _RankTest:
         from scipy.special import bdtr
 
         count = len(self.scores)
-        starts, passed, carried = _starts(count, self.level, self.risk), np.zeros(count + 1, dtype=bool), 0.0
+        starts, passed, carried = starting_ranks(count, self.level, self.risk), np.zeros(count + 1, dtype=bool), 0.0
         # A right answer lowers the p-value, so a test can first fail only at a start or at an error.
         ranks, p_values = np.append(list(starts), np.flatnonzero(np.diff(self.errors)) + 1), np.zeros(count + 1)
         p_values[ranks] = bdtr(self.errors[ranks], ranks, self.level)
@@ -93,7 +93,7 @@ class _RankTest:
     def starting_thresholds(self, rounding: float) -> dict[float, float]:
         """The threshold and the risk of each start that does not fall among equal scores."""
         found = {}
-        for start, risk in _starts(len(self.scores), self.level, self.risk).items():
+        for start, risk in starting_ranks(len(self.scores), self.level, self.risk).items():
             if start == len(self.scores):
                 found[-FAR] = risk
                 continue
@@ -109,7 +109,7 @@ class _RankTest:
 
 
 @lru_cache(maxsize=64)
-def _starts(count: int, level: float, risk: float) -> dict[int, float]:
+def starting_ranks(count: int, level: float, risk: float) -> dict[int, float]:
     """The ranks at which a test starts, in rising order, with the risk of each. The last is that of all the answers."""
     if count < 2:
         return {count: risk}

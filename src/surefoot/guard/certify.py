@@ -33,6 +33,7 @@ from surefoot.conformal.quantiles import (
     least_margin,
 )
 from surefoot.conformal.ranked import certify_ranked
+from surefoot.conformal.sample_size import sample_size
 from surefoot.guard.answer_table import AnswerTable
 from surefoot.guard.info import Promise, PromiseCondition
 from surefoot.guard.options import GuardOptions
@@ -155,12 +156,13 @@ class Certifier:
             (limit, bound), groups = plan.certify(answers), answers.count
             if conditions:
                 (limit, bound), conditions = self._errors_on(plan, rest, decider, limit)
-        needed = None
-        if bound != level:
-            needed = self._images_needed(
-                max(plan.groups_needed, 1.5 * groups), plan.rest.count / len(rest.loader), rest
-            )
-        return limit, Promise("", level, _unless_vacuous(bound), False, groups, needed, conditions=tuple(conditions))
+        promise = Promise("", level, _unless_vacuous(bound), False, groups, None, conditions=tuple(conditions))
+        if bound == level:
+            return limit, promise
+        reserved = self.reserved and self.reserved.scored_answers(decider)
+        size = sample_size(plan, reserved, ranked=self.uncalibrated is not None)
+        needed = self._images_needed(size.groups, plan.rest.count / len(rest.loader), rest)
+        return limit, replace(promise, needed=needed, may_be_out_of_reach=size.may_be_out_of_reach)
 
     def _errors_on(
         self, plan: ErrorPlan, rest: AnswerTable, decider: Decider, usual: float

@@ -43,6 +43,7 @@ class Promise:
     wrong_images: str = ""  # for an error among whole images, what the wrong ones do, as in `ImageRule.wrong`
     conditions: tuple[PromiseCondition, ...] = ()  # under which it was also asked for
     wording: str = ""  # what follows the share in its sentence, where the task has words of its own
+    may_be_out_of_reach: bool = False  # the images are too few to show that even the `needed` ones would be enough
 
     @property
     def kept(self) -> bool:

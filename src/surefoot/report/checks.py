@@ -131,6 +131,7 @@ def _unmet(promise: Promise) -> str:
     if promise.bound is not None:
         certified = f"All that was certified is that {promise.at_most(promise.bound)}."
     otherwise = f"give about {promise.needed:,} labelled images in all" if promise.needed else "improve the model"
+    otherwise += ", which may still show the level to be out of reach" if promise.may_be_out_of_reach else ""
     asked = promise.at_most(promise.asked)
     return f"it cannot be promised that {asked}. {certified} Ask for a higher level, or {otherwise}"
 

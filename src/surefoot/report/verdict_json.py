@@ -170,6 +170,7 @@ def _guard(findings: Findings, guard: GuardInfo, assessment: Assessment) -> dict
             "bound": promise.bound,
             "kept": promise.kept,
             "images_needed": promise.needed,
+            "may_be_out_of_reach": promise.may_be_out_of_reach,
             "measured": findings.estimate(promise.metric, GUARD),
             "contradicted": is_broken(findings, promise, CLEAN),
             "conditions": [

@@ -408,6 +408,8 @@ def _shortfall(guard: GuardInfo, promise: Promise) -> str:
     if promise.needed:
         images = f"{promise.needed:,} labelled images" + (" in groups of this size" if guard.grouped else "")
         lack = f"That needs about {images}, and there are {guard.images:,}."
+        if promise.may_be_out_of_reach:
+            lack += " Even then it may fail: these images do not show that the model can reach that level."
     elif not promise.groups:
         lack = f"Add labelled images that {'have it' if promise.subject else 'the model answers'}."
     else:

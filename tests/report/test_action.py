@@ -15,6 +15,7 @@ from synthetic import write_folders
 import surefoot
 from surefoot.cli import main
 from surefoot.engine.findings import PassedOver
+from surefoot.report.assessment.classes import class_results, weakest
 
 JARGON = re.compile(r"vanilla|NLL|ECE|AUROC|unreserved|twins|\bgate\b")
 
@@ -334,3 +335,35 @@ def test_the_interval_of_the_accepted_dice_follows_the_spread_of_the_scores():
     results = surefoot.score(logits, masks, kind="logits", methods="vanilla", settings={"guard.min_quality": 0.3})
     dice, unseen = results.estimate("answered_dice", "guard"), 1 - 0.025 ** (1 / 100)
     assert (dice.low, dice.high) == pytest.approx((2 / 3 * (1 - unseen), 2 / 3 + unseen / 3), abs=0.002)
+
+
+def patients(path, hard_patients):
+    """Write 100 patients with 20 images each. Some have the class "2", and the model misses half of those."""
+    rng, patient = np.random.default_rng(0), np.arange(2000) // 20
+    labels = np.where(patient < hard_patients, 2, patient % 2)
+    answers = np.where((labels == 2) & (patient % 2 == 0), 0, labels)
+    answers = np.where((labels < 2) & (patient % 5 == 4), 1 - labels, answers)
+    table = np.column_stack([patient, labels, 5 * np.eye(3)[answers] + rng.normal(size=(2000, 3)) / 2])
+    np.savetxt(path, table, "%g", ",", header="patient,label,logit_0,logit_1,logit_2", comments="")
+    return path
+
+
+@pytest.mark.parametrize(("hard_patients", "stands_out"), [(2, False), (40, True)])
+def test_a_class_is_measurably_weak_only_if_enough_patients_show_it(tmp_path, hard_patients, stands_out):
+    results = surefoot.score(patients(tmp_path / "a.csv", hard_patients), methods="vanilla", out=tmp_path / "run")
+    assert results.findings.groups == 100
+    assert weakest(results.findings, class_results(results.findings)).stands_out == stands_out
+
+
+def test_the_weaker_promise_that_is_advised_is_then_certified(here):
+    advised = 0
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        labels = rng.integers(5, size=200)
+        logits = 2 * (rng.normal(size=(200, 5)) + 3 * np.eye(5)[labels])
+        np.savez("saved.npz", logits=logits, labels=(labels + (rng.random(200) < 0.06)) % 5)
+        main(["score", "saved.npz", "--max-error", "0.01", "--out", f"run{seed}"])
+        if stored(here / f"run{seed}")["action"]["kind"] == "ask_weaker_promise":
+            advised += 1
+            assert follow(here / f"run{seed}") == 0
+    assert advised >= 4

@@ -19,6 +19,7 @@ from surefoot.conformal.promises import (
     Certified,
     ErrorPlan,
     Positives,
+    ScoredAnswers,
     bound_misses,
     control_misses,
     groups_to_clear_floor,
@@ -42,6 +43,7 @@ from surefoot.tasks.deciders import WITHOUT_FOLD, Decider
 # Beside max_error, a constraint's threshold is one that this share of the answers exceeds.
 _GRID_SHARES = np.linspace(0, 1, 30) ** 2
 MOST_MISS_THRESHOLDS = len(_GRID_SHARES) + 2  # with the two that refer everything and nothing
+_ROUND_LEVELS = (0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4)
 
 
 class ConditionTables(NamedTuple):
@@ -146,23 +148,34 @@ class Certifier:
     def _errors(self, rest: AnswerTable, decider: Decider, level: float, risk: float) -> tuple[float, Promise]:
         """The threshold on the score, and the promise."""
         plan = ErrorPlan(rest.scored_answers(decider), level, risk)
-        limit, bound, groups = float(plan.sequence(plan.rest.count)[0]), None, 0
+        table = self.uncalibrated or self.reserved
+        tested = table.scored_answers(decider) if table else None
+        limit, bound = self._test_error(plan, tested)
         conditions = [each.condition for each in self.conditions]
-        if self.uncalibrated:
-            answers = self.uncalibrated.scored_answers(decider)
-            (limit, bound), groups = certify_ranked(answers, level, risk, ROUNDING), answers.count
-        elif self.reserved:
-            answers = self.reserved.scored_answers(decider)
-            (limit, bound), groups = plan.certify(answers), answers.count
-            if conditions:
-                (limit, bound), conditions = self._errors_on(plan, rest, decider, limit)
+        if conditions and self.reserved:
+            (limit, bound), conditions = self._errors_on(plan, rest, decider, limit)
+        groups = tested.count if tested else 0
         promise = Promise("", level, _unless_vacuous(bound), False, groups, None, conditions=tuple(conditions))
         if bound == level:
             return limit, promise
-        reserved = self.reserved and self.reserved.scored_answers(decider)
-        size = sample_size(plan, reserved, ranked=self.uncalibrated is not None)
-        needed = self._images_needed(size.groups, plan.rest.count / len(rest.loader), rest)
-        return limit, replace(promise, needed=needed, may_be_out_of_reach=size.may_be_out_of_reach)
+        size = sample_size(plan, tested if self.reserved else None, ranked=self.uncalibrated is not None)
+        return limit, replace(
+            promise,
+            needed=self._images_needed(size.groups, plan.rest.count / len(rest.loader), rest),
+            may_be_out_of_reach=size.may_be_out_of_reach,
+            level_to_ask=self._level_to_ask(plan, tested, bound or 1),
+        )
+
+    def _test_error(self, plan: ErrorPlan, tested: ScoredAnswers | None) -> Certified:
+        """Test the error without any conditions. With nothing to test it on, the threshold is the likeliest to hold."""
+        if tested is None:
+            return Certified(float(plan.sequence(plan.rest.count)[0]))
+        return certify_ranked(tested, plan.level, plan.risk, ROUNDING) if self.uncalibrated else plan.certify(tested)
+
+    def _level_to_ask(self, plan: ErrorPlan, tested: ScoredAnswers | None, bound: float) -> float:
+        """The first round level over the weaker bound that a new run would certify, or 1. Its test starts elsewhere."""
+        plans = (replace(plan, level=each) for each in _ROUND_LEVELS if each >= bound)
+        return next((each.level for each in plans if self._test_error(each, tested).bound == each.level), 1)
 
     def _errors_on(
         self, plan: ErrorPlan, rest: AnswerTable, decider: Decider, usual: float

@@ -12,6 +12,7 @@ class PerClass(Binned):
 
     The detail `per_class` has a row for each class, with the `columns` below. `recall_by_block` is
     (2, blocks, classes): the number of right answers for each true class, and the number of all its answers.
+    `class_blocks` counts the blocks that hold each class.
     """
 
     columns = ("support", "recall", "recall_low", "recall_high", "predicted", "precision", "confidence", "ece")
@@ -31,6 +32,7 @@ class PerClass(Binned):
         means = [table.sum(1) / predicted for table in (hits, confidences, (hits - confidences).abs())]
         details = {
             "per_class": torch.stack([support.sum(0), *recall, predicted, *means], dim=1),
+            "class_blocks": support.count_nonzero(0),
             "recall_by_block": torch.stack([self.total("found"), support]).float(),
         }
         return Evaluation(details=details)

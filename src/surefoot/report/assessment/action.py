@@ -148,7 +148,7 @@ def _for_unkept(findings: Findings, promise: Promise) -> Action:
         return Action("avoid_condition", promise=promise)
     if promise.needed or not promise.groups:
         return Action("label_more_images", promise=promise)
-    if promise.bound is None or (level := math.ceil(promise.bound * 100) / 100) >= 0.5:
+    if promise.bound is None or (level := promise.level_to_ask or math.ceil(promise.bound * 100) / 100) >= 0.5:
         return Action("improve_model", promise=promise)
     change = Change.max_miss(findings, promise.subject, level) if promise.subject else Change.max_error(level)
     return Action("ask_weaker_promise", change, promise=promise)

@@ -7,6 +7,7 @@ from typing import Any
 
 from surefoot.core.exhibits import CLASS_TABLE, Table
 from surefoot.core.metric import Estimate
+from surefoot.data.splits import block_count
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.guard.info import GUARD
 
@@ -54,22 +55,30 @@ def class_results(findings: Findings) -> list[ClassResult]:
     """List the model's results on each class that the test set holds, starting with the lowest recall."""
     if (table := class_table(findings)) is None:
         return []
-    clean = findings.evaluations.get((findings.baseline, CLEAN))
-    counts = clean.details.get("class_blocks") if clean else None
-    blocks = {} if counts is None else dict(zip(findings.classes, counts.tolist(), strict=True))
-    results = []
+    holding, results = _groups_holding(findings), []
     for row in table.records():
         name, support = row["class"], int(row[table.columns[1]])
         if not support:
             continue
         if "recall" not in row:  # a detector's run that an earlier version saved
             row["recall"] = row["boxes"] * (row["precision"] or 0) / support
-        trials = min(support, blocks.get(name, findings.groups))
+        trials = min(support, holding.get(name, findings.groups))
         iou = _estimate(row, "iou") if "iou" in row else None
         ap_column = "ap" if "ap" in row else f"{findings.profile.quality}50"  # map50 or mask_map50, for a detector
         precision, average_precision = (_estimate(row, column).value for column in ("precision", ap_column))
         results.append(ClassResult(name, support, trials, _estimate(row, "recall"), precision, iou, average_precision))
     return sorted(results, key=lambda result: (result.recall.value, -result.support))
+
+
+def _groups_holding(findings: Findings) -> dict[str, float]:
+    """Count the independent groups that hold each class. It is empty where each member is a group of its own."""
+    clean = findings.evaluations.get((findings.baseline, CLEAN))
+    counts, blocks = clean.details.get("class_blocks") if clean else None, block_count(findings.groups)
+    if counts is None or (findings.profile.units == "images" and findings.groups == findings.images["test"]):
+        return {}
+    if findings.groups > blocks:  # So many groups, dealt at random, would be expected to fill those blocks.
+        counts = ((-counts / blocks).log1p() / math.log1p(-1 / blocks)).clamp(max=findings.groups)
+    return dict(zip(findings.classes, counts.tolist(), strict=True))
 
 
 def _estimate(row: dict[str, Any], column: str) -> Estimate:

@@ -38,7 +38,7 @@ def limit_on_misses(findings: Findings, result: ClassResult, retrained: bool = F
     own = next(each for each in class_results(findings) if each.name == result.name)
     held_out = findings.images.get("validation", findings.images["test"]) / findings.images["test"]
     share = stored_settings(findings).get("guard", {}).get("reserve") or _USUAL_RESERVE
-    reserved = own.trials * held_out * share
+    reserved = _independent_members(findings, own) * held_out * share
     fewest = max(0, reserved - 2 * math.sqrt(reserved * (1 - share)))  # the split is random, and may be unlucky
     lost, floor = _beyond_any_threshold(findings, own, held_out, retrained)
     if _unsettles_error_promise(findings):
@@ -55,6 +55,14 @@ def limit_on_misses(findings: Findings, result: ClassResult, retrained: bool = F
     levels = [level for level in _LEVELS if can_be_certified(level) and (level >= 0.05 or result.missed < 0.1)]
     level = next((level for level in levels if reserved * level >= _MISSES_ALLOWED), max(levels, default=None))
     return MissLimit(Change.max_miss(findings, result.name, level) if level else None, lost)
+
+
+def _independent_members(findings: Findings, result: ClassResult) -> float:
+    """Estimate what a class's members are worth to the test, which counts them in units of the fullest group."""
+    if findings.guard is None or findings.guard.dense or not findings.guard.grouped:
+        return result.trials
+    mean = result.support / result.trials
+    return result.support / (mean + 3 * math.sqrt(mean - 1))
 
 
 def _beyond_any_threshold(

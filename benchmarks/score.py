@@ -1,12 +1,12 @@
 """`surefoot.score`, intervals included, against the bare point values of its peers.
 
-    python benchmarks/score.py [logits] [start] [masks] [boxes]
+    python benchmarks/score.py [logits] [start] [masks] [slices] [boxes]
 
 logits: 50,000 x 1,000 in memory. torchmetrics gets one softmax for all its metrics, and no checks of its input. It has
 no NLL or Brier score, so plain torch supplies them; and no AURC, AUGRC or adaptive ECE, which only we compute. Its
 class-wise ECE takes a call for each class, so it is timed with and without. We always compute it, and make a guard.
 start: the command line on 200 rows, report included, against a process that only imports torchmetrics.
-masks, boxes: from files. We also calibrate, measure each calibrator, make a guard and write the report.
+masks, slices (many small masks), boxes: from files. We also calibrate, measure each calibrator, make a guard and write the report.
 """
 
 import contextlib
@@ -87,11 +87,12 @@ def start(folder):
     show("the command line on 200 x 10 logits", ours, "import torchmetrics", theirs)
 
 
-def masks(folder, images=20):
+def masks(folder, images=20, classes=21, side=512):
+    (folder := folder / f"masks-of-{side}").mkdir()
     arrays, truth = folder / "logits", folder / "masks"
     arrays.mkdir(), truth.mkdir()
     for number in range(images):
-        values, mask = (each[0] for each in make_batch(21, (512, 512)))
+        values, mask = (each[0] for each in make_batch(classes, (side, side)))
         np.savez(arrays / f"{number}.npz", logits=values.numpy())
         Image.fromarray(mask.byte().numpy()).save(truth / f"{number}.png")
 
@@ -101,7 +102,11 @@ def masks(folder, images=20):
 
     runs = (folder / f"masks-{number}" for number in count())  # a second run into one folder would find its cache
     ours, theirs = best_seconds(lambda: surefoot.score(arrays, truth, out=next(runs)), script, repeats=2, warm_up=False)
-    show(f"{images} saved masks of 21 x 512 x 512", ours, "torchmetrics, tuned", theirs)
+    show(f"{images} saved masks of {classes} x {side} x {side}", ours, "torchmetrics, tuned", theirs)
+
+
+def slices(folder):
+    masks(folder, images=600, classes=2, side=128)
 
 
 def boxes(folder, images=2000):
@@ -123,7 +128,7 @@ def boxes(folder, images=2000):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (logits, start, masks, boxes)}
+    cases = {case.__name__: case for case in (logits, start, masks, slices, boxes)}
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:] or cases:

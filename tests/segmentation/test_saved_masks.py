@@ -12,6 +12,7 @@ import surefoot
 from surefoot import InputError
 from surefoot.data.archives import read_array
 from surefoot.tasks.segmentation.saved.arrays import SavedArray
+from surefoot.tasks.segmentation.task import Segmentation
 
 AFFINE = np.array([[0, -0.7, 0, 12], [0.9, 0, 0, -4], [0, 0, 2.5, 30], [0, 0, 0, 1]])
 
@@ -250,3 +251,26 @@ def test_outputs_in_memory_beside_outputs_in_a_folder(tmp_path):
     for given, message in ((tmp_path, "masks in files"), (list(logits), "one array"), ([tmp_path, logits], "same way")):
         with pytest.raises(surefoot.InputError, match=message):
             surefoot.score(given, masks)
+
+
+def test_small_maps_give_the_same_in_batches_as_one_at_a_time(tmp_path, monkeypatch):
+    rng, members = np.random.default_rng(0), [tmp_path / "first", tmp_path / "second"]
+    for folder in (*members, tmp_path / "truth"):
+        folder.mkdir()
+    for number in range(40):
+        mask = rng.integers(3, size=(8, 8), dtype=np.uint8)
+        for folder in members:
+            np.savez(folder / f"{number}.npz", logits=rng.normal(size=(3, 8, 8)) + 2 * np.eye(3)[mask].T.swapaxes(1, 2))
+        scale = 1 + number % 2  # every other mask is larger than its maps
+        Image.fromarray(mask.repeat(scale, 0).repeat(scale, 1)).save(tmp_path / "truth" / f"{number}.png")
+
+    def scored():
+        results = surefoot.score(members, tmp_path / "truth", max_miss=0.2)
+        return [row["value"] or 0 for row in results.rows()], results.guard(members)
+
+    figures, answers = scored()
+    monkeypatch.setattr(Segmentation, "batch_size", lambda task, shape: 1)
+    single_figures, single_answers = scored()
+    assert figures == pytest.approx(single_figures, abs=1e-4)
+    for name in ("label", "confidence", "accepted", "expected_dice"):
+        torch.testing.assert_close(getattr(answers, name), getattr(single_answers, name))

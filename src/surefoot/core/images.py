@@ -1,6 +1,6 @@
 """A set of images, how they are prepared for a network, and a batch of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -77,6 +77,7 @@ class Lazy:
     keys: Sequence[Any]
     slow: bool = False  # the items are saved outputs that take long to read, so they are cached in the scratch file
     file_of: Callable[[Any], Path] | None = None  # gives a key's file, if each item has a file of its own
+    map_shape: tuple[int, ...] = ()  # (classes, *spatial), if the items are saved maps that all have this shape
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -136,6 +137,18 @@ class ImageSet:
         outputs = tuple(_take(column, positions) for column in self.outputs)
         taken = {name: _take(getattr(self, name), positions) for name in columns}
         return replace(self, outputs=outputs, metadata=self.metadata.select(positions), **taken)
+
+
+def map_shape(columns: Iterable[Column]) -> tuple[int, ...]:
+    """Return the (classes, *spatial) of all the saved maps in these columns, or () if they differ or are no maps."""
+
+    def of(column: Column) -> tuple[int, ...]:
+        if isinstance(column, Tensor):
+            return tuple(column.shape[1:]) if column.dim() > 2 else ()
+        return column.map_shape if isinstance(column, Lazy) else ()
+
+    shapes = set(map(of, columns))
+    return shapes.pop() if len(shapes) == 1 else ()
 
 
 def _take(column: Column | None, positions: Sequence[int]) -> Any:

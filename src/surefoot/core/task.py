@@ -356,7 +356,11 @@ class Task(ABC):
         return self
 
     def batch_size(self, image_shape: Sequence[int]) -> int:
-        """Return how many images to evaluate at a time. The shape is (channels, *spatial), or () for saved outputs."""
+        """Return how many images to evaluate at a time.
+
+        The shape is the (channels, *spatial) of an image, or of saved maps that are all alike. For other saved outputs
+        it is ().
+        """
         return max(1, (1 << 22) // max(math.prod(image_shape), 4 * len(self.classes)))
 
     def tables(self, evidence: Evidence) -> Sequence[Table]:

@@ -1,7 +1,7 @@
 """Turning a set of images into batches for a run, and assigning each image its fold, block and seed."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -14,7 +14,7 @@ from surefoot.core.columns import join
 from surefoot.core.devices import memory_of
 from surefoot.core.digest import digest
 from surefoot.core.errors import InputError, some
-from surefoot.core.images import Batch, ImageSet, Preprocess
+from surefoot.core.images import Batch, Column, ImageSet, Lazy, Preprocess, map_shape
 from surefoot.core.predictions import FOLDS, Predictions
 from surefoot.core.seeds import image_seeds, reseed
 from surefoot.data.batching import decode_and_stack, gather, make_batch, prefetched
@@ -28,6 +28,7 @@ from surefoot.data.spool import Spool
 Piece = tuple[Tensor, Tensor | None, Any, Tensor | None]
 
 _RESIDENT_BYTES = 2 << 30
+_SMALL_MAP = 1 << 18  # values
 
 
 class NanCheck:
@@ -174,11 +175,12 @@ class Loader:
             cells = cells + FOLDS * torch.tensor([name in self.second_part for name in self.images.ids])
         if only is not None:
             cells = cells.where(only, -1)
+        size = self.batch_size(self.shape or map_shape(self.images.outputs))
         return [
             (cell % FOLDS, chunk)
             for cell, positions in enumerate((cells == cell).nonzero()[:, 0] for cell in range(2 * FOLDS))
             if len(positions)
-            for chunk in positions.tensor_split(math.ceil(len(positions) / self.batch_size(self.shape)))
+            for chunk in positions.tensor_split(math.ceil(len(positions) / size))
         ]
 
     def first(self) -> Batch:
@@ -235,7 +237,7 @@ class Loader:
         images, targets = self.images.images, self.images.targets
         if images is None or isinstance(images, Tensor):
             stacked = None if images is None else prepare(gather(images, positions), self.preprocess)
-            return [(positions, stacked, gather(targets, positions), None)]
+            return [(positions, stacked, self._gathered(targets, "targets", positions), None)]
         pieces: list[Piece] = []
         areas: dict[int, int] = {}
 
@@ -251,9 +253,19 @@ class Loader:
             pieces.append((part, pixels, gather(targets, part), torch.tensor([areas[at] for at in places])))
         return pieces
 
+    def _gathered(self, column: Column | None, name: Hashable, positions: Tensor) -> Any:
+        """Gather a column. Small saved maps and their masks are slow to open one by one, so their batches are kept."""
+        are_small = (shape := map_shape(self.images.outputs)) and math.prod(shape) <= _SMALL_MAP
+        if self.spool is None or not (are_small and isinstance(column, Lazy) and len(positions) > 1):
+            return gather(column, positions)
+        key = self.key, name, positions.numpy().tobytes()
+        if (values := self.spool.get(key)) is None:
+            self.spool.put(key, values := gather(column, positions))
+        return values
+
     def _batch(self, piece: Piece) -> Batch:
         positions, pixels, targets, areas = piece
         blocks, seeds = self.blocks[positions], self.seeds[positions]
-        outputs = [gather(column, positions) for column in self.images.outputs]
+        outputs = [self._gathered(column, member, positions) for member, column in enumerate(self.images.outputs)]
         batch = make_batch(self.device, positions, blocks, seeds, pixels=pixels, outputs=outputs, targets=targets)
         return replace(batch, on_host=torch.column_stack([blocks, seeds]), areas=areas)

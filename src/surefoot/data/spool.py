@@ -66,7 +66,7 @@ class Spool:
                 self.put(key, value := column.read(key))
             return value
 
-        return Lazy(read, column.keys)
+        return Lazy(read, column.keys, map_shape=column.map_shape)
 
     def get(self, key: Hashable) -> Any:
         """Return the stored value, or None if there is none."""

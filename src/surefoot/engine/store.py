@@ -96,13 +96,13 @@ def _suit_cores(loader: Loader, chunks: list[tuple[int, Tensor]]) -> bool:
     """Whether to give each core one of these chunks of saved maps, to judge by the first image."""
     if worker_count() < 2 or len(chunks) < 2 * worker_count():
         return False
-    return _FEWEST_VALUES <= _size(loader.first()) <= _MOST_VALUES
+    return _FEWEST_VALUES <= len(chunks[0][1]) * _size(loader.first()) <= _MOST_VALUES
 
 
 def _size(batch: Batch) -> int:
-    """A measure of the memory that the work on one image's saved maps takes."""
+    """A measure of the memory that the work on a batch of saved maps takes."""
     assert batch.outputs is not None
-    pixels = (batch.outputs[0][0, 0] if batch.targets is None else batch.targets[0]).numel()
+    pixels = sum(each.numel() for each in (batch.outputs[0][:, 0] if batch.targets is None else batch.targets))
     return sum(each.numel() for each in batch.outputs) + _VALUES_OF_A_PIXEL * pixels
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from surefoot.core.errors import InputError, reading
-from surefoot.core.images import Column, ImageSet, Lazy
+from surefoot.core.images import Column, ImageSet, Lazy, map_shape
 from surefoot.data.batching import gather, make_batch
 from surefoot.data.decode import as_floats, prepare
 from surefoot.data.files import listing
@@ -145,7 +145,7 @@ class SavedReader:
             return entries
 
     def _batches(self, saved: ImageSet, files: list[str]) -> Iterator[Part | Unreadable]:
-        size = self.postprocessor.task.batch_size(self._image_shape)
+        size = self.postprocessor.task.batch_size(self._image_shape or map_shape(saved.outputs))
         for rows in torch.arange(len(saved)).split(size) if len(saved) else ():
             yield from self._gathered(saved, files, rows)
 
@@ -184,7 +184,8 @@ class SavedReader:
 
 
 def _as_set(path: Path | str, entries: Sequence[_SavedImage]) -> tuple[ImageSet, list[str]]:
-    ids, column = [entry.id for entry in entries], Lazy(_output_of, [entry.source for entry in entries])
+    ids, sources = [entry.id for entry in entries], [entry.source for entry in entries]
+    column = Lazy(_output_of, sources, map_shape=map_shape(each[0] for each in sources if isinstance(each, tuple)))
     return ImageSet(str(path), ids, None, None, (), outputs=(column,)), [entry.file for entry in entries]
 
 

@@ -1,6 +1,7 @@
 """Keeps the answers on unknown images, so that the report can show which images a threshold lets through."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -38,7 +39,12 @@ def evenly_sampled(column: Tensor) -> Tensor:
     """Return an evenly spread sample of a run of pixels. Columns of one length give the same pixels."""
     if len(column) <= _SAMPLED:
         return column
-    return column[((torch.arange(_SAMPLED, device=column.device) * _GOLDEN).frac() * len(column)).long()]
+    return column.index_select(0, _even_places(len(column), column.device))
+
+
+@lru_cache(maxsize=8)
+def _even_places(length: int, device: torch.device) -> Tensor:
+    return ((torch.arange(_SAMPLED, device=device) * _GOLDEN).frac() * length).long()
 
 
 @dataclass(frozen=True)

@@ -175,7 +175,7 @@ class Segmentation(Categorical):
         return [PixelMeans, PixelCalibration, PixelClasswiseCalibration, PixelRanking, Overlap, Cases, *details]
 
     def batch_size(self, image_shape: Sequence[int]) -> int:
-        if not image_shape:  # saved outputs, which may differ in size
+        if not image_shape:  # saved maps that differ in size
             return 1
         channels, *size = image_shape
         return max(1, min(64, _BATCH_VALUES // (torch.Size(size).numel() * max(channels, len(self.classes), 16))))

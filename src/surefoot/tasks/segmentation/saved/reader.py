@@ -85,7 +85,7 @@ def open_folders(
     members = [_of_regions(member, len(regions or ())) for member in members]
     class_count(members, dimensions, like)
     read = tested.read if isinstance(tested, Lazy) else _logit_reader(dimensions)
-    outputs = tuple(Lazy(read, member) for member in members)
+    outputs = tuple(_column(read, member, dimensions) for member in members)
     key = digest(images.target_digest, regions) if regions else images.target_digest
     return replace(images, classes=like.classes, outputs=outputs, target_digest=key), kind, notes
 
@@ -119,7 +119,7 @@ def _with_truth(
             check_size(array, mask, size, axes)
     notes += [note, *([f"The saved volumes were read as (class, {', '.join(axes)})."] if dimensions == 3 else [])]
     read = _logit_reader(dimensions, axes)
-    outputs = tuple(Lazy(read, member, member[0].slow) for member in members)
+    outputs = tuple(_column(read, member, dimensions, member[0].slow) for member in members)
     key = digest(images.target_digest, axes, *([regions] if regions else []))
     return grouped(replace(images, outputs=outputs, target_digest=key), options.groups)
 
@@ -174,7 +174,8 @@ def open_for_guard(
     arrays = _of_regions(_find_arrays(list(files.values()), kind or reading.get("stated")), regions)
     for array in arrays:
         _check_shape(array.shaped(dimensions), classes, dimensions, str(array.path), regions)
-    return ImageSet(str(path), list(files), None, None, (), outputs=(Lazy(_logit_reader(dimensions), arrays),))
+    column = _column(_logit_reader(dimensions), arrays, dimensions)
+    return ImageSet(str(path), list(files), None, None, (), outputs=(column,))
 
 
 def _find_arrays(files: Sequence[Path], kind: Kind | None) -> list[SavedArray]:
@@ -183,6 +184,13 @@ def _find_arrays(files: Sequence[Path], kind: Kind | None) -> list[SavedArray]:
 
 def _of_regions(arrays: Sequence[SavedArray], regions: int) -> list[SavedArray]:
     return [replace(array, regions=regions) for array in arrays]
+
+
+def _column(
+    read: Callable[[SavedArray], Tensor], arrays: Sequence[SavedArray], dimensions: int, slow: bool = False
+) -> Lazy:
+    shapes = {array.shaped(dimensions) for array in arrays}
+    return Lazy(read, arrays, slow, map_shape=shapes.pop() if len(shapes) == 1 else ())
 
 
 def _logit_reader(dimensions: int, axes: str = "zyx") -> Callable[[SavedArray], Tensor]:

@@ -157,6 +157,7 @@ def measure(write, count):
 
 def contenders(rows):
     """By the job's name: our way to do it, and each peer's."""
+    import pixel_metrics
     import torch
     from mapie.classification import SplitConformalClassifier
     from mapie.risk_control import BinaryClassificationController
@@ -169,8 +170,9 @@ def contenders(rows):
     from sklearn.frozen import FrozenEstimator
     from sklearn.isotonic import IsotonicRegression
     from sklearn.linear_model import LogisticRegression
+    from torchmetrics.functional.classification import multiclass_calibration_error
 
-    from surefoot import calibration, conformal, ood
+    from surefoot import calibration, conformal, metrics, ood
 
     (logits, labels), new = outputs(rows, 10), outputs(rows, 10, seed=1)[0]
     pair, is_second = outputs(rows, 2)
@@ -230,6 +232,16 @@ def contenders(rows):
         },
         "MissControl": {"ours": on_chance(conformal.MissControl()), "MAPIE": partial(mapie_control, "recall")},
         "ErrorControl": {"ours": on_chance(conformal.ErrorControl()), "MAPIE": partial(mapie_control, "precision")},
+    }
+    batches = list(zip(torch.from_numpy(logits).split(32), torch.from_numpy(labels).split(32), strict=True))
+    jobs["Scorer, batches of 32"] = {
+        "ours": partial(pixel_metrics.ours, batches),
+        "torchmetrics": partial(pixel_metrics.with_torchmetrics_tuned, batches),
+    }
+    wide_probs, wide_labels = torch.from_numpy(softmax(wide, 1)), torch.from_numpy(outputs(rows, 100)[1])
+    jobs["metrics.ece, 100 classes"] = {
+        "ours": partial(metrics.ece, wide_probs, wide_labels),
+        "torchmetrics": partial(multiclass_calibration_error, wide_probs, wide_labels, 100, validate_args=False),
     }
     for method in ("lac", "aps"):
         ours = on_probs(conformal.PredictionSets(method=method), method="predict")

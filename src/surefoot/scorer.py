@@ -67,16 +67,19 @@ class _State:
     marks: set[int] = field(default_factory=set)  # see `foreground_marks`
     only_one_hot: bool = True  # no image so far has shown that its multi-hot labels are not merely one-hot
     is_merged: bool = False  # the user has joined Scorers by hand
-    waiting: list[tuple[Tensor, Tensor]] = field(
-        default_factory=list
-    )  # the logits and labels of batches not yet counted
+    # The logits and the labels of the batches that are not yet counted.
+    waiting: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def add_later(self, task: Task, logits: Tensor, labels: Tensor) -> None:
-        """Keep a checked batch until there are enough to count quickly. Nothing else may change its tensors."""
+        """Keep a checked batch until there are enough to count quickly."""
         self._metric_set_for(task)
-        if self.waiting and self.waiting[0][0].device != logits.device:
+        is_large = 2 * logits.numel() > _ENOUGH_VALUES
+        if is_large or (self.waiting and self.waiting[0][0].device != logits.device):
             self.catch_up()
-        self.waiting.append((logits, labels))
+        if is_large:
+            self.add(task, logits, labels)
+            return
+        self.waiting.append((logits.clone(), labels.clone()))  # the caller may fill its own tensors again
         if len(self.waiting) == _MOST_WAITING or len(self.waiting) * logits.numel() >= _ENOUGH_VALUES:
             self.catch_up()
 
@@ -251,7 +254,7 @@ class Scorer(TorchMetric):
         outputs = probs if logits is None else logits
         is_multi_label = self.multilabel or are_multi_hot(labels, outputs, state.task)
         batch = (self._read_labels if is_multi_label else self._read_classes)(outputs, labels, are_logits)
-        (state.add_later if is_multi_label and batch[1].dim() == 2 else state.add)(*batch)
+        (state.add_later if batch[1].dim() == 2 else state.add)(*batch)
         self._update_count += 1
         return batch
 

@@ -131,3 +131,12 @@ def test_two_processes_with_uneven_numbers_of_batches(tmp_path, monkeypatch):
     assert first.pop("alone") == part
     assert first == {"first": whole, "again": whole, "lopsided": part}
     assert second == {"first": whole, "again": whole, "lopsided": part}
+
+
+def test_a_loop_may_fill_the_same_tensors_for_each_batch():
+    generator = torch.Generator().manual_seed(0)
+    logits, labels = torch.randn(80, 3, generator=generator), torch.randint(3, (80,), generator=generator)
+    scorer, buffers = surefoot.Scorer(metrics="nll"), (torch.empty(8, 3), torch.empty(8, dtype=torch.int64))
+    for batch in zip(logits.split(8), labels.split(8), strict=True):
+        scorer.update(*(buffer.copy_(part) for buffer, part in zip(buffers, batch, strict=True)))
+    assert scorer.compute()["nll"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item())

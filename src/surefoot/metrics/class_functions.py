@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot.core.arrays import log_probabilities
 from surefoot.core.errors import InputError
 from surefoot.core.metric import MetricType
 from surefoot.core.screening import screening_for
-from surefoot.metrics.arrays import logits_and_labels, measure_logits
+from surefoot.metrics.arrays import measure_checked, probs_and_labels
 from surefoot.metrics.class_ranking import BalancedAccuracy, ClassRanking, against_the_rest
 from surefoot.metrics.ranking import Ranked
 from surefoot.metrics.screening import ScreeningMetrics, ScreeningScores, sensitivity_at, specificity_at
@@ -32,7 +33,7 @@ def balanced_accuracy(probs: Any, labels: Any) -> float:
         >>> round(metrics.balanced_accuracy([0.1, 0.2, 0.6, 0.4, 0.9], [0, 0, 0, 1, 1]), 3)
         0.583
     """
-    return measure_logits("balanced_accuracy", BalancedAccuracy, *_of_images(probs, labels))
+    return measure_checked("balanced_accuracy", BalancedAccuracy, *_of_images(probs, labels))
 
 
 def class_auroc(probs: Any, labels: Any, *, positive: int | None = None) -> float:
@@ -223,29 +224,29 @@ def _of_positives(
     otherwise: MetricType | None = None,
 ) -> float:
     """Compute a metric of the positive class. Where there is none, the accumulator `otherwise` computes it."""
-    logits, labels = _of_images(probs, labels)
-    screening = screening_for(logits.shape[1], positive, prevalence, is_needed=otherwise is None)
+    probs, labels = _of_images(probs, labels)
+    screening = screening_for(probs.shape[1], positive, prevalence, is_needed=otherwise is None)
     accumulator = otherwise if screening is None else ScreeningMetrics(ScreeningScores, screening)
     assert accumulator is not None
-    return measure_logits(name, accumulator, logits, labels)
+    return measure_checked(name, accumulator, probs, labels)
 
 
 def _levels(probs: Any, labels: Any, positive: int | None) -> tuple[Tensor, Tensor]:
     """Count the positives and the negatives at each distinct score, from the highest down."""
-    logits, labels = _of_images(probs, labels)
-    screening = screening_for(logits.shape[1], positive, None, is_needed=True)
+    probs, labels = _of_images(probs, labels)
+    screening = screening_for(probs.shape[1], positive, None, is_needed=True)
     assert screening is not None
-    score = against_the_rest(logits, screening.positive).cpu().double()
+    score = against_the_rest(log_probabilities(probs), screening.positive).cpu().double()
     is_positive = (labels.cpu() == screening.positive).double()
     answers = torch.stack([score, is_positive, torch.ones_like(score), torch.zeros_like(score)])
     return Ranked(answers, answers).levels[1:]
 
 
 def _of_images(probs: Any, labels: Any) -> tuple[Tensor, Tensor]:
-    logits, labels = logits_and_labels(probs, labels, None)
-    if logits.dim() > 2:
+    probs, labels = probs_and_labels(probs, labels, None)
+    if probs.dim() > 2:
         raise InputError("This metric is for classifiers, whose probabilities are (N, classes). For masks, use dice.")
-    return logits, labels
+    return probs, labels
 
 
 def _checked_level(name: str, level: float) -> float:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from surefoot.core.arrays import Void, as_tensor, check_foreground_marks, checked_labels
 from surefoot.core.errors import InputError
-from surefoot.metrics.arrays import logits_and_labels, measure
+from surefoot.core.odds import top_class
+from surefoot.metrics.arrays import measure, probs_and_labels
 from surefoot.metrics.calibration import Calibration, ClasswiseCalibration
 from surefoot.metrics.means import Means
 from surefoot.metrics.ood import OOD_AREAS
@@ -437,25 +438,31 @@ def _pixel_counts(probs: Any, labels: Any, void: Void) -> Tensor:
     if same_shape and outputs.numel() and (not outputs.is_floating_point() or (outputs == outputs.round()).all()):
         predicted, labels, classes = _class_masks(outputs, labels.to(outputs.device), void)
     else:
-        logits, labels = logits_and_labels(outputs, labels, void)
-        predicted, classes = logits.max(1).indices, logits.shape[1]
+        outputs, labels = probs_and_labels(outputs, labels, void)
+        predicted, classes = top_class(outputs)[:, 0], outputs.shape[1]
     counts = []
-    for guess, truth in zip(predicted, labels, strict=True):
-        guess, truth = guess[truth >= 0], truth[truth >= 0]
-        counts.append(torch.stack([each.bincount(minlength=classes) for each in (truth[guess == truth], truth, guess)]))
+    for guess, truth in zip(predicted.flatten(1), labels.flatten(1), strict=True):
+        is_void = truth < 0
+        # Each pixel is counted under its class and whether it is a hit, and a void one in a cell after those.
+        by_truth = torch.add(guess == truth, truth, alpha=2).masked_fill_(is_void, 2 * classes)
+        missed, hits = by_truth.bincount(minlength=2 * classes)[: 2 * classes].view(-1, 2).T
+        named = guess.masked_fill(is_void, classes).bincount(minlength=classes)[:classes]
+        counts.append(torch.stack([hits, hits + missed, named]))
     return torch.stack(counts, dim=1).cpu().double()
 
 
 def _class_masks(predicted: Tensor, labels: Tensor, void: Void) -> tuple[Tensor, Tensor, int]:
     """Check predicted and true masks of class numbers, and find how many classes they need."""
-    predicted = predicted.long()
-    if void is None and (predicted == 255).any() and predicted.unique().numel() <= 2:
+    predicted, numbers = predicted.long(), labels.long()
+    lowest, highest = map(int, predicted.aminmax())
+    if void is None and highest == 255 and predicted.unique().numel() <= 2:
         raise InputError("The predicted masks hold 255. If that is the foreground, divide both masks by 255.")
-    if predicted.min() < 0:
+    if lowest < 0:
         raise InputError("The predicted masks hold a negative number. Give class numbers from 0, or probabilities.")
-    numbers = labels.long()
-    known = numbers.masked_fill(torch.isin(numbers, numbers.new_tensor(255 if void is None else void)), 0)
-    classes = max(int(predicted.max()), int(known.max()), 1) + 1
+    unlabelled = numbers.new_tensor(255 if void is None else void).flatten().tolist()
+    while (last := int(numbers.max())) in unlabelled and last > 0:
+        numbers = numbers.masked_fill(numbers == last, 0)
+    classes = max(highest, last, 1) + 1
     if void is None and classes == 2:
-        check_foreground_marks({value for value in (1, 255) if (numbers == value).any()})
+        check_foreground_marks({value for value in (1, 255) if (labels.long() == value).any()})
     return predicted, checked_labels(labels, classes, void), classes

@@ -61,7 +61,8 @@ def sentences(*parts: str) -> str:
 
 
 def capital(words: str) -> str:
-    return words[:1].upper() + words[1:]
+    letters = 2 if words.startswith("mc-") else 1  # as in MC dropout
+    return words[:letters].upper() + words[letters:]
 
 
 def quoted(names: Sequence[str], most: int = 6, joint: str = "and") -> str:

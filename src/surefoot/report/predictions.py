@@ -123,16 +123,16 @@ def csv_writer(output: OutputFile, summary: Summary) -> Iterator[Callable[[Row],
         def write(row: Row) -> None:
             if not summary.rows:  # the summary counts a row after it is written
                 writer.writerow(row)
-            writer.writerow(map(_cell, row.values()))
+            # Most cells are numbers, and seven digits are all that a float32 holds.
+            writer.writerow([f"{each:z.7g}" if isinstance(each, float) else _cell(each) for each in row.values()])
 
         yield write
 
 
 def _cell(value: Any) -> Any:
+    """Format a value other than a float."""
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, float):
-        return f"{value:z.7g}"  # all that a float32 holds
     if isinstance(value, dict):
         return json.dumps(value, separators=(",", ":"))
     return csv_cell("|".join(value) if isinstance(value, list) else value)

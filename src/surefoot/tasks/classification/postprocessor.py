@@ -74,16 +74,18 @@ class Labels(Answers):
     def answered_rows(self) -> Iterator[Row]:
         """Yield a row for each image, with the names of the classes in its prediction set."""
         columns = (each.tolist() for each in (self.label, self.confidence, self.accepted, self.unfamiliar))
-        for index, values in enumerate(zip(self.file, *columns, strict=True)):
-            yield self.row(*values) | {"prediction_set": self._set(index)}
+        for *values, names in zip(self.file, *columns, self._sets(), strict=True):
+            yield self.row(*values) | {"prediction_set": names}
 
-    def _set(self, index: int) -> list[str] | None:
-        """Return the names in an image's prediction set, the likeliest first."""
+    def _sets(self) -> Sequence[list[str] | None]:
+        """Return the names in each image's prediction set, the likeliest first."""
         if self.prediction_set is None or self.probs is None:
-            return None
-        members = self.prediction_set[index].nonzero()[:, 0]
-        order = self.probs[index, members].argsort(descending=True, stable=True)
-        return [self.classes[label] for label in members[order].tolist()]
+            return [None] * len(self)
+        members = self.prediction_set.nonzero()[self.probs[self.prediction_set].argsort(descending=True, stable=True)]
+        sets: list[list[str]] = [[] for _ in self.file]
+        for image, label in zip(*members.T.tolist(), strict=True):
+            sets[image].append(self.classes[label])
+        return sets
 
 
 class ClassifierPostprocessor(RowPostprocessor[Classification]):

@@ -77,10 +77,9 @@ class Boxes(Answers):
 
     def _extent_cells(self, index: int) -> Iterator[Row]:
         """Yield the margins and the exact shape of each of an image's boxes, where there are any."""
-        for row in range(len(self.label[index])):
-            cells: Row = dict(
-                zip(_MARGINS, self.margin[index][row].tolist() if self.margin else [None] * 2, strict=True)
-            )
+        margins = self.margin[index].tolist() if self.margin else [[None] * 2] * len(self.label[index])
+        for row, margin in enumerate(margins):
+            cells: Row = dict(zip(_MARGINS, margin, strict=True))
             shape = {"corners": self.corners[index][row].tolist()} if self.corners else None
             yield cells | {"shape": self.masks[index][row] if self.masks else shape}
 

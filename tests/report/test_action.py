@@ -367,3 +367,30 @@ def test_the_weaker_promise_that_is_advised_is_then_certified(here):
             advised += 1
             assert follow(here / f"run{seed}") == 0
     assert advised >= 4
+
+
+def two_classes(rows, gap, offset=0.0):
+    labels = np.arange(rows) % 2
+    log_odds = gap * (np.random.default_rng(0).normal(size=rows) + gap * (labels - 0.5)) + offset
+    return np.column_stack([0 * log_odds, log_odds]), labels
+
+
+@pytest.mark.parametrize(("gap", "offset", "guesses"), [(1.2, -2, False), (0.2, 0, True)])
+def test_a_model_whose_threshold_is_merely_off_is_not_said_to_guess(tmp_path, gap, offset, guesses):
+    results = surefoot.score(*two_classes(2000, gap, offset), kind="logits", out=tmp_path)
+    assert results["accuracy"] < 0.6
+    assert (stored(tmp_path)["action"]["kind"] == "check_loading") == guesses
+
+
+def test_a_guard_that_a_promise_makes_dearer_is_not_said_to_save():
+    terms = {"prevalence": 0.005, "costs": {"miss": 20, "alarm": 1}, "max_miss": {1: 0.05}}
+    verdict = surefoot.score(*two_classes(800, 1.2), kind="logits", **terms).verdict
+    assert "It saves nothing at your costs" in verdict and "Still missed" not in verdict
+
+
+def test_a_further_limit_on_misses_keeps_the_earlier_ones():
+    rng = np.random.default_rng(0)
+    labels = rng.choice(3, 3000, p=[0.45, 0.5, 0.05])
+    looks_like = np.where((labels == 2) & (rng.random(3000) < 0.7), 1, labels)
+    logits = 3 * (rng.normal(size=(3000, 3)) + 4 * np.eye(3)[looks_like])
+    assert re.search(r"max_miss=\{'0': 0.1, '2': 0\.\d+\}", surefoot.score(logits, labels, max_miss={0: 0.1}).verdict)

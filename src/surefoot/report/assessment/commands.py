@@ -30,7 +30,10 @@ class Change:
         # A class whose name cannot be typed, or would be read as a flag, goes by its number.
         can_be_typed = name.isprintable() and name == name.strip() and not name.startswith("-")
         typed = name if can_be_typed or name not in findings.classes else findings.classes.index(name)
-        return cls("--max-miss", f"{typed}={level:g}", f"max_miss={{{name!r}: {level:g}}}", level)
+        earlier = (
+            {each.subject: each.asked for each in findings.guard.promises if each.subject} if findings.guard else {}
+        )
+        return cls("--max-miss", f"{typed}={level:g}", f"max_miss={earlier | {name: level}}", level)
 
     @classmethod
     def classes(cls, names: list[str]) -> "Change":

@@ -11,6 +11,7 @@ from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest
 
 ENOUGH_GROUPS = 30  # Sound intervals need this many independent images or groups.
 _WEAK_RECALL = 0.5
+_TELLS_APART = 0.65  # a ROC area, which with the best threshold gives about the accuracy that counts as near chance
 
 State = Literal[
     "wrong_preprocessing",
@@ -96,6 +97,8 @@ def is_near_chance(findings: Findings) -> bool:
     chance = findings.profile.chance
     if chance is None:
         return False
+    if len(findings.classes) == 2 and findings.estimate("class_auroc").low > _TELLS_APART:
+        return False  # it tells the two classes apart, and only its threshold is off
     margin = max(0.02, min(chance / 2, (1 - chance) / 5)) if chance else 0.05
     return findings.estimate(findings.profile.telltale or findings.profile.quality).value <= chance + margin
 

@@ -248,6 +248,8 @@ def _misses(findings: Findings, assessment: Assessment, guard: GuardInfo) -> str
         # The benefit of a guard with costs or a prevalence gives this figure, but only costs weigh it.
         is_limited |= result.terms.adapts_guard and not limits_error and (bool(result.terms.costs) or not is_notable)
         is_notable = True  # it is the class that the user looks for
+    elif with_costs(findings) and len(findings.classes) == 2:
+        is_limited |= not limits_error  # these misses are the false alarms, which the costs weigh
     if is_limited or not (limits_error or (worst.stands_out and is_notable)):
         return ""
     limit = limit_on_misses(findings, worst.result)

@@ -49,9 +49,14 @@ def guard_benefit(result: ScreeningResult) -> str:
     )
     if (costs := result.terms.costs) is None:
         return sentences("Its probabilities are calibrated for your prevalence.", outcome)
-    against = f"{NUMBER.show(result.model.metrics['cost'].value)} for the model's own answers"
-    against += f", and {NUMBER.show(costs.without_a_model(result.prevalence))} with no model"
-    return sentences(f"An image costs {NUMBER.quote(own['cost'])} on average, against {against}.", outcome)
+    bare, blind = result.model.metrics["cost"].value, costs.without_a_model(result.prevalence)
+    against = f"{NUMBER.show(bare)} for the model's own answers, and {NUMBER.show(blind)} with no model"
+    is_dearer = result.has_promise and own["cost"].value > min(bare, blind)
+    return sentences(
+        "It saves nothing at your costs, since the promise comes first." if is_dearer else "",
+        f"An image costs {NUMBER.quote(own['cost'])} on average, against {against}.",
+        outcome,
+    )
 
 
 def cost_rule(result: ScreeningResult) -> str:

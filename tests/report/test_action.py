@@ -355,6 +355,11 @@ def test_a_class_is_measurably_weak_only_if_enough_patients_show_it(tmp_path, ha
     assert weakest(results.findings, class_results(results.findings)).stands_out == stands_out
 
 
+def test_one_missed_patient_does_not_show_that_a_class_is_never_found(tmp_path):
+    surefoot.score(patients(tmp_path / "a.csv", 1), methods="vanilla", out=tmp_path / "run")
+    assert stored(tmp_path / "run")["fitness"]["state"] == "no_fault_found"
+
+
 def test_the_weaker_promise_that_is_advised_is_then_certified(here):
     advised = 0
     for seed in range(6):

@@ -24,7 +24,7 @@ def tables(findings: Findings) -> list[Table]:
     if "all" not in sums:
         return []
     results = class_results(findings)
-    present, unfound = ({result.name for result in group} for group in (results, never_found(results)))
+    present, unfound = ({result.name for result in group} for group in (results, never_found(findings, results)))
     shares = {name: sums[part] / sums[whole] for name, (part, whole) in _SHARES.items() if part in sums}
     order = shares["missed"].nan_to_num(-1).argsort(descending=True, stable=True)
     explanation = (

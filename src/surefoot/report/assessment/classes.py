@@ -107,13 +107,17 @@ def guard_results(findings: Findings) -> list[ClassResult]:
     return sorted(guarded, key=lambda result: (result.recall.value, -result.support))
 
 
-def never_found(results: Sequence[ClassResult]) -> list[ClassResult]:
+def never_found(findings: Findings, results: Sequence[ClassResult]) -> list[ClassResult]:
     """List the classes that are never or almost never found, except where bad luck would explain that."""
+
+    def is_large(result: ClassResult) -> bool:  # the images of one patient may well all be missed together
+        return (result.trials if findings.profile.units == "images" else result.support) >= _ENOUGH_MEMBERS
+
     return [
         result
         for result, stands_out in zip(results, _stand_out(results), strict=True)
         if result.recall.value < ALMOST_NEVER
-        if stands_out or (len(results) <= FEW_CLASSES and result.support >= _ENOUGH_MEMBERS)
+        if stands_out or (len(results) <= FEW_CLASSES and is_large(result))
     ]
 
 

@@ -55,7 +55,11 @@ class Fitness:
 
 def assess_fitness(findings: Findings) -> Fitness:
     classes = class_results(findings)
-    commonest, unfound, worst = _commonest(findings, classes), never_found(classes), weakest(findings, classes)
+    commonest, unfound, worst = (
+        _commonest(findings, classes),
+        never_found(findings, classes),
+        weakest(findings, classes),
+    )
     swaps = _swaps(findings)
     state: State = "no_fault_found"
     if any(warning.startswith(WRONG_PREPROCESSING) for warning in findings.warnings):

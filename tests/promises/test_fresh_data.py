@@ -64,6 +64,25 @@ def test_a_guard_whose_promise_failed_is_still_measured_on_the_shifted_copies(tm
     assert run.estimate("answered", "guard", shift="night", strength=1).value > 0
 
 
+def test_a_shifted_set_is_not_measured_on_the_images_that_chose_a_failed_promise_s_threshold():
+    generator = torch.Generator().manual_seed(0)
+
+    def images(count):
+        pixels = torch.rand(count, 3, 1, 1, generator=generator)
+        return TensorDataset(
+            pixels, torch.multinomial((5 * pixels.flatten(1)).softmax(1), 1, generator=generator)[:, 0]
+        )
+
+    network = nn.Sequential(nn.Flatten(), nn.Linear(3, 3, bias=False)).requires_grad_(False)
+    network[1].weight.copy_(5 * torch.eye(3))
+    options = {"methods": "vanilla", "shifts": "none", "max_error": 0.01, "promise_on": "night", "progress": False}
+    run = surefoot.audit(network, images(300), shifted={"night": images(407)}, mean=0, std=1, **options)
+    assert not run.findings.guard.promises[0].kept_on_clean
+    assert "277 of the 407 images of “night” were reserved" in run.verdict
+    accepted = 277 * run.estimate("answered", "guard", shift="night", strength=1).value
+    assert 0 < accepted < 277 and accepted == pytest.approx(round(accepted), abs=1e-3)
+
+
 def test_an_error_at_the_level_itself_is_not_blamed_on_too_few_images():
     labels = np.arange(2000) % 2
     logits = 3.0 * np.eye(2)[labels ^ (np.arange(2000) < 198)]  # all answers are equally sure, and 9.9% are wrong

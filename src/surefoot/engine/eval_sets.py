@@ -1,7 +1,7 @@
 """The sets and shifts that a run evaluates its methods on."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,7 +24,7 @@ from surefoot.engine.plan import wants_embedding
 from surefoot.engine.slice_recording import Slices
 from surefoot.engine.splits import Splits
 from surefoot.guard.evaluator import GuardEvaluator, LeftOut
-from surefoot.guard.info import GUARD
+from surefoot.guard.info import GUARD, Promise
 
 Evaluations = dict[tuple[str, Condition], Evaluation]
 
@@ -144,7 +144,9 @@ class EvalSets:
         usual = max(50, _SHIFTED_VALUES // values)
         return self.test.random_part(self.context.settings.data.shift_limit or usual)
 
-    def evaluate(self, methods: dict[str, Method], guard: Method, judged: Mapping[str, Evaluation]) -> Evaluations:
+    def evaluate(
+        self, methods: dict[str, Method], guard: Method, promises: Sequence[Promise], judged: Mapping[str, Evaluation]
+    ) -> Evaluations:
         """Evaluate the methods on each set without a shift, and the guard in the same forward passes.
 
         `judged` is what `for_advice` gave, which may be the clean test set already.
@@ -162,7 +164,20 @@ class EvalSets:
         found = evaluate_all(self.context, work)
         for condition, by_name in zip(eval_sets, found, strict=True):
             evaluations |= {(name, condition): evaluation for name, evaluation in by_name.items()}
+        if any(each.has_planned_threshold and not each.subject for each in promises):
+            for condition, evaluation in self._guard_on_reserved_sets(guard):
+                evaluations[GUARD, condition] |= evaluation
         return with_abstention(evaluations, methods, self.by_condition, self.context)
+
+    def _guard_on_reserved_sets(self, guard: Method) -> Iterator[tuple[Condition, Evaluation]]:
+        """Measure a guard whose error's threshold the sets' other images chose. The reserved ones set its misses."""
+        for promised, images in self.splits.reserved_sets.items():
+            is_unknown = promised.kind == "unknown set"
+            condition = Condition(promised.name) if is_unknown else Condition("test", promised.name, 1)
+            eval_set = self._other_set(f"Reserved images: {promised.name}", images, self.by_condition[condition].scope)
+            found = evaluate(self.context, eval_set, {GUARD: self._guard_on(condition, guard)})[GUARD]
+            metrics = {name: each for name, each in found.metrics.items() if not name.startswith("missed:")}
+            yield condition, Evaluation(metrics)
 
     def _guard_on(self, condition: Condition, guard: Method) -> Method:
         """A shifted set that a promise covers has lost its reserved images, so all its others must count."""

@@ -62,7 +62,7 @@ def _compare(eval_sets: EvalSets, builder: MethodBuilder) -> tuple[Findings, Fit
     )
     guard = fit_guard(eval_sets, guard_method(eval_sets, fitter, builder, methods, advice.any_cost))
     del fitter  # its samples are the largest things held
-    found = eval_sets.evaluate(repeated, guard.method, judged)
+    found = eval_sets.evaluate(repeated, guard.method, guard.info.promises, judged)
 
     def of_first_repeat(evaluations: Evaluations) -> Evaluations:
         return {key: evaluation for key, evaluation in evaluations.items() if key[0] in (*methods, GUARD)}

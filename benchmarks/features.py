@@ -267,7 +267,8 @@ def estimators(rows):
         cells = []
         for ways in (small[name], large[name]):
             times = {way: seconds(work) for way, work in ways.items()}
-            times = {way: min(took, seconds(ways[way])) if took < 1 else took for way, took in times.items()}
+            for _ in range(4):  # the best of five runs counts, for all that are quick
+                times = {way: min(took, seconds(ways[way])) if took < 0.5 else took for way, took in times.items()}
             ours, peer = times.pop("ours"), min(times, key=times.get)
             cells.append(f"{ours:7.4f} s, {times[peer] / ours:5.1f}x {peer:<12}")
         print(f"{name:<26}{rows:,} and {10 * rows:,} rows   {'   '.join(cells)}", flush=True)

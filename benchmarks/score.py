@@ -122,8 +122,8 @@ def boxes(folder, images=2000):
             annotations = COCO(truth)
             peer(COCOeval, annotations, annotations.loadRes(str(found)), usual=False)
 
-    ours = partial(surefoot.score, found, truth, out=folder / "boxes-run")
-    ours, theirs = best_seconds(ours, script, repeats=1, warm_up=False)
+    runs = (folder / f"boxes-{number}" for number in count())
+    ours, theirs = best_seconds(lambda: surefoot.score(found, truth, out=next(runs)), script, repeats=2, warm_up=False)
     show(f"saved boxes of {images:,} images", ours, "pycocotools, pared", theirs)
 
 

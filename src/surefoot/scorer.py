@@ -48,7 +48,7 @@ from surefoot.tasks.in_memory import (
 
 _PASS_AS_PROBS = "Pass them as probs=, as in update(probs=p, labels=y), or make the Scorer with from_logits=False."
 _SHARED_SETTINGS = ("bins", "metrics", "background", "positive", "prevalence")
-_MOST_WAITING, _ENOUGH_VALUES = 64, 1 << 17  # batches, and their logits, that are counted in one step
+_MOST_WAITING, _ENOUGH_VALUES = 256, 1 << 17  # batches, and their logits, that are counted in one step
 _TORCHMETRICS_NAMES = {"preds": "logits", "target": "labels"}
 
 

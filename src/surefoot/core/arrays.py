@@ -81,8 +81,9 @@ def as_logits(values: Any, labels: Tensor | None, are_probabilities: bool, mend:
 
 def _sum(values: Tensor) -> float:
     """Sum in the threads that count pixels next. After an operator, torch's own keep a core busy for milliseconds."""
-    flat = values.view(-1) if values.is_cpu and values.dim() > 2 and values.is_contiguous() else None
-    return sum(map(float, across_cores(torch.sum, [values] if flat is None else flat.split(1 << 22), values.device)))
+    if not (values.is_cpu and values.dim() > 2 and values.is_contiguous()):
+        return float(values.sum())
+    return sum(map(float, across_cores(torch.sum, values.view(-1).split(1 << 22), values.device)))
 
 
 def checked_probabilities(probs: Tensor, mend: str = _PASS_AS_LOGITS) -> Tensor:

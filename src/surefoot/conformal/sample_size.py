@@ -68,7 +68,8 @@ def _chances(plan: ErrorPlan, sums: Array, samples: Sequence[ScoredAnswers], siz
     single = all(each.single for each in samples)
     worth = 1 if single else _worth(sums[0, :, -1], sums[1, :, -1], plan.level)
     shares = sums[0].sum(0) / sum(each.count for each in samples)
-    errors = _plausible_errors(*np.diff(worth * sums.sum(1), prepend=0), plan.level)
+    total, wrong, doubt = np.diff(worth * sums.sum(1), prepend=0)
+    errors = _plausible_errors(total, wrong, doubt, plan.level)
     chances = []
     for size in sizes:
         ranks, risks, at_ranks = np.ceil(size * shares), np.full(len(shares), plan.risk), errors

@@ -57,7 +57,8 @@ def _feed(value: Any, add: Callable[[bytes | memoryview], None]) -> None:
         add(b"%d:" % len(value))
         add(value)
     elif is_dataclass(value):
-        held = ((field, getattr(value, field.name)) for field in _compared_fields(type(value)))
+        kind: type = type(value)
+        held = ((field, getattr(value, field.name)) for field in _compared_fields(kind))
         _feed([(field.name, each) for field, each in held if field.metadata != OPTIONAL or each != field.default], add)
     elif isinstance(value, Mapping):
         _feed(sorted(value.items(), key=lambda item: str(item[0])), add)

@@ -41,6 +41,13 @@ def test_the_verdict_says_when_more_images_may_not_help():
     assert "That needs about" in run.verdict and "Even then it may fail" in run.verdict
 
 
+def test_the_images_that_are_advised_are_those_of_the_neediest_promise():
+    logits, labels = outputs(np.random.default_rng(0), 200, lead=3.5)
+    run = surefoot.score(logits, labels, max_error=0.02, max_miss={0: 0.01}, methods="vanilla+temperature")
+    error, misses = (each.needed for each in run.findings.guard.promises)
+    assert error < misses and f"Test the model on about {misses:,} labelled images" in run.verdict
+
+
 @pytest.mark.parametrize("count", [40, 59, 300, 1000])
 def test_the_most_errors_that_pass_agree_with_the_bounds(count):
     counts, risk = np.array([count], dtype=float), np.array([0.05])

@@ -34,7 +34,7 @@ from surefoot.conformal.quantiles import (
     least_margin,
 )
 from surefoot.conformal.ranked import certify_ranked
-from surefoot.conformal.sample_size import sample_size
+from surefoot.conformal.sample_size import SampleSize, sample_size
 from surefoot.guard.answer_table import AnswerTable
 from surefoot.guard.info import Promise, PromiseCondition
 from surefoot.guard.options import GuardOptions
@@ -158,13 +158,21 @@ class Certifier:
         promise = Promise("", level, _unless_vacuous(bound), False, groups, None, conditions=tuple(conditions))
         if bound == level:
             return limit, promise
-        size = sample_size(plan, tested if self.reserved else None, ranked=self.uncalibrated is not None)
+        size = self._sample_size(rest, decider, level)
         return limit, replace(
             promise,
             needed=self._images_needed(size.groups, plan.rest.count / len(rest.loader), rest),
             may_be_out_of_reach=size.may_be_out_of_reach,
             level_to_ask=self._level_to_ask(plan, tested, bound or 1),
         )
+
+    def _sample_size(self, rest: AnswerTable, decider: Decider, level: float) -> SampleSize:
+        """The groups that the error needs. With more images, limits on misses refer less, so they are left out."""
+        decider = decider.at(class_score=[NEVER] * len(self.levels))
+        choices = MOST_MISS_THRESHOLDS ** len(self.levels) if _misses_decide(decider) else 1
+        reserved = self.reserved.scored_answers(decider) if self.reserved else None
+        plan = ErrorPlan(rest.scored_answers(decider), level, RISK / choices)
+        return sample_size(plan, reserved, ranked=self.uncalibrated is not None)
 
     def _test_error(self, plan: ErrorPlan, tested: ScoredAnswers | None) -> Certified:
         """Test the error without any conditions. With nothing to test it on, the threshold is the likeliest to hold."""
@@ -226,7 +234,7 @@ class Certifier:
                 usual, bound = _test_misses(decider, constraint, tested, seen, level, limit)
                 found = [self._misses_on(each, decider, constraint, level, usual) for each in on]
                 limit, conditions = min([usual, *(own for own, _ in found)]), [each for _, each in found]
-                if self.options.max_error and decider.refers_suspects and not decider.by_image:
+                if self.options.max_error and _misses_decide(decider):
                     limit, choices = _lowered_to_grid(rest.answers, constraint, limit)
         groups, worth, needed = tested.count if tested else 0, tested.worth if tested else 0, None
         if bound != level:
@@ -275,6 +283,11 @@ class Certifier:
         if self.reserved:
             share = len(self.reserved.loader) / (len(self.reserved.loader) + len(rest.loader))
         return int(float(f"{wanted / an_image / share:.2g}"))
+
+
+def _misses_decide(decider: Decider) -> bool:
+    """Whether a constraint's threshold changes which of the answers that an error is about are accepted."""
+    return decider.refers_suspects and not decider.by_image
 
 
 def _test_misses(

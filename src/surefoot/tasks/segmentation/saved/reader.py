@@ -4,6 +4,7 @@ Both read files through `SavedArray` and arrays through `_set_of_tensor`. `score
 checks that the classes, sizes and axes fit. A guard checks new outputs against the shape that `score` found.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -46,6 +47,7 @@ from surefoot.tasks.segmentation.pixels import VOID, shaped_for, stretches_to
 from surefoot.tasks.segmentation.regions import binary_mask, channels_in_masks, check_channels, regions_of
 from surefoot.tasks.segmentation.saved.arrays import SavedArray, arrays_in, files_by_case, folds_in
 
+_MOST_ENLARGED = 64  # a mask's pixels over its map's
 _COMPARED_CASES = 8  # how many are compared with their masks, if only that can tell the order of the axes
 
 
@@ -119,7 +121,7 @@ def _with_truth(
             check_size(array, mask, size, axes)
     notes += [note, *([f"The saved volumes were read as (class, {', '.join(axes)})."] if dimensions == 3 else [])]
     read = _logit_reader(dimensions, axes)
-    outputs = tuple(_column(read, member, dimensions, member[0].slow) for member in members)
+    outputs = tuple(_column(read, member, dimensions, member[0].slow, max(map(math.prod, sizes))) for member in members)
     key = digest(images.target_digest, axes, *([regions] if regions else []))
     return grouped(replace(images, outputs=outputs, target_digest=key), options.groups)
 
@@ -187,10 +189,16 @@ def _of_regions(arrays: Sequence[SavedArray], regions: int) -> list[SavedArray]:
 
 
 def _column(
-    read: Callable[[SavedArray], Tensor], arrays: Sequence[SavedArray], dimensions: int, slow: bool = False
+    read: Callable[[SavedArray], Tensor],
+    arrays: Sequence[SavedArray],
+    dimensions: int,
+    slow: bool = False,
+    mask_pixels: int = 0,
 ) -> Lazy:
-    shapes = {array.shaped(dimensions) for array in arrays}
-    return Lazy(read, arrays, slow, map_shape=shapes.pop() if len(shapes) == 1 else ())
+    """Make a column. Its shape lets maps be batched, so it is left out where their largest mask would fill a batch."""
+    shape, *others = {array.shaped(dimensions) for array in arrays}
+    can_batch = not others and mask_pixels <= _MOST_ENLARGED * math.prod(shape[1:])
+    return Lazy(read, arrays, slow, map_shape=shape if can_batch else ())
 
 
 def _logit_reader(dimensions: int, axes: str = "zyx") -> Callable[[SavedArray], Tensor]:

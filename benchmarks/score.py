@@ -6,7 +6,8 @@ logits: 50,000 x 1,000 in memory. torchmetrics gets one softmax for all its metr
 no NLL or Brier score, so plain torch supplies them; and no AURC, AUGRC or adaptive ECE, which only we compute. Its
 class-wise ECE takes a call for each class, so it is timed with and without. We always compute it, and make a guard.
 start: the command line on 200 rows, report included, against a process that only imports torchmetrics.
-masks, slices (many small masks), boxes: from files. We also calibrate, measure each calibrator, make a guard and write the report.
+masks, slices (many small masks), boxes: from files. We also calibrate, measure each calibrator, make a guard and write
+the report.
 """
 
 import contextlib

@@ -28,7 +28,7 @@ def screening(tutorial):
 def multi_label(tutorial):
     header = "logit_cat,logit_dog,logit_person,cat,dog,person"
     for seed, file in enumerate(("tags.csv", "new-tags.csv")):
-        rows = np.column_stack(logits_and_truth(400, 3, seed, offsets=torch.tensor([-2.0, 0, 2])))
+        rows = np.column_stack(logits_and_truth(200, 3, seed, offsets=torch.tensor([-2.0, 0, 2])))
         np.savetxt(file, rows, "%g", delimiter=",", header=header, comments="")
 
 

@@ -28,7 +28,9 @@ def screening(tutorial):
 def multi_label(tutorial):
     header = "logit_cat,logit_dog,logit_person,cat,dog,person"
     for seed, file in enumerate(("tags.csv", "new-tags.csv")):
-        rows = np.column_stack(logits_and_truth(200, 3, seed, offsets=torch.tensor([-2.0, 0, 2])))
+        # As in the guide, no label is measurably the worst: these three are about equally common.
+        logits, truth = (each[:, 8:11] for each in logits_and_truth(400, 40, seed))
+        rows = np.column_stack([logits + 2, truth])
         np.savetxt(file, rows, "%g", delimiter=",", header=header, comments="")
 
 

@@ -167,7 +167,7 @@ class Certifier:
         )
 
     def _sample_size(self, rest: AnswerTable, decider: Decider, level: float) -> SampleSize:
-        """The groups that the error needs. With more images, limits on misses refer less, so they are left out."""
+        """Estimate the groups that the error's test needs. Limits on misses are ignored: more images loosen them."""
         decider = decider.at(class_score=[NEVER] * len(self.levels))
         choices = MOST_MISS_THRESHOLDS ** len(self.levels) if _misses_decide(decider) else 1
         reserved = self.reserved.scored_answers(decider) if self.reserved else None
@@ -181,7 +181,7 @@ class Certifier:
         return certify_ranked(tested, plan.level, plan.risk, ROUNDING) if self.uncalibrated else plan.certify(tested)
 
     def _level_to_ask(self, plan: ErrorPlan, tested: ScoredAnswers | None, bound: float) -> float:
-        """The first round level over the weaker bound that a new run would certify, or 1. Its test starts elsewhere."""
+        """Find the lowest round level, from the weaker bound up, that these answers certify. It is 1 if none is."""
         plans = (replace(plan, level=each) for each in _ROUND_LEVELS if each >= bound)
         return next((each.level for each in plans if self._test_error(each, tested).bound == each.level), 1)
 

@@ -44,7 +44,7 @@ class Promise:
     conditions: tuple[PromiseCondition, ...] = ()  # under which it was also asked for
     wording: str = ""  # what follows the share in its sentence, where the task has words of its own
     may_be_out_of_reach: bool = False  # the images are too few to show that even the `needed` ones would be enough
-    level_to_ask: float = 0  # the least that a new run on these images should ask for, if the bound itself would fail
+    level_to_ask: float = 0  # for an error that was not certified: a higher level that these images do certify
 
     @property
     def kept(self) -> bool:

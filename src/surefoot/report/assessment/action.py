@@ -77,7 +77,7 @@ def choose_action(
         is_unlimited = not limited or (on_others and not costed and fitness.state == "weak_class")
         if is_unlimited and _hides_misses(guard, fitness, most_missed):
             return _for_misses(findings, most_missed.result)
-    for promise in sorted(promises, key=_images_short, reverse=True):
+    for promise in sorted(promises, key=_images_needed, reverse=True):
         if not promise.kept:
             return _for_unkept(findings, promise)
         if is_broken(findings, promise, CLEAN):
@@ -99,7 +99,7 @@ def choose_action(
     return Action("use_guard")
 
 
-def _images_short(promise: Promise) -> float:
+def _images_needed(promise: Promise) -> float:
     """Rank promises by the images that they need, so that the number which is advised is enough for all of them."""
     return 0 if promise.kept_on_clean else promise.needed or math.inf
 

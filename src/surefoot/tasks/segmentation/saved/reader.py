@@ -87,7 +87,7 @@ def open_folders(
     members = [_of_regions(member, len(regions or ())) for member in members]
     class_count(members, dimensions, like)
     read = tested.read if isinstance(tested, Lazy) else _logit_reader(dimensions)
-    outputs = tuple(_column(read, member, dimensions) for member in members)
+    outputs = tuple(_column_of_maps(read, member, dimensions) for member in members)
     key = digest(images.target_digest, regions) if regions else images.target_digest
     return replace(images, classes=like.classes, outputs=outputs, target_digest=key), kind, notes
 
@@ -121,7 +121,9 @@ def _with_truth(
             check_size(array, mask, size, axes)
     notes += [note, *([f"The saved volumes were read as (class, {', '.join(axes)})."] if dimensions == 3 else [])]
     read = _logit_reader(dimensions, axes)
-    outputs = tuple(_column(read, member, dimensions, member[0].slow, max(map(math.prod, sizes))) for member in members)
+    outputs = tuple(
+        _column_of_maps(read, member, dimensions, member[0].slow, max(map(math.prod, sizes))) for member in members
+    )
     key = digest(images.target_digest, axes, *([regions] if regions else []))
     return grouped(replace(images, outputs=outputs, target_digest=key), options.groups)
 
@@ -176,7 +178,7 @@ def open_for_guard(
     arrays = _of_regions(_find_arrays(list(files.values()), kind or reading.get("stated")), regions)
     for array in arrays:
         _check_shape(array.shaped(dimensions), classes, dimensions, str(array.path), regions)
-    column = _column(_logit_reader(dimensions), arrays, dimensions)
+    column = _column_of_maps(_logit_reader(dimensions), arrays, dimensions)
     return ImageSet(str(path), list(files), None, None, (), outputs=(column,))
 
 
@@ -188,14 +190,14 @@ def _of_regions(arrays: Sequence[SavedArray], regions: int) -> list[SavedArray]:
     return [replace(array, regions=regions) for array in arrays]
 
 
-def _column(
+def _column_of_maps(
     read: Callable[[SavedArray], Tensor],
     arrays: Sequence[SavedArray],
     dimensions: int,
     slow: bool = False,
     mask_pixels: int = 0,
 ) -> Lazy:
-    """Make a column. Its shape lets maps be batched, so it is left out where their largest mask would fill a batch."""
+    """Make a column of saved maps. They are batched only if all have one shape, and no mask is far larger."""
     shape, *others = {array.shaped(dimensions) for array in arrays}
     can_batch = not others and mask_pixels <= _MOST_ENLARGED * math.prod(shape[1:])
     return Lazy(read, arrays, slow, map_shape=shape if can_batch else ())

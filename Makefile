@@ -32,6 +32,7 @@ lowest: .venv/installed
 	$(BIN)/python scripts/check_lowest_versions.py
 
 bench: .venv/installed-dev .venv/installed-bench
+	$(BIN)/python -m compileall -q src  # as pip has done for the peers
 	$(BIN)/python benchmarks/all.py $(BENCH)
 
 $(BIN)/pip:

@@ -1,9 +1,10 @@
-"""Time and peak memory of features on a small input and on one ten times as large, and the estimators against peers.
+"""Time and peak memory of features on a small input and on one ten times as large, against their peers.
 
     python benchmarks/features.py [NAME ...] [--yolo DATA.yaml] [--scale 0.5]
 
 A feature runs as a command, start-up included, and as a call in Python after the imports, each in a process of its own.
 Its inputs are generated. `yolo` needs a data set with `best.pt` beside its file, and `second-opinion` downloads DINOv2.
+The peers in feature_peers.py run in the same two ways. mask_metrics.py and yolo_audit.py have those of the detectors.
 
 `estimators` fits each public estimator on NumPy arrays and applies it to as many new rows. Only the quickest peer is
 shown. A peer does the same job, but its objective or bound may differ from ours. ood_scores.py has the feature scores.
@@ -25,6 +26,7 @@ from contextlib import chdir
 from functools import partial
 from pathlib import Path
 
+import feature_peers
 import generated
 import numpy as np
 
@@ -140,6 +142,10 @@ def command(verb, arguments, options):
     words = [sys.executable, "-m", "surefoot", verb, *arguments]
     for name, value in options.items():
         words += [f"--{name.replace('_', '-')}", *(value if isinstance(value, list) else [str(value)])]
+    return in_a_program(words)
+
+
+def in_a_program(words):
     with Path("printed").open("w") as printed:
         _, status, used = os.wait4(subprocess.Popen(words, stdout=printed, stderr=printed).pid, 0)
     if status:
@@ -147,12 +153,25 @@ def command(verb, arguments, options):
     return used.ru_utime + used.ru_stime, used.ru_maxrss / PER_MB
 
 
-def measure(write, count):
+def peer_call(feature, peer):
+    warnings.simplefilter("ignore")
+    work, start = feature_peers.imported(feature, peer), time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def measure(name, write, count):
+    """Our seconds and peak as a command and as a call, and by each peer's name its seconds in those two ways."""
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         verb, arguments, options = in_a_process(write, count)
         place = "history" if verb == "check" else "out"  # so that neither finds the other's results
         by_command = command(verb, arguments, options | {place: "first"})
-        return by_command, in_a_process(call, verb, arguments, options | {place: "second"})
+        by_call = in_a_process(call, verb, arguments, options | {place: "second"})
+        in_a_process(feature_peers.prepare, name)
+        script = [sys.executable, feature_peers.__file__, name]
+        peers = feature_peers.PEERS.get(name, ())
+        theirs = {peer: (in_a_program([*script, peer])[0], in_a_process(peer_call, name, peer)) for peer in peers}
+        return (by_command, by_call), theirs
 
 
 def contenders(rows):
@@ -286,6 +305,11 @@ if __name__ == "__main__":
             continue
         write, count = FEATURES[name][0], round(FEATURES[name][1] * given.scale)
         write = partial(write, data=given.yolo) if name == "yolo" else write
-        ways = zip(("command", "call"), measure(write, count), measure(write, 10 * count), strict=True)
+        (small, few), (large, many) = (measure(name, write, each) for each in (count, 10 * count))
+        ways = list(zip(("command", "call"), small, large, strict=True))
         cells = (f"{way} {a[0]:.1f} and {b[0]:.1f} s, {a[1]:.0f} and {b[1]:.0f} MB" for way, a, b in ways)
         print(f"{name:<16}{count:,} and {10 * count:,}: {'; '.join(cells)}", flush=True)
+        for peer in few:
+            pairs = zip(ways, few[peer], many[peer], strict=True)
+            cells = (f"{way} {c:.1f} and {d:.1f} s, {c / a[0]:.2f}x and {d / b[0]:.2f}x" for (way, a, b), c, d in pairs)
+            print(f"    {peer}: {'; '.join(cells)}", flush=True)

@@ -19,6 +19,7 @@ Array = NDArray[np.float64]
 
 _BINS = 64  # each label's scores are summed into so many bins on either side of the truth, and the fit reads only those
 _MOST_VALUES = 1 << 24  # of larger maps, `fit` takes a uniform sample of the pixels
+_VALUES_AT_ONCE = 1 << 18  # as many as a CPU's cache holds
 _FLATTEST = 0.01  # the least slope, for scores that are scaled to a standard deviation of 1
 _SATURATED = 17.0  # the log-odds from which a float32 sigmoid gives 1
 _ROUNDS = 15  # of expectation-maximisation
@@ -183,16 +184,20 @@ class _Bins(NamedTuple):
         # Halfway between the positives and the negatives is where precision matters, and where slope and offset
         # depend least on each other. Medians are not moved by a few saturated outputs.
         step = 1 + len(log_odds) * labels // 100_000
-        positives, others = log_odds[present], log_odds[::step].flatten()
+        positives, others = torch.from_numpy(log_odds.numpy()[present.numpy()]), log_odds[::step].flatten()
         centre = float(positives.median() + others.median()) / 2
         scale = float((torch.cat([positives[::step], others]) - centre).abs().median()) or 1.0
-        scores = (log_odds - centre).div_(scale).clamp_(-1e3, 1e3)
-        cells = scores.div(scores.abs().add_(2)).add_(1).mul_(_BINS / 2).int().add_(present, alpha=_BINS)
-        cells = cells.add_(torch.arange(labels, dtype=torch.int32), alpha=2 * _BINS).flatten()
-        counts, sums = (
-            cells.bincount(each, 2 * _BINS * labels).double().view(labels, -1).numpy()
-            for each in (None, scores.flatten().double())
+        sums_by_cell, rows = (
+            torch.zeros(2, 2 * _BINS * labels, dtype=torch.float64),
+            max(1024, _VALUES_AT_ONCE // labels),
         )
+        for part, marks in zip(log_odds.split(rows), present.split(rows), strict=True):
+            scores = (part - centre).div_(scale).clamp_(-1e3, 1e3)
+            cells = scores.div(scores.abs().add_(2)).add_(1).mul_(_BINS / 2).int().add_(marks, alpha=_BINS)
+            cells = cells.add_(torch.arange(labels, dtype=torch.int32), alpha=2 * _BINS).flatten()
+            for total, values in zip(sums_by_cell, (None, scores.flatten().double()), strict=True):
+                total += cells.bincount(values, len(total))
+        counts, sums = sums_by_cell.view(2, labels, -1).numpy()
         # Platt's soft targets keep the optimum finite where the scores separate the positives perfectly.
         soft = [1 / (log_odds.numel() - len(positives) + 2), 1 - 1 / (len(positives) + 2)]
         targets = np.broadcast_to(np.repeat(soft, _BINS), counts.shape)

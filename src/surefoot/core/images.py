@@ -131,6 +131,11 @@ class ImageSet:
         names = ["\0".join(column) for column in (self.ids, self.groups or ())]
         return digest(names, b"".join(self.digests), loaded, self.target_digest)
 
+    @cached_property
+    def group_orders(self) -> dict[tuple[int, str], Tensor]:
+        """What `group_ranks` has found for this set, by its seed and purpose. Hashing every name again is slow."""
+        return {}
+
     def select(self, positions: Sequence[int]) -> Self:
         """Return the images at these positions as a set of their own."""
         columns = ("ids", "images", "targets", "digests", "groups", "kinds")

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,12 +25,14 @@ def block_count(groups: int) -> int:
 
 def shuffled_ranks(names: Sequence[str], seed: int, purpose: str) -> Tensor:
     """Return each name's place in a random order of the distinct names. Each `purpose` has its own order."""
-    return image_seeds(seed, names, purpose).unique(return_inverse=True)[1]
+    return torch.from_numpy(np.unique(image_seeds(seed, names, purpose).numpy(), return_inverse=True)[1])
 
 
 def group_ranks(images: ImageSet, seed: int, purpose: str) -> Tensor:
     """Return the place of each image's group in a random order of the groups. Identical images share a group."""
-    return shuffled_ranks(groups_of(images), seed, purpose)
+    if (seed, purpose) not in images.group_orders:
+        images.group_orders[seed, purpose] = shuffled_ranks(groups_of(images), seed, purpose)
+    return images.group_orders[seed, purpose].clone()
 
 
 def has_stated_groups(images: ImageSet) -> bool:

@@ -86,12 +86,12 @@ def areas_by_class(
     members, places = np.zeros((classes, block_count)), blocks.long().numpy()
     for number, (column, marks) in enumerate(zip(scores.T.contiguous(), positives.T.contiguous(), strict=True)):
         if (is_positive := marks.numpy()).any():
-            cuts, counts = _levels(values := column.numpy(), is_positive)
+            counts = _levels(values := column.numpy(), is_positive)
             areas[number], by_level = _areas(counts, prevalence)
             if len(resampling.weights) > 1:  # finding each answer's level takes most of the time
-                below = np.searchsorted(cuts, values)
-                cells = 2 * below + (cuts.take(below, mode="clip") == values) + is_positive * counts.shape[1]
-                influence[number] = [np.bincount(places, each.take(cells), block_count) for each in by_level]
+                order, levels = values.argsort(), np.arange(counts.shape[1]).repeat(counts.sum(0).astype(int))
+                cells, in_order = levels + is_positive.take(order) * counts.shape[1], places.take(order)
+                influence[number] = [np.bincount(in_order, each.take(cells), block_count) for each in by_level]
             members[number] = np.bincount(places[is_positive], minlength=block_count)
     exact, by_block, held = (torch.from_numpy(each) for each in (areas, influence, members))
     others = blocks.long().bincount(minlength=block_count) - held
@@ -105,17 +105,17 @@ def areas_by_class(
     return ClassAreas(auroc, aupr, (exact[..., None] + by_block @ changes).clamp_(0, 1), sizes, resampling)
 
 
-def _levels(scores: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positives' distinct scores, and as (2, levels) the negatives and the positives at each level.
+def _levels(scores: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
+    """Count the negatives and the positives at each level, as (2, levels).
 
-    A level is such a score, or the gap below, between or above them. The lowest comes first.
+    A level is a score that a positive has, or the gap below, between or above those. The lowest comes first.
     """
     (cuts, positives), in_order = np.unique(scores[is_positive], return_counts=True), np.sort(scores)
     edges = np.stack([np.searchsorted(in_order, cuts), np.searchsorted(in_order, cuts, side="right")], 1)
     counts = np.zeros((2, 2 * len(cuts) + 1))
     counts[1, 1::2] = positives
     counts[0] = np.diff(np.concatenate([[0], edges.ravel(), [len(scores)]])) - counts[1]
-    return cuts, counts
+    return counts
 
 
 def _areas(counts: np.ndarray, prevalence: float | None) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from statistics import NormalDist
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,11 +51,11 @@ def critical_value(resampling: Resampling, z: float = Z95) -> float:
 def plain_percentile(values: Tensor, resampling: Resampling) -> Estimate:
     """Compute the percentile interval of a statistic, from its value under each row of the bootstrap's weights."""
     value, draws = values[0].item(), values[1:]
-    usable = draws[draws.isfinite()]
+    usable = np.sort(draws[draws.isfinite()].numpy())  # NumPy sorts several times as quickly
     if len(usable) == 0 or not math.isfinite(value):
         return Estimate(value)
-    tail = NormalDist().cdf(-critical_value(resampling))
-    low, high = usable.quantile(usable.new_tensor([tail, 1 - tail])).tolist()
+    tail, last = NormalDist().cdf(-critical_value(resampling)), len(usable) - 1
+    low, high = np.interp([tail * last, (1 - tail) * last], np.arange(len(usable)), usable).tolist()
     return Estimate(value, min(low, value), max(high, value), draws.float())
 
 

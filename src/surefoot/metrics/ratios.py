@@ -73,17 +73,21 @@ class Ratios(Metric):
             if kind == "by_class":
                 evaluation.details[name] = table
                 continue
-            values = torch.div(*(table @ resampling.weights.T))
-            # An unobserved answer is taken to lie one unit from the mean, such as one more class in a prediction set.
-            sample_size = effective_sample_size(table[1], resampling)
-            margin = zero_count_bound(sample_size).item()
-            estimate = percentile(values, resampling, Margin(margin, margin))
-            if name.partition(":")[0] in _MEAN_SCORES:
-                estimate = in_unit_range(values, resampling, sample_size)
-            elif kind == "shares" and len(resampling.weights) > 1:
+            is_mean_score = name.partition(":")[0] in _MEAN_SCORES
+            if kind == "shares" and len(resampling.weights) > 1 and not is_mean_score:
                 estimate = Estimate(*proportion(table[0], table[1], resampling).tolist())
                 if f"margin {name}" in self.kept:
                     estimate = _widened(estimate, self.column(f"margin {name}").max().item())
+            else:
+                values = torch.div(*(table @ resampling.weights.T))
+                sample_size = effective_sample_size(table[1], resampling)
+                # An unobserved answer is taken to lie one unit from the mean, such as one more class in a set.
+                margin = zero_count_bound(sample_size).item()
+                estimate = (
+                    in_unit_range(values, resampling, sample_size)
+                    if is_mean_score
+                    else percentile(values, resampling, Margin(margin, margin))
+                )
             evaluation.metrics[name] = Estimate(estimate.value, estimate.low, estimate.high)
         return evaluation
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from surefoot.core.odds import top_class
 from surefoot.core.predictions import FeatureSet
 from surefoot.ood.features import FeatureScore, Tensors, unit
 from surefoot.ood.mahalanobis import Mahalanobis
@@ -13,7 +14,7 @@ FURTHEST_RANK = 10  # a search may use any neighbour up to this one
 SAME_IMAGE = 1 - 1e-5  # a cosine above this is that of an image with itself, but for rounding
 _BANK = 2048
 _MANY_ROWS = 256
-_ROWS, _GROUP = 1024, 16  # the rows that a CPU searches at a time, and the entries that it first takes as one
+_ROWS, _GROUP = 512, 16  # the rows that a CPU searches at a time, and the entries that it first takes as one
 
 
 class Neighbours(NamedTuple):
@@ -44,23 +45,17 @@ class Nearest(FeatureScore):
         """
         directions, bank = _directions(fitted, features), fitted["bank"]
         # A guard's work on a few images may be recorded, exported or on a GPU, and must then read no value back.
-        are_many = directions.is_cpu and not torch.compiler.is_compiling() and len(directions) > _MANY_ROWS
-        count = 1 if ranks is None else int(ranks.max()) + 1 if are_many else min(FURTHEST_RANK + 1, len(bank))
-
-        def highest(cosines: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-            cosines = cosines if barred is None else cosines.masked_fill_(barred[rows], -1)
-            if are_many and len(bank) == _BANK:
-                return _highest_by_groups(cosines, count)
-            return cosines.max(1, keepdim=True) if count == 1 else cosines.topk(count)
-
-        if are_many:  # All the cosines at once would take 8 KB for each row, and so can a new buffer for each part.
-            top, buffer = directions.new_empty(len(directions), count), directions.new_empty(_ROWS, len(bank))
-            places = torch.empty_like(top, dtype=torch.int64)
-            for start in range(0, len(directions), _ROWS):
-                part = directions[rows := slice(start, start + _ROWS)]
-                top[rows], places[rows] = highest(torch.mm(part, bank.T, out=buffer[: len(part)]), rows)
-        else:
-            top, places = highest(directions @ bank.T, slice(None))
+        if directions.is_cpu and not torch.compiler.is_compiling() and len(directions) > _MANY_ROWS:
+            usual_rank, rank_past_itself = (0, 0) if ranks is None else ranks.tolist()
+            top, places = _highest_in_parts(directions, bank, usual_rank + 1, barred)
+            chosen = top[:, -1].clone()
+            if rank_past_itself != usual_rank and (itself := top[:, 0] > SAME_IMAGE).any():
+                own = None if barred is None else barred[itself]
+                chosen[itself] = _highest_in_parts(directions[itself], bank, rank_past_itself + 1, own)[0][:, -1]
+            return Neighbours(_familiarity(chosen), places, top[:, 0])
+        cosines = directions @ bank.T
+        cosines = cosines if barred is None else cosines.masked_fill_(barred, -1)
+        top, places = cosines.max(1, keepdim=True) if ranks is None else cosines.topk(min(FURTHEST_RANK + 1, len(bank)))
         chosen = top[:, 0]
         if ranks is not None:
             usual, past_itself = top.index_select(1, ranks).unbind(1)
@@ -82,6 +77,25 @@ def bank_rows(column: Tensor) -> Tensor:
     """Return the rows that a bank keeps: all of them, or so many as fit, evenly spaced."""
     places = torch.arange(_BANK, device=column.device) * len(column) // _BANK
     return column if len(column) <= _BANK else column.index_select(0, places)
+
+
+def _highest_in_parts(directions: Tensor, bank: Tensor, count: int, barred: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return each row's `count` highest cosines, and the place of its nearest entry, on a CPU.
+
+    All the cosines at once would take 8 KB for each row, and so can a new buffer for each part.
+    """
+    top, buffer = directions.new_empty(len(directions), count), directions.new_empty(_ROWS, len(bank))
+    places = torch.empty_like(top, dtype=torch.int64)
+    for start in range(0, len(directions), _ROWS):
+        part = directions[rows := slice(start, start + _ROWS)]
+        cosines = torch.mm(part, bank.T, out=buffer[: len(part)])
+        cosines = cosines if barred is None else cosines.masked_fill_(barred[rows], -1)
+        if count == 1:
+            places[rows] = top_class(cosines)
+            top[rows] = cosines.gather(1, places[rows])
+        else:
+            top[rows], places[rows] = _highest_by_groups(cosines, count) if len(bank) == _BANK else cosines.topk(count)
+    return top, places[:, 0]
 
 
 def _highest_by_groups(cosines: Tensor, count: int) -> tuple[Tensor, Tensor]:

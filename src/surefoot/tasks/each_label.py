@@ -54,6 +54,8 @@ class EachLabel(Estimator):
         return type(self)(fitted.unfitted()).with_state(fitted.tensors, fitted.summary, fitted.warning)
 
     def apply(self, output: Predictions) -> Predictions:
+        if self.base.only_divides:  # dividing a pair of logits divides their log-odds
+            return replace(self.base.with_state(self.tensors).apply(output), score=None)
         pairs = self._as_pairs(output)
         changed = self.base.with_state(self.tensors).apply(pairs)
         logits = log_odds_of_pair(changed.logits).view_as(output.logits)

@@ -11,9 +11,8 @@ from torch.nn import functional
 
 from surefoot.calibration.calibrator import Calibrator
 from surefoot.calibration.knots import KNOTS, between_knots, knot_position
-from surefoot.core.odds import NEGLIGIBLE, Odds, log_odds_of_pair, pair_of_logits
+from surefoot.core.odds import Odds, exp_, log_odds_of_pair, pair_of_logits
 from surefoot.core.predictions import LabelledPredictions, Predictions
-from surefoot.core.tiles import LOG2_E
 
 _TILT = 1e-3  # added to the slope, so that flat stretches make no ties
 
@@ -72,5 +71,5 @@ def _log_odds(logits: Tensor) -> Tensor:
     """Return the log-odds of each class against all the others, exactly also where its probability rounds to 1."""
     log_probs = logits.log_softmax(1).clamp_(min=-1e3)
     odds = Odds.of(log_probs)
-    rest = log_probs.clamp(min=NEGLIGIBLE).mul_(LOG2_E).exp2_().neg_().add_(1).log_()
+    rest = exp_(log_probs.clone()).neg_().add_(1).log_()
     return log_probs.sub_(rest).scatter_(1, odds.top, -odds.against)

@@ -30,10 +30,15 @@ def _classes(logits: Tensor) -> Tensor:
     return torch.arange(logits.shape[1], device=logits.device).view(-1, *[1] * (logits.dim() - 2))
 
 
+def exp_(values: Tensor) -> Tensor:
+    """Do what `Tensor.exp_` does, more quickly on a CPU. Values below `NEGLIGIBLE` count as that."""
+    return values.clamp_(min=NEGLIGIBLE).mul_(LOG2_E).exp2_()
+
+
 def log_sum_exp(values: Tensor) -> Tensor:
     """Do what `logsumexp(1)` does, more quickly on a CPU. The highest value along that axis must be finite."""
     top = values.amax(1, keepdim=True)
-    return (values - top).clamp_(min=NEGLIGIBLE).mul_(LOG2_E).exp2_().sum(1).log() + top[:, 0]
+    return exp_(values - top).sum(1).log() + top[:, 0]
 
 
 class Odds(NamedTuple):
@@ -73,7 +78,7 @@ def all_log_odds(logits: Tensor) -> Tensor:
     odds = Odds.of(logits)
     against = odds.against
     log_probs = odds.others - against.exp().log1p_()
-    return (log_probs - log_probs.clamp(min=NEGLIGIBLE).exp_().neg_().log1p_()).scatter_(1, odds.top, -against)
+    return (log_probs - exp_(log_probs.clone()).neg_().log1p_()).scatter_(1, odds.top, -against)
 
 
 def log_odds_of_pair(logits: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from surefoot.core.estimator import Inapplicable
-from surefoot.core.odds import RULED_OUT, Odds, log_odds_of_pair, top_log_odds
+from surefoot.core.odds import RULED_OUT, Odds, exp_, log_odds_of_pair, log_sum_exp, top_log_odds
 from surefoot.core.predictions import LabelledPredictions, Predictions
 from surefoot.ood.score import Score, members
 
@@ -54,12 +54,14 @@ class Entropy(_OfEveryClass):
 
     def score(self, output: Predictions) -> Tensor:
         odds = Odds.of(output.logits if output.top_label is None else members(output)[0])
-        against = odds.against
-        surprise = -(odds.others - against).exp_().mul_(odds.others).sum(1)
+        second = odds.others.amax(1, keepdim=True)
+        weights = exp_(odds.others - second)
+        total = weights.sum(1)
+        against, surprise = total.log() + second[:, 0], -weights.mul_(odds.others).sum(1) / total
         # With o the odds against the top class, the entropy is o × (log(1 + o) / o + surprise / (1 + o)).
-        o = against[:, 0].exp()
+        o = against.exp()
         floored = o.clamp(min=1e-4)
-        return -against[:, 0] - (floored.log1p() / floored + surprise / (1 + o)).log()
+        return -against - (floored.log1p() / floored + surprise / (1 + o)).log()
 
 
 class GEN(_OfEveryClass):
@@ -100,8 +102,9 @@ class GEN(_OfEveryClass):
             odds = Odds.of(logits.topk(self.top_classes, 1).values)
         log_top = -against.exp().log1p()
         log_probs = odds.others + log_top
-        terms = torch.where(odds.is_top, against + 2 * log_top, log_probs + (-log_probs.exp()).log1p())
-        return (self.gamma * terms).logsumexp(1)
+        # No class but the top one has a probability above a half, so 1 − p loses no digits.
+        terms = exp_(log_probs.clone()).neg_().add_(1).log_().add_(log_probs)
+        return log_sum_exp(terms.scatter_(1, odds.top, against + 2 * log_top).mul_(self.gamma))
 
 
 class MutualInformation(Score):

@@ -65,7 +65,16 @@ def assert_plain_answers(guard):
 def test_a_record_gives_the_plain_answers_without_running_the_network_s_python(guard, caplog):
     with caplog.at_level(logging.INFO, "surefoot"):
         warm_up(guard)
-    assert "'recording'" not in caplog.text and "'cuda-graph'" not in caplog.text
+    assert not any(f"'{name}'" in caplog.text for name in ("recording", "torchscript", "cuda-graph"))
+    assert not assert_plain_answers(guard)
+
+
+def test_a_record_serves_where_torchscript_is_gone(saved, monkeypatch, caplog):
+    guard = surefoot.Guard.load(*saved, "cpu")
+    monkeypatch.delattr(torch._C, "_create_graph_by_tracing")
+    with caplog.at_level(logging.INFO, "surefoot"):
+        warm_up(guard)
+    assert "the fast path 'torchscript'" in caplog.text
     assert not assert_plain_answers(guard)
 
 

@@ -17,6 +17,7 @@ FAST_PATHS = (
     "replay",
     "winograd",
     "recording",
+    "torchscript",
     "worker-threads",
     "cuda-graph",
     "mapped-tensors",

@@ -1,8 +1,8 @@
 """Deciding when to record a function, and checking that the record may stand in for it.
 
 The reference is the plain call. A record is kept only if the function makes the same calls for other images, reads no
-value back, and gives exactly what the record does. On CUDA the record is then replayed as one graph, if that too gives
-the same.
+value back, and gives exactly what the record does. The record is then replayed as one graph on CUDA, and by TorchScript
+on a CPU, if that too gives the same.
 """
 
 from collections import Counter
@@ -16,6 +16,7 @@ from torch import Tensor
 from surefoot.core.fast_paths import log_fallback, switched_off
 from surefoot.predictors.cuda_graph import capturing, why_not_capturable
 from surefoot.predictors.dispatch import DispatchMode
+from surefoot.predictors.recording.script import Script
 from surefoot.predictors.recording.trace import Tensors, Trace
 
 Function = Callable[[Tensor], Tensors]
@@ -42,7 +43,7 @@ class Recordings:
             return record(images)
         found = plain_call(function, images)
         if "recording" not in off and kind not in self._records and self._is_due(kind, images):
-            self._records[kind] = _record(function, images, as_graph=images.is_cuda and "cuda-graph" not in off)
+            self._records[kind] = _record(function, images, off)
         return found
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,13 +71,18 @@ def _copied_to_cpu(tensors: Tensors) -> Tensors:
     return {name: each.to("cpu", copy=True) for name, each in tensors.items()}
 
 
-def _record(function: Function, images: Tensor, as_graph: bool) -> Function | None:
+def _record(function: Function, images: Tensor, off: frozenset[str]) -> Function | None:
     try:
         with torch.inference_mode():
             trace = Trace(function, images)
         other = _other_images(images)
         if not (reason := trace.obstacle or _why_not_repeatable(function, trace, other)):
-            return (as_graph and _checked_graph(trace, images, other)) or partial(plain_call, trace)
+            quicker = None
+            if images.is_cuda and "cuda-graph" not in off:
+                quicker = _checked_graph(trace, images, other)
+            elif images.is_cpu and "torchscript" not in off:
+                quicker = _checked_script(trace, images, other)
+            return quicker or partial(plain_call, trace)
         log_fallback("recording", reason)
     except Exception as error:  # a network may defeat recording in any way, but the plain call ran
         log_fallback("recording", error)
@@ -113,6 +119,19 @@ def _checked_graph(trace: Trace, images: Tensor, other: Tensor) -> Function | No
         if not (reason := _why_different(graph(images), plain_call(trace, images))):
             return graph
     log_fallback("cuda-graph", reason)
+    return None
+
+
+def _checked_script(trace: Trace, images: Tensor, other: Tensor) -> Function | None:
+    """Script the trace on the other images. Return the script if it then answers the first ones as the trace does."""
+    try:
+        with torch.inference_mode():
+            script = partial(plain_call, Script(trace, other))
+        if not (reason := _why_different(script(images), plain_call(trace, images))):
+            return script
+        log_fallback("torchscript", reason)
+    except Exception as error:  # the tracer does not know every operator
+        log_fallback("torchscript", error)
     return None
 
 

@@ -66,6 +66,11 @@ class Trace:
                 values[at] = None
         return {name: values[at] for name, at in self._results.items()}
 
+    @property
+    def constant_tensors(self) -> list[Tensor]:
+        """The distinct tensors that the calls read and do not make, such as weights."""
+        return list({id(each): each for each in self._constants if isinstance(each, Tensor)}.values())
+
     def is_same_as(self, other: "Trace") -> bool:
         """Return whether both made the same calls, with equal constants and the very same constant tensors."""
         if (self._calls, self._results) != (other._calls, other._results):

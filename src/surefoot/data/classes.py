@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -34,6 +35,7 @@ def numbered(count: int) -> tuple[str, ...]:
     return tuple(str(number) for number in range(count))
 
 
+@lru_cache(maxsize=1 << 16)  # a guard matches all the names of its classes in every call
 def name_key(name: str) -> str:
     """Return the form in which names are compared: without case, underscores, hyphens and spaces."""
     return re.sub(r"[\s_-]+", "", normalize("NFC", name).casefold()) or name

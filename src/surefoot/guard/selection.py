@@ -55,6 +55,8 @@ class Queued(NamedTuple):
 
     def why_chosen(self, keys: Array) -> str:
         """Say so if the images that have these fingerprints were evidently taken from the queues."""
+        if not len(self.keys):
+            return ""
         keys = np.unique(keys)
         is_given = np.isin(self.keys, keys)
         queued, expected = int(is_given.sum()), _OF_OTHERS * float(self.others[is_given].sum())

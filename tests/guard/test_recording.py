@@ -4,6 +4,7 @@ import copy
 import logging
 import random
 
+import pandas as pd
 import pytest
 import torch
 from synthetic import colour_net, write_folders
@@ -76,6 +77,32 @@ def test_a_record_serves_where_torchscript_is_gone(saved, monkeypatch, caplog):
         warm_up(guard)
     assert "the fast path 'torchscript'" in caplog.text
     assert not assert_plain_answers(guard)
+
+
+def saved_outputs(kind, rows, seed):
+    generator = torch.Generator().manual_seed(seed)
+    logits = 3 * torch.randn(rows, 2 if kind == "two classes" else 10, generator=generator)
+    if kind == "multi-label":
+        return logits, torch.bernoulli(logits.sigmoid(), generator=generator)
+    labels = logits.softmax(1).multinomial(1, generator=generator)[:, 0]
+    if kind == "top class":
+        confidence, predicted = logits.softmax(1).max(1)
+        return pd.DataFrame({"pred_label": predicted, "confidence": confidence}), labels
+    return (torch.stack([logits, logits.flip(0) / 3]) if kind == "ensemble" else logits), labels
+
+
+@pytest.mark.parametrize("kind", ["classes", "two classes", "multi-label", "top class", "ensemble"])
+def test_a_guard_of_saved_outputs_answers_alike_from_a_record(kind, caplog):
+    caplog.set_level(logging.INFO, "surefoot")
+    guard = surefoot.score(*saved_outputs(kind, 600, 0), max_miss={"1": 0.2}, progress=False).guard
+    for seed in range(1, 2 * CALLS):
+        outputs = saved_outputs(kind, 3, seed)[0]
+        with surefoot.no_fast_paths("recording"):
+            expected = guard(outputs)
+        found = guard(outputs)
+        for name in ("label", "confidence", "accepted", "unfamiliar", "probs", "signals"):
+            torch.testing.assert_close(getattr(found, name), getattr(expected, name), rtol=0, atol=0)
+    assert "Falling back" not in caplog.text
 
 
 UNCAPTURABLE = {

@@ -370,8 +370,7 @@ class Guard:
         """
         decider, architecture = self.pipeline.stages[-1], self.manifest.architecture
         arguments = architecture.wrapper_arguments if architecture else {}
-        # A record takes nothing but the images, and sampling also reads their seeds.
-        recordings = self._recordings if architecture and not self.manifest.is_sampled else None
+        recordings = None if self.manifest.is_sampled else self._recordings  # a record does not read the images' seeds
         # Tensors from inference mode would refuse the caller's changes, so the answers are made outside it.
         with (
             library_call(),

@@ -45,13 +45,18 @@ def answer(
         run = partial(_run_checked, pipeline, postprocessor, origins=origins)
         return postprocessor.answer(run, batch, pipeline.stages[-1], origins, wrapper_arguments)
     assert isinstance(postprocessor, RowPostprocessor)
+    saved = batch.outputs
 
-    def outputs_for(images: Any) -> dict[str, Tensor]:
-        output, signals, total = _run(pipeline, postprocessor, replace(batch, images=images))
+    def outputs_for(given: Any) -> dict[str, Tensor]:
+        own = replace(batch, images=given) if saved is None else replace(batch, outputs=(given, *saved[1:]))
+        output, signals, total = _run(pipeline, postprocessor, own)
         found = postprocessor.graph_outputs(output, pipeline.stages[-1], ())
         return found | {_TOTAL: total} | {_SIGNAL + name: values for name, values in signals.items()}
 
-    found = (recordings or plain_call)(outputs_for, batch.images)
+    # A record has one input: the images, or else the outputs of one model.
+    has_one_input = saved is None or (len(saved) == 1 and batch.images is None)
+    call = recordings if recordings and has_one_input else plain_call
+    found = call(outputs_for, batch.images if saved is None else saved[0])
     _check(found.pop(_TOTAL), origins)
     signals = {name.removeprefix(_SIGNAL): found.pop(name) for name in list(found) if name.startswith(_SIGNAL)}
     return replace(postprocessor.answers_of(found, [each.file for each in origins]), signals=signals)

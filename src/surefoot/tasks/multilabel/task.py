@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -98,7 +99,7 @@ class MultiLabel(Categorical):
 
     def predictions(self, log_odds: Tensor) -> Predictions:
         """Return the predictions of a model with these (images, labels) log-odds."""
-        own = log_odds > torch.tensor(self.tag_threshold, dtype=torch.float64).logit().float().item()
+        own = log_odds > float(np.float32(np.log(self.tag_threshold / (1 - self.tag_threshold))))
         return Predictions(log_odds, extras={"raw": log_odds, "own": own, "tagged": own})
 
     def merge_with_members(self, passes: Iterable[Raw], batch: Batch) -> Predictions:

@@ -33,5 +33,6 @@ class Script:
         self._function = jit._create_function_from_graph("record", graph)
 
     def __call__(self, images: Tensor) -> Tensors:
-        with torch.jit.optimized_execution(False):  # fusing operators would stall later calls, and change the rounding
+        # Optimising would stall later calls, and change the rounding.
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return dict(zip(self._names, self._function(images, *self._constants), strict=True))

@@ -234,8 +234,7 @@ def _choose_head(saved: _Saved, arguments: Mapping[str, Any]) -> tuple[bool, tup
             raise InputError(f"{saved.source} has only one head. Leave model.arguments.end2end out.")
         return design.end_to_end, ()
     if stated is None:
-        with torch.device("meta"):
-            stated = bool(parse(design)[-1].end2end)
+        stated = bool(parse(design)[-1].end2end)
     used = "its end-to-end head" if stated else "the head that needs NMS"
     other = f"If you deploy the other, give --set model.arguments.end2end={str(not stated).lower()}."
     return stated, (f"The model has two heads, and was run with {used}. {other}",)

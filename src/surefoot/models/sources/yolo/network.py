@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from surefoot.core.errors import InputError
 from surefoot.core.process import keeping_generators
@@ -123,20 +124,21 @@ def _distances(values: Tensor) -> Tensor:
 def build(design: Design) -> YoloNetwork:
     """Build the network, with every weight 0."""
     library = import_library()
-    with torch.device("meta"):  # so that no memory is taken before the size is known
-        layers = parse(design)
-        if design.kind != "classify":
-            layers[-1] = _Head(layers[-1], design)
-        network = YoloNetwork(design, layers)
-        # The library's layers share one activation, which would make them share any dropout that follows it too.
-        modules = dict(network.named_modules(remove_duplicate=False))
-        for name in design.activations.keys() & modules.keys():
-            network.set_submodule(name, getattr(nn, design.activations[name])())
+    layers = parse(design)
+    if design.kind != "classify":
+        layers[-1] = _Head(layers[-1], design)
+    network = YoloNetwork(design, layers)
+    # The library's layers share one activation, which would make them share any dropout that follows it too.
+    modules = dict(network.named_modules(remove_duplicate=False))
+    for name in design.activations.keys() & modules.keys():
+        network.set_submodule(name, getattr(nn, design.activations[name])())
     if sum(each.numel() for each in network.parameters()) > _MOST_WEIGHTS:
         raise InputError(f"This YOLO is past the limit of {_MOST_WEIGHTS:,} weights.")
-    network.to_empty(device="cpu").eval()
-    for tensor in network.state_dict().values():
-        tensor.zero_()
+    # `to_empty` would do too, but it imports SymPy.
+    zeros = {
+        name: torch.zeros(each.shape, dtype=each.dtype, device="cpu") for name, each in network.state_dict().items()
+    }
+    network.eval().load_state_dict(zeros, assign=True)
     if design.fused:
         holder = library.BaseModel()
         holder.model = layers
@@ -145,5 +147,14 @@ def build(design: Design) -> YoloNetwork:
 
 
 def parse(design: Design) -> nn.Sequential:
-    """Return the library's own layers for a design, head and all."""
-    return import_library().parse_model(design.for_parser(), design.channels, verbose=False)[0]
+    """Return the library's own layers for a design, head and all. They are on the meta device, and take no memory."""
+    library = import_library()
+    with torch.device("meta"), _RangesOnCpu():
+        return library.parse_model(design.for_parser(), design.channels, verbose=False)[0]
+
+
+class _RangesOnCpu(TorchFunctionMode):
+    """The head numbers its bins with `arange`. On the meta device that would import torch's compiler."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}) | ({"device": "cpu"} if function is torch.arange else {}))

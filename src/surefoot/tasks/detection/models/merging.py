@@ -11,19 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from hotcoco.primitives import bbox_iou
 from torch import Tensor
 
 from surefoot.core.devices import constant, to_cpu
 from surefoot.core.errors import InputError
 from surefoot.core.pipeline import Raw
-from surefoot.tasks.detection.boxes import Found, overlap
+from surefoot.tasks.detection.boxes import Array, Found, overlap
 from surefoot.tasks.detection.models.heads import SELECTIONS, FinishedBoxes, Selection
 from surefoot.tasks.detection.models.instances import At, Corners, FinishedInstances, Prototypes, RawShapes, ShapedHeads
 from surefoot.tasks.detection.models.oriented_nms import oriented_nms
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.shapes import OrientedBoxes, joined
 
-_CANDIDATES = (2, 6, 20)  # NMS is given so many candidates for each box wanted; more only if too few survive
+_CANDIDATES = 20  # NMS is given so many candidates for each box wanted
+_WINDOW, _BLOCK = 512, 64  # it looks at so many of them at a time, and settles so many in one step
 _CLASS_SPACING = 16  # in sides of the image
 _MASK_PASSES = 5  # masks are averaged over the first so many passes or members, whose prototypes are all held
 
@@ -87,7 +89,7 @@ class Merger:
         shapes: RawShapes | None,
     ) -> Shortlist:
         unwanted, count = constant(self.numbers, probs) < 0, len(self.numbers)
-        most = self.options.most_boxes * (_CANDIDATES[-1] if selection.suppressed else 1)
+        most = self.options.most_boxes * (_CANDIDATES if selection.suppressed else 1)
         if selection.one_class:
             scores, labels = probs.max(-1)
             scores, rows = scores.masked_fill(unwanted[labels], -1).topk(min(most, scores.shape[2]))
@@ -115,7 +117,7 @@ class Merger:
             table[:, :4] = torch.cat([points.amin(1), points.amax(1)], 1)
         if shortlist.selection.suppressed:
             if points is None:
-                kept = self._nms(_apart_by_class(table[:, :4], labels), table[:, 5])
+                kept = nms(_apart_by_class(table[:, :4], labels), self.options.nms or 0.5, self.options.most_boxes)
             else:
                 kept = oriented_nms(points, labels, self.options.nms or 0.5, self.options.most_boxes)
             table, rows = table[kept], rows[kept]
@@ -124,20 +126,6 @@ class Merger:
         spread = None if shortlist.spread is None else shortlist.spread[at][rows].double()
         probs, logits = (each[rows][:, self.labels] for each in (probs, logits))
         return Found(table, spread, probs, logits, shortlist.shapes and shortlist.shapes.shapes(at, rows, table[:, :4]))
-
-    def _nms(self, corners: Tensor, scores: Tensor) -> Tensor:
-        """Return the positions of the boxes that NMS keeps.
-
-        No box is suppressed by a weaker one, so NMS on the best few gives the start of its result on all of them.
-        """
-        from torchvision.ops import nms
-
-        most = self.options.most_boxes
-        for count in (most * each for each in _CANDIDATES):
-            kept = nms(corners[:count], scores[:count], self.options.nms or 0.5)
-            if len(kept) >= most or count >= len(scores):
-                break
-        return kept[:most]
 
     def _finished(self, boxes: FinishedBoxes, at: At, shapes: RawShapes | None) -> Found:
         """Return the boxes of one image in one pass, after the score floor, with their labels turned into classes."""
@@ -162,6 +150,28 @@ def _decoded(chunk: Raw) -> tuple[Tensor, Tensor, Tensor, None, RawShapes | None
     heads, shapes = _parts(chunk)
     corners, probs = heads.decoded()
     return corners, probs, heads.logits, None, shapes
+
+
+def nms(corners: Tensor, least_overlap: float, most: int) -> Tensor:
+    """Return the positions of the first `most` boxes that greedy NMS keeps. The boxes are in order of falling score.
+
+    torchvision has this too, but takes over a second to import, and cannot stop once it has enough boxes.
+    """
+    boxes, kept = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], 1).numpy(), np.zeros(0, dtype=int)
+
+    def beats(rows: Array, others: Array) -> Array:
+        return bbox_iou(boxes[rows], boxes[others], np.zeros(len(others), dtype=bool)) > least_overlap
+
+    for start in range(0, len(boxes), _WINDOW):
+        rest, new = np.arange(start, min(start + _WINDOW, len(boxes))), kept
+        while len(kept) < most and len(rest := rest[~beats(new, rest).any(0)]):
+            block, rest = rest[:_BLOCK], rest[_BLOCK:]
+            within, alive = np.triu(beats(block, block), 1), np.ones(len(block), dtype=bool)
+            # Only a box that is kept suppresses others, so this is repeated until nothing changes (Zheng et al. 2021).
+            while ((unbeaten := ~within[alive].any(0)) != alive).any():
+                alive = unbeaten
+            kept = np.append(kept, new := block[alive])
+    return torch.from_numpy(kept[:most])
 
 
 def _apart_by_class(corners: Tensor, labels: Tensor) -> Tensor:

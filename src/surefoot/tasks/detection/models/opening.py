@@ -203,6 +203,8 @@ def _try_out(name: str, adapter: Any, preprocess: Preprocess, data: ImageSet) ->
 
     A detector that finds nothing may leave out its masks too, so it is then given the first few images.
     """
+    if isinstance(adapter, YoloAdapter):  # its letterbox takes any size
+        return adapter.gives
     height, width = preprocess.resize if isinstance(preprocess.resize, tuple) else (256, 256)
     with as_input_error(f"{name} fails on an RGB image of {height}×{width}. State its input with --size"):
         noise = torch.rand(1, preprocess.channels or 3, height, width)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 OPTIONAL = {"digest": "only where set"}
 
 _CRC_BYTES = 1 << 21
+_PLAIN = {str, int, float, bool, type(None)}
 
 
 def digest(*parts: Any) -> str:
@@ -35,20 +36,24 @@ def checksums(values: Tensor) -> list[Any]:
 
 
 def as_bytes(values: Tensor) -> memoryview:
-    return values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    try:
+        array = values.contiguous().numpy(force=True)
+    except TypeError:  # NumPy lacks some types, such as bfloat16. For the others it is quicker than torch.
+        array = values.detach().reshape(-1).contiguous().view(torch.uint8).numpy(force=True)
+    return array.reshape(-1).view(np.uint8).data
 
 
 def _feed(value: Any, add: Callable[[bytes | memoryview], None]) -> None:
     """Pass the bytes that stand for a value to `add`."""
-    if isinstance(value, Tensor):
-        add(f"{value.dtype}{tuple(value.shape)}".encode())
-        add(as_bytes(value))
+    if type(value) in _PLAIN:  # the commonest values skip the slower tests below
+        add(f"{value!r};".encode())
     elif isinstance(value, list | tuple):
         add(b"[%d" % len(value))
         for item in value:
             _feed(item, add)
-    elif value is None or isinstance(value, str | int | float):  # the commonest values skip the slower tests below
-        add(f"{value!r};".encode())
+    elif isinstance(value, Tensor):
+        add(f"{value.dtype}{tuple(value.shape)}".encode())
+        add(as_bytes(value))
     elif isinstance(value, np.ndarray):  # its repr rounds, and leaves out the middle
         _feed([value.dtype, value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()], add)
     elif isinstance(value, nn.Module):

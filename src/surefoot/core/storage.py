@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
+import safetensors.numpy
 import safetensors.torch
 from torch import Tensor
 
@@ -42,9 +43,9 @@ def read_entry(path: Path) -> Entry:
 
 def entry_bytes(entry: Entry) -> bytes:
     """Return the content of an entry's file, with a checksum. Equal entries give equal bytes."""
-    tensors, info = _storable(entry.tensors), json.dumps(entry.info)
-    content = safetensors.torch.save(tensors, {"info": info, "checksum": digest(tensors, info)})
-    del tensors  # free these copies, since the join below makes another
+    tensors, info = {name: each.cpu().contiguous() for name, each in entry.tensors.items()}, json.dumps(entry.info)
+    content = _serialised(tensors, {"info": info, "checksum": digest(tensors, info)})
+    del tensors  # free any copies, since the join below makes another
     # safetensors writes the metadata in any order, so the header is sorted.
     end = 8 + int.from_bytes(content[:8], "little")
     header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
@@ -115,9 +116,12 @@ def is_partial(name: str) -> bool:
     return re.fullmatch(r"\..+\.\d+\.\d+\.partial", name) is not None
 
 
-def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    # safetensors refuses tensors that are strided or share memory.
-    return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+def _serialised(tensors: Mapping[str, Tensor], notes: dict[str, str]) -> bytes:
+    """safetensors writes small arrays several times quicker than tensors, and takes them even if they share memory."""
+    try:
+        return safetensors.numpy.save({name: each.numpy(force=True) for name, each in tensors.items()}, notes)
+    except TypeError:  # NumPy lacks some types, such as bfloat16
+        return safetensors.torch.save({name: each.detach().clone() for name, each in tensors.items()}, notes)
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

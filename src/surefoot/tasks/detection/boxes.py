@@ -43,9 +43,9 @@ class Objects:
 
     def renumbered(self, numbers: Tensor) -> Self:
         """Return the objects with each class replaced by its entry in `numbers`."""
-        table = self.table.clone()
-        table[:, 4] = numbers[table[:, 4].long()]
-        return replace(self, table=table)
+        table = self.table.numpy().copy()
+        table[:, 4] = numbers.numpy()[table[:, 4].astype(int)]
+        return replace(self, table=torch.from_numpy(table))
 
 
 @dataclass(frozen=True)

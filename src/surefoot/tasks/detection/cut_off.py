@@ -15,7 +15,7 @@ from torch import Tensor
 
 from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator
-from surefoot.tasks.detection.boxes import Found
+from surefoot.tasks.detection.boxes import Array, Found
 from surefoot.tasks.detection.quality import WEAKEST
 
 _MOST_KEPT = 1000  # how many calibration images' scores a guard stores
@@ -48,7 +48,7 @@ class CutOff:
     @classmethod
     def fit(cls, members: Sequence[Sequence[Found]], decider: Estimator, threshold: float) -> Self:
         """Fit on the calibration images' saved boxes. `members` has a list of them for each member of an ensemble."""
-        scores = [[found.table[:, 5] for found in member] for member in members]
+        scores = [[found.table.numpy()[:, 5] for found in member] for member in members]
         floors = [min((float(each.min()) for each in member if len(each)), default=0) for member in scores]
         needed = needed_cut_off(decider, threshold, min(floors))
         if len(members) > 1:  # scores are averaged, so a member's weakest boxes count too
@@ -106,9 +106,8 @@ class CutOffCheck:
             )
 
 
-def _weakest(scores: Tensor, needed: float) -> float:
-    counted = scores[scores >= needed]
-    return float(counted.min()) if len(counted) else math.inf
+def _weakest(scores: Array, needed: float) -> float:
+    return float(scores[scores >= needed].min(initial=math.inf))
 
 
 def _rounded_down(score: float) -> float:

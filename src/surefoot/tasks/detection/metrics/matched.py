@@ -214,8 +214,9 @@ class MatchedBoxes:
 
     def missed(self, threshold: float) -> Tensor:
         """Mark the ordinary objects that no counted box found."""
-        partners = torch.from_numpy(self.matches.partner)[self.counted(threshold)]
-        return (self.objects[:, 5] == ORDINARY) & ~torch.isin(torch.arange(len(self.objects)), partners)
+        missed, partners = self.objects[:, 5] == ORDINARY, self.matches.partner
+        missed[partners[(partners >= 0) & self.at_least(threshold).numpy()]] = False
+        return missed
 
     def described(self, rows: Tensor, positions: Tensor) -> Tensor:
         """Tabulate some boxes for the report.

@@ -132,7 +132,12 @@ class Masks:
 
     def overlap(self, others: "Masks", crowd: Array) -> Array:
         """Return the (self, others) IoUs. With a crowd it is the share of the mask that lies inside it."""
-        return rle.iou(self.codes, others.codes, crowd)
+        own, other = self.codes, others.codes
+        ious = bbox_iou(rle.toBbox(own).reshape(-1, 4), rle.toBbox(other).reshape(-1, 4), crowd)
+        for at, column in enumerate(ious.T):  # this is quicker than one call on all pairs, since few boxes overlap
+            if rows := column.nonzero()[0].tolist():
+                column[rows] = rle.iou([own[row] for row in rows], other[at : at + 1], crowd[at : at + 1])[:, 0]
+        return ious
 
 
 Source = Callable[[Size], Array] | list[Any] | dict[str, Any]

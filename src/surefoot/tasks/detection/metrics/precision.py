@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from surefoot.core.digest import digest
 from surefoot.core.metric import Evaluation, Metric, MetricInfo, Outcomes, Resampling
@@ -14,7 +15,7 @@ from surefoot.metrics.intervals import mean_over_classes, recentred
 from surefoot.metrics.registry import reports
 from surefoot.metrics.small_samples import effective_sample_size
 from surefoot.tasks.detection.boxes import Array
-from surefoot.tasks.detection.metrics.matching import COCO_IOUS, FALSE, HIT
+from surefoot.tasks.detection.metrics.matching import COCO_IOUS, HIT, IGNORED
 
 _LEVELS = len(COCO_IOUS)
 COCO_RECALLS, _VOC_RECALLS = np.linspace(0, 1, 101), np.arange(11) / 10
@@ -103,7 +104,7 @@ class AveragePrecision(Ranked):
         objects = self.total("objects")
         all_statuses = self.column("statuses").numpy()
         weights = resampling.weights.float()
-        drawn = weights @ objects.float()
+        drawn, by_block = weights @ objects.float(), weights.T.contiguous()
         exact = np.full((self.layout.classes, len(METRICS)), np.nan)
         steps = np.zeros_like(exact)
         sums = torch.zeros(all_statuses.shape[1], len(weights))
@@ -116,7 +117,7 @@ class AveragePrecision(Ranked):
             ]
             steps[label] = [_step(curves[rows[0]], count, at) for rows, at in METRICS.values()]
             if len(weights) > 1:
-                sums += _resampled(statuses, ranks.blocks[order], weights) / drawn[:, label].clamp(min=1)
+                sums += _resampled(statuses, ranks.blocks[order], by_block) / drawn[:, label].clamp(min=1)
         coarse, ap = (sums / (drawn > 0).sum(1)).double(), torch.from_numpy(exact)
         # Resampling repeats boxes and drops rare classes, which raises AP; so the draws are centred on their mean.
         coarse[:, 0] = coarse[:, 1:].nanmean(1).nan_to_num()
@@ -177,17 +178,33 @@ def _step(envelope: Array, objects: int, recalls: Array | None) -> float:
 
 
 def _resampled(statuses: Array, blocks: Array, weights: Tensor) -> Tensor:
-    """Bootstrap one class's area, times its number of objects, on a few bands. The result is (thresholds, draws)."""
+    """Bootstrap one class's area, times its number of objects, on a few bands.
+
+    `weights` is (blocks, draws), and the result is (thresholds, draws).
+    """
     hits = statuses == HIT
     total = hits.sum(1, keepdims=True, dtype=np.int32)
     before = hits.cumsum(1, dtype=np.int32) - hits
-    width, levels, count = max(1, min(_BANDS, int(total.max()))), len(statuses), weights.shape[1]
+    width, levels, count = max(1, min(_BANDS, int(total.max()))), len(statuses), len(weights)
     band = before * width // np.maximum(total, 1)  # the boxes after the last hit fall beyond the last band
-    cells = ((band * 3 + statuses) * levels + np.arange(levels)[:, None]) * count + blocks
-    table = np.bincount(cells.ravel(), minlength=(width + 1) * 3 * levels * count).reshape(-1, 3, levels, count)
-    running = torch.from_numpy(table[:width, [HIT, FALSE]].cumsum(0)).float()
-    found, wrong = (running @ weights.T).unbind(1)
+    cells = ((band * 2 + hits) * levels + np.arange(levels)[:, None]) * count + blocks
+    table = np.bincount(cells[(band < width) & (statuses != IGNORED)], minlength=width * 2 * levels * count)
+    running = _sparse_product(table.reshape(-1, count), weights).view(width, 2, levels, -1)
+    gained = running[:, 1].clone()
+    for index in range(1, width):  # `cumsum` is slow along the first axis
+        running[index] += running[index - 1]
+    wrong, found = running.unbind(1)
     precision = found / (found + wrong).clamp_(min=1)
     for index in reversed(range(width - 1)):
         torch.maximum(precision[index], precision[index + 1], out=precision[index])
-    return found[0] * precision[0] + (found.diff(dim=0) * precision[1:]).sum(0)
+    return precision.mul_(gained).sum(0)
+
+
+def _sparse_product(counts: Array, weights: Tensor) -> Tensor:
+    """Return `counts @ weights`, where nearly all the counts are 0."""
+    cells = np.flatnonzero(counts != 0)
+    rows, columns = np.divmod(cells, counts.shape[1])
+    columns, starts, values = map(
+        torch.from_numpy, (columns, rows.searchsorted(np.arange(len(counts))), counts.take(cells))
+    )
+    return functional.embedding_bag(columns, weights, starts, mode="sum", per_sample_weights=values.float())

@@ -30,6 +30,7 @@ from PIL import Image
 from timing import show
 
 import surefoot
+from surefoot.tasks.detection.metrics.precision import LAST_RESULT
 
 SIZE, NAMES = (640, 480), {number: f"class {number}" for number in range(80)}
 SCORES_ABOVE = {0.001: 400, 0.3: 12}  # how many of an image's scores lie above each of these, before NMS
@@ -92,6 +93,7 @@ def cpu_seconds(*contenders, repeats=2):
     """The least time of each, with that of its child processes. They take turns."""
 
     def seconds(work):
+        LAST_RESULT.clear()  # or a repeat would find its AP ready
         start = sum(os.times()[:4])
         work()
         return sum(os.times()[:4]) - start

@@ -268,3 +268,12 @@ def test_the_library_stays_offline_and_changes_nothing_even_in_a_worker(trained,
     environment["YOLO_CONFIG_DIR"] = str(tmp_path)
     done = subprocess.run([sys.executable, "-c", WORKER], input=network, env=environment, capture_output=True)
     assert (done.returncode, done.stdout) == (0, b""), done.stderr
+
+
+def test_an_audit_imports_neither_torchvision_nor_torchs_compiler(trained):
+    model, data, _ = trained
+    script = (
+        f"import sys, surefoot; surefoot.audit({str(model)!r}, {str(data)!r}, methods='vanilla', shifts='none'); "
+        "assert not {'torchvision', 'torch._dynamo'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=data.parent)

@@ -91,6 +91,8 @@ class _Saved:
             _check_same_class(self.source, name, _class_name(self.modules[name]), layer)
             # Training changes some settings, such as BatchNorm's epsilon and a classifier's dropout rate.
             vars(layer).update({key: numbers[key] for key in numeric_settings(vars(layer)) if key in numbers})
+            if name in design.activations and hasattr(layer, "inplace"):
+                vars(layer)["inplace"] = True  # as the library does on loading, which spares a CPU many page faults
             tensors = {**saved.get("_parameters", {}), **saved.get("_buffers", {})}
             state |= {f"{name}.{key}": each for key, each in tensors.items() if isinstance(each, Tensor)}
         own = network.state_dict()

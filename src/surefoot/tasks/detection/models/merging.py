@@ -188,12 +188,12 @@ def _averaged(chunks: Iterable[Raw]) -> tuple[Tensor, Tensor, Tensor, Tensor | N
         origin = corners[0] if origin is None else origin  # offsets from one pass keep a small variance exact
         moved = corners - origin
         parts = probs, heads.logits, moved, moved.square()
-        sums = [total + part.sum(0, keepdim=True) for total, part in zip(sums, parts, strict=True)]
+        sums = [part.sum(0, keepdim=True).add_(total) for total, part in zip(sums, parts, strict=True)]
         for one in range(len(corners)) if more else ():
             shapes = _with_pass(shapes, more, one, count + one)
         count += len(corners)
     assert origin is not None
-    probs, logits, moved, squares = (total / count for total in sums)
+    probs, logits, moved, squares = (total.div_(count) for total in sums)
     spread = (squares - moved.square()).clamp_(min=0).sqrt_() if count > 1 else None
     return origin + moved, probs, logits, spread, shapes
 

@@ -3,7 +3,7 @@
     python benchmarks/yolo_audit.py [--images 10] [--keep FOLDER]
 
 The model is YOLO11n with 80 classes and random weights, since no trained one is downloaded. Its last layers are scaled
-so that it finds about as many boxes as a trained one does in COCO: over 100 an image, of which a few are confident. The
+so that it finds a plausible number of boxes: about 65 an image after NMS, of which about 12 score over 0.3. The
 images are generated JPEGs of 480 x 640, labelled with some of the model's own boxes. `--keep` leaves them in a folder.
 
 Both sides run on the CPU at size 640 and keep boxes down to a score of 0.001. `val` draws no plots, reuses its cache

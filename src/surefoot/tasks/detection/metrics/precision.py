@@ -203,8 +203,6 @@ def _resampled(statuses: Array, blocks: Array, weights: Tensor) -> Tensor:
 def _sparse_product(counts: Array, weights: Tensor) -> Tensor:
     """Return `counts @ weights`, where nearly all the counts are 0."""
     cells = np.flatnonzero(counts != 0)
-    rows, columns = np.divmod(cells, counts.shape[1])
-    columns, starts, values = map(
-        torch.from_numpy, (columns, rows.searchsorted(np.arange(len(counts))), counts.take(cells))
-    )
-    return functional.embedding_bag(columns, weights, starts, mode="sum", per_sample_weights=values.float())
+    starts = cells.searchsorted(np.arange(0, counts.size, counts.shape[1]))
+    columns, offsets, values = map(torch.from_numpy, (cells % counts.shape[1], starts, counts.take(cells)))
+    return functional.embedding_bag(columns, weights, offsets, mode="sum", per_sample_weights=values.float())

@@ -169,7 +169,7 @@ def nms(corners: Tensor, least_overlap: float, most: int) -> Tensor:
             within, alive = np.triu(beats(block, block), 1), np.ones(len(block), dtype=bool)
             # Only a box that is kept suppresses others, so this is repeated until nothing changes (Zheng et al. 2021).
             while ((unbeaten := ~within[alive].any(0)) != alive).any():
-                alive = unbeaten
+                alive[:] = unbeaten
             kept = np.append(kept, new := block[alive])
     return torch.from_numpy(kept[:most])
 

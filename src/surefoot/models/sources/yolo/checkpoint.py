@@ -91,6 +91,8 @@ class _Saved:
             _check_same_class(self.source, name, _class_name(self.modules[name]), layer)
             # Training changes some settings, such as BatchNorm's epsilon and a classifier's dropout rate.
             vars(layer).update({key: numbers[key] for key in numeric_settings(vars(layer)) if key in numbers})
+            if name in design.activations and hasattr(layer, "inplace"):
+                vars(layer)["inplace"] = True  # as the library does on loading, which spares a CPU many page faults
             tensors = {**saved.get("_parameters", {}), **saved.get("_buffers", {})}
             state |= {f"{name}.{key}": each for key, each in tensors.items() if isinstance(each, Tensor)}
         own = network.state_dict()
@@ -234,8 +236,7 @@ def _choose_head(saved: _Saved, arguments: Mapping[str, Any]) -> tuple[bool, tup
             raise InputError(f"{saved.source} has only one head. Leave model.arguments.end2end out.")
         return design.end_to_end, ()
     if stated is None:
-        with torch.device("meta"):
-            stated = bool(parse(design)[-1].end2end)
+        stated = bool(parse(design)[-1].end2end)
     used = "its end-to-end head" if stated else "the head that needs NMS"
     other = f"If you deploy the other, give --set model.arguments.end2end={str(not stated).lower()}."
     return stated, (f"The model has two heads, and was run with {used}. {other}",)

@@ -28,6 +28,7 @@ from pixel_metrics import make_batch, with_torchmetrics_tuned
 from timing import best_seconds, show
 
 import surefoot
+from surefoot.tasks.detection.metrics.precision import LAST_RESULT
 
 
 def with_torchmetrics(logits, labels, classwise):
@@ -124,7 +125,12 @@ def boxes(folder, images=2000):
             peer(COCOeval, annotations, annotations.loadRes(str(found)), usual=False)
 
     runs = (folder / f"boxes-{number}" for number in count())
-    ours, theirs = best_seconds(lambda: surefoot.score(found, truth, out=next(runs)), script, repeats=2, warm_up=False)
+
+    def scored():
+        LAST_RESULT.clear()  # or a repeat would find its AP ready
+        surefoot.score(found, truth, out=next(runs))
+
+    ours, theirs = best_seconds(scored, script, repeats=2, warm_up=False)
     show(f"saved boxes of {images:,} images", ours, "pycocotools, pared", theirs)
 
 

@@ -25,6 +25,7 @@ from surefoot.engine.jobs import Entries, finish
 from surefoot.engine.method import Evaluator, Method
 from surefoot.engine.slice_recording import Recorder, Slices
 from surefoot.engine.store import BatchPredictions
+from surefoot.metrics.custom import UserMetric
 from surefoot.metrics.intervals import resample
 from surefoot.metrics.metric_set import MetricSet
 from surefoot.metrics.registry import for_every_task
@@ -204,6 +205,7 @@ def _accumulate(
     # Methods that sample go first, because they also compute the plain pass that the others can reuse.
     methods = dict(sorted(job.methods.items(), key=lambda item: not item[1].spec.sampled))
     evaluators = {name: method.evaluators or CrossFitted.same(task) for name, method in methods.items()}
+    reads_logits = any(isinstance(each, UserMetric) for each in job.registered)
 
     def work(clean: BatchPredictions) -> Iterator[Step]:
         found = clean
@@ -217,7 +219,10 @@ def _accumulate(
             if eval_set.learned and "unknowns" in method.spec.needs:
                 fold = found.fold
             pipeline = method.pipeline(fold, shift)
-            output = found.for_guard(pipeline) if method.evaluators else found.checked(found.final(pipeline))
+            if method.evaluators:
+                output = found.for_guard(pipeline)
+            else:
+                output = found.checked(found.final(pipeline) if reads_logits else found.undivided(pipeline))
             evaluator, recorder = evaluators[name][fold], recorders.get(name)
             pieces = evaluator.outcomes(output, recorder.in_own_blocks(found.batch) if recorder else found.batch)
             pieces = metric_sets[name].prepared(pieces) if found.is_ahead else pieces

@@ -6,9 +6,10 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from surefoot.core.metric import Outcomes
-from surefoot.core.odds import CLASS_MARK
+from surefoot.core.odds import top_class
 from surefoot.core.tiles import LOG2_E, empty_like
 
 _MANY = 256  # from this many classes on, it is quicker to keep each answer's logits next to each other in memory
@@ -32,8 +33,8 @@ class Softmax(NamedTuple):
     weights: Tensor | None = None  # 0 for a void answer and 1 for the others; None if none can be void
 
     @classmethod
-    def of(cls, logits: Tensor, truth: Tensor | None, has_void: bool = False) -> Self:
-        """Compute it from logits in any memory layout. With `has_void`, the (runs, 1, answers) truth may hold -1."""
+    def of(cls, logits: Tensor, truth: Tensor | None, has_void: bool = False, divisor: float = 1) -> Self:
+        """Compute it for `logits / divisor`, in any memory layout. With `has_void`, the truth may hold -1."""
         odds, predicted = _against_top_class(logits)
         weights = None
         if truth is not None and has_void:
@@ -41,8 +42,8 @@ class Softmax(NamedTuple):
             truth, weights = truth.where(is_labelled, predicted), is_labelled.to(logits.dtype)
         shortfall = _take_and_clear(odds, truth, predicted)
         # The other classes' odds are multiplied by the power of 2 that brings the largest to 2, lest all underflow.
-        power = torch.rsub(odds.amax(1, keepdim=True).clamp_(min=-_WIDEST_MARGIN), 1, alpha=LOG2_E)
-        rest = torch.add(power, odds, alpha=LOG2_E, out=odds).exp2_().sum(1, keepdim=True)
+        power = torch.rsub(odds.amax(1, keepdim=True).clamp_(min=-_WIDEST_MARGIN * divisor), 1, alpha=LOG2_E / divisor)
+        rest = torch.add(power, odds, alpha=LOG2_E / divisor, out=odds).exp2_().sum(1, keepdim=True)
         rank = power.sub(rest.clamp(min=1).log2_()).div_(LOG2_E)
         scale = power.neg_().exp2_()
         total = rest.mul_(scale).add_(1)
@@ -50,8 +51,9 @@ class Softmax(NamedTuple):
         others = odds.mul_(scale.mul_(confidence) if weights is None else scale.mul_(confidence).mul_(weights))
         if shortfall is None:
             return cls(others, predicted, confidence, rank)
-        nll = total.log_().sub_(shortfall)
-        return cls(others, predicted, confidence, rank, truth, _exp_(shortfall).mul_(confidence), nll, weights)
+        nll = total.log_().sub_(shortfall, alpha=1 / divisor)
+        probability = _exp_(shortfall, divisor).mul_(confidence)
+        return cls(others, predicted, confidence, rank, truth, probability, nll, weights)
 
     def brier_without_others(self) -> Tensor:
         """Return each answer's Brier score, less the sum of the squares of `others`."""
@@ -66,12 +68,15 @@ def _against_top_class(logits: Tensor) -> tuple[Tensor, Tensor]:
     odds = empty_like(logits.mT).mT if is_long else empty_like(logits)
     if not logits.is_cpu:
         top, predicted = logits.max(1, keepdim=True)
-        return torch.sub(logits, top, out=odds), predicted
-    # On a CPU, `max` with indices is several times slower than all of this. The copy is the only read from main memory.
-    marks = torch.arange(logits.shape[1], dtype=logits.dtype)[:, None] * CLASS_MARK
-    odds.copy_(logits).sub_(odds.amax(1, keepdim=True)).add_(marks)
-    predicted = odds.amax(1, keepdim=True).div_(CLASS_MARK).int().clamp_(0, len(marks) - 1)  # NaN is reported later
-    return odds, predicted.long()
+    elif is_long:
+        predicted = top_class(logits.mT.flatten(0, 1)).view(len(logits), 1, -1)
+        top = logits.gather(1, predicted)
+    else:
+        # On a CPU, `max` with indices is many times slower than pooling with the answers as channels, which are last.
+        logits = odds.copy_(logits)
+        pooled = functional.max_pool2d(logits[:, :, None].movedim(3, 1), (logits.shape[1], 1), return_indices=True)
+        top, predicted = (each.view(len(logits), 1, -1) for each in pooled)
+    return torch.sub(logits, top, out=odds), predicted
 
 
 def _take_and_clear(odds: Tensor, truth: Tensor | None, predicted: Tensor) -> Tensor | None:
@@ -131,6 +136,6 @@ def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
     return predicted[0, 0], _exp_(odds).sum(1)[0].reciprocal_()
 
 
-def _exp_(values: Tensor) -> Tensor:
-    """Exponentiate in place. On a CPU, this is nearly three times as quick as `exp_`."""
-    return values.mul_(LOG2_E).exp2_()
+def _exp_(values: Tensor, divisor: float = 1) -> Tensor:
+    """Exponentiate `values / divisor` in place. On a CPU, this is nearly three times as quick as `exp_`."""
+    return values.mul_(LOG2_E / divisor).exp2_()

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from surefoot.core.devices import to_device
 from surefoot.core.errors import InputError
+from surefoot.core.images import Batch
 from surefoot.core.shift import Warp
 from surefoot.predictors.mixture import entropy
 
@@ -69,6 +70,18 @@ def stacked_at(masks: Any, size: Sequence[int]) -> Tensor:
     if isinstance(masks, Tensor):
         return resized_mask(masks, size)
     return torch.stack([resized_mask(mask, size) for mask in masks])
+
+
+def stacks(batch: Batch) -> list[tuple[slice, Tensor | None]]:
+    """Return the places of a batch's images with their stacked masks: all at once, or one by one if sizes differ."""
+    if batch.targets is None or isinstance(batch.targets, Tensor):
+        return [(slice(0, len(batch)), batch.targets)]
+    return [(slice(at, at + 1), mask[None]) for at, mask in enumerate(batch.targets)]
+
+
+def has_void(masks: Tensor) -> bool:
+    """Whether any pixel is void. On a GPU that is assumed, since looking would mean waiting for it."""
+    return not masks.is_cpu or int(masks.aminmax().min) == VOID  # on a CPU, that is quicker than `amin`
 
 
 def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[slice, Tensor]]:

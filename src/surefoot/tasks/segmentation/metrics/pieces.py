@@ -24,7 +24,7 @@ from surefoot.metrics.categorical import Softmax
 from surefoot.metrics.means import capped_log_odds
 from surefoot.metrics.metric_set import UPDATING
 from surefoot.metrics.ranking import HistogramRanking
-from surefoot.tasks.segmentation.pixels import VOID, Span, spans
+from surefoot.tasks.segmentation.pixels import Span, has_void, spans, stacks
 
 Result = TypeVar("Result")
 
@@ -188,24 +188,29 @@ def piece_makers(output: Predictions, batch: Batch, foreground: Tensor) -> list[
     device, agreement, metric_set = output.logits.device, output.extras.get("agreement"), UPDATING.get()
     positions, blocks = (column[:, None] for column in batch.places)
 
-    def reduced(span: Span) -> list[Outcomes]:
+    def reduced(span: Span, masks: Tensor | None) -> list[Outcomes]:
         images, logits = span.images, span.of(output.logits)
-        truth = None if batch.targets is None else to_device(_masks(batch, span), device)
-        softmax = _softmax(logits, truth)
+        softmax = _softmax(logits, None if masks is None else to_device(masks, device), output.divisor)
         scores = None if output.score is None else span.of(output.score[:, None])[:, 0]
         outcomes = _outcomes(softmax, positions[images], blocks[images], scores)
         agreed = None if agreement is None else agreement[images]
         piece = Piece(outcomes, softmax, foreground, agreed, span.run.start == 0, span.run.stop == span.size.numel())
-        by_image = list(_image_by_image(piece, logits))
+        by_image = list(_image_by_image(piece, logits if output.divisor == 1 else None))
         if metric_set is not None:
             metric_set.prepare(by_image[-1])
             piece.softmax = softmax._replace(others=logits.new_empty(0, logits.shape[1], 0))  # that memory is free now
         return by_image
 
-    is_one_size = batch.targets is None or isinstance(batch.targets, Tensor)  # or else the masks are a list
-    groups = [range(len(batch))] if is_one_size else [range(at, at + 1) for at in range(len(batch))]
-    sized = ((evaluated_size(output, batch, images.start), images) for images in groups if images)
-    return [partial(reduced, span) for size, images in sized for span in spans(output.logits, size, images)]
+    return [partial(reduced, *each) for each in spans_with_masks(output, batch)]
+
+
+def spans_with_masks(output: Predictions, batch: Batch) -> Iterator[tuple[Span, Tensor | None]]:
+    """Cut a batch into spans, each with its (images, pixels) true classes if the images are labelled."""
+    for images, masks in stacks(batch) if len(batch) else ():
+        size = evaluated_size(output, batch, images.start)
+        for span in spans(output.logits, size, range(len(batch))[images]):
+            own = slice(span.images.start - images.start, span.images.stop - images.start)
+            yield span, None if masks is None else masks[own].flatten(1)[:, span.run]
 
 
 def evaluated_size(output: Predictions, batch: Batch, index: int) -> torch.Size:
@@ -215,20 +220,13 @@ def evaluated_size(output: Predictions, batch: Batch, index: int) -> torch.Size:
     return (output.logits if batch.images is None else batch.images).shape[2:]
 
 
-def _masks(batch: Batch, span: Span) -> Tensor:
-    """Return the span's (images, pixels) true classes."""
-    masks = batch.targets[span.images] if isinstance(batch.targets, Tensor) else batch.targets[span.images.start][None]
-    return masks.flatten(1)[:, span.run]
-
-
-def _softmax(logits: Tensor, truth: Tensor | None) -> Softmax:
+def _softmax(logits: Tensor, truth: Tensor | None, divisor: float) -> Softmax:
     """On a CPU, a single image is cut into runs, so that the values of a pixel lie close together in their copy."""
     if logits.is_cpu and len(logits) == 1 and (width := _divisor(logits.shape[2], _WIDEST_RUN)) >= _NARROWEST_RUN:
         logits = logits[0].unflatten(1, (-1, width)).transpose(0, 1)
     if truth is None:
-        return Softmax.of(logits, None)
-    has_void = not truth.is_cpu or int(truth.aminmax().min) == VOID  # on a CPU, that is quicker than `amin`
-    return Softmax.of(logits, truth.long().reshape(len(logits), 1, -1), has_void)
+        return Softmax.of(logits, None, divisor=divisor)
+    return Softmax.of(logits, truth.long().reshape(len(logits), 1, -1), has_void(truth), divisor)
 
 
 def _outcomes(softmax: Softmax, positions: Tensor, blocks: Tensor, scores: Tensor | None) -> Outcomes:
@@ -245,14 +243,14 @@ def _outcomes(softmax: Softmax, positions: Tensor, blocks: Tensor, scores: Tenso
     )
 
 
-def _image_by_image(piece: Piece, logits: Tensor) -> Iterator[Outcomes]:
+def _image_by_image(piece: Piece, logits: Tensor | None) -> Iterator[Outcomes]:
     """Yield flat views of a piece's outcomes, for the accumulators that take any task's."""
     whole = piece.outcomes
     columns = {name: each.expand_as(whole.rank).unbind() for name, each in vars(whole).items() if torch.is_tensor(each)}
-    if whole.truth is not None:
+    if whole.truth is not None and logits is not None:
         columns["logits"] = logits.mT.unbind()
-    for index in range(len(logits)):
+    for index in range(len(whole.rank)):
         losses = {name: each[index] for name, each in whole.losses.items()}
-        extras = {"piece": piece} if index == len(logits) - 1 else {}
+        extras = {"piece": piece} if index == len(whole.rank) - 1 else {}
         own: dict[str, Any] = {name: rows[index] for name, rows in columns.items()}
         yield replace(whole, **own, losses=losses, extras=extras)

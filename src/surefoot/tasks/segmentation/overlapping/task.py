@@ -18,7 +18,7 @@ from surefoot.core.task import Evidence, Scope
 from surefoot.predictors.mixture import mix, with_absent_class
 from surefoot.tasks.deciders import Decider
 from surefoot.tasks.segmentation.metrics.overlap import agreement
-from surefoot.tasks.segmentation.metrics.sampling import drawn_places, interpolated_at
+from surefoot.tasks.segmentation.metrics.sampling import drawn_places, interpolated_at, joined_draws
 from surefoot.tasks.segmentation.models.loss import dice_loss, on_one_grid
 from surefoot.tasks.segmentation.overlapping.counting import region_outcomes
 from surefoot.tasks.segmentation.overlapping.pairs import class_logits, of_region, true_classes
@@ -109,15 +109,17 @@ class RegionSegmentation(Segmentation):
         pieces = []
         for index in range(len(batch)):
             size = output.logits.shape[2:] if batch.targets is None else batch.targets[index].shape
-            truth = None if batch.targets is None else true_classes(to_device(batch.targets[index], device), count)
-            drawn = drawn_places(batch.seeds[index], most, count * size.numel(), truth, classes)
+            truth = (
+                None if batch.targets is None else true_classes(to_device(batch.targets[index], device), count)[None]
+            )
+            drawn = drawn_places(batch.seeds[index, None], most, count * size.numel(), truth, classes)
             region, pixels = drawn["places"] // size.numel(), drawn["places"] % size.numel()
             for name, values in maps.items():
                 if values is not None:
-                    own = interpolated_at(values[index], size, pixels).expand(-1, count)
-                    drawn[name] = own.gather(1, region[:, None])[:, 0]
-            pieces.append(drawn | {"region": region, "images": torch.full_like(region, index)})
-        rows = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+                    own = interpolated_at(values[index, None], size, pixels).expand(-1, -1, count)
+                    drawn[name] = own.gather(2, region[..., None])[..., 0]
+            pieces.append(drawn | {"region": region})
+        rows = joined_draws(pieces)
         logits = class_logits(rows["logits"], rows["region"], count)
         flat = Predictions(logits, score=rows.get("score"), novelty=rows.get("novelty"))
         return AnswerSample(flat, rows.get("truth"), rows["images"], rows["among"] / most)

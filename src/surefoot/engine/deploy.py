@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -92,10 +93,13 @@ def _drift_baseline(context: RunContext, fitted: FittedGuard, postprocessor: Pos
         values = fitted.pipeline.uncalibrated(loader.first(), {}).logits.numel()
         most = _MOST_SCREENED if screening else _MOST_IMAGES
         loader = loader.random_part(min(most, max(_FEWEST_IMAGES, _MOST_LOGITS // max(1, values))))
+        if not task.small_outputs:  # masks are slow to read, and no signal depends on them
+            loader = replace(loader, images=replace(loader.images, targets=None))
 
     def work(found: BatchPredictions) -> Iterator[Step]:
         pipeline, batch = fitted.method.pipelines[found.fold], found.batch
-        output = found.undivided(pipeline)
+        only_divides = not task.small_outputs and all(each.only_divides_maps for each in pipeline.stages)
+        output = found.uncalibrated(pipeline) if only_divides else found.final(pipeline)  # no signal is calibrated
         yield partial(signals.append, drift.signals_of(postprocessor, found.uncalibrated(pipeline), output, len(batch)))
         given = batch.images if batch.images is not None and batch.outputs is None else output.logits
         yield partial(shapes.update, {tuple(given.shape[1:]): len(batch)})

@@ -4,12 +4,15 @@ Each image has one file: an .npz with `logits` or `probabilities`, an .npy, or N
 """
 
 import math
+import mmap
+import struct
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -31,6 +34,17 @@ from surefoot.tasks.segmentation.regions import check_channels
 
 _KINDS: dict[str, Kind] = {"logits": "logits", "logit": "logits"}
 _KINDS |= dict.fromkeys(("probabilities", "probability", "probs", "softmax"), "probabilities")
+_PART = 1 << 13  # values
+
+
+class _Extent(NamedTuple):
+    """Where and how an uncompressed array lies in its file, so that reading it need not parse any header again."""
+
+    content: slice  # the bytes of its .npy, which may be an entry of an archive
+    header: int  # the length of that .npy's header
+    dtype: np.dtype[Any]
+    fortran: bool
+    crc: int | None = None
 
 
 @dataclass(eq=False)
@@ -44,6 +58,7 @@ class SavedArray:
     checksum: str
     slow: bool  # it has to be decompressed, or turned into logits
     logits_by_name: bool = False  # only the array's name says that it holds logits
+    extent: _Extent | None = None  # unless it is compressed or NIfTI
     checked: bool = False  # its checksum and its values have been verified
     regions: int = 0  # if not 0, it holds a sigmoid for each of so many overlapping regions
 
@@ -59,13 +74,19 @@ class SavedArray:
     @classmethod
     def _alone(cls, path: Path, kind: Kind | None) -> Self:
         """Inspect a file that is one array. It is taken to hold probabilities, unless `kind` says otherwise."""
-        values = _read_alone(path)
-        if values.dtype.kind not in "biuf" or (values.any() and np.array_equal(values, np.round(values * 1.0))):
+        if is_volume(path):
+            values, extent = _read_volume(path), None
+        else:
+            with as_input_error(f"{path} cannot be read as .npy"):
+                mapped = np.lib.format.open_memmap(path, "r")
+            values, extent = np.asarray(mapped), _Extent(slice(None), mapped.offset, mapped.dtype, np.isfortran(mapped))
+        if values.dtype.kind not in "biuf" or (_are_whole(values) and values.any()):
             raise InputError(
                 f"{path} holds only whole numbers, and a predicted mask has no confidence to judge. "
                 "Save the probabilities or logits; nnU-Net needs --npz."
             )
-        return cls(path, "", kind or "probabilities", values.shape, digest(values), slow=True)
+        slow = not (extent and kind == "logits")
+        return cls(path, "", kind or "probabilities", values.shape, digest(values), slow, extent=extent)
 
     @classmethod
     def _in_archive(cls, path: Path, kind: Kind | None) -> Self:
@@ -78,16 +99,21 @@ class SavedArray:
                     f"{path} holds {some(names.values()) or 'nothing'}. Name the array logits or probabilities, "
                     "or say with --kind what a single array is."
                 )
-            entry = (known or list(names))[0]
-            with archive.open(entry) as file:
-                shape, _, dtype = read_header(file)
-            if not dtype.hasobject and math.prod(shape) * dtype.itemsize > archive.getinfo(entry).file_size:
+            info = archive.getinfo(entry := (known or list(names))[0])
+            with archive.open(info) as file:
+                (shape, fortran, dtype), header = read_header(file), file.tell()
+            if not dtype.hasobject and math.prod(shape) * dtype.itemsize > info.file_size:
                 raise ValueError("it is shorter than its header says")
-            checksum, packed = digest(archive.getinfo(entry).CRC, shape), bool(archive.getinfo(entry).compress_type)
+            assert archive.fp is not None
+            archive.fp.seek(info.header_offset + 26)  # the lengths of the entry's name and extra field, which follow
+            start = info.header_offset + 30 + sum(struct.unpack("<HH", archive.fp.read(4)))
         if dtype.kind not in "biuf":
             raise InputError(f"{path} holds {dtype} values. Give numbers.")
         taken = kind or _KINDS[names[entry]]
-        return cls(path, entry, taken, shape, checksum, packed or taken != "logits", not kind and taken == "logits")
+        content = slice(start, start + info.file_size)
+        extent = None if info.compress_type else _Extent(content, header, dtype, fortran, info.CRC)
+        slow, by_name = not (extent and taken == "logits"), not kind and taken == "logits"
+        return cls(path, entry, taken, shape, digest(info.CRC, shape), slow, by_name, extent)
 
     def shaped(self, dimensions: int) -> tuple[int, ...]:
         """Return (channels, *spatial), without a batch axis of 1 or nnU-Net's depth of 1 for a flat image."""
@@ -103,9 +129,11 @@ class SavedArray:
 
     def logits(self, dimensions: int, axes: str = "zyx") -> Tensor:
         """Read the (classes, *spatial) logits, or regions' log-odds. `axes` is the order of a saved volume."""
-        stored = read_array(self.path, self.entry, self.checked) if self.entry else _read_alone(self.path)
-        precise = np.float64 if stored.dtype.itemsize > 4 else np.float32
-        values = torch.from_numpy(np.require(stored, precise, ["W", "A"])).reshape(self.shaped(dimensions))
+        stored = self._stored()
+        # NumPy converts half precision several times more slowly than torch.
+        exact = np.float64 if stored.dtype.itemsize > 4 else np.float16 if stored.dtype == np.float16 else np.float32
+        values = torch.from_numpy(np.require(stored, exact, ["W", "A"])).reshape(self.shaped(dimensions))
+        values = values.float() if values.dtype == torch.float16 else values
         if dimensions == 3:
             values = values.permute(0, *(1 + axes.index(axis) for axis in "zyx"))
         if self.regions:  # they are read as one sigmoid, with a further spatial axis
@@ -123,11 +151,28 @@ class SavedArray:
         except InputError as error:
             raise InputError(f"{self.path}: {str(error).replace('pass logits=', 'give --kind logits')}") from None
 
+    def _stored(self) -> NDArray[Any]:
+        """Read the array as it was saved. An uncompressed one is memory-mapped rather than copied."""
+        if (extent := self.extent) is None:
+            return read_array(self.path, self.entry) if self.entry else _read_volume(self.path)
+        with as_input_error(f"{self.path} cannot be read"), self.path.open("rb") as file:
+            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))[extent.content]
+            if not (self.checked or extent.crc is None or zlib.crc32(content) == extent.crc):
+                raise InputError(
+                    f"{self.path} cannot be read as .npz (its checksum is wrong). Save it again with numpy.savez."
+                )
+            values = np.frombuffer(content, extent.dtype, math.prod(self.shape), extent.header)
+        return values.reshape(self.shape, order="F" if extent.fortran else "C")
 
-def _read_alone(path: Path) -> NDArray[Any]:
-    if not is_volume(path):
-        with as_input_error(f"{path} cannot be read as .npy"):
-            return np.asarray(np.lib.format.open_memmap(path, "c"))
+
+def _are_whole(values: NDArray[Any]) -> bool:
+    """Whether all the values are whole numbers. Logits and probabilities nearly always fail in their first part."""
+    flat = values.ravel("K")
+    parts = (flat[start : start + _PART] for start in range(0, len(flat), _PART))
+    return all(np.array_equal(part, np.round(part * 1.0)) for part in parts)
+
+
+def _read_volume(path: Path) -> NDArray[Any]:
     voxels = read_voxels(path)
     clipped = voxels.clip(0, 1)  # probabilities that were saved as scaled integers overshoot a little
     return clipped if np.allclose(voxels, clipped, atol=1e-5) else voxels

@@ -20,7 +20,7 @@ from surefoot.core.fast_paths import is_on
 from surefoot.core.images import Column, Lazy
 
 _MOST_BYTES, _DEVICE_SHARE = 8 << 30, 1 / 16
-_RAW_BYTES = 1 << 18  # a tensor this large is written as raw bytes instead of being pickled
+_RAW_BYTES = 1 << 18  # a tensor this large is written apart from its pickle
 _MAPPED_BYTES = 1 << 22  # one this large is read back as a memory map. Each map holds a file open, so they must be few.
 
 
@@ -84,7 +84,7 @@ class _Held(list[Tensor]):
 
 
 class _Writer(pickle.Pickler):
-    """Keeps large tensors out of the pickle: they go to the file as raw bytes, or stay on their accelerator."""
+    """Stores tensors as raw bytes, since torch pickles them slowly, or leaves them on their accelerator."""
 
     def __init__(self, pickled: IO[bytes], file: IO[bytes], held: _Held) -> None:
         super().__init__(pickled, pickle.HIGHEST_PROTOCOL)
@@ -94,7 +94,7 @@ class _Writer(pickle.Pickler):
         if not isinstance(value, Tensor):
             return None
         if value.is_cpu:
-            return self._written(value) if value.nbytes >= _RAW_BYTES and is_on("mapped-tensors") else None
+            return self._written(value) if value.numel() and is_on("mapped-tensors") else None
         if self._held.size + value.nbytes > _DEVICE_SHARE * memory_of(value.device):
             return None
         self._held.append(value.clone())  # a view would keep its whole base tensor alive
@@ -105,8 +105,11 @@ class _Writer(pickle.Pickler):
         """Write the tensor in its memory layout, which decides how later sums round. Return what `_Reader` needs."""
         order = sorted(range(value.dim()), key=value.stride, reverse=True)
         stored = value.detach().permute(order).contiguous()
+        data = stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data
+        if stored.nbytes < _RAW_BYTES:
+            return bytearray(data), stored.dtype, stored.shape, order
         offset = self._file.seek(-self._file.tell() % mmap.ALLOCATIONGRANULARITY, io.SEEK_CUR)
-        self._file.write(stored.view(-1).view(torch.uint8).numpy().data)
+        self._file.write(data)
         return offset, stored.dtype, stored.shape, order
 
 
@@ -120,7 +123,8 @@ class _Reader(pickle.Unpickler):
     def persistent_load(self, place: Any) -> Tensor:
         if isinstance(place, int):
             return self._held[place]
-        offset, dtype, shape, order = place
-        mapped = mmap.mmap(self._number, shape.numel() * dtype.itemsize, access=mmap.ACCESS_COPY, offset=offset)
-        stored = torch.frombuffer(mapped, dtype=dtype).view(shape)
+        data, dtype, shape, order = place
+        if isinstance(data, int):  # an offset in the file
+            data = mmap.mmap(self._number, shape.numel() * dtype.itemsize, access=mmap.ACCESS_COPY, offset=data)
+        stored = torch.frombuffer(data, dtype=dtype).view(shape)
         return (stored if stored.nbytes >= _MAPPED_BYTES else stored.clone()).movedim(list(range(len(order))), order)

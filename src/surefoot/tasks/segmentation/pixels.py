@@ -111,7 +111,8 @@ def band_at(logits: Tensor, size: Sequence[int], run: slice) -> Tensor:
     first, last = int(centres[0]), math.ceil(centres[-1])
     source = finite(logits[None, :, first : last + 1]).contiguous()
     rows = resized(source, (last + 1 - first, *size[1:]))[0].flatten(2)
-    above, below = (rows[:, to_device(edge.long() - first, rows.device)] for edge in (centres.floor(), centres.ceil()))
+    edges = (to_device(edge.long() - first, rows.device) for edge in (centres.floor(), centres.ceil()))
+    above, below = (rows.index_select(1, edge) for edge in edges)
     return above.lerp_(below, to_device(centres.frac().to(rows.dtype), rows.device)[:, None]).flatten(1)
 
 

@@ -133,7 +133,8 @@ class SavedArray:
         # NumPy converts half precision several times more slowly than torch.
         exact = np.float64 if stored.dtype.itemsize > 4 else np.float16 if stored.dtype == np.float16 else np.float32
         values = torch.from_numpy(np.require(stored, exact, ["W", "A"])).reshape(self.shaped(dimensions))
-        values = values.float() if values.dtype == torch.float16 else values
+        if values.dtype == torch.float16:  # NumPy allocates, since it asks for huge pages
+            values = torch.from_numpy(np.empty(values.shape, np.float32)).copy_(values)
         if dimensions == 3:
             values = values.permute(0, *(1 + axes.index(axis) for axis in "zyx"))
         if self.regions:  # they are read as one sigmoid, with a further spatial axis

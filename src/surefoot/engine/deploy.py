@@ -98,8 +98,7 @@ def _drift_baseline(context: RunContext, fitted: FittedGuard, postprocessor: Pos
 
     def work(found: BatchPredictions) -> Iterator[Step]:
         pipeline, batch = fitted.method.pipelines[found.fold], found.batch
-        only_divides = not task.small_outputs and all(each.only_divides_maps for each in pipeline.stages)
-        output = found.uncalibrated(pipeline) if only_divides else found.final(pipeline)  # no signal is calibrated
+        output = found.undivided(pipeline)
         yield partial(signals.append, drift.signals_of(postprocessor, found.uncalibrated(pipeline), output, len(batch)))
         given = batch.images if batch.images is not None and batch.outputs is None else output.logits
         yield partial(shapes.update, {tuple(given.shape[1:]): len(batch)})

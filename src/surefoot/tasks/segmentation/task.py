@@ -34,10 +34,10 @@ from surefoot.tasks.segmentation.metrics.counts import (
     by_class,
 )
 from surefoot.tasks.segmentation.metrics.overlap import Cases, Overlap, agreement
-from surefoot.tasks.segmentation.metrics.pieces import pixel_outcomes, spans_with_masks
+from surefoot.tasks.segmentation.metrics.pieces import pixel_outcomes
 from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
 from surefoot.tasks.segmentation.models.loss import cross_entropy, on_one_grid, soft_dice
-from surefoot.tasks.segmentation.pixels import VOID, Maps, warped_masks
+from surefoot.tasks.segmentation.pixels import VOID, Maps, pieces, warped_masks
 from surefoot.tasks.segmentation.quality import DiceQuality
 from surefoot.tasks.segmentation.report.galleries import case_galleries, fooled_gallery, risk_gallery
 from surefoot.tasks.segmentation.report.maps import maps_of, write_maps
@@ -106,8 +106,8 @@ class Segmentation(Categorical):
         singly = (one for chunk in passes for one in chunk.split(1))  # maps are large, and the cache is small
         output = mix(singly, information=bool(self.maps), votes=batch.targets is not None)
         output = replace(output, logits=output.logits.contiguous())  # channels-last would slow every later step
-        if batch.targets is None:
-            return output
+        if batch.targets is None:  # saved maps have no other size to be judged at
+            return replace(output, full_size=batch.images is None)
         extras = output.extras and {"agreement": agreement(batch.targets, self.foreground, **output.extras)}
         return replace(
             output, extras=extras, full_size=all(each.shape == output.logits.shape[2:] for each in batch.targets)
@@ -128,16 +128,17 @@ class Segmentation(Categorical):
             split = rows.logits.unflatten(1, (-1, members.shape[2]))
             return replace(rows, logits=split[:, 0], member_logits=split[:, 1:])
         sample = RowSample()
-        for span, masks in spans_with_masks(output, batch):
-            assert masks is not None  # on the CPU, since held-out images are not shifted
-            logits, width = span.of(output.logits), masks.shape[1]
-            pixels = torch.arange(span.run.start, span.run.stop, device=logits.device)
-            seeds, masks = reseed(batch.seeds[span.images, None] + pixels, "pixels").flatten(), masks.flatten()
-            places = places_above(masks, VOID) if max_seed is None else places_above(max_seed - seeds, -1)
-            places = to_device(places if max_seed is None else places[masks[places] != VOID], logits.device)
-            images, truth = places // width, to_device(masks, logits.device)[places].long()
-            rows, blocks = logits.mT[images, places % width], batch.blocks[span.images][images]
-            sample.add(LabelledPredictions(rows, labels=truth, blocks=blocks, seeds=seeds[places]))
+        for index in range(len(batch)):
+            mask = batch.targets[index].flatten()  # on the CPU, since held-out images are not shifted
+            for run, logits in pieces(output.logits[index], batch.targets[index].shape):
+                pixels = to_device(places_above(mask[run], VOID), logits.device)
+                seeds = reseed(pixels + (batch.seeds[index] + run.start), "pixels")
+                if max_seed is not None:
+                    kept = places_above(max_seed - seeds, -1)
+                    pixels, seeds = pixels[kept], seeds[kept]
+                truth = to_device(mask[run], logits.device)[pixels].long()
+                blocks = batch.blocks[index].expand(len(pixels))
+                sample.add(LabelledPredictions(logits.T[pixels], labels=truth, blocks=blocks, seeds=seeds))
         return sample.rows()
 
     def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:

@@ -188,9 +188,10 @@ def piece_makers(output: Predictions, batch: Batch, foreground: Tensor) -> list[
     device, agreement, metric_set = output.logits.device, output.extras.get("agreement"), UPDATING.get()
     positions, blocks = (column[:, None] for column in batch.places)
 
-    def reduced(span: Span, masks: Tensor | None) -> list[Outcomes]:
+    def reduced(span: Span) -> list[Outcomes]:
         images, logits = span.images, span.of(output.logits)
-        softmax = _softmax(logits, None if masks is None else to_device(masks, device), output.divisor)
+        truth = None if batch.targets is None else to_device(_masks(batch, span), device)
+        softmax = _softmax(logits, truth, output.divisor)
         scores = None if output.score is None else span.of(output.score[:, None])[:, 0]
         outcomes = _outcomes(softmax, positions[images], blocks[images], scores)
         agreed = None if agreement is None else agreement[images]
@@ -201,16 +202,9 @@ def piece_makers(output: Predictions, batch: Batch, foreground: Tensor) -> list[
             piece.softmax = softmax._replace(others=logits.new_empty(0, logits.shape[1], 0))  # that memory is free now
         return by_image
 
-    return [partial(reduced, *each) for each in spans_with_masks(output, batch)]
-
-
-def spans_with_masks(output: Predictions, batch: Batch) -> Iterator[tuple[Span, Tensor | None]]:
-    """Cut a batch into spans, each with its (images, pixels) true classes if the images are labelled."""
-    for images, masks in stacks(batch) if len(batch) else ():
-        size = evaluated_size(output, batch, images.start)
-        for span in spans(output.logits, size, range(len(batch))[images]):
-            own = slice(span.images.start - images.start, span.images.stop - images.start)
-            yield span, None if masks is None else masks[own].flatten(1)[:, span.run]
+    groups = (range(len(batch))[images] for images, _ in stacks(batch))
+    sized = ((evaluated_size(output, batch, images.start), images) for images in groups if images)
+    return [partial(reduced, span) for size, images in sized for span in spans(output.logits, size, images)]
 
 
 def evaluated_size(output: Predictions, batch: Batch, index: int) -> torch.Size:
@@ -218,6 +212,12 @@ def evaluated_size(output: Predictions, batch: Batch, index: int) -> torch.Size:
     if batch.targets is not None:
         return batch.targets[index].shape
     return (output.logits if batch.images is None else batch.images).shape[2:]
+
+
+def _masks(batch: Batch, span: Span) -> Tensor:
+    """Return the span's (images, pixels) true classes."""
+    masks = batch.targets[span.images] if isinstance(batch.targets, Tensor) else batch.targets[span.images.start][None]
+    return masks.flatten(1)[:, span.run]
 
 
 def _softmax(logits: Tensor, truth: Tensor | None, divisor: float) -> Softmax:

@@ -14,6 +14,7 @@ from surefoot.core.images import Batch
 from surefoot.core.predictions import Predictions
 from surefoot.predictors.mixture import mix
 from surefoot.tasks.segmentation.metrics.expected_dice import ClassTotals
+from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
 from surefoot.tasks.segmentation.pixels import VOID, bands, resized_mask, stretches_to
 from surefoot.tasks.segmentation.task import Segmentation
 
@@ -269,6 +270,19 @@ def test_pixels_above_a_seed_are_left_out_and_no_others():
         whole.select(whole.seeds <= whole.seeds.median()),
     )
     assert part.logits.equal(expected.logits) and part.labels.equal(expected.labels)
+
+
+@pytest.mark.parametrize("classes", [None, torch.tensor([False, True, True, False, False])])
+def test_an_images_drawn_pixels_do_not_depend_on_its_batch(classes):
+    logits, masks, seeds = torch.randn(3, 5, 8, 9), torch.randint(5, (3, 8, 9)), torch.tensor([5, 600, 70000])
+    masks[1, :4], masks[2] = VOID, VOID
+
+    def drawn(images):
+        batch = Batch(None, masks[images], seeds[images], seeds[images], seeds[images])
+        sample = drawn_pixels(Predictions(logits[images]), batch, 50, classes)
+        return torch.column_stack([sample.output.logits, sample.truth, sample.weights])
+
+    assert drawn(slice(None)).equal(torch.cat([drawn(slice(at, at + 1)) for at in range(3)]))
 
 
 def test_only_pixels_of_the_sought_classes_count():

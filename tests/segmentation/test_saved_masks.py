@@ -230,6 +230,19 @@ def test_arrays_are_read_however_they_lie_and_damage_is_noticed(tmp_path, write,
         SavedArray.found_in(path, None).logits(2)
 
 
+@pytest.mark.parametrize(("dtype", "order"), [("<f4", "C"), ("<f2", "F"), (">f2", "C"), ("<f8", "F")])
+def test_a_lone_array_is_read_however_it_lies_and_a_later_cut_is_noticed(tmp_path, dtype, order):
+    logits, path = logits_for(blocks(0, (120, 100)), 0).astype(dtype, order), tmp_path / "case.npy"
+    logits[:-1] = logits[:-1].round()  # only its last class shows that it is no mask
+    np.save(path, logits)
+    array = SavedArray.found_in(path, "logits")
+    array.logits(2).zero_()
+    assert array.logits(2).equal(torch.from_numpy(logits.astype(np.float32)))
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"case\.npy cannot be read"):
+        array.logits(2)
+
+
 def test_compressed_arrays_are_unpacked_once(tmp_path, masks, monkeypatch):
     (folder := tmp_path / "outputs").mkdir()
     for case, mask in enumerate(masks):

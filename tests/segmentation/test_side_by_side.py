@@ -65,6 +65,13 @@ def test_the_figures_and_the_guard_are_those_of_one_image_at_a_time_with_divided
     assert float(ours.expected_dice[0]) == pytest.approx(float(theirs.expected_dice[0]), abs=1e-5)
 
 
+def test_a_users_metric_is_given_the_calibrated_maps(saved):
+    surefoot.register_metric("top")(lambda probs: probs.amax(1))
+    values = {(row["method"], row["metric"]): row["value"] for row in surefoot.score(*saved).rows()}
+    assert values["vanilla+temperature", "top"] == pytest.approx(values["vanilla+temperature", "confidence"], abs=1e-5)
+    assert values["vanilla+temperature", "top"] < values["vanilla", "top"] - 0.01
+
+
 def test_a_faulty_file_is_named(saved):
     np.savez(saved[0] / "13.npz", logits=np.full((3, 16, 24), np.nan))
     with pytest.raises(surefoot.InputError, match=r"13\.npz.*NaN"):

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from surefoot.core.devices import to_device
 from surefoot.core.errors import InputError
+from surefoot.core.images import Batch
 from surefoot.core.shift import Warp
 from surefoot.predictors.mixture import entropy
 
@@ -71,6 +72,18 @@ def stacked_at(masks: Any, size: Sequence[int]) -> Tensor:
     return torch.stack([resized_mask(mask, size) for mask in masks])
 
 
+def stacks(batch: Batch) -> list[tuple[slice, Tensor | None]]:
+    """Return the places of a batch's images with their stacked masks: all at once, or one by one if sizes differ."""
+    if batch.targets is None or isinstance(batch.targets, Tensor):
+        return [(slice(0, len(batch)), batch.targets)]
+    return [(slice(at, at + 1), mask[None]) for at, mask in enumerate(batch.targets)]
+
+
+def has_void(masks: Tensor) -> bool:
+    """Whether any pixel is void. On a GPU that is assumed, since looking would mean waiting for it."""
+    return not masks.is_cpu or int(masks.aminmax().min) == VOID  # on a CPU, that is quicker than `amin`
+
+
 def bands(logits: Tensor, size: Sequence[int], pixels: int) -> Iterator[tuple[slice, Tensor]]:
     """Interpolate one image's (classes, *spatial) logits to this size in bands, so that they never fill the memory.
 
@@ -98,7 +111,8 @@ def band_at(logits: Tensor, size: Sequence[int], run: slice) -> Tensor:
     first, last = int(centres[0]), math.ceil(centres[-1])
     source = finite(logits[None, :, first : last + 1]).contiguous()
     rows = resized(source, (last + 1 - first, *size[1:]))[0].flatten(2)
-    above, below = (rows[:, to_device(edge.long() - first, rows.device)] for edge in (centres.floor(), centres.ceil()))
+    edges = (to_device(edge.long() - first, rows.device) for edge in (centres.floor(), centres.ceil()))
+    above, below = (rows.index_select(1, edge) for edge in edges)
     return above.lerp_(below, to_device(centres.frac().to(rows.dtype), rows.device)[:, None]).flatten(1)
 
 

@@ -106,8 +106,8 @@ class Segmentation(Categorical):
         singly = (one for chunk in passes for one in chunk.split(1))  # maps are large, and the cache is small
         output = mix(singly, information=bool(self.maps), votes=batch.targets is not None)
         output = replace(output, logits=output.logits.contiguous())  # channels-last would slow every later step
-        if batch.targets is None:
-            return output
+        if batch.targets is None:  # saved maps have no other size to be judged at
+            return replace(output, full_size=batch.images is None)
         extras = output.extras and {"agreement": agreement(batch.targets, self.foreground, **output.extras)}
         return replace(
             output, extras=extras, full_size=all(each.shape == output.logits.shape[2:] for each in batch.targets)

@@ -4,7 +4,7 @@
 
 The variants take turns in one process, and the best time of each counts. `--photos` has a folder for each ImageNet
 class, and then timm's weights are downloaded. Without it, JPEGs are generated and the weights are random.
-The argmax marks have no switch, so here the function that uses them is replaced by one that calls `max`.
+Argmax by pooling has no switch, so here the function that does it is replaced by one that calls `max`.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def against_top_class_by_max(logits):
 
 
 def without(name):
-    if name == "argmax marks":
+    if name == "argmax by pooling":
         return patch("surefoot.metrics.categorical._against_top_class", against_top_class_by_max)
     return surefoot.no_fast_paths(name) if name else nullcontext()
 
@@ -76,7 +76,7 @@ def pixels(options):
     call = partial(pixel_metrics.ours, [pixel_metrics.make_batch(19) for _ in range(4)])
     report(
         "Scorer, 8 maps of 19 x 384 x 768",
-        dict.fromkeys(["", "argmax marks", "worker-threads"], call),
+        dict.fromkeys(["", "argmax by pooling", "worker-threads"], call),
         options.repeats + 2,
     )
 

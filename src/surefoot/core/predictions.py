@@ -67,8 +67,8 @@ class Predictions:
     regions: Tensor | None = None  # (rows, 5): a box's image, and its corners in shares of that image
     per_image: PerImage = field(default_factory=PerImage)
     full_size: bool = False  # the maps will be judged as they are, without being interpolated first
-    # What the logits have yet to be divided by. It differs from 1 only in the full-size maps that a guard is fitted on
-    # and measured by, of which it reads just a summary and a few pixels.
+    # What the logits have yet to be divided by. It differs from 1 only in full-size maps that are being measured, or
+    # that a guard is fitted on, where a divided copy would take long to make.
     divisor: float = 1.0
     decision: Decision | None = None  # from a guard's last stage
 

@@ -1,9 +1,6 @@
 """Opening an .npz file, which is a zip archive of arrays."""
 
-import math
-import struct
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,25 +21,10 @@ def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return _READ_HEADER[npy.read_magic(file)](file)
 
 
-def read_array(path: Path, entry: str, checked: bool = False) -> NDArray[Any]:
-    """Read one array of an .npz file. An uncompressed one is memory-mapped rather than copied.
-
-    Args:
-        path: The .npz file.
-        entry: The array's name in the archive, with its ".npy".
-        checked: Whether its checksum has been verified before, so that this can be skipped.
-    """
+def read_array(path: Path, entry: str) -> NDArray[Any]:
+    """Read one array of an .npz file. `entry` is its name in the archive, with its ".npy"."""
     with opened_npz(path) as archive, archive.open(entry) as file:
-        info = archive.getinfo(entry)
-        if info.compress_type != zipfile.ZIP_STORED:
-            return npy.read_array(file, allow_pickle=False)
-        shape, fortran, dtype = read_header(file)
-        whole = np.memmap(path, mode="c", offset=info.header_offset)
-        start = 30 + sum(struct.unpack_from("<HH", whole.data, 26))  # after the entry's name and extra field
-        stored = whole[start : start + info.file_size].data
-        if not checked and zlib.crc32(stored) != info.CRC:
-            raise ValueError("its checksum is wrong")
-        return np.frombuffer(stored, dtype, math.prod(shape), file.tell()).reshape(shape, order="F" if fortran else "C")
+        return npy.read_array(file, allow_pickle=False)
 
 
 @contextmanager

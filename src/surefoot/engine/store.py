@@ -8,6 +8,7 @@ from functools import cached_property
 from threading import RLock
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from surefoot.core.allocator import releasing_memory_between
@@ -34,6 +35,8 @@ class PredictionStore:
 
     task: Task
     spool: Spool
+    # By the key that an image would have as a batch of its own: the key of its stored batch, and its place in that.
+    places: dict[Any, tuple[Any, int]] = field(default_factory=dict, compare=False)
 
     def predict(
         self,
@@ -56,6 +59,9 @@ class PredictionStore:
             if keep and (batch.images is not None or self.task.merges_slowly):
                 for sampling, output in predictions.by_sampling.items():
                     self.spool.put((predictions.key, sampling), output)
+                if batch.images is not None and self.task.merges_slowly:
+                    whole, seeds = key = predictions.key
+                    self.places.update({(whole, (seed,)): (key, place) for place, seed in enumerate(seeds)})
             if advance:
                 advance(len(batch))
 
@@ -130,10 +136,20 @@ class BatchPredictions:
     def uncalibrated(self, pipeline: Pipeline) -> Predictions:
         """Before any of the pipeline's stages."""
         if (sampling := pipeline.sampling) not in self.by_sampling:
-            stored = None if self.is_shifted else self.store.spool.get((self.key, sampling))
+            stored = None if self.is_shifted else self._stored(sampling)
             self.by_sampling[sampling] = stored or pipeline.merged(self.batch, self._shared)
         output, embedder = self.by_sampling[sampling], pipeline.embedder
         return output if embedder is None else embedder.attach(output, self.embedded(embedder), self.batch)
+
+    def _stored(self, sampling: tuple[str, ...]) -> Predictions | None:
+        """The stored predictions of this batch. Those of a single image may be taken from the batch that it was in."""
+        key, place = self.store.places.get(self.key, (self.key, 0))
+        output = self.store.spool.get((key, sampling))
+        return (
+            output
+            if output is None or key == self.key
+            else self.store.task.select_images(output, torch.tensor([place]))
+        )
 
     def embedded(self, embedder: Embedder) -> Embedded:
         """The batch's embeddings. They cost so much that they are always stored, unless the batch is shifted."""

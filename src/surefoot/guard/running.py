@@ -16,6 +16,7 @@ from surefoot.core.pipeline import Pipeline, apply_stages
 from surefoot.core.predictions import Predictions
 from surefoot.guard import drift
 from surefoot.guard.folder import errors_as_damage
+from surefoot.ood.gate import Gate
 from surefoot.predictors.recording.recordings import Recordings, plain_call
 from surefoot.tasks.answers import Answers
 from surefoot.tasks.postprocessor import DensePostprocessor, Origin, Postprocessor, RowPostprocessor
@@ -76,7 +77,10 @@ def _run(
 ) -> tuple[Predictions, dict[str, Tensor], Tensor]:
     """Return the predictions after all stages but the last, the signals of the drift test, and a sum for `_check`."""
     uncalibrated = pipeline.uncalibrated(batch, {})
-    output = apply_stages(pipeline.stages[:-1], uncalibrated, _apply_stored_stage)
+    *stages, decider = pipeline.stages
+    if "by_confidence" in decider.tensors:  # a gate without a bank would only compute a score that nothing reads
+        stages = [stage for stage in stages if stage.tensors or not isinstance(stage, Gate)]
+    output = apply_stages(stages, uncalibrated, _apply_stored_stage)
     total = _sum_of_highest(uncalibrated.logits) + _sum_of_highest(output.logits)
     return output, drift.signals_of(postprocessor, uncalibrated, output, len(batch)), total
 

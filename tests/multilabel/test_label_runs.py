@@ -117,6 +117,17 @@ def test_the_guard_never_drops_a_tag_of_the_model_unseen():
     assert stricter.accepted.sum() > answers.accepted.sum()
 
 
+def test_runs_that_follow_each_other_rank_their_own_outputs():
+    generator = torch.Generator().manual_seed(0)
+    logits = 2 * torch.randn(300, 4, generator=generator)
+    truth = torch.bernoulli(logits.sigmoid(), generator=generator)
+    for outputs, labels in ((logits, truth), (logits.flip(1), truth), (logits.flip(1), truth.flip(1))):
+        results = surefoot.score(outputs, labels, progress=False)
+        expected = average_precision_score(labels, outputs)
+        for method in ("vanilla", "vanilla+temperature"):
+            assert results.estimate("map", method).value == pytest.approx(expected)
+
+
 def test_the_verdict_names_the_worst_label():
     logits, truth = logits_and_truth(1500, 3)
     logits[:, 1] = torch.randn(1500, generator=torch.Generator().manual_seed(5)) - 5

@@ -37,9 +37,9 @@ def checksums(values: Tensor) -> list[Any]:
 
 def as_bytes(values: Tensor) -> memoryview:
     try:
-        array = values.contiguous().numpy(force=True)
+        array = values.cpu().contiguous().numpy(force=True)
     except TypeError:  # NumPy lacks some types, such as bfloat16. For the others it is quicker than torch.
-        array = values.detach().reshape(-1).contiguous().view(torch.uint8).numpy(force=True)
+        array = values.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
     return array.reshape(-1).view(np.uint8).data
 
 

@@ -25,7 +25,7 @@ ARGUMENTS = {
     "screening": ["{outputs}"],
 }
 FOR_GPUS = ("audit", "default_audit", "guard", "mc_dropout", "pixel_metrics", "study", "temperature")
-SHARED = ("all", "feature_peers", "generated", "peer_metrics", "stopwatch", "timing", "worlds")
+SHARED = ("all", "feature_peers", "generated", "peer_metrics", "peer_torchmetrics", "stopwatch", "timing", "worlds")
 NAMES = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in SHARED)
 
 

@@ -53,7 +53,7 @@ def by_slice(draws):
 def multi_label():
     """Platt scaling for each label, fitted on half of the rows; and seven metrics and ECE, with it and without."""
     import torch
-    from multilabel_metrics import PEERS, collection
+    from peer_torchmetrics import OF_LABELS, collection
     from sklearn.linear_model import LogisticRegression
     from torchmetrics.functional.classification import binary_calibration_error
 
@@ -63,7 +63,7 @@ def multi_label():
     scaled = [LogisticRegression().fit(own[::2], truth[::2]).decision_function(own) for own, truth in pairs]
     truth, found = torch.from_numpy(labels).long(), []
     for log_odds in (logits, np.stack(scaled, 1, dtype=np.float32)):
-        probs, metrics = torch.from_numpy(log_odds).sigmoid(), collection(PEERS, labels.shape[1])
+        probs, metrics = torch.from_numpy(log_odds).sigmoid(), collection(OF_LABELS, labels.shape[1])
         metrics.update(probs, truth)
         found += [metrics.compute(), binary_calibration_error(probs, truth, validate_args=False)]
     return found
@@ -126,8 +126,8 @@ def recalibrate():
     """A temperature from half of the rows, a certified threshold and prediction sets from the others, and metrics."""
     import torch
     from mapie.risk_control import BinaryClassificationController
+    from peer_torchmetrics import with_torchmetrics
     from probmetrics.calibrators import get_calibrator
-    from score import with_torchmetrics
 
     probs, labels = read("new.npz")
     scaled = get_calibrator("temp-scaling").fit(probs[::2], labels[::2]).predict_proba(probs)
@@ -144,13 +144,13 @@ PEERS = {
         "fairlearn": (partial(by_slice, 0), _SLICING),
         f"fairlearn, {DRAWS} draws": (partial(by_slice, DRAWS), _SLICING),
     },
-    "multi-label": {"torchmetrics, scikit-learn": (multi_label, ("multilabel_metrics", "sklearn.linear_model"))},
+    "multi-label": {"torchmetrics, scikit-learn": (multi_label, ("peer_torchmetrics", "sklearn.linear_model"))},
     "second-opinion": {"transformers": (second_opinion, ("torch", "pandas", "sklearn.neighbors"))},
     "check": {"NannyML": (check, ("nannyml",))},
     "recalibrate": {
         "probmetrics, MAPIE, torchmetrics": (
             recalibrate,
-            ("score", "torchmetrics", "mapie.risk_control", "probmetrics.calibrators"),
+            ("peer_torchmetrics", "mapie.risk_control", "probmetrics.calibrators"),
         )
     },
 }

@@ -10,24 +10,14 @@ in a MetricCollection, whose members share their state. The largest difference b
 from functools import partial
 
 import torch
+from peer_torchmetrics import OF_LABELS, collection
 from timing import best_seconds, show
-from torchmetrics import MetricCollection
-from torchmetrics import classification as tm
 
 from surefoot import Scorer
 
 # Images and labels: about the test sets of VOC 2007, ChestX-ray14 and COCO 2014, and a large vocabulary.
 SIZES = (5_000, 20), (25_000, 14), (40_000, 80), (10_000, 1_000)
 BATCH = 256
-PEERS = {
-    "map": tm.MultilabelAveragePrecision,
-    "class_auroc": tm.MultilabelAUROC,
-    "f1": partial(tm.MultilabelF1Score, average="micro"),
-    "macro_f1": tm.MultilabelF1Score,
-    "precision": partial(tm.MultilabelPrecision, average="micro"),
-    "recall": partial(tm.MultilabelRecall, average="micro"),
-    "exact_match": tm.MultilabelExactMatch,
-}
 
 
 def make_batches(images, labels):
@@ -46,14 +36,10 @@ def accumulated(make, batches):
     return metric.compute()
 
 
-def collection(names, labels):
-    return MetricCollection({name: PEERS[name](labels, validate_args=False) for name in names})
-
-
 if __name__ == "__main__":
     for images, labels in SIZES:
         batches = make_batches(images, labels)
-        for title, names in (("mAP", ["map"]), ("seven metrics", list(PEERS))):
+        for title, names in (("mAP", ["map"]), ("seven metrics", list(OF_LABELS))):
             makers = partial(Scorer, metrics=names), partial(collection, names, labels)
             ours, theirs = (partial(accumulated, make, batches) for make in makers)
             own, peer = ours(), theirs()

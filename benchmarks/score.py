@@ -23,34 +23,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from detection_metrics import as_coco, peer, scene
+from peer_torchmetrics import with_torchmetrics
 from PIL import Image
 from pixel_metrics import make_batch, with_torchmetrics_tuned
 from timing import best_seconds, show
 
 import surefoot
 from surefoot.tasks.detection.metrics.precision import LAST_RESULT
-
-
-def with_torchmetrics(logits, labels, classwise):
-    from torchmetrics.functional import classification as tm
-
-    classes, probs, unchecked = logits.shape[1], logits.softmax(1), {"validate_args": False}
-    (confidence, predicted), true = probs.max(1), probs.gather(1, labels[:, None])[:, 0]
-    right = predicted == labels
-    values = {
-        "accuracy": tm.multiclass_accuracy(predicted, labels, classes, "micro", **unchecked),
-        "ece": tm.multiclass_calibration_error(probs, labels, classes, **unchecked),
-        "mce": tm.multiclass_calibration_error(probs, labels, classes, norm="max", **unchecked),
-        "auroc": tm.binary_auroc(confidence, right, **unchecked),
-        "aupr": tm.binary_average_precision(confidence, right, **unchecked),
-        "nll": -true.log().mean(),
-        "brier": (torch.linalg.vector_norm(probs, dim=1).square() - 2 * true + 1).mean(),
-    }
-    if classwise:
-        columns = enumerate(probs.T.contiguous())
-        errors = [tm.binary_calibration_error(column, labels == label, **unchecked) for label, column in columns]
-        values["classwise_ece"] = torch.stack(errors).mean()
-    return values
 
 
 def make_logits(rows, classes):

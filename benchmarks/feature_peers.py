@@ -123,7 +123,7 @@ def check():
 
 
 def recalibrate():
-    """A temperature from half of the rows, a certified threshold and prediction sets from the others, and metrics."""
+    """A temperature from half of the rows, a certified threshold from the others, and metrics with it and without."""
     import torch
     from mapie.risk_control import BinaryClassificationController
     from peer_torchmetrics import with_torchmetrics

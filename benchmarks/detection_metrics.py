@@ -17,13 +17,12 @@ import torch
 from timing import best_seconds, show
 
 from surefoot.core.images import Batch
-from surefoot.core.metric import Layout
+from surefoot.core.metric import LAST_RESULT, Layout
 from surefoot.data.classes import numbered
 from surefoot.data.splits import block_count
 from surefoot.metrics.intervals import DRAWS, resample
 from surefoot.metrics.metric_set import MetricSet
 from surefoot.tasks.detection.boxes import Found, Objects, as_table
-from surefoot.tasks.detection.metrics.precision import LAST_RESULT
 from surefoot.tasks.detection.options import DetectionOptions
 from surefoot.tasks.detection.task import Detection
 

@@ -29,7 +29,7 @@ from pixel_metrics import make_batch, with_torchmetrics_tuned
 from timing import best_seconds, show
 
 import surefoot
-from surefoot.tasks.detection.metrics.precision import LAST_RESULT
+from surefoot.core.metric import LAST_RESULT
 
 
 def make_logits(rows, classes):

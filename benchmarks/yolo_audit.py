@@ -30,7 +30,7 @@ from PIL import Image
 from timing import show
 
 import surefoot
-from surefoot.tasks.detection.metrics.precision import LAST_RESULT
+from surefoot.core.metric import LAST_RESULT
 
 SIZE, NAMES = (640, 480), {number: f"class {number}" for number in range(80)}
 SCORES_ABOVE = {0.001: 400, 0.3: 12}  # how many of an image's scores lie above each of these, before NMS

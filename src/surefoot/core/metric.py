@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.core.digest import digest
+
 UNDEFINED = "–"  # how a value of NaN is printed
 
 # The groups in which metrics are listed, in that order.
@@ -117,6 +119,10 @@ def sums_by_cell(cells: Tensor, size: int, values: Tensor | None = None) -> Tens
     return added.new_zeros(size).scatter_add_(0, cells, added)
 
 
+# For `Metric.unless_repeated`: by the accumulator's class, a hash of its latest input and the result for that.
+LAST_RESULT: dict[type, tuple[str, Evaluation]] = {}
+
+
 class Metric(ABC):
     """An accumulator, which is updated batch by batch and then computes one or more metrics.
 
@@ -145,6 +151,17 @@ class Metric(ABC):
     def values(self, resampling: Resampling) -> dict[str, float]:
         """Compute the metrics' values alone. A subclass overrides this if its intervals or details take long."""
         return {name: estimate.value for name, estimate in self.compute(resampling).metrics.items()}
+
+    def unless_repeated(self, compute: Callable[[Resampling], Evaluation], resampling: Resampling) -> Evaluation:
+        """Call `compute`, unless the last accumulator of this class held the same data. Its result is then reused.
+
+        This serves metrics of raw outputs, which are equal for all the methods that differ only in their calibrator.
+        """
+        key = digest(self.kept, self.sums, resampling)
+        last, found = LAST_RESULT.get(type(self), ("", Evaluation()))
+        if last != key:
+            LAST_RESULT[type(self)] = key, (found := compute(resampling))
+        return found
 
     def flush(self) -> None:  # noqa: B027  (few accumulators put anything aside)
         """Add whatever `update` has put aside. A `MetricSet` calls this before it computes, merges or moves."""

@@ -23,6 +23,7 @@ class Script:
 
     def __init__(self, trace: Trace, images: Tensor) -> None:
         def flat(images: Tensor, *constants: Tensor) -> tuple[Tensor, ...]:
+            """The trace holds the constants itself. They are arguments since the tracer refuses trainable ones."""
             return tuple(trace(images).values())
 
         self._names, self._constants = list(trace.output), trace.constant_tensors

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.core.digest import checksums, digest
 from surefoot.core.metric import Estimate, Evaluation, Metric, MetricInfo, Outcomes, Resampling
 from surefoot.metrics.calibration import ClasswiseCalibration
 from surefoot.metrics.class_ranking import ClassAreas, areas_by_class
@@ -174,10 +172,8 @@ class LabelRanking(Metric):
         self.keep(raw=labels.raw, present=labels.present, blocks=labels.blocks, positions=labels.positions)
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        return self.ranked(self.column("raw"), self.column("present"), self.column("blocks"), resampling)
-
-    def ranked(self, raw: Tensor, present: Tensor, blocks: Tensor, resampling: Resampling) -> Evaluation:
-        areas = areas_by_class(raw, present, blocks, resampling)
+        raw, present = self.column("raw"), self.column("present")
+        areas = areas_by_class(raw, present, self.column("blocks"), resampling)
         metrics = {"map": areas.aupr, "class_auroc": areas.auroc, "class_aupr": areas.aupr}
         return Evaluation(metrics, self.details(areas, raw, present))
 
@@ -192,14 +188,8 @@ class DetailedLabelRanking(LabelRanking):
     the labels about which the model was furthest from the truth.
     """
 
-    # The methods of a run that differ only in their calibrator rank the same outputs, so the latest result is kept.
-    _latest: ClassVar[tuple[str, Evaluation]] = "", Evaluation()
-
-    def ranked(self, raw: Tensor, present: Tensor, blocks: Tensor, resampling: Resampling) -> Evaluation:
-        key = digest(checksums(raw), checksums(present), blocks, self.column("positions"), resampling)
-        if (latest := DetailedLabelRanking._latest)[0] != key:
-            latest = DetailedLabelRanking._latest = key, super().ranked(raw, present, blocks, resampling)
-        return Evaluation() | latest[1]
+    def compute(self, resampling: Resampling) -> Evaluation:
+        return self.unless_repeated(super().compute, resampling)
 
     def details(self, areas: ClassAreas, raw: Tensor, present: Tensor) -> dict[str, Tensor]:
         images, labels = marked_places(torch.where(present, raw < 0, raw > 0))

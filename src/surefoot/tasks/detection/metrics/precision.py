@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefoot.core.digest import digest
 from surefoot.core.metric import Evaluation, Metric, MetricInfo, Outcomes, Resampling
 from surefoot.metrics.intervals import mean_over_classes, recentred
 from surefoot.metrics.registry import reports
@@ -29,7 +28,6 @@ METRICS: dict[str, tuple[range, Array | None]] = {
     "map75_voc07": (range(_LEVELS + 1, _LEVELS + 2), _VOC_RECALLS),
 }
 _BANDS = 16  # for the bootstrap, a class's curve is cut into this many bands with equal numbers of hits
-LAST_RESULT: dict[type, tuple[str, Evaluation]] = {}  # for each kind of `Ranked`, with the key of its input
 
 
 @dataclass(frozen=True)
@@ -63,16 +61,14 @@ class Ranked(Metric):
         self.add("objects", (self.layout.blocks, self.layout.classes), outcomes.extras["object_cells"])
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        """Calibrators leave the raw scores alone, so the methods on top of one detector share one result."""
-        key = digest([piece.numpy() for pieces in self.kept.values() for piece in pieces], self.sums, resampling)
-        last, found = LAST_RESULT.get(type(self), ("", Evaluation()))
-        if last != key:
-            sizes, *of_images = self.column("images").int().numpy().T
-            scores, labels = (self.column(name).numpy() for name in ("score", "label"))
-            positions, blocks = (column.repeat(sizes) for column in of_images)
-            found = self.measure(Ranks(scores, labels, positions, blocks, self.layout.classes), resampling)
-            LAST_RESULT[type(self)] = key, found
-        return found
+        return self.unless_repeated(self._in_order, resampling)
+
+    def _in_order(self, resampling: Resampling) -> Evaluation:
+        """Put all the boxes in order, and measure them."""
+        sizes, *of_images = self.column("images").int().numpy().T
+        scores, labels = (self.column(name).numpy() for name in ("score", "label"))
+        positions, blocks = (column.repeat(sizes) for column in of_images)
+        return self.measure(Ranks(scores, labels, positions, blocks, self.layout.classes), resampling)
 
     @abstractmethod
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:

@@ -7,6 +7,8 @@ from synthetic import logits_and_labels
 from torch.nn.functional import cross_entropy
 
 from surefoot import fit_temperature
+from surefoot.calibration import Temperature
+from surefoot.core.predictions import LabelledPredictions
 
 
 @pytest.mark.parametrize(("gap", "expected"), [(4.0, 3.640957), (0.5, 0.455120)])
@@ -45,3 +47,14 @@ def test_a_missing_optimum_gives_a_bounded_temperature_and_a_warning(answer, mes
         temperature = fit_temperature(logits, labels)
     assert 0 < temperature <= 1000
     assert cross_entropy(logits / temperature, labels) <= cross_entropy(logits, labels)
+
+
+@pytest.mark.parametrize("shape", [(40, 3), (3000, 10), (6000, 200)])
+def test_the_folds_share_their_passes_and_still_get_their_own_temperatures(shape):
+    logits, labels = logits_and_labels(*shape, sharpness=2)
+    blocks = torch.arange(len(labels))
+    logits[blocks % 5 == 3] *= 4  # so that one fold's search must go its own way
+    labels[blocks % 5 == 1] = logits[blocks % 5 == 1].argmax(1)
+    rows = LabelledPredictions(logits, labels=labels, blocks=blocks, seeds=blocks)
+    alone = [fit_temperature(each.logits, each.labels) for each in (*map(rows.without, range(5)), rows)]
+    assert [stage.divisor for stage in Temperature().fitted_by_fold(rows)] == pytest.approx(alone, rel=1e-4)

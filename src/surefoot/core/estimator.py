@@ -139,6 +139,10 @@ class Estimator(BaseEstimator, ABC):
         kept = (held_out.select(torch.as_tensor(held_out.shift_family != family)) for family in families)
         return [self.fitted_to(rows) for rows in (held_out, *kept)]
 
+    def fitted_by_fold(self, held_out: LabelledPredictions) -> Sequence["Estimator"] | None:
+        """Fit without each fold and then on all the rows, where those fits can share their work. Else return None."""
+        return None
+
     def fitted_like(self, held_out: LabelledPredictions, by_fold: Sequence["Estimator"]) -> "Estimator | None":
         """Fit on all the rows, repeating a choice that the folds' fits made. Return None if they made none."""
         return None

@@ -126,6 +126,7 @@ class LabelledPredictions(Predictions):
     )
     # For each row, the `blocks_by_class` of its class in the whole held-out set, so that all folds treat a class alike.
     class_blocks: Tensor | None = None
+    at_best_temperature: bool = False  # an earlier stage has fitted a temperature on these rows, and applied it
     # These three are supplied to an estimator that needs "training features". The tuples have one entry a network.
     training: tuple[FeatureSet, ...] = ()  # empty if the run has no training images
     last_layers: tuple[LastLayer, ...] = ()

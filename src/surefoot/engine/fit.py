@@ -111,7 +111,8 @@ class Fitter:
 
         def after_earlier(rows: LabelledPredictions, fold: Fold) -> LabelledPredictions:
             for fits in earlier:
-                rows = replace(rows, logits=fits[fold][0](rows).logits)
+                stage = fits[fold][0]
+                rows = replace(rows, logits=stage(rows).logits, at_best_temperature=stage.only_divides)
             return rows
 
         def fit(rows: LabelledPredictions, fold: Fold) -> list[Estimator]:
@@ -121,7 +122,10 @@ class Fitter:
             fitted = estimator.fitted_like(after_earlier(rows, None), [fits[0] for fits in by_fold])
             return None if fitted is None else [fitted]
 
-        return cross_fit(fit, self.held_out.supply(estimator, method.pipelines, with_members), fit_like_folds)
+        held_out = self.held_out.supply(estimator, method.pipelines, with_members)
+        if not (earlier or families) and (stages := estimator.fitted_by_fold(held_out)):
+            return CrossFitted.of([stage] for stage in stages)
+        return cross_fit(fit, held_out, fit_like_folds)
 
     def _with_stages(self, method: Method, stored: Sequence[Estimator]) -> Method:
         """`stored` is in the order in which `_fit_stages` gives them."""

@@ -104,9 +104,9 @@ class Gate(Score):
             return alone
         tensors = {**bank.tensors, **line, "judged": _judged_classes(held_out, references)}
         tensors["familiar"] = _novelty(tensors, bank.familiarities, sample.logits)
-        tensors["temperature"] = held_out.logits.new_tensor(
-            best_temperature(held_out.logits, held_out.labels).temperature
-        )
+        is_scaled = held_out.at_best_temperature
+        temperature = 1.0 if is_scaled else best_temperature(held_out.logits, held_out.labels).temperature
+        tensors["temperature"] = held_out.logits.new_tensor(temperature)
         source = f"{bank.size:,} {'training' if held_out.training else 'held-out'} images"
         summary = f"confidence, and {'features' if references else 'probabilities'} against "
         summary += f"the class means of {source}" if revealing else source

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
@@ -88,6 +89,11 @@ class Resampling:
 
     weights: Tensor  # (1 + draws, blocks): how often each block is drawn. The first row is the sample itself.
     groups: int  # the number of independent units, such as images or patients, that were dealt into the blocks
+
+    @cached_property
+    def float_weights(self) -> Tensor:
+        """The weights in float32, whose products are twice as quick. They count exactly up to 16 million."""
+        return self.weights.float()
 
 
 def condensed(column: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def _of_rows(images: ImageSet, logits: Tensor) -> Tensor:
     A row without a name is known by all the rows up to it. That still recognises a file to which rows were added.
     """
     rows = logits[:, : 2 * VARIED_ROW].float()
-    own, ordered = content_seeds(0, rows), rows.sort().values
+    own, ordered = content_seeds(0, rows), torch.from_numpy(np.sort(rows.numpy()))  # NumPy sorts more quickly
     is_new = torch.cat([torch.ones(len(rows), 1, dtype=torch.bool), ordered.diff() != 0], 1)
     fractions = (is_new & (ordered != ordered.round())).sum(1)
     is_telling = fractions >= VARIED_ROW

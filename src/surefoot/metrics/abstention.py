@@ -106,7 +106,7 @@ def on_pure_set(clean: Evaluation, draws: Resampling, terms: Terms, is_log_odds:
         details["levels_of_confidence"] = torch.stack(Ranked.of(clean.details, "ranks_of_confidence").levels)
     cells = _Cells.of(ranked, cuts_at(details, terms.threshold), draws)
     metrics = _counts([(cells, 1.0)])
-    resolutions = ranked.levels[1:], ranked.resampled(draws.weights, _BANDS)
+    resolutions = ranked.levels[1:], ranked.resampled(draws, _BANDS)
     exact, coarse = (curves.rar_at_rer(*each, terms.max_rer) for each in resolutions)
     sample_size = ranked.effective_sizes(draws).outcomes
     best = in_unit_range(recentred(exact, coarse), draws, sample_size)

@@ -50,7 +50,8 @@ def calibration_error(
     answers, count, confidence = counts.sum(1), counts.sum(0), confidences.sum(0)
     sample_size = effective_sample_size(answers, resampling, (gaps + confidences).sum(1).round())
     variances = confidence * (1 - confidence / count) * sample_size / count.sum()
-    weighted = resampling.weights @ gaps / (resampling.weights @ answers)[:, None]
+    drawn = resampling.weights @ torch.column_stack([gaps, answers])
+    weighted = drawn[:, :-1] / drawn[:, -1:]
     by_chance = chance_calibration_error(variances, 1 / sample_size)
     return summed_gaps(weighted, resampling, by_chance, zero_count_bound(sample_size).item(), exact)
 

@@ -36,7 +36,7 @@ class BalancedAccuracy(Metric):
         self.add("found", shape, cells, outcomes.weighted(outcomes.correct))
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        present, weights = self.total("support").any(0), resampling.weights.float()
+        present, weights = self.total("support").any(0), resampling.float_weights
         found, support = (self.total(name)[:, present] for name in ("found", "support"))
         recall = found.sum(0) / support.sum(0)
         means = (weights @ found.float()).div_(weights @ support.float()).nanmean(1).double()
@@ -54,14 +54,15 @@ class ClassAreas(NamedTuple):
 
     auroc: Estimate
     aupr: Estimate
-    values: Tensor  # (classes, 2, 1 + draws): each class's two areas under each row of the bootstrap's weights
+    exact: Tensor  # (classes, 2): each class's two areas
+    influence: Tensor  # (classes, 2, blocks): what one more copy of a block would add to them
     sample_sizes: Tensor  # (classes,): the effective number of positives or of negatives, whichever is lower
     resampling: Resampling
 
     @property
     def by_class(self) -> Tensor:
         """(classes, 2, 3): each class's two areas, each with the ends of its interval."""
-        rows = zip(self.values, self.sample_sizes, strict=True)
+        rows = zip(_draws(self.exact, self.influence, self.resampling), self.sample_sizes, strict=True)
         found = [[in_unit_range(each, self.resampling, size) for each in areas] for areas, size in rows]
         return torch.tensor([[(each.value, each.low, each.high) for each in areas] for areas in found])
 
@@ -96,13 +97,18 @@ def areas_by_class(
     exact, by_block, held = (torch.from_numpy(each) for each in (areas, influence, members))
     others = blocks.long().bincount(minlength=block_count) - held
     sizes = torch.minimum(*(effective_sample_size(side.T, resampling) for side in (held, others)))
-    changes = resampling.weights.T - resampling.weights[0, :, None]
     # A class that lies in one block shows no spread of its own, so its distance from the mean stands in for that.
     alone = (held > 0) & ((held > 0).sum(1, keepdim=True) == 1)
     spread = by_block + (exact - exact.nanmean(0))[..., None] * alone[:, None]
-    means = (exact.nanmean(0)[:, None] + spread.nanmean(0) @ changes).clamp(0, 1)
+    means = _draws(exact.nanmean(0), spread.nanmean(0), resampling)
     auroc, aupr = (mean_over_classes(means[area], resampling, exact[:, area], sizes) for area in range(2))
-    return ClassAreas(auroc, aupr, (exact[..., None] + by_block @ changes).clamp_(0, 1), sizes, resampling)
+    return ClassAreas(auroc, aupr, exact, by_block, sizes, resampling)
+
+
+def _draws(areas: Tensor, influence: Tensor, resampling: Resampling) -> Tensor:
+    """Return areas under each row of the bootstrap's weights, along a new last axis."""
+    moved = influence @ resampling.weights.T
+    return (moved - moved[..., :1]).add_(areas[..., None]).clamp_(0, 1)
 
 
 def _levels(scores: np.ndarray, is_positive: np.ndarray) -> np.ndarray:

@@ -53,8 +53,10 @@ def false_positive_rate(positives: Tensor, negatives: Tensor, kept: float | Tens
 
 def rar_at_rer(right: Tensor, wrong: Tensor, max_rer: float) -> Tensor:
     """The most right answers that any threshold accepts with at most `max_rer` wrong ones, both as shares of all."""
-    total = (right + wrong).sum(-1, keepdim=True)
-    return (right * (wrong.cumsum(-1) <= (max_rer + 1e-12) * total)).sum(-1) / total[..., 0]
+    found, errors = right.cumsum(-1), wrong.cumsum(-1)
+    total = found[..., -1:].double() + errors[..., -1:]
+    levels = torch.searchsorted(errors, ((max_rer + 1e-12) * total).to(errors.dtype), right=True)
+    return (found.gather(-1, (levels - 1).clamp(min=0)) * (levels > 0) / total)[..., 0]
 
 
 def corridor(right: Tensor, wrong: Tensor, unknown: Tensor) -> Tensor:

@@ -51,12 +51,16 @@ def critical_value(resampling: Resampling, z: float = Z95) -> float:
 def plain_percentile(values: Tensor, resampling: Resampling) -> Estimate:
     """Compute the percentile interval of a statistic, from its value under each row of the bootstrap's weights."""
     value, draws = values[0].item(), values[1:]
-    usable = np.sort(draws[draws.isfinite()].numpy())  # NumPy sorts several times as quickly
+    usable = np.sort(draws.numpy()[np.isfinite(draws.numpy())])  # NumPy sorts several times as quickly
     if len(usable) == 0 or not math.isfinite(value):
         return Estimate(value)
-    tail, last = NormalDist().cdf(-critical_value(resampling)), len(usable) - 1
-    low, high = np.interp([tail * last, (1 - tail) * last], np.arange(len(usable)), usable).tolist()
+    tail = NormalDist().cdf(-critical_value(resampling))
+    low, high = _quantiles(usable, tail, 1 - tail)
     return Estimate(value, min(low, value), max(high, value), draws.float())
+
+
+def _quantiles(in_order: np.ndarray, *shares: float) -> list[float]:
+    return np.interp([share * (len(in_order) - 1) for share in shares], np.arange(len(in_order)), in_order).tolist()
 
 
 def percentile(values: Tensor, resampling: Resampling, margin: Margin = _NO_MARGIN, most: float = math.inf) -> Estimate:
@@ -72,9 +76,9 @@ def percentile(values: Tensor, resampling: Resampling, margin: Margin = _NO_MARG
     if plain.draws is None:
         return plain
     # A block's influence is the covariance of the statistic with how often that block was drawn.
-    deviations = (values[1:] - values[1:].nanmean()).nan_to_num(0, 0, 0).double()
-    influence = deviations @ resampling.weights[1:] / len(deviations)
-    lowest, highest = (_EXTREME_BLOCKS * end.item() for end in influence.aminmax())
+    deviations = (values[1:] - values[1:].nanmean()).nan_to_num(0, 0, 0).float()
+    influence = deviations @ resampling.float_weights[1:]
+    lowest, highest = (_EXTREME_BLOCKS * end.item() / len(deviations) for end in influence.aminmax())
     low = plain.value - math.hypot(plain.value - plain.low, max(-lowest, margin.down))
     high = plain.value + math.hypot(plain.high - plain.value, max(highest, margin.up))
     low = low if plain.low < 0 else max(low, 0.0)
@@ -106,7 +110,7 @@ def mean_over_classes(
 
 def recentred(exact: Tensor, coarse: Tensor) -> Tensor:
     """Shift the draws of a statistic between 0 and 1, which were made on coarse bins, to its exact value."""
-    return (coarse - coarse[0] + exact).clamp(0, 1)
+    return (coarse.double() - coarse[0] + exact).clamp(0, 1)
 
 
 def at_a_quantile(figure: Callable[[float], Tensor], share: float, sample_size: Tensor, estimate: Estimate) -> Estimate:
@@ -148,7 +152,9 @@ def summed_gaps(
     value = totals[0].item() if exact is None else exact
     if len(gaps) == 1 or math.isnan(value):
         return Estimate(value)
-    half_width = (gaps[1:] - gaps[0]).abs_().sum(1).nanquantile(0.95).item() * critical_value(resampling) / Z95
+    errors = (gaps[1:] - gaps[0]).abs_().sum(1).numpy()
+    (usual,) = _quantiles(np.sort(errors[~np.isnan(errors)]), 0.95) if not np.isnan(errors).all() else [math.nan]
+    half_width = usual * critical_value(resampling) / Z95
     low, high = value - max(half_width, by_chance), value + math.hypot(half_width, margin)
     return Estimate(value, max(0.0, low), min(1.0, high), totals[1:].float())
 
@@ -161,6 +167,7 @@ def combined(terms: Sequence[tuple[float, Estimate]]) -> Estimate:
     return Estimate(value, value - down, value + up)
 
 
+@np.errstate(all="ignore")
 def proportion(hits: Tensor, totals: Tensor, resampling: Resampling, z: float = Z95) -> Tensor:
     """Estimate a share from (blocks, ...) counts, and return (3, ...): its value and the ends of its interval.
 
@@ -168,19 +175,21 @@ def proportion(hits: Tensor, totals: Tensor, resampling: Resampling, z: float = 
     percentile interval, it does not shrink to a point when every answer is a hit. The variance is the jackknife's, with
     an allowance for the most extreme block, since a few large groups may hold most of the answers.
     """
-    count = totals.sum(0)
-    share = hits.sum(0) / count
-    influence = (hits - share * totals) / (count - totals).clamp(min=1e-9)
-    extremes = torch.stack([influence.amin(0), influence.amax(0)])
-    variances = influence.square().sum(0) + (_EXTREME_BLOCKS / Z95 * extremes).square()
-    sample_size = (share * (1 - share) / variances).nan_to_num(math.inf).maximum(kish_sample_size(totals, resampling))
-    sample_size = sample_size.minimum(effective_sample_size(totals, resampling, hits))
+    part, whole = hits.numpy(), totals.numpy()
+    count = whole.sum(0)
+    share = part.sum(0) / count
+    influence = (part - share * whole) / np.maximum(count - whole, 1e-9)
+    extremes = np.array([influence.min(0), influence.max(0)])
+    variances = (influence**2).sum(0) + (_EXTREME_BLOCKS / Z95 * extremes) ** 2
+    sample_size = np.maximum(share * (1 - share) / variances, kish_sample_size(whole, resampling))
+    sample_size = np.fmin(sample_size, effective_sample_size(totals, resampling, hits).numpy())
     # Wilson's limit lies too near a count of one or two, so there is a continuity correction, which fades on
     # the side that faces away from a rare count.
-    shares = (share + torch.stack([share - 1, share]).clamp(-0.5, 0.5) / sample_size).clamp(0, 1)
+    shares = (share + np.array([share - 1, share]).clip(-0.5, 0.5) / sample_size).clip(0, 1)
     pull = critical_value(resampling, z) ** 2 / sample_size
     centre = (shares + pull / 2) / (1 + pull)
-    half_width = (pull * shares * (1 - shares) + pull.square() / 4).sqrt() / (1 + pull)
-    unseen = zero_count_bound(sample_size)  # the exact limit, which is the wider one for a very small sample
-    low, high = (centre - half_width)[0].minimum(1 - unseen[0]), (centre + half_width)[1].maximum(unseen[1])
-    return torch.stack([share, low.clamp(min=0).minimum(share), high.clamp(max=1).maximum(share)])
+    half_width = np.sqrt(pull * shares * (1 - shares) + pull**2 / 4) / (1 + pull)
+    # The exact limit is the wider one for a very small sample.
+    unseen = zero_count_bound(torch.from_numpy(sample_size)).numpy()
+    low, high = np.minimum((centre - half_width)[0], 1 - unseen[0]), np.maximum((centre + half_width)[1], unseen[1])
+    return torch.from_numpy(np.array([share, low.clip(0, share), high.clip(share, 1)]))

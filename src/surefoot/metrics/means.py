@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from surefoot.core.metric import Evaluation, Metric, MetricInfo, Outcomes, Resampling
@@ -48,8 +49,9 @@ class Means(Metric):
 
     def _means(self, resampling: Resampling) -> dict[str, Tensor]:
         """Return each mean under each row of the bootstrap's weights."""
-        weights = resampling.weights / (resampling.weights @ self.total("count"))[:, None]
-        means = {name: weights @ self.total(name) for name in self.sums if name != "count"}
+        sums = torch.stack([self.total(name) for name in self.sums]) @ resampling.weights.T
+        means = dict(zip(self.sums, sums / sums[list(self.sums).index("count")], strict=True))
+        del means["count"]
         return means | ({"brier_per_class": means["brier"] / self.layout.classes} if "brier" in means else {})
 
     def compute(self, resampling: Resampling) -> Evaluation:

@@ -50,7 +50,7 @@ def separation(
     weights = torch.cat([inside_draws.weights[:rows], outside_draws.weights[:rows]], dim=1)
     both = Resampling(weights, min(inside_draws.groups, outside_draws.groups))
     _, familiar, unfamiliar = ranked.levels
-    coarse = ranked.resampled(weights, 1024)
+    coarse = [each.double() for each in ranked.resampled(both, 1024)]
     known, unknown = (
         each.effective_sizes(draws).answers for each, draws in zip(sides, (inside_draws, outside_draws), strict=True)
     )

@@ -53,10 +53,12 @@ class Confusion(Metric):
         position, truth, predicted, rank = (self.column(name) for name in ("position", "truth", "predicted", "rank"))
         classes = self.layout.classes
         cells, counts = (truth * classes + predicted).unique(return_counts=True)
-        order = rank.argsort(descending=True, stable=True)
-        worst = order[(truth != predicted)[order]][:1000]
+        wrong = (truth != predicted).nonzero()[:, 0]
+        worst = wrong[rank[wrong].argsort(descending=True, stable=True)[:1000]]
         details = {
             "confusion": torch.stack([cells // classes, cells % classes, counts], dim=1),
-            "mistakes": torch.stack([position, truth, predicted, rank.double().sigmoid()], dim=1)[worst],
+            "mistakes": torch.stack(
+                [position[worst], truth[worst], predicted[worst], rank[worst].double().sigmoid()], 1
+            ),
         }
         return Evaluation(details=details)

@@ -112,14 +112,13 @@ class Ranked:
         sizes = [effective_sample_size(each, resampling) for each in (hits, totals - hits, totals)]
         return EffectiveSizes(sizes[0], sizes[1], sizes[2], effective_sample_size(totals, resampling, hits))
 
-    def resampled(self, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Count positives and negatives in `count` bands under each row of bootstrap weights: (1 + draws, bands)."""
+    def resampled(self, resampling: Resampling, count: int) -> tuple[Tensor, Tensor]:
+        """Count positives and negatives in `count` bands under each bootstrap draw, as (1 + draws, bands) floats."""
         _, positives, negatives = self.levels
-        bands = self.bands(count, weighted_alike(positives, negatives))
+        bands, weights = self.bands(count, weighted_alike(positives, negatives)), resampling.float_weights
         _, positive, counts, _ = self.blocked
         hits, misses = (self.by_block(bands, counts * side, weights.shape[1]) for side in (positive, 1 - positive))
-        single = weights.float()  # twice as quick, and still exact for up to 16 million answers in a band
-        return (single @ hits.float()).double(), (single @ misses.float()).double()
+        return weights @ hits.float(), weights @ misses.float()
 
 
 @reports(
@@ -189,7 +188,7 @@ class Ranking(Metric):
         if ranked.fine.shape[1] == 0:
             return Evaluation()
         _, right, wrong = ranked.levels
-        coarse = ranked.resampled(resampling.weights, 64)
+        coarse = ranked.resampled(resampling, 64)
         positives, negatives, _, answers = ranked.effective_sizes(resampling)
         sample_size = {
             "auroc": positives.minimum(negatives),

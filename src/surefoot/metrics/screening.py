@@ -174,7 +174,7 @@ class ScreeningCurves(ScreeningScores):
         score, is_positive, block = self._rows()
         answers = torch.stack([score, is_positive.double(), torch.ones_like(score), block.double()])
         ranked = Ranked(answers, answers)
-        coarse = ranked.resampled(resampling.weights, _BANDS)
+        coarse = [each.double() for each in ranked.resampled(resampling, _BANDS)]
         rows = []
         for side, other in enumerate((sensitivity_at, specificity_at)):
             by_level = zip(LEVELS, other(*coarse, torch.tensor(LEVELS, dtype=torch.float64)).T, strict=True)

@@ -4,11 +4,15 @@ The bootstrap shows only the spread of what is in the sample. An event with a pr
 sample of n in forty (the two-sided form of the "rule of three"), so each interval is widened by the effect that such an
 event could have. These margins shrink as 1 / n, faster than the bootstrap's spread, so they matter for small samples
 and for nearly perfect models.
+
+The tables here are small, and a run goes through thousands of them. So the arithmetic is NumPy's, whose operators take
+a fraction of the time of torch's to start.
 """
 
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,17 +28,19 @@ class Margin(NamedTuple):
     up: float = 0.0
 
 
-def kish_sample_size(totals: Tensor, resampling: Resampling) -> Tensor:
+@np.errstate(all="ignore")
+def kish_sample_size(totals: np.ndarray, resampling: Resampling) -> np.ndarray:
     """Compute Kish's effective sample size, which holds if each group is right or wrong as a whole.
 
     `totals` is (blocks, ...): the number of answers in each block. Where a block holds several groups, the variance of
     the groups' sizes is recovered from that of the blocks' sizes.
     """
     count, blocks = totals.sum(0), min(resampling.groups, len(totals))
-    squares = totals.square().sum(0) - count.square() * (1 / blocks - 1 / resampling.groups)
-    return (count.square() / squares).minimum(count).nan_to_num()
+    squares = (totals**2).sum(0) - count**2 * (1 / blocks - 1 / resampling.groups)
+    return np.fmin(count**2 / squares, count)
 
 
+@np.errstate(all="ignore")
 def effective_sample_size(totals: Tensor, resampling: Resampling, hits: Tensor | None = None) -> Tensor:
     """Estimate how many independent answers a clustered sample is worth, for the purpose of `zero_count_bound`.
 
@@ -46,15 +52,18 @@ def effective_sample_size(totals: Tensor, resampling: Resampling, hits: Tensor |
         resampling: The bootstrap, which knows the number of groups.
         hits: How many of those answers are positive. If given, only the blocks that hold the rarer outcome count.
     """
-    sides = [totals] if hits is None else [hits, totals - hits]
-    evidence = torch.stack([(side > 1e-9).sum(0) for side in sides]).amin(0)
+    counts = totals.numpy()
+    sides = [counts] if hits is None else [hits.numpy(), counts - hits.numpy()]
+    evidence = np.min([(side > 1e-9).sum(0) for side in sides], 0)
     distrust = 1 / (1 + (evidence / _FEW_BLOCKS) ** 3)
-    return (1 / (distrust / kish_sample_size(totals, resampling) + (1 - distrust) / totals.sum(0))).nan_to_num()
+    size = 1 / (distrust / kish_sample_size(counts, resampling) + (1 - distrust) / counts.sum(0))
+    return torch.from_numpy(np.asarray(np.fmax(size, 0)))
 
 
+@np.errstate(all="ignore")
 def zero_count_bound(sample_size: Tensor) -> Tensor:
     """Bound the probability of an event that never occurred in a sample: the upper 95% Clopper-Pearson limit."""
-    return 1 - 0.025 ** (1 / sample_size)
+    return torch.from_numpy(np.asarray(1 - 0.025 ** (1 / sample_size.numpy())))
 
 
 def margin_in_unit_range(values: Tensor, sample_size: Tensor) -> Margin:
@@ -64,11 +73,13 @@ def margin_in_unit_range(values: Tensor, sample_size: Tensor) -> Margin:
         values: The metric; or, for a mean over classes, each class's value, with NaN for a class that is left out.
         sample_size: The effective sample size behind each value.
     """
-    share, classes = zero_count_bound(sample_size), max(1, int(values.isfinite().sum()))
-    down, up = ((share * distance).nan_to_num().norm().item() / classes for distance in (values, 1 - values))
+    share, each = zero_count_bound(sample_size).numpy(), values.numpy()
+    classes = max(1, int(np.isfinite(each).sum()))
+    down, up = (math.sqrt(_sum_of_known((share * distance) ** 2)) / classes for distance in (each, 1 - each))
     return Margin(down, up)
 
 
+@np.errstate(all="ignore")
 def chance_calibration_error(variances: Tensor, weights: Tensor) -> float:
     """Compute the calibration error that a perfectly calibrated model exceeds by chance in about one sample in forty.
 
@@ -76,8 +87,12 @@ def chance_calibration_error(variances: Tensor, weights: Tensor) -> float:
         variances: The binomial variance of the number of right answers in each bin.
         weights: What one right answer in each bin adds to the error.
     """
-    variances = variances.clamp(min=0)
+    variance, weight = np.maximum(variances.numpy(), 0), weights.numpy()
     # A bin's mean absolute deviation is the normal distribution's, or twice the variance where mistakes are rare.
-    means = (variances * (2 / math.pi)).sqrt().minimum(2 * variances)
-    spread = ((variances - means.square()) * weights.square()).nansum().sqrt()
-    return ((means * weights).nansum() + 2 * spread).item()
+    means = np.minimum(np.sqrt(variance * (2 / math.pi)), 2 * variance)
+    return _sum_of_known(means * weight) + 2 * math.sqrt(_sum_of_known((variance - means**2) * weight**2))
+
+
+def _sum_of_known(values: np.ndarray) -> float:
+    """Sum values that are not negative, leaving out NaN. `np.nansum` takes several times as long to start."""
+    return float(np.fmax(values, 0).sum())

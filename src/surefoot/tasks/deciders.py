@@ -89,7 +89,7 @@ class Decider(Estimator):
         """
         if self.dense or not right.any():
             return self
-        mark = confidence.sort().values[-int(right.sum())]
+        mark = confidence.kthvalue(len(right) + 1 - int(right.sum())).values
         return self.at(pass_mark=float(mark)) if (confidence >= mark).sum() - right.sum() <= len(right) / 100 else self
 
     def estimated_correctness(self, confidence: Tensor) -> Tensor:

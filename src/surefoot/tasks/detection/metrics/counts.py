@@ -125,13 +125,13 @@ class LocalisedCalibration(Metric):
         counts, gaps = resampling.weights @ self.total("count"), self.total("gaps")
         used = gaps.any(0).nonzero()[:, 0]
         sizes = counts.clamp(min=1) * (counts > 0).sum(1, keepdim=True)
-        weighted = resampling.weights @ gaps[:, used] / sizes[:, used // self._BINS]
+        weighted = (resampling.float_weights @ gaps[:, used].float()).div_(sizes.float()[:, used // self._BINS])
         sample_size = effective_sample_size(self.total("count"), resampling)[:, None]
         by_chance = chance_calibration_error(
             self.total("variances") * sample_size / counts[0, :, None], 1 / (sample_size * counts[0].count_nonzero())
         )
         margin = (zero_count_bound(sample_size[sample_size > 0]).norm() / counts[0].count_nonzero()).item()
-        exact = None if counts[0].any() else torch.nan
+        exact = (gaps.sum(0)[used].abs() / sizes[0, used // self._BINS]).sum().item() if counts[0].any() else torch.nan
         return Evaluation({"laece": summed_gaps(weighted, resampling, by_chance, margin, exact)})
 
 

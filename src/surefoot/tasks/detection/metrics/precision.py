@@ -99,7 +99,7 @@ class AveragePrecision(Ranked):
     def measure(self, ranks: Ranks, resampling: Resampling) -> Evaluation:
         objects = self.total("objects")
         all_statuses = self.column("statuses").numpy()
-        weights = resampling.weights.float()
+        weights = resampling.float_weights
         drawn, by_block = weights @ objects.float(), weights.T.contiguous()
         exact = np.full((self.layout.classes, len(METRICS)), np.nan)
         steps = np.zeros_like(exact)

@@ -161,7 +161,7 @@ class Cases(_WithForeground):
         return (resampling.weights @ self.total("dice")) / (resampling.weights @ self.total("present"))
 
     def compute(self, resampling: Resampling) -> Evaluation:
-        weights, (cases, totals, real_dice) = resampling.weights, self._labelled_cases()
+        cases, totals, real_dice = self._labelled_cases()
         if not len(cases):
             return Evaluation()
         blocks = cases[:, self.columns.index("block")].long()
@@ -169,7 +169,7 @@ class Cases(_WithForeground):
         dice, ranked = self._dice(resampling), _ranked_cases(cases, totals, self.foreground)
         gaps, counts, confidences = self.total("foreground_bins").unbind(1)
         exact = curves.aurc(*ranked.levels[1:])
-        coarse = curves.aurc(*ranked.resampled(weights, 64))
+        coarse = curves.aurc(*ranked.resampled(resampling, 64))
         sample_size = effective_sample_size(self.total("present"), resampling)
         metrics = {
             "dice": mean_over_classes(dice.nanmean(1), resampling, dice[0], sample_size),

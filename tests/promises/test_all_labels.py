@@ -119,3 +119,30 @@ def test_a_class_is_promised_on_all_its_images_and_its_misses_are_not_flattered(
 def test_whatever_is_fitted_and_decides_keeps_a_reserve(options):
     guard = surefoot.score(*logits_and_labels(800), max_error=0.3, **options).findings.guard
     assert (guard.held_out, guard.reserved, guard.tested_on_all) == (200, 600, False)
+
+
+@pytest.mark.parametrize("shape", [*CHANCES, "far over the level everywhere"])
+def test_no_bound_is_untrue_in_over_5_per_cent_where_most_answers_share_the_highest_score(shape):
+    chances = CHANCES.get(shape, np.full(1000, 0.3))
+    rng, scores = np.random.default_rng(0), -np.ceil(100 * (PLACES - 0.8).clip(min=0))
+    drawn = rng.integers(1000, size=(TRIALS, 300))
+    wrong = rng.random(drawn.shape) < chances[drawn]
+    thresholds, bounds = np.array(
+        [certify_ranked(single(*each), 0.05) for each in zip(scores[drawn], wrong, strict=True)]
+    ).T
+    accepted = scores >= thresholds[:, None]
+    assert (accepted @ chances / accepted.sum(1) > bounds).sum() <= MOST_FAILURES
+
+
+def test_answers_that_were_rounded_to_certainty_are_tested_together():
+    places = np.arange(3000)
+    scores, wrong = -1.0 * (places >= 2300), np.where(places < 2300, places % 77 == 0, places % 3 == 0)
+    assert stats.binom.cdf(wrong[:2300].sum(), 2300, 0.02) < 0.02
+    assert certify_ranked(single(scores, wrong), 0.02, rounding=1e-5) == (pytest.approx(0, abs=1e-4), 0.02)
+
+
+def test_a_weaker_bound_is_not_lost_where_every_start_falls_among_equal_scores():
+    places = np.arange(3000)
+    wrong = np.where(places < 1500, places % 25 == 0, places % 2 == 0)
+    threshold, bound = certify_ranked(single(-1.0 * (places // 97), wrong), 0.02)
+    assert threshold > -16 and 0.04 < bound < 0.08  # accepting them all would have a bound near 0.3

@@ -36,7 +36,8 @@ def certify_ranked(answers: ScoredAnswers, level: float, risk: float = RISK, rou
         rounding: The relative amount by which another device might move a score. No threshold is put closer to one.
     """
     weightings = [answers.weights] if answers.pooled is None else [answers.weights, answers.pooled]
-    tests = [_RankTest.of(answers.scores[each > 0], answers.wrong[each > 0], level, risk) for each in weightings]
+    parts = ((answers.scores[each > 0], answers.wrong[each > 0]) for each in weightings)
+    tests = [_RankTest.of(*part, level, risk, rounding) for part in parts]
     scores = np.unique(answers.scores)[::-1]
     margins = rounding * np.maximum(1, abs(scores))
     # A threshold accepts one of the scores and all higher ones. It cannot part two that rounding might swap.
@@ -47,7 +48,7 @@ def certify_ranked(answers: ScoredAnswers, level: float, risk: float = RISK, rou
         return Certified(float(thresholds[passed][-1]), level)
     bound, threshold = min(
         (max(test.bound(threshold, own_risk) for test in tests), threshold)
-        for threshold, own_risk in tests[0].starting_thresholds(rounding).items()
+        for threshold, own_risk in tests[0].starting_thresholds().items()
     )
     return Certified(threshold, max(level, bound))
 
@@ -60,15 +61,29 @@ class _RankTest:
     errors: NDArray[np.int64]  # among the first 0, 1, 2, ... answers
     level: float
     risk: float
+    rounding: float
 
     @classmethod
-    def of(cls, scores: Array, wrong: Array, level: float, risk: float) -> "_RankTest":
+    def of(cls, scores: Array, wrong: Array, level: float, risk: float, rounding: float) -> "_RankTest":
         # Equal scores come in a random order, since files are often sorted by class.
         order = np.argsort(-scores)
         equals_next = np.append(scores[order[:-1]] == scores[order[1:]], False)[: len(scores)]
         tied = order[is_tied := equals_next | np.roll(equals_next, 1)]
         order[is_tied] = tied[np.lexsort((np.random.default_rng(0).random(len(scores))[tied], -scores[tied]))]
-        return cls(scores[order], np.append(0, np.cumsum(wrong[order])).astype(np.int64), level, risk)
+        return cls(scores[order], np.append(0, np.cumsum(wrong[order])).astype(np.int64), level, risk, rounding)
+
+    @cached_property
+    def _margins(self) -> Array:
+        return self.rounding * np.maximum(1, abs(self.scores))
+
+    @cached_property
+    def _cuts(self) -> NDArray[np.int64]:
+        """The numbers of answers that a threshold can accept, in rising order. It cannot part equal scores."""
+        return np.append(np.flatnonzero(-np.diff(self.scores) > 2 * self._margins[1:]) + 1, len(self.scores))
+
+    @cached_property
+    def _starts(self) -> dict[int, float]:
+        return starting_ranks(len(self.scores), self.level, self.risk, int(self._cuts[0]))
 
     @cached_property
     def _passed(self) -> NDArray[np.bool_]:
@@ -76,13 +91,14 @@ class _RankTest:
         from scipy.special import bdtr
 
         count = len(self.scores)
-        starts, passed, carried = starting_ranks(count, self.level, self.risk), np.zeros(count + 1, dtype=bool), 0.0
+        starts, passed, carried = self._starts, np.zeros(count + 1, dtype=bool), 0.0
         # A right answer lowers the p-value, so a test can first fail only at a start or at an error.
         ranks, p_values = np.append(list(starts), np.flatnonzero(np.diff(self.errors)) + 1), np.zeros(count + 1)
         p_values[ranks] = bdtr(self.errors[ranks], ranks, self.level)
         for (start, risk), end in zip(starts.items(), [*starts, count + 1][1:], strict=True):
             passed[start:end] = np.logical_and.accumulate(p_values[start:end] <= carried + risk)
             carried = (carried + risk) * passed[end - 1]
+        passed[1 : self._cuts[0]] = passed[self._cuts[0]]
         return passed
 
     def passes(self, thresholds: Array) -> NDArray[np.bool_]:
@@ -90,17 +106,17 @@ class _RankTest:
         accepted = np.searchsorted(-self.scores, -thresholds, side="right")
         return self._passed[accepted] & (self._passed[np.maximum(accepted - 1, 0)] | (thresholds == -FAR))
 
-    def starting_thresholds(self, rounding: float) -> dict[float, float]:
-        """The threshold and the risk of each start that does not fall among equal scores."""
-        found = {}
-        for start, risk in starting_ranks(len(self.scores), self.level, self.risk).items():
-            if start == len(self.scores):
-                found[-FAR] = risk
-                continue
-            margin = rounding * max(1, abs(self.scores[start]))
-            threshold = float(np.nextafter(self.scores[start] + margin, math.inf))
-            if threshold + margin <= self.scores[start - 1]:
-                found[threshold] = risk
+    def starting_thresholds(self) -> dict[float, float]:
+        """The threshold and the risk of each start.
+
+        A start among equal scores can accept only those above them. That is another test, so it has half the risk.
+        """
+        found: dict[float, float] = {}
+        for start, risk in self._starts.items():
+            cut, threshold = self._cuts[self._cuts <= start][-1], -FAR
+            if cut < len(self.scores):
+                threshold = float(np.nextafter(self.scores[cut] + self._margins[cut], math.inf))
+            found[threshold] = found.get(threshold, 0) + (risk if cut == start else risk / 2)
         return found
 
     def bound(self, threshold: float, risk: float) -> float:
@@ -109,8 +125,11 @@ class _RankTest:
 
 
 @lru_cache(maxsize=64)
-def starting_ranks(count: int, level: float, risk: float) -> dict[int, float]:
-    """The ranks at which a test starts, in rising order, with the risk of each. The last is that of all the answers."""
+def starting_ranks(count: int, level: float, risk: float, surest: int = 1) -> dict[int, float]:
+    """The ranks at which a test starts, in rising order, with the risk of each. The last is that of all the answers.
+
+    `surest` answers share the highest score, as rounding to 1 makes them do. A start among those moves to their end.
+    """
     if count < 2:
         return {count: risk}
     main = min(_MAIN_SHARE * count, _MAIN_ERRORS / level)
@@ -124,6 +143,7 @@ def starting_ranks(count: int, level: float, risk: float) -> dict[int, float]:
             if aim < main:
                 continue  # it could never pass, so the next start gets its risk
             rank = min(fewest, count) if count >= fewest_flawless(level, True, risk) else rank
+        rank = max(rank, surest)
         starts[rank], given = starts.get(rank, 0) + float(so_far) - given, float(so_far)
     return dict(sorted(starts.items()))
 

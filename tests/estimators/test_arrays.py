@@ -6,6 +6,7 @@ import sys
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import special, stats
@@ -322,3 +323,21 @@ def test_the_miss_threshold_is_the_binomial_order_statistic():
     allowed = max(misses for misses in range(300) if stats.binom.cdf(misses, 300, 0.1) <= 0.05)
     assert (~conformal.MissControl(0.1).fit(probs, [1] * 300).predict(probs)).sum() == allowed
     assert (~conformal.MissControl(0.1, on_average=True).fit(probs, [1] * 300).predict(probs)).sum() == 29
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [
+        (calibration.Vector, "predict_proba"),
+        (calibration.PerLabel, "predict_proba"),
+        (conformal.PredictionSets, "predict"),
+        (ood.Gate, "score_samples"),
+    ],
+)
+def test_a_data_frame_with_its_columns_in_another_order_is_refused(kind, method):
+    logits, labels = logits_and_labels(500, 8)
+    frame = pd.DataFrame(logits.numpy(), columns=list("abcdefgh"))
+    fitted = kind().fit(logits=frame, labels=torch.eye(8)[labels] if kind is calibration.PerLabel else labels)
+    assert len(getattr(fitted, method)(logits=frame.to_numpy())) == 500
+    with pytest.raises(InputError, match="another order"):
+        getattr(fitted, method)(logits=frame[list("bacdefgh")])

@@ -36,6 +36,8 @@ class Calibrator(Estimator):
         array([[0.75, 0.25]])
     """
 
+    column_names_: tuple[str, ...] = ()  # of the data frame that it was fitted on
+
     def fit(
         self, logits: Any = None, labels: Any = None, *, probs: Any = None, groups: Any = None, void: Void = None
     ) -> Self:
@@ -54,7 +56,7 @@ class Calibrator(Estimator):
             labelled_rows(_predictions(given), read_labels(labels, given.logits, void), groups)
         )
         self.n_features_in_, self.classes_ = given.values.shape[1], torch.arange(given.logits.shape[1]).numpy()
-        self.fitted_on_probs_ = given.are_probabilities
+        self.fitted_on_probs_, self.column_names_ = given.are_probabilities, given.names
         return self
 
     def predict_proba(self, logits: Any = None, *, probs: Any = None) -> Any:
@@ -92,7 +94,7 @@ class Calibrator(Estimator):
     def _calibrate(self, logits: Any, probs: Any) -> tuple[Tensor, ArrayStyle]:
         self._check_fitted()
         given = GivenOutputs.read(logits, probs)
-        given.check_width(self.n_features_in_)
+        given.check_columns(self.n_features_in_, self.column_names_)
         # A few sigmoid outputs cannot show what they are, but the fit can.
         is_ambiguous = probs is None and self.n_features_in_ == 1 and len(given.values) and in_unit_range(given.values)
         if self.fitted_on_probs_ and is_ambiguous:

@@ -11,7 +11,7 @@ from torch import Tensor
 from surefoot.core.arrays import as_log_odds, as_multi_hot, as_tensor, check_not_probabilities
 from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator, Inapplicable
-from surefoot.core.estimator_arrays import ArrayStyle
+from surefoot.core.estimator_arrays import ArrayStyle, check_order, column_names
 from surefoot.core.predictions import LabelledPredictions, Predictions
 from surefoot.core.probabilities import ProbabilityCheck
 
@@ -62,6 +62,7 @@ class PerLabel(Estimator):
     """
 
     name = "per-label"
+    column_names_: tuple[str, ...] = ()  # of the data frame that it was fitted on
 
     def fit(self, logits: Any = None, labels: Any = None, *, probs: Any = None) -> Self:
         """Fit on held-out outputs, which the model was not trained on, and return the calibrator.
@@ -83,6 +84,7 @@ class PerLabel(Estimator):
         self.stage_ = self._fit_stage(
             LabelledPredictions(rows, labels=unused, blocks=unused, seeds=unused, multi_hot=marks)
         )
+        self.column_names_ = column_names(logits if probs is None else probs)
         return self
 
     def predict_proba(self, logits: Any = None, *, probs: Any = None) -> Any:
@@ -126,6 +128,7 @@ class PerLabel(Estimator):
         log_odds, style = _read(logits, probs)
         if log_odds.shape[1] != (labels := len(self._fitted("slope"))):
             raise InputError(f"These outputs have {log_odds.shape[1]} labels, but it was fitted on {labels}.")
+        check_order(column_names(logits if probs is None else probs), self.column_names_)
         return self.stage_(Predictions(log_odds)), style
 
     # The rest is what a run calls, and what `fit` and `predict_proba` are built on.

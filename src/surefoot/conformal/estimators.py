@@ -59,12 +59,16 @@ class _Threshold(BaseEstimator):
     """What the three estimators share."""
 
     n_features_in_: int
+    column_names_: tuple[str, ...]
+
+    def _note_columns(self, given: GivenOutputs) -> None:
+        self.n_features_in_, self.column_names_ = given.values.shape[1], given.names
 
     def _read_new(self, probs: Any, logits: Any) -> GivenOutputs:
         """Check new outputs against those that it was fitted on."""
         self._check_fitted()
         given = GivenOutputs.read(logits, probs)
-        given.check_width(self.n_features_in_)
+        given.check_columns(self.n_features_in_, self.column_names_)
         return given
 
 
@@ -129,7 +133,8 @@ class PredictionSets(_Threshold):
             result = "those classes are in every set" if self.per_class else "every set holds every class"
             needed = f"the {fewest} independent rows that a coverage of {self.coverage:g} needs"
             warnings.warn(f"{whose} fewer than {needed}, so {result}.", stacklevel=2)
-        self.thresholds_, self.n_features_in_ = np.resize(least, classes), rows.given.values.shape[1]
+        self.thresholds_ = np.resize(least, classes)
+        self._note_columns(rows.given)
         return self
 
     def predict(self, probs: Any = None, *, logits: Any = None) -> Any:
@@ -229,7 +234,8 @@ class ErrorControl(_Threshold):
         self.certified_, self.bound_ = bool(bound <= self.max_error), float(bound)
         lowest = 0.0 if scores is None else -math.inf  # the last candidate accepts everything
         self.threshold_ = (threshold if threshold > -FAR else lowest) if self.certified_ else math.inf
-        self.n_features_in_, self.uses_scores_ = rows.given.values.shape[1], scores is not None
+        self.uses_scores_ = scores is not None
+        self._note_columns(rows.given)
         if not self.certified_:
             needed = sample_size(plan, tested, ranked=tested is None).groups
             mend = "More data may help" if needed < math.inf else "No threshold seems to reach it"
@@ -314,7 +320,7 @@ class MissControl(_Threshold):
         self.certified_ = bool(threshold > -FAR and bound == self.max_miss)
         self.log_odds_ = threshold if self.certified_ else -math.inf
         self.threshold_ = torch.tensor(self.log_odds_, dtype=torch.float64).sigmoid().item()
-        self.n_features_in_ = rows.given.values.shape[1]
+        self._note_columns(rows.given)
         if not self.certified_:
             message = f"Misses of {self.max_miss:g} cannot be certified, so everything is flagged."
             warnings.warn(

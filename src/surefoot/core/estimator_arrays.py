@@ -17,7 +17,7 @@ from surefoot.core.arrays import (
     log_probabilities,
     with_class_axis,
 )
-from surefoot.core.errors import InputError
+from surefoot.core.errors import InputError, some
 from surefoot.core.predictions import LabelledPredictions, Predictions
 from surefoot.core.probabilities import ProbabilityCheck, in_unit_range
 from surefoot.core.seeds import reseed
@@ -54,6 +54,7 @@ class GivenOutputs:
     checked: Tensor  # (N, classes, *spatial) logits or probabilities, which may share the user's memory
     are_probabilities: bool
     style: ArrayStyle
+    names: tuple[str, ...] = ()  # of a data frame's columns
 
     @classmethod
     def read(cls, logits: Any, probs: Any, labels: Any = None) -> Self:
@@ -62,10 +63,11 @@ class GivenOutputs:
             raise InputError("Give the model's outputs once: either as logits=, or as probs=.")
         given = logits if probs is None else probs
         values = with_class_axis(given, None if labels is None else as_tensor(labels, "The labels"))
+        style, names = ArrayStyle.of(given), column_names(given)
         if probs is not None:
-            return cls(values, checked_probabilities(values), True, ArrayStyle.of(given))
+            return cls(values, checked_probabilities(values), True, style, names)
         _refuse_probabilities(values if values.is_floating_point() else values.float())
-        return cls(values, as_logits(values, None, are_probabilities=False), False, ArrayStyle.of(given))
+        return cls(values, as_logits(values, None, are_probabilities=False), False, style, names)
 
     @cached_property
     def logits(self) -> Tensor:
@@ -85,11 +87,23 @@ class GivenOutputs:
             values = torch.cat([1 - values if self.are_probabilities else torch.zeros_like(values), values], 1)
         return values.clamp(0, 1) if self.are_probabilities else values.softmax(1)
 
-    def check_width(self, fitted_width: int) -> None:
-        """Raise an InputError unless the outputs have as many columns as those that an estimator was fitted on."""
+    def check_columns(self, fitted_width: int, fitted_names: tuple[str, ...]) -> None:
+        """Raise an InputError unless the outputs have the columns that an estimator was fitted on, in their order."""
+        check_order(self.names, fitted_names)
         if (width := self.values.shape[1]) != fitted_width:
             mend = " One row is written as [[...]], and one sigmoid map as (N, 1, height, width)."
             raise InputError(f"These outputs have {width} columns, but it was fitted on {fitted_width}.{mend}")
+
+
+def column_names(values: Any) -> tuple[str, ...]:
+    """Return the names of a data frame's columns. Any other array has none."""
+    return tuple(map(str, getattr(values, "columns", ())))
+
+
+def check_order(names: tuple[str, ...], fitted_names: tuple[str, ...]) -> None:
+    """Refuse a data frame that has the columns which an estimator was fitted on, but in another order."""
+    if names != fitted_names and sorted(names) == sorted(fitted_names):
+        raise InputError(f"These columns are in another order than it was fitted on, which is {some(fitted_names)}.")
 
 
 def _refuse_probabilities(logits: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The base class of scores, which gives each of them `fit` and `score_samples` on arrays."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -10,7 +11,14 @@ from torch import Tensor
 from surefoot.core.arrays import Void
 from surefoot.core.errors import InputError
 from surefoot.core.estimator import Estimator, Inapplicable
-from surefoot.core.estimator_arrays import ArrayStyle, GivenOutputs, labelled_rows, read_labels
+from surefoot.core.estimator_arrays import (
+    ArrayStyle,
+    GivenOutputs,
+    check_order,
+    column_names,
+    labelled_rows,
+    read_labels,
+)
 from surefoot.core.predictions import LabelledPredictions, Predictions
 from surefoot.ood.arrays import centred_logits, read_features, read_members
 
@@ -45,6 +53,7 @@ class Score(Estimator):
     main_input = "logits"  # what an array that is passed without a name is taken for
     needs_fit = False  # whether `score_samples` needs `fit` first
     needs_raw_logits = False  # whether it reads what softmax discards
+    column_names_: Mapping[str, tuple[str, ...]] = {}  # of the data frames that it was fitted on, by their argument
 
     @property
     def needs_labels(self) -> bool:
@@ -95,6 +104,7 @@ class Score(Estimator):
             message = f"{type(self).__name__} does not use these features, which are too few or too much alike."
             warnings.warn(message, stacklevel=2)
         self.stage_, self.widths_ = stage, self._widths(rows, stage)
+        self.column_names_ = {name: column_names(each) for name, each in inputs.items()}
         return self
 
     def score_samples(
@@ -127,6 +137,8 @@ class Score(Estimator):
         for name, width in self._widths(output, stage).items() if self.needs_fit else ():
             if width != self.widths_[name]:
                 raise InputError(f"These {name} have {width} columns, but it was fitted on {self.widths_[name]}.")
+        for name in inputs.keys() & self.column_names_.keys():
+            check_order(column_names(inputs[name]), self.column_names_[name])
         with torch.no_grad():
             return style.convert(_in_chunks(stage, output) if len(output.logits) else output.logits.sum(1))
 

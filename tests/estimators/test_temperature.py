@@ -49,7 +49,7 @@ def test_a_missing_optimum_gives_a_bounded_temperature_and_a_warning(answer, mes
     assert cross_entropy(logits / temperature, labels) <= cross_entropy(logits, labels)
 
 
-@pytest.mark.parametrize("shape", [(40, 3), (3000, 10), (6000, 200)])
+@pytest.mark.parametrize("shape", [(270_000, 2), (6000, 200), (600, 1000)])
 def test_the_folds_share_their_passes_and_still_get_their_own_temperatures(shape):
     logits, labels = logits_and_labels(*shape, sharpness=2)
     blocks = torch.arange(len(labels))

@@ -52,7 +52,8 @@ class Temperature(Calibrator):
         return self._at(*best_temperature(rows.logits, rows.labels))
 
     def fitted_by_fold(self, held_out: LabelledPredictions) -> Sequence[Self] | None:
-        if held_out.iou_targets is not None or type(self).fitted_to_logits is not Temperature.fitted_to_logits:
+        is_plain = held_out.iou_targets is None and type(self).fitted_to_logits is Temperature.fitted_to_logits
+        if not is_plain or held_out.logits.numel() < 2 * _ROUGH:  # with fewer, there is next to no time to save
             return None
         left_out = torch.arange(FOLDS + 1, device=held_out.blocks.device)[:, None]  # the last is no fold's number
         solutions = best_temperatures(held_out.logits, held_out.labels, held_out.blocks % FOLDS != left_out)

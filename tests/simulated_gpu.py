@@ -64,7 +64,9 @@ class OnDevice(Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
-    def numpy(self):
+    def numpy(self, *, force=False):
+        if force:
+            return self.cpu().numpy(force=True)
         raise TypeError("can't convert a device's tensor to numpy")
 
     def untyped_storage(self):

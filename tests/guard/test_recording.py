@@ -154,3 +154,30 @@ def test_an_image_that_gives_nan_is_still_referred(guard, monkeypatch):
     warm_up(guard)
     answers = guard(torch.stack([torch.zeros(3, 12, 12), torch.rand(3, 12, 12)]))
     assert answers.unreadable.tolist() == [True, False]
+
+
+HIDDEN_FROM_A_TRACER = {
+    "data": lambda images: images.data.mean((1, 2, 3)) < 0.2,
+    "a new tensor": lambda images: torch.tensor([each.mean() < 0.2 for each in images], device=images.device),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_FROM_A_TRACER)
+def test_a_choice_that_depends_on_the_images_is_never_kept_as_a_constant(guard, name, monkeypatch):
+    def inverted_if_dark(images):
+        return torch.where(HIDDEN_FROM_A_TRACER[name](images).view(-1, 1, 1, 1), 1 - images, images)
+
+    monkeypatch.setattr(Before, "change", staticmethod(inverted_if_dark))
+    warm_up(guard)
+    assert_plain_answers(guard)
+
+
+def test_an_image_on_which_the_model_raises_is_still_referred(saved, monkeypatch):
+    def looked_up(images):  # the place is out of range for a blank image
+        return images * torch.ones(4)[(images.amax((1, 2, 3), keepdim=True) + 1e-3).reciprocal().long()]
+
+    guard = surefoot.Guard.load(*saved, "cpu")
+    monkeypatch.setattr(Before, "change", staticmethod(looked_up))
+    warm_up(guard)
+    answers = guard(torch.stack([torch.zeros(3, 12, 12), torch.rand(3, 12, 12)]))
+    assert answers.unreadable.tolist() == [True, False]

@@ -59,7 +59,10 @@ def to_cpu(tree: Tree) -> Tree:
 
     copies = tree_map_only(Tensor, queued, tree)
     for device in {leaf.device for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_cpu}:
-        torch.accelerator.synchronize(device)
+        if device.type == "cuda":  # waiting for the whole device would break a graph that another thread is capturing
+            torch.cuda.current_stream(device).synchronize()
+        else:
+            torch.accelerator.synchronize(device)
     return copies
 
 

@@ -7,6 +7,7 @@ on a CPU, if that too gives the same.
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -40,7 +41,8 @@ class Recordings:
         off = switched_off()
         kind = images.shape, images.stride(), images.dtype, images.device, off
         if record := self._records.get(kind):
-            return record(images)
+            with suppress(Exception):  # the plain call then raises it again, and can say which part is at fault
+                return record(images)
         found = plain_call(function, images)
         if "recording" not in off and kind not in self._records and self._is_due(kind, images):
             self._records[kind] = _record(function, images, off)

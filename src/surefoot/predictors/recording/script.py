@@ -12,6 +12,9 @@ from torch import Tensor
 from surefoot.core.process import ignoring_warnings
 from surefoot.predictors.recording.trace import Tensors, Trace
 
+# The tracer takes what these give for a constant, even where it was computed from the images or is changed later.
+_HIDDEN_FROM_TRACER = {"data", "tensor", "as_tensor", "asarray", "new_tensor", "new"}
+
 
 class Script:
     """A trace as a TorchScript function. Make it and call it in inference mode.
@@ -26,6 +29,8 @@ class Script:
             """The trace holds the constants itself. They are arguments since the tracer refuses trainable ones."""
             return tuple(trace(images).values())
 
+        if hidden := trace.names & _HIDDEN_FROM_TRACER:
+            raise NotImplementedError(f"TorchScript's tracer cannot follow '{min(hidden)}'")
         self._names, self._constants = list(trace.output), trace.constant_tensors
         # The public `torch.jit.trace` would keep each function, of a few MB, until the process ends.
         jit: Any = torch._C

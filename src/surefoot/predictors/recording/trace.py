@@ -71,6 +71,13 @@ class Trace:
         """The distinct tensors that the calls read and do not make, such as weights."""
         return list({id(each): each for each in self._constants if isinstance(each, Tensor)}.values())
 
+    @property
+    def names(self) -> set[str]:
+        """The names of the functions that it calls, and of the tensors' attributes that it reads or sets."""
+        functions = (call.function for call in self._calls)
+        owners = (each.__self__ if each.__name__ in ("__get__", "__set__") else each for each in functions)
+        return {getattr(each, "__name__", "") for each in owners}
+
     def is_same_as(self, other: "Trace") -> bool:
         """Return whether both made the same calls, with equal constants and the very same constant tensors."""
         if (self._calls, self._results) != (other._calls, other._results):

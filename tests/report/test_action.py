@@ -399,3 +399,50 @@ def test_a_further_limit_on_misses_keeps_the_earlier_ones():
     looks_like = np.where((labels == 2) & (rng.random(3000) < 0.7), 1, labels)
     logits = 3 * (rng.normal(size=(3000, 3)) + 4 * np.eye(3)[looks_like])
     assert re.search(r"max_miss=\{'0': 0.1, '2': 0\.\d+\}", surefoot.score(logits, labels, max_miss={0: 0.1}).verdict)
+
+
+def with_an_offset(path, gap, offset):
+    """The logits of two classes that lie `gap` standard deviations apart, with `offset` in favour of the second."""
+    labels = np.arange(2000) % 2
+    log_odds = np.random.default_rng(0).normal(size=2000) + gap * (labels - 0.5) + offset
+    np.savez(path, logits=np.column_stack([0 * log_odds, log_odds]), labels=labels)
+
+
+@pytest.mark.parametrize("offset", [5, 12, -12])
+def test_a_model_whose_threshold_is_off_gets_a_guard_that_moves_it_and_is_not_retrained(here, offset):
+    with_an_offset("a.npz", 3, offset)
+    assert main(["score", "a.npz", "--out", "run"]) == 0
+    assert stored(here / "run")["action"]["kind"] == "add_offset"
+    assert follow(here / "run") == 0
+    found = stored(here / "run")
+    assert found["action"]["kind"] == "use_guard"
+    assert found["headline"].endswith("Use it only with the guard described below.")
+    answers = surefoot.Guard.load("run")(torch.tensor([[0, offset - 2.0], [0, offset + 2.0]]))
+    assert (answers.label.tolist(), answers.accepted.all()) == ([0, 1], True)
+
+
+def test_a_threshold_that_two_classes_always_reach_is_not_advised(here):
+    with_an_offset("a.npz", 0.7, 1.4)
+    main(["score", "a.npz", "--out", "run"])
+    assert "confidence=0.5" not in stored(here / "run")["action"]["command"]
+
+
+def test_all_the_promises_that_failed_are_weakened_in_one_command_that_works(here):
+    random = np.random.default_rng(0)
+    logits = 3 * random.normal(size=(5000, 4))
+    labels = (logits + random.gumbel(size=logits.shape)).argmax(1)
+    np.savez("a.npz", logits=logits, labels=np.where(random.random(5000) < 0.1, (labels + 1) % 4, labels))
+    assert main(["score", "--max-error", "0.01", "a.npz", "--max-miss", "2=0.001", "--out", "run"]) == 1
+    before = stored(here / "run")
+    assert before["action"]["kind"] == "ask_weaker_promise"
+    assert not any(each["kept"] for each in before["guard"]["promises"])
+    assert follow(here / "run") == 0
+
+
+def test_a_tiny_class_does_not_hide_the_worst_of_the_large_ones():
+    labels = torch.cat([torch.arange(3000) % 3, torch.full((10,), 3)])
+    logits = torch.randn(3010, 4, generator=torch.Generator().manual_seed(0)) + 2.5 * torch.eye(4)[labels]
+    logits[-10:] = 5 * torch.eye(4)[[3] * 8 + [0] * 2]
+    verdict = surefoot.score(logits, labels, methods="vanilla", max_error=0.05).verdict
+    assert "too few images of each class" not in verdict
+    assert "of its 1,000 images" in verdict

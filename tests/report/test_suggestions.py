@@ -86,7 +86,7 @@ def test_no_limit_is_suggested_that_would_cost_the_promise_on_the_error(here):
     np.savez("a.npz", logits=logits.numpy(), labels=logits.argmax(1).numpy())
     command = ["score", "a.npz", "--max-error", "0.02", "--out", "run"]
     assert main(command) == 0
-    assert "--max-miss could not limit that here" in stored(here / "run")["action"]["text"]
+    assert "it would probably need more labelled images" in stored(here / "run")["action"]["text"]
     assert main([*command, "--max-miss", "0=0.1"]) == 1
 
 

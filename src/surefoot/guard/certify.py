@@ -72,6 +72,15 @@ class Certifier:
 
     def certify(self, rest: AnswerTable) -> tuple[Decider, tuple[Promise, ...]]:
         """The decider to deploy, and what could be promised of it."""
+        decider, promises = self._certified(rest)
+        weaker = {each.subject: each.weaker_level for each in promises if each.subject and each.weaker_level}
+        if not (weaker and promises[0].level_to_ask):
+            return decider, promises
+        # Those limits will be advised together with the error's level, and they change its test.
+        error = replace(self, levels={**self.levels, **weaker})._certified(rest)[1][0]
+        return decider, (replace(promises[0], level_to_ask=error.level_to_ask or error.asked), *promises[1:])
+
+    def _certified(self, rest: AnswerTable) -> tuple[Decider, tuple[Promise, ...]]:
         decider, risk, limits, promises = self._unpromised(self.blank, self.reserved or rest), RISK, [], []
         for constraint, name in enumerate(self.levels):
             limit, choices, promise = self._misses(rest, decider, constraint, name)

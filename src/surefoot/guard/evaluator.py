@@ -95,6 +95,7 @@ class GuardEvaluator:
                 )
             by_class = {
                 "all": (filed_under, weights),
+                "right": (filed_under, weights * correct),
                 "answered": (filed_under, answered),
                 "wrong": (filed_under, wrong),
                 "named": (inputs.label, answered),

@@ -5,12 +5,13 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from surefoot.calibration.affine import Platt
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.guard.info import GUARD, GuardInfo, Promise
 from surefoot.report.assessment.calibration import harmful_remedy, is_blind_to_mistakes
-from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest, guard_results
+from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest, guard_results, is_found_by_guard
 from surefoot.report.assessment.commands import Change, takes_images
-from surefoot.report.assessment.fitness import Fitness
+from surefoot.report.assessment.fitness import Fitness, needs_only_an_offset
 from surefoot.report.assessment.miss_limit import limit_on_misses
 from surefoot.report.assessment.screening import with_costs
 from surefoot.report.assessment.shifts import is_broken
@@ -22,6 +23,7 @@ _MANY_LOST = 0.2  # a share of a class that no threshold finds, for which more l
 
 Kind = Literal[
     "check_loading",
+    "add_offset",
     "retrain",
     "limit_misses",
     "label_more_images",
@@ -56,7 +58,9 @@ def choose_action(
     limited = {promise.subject: promise.kept_on_clean for promise in promises if promise.subject}
     if costed := with_costs(findings):  # the user has weighed the misses of that class
         limited.setdefault(costed.name, costed.guard_saves)
-    unfound = tuple(result for result in fitness.never_found if not limited.get(result.name))
+    unfound = tuple(result for result in fitness.never_found if not is_found_by_guard(findings, result.name))
+    is_mended = bool(fitness.never_found) and not unfound
+    unfound = tuple(result for result in unfound if not limited.get(result.name))
     if findings.profile.selective:
         unfound = _still_missed(findings, unfound)
     if len(fitness.classes) > FEW_CLASSES and len(unfound) < len(fitness.classes) / 10:
@@ -64,7 +68,9 @@ def choose_action(
     if unfound and not limited and all(result.average_precision >= WORTH_HAVING for result in unfound):
         # The boxes are there, with scores too low to count. A limit on the misses lowers that threshold.
         return _for_misses(findings, unfound[0])
-    if unfound or (fitness.is_useless and not any(limited.values())):
+    if guard and len(unfound) == 1 and _may_get_an_offset(findings, guard) and needs_only_an_offset(findings, *unfound):
+        return Action("add_offset", Change.guard(f"{guard.method.partition('+')[0]}+{Platt.name}"), unfound)
+    if unfound or (fitness.is_useless and not (is_mended or any(limited.values()))):
         is_one = len(unfound) == 1 and not limited
         return Action(
             "retrain", limit_on_misses(findings, unfound[0], retrained=True).change if is_one else None, unfound
@@ -90,13 +96,23 @@ def choose_action(
     if is_blind_to_mistakes(findings) and not (promises or lowers_error or thresholds.whole_images):
         return Action("improve_model")
     if not thresholds.current.answered.value >= NEXT_TO_NOTHING:
-        lower = [row.threshold for row in thresholds.rows if row.threshold and row.answered.value >= WORTH_HAVING]
+        # A confidence is never below one over the number of classes, so such a threshold would refer nothing.
+        lowest = 0 if thresholds.whole_images or findings.profile.selective else 1 / len(findings.classes)
+        rows = (row for row in thresholds.rows if row.threshold > lowest)
+        lower = [row.threshold for row in rows if row.answered.value >= WORTH_HAVING]
         return (
             Action("lower_threshold", Change.setting(thresholds.setting, lower[-1]))
             if lower
             else Action("improve_model")
         )
     return Action("use_guard")
+
+
+def _may_get_an_offset(findings: Findings, guard: GuardInfo) -> bool:
+    """Whether the run can be repeated with Platt scaling in its guard, which does not have it or its like yet."""
+    screening = findings.profile.screening
+    has_one = f"+{Platt.name}" in guard.method or (screening is not None and screening.adapts_guard)
+    return findings.profile.units == "images" and not (has_one or findings.recalibration)
 
 
 def _images_needed(promise: Promise) -> float:
@@ -153,7 +169,9 @@ def _for_unkept(findings: Findings, promise: Promise) -> Action:
         return Action("avoid_condition", promise=promise)
     if promise.needed or not promise.groups:
         return Action("label_more_images", promise=promise)
-    if promise.bound is None or (level := promise.level_to_ask or math.ceil(promise.bound * 100) / 100) >= 0.5:
+    if promise.weaker_level is None:
         return Action("improve_model", promise=promise)
-    change = Change.max_miss(findings, promise.subject, level) if promise.subject else Change.max_error(level)
-    return Action("ask_weaker_promise", change, promise=promise)
+    # The run would fail again if any other promise that was not kept were left as it is.
+    promises = findings.guard.promises if findings.guard else ()
+    levels = {each.subject: each.weaker_level for each in promises if each.weaker_level}
+    return Action("ask_weaker_promise", Change.promises(findings, levels), promise=promise)

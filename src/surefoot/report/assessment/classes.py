@@ -107,6 +107,15 @@ def guard_results(findings: Findings) -> list[ClassResult]:
     return sorted(guarded, key=lambda result: (result.recall.value, -result.support))
 
 
+def is_found_by_guard(findings: Findings, name: str) -> bool:
+    """Whether a classifier's guard gives most of a class the right label. Its calibrator may change the model's."""
+    evaluation = findings.evaluations.get((GUARD, CLEAN))
+    if evaluation is None or "right" not in evaluation.details or findings.profile.units != "images":
+        return False
+    right, members = (evaluation.details[each][findings.classes.index(name)] for each in ("right", "all"))
+    return bool(right > members / 2)
+
+
 def never_found(findings: Findings, results: Sequence[ClassResult]) -> list[ClassResult]:
     """List the classes that are never or almost never found, except where bad luck would explain that."""
 
@@ -129,7 +138,7 @@ def weakest(findings: Findings, results: Sequence[ClassResult]) -> Weakest | Non
     # A small class may come lowest by luck, and must not hide one that is measurably weak.
     if measurably_weak := next((each for each in candidates if each.stands_out), None):
         return measurably_weak
-    return candidates[0] if candidates and candidates[0].result.support >= _ENOUGH_MEMBERS else None
+    return next((each for each in candidates if each.result.support >= _ENOUGH_MEMBERS), None)
 
 
 def _stand_out(results: Sequence[ClassResult]) -> Iterator[bool]:

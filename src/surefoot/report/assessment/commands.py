@@ -2,7 +2,9 @@
 
 import json
 import shlex
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ class Change:
     value: str
     keyword: str  # the same, as an argument in Python
     level: float = 0  # the number in it
+    further: tuple["Change", ...] = ()  # other flags to give with it, which `keyword` includes
 
     @classmethod
     def max_error(cls, level: float) -> "Change":
@@ -30,10 +33,22 @@ class Change:
         # A class whose name cannot be typed, or would be read as a flag, goes by its number.
         can_be_typed = name.isprintable() and name == name.strip() and not name.startswith("-")
         typed = name if can_be_typed or name not in findings.classes else findings.classes.index(name)
-        earlier = (
-            {each.subject: each.asked for each in findings.guard.promises if each.subject} if findings.guard else {}
+        return cls("--max-miss", f"{typed}={level:g}", f"max_miss={_asked_misses(findings) | {name: level}}", level)
+
+    @classmethod
+    def promises(cls, findings: Findings, levels: Mapping[str, float]) -> "Change":
+        """Ask for several promises at once. The key is the class of a --max-miss, or "" for --max-error."""
+        first, *further = (
+            cls.max_miss(findings, name, level) if name else cls.max_error(level) for name, level in levels.items()
         )
-        return cls("--max-miss", f"{typed}={level:g}", f"max_miss={earlier | {name: level}}", level)
+        misses = {name: level for name, level in levels.items() if name}
+        keywords = [cls.max_error(levels[""]).keyword] if "" in levels else []
+        keywords += [f"max_miss={_asked_misses(findings) | misses}"] if misses else []
+        return replace(first, keyword=", ".join(keywords), further=tuple(further))
+
+    @classmethod
+    def guard(cls, method: str) -> "Change":
+        return cls("--guard", method, f"guard={method!r}")
 
     @classmethod
     def classes(cls, names: list[str]) -> "Change":
@@ -46,6 +61,10 @@ class Change:
     def spelt_for(self, findings: Findings) -> str:
         """Write it as a flag if the run came from the command line, and otherwise as a Python argument."""
         return shlex.join([self.flag, self.value]) if findings.command else self.keyword
+
+
+def _asked_misses(findings: Findings) -> dict[str, float]:
+    return {each.subject: each.asked for each in findings.guard.promises if each.subject} if findings.guard else {}
 
 
 def stored_settings(findings: Findings) -> dict[str, Any]:
@@ -90,17 +109,24 @@ def repeat_command(findings: Findings, change: Change | None = None) -> str:
         return command
     if not command:
         return change.keyword
+    return shlex.join(reduce(_with_change, (change, *change.further), shlex.split(command)))
+
+
+def _with_change(command: list[str], change: Change) -> list[str]:
+    """Put the change into the words of a command, in place of any earlier value of that option or that key."""
     key = change.value.rpartition("=")[0]
     words, flag = [], ""
-    for word in shlex.split(command):
+    for word in command:
         for part in word.split("=", 1) if word.startswith(f"{change.flag}=") else [word]:
             flag = part if part.startswith("--") else flag
-            if part == flag or flag != change.flag or part.rpartition("=")[0] != key:  # the earlier value is dropped
+            if part == flag or flag != change.flag or part.rpartition("=")[0] != key:
                 words.append(part)
+            elif not key:  # such an option has one value, and what follows may be a path
+                flag = ""
     if change.flag not in words:
         words.append(change.flag)
     words.insert(words.index(change.flag) + 1, change.value)
-    return shlex.join(words)
+    return words
 
 
 def _with_another_folder(command: str) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Literal
 
 from surefoot.engine.findings import CLEAN, Findings
@@ -10,7 +11,7 @@ from surefoot.models.preprocess_check import WRONG_PREPROCESSING
 from surefoot.report.assessment.classes import FEW_CLASSES, ClassResult, Weakest, class_results, never_found, weakest
 
 ENOUGH_GROUPS = 30  # Sound intervals need this many independent images or groups.
-_WEAK_RECALL = 0.5
+_WEAK_RECALL, _RECALL_WITH_OFFSET = 0.5, 0.6
 _TELLS_APART = 0.65  # a ROC area, which with the best threshold gives about the accuracy that counts as near chance
 
 State = Literal[
@@ -105,6 +106,18 @@ def is_near_chance(findings: Findings) -> bool:
         return False  # it tells the two classes apart, and only its threshold is off
     margin = max(0.02, min(chance / 2, (1 - chance) / 5)) if chance else 0.05
     return findings.estimate(findings.profile.telltale or findings.profile.quality).value <= chance + margin
+
+
+def needs_only_an_offset(findings: Findings, unfound: ClassResult) -> bool:
+    """Whether a model of two classes tells them apart so well that the right threshold would find most of this one.
+
+    That is estimated from the ROC area and the class's share, as if the scores were normal within each class.
+    """
+    area, share = findings.estimate("class_auroc").low, unfound.support / findings.images["test"]
+    if len(findings.classes) != 2 or not area > _TELLS_APART or not 0 < share < 1:
+        return False
+    distance = math.sqrt(2) * NormalDist().inv_cdf(min(area, 1 - 1e-9))
+    return NormalDist().cdf(distance / 2 + math.log(share / (1 - share)) / distance) > _RECALL_WITH_OFFSET
 
 
 def _swaps(findings: Findings) -> list[tuple[str, str]]:

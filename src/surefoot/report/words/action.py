@@ -6,13 +6,13 @@ from pathlib import Path
 from surefoot.engine.findings import CLEAN, Findings
 from surefoot.guard.info import GUARD, GuardInfo
 from surefoot.report.assessment.action import Action
-from surefoot.report.assessment.classes import ClassResult, member_units
+from surefoot.report.assessment.classes import ClassResult, is_found_by_guard, member_units
 from surefoot.report.assessment.commands import ANY_RUN, predict_command, repeat_command, takes_images
 from surefoot.report.assessment.miss_limit import limit_on_misses
 from surefoot.report.assessment.screening import screening_result, with_costs
 from surefoot.report.assessment.summary import Assessment
 from surefoot.report.assessment.thresholds import ThresholdOptions
-from surefoot.report.glossary import SHARE
+from surefoot.report.glossary import NUMBER, SHARE
 from surefoot.report.words import guard as guard_words
 from surefoot.report.words.fitness import loading_checks
 from surefoot.report.words.wording import Point, capital, percent, quoted, sentences, singular
@@ -49,7 +49,8 @@ def next_step(findings: Findings, assessment: Assessment, action: Action, folder
     if findings.recalibration and action.kind in ("retrain", "improve_model"):  # recalibrate takes no other model
         return NextStep(brief, point, facts, "Test the new model with surefoot audit or score.", "")
     if command := repeat_command(findings, action.change):
-        prompt += ":" if findings.command else ". Add this argument:"
+        arguments = "these arguments" if action.change and action.change.further else "this argument"
+        prompt += ":" if findings.command else f". Add {arguments}:"
     return NextStep(brief, point, facts, prompt if command else f"{prompt}.", command)
 
 
@@ -63,6 +64,11 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
             if action.change:
                 prompt = "If it was trained with its classes in the order below, repeat this run"
             return "Check how it was loaded before anything else.", lead, "", prompt
+        case "add_offset":
+            lead = "Do not deploy it yet. Repeat this run with a guard that moves the threshold between the classes."
+            area = NUMBER.quote(findings.estimate("class_auroc"))
+            text = f"The model tells the two classes apart, with a ROC area of {area}, so only its threshold is off."
+            return "Its threshold is off: move it before you deploy it.", lead, text, "Repeat this run"
         case "retrain":
             which = quoted(names, 3) if 0 < len(names) <= 3 else "the classes that it misses"
             lead = f"Do not deploy this model. Retrain it with more examples of {which}, or more weight on them."
@@ -133,7 +139,8 @@ def _instruction(findings: Findings, assessment: Assessment, action: Action) -> 
             brief = "Use it with the guard described below."
             limited = [promise.subject for promise in findings.guard.promises] if findings.guard else []
             limited += [costed.name] if (costed := with_costs(findings)) else []
-            if any(result.name not in limited for result in assessment.fitness.never_found):
+            unfound = (result.name for result in assessment.fitness.never_found)
+            if any(name not in limited and not is_found_by_guard(findings, name) for name in unfound):
                 brief = "For its other classes, use it with the guard described below."
             elif assessment.fitness.state != "no_fault_found":
                 brief = "Use it only with the guard described below."
@@ -257,8 +264,9 @@ def _misses(findings: Findings, assessment: Assessment, guard: GuardInfo) -> str
     missed = guard_words.misses(findings, worst.result)
     missed = f"In {which}, {missed}" if guard_words.has_several_classes(findings) else capital(missed)
     if (change := limit.change) is None:
-        why = _lost(findings, limit.lost) if limit.lost >= _NOTABLE_MISS else "it would need more labelled images"
-        return f"{missed}. The option --max-miss could not limit that here: {why}."
+        if limit.lost >= _NOTABLE_MISS:
+            return f"{missed}. The option --max-miss could not limit that here: {_lost(findings, limit.lost)}."
+        return f"{missed}. The option --max-miss limits that, but it would probably need more labelled images."
     where = "the command that you ran" if findings.command else "the call"
     add = f"add {change.spelt_for(findings)} to {where}"
     if change.level < worst.result.missed:

@@ -4,6 +4,7 @@ from surefoot.core.errors import some
 from surefoot.engine.findings import Findings
 from surefoot.report.assessment.action import Action
 from surefoot.report.assessment.classes import ALMOST_NEVER, ClassResult, member_units
+from surefoot.report.assessment.commands import takes_images
 from surefoot.report.assessment.fitness import Fitness, is_near_chance
 from surefoot.report.assessment.screening import screening_result
 from surefoot.report.glossary import NUMBER, SHARE
@@ -150,6 +151,8 @@ def loading_checks(findings: Findings, fitness: Fitness) -> tuple[str, tuple[str
     if fitness.swaps:
         swaps = some([f"“{truth}” as “{answer}”" for truth, answer in fitness.swaps], 3)
         mend = "Put the model's class names in the order of its training (an audit's --classes), or correct the labels."
+        if not takes_images(findings):
+            mend = "Name each column of outputs after its class, as in prob_cat, or correct the labels."
         return f"It mostly answers {swaps}. {mend}", ()
     chance, row = findings.profile.chance, plain(findings.profile.telltale or findings.profile.quality)
     figure = row.show(findings.estimate(row.name).value) + (

@@ -119,6 +119,8 @@ def _honesty(findings: Findings, guard: GuardInfo) -> str:
     before, after = (points(findings.estimate("ece", method).value) for method in (findings.baseline, calibrated))
     if not (measurable(gain) and gain.value < 0 and before != after):
         return ""
+    if measurable(on_foreground := change(findings, "foreground_ece", calibrated)) and on_foreground.value > 0:
+        return ""  # the gain is on the background
     return "It makes the confidence more honest."
 
 

@@ -2,6 +2,7 @@
 
 import pickle
 import sqlite3
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import combinations
@@ -54,7 +55,9 @@ def predict(
         raise InputError(
             "--images, or --draw-on, names the images of saved outputs for --maps or --review. Leave it out."
         )
-    summary, opened = Summary(guard), guard.open(list(inputs), kind=kind, with_images=to_embed)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        opened = guard.open(list(inputs), kind=kind, with_images=to_embed)
+    summary = Summary(guard, warnings=[str(each.message) for each in caught])
     wanted = ((csv_writer, csv, "--csv"), (json_writer, json, "--json"))
     files = {writer: result_file(path.expanduser(), flag, opened, overwrite) for writer, path, flag in wanted if path}
     request = maps and MapRequest(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from deployments import deploy, outputs, write
+from synthetic import logits_and_labels
 
 import surefoot
 from surefoot import InputError
@@ -161,3 +162,10 @@ def test_the_page_keeps_names_as_text_and_holds_no_path(check, tmp_path):
     page = check(write(tmp_path / "<b>new.csv", *outputs(1, 200))).page.read_text()
     assert "&lt;b&gt;new.csv" in page and "<b>new" not in page and str(tmp_path) not in page
     assert all(f"<b>{title}</b>" in page for title in ("Error", "Share answered", "Drift", "Class mix"))
+
+
+def test_the_share_accepted_is_exact_where_only_a_sample_of_the_answers_is_stored(tmp_path):
+    guard = surefoot.score(*logits_and_labels(sharpness=2), out=tmp_path / "run", progress=False).guard
+    logits, labels = logits_and_labels(9000, sharpness=2, seed=1)
+    (period,) = surefoot.check(tmp_path / "run", logits, truth=labels, progress=False).periods
+    assert (period.images, period.answered) == (9000, pytest.approx(guard(logits).accepted.double().mean().item()))

@@ -2,6 +2,7 @@
 
 import csv
 
+import pandas as pd
 import pytest
 import torch
 from multilabel.tag_toys import LABELS, logits_and_truth, pixels_and_truth, tagger, write_images
@@ -170,3 +171,19 @@ def test_a_simulated_gpu_gives_the_same_figures():
         found = surefoot.audit(tagger(), TensorDataset(PIXELS, TRUTH), device=device, **options)
     for ours, theirs in zip(found.rows(), expected.rows(), strict=True):
         assert ours["value"] == pytest.approx(theirs["value"], abs=1e-3, nan_ok=True), theirs
+
+
+def test_truth_with_a_row_for_each_label_needs_a_row_for_an_image_without_any():
+    logits, truth = (each[:, : len(LABELS)] for each in logits_and_truth(300))
+    truth[0] = 0
+    outputs = pd.DataFrame(logits.numpy(), columns=[f"logit_{each}" for each in LABELS]).assign(
+        file=[f"{n}.png" for n in range(300)]
+    )
+    rows = [(f"{image}.png", LABELS[label]) for image, label in truth.nonzero().tolist()]
+    with pytest.raises(surefoot.InputError, match="--task multilabel"):
+        surefoot.score(outputs, pd.DataFrame(rows, columns=["file", "label"]))
+    with pytest.raises(surefoot.InputError, match=r"none for 0\.png.*with an empty label"):
+        surefoot.score(outputs, pd.DataFrame(rows, columns=["file", "label"]), task="multilabel")
+    rows += [(f"{image}.png", "") for image in range(300) if not truth[image].any()]
+    results = surefoot.score(outputs, pd.DataFrame(rows, columns=["file", "label"]), task="multilabel")
+    assert results["map"] == pytest.approx(average_precision_score(truth, logits), abs=1e-6)

@@ -4,6 +4,7 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from pixel_toys import Threshold, audit, blocks, photograph, save, scored, write_set
 from torch import nn
 from torch.nn import functional
@@ -113,3 +114,15 @@ def test_a_processor_that_reduces_labels_is_followed_unless_the_masks_are_reduce
         save(tmp_path / f"data/masks/{number}.png", mask)
     results = audit(f"hf:{tmp_path / 'model'}", tmp_path / "data", mean=None, std=None)
     assert results["accuracy"] > 0.995 and any("do_reduce_labels" in note for note in results.findings.notes)
+
+
+def test_a_sigmoid_map_with_its_channel_last_is_told_so(tmp_path):
+    for folder in ("outputs", "masks"):
+        (tmp_path / folder).mkdir()
+    mask = np.zeros((32, 40), np.uint8)
+    mask[8:20, 8:20] = 255
+    for number in range(3):
+        np.save(tmp_path / f"outputs/{number}.npy", 0.1 + mask[..., None] / 320)
+        Image.fromarray(mask).save(tmp_path / f"masks/{number}.png")
+    with pytest.raises(InputError, match=r"Save it as \(classes, height, width\)"):
+        surefoot.score(tmp_path / "outputs", tmp_path / "masks")

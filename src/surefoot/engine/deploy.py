@@ -110,6 +110,8 @@ def _drift_baseline(context: RunContext, fitted: FittedGuard, postprocessor: Pos
     context.store.go_through(loader, work)
     columns, mix, weights = join_on_host(signals), None, None
     if answers:
+        if loader.images.outputs:
+            columns["confidence"] = columns["confidence"].clamp(max=drift.SUREST_SAVED)
         label, confidence, truth = join_on_host(answers).values()
         mix = ClassMix.fit(label, confidence, truth, len(task.classes), loader.groups, screening)
         weights = class_weights(truth, screening) if screening and screening.prevalence else None

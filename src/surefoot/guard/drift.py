@@ -21,6 +21,8 @@ _LEVEL = 0.01  # of a false alarm, for all signals together
 _ALLOWANCE = 0.05
 _QUANTILES = 1000
 _MIX_MOVED = "the mix of classes has moved"
+# A classifier's saved confidences above this count as equal, since they differ by how a file was rounded.
+SUREST_SAVED = 0.995
 FITTED_ON = "fitted on"  # among the signals, though it is no sign of drift
 
 
@@ -170,7 +172,10 @@ def gaps(signals: Mapping[str, Tensor], baseline: Mapping[str, Tensor], level: f
     for name in shared:
         sizes = 1 / len(signals[name]) + 1 / int(baseline["groups"])
         usual, asked = (math.sqrt(math.log(2 * len(shared) / each) / 2 * sizes) for each in (_LEVEL, level))
-        found[name] = _gap(signals[name], baseline[name]) / max(usual + _ALLOWANCE, asked)
+        values = signals[name]
+        if name == "confidence":  # its baseline may end at `SUREST_SAVED`
+            values = values.clamp(max=float(baseline[name].max()))
+        found[name] = _gap(values, baseline[name]) / max(usual + _ALLOWANCE, asked)
     if "novelty" in found:  # the images that the gate learned from are less novel than any others, and no drift
         found["novelty"] = min(found["novelty"], 0)
     return found

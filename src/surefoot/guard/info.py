@@ -56,6 +56,14 @@ class Promise:
         return self.bound is not None and self.bound <= self.asked
 
     @property
+    def weaker_level(self) -> float | None:
+        """A round level to ask for in place of one that was not certified, or None if there is no useful one."""
+        if self.kept_on_clean or self.bound is None:
+            return None
+        level = self.level_to_ask or math.ceil(self.bound * 100) / 100
+        return level if level < 0.5 else None
+
+    @property
     def has_planned_threshold(self) -> bool:
         """Whether a test on a reserve failed, and so left the threshold that the unreserved images had chosen."""
         return self.bound is None if self.expected else not self.kept_on_clean

@@ -174,10 +174,12 @@ class ScreeningCurves(ScreeningScores):
         score, is_positive, block = self._rows()
         answers = torch.stack([score, is_positive.double(), torch.ones_like(score), block.double()])
         ranked = Ranked(answers, answers)
-        coarse = [each.double() for each in ranked.resampled(resampling, _BANDS)]
+        positives, negatives = (each.double() for each in ranked.resampled(resampling, _BANDS))
         rows = []
         for side, other in enumerate((sensitivity_at, specificity_at)):
-            by_level = zip(LEVELS, other(*coarse, torch.tensor(LEVELS, dtype=torch.float64)).T, strict=True)
+            by_level = zip(
+                LEVELS, other(positives, negatives, torch.tensor(LEVELS, dtype=torch.float64)).T, strict=True
+            )
             rows.append([self._point(ranked, draws, sides, side, level) for level, draws in by_level])
         points = torch.tensor(rows, dtype=torch.float64)
         at_95 = points[:, LEVELS.index(0.95)].tolist()

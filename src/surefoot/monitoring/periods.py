@@ -33,13 +33,21 @@ class Period(NamedTuple):
 
 
 def thinned(traffic: Traffic) -> Array:
-    """Return the rows to store: at most `_KEPT_A_DAY` random ones of each day, weighted to stand for the rest."""
+    """Return the rows to store: about `_KEPT_A_DAY` random ones of each day at most, weighted to stand for the rest.
+
+    The accepted answers and the others are weighted apart, so that the share which was accepted stays exact.
+    """
     days = traffic.rows[:, TIME] // DAY
     order = np.lexsort((traffic.keys, days))  # keys are hashes, so their order is a random one
     _, first, counts = np.unique(days[order], return_index=True, return_counts=True)
     rows = traffic.rows[order]
-    rows[:, WEIGHT] *= np.repeat(np.maximum(counts / _KEPT_A_DAY, 1), counts)
-    return rows[np.arange(len(rows)) - np.repeat(first, counts) < _KEPT_A_DAY]
+    kept = np.arange(len(rows)) - np.repeat(first, counts) < _KEPT_A_DAY
+    cells = 2 * np.repeat(np.arange(len(counts)), counts) + (rows[:, ACCEPTED] > 0)
+    kept[np.unique(cells, return_index=True)[1]] = True
+    whole, part = (np.bincount(cells, rows[:, WEIGHT] * among)[cells[kept]] for among in (1, kept))
+    rows = rows[kept]
+    rows[:, WEIGHT] *= whole / part.clip(min=1e-9)
+    return rows
 
 
 def period_length(times: Sequence[float] | Array) -> int:

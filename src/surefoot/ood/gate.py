@@ -22,7 +22,9 @@ from surefoot.ood.score import Score
 # The log-odds of being unfamiliar, for an input as far from the bank as the median familiar one, and their rise with
 # each standard deviation beyond it. Chosen on the validation data of the four studies (docs/unknowns.md).
 TYPICAL, RISE = -3.75, 2.5
-_FEWEST_ROWS, _FEWEST_CLASSES = 20, 8  # log-probabilities can stand in for features from so many classes on
+FEWEST_CLASSES = 8  # log-probabilities can stand in for features from so many classes on
+LOWEST_LOG_PROBABILITY = -30  # lower ones count as this
+_FEWEST_ROWS = 20
 _MOST_ROWS, _ENOUGH_ROWS, _MOST_LOGITS = 2000, 500, 1 << 19  # limits on the sample that gives the familiar distances
 _LEAST_TRUST = 0.2  # even a thin bank tells what is far from everything
 _ENOUGH = 100  # a bank of fewer images is trusted less
@@ -89,7 +91,7 @@ class Gate(Score):
         alone = self.with_state({}, "confidence alone")
         # Only a classifier's rows come with member_logits here. Searching a bank for every pixel would be too slow.
         is_of_images = held_out.top_label is None and held_out.member_logits is not None
-        if not (references or (is_of_images and held_out.logits.shape[1] >= _FEWEST_CLASSES)):
+        if not (references or (is_of_images and held_out.logits.shape[1] >= FEWEST_CLASSES)):
             return alone
         if len(held_out) < _FEWEST_ROWS or len(held_out.blocks.unique()) < 2:
             return alone
@@ -240,7 +242,7 @@ def _novelty(tensors: Tensors, familiarities: Tensor, logits: Tensor) -> Tensor:
 
 def _centred_log_probs(logits: Tensor) -> Tensor:
     """Return what stands in for features where there are none. Guards store their bank as "profiles"."""
-    log_probs = logits.log_softmax(1).clamp(min=-30)
+    log_probs = logits.log_softmax(1).clamp(min=LOWEST_LOG_PROBABILITY)
     return log_probs - log_probs.mean(1, keepdim=True)
 
 

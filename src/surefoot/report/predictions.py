@@ -13,10 +13,12 @@ from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 
+from surefoot.conformal.quantiles import NEVER
 from surefoot.core.columns import signal_column
 from surefoot.core.output_file import OutputFile
 from surefoot.guard.drift import Survey
 from surefoot.guard.guard import Guard
+from surefoot.ood.gate import Gate
 from surefoot.report.sheets import csv_cell
 from surefoot.report.terminal import plain_text
 from surefoot.tasks.answers import PROBABILITY_PREFIX, Row
@@ -38,6 +40,7 @@ class Summary:
     rows: int = 0
     reasons: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_REASONS, 0))
     errors: list[str] = field(default_factory=list)  # one for each unreadable input
+    warnings: list[str] = field(default_factory=list)  # about the inputs as a whole
     survey: Survey | None = None
     worst_first: bool = False
     review: str = ""  # what was written for a reviewer, in words
@@ -84,11 +87,19 @@ class Summary:
             *(f"- {error}" for error in self.errors[:_ERRORS_SHOWN]),
             f"- and {unreadable - _ERRORS_SHOWN:,} more." if unreadable > _ERRORS_SHOWN else "",
             "Decisions rest on more than the confidence shown, such as novelty or a limit on misses." if is_odd else "",
-            f"Guard: {self.guard.method}. {self.guard.promise}",
+            f"Guard: {_method_in_use(self.guard)}. {self.guard.promise}",
             str(self.survey) if self.survey and self.survey.images > 1 else "",
+            *(f"Warning: {each}" for each in self.warnings),
             self.review,
         ]
         return Group(table, "", *map(plain_text, filter(None, lines)))
+
+
+def _method_in_use(guard: Guard) -> str:
+    """Name the guard's method, without a gate that neither refers nor orders any answer."""
+    limits = guard.pipeline.stages[-1].tensors
+    refers = any(limits[name] < NEVER for name in ("novelty", "image_novelty") if name in limits)
+    return guard.method if refers or "by_confidence" not in limits else guard.method.removesuffix(f"+{Gate.name}")
 
 
 def _totals(accepted: int, unsure: int, unfamiliar: int) -> str:

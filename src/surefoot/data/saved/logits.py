@@ -26,8 +26,10 @@ Kind = Literal["logits", "probabilities"]
 # Reasons for a kind. Each follows "because" in a note.
 STATED = "that was stated"
 COULD_BE_LOGITS = "they lie in [0, 1]"  # the only evidence that a lone column holds probabilities
+COULD_BE_PER_CENT = "some are above 1"  # the only evidence that a lone column without a negative value holds logits
 
 _ROWS_TO_SHOW_ROUNDING = 100
+_ROWS_TO_SHOW_SIGN = 20  # among so many logits of a sigmoid, some are usually negative
 
 
 class Logits(NamedTuple):
@@ -48,14 +50,18 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
     """
     scores = shaped(values, source)
     lowest, highest = map(float, scores.aminmax())
-    if math.isnan(lowest) or highest == math.inf:
-        faulty = ~(scores < math.inf).all(-1)
-        if checks_are_deferred() and (good := ~faulty.any(0)).any():  # a guard refers those rows, and answers the rest
+    are_faulty = math.isnan(lowest) or highest == math.inf
+    # A row may also rule out every class, by logits of minus infinity or by probabilities of 0.
+    may_be_empty = scores.shape[-1] > 1 and (lowest == -math.inf or (lowest == 0 and kind != "logits" and highest <= 1))
+    if are_faulty or (may_be_empty and checks_are_deferred()):
+        faulty = ~(scores < math.inf).all(-1) | ((scores == lowest).all(-1) & may_be_empty)
+        good = ~faulty.any(0)
+        if checks_are_deferred() and good.any() and not good.all():  # a guard refers those rows, and answers the rest
             read = to_logits(scores[:, good].numpy(), kind, why, source)
             logits = read.values.new_full((len(scores), len(good), read.values.shape[-1]), math.nan)
             logits[:, good] = read.values
             return read._replace(values=logits)
-        _refuse(faulty, source, "a value is missing, NaN or infinite. Mend or remove the row")
+        _refuse(faulty & are_faulty, source, "a value is missing, NaN or infinite. Mend or remove the row")
     if kind != "logits":
         scores, kind, why = _decided(scores, kind, why, source)
     elif why != STATED and (check := ProbabilityCheck()).update(scores):
@@ -106,6 +112,8 @@ def _decided(scores: Tensor, kind: Kind | None, why: str, source: str) -> tuple[
     if kind is None and (
         outside.any() or (scores.min() < 0 and scores.max() < 0.5 and not _mostly_fit(scores, outside))
     ):
+        if not several and scores.shape[1] >= _ROWS_TO_SHOW_SIGN and scores.min() >= 0:
+            return scores, "logits", COULD_BE_PER_CENT
         if not _mostly_fit(scores, outside):
             return scores, "logits", "they are not all in [0, 1]"
         why = "nearly every row sums to 1"

@@ -1,5 +1,6 @@
 """Reading a classifier's saved outputs and their labels from a file, a data frame or an array."""
 
+import math
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -13,6 +14,7 @@ from torch import Tensor
 from surefoot.core.errors import InputError, some, unknown_name
 from surefoot.core.exhibits import RoutineNote
 from surefoot.core.images import Metadata
+from surefoot.core.odds import log_odds_of_pair
 from surefoot.data.classes import align_labels, check_names, name_key, numbered
 from surefoot.data.metadata import metadata_of
 from surefoot.data.saved.columns import (
@@ -25,10 +27,12 @@ from surefoot.data.saved.columns import (
     label_columns,
     without_ranks,
 )
-from surefoot.data.saved.logits import COULD_BE_LOGITS, STATED, Kind, refloored, to_logits
+from surefoot.data.saved.logits import COULD_BE_LOGITS, COULD_BE_PER_CENT, STATED, Kind, refloored, shaped, to_logits
 from surefoot.data.saved.truth import ParsedLabels, as_labels, labels_in_memory, read_truth, truth_metadata
 from surefoot.data.tables.files import as_array, frame_as_table, is_frame, read_table
 from surefoot.data.tables.table import GROUP, IDS, PREDICTED, NamedColumns
+
+_STANDARD_ERRORS = 3  # by which the labels must speak against the sorted order of two names
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class SavedOutputs:
     floor: float | None = None  # the log-probability that stands for 0, where any is 0
     kind: Kind = "probabilities"  # what the numbers were read as
     could_be_logits: bool = False  # they were read as probabilities only because they lie in [0, 1]
+    could_be_per_cent: bool = False  # a lone column was read as logits, although no value is negative
+    is_unnamed_sigmoid: bool = False  # a lone column, whose name does not say which class it is of
     metadata: Metadata = field(default_factory=Metadata)
 
     def __len__(self) -> int:
@@ -73,7 +79,8 @@ class SavedOutputs:
             return self
         order = torch.tensor([places[name] for name in wanted])
         labels = None if self.labels is None else order.argsort()[self.labels]
-        return replace(self, logits=self.logits[..., order], labels=labels, classes=classes)
+        logits = self.logits if self.is_unnamed_sigmoid else self.logits[..., order]
+        return replace(self, logits=logits, labels=labels, classes=classes)
 
 
 def outputs_from_arrays(
@@ -105,7 +112,9 @@ def outputs_from_scores(
     if len(classes) != width:
         raise InputError(f"{name} names {len(classes):,} classes but has outputs for {width:,}. Give one name each.")
     outputs = SavedOutputs(str(name), logits, None, None, classes, numbered(count), notes=(note,), floor=floor)
-    outputs = replace(outputs, kind=kind, could_be_logits=why == COULD_BE_LOGITS)
+    outputs = replace(
+        outputs, kind=kind, could_be_logits=why == COULD_BE_LOGITS, could_be_per_cent=why == COULD_BE_PER_CENT
+    )
     if labels is None:
         return outputs
     outputs.check_length(labels.numbers, "labels", labels.source)
@@ -117,10 +126,26 @@ def outputs_from_scores(
             "outputs is which. Name the columns after the classes, as in prob_cat, or use class numbers as labels."
         )
     numbers, classes = align_labels(labels.numbers, labels.names, classes, (), labels.source)
+    if unnamed and not scores.classes and shaped(scores.values, str(name)).shape[-1] == 1:
+        outputs = replace(outputs, labels=numbers, classes=classes, is_unnamed_sigmoid=True)
+        return _with_class_of_sigmoid(outputs)
     # The order of the columns decides the result wherever only one side has names.
     by_order = unnamed or (labels.names is None and not all(name.isdecimal() for name in classes))
     order = [f"{name}: classes 0, 1, ... were taken to be {some(classes)}."] if by_order else []
     return replace(outputs, labels=numbers, classes=classes, notes=(note, *order))
+
+
+def _with_class_of_sigmoid(outputs: SavedOutputs) -> SavedOutputs:
+    """Decide which of two named classes a lone column is of: the second, unless it is clearly higher for the first."""
+    assert outputs.labels is not None
+    log_odds = log_odds_of_pair(outputs.logits.mean(0))
+    ranks = log_odds.unique(return_inverse=True)[1].double()
+    correlation = float(torch.corrcoef(torch.stack([ranks, outputs.labels]))[0, 1]) if len(outputs) > 1 else 0
+    why = "the later name in sorted order"
+    if correlation * math.sqrt(len(outputs)) < -_STANDARD_ERRORS:
+        outputs, why = outputs.ordered_as(outputs.classes[::-1]), "for which it is higher"
+    note = f"{outputs.name}: the one column of outputs was taken to be that of “{outputs.classes[1]}”, {why}."
+    return replace(outputs, notes=(*outputs.notes, note))
 
 
 def read_outputs(

@@ -76,8 +76,8 @@ def read_truth(table: NamedColumns, ids: list[str] | None) -> tuple[ParsedLabels
     if found is None:
         raise InputError(f"{path} has no labels among {some(table.columns, 10)}. Name them 'label'.")
     labels = as_labels(*found, table.name)
-    own_ids = table.optional_texts(IDS, unique=True)
-    groups = table.optional_texts(GROUP)
+    own_ids, groups = table.optional_texts(IDS), table.optional_texts(GROUP)
+    table.check_unique(table.find(IDS) or "", own_ids or (), ", or give --task multilabel if it has several labels")
     if not ids or not own_ids:
         return labels, groups
     if len({len(column) for column in (labels.numbers, own_ids, groups) if column is not None}) > 1:

@@ -80,11 +80,12 @@ class NamedColumns:
                 raise InputError(f"{self.name}, row {row + 1}: {column} is empty. Fill it in or remove the row.")
         return [texts[row] for row in rows]
 
-    def check_unique(self, column: str, texts: Sequence[str]) -> None:
+    def check_unique(self, column: str, texts: Sequence[str], otherwise: str = "") -> None:
         seen = set()
         for row, text in enumerate(texts):
             if text in seen:
-                raise InputError(f"{self.name}, row {row + 1}: {column} {text} comes twice. List each image once.")
+                place = f"{self.name}, row {row + 1}"
+                raise InputError(f"{place}: {column} {text} comes twice. List each image once{otherwise}.")
             seen.add(text)
 
     def optional_texts(self, wanted: Sequence[str], unique: bool = False) -> list[str] | None:

@@ -4,6 +4,7 @@ Both read through `_read`. `score` then settles the classes and joins the labels
 what `score` settled.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -23,13 +24,19 @@ from surefoot.data.metadata import declared_metadata, declaring_metadata
 from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
 from surefoot.data.tables.files import is_frame
+from surefoot.ood.gate import FEWEST_CLASSES, LOWEST_LOG_PROBABILITY
 from surefoot.tasks.classification.task import Classification, TopClassOnly
 from surefoot.tasks.loader import Saved, as_numbers, kind_for_guard
+
+_OTHER_FLOOR = 2  # in the logarithm of what stands for a probability of 0. One decimal more or less moves it by 2.3.
+_MANY_ROWS, _MANY_ROUNDED = 100, 0.1  # so many rows show how they were rounded, and this share of them matters
 
 
 def open_for_run(members: Sequence[Any], truth: Any, labelled: bool, kind: Kind | None, like: Saved | None) -> Saved:
     """Open the outputs of one model or of an ensemble's members. `TaskLoader.open_saved` describes the arguments."""
     files = [_read(source, kind, truth, labelled) for source in members]
+    for file in files if like is None or like.reading["kind"] != "logits" else ():
+        _check_not_per_cent(file)
     floor = (like and like.reading["floor"]) or min((file.floor for file in files if file.floor), default=None)
     classes = like.task.classes if like else files[0].classes
     first, *others = (file.ordered_as(classes).floored_at(floor) for file in files)
@@ -66,7 +73,11 @@ def open_for_guard(source: Any, kind: Kind | None, task: Task, reading: Mapping[
     top1 = isinstance(task, TopClassOnly)
     source, kind = _checked_source(source, kind, task.classes, reading)
     with declaring_metadata(reading.get("metadata", ())):
-        saved = _read(source, kind, top1=top1).floored_at(reading.get("floor"))
+        saved = _read(source, kind, top1=top1)
+    _warn_if_rounded_differently(saved, reading.get("floor"))
+    saved = saved.floored_at(reading.get("floor"))
+    if reading.get("kind") == "probabilities":
+        _check_not_per_cent(saved)
     if reading.get("kind") == "logits" and saved.could_be_logits:
         raise InputError(
             f"{saved.name}: the values lie in [0, 1] as probabilities do, but the guard was made from logits. "
@@ -82,6 +93,27 @@ def open_for_guard(source: Any, kind: Kind | None, task: Task, reading: Mapping[
     else:
         raise InputError(f"{saved.name} holds the top class only. Save every class's output, as for the run.")
     return ImageSet(saved.name, saved.ids, None, None, (), outputs=tuple(members))
+
+
+def _check_not_per_cent(saved: SavedOutputs) -> None:
+    if saved.could_be_per_cent:
+        raise InputError(
+            f"{saved.name}: no value is negative, but some are above 1. If they are per cent, give fractions. "
+            "If they are logits, say --kind logits (in Python, kind=)."
+        )
+
+
+def _warn_if_rounded_differently(saved: SavedOutputs, run_floor: float | None) -> None:
+    """Warn if many rows lack the smallest probabilities that the run's had, or the reverse. The gate compares those."""
+    own, usual = (max(floor or LOWEST_LOG_PROBABILITY, LOWEST_LOG_PROBABILITY) for floor in (saved.floor, run_floor))
+    if abs(own - usual) < _OTHER_FLOOR or len(saved) < _MANY_ROWS or saved.logits.shape[-1] < FEWEST_CLASSES:
+        return
+    if (saved.logits[0].log_softmax(1).amin(1) < max(own, usual) + 1).float().mean() > _MANY_ROUNDED:
+        warnings.warn(
+            f"{saved.name} is rounded {'more' if own > usual else 'less'} than the outputs that the guard was made "
+            "from. That can make images look unfamiliar, or look like drift. Save both with the same precision.",
+            stacklevel=2,
+        )
 
 
 def _read(

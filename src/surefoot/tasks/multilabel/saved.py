@@ -192,6 +192,11 @@ def _in_order_of(ids: list[str] | None, table: NamedColumns, labels: LabelSets) 
         raise InputError(f"{table.name} has columns of different lengths. Give each a value for every image.")
     first: dict[str, int] = {}
     owners = [first.setdefault(name, row) for row, name in enumerate(own)]
+    if len(first) < len(own) and first.keys() < set(ids):
+        raise InputError(
+            f"{table.name} has a row for each label, and none for {some(sorted(set(ids) - first.keys()))}. "
+            "Give an image without any label one row, with an empty label."
+        )
     rows = np.array(list(first.values()))[join_ids(ids, list(first), table.name)].tolist()
     return labels.joined(owners).select(rows), rows
 

@@ -114,6 +114,8 @@ def _with_truth(
     dimensions = len(sizes[0])
     count = class_count(members, dimensions, like)
     classes = own.classes if own.classes and len(own.classes) == count else numbered(count)
+    if dimensions == 2:  # with the axes in another order, the masks would seem to hold the wrong classes
+        check_size(members[0][0], masks[0], sizes[0], "zyx")
     images, note = joined(images, classes, options)
     axes = choose_axes(members[0], images, sizes, options) if dimensions == 3 else "zyx"
     for member in members:

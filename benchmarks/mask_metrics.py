@@ -1,10 +1,11 @@
-"""surefoot's metrics of instance masks against pycocotools' mask AP, on generated images of 100 masks and 80 classes.
+"""surefoot's metrics of instance masks against two peers' mask AP, on generated images of 100 masks and 80 classes.
 
     python benchmarks/mask_metrics.py [--images 1000]
 
 Everyone starts from COCO's own forms, already in memory: true polygons, and run-length codes for the detections. We
-also compute the boxes' AP, calibration and the counts, all with intervals. pycocotools is timed as people call it, and
-pared down to what `mask_map` needs. The last case is the whole of `surefoot.score`, from the files to the report.
+also compute the boxes' AP, calibration and the counts, all with intervals. pycocotools and hotcoco are timed as people
+call them, and pared down to what `mask_map` needs. The last case is the whole of `surefoot.score`, from the files to
+the report.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import hotcoco
 import numpy as np
 from detection_metrics import as_coco, ours, peer, scene
 from hotcoco import mask as rle
@@ -28,6 +30,7 @@ from surefoot.tasks.detection.boxes import Found, Objects, as_table
 from surefoot.tasks.detection.shapes import UndrawnMasks
 
 SIDE, CORNERS = 640, 24
+PEERS = {"pycocotools": (COCO, COCOeval), "hotcoco": (hotcoco.COCO, hotcoco.COCOeval)}
 CIRCLE = np.column_stack([wave(np.linspace(0, 2 * np.pi, CORNERS, endpoint=False)) for wave in (np.cos, np.sin)])
 
 
@@ -68,22 +71,25 @@ def main(images, folder):
         boxes = [Found(as_table(rows), shapes=masks) for (_, rows), masks in zip(scenes, found, strict=True)]
         maps["ours"] = ours(boxes, targets, DRAWS, "mask")
 
-    def load():
-        annotations = COCO(files[1])
+    def load(name):
+        annotations = PEERS[name][0](str(files[1]))
         return annotations, annotations.loadRes(str(files[0]))
 
-    def evaluate(loaded, usual):
-        maps["pycocotools"] = peer(COCOeval, *loaded, usual, "segm")
+    def evaluate(name, loaded, usual):
+        maps[name] = peer(PEERS[name][1], *loaded, usual, "segm")
 
     once = partial(best_seconds, repeats=1, warm_up=False)
     with contextlib.redirect_stdout(io.StringIO()):
         (own,) = best_seconds(metrics, repeats=2, warm_up=False)
-        # pycocotools keeps the masks that it has drawn, so it loads afresh each time.
-        usual, pared = (once(partial(evaluate, load(), usual))[0] for usual in (True, False))
-        loading, whole = once(load, partial(surefoot.score, *files, out=folder / "run"))
-    show(f"{images:,} images, all metrics with intervals", own, "pycocotools", usual)
-    show(f"{images:,} images, all metrics with intervals", own, "pycocotools, pared", pared)
-    show("    score from files, with calibrators, guard and report", whole, "pycocotools", loading + usual)
+        (whole,) = once(partial(surefoot.score, *files, out=folder / "run"))
+    for name in PEERS:
+        with contextlib.redirect_stdout(io.StringIO()):
+            # pycocotools keeps the masks that it has drawn, so a peer loads afresh each time.
+            usual, pared = (once(partial(evaluate, name, load(name), usual))[0] for usual in (True, False))
+            (loading,) = once(partial(load, name))
+        show(f"{images:,} images, all metrics with intervals", own, name, usual)
+        show(f"{images:,} images, all metrics with intervals", own, f"{name}, pared", pared)
+        show("    score from files, with calibrators, guard and report", whole, name, loading + usual)
     print("mask mAP:", ", ".join(f"{name} {value:.9f}" for name, value in maps.items()))
 
 

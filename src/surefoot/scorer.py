@@ -19,6 +19,7 @@ from surefoot.core.arrays import (
     foreground_marks,
     with_class_axis,
 )
+from surefoot.core.devices import memory_of
 from surefoot.core.errors import InputError, unknown_name
 from surefoot.core.images import Batch
 from surefoot.core.metric import Estimate, Layout, MetricType
@@ -49,6 +50,7 @@ from surefoot.tasks.in_memory import (
 _PASS_AS_PROBS = "Pass them as probs=, as in update(probs=p, labels=y), or make the Scorer with from_logits=False."
 _SHARED_SETTINGS = ("bins", "metrics", "background", "positive", "prevalence")
 _MOST_WAITING, _ENOUGH_VALUES = 256, 1 << 17  # batches, and their logits, that are counted in one step
+_BYTES_FOR_EACH_WAITING = 1024  # a GPU lets far more logits wait: one for each so many bytes of its memory
 _TORCHMETRICS_NAMES = {"preds": "logits", "target": "labels"}
 
 
@@ -73,14 +75,16 @@ class _State:
     def add_later(self, task: Task, logits: Tensor, labels: Tensor) -> None:
         """Keep a checked batch until there are enough to count quickly."""
         self._metric_set_for(task)
-        is_large = 2 * logits.numel() > _ENOUGH_VALUES
-        if is_large or (self.waiting and self.waiting[0][0].device != logits.device):
+        enough = _ENOUGH_VALUES if logits.is_cpu else memory_of(logits.device) // _BYTES_FOR_EACH_WAITING
+        size = max(logits.numel(), labels.numel())
+        is_large = 2 * size > enough
+        if is_large or (self.waiting and _form(*self.waiting[0]) != _form(logits, labels)):
             self.catch_up()
         if is_large:
             self.add(task, logits, labels)
             return
         self.waiting.append((logits.clone(), labels.clone()))  # the caller may fill its own tensors again
-        if len(self.waiting) == _MOST_WAITING or len(self.waiting) * logits.numel() >= _ENOUGH_VALUES:
+        if len(self.waiting) == _MOST_WAITING or len(self.waiting) * size >= enough:
             self.catch_up()
 
     def catch_up(self) -> None:
@@ -145,6 +149,11 @@ class _State:
             earlier, now = (f"{len(each.classes)} classes of {each.profile.units}" for each in (self.task, task))
             raise InputError(f"This Scorer counts {earlier}, but these outputs are for {now}. Use another Scorer.")
         return self.metric_set
+
+
+def _form(logits: Tensor, labels: Tensor) -> tuple[object, ...]:
+    """Return what batches must share in order to be joined."""
+    return logits.device, logits.shape[1:], labels.shape[1:]
 
 
 class Scorer(TorchMetric):
@@ -254,7 +263,7 @@ class Scorer(TorchMetric):
         outputs = probs if logits is None else logits
         is_multi_label = self.multilabel or are_multi_hot(labels, outputs, state.task)
         batch = (self._read_labels if is_multi_label else self._read_classes)(outputs, labels, are_logits)
-        (state.add_later if batch[1].dim() == 2 else state.add)(*batch)
+        state.add_later(*batch)
         self._update_count += 1
         return batch
 

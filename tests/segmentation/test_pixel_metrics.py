@@ -144,6 +144,20 @@ def test_the_summary_of_large_maps_is_that_of_their_probabilities(three_threads)
     assert labels.equal(predicted[:, 0].int())
 
 
+def test_small_maps_may_change_size_and_be_overwritten_after_an_update():
+    scorer, probs, truths = Scorer(), [], []
+    for seed, (side, zoom) in enumerate([(8, 1), (8, 1), (8, 2), (16, 1), (200, 1), (8, 1)]):
+        logits, masks = random_case(seed, (2, side * zoom, side * zoom))
+        given = logits[..., ::zoom, ::zoom].clone()
+        whole, kept = functional.interpolate(given, scale_factor=zoom, mode="bilinear"), masks != 255
+        probs.append(whole.double().softmax(1).movedim(1, -1)[kept]), truths.append(masks[kept])
+        scorer.update(given, masks)
+        given.zero_(), masks.zero_()
+    probs, truth, found = torch.cat(probs).numpy(), torch.cat(truths).numpy(), scorer.compute()
+    assert found["accuracy"] == pytest.approx((probs.argmax(1) == truth).mean())
+    assert found["nll"] == pytest.approx(sk.log_loss(truth, probs), abs=1e-6)
+
+
 def test_absent_classes_do_not_count():
     assert measure([[[0, 0, 1, 1]]], logits=sure_of([[[0, 0, 1, 1]]], 4))["miou"] == 1
 

@@ -20,7 +20,7 @@ def draw():
 
 def test_the_gap_is_kolmogorov_and_smirnovs(draw):
     values, reference = draw(50).round(decimals=1), draw(300, 3).round(decimals=1)
-    assert drift._gap(values, reference) == pytest.approx(stats.ks_2samp(values, reference).statistic)
+    assert drift.gap(values, reference) == pytest.approx(stats.ks_2samp(values, reference).statistic)
 
 
 @pytest.mark.parametrize(("images", "calibration"), [(10, 30), (50, 600), (5000, 100)])

@@ -12,8 +12,8 @@ from surefoot.core.errors import InputError
 SLACK = 0.01  # half-precision and 8-bit probabilities miss [0, 1], or a sum of 1, by up to this much
 
 DECIMAL_STEPS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6)  # to which probabilities are rounded
-_BYTE_STEPS = (1 / 127, 1 / 255, 1 / 256)  # to which they are quantised
-_STEPS = sorted(DECIMAL_STEPS + _BYTE_STEPS, reverse=True)
+BYTE_STEPS = (1 / 127, 1 / 255, 1 / 256)  # to which they are quantised
+_STEPS = sorted(DECIMAL_STEPS + BYTE_STEPS, reverse=True)
 _ENOUGH_ROWS = 8  # logits do not sum to 1 by chance in this many rows
 _ENOUGH_VALUES = 20  # of a single column, where only the range is evidence
 
@@ -38,7 +38,7 @@ def misses_sum_of_one(values: Tensor) -> Tensor:
     step, floor = rounding_step(values), float(values.min())
     # Rounding can gain half a step in each class that is not 0. Truncating to a byte can lose a whole step in each.
     gained = step / 2 * (values > 0).sum(-1)
-    lost = (step if step in _BYTE_STEPS else step / 2) * values.shape[-1]
+    lost = (step if step in BYTE_STEPS else step / 2) * values.shape[-1]
     # A clamp raises many values to the same small floor.
     at_floor = values == floor
     if 0 < floor <= 2 * SLACK and at_floor.sum() > 1:

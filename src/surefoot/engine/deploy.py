@@ -18,6 +18,7 @@ from surefoot.core.storage import Entry
 from surefoot.core.version import __version__
 from surefoot.engine.context import RunContext
 from surefoot.engine.fit_guard import FittedGuard
+from surefoot.engine.rounding import too_coarse
 from surefoot.engine.store import BatchPredictions
 from surefoot.guard import drift
 from surefoot.guard.architecture import describe
@@ -48,7 +49,10 @@ def deploy(
     name, pipeline, loader = stored_name(context.task), fitted.pipeline, fitted.held_out
     requirement, checks = context.task.input_requirements(loader.images, pipeline)
     settled = TASKS[name].label_reader.settled(loader.images)
-    postprocessor = TASKS[name].postprocessor(context.task, {**(reading or {}), **checks, **settled})
+    reading = {**(reading or {}), **checks, **settled}
+    if "step" in reading:
+        reading["too_coarse"] = too_coarse(fitted, reading)
+    postprocessor = TASKS[name].postprocessor(context.task, reading)
     key = digest("drift baseline", fitted.method.key)
     entry = context.cache.get_or_make(key, lambda: _drift_baseline(context, fitted, postprocessor))
     first, own = pipeline.predictors[0], loader.images.preprocess  # a Dataset's, if it prepared its images itself

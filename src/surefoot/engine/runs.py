@@ -46,7 +46,7 @@ from surefoot.guard.guard import Guard
 from surefoot.models.registry import find_source
 from surefoot.models.weights import check_distinct
 from surefoot.shifts.registry import check_strength, custom_shift, find_shift
-from surefoot.tasks.loader import TaskLoader
+from surefoot.tasks.loader import Saved, TaskLoader
 from surefoot.tasks.mismatch import check_model_suits_data
 from surefoot.tasks.pictures import picture
 from surefoot.tasks.registry import open_by_evidence
@@ -187,21 +187,28 @@ def run_saved(
             lambda each: each.recognises_saved(test[0][0], test[1]),
             lambda each: (each, each.open_saved(*test, labelled=True)),
         )
-    members, notes = saved.images.outputs, list(saved.notes)
+    members = saved.images.outputs
     if len(members) > 1 and not isinstance(members[0], Lazy):
         check_distinct([digest(member) for member in members], saved.images.name)
 
-    def beside(outputs: Sequence[Any], truth: Any, labelled: bool) -> ImageSet:
+    def beside(outputs: Sequence[Any], truth: Any, labelled: bool) -> Saved:
         with declaring_metadata(settings.by):
             other = task_loader.open_saved(outputs, truth, labelled, like=saved)
         if len(other.images.outputs) != len(members):
             counts = f"{len(other.images.outputs)} models, but {saved.images.name} those of {len(members)}"
             raise InputError(f"{other.images.name} holds the outputs of {counts}. Give the same members for both.")
-        notes.extend(other.notes)
-        return other.images
+        return other
 
-    held = with_metadata(beside(*validation, labelled=True), validation[1], "val", settings) if validation else None
-    unknown = {name: beside(each, None, False) for name, each in ood.items()}
+    sources = [*([(*validation, True)] if validation else []), *((each, None, False) for each in ood.values())]
+    others = [beside(*each) for each in sources]
+    # Rounding alone would tell the sets apart, so all are read again with the coarsest step that any of them has.
+    if (step := max(each.reading.get("step", 0) for each in (saved, *others))) > saved.reading.get("step", 0):
+        saved = replace(saved, reading={**saved.reading, "step": step, "floor": None})
+        saved = beside(*test, labelled=True)
+        others = [beside(*each) for each in sources]
+    notes = [note for each in (saved, *others) for note in each.notes]
+    held = with_metadata(others.pop(0).images, validation[1], "val", settings) if validation else None
+    unknown = {name: each.images for name, each in zip(ood, others, strict=True)}
     splits = Splits(with_metadata(saved.images, test[1], "test", settings), held, ood=unknown, notes=notes)
     if held is not None and held.key == saved.images.key:
         raise InputError(

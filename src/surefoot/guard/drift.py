@@ -175,10 +175,15 @@ def gaps(signals: Mapping[str, Tensor], baseline: Mapping[str, Tensor], level: f
         values = signals[name]
         if name == "confidence":  # its baseline may end at `SUREST_SAVED`
             values = values.clamp(max=float(baseline[name].max()))
-        found[name] = _gap(values, baseline[name]) / max(usual + _ALLOWANCE, asked)
+        found[name] = gap(values, baseline[name]) / max(usual + _ALLOWANCE, asked)
     if "novelty" in found:  # the images that the gate learned from are less novel than any others, and no drift
         found["novelty"] = min(found["novelty"], 0)
     return found
+
+
+def least_gap(groups: int) -> float:
+    """Return the gap that counts as drift in a very large batch, against a baseline of so many independent images."""
+    return math.sqrt(math.log(4 / _LEVEL) / 2 / groups) + _ALLOWANCE
 
 
 def changes(found: Mapping[str, float], shares: Iterable[ClassShare] = ()) -> tuple[str, ...]:
@@ -187,7 +192,7 @@ def changes(found: Mapping[str, float], shares: Iterable[ClassShare] = ()) -> tu
     return drifted + (_MIX_MOVED,) * any(each.moved for each in shares)
 
 
-def _gap(values: Tensor, reference: Tensor) -> float:
+def gap(values: Tensor, reference: Tensor) -> float:
     """The widest between the two cumulative distributions; positive where the values are the lower."""
     points = torch.cat([values, reference])
     own, theirs = (

@@ -20,6 +20,7 @@ from surefoot.core.probabilities import (
 )
 from surefoot.data.image_sets import checks_are_deferred
 from surefoot.data.limits import MAX_CLASSES
+from surefoot.data.saved.rounding import evident_step, rounded
 
 Kind = Literal["logits", "probabilities"]
 
@@ -37,9 +38,10 @@ class Logits(NamedTuple):
     floor: float | None  # the log-probability that stands for 0, if there is one
     kind: Kind  # what the saved numbers were read as
     why: str
+    step: float  # that the saved probabilities were evidently rounded to, or 0
 
 
-def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) -> Logits:
+def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str, step: float = 0) -> Logits:
     """Convert saved numbers to finite logits.
 
     Args:
@@ -47,6 +49,7 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
         kind: What the numbers are, or None to decide from their values.
         why: The reason for a given `kind`, as a clause that follows "because".
         source: How messages refer to the numbers.
+        step: Round the probabilities to this step, unless they are already as coarse.
     """
     scores = shaped(values, source)
     lowest, highest = map(float, scores.aminmax())
@@ -57,7 +60,7 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
         faulty = ~(scores < math.inf).all(-1) | ((scores == lowest).all(-1) & may_be_empty)
         good = ~faulty.any(0)
         if checks_are_deferred() and good.any() and not good.all():  # a guard refers those rows, and answers the rest
-            read = to_logits(scores[:, good].numpy(), kind, why, source)
+            read = to_logits(scores[:, good].numpy(), kind, why, source, step)
             logits = read.values.new_full((len(scores), len(good), read.values.shape[-1]), math.nan)
             logits[:, good] = read.values
             return read._replace(values=logits)
@@ -69,17 +72,22 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str) ->
             f"{source}: the values are taken for logits because {why}, but they {check.evidence}, as probabilities "
             "do. Say which they are: --kind probabilities or --kind logits (in Python, kind=)."
         )
-    if kind == "logits":
+    # Logits of minus infinity may be the logarithms of rounded probabilities.
+    own = evident_step(scores) if kind != "logits" else evident_step(scores.softmax(-1)) if lowest == -math.inf else 0
+    if own < step:
+        probs = scores if kind != "logits" else scores.sigmoid() if scores.shape[-1] == 1 else scores.softmax(-1)
+        scores = rounded(probs, step)
+    if kind == "logits" and own >= step:
         if scores.shape[-1] == 1:
             scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
         all_finite = max(-lowest, highest) < torch.finfo(torch.float32).max
         logits, floor = (scores.float(), None) if all_finite else _floored(scores.float(), 1e-7, source)
     else:
-        rounded = rounding_step(scores) in DECIMAL_STEPS and scores.shape[1] >= _ROWS_TO_SHOW_ROUNDING
+        is_rounded = rounding_step(scores) in DECIMAL_STEPS and scores.shape[1] >= _ROWS_TO_SHOW_ROUNDING
         if scores.shape[-1] == 1:
             scores = torch.cat([1 - scores.double(), scores.double()], dim=-1).clamp_min(0)
-        logits, floor = _floored(scores.log().float(), 1e-3 if rounded else 1e-7, source)
-    return Logits(logits, floor, kind, why)
+        logits, floor = _floored(scores.log().float(), 1e-3 if is_rounded else 1e-7, source)
+    return Logits(logits, floor, kind, why, own)
 
 
 def shaped(values: NDArray[Any], source: str) -> Tensor:

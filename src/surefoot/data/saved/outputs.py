@@ -48,6 +48,7 @@ class SavedOutputs:
     groups: Sequence[str] | None = None
     notes: tuple[str, ...] = ()  # what was decided about how to read them
     floor: float | None = None  # the log-probability that stands for 0, where any is 0
+    step: float = 0  # that the saved probabilities were evidently rounded to
     kind: Kind = "probabilities"  # what the numbers were read as
     could_be_logits: bool = False  # they were read as probabilities only because they lie in [0, 1]
     could_be_per_cent: bool = False  # a lone column was read as logits, although no value is negative
@@ -84,7 +85,7 @@ class SavedOutputs:
 
 
 def outputs_from_arrays(
-    values: Any, labels: Any = None, kind: Kind | None = None, name: str = "outputs"
+    values: Any, labels: Any = None, kind: Kind | None = None, name: str = "outputs", step: float = 0
 ) -> SavedOutputs:
     """Read an array, tensor or list of shape (N,), (N, classes) or (members, N, classes), and its labels if given."""
     try:
@@ -92,17 +93,17 @@ def outputs_from_arrays(
     except ValueError as error:
         raise InputError(f"{name} has rows of different lengths. Give every image a value for each class.") from error
     parsed = None if labels is None else labels_in_memory(labels, name)
-    return outputs_from_scores(OutputColumns(array, []), parsed, kind, name)
+    return outputs_from_scores(OutputColumns(array, []), parsed, kind, name, step)
 
 
 def outputs_from_scores(
-    scores: OutputColumns, labels: ParsedLabels | None, kind: Kind | None, name: str | Path
+    scores: OutputColumns, labels: ParsedLabels | None, kind: Kind | None, name: str | Path, step: float
 ) -> SavedOutputs:
     """Convert the outputs that were found to logits, and number the labels by their classes."""
     if kind not in (None, "logits", "probabilities"):
         raise unknown_name("kind", str(kind), ["logits", "probabilities"])
     why = STATED if kind else f"of the name {some(scores.columns[:1])}"
-    logits, floor, kind, why = to_logits(scores.values, kind or scores.kind, why, str(name))
+    logits, floor, kind, why, own_step = to_logits(scores.values, kind or scores.kind, why, str(name), step)
     note = RoutineNote(f"{name}: the values were read as {kind}, because {why}.")
     _, count, width = logits.shape
     classes = tuple(scores.classes or numbered(width))
@@ -113,7 +114,11 @@ def outputs_from_scores(
         raise InputError(f"{name} names {len(classes):,} classes but has outputs for {width:,}. Give one name each.")
     outputs = SavedOutputs(str(name), logits, None, None, classes, numbered(count), notes=(note,), floor=floor)
     outputs = replace(
-        outputs, kind=kind, could_be_logits=why == COULD_BE_LOGITS, could_be_per_cent=why == COULD_BE_PER_CENT
+        outputs,
+        step=own_step,
+        kind=kind,
+        could_be_logits=why == COULD_BE_LOGITS,
+        could_be_per_cent=why == COULD_BE_PER_CENT,
     )
     if labels is None:
         return outputs
@@ -149,7 +154,7 @@ def _with_class_of_sigmoid(outputs: SavedOutputs) -> SavedOutputs:
 
 
 def read_outputs(
-    source: Any, truth: Any = None, kind: Kind | None = None, labelled: bool = True, top1: bool = False
+    source: Any, truth: Any = None, kind: Kind | None = None, labelled: bool = True, top1: bool = False, step: float = 0
 ) -> SavedOutputs:
     """Read a classifier's outputs and their labels from a table.
 
@@ -159,6 +164,7 @@ def read_outputs(
         kind: What the numbers are, if the user has said so.
         labelled: Whether labels are needed.
         top1: Whether a score beside a prediction is known to be its confidence.
+        step: Round the probabilities to this step, unless they are already as coarse.
     """
     table = without_ranks(outputs_table(source, "The data frame"))
     ids, groups = table.optional_texts(IDS, unique=True), table.optional_texts(GROUP)
@@ -177,10 +183,10 @@ def read_outputs(
             )
         labels = as_labels(*found, table.name)
     if scores is None:
-        outputs = _from_top1(table, labels, own_labels=labelled and truth is None)
+        outputs = _from_top1(table, labels, labelled and truth is None, step)
     else:
         outputs = outputs_from_scores(
-            replace(scores, classes=scores.classes or table.optional_texts(CLASS_NAMES)), labels, kind, table.name
+            replace(scores, classes=scores.classes or table.optional_texts(CLASS_NAMES)), labels, kind, table.name, step
         )
     for column, what in ((ids, "ids"), (groups, "groups")):
         outputs.check_length(column, what, table.name)
@@ -222,7 +228,7 @@ def _sigmoid_beside_prediction(table: NamedColumns) -> OutputColumns | None:
     return None
 
 
-def _from_top1(table: NamedColumns, labels: ParsedLabels | None, own_labels: bool) -> SavedOutputs:
+def _from_top1(table: NamedColumns, labels: ParsedLabels | None, own_labels: bool, step: float) -> SavedOutputs:
     # Where the truth is elsewhere, a column named `label` beside a confidence is the prediction.
     predicted = table.find(PREDICTED if own_labels else (*PREDICTED, "label", "class"))
     confidence = table.find(CONFIDENCE)
@@ -231,7 +237,8 @@ def _from_top1(table: NamedColumns, labels: ParsedLabels | None, own_labels: boo
             f"{table.name} has no outputs among {some(table.columns, 10)}. Name them logit_0, logit_1, ... or "
             "prob_cat, prob_dog, ...; or give the top class only, as pred_label and confidence."
         )
-    logits, floor, *_ = to_logits(table.numbers(confidence), "probabilities", f"of the name {confidence}", table.name)
+    why = f"of the name {confidence}"
+    logits, floor, *_, own_step = to_logits(table.numbers(confidence), "probabilities", why, table.name, step)
     top_label = as_labels(table.columns[predicted], None, table.name)
     sides = [top_label] if labels is None else [top_label, labels]
     if len({side.names is None for side in sides}) > 1:
@@ -246,7 +253,15 @@ def _from_top1(table: NamedColumns, labels: ParsedLabels | None, own_labels: boo
     note = f"{table.name}: the values were read as the probability of the top class only, because of the column names."
     truth = None if labels is None else numbers[1]
     outputs = SavedOutputs(
-        table.name, logits, numbers[0], truth, classes, numbered(logits.shape[1]), notes=(note,), floor=floor
+        table.name,
+        logits,
+        numbers[0],
+        truth,
+        classes,
+        numbered(logits.shape[1]),
+        notes=(note,),
+        floor=floor,
+        step=own_step,
     )
     for side, what in zip(sides, ("predictions", "labels"), strict=False):
         outputs.check_length(side.numbers, what, side.source)

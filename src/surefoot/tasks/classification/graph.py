@@ -1,6 +1,7 @@
 """The inputs of the exported guard of a classifier's saved outputs."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -10,6 +11,7 @@ from torch import Tensor
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.predictions import Predictions
+from surefoot.data.saved.rounding import in_words, rounded
 from surefoot.tasks.saved_graph import BATCH, Axes, Feed, SavedGraph, SavedScores
 
 _SMALLEST = 1e-7  # a probability of 0 counts as less than this
@@ -18,7 +20,14 @@ _SMALLEST = 1e-7  # a probability of 0 counts as less than this
 class SavedLogits(SavedScores):
     """Takes every class's logit or probability."""
 
+    @property
+    def description(self) -> str:
+        return super().description + _precision(self.reading) * (self.kind == "probabilities")
+
     def logits(self, values: Tensor) -> Tensor:
+        if step := self.reading.get("step"):
+            values = rounded(values.softmax(1) if self.kind == "logits" else values, step)
+            return _floored(values.log(), self.reading["floor"])
         return _floored(values if self.kind == "logits" else values.log(), self.reading.get("floor"))
 
 
@@ -31,7 +40,8 @@ class SavedTopClass(SavedGraph):
 
     @property
     def description(self) -> str:
-        return "the predicted class, as an int64 position in the metadata's classes, and its probability"
+        said = "the predicted class, as an int64 position in the metadata's classes, and its probability"
+        return said + _precision(self.reading)
 
     def made_up(self, images: int, generator: torch.Generator) -> Feed:
         return {
@@ -45,9 +55,16 @@ class SavedTopClass(SavedGraph):
 
     def predictions(self, feed: Feed, pipeline: Pipeline, batch: Batch) -> Predictions:
         right = feed["top_probability"]
+        if step := self.reading.get("step"):
+            right = rounded(right[:, None], step)[:, 0]
         return Predictions(
             _floored(torch.stack([1 - right, right], 1).log(), self.reading.get("floor")), feed["top_label"]
         )
+
+
+def _precision(reading: Mapping[str, Any]) -> str:
+    """A graph cannot refuse its input, so its description says what the guard would refuse."""
+    return f", with more digits than {in_words(step)}" if (step := reading.get("too_coarse")) else ""
 
 
 def _floored(logits: Tensor, floor: float | None) -> Tensor:

@@ -4,7 +4,6 @@ Both read through `_read`. `score` then settles the classes and joins the labels
 what `score` settled.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -23,21 +22,26 @@ from surefoot.data.files import is_image
 from surefoot.data.metadata import declared_metadata, declaring_metadata
 from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
+from surefoot.data.saved.rounding import floor_of, in_words, rounded
 from surefoot.data.tables.files import is_frame
-from surefoot.ood.gate import FEWEST_CLASSES, LOWEST_LOG_PROBABILITY
 from surefoot.tasks.classification.task import Classification, TopClassOnly
 from surefoot.tasks.loader import Saved, as_numbers, kind_for_guard
-
-_OTHER_FLOOR = 2  # in the logarithm of what stands for a probability of 0. One decimal more or less moves it by 2.3.
-_MANY_ROWS, _MANY_ROUNDED = 100, 0.1  # so many rows show how they were rounded, and this share of them matters
 
 
 def open_for_run(members: Sequence[Any], truth: Any, labelled: bool, kind: Kind | None, like: Saved | None) -> Saved:
     """Open the outputs of one model or of an ensemble's members. `TaskLoader.open_saved` describes the arguments."""
-    files = [_read(source, kind, truth, labelled) for source in members]
+    step = like.reading["step"] if like else 0
+    files = [_read(source, kind, truth, labelled, step=step) for source in members]
+    if (coarsest := max(file.step for file in files)) > step:
+        step = coarsest
+        files = [
+            file if file.step == step else _read(source, kind, truth, labelled, step=step)
+            for file, source in zip(files, members, strict=True)
+        ]
     for file in files if like is None or like.reading["kind"] != "logits" else ():
         _check_not_per_cent(file)
     floor = (like and like.reading["floor"]) or min((file.floor for file in files if file.floor), default=None)
+    floor = floor or (floor_of(step, files[0].logits.shape[-1]) if step else None)
     classes = like.task.classes if like else files[0].classes
     first, *others = (file.ordered_as(classes).floored_at(floor) for file in files)
     for other in others:
@@ -57,7 +61,13 @@ def open_for_run(members: Sequence[Any], truth: Any, labelled: bool, kind: Kind 
     digests = row_digests(first.ids, logits[0])
     images = ImageSet(first.name, first.ids, None, labels, digests, first.classes, first.groups, outputs=tuple(logits))
     notes = tuple(note for file in files for note in file.notes)
-    reading = {"kind": first.kind, "stated": kind, "floor": floor, "metadata": declared_metadata()}
+    notes += tuple(
+        f"{file.name}: the probabilities were rounded to {in_words(step)}, as those of another of the run's files are, "
+        "so that they can be compared. To avoid that, save every file with all its digits."
+        for file in files
+        if file.step < step
+    )
+    reading = {"kind": first.kind, "stated": kind, "floor": floor, "step": step, "metadata": declared_metadata()}
     return Saved(task, replace(images, metadata=first.metadata), notes, reading)
 
 
@@ -70,12 +80,16 @@ def open_for_guard(source: Any, kind: Kind | None, task: Task, reading: Mapping[
         task: The guard's task.
         reading: The `Saved.reading` of the guard's run.
     """
-    top1 = isinstance(task, TopClassOnly)
+    top1, step, floor = isinstance(task, TopClassOnly), reading.get("step", 0), reading.get("floor")
     source, kind = _checked_source(source, kind, task.classes, reading)
     with declaring_metadata(reading.get("metadata", ())):
-        saved = _read(source, kind, top1=top1)
-    _warn_if_rounded_differently(saved, reading.get("floor"))
-    saved = saved.floored_at(reading.get("floor"))
+        saved = _read(source, kind, top1=top1, step=step)
+        if top1 and saved.top_label is None and saved.step < step:  # only the top probability is to be rounded
+            saved = _read(source, kind, top1=top1)
+    _check_not_too_coarse(saved, reading)
+    if "step" in reading and saved.step:  # a batch of any size then has the floor that the run tried
+        floor = floor or floor_of(saved.step, saved.logits.shape[-1])
+    saved = saved.floored_at(floor)
     if reading.get("kind") == "probabilities":
         _check_not_per_cent(saved)
     if reading.get("kind") == "logits" and saved.could_be_logits:
@@ -84,7 +98,7 @@ def open_for_guard(source: Any, kind: Kind | None, task: Task, reading: Mapping[
             "Say which they are: --kind logits or --kind probabilities (in Python, kind=)."
         )
     if top1:
-        members = [_as_top_label(saved, task.classes)]
+        members = [_as_top_label(saved, task.classes, step, floor)]
     elif saved.top_label is None:
         members = list(_in_order(saved, task.classes))
     elif len(task.classes) == 2:  # the top class's probability gives the other's
@@ -103,27 +117,25 @@ def _check_not_per_cent(saved: SavedOutputs) -> None:
         )
 
 
-def _warn_if_rounded_differently(saved: SavedOutputs, run_floor: float | None) -> None:
-    """Warn if many rows lack the smallest probabilities that the run's had, or the reverse. The gate compares those."""
-    own, usual = (max(floor or LOWEST_LOG_PROBABILITY, LOWEST_LOG_PROBABILITY) for floor in (saved.floor, run_floor))
-    if abs(own - usual) < _OTHER_FLOOR or len(saved) < _MANY_ROWS or saved.logits.shape[-1] < FEWEST_CLASSES:
-        return
-    if (saved.logits[0].log_softmax(1).amin(1) < max(own, usual) + 1).float().mean() > _MANY_ROUNDED:
-        warnings.warn(
-            f"{saved.name} is rounded {'more' if own > usual else 'less'} than the outputs that the guard was made "
-            "from. That can make images look unfamiliar, or look like drift. Save both with the same precision.",
-            stacklevel=2,
+def _check_not_too_coarse(saved: SavedOutputs, reading: Mapping[str, Any]) -> None:
+    """Refuse probabilities that are rounded so coarsely that the guard's run found it to answer them otherwise."""
+    if (limit := reading.get("too_coarse")) and saved.step >= limit:
+        usual = f"rounded to {in_words(reading['step'])}" if reading["step"] else "not"
+        raise InputError(
+            f"{saved.name}: the probabilities are rounded to {in_words(saved.step)}, and those that the guard was made "
+            f"from were {usual}. That would change its answers, or look like drift. Save them with all their digits, "
+            "or make the guard again with score, from outputs that are rounded like these."
         )
 
 
 def _read(
-    source: Any, kind: Kind | None, truth: Any = None, labelled: bool = False, top1: bool = False
+    source: Any, kind: Kind | None, truth: Any = None, labelled: bool = False, top1: bool = False, step: float = 0
 ) -> SavedOutputs:
     if is_table(source):
-        return read_outputs(source, truth, kind, labelled, top1)
+        return read_outputs(source, truth, kind, labelled, top1, step)
     if labelled and (truth is None or isinstance(truth, str | PathLike)):
         raise InputError("Outputs in memory need their labels in memory: score(outputs, labels).")
-    return outputs_from_arrays(source, truth, kind)
+    return outputs_from_arrays(source, truth, kind, step=step)
 
 
 def is_table(source: Any) -> bool:
@@ -167,11 +179,16 @@ def _in_order(saved: SavedOutputs, classes: tuple[str, ...]) -> Tensor:
     )
 
 
-def _as_top_label(saved: SavedOutputs, classes: tuple[str, ...]) -> Tensor:
-    """Reduce outputs of either form to `_top_label_rows`, with the labels as positions in `classes`."""
+def _as_top_label(saved: SavedOutputs, classes: tuple[str, ...], step: float = 0, floor: float | None = None) -> Tensor:
+    """Reduce outputs of either form to `_top_label_rows`, with the labels as positions in `classes`.
+
+    `step` and `floor` are those of the run's confidences.
+    """
     if saved.top_label is None:
         confidence, top_label = _in_order(saved, classes)[0].double().softmax(1).max(1)
         logits = torch.stack([torch.zeros_like(confidence), confidence.logit(1e-7)], 1)
+        if step and floor:
+            logits = rounded(torch.stack([1 - confidence, confidence], 1), step).log().clamp(min=floor)
         return _top_label_rows(logits.float(), top_label)
     known = {name_key(name): number for number, name in enumerate(classes)}
     names = [saved.classes[label] for label in saved.top_label.tolist()]

@@ -55,7 +55,8 @@ def test_every_form_of_an_image_gets_its_files_answer(task, request):
     forms += [list(map(at_its_end, files)), arrays, last, torch.tensor(last), np.moveaxis(last, -1, 1)]
     forms += [last[..., ::-1].copy()[..., ::-1]]  # as from OpenCV, with the colours put right
     for form in forms:
-        assert rows(guard(form)) == expected
+        # With several threads, torch picks a convolution by the tensor's strides, which moves the last digits.
+        assert rows(guard(form)) == [pytest.approx(row, abs=1e-5) for row in expected]
     assert rows(guard(arrays[0])) == rows(guard(files[0].read_bytes())) == rows(guard(files[0]))
 
 

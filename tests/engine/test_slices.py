@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+import shlex
 
 import numpy as np
 import pandas
@@ -256,6 +258,26 @@ def test_a_site_that_misses_a_rare_class_is_named_though_its_error_is_no_higher(
     assert "It misses measurably more where site is “Porto”" in results.verdict
     assert "it finds 40.0% (" in results.verdict and "“1” images, against 100.0% elsewhere" in results.verdict
     assert surefoot.Results.load(tmp_path).findings.slices == results.findings.slices
+
+
+@pytest.mark.parametrize("asked", [[], ["--max-error", "0.1"]])
+def test_the_options_that_the_verdict_gives_for_a_promise_in_every_slice_work(tmp_path, asked):
+    sites_frame(6000).drop(columns="age").to_csv(tmp_path / "outputs.csv", index=False)
+    command = ["score", str(tmp_path / "outputs.csv"), "--by", "site", "--out", str(tmp_path / "run"), *asked]
+    main(command)
+    verdict = " ".join(surefoot.Results.load(tmp_path / "run").verdict.split())
+    options = re.search(r"repeat the run with (--max-error \S+ --promise-on Site)\.", verdict)[1]
+    assert main([*command, *shlex.split(options)]) == 0
+
+
+def test_the_arguments_that_the_verdict_gives_for_misses_in_every_slice_work():
+    random = np.random.default_rng(0)
+    site, is_defect = random.choice(["Porto", "Lyon"], 6000), random.random(6000) < 0.1
+    log_odds = random.normal(size=6000) + np.where(is_defect, np.where(site == "Porto", 0, 3), -3)
+    given = {"predictions": 1 / (1 + np.exp(-log_odds)), "truth": is_defect * 1, "by": {"site": site}}
+    verdict = " ".join(surefoot.score(**given).verdict.split())
+    level = float(re.search(r"with max_miss=\{'1': (\S+)\}, promise_on='site'\.", verdict)[1])
+    assert surefoot.score(**given, max_miss={"1": level}, promise_on="site").findings.guard.promises[0].kept
 
 
 def test_a_weak_class_is_shown_as_itself_and_named_once(tmp_path):

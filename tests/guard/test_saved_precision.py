@@ -18,32 +18,138 @@ def sharp():
     return probs[:2000], labels[:2000], probs[2000:]
 
 
-@pytest.mark.parametrize("decimals", [2, 4, 6])
-def test_rounding_is_no_drift_in_the_confidence_and_is_named(sharp, decimals):
+def saved_as(probs, precision):
+    if precision == "half":
+        return probs.astype(np.float16)
+    if precision == "renormalised":
+        return probs.round(2) / probs.round(2).sum(1, keepdims=True)
+    return (255 * probs).round() / 255 if precision == "bytes" else probs.round(precision)
+
+
+def assert_same(answers, expected):
+    for name in ("label", "confidence", "accepted", "unfamiliar", "novelty"):
+        torch.testing.assert_close(getattr(answers, name), getattr(expected, name), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("precision", [2, 4, 6, 9, "half", "bytes", "renormalised"])
+def test_finer_outputs_get_the_answers_of_those_that_are_rounded_as_the_runs(sharp, precision):
     probs, labels, new = sharp
-    guard = surefoot.score(probs, labels, progress=False).guard
-    with pytest.warns(UserWarning, match="is rounded more than"):
-        answers = guard(new.round(decimals))
-    assert not any("confidence" in each for each in guard.survey(answers).changes)
+    guard = surefoot.score(saved_as(probs, precision), labels).guard
+    expected = guard(saved_as(new, precision))
+    assert not guard.survey(expected).drifted
+    if precision == "half":  # its larger values are coarser than its step
+        assert (guard(new).unfamiliar != expected.unfamiliar).sum() <= 2 and not guard.survey(guard(new)).drifted
+        return
+    assert_same(guard(new), expected)
+    assert_same(guard(np.log(new), kind="logits"), expected)
+    assert_same(guard(new[0]), guard(saved_as(new[:1], precision)))
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("decimals", [2, 6, 300])
-def test_the_same_precision_gets_no_warning_and_real_drift_is_still_found(sharp, decimals):
+def test_real_drift_is_still_found(sharp, decimals):
     probs, labels, new = sharp
-    guard = surefoot.score(probs.round(decimals), labels, progress=False).guard
-    assert not guard.survey(guard(new.round(decimals))).drifted
+    guard = surefoot.score(probs.round(decimals), labels).guard
     unsure = new[new.max(1).argsort()[:500]]
     assert "confidence is lower" in guard.survey(guard(unsure.round(decimals))).changes
 
 
-def test_predict_prints_the_warning_and_names_only_a_gate_that_acts(sharp, tmp_path, capsys):
+def top_class(probs, **columns):
+    return pd.DataFrame({"pred_label": probs.argmax(1), "confidence": probs.max(1), **columns})
+
+
+def test_a_guard_of_the_top_class_rounds_it_in_either_form(sharp):
+    probs, labels, new = sharp
+    guard = surefoot.score(top_class(probs, true_label=labels).round(2)).guard
+    for finer in (top_class(new), new):
+        assert_same(guard(finer), guard(top_class(new).round(2)))
+
+
+@pytest.mark.parametrize("form", ["every class", "top class", "one column"])
+@pytest.mark.parametrize("decimals", [2, 8])
+def test_an_exported_graph_rounds_as_its_guard_does(sharp, tmp_path, form, decimals):
+    probs, labels, _ = sharp
+    if form == "every class":
+        results = surefoot.score(probs.round(decimals), labels)
+    elif form == "top class":
+        results = surefoot.score(top_class(probs, true_label=labels).round(decimals))
+    else:
+        results = surefoot.score(probs[:, 0].round(decimals), (labels == 0).long())
+    assert "it agrees with the guard" in results.guard.export(tmp_path / "guard.onnx")
+
+
+@pytest.fixture(scope="module")
+def densenet(real_data, tmp_path_factory):
+    """A run on exact probabilities of 100 classes, and new probabilities with their labels."""
+    folder = real_data("classifier-outputs.tar.xz") / "classifier-outputs" / "probabilities"
+    saved, run = np.load(folder / "densenet-bc-100-cifar-100.npz"), tmp_path_factory.mktemp("run")
+    probs, labels = saved["predictions"].astype(float), saved["ground_truth"]
+    surefoot.score(probs[:3000], labels[:3000], out=run)
+    return run, probs[3000:4000], labels[3000:4000]
+
+
+@pytest.mark.parametrize(
+    ("precision", "named"),
+    [(6, "6 decimals"), (8, "8 decimals"), ("half", "half precision"), ("renormalised", "2 dec")],
+)
+def test_rounding_that_would_mislead_the_gate_is_refused_by_name(densenet, precision, named):
+    run, new, labels = densenet
+    for call in (surefoot.Guard.load(run), lambda probs: surefoot.check(run, probs, labels, dry_run=True)):
+        with pytest.raises(surefoot.InputError, match=f"rounded to {named}.*all their digits.*rounded like these"):
+            call(saved_as(new, precision))
+    with pytest.raises(surefoot.InputError, match=f"rounded to {named}"):
+        surefoot.recalibrate(run, saved_as(new, precision), labels)
+
+
+def test_exact_rows_and_typed_ones_are_never_refused(densenet):
+    run, new, _ = densenet
+    guard = surefoot.Guard.load(run)
+    for rows in (*new[:300], *new[new.max(1).argsort()[-50:]], np.eye(100), [0.9, 0.07, 0.03] + [0] * 97):
+        assert not guard(rows).unreadable.any()
+    for row in torch.tensor(new[new.min(1).argsort()[-20:]]).bfloat16():  # which keeps the smallest probabilities
+        assert not guard(row.float()).unreadable.any()
+
+
+def test_rounding_that_would_break_a_promise_is_refused_without_a_gate():
+    logits, labels = logits_and_labels(8000, 3, sharpness=4)
+    probs = logits.double().softmax(1).numpy()
+    guard = surefoot.score(probs[:4000], labels[:4000], max_error=0.05).guard
+    with pytest.raises(surefoot.InputError, match="rounded to 2 decimals"):
+        guard(probs[4000:].round(2))
+
+
+@pytest.mark.parametrize(("classes", "decimals"), [(3, 2), (3, 4), (10, 6)])
+def test_rounding_that_changes_little_is_answered(classes, decimals):
+    logits, labels = logits_and_labels(4000, classes)
+    guard, new = surefoot.score(logits[:2000].softmax(1), labels[:2000]).guard, logits[2000:].softmax(1)
+    answers = guard(new.round(decimals=decimals))
+    assert (answers.accepted != guard(new).accepted).float().mean() < 0.02 and not guard.survey(answers).drifted
+
+
+@pytest.mark.parametrize("coarse", ["test", "ood", "validation"])
+def test_a_runs_files_are_compared_at_the_coarsest_precision(sharp, coarse):
+    probs, labels, new = sharp
+    files = {"test": probs[:1000], "validation": probs[1000:], "ood": new}
+
+    def run(test, **others):
+        return surefoot.score(test, labels[:1000], validation_truth=labels[1000:], **others)
+
+    mixed = run(**files | {coarse: files[coarse].round(3)})
+    alike = run(**{name: each.round(3) for name, each in files.items()})
+    assert mixed.guard.id == alike.guard.id
+    assert mixed.findings.evaluations.keys() == alike.findings.evaluations.keys()
+    for key, own in mixed.findings.evaluations.items():
+        values = [each.value for each in alike.findings.evaluations[key].metrics.values()]
+        assert [each.value for each in own.metrics.values()] == pytest.approx(values, nan_ok=True)
+    assert any("were rounded to 3 decimals" in note for note in mixed.findings.notes)
+
+
+def test_predict_answers_finer_outputs_and_names_only_a_gate_that_acts(sharp, tmp_path, capsys):
     probs, labels, new = sharp
     np.savez(tmp_path / "new.npz", probs=new)
     surefoot.score(probs.round(3), labels, max_error=0.2, out=tmp_path / "run", progress=False)
     assert main(["predict", str(tmp_path / "run"), str(tmp_path / "new.npz")]) == 0
     printed = " ".join(capsys.readouterr().out.split())
-    assert "is rounded less than" in printed
+    assert "No drift" in printed
     assert "Guard: vanilla+temperature. " in printed
 
 

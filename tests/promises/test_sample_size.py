@@ -41,6 +41,16 @@ def test_the_verdict_says_when_more_images_may_not_help():
     assert "That needs about" in run.verdict and "Even then it may fail" in run.verdict
 
 
+@pytest.mark.parametrize("settings", [{}, {"guard.reserve": 0.5}])
+def test_answers_that_round_to_certainty_are_judged_by_their_own_error(real_data, settings):
+    folder = real_data("classifier-outputs.tar.xz") / "classifier-outputs" / "probabilities"
+    saved = np.load(folder / "wideresnet-16-4-cifar-10.npz")
+    given = saved["predictions"][:5000].round(2), saved["ground_truth"][:5000]  # 1.8% of the certain ones are wrong
+    near, far = (surefoot.score(*given, max_error=level, settings=settings).verdict for level in (0.02, 0.01))
+    assert "That needs about" in near and "No threshold seems" not in near
+    assert "No threshold seems" in far
+
+
 def test_the_images_that_are_advised_are_those_of_the_neediest_promise():
     logits, labels = outputs(np.random.default_rng(0), 200, lead=3.5)
     run = surefoot.score(logits, labels, max_error=0.02, max_miss={0: 0.01}, methods="vanilla+temperature")

@@ -237,7 +237,7 @@ class ErrorControl(_Threshold):
         self.uses_scores_ = scores is not None
         self._note_columns(rows.given)
         if not self.certified_:
-            needed = sample_size(plan, tested, ranked=tested is None).groups
+            needed = sample_size(plan, tested, ranked=None if tested else plan.rest).groups
             mend = "More data may help" if needed < math.inf else "No threshold seems to reach it"
             message = f"An error of {self.max_error:g} cannot be certified, only {bound:.3g}, so nothing is accepted."
             warnings.warn(f"{message} {mend}; or raise max_error.", stacklevel=2)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot.conformal.bounds import Array, fewest_flawless, most_errors
-from surefoot.conformal.promises import ErrorPlan, ScoredAnswers
+from surefoot.conformal.promises import ROUNDING, ErrorPlan, ScoredAnswers
 from surefoot.conformal.ranked import starting_ranks
 
 _POWER = 0.8  # the chance of passing that is aimed at, as a share of that with the most groups
@@ -32,13 +32,15 @@ class SampleSize(NamedTuple):
     may_be_out_of_reach: bool = False  # the answers leave it open whether any number would be enough
 
 
-def sample_size(plan: ErrorPlan, reserved: ScoredAnswers | None = None, ranked: bool = False) -> SampleSize:
+def sample_size(
+    plan: ErrorPlan, reserved: ScoredAnswers | None = None, ranked: ScoredAnswers | None = None
+) -> SampleSize:
     """Estimate the groups with which the test passes four times in five, if the level can be reached.
 
     Args:
         plan: The level, the risk and the answers that were not reserved.
         reserved: The other answers, if there are any.
-        ranked: The test is that of `certify_ranked`, and otherwise that of the plan.
+        ranked: The answers as `certify_ranked` tests them, if that is the test and not the plan.
     """
     samples = [plan.rest] if reserved is None else [plan.rest, reserved]
     single, tested = all(each.single for each in samples), samples[-1].count
@@ -48,7 +50,10 @@ def sample_size(plan: ErrorPlan, reserved: ScoredAnswers | None = None, ranked: 
     most = max(_MOST_FLAWLESS * fewest, _MOST_GROWTH * tested)
     sizes = np.geomspace(max(fewest, 1.5 * tested), most, _SIZES).round()
     weightings = zip(*(_sums(each, plan.thresholds) for each in samples), strict=False)
-    chances = np.min([_chances(plan, np.hstack(each), samples, sizes, ranked) for each in weightings], 0)
+    chances = np.min([_chances(plan, np.hstack(each), samples, sizes, bool(ranked)) for each in weightings], 0)
+    frozen = ranked or reserved  # in the plan's answers, each fold's calibrator parts those that are equal
+    if chances[-1] < _FAIR_CHANCE and frozen and len(frozen.scores):
+        chances = _chances_of_surest(plan, frozen, sizes, bool(ranked))
     if chances[-1] < _FAIR_CHANCE:
         return SampleSize(math.inf)
     return SampleSize(sizes[np.argmax(chances >= _POWER * chances[-1])], bool(chances[-1] < _GOOD_CHANCE))
@@ -80,6 +85,29 @@ def _chances(plan: ErrorPlan, sums: Array, samples: Sequence[ScoredAnswers], siz
         passes = bdtr(allowed.clip(0, ranks), ranks.astype(int), (at_ranks * worth).clip(max=1)) * (allowed >= 0)
         chances.append(passes.max(1).mean())
     return np.array(chances)
+
+
+def _chances_of_surest(plan: ErrorPlan, answers: ScoredAnswers, sizes: Array, ranked: bool) -> Array:
+    """Return the chances of a test of the answers that share the highest score, as rounding to 1 makes many do.
+
+    Their doubt says nothing, so the curves fit them badly. But no label chose them, so their own error can be used.
+    """
+    from scipy.special import bdtr, betaincinv
+
+    top, chances = answers.scores.max(), []
+    for total, wrong, _ in _sums(answers, np.array([top - ROUNDING * max(1, abs(top))]))[..., 0]:
+        worth = 1 if answers.single else _worth(total, wrong, plan.level)
+        draws = (np.arange(_CURVES)[:, None] + 0.5) / _CURVES
+        errors = betaincinv(1 + worth * wrong.sum(), 1 + worth * (total - wrong).sum(), draws)
+        ranks, risks = np.ceil(sizes * total.sum() / answers.count).clip(min=1), np.full(len(sizes), plan.risk)
+        if ranked:
+            pairs = zip(sizes, ranks, strict=True)
+            starts = (starting_ranks(int(size), plan.level, plan.risk, int(rank)) for size, rank in pairs)
+            risks = np.array([each.get(int(rank), 1e-9) for each, rank in zip(starts, ranks, strict=True)])
+        allowed = most_errors(ranks, plan.level, answers.single, risks, 1 / worth)
+        passes = bdtr(allowed.clip(0, ranks), ranks.astype(int), (errors * worth).clip(max=1)) * (allowed >= 0)
+        chances.append(passes.mean(0))
+    return np.min(chances, 0)
 
 
 def _worth(total: Array, wrong: Array, level: float) -> float:

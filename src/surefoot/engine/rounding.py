@@ -1,6 +1,6 @@
 """Measures how coarsely a classifier's saved probabilities may be rounded before its guard answers them otherwise."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,8 @@ from surefoot.engine.fit_guard import FittedGuard
 from surefoot.guard import drift
 from surefoot.tasks.postprocessor import decide
 
-_IMAGES = 1000
+_FEWEST_IMAGES, _MOST_IMAGES, _MOST_LOGITS = 300, 1000, 1 << 17
+_COARSE, _ZEROED = 1e-3, 0.01  # a finer step is tried only if it turns this share of the probabilities into 0
 _FEWEST_CHANGED = 5  # images; fewer may change by chance
 _MORE_UNFAMILIAR = 0.02  # the share of all images by which rounding may raise those that are called unfamiliar
 _LESS_NOVEL = 0.2  # the fall in novelty, as a gap between distributions, from which unknown images may slip through
@@ -30,9 +31,10 @@ def too_coarse(fitted: FittedGuard, reading: Mapping[str, Any]) -> float | None:
     """
     if fitted.pipeline.embedder is not None:  # Its gate compares embeddings, which are slow to compute again.
         return None
-    batches = list(fitted.held_out.random_part(_IMAGES).batches())
     # Rows that hold the top class only end in that class's number, which is no logit.
-    width = fitted.pipeline.uncalibrated(batches[0][1], {}).logits.shape[1]
+    width = fitted.pipeline.uncalibrated(fitted.held_out.first(), {}).logits.shape[1]
+    sample = fitted.held_out.random_part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_LOGITS // width)))
+    batches = list(sample.batches())
 
     def coarser(saved: Tensor, step: float) -> Tensor:
         logits = rounded(saved[:, :width].softmax(1), step).log()
@@ -51,8 +53,8 @@ def too_coarse(fitted: FittedGuard, reading: Mapping[str, Any]) -> float | None:
 
     own = answers(0)
     images, accepted, unfamiliar = len(own["accepted"]), int(own["accepted"].sum()), int(own["unfamiliar"].sum())
-    smallest = min(float(each[:, :width].softmax(1).min()) for _, batch in batches for each in batch.outputs or ())
-    for step in (each for each in STEPS if each > max(reading["step"], smallest / 100)):
+    probs = torch.cat([each[:, :width].softmax(1) for _, batch in batches for each in batch.outputs or ()])
+    for step in _worth_trying(probs, reading["step"]):
         new = answers(step)
         fall, moved = drift.gap(new["novelty"], own["novelty"]), new["accepted"] != own["accepted"]
         changes = [
@@ -65,3 +67,10 @@ def too_coarse(fitted: FittedGuard, reading: Mapping[str, Any]) -> float | None:
         if any(changed > max(allowed, _FEWEST_CHANGED) for changed, allowed in changes):
             return step
     return None
+
+
+def _worth_trying(probs: Tensor, tried: float) -> Iterator[float]:
+    """Yield the steps above `tried`, except those near the last one, and fine ones that turn hardly anything into 0."""
+    for step in STEPS:
+        if step > 2 * tried and (step >= _COARSE or (probs < step / 2).sum() > _ZEROED * probs.numel()):
+            yield (tried := step)

@@ -181,7 +181,7 @@ class Certifier:
         choices = MOST_MISS_THRESHOLDS ** len(self.levels) if _misses_decide(decider) else 1
         reserved = self.reserved.scored_answers(decider) if self.reserved else None
         plan = ErrorPlan(rest.scored_answers(decider), level, RISK / choices)
-        return sample_size(plan, reserved, ranked=self.uncalibrated is not None)
+        return sample_size(plan, reserved, self.uncalibrated.scored_answers(decider) if self.uncalibrated else None)
 
     def _test_error(self, plan: ErrorPlan, tested: ScoredAnswers | None) -> Certified:
         """Test the error without any conditions. With nothing to test it on, the threshold is the likeliest to hold."""

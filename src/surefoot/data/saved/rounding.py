@@ -30,14 +30,19 @@ def evident_step(probs: Tensor) -> float:
     multiples = (sample / steps).round()
     # The error of a float32 is relative to its value, unless it was computed as 1 minus another.
     fits = (abs(sample - multiples * steps) <= np.where(steps >= min(DECIMAL_STEPS), 6e-8, 1.2e-7 * sample)).all(1)
+    # A few bfloat16 numbers, or 1 minus a float32, are multiples of that step too.
+    fits[STEPS.index(_HALF_STEP)] &= values.min() == 0 and (sample.astype(np.float16) == sample).all()
     for step, own in zip(steps[fits, 0][::-1].tolist(), multiples[fits][::-1], strict=True):
         if len(np.unique(own[(own > 0) & (own < _MOST_MULTIPLES)])) >= (_ENOUGH if step > _FINE else _ENOUGH_IF_FINE):
             return step
-    # Rows that were scaled to a sum of 1 afterwards still have zeros, and many values of about one step.
+    # Rows that were scaled to a sum of 1 afterwards still have zeros, many values of about one step, and none
+    # halfway to the next.
     smallest = float(fractions.min())
     nearest = min(STEPS, key=lambda step: abs(math.log(step) - math.log(smallest)))
     is_piled_up = abs(smallest / nearest - 1) < 0.1 and (fractions < 1.2 * nearest).sum() >= _ENOUGH
-    return nearest if is_piled_up and values.min() == 0 and not (abs(fractions / nearest - 1.4) < 0.2).any() else 0
+    if not is_piled_up or values.min() > 0:
+        return 0
+    return 0 if (abs(fractions - 1.5 * nearest) < 0.1 * nearest).any() else nearest
 
 
 def rounded(probs: Tensor, step: float) -> Tensor:

@@ -60,7 +60,8 @@ class Change:
 
     def spelt_for(self, findings: Findings) -> str:
         """Write it as a flag if the run came from the command line, and otherwise as a Python argument."""
-        return shlex.join([self.flag, self.value]) if findings.command else self.keyword
+        words = (word for each in (self, *self.further) for word in (each.flag, each.value))
+        return shlex.join(words) if findings.command else self.keyword
 
 
 def _asked_misses(findings: Findings) -> dict[str, float]:

@@ -1,13 +1,12 @@
 """The verdict's words on where the model fails: slices that are worse than the rest, and labels that look wrong."""
 
-from shlex import quote
-
 from surefoot.core.metric import Estimate
 from surefoot.engine.findings import Findings, Slice
 from surefoot.guard.info import GUARD
 from surefoot.metrics.disparity import FEWEST_GROUPS
 from surefoot.metrics.weak_slices import PROPERTIES
 from surefoot.report.assessment.commands import stored_settings
+from surefoot.report.assessment.slice_limit import limit_in_slices
 from surefoot.report.glossary import SHARE
 from surefoot.report.slices import estimates
 from surefoot.report.words.wording import Point, counted, listed, points, quoted, sentences
@@ -96,10 +95,11 @@ def _guard(findings: Findings, number: int, worst: Slice) -> str:
         said = f"Of the answers that the guard accepts there, {wrong}."
     else:
         return ""
-    is_promised = stored_settings(findings).get("guard", {}).get("promise_on")
-    limit = "--max-miss" if worst.state == "misses_more" else "--max-error"
-    mend = "" if is_promised else f"To limit that in every slice, give {limit} with --promise-on {quote(worst.by)}."
-    return sentences(said, mend)
+    if stored_settings(findings).get("guard", {}).get("promise_on") or findings.recalibration:
+        return said
+    if change := limit_in_slices(findings, worst):
+        return f"{said} To limit that in every slice, repeat the run with {change.spelt_for(findings)}."
+    return f"{said} A promise within every slice would need more labelled images in each, or a better model."
 
 
 def _none_worse(findings: Findings) -> str:

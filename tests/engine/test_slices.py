@@ -263,10 +263,11 @@ def test_a_site_that_misses_a_rare_class_is_named_though_its_error_is_no_higher(
 @pytest.mark.parametrize("asked", [[], ["--max-error", "0.1"]])
 def test_the_options_that_the_verdict_gives_for_a_promise_in_every_slice_work(tmp_path, asked):
     sites_frame(6000).drop(columns="age").to_csv(tmp_path / "outputs.csv", index=False)
-    command = ["score", str(tmp_path / "outputs.csv"), "--by", "site", "--out", str(tmp_path / "run"), *asked]
-    main(command)
+    command = ["score", str(tmp_path / "outputs.csv"), "--by", "site", "--out", str(tmp_path / "run")]
+    main([*command, *asked])
     verdict = " ".join(surefoot.Results.load(tmp_path / "run").verdict.split())
-    options = re.search(r"repeat the run with (--max-error \S+ --promise-on Site)\.", verdict)[1]
+    options = re.search(r"repeat the run with (--max-error \S+ --promise-on Site)", verdict)[1]
+    assert ("in place of the level that you gave" in verdict) == bool(asked)
     assert main([*command, *shlex.split(options)]) == 0
 
 

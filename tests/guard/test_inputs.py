@@ -41,6 +41,11 @@ def rows(answers):
     return [{name: each for name, each in row.items() if name not in ("file", "time")} for row in answers.rows()]
 
 
+def up_to_rounding(row):
+    """With several threads, the last digits of a convolution depend on its input's strides and batch size."""
+    return {name: pytest.approx(each, abs=1e-5) if isinstance(each, float) else each for name, each in row.items()}
+
+
 def at_its_end(file):
     Image.open(file).save(buffer := io.BytesIO(), "png")
     return buffer
@@ -55,8 +60,7 @@ def test_every_form_of_an_image_gets_its_files_answer(task, request):
     forms += [list(map(at_its_end, files)), arrays, last, torch.tensor(last), np.moveaxis(last, -1, 1)]
     forms += [last[..., ::-1].copy()[..., ::-1]]  # as from OpenCV, with the colours put right
     for form in forms:
-        # With several threads, torch picks a convolution by the tensor's strides, which moves the last digits.
-        assert rows(guard(form)) == [pytest.approx(row, abs=1e-5) for row in expected]
+        assert rows(guard(form)) == list(map(up_to_rounding, expected))
     assert rows(guard(arrays[0])) == rows(guard(files[0].read_bytes())) == rows(guard(files[0]))
 
 

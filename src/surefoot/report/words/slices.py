@@ -98,7 +98,11 @@ def _guard(findings: Findings, number: int, worst: Slice) -> str:
     if stored_settings(findings).get("guard", {}).get("promise_on") or findings.recalibration:
         return said
     if change := limit_in_slices(findings, worst):
-        return f"{said} To limit that in every slice, repeat the run with {change.spelt_for(findings)}."
+        is_given = findings.guard and any(
+            bool(each.subject) == (worst.state == "misses_more") for each in findings.guard.promises
+        )
+        instead = ", in place of the level that you gave" if is_given else ""
+        return f"{said} To limit that in every slice, repeat the run with {change.spelt_for(findings)}{instead}."
     return f"{said} A promise within every slice would need more labelled images in each, or a better model."
 
 

@@ -11,6 +11,7 @@ from surefoot.core.errors import InputError, reading
 from surefoot.core.images import ImageSet
 from surefoot.core.model import Model
 from surefoot.core.task import Task
+from surefoot.data.documents import gc_paused
 from surefoot.data.files import Split
 from surefoot.data.sources import in_no_known_layout
 from surefoot.models.options import ModelOptions
@@ -48,7 +49,7 @@ class DetectionLoader(TaskLoader):
         if self.options.nms:
             raise InputError("Saved boxes are judged as they are, so task.nms does not apply. Leave it out.")
         boxes_only = self.options.boxes_only
-        with reading(members[0]):
+        with reading(members[0]), gc_paused():
             files = [results.read(path, self.options.names) for path in saved_paths(members)]
             if like is None:
                 joined = self._test = join_labelled(files, truth, None, boxes_only)

@@ -29,7 +29,12 @@ from shapely import Polygon
 import surefoot
 from surefoot import InputError
 from surefoot.engine.findings import CLEAN, Condition
+from surefoot.tasks.detection.boxes import Found, Objects, as_table
+from surefoot.tasks.detection.metrics.errors import BACKGROUND, BOTH, WRONG_CLASS
+from surefoot.tasks.detection.metrics.matched import MatchedBoxes
+from surefoot.tasks.detection.metrics.matching import stacked
 from surefoot.tasks.detection.models.instances import Prototypes
+from surefoot.tasks.detection.shapes import Masks
 
 OBJECTS = [(image, 1, [20, 20, 40, 40]) for image in range(3)]
 TRUTH, RESULTS = truth_of(OBJECTS, 3, size=(100, 100)), results_of((*each, 0.9) for each in OBJECTS)
@@ -73,6 +78,27 @@ def test_mask_map_equals_pycocotools(tmp_path, seed):
     assert ours == pytest.approx(coco_stats(tmp_path / "truth.json", bare, "segm"), abs=1e-9)
     assert found["map"] == pytest.approx(coco_stats(tmp_path / "truth.json", results, "bbox")[0], abs=1e-9)
     assert 0 < found["mask_map"] != found["map"]
+
+
+def test_the_overlap_of_masks_equals_pycocotools_and_never_passes_its_bound():
+    """Among them are empty and full masks, and runs that go on from one column to the next."""
+    random = np.random.default_rng(0)
+    pixels = random.random((90, 7, 9)) < random.choice([0, 0.03, 0.5, 1], (90, 1, 1))
+    pixels[::2] &= (random.random((45, 7, 1)) < 0.5) & (random.random((45, 1, 9)) < 0.5)
+    found, true, crowd = Masks.of(pixels[:60]), Masks.of(pixels[60:]), random.random(30) < 0.3
+    expected = rle.iou(found.codes, true.codes, crowd.tolist())
+    assert np.array_equal(found.overlap(true, crowd), expected)
+    assert (found.highest_overlap(true, crowd) >= expected).all()
+
+
+def test_a_mask_of_the_wrong_class_is_typed_by_its_own_iou_and_not_by_its_bound():
+    pixels = np.zeros((4, 8, 8), dtype=bool)
+    pixels[0, :, ::2], pixels[1, :6, ::2], pixels[2, :, 1::2], pixels[3, :2, ::2] = True, True, True, True
+    truth = [Objects(as_table([[0, 0, 8, 8, 0, 0]]), (8, 8), shapes=Masks.of(pixels[:1]))]
+    found = [Found(as_table([[0, 0, 8, 8, 1, 0.9]] * 3), shapes=Masks.of(pixels[1:]))]
+    matched = MatchedBoxes.of(found, truth, stacked(truth), cap=100)
+    assert (matched.near.box.tolist(), matched.near.iou.tolist()) == ([0, 2], [0.75, 0.25])
+    assert matched.errors.types.tolist() == [WRONG_CLASS, BACKGROUND, BOTH]
 
 
 def test_right_boxes_with_wrong_masks_are_false_alarms(tmp_path):

@@ -7,11 +7,12 @@ Every kind of `Shapes` has a row for each box, and those that can be compared ha
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 from hotcoco import mask as rle
-from hotcoco.primitives import bbox_iou
+from hotcoco.primitives import bbox_iou, mask_iou
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -132,11 +133,27 @@ class Masks:
 
     def overlap(self, others: "Masks", crowd: Array) -> Array:
         """Return the (self, others) IoUs. With a crowd it is the share of the mask that lies inside it."""
-        own, other = self.codes, others.codes
-        ious = bbox_iou(rle.toBbox(own).reshape(-1, 4), rle.toBbox(other).reshape(-1, 4), crowd)
-        for at, column in enumerate(ious.T):  # this is quicker than one call on all pairs, since few boxes overlap
-            if rows := column.nonzero()[0].tolist():
-                column[rows] = rle.iou([own[row] for row in rows], other[at : at + 1], crowd[at : at + 1])[:, 0]
+        ious = self.highest_overlap(others, crowd)
+        rows, columns = ious.nonzero()
+        ious[rows, columns] = self.overlap_at(rows, columns, others, crowd)
+        return ious
+
+    def highest_overlap(self, others: "Masks", crowd: Array) -> Array:
+        """Return a quick upper bound on `overlap`: two masks share no more than their boxes do, or than either has."""
+        own, other = (rle.toBbox(each.codes).reshape(-1, 4) for each in (self, others))
+        shared = bbox_iou(own, other, np.ones_like(crowd)) * (own[:, 2:3] * own[:, 3:])
+        areas = self.areas[:, None]
+        shared = np.minimum(shared.round(), np.minimum(areas, others.areas))
+        return shared / np.maximum(np.where(crowd, areas, areas + others.areas - shared), 1)
+
+    def overlap_at(self, rows: Array, columns: Array, others: "Masks", crowd: Array) -> Array:
+        """Return `overlap(others, crowd)[rows, columns]`, without the work on any other pair."""
+        own, order = self.codes, columns.argsort(kind="stable")
+        codes, ends = [own[row] for row in rows[order].tolist()], np.bincount(columns).cumsum().tolist()
+        ious = np.empty(len(rows))
+        for (start, end), other, is_crowd in zip(pairwise([0, *ends]), others.codes, crowd.tolist(), strict=False):
+            if start < end:
+                ious[order[start:end]] = mask_iou(codes[start:end], [other], [is_crowd])[:, 0]
         return ious
 
 
@@ -182,8 +199,8 @@ class UndrawnMasks:
                 return counts.encode()
             return rle.frPyObjects(source, *size)["counts"] if isinstance(counts, list) else counts
         if isinstance(source, list):
-            scale = size[::-1] if self.in_shares else (1, 1)
-            return _drawn_polygons([np.reshape(each, (-1, 2)) * scale for each in source if len(each) >= 6], size)
+            polygons = [np.asarray(each).reshape(-1, 2) for each in source if len(each) >= 6]
+            return _drawn_polygons([each * size[::-1] for each in polygons] if self.in_shares else polygons, size)
         return rle.encode(source(size))["counts"]
 
 
@@ -230,7 +247,8 @@ def _drawn_polygons(polygons: Sequence[Array], size: Size) -> bytes:
         raise ValueError("a polygon's corner lies far outside the image")
     if not polygons:
         return rle.encode(np.zeros(size, dtype=bool, order="F"))["counts"]
-    return rle.merge([rle.frPoly(polygon.ravel().tolist(), *size) for polygon in polygons])["counts"]
+    codes = [rle.frPoly(polygon.ravel().tolist(), *size) for polygon in polygons]
+    return (rle.merge(codes) if len(codes) > 1 else codes[0])["counts"]
 
 
 def _signed_areas(corners: Array) -> Array:

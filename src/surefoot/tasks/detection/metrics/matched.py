@@ -12,7 +12,17 @@ from torch import Tensor
 
 from surefoot.tasks.detection.boxes import CROWD, DIFFICULT, GONE, ORDINARY, Array, Found, Objects, area
 from surefoot.tasks.detection.metrics.errors import Errors, errors_of
-from surefoot.tasks.detection.metrics.matching import FALSE, HIT, IGNORED, Matches, Pairs, match, near_pairs, stacked
+from surefoot.tasks.detection.metrics.matching import (
+    FALSE,
+    HIT,
+    IGNORED,
+    NEAR,
+    Matches,
+    Pairs,
+    match,
+    near_pairs,
+    stacked,
+)
 from surefoot.tasks.detection.shapes import Masks, OrientedBoxes, Shapes, UprightBoxes
 
 SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}  # COCO's ranges of area, in pixels
@@ -33,7 +43,7 @@ class MatchedBoxes:
     cap: int  # the most boxes of one class in one image that COCO's AP counts
     shapes: Sequence[Shapes | None]  # the masks or oriented boxes of each image's detections
     true_shapes: Sequence[Shapes | None]  # those of its objects; empty if the images are unlabelled
-    shape_pairs: Pairs | None  # the `near_pairs` of those shapes
+    shape_pairs: Pairs | None  # the `near_pairs` of those shapes. The IoU is NaN for masks that cannot match.
     box_matches: Matches | None  # those of the boxes around masks. `matches` are then the masks' own.
     stated_areas: Array  # of each object: `Objects.areas`, or 0
     in_pixels: bool  # whether the size of every image is known
@@ -67,6 +77,11 @@ class MatchedBoxes:
         objects, object_images = objects[present].double(), object_images[present]
         tables = boxes.numpy(), images, objects.numpy(), object_images
         near = _near_pairs(shapes, true_shapes, *tables[1:]) if any(true_shapes) else None
+        are_masks = any(isinstance(each, Masks) for each in true_shapes)
+        if near and are_masks:
+            may_match = (near.iou >= 0.5) & (tables[0][near.box, 4] == tables[2][near.object, 4])
+            near.iou[may_match] = _mask_ious(near.take(may_match), shapes, true_shapes, *tables[1:])
+            near.iou[~may_match] = np.nan
         moved = None if sides is None else sides[present].numpy()
         return cls(
             torch.from_numpy(images),
@@ -81,7 +96,7 @@ class MatchedBoxes:
             shapes,
             true_shapes,
             near,
-            match(*tables, moved) if any(isinstance(each, Masks) for each in true_shapes) else None,
+            match(*tables, moved) if are_masks else None,
             areas,
             in_pixels=all(each.size != (1, 1) for each in targets),
         )
@@ -89,9 +104,11 @@ class MatchedBoxes:
     @cached_property
     def near(self) -> Pairs:
         """The pairs of a detection and an object of any class that overlap at all closely."""
-        if self.shape_pairs is not None:
-            return self.shape_pairs
         images, objects, owners = self.images.numpy(), self.objects.numpy(), self.object_images.numpy()
+        if (pairs := self.shape_pairs) is not None:
+            ious, left = pairs.iou.copy(), np.isnan(pairs.iou)
+            ious[left] = _mask_ious(pairs.take(left), self.shapes, self.true_shapes, images, objects, owners)
+            return pairs._replace(iou=ious).take(ious >= NEAR)
         found, truth = (
             list(map(UprightBoxes, _by_image(_with_sizes(table), rows, len(self.shapes))))
             for table, rows in ((self.table.numpy(), images), (objects, owners))
@@ -242,6 +259,18 @@ def with_slack(threshold: float) -> float:
 def _near_pairs(found: Sequence[Any], truth: Sequence[Any], images: Array, objects: Array, owners: Array) -> Pairs:
     crowds = _by_image(objects[:, 5] == CROWD, owners, len(found))
     return near_pairs(found, truth, np.bincount(images, minlength=len(found)), crowds)
+
+
+def _mask_ious(
+    pairs: Pairs, found: Sequence[Any], truth: Sequence[Any], images: Array, objects: Array, owners: Array
+) -> Array:
+    """Measure the IoUs of some `near_pairs` of masks."""
+    count, of_pairs = len(found), images[pairs.box]
+    rows = _by_image(pairs.box - images.searchsorted(of_pairs), of_pairs, count)
+    columns = _by_image(pairs.object - owners.searchsorted(of_pairs), of_pairs, count)
+    crowds = _by_image(objects[:, 5] == CROWD, owners, count)
+    ious = [found[at].overlap_at(rows[at], columns[at], truth[at], crowds[at]) for at in np.unique(of_pairs).tolist()]
+    return np.concatenate([np.zeros(0), *ious])
 
 
 def _by_image(rows: Array, images: Array, count: int) -> list[Array]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from surefoot.tasks.detection.boxes import CROWD, ORDINARY, Array, Found, Objects, overlap
+from surefoot.tasks.detection.shapes import Masks
 from surefoot.tasks.detection.warping import nearest_possible
 
 COCO_IOUS = np.linspace(0.5, 0.95, 10)
@@ -88,6 +89,8 @@ def stacked(images: Sequence[Found] | Sequence[Objects]) -> tuple[torch.Tensor, 
 def near_pairs(found: Sequence[Any], truth: Sequence[Any], sizes: Array, crowds: Sequence[Array]) -> Pairs:
     """List the pairs of a detection and an object of any class whose IoU is at least `NEAR`.
 
+    The IoU of masks is slow to measure, so an upper bound on it stands in its place.
+
     Args:
         found: The shapes of each image's detections.
         truth: The shapes of each image's objects, of the same kind.
@@ -99,7 +102,7 @@ def near_pairs(found: Sequence[Any], truth: Sequence[Any], sizes: Array, crowds:
         step = max(1, _MOST_CELLS // max(1, len(crowd)))
         for start in range(0, size if len(crowd) else 0, step):
             some = own if size <= step else own.take(np.arange(start, min(start + step, size)))
-            ious = some.overlap(objects, crowd)
+            ious = some.highest_overlap(objects, crowd) if isinstance(some, Masks) else some.overlap(objects, crowd)
             rows, columns = (ious >= NEAR).nonzero()
             parts.append(Pairs(rows + (first_box + start), columns + first_object, ious[rows, columns]))
         first_box, first_object = first_box + size, first_object + len(crowd)
@@ -122,7 +125,7 @@ def match(
         objects: The objects' `stacked` tables.
         object_images: The image of each.
         sides: For warped objects, their `Objects.sides`.
-        near: The `near_pairs` of their masks or oriented boxes. Without them, the upright boxes are compared.
+        near: The pairs of masks or oriented boxes that may match. Without them, the upright boxes are compared.
     """
     # A group is one class in one image. Only a box and an object of the same group can match.
     span = int(max(boxes[:, 4].max(initial=0), objects[:, 4].max(initial=0))) + 1

@@ -2,7 +2,6 @@
 
 import gc
 import tomllib
-from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -33,14 +32,8 @@ def read_lines(file: Path) -> list[str]:
 
 
 def read_json(file: Path) -> Any:
-    with reading(file):
-        content = file.read_bytes().removeprefix(BOM_UTF8)
     with _parsing(file, "JSON"):
-        try:
-            return from_json(content)
-        except ValueError:
-            read_text(file)  # another encoding has a message of its own
-            raise
+        return from_json(read_text(file))
 
 
 @contextmanager

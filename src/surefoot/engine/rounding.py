@@ -9,6 +9,7 @@ from torch import Tensor
 
 from surefoot.conformal.quantiles import FAR
 from surefoot.core.columns import join_on_host
+from surefoot.core.seeds import reseed
 from surefoot.data.saved.rounding import STEPS, floor_of, rounded
 from surefoot.engine.fit_guard import FittedGuard
 from surefoot.guard import drift
@@ -33,8 +34,10 @@ def too_coarse(fitted: FittedGuard, reading: Mapping[str, Any]) -> float | None:
         return None
     # Rows that hold the top class only end in that class's number, which is no logit.
     width = fitted.pipeline.uncalibrated(fitted.held_out.first(), {}).logits.shape[1]
-    sample = fitted.held_out.random_part(min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_LOGITS // width)))
-    batches = list(sample.batches())
+    loader, most = fitted.held_out, min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_LOGITS // width))
+    order = reseed(loader.seeds, "part").argsort()
+    order = order[loader.folds[order].argsort(stable=True)]  # Each further fold would take a batch of its own.
+    batches = list(loader.batches(torch.zeros(len(loader), dtype=torch.bool).index_fill_(0, order[:most], True)))
 
     def coarser(saved: Tensor, step: float) -> Tensor:
         logits = rounded(saved[:, :width].softmax(1), step).log()

@@ -25,11 +25,17 @@ _MOST_WORKERS = 8  # more would mostly wait for the interpreter's lock
 _LARGE_BYTES = 30 << 20
 
 _lock = threading.Lock()
+_this_thread = threading.local()
 
 
 def worker_count() -> int:
     """Return how many threads `across_cores` may use."""
     return min(torch.get_num_threads(), _MOST_WORKERS) if is_on("worker-threads") else 1
+
+
+def is_worker() -> bool:
+    """Say whether this is one of the threads of `across_cores`, which keep all the cores busy already."""
+    return hasattr(_this_thread, "is_worker")
 
 
 def across_cores(
@@ -105,6 +111,7 @@ def _pool(workers: int) -> ThreadPoolExecutor:
 
 def _use_one_thread() -> None:
     """Limit torch in this thread alone. That also sets the default of new threads, so another thread restores it."""
+    _this_thread.is_worker = True
     with _lock:
         restore = threading.Thread(target=torch.set_num_threads, args=(torch.get_num_threads(),))
         torch.set_num_threads(1)

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
+from surefoot.core.cores import is_worker
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -19,8 +21,10 @@ def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
 
     Quick work is mostly Python, where threads would only wait for the interpreter's lock.
     """
+    if len(items) < 2 or is_worker():
+        return list(map(work, items))
     if len(items) < _FEWEST_TO_TIME:
-        return _pooled(work, items) if len(items) > 1 else list(map(work, items))
+        return _pooled(work, items)
     timed = []
     for item in items[:_TIMED_ITEMS]:
         start = time.perf_counter()

@@ -203,6 +203,7 @@ class AnswerSample:
     # How many of its image's answers each row represents. It is 0 for a row that only fills a place: leaving that out
     # would mean waiting for the device to count the others.
     stands_for: Tensor | float = 1.0
+    draws: int = 1  # Each run of so many rows is known to be of one image.
 
     @property
     def weights(self) -> Tensor:
@@ -211,7 +212,12 @@ class AnswerSample:
 
     def by_image(self, values: Tensor, images: int) -> Tensor:
         """The weighted sum of the rows' values, for each of the batch's images."""
-        return self.output.logits.new_zeros(images).index_add_(0, self.images, values * self.weights)
+        sums = self.by_run(values * self.weights)
+        return sums.new_zeros(images).index_add_(0, self.images[:: self.draws], sums)
+
+    def by_run(self, values: Tensor) -> Tensor:
+        """The sum of the rows' values, for each run of `draws` rows."""
+        return values if self.draws == 1 else values.view(-1, self.draws).sum(1)
 
     def select(self, rows: Tensor) -> "AnswerSample":
         """The rows that a boolean mask marks, of a sample in which each row counts once."""

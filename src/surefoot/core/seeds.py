@@ -50,8 +50,9 @@ def reseed(seeds: Tensor, *purpose: object) -> Tensor:
     """Return a new seed for each given seed, independent of those for any other purpose (multiply and xor-shift)."""
     mixed = seeds ^ derive(0, *purpose)
     for multiplier in (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85):
-        mixed = (mixed * multiplier) & _POSITIVE
-        mixed = mixed ^ (mixed >> 31)
+        mixed *= multiplier
+        mixed &= _POSITIVE
+        mixed ^= mixed >> 31
     return mixed
 
 

@@ -15,6 +15,7 @@ from surefoot.core.columns import join_on_host
 from surefoot.core.cores import Step
 from surefoot.core.devices import to_device
 from surefoot.core.images import Batch
+from surefoot.core.metric import places_above
 from surefoot.core.predictions import AnswerSample, Predictions
 from surefoot.core.screening import Screening
 from surefoot.core.task import Task
@@ -46,7 +47,8 @@ class AnswerTable:
 
     def select(self, keep: Tensor) -> Self:
         """The rows that these booleans mark."""
-        rows = keep.nonzero()[:, 0]
+        if len(rows := places_above(keep, 0)) == len(keep):
+            return replace(self)
         inputs = {name: each.index_select(0, rows) for name, each in vars(self.inputs).items() if each is not None}
         columns = {name: getattr(self, name).index_select(0, rows) for name in _COLUMNS}
         return replace(self, inputs=DecisionInputs(**inputs), **columns)
@@ -135,7 +137,7 @@ class AnswerCollector:
         images = None if quality is None else ImageTable.of(quality, self._images, self.loader, groups)
         inputs, screening = DecisionInputs(**columns), self.task.profile.screening
         table = AnswerTable(inputs, loader=self.loader, groups=groups, images=images, screening=screening, **own)
-        return table if table.stands_for.all() else table.select(table.stands_for > 0)
+        return table.select(table.stands_for > 0)
 
     def _rows_of(self, sample: AnswerSample, batch: Batch, constraint: int) -> dict[str, Tensor]:
         truth = torch.full_like(sample.images, -1) if sample.truth is None else sample.truth  # unknown, so never right

@@ -121,6 +121,10 @@ class GuardEvaluator:
                 negatives = self.task.sample_negatives(output, batch, decider.tensors["constrained"][constraint])
                 others = (sample, inputs) if negatives is None else (negatives, decider.read(negatives.output))
                 means |= self._false_alarms(decider, constraint, *others, batch, included)
+        for ratios in (shares, means):  # Pixels are summed here, since adding each to its block would be slow.
+            for name, (parts, wholes, at) in ratios.items():
+                if at is blocks:
+                    ratios[name] = sample.by_run(parts), sample.by_run(wholes), blocks[:: sample.draws]
         moved = [
             name for name in shares if name.partition(":")[0].removeprefix("images_") in ("answered", "unfamiliar")
         ]

@@ -13,6 +13,7 @@ from torch.nn import functional
 from surefoot.core.devices import to_device
 from surefoot.core.errors import InputError
 from surefoot.core.images import Batch
+from surefoot.core.predictions import Predictions
 from surefoot.core.shift import Warp
 from surefoot.predictors.mixture import entropy
 
@@ -130,8 +131,28 @@ class Span(NamedTuple):
             return band_at(own[0], self.size, self.run)[None]
         return (own if own.shape[2:] == self.size else resized(finite(own), self.size)).flatten(2)
 
+    def masks(self, batch: Batch) -> Tensor:
+        """Return its (images, pixels) part of the batch's true classes."""
+        targets = batch.targets
+        masks = targets[self.images] if isinstance(targets, Tensor) else targets[self.images.start][None]
+        return masks.flatten(1)[:, self.run]
 
-def spans(logits: Tensor, size: torch.Size, images: range) -> list[Span]:
+
+def batch_spans(output: Predictions, batch: Batch) -> list[Span]:
+    """Cut a batch into spans, which cover each image at the size at which it is evaluated."""
+    groups = (range(len(batch))[images] for images, _ in stacks(batch))
+    sized = ((_evaluated_size(output, batch, images.start), images) for images in groups if images)
+    return [span for size, images in sized for span in _spans(output.logits, size, images)]
+
+
+def _evaluated_size(output: Predictions, batch: Batch, index: int) -> torch.Size:
+    """Return the size at which an image is evaluated: that of its mask, if it has one."""
+    if batch.targets is not None:
+        return batch.targets[index].shape
+    return (output.logits if batch.images is None else batch.images).shape[2:]
+
+
+def _spans(logits: Tensor, size: torch.Size, images: range) -> list[Span]:
     """Cut these images of (N, classes, *spatial) logits into spans, which cover them at this size in order."""
     most = piece_pixels(logits[0], size)
     step, runs = max(1, most // size.numel()), band_places(logits[0], size, most)

@@ -37,7 +37,7 @@ from surefoot.tasks.segmentation.metrics.overlap import Cases, Overlap, agreemen
 from surefoot.tasks.segmentation.metrics.pieces import pixel_outcomes
 from surefoot.tasks.segmentation.metrics.sampling import drawn_pixels
 from surefoot.tasks.segmentation.models.loss import cross_entropy, on_one_grid, soft_dice
-from surefoot.tasks.segmentation.pixels import VOID, Maps, pieces, warped_masks
+from surefoot.tasks.segmentation.pixels import VOID, Maps, batch_spans, warped_masks
 from surefoot.tasks.segmentation.quality import DiceQuality
 from surefoot.tasks.segmentation.report.galleries import case_galleries, fooled_gallery, risk_gallery
 from surefoot.tasks.segmentation.report.maps import maps_of, write_maps
@@ -128,17 +128,15 @@ class Segmentation(Categorical):
             split = rows.logits.unflatten(1, (-1, members.shape[2]))
             return replace(rows, logits=split[:, 0], member_logits=split[:, 1:])
         sample = RowSample()
-        for index in range(len(batch)):
-            mask = batch.targets[index].flatten()  # on the CPU, since held-out images are not shifted
-            for run, logits in pieces(output.logits[index], batch.targets[index].shape):
-                pixels = to_device(places_above(mask[run], VOID), logits.device)
-                seeds = reseed(pixels + (batch.seeds[index] + run.start), "pixels")
-                if max_seed is not None:
-                    kept = places_above(max_seed - seeds, -1)
-                    pixels, seeds = pixels[kept], seeds[kept]
-                truth = to_device(mask[run], logits.device)[pixels].long()
-                blocks = batch.blocks[index].expand(len(pixels))
-                sample.add(LabelledPredictions(logits.T[pixels], labels=truth, blocks=blocks, seeds=seeds))
+        for span in batch_spans(output, batch):
+            logits, masks = span.of(output.logits), span.masks(batch).flatten()  # the masks stay on the CPU
+            pixels = torch.arange(span.run.start, span.run.stop, device=logits.device)
+            seeds = reseed(pixels + batch.seeds[span.images, None], "pixels").flatten()
+            wanted = masks if max_seed is None else masks.masked_fill(seeds > max_seed, VOID)
+            places = to_device(places_above(wanted, VOID), logits.device)
+            images, truth = places // len(pixels), to_device(masks, logits.device)[places].long()
+            chosen, blocks = logits[images, :, places % len(pixels)], batch.blocks[span.images][images]
+            sample.add(LabelledPredictions(chosen, labels=truth, blocks=blocks, seeds=seeds[places]))
         return sample.rows()
 
     def outcomes(self, output: Predictions, batch: Batch) -> Iterable[Outcomes]:

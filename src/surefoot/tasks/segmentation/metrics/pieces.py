@@ -24,7 +24,7 @@ from surefoot.metrics.categorical import Softmax
 from surefoot.metrics.means import capped_log_odds
 from surefoot.metrics.metric_set import UPDATING
 from surefoot.metrics.ranking import HistogramRanking
-from surefoot.tasks.segmentation.pixels import Span, has_void, spans, stacks
+from surefoot.tasks.segmentation.pixels import Span, batch_spans, has_void
 
 Result = TypeVar("Result")
 
@@ -190,7 +190,7 @@ def piece_makers(output: Predictions, batch: Batch, foreground: Tensor) -> list[
 
     def reduced(span: Span) -> list[Outcomes]:
         images, logits = span.images, span.of(output.logits)
-        truth = None if batch.targets is None else to_device(_masks(batch, span), device)
+        truth = None if batch.targets is None else to_device(span.masks(batch), device)
         softmax = _softmax(logits, truth, output.divisor)
         scores = None if output.score is None else span.of(output.score[:, None])[:, 0]
         outcomes = _outcomes(softmax, positions[images], blocks[images], scores)
@@ -202,22 +202,7 @@ def piece_makers(output: Predictions, batch: Batch, foreground: Tensor) -> list[
             piece.softmax = softmax._replace(others=logits.new_empty(0, logits.shape[1], 0))  # that memory is free now
         return by_image
 
-    groups = (range(len(batch))[images] for images, _ in stacks(batch))
-    sized = ((evaluated_size(output, batch, images.start), images) for images in groups if images)
-    return [partial(reduced, span) for size, images in sized for span in spans(output.logits, size, images)]
-
-
-def evaluated_size(output: Predictions, batch: Batch, index: int) -> torch.Size:
-    """Return the size at which an image is evaluated: that of its mask, if it has one."""
-    if batch.targets is not None:
-        return batch.targets[index].shape
-    return (output.logits if batch.images is None else batch.images).shape[2:]
-
-
-def _masks(batch: Batch, span: Span) -> Tensor:
-    """Return the span's (images, pixels) true classes."""
-    masks = batch.targets[span.images] if isinstance(batch.targets, Tensor) else batch.targets[span.images.start][None]
-    return masks.flatten(1)[:, span.run]
+    return [partial(reduced, span) for span in batch_spans(output, batch)]
 
 
 def _softmax(logits: Tensor, truth: Tensor | None, divisor: float) -> Softmax:

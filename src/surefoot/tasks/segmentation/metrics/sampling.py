@@ -27,7 +27,7 @@ def drawn_pixels(output: Predictions, batch: Batch, most: int, classes: Tensor |
         pieces.append(drawn)
     rows = joined_draws(pieces)
     flat_output = Predictions(rows["logits"] / output.divisor, score=rows.get("score"), novelty=rows.get("novelty"))
-    return AnswerSample(flat_output, rows.get("truth"), rows["images"], rows["among"] / most)
+    return AnswerSample(flat_output, rows.get("truth"), rows["images"], rows["among"] / most, draws=most)
 
 
 def drawn_places(

@@ -122,7 +122,7 @@ class RegionSegmentation(Segmentation):
         rows = joined_draws(pieces)
         logits = class_logits(rows["logits"], rows["region"], count)
         flat = Predictions(logits, score=rows.get("score"), novelty=rows.get("novelty"))
-        return AnswerSample(flat, rows.get("truth"), rows["images"], rows["among"] / most)
+        return AnswerSample(flat, rows.get("truth"), rows["images"], rows["among"] / most, draws=most)
 
     def false_alarms(self, sample: AnswerSample, raised: Tensor, classes: Tensor, images: int) -> tuple[Tensor, Tensor]:
         """Count only the answers about these regions, since no other could be a false alarm of theirs."""

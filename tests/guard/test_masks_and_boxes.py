@@ -29,7 +29,8 @@ def test_masks_lie_on_the_images_grid_and_are_those_that_were_judged(segmented):
     answers = Guard.load(home / "run", model=Threshold(stride=2))(home / "test" / "images")
     right = torch.cat([(mask == truth).flatten() for mask, (_, truth) in zip(answers.mask, pairs, strict=True)])
     confidence = torch.cat([each.flatten() for each in answers.confidence])
-    assert float(right.float().mean()) == pytest.approx(results["accuracy"])
+    assert int((confidence < 0.501).sum()) == 1  # Two classes tie in that pixel, so rounding decides it.
+    assert abs(int(right.sum()) - round(results["accuracy"] * len(right))) <= 1
     assert float(confidence.mean()) == pytest.approx(results["confidence"], rel=1e-5)
     assert 0 <= answers.uncertainty[1].min() < answers.uncertainty[1].max() <= 1
     assert torch.equal(results.guard(pairs[1][0]).mask[0], answers.mask[1])

@@ -175,7 +175,7 @@ def _features(logits: Tensor, temperature: Tensor | float) -> Tensor:
     """Return the log-probabilities at this temperature, which are what the affine map is applied to."""
     log_probs = (logits / temperature).log_softmax(1)
     # Beyond the floor the slope is slight rather than 0, which keeps very confident answers in order.
-    return torch.maximum(log_probs, _FLOOR + (log_probs.clamp(min=-1e4) - _FLOOR) / 1000)
+    return log_probs.clamp(min=-1e4).sub_(_FLOOR).div_(1000).add_(_FLOOR).clamp_(min=log_probs)
 
 
 def _weight_and_bias(tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

@@ -181,7 +181,8 @@ def maps_by_band(logits: Tensor, size: Sequence[int], of_band: Callable[[slice, 
     The last axis of each tensor that `of_band` returns is the band's pixels. Any axes before it are kept.
     """
     maps: Maps = {}
-    for run, band in bands(logits, size, max(1, BAND_VALUES // len(logits))):
+    most = BAND_VALUES // (4 if logits.is_cpu else 1)  # glibc would return the pages of larger bands after each call
+    for run, band in bands(logits, size, max(1, most // len(logits))):
         for kind, values in of_band(run, band).items():
             if kind not in maps:
                 maps[kind] = torch.empty(*values.shape[:-1], math.prod(size), dtype=values.dtype)

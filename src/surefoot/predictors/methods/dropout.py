@@ -279,8 +279,9 @@ def _best_for_training(run: Resources) -> Placement:
 
 
 def _own_dropouts(run: Resources) -> int:
-    """How often the user's model applies dropout in one pass."""
-    return run.once(_own_dropouts, lambda: count_dropouts(run.model.wrap(run.model.trained[0]), run.example))
+    """How often the user's model applies dropout in one pass. The count may stop once that is ample."""
+    network = run.model.trained[0]
+    return run.once(_own_dropouts, lambda: count_dropouts(run.model.wrap(network), run.example, _AMPLE_DROPOUTS))
 
 
 def _why_no_place(run: Resources) -> str:

@@ -95,12 +95,12 @@ def _attention(
     return torch.dropout(scores.softmax(-1), p, True) @ value
 
 
-def enable_dropout(network: nn.Module, image: Tensor) -> int:
+def enable_dropout(network: nn.Module, image: Tensor, enough: float = math.inf) -> int:
     """Make the network call all of its dropout, and return the number of such calls in a pass.
 
     `DropoutMode` handles every call that is made, even in eval mode. But some modules skip the call there, as attention
     does with `p if self.training else 0`. Each such class is put in train mode if that adds dropout and changes nothing
-    else. The rest of the network stays in eval mode.
+    else. The rest of the network stays in eval mode. Each class takes a pass, so a caller can stop at `enough` calls.
     """
     _set_training([module for module in network.modules() if isinstance(module, _FUSED_IN_EVAL)], True)
     candidates = defaultdict(list)
@@ -108,6 +108,8 @@ def enable_dropout(network: nn.Module, image: Tensor) -> int:
         candidates[type(module)].append(module)
     expected, calls = _without_dropout(network, image)
     for modules in candidates.values():
+        if calls >= enough:
+            break
         _set_training(modules, True)
         with suppress(Exception):  # in train mode a network may ask for targets
             output, calls_now = _without_dropout(network, image)

@@ -4,6 +4,7 @@ The plain reference is `Sampler._forward`. A single pass is an ordinary call of 
 is such a call under `DropoutMode`. The fast paths change which module is called, or replay the later passes.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -176,7 +177,9 @@ class Sampler:
         first = _join([output for output, _ in started], 1)
         yield first
         size = sum(tensor.numel() for tensor in tree_leaves(first))
-        for chunk in split(passes[1:], _YIELDED_VALUES * batch_scale(images.device) // size):
+        most = _YIELDED_VALUES * batch_scale(images.device) // size
+        # Outputs so large that a replay makes only a few at a time, such as maps, are not copied to join more of them.
+        for chunk in split(passes[1:], min(most, len(started) * _replayed_values(images) // size)):
             yield _join([later(chunk) for _, later in started], 1)
 
     def _start(
@@ -202,8 +205,8 @@ class Sampler:
         replayed = plan.optimisations.replayed
         output, mode = run(partial(Tape, seeds, first, self.passes) if replayed else partial(self._mode, seeds, first))
         if isinstance(mode, Tape):
-            if not mode.obstacle:  # a replay holds more tensors at once than a pass does, so they must be smaller
-                return _with_pass_axis(output), Replay(mode, _for_later_passes(output), _most_values(images) // 4)
+            if not mode.obstacle:
+                return _with_pass_axis(output), Replay(mode, _for_later_passes(output), _replayed_values(images))
             self._log_once("replay", mode.obstacle)
         return _with_pass_axis(output), one_by_one
 
@@ -224,16 +227,17 @@ class Sampler:
             log_fallback(name, reason)
 
 
-def count_dropouts(network: nn.Module, example: Tensor) -> int:
+def count_dropouts(network: nn.Module, example: Tensor, enough: float = math.inf) -> int:
     """Return how many dropout calls with p > 0 a forward pass makes.
 
     Args:
         network: The network, which is not changed.
         example: An (N, ...) batch, of which the first image is used.
+        enough: Once so many are found, no further ones are looked for.
     """
     private = copy_module(network).eval().to(example.device)
     with torch.inference_mode():
-        return enable_dropout(private, example[:1])
+        return enable_dropout(private, example[:1], enough)
 
 
 @contextmanager
@@ -255,6 +259,11 @@ def _output_sizes(network: nn.Module, image: Tensor) -> Iterator[list[int]]:
 
 def _most_values(images: Tensor) -> int:
     return _CPU_VALUES if images.is_cpu else _ACCELERATOR_VALUES
+
+
+def _replayed_values(images: Tensor) -> int:
+    """A replay holds more tensors at once than a pass does, so they must be smaller."""
+    return _most_values(images) // 4
 
 
 def _for_later_passes(output: Raw) -> Raw:

@@ -10,7 +10,7 @@ PLACEMENTS = candidates(DropoutOptions())
 ALL = torch.ones(100, dtype=torch.bool)
 
 
-def chosen(changes, seen=ALL):
+def chosen(changes, seen=ALL, needs_gain=False):
     """The number of the candidate that wins, when each changes every image's loss by so much; and those tried."""
     noise, tried = torch.randn(7, 100, generator=torch.Generator().manual_seed(0)) / 10, []
 
@@ -18,7 +18,7 @@ def chosen(changes, seen=ALL):
         tried.append(number := PLACEMENTS.index(placement))
         return torch.stack([1 + noise[6], 1 + noise[number] + changes[number]])
 
-    return PLACEMENTS.index(choose(PLACEMENTS, losses, [seen])), tried
+    return PLACEMENTS.index(choose(PLACEMENTS, losses, [seen], needs_gain)), tried
 
 
 def test_a_rate_rises_only_until_it_does_clear_harm():
@@ -56,6 +56,19 @@ def test_dropout_gains_nothing_by_silencing_a_detector():
     sums, counts = torch.tensor([[0.4, 0.4, 0.0], [0.0, 0.4, 0.0]]), torch.tensor([[2.0, 2.0, 0.0], [0.0, 2.0, 0.0]])
     expected = torch.tensor([[0.2, 0.2, 0.0], [0.693147, 0.2, 0.0]])
     torch.testing.assert_close(mean_losses(sums, counts), expected)
+
+
+def test_a_default_audit_tries_the_dearer_place_only_if_the_cheaper_gains(tmp_path, capsys):
+    assert chosen([0.02, 0.02, 0.02, -0.5, 1, 1], needs_gain=True)[1] == [0, 1, 2]
+    assert chosen([0, -0.1, 1, -0.5, 1, 1], needs_gain=True)[0] == 3
+    blocks = [nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU()) for _ in range(4)]
+    for block in blocks:  # The network stays right about every image, so dropout can only harm it.
+        nn.init.dirac_(block[0].weight), nn.init.zeros_(block[0].bias)
+    net, photos = nn.Sequential(*blocks, colour_net()), write_folders(tmp_path / "photos", 3)
+    for full in (False, True):
+        surefoot.audit(net, photos, mean=0, std=1, size=12, full=full)
+        said = capsys.readouterr().err
+        assert "after late-blocks" in said and ("after blocks" in said) == full
 
 
 def test_a_costly_network_gets_one_strength_and_late_dropout_unless_asked(tmp_path, monkeypatch, capsys):

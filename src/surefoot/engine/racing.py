@@ -16,7 +16,6 @@ from surefoot.engine.findings import Findings, Sweep
 from surefoot.engine.fit_guard import FittedGuard
 from surefoot.engine.harm import harm, is_harmed, material_harm
 from surefoot.engine.method import Method
-from surefoot.engine.settings import Settings
 from surefoot.guard.info import GUARD
 from surefoot.methods import MethodSpec
 from surefoot.metrics.paired import difference
@@ -60,11 +59,6 @@ def _figure(evaluation: Evaluation, name: str) -> Estimate:
     return evaluation.metrics.get(name, Estimate(float("nan")))
 
 
-def _may_race(settings: Settings) -> bool:
-    """Whether the methods are the default ones. An option for dropout counts as naming it."""
-    return not (settings.full or settings.methods or settings.dropout.model_fields_set or settings.repeats > 1)
-
-
 def futile_methods(eval_sets: EvalSets, builder: MethodBuilder, specs: Sequence[MethodSpec]) -> dict[str, str]:
     """The methods that are given up before any evaluation, each with the reason.
 
@@ -74,7 +68,7 @@ def futile_methods(eval_sets: EvalSets, builder: MethodBuilder, specs: Sequence[
     named = (
         splits.ood or splits.shifted or settings.guard.method or len(raced_shifts(eval_sets)) < len(eval_sets.shifts)
     )
-    if named or not _may_race(settings):
+    if named or not settings.may_race:
         return {}
     return {spec.name: reason for spec in specs if (reason := builder.why_futile(spec))}
 
@@ -82,7 +76,7 @@ def futile_methods(eval_sets: EvalSets, builder: MethodBuilder, specs: Sequence[
 def raced_shifts(eval_sets: EvalSets) -> list[str]:
     """The shifts under which methods may be left out: those that the user did not name, unless methods are named."""
     settings = eval_sets.context.settings
-    if settings.shifts is not None or not _may_race(settings):
+    if settings.shifts is not None or not settings.may_race:
         return []
     return [shift.name for shift in eval_sets.shifts if shift.name not in _promised_shifts(eval_sets)]
 

@@ -16,6 +16,11 @@ class Settings(MethodTables, CommonSettings):
         """The settings that the abstention metrics need."""
         return Terms(self.threshold, self.ood_share, self.max_rer)
 
+    @property
+    def may_race(self) -> bool:
+        """Whether the methods are the default ones, which may be cut short. An option for dropout names that."""
+        return not (self.full or self.methods or self.dropout.model_fields_set or self.repeats > 1)
+
     def as_json(self) -> str:
         """Give the settings as a run stores them. An object such as a Dataset appears as its name."""
         return json.dumps(self.model_dump(), indent=1, ensure_ascii=False, default=_describe)

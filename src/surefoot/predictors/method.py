@@ -68,6 +68,7 @@ class Resources(Protocol):
     from_scratch: bool  # the run is a study that trains its own networks, and not an audit of given weights
     members: int  # of an ensemble
     methods_are_named: bool  # the user named the methods to compare, or the guard's
+    may_cut_short: bool  # it is a default audit, which skips work that could hardly change its verdict
     held_out: Loader
     training_images: Loader | None
 

@@ -41,6 +41,7 @@ class RunResources:
         self.task, self.device, self.seed = context.task, context.device, settings.seed
         self.members = settings.members if from_scratch else len(model.trained)
         self.methods_are_named = bool(settings.methods or settings.guard.method)
+        self.may_cut_short = settings.may_race and not settings.guard.method and settings.shifts is None
         self.training_images = None if splits.train is None else context.loader(splits.train, model.preprocess)
         self._splits = splits
         self._which = ""  # names a later repeat in the progress display

@@ -109,7 +109,7 @@ class DropoutInference(_DropoutMethod):
         least = most = 2 * searched * (plain + max(0, sampled - plain) * _SEARCH_PASSES / passes)
         if placements[-1].where != placements[0].where:
             dear_try = searched * _SEARCH_PASSES * plain  # each of its passes repeats the whole network
-            first_try = dear_try * len(_search_parts(run)[0]) / searched
+            first_try = 0 if run.may_cut_short else dear_try * len(_search_parts(run)[0]) / searched
             least, most = least + first_try, most + 3 * dear_try + images * max(0, passes * plain - sampled)
         return costs | {"dropout search": (least, most)}
 
@@ -165,7 +165,10 @@ def candidates(options: DropoutOptions) -> list[Placement]:
 
 
 def choose(
-    placements: Sequence[Placement], losses: Callable[[Placement, int], Tensor], seen: Sequence[Tensor]
+    placements: Sequence[Placement],
+    losses: Callable[[Placement, int], Tensor],
+    seen: Sequence[Tensor],
+    needs_gain: bool = False,
 ) -> Placement:
     """Choose the best rate in the cheapest place, unless a placement elsewhere clearly beats it.
 
@@ -176,6 +179,7 @@ def choose(
         placements: In the order of `candidates`.
         losses: Gives a placement's (2, images) losses on the part with this number: with its dropout off, and on.
         seen: For each part, (images,) booleans that mark those on which the choice may rest.
+        needs_gain: Try no other place if the cheapest does not lower the mean loss by `_LEAST_GAIN`.
     """
     tried: dict[Placement, Tensor] = {}
 
@@ -193,6 +197,8 @@ def choose(
             best = min(plain if best is None else best, tried[placement], key=lambda each: float(each.sum()))
             if _clearly_lower(best, tried[placement]):
                 break
+        if needs_gain and min(each.mean() for each in tried.values()) > (1 - _LEAST_GAIN) * plain.mean():
+            break
     ranked = sorted(tried, key=lambda placement: float(tried[placement].sum()))
     cheap = next(placement for placement in ranked if placement.where == placements[0].where)
     return ranked[0] if _clearly_lower(tried[ranked[0]], tried[cheap]) else cheap
@@ -226,7 +232,9 @@ def _chosen(run: Resources, seen: Collection[int]) -> Placement:
         return placements[0]
     parts = _search_parts(run)
     may_see = [torch.isin(part.folds, torch.tensor(list(seen))) for part in parts]
-    return choose(placements, lambda each, number: _held_out_losses(run, each, parts[number]), may_see)
+    return choose(
+        placements, lambda each, number: _held_out_losses(run, each, parts[number]), may_see, run.may_cut_short
+    )
 
 
 def _sums_by_group(losses: Tensor, loader: Loader) -> Tensor:

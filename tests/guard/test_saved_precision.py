@@ -89,7 +89,7 @@ def densenet(real_data, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("precision", "named"),
-    [(6, "6 decimals"), (8, "8 decimals"), ("half", "half precision"), ("renormalised", "2 dec")],
+    [(6, "6 decimals"), (8, "8 decimals"), ("half", "float16"), ("renormalised", "2 dec")],
 )
 def test_rounding_that_would_mislead_the_gate_is_refused_by_name(densenet, precision, named):
     run, new, labels = densenet

@@ -119,6 +119,9 @@ class ImageSet:
     kinds: Sequence[str] | None = None  # the labels of out-of-distribution images, used only in the report
     outputs: tuple[Column, ...] = ()  # saved by one model or several, in place of the images
     metadata: Metadata = field(default_factory=Metadata, compare=False)  # not in `key`, since no network sees it
+    # What a guard found out on opening a classifier's saved outputs: their `precision`, and the `floor` that it gave
+    # them. `blurs_novelty` says that rounding has changed their novelty, which the drift test then leaves out.
+    reading: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -50,8 +50,8 @@ def deploy(
     requirement, checks = context.task.input_requirements(loader.images, pipeline)
     settled = TASKS[name].label_reader.settled(loader.images)
     reading = {**(reading or {}), **checks, **settled}
-    if "step" in reading:
-        reading["too_coarse"] = too_coarse(fitted, reading)
+    if "precision" in reading:
+        reading["refused"] = too_coarse(fitted, reading)
     postprocessor = TASKS[name].postprocessor(context.task, reading)
     key = digest("drift baseline", fitted.method.key)
     entry = context.cache.get_or_make(key, lambda: _drift_baseline(context, fitted, postprocessor))

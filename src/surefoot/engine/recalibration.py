@@ -24,6 +24,7 @@ from surefoot.data.fingerprints import fingerprints
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.data.reviews.files import is_review, read_reviews
 from surefoot.data.saved.logits import Kind
+from surefoot.data.saved.rounding import coarsest, floor_of
 from surefoot.data.slicing import has_column
 from surefoot.data.splits import subset, with_groups_of
 from surefoot.engine.building.builder import MethodBuilder
@@ -54,6 +55,7 @@ from surefoot.guard.screening_evaluator import ScreeningEvaluator
 from surefoot.methods import MethodSpec
 from surefoot.models.encoders import TaskEmbedder
 from surefoot.shifts.registry import find_shift
+from surefoot.tasks.classification.task import TopClassOnly
 from surefoot.tasks.deciders import Decider
 from surefoot.tasks.registry import TASKS
 
@@ -113,7 +115,7 @@ def run_recalibration(
 ) -> Run:
     """Make a guard like the old one for the new data. `overrides` are settings by their dotted keys."""
     guard, chosen_on = old.guard, _chosen_on(old)
-    splits = _open_splits(old, new, chosen_on)
+    splits, reading = _open_alike(old, new, chosen_on)
     settings = _settings(old, new, splits, overrides)
     splits.slice_by(settings.by)
     task, settings = with_screening(guard.postprocessor.task, settings, splits)
@@ -136,7 +138,7 @@ def run_recalibration(
                 "the images were chosen by its decisions. If they were, the new promise does not hold."
             )
         findings, fitted = run_experiment(eval_sets, _GuardsNetworks(guard))
-        made = deploy(context, fitted, guard.postprocessor.reading, like=guard.manifest)
+        made = deploy(context, fitted, reading, like=guard.manifest)
     spec = MethodSpec.parse(guard.method)
     method, calibrator = (
         spec.with_stages(spec.calibrator).name,
@@ -171,6 +173,23 @@ def _chosen_on(old: SavedGuard) -> torch.Tensor:
         return torch.tensor(findings.recalibration.chosen_on, dtype=torch.int64)
     chose_nothing = old.info.tested_on_all and "train" not in findings.images
     return torch.zeros(0, dtype=torch.int64) if chose_nothing else used_images(findings)
+
+
+def _open_alike(old: SavedGuard, new: NewData, chosen_on: torch.Tensor) -> tuple[Splits, Mapping[str, Any]]:
+    """Open the sets, with a classifier's saved outputs all rounded alike. Return them with the new guard's reading."""
+    splits, guard = _open_splits(old, new, chosen_on), old.guard
+    sets, reading = [splits.test, *splits.ood.values(), *splits.shifted.values()], guard.postprocessor.reading
+    if not splits.test.reading:
+        return splits, reading
+    given = tuple(reading.get("precision", ()))
+    precision = coarsest(given, *(each.reading["precision"] for each in sets))
+    width = 2 if isinstance(guard.postprocessor.task, TopClassOnly) else len(guard.classes)
+    floor = reading.get("floor") or floor_of(precision, width) or splits.test.reading["floor"]
+    reading = {**reading, "precision": precision, "floor": floor}
+    if precision != given:
+        postprocessor = TASKS[guard.manifest.task].postprocessor(guard.postprocessor.task, reading)
+        splits = _open_splits(replace(old, guard=replace(guard, postprocessor=postprocessor)), new, chosen_on)
+    return splits, reading
 
 
 def _open_splits(old: SavedGuard, new: NewData, chosen_on: torch.Tensor) -> Splits:

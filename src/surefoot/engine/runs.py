@@ -20,6 +20,7 @@ from surefoot.core.task import Task
 from surefoot.data.decode import unused_bands
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.data.metadata import declaring_metadata
+from surefoot.data.saved.rounding import coarsest
 from surefoot.data.saved_images import ImageSources, has_names, with_images
 from surefoot.engine.building.builder import ModelBuilder, SavedOutputsBuilder
 from surefoot.engine.building.resources import RunResources
@@ -201,9 +202,10 @@ def run_saved(
 
     sources = [*([(*validation, True)] if validation else []), *((each, None, False) for each in ood.values())]
     others = [beside(*each) for each in sources]
-    # Rounding alone would tell the sets apart, so all are read again with the coarsest step that any of them has.
-    if (step := max(each.reading.get("step", 0) for each in (saved, *others))) > saved.reading.get("step", 0):
-        saved = replace(saved, reading={**saved.reading, "step": step, "floor": None})
+    # Rounding alone would tell the sets apart, so all are read again as coarsely as any of them is rounded.
+    precisions = [each.reading.get("precision", ()) for each in (saved, *others)]
+    if (precision := coarsest(*precisions)) != precisions[0]:
+        saved = replace(saved, reading={**saved.reading, "precision": precision, "floor": None})
         saved = beside(*test, labelled=True)
         others = [beside(*each) for each in sources]
     notes = [note for each in (saved, *others) for note in each.notes]

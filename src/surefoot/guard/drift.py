@@ -166,8 +166,10 @@ def gaps(signals: Mapping[str, Tensor], baseline: Mapping[str, Tensor], level: f
     """A two-sample Kolmogorov-Smirnov test of each signal, with Bonferroni's correction.
 
     Each result is a share of the gap that counts as drift. It is positive where the signal is lower than it was.
-    A `level` under the usual one matters only where the allowance does not cover it already.
+    A `level` under the usual one matters only where the allowance does not cover it already. A signal is NaN
+    for an image whose value cannot be compared.
     """
+    signals = {name: known for name, each in signals.items() if len(known := each[~each.isnan()]) >= FEWEST_IMAGES}
     shared, found = sorted(signals.keys() & baseline.keys()), {}
     for name in shared:
         sizes = 1 / len(signals[name]) + 1 / int(baseline["groups"])
@@ -179,11 +181,6 @@ def gaps(signals: Mapping[str, Tensor], baseline: Mapping[str, Tensor], level: f
     if "novelty" in found:  # the images that the gate learned from are less novel than any others, and no drift
         found["novelty"] = min(found["novelty"], 0)
     return found
-
-
-def least_gap(groups: int) -> float:
-    """Return the gap that counts as drift in a very large batch, against a baseline of so many independent images."""
-    return math.sqrt(math.log(4 / _LEVEL) / 2 / groups) + _ALLOWANCE
 
 
 def changes(found: Mapping[str, float], shares: Iterable[ClassShare] = ()) -> tuple[str, ...]:

@@ -356,6 +356,9 @@ class Guard:
 
         def answer(batch: Batch, origins: Sequence[Origin]) -> Answers:
             answers = self.answer(batch, origins)
+            if opened.blurs_novelty and "novelty" in answers.signals:
+                unknown = torch.full((len(answers),), torch.nan)
+                answers = replace(answers, signals={**answers.signals, "novelty": unknown})
             return answers.transposed() if transposed else answers
 
         batches = ([part] if isinstance(part, Unreadable) else answer_each(answer, *part) for part in opened.batches)

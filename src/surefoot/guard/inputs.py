@@ -46,6 +46,7 @@ class Opened(NamedTuple):
     images: Column | None = None  # reads any image again, at its own size; None for saved outputs
     # Finds the fingerprints that the inputs have in a labelled set. An input that is a file of its own needs none.
     fingerprints: Callable[[], Sequence[int | None]] = list
+    blurs_novelty: bool = False  # they are saved probabilities, rounded too coarsely to compare their novelty
 
 
 class _Item(NamedTuple):

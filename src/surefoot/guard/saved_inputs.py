@@ -58,6 +58,7 @@ class SavedReader:
         opened = [self._open(each, among_others=members == 1 and len(sources) > 1) for each in sources]
         for saved, _ in opened:
             self.postprocessor.check_outputs(_readable(saved))
+        blurs_novelty = any(saved.reading.get("blurs_novelty") for saved, _ in opened)
         if members > 1:
             joined = _as_members([saved for saved, _ in opened], members, self.postprocessor.blank)
             names = {name: file for saved, files in opened[::-1] for name, file in zip(saved.ids, files, strict=True)}
@@ -70,7 +71,11 @@ class SavedReader:
         paths = (Path(each).expanduser() for each in sources if isinstance(each, str | os.PathLike))
         read = [file for path in paths for file in self._files_at(path)]
         batches = (part for pair in opened for part in self._batches(*pair))
-        return Opened(files, batches, read, None, lambda: [key for saved, _ in opened for key in _fingerprints(saved)])
+
+        def keys() -> list[int | None]:
+            return [key for saved, _ in opened for key in _fingerprints(saved)]
+
+        return Opened(files, batches, read, None, keys, blurs_novelty)
 
     def _open(self, source: Any, among_others: bool) -> tuple[ImageSet, list[str]]:
         """Open one source, and return it with what the answers call each of its images."""

@@ -79,6 +79,8 @@ class LabelledSet:
             return Evidence(source, time, {}, Traffic(keys[:0], traffic_rows(0, signals, {}, {})), notes)
         images, keys, groups = subset(images, torch.from_numpy(is_new)), keys[is_new], groups[is_new]
         counts, columns, found, margins = self._measure(images, progress)
+        if images.reading.get("blurs_novelty"):
+            found.pop("novelty", None)
         usual = selection.usually_referred(lambda metric: self.findings.estimate(metric, GUARD))
         bias = from_queues or str(selection.find_cliff(margins, groups, usual) or "")
         known = {SOURCE: LABELLED, TIME: time, ACCEPTED: columns["accepted"]}

@@ -1,5 +1,6 @@
 """The base class of what a guard returns for some images. Each task has its own subclass."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate, groupby, islice
@@ -31,6 +32,7 @@ class Answers:
         accepted: Whether the guard stands by the answer. If not, a person should look at it.
         unfamiliar: Whether the answer was referred because the input is unlike those that the model knows.
         signals: By name, one number for each image that was answered. `Guard.survey` tests them for drift.
+            The novelty is NaN where saved probabilities are rounded too coarsely to compare it.
         errors: Why an image could not be answered, by its position.
         guard_id: The `id` of the guard that answered.
         time: When each image was answered, in UTC and ISO 8601, such as "2027-01-31T09:30:00.250Z".
@@ -88,10 +90,11 @@ class Answers:
             yield {"file": first["file"], **own, "accepted": whole is not False} | logged
 
     def _logged(self) -> Iterator[Row]:
-        """Yield the last fields of each image's rows. An unreadable image has no signals."""
+        """Yield the last fields of each image's rows. An unreadable image has no signals, and NaN is none."""
         signals = {signal_column(name): iter(values.tolist()) for name, values in self.signals.items()}
         for position, time in enumerate(self.time or [""] * len(self)):
             own = {name: None if position in self.errors else next(each) for name, each in signals.items()}
+            own = {name: None if value is None or math.isnan(value) else value for name, value in own.items()}
             yield {"guard_id": self.guard_id, "time": time, **own}
 
     def _row_count(self, position: int) -> int:

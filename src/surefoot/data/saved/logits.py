@@ -20,7 +20,7 @@ from surefoot.core.probabilities import (
 )
 from surefoot.data.image_sets import checks_are_deferred
 from surefoot.data.limits import MAX_CLASSES
-from surefoot.data.saved.rounding import evident_step, rounded
+from surefoot.data.saved.rounding import Precision, coarsest, evident_precision, needs_rounding, rounded
 
 Kind = Literal["logits", "probabilities"]
 
@@ -38,10 +38,12 @@ class Logits(NamedTuple):
     floor: float | None  # the log-probability that stands for 0, if there is one
     kind: Kind  # what the saved numbers were read as
     why: str
-    step: float  # that the saved probabilities were evidently rounded to, or 0
+    precisions: tuple[Precision, ...]  # how each member's saved probabilities were evidently rounded
 
 
-def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str, step: float = 0) -> Logits:
+def to_logits(
+    values: NDArray[Any], kind: Kind | None, why: str, source: str, precision: Precision | None = None
+) -> Logits:
     """Convert saved numbers to finite logits.
 
     Args:
@@ -49,7 +51,7 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str, st
         kind: What the numbers are, or None to decide from their values.
         why: The reason for a given `kind`, as a clause that follows "because".
         source: How messages refer to the numbers.
-        step: Round the probabilities to this step, unless they are already as coarse.
+        precision: What to round the probabilities to. By default, all members are rounded as the coarsest is.
     """
     scores = shaped(values, source)
     lowest, highest = map(float, scores.aminmax())
@@ -60,7 +62,7 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str, st
         faulty = ~(scores < math.inf).all(-1) | ((scores == lowest).all(-1) & may_be_empty)
         good = ~faulty.any(0)
         if checks_are_deferred() and good.any() and not good.all():  # a guard refers those rows, and answers the rest
-            read = to_logits(scores[:, good].numpy(), kind, why, source, step)
+            read = to_logits(scores[:, good].numpy(), kind, why, source, precision)
             logits = read.values.new_full((len(scores), len(good), read.values.shape[-1]), math.nan)
             logits[:, good] = read.values
             return read._replace(values=logits)
@@ -73,11 +75,13 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str, st
             "do. Say which they are: --kind probabilities or --kind logits (in Python, kind=)."
         )
     # Logits of minus infinity may be the logarithms of rounded probabilities.
-    own = evident_step(scores) if kind != "logits" else evident_step(scores.softmax(-1)) if lowest == -math.inf else 0
-    if own < step:
+    shown = scores if kind != "logits" else scores.softmax(-1) if lowest == -math.inf else scores[:, :0]
+    own = tuple(map(evident_precision, shown))
+    precision = coarsest(*own) if precision is None else precision
+    if is_changed := any(needs_rounding(each, precision) for each in own):
         probs = scores if kind != "logits" else scores.sigmoid() if scores.shape[-1] == 1 else scores.softmax(-1)
-        scores = rounded(probs, step)
-    if kind == "logits" and own >= step:
+        scores = rounded(probs if probs.shape[-1] > 1 else _with_first_class(probs), precision)
+    if kind == "logits" and not is_changed:
         if scores.shape[-1] == 1:
             scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
         all_finite = max(-lowest, highest) < torch.finfo(torch.float32).max
@@ -85,9 +89,13 @@ def to_logits(values: NDArray[Any], kind: Kind | None, why: str, source: str, st
     else:
         is_rounded = rounding_step(scores) in DECIMAL_STEPS and scores.shape[1] >= _ROWS_TO_SHOW_ROUNDING
         if scores.shape[-1] == 1:
-            scores = torch.cat([1 - scores.double(), scores.double()], dim=-1).clamp_min(0)
+            scores = _with_first_class(scores)
         logits, floor = _floored(scores.log().float(), 1e-3 if is_rounded else 1e-7, source)
     return Logits(logits, floor, kind, why, own)
+
+
+def _with_first_class(probs: Tensor) -> Tensor:
+    return torch.cat([1 - probs.double(), probs.double()], dim=-1).clamp_min(0)
 
 
 def shaped(values: NDArray[Any], source: str) -> Tensor:

@@ -28,6 +28,7 @@ from surefoot.data.saved.columns import (
     without_ranks,
 )
 from surefoot.data.saved.logits import COULD_BE_LOGITS, COULD_BE_PER_CENT, STATED, Kind, refloored, shaped, to_logits
+from surefoot.data.saved.rounding import Precision
 from surefoot.data.saved.truth import ParsedLabels, as_labels, labels_in_memory, read_truth, truth_metadata
 from surefoot.data.tables.files import as_array, frame_as_table, is_frame, read_table
 from surefoot.data.tables.table import GROUP, IDS, PREDICTED, NamedColumns
@@ -48,7 +49,7 @@ class SavedOutputs:
     groups: Sequence[str] | None = None
     notes: tuple[str, ...] = ()  # what was decided about how to read them
     floor: float | None = None  # the log-probability that stands for 0, where any is 0
-    step: float = 0  # that the saved probabilities were evidently rounded to
+    precisions: tuple[Precision, ...] = ()  # how each member's saved probabilities were evidently rounded
     kind: Kind = "probabilities"  # what the numbers were read as
     could_be_logits: bool = False  # they were read as probabilities only because they lie in [0, 1]
     could_be_per_cent: bool = False  # a lone column was read as logits, although no value is negative
@@ -85,7 +86,7 @@ class SavedOutputs:
 
 
 def outputs_from_arrays(
-    values: Any, labels: Any = None, kind: Kind | None = None, name: str = "outputs", step: float = 0
+    values: Any, labels: Any = None, kind: Kind | None = None, name: str = "outputs", precision: Precision | None = None
 ) -> SavedOutputs:
     """Read an array, tensor or list of shape (N,), (N, classes) or (members, N, classes), and its labels if given."""
     try:
@@ -93,17 +94,17 @@ def outputs_from_arrays(
     except ValueError as error:
         raise InputError(f"{name} has rows of different lengths. Give every image a value for each class.") from error
     parsed = None if labels is None else labels_in_memory(labels, name)
-    return outputs_from_scores(OutputColumns(array, []), parsed, kind, name, step)
+    return outputs_from_scores(OutputColumns(array, []), parsed, kind, name, precision)
 
 
 def outputs_from_scores(
-    scores: OutputColumns, labels: ParsedLabels | None, kind: Kind | None, name: str | Path, step: float
+    scores: OutputColumns, labels: ParsedLabels | None, kind: Kind | None, name: str | Path, precision: Precision | None
 ) -> SavedOutputs:
     """Convert the outputs that were found to logits, and number the labels by their classes."""
     if kind not in (None, "logits", "probabilities"):
         raise unknown_name("kind", str(kind), ["logits", "probabilities"])
     why = STATED if kind else f"of the name {some(scores.columns[:1])}"
-    logits, floor, kind, why, own_step = to_logits(scores.values, kind or scores.kind, why, str(name), step)
+    logits, floor, kind, why, precisions = to_logits(scores.values, kind or scores.kind, why, str(name), precision)
     note = RoutineNote(f"{name}: the values were read as {kind}, because {why}.")
     _, count, width = logits.shape
     classes = tuple(scores.classes or numbered(width))
@@ -115,7 +116,7 @@ def outputs_from_scores(
     outputs = SavedOutputs(str(name), logits, None, None, classes, numbered(count), notes=(note,), floor=floor)
     outputs = replace(
         outputs,
-        step=own_step,
+        precisions=precisions,
         kind=kind,
         could_be_logits=why == COULD_BE_LOGITS,
         could_be_per_cent=why == COULD_BE_PER_CENT,
@@ -154,7 +155,12 @@ def _with_class_of_sigmoid(outputs: SavedOutputs) -> SavedOutputs:
 
 
 def read_outputs(
-    source: Any, truth: Any = None, kind: Kind | None = None, labelled: bool = True, top1: bool = False, step: float = 0
+    source: Any,
+    truth: Any = None,
+    kind: Kind | None = None,
+    labelled: bool = True,
+    top1: bool = False,
+    precision: Precision | None = None,
 ) -> SavedOutputs:
     """Read a classifier's outputs and their labels from a table.
 
@@ -164,7 +170,7 @@ def read_outputs(
         kind: What the numbers are, if the user has said so.
         labelled: Whether labels are needed.
         top1: Whether a score beside a prediction is known to be its confidence.
-        step: Round the probabilities to this step, unless they are already as coarse.
+        precision: What to round the probabilities to. By default, all members are rounded as the coarsest is.
     """
     table = without_ranks(outputs_table(source, "The data frame"))
     ids, groups = table.optional_texts(IDS, unique=True), table.optional_texts(GROUP)
@@ -183,10 +189,14 @@ def read_outputs(
             )
         labels = as_labels(*found, table.name)
     if scores is None:
-        outputs = _from_top1(table, labels, labelled and truth is None, step)
+        outputs = _from_top1(table, labels, labelled and truth is None, precision)
     else:
         outputs = outputs_from_scores(
-            replace(scores, classes=scores.classes or table.optional_texts(CLASS_NAMES)), labels, kind, table.name, step
+            replace(scores, classes=scores.classes or table.optional_texts(CLASS_NAMES)),
+            labels,
+            kind,
+            table.name,
+            precision,
         )
     for column, what in ((ids, "ids"), (groups, "groups")):
         outputs.check_length(column, what, table.name)
@@ -228,7 +238,9 @@ def _sigmoid_beside_prediction(table: NamedColumns) -> OutputColumns | None:
     return None
 
 
-def _from_top1(table: NamedColumns, labels: ParsedLabels | None, own_labels: bool, step: float) -> SavedOutputs:
+def _from_top1(
+    table: NamedColumns, labels: ParsedLabels | None, own_labels: bool, precision: Precision | None
+) -> SavedOutputs:
     # Where the truth is elsewhere, a column named `label` beside a confidence is the prediction.
     predicted = table.find(PREDICTED if own_labels else (*PREDICTED, "label", "class"))
     confidence = table.find(CONFIDENCE)
@@ -238,7 +250,7 @@ def _from_top1(table: NamedColumns, labels: ParsedLabels | None, own_labels: boo
             "prob_cat, prob_dog, ...; or give the top class only, as pred_label and confidence."
         )
     why = f"of the name {confidence}"
-    logits, floor, *_, own_step = to_logits(table.numbers(confidence), "probabilities", why, table.name, step)
+    logits, floor, *_, precisions = to_logits(table.numbers(confidence), "probabilities", why, table.name, precision)
     top_label = as_labels(table.columns[predicted], None, table.name)
     sides = [top_label] if labels is None else [top_label, labels]
     if len({side.names is None for side in sides}) > 1:
@@ -261,7 +273,7 @@ def _from_top1(table: NamedColumns, labels: ParsedLabels | None, own_labels: boo
         numbered(logits.shape[1]),
         notes=(note,),
         floor=floor,
-        step=own_step,
+        precisions=precisions,
     )
     for side, what in zip(sides, ("predictions", "labels"), strict=False):
         outputs.check_length(side.numbers, what, side.source)

@@ -11,7 +11,7 @@ from torch import Tensor
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.predictions import Predictions
-from surefoot.data.saved.rounding import in_words, rounded
+from surefoot.data.saved.rounding import FORMATS, rounded
 from surefoot.tasks.saved_graph import BATCH, Axes, Feed, SavedGraph, SavedScores
 
 _SMALLEST = 1e-7  # a probability of 0 counts as less than this
@@ -25,8 +25,8 @@ class SavedLogits(SavedScores):
         return super().description + _precision(self.reading) * (self.kind == "probabilities")
 
     def logits(self, values: Tensor) -> Tensor:
-        if step := self.reading.get("step"):
-            values = rounded(values.softmax(1) if self.kind == "logits" else values, step)
+        if precision := self.reading.get("precision"):
+            values = rounded(values.softmax(1) if self.kind == "logits" else values, precision)
             return _floored(values.log(), self.reading["floor"])
         return _floored(values if self.kind == "logits" else values.log(), self.reading.get("floor"))
 
@@ -55,8 +55,8 @@ class SavedTopClass(SavedGraph):
 
     def predictions(self, feed: Feed, pipeline: Pipeline, batch: Batch) -> Predictions:
         right = feed["top_probability"]
-        if step := self.reading.get("step"):
-            right = rounded(right[:, None], step)[:, 0]
+        if precision := self.reading.get("precision"):
+            right = rounded(right[:, None], precision)[:, 0]
         return Predictions(
             _floored(torch.stack([1 - right, right], 1).log(), self.reading.get("floor")), feed["top_label"]
         )
@@ -64,7 +64,9 @@ class SavedTopClass(SavedGraph):
 
 def _precision(reading: Mapping[str, Any]) -> str:
     """A graph cannot refuse its input, so its description says what the guard would refuse."""
-    return f", with more digits than {in_words(step)}" if (step := reading.get("too_coarse")) else ""
+    refused = {name: FORMATS[name] for name in reading.get("refused", ())}
+    finest = [name for name, own in refused.items() if sum(map(own.covers, refused.values())) == 1]
+    return f", with more digits than {' or '.join(finest)}" if finest else ""
 
 
 def _floored(logits: Tensor, floor: float | None) -> Tensor:

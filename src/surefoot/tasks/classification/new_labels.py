@@ -13,6 +13,7 @@ from surefoot.data.metadata import metadata_of
 from surefoot.data.saved.columns import CLASS_NAMES, find_class_labels, find_labels, find_scores, without_ranks
 from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import outputs_table
+from surefoot.data.saved.rounding import coarsest
 from surefoot.data.saved.truth import ParsedLabels, as_labels, labels_in_memory, read_truth, truth_metadata
 from surefoot.data.tables.table import GROUP, IDS, PREDICTED, NamedColumns
 from surefoot.models.names import with_aliases
@@ -69,9 +70,13 @@ class ClassLabelReader(LabelReader[Classification]):
         assert isinstance(outputs[0], Tensor)
         targets = self._targets(labels)
         digests = row_digests(first.ids, outputs[0])
-        return ImageSet(
-            first.name, first.ids, None, targets, digests, classes, groups, outputs=outputs, metadata=metadata
-        )
+        reading = {
+            "precision": coarsest(*(each.reading["precision"] for each in (first, *others))),
+            "floor": min((each.reading["floor"] for each in (first, *others) if each.reading["floor"]), default=None),
+            "blurs_novelty": any(each.reading["blurs_novelty"] for each in (first, *others)),
+        }
+        labelled = ImageSet(first.name, first.ids, None, targets, digests, classes, groups, outputs=outputs)
+        return replace(labelled, metadata=metadata, reading=reading)
 
 
 def _labels(table: NamedColumns | None, truth: Any, count: int) -> tuple[ParsedLabels, list[str] | None, Metadata]:

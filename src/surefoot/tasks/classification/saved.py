@@ -4,6 +4,7 @@ Both read through `_read`. `score` then settles the classes and joins the labels
 what `score` settled.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -22,7 +23,7 @@ from surefoot.data.files import is_image
 from surefoot.data.metadata import declared_metadata, declaring_metadata
 from surefoot.data.saved.logits import Kind
 from surefoot.data.saved.outputs import SavedOutputs, outputs_from_arrays, read_outputs
-from surefoot.data.saved.rounding import floor_of, in_words, rounded
+from surefoot.data.saved.rounding import Precision, as_lone, beyond, coarsest, floor_of, in_words, rounded
 from surefoot.data.tables.files import is_frame
 from surefoot.tasks.classification.task import Classification, TopClassOnly
 from surefoot.tasks.loader import Saved, as_numbers, kind_for_guard
@@ -30,18 +31,19 @@ from surefoot.tasks.loader import Saved, as_numbers, kind_for_guard
 
 def open_for_run(members: Sequence[Any], truth: Any, labelled: bool, kind: Kind | None, like: Saved | None) -> Saved:
     """Open the outputs of one model or of an ensemble's members. `TaskLoader.open_saved` describes the arguments."""
-    step = like.reading["step"] if like else 0
-    files = [_read(source, kind, truth, labelled, step=step) for source in members]
-    if (coarsest := max(file.step for file in files)) > step:
-        step = coarsest
-        files = [
-            file if file.step == step else _read(source, kind, truth, labelled, step=step)
-            for file, source in zip(files, members, strict=True)
-        ]
+    given = like.reading["precision"] if like else ()
+    files = [_read(source, kind, truth, labelled, precision=given or None) for source in members]
+    precision = coarsest(given, *(each for file in files for each in file.precisions))
+    files = [
+        _read(source, kind, truth, labelled, precision=precision)
+        if precision != (given or coarsest(*file.precisions))
+        else file
+        for file, source in zip(files, members, strict=True)
+    ]
     for file in files if like is None or like.reading["kind"] != "logits" else ():
         _check_not_per_cent(file)
     floor = (like and like.reading["floor"]) or min((file.floor for file in files if file.floor), default=None)
-    floor = floor or (floor_of(step, files[0].logits.shape[-1]) if step else None)
+    floor = floor or floor_of(precision, files[0].logits.shape[-1])
     classes = like.task.classes if like else files[0].classes
     first, *others = (file.ordered_as(classes).floored_at(floor) for file in files)
     for other in others:
@@ -62,12 +64,13 @@ def open_for_run(members: Sequence[Any], truth: Any, labelled: bool, kind: Kind 
     images = ImageSet(first.name, first.ids, None, labels, digests, first.classes, first.groups, outputs=tuple(logits))
     notes = tuple(note for file in files for note in file.notes)
     notes += tuple(
-        f"{file.name}: the probabilities were rounded to {in_words(step)}, as those of another of the run's files are, "
-        "so that they can be compared. To avoid that, save every file with all its digits."
+        f"{file.name}: the probabilities were rounded to {in_words(precision)}, as others in the run are, so that they "
+        "can be compared. To avoid that, save all of them with all their digits."
         for file in files
-        if file.step < step
+        if any(beyond(precision, each) for each in file.precisions)
     )
-    reading = {"kind": first.kind, "stated": kind, "floor": floor, "step": step, "metadata": declared_metadata()}
+    reading = {"kind": first.kind, "stated": kind, "floor": floor, "metadata": declared_metadata()}
+    reading["precision"] = precision
     return Saved(task, replace(images, metadata=first.metadata), notes, reading)
 
 
@@ -80,16 +83,17 @@ def open_for_guard(source: Any, kind: Kind | None, task: Task, reading: Mapping[
         task: The guard's task.
         reading: The `Saved.reading` of the guard's run.
     """
-    top1, step, floor = isinstance(task, TopClassOnly), reading.get("step", 0), reading.get("floor")
+    top1, precision, floor = isinstance(task, TopClassOnly), reading.get("precision", ()), reading.get("floor")
     source, kind = _checked_source(source, kind, task.classes, reading)
     with declaring_metadata(reading.get("metadata", ())):
-        saved = _read(source, kind, top1=top1, step=step)
-        if top1 and saved.top_label is None and saved.step < step:  # only the top probability is to be rounded
-            saved = _read(source, kind, top1=top1)
-    _check_not_too_coarse(saved, reading)
-    if "step" in reading and saved.step:  # a batch of any size then has the floor that the run tried
-        floor = floor or floor_of(saved.step, saved.logits.shape[-1])
-    saved = saved.floored_at(floor)
+        saved = _read(source, kind, top1=top1, precision=precision)
+        if top1 and saved.top_label is None and precision:  # only the top probability is to be rounded
+            saved = _read(source, kind, top1=top1, precision=())
+    own = as_lone(coarsest(*saved.precisions)) if top1 else coarsest(*saved.precisions)
+    coarser = beyond(own, precision) if "precision" in reading else ()  # an older guard does not know its precision
+    _check_not_too_coarse(saved.name, coarser, reading)
+    # A batch of any size has the floor that the run tried.
+    floor = floor or floor_of(coarser, 2 if top1 else saved.logits.shape[-1])
     if reading.get("kind") == "probabilities":
         _check_not_per_cent(saved)
     if reading.get("kind") == "logits" and saved.could_be_logits:
@@ -97,16 +101,21 @@ def open_for_guard(source: Any, kind: Kind | None, task: Task, reading: Mapping[
             f"{saved.name}: the values lie in [0, 1] as probabilities do, but the guard was made from logits. "
             "Say which they are: --kind logits or --kind probabilities (in Python, kind=)."
         )
-    if top1:
-        members = [_as_top_label(saved, task.classes, step, floor)]
+    if top1 and saved.top_label is None and "precision" in reading:
+        floor = floor or math.log(1e-7)
+        members = [_top_of_all(saved, task.classes, precision, floor)]
+    elif top1:
+        members = [_as_top_label(saved.floored_at(floor), task.classes)]
     elif saved.top_label is None:
-        members = list(_in_order(saved, task.classes))
+        members = list(_in_order(saved.floored_at(floor), task.classes))
     elif len(task.classes) == 2:  # the top class's probability gives the other's
-        rows = _as_top_label(saved, task.classes)
+        rows = _as_top_label(saved.floored_at(floor), task.classes)
         members = [torch.where(rows[:, 2:] == 1, rows[:, :2], rows[:, :2].flip(1))]
     else:
         raise InputError(f"{saved.name} holds the top class only. Save every class's output, as for the run.")
-    return ImageSet(saved.name, saved.ids, None, None, (), outputs=tuple(members))
+    found = {"precision": own, "floor": floor or saved.floor}
+    found["blurs_novelty"] = bool(coarser) and (top1 or saved.floor is not None)
+    return ImageSet(saved.name, saved.ids, None, None, (), outputs=tuple(members), reading=found)
 
 
 def _check_not_per_cent(saved: SavedOutputs) -> None:
@@ -117,25 +126,31 @@ def _check_not_per_cent(saved: SavedOutputs) -> None:
         )
 
 
-def _check_not_too_coarse(saved: SavedOutputs, reading: Mapping[str, Any]) -> None:
+def _check_not_too_coarse(name: str, coarser: Precision, reading: Mapping[str, Any]) -> None:
     """Refuse probabilities that are rounded so coarsely that the guard's run found it to answer them otherwise."""
-    if (limit := reading.get("too_coarse")) and saved.step >= limit:
-        usual = f"rounded to {in_words(reading['step'])}" if reading["step"] else "not"
+    if refused := [each for each in coarser if each in reading.get("refused", ())]:
+        usual = f"rounded to {in_words(reading['precision'])}" if reading["precision"] else "not"
         raise InputError(
-            f"{saved.name}: the probabilities are rounded to {in_words(saved.step)}, and those that the guard was made "
-            f"from were {usual}. That would change its answers, or look like drift. Save them with all their digits, "
+            f"{name}: the probabilities are rounded to {in_words(refused)}, and those that the guard was made "
+            f"from were {usual}. That would change its answers. Save them with all their digits, "
             "or make the guard again with score, from outputs that are rounded like these."
         )
 
 
 def _read(
-    source: Any, kind: Kind | None, truth: Any = None, labelled: bool = False, top1: bool = False, step: float = 0
+    source: Any,
+    kind: Kind | None,
+    truth: Any = None,
+    labelled: bool = False,
+    top1: bool = False,
+    *,
+    precision: Precision | None,
 ) -> SavedOutputs:
     if is_table(source):
-        return read_outputs(source, truth, kind, labelled, top1, step)
+        return read_outputs(source, truth, kind, labelled, top1, precision)
     if labelled and (truth is None or isinstance(truth, str | PathLike)):
         raise InputError("Outputs in memory need their labels in memory: score(outputs, labels).")
-    return outputs_from_arrays(source, truth, kind, step=step)
+    return outputs_from_arrays(source, truth, kind, precision=precision)
 
 
 def is_table(source: Any) -> bool:
@@ -179,16 +194,22 @@ def _in_order(saved: SavedOutputs, classes: tuple[str, ...]) -> Tensor:
     )
 
 
-def _as_top_label(saved: SavedOutputs, classes: tuple[str, ...], step: float = 0, floor: float | None = None) -> Tensor:
-    """Reduce outputs of either form to `_top_label_rows`, with the labels as positions in `classes`.
+def _top_of_all(saved: SavedOutputs, classes: tuple[str, ...], precision: Precision, floor: float) -> Tensor:
+    """Reduce every class's outputs to the `_top_label_rows` that the top class alone would give.
 
-    `step` and `floor` are those of the run's confidences.
+    The top probability is taken as it was saved, so neither the sum of its row nor a floor changes it.
     """
+    logits = _in_order(saved, classes)[0].double()
+    confidence, top_label = (logits.softmax(1) if saved.kind == "logits" else logits.exp()).max(1)
+    pair = rounded(torch.stack([1 - confidence, confidence], 1), precision)
+    return _top_label_rows(pair.log().clamp(min=floor).float(), top_label)
+
+
+def _as_top_label(saved: SavedOutputs, classes: tuple[str, ...]) -> Tensor:
+    """Reduce outputs of either form to `_top_label_rows`, with the labels as positions in `classes`."""
     if saved.top_label is None:
         confidence, top_label = _in_order(saved, classes)[0].double().softmax(1).max(1)
         logits = torch.stack([torch.zeros_like(confidence), confidence.logit(1e-7)], 1)
-        if step and floor:
-            logits = rounded(torch.stack([1 - confidence, confidence], 1), step).log().clamp(min=floor)
         return _top_label_rows(logits.float(), top_label)
     known = {name_key(name): number for number, name in enumerate(classes)}
     names = [saved.classes[label] for label in saved.top_label.tolist()]

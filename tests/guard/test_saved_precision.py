@@ -1,5 +1,8 @@
 """A guard from `score` is given outputs that were saved in another way than those that it was made from."""
 
+import json
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,6 +24,14 @@ def sharp():
 def saved_as(probs, precision):
     if precision == "half":
         return probs.astype(np.float16)
+    if precision == "bfloat16":
+        return torch.tensor(probs).bfloat16().double().numpy()
+    if precision == "half, as pandas writes it":
+        return probs.astype(np.float16).astype(str).astype(float)
+    if precision == "half, to 6 decimals":
+        return probs.astype(np.float16).astype(float).round(6)
+    if str(precision).startswith("%"):
+        return np.char.mod(precision, probs).astype(float)
     if precision == "renormalised":
         return probs.round(2) / probs.round(2).sum(1, keepdims=True)
     return (255 * probs).round() / 255 if precision == "bytes" else probs.round(precision)
@@ -31,15 +42,12 @@ def assert_same(answers, expected):
         torch.testing.assert_close(getattr(answers, name), getattr(expected, name), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("precision", [2, 4, 6, 9, "half", "bytes", "renormalised"])
+@pytest.mark.parametrize("precision", [2, 4, 6, 9, 14, "half", "bfloat16", "%.3g", "bytes", "renormalised"])
 def test_finer_outputs_get_the_answers_of_those_that_are_rounded_as_the_runs(sharp, precision):
     probs, labels, new = sharp
     guard = surefoot.score(saved_as(probs, precision), labels).guard
     expected = guard(saved_as(new, precision))
     assert not guard.survey(expected).drifted
-    if precision == "half":  # its larger values are coarser than its step
-        assert (guard(new).unfamiliar != expected.unfamiliar).sum() <= 2 and not guard.survey(guard(new)).drifted
-        return
     assert_same(guard(new), expected)
     assert_same(guard(np.log(new), kind="logits"), expected)
     assert_same(guard(new[0]), guard(saved_as(new[:1], precision)))
@@ -64,17 +72,116 @@ def test_a_guard_of_the_top_class_rounds_it_in_either_form(sharp):
         assert_same(guard(finer), guard(top_class(new).round(2)))
 
 
+def in_form(form, probs, labels, precision=300):
+    """Return outputs that are saved in this form and with this precision, and their labels."""
+    if form == "top class":
+        return top_class(probs).assign(confidence=saved_as(probs.max(1), precision)), labels
+    if form == "one column":
+        return saved_as(probs[:, :5].sum(1).clip(0, 1), precision), (labels < 5).long()
+    return saved_as(probs, precision), labels
+
+
+COARSE_NEAR_ONE = ["half", "bfloat16", "%.3g", "%.4g", "half, as pandas writes it", "half, to 6 decimals"]
+
+
+@pytest.mark.parametrize("form", ["top class", "one column"])
+@pytest.mark.parametrize("precision", COARSE_NEAR_ONE)
+def test_a_column_that_is_coarse_near_one_is_matched(sharp, form, precision):
+    probs, labels, new = sharp
+    guard = surefoot.score(*in_form(form, probs, labels, precision)).guard
+    assert_same(guard(in_form(form, new, labels)[0]), guard(in_form(form, new, labels, precision)[0]))
+
+
+@pytest.mark.parametrize("form", ["top class", "one column"])
+def test_a_column_that_is_coarse_near_one_cannot_break_a_promise(form):
+    logits, labels = logits_and_labels(8000, 2, sharpness=8)
+    probs = logits.double().softmax(1).numpy()
+
+    def saved(rows, precision):
+        if form == "one column":
+            return saved_as(probs[rows, 1], precision)
+        return in_form(form, probs[rows], None, precision)[0]
+
+    guard = surefoot.score(saved(slice(4000), 300), labels[:4000], max_error=0.05).guard
+    for precision in COARSE_NEAR_ONE:
+        with pytest.raises(surefoot.InputError, match="would change its answers"):
+            guard(saved(slice(4000, None), precision))
+
+
+@pytest.mark.parametrize("decimals", [3, 300])
+def test_a_guard_of_the_top_class_is_not_misled_by_the_zeros_of_other_classes(decimals):
+    logits, labels = logits_and_labels(4000, 100, sharpness=2)
+    probs = logits.double().softmax(1).numpy()
+    guard = surefoot.score(*in_form("top class", probs[:2000], labels[:2000], decimals)).guard
+    new = probs[2000:].round(min(decimals, 6))
+    assert_same(guard(new), guard(top_class(new)))
+
+
 @pytest.mark.parametrize("form", ["every class", "top class", "one column"])
-@pytest.mark.parametrize("decimals", [2, 8])
-def test_an_exported_graph_rounds_as_its_guard_does(sharp, tmp_path, form, decimals):
+@pytest.mark.parametrize("precision", [2, 8, "half", "%.3g"])
+def test_an_exported_graph_rounds_as_its_guard_does(sharp, tmp_path, form, precision):
     probs, labels, _ = sharp
-    if form == "every class":
-        results = surefoot.score(probs.round(decimals), labels)
-    elif form == "top class":
-        results = surefoot.score(top_class(probs, true_label=labels).round(decimals))
-    else:
-        results = surefoot.score(probs[:, 0].round(decimals), (labels == 0).long())
-    assert "it agrees with the guard" in results.guard.export(tmp_path / "guard.onnx")
+    guard = surefoot.score(*in_form(form, probs, labels, precision)).guard
+    assert "it agrees with the guard" in guard.export(tmp_path / "guard.onnx")
+
+
+@pytest.mark.parametrize("join", [list, np.stack])
+def test_members_are_rounded_as_the_coarsest_of_them(sharp, join):
+    probs, labels, new = sharp
+    other, other_new = (each**0.5 / (each**0.5).sum(1, keepdims=True) for each in (probs, new))
+    mixed, alike = (
+        surefoot.score(join([probs.round(3), each]), labels, guard="ensemble+temperature")
+        for each in (other, other.round(3))
+    )
+    assert any("were rounded to 3 decimals" in note for note in mixed.findings.notes)
+    assert_same(mixed.guard(join([new.round(3), other_new])), alike.guard([new.round(3), other_new.round(3)]))
+
+
+def test_the_exact_votes_of_a_forest_get_the_same_answers_in_any_batch(sharp):
+    probs, labels, new = sharp
+    votes, new_votes = (np.random.default_rng(0).multinomial(120, each) / 120 for each in (probs, new))
+    guard = surefoot.score(votes, labels).guard
+    singly = torch.cat([guard(row).confidence for row in new_votes[:50]])
+    torch.testing.assert_close(singly, guard(new_votes).confidence[:50])
+
+
+@pytest.fixture(scope="module")
+def exact_run(tmp_path_factory):
+    """A run on exact probabilities, and new ones with their labels. Six decimals change only their novelty."""
+    logits, labels = logits_and_labels(6000, 10, sharpness=3)
+    probs, run = logits.double().softmax(1).numpy(), tmp_path_factory.mktemp("run")
+    surefoot.score(probs[:2000], labels[:2000], out=run)
+    return run, probs[2000:], labels[2000:]
+
+
+def test_a_novelty_that_rounding_has_changed_is_no_drift(exact_run, tmp_path):
+    run, new, labels = exact_run
+    guard, coarse = surefoot.Guard.load(run), new.round(6)
+    answers = guard(coarse)
+    assert not guard.survey(answers).drifted
+    assert all(row["signal_novelty"] is None for row in answers.log_rows())
+    assert guard(new).signals["novelty"].isfinite().all()
+    for data in ((answers,), (coarse, labels)):
+        assert "novelty is higher" not in str(surefoot.check(run, *data, dry_run=True))
+    np.savez(tmp_path / "new.npz", probs=coarse)
+    for kind in ("csv", "json"):
+        assert main(["predict", str(run), str(tmp_path / "new.npz"), f"--{kind}", str(tmp_path / f"a.{kind}")]) == 0
+        assert "nan" not in (tmp_path / f"a.{kind}").read_text().lower()
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_recalibrated_guard_has_the_precision_of_its_new_labels(exact_run, tmp_path, is_older):
+    run, new, labels = exact_run
+    run = shutil.copytree(run, tmp_path / "run")
+    if is_older:
+        manifest = json.loads((file := run / "guard" / "guard.json").read_text())
+        del manifest["inputs"]["reading"]["precision"], manifest["inputs"]["reading"]["refused"]
+        file.write_text(json.dumps(manifest))
+    guard = surefoot.recalibrate(run, new[:2000].round(6), labels[:2000]).guard
+    assert_same(guard(new[2000:]), guard(new[2000:].round(6)))
+    assert not guard.survey(guard(new[2000:])).drifted
+    with pytest.raises(surefoot.InputError, match=r"rounded to 2 decimals.*were rounded to 6 decimals"):
+        guard(new[2000:].round(2))
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +205,15 @@ def test_rounding_that_would_mislead_the_gate_is_refused_by_name(densenet, preci
             call(saved_as(new, precision))
     with pytest.raises(surefoot.InputError, match=f"rounded to {named}"):
         surefoot.recalibrate(run, saved_as(new, precision), labels)
+
+
+def test_rounding_that_only_raises_the_novelty_is_answered_without_drift(real_data):
+    folder = real_data("classifier-outputs.tar.xz") / "classifier-outputs" / "probabilities"
+    saved = np.load(folder / "wideresnet-16-4-cifar-10.npz")
+    probs = saved["predictions"].astype(float)
+    guard = surefoot.score(probs[:5000], saved["ground_truth"][:5000]).guard
+    for precision in (6, "half"):
+        assert not guard.survey(guard(saved_as(probs[5000:], precision))).drifted
 
 
 def test_exact_rows_and_typed_ones_are_never_refused(densenet):

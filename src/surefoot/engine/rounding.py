@@ -1,5 +1,6 @@
 """Measures how coarsely a classifier's saved probabilities may be rounded before its guard answers them otherwise."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,7 +21,8 @@ _COARSE, _ZEROED = 4e-4, 0.01  # a finer format is tried only if it turns this s
 _FEWEST_CHANGED = 5  # images; fewer may change by chance
 _MORE_UNFAMILIAR = 0.02  # the share of all images by which rounding may raise those that are called unfamiliar
 _LESS_NOVEL = 0.2  # the fall in novelty, as a gap between distributions, from which unknown images may slip through
-_MOVED = 0.05  # the share of decisions that may change. Under a promise, so many of the accepted ones may be new.
+_MOVED = 0.05  # the share of decisions that may change
+_MORE_ACCEPTED = 0.03  # the share by which the answers under a promise may grow. The added ones are wrong most often.
 
 
 @torch.inference_mode()
@@ -68,18 +70,18 @@ def too_coarse(fitted: FittedGuard, reading: Mapping[str, Any]) -> list[str]:
             (drift.gap(new["novelty"], own["novelty"]) * images if unfamiliar else 0, _LESS_NOVEL * images),
             (int(new["unfamiliar"].sum()) - unfamiliar, _MORE_UNFAMILIAR * images),
             (int(moved.sum()), _MOVED * images),
-            (int((moved & new["accepted"]).sum()) if fitted.info.promises else 0, _MOVED * accepted),
+            (int((moved & new["accepted"]).sum()) if fitted.info.promises else 0, _MORE_ACCEPTED * accepted),
         ]
         return any(changed > max(allowed, _FEWEST_CHANGED) for changed, allowed in changes)
 
     names = [name for name, each in FORMATS.items() if width == 2 or not each.is_lone]
     if first.top_label is not None:  # the top class's probability is always one column
         names = [name for name in names if FORMATS[name].smallest == FORMATS[name].widest]
-    refused: list[str] = []
-    for name in sorted(
-        beyond(names, reading["precision"]),
-        key=lambda name: (FORMATS[name].smallest, FORMATS[name].widest, FORMATS[name].step),
-    ):
+    names = sorted(beyond(names, reading["precision"]), key=lambda name: (FORMATS[name].smallest, FORMATS[name].widest))
+    # The many fine decimals differ only in how much they turn into 0, so the finest one that matters is searched for.
+    fine = [name for name in names if FORMATS[name].step == FORMATS[name].widest < _COARSE]
+    refused = fine[bisect_left(fine, True, key=matters) :]
+    for name in (name for name in names if name not in fine):
         if any(FORMATS[name].covers(FORMATS[each]) for each in refused) or matters(name):
             refused.append(name)
     return refused

@@ -103,7 +103,8 @@ def _halved_as(sample: NDArray[Any], written: Precision) -> Precision:
         if (gaps > 3 * blur).sum() < (_ENOUGH_IF_FINE if is_fine else _ENOUGH):
             continue
         fits = abs(sample - (sample / gaps).round() * gaps) <= blur / 2 + 1.2e-7 * sample * bool(written)
-        if name == "float16" and written:  # NumPy and pandas write the fewest digits that identify the number
+        # NumPy and pandas write the fewest digits that identify a float16, as any short number does too.
+        if name == "float16" and written and len(sample) >= _ENOUGH:
             doubtful = sample[~fits][-_ENOUGH:]
             fits = np.isclose(doubtful.astype(np.float16).astype(str).astype(float), doubtful, 1.2e-7, 0)
         if fits.all():
@@ -178,6 +179,6 @@ def floor_of(precision: Precision, classes: int) -> float | None:
     return math.log(min(step or 1, 1e-3 if step in DECIMAL_STEPS else 1e-7) / (2 * classes))
 
 
-def in_words(precision: Precision) -> str:
+def in_words(precision: Precision, joined_by: str = "and") -> str:
     """Name a precision, to follow "rounded to"."""
-    return " and ".join(precision)
+    return f" {joined_by} ".join(precision)

@@ -11,7 +11,7 @@ from torch import Tensor
 from surefoot.core.images import Batch
 from surefoot.core.pipeline import Pipeline
 from surefoot.core.predictions import Predictions
-from surefoot.data.saved.rounding import FORMATS, rounded
+from surefoot.data.saved.rounding import FORMATS, in_words, rounded
 from surefoot.tasks.saved_graph import BATCH, Axes, Feed, SavedGraph, SavedScores
 
 _SMALLEST = 1e-7  # a probability of 0 counts as less than this
@@ -66,7 +66,7 @@ def _precision(reading: Mapping[str, Any]) -> str:
     """A graph cannot refuse its input, so its description says what the guard would refuse."""
     refused = {name: FORMATS[name] for name in reading.get("refused", ())}
     finest = [name for name, own in refused.items() if sum(map(own.covers, refused.values())) == 1]
-    return f", with more digits than {' or '.join(finest)}" if finest else ""
+    return f", with more digits than {in_words(finest, 'or')}" if finest else ""
 
 
 def _floored(logits: Tensor, floor: float | None) -> Tensor:

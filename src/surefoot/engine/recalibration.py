@@ -24,7 +24,7 @@ from surefoot.data.fingerprints import fingerprints
 from surefoot.data.formats.dataset import is_dataset, prepared_like
 from surefoot.data.reviews.files import is_review, read_reviews
 from surefoot.data.saved.logits import Kind
-from surefoot.data.saved.rounding import coarsest, floor_of
+from surefoot.data.saved.rounding import coarsest
 from surefoot.data.slicing import has_column
 from surefoot.data.splits import subset, with_groups_of
 from surefoot.engine.building.builder import MethodBuilder
@@ -55,7 +55,6 @@ from surefoot.guard.screening_evaluator import ScreeningEvaluator
 from surefoot.methods import MethodSpec
 from surefoot.models.encoders import TaskEmbedder
 from surefoot.shifts.registry import find_shift
-from surefoot.tasks.classification.task import TopClassOnly
 from surefoot.tasks.deciders import Decider
 from surefoot.tasks.registry import TASKS
 
@@ -183,13 +182,11 @@ def _open_alike(old: SavedGuard, new: NewData, chosen_on: torch.Tensor) -> tuple
         return splits, reading
     given = tuple(reading.get("precision", ()))
     precision = coarsest(given, *(each.reading["precision"] for each in sets))
-    width = 2 if isinstance(guard.postprocessor.task, TopClassOnly) else len(guard.classes)
-    floor = reading.get("floor") or floor_of(precision, width) or splits.test.reading["floor"]
-    reading = {**reading, "precision": precision, "floor": floor}
+    reading = {**reading, "precision": precision}
     if precision != given:
         postprocessor = TASKS[guard.manifest.task].postprocessor(guard.postprocessor.task, reading)
         splits = _open_splits(replace(old, guard=replace(guard, postprocessor=postprocessor)), new, chosen_on)
-    return splits, reading
+    return splits, reading | {"floor": splits.test.reading["floor"]}
 
 
 def _open_splits(old: SavedGuard, new: NewData, chosen_on: torch.Tensor) -> Splits:

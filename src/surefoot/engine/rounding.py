@@ -42,6 +42,11 @@ def too_coarse(fitted: FittedGuard, reading: Mapping[str, Any]) -> list[str]:
     order = order[loader.folds[order].argsort(stable=True)]  # Each further fold would take a batch of its own.
     batches = list(loader.batches(torch.zeros(len(loader), dtype=torch.bool).index_fill_(0, order[:most], True)))
 
+    # A gate must not have seen the images. Otherwise the guard's own fit is tried, since its threshold may lie between
+    # two values that are tied many times, where a fold's calibrator would put them on the same side.
+    has_gate = len(fitted.pipeline.familiar_novelty) > 0
+    final = replace(fitted.pipeline, stages=fitted.pipeline.stages[:-1])
+
     def coarser(saved: Tensor, name: str) -> Tensor:
         probs = rounded(saved[:, :width].double().softmax(1), [name, *reading["precision"]])
         floor = probs.sum(1, keepdim=True).log() + (reading["floor"] or floor_of([name], width) or -FAR)
@@ -51,7 +56,7 @@ def too_coarse(fitted: FittedGuard, reading: Mapping[str, Any]) -> list[str]:
         parts = []
         for fold, batch in batches:
             outputs = tuple(coarser(each, name) if name else each for each in batch.outputs or ())
-            output = fitted.method.pipelines[fold](replace(batch, outputs=outputs))
+            output = (fitted.method.pipelines[fold] if has_gate else final)(replace(batch, outputs=outputs))
             decision = decide(fitted.pipeline.stages[-1], output)
             novelty = torch.full_like(decision.confidence, -FAR) if output.novelty is None else output.novelty
             parts.append({"accepted": decision.accepted, "unfamiliar": decision.unfamiliar, "novelty": novelty})

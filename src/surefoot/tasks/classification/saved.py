@@ -93,7 +93,7 @@ def open_for_guard(source: Any, kind: Kind | None, task: Task, reading: Mapping[
     coarser = beyond(own, precision) if "precision" in reading else ()  # an older guard does not know its precision
     _check_not_too_coarse(saved.name, coarser, reading)
     # A batch of any size has the floor that the run tried.
-    floor = floor or floor_of(coarser, 2 if top1 else saved.logits.shape[-1])
+    floor = floor or floor_of((*precision, *coarser), 2 if top1 else saved.logits.shape[-1])
     if reading.get("kind") == "probabilities":
         _check_not_per_cent(saved)
     if reading.get("kind") == "logits" and saved.could_be_logits:

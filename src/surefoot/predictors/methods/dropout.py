@@ -179,7 +179,7 @@ def choose(
         placements: In the order of `candidates`.
         losses: Gives a placement's (2, images) losses on the part with this number: with its dropout off, and on.
         seen: For each part, (images,) booleans that mark those on which the choice may rest.
-        needs_gain: Try no other place if the cheapest does not lower the mean loss by `_LEAST_GAIN`.
+        needs_gain: Try no other place if no rate in the cheapest clearly lowers the loss.
     """
     tried: dict[Placement, Tensor] = {}
 
@@ -197,7 +197,7 @@ def choose(
             best = min(plain if best is None else best, tried[placement], key=lambda each: float(each.sum()))
             if _clearly_lower(best, tried[placement]):
                 break
-        if needs_gain and min(each.mean() for each in tried.values()) > (1 - _LEAST_GAIN) * plain.mean():
+        if needs_gain and not any(_clearly_lower(each, plain) for each in tried.values()):
             break
     ranked = sorted(tried, key=lambda placement: float(tried[placement].sum()))
     cheap = next(placement for placement in ranked if placement.where == placements[0].where)

@@ -30,6 +30,12 @@ def saved_as(probs, precision):
         return probs.astype(np.float16).astype(str).astype(float)
     if precision == "half, to 6 decimals":
         return probs.astype(np.float16).astype(float).round(6)
+    if precision == "bfloat16, printed as float32":
+        return torch.tensor(probs).bfloat16().float().numpy().astype(str).astype(float)
+    if precision == "half, to 7 decimals":
+        return probs.astype(np.float16).astype(float).round(7)
+    if precision == "pandas' JSON":
+        return np.array(json.loads(pd.DataFrame(probs).to_json(orient="values")))
     if str(precision).startswith("%"):
         return np.char.mod(precision, probs).astype(float)
     if precision == "renormalised":
@@ -42,7 +48,9 @@ def assert_same(answers, expected):
         torch.testing.assert_close(getattr(answers, name), getattr(expected, name), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("precision", [2, 4, 6, 9, 14, "half", "bfloat16", "%.3g", "bytes", "renormalised"])
+@pytest.mark.parametrize(
+    "precision", [2, 4, 6, 9, 14, "half", "bfloat16", "%.3g", "bytes", "renormalised", "pandas' JSON"]
+)
 def test_finer_outputs_get_the_answers_of_those_that_are_rounded_as_the_runs(sharp, precision):
     probs, labels, new = sharp
     guard = surefoot.score(saved_as(probs, precision), labels).guard
@@ -82,6 +90,7 @@ def in_form(form, probs, labels, precision=300):
 
 
 COARSE_NEAR_ONE = ["half", "bfloat16", "%.3g", "%.4g", "half, as pandas writes it", "half, to 6 decimals"]
+COARSE_NEAR_ONE += ["half, to 7 decimals", "bfloat16, printed as float32"]
 
 
 @pytest.mark.parametrize("form", ["top class", "one column"])
@@ -196,7 +205,7 @@ def densenet(real_data, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("precision", "named"),
-    [(6, "6 decimals"), (8, "8 decimals"), ("half", "float16"), ("renormalised", "2 dec")],
+    [(6, "6 decimals"), (8, "8 decimals"), ("half", "float16"), ("renormalised", "2 dec"), ("pandas' JSON", "10 dec")],
 )
 def test_rounding_that_would_mislead_the_gate_is_refused_by_name(densenet, precision, named):
     run, new, labels = densenet

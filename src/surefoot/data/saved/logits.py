@@ -78,7 +78,7 @@ def to_logits(
     shown = scores if kind != "logits" else scores.softmax(-1) if lowest == -math.inf else scores[:, :0]
     own = tuple(map(evident_precision, shown))
     precision = coarsest(*own) if precision is None else precision
-    if is_changed := any(needs_rounding(each, precision) for each in own):
+    if is_changed := any(needs_rounding(*each, precision) for each in zip(shown, own, strict=True)):
         probs = scores if kind != "logits" else scores.sigmoid() if scores.shape[-1] == 1 else scores.softmax(-1)
         scores = rounded(probs if probs.shape[-1] > 1 else _with_first_class(probs), precision)
     if kind == "logits" and not is_changed:

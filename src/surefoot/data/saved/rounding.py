@@ -57,6 +57,7 @@ _ENOUGH, _ENOUGH_IF_FINE, _FINE = 20, 8, 1e-5
 _SAMPLED = 2000
 _MOST_MULTIPLES = 1e6  # a larger float32 lies near a multiple of the step by chance
 _TINY = 1e-37  # a smaller float32 has lost digits
+_WITH_EXPONENT = 1e-15  # pandas' JSON keeps the digits of a smaller number, although it rounds the larger ones
 
 
 def evident_precision(probs: Tensor) -> Precision:
@@ -86,7 +87,8 @@ def _written_as(sample: NDArray[Any]) -> Precision:
     multiples = (sample / gaps).round()
     # The error of a float32 is relative to its value, unless it was computed as 1 minus another.
     is_short = np.array([[each.step >= min(DECIMAL_STEPS)] for each in _WRITTEN.values()])
-    fits = (abs(sample - multiples * gaps) <= np.where(is_short, 6e-8, 1.2e-7 * sample)).all(1)
+    fits = abs(sample - multiples * gaps) <= np.where(is_short, 6e-8, 1.2e-7 * sample)
+    fits = (fits | ((sample <= _WITH_EXPONENT) & (gaps >= _WITH_EXPONENT))).all(1)
     for place in sorted(np.flatnonzero(fits), key=lambda place: -round(np.log(gaps[place]).mean(), 6)):
         name, own = list(_WRITTEN)[place], multiples[place]
         shown = np.unique((own * gaps[place])[(own > 0) & (own < _MOST_MULTIPLES)])
@@ -100,9 +102,11 @@ def _halved_as(sample: NDArray[Any], written: Precision) -> Precision:
     blur = _gaps(sample, [FORMATS[name] for name in written])[0] if written else 0
     for name, gaps in zip(_HALVES, _gaps(sample, _HALVES.values()), strict=True):
         is_fine = name == "float16" and np.max(blur) <= 1.1 * _FINE
-        if (gaps > 3 * blur).sum() < (_ENOUGH_IF_FINE if is_fine else _ENOUGH):
+        nearest = (sample / gaps).round() * gaps
+        if len(np.unique(nearest[gaps > 3 * blur])) < (_ENOUGH_IF_FINE if is_fine else _ENOUGH):
             continue
-        fits = abs(sample - (sample / gaps).round() * gaps) <= blur / 2 + 1.2e-7 * sample * bool(written)
+        # Seven decimals or more need not be evident in large values, and a float32 is printed with about so many.
+        fits = abs(sample - nearest) <= blur / 2 + np.maximum(1.2e-7 * sample, 6e-8 * (gaps > _FINE))
         # NumPy and pandas write the fewest digits that identify a float16, as any short number does too.
         if name == "float16" and written and len(sample) >= _ENOUGH:
             doubtful = sample[~fits][-_ENOUGH:]
@@ -142,9 +146,11 @@ def coarsest(*precisions: Precision) -> Precision:
     return tuple(name for name in FORMATS if name in names and beyond([name], list(names - {name})))
 
 
-def needs_rounding(own: Precision, wanted: Precision) -> bool:
+def needs_rounding(probs: Tensor, own: Precision, wanted: Precision) -> bool:
     """Say whether rounding would bring probabilities nearer to `wanted`. It restores 16-bit ones that were printed."""
-    return any(name not in own or FORMATS[name].dtype for name in wanted)
+    if any(name not in own or FORMATS[name].dtype for name in wanted):
+        return True
+    return bool(wanted) and bool(((probs > 0) & (probs <= _WITH_EXPONENT)).any())
 
 
 def rounded(probs: Tensor, precision: Precision) -> Tensor:

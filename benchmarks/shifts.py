@@ -49,7 +49,7 @@ def photographs(side, count):
     from skimage.data import astronaut
 
     photo = Image.fromarray(astronaut())
-    corners = np.random.default_rng(0).integers(0, 256, (count, 2))
+    corners = np.random.default_rng(0).integers(0, 256, (count, 2)).tolist()
     return [np.asarray(photo.crop((x, y, x + 256, y + 256)).resize((side, side))) for x, y in corners]
 
 

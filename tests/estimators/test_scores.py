@@ -172,7 +172,7 @@ def test_vim_on_many_images_agrees_with_pytorch_ood(dimensions, outlier):
 
 @pytest.mark.parametrize(("images", "k"), [(30, 1), (1003, 4), (1003, 2.25)])
 def test_knn_is_exact(images, k, monkeypatch):
-    monkeypatch.setattr("surefoot.ood.knn._CHUNK", 9000)
+    monkeypatch.setattr("surefoot.ood.knn._MOST_VALUES", 9000)
     bank = normalize(torch.randn(images, 8))
     queries = torch.cat([torch.randn(40, 8), bank[-12:]])
     distances = np.sort(np.linalg.norm(normalize(queries)[:, None] - bank, axis=2))

@@ -1,6 +1,7 @@
 """The nearest-neighbour score, and its exact search."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from surefoot.core.estimator import Inapplicable
 from surefoot.core.predictions import FeatureSet
 from surefoot.ood.features import FeatureScore, Tensors, unit
 
-_CHUNK = 7 << 20  # similarities in memory at a time
+# The most similarities and rows at a time. Each product reads the whole bank, so one of a few rows is slow.
+_MOST_VALUES, _MOST_ROWS = 1 << 25, 1024
 _GROUP = 16  # similarities that `_highest` rules out together
 
 
@@ -68,12 +70,21 @@ class KNN(FeatureScore):
 def kth_distance(bank: Tensor, features: Tensor, k: float) -> Tensor:
     """Return the distance from each row of features, scaled to length 1, to its k-th nearest row of the bank."""
     queries = unit(features)
-    # An exported graph cannot loop over a batch of unknown size.
-    chunks = [queries] if torch.compiler.is_exporting() else queries.split(max(1, _CHUNK // len(bank)))
-    places = torch.cat([_highest(chunk @ bank.T, math.ceil(k))[:, math.floor(k) - 1 :] for chunk in chunks])
+    places = torch.cat([_highest(each, math.ceil(k))[:, math.floor(k) - 1 :] for each in _similarities(queries, bank)])
     # The distances are computed directly, since 2 - 2 cos loses the digits of a short distance.
     distances = [torch.linalg.vector_norm(bank[place] - queries, dim=1) for place in places.unbind(1)]
     return distances[0] + k % 1 * (distances[-1] - distances[0])
+
+
+def _similarities(queries: Tensor, bank: Tensor) -> Iterator[Tensor]:
+    """Yield the cosines with the bank for some queries at a time. Each part overwrites the one before it."""
+    rows = max(1, min(_MOST_ROWS, _MOST_VALUES // len(bank)))
+    if torch.compiler.is_exporting() or len(queries) <= rows:  # a graph cannot loop over a batch of unknown size
+        yield queries @ bank.T
+        return
+    buffer = queries.new_empty(rows, len(bank))
+    for part in queries.detach().split(rows):
+        yield torch.mm(part, bank.detach().T, out=buffer[: len(part)])
 
 
 def _highest(values: Tensor, count: int) -> Tensor:

@@ -16,7 +16,7 @@ from surefoot.conformal.promises import ROUNDING, ErrorPlan, ScoredAnswers
 from surefoot.conformal.ranked import starting_ranks
 
 _POWER = 0.8  # the chance of passing that is aimed at, as a share of that with the most groups
-_FAIR_CHANCE, _GOOD_CHANCE = 0.25, 0.9  # of passing with the most groups
+_FAIR_CHANCE, _EVEN_CHANCE, _GOOD_CHANCE = 0.25, 0.5, 0.9  # of passing with the most groups
 _MOST_FLAWLESS, _MOST_GROWTH = 100, 10  # the most groups, as multiples of what a flawless model needs and of today's
 _SIZES, _CURVES = 40, 100  # how many numbers of groups are tried, and with how many curves
 # The prior. The floor is log-uniform from a hundredth of the level up to a half, and the slope is log-uniform too. The
@@ -53,7 +53,8 @@ def sample_size(
     chances = np.min([_chances(plan, np.hstack(each), samples, sizes, bool(ranked)) for each in weightings], 0)
     frozen = ranked or reserved  # in the plan's answers, each fold's calibrator parts those that are equal
     if chances[-1] < _FAIR_CHANCE and frozen and len(frozen.scores):
-        chances = _chances_of_surest(plan, frozen, sizes, bool(ranked))
+        of_surest = _chances_of_surest(plan, frozen, sizes, bool(ranked))
+        chances = of_surest if of_surest[-1] > _EVEN_CHANCE else chances
     if chances[-1] < _FAIR_CHANCE:
         return SampleSize(math.inf)
     return SampleSize(sizes[np.argmax(chances >= _POWER * chances[-1])], bool(chances[-1] < _GOOD_CHANCE))
